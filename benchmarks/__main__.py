@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import os
 from collections.abc import Collection, Sequence
@@ -13,49 +14,56 @@ from tensmith_dialect.errors import did_you_mean
 
 from .chart import chart
 from .engines import ENGINES
-from .race import race
+from .nearby import NEARBY
+from .race import Workers, race
 from .report import Result, as_json, markdown
 from .suite import WORKLOADS
 
 
 def _chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str]:
-    for name in names:
-        if name not in known:
+    chosen = []
+    for name in names or ["*"]:
+        chosen += (matches := fnmatch.filter(known, name))
+        if not matches:
             hint = did_you_mean(name, known) or f" (known: {', '.join(known)})"
             raise click.UsageError(f"unknown {kind} '{name}'{hint}")
-    return list(dict.fromkeys(names or known))
+    return list(dict.fromkeys(chosen))
 
 
 @click.command(epilog=f"Workloads: {', '.join(WORKLOADS)}.\n\nEngines: {', '.join(ENGINES)}.")
 @click.argument("names", nargs=-1)
+@click.option("--nearby", is_flag=True, help="Take the sizes around the workloads instead.")
 @click.option("--rounds", type=click.IntRange(1), default=10, show_default=True, help="Turns each.")
 @click.option("--engines", default=",".join(ENGINES), help="Separated by commas; all by default.")
 @click.option("--json", "json_file", type=click.File("w"), help="Also write every figure here.")
 @click.option("--chart", "svg_file", type=click.File("w", "utf-8"), help="Also draw an SVG here.")
 def main(
     names: Sequence[str],
+    nearby: bool,
     rounds: int,
     engines: str,
     json_file: TextIO | None,
     svg_file: TextIO | None,
 ) -> None:
-    """Races Tensmith against its peers on the workloads NAMES, or on all.
+    """Races Tensmith against its peers on the workloads NAMES (`*` is a wildcard), or on all.
 
     The exit status is 1 if an engine failed or gave a wrong result.
     """
-    workloads = _chosen("workload", names, WORKLOADS)
-    entrants = _chosen("engine", engines.split(","), ENGINES)
+    suite = NEARBY if nearby else WORKLOADS
+    workloads = [suite[name] for name in _chosen("workload", names, suite)]
+    entrants = [ENGINES[name] for name in _chosen("engine", engines.split(","), ENGINES)]
     # These hold NumPy's OpenBLAS to an older kernel than it would choose.
     for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(variable, None)
 
     results = []
-    for number, name in enumerate(workloads, 1):
-        click.echo(f"[{number}/{len(workloads)}] {name}", err=True)
-        entries = race(WORKLOADS[name], [ENGINES[engine] for engine in entrants], rounds)
-        results.append(Result(WORKLOADS[name], entries))
+    with Workers() as shared:
+        for number, workload in enumerate(workloads, 1):
+            click.echo(f"[{number}/{len(workloads)}] {workload.name}", err=True)
+            entries = race(workload, entrants, rounds, shared if nearby else None)
+            results.append(Result(workload, entries))
 
-    click.echo(markdown(results))
+    click.echo(markdown(results, with_startup=not nearby))
     if json_file:
         click.echo(json.dumps(as_json(results), indent=2), json_file)
     if svg_file:

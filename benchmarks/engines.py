@@ -39,15 +39,15 @@ class Engine:
 
 
 def _tensmith(workload: Workload, source: Any, data: Data, profile: str) -> Prepared:
-    path = workload.path()
+    program = workload.program()
     # A first compilation would import these.
     for name in ("tensmith.api", "tensmith_runtime.cpu", "platformdirs", "safetensors"):
         import_module(name)
-    if path.suffix == ".onnx":
+    if isinstance(source, ModelFile):
         import_module("tensmith.onnx.program")
     return Prepared(
         f"{version('tensmith')}, {profile}",
-        lambda: tensmith.compile(path, profile=profile, constants=data.constants),
+        lambda: tensmith.compile(program, profile=profile, constants=data.constants),
     )
 
 
@@ -134,6 +134,7 @@ def _torch(workload: Workload, form: Form, data: Data, compiled: bool) -> Prepar
         model = Model().eval()
         for name, weight in weights.items():
             model.register_parameter(name, torch.nn.Parameter(weight, requires_grad=False))
+        torch.compiler.reset()  # it would count an earlier workload as a recompilation
         function = torch.compile(model, fullgraph=True, dynamic=False)
 
     def call(*arrays: Any) -> Any:

@@ -77,7 +77,7 @@ def checked_error(result: Array, reference: Array, tolerance: float = TOLERANCE)
 
 
 class Worker:
-    def __init__(self, workload: Workload, engine: Engine, scratch: Path) -> None:
+    def __init__(self, engine: Engine, scratch: Path) -> None:
         environment = {
             **os.environ,
             **dict.fromkeys(_THREAD_VARIABLES, str(thread_count(None))),
@@ -90,7 +90,7 @@ class Worker:
         }
         self.log = scratch / "log"
         self.connection, theirs = multiprocessing.Pipe()
-        arguments = (str(theirs.fileno()), workload.name, engine.name)
+        arguments = (str(theirs.fileno()), engine.name)
         with theirs, self.log.open("w") as log:
             # In a group of its own, its children stop with it, and it is hung up on if we die.
             self.process = subprocess.Popen(
@@ -108,12 +108,11 @@ class Worker:
         if self.process.poll() is None:
             os.killpg(self.process.pid, number)
 
-    def answer(self, request: str | None = None) -> Any:
-        """Lets the process run until its next message."""
+    def answer(self, request: str) -> Any:
+        """Lets the process run until it answers."""
         self._signal(signal.SIGCONT)
         try:
-            if request:
-                self.connection.send(request)
+            self.connection.send(request)
             message = self.connection.recv()
         except (EOFError, ConnectionError):
             status = self.process.wait()
@@ -128,8 +127,24 @@ class Worker:
         self.connection.close()
 
 
-def _admit(worker: Worker, reference: Array, tolerance: float) -> Entry:
-    status, *details = worker.answer()
+class Workers(ExitStack):
+    """A process for each engine, started when it is first needed, and again if it has died."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._started: dict[str, Worker] = {}
+
+    def __getitem__(self, engine: Engine) -> Worker:
+        worker = self._started.get(engine.name)
+        if worker is None or worker.process.poll() is not None:
+            scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
+            worker = self.enter_context(closing(Worker(engine, scratch)))
+            self._started[engine.name] = worker
+        return worker
+
+
+def _admit(worker: Worker, workload: Workload, reference: Array, tolerance: float) -> Entry:
+    status, *details = worker.answer(workload.name)
     if status != "ready":
         raise NoTime(status, *details)
     version, startup, result = details
@@ -138,8 +153,16 @@ def _admit(worker: Worker, reference: Array, tolerance: float) -> Entry:
     )
 
 
-def race(workload: Workload, engines: Sequence[Engine], rounds: int) -> dict[str, Entry]:
-    """An entry for each of the engines that has a form of the workload."""
+def race(
+    workload: Workload, engines: Sequence[Engine], rounds: int, workers: Workers | None = None
+) -> dict[str, Entry]:
+    """An entry for each of the engines that has a form of the workload.
+
+    Races that share their `workers` save the imports, but have no start-up worth reporting.
+    """
+    if workers is None:
+        with Workers() as fresh:
+            return race(workload, engines, rounds, fresh)
     engines = [engine for engine in engines if getattr(workload, engine.form) is not None]
     try:
         reference = workload.reference()
@@ -147,24 +170,18 @@ def race(workload: Workload, engines: Sequence[Engine], rounds: int) -> dict[str
         return {engine.name: Entry("missing", f"no reference: {error}") for engine in engines}
 
     entries: dict[str, Entry] = {}
-    workers: dict[str, Worker] = {}
-    with ExitStack() as stack:
-        for engine in engines:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            worker = stack.enter_context(closing(Worker(workload, engine, scratch)))
-            tolerance = (engine.is_peer and workload.peer_tolerance) or TOLERANCE
+    for engine in engines:
+        tolerance = (engine.is_peer and workload.peer_tolerance) or TOLERANCE
+        try:
+            entries[engine.name] = _admit(workers[engine], workload, reference, tolerance)
+        except NoTime as refusal:
+            entries[engine.name] = Entry(refusal.status, str(refusal))
+    for number in range(rounds):
+        turns = [engine for engine in engines if entries[engine.name].status == "timed"]
+        first = number % max(len(turns), 1)
+        for engine in turns[first:] + turns[:first]:
             try:
-                entries[engine.name] = _admit(worker, reference, tolerance)
-                workers[engine.name] = worker
+                entries[engine.name].rounds.append(workers[engine].answer("time"))
             except NoTime as refusal:
                 entries[engine.name] = Entry(refusal.status, str(refusal))
-        for number in range(rounds):
-            turns = list(workers.items())
-            first = number % max(len(turns), 1)
-            for name, worker in turns[first:] + turns[:first]:
-                try:
-                    entries[name].rounds.append(worker.answer("time"))
-                except NoTime as refusal:
-                    entries[name] = Entry(refusal.status, str(refusal))
-                    del workers[name]
     return entries

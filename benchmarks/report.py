@@ -74,7 +74,7 @@ def _time_cells(result: Result, engines: Sequence[str], measure: str) -> list[st
     return [result.workload.name, *(cell(result.entries.get(engine)) for engine in engines)]
 
 
-def markdown(results: Sequence[Result]) -> str:
+def markdown(results: Sequence[Result], with_startup: bool = True) -> str:
     engines = [name for name in ENGINES if any(name in result.entries for result in results)]
     ours = [engine for engine in engines if not ENGINES[engine].is_peer]
     ratios = [engine.replace("tensmith", "Ratio").replace("-", ", ") for engine in ours]
@@ -106,15 +106,16 @@ def markdown(results: Sequence[Result]) -> str:
         *(f"- {name}: {version}" for name, version in versions.items()),
         *(f"- {absence} ({', '.join(names)})" for absence, names in absences.items()),
     ]
-    return "\n\n".join(
-        [
-            "Median time of a call, in ms. A ratio is the fastest peer's time over Tensmith's.",
-            running,
+    parts = [
+        "Median time of a call, in ms. A ratio is the fastest peer's time over Tensmith's.",
+        running,
+    ]
+    if with_startup:
+        parts += [
             "From the source to the first result, in ms, with empty caches and the imports done.",
             startup,
-            "\n".join(notes),
         ]
-    )
+    return "\n\n".join([*parts, "\n".join(notes)])
 
 
 def as_json(results: Sequence[Result]) -> dict[str, Any]:

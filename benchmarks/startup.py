@@ -46,8 +46,8 @@ def _first_results(workload: Workload, engines: Sequence[str]) -> Iterator[float
     """In turn and on one cache, which starts empty."""
     with tempfile.TemporaryDirectory() as scratch:
         for name in engines:
-            with closing(Worker(workload, ENGINES[name], Path(scratch))) as worker:
-                status, *details = worker.answer()
+            with closing(Worker(ENGINES[name], Path(scratch))) as worker:
+                status, *details = worker.answer(workload.name)
             if status != "ready":
                 raise NoTime(status, *details)
             yield details[1]

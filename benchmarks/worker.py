@@ -1,13 +1,15 @@
-"""The process that runs one workload on one engine.
+"""The process that runs workloads on one engine.
 
-It sends its first result, and then the seconds per call each time that it is asked.
+Given a workload's name, it sends the first result. Asked for the "time", it sends that workload's
+seconds per call.
 """
 
 from __future__ import annotations
 
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import repeat
 from multiprocessing.connection import Connection
 from time import perf_counter
@@ -17,9 +19,10 @@ import numpy as np
 import tensmith
 from tensmith_dialect.types import Array
 
-from .engines import ENGINES
+from .engines import ENGINES, Engine
+from .nearby import NEARBY
 from .suite import WORKLOADS
-from .workload import Form, first
+from .workload import Form, Workload, first
 
 # Enough to wake a thread pool and refill the caches after another engine's turn.
 _WARM_SECONDS = 0.05
@@ -39,15 +42,21 @@ def _median_call(call: Form, arguments: Sequence[Array], batch: int, duration: f
     return statistics.median(samples)
 
 
-def _serve(connection: Connection, workload_name: str, engine_name: str) -> None:
-    workload, engine = WORKLOADS[workload_name], ENGINES[engine_name]
+def _time(call: Form, arguments: Sequence[Array]) -> float:
+    estimate = _median_call(call, arguments, 1, _WARM_SECONDS)
+    return _median_call(call, arguments, 1 + int(_SAMPLE_SECONDS / estimate), _ROUND_SECONDS)
+
+
+def _start(
+    connection: Connection, workload: Workload, engine: Engine
+) -> Callable[[], float] | None:
     data = workload.draw()
     arguments = tuple(data.inputs.values())
     try:
         prepared = engine.prepare(workload, getattr(workload, engine.form), data)
     except (ModuleNotFoundError, tensmith.ResourceError) as error:
         connection.send(("missing", str(error)))
-        return
+        return None
 
     start = perf_counter()
     call = prepared.build()
@@ -55,15 +64,19 @@ def _serve(connection: Connection, workload_name: str, engine_name: str) -> None
     startup = perf_counter() - start
     if any(np.may_share_memory(result, other) for other in (*arguments, first(call(*arguments)))):
         connection.send(("wrong", "its result is not a fresh array"))
-        return
+        return None
     connection.send(("ready", prepared.version, startup, result))
-    del result
+    return partial(_time, call, arguments)
 
-    while connection.recv():
-        estimate = _median_call(call, arguments, 1, _WARM_SECONDS)
-        batch = 1 + int(_SAMPLE_SECONDS / estimate)
-        connection.send(_median_call(call, arguments, batch, _ROUND_SECONDS))
+
+def _serve(connection: Connection, engine: Engine) -> None:
+    timer = None
+    while request := connection.recv():
+        if request == "time" and timer:
+            connection.send(timer())
+        else:
+            timer = _start(connection, (WORKLOADS | NEARBY)[request], engine)
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), *sys.argv[2:])
+    _serve(Connection(int(sys.argv[1])), ENGINES[sys.argv[2]])

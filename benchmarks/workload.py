@@ -12,6 +12,7 @@ import numpy as np
 
 import tensmith
 from examples.minilm.embed import download
+from tensmith_dialect.ir import Module
 from tensmith_dialect.types import Array
 
 from .exports import Export
@@ -64,7 +65,7 @@ class Data:
 
 @dataclass(frozen=True)
 class Workload:
-    """`target` is the goal for the fastest peer's time over ours.
+    """`source` is a file, or IR text. `target` is the goal for the fastest peer's time over ours.
 
     A form takes the inputs by position and the constants by name; `torch` and `jax` get their
     package first, and `scipy` and `ducc0` theirs and the number of threads. `onnx` is a model, or
@@ -73,7 +74,7 @@ class Workload:
     """
 
     name: str
-    source: Path | ModelFile
+    source: Path | ModelFile | str
     target: float
     inputs: Mapping[str, Draw]
     constants: Mapping[str, Draw] = field(default_factory=dict)
@@ -93,7 +94,11 @@ class Workload:
             {name: _aligned(draw(random)) for name, draw in self.constants.items()},
         )
 
+    def program(self) -> Path | Module:
+        return tensmith.parse(self.source) if isinstance(self.source, str) else self.path()
+
     def path(self) -> Path:
+        assert not isinstance(self.source, str)
         return self.source if isinstance(self.source, Path) else Path(self.source.path())
 
     def reference(self) -> Array:
@@ -104,13 +109,10 @@ class Workload:
             return first(self.numpy(*wide.inputs.values(), **wide.constants))
         if self.scipy:
             return first(self.scipy(import_module("scipy"), 1, *wide.inputs.values()))
-        path = self.path()
-        is_model = path.suffix == ".onnx"
-        text = str(tensmith.load(path)) if is_model else path.read_text()
-        module, constants = (
-            tensmith.parse(text.replace("f32", "f64")),
-            path if is_model else wide.constants,
-        )
+        program = self.program()
+        module = program if isinstance(program, Module) else tensmith.load(program)
+        constants = self.path() if isinstance(self.source, ModelFile) else wide.constants
+        module = tensmith.parse(str(module).replace("f32", "f64"))
         return first(tensmith.interpret(module, wide.inputs, constants=constants))
 
 

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 import tensmith
 from benchmarks.__main__ import main
 from benchmarks.engines import ENGINES
+from benchmarks.nearby import NEARBY
 from benchmarks.race import Entry, NoTime, checked_error, race
 from benchmarks.report import Result, as_json, markdown
 from benchmarks.suite import WORKLOADS
@@ -84,3 +85,20 @@ def test_a_workload_gives_its_program_every_argument(name):
 def test_a_misspelt_name_gets_a_hint(arguments, hint):
     result = CliRunner().invoke(main, arguments)
     assert result.exit_code == 2 and f"did you mean {hint}" in result.output
+
+
+@pytest.mark.parametrize("workload", NEARBY.values(), ids=NEARBY)
+def test_a_nearby_workload_gives_its_program_every_argument(workload):
+    program = workload.program()
+    module = tensmith.load(program) if isinstance(program, Path) else program
+    assert [port.name for port in module.entry.inputs] == [*workload.inputs, *workload.constants]
+
+
+def test_nearby_workloads_share_their_processes(tmp_path):
+    figures = tmp_path / "figures.json"
+    options = ["--nearby", "--rounds=1", "--engines=tensmith,numpy", f"--json={figures}"]
+    result = CliRunner().invoke(main, ["matmul_64x64*", "scan_1021", *options])
+    assert result.exit_code == 0 and "first result" not in result.output
+    raced = json.loads(figures.read_text())["workloads"]
+    assert list(raced) == ["matmul_64x64x64", "scan_1021"]
+    assert all(workload["engines"]["tensmith"]["ratio"] > 0 for workload in raced.values())

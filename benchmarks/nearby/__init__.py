@@ -1,0 +1,12 @@
+"""The sizes around the workloads: odd, prime, skinny, transposed, batched and so on.
+
+They show whether a workload's speed comes from a general mechanism.
+"""
+
+from . import attention, convolutions, products, rows, signals
+
+NEARBY = {
+    workload.name: workload
+    for module in (products, attention, convolutions, rows, signals)
+    for workload in module.workloads()
+}
