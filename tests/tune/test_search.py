@@ -89,6 +89,22 @@ def test_a_products_bound_holds_for_all_below_it_and_prunes():
     assert search.pruned[TOO_LARGE] and search.pruned[TOO_SLOW] > search.measured
 
 
+@pytest.mark.parametrize(
+    ("op", "setting", "values"),
+    [("neg", "layout", {"packets", "rows", "apart", "tiles"}), ("softmax", "team", {0, 32, 64})],
+)
+def test_a_setting_that_is_no_multiple_of_its_default_is_searched_too(op, setting, values):
+    module = tensmith.parse(f"""
+        func.func @main(%x: tensor<8x[T]xf32>) -> tensor<8x[T]xf32> {{
+          %y = graph.{op} %x
+          return %y
+        }}""")
+    fused = tensmith.run_passes(module, "bind,decompose,fuse", target="sm_80")
+    space = space_of(Kernel.of(fused.entry.body.ops[-2]), TARGETS["sm_80"], {"T": 64}, None)
+    assert values <= {schedule[setting] for schedule in every_schedule(space)}
+    assert run(space, lambda schedule: 1).measured >= len(values)
+
+
 def tuner(module, seconds, device="cpu"):
     """`seconds` gives a launch's time from its schedule."""
     x = np.random.default_rng(0).standard_normal((50, 40), "f")

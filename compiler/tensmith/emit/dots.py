@@ -1,4 +1,4 @@
-"""`loop.dot`, as the target's instruction where it has one for these lanes and signs."""
+"""`loop.dot` and `loop.dot_pairs`, as the target's instruction where it has one that fits."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from tensmith_dialect.ir import Op
-from tensmith_dialect.types import I8, I16, I32, Element, lanes_in, with_lanes
+from tensmith_dialect.types import I8, I16, I32, Element, Type, lanes_in, with_lanes
 
 from ..targets import Cpu
-from .text import Body, llvm_type, splat_literal
+from .text import Body, llvm_type, splat_literal, vector_literal
 
 # x86's older pair of instructions, by the bits of a vector: the feature and the intrinsics.
 _PAIRS = {
@@ -74,3 +74,17 @@ def byte_by_byte(body: Body, op: Op, operands: Sequence[str]) -> str:
         x = emit("ashr" if op["a"] == "signed" else "lshr", emit("shl", a, shift), 24)
         products.append(emit("mul", x, emit("ashr", emit("shl", b, shift), 24)))
     return f"add {llvm_type(type)} {sums}, {reduce(partial(emit, 'add'), products)}"
+
+
+def dot_pairs(body: Body, a: str, b: str, type: Type) -> str:
+    """In the form that x86 has one instruction for."""
+    lanes = lanes_in(type)
+    halves, wide, sums = f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>", f"<{lanes} x i32>"
+    split = (body.value(f"bitcast {llvm_type(type)} {x} to {halves}") for x in (a, b))
+    x, y = (body.value(f"sext {halves} {each} to {wide}") for each in split)
+    products = body.value(f"mul {wide} {x}, {y}")
+    picks = (vector_literal([*range(first, 2 * lanes, 2)], 32) for first in (0, 1))
+    low, high = (
+        body.value(f"shufflevector {wide} {products}, {wide} poison, {sums} {at}") for at in picks
+    )
+    return f"bitcast {sums} {body.value(f'add {sums} {low}, {high}')} to {llvm_type(type)}"

@@ -9,7 +9,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op
 from tensmith_dialect.types import I1, I32, NARROW, Type, element_in, lanes_in, with_lanes
 
-from .dots import byte_by_byte
+from .dots import byte_by_byte, dot_pairs
 from .text import Body, llvm_type, mangled, scalar_literal, splat_literal, vector_literal
 
 # (float, signed, unsigned). A name with a dot is an intrinsic.
@@ -66,20 +66,6 @@ def _saturate(body: Body, x: str, source: Type, result: Type) -> str:
     return f"{'bitcast' if whole == result else 'trunc'} {integers} {value} to {llvm_type(result)}"
 
 
-def _dot_pairs(body: Body, a: str, b: str, type: Type) -> str:
-    """In the form that x86 has one instruction for."""
-    lanes = lanes_in(type)
-    halves, wide, sums = f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>", f"<{lanes} x i32>"
-    split = (body.value(f"bitcast {llvm_type(type)} {x} to {halves}") for x in (a, b))
-    x, y = (body.value(f"sext {halves} {each} to {wide}") for each in split)
-    products = body.value(f"mul {wide} {x}, {y}")
-    picks = (vector_literal([*range(first, 2 * lanes, 2)], 32) for first in (0, 1))
-    low, high = (
-        body.value(f"shufflevector {wide} {products}, {wide} poison, {sums} {at}") for at in picks
-    )
-    return f"bitcast {sums} {body.value(f'add {sums} {low}, {high}')} to {llvm_type(type)}"
-
-
 def _convert(body: Body, x: str, source: Type, result: Type) -> str:
     old, new = element_in(source), element_in(result)
     operand, to = f"{llvm_type(source)} {x}", llvm_type(result)
@@ -117,7 +103,7 @@ def instruction(body: Body, op: Op, operands: Sequence[str]) -> str:
         case "convert":
             return _convert(body, operands[0], source, result)
         case "dot_pairs":
-            return _dot_pairs(body, operands[0], operands[1], result)
+            return dot_pairs(body, operands[0], operands[1], result)
         case "any" if lanes_in(source) > 1:
             return body.call(
                 "i1", f"llvm.vector.reduce.or.{mangled(source)}", (llvm_type(source), operands[0])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import Field, dataclass, field
 from typing import Any, Generic, TypeVar
 
 from tensmith_dialect.errors import CompileError
@@ -13,6 +13,7 @@ from ..analysis.kernel import Kernel
 from .point import Frame
 
 Schedule = TypeVar("Schedule")
+_Value = TypeVar("_Value", int, str)
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,24 @@ class Grid:
 class Recipe(Generic[Schedule]):
     """Turns one family of kernels into loop IR.
 
-    A schedule is a frozen dataclass of numbers and flags. It decides speed, and never a bit of the
-    result.
+    A schedule is a frozen dataclass of numbers, flags and words. It decides speed, and never a bit
+    of the result.
     """
 
     default_schedule: Callable[[Kernel, Any], Schedule]
     lower: Callable[[Frame, Schedule], Grid]
     # Refuses settings that are sound in themselves, but not for this kernel on this target.
     check: Callable[[Kernel, Any, Schedule], None] = lambda kernel, target, schedule: None
+
+
+def one_of(choices: Sequence[_Value], *, default: _Value) -> _Value:
+    """A schedule's field for which the tuner tries these, and not multiples of the default."""
+    return field(default=default, metadata={"choices": choices})
+
+
+def choices_of(setting: Field[Any]) -> Sequence[int | str]:
+    choices: Sequence[int | str] = setting.metadata.get("choices", ())
+    return choices
 
 
 def require(holds: bool, rule: str) -> None:

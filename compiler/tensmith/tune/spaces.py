@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
@@ -11,6 +11,7 @@ from tensmith_dialect.errors import CompileError
 from ..analysis.kernel import Kernel
 from ..lower.cpu.panels import comes_from_panels
 from ..lower.matrices import Matrices
+from ..lower.recipe import choices_of
 from ..lower.schedules import Settings, default_schedule, schedule_of
 from ..targets import Cpu, Target
 from .peaks import Peaks
@@ -28,8 +29,10 @@ def space_of(
     kernel: Kernel, target: Target, bound: Mapping[str, int], peaks: Peaks | None
 ) -> Space:
     """Any recipe's space follows from its schedule's fields. `bound` gives the sizes."""
-    default = asdict(default_schedule(kernel, target))
-    names = sorted(default, key=lambda name: (*_FIRST, name).index(name))
+    schedule = default_schedule(kernel, target)
+    default = asdict(schedule)
+    settings = sorted(fields(schedule), key=lambda x: (*_FIRST, x.name).index(x.name))
+    choices = {x.name: choices_of(x) or _around(default[x.name]) for x in settings}
 
     def is_legal(settings: Settings) -> bool:
         try:
@@ -38,7 +41,7 @@ def space_of(
             return False
         return True
 
-    space = Space(default, {name: _around(default[name]) for name in names}, is_legal)
+    space = Space(default, choices, is_legal)
     if not isinstance(target, Cpu) or peaks is None:
         return space
     if "tile_rows" in default:
@@ -48,11 +51,9 @@ def space_of(
     return space
 
 
-def _around(value: int | str) -> Sequence[int | str]:
+def _around(value: int) -> Sequence[int | str]:
     if isinstance(value, bool):
         return (False, True)
-    if isinstance(value, str):
-        return (value,)
     return sorted({max(value // 4, 1), max(value // 2, 1), value, 2 * value, 4 * value})
 
 

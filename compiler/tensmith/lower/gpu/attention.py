@@ -14,7 +14,7 @@ from ..online import Attention
 from ..point import Frame
 from ..recipe import Grid, Recipe
 from . import flash, score_rows
-from .block_product import instruction_of, instructions_in
+from .card import instruction_of, instructions_in
 
 AttentionSchedule: TypeAlias = flash.FlashSchedule | score_rows.ScoreRowsSchedule
 

@@ -1,4 +1,4 @@
-"""A block's tile of a matrix product: the pipeline that feeds its warps, and its way out.
+"""A block's tile of a matrix product: the pipeline that feeds its warps.
 
 The operands pass through a ring of `stages` slabs in shared memory. In each round the block waits
 for the oldest slab, starts to fetch one into the place that the round before has used up, and
@@ -8,65 +8,20 @@ multiplies. So one barrier a round is enough, and `stages - 1` slabs are always 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from tensmith_dialect import sizes
-from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I8, I64, Element
+from tensmith_dialect.types import I8, I64
 
-from ...analysis.kernel import Kernel
-from ...matrix_instructions import BY_NAME, MatrixInstruction, scalar_instruction
-from ...targets import Gpu
-from ..builder import Buffer, LoopBuilder, Var, run_from
+from ...matrix_instructions import MatrixInstruction
+from ..builder import Buffer, LoopBuilder, Var
 from ..point import Point
-from ..recipe import require
-from .threads import WARP, barrier, packet_lanes, tail_of, view
+from .threads import WARP, barrier, view
 from .tiles import Operand, Staging, Tile
 from .warp_tile import Shared, WarpTile, smallest_warp_tile
-
-_REGISTERS, _THREAD_REGISTERS = 65536, 255  # of a multiprocessor, and the most for one thread
-# What ptxas takes beside the sums: fragments, addresses and counters.
-_OTHER_REGISTERS = 64
-
-
-def instruction_of(op: Op) -> MatrixInstruction:
-    """The one that a `kernel.contract` or a `kernel.attend` states, or else the scalar one."""
-    element, name = op.result.tensor.element, op["instruction"]
-    if name is not None and (name not in BY_NAME or BY_NAME[name].accumulator is not element):
-        known = ", ".join(BY_NAME)
-        raise CompileError(f"'{name}' is no instruction that sums {element} (for f32: {known})")
-    return scalar_instruction(element) if name is None else BY_NAME[name]
-
-
-def instructions_in(kernel: Kernel) -> list[MatrixInstruction]:
-    return [instruction_of(op) for op in kernel.sums if op.name != "kernel.reduce"]
-
-
-def check_card(
-    target: Gpu, kernel: Kernel, asynchronous: bool, threads: int, sums: int, shared: int
-) -> None:
-    """`sums` counts the registers that a thread keeps sums in, and `shared` a block's bytes."""
-    for instruction in instructions_in(kernel):
-        if instruction.capability > target.capability:
-            raise CompileError(f"{instruction.name} needs sm_{instruction.capability}")
-    require(target.copies_asynchronously or not asynchronous, "asynchronous copies need sm_80")
-    room = min(_REGISTERS // threads, _THREAD_REGISTERS) - _OTHER_REGISTERS // (1 + (sums < 32))
-    require(sums <= room, f"a thread has {room} registers for sums, and these tiles need {sums}")
-    limit = target.shared_bytes
-    require(
-        shared <= limit, f"it needs {shared} bytes of shared memory, and {target.name} has {limit}"
-    )
-
-
-def likely(extent: Size, instruction: MatrixInstruction) -> int:
-    """For an open size, one whose tiles serve small and large calls alike. Tensor cores need larger
-    tiles than multiply-adds to be kept busy."""
-    return extent if isinstance(extent, int) else 1024 if instruction.on_tensor_cores else 512
 
 
 def among_warps(
@@ -227,65 +182,3 @@ class Product:
 def _added(both: Sequence[Var]) -> list[Var]:
     half = len(both) // 2
     return [total + chain for chain, total in zip(both[:half], both[half:], strict=True)]
-
-
-@dataclass(frozen=True)
-class Outlet:
-    """Sums leave through shared memory, a band of warps at a time. The epilogue's code then stands
-    once, and stores whole packets."""
-
-    element: Element
-    rows: int
-    columns: int
-    band: int
-
-    @staticmethod
-    def within(size: int, element: Element, rows: int, columns: int, warp_rows: int) -> Outlet:
-        outlet = Outlet(element, rows, columns, rows)
-        while outlet.bytes > size and outlet.band > warp_rows:
-            outlet = Outlet(element, rows, columns, outlet.band // 2)
-        return outlet
-
-    @property
-    def pitch(self) -> int:
-        return self.columns + 8  # four rows of a warp's pairs of sums then fill the banks
-
-    @property
-    def bytes(self) -> int:
-        return self.band * self.pitch * self.element.bytes
-
-    def _slot(self, first: Size, row: Size, column: Size) -> Size:
-        return (row - first) * self.pitch + column
-
-    def write(
-        self,
-        place: BlockTile,
-        op: Op,
-        sums: Sequence[Var],
-        amend: Callable[[Point, Var], Var] = lambda point, total: total,
-    ) -> None:
-        """`sums` are the results of `op` along the axes `$m` and `$n`."""
-        origin, warp, threads, (top, left) = place.origin, place.warp, place.threads, place.corner
-        b, kernel = warp.b, origin.frame.kernel
-        m, n, thread = kernel.extents["$m"], kernel.extents["$n"], sizes.symbol(THREAD)
-        buffer = view(b, place.memory, self.band * self.pitch, self.element)
-        lanes = min(packet_lanes(kernel, "$n", [*kernel.cone(kernel.root), kernel.write]), 4)
-        packets = self.columns // lanes
-        for number in b.range(self.rows // self.band, hint="band"):
-            first = number * self.band
-            for _ in b.when(warp.top - first, first + self.band - 1 - warp.top):
-                warp.store(buffer, partial(self._slot, first), sums)
-            barrier(b)
-            count = sizes.minimum(self.band, m - top - first) * packets
-            for step in b.range(sizes.ceildiv(count - thread, threads), hint="step"):
-                at = step * threads + thread
-                row = b.let("row", at // packets, 0, self.band - 1)
-                column = b.let("packet", at % packets, 0, packets - 1) * lanes
-                for _ in b.when(n - 1 - left - column):
-                    point = origin.at(m=top + first + row, n=run_from(left + column, lanes))
-                    point = point.vector(lanes, tail_of(left + column, lanes, n))
-                    total = b.load(buffer, row * self.pitch + run_from(column, lanes), lanes)
-                    point.values[op.result] = amend(point, total)
-                    point.write()
-            if self.band < self.rows:
-                barrier(b)

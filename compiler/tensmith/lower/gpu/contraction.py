@@ -14,21 +14,15 @@ from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 
 from ...analysis.kernel import Kernel
+from ...matrix_instructions import MatrixInstruction
 from ...targets import Gpu
 from ..matrices import Matrices
 from ..point import Frame
 from ..recipe import Grid, Recipe, is_power_of_two, require
-from .block_product import (
-    BlockTile,
-    Outlet,
-    Product,
-    among_warps,
-    check_card,
-    instruction_of,
-    likely,
-    shared_memory,
-)
+from .block_product import BlockTile, Product, among_warps, shared_memory
+from .card import check_card, instruction_of
 from .matrix_vector import MatrixVector
+from .outlet import Outlet
 from .threads import FILLING_BLOCKS, WARP, check_threads, power_of_two_for
 from .tiles import Operand
 from .warp_tile import smallest_warp_tile
@@ -79,11 +73,17 @@ def _outlet(product: Product) -> Outlet:
     return Outlet.within(product.bytes, element, a.positions, b.positions, product.warp_shape[0])
 
 
+def _likely(extent: Size, instruction: MatrixInstruction) -> int:
+    """For an open size, one whose tiles serve small and large calls alike. Tensor cores need larger
+    tiles than multiply-adds to be kept busy."""
+    return extent if isinstance(extent, int) else 1024 if instruction.on_tensor_cores else 512
+
+
 def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
     """The largest tile that still gives every multiprocessor a block."""
     kernel, matrices = _as_matrices(kernel)
     instruction = instruction_of(matrices.contraction)
-    m, n = (likely(kernel.extents[axis], instruction) for axis in ("$m", "$n"))
+    m, n = (_likely(kernel.extents[axis], instruction) for axis in ("$m", "$n"))
     batches, size = sizes.estimate(kernel.extents["$g"], 1), instruction.operand.bytes
     slab = max(64 // size, 16 * (size < 8))
     probe = _product(kernel, matrices, ContractionSchedule(16, 16, 16, 16, slab))

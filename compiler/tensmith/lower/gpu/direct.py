@@ -6,7 +6,8 @@ from ...matrix_instructions import scalar_instruction
 from ..direct import with_taps, write_directly
 from ..point import Frame
 from ..recipe import Grid, Recipe
-from .map import BlockSchedule, for_each_element
+from .map import for_each_element
+from .threads import BlockSchedule
 
 
 def _lower(frame: Frame, schedule: BlockSchedule) -> Grid:

@@ -17,7 +17,7 @@ from tensmith_dialect.types import F16, F32, I32, UI16, UI32, with_lanes
 from ..builder import Var
 from ..online import Attention
 from ..point import Point
-from .threads import unpacked
+from .packets import unpacked
 from .tiles import Staging
 
 

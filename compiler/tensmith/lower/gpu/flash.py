@@ -27,19 +27,13 @@ from ..builder import Buffer, Var, lane
 from ..online import Attention, normalized
 from ..point import Point
 from ..recipe import require
-from .block_product import (
-    BlockTile,
-    Outlet,
-    Product,
-    check_card,
-    commit_copies,
-    instruction_of,
-    shared_memory,
-    wait_for_copies,
-)
+from .block_product import BlockTile, Product, commit_copies, shared_memory, wait_for_copies
+from .card import check_card, instruction_of
 from .excluded_values import ExcludedValues
+from .outlet import Outlet
+from .packets import packed, unpacked
 from .reach import Reach
-from .threads import WARP, barrier, clamped, exchange, packed, unpacked, view
+from .threads import WARP, barrier, clamped, exchange, view
 from .tiles import GuardedPoint, Operand, Staging, Tile
 from .warp_tile import Fragment, WarpTile
 

@@ -14,7 +14,7 @@ from ..integer_dots import Activations, Product, in_panel
 from ..point import Frame
 from ..recipe import Grid, Recipe
 from ..routine import Tensors
-from .map import BlockSchedule
+from .threads import BlockSchedule
 
 
 def _word(words: Var, first: int, at: int) -> Var:

@@ -20,22 +20,20 @@ from ...analysis.kernel import Kernel
 from ...targets import Gpu
 from ..builder import lane, run_from
 from ..point import Frame, Point
-from ..recipe import Grid, Recipe, is_power_of_two, require
+from ..recipe import Grid, Recipe, is_power_of_two, one_of, require
+from .packets import check_packet, cycles_of, packet_lanes, tail_of
 from .threads import (
     FILLING_BLOCKS,
     WARP,
+    BlockSchedule,
     barrier,
-    check_packet,
-    check_threads,
     clamped,
-    cycles_of,
     grid_for,
     own_item,
-    packet_lanes,
-    tail_of,
 )
 
-_THREADS = 256
+# "packets" of the whole tensor, packets inside "rows", elements that lie "apart", or "tiles".
+_LAYOUTS = ("packets", "rows", "apart", "tiles")
 # A tile with a shorter side would leave most of each warp idle.
 _SHORTEST_SIDE = 12
 _MOST_TILES = 4  # 33 KiB of f64
@@ -44,24 +42,14 @@ _LIGHT_CYCLES = 16
 
 
 @dataclass(frozen=True)
-class BlockSchedule:
-    threads: int = _THREADS
-
-    def __post_init__(self) -> None:
-        check_threads(self.threads)
-
-
-@dataclass(frozen=True)
 class MapSchedule(BlockSchedule):
     lanes: int = 1  # the elements of a thread
-    # "packets" of the whole tensor, packets inside "rows", elements that lie "apart", or "tiles".
-    layout: str = "apart"
+    layout: str = one_of(_LAYOUTS, default="apart")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_packet(self.lanes)
-        layouts = ("packets", "rows", "apart", "tiles")
-        require(self.layout in layouts, f"layout is one of {', '.join(layouts)}")
+        require(self.layout in _LAYOUTS, f"layout is one of {', '.join(_LAYOUTS)}")
         require(self.layout != "tiles" or is_power_of_two(self.threads), "tiles take 2^n threads")
 
 
@@ -85,7 +73,7 @@ def _crossing(kernel: Kernel) -> tuple[int, list[Op]]:
 def _default_schedule(kernel: Kernel, target: Gpu) -> MapSchedule:
     if _crossing(kernel)[1]:
         return MapSchedule(layout="tiles")
-    axes, many = kernel.written_axes(), FILLING_BLOCKS * _THREADS
+    axes, many = kernel.written_axes(), FILLING_BLOCKS * MapSchedule.threads
     count = kernel.count(axes)
     if isinstance(count, int) and count <= many:
         return MapSchedule()

@@ -18,7 +18,8 @@ from ...analysis.kernel import Kernel
 from ..builder import Var, run_from
 from ..matrices import Matrices
 from ..point import Frame, Point
-from .threads import FILLING_BLOCKS, WARP, barrier, clamped, power_of_two_for, tail_of, unpacked
+from .packets import tail_of, unpacked
+from .threads import FILLING_BLOCKS, WARP, barrier, clamped, power_of_two_for
 from .tiles import runs_along, widest_run
 
 # The steps that a thread loads before it waits for the first.

@@ -20,9 +20,8 @@ from ..ranking import Ranking
 from ..recipe import Grid, Recipe, is_power_of_two, require
 from ..routine import Tensors
 from ..search import depth_of_tree, queries_of, search_panels, search_tree
-from .map import BlockSchedule
 from .sort import bitonic_pairs
-from .threads import barrier, grid_for, own_item, shared_out
+from .threads import BlockSchedule, barrier, grid_for, own_item, shared_out
 
 
 def _build_tree(frame: Frame, schedule: BlockSchedule) -> Grid:

@@ -24,8 +24,9 @@ from ..fixed_order import HALVES, LANES, Reduction, compute_serially
 from ..point import Frame, Point
 from ..recipe import Grid, Recipe, require
 from .map import for_each_element
+from .packets import cycles_of, packet_lanes, tail_of
 from .teams import CHUNK, RowSchedule, Team, check_teams, row_schedule
-from .threads import across_warp, barrier, clamped, cycles_of, packet_lanes, tail_of, view
+from .threads import across_warp, barrier, clamped, shared_out, view
 
 # A row this short is one thread's, in registers.
 _SHORT_ROW = 8
@@ -230,8 +231,8 @@ def _down_columns(frame: Frame, schedule: RowSchedule) -> Grid:
 
     def reduce_block(op: Op, reduction: Reduction, start: Size, count: Size) -> Var:
         total, tree = [reduction.identity(lanes)], trees[reduction.element]
-        for step in b.range(sizes.ceildiv(count - y, LANES), carry=total, hint="step"):
-            total[0] = reduction.join(total[0], row.at(k=start + step * LANES + y)[op.operands[0]])
+        for k in shared_out(b, count, y, LANES, total):
+            total[0] = reduction.join(total[0], row.at(k=start + k)[op.operands[0]])
         b.store(tree, place(y), total[0])
         for half in HALVES:
             barrier(b)
@@ -248,8 +249,8 @@ def _down_columns(frame: Frame, schedule: RowSchedule) -> Grid:
         row.values[op.result] = reduction.over_blocks(partial(reduce_block, op, reduction))
     written = length if kernel.writes_summed_axes else 1
     for _ in b.when(packets - 1 - block * side - x):
-        for step in b.range(sizes.ceildiv(written - y, LANES), hint="step"):
-            row.at(k=step * LANES + y).write()
+        for k in shared_out(b, written, y, LANES):
+            row.at(k=k).write()
     return Grid(blocks, schedule.threads)
 
 

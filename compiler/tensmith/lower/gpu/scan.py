@@ -19,7 +19,7 @@ from ..point import Frame
 from ..recipe import Grid, Recipe
 from ..scan_order import DISTANCES, Scan, pieces_of
 from .teams import CHUNK, RowSchedule, Team, check_teams, row_schedule
-from .threads import WARP, across_warp, barrier, exchange, grid_for, own_item
+from .threads import WARP, across_warp, barrier, exchange, grid_for, own_item, shared_out
 
 
 def _pieces(kernel: Kernel) -> tuple[Size, Size]:
@@ -83,8 +83,8 @@ def _in_tiles(scan: Scan, team: Team) -> None:
             total = team.chain(reduction, total, count, lambda k: b.load(chunk, team.slot(k)))
             barrier(b)
         warps, warp = team.size // WARP, (team.member - team.in_warp) // WARP
-        for step in b.range(sizes.ceildiv(sizes.ceildiv(count, WARP) - warp, warps), hint="step"):
-            scan_tile(step * warps + warp, count)
+        for tile in shared_out(b, sizes.ceildiv(count, WARP), warp, warps):
+            scan_tile(tile, count)
         barrier(b)
         chain = [tiles]
         for _ in b.when(-team.member, carry=chain):

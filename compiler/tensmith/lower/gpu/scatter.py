@@ -15,8 +15,7 @@ from ..point import Frame
 from ..recipe import Grid, Recipe
 from ..routine import Tensors
 from ..scatter import Scatter
-from .map import BlockSchedule
-from .threads import grid_for, own_item
+from .threads import BlockSchedule, grid_for, own_item
 
 # A long run waits for memory, so it has this many updates on their way at once.
 _AHEAD = 8

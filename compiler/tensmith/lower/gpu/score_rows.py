@@ -26,16 +26,9 @@ from ..math.exponential import exp_of_nonpositive
 from ..online import Attention, advance, normalized
 from ..point import Point
 from ..recipe import require
-from .block_product import (
-    BlockTile,
-    Outlet,
-    Product,
-    among_warps,
-    check_card,
-    instruction_of,
-    instructions_in,
-    shared_memory,
-)
+from .block_product import BlockTile, Product, among_warps, shared_memory
+from .card import check_card, instruction_of, instructions_in
+from .outlet import Outlet
 from .reach import Reach
 from .threads import WARP, across_warp, barrier, clamped, power_of_two_for, shared_out
 from .tiles import Operand, Tile

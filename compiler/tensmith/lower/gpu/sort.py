@@ -18,8 +18,7 @@ from ..point import Frame
 from ..recipe import Grid, Recipe
 from ..routine import Tensors
 from ..runs import Row, Runs, rows_of
-from .map import BlockSchedule
-from .threads import WARP, barrier, grid_for, own_item, shared_out
+from .threads import WARP, BlockSchedule, barrier, grid_for, own_item, shared_out
 
 
 def bitonic_pairs(

@@ -18,20 +18,22 @@ from tensmith_dialect.types import I64, Element
 from ...analysis.kernel import Kernel
 from ..builder import Buffer, LoopBuilder, Var, run_from
 from ..fixed_order import Reduction, prefers_across_rows
-from ..recipe import Grid, require
-from .map import BlockSchedule
-from .threads import FILLING_BLOCKS, WARP, barrier, check_packet, clamped, packet_lanes, shared_out
+from ..recipe import Grid, one_of, require
+from .packets import check_packet, packet_lanes
+from .threads import FILLING_BLOCKS, WARP, BlockSchedule, barrier, clamped, shared_out
 
 CHUNK = 4096  # a power of two, so that chunks pair off as their elements do
 # With 16 elements for each thread, a multiprocessor has enough of its rows' loads in flight.
 _THREAD_ELEMENTS = 16
+_TEAMS = (32, 64, 128, 256)
 
 
 @dataclass(frozen=True)
 class RowSchedule(BlockSchedule):
     threads: int = 128
     across_rows: bool = False  # whether neighbouring threads take neighbouring rows
-    team: int = 0  # the threads for a row; with 0, its length decides at run time
+    # The threads for a row. With 0, its length decides at run time.
+    team: int = one_of((0, *_TEAMS), default=0)
     lanes: int = 1
 
     def __post_init__(self) -> None:
@@ -54,7 +56,7 @@ def row_schedule(kernel: Kernel, length: Size, pieces: Size = 1) -> RowSchedule:
         return RowSchedule(lanes=lanes)
     is_few = isinstance(rows, int) and rows < 4 * FILLING_BLOCKS
     wanted = length // (lanes if is_few else _THREAD_ELEMENTS)
-    team = next((team for team in (32, 64, 128) if wanted <= team), 256)
+    team = next((team for team in _TEAMS if wanted <= team), _TEAMS[-1])
     threads = team if is_few else max(team, 128)
     return RowSchedule(threads, team=team, lanes=lanes if length >= 2 * WARP else 1)
 
@@ -174,8 +176,8 @@ class Team:
     ) -> Var:
         """Joins each term to its lane's total. Every warp does, so none has to wait to be told."""
         carry = [total]
-        for step in self.b.range(sizes.ceildiv(count - self.in_warp, WARP), carry=carry, hint="k"):
-            carry[0] = reduction.join(carry[0], term(step * WARP + self.in_warp))
+        for k in shared_out(self.b, count, self.in_warp, WARP, carry):
+            carry[0] = reduction.join(carry[0], term(k))
         return carry[0]
 
     def pair_off(self, reduction: Reduction, buffer: Buffer, count: Size) -> Callable[[Size], Var]:

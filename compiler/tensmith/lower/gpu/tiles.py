@@ -24,7 +24,7 @@ from ...analysis.kernel import Kernel
 from ...matrix_instructions import MatrixInstruction
 from ..builder import Buffer, LoopBuilder, run_from
 from ..point import Point
-from .threads import comes_in_packets
+from .packets import comes_in_packets
 
 _BANK_GROUPS = 8  # of 16 bytes each
 

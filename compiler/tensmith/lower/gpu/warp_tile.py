@@ -12,7 +12,7 @@ from tensmith_dialect.types import F32, I32
 
 from ...matrix_instructions import MatrixInstruction
 from ..builder import Buffer, LoopBuilder, Var, run_from
-from .threads import packed, unpacked
+from .packets import packed, unpacked
 from .tiles import Tile
 
 # Without tensor cores a warp is 4 x 8 threads. The eight that share a pass of shared memory then
