@@ -18,12 +18,13 @@ from tensmith_dialect.types import I64
 
 from ...analysis.cost import op_cycles
 from ...register_tiles import RegisterTile
+from ...targets import CACHE_LINE
 from ..builder import LoopBuilder, Var, lane
 from ..point import Point
 from .few_rows import DepthBlock, FewRows, streamed_rows
 from .matrix import Matrix
 from .panels import Panels, is_worth_packing, panels_of, plain_read, rows_of
-from .register_tile import multiply
+from .register_tile import multiply, steps_per_turn
 from .sweep import Span, sweep
 from .tasks import block_of
 
@@ -143,18 +144,30 @@ class BlockProduct:
         turn: Size | None,
     ) -> list[Var]:
         """The tile's sums. As a panel's tile number `turn`, it fetches its part of the next."""
-        b, start, pace = self.b, panels.start(panel), max(tile.columns // _TILES_PER_PREFETCH, 1)
+        b, start = self.b, panels.start(panel)
         element = self.right.tensor.element  # narrow weights widen as they are loaded
+        steps = 1 if turn is None else steps_per_turn(tile)
+        pace = max(tile.columns // _TILES_PER_PREFETCH, 1)
+
+        def fetch(k: Size) -> None:
+            if turn is not None and panels.source:
+                memory, ahead = panels.source(panel + 1)
+                for line in range(0, steps * pace, CACHE_LINE // memory.element.bytes):
+                    b.prefetch(memory, ahead + (turn * depth.most + k) * pace + line, level=2)
 
         def right(k: Size, vector: int) -> Var:
-            if vector == 0 and turn is not None and panels.source:
-                memory, ahead = panels.source(panel + 1)
-                b.prefetch(memory, ahead + (turn * depth.most + k) * pace, level=2)
             at = start + k * tile.columns + vector * tile.lanes + lane
             return b.load(panels.buffer, at, tile.lanes).convert(element)
 
         return multiply(
-            self.origin.frame, tile, element, depth.count, lambda r, k: left(rows[r], k), right
+            self.origin.frame,
+            tile,
+            element,
+            depth.count,
+            lambda r, k: left(rows[r], k),
+            right,
+            steps,
+            fetch,
         )
 
     def _stream(self, rows: int) -> None:

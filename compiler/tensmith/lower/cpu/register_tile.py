@@ -11,6 +11,15 @@ from ...register_tiles import RegisterTile
 from ..builder import Var
 from ..point import Frame
 
+# Counting, branching and prefetching are four instructions for each turn of the loop. A core that
+# shares its front end with another thread has no room for them beside every dozen FMAs.
+_FMAS_PER_TURN = 48
+
+
+def steps_per_turn(tile: RegisterTile) -> int:
+    """A power of two, so that it divides the blocks of k."""
+    return 1 << max(_FMAS_PER_TURN // (tile.rows * tile.vectors), 1).bit_length() - 1
+
 
 def multiply(
     frame: Frame,
@@ -19,14 +28,27 @@ def multiply(
     depth: Size,
     left: Callable[[int, Size], Var],
     right: Callable[[Size, int], Var],
+    steps: int = 1,
+    fetch: Callable[[Size], None] = lambda k: None,
 ) -> list[Var]:
-    """Row by row, each vector's chain of FMAs over k of left(row, k) * right(k, vector)."""
+    """Row by row, each vector's chain of FMAs over k of left(row, k) * right(k, vector).
+
+    A turn of the loop calls `fetch` with its first k, and takes so many `steps`.
+    """
     b = frame.b
     sums = [b.constant(0, element, tile.lanes)] * (tile.rows * tile.vectors)
-    for k in b.range(depth, carry=sums, hint="k"):
+
+    def step(k: Size) -> None:
         columns = [right(k, vector) for vector in range(tile.vectors)]
         for row in range(tile.rows):
             x = left(row, k)
             for at, y in enumerate(columns, row * tile.vectors):
                 sums[at] = frame.multiply_add(x, y, sums[at])
+
+    for turn in b.range(depth // steps, carry=sums, hint="k"):
+        fetch(turn * steps)
+        for at in range(steps):
+            step(turn * steps + at)
+    for k in b.range(depth, depth // steps * steps, carry=sums, hint="k"):
+        step(k)
     return sums
