@@ -7,16 +7,22 @@ import numpy as np
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_GUARD = 16 * mmap.PAGESIZE
+GUARD = 16 * mmap.PAGESIZE
+
+
+def mapped(length, guards):
+    """Fresh memory, with a guard at each of these offsets."""
+    memory = np.frombuffer(mmap.mmap(-1, length, mmap.MAP_PRIVATE), np.uint8)
+    for offset in guards:
+        assert _libc.mprotect(memory.ctypes.data + offset, GUARD, 0) == 0, ctypes.get_errno()
+    return memory
 
 
 def guarded(array, at_end):
     """A copy that ends where the upper guard begins, or else begins where the lower one ends."""
     room = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * _GUARD), np.uint8)
-    for offset in (0, _GUARD + room):
-        assert _libc.mprotect(memory.ctypes.data + offset, _GUARD, 0) == 0, ctypes.get_errno()
-    start = _GUARD + (room - array.nbytes if at_end else 0)
+    memory = mapped(room + 2 * GUARD, (0, GUARD + room))
+    start = GUARD + (room - array.nbytes if at_end else 0)
     copy = np.ndarray(array.shape, array.dtype, memory, start)
     copy[...] = array
     return copy

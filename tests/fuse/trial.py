@@ -1,6 +1,7 @@
 """One random graph, compiled in one random way and compared with the oracle bit for bit."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from random import Random
 
@@ -14,6 +15,7 @@ from tensmith.targets import TARGETS, host_cpu
 from tensmith_dialect.sizes import names_of
 from tensmith_dialect.text.printer import print_module
 from tensmith_runtime import load
+from tests.fuse.fences import FencedProgram, fenced_scratch
 from tests.fuse.graphs import Graph, random_graph
 from tests.fuse.guard_pages import run_guarded
 from tests.fuse.oracle import assert_near, expected_bits
@@ -32,6 +34,7 @@ SHARES = {
     "text": 0.04,  # the IR is printed and parsed after every pass, and compiled from one of them
     "special": 0.4,  # a second call has NaN, infinities, signed zeros and extreme values
     "sizes": 0.5,  # a second call has other sizes
+    "fences": 0.4,  # on the CPU, intermediates, constants and scratch have guard pages too
 }
 
 
@@ -82,14 +85,20 @@ class Trial:
         names = [name for name in graph.dims if name in _size_names(entry)]
         fixed = {n: graph.dims[n] for n in names * ("fixed" in self.ways) if random.random() < 0.7}
         options = Options(self.profile, self.target, fixed, weights | bound)
+        is_fenced = "fences" in self.ways and "gpu" not in self.ways
+        at_end = random.random() < 0.7
         try:
-            executable = self._compile(options, random)
+            with fenced_scratch(at_end) if is_fenced else nullcontext():
+                executable = self._compile(options, random)
         except tensmith.InputError as error:  # from an index among the constants
             assert _fails(graph.module, arguments, weights), error
             return {"rewrites": []}
         if not self.can_run:
             return executable.plan
-        program = load(executable, gpu if "gpu" in self.ways else "cpu", self.threads)
+        if is_fenced:
+            program = FencedProgram(executable, self.threads, at_end)
+        else:
+            program = load(executable, gpu if "gpu" in self.ways else "cpu", self.threads)
         calls = [(graph.dims, False), *[(graph.dims, True)] * ("special" in self.ways)]
         if "sizes" in self.ways and names and not bound:
             other = {n: random.choice((x, 0, 1, 2, x // 2, x + 1)) for n, x in graph.dims.items()}
