@@ -42,7 +42,14 @@ class Dense:
 
     @staticmethod
     def scalar(number: float, element: Element) -> Dense:
-        return Dense(TensorType((), element), np.array(number, element.dtype).tobytes())
+        """As in the text, a float that is too large for its type is infinite."""
+        try:
+            if element.is_integer and not element.limits[0] <= number <= element.limits[1]:
+                raise OverflowError
+            with np.errstate(over="ignore"):
+                return Dense(TensorType((), element), np.array(number, element.dtype).tobytes())
+        except (OverflowError, TypeError, ValueError):
+            raise CompileError(f"{number!r} does not fit in {element}") from None
 
     @property
     def is_splat(self) -> bool:

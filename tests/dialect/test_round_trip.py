@@ -116,3 +116,14 @@ def test_upstream_mlir_agrees_on_every_bit():
             arrays.append(data.view(element.dtype))
     module = returning(*map(Dense.of, arrays))
     assert structure(through_mlir(module)) == structure(module)
+
+
+@pytest.mark.parametrize(
+    ("number", "element"),
+    [(-1, "ui8"), (2**63, "i64"), (np.int64(300), "i8"), (np.nan, "i32"), (10**400, "f64")],
+    ids=lambda x: str(x)[:20],
+)
+def test_a_builder_refuses_a_number_outside_its_type(number, element):
+    x = Value(TensorType((2,), ELEMENTS[element]))
+    with pytest.raises(tensmith.CompileError, match=f"does not fit in {element}"):
+        tensmith.Builder().graph("add", x, number)
