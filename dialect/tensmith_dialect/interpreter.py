@@ -76,7 +76,8 @@ class Interpreter:
         if missing := [f"'{name}'" for name in wanted if name not in self.constants]:
             lacking = counted(len(missing), "parameter")
             raise CompileError(f"the constants lack {lacking}: {', '.join(missing)}")
-        results = self._call(self.module.entry, native, signature.bind(arrays), "")
+        self._check_sizes(self.module.entry, bound := signature.bind(arrays))
+        results = self._call(self.module.entry, native, bound, "")
         try:
             return [np.array(result, order="C") for result in results]
         except MemoryError:
@@ -101,13 +102,24 @@ class Interpreter:
                 callee = self.module.functions[op["callee"]]
                 yield from self._parameters(callee, prefix + op["prefix"])
 
+    def _check_sizes(self, function: Function, bound: Mapping[str, int]) -> None:
+        """Before anything runs, and so also for the body of a loop that has no steps."""
+        for op in function.body.walk():
+            for condition in conditions_of(op, self.module.functions):
+                check_guard(Guard(condition, op.location), bound)
+            if op.name == "func.call":
+                self._check_sizes(*self._callee(op, bound))
+
+    def _callee(self, call: Op, bound: Mapping[str, int]) -> tuple[Function, dict[str, int]]:
+        """The function, and its own sizes."""
+        callee = self.module.functions[call["callee"]]
+        inner = callee_sizes(callee, [operand.tensor for operand in call.operands], call["sizes"])
+        return callee, {name: sizes.evaluate(size, bound) for name, size in inner.items()}
+
     def _call(
         self, function: Function, arguments: Sequence[Array], bound: Mapping[str, int], prefix: str
     ) -> list[Array]:
         values = dict(zip(function.arguments, arguments, strict=True))
-        for op in function.body.walk():
-            for condition in conditions_of(op, self.module.functions):
-                check_guard(Guard(condition, op.location), bound)
         items = nest(function.body.ops)
         last_use = {operand: item for item in items for operand in _read_by(item)}
         for item in items[:-1]:
@@ -149,9 +161,7 @@ class Interpreter:
             type = op.result.tensor.substitute(bound)
             return [fit_parameter(name, self.constants[name], type, op.location)]
         if op.name == "func.call":
-            callee = self.module.functions[op["callee"]]
-            inner = callee_sizes(callee, [operand.tensor for operand in op.operands], op["sizes"])
-            bound = {name: sizes.evaluate(size, bound) for name, size in inner.items()}
+            callee, bound = self._callee(op, bound)
             return self._call(callee, operands, bound, prefix + op["prefix"])
         return self.evaluator(op, operands, bound)
 

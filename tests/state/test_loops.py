@@ -159,6 +159,69 @@ def test_the_commands_see_inside(tmp_path, monkeypatch):
     assert {launch["runs"] for launch in json.loads(timed)["launches"]} == {1, 5, 10}
 
 
+CALLEES = """
+func.func @take(%x: tensor<3xf32>, %at: tensor<i64>) -> tensor<f32> {
+  %y = graph.gather %x, %at
+  return %y
+}
+func.func @pass_on(%x: tensor<3xf32>, %steps: tensor<i64>) -> tensor<f32> {
+  %y = func.call @take(%x, %steps)
+  return %y
+}
+func.func @long(%x: tensor<[N]xf32>) -> tensor<[N]xf32> {
+  graph.require {left = "N", relation = "ge", right = 4}
+  return %x
+}
+"""
+LISTED = (
+    "%list = graph.reshape %at {shape = [1]}; %one = graph.slice %a {starts = [0], ends = [1]}; "
+)
+INVARIANT_INDICES = {
+    "gather": "%v = graph.gather %a, %at",
+    "of a carried tensor": "%v = graph.gather %x, %at",
+    "a literal": "%v = graph.gather %a, 7",
+    "a size": '%p = graph.size {of = "P"}; %v = graph.dynamic_slice %a, %p {size = 1}',
+    "tuples": LISTED + "%v = graph.gather_nd %a, %list",
+    "scatter": LISTED + "%v = graph.scatter_elements %a, %list, %one",
+    "update": LISTED + "%v = graph.dynamic_update %x, %one, %at",
+    "in a call": "%v = func.call @pass_on(%a, %at)",
+    "in an inner loop": "%v = graph.for %j to 8 iter_args(%w = %a) { %t = graph.gather %a, %j; "
+    "%u = graph.add %w, %t; graph.yield %u }",
+    "once a view is fused": LISTED + "%now = graph.reshape %i {shape = [1]}; "
+    "%both = graph.concat %now, %list {axis = 0}; "
+    "%k = graph.slice %both {starts = [1], ends = [2]}; %v = graph.gather %a, %k",
+}
+
+
+@pytest.mark.parametrize("name", INVARIANT_INDICES)
+def test_a_bad_index_raises_only_if_there_is_a_step(name):
+    body = f"{INVARIANT_INDICES[name]}; %next = graph.add %x, %v; graph.yield %next"
+    module = tensmith.parse(
+        CALLEES
+        + "func.func @main(%a: tensor<3xf32>, %n: tensor<i64>, "
+        '%at: tensor<i64> {graph.size = "P"}) -> tensor<3xf32> {\n'
+        f"%r = graph.for %i to %n iter_args(%x = %a) {{ {body} }}; return %r }}".replace(";", "\n")
+    )
+    program = tensmith.compile(module)
+    for steps in -1, 0:
+        assert_like_interpreter(module, program, ramp(3), steps, 2**40)
+    if name not in ("a literal", "in an inner loop"):
+        assert_like_interpreter(module, program, ramp(3), 2, 1)
+    with pytest.raises(tensmith.InputError, match="out of range"):
+        program(ramp(3), 1, 2**40)
+
+
+def test_a_callees_conditions_hold_even_without_a_step():
+    body = "%y = func.call @long(%x)\ngraph.yield %y"
+    module = tensmith.parse(
+        CALLEES + "func.func @main(%a: tensor<[N]xf32>) -> tensor<[N]xf32> {\n"
+        f"%r = graph.for %i to 0 iter_args(%x = %a) {{ {body} }}\nreturn %r }}"
+    )
+    for run in tensmith.compile(module), lambda a: tensmith.interpret(module, {"a": a}):
+        with pytest.raises(tensmith.InputError, match="N >= 4"):
+            run(ramp(3))
+
+
 def test_a_fault_ends_a_loop(device):
     program = tensmith.compile(module_of(ARGUMENTS, RESULTS, LOOPS["fills"][0]), device=device)
     with pytest.raises(tensmith.InputError, match="out of range"):
