@@ -91,3 +91,24 @@ def test_a_pointwise_chain_is_one_vector_loop_that_contracts_nothing(target, reg
     arithmetic = [line for line in loop if re.match(r"v?(mul|add)ps|fmul|fadd", line)]
     assert arithmetic and all(register in line for line in arithmetic)
     assert "fmadd" not in code and "fmla" not in code
+
+
+@pytest.mark.parametrize(("taps", "hidden"), [(2, 0), (9, 1)])
+def test_llvm_is_shown_one_pointer_for_many_addresses_that_differ_by_constants(taps, hidden):
+    lines = [
+        f"%s{n} = graph.slice %x {{axes = [0], starts = [{n}], ends = [{n + 4096}]}}\n"
+        f"%y{n + 1} = graph.add %y{n}, %s{n}"
+        for n in range(taps)
+    ]
+    text = "\n".join(
+        [
+            "func.func @main(%x: tensor<4200xf32>, %y0: tensor<4096xf32>) -> tensor<4096xf32> {",
+            *lines,
+            f"return %y{taps} }}",
+        ]
+    )
+    options = Options(machine="x86-64-v3")
+    ir = llvm_ir(lower_module(tensmith.parse(text), options), options.target)
+    assert ir.count("freeze ptr") == hidden
+    (loop,) = innermost_loops(generate(ir, options.target, assembly=True).decode())
+    assert sum(not line.startswith("v") for line in loop) <= 4  # the constants are displacements

@@ -59,6 +59,8 @@ class Backlog:
             self._timing.kernels_reused += len(symbols)
             return key
         self._timing.kernels_compiled += len(symbols)
+        for finished in [k for k, (_, run) in self._waiting.items() if run is None or run.done()]:
+            self._code(finished)
         if len(self._waiting) == _MAX_WAITING:
             self._code(next(iter(self._waiting)))
         with self._timing.stage("llvm"):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Function, Op
-from tensmith_dialect.ops.loop import TASK
+from tensmith_dialect.ir import Function, Op, Value
+from tensmith_dialect.lazy import cached_property
+from tensmith_dialect.ops.loop import LANE, TASK
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import BufferType
 from tensmith_runtime.executable import ALIGNMENT
@@ -16,6 +19,11 @@ from ..targets import Cpu
 from .dots import native_dot
 from .function import FunctionEmitter, Pointer
 from .indices import Index
+
+# LLVM's loop strength reduction takes more than quadratic time in a loop's addresses, and was a
+# third of its time for a model. So it is shown one pointer in place of this many or more that
+# differ by constants. Fewer may do better with an index register that they share with others.
+_MANY_DISPLACEMENTS = 6
 
 
 def scratch_layout(function: Function) -> tuple[dict[Op, Size], Size]:
@@ -35,7 +43,24 @@ def scratch_layout(function: Function) -> tuple[dict[Op, Size], Size]:
     return offsets, end
 
 
+def _origin(buffer: Value, offset: Size) -> object:
+    """What accesses have in common whose first lanes lie a constant apart."""
+    return buffer, *(term for term in sizes.terms(offset) if term[0] not in ((), (LANE,)))
+
+
 class CpuEmitter(FunctionEmitter):
+    @cached_property
+    def accesses(self) -> Counter[object]:
+        ops = (op for op in self.function.body.walk() if "at" in op.attributes)
+        return Counter(_origin(op.operands[0], op["at"]) for op in ops)
+
+    def base(self, buffer: Value, offset: Size, pointer: Pointer, depth: int) -> Pointer:
+        if not depth or self.accesses[_origin(buffer, offset)] < _MANY_DISPLACEMENTS:
+            return pointer
+        return replace(
+            pointer, text=self.body.hoisted(depth, f"freeze {pointer.type} {pointer.text}")
+        )
+
     def header(self) -> str:
         function, body = self.function, self.body
         if "loop.threads" in function.attributes:

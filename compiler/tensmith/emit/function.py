@@ -199,16 +199,25 @@ class FunctionEmitter:
 
     def address(self, buffer: Value, offset: Size, lanes: int = 1) -> Pointer:
         """One pointer, or one for each lane if `offset` varies."""
-        pointer, depth = self.buffers[buffer], 0
+        pointer, depth, displacement = self.buffers[buffer], 0, sizes.constant_term(offset)
         element = llvm_type(in_memory(element_in(buffer.type)))
-        for part in self.indices.by_depth(offset, lanes):
-            depth = max(depth, part.depth)
+
+        def moved(part: Index) -> Pointer:
             step = (
                 f"getelementptr {element}, {pointer.type} {pointer.text}, {part.type} {part.text}"
             )
-            pointer = Pointer(
+            return Pointer(
                 self.body.hoisted(depth, step), pointer.space, max(part.lanes, pointer.lanes)
             )
+
+        for part in self.indices.by_depth(offset - displacement, lanes):
+            depth = max(depth, part.depth)
+            pointer = moved(part)
+        pointer = self.base(buffer, offset, pointer, depth) if pointer.lanes == 1 else pointer
+        return moved(Index(str(displacement))) if displacement else pointer
+
+    def base(self, buffer: Value, offset: Size, pointer: Pointer, depth: int) -> Pointer:
+        """What the constant in `offset` is added to, given a pointer that has all the rest."""
         return pointer
 
     def guarded(self, op: Op, access: Callable[[Sequence[Size]], list[str]]) -> list[str]:

@@ -135,14 +135,9 @@ class Indices:
         return result
 
     def by_depth(self, size: Size, lanes: int) -> Iterator[Index]:
-        """Parts that add up to `size`: the outermost first, and the constant last, where it
-        becomes the displacement of an address."""
-        offset = sizes.constant_term(size)
-        terms = sorted(self._terms(size - offset, lanes), key=_PLACE)
-        for _, group in itertools.groupby(terms, key=_PLACE):
-            yield self._fold("add", list(group))
-        if offset:
-            yield Index(str(offset))
+        """Parts that add up to `size`, the outermost first."""
+        terms = sorted(self._terms(size, lanes), key=_PLACE)
+        return (self._fold("add", list(group)) for _, group in itertools.groupby(terms, key=_PLACE))
 
     def narrowed(self, size: Size, element: Element, lanes: int) -> str:
         """`size` in every lane, wrapped to an integer type."""
