@@ -19,17 +19,14 @@ from tensmith_dialect.types import I64
 from ...analysis.cost import op_cycles
 from ...register_tiles import RegisterTile
 from ...targets import CACHE_LINE
-from ..builder import LoopBuilder, Var, lane
+from ..builder import Buffer, LoopBuilder, Var, lane
 from ..point import Point
-from .few_rows import DepthBlock, FewRows, streamed_rows
+from .few_rows import DepthBlock, FewRows, least_rows, streamed_rows
 from .matrix import Matrix
 from .panels import Panels, is_worth_packing, panels_of, plain_read, rows_of
 from .register_tile import multiply, steps_per_turn
 from .sweep import Span, sweep
 from .tasks import block_of
-
-# The next panel of packed weights is fetched from memory over this many tiles of the current one.
-_TILES_PER_PREFETCH = 8
 
 # A's element at a row of the block and a step of the current block of k.
 _Left = Callable[[Size, Size], Var]
@@ -38,7 +35,7 @@ _Left = Callable[[Size, Size], Var]
 @dataclass(frozen=True)
 class BlockProduct:
     origin: Point
-    left: Value | Matrix  # a Matrix holds just these rows and this depth
+    left: Value | Matrix | _Left  # all but a Value hold just these rows and this depth
     right: Value
     tile: RegisterTile
     rows: Span
@@ -51,13 +48,19 @@ class BlockProduct:
     # Called with a row and a column of the block, for each row of a tile whose sums are complete.
     completed: Callable[[Size, Size], None] | None = None
 
+    # So many tiles share the fetching of the next panel of packed weights. After the last panel
+    # comes the first of this product's `successor`.
+    fetching_tiles: int = 8
+    successor: Point | None = None
+
     @property
     def b(self) -> LoopBuilder:
         return self.origin.frame.b
 
     def run(self, all_rows: Size, pack_left: bool | None = None) -> None:
         b, few = self.b, streamed_rows(all_rows, self.tile)
-        is_many = b.ranges.nonnegative(all_rows - few - 1)
+        # A block has rows, so a multiple of 49 of them is not 0.
+        is_many = b.ranges.nonnegative(all_rows - few - 1) or least_rows(all_rows) > few
         for is_few in [False] if is_many else b.branch(b.holds(few - all_rows)):
             if is_few:
                 self._stream(few)
@@ -79,12 +82,13 @@ class BlockProduct:
             yield number, Span(self.depth.axis, self.depth.start + number * block, steps, most)
 
     def _left(self, depth: Span, packed: bool | None) -> _Left:
-        if isinstance(self.left, Matrix):
-            return self.left.moved(0, depth.start - self.depth.start).load
+        if not isinstance(left := self.left, Value):
+            load = left.load if isinstance(left, Matrix) else left
+            return lambda row, k: load(row, depth.start - self.depth.start + k)
         if packed is None:
             axes = self.rows.axis, depth.axis, self.columns.axis
-            packed = is_worth_packing(self.origin.frame.kernel, self.left, self.tile, *axes)
-        return rows_of(self.origin, self.left, self.rows, depth, self.tile.lanes, packed)
+            packed = is_worth_packing(self.origin.frame.kernel, left, self.tile, *axes)
+        return rows_of(self.origin, left, self.rows, depth, self.tile.lanes, packed)
 
     def _accumulate(
         self, number: Size, row: Size, column: Size, vectors: int, values: list[Var]
@@ -108,6 +112,7 @@ class BlockProduct:
             panels = self.packed or panels_of(self.origin, self.right, depth, self.columns, tile)
             for panel in b.range(sizes.ceildiv(self.columns.count, tile.columns), hint="panel"):
                 panels.prepare(panel)
+                ahead = self._next_panel(panels.source, depth, panel) if panels.source else None
                 for at in b.range(whole, hint="tile"):
                     rows = [at * tile.rows + row for row in range(tile.rows)]
                     for _ in b.when(number - 1):  # the earlier sums arrive while the tile runs
@@ -115,7 +120,9 @@ class BlockProduct:
                             b.prefetch(
                                 self.sums.buffer, self.sums.offset(row, panel * tile.columns)
                             )
-                    sums = self._tile(tile, left, rows, panels, panel, depth, at)
+                    sums = self._tile(
+                        tile, left, rows, panels, panel, depth, ahead and (*ahead, at)
+                    )
                     self._accumulate(number, rows[0], panel * tile.columns, tile.vectors, sums)
                     if self.completed:
                         for _ in b.when((number + 1) * self.block - self.depth.count):
@@ -133,6 +140,23 @@ class BlockProduct:
                     sums = self._tile(short, left, rows, panels, panel, depth, None)
                     self._accumulate(number, first, panel * tile.columns, tile.vectors, sums)
 
+    def _next_panel(self, read: Op, depth: Span, panel: Size) -> tuple[Buffer, Size]:
+        """Where packed weights have the panel that is read after this one."""
+        b, columns, after = self.b, self.columns, depth.start + self.block
+
+        def offset(origin: Point, k: Size, column: Size = 0) -> Var:
+            point = origin.at(**{depth.axis: k, columns.axis: columns.start + column})
+            return b.index(point.access(read)[0])
+
+        column = (panel + 1) * self.tile.columns
+        later = offset(self.origin, after)
+        if self.successor:
+            is_last = b.holds(after - self.depth.start - self.depth.count)
+            later = b.select(is_last, offset(self.successor, self.depth.start), later)
+        beside = offset(self.origin, depth.start, column)
+        ahead = b.select(b.holds(columns.count - column - 1), beside, later)
+        return self.origin.frame.inputs[read.operands[0]], b.let("ahead", ahead)
+
     def _tile(
         self,
         tile: RegisterTile,
@@ -141,17 +165,17 @@ class BlockProduct:
         panels: Panels,
         panel: Size,
         depth: Span,
-        turn: Size | None,
+        fetched: tuple[Buffer, Size, Size] | None,
     ) -> list[Var]:
-        """The tile's sums. As a panel's tile number `turn`, it fetches its part of the next."""
+        """The tile's sums. `fetched` is the next panel, and which part of it to fetch."""
         b, start = self.b, panels.start(panel)
         element = self.right.tensor.element  # narrow weights widen as they are loaded
-        steps = 1 if turn is None else steps_per_turn(tile)
-        pace = max(tile.columns // _TILES_PER_PREFETCH, 1)
+        steps = steps_per_turn(tile) if tile == self.tile else 1
+        pace = sizes.evaluate(sizes.ceildiv(tile.columns, self.fetching_tiles), {})
 
         def fetch(k: Size) -> None:
-            if turn is not None and panels.source:
-                memory, ahead = panels.source(panel + 1)
+            if fetched:
+                memory, ahead, turn = fetched
                 for line in range(0, steps * pace, CACHE_LINE // memory.element.bytes):
                     b.prefetch(memory, ahead + (turn * depth.most + k) * pace + line, level=2)
 

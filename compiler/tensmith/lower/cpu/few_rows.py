@@ -33,12 +33,17 @@ _SHORT_BYTES, _STRIPS_AHEAD = 1024, 2
 _MOST_ROWS = 4
 
 
+def least_rows(rows: Size) -> int:
+    """A number that divides `rows`, whatever its sizes are."""
+    return math.gcd(*(coefficient for _, coefficient in sizes.terms(rows)))
+
+
 def streamed_rows(rows: Size, tile: RegisterTile) -> int:
     """The one number of rows for which a product streams: the least that it can have, if few.
 
     That is 1 for M rows, and 3 for the 3 * T queries that share their keys.
     """
-    least = math.gcd(*(coefficient for _, coefficient in sizes.terms(rows)))
+    least = least_rows(rows)
     return least if 0 < least <= min(_MOST_ROWS, tile.rows) else 1
 
 

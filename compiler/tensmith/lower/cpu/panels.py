@@ -156,7 +156,7 @@ class Panels:
 
     buffer: Buffer
     start: Callable[[Size], Size]  # the offset of its first row
-    source: Callable[[Size], tuple[Buffer, Size]] | None = None  # where packed weights have it
+    source: Op | None = None  # the read of packed weights that it comes from
     prepare: Callable[[Size], None] = lambda panel: None  # runs before it is read
 
 
@@ -167,13 +167,13 @@ def _packed_weights(
     b, kernel, width = origin.frame.b, origin.frame.kernel, tile.columns
     read = _reads_along(kernel, value, columns.axis)[0]
 
-    def source(panel: Size) -> tuple[Buffer, Size]:
+    def start(panel: Size) -> Size:
         point = origin.at(**{columns.axis: columns.start + panel * width, depth.axis: depth.start})
-        return origin.frame.inputs[read.operands[0]], point.access(read)[0]
+        return point.access(read)[0]
 
     is_plain = (narrow_source(value) or value).op is read
     if is_plain and kernel.stride(read, f"${depth.axis}") == width:
-        return Panels(origin.frame.inputs[read.operands[0]], lambda at: source(at)[1], source)
+        return Panels(origin.frame.inputs[read.operands[0]], start, read)
     buffer = b.alloc(depth.most * width, value.tensor.element, "panel")
 
     def decode(panel: Size) -> None:
@@ -182,7 +182,7 @@ def _packed_weights(
             for at, vector in enumerate(row):
                 b.store(buffer, k * width + at * tile.lanes + lane, vector)
 
-    return Panels(buffer, lambda panel: 0, source, decode)
+    return Panels(buffer, lambda panel: 0, read, decode)
 
 
 def panels_of(

@@ -268,6 +268,7 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
     patches = block.transform_patches()
     sums = block.matrices(products, tiles.most + tile.rows, filters.most, "sums")
     depth, chain = Span("c", 0, extents["c"]), convolution.op["block"]
+    fewest = min(sizes.estimate(count, typical=1), schedule.block_rows)
     for t in b.range(products, hint="product"):
         BlockProduct(
             frame.at(t=t),
@@ -279,6 +280,8 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
             depth,
             chain,
             sums[t],
+            fetching_tiles=max(fewest // tile.rows, 1),
+            successor=frame.at(t=t + 1),
         ).run(count)
     block.write_tiles(sums)
     return Grid(filter_blocks * tile_blocks)
