@@ -18,6 +18,7 @@ from tensmith_dialect.types import F16, F64, Array
 from ..simplify.fold import literal_of
 from . import batch_norm
 from .licensed import Declined, Graph, Match, Rebuilder, define_rewrite
+from .lone_vectors import lone_vector
 
 # x^n by squaring is off by at most n - 1 roundings of half an ulp: inside pow's own 4 ulp.
 _MAX_POWER = 8
@@ -229,5 +230,5 @@ fp_algebra = define_rewrite(
     _scale_after_weights,
     _scale_before_weights,
     _constants_together,
-    last=(_contraction,),
+    last=(lone_vector, _contraction),
 )
