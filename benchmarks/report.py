@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -28,16 +29,23 @@ class Result:
     def seconds(self) -> dict[str, float]:
         return {name: e.seconds for name, e in self.entries.items() if e.status == "timed"}
 
+    def _times_over(self, slower: str, faster: str) -> float:
+        """Round by round, since a shared machine's speed changes from one to the next."""
+        rounds = zip(self.entries[slower].rounds, self.entries[faster].rounds, strict=True)
+        return statistics.median(a / b for a, b in rounds)
+
     @property
     def fastest_peer(self) -> str | None:
-        peers = [name for name in self.seconds if ENGINES[name].is_peer]
-        return min(peers, key=self.seconds.__getitem__, default=None)
+        """The one that comes closest to the first engine, which is Tensmith if that ran."""
+        timed = list(self.seconds)
+        peers = [name for name in timed if ENGINES[name].is_peer]
+        return min(peers, key=lambda peer: self._times_over(peer, timed[0]), default=None)
 
     def ratio(self, engine: str) -> float | None:
         """The fastest peer's time over the engine's: above 1, the engine wins."""
         if self.fastest_peer is None or engine not in self.seconds:
             return None
-        return self.seconds[self.fastest_peer] / self.seconds[engine]
+        return self._times_over(self.fastest_peer, engine)
 
 
 def machine() -> str:

@@ -55,21 +55,21 @@ def test_a_peer_that_cannot_run_is_reported(tmp_path, monkeypatch, error, status
     assert note.startswith(f"- xla {status}: ") and note.endswith("no JAX here (tiny)")
 
 
-def test_the_ratio_is_the_fastest_timed_peers_median_over_ours():
+def test_the_ratio_is_the_median_round_of_the_fastest_timed_peer_over_ours():
     entries = {
         "tensmith": Entry(rounds=[0.002, 0.009, 0.001], startup=0.25),
-        "tensmith-default": Entry(rounds=[0.0025], startup=0.25),
-        "numpy": Entry(rounds=[0.005], startup=0.01),
+        "tensmith-default": Entry(rounds=[0.0025] * 3, startup=0.25),
+        "numpy": Entry(rounds=[0.005] * 3, startup=0.01),
         "torch": Entry("wrong", "it is off"),
-        "xla": Entry(rounds=[0.003], startup=1.0),
+        "xla": Entry(rounds=[0.003, 0.0144, 0.002], startup=1.0),
     }
     results = [Result(TINY, entries)]
     lines = markdown(results).splitlines()
     running, startup = (line.replace("|", " ").split() for line in lines if "| tiny" in line)
-    assert " ".join(running) == "tiny 2.00 2.50 5.00 wrong 3.00 xla 1.50 1.20 1.50"
+    assert " ".join(running) == "tiny 2.00 2.50 5.00 wrong 3.00 xla 1.60 1.20 1.50"
     assert " ".join(startup) == "tiny 250 250 10.0 wrong 1000"
     stored = json.loads(json.dumps(as_json(results)))["workloads"]["tiny"]
-    assert stored["engines"]["tensmith"]["ratio"] == pytest.approx(1.5)
+    assert stored["engines"]["tensmith"]["ratio"] == pytest.approx(1.6)
 
 
 @pytest.mark.parametrize("name", [n for n, w in WORKLOADS.items() if isinstance(w.source, Path)])
