@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith.emit.codegen import llvm_ir
+from tensmith.targets import TARGETS
 from tensmith_dialect.ops.convolution import Window
 from tensmith_dialect.types import F64, I8, I32
 from tests.fuse.guard_pages import run_guarded
@@ -14,6 +16,8 @@ from tests.ops.bits import assert_same_bits
 from tests.ops.cases import at, row, use
 from tests.ops.orders import matmul_in_order, reduce_in_order
 from tests.ops.test_ops import assert_agrees
+
+LOWERED = "expand-layers,channels-last,decompose,fuse,schedule,lower"
 
 
 def spelled(shape):
@@ -72,6 +76,20 @@ LAYERS = {
     "depthwise, doubled": ((1, 5, 300), (10, 1, 4), {"group": 5, "pads": [3, 0]}),
 }
 # fmt: on
+
+
+@pytest.mark.parametrize(("filters", "target"), [(4, "haswell"), (8, "x86-64-v4")])
+def test_a_narrow_group_broadcasts_its_channels(filters, target):
+    attributes = {"group": 32 // filters, "pads": [1, 1]}
+    x, w = normal((1, 96 // filters, 11), (32, 3, 3))
+    body = f"%y = graph.conv %x, %w {attributes_of(**attributes)}; return %y"
+    module = module_of(body, "1x32x11xf32", x=spelled(x.shape), w=spelled(w.shape))
+    program = tensmith.compile(module, constants={"w": w})
+    assert "direct" in families(program)
+    assert_same_bits(program(x), conv_in_order(x, w, **attributes))
+    lowered = tensmith.run_passes(module, LOWERED, target=target)
+    (direct,) = (name for name in lowered.functions if name.startswith("direct"))
+    assert "gather" not in llvm_ir(lowered, TARGETS[target], {direct: direct})
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -8,6 +8,7 @@ layers converts only at its two ends.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.kernel import CHAIN
 from tensmith_dialect.ops.pointwise import narrow_source
 from tensmith_dialect.ops.views import VIEWS, permutation
 
@@ -30,6 +32,8 @@ _WINDOWS = ("graph.conv", "graph.max_pool", "graph.average_pool")
 _WINOGRAD = "graph.winograd"
 # A group with fewer filters would leave most of a register tile empty, so it is summed directly.
 _FEW_FILTERS = 4
+# On a CPU so is a group whose filters fill half a panel at most, where vectors hold whole groups.
+_GROUPS_IN_VECTORS = (4, 8)
 
 
 @define_pass("channels-last")
@@ -59,12 +63,12 @@ def channels_last(module: Module, options: Options) -> Module:
         for at, old in enumerate(op.operands):
             if old in stored and old not in done:
                 b.notes = stored[old].notes
-                groups = _groups(stored[old]) if ends[stored[old]] is old else 1
+                groups = _groups(stored[old], options.target) if ends[stored[old]] is old else 1
                 done[old] = _through_channels_last(b, given[at], groups)
             given[at] = done.get(old, given[at])
         if op in ends and op.name == "graph.conv" and not _is_laid_out(given[1]):
             b.notes = op.notes
-            given[1] = _through_matrices(b, given[1], _groups(op), options.target)
+            given[1] = _through_matrices(b, given[1], _groups(op, options.target), options.target)
         return b.keep(op, given)
 
     return module.with_functions(rewrite(entry, lay_out))
@@ -125,11 +129,17 @@ def _is_laid_out(filters: Value) -> bool:
     return op is not None and op.name in ("graph.materialize", "func.call")
 
 
-def _groups(op: Op) -> int:
+def _groups(op: Op, target: Target) -> int:
     """Those of a convolution that is a batch of matrix products, and 0 if it is summed directly."""
     groups: int = op["group"] if op.name == "graph.conv" else 1
-    is_narrow = sizes.estimate(op.result.tensor.shape[1]) < _FEW_FILTERS * groups
-    return 0 if groups > 1 and is_narrow else groups
+    if groups == 1:
+        return 1
+    count, *depth = map(sizes.estimate, op.operands[1].tensor.shape)
+    is_chain = isinstance(target, Cpu) and math.prod(depth) <= CHAIN
+    is_narrow = count // groups < _FEW_FILTERS or (
+        is_chain and count // groups in _GROUPS_IN_VECTORS
+    )
+    return 0 if is_narrow else groups
 
 
 def _through_channels_last(b: Builder, x: Value, groups: int) -> Value:

@@ -345,7 +345,29 @@ class LoopBuilder:
                 for start in (0, lanes - 1)
             )
             return self.shuffle(low, high, (n + (n >= lanes) for n in range(0, 2 * lanes, 2)))
+        places = self._repeated_places(at, lanes) if not self.varies(*where) else None
+        if places:
+            scalar = with_lanes(buffer.element, 1)
+            return self._joined(
+                [self.pure("load", [buffer], scalar, depth, at=x, where=where) for x in places]
+            )
         return self.pure("load", [buffer], type, depth, at=at, where=where)
+
+    def _repeated_places(self, at: Size, lanes: int) -> list[Size] | None:
+        """Each lane's offset, if lanes share them, as a group's filters do a channel. Broadcasts
+        of so few elements beat a gather."""
+        if lanes < _LEAST_SHUFFLED or lanes.bit_count() > 1 or sizes.linear_in(at, loop.LANE):
+            return None
+        places = [sizes.substitute(at, {loop.LANE: n}) for n in range(lanes)]
+        return places if 2 * len(set(places)) <= lanes and not self.varies(*places) else None
+
+    def _joined(self, scalars: Sequence[Var]) -> Var:
+        half = len(scalars) // 2
+        if all(x is scalars[0] for x in scalars):
+            return scalars[0].widened(len(scalars))
+        return self.shuffle(
+            self._joined(scalars[:half]), self._joined(scalars[half:]), range(2 * half)
+        )
 
     def store(
         self, buffer: Buffer, at: Size, value: Var, lanes: int = 1, where: Shape = ()

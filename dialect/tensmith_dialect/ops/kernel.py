@@ -122,7 +122,8 @@ def _infer_winograd(site: Site) -> TensorType:
     return TensorType((), site.element([image, filters], FLOATS))
 
 
-_PRODUCT = {"axes": STRINGS, "block": POSITIVE.optional(256), "instruction": STRING.optional()}
+CHAIN = 256  # the steps of a contraction in one chain of FMAs
+_PRODUCT = {"axes": STRINGS, "block": POSITIVE.optional(CHAIN), "instruction": STRING.optional()}
 
 # fmt: off
 OPS = (
@@ -171,6 +172,6 @@ OPS = (
                "The element of graph.winograd's result at a row and a column. The axes count a "
                "patch's products, the channels, and the image's rows and columns.",
                ("image", "filters", "row", "column"), _infer_winograd,
-               attributes={"axes": STRINGS, "tile": TILE, "block": POSITIVE.optional(256)}),
+               attributes={"axes": STRINGS, "tile": TILE, "block": POSITIVE.optional(CHAIN)}),
 )
 # fmt: on
