@@ -43,8 +43,8 @@ def _tensmith(workload: Workload, source: Any, data: Data, profile: str) -> Prep
     # A first compilation would import these.
     for name in ("tensmith.api", "tensmith_runtime.cpu", "platformdirs", "safetensors"):
         import_module(name)
-    if isinstance(source, ModelFile):
-        import_module("tensmith.onnx.program")
+    is_model = isinstance(source, ModelFile)
+    import_module("tensmith.onnx.program" if is_model else "tensmith_dialect.text.parser")
     return Prepared(
         f"{version('tensmith')}, {profile}",
         lambda: tensmith.compile(program, profile=profile, constants=data.constants),

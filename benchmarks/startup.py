@@ -26,6 +26,7 @@ from tensmith.cache.kernels import KERNELS
 
 from .engines import ENGINES
 from .graphs import GRAPHS
+from .memory import llvmlite_bytes, peaks
 from .race import NoTime, Worker
 from .report import machine, table
 from .suite import WORKLOADS
@@ -91,6 +92,16 @@ def models(names: Sequence[str], rounds: int) -> str:
     return table(["Model", *times, "Ratio, empty", "Ratio, warm"], rows) if rows else ""
 
 
+def memory(names: Sequence[str], rounds: int) -> str:
+    rows, llvmlite = [], llvmlite_bytes()
+    for w in filter(_is_model, _workloads(names)):
+        peer, cold, warm = _medians(rounds, partial(peaks, w))
+        mib = (f"{each / 2**20:.0f}" for each in (peer, llvmlite, cold, warm))
+        rows.append([w.name, *mib, _ratio((max(cold, warm) - llvmlite) / peer, 1)])
+    engines = ["ONNX Runtime", "import llvmlite", "Empty cache", "Warm cache"]
+    return table(["Peak memory, MiB", *engines, "Ratio, without llvmlite"], rows) if rows else ""
+
+
 def new_size(names: Sequence[str], rounds: int) -> str:
     program, rows = tensmith.compile(tensmith.parse(GRAPHS["layers"](8))), []
     for length in (64, 64, 65, 1):
@@ -142,7 +153,7 @@ def growth(names: Sequence[str], rounds: int) -> str:
     return table(["Graph", "1,000 ops, ms", "10,000 ops, ms", "Ratio"], rows)
 
 
-PARTS = {part.__name__: part for part in (kernels, models, new_size, command, growth)}
+PARTS = {part.__name__: part for part in (kernels, models, memory, new_size, command, growth)}
 
 
 @click.command()
@@ -156,12 +167,12 @@ PARTS = {part.__name__: part for part in (kernels, models, new_size, command, gr
 )
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
 def main(parts: Sequence[str], only: Sequence[str], rounds: int) -> None:
-    """Measures start-up and compile time, for the parts that are named or for all."""
+    """Measures start-up, compile time and memory, for the parts that are named or for all."""
     click.echo(machine())
     with tempfile.TemporaryDirectory() as scratch:
         for name in parts or PARTS:
             # Workers get an empty folder of their own. In this process the cache is off.
-            size = "" if name in ("kernels", "models") else "0"
+            size = "" if name in ("kernels", "models", "memory") else "0"
             os.environ.update(TENSMITH_CACHE_DIR=scratch, TENSMITH_CACHE_SIZE=size)
             try:
                 click.echo(f"\n{PARTS[name](only or [*WORKLOADS, *GRAPHS], rounds)}")

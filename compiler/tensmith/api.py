@@ -11,7 +11,6 @@ from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.interpreter import Interpreter
 from tensmith_dialect.ir import Module
 from tensmith_dialect.parameters import fit_parameter
-from tensmith_dialect.text import parser
 from tensmith_runtime import Program, Timing
 
 from .arguments import check_choice, check_type, listed
@@ -39,11 +38,17 @@ class PolicyOptions(TypedDict, total=False):
     modules: Sequence[CapsuleModule | str]  # to enable, such as "torch"
 
 
+def _parse(text: str, *file: str) -> Module:
+    from tensmith_dialect.text import parser  # late: an ONNX model needs no Lark
+
+    return parser.parse(text, *file)
+
+
 def parse(text: str) -> Module:
     """The module that IR text spells."""
     if not isinstance(text, str):
         raise CompileError(f"parse takes IR text as a str, not {type(text).__name__}")
-    return parser.parse(text)
+    return _parse(text)
 
 
 def load(path: FilePath | ModelProto) -> Module:
@@ -52,7 +57,7 @@ def load(path: FilePath | ModelProto) -> Module:
         return import_model(model, Options(), {})
     if not isinstance(path, str | os.PathLike):
         raise CompileError(f"expected a module or a path, not {type(path).__name__}")
-    return parser.parse(read_text(path), os.fspath(path))
+    return _parse(read_text(path), os.fspath(path))
 
 
 def _open(

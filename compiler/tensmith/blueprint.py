@@ -8,6 +8,7 @@ from itertools import starmap
 
 import numpy as np
 
+from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import Location, ResourceError
 from tensmith_dialect.parameters import check_parameter
@@ -38,6 +39,14 @@ class Blueprint:
             if isinstance(source, Blueprint):
                 yield from source.walk()
 
+    @property
+    def _types(self) -> list[TensorType]:
+        return [type.stored for source in self.sources for type in _types_of(source)]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(sizes.evaluate(type.bytes, {}) for type in self._types)
+
     def filled(self, constants: Mapping[str, Array], timing: Timing) -> Executable:
         """The program keeps the values that it gets here, whatever happens to the caller's."""
         try:
@@ -48,8 +57,7 @@ class Blueprint:
 
     def _filled(self, constants: Mapping[str, Array], timing: Timing, borrow: bool) -> Executable:
         """Every call streams the weights, so they lie together, for the sake of the TLB."""
-        types = [type.stored for source in self.sources for type in _types_of(source)]
-        outlines = [(type.concrete_shape(), type.element.dtype) for type in types]
+        outlines = [(type.concrete_shape(), type.element.dtype) for type in self._types]
         # What is borrowed leaves its pages untouched. The runtime would keep the others as spares.
         unfilled = iter(starmap(np.empty, outlines) if borrow else empty_together(outlines))
         arrays: list[Array] = []

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from tensmith_dialect.attributes import Dense
-from tensmith_dialect.collector import rare_collections
+from tensmith_dialect.collector import collect, rare_collections
 from tensmith_dialect.errors import CompileError, counted, did_you_mean
 from tensmith_dialect.ieee import ieee_arithmetic
 from tensmith_dialect.ir import Module, Op
 from tensmith_dialect.types import Array
 from tensmith_runtime import Executable, Program, Timing
+from tensmith_runtime.footprint import LARGE_WEIGHTS, shed_tools
 from tensmith_runtime.program import make_program
 
 from .blueprint import Blueprint, Parameter
@@ -104,6 +105,15 @@ def results_of(program: Program, arguments: Sequence[Array]) -> list[Array]:
 
 
 def _compile(module: Module, options: Options, timing: Timing) -> Blueprint:
+    blueprint = _blueprint_of(module, options, timing)
+    if blueprint.weight_bytes >= LARGE_WEIGHTS:
+        with timing.stage("weights"):
+            collect()
+            shed_tools()
+    return blueprint
+
+
+def _blueprint_of(module: Module, options: Options, timing: Timing) -> Blueprint:
     from tensmith_runtime.cpu import thread_count  # late: it loads LLVM
 
     planned = run_pipeline(module, PLANNED, options, timing)

@@ -14,9 +14,8 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 
 from tensmith_dialect.errors import CompileError, InputError
-from tensmith_dialect.limits import MAX_TEXT_BYTES
+from tensmith_dialect.limits import MAX_TEXT_BYTES, too_long
 from tensmith_dialect.signature import as_array
-from tensmith_dialect.text.parser import too_long
 from tensmith_dialect.types import Array
 from tensmith_runtime.executable import MAGIC
 

@@ -3,6 +3,8 @@
 They are there so that a short text cannot ask for unbounded time or memory.
 """
 
+from .errors import CompileError
+
 MAX_TEXT_BYTES = 2**30
 # Of attributes, regions, calls and parentheses. Python's stack has room for this.
 MAX_NESTING = 64
@@ -27,3 +29,10 @@ MAX_SLICE_CLAMPS = 48
 
 # Not a refusal: a larger splat, and all that is made from it, is never computed ahead of a call.
 MAX_STORED_SPLAT_BYTES = 2**26
+
+
+def too_long(file: str) -> CompileError:
+    return CompileError(
+        f"{file} has more than {MAX_TEXT_BYTES >> 30} GiB of text: "
+        "give large tensors as graph.parameter"
+    )

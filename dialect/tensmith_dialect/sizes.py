@@ -12,14 +12,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import TypeAlias
 
+from .collector import remembered
 from .errors import CompileError
 from .limits import MAX_SIZE_DEGREE, MAX_SIZE_LENGTH, MAX_SIZE_TERMS
 
-# Lowering asks the same few questions of the same few sizes over and over.
-_REMEMBERED = 8192
 _NO_NAMES = frozenset[str]()
 
 
@@ -141,7 +139,7 @@ def _operand(size: Size) -> str:
     return str(size) if plain else f"({size})"
 
 
-@lru_cache(maxsize=_REMEMBERED, typed=True)
+@remembered
 def symbol(name: str) -> Expr:
     return Expr((((name,), 1),))
 
@@ -220,7 +218,7 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@remembered
 def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     """Some (q, r) with size = q * divisor + r, where q takes the terms that divide evenly."""
     lead, scale = max(terms(divisor), key=lambda term: len(term[0]))
@@ -235,14 +233,14 @@ def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     return (quotient, remainder) if len(terms(remainder)) < len(terms(size)) else (0, size)
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@remembered
 def linear_in(size: Size, name: str) -> tuple[Size, Size] | None:
     """(slope, offset) with size = slope * name + offset, where neither mentions `name`."""
     slope, offset = divide(size, symbol(name))
     return None if name in names(slope) or name in names(offset) else (slope, offset)
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@remembered
 def floordiv(size: Size, divisor: Size) -> Size:
     if isinstance(divisor, Expr):
         quotient, rest = divide(size, divisor)
@@ -269,14 +267,14 @@ def round_up(size: Size, multiple: Size) -> Size:
     return ceildiv(size, multiple) * multiple
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@remembered
 def minimum(a: Size, b: Size) -> Size:
     if isinstance(difference := a - b, int):
         return a if difference <= 0 else b
     return Call.of("min", *sorted((a, b), key=str))
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@remembered
 def maximum(a: Size, b: Size) -> Size:
     if isinstance(difference := a - b, int):
         return a if difference >= 0 else b

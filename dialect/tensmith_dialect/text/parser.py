@@ -18,7 +18,7 @@ from ..errors import CompileError, Location, counted, did_you_mean
 from ..ieee import ieee_arithmetic
 from ..ir import Block, Function, Module, Port
 from ..lazy import cached_property
-from ..limits import MAX_NESTING, MAX_OPS, MAX_TEXT_BYTES
+from ..limits import MAX_NESTING, MAX_OPS, MAX_TEXT_BYTES, too_long
 from ..ops import definition_of
 from ..ops.loop import KERNEL_ATTRIBUTES
 from ..ops.shorthands import SHORTHANDS
@@ -65,13 +65,6 @@ def parse(text: str, file: str = "<string>") -> Module:
         return reader.module([item for item in items if not isinstance(item, Alias)])
     except RecursionError:
         raise CompileError(f"the sizes, regions and calls in {file} nest too deeply") from None
-
-
-def too_long(file: str) -> CompileError:
-    return CompileError(
-        f"{file} has more than {MAX_TEXT_BYTES >> 30} GiB of text: "
-        "give large tensors as graph.parameter"
-    )
 
 
 def _refuse_unknown_op(at: Location) -> None:
