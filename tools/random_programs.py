@@ -30,6 +30,10 @@ Record = dict[str, Any]
 Shares = dict[str, float]
 
 
+def _outcome_of(remark: Record) -> str:
+    return f"{remark['name']}: {remark['reason'] if remark['applied'] else 'declined'}"
+
+
 def _serve(seeds: Sequence[int], shares: Shares, parent: Connection, limit: int) -> None:
     """Sends each trial before it runs, and then its outcome."""
     faulthandler.enable()
@@ -41,7 +45,7 @@ def _serve(seeds: Sequence[int], shares: Shares, parent: Connection, limit: int)
             ways = [*trial.ways, trial.profile, *["compiled only"] * (not trial.can_run)]
             parent.send({"ways": ways})
             plan = trial.run()
-            record["ways"] = ways + sorted({x["name"] for x in plan["rewrites"] if x["applied"]})
+            record["rewrites"] = sorted({*map(_outcome_of, plan["rewrites"])})
         except Exception:
             record["fault"] = traceback.format_exc()
         parent.send({**record, "seconds": round(time.process_time() - started, 3)})
@@ -115,6 +119,9 @@ def main(
         f"{len(shown)} programs in {sum(x.get('seconds', 0) for x in shown):.0f} CPU-seconds"
     )
     click.echo(", ".join(f"{way} {number}" for way, number in ways.most_common()))
+    rewrites = Counter(outcome for record in shown for outcome in record.get("rewrites", ()))
+    for outcome, number in sorted(rewrites.items()):
+        click.echo(f"{number:6} {outcome}")
     if failed := [str(record["seed"]) for record in shown if "fault" in record]:
         raise click.ClickException(
             f"these seeds fail; name them to run them again: {' '.join(failed)}"

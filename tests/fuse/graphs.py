@@ -6,11 +6,22 @@ import numpy as np
 
 from tensmith_dialect.ir import Block, Function, Module, default_outputs
 from tests.fuse.draft import ELEMENTS, MAX_ELEMENTS, Draft, random_array
-from tests.fuse.steps import flow, images, indexing, pointwise, quantized, routines, sums, views
+from tests.fuse.steps import (
+    flow,
+    images,
+    indexing,
+    patterns,
+    pointwise,
+    quantized,
+    routines,
+    sums,
+    views,
+)
 
 # Views and pointwise ops count double: they are what fuses into all the others.
 _FAMILIES = (pointwise, pointwise, views, views, indexing, sums, images, routines, quantized, flow)
-STEPS = tuple(step for family in _FAMILIES for step in family.STEPS)
+STEPS = tuple(step for family in (*_FAMILIES, patterns) for step in family.STEPS)
+REWRITABLE = (*patterns.STEPS * 4, *pointwise.STEPS, *views.STEPS, flow.loop)
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,17 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tensmith.options import Options
+from tensmith.passes.manager import run_pipeline
+from tensmith.passes.pipeline import REWRITTEN
 from tensmith.plan.notes import AUDIT, REMARK, SCHEDULE
+from tensmith.plan.report import remarks_in
 from tensmith_dialect.ir import Block
 from tensmith_dialect.ops import DEFINITIONS
 from tensmith_dialect.types import F32
 from tests.fuse.draft import Draft
-from tests.fuse.graphs import STEPS
+from tests.fuse.graphs import STEPS, random_graph
+from tests.fuse.steps import patterns
 from tests.fuse.steps.pointwise import any_function, unary
 from tests.fuse.trial import SHARES, Trial
 
@@ -32,6 +37,29 @@ def test_the_generator_has_every_op():
             g.step(step)
             drawn |= {op.name for op in Block((), g.b.ops).walk()}
     assert {name for name in DEFINITIONS if name.startswith("graph.")} - drawn == set()
+
+
+@pytest.mark.parametrize(
+    ("step", "rewrite"),
+    [
+        (patterns.convolution, "winograd"),
+        (patterns.convolution, "fp-algebra"),
+        (patterns.attention, "online-softmax"),
+        (patterns.masked_reduction, "prefix-scan"),
+        (patterns.algebra, "fp-algebra"),
+        (patterns.scaled_layer, "fp-algebra"),
+        (patterns.quantized_layer, "integer-dots"),
+    ],
+)
+def test_a_pattern_is_rewritten_or_just_missed(step, rewrite):
+    outcomes = set()
+    for seed in range(100):
+        module = random_graph(Random(seed), [step]).module
+        remarks = remarks_in(run_pipeline(module, REWRITTEN, Options("approximate")))
+        outcomes |= {remark["applied"] for remark in remarks if remark["name"] == rewrite}
+        if len(outcomes) == 2:
+            break
+    assert outcomes == {False, True}
 
 
 @settings(ON_DEVICES, max_examples=20)

@@ -16,7 +16,7 @@ from tensmith_dialect.sizes import names_of
 from tensmith_dialect.text.printer import print_module
 from tensmith_runtime import load
 from tests.fuse.fences import FencedProgram, fenced_scratch
-from tests.fuse.graphs import Graph, random_graph
+from tests.fuse.graphs import REWRITABLE, STEPS, Graph, random_graph
 from tests.fuse.guard_pages import run_guarded
 from tests.fuse.oracle import assert_near, expected_bits
 from tests.fuse.schedules import rescheduled, spread, with_stated_schedule
@@ -24,6 +24,7 @@ from tests.ops.bits import assert_same_bits
 
 # The share of trials that takes each way. They are drawn independently, so they meet too.
 SHARES = {
+    "patterns": 0.15,  # most steps are ones that a rewrite looks for, mostly under its licence
     "gpu": 0.08,  # PTX, on the simulator
     "target": 0.15,  # not the device's own; one that this machine cannot run is only compiled
     "constants": 0.15,  # some arguments are bound
@@ -36,6 +37,9 @@ SHARES = {
     "sizes": 0.5,  # a second call has other sizes
     "fences": 0.4,  # on the CPU, intermediates, constants and scratch have guard pages too
 }
+
+# ptxas may fuse what states no rounding, and a card approximates where the simulator does not.
+_LOOSE = re.compile(rb"\s((add|sub|mul)\.b?f\d+|(?!ex2)\w+\.(approx|full|ftz))\S*")
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,8 @@ class Trial:
     @staticmethod
     def draw(seed, **shares):
         random = Random(seed)
-        graph = random_graph(random)
         ways = tuple(way for way, share in (SHARES | shares).items() if random.random() < share)
+        graph = random_graph(random, REWRITABLE if "patterns" in ways else STEPS)
         device, target = ("cuda", "sm_80") if "gpu" in ways else ("cpu", None)
         if "target" in ways:
             target = random.choice([name for name, x in TARGETS.items() if x.device == device])
@@ -59,6 +63,8 @@ class Trial:
                 random.choice([target, "x86-64-v2", "x86-64-v3"]) if device == "cpu" else target
             )
         profile = random.choice(("default", "default", "reproducible", "approximate"))
+        if "patterns" in ways and random.random() < 0.8:
+            profile = "approximate"
         return Trial(graph, ways, profile, target, random.choice((1, 2, 3, 7)), seed)
 
     def __repr__(self):
@@ -93,6 +99,7 @@ class Trial:
         except tensmith.InputError as error:  # from an index among the constants
             assert _fails(graph.module, arguments, weights), error
             return {"rewrites": []}
+        assert not (loose := _LOOSE.search(executable.code)), f"a card may round {loose[0]} apart"
         if not self.can_run:
             return executable.plan
         if is_fenced:

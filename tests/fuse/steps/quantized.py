@@ -9,12 +9,12 @@ from tests.fuse.steps.images import groups, images, window
 _BYTES = (UI8, I8)
 
 
-def _format(g):
+def some_format(g):
     name = g.choose("q8_0", "q4_0", *QUANTIZED)
     return name, QUANTIZED[name], g.choose(1, 1, 2, 9) if QUANTIZED[name].block == 32 else 1
 
 
-def _with_length(g, x, length):
+def with_length(g, x, length):
     """`x` with its last axis cut or repeated to this length."""
     x = g.floats(x, 1)
     more = length - x.tensor.shape[-1]
@@ -26,9 +26,9 @@ def _with_length(g, x, length):
 
 def weights(g, x):
     """Read by a product, by a gather, or by whatever comes next."""
-    (_, format, blocks), use = _format(g), g.choose("matmul", "matmul", "gather", "any")
+    (_, format, blocks), use = some_format(g), g.choose("matmul", "matmul", "gather", "any")
     rows, length = g.extent(1, 3, 16, 33, 70), blocks * format.block
-    x = _with_length(g, x, length) if use == "matmul" else x
+    x = with_length(g, x, length) if use == "matmul" else x
     source = g.choose(g.parameter, g.parameter, g.argument)([rows, length], format)
     w = g.op("dequantize", source, to=x.tensor.element if use == "matmul" else g.choose(*FLOATS))
     if use == "matmul":
@@ -37,11 +37,11 @@ def weights(g, x):
 
 
 def quantized_matmul(g, x):
-    (name, format, blocks), columns = _format(g), g.choose(1, 32, 33)
+    (name, format, blocks), columns = some_format(g), g.choose(1, 32, 33)
     size, outer = len(CODES[name]), [sizes.ceildiv(columns, PANEL), blocks]
     codes = g.argument([*outer, size // WORD, PANEL, WORD], UI8)
     scales = g.op("and", g.argument([*outer, format.bytes - size, PANEL], UI8), 0x33)
-    x = _with_length(g, x, blocks * format.block)
+    x = with_length(g, x, blocks * format.block)
     return g.op("quantized_matmul", x, codes, scales, format=name, columns=columns)
 
 

@@ -1,8 +1,9 @@
-"""Steps that reduce, scan and multiply matrices, and the patterns that rewrites look for."""
+"""Steps that reduce, scan and multiply matrices."""
 
 import math
 
-from tensmith_dialect.types import I1, I32, TensorType
+from tensmith_dialect.types import F32, I1
+from tests.fuse.steps.patterns import triangle
 
 _KINDS = ("sum", "sum", "sum", "max", "min", "fmax", "prod", "mean", "l2", "argmax", "argmin")
 
@@ -47,6 +48,29 @@ def matmul(g, x):
     return g.op("matmul", *((x, y) if on_left else (y, x)))
 
 
+def product(g, x):
+    """Skinny, deep, turned or batched: the shapes at which a contraction changes its method."""
+    few, many = (1, 1, 2, 3, 4, 5, 6, 7, 8, 13, 16), (15, 24, 31, 48, 64, 97, 130, 260)
+    batch = g.choose([], [], [], [2], [g.extent(3, 17)], [2, 3])
+    kinds = g.choose((few, many), (few, many), (many, few), (few, few), (many, many))
+    rows, columns = (g.extent(*kind) for kind in kinds)
+    depth = g.extent(1, 3, 8, 16, 31, 64, 100, 256, 257, 530)
+    element = g.choose(F32, F32, x.tensor.element)
+
+    def matrix(*shape):
+        own = [g.choose(size, size, 1) for size in batch][g.choose(0, 0, 9) :]
+        source = g.choose(g.argument, g.argument, g.parameter)
+        order = list(range(len(own) + 2))
+        if g.chance(0.4):
+            order[-2:] = order[:-3:-1]
+        elif g.chance(0.3):
+            order = g.shuffled(order)
+        stored = source([[*own, *shape][order.index(at)] for at in range(len(order))], element)
+        return g.op("transpose", stored, perm=order)
+
+    return g.op("matmul", matrix(rows, depth), matrix(depth, columns))
+
+
 def einsum(g, x):
     terms, operands = ["abcdefgh"[: x.tensor.rank]], [x]
     extents = {"y": g.extent(), "z": g.extent(2, 3)}
@@ -58,12 +82,6 @@ def einsum(g, x):
     return g.op("einsum", *operands, equation=f"{','.join(terms)}->{''.join(kept)}")
 
 
-def _triangle(g, rows, columns):
-    i, j = (g.op("iota", type=TensorType((rows, columns), I32), axis=axis) for axis in (0, 1))
-    shifted = g.op("add", i, g.choose(0, 0, 0, 1, -1, 3))
-    return g.op("compare", shifted, j, kind=g.choose("ge", "ge", "gt", "le", "lt"))
-
-
 def attention(g, x):
     x = g.floats(x, 2, 4)
     (*batch, rows, depth), element = x.tensor.shape, x.tensor.element
@@ -73,7 +91,7 @@ def attention(g, x):
     else:
         keys = depth
     masks = [
-        _triangle(g, rows, keys) if g.chance(0.6) else g.beside(x, I1) for _ in range(g.chance(0.6))
+        triangle(g, rows, keys) if g.chance(0.6) else g.beside(x, I1) for _ in range(g.chance(0.6))
     ]
     values = g.operand([*shared, keys, g.choose(depth, g.extent())], element)
     if g.chance(0.3):
@@ -83,18 +101,10 @@ def attention(g, x):
     return g.op("matmul", g.op("softmax", x), values)
 
 
-def masked_sum(g, x):
-    x = g.ranked(x, 1, 3)
-    length = x.tensor.shape[-1]
-    mask = _triangle(g, length, length)
-    if g.chance():
-        return g.op("matmul", x, g.op("cast", mask, to=x.tensor.element))
-    terms = g.op("select", mask, g.op("unsqueeze", x, axes=[-2]), 0)
-    return g.op("reduce", terms, kind="sum", axes=[-1], keepdims=False)
-
-
 STEPS = (
     *(reduce, matmul) * 3,
+    product,
+    product,
     scan,
     scan,
     center,
@@ -102,5 +112,4 @@ STEPS = (
     normalize,
     einsum,
     attention,
-    masked_sum,
 )
