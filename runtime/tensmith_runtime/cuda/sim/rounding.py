@@ -104,6 +104,16 @@ def narrow(x: Array, type: Type) -> Array:
     return np.where(np.isnan(x), 0x7FFF, rounded).astype(np.uint16)
 
 
+def without_payload(x: Array, type: Type) -> Array:
+    """PTX leaves a NaN's bits open below f64. A card sets all but the sign, which NumPy never does,
+    so code that counts on a NaN's sign or low bits shows."""
+    is_nan = np.isnan(widen(x, type))
+    if type.bits == 64 or not some(is_nan):
+        return x
+    bits = x.view(unsigned(type.bits))
+    return np.where(is_nan, (1 << type.bits - 1) - 1, bits).view(x.dtype)
+
+
 def narrow_toward(x: Array, type: Type, mode: str) -> Array:
     """Rounds toward zero (`rz`), minus infinity (`rm`) or plus infinity (`rp`)."""
     nearest = narrow(x, type)

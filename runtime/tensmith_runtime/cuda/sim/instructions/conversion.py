@@ -11,7 +11,7 @@ from tensmith_dialect.types import Array
 from ..batch import Batch, Step
 from ..decoder import Decoder, Family
 from ..memory.heap import WINDOWS
-from ..rounding import narrow, narrow_toward, widen
+from ..rounding import narrow, narrow_toward, widen, without_payload
 from ..types import BITS, INTEGERS, TYPES, Type
 from .floating import flushed, saturated
 from .packed import pack, unpack
@@ -119,7 +119,8 @@ def _convert(d: Decoder) -> Step:
     def adapted(x: Array) -> Array:
         x = flushed(x, source) if flushes and source.name == "f32" else widen(x, source)
         x = saturated(x) if saturates else np.where(x <= 0, 0, x) if rectifies else x
-        return flushed(convert(x), to) if flushes and to.name == "f32" else convert(x)
+        y = flushed(convert(x), to) if flushes and to.name == "f32" else convert(x)
+        return without_payload(y, to) if to.is_float and to.name != "tf32" else y
 
     if result.part:
         return d.compute(

@@ -15,7 +15,7 @@ from tensmith_dialect.types import Array
 
 from ..batch import Step
 from ..decoder import Decoder, Family
-from ..rounding import fma32, fma64, fma_to_odd, narrow, widen
+from ..rounding import fma32, fma64, fma_to_odd, narrow, widen, without_payload
 from ..types import HALVES, TYPES, Type, unsigned
 from .packed import by_halves
 
@@ -52,7 +52,9 @@ def _compute(
         return narrow(flushed(widen(result, part), part), part) if flushes else result
 
     is_plain = part.name in _SCALARS and not flushes and not saturates
-    return d.compute(by_halves(function if is_plain else adapted, type), type, *[type] * arity)
+    chosen = function if is_plain else adapted
+    whole = by_halves(lambda *operands: without_payload(chosen(*operands), part), type)
+    return d.compute(whole, type, *[type] * arity)
 
 
 def _mixed(d: Decoder, function: Callable[..., Array], type: Type, arity: int) -> Step | None:
