@@ -185,9 +185,16 @@ class Job:
         if self.is_saved:
             from tensmith_runtime.saved import read
 
+            from ..plan.format import check_plan
+
             _refuse_flags(self.file, _POLICY if self.source else (*_POLICY, *_BINDINGS))
             with self.timing.stage("read"):
-                return read(str(self.file))
+                executable = read(str(self.file))
+            try:
+                check_plan(executable.plan, len(executable.launches))
+            except CompileError as error:
+                raise CompileError(f"{self.file} is damaged: {error.message}") from None
+            return executable
         from ..driver import compile_cached  # late: printing IR needs none of the back end
 
         return compile_cached(self.module, self.options, self.timing)
