@@ -47,6 +47,20 @@ def test_a_node_that_ran_on_the_host_may_leave_a_view_for_the_gpu(after):
     assert_text_runs_on_a_gpu(module_of(body, "2x2x3xf32, 2x2x3xf32", **types), after, "xw")
 
 
+@pytest.mark.parametrize("after", ["store-narrow", "hoist-constants", "fuse", "lower"])
+def test_a_node_with_a_hoisted_part_cannot_claim_the_hosts_capsule(after):
+    """Its filters are laid out on the host, but it runs on the GPU."""
+    types = {"x": "1x32x6x6xf32", "w": "32x32x3x3xf32"}
+    module = module_of("%y = graph.conv %x, %w; return %y", "1x32x4x4xf32", **types)
+    constants = {"w": np.ones((32, 32, 3, 3), np.float32)}
+    outcomes = list(run_steps(module, PIPELINE, Options(machine="sm_80", constants=constants)))
+    assert "@setup" in str(outcomes[-1].module)
+    text = next(str(outcome.module) for outcome in outcomes if outcome.name == after)
+    edited = tensmith.parse(text.replace("generated/cuda/conv", "generated/cpu/conv"))
+    with pytest.raises(tensmith.CompileError, match="it runs on the device 'cpu', not 'cuda'"):
+        tensmith.compile(edited, device="cuda-sim", constants=constants)
+
+
 def test_masked_attention_on_tensor_cores_passes_the_check_for_races():
     body = "%y = graph.attend %s, %v, %mask; return %y"
     module = module_of(body, "16x8xf16", s="16x4xf16", v="4x8xf16", mask="16x4xi1")

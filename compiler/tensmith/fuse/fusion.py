@@ -25,6 +25,8 @@ from ..analysis.liveness import donations
 from ..analysis.routines import ROUTINES
 from ..options import Options
 from ..passes.manager import define_pass
+from ..plan.notes import NODES, nodes_of
+from ..plan.planner import nodes_on_host
 from ..simplify.redundancy import without_dead_ops
 from .group import Group, Step
 from .index_checks import with_safe_indices
@@ -66,7 +68,19 @@ def fuse(module: Module, options: Options, *, max_cycles: int = 400) -> Module:
         return module
     function = with_safe_indices(module).entry
     function = rewrite(function, functools.partial(_copy_results, _needs_copies(function)))
-    return module.with_functions(_Fusion(function, max_cycles).run())
+    function = _Fusion(function, max_cycles).run()
+    if hosted := nodes_on_host(module, options):
+        function = rewrite(function, functools.partial(_without_nodes, hosted))
+    return module.with_functions(function)
+
+
+def _without_nodes(
+    hosted: set[int], b: Builder, op: Op, operands: Sequence[Value]
+) -> Sequence[Value] | None:
+    """A kernel that only reads a node's result through its last views does not compute it."""
+    if op.name != "kernel.compute" or hosted.isdisjoint(nodes_of(op)):
+        return None
+    return b.keep(op, operands, True, **{NODES: tuple(n for n in nodes_of(op) if n not in hosted)})
 
 
 def _is_scalar_literal(op: Op) -> bool:

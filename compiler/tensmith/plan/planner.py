@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
-from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.verifier import verify_function
+from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ops.flow import BEGIN
+from tensmith_dialect.verifier import size_names_in, verify_function
 
 from ..analysis.constants import ops_run_once
 from ..options import Options
@@ -81,10 +82,12 @@ class _Policies:
     def __init__(self, module: Module, policy: Policy) -> None:
         once = ops_run_once(module.entry)
         self.each_call = {n for op in module.entry.body.ops if op not in once for n in nodes_of(op)}
-        # Once such a node is expanded or hoisted, the views that it ends in stay in the entry.
+        # Once such a node is expanded or hoisted, the views that it ends in stay in the entry. One
+        # that reads an argument may have hoisted parts too, such as the layout of its weights.
         setups = (module.functions[op["callee"]] for op in module.entry.body.ops if _is_setup(op))
         hoisted = (*once, *(op for setup in setups for op in setup.body.ops))
         self.hoisted = {node for op in hoisted for node in nodes_of(op)}
+        self.hoisted -= {node for op in _varying_ops(module.entry) for node in nodes_of(op)}
         self.policy, self.on_host = policy, replace(policy, device="cpu")
 
     def of(self, nodes: Sequence[int], capsule: Capsule | None = None) -> Policy:
@@ -96,6 +99,21 @@ class _Policies:
 
 def _is_setup(op: Op) -> bool:
     return op.name == "func.call" and op["once"]
+
+
+def _varying_ops(function: Function) -> Iterator[Op]:
+    """The ops that depend on a call's arguments or sizes, or on a loop's step."""
+    varying = set(function.arguments)
+    for op in function.body.ops:
+        if op.name == BEGIN or size_names_in(op) or not varying.isdisjoint(op.operands):
+            varying.update(op.results)
+            yield op
+
+
+def nodes_on_host(module: Module, options: Options) -> set[int]:
+    """Those of a GPU's program that run when it is built. No kernel on the GPU answers for them."""
+    rows, device = audit_rows(module, options.registry), options.policy.device
+    return {node for row in rows if row.capsule.device != device for node in row.nodes}
 
 
 def _unaudited(module: Module) -> list[Op]:
