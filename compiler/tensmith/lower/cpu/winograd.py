@@ -32,10 +32,10 @@ from .matrix import Matrix
 from .sweep import Span, sweep, transpose
 from .tasks import Side, threads_for_each
 
-_MAX_BLOCK_COLUMNS = 4096
-# The transformed filters outgrow L2, so each panel is streamed. Four register tiles use it for as
-# long as the next takes to arrive, and more would only push the patches out of the cache.
-_TILES_PER_PANEL = 4
+_MAX_BLOCK_COLUMNS = 4096  # bounds a task's scratch
+# The transformed filters outgrow L2, so each panel is streamed. Five register tiles use it for as
+# long as the next takes to arrive. More are taken only while their patches fit into half of L2.
+_FEWEST_TILES_PER_PANEL, _MOST_TILES_PER_PANEL = 5, 10
 # Each block of filters transforms the input again, which costs as much as about 10 filters.
 _BLOCK_FILTERS = 256
 # The side of a square that is transposed in registers.
@@ -58,8 +58,12 @@ class WinogradSchedule(TileSchedule):
 
 def _default_schedule(kernel: Kernel, target: Cpu) -> WinogradSchedule:
     convolution = Convolution.of(kernel)
-    tile = register_tile(target, convolution.image.tensor.element)
-    rows = _TILES_PER_PANEL * tile.rows
+    element = convolution.image.tensor.element
+    tile = register_tile(target, element)
+    channels, filters = (sizes.estimate(convolution.extents[axis]) for axis in "cm")
+    patch_bytes = convolution.side**2 * max(channels, filters, tile.lanes) * element.bytes
+    fitting = target.l2_bytes // 2 // patch_bytes // tile.rows
+    rows = tile.rows * min(max(fitting, _FEWEST_TILES_PER_PANEL), _MOST_TILES_PER_PANEL)
     return WinogradSchedule(tile.rows, tile.vectors, tile.lanes, rows, _BLOCK_FILTERS)
 
 
@@ -90,6 +94,8 @@ class _Run:
 
 @dataclass(frozen=True)
 class _Block:
+    """One task's tiles and filters."""
+
     frame: Frame
     convolution: Convolution
     lanes: int
@@ -135,11 +141,10 @@ class _Block:
 
     # The input
 
-    def transform_patches(self) -> _Stack:
+    def transform_patches(self, patches: _Stack) -> None:
         b, lanes, convolution = self.b, self.lanes, self.convolution
         tile, side, channels = convolution.tile, convolution.side, convolution.extents["c"]
         strip = self.matrices(side, self.longest_run * tile + 2, channels, "input_strip")
-        patches = self.matrices(side**2, self.tiles.most, channels, "patches")
         for run in self.runs():
             for row in b.range(side, hint="line"):
                 self.read_line(run, run.y + row, strip[row])
@@ -147,7 +152,6 @@ class _Block:
                 for vector in b.range(sizes.ceildiv(channels, lanes), hint="v"):
                     pixels = strip.moved(at * tile, vector * lanes)
                     self.to_patch(pixels, patches.moved(run.first + at, vector * lanes))
-        return patches
 
     def to_patch(self, pixels: _Stack, patch: _Stack) -> None:
         side = self.convolution.side
@@ -225,17 +229,15 @@ class _Block:
                 point.values[self.convolution.op.result] = value
                 point.write()
 
-        def take(pixel: Size, filter: Size, points: Sequence[Point]) -> None:
-            finish(points, [line.load(pixel + at, filter, p.lanes) for at, p in enumerate(points)])
+        def take(pixel: Size, m: Size, points: Sequence[Point]) -> None:
+            finish(points, [line.load(pixel + at, m, p.lanes) for at, p in enumerate(points)])
 
-        def take_across(filter: Size, pixel: Size, points: Sequence[Point]) -> None:
+        def take_across(m: Size, pixel: Size, points: Sequence[Point]) -> None:
             lanes = points[0].lanes
             if len(points) == 1:
-                finish(points, [self.b.load(line.buffer, line.offset(pixel + lane, filter), lanes)])
+                finish(points, [self.b.load(line.buffer, line.offset(pixel + lane, m), lanes)])
             else:
-                finish(
-                    points, transpose([line.load(pixel + at, filter, lanes) for at in range(lanes)])
-                )
+                finish(points, transpose([line.load(pixel + at, m, lanes) for at in range(lanes)]))
 
         if self.runs_along([kernel.write], "x", "m"):
             square = min(self.lanes, _SQUARE)
@@ -265,10 +267,14 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
     )
 
     block, products = _Block(frame, convolution, tile.lanes, tiles, filters), convolution.side**2
-    patches = block.transform_patches()
-    sums = block.matrices(products, tiles.most + tile.rows, filters.most, "sums")
+    # A product's sums take the place of the patches before its own, which are still in the cache.
+    widest = sizes.maximum(extents["c"], filters.most)
+    sums = block.matrices(products + 1, tiles.most + tile.rows, widest, "products")
+    patches = sums.moved(sums.rows, 0)
+    block.transform_patches(patches)
     depth, chain = Span("c", 0, extents["c"]), convolution.op["block"]
-    fewest = min(sizes.estimate(count, typical=1), schedule.block_rows)
+    # An even share may be a register tile short of the limit.
+    fetching = max(min(sizes.estimate(count, typical=1), schedule.block_rows) // tile.rows - 1, 2)
     for t in b.range(products, hint="product"):
         BlockProduct(
             frame.at(t=t),
@@ -280,7 +286,7 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
             depth,
             chain,
             sums[t],
-            fetching_tiles=max(fewest // tile.rows, 1),
+            fetching_tiles=fetching,
             successor=frame.at(t=t + 1),
         ).run(count)
     block.write_tiles(sums)
