@@ -12,9 +12,10 @@ from tensmith_dialect.interpreter import Interpreter
 from tensmith_dialect.ir import Module
 from tensmith_dialect.parameters import fit_parameter
 from tensmith_runtime import Program, Timing
+from tensmith_runtime.program import make_program
 
 from .arguments import check_choice, check_type, listed
-from .driver import compile_program
+from .driver import compile_program, recall
 from .importing import compile_model, import_model, keep_weights, model_in, with_weights
 from .options import Options, target_for
 from .passes.manager import Pass, parse_pipeline, registry, run_pipeline
@@ -112,9 +113,13 @@ def compile(
             module, options = _open(source, entry, options)
         return compile_program(module, options, device, threads, timing)
 
+    def rebuild(module_digest: str, options: Options) -> Program | None:
+        executable = recall(module_digest, options, timing) if entry is None else None
+        return None if executable is None else make_program(executable, device, threads, timing)
+
     with rare_collections(), timing.stage("parse"):  # an import counts as parsing
         model = model_in(source)
-        return compile_model(model, options, build) if model else build(source, options)
+        return compile_model(model, options, build, rebuild) if model else build(source, options)
 
 
 def run_passes(

@@ -66,15 +66,28 @@ def compile_cached(module: Module, options: Options, timing: Timing) -> Executab
         blueprint = None if slot is None else slot.load()
     if slot is None:
         return compile_module(module, options, timing)
-    timing.disk_cache = "miss" if blueprint is None else "hit"
-    if blueprint is None:
-        watched = Watched(options.constants)
-        blueprint = _compile(module, replace(options, constants=watched), timing)
-        with timing.stage("cache"):
-            slot.store(blueprint, watched.reads)
-    else:
-        kernels = ({x.kernel for x in each.executable.launches} for each in blueprint.walk())
-        timing.kernels_reused += sum(map(len, kernels))
+    if blueprint is not None:
+        return _reused(blueprint, options, timing)
+    timing.disk_cache, watched = "miss", Watched(options.constants)
+    blueprint = _compile(module, replace(options, constants=watched), timing)
+    with timing.stage("cache"):
+        slot.store(blueprint, watched.reads)
+    return blueprint.filled(options.constants, timing)
+
+
+@ieee_arithmetic()
+def recall(module_digest: str, options: Options, timing: Timing) -> Executable | None:
+    """What `compile_cached` would give for that module, if the disk holds it."""
+    with timing.stage("cache"):
+        slot = Slot.of(module_digest, with_tuning(options))
+        blueprint = None if slot is None else slot.load()
+    return None if blueprint is None else _reused(blueprint, options, timing)
+
+
+def _reused(blueprint: Blueprint, options: Options, timing: Timing) -> Executable:
+    kernels = ({x.kernel for x in each.executable.launches} for each in blueprint.walk())
+    timing.disk_cache = "hit"
+    timing.kernels_reused += sum(map(len, kernels))
     return blueprint.filled(options.constants, timing)
 
 

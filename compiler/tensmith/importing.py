@@ -47,20 +47,40 @@ def import_model(model: Model, options: Options, arguments: Mapping[str, Any]) -
     from .onnx.specialize import import_variant
 
     variant = import_variant(model, options, arguments)
-    function = variant.function
-    return WeightedModule({function.name: function}, {}, variant.weights, (model, function))
+    return replace(_module_of(variant), origin=(model, variant.function))
 
 
 def compile_model(
-    model: Model, options: Options, build: Callable[[Module, Options], Program]
+    model: Model,
+    options: Options,
+    build: Callable[[Module, Options], Program],
+    rebuild: Callable[[str, Options], Program | None],
 ) -> Program:
+    """`rebuild` gives the program for a module's digest, if the disk cache has it."""
+    from .cache.imports import ImportSlot
     from .onnx import program
+    from .onnx.specialize import import_variant
 
     def build_variant(variant: Variant) -> Program:
-        function = variant.function
-        return build(WeightedModule({function.name: function}, {}, variant.weights), options)
+        return build(_module_of(variant), options)
 
-    return program.compile_model(model, options, build_variant)
+    def build_general() -> Program:
+        slot = None
+        if model.identity and not options.constants:  # a bound input may decide the graph
+            slot = ImportSlot.of(model.weights, model.identity, dict(options.dims))
+        weighted = replace(options, constants=open_constants(model.weights))
+        if slot and (known := slot.load()) and (found := rebuild(known, weighted)):
+            return found
+        variant = import_variant(model, options, {})
+        if slot:
+            slot.store(_module_of(variant), variant.reads)
+        return build_variant(variant)
+
+    return program.compile_model(model, options, build_general, build_variant)
+
+
+def _module_of(variant: Variant) -> WeightedModule:
+    return WeightedModule({variant.function.name: variant.function}, {}, variant.weights)
 
 
 def with_weights(options: Options, module: Module) -> Options:

@@ -43,9 +43,7 @@ def test_only_a_read_only_mapping_is_evicted(tmp_path, access):
     assert (program(np.ones((1, 512), "f")) == 513 * value).all() and (weights == value).all()
 
 
-@pytest.mark.skipif(
-    not Path("/proc/self/smaps").exists(), reason="it needs Linux"
-)
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="it needs Linux")
 def test_the_compiler_leaves_memory_before_large_weights_and_still_compiles(monkeypatch):
     def llvm_kib():
         text = Path("/proc/self/smaps").read_text()

@@ -15,6 +15,8 @@ from tensmith.cli import main
 from tensmith_runtime.mapping import map_file
 from tests.onnx.texts import model, normal, onnx
 
+specialize = pytest.importorskip("tensmith.onnx.specialize")
+
 W, X = normal(24, 40), normal(3, 24)
 
 
@@ -54,6 +56,33 @@ def test_a_model_loads_in_a_process_that_locks_its_memory(path, monkeypatch):
 
     monkeypatch.setattr("tensmith.onnx.weights.map_file", locked)
     assert_dense(tensmith.compile(path)(X))
+
+
+def test_a_warm_cache_spares_the_import_until_something_that_it_read_changes(
+    tmp_path, cache, monkeypatch
+):
+    graph = "(float[N, 24] x) => (float[N, 40] y) { p = MatMul(x, w)  y = Add(p, b) }"
+    path, imports, translate = tmp_path / "dense.onnx", [], specialize.translate
+    monkeypatch.setattr(specialize, "translate", lambda *x: imports.append(x) or translate(*x))
+
+    def imports_for(w, b, graph=graph, **options):
+        """Only the file of weights changes with `w` and `b`."""
+        (tmp_path / "weights").unlink(missing_ok=True)
+        proto, where = model(graph, w=w, b=np.float32(b)), {"location": "weights"}
+        onnx.save(proto, path, save_as_external_data=True, size_threshold=0, **where)
+        imports.clear()
+        assert_dense(tensmith.compile(path, **options)(X), w, -b if "Sub" in graph else b)
+        return len(imports)
+
+    assert [imports_for(W, 0.5), imports_for(W, 0.5), imports_for(2 * W, 0.5)] == [1, 0, 0]
+    assert [imports_for(W, 1.5), imports_for(W, 1.5)] == [1, 0]  # a small weight is a literal
+    assert imports_for(W, 1.5, graph.replace("Add", "Sub")) == 1
+    assert imports_for(W, 1.5, dims={"N": 3}) == imports_for(W, 1.5, profile="reproducible") == 1
+    assert_dense(tensmith.compile(path, constants={"b": np.float32(4)})(X), b=4)
+    with pytest.raises(tensmith.CompileError, match="other"):
+        tensmith.compile(path, entry="other")
+    cache.clear(with_tuning=False)
+    assert not [*cache.path.iterdir()]
 
 
 def test_the_text_leaves_the_weights_out_and_the_module_brings_them(path):

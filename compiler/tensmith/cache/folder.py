@@ -20,7 +20,7 @@ from tensmith_runtime import container
 _T = TypeVar("_T")
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 # Only files with such names are ever deleted, wherever TENSMITH_CACHE_DIR points.
-_OURS = re.compile(r"[0-9a-f]{64}\.(program|reads|tuning|peaks)|\.[0-9a-f]{16}\.partial")
+_OURS = re.compile(r"[0-9a-f]{64}\.(program|reads|import|tuning|peaks)|\.[0-9a-f]{16}\.partial")
 _DISK_BLOCK = 4096
 _LEDGER = "blocks"
 

@@ -30,12 +30,14 @@ class Slot:
     constants: Mapping[str, Array]
 
     @staticmethod
-    def of(module: Module, options: Options) -> Slot | None:
-        """None if the cache is off. No digest covers the code of a capsule module."""
+    def of(module: Module | str, options: Options) -> Slot | None:
+        """For a module, or its digest. None if the cache is off, or with a capsule module, whose
+        code no digest covers."""
         folder = Folder.configured()
         if folder.why_off or options.modules or not (compiler := compiler_digest()):
             return None
-        key = digest(compiler, module_digest(module), options_digest(options))
+        described = module if isinstance(module, str) else module_digest(module)
+        key = digest(compiler, described, options_digest(options))
         return Slot(folder, key, options.constants)
 
     def _name(self, reads: Reads) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -22,7 +23,7 @@ from tensmith_dialect.types import TensorType
 
 from ..paging import evict_pages
 from .weights import MappedFile, Weights, element_coded
-from .wire import parse_model
+from .wire import skeleton_of
 
 
 def opsets_of(owner: ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -35,6 +36,9 @@ def domain_of(spelled: str) -> str:
 
 class Model:
     """It takes `proto` over: each tensor in it gets a name of its own."""
+
+    # All that an import takes from the model, but the weights. A model in memory holds those too.
+    identity: tuple[str, ...] | None = None
 
     def __init__(self, proto: ModelProto, name: str, file: MappedFile | None = None) -> None:
         if not proto.HasField("graph") or not proto.opset_import:
@@ -70,14 +74,16 @@ class Model:
         name = os.fspath(path)
         try:
             file = MappedFile(Path(name))
-            proto = parse_model(file.data)
+            proto = ModelProto.FromString(skeleton := skeleton_of(file.data))
         except OSError as error:
             cause = "Is a directory" if os.path.isdir(name) else error.strerror
             raise CompileError(f"cannot read {name}: {cause}") from None
         except (ValueError, DecodeError, RecursionError) as error:
             raise CompileError(f"{name} is truncated, or is not an ONNX model: {error}") from None
         evict_pages(file.data, 0, len(file.data))
-        return Model(proto, name, file)
+        model = Model(proto, name, file)
+        model.identity = name, hashlib.sha256(skeleton).hexdigest(), onnx.__version__
+        return model
 
     @cached_property
     def inferred(self) -> dict[str, ValueInfoProto]:

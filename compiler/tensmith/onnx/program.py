@@ -27,9 +27,11 @@ Build: TypeAlias = Callable[[Variant], Program]
 _MAX_VARIANTS = 16
 
 
-def compile_model(model: Model, options: Options, build: Build) -> Program:
+def compile_model(
+    model: Model, options: Options, build_general: Callable[[], Program], build: Build
+) -> Program:
     try:
-        general = build(import_variant(model, options, {}))
+        general = build_general()
     except NeedsArguments as need:
         return SpecializingProgram(model, options, build, need.message)
     is_fixed = all(input.type.is_static for input in general.inputs)

@@ -16,6 +16,7 @@ from tensmith_dialect.parameters import fit_parameter
 from tensmith_dialect.signature import Tensor
 from tensmith_dialect.types import Array, TensorType
 
+from ..cache.reads import Reads, Watched
 from ..options import Options
 from ..sources import open_constants
 from .graph import Undecided
@@ -32,6 +33,7 @@ class Variant:
     function: Function
     weights: Mapping[str, Array]
     values: Mapping[str, Array]  # of the inputs that it was specialized on
+    reads: Reads  # what the import has learned of the weights and the caller's constants
 
 
 def shape_of(argument: Any) -> tuple[int, ...]:
@@ -49,15 +51,17 @@ def import_variant(model: Model, options: Options, arguments: Mapping[str, Any])
     shown = {name: x for name, x in bound.items() if name not in model.initializers} | {**arguments}
     types, problems = _input_types(model, shown)
     example = _example(types, shown)
+    constants = Watched(open_constants([weights, options.constants]))
     facts = Facts(
-        open_constants([weights, options.constants]),
+        constants,
         types,
         {name: int(size) for name, size in options.dims.items()},
         example={**example, **options.dims} if shown else None,
     )
     while True:
         try:
-            return Variant(translate(model, facts, problems), weights, facts.values)
+            function = translate(model, facts, problems)
+            return Variant(function, weights, facts.values, constants.reads)
         except Undecided as undecided:
             inputs = undecided.inputs & shown.keys()
             names = undecided.names | sizes.names_of(n for i in inputs for n in types[i].shape)

@@ -19,6 +19,7 @@ from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
 from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.types import Array, TensorType
 
+from ..cache.reads import outline_of
 from ..simplify.redundancy import without_dead_ops
 from . import ops
 from .functions import body_of, schema_with_body
@@ -171,7 +172,7 @@ class _Translation:
         if name and name not in scope.values:
             if name in self.model.initializers:
                 type = type_of(self.model.weights.tensors[name])
-                check_parameter(name, self.facts.constants[name], type, None)
+                check_parameter(name, outline_of(self.facts.constants, name), type, None)
                 value = self.g.stored(name, type)
                 value.name = value.name or _readable(name)
                 return value

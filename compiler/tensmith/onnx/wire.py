@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from mmap import mmap
 
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 
 # The location of external data that lies in the model's own file. No path has this character.
 OWN_FILE = "\0"
@@ -27,9 +27,9 @@ _FIXED_BYTES = {1: 8, 5: 4}
 _WORTH_LEAVING = 1024  # bytes
 
 
-def parse_model(data: mmap) -> ModelProto:
-    """Raises a ValueError, or protobuf's DecodeError, where `data` is no whole message."""
-    return ModelProto.FromString(_without_payloads(data, 0, len(data), "model"))
+def skeleton_of(data: mmap) -> bytes:
+    """The model without its large payloads. Raises a ValueError if `data` is no whole message."""
+    return _without_payloads(data, 0, len(data), "model")
 
 
 def _without_payloads(data: mmap, at: int, end: int, message: str) -> bytes:
@@ -69,6 +69,8 @@ def _reference(offset: int, length: int) -> bytes:
 
 
 def _read_varint(data: mmap, at: int, end: int) -> tuple[int, int]:
+    if at < end and (first := data[at]) < 0x80:
+        return first, at + 1
     number = 0
     for position in range(at, min(at + 10, end)):
         byte = data[position]
