@@ -120,6 +120,14 @@ def test_text_without_a_byte_order_mark(encoding):
     assert str(tensmith.load("saved.mlir")) == str(tensmith.parse(PLAIN))
 
 
+def test_tabs_and_paths_with_spaces_and_accents():
+    source, x, y = (str(Path.cwd() / name) for name in ("mon modèle.mlir", "é 1.npy", "à 2.npy"))
+    Path(source).write_text(PLAIN.replace(" ", "\t"))
+    np.save(x, np.float32([1, 2]))
+    tensmith_("run", source, "--input", f"x={x}", "-o", y)
+    assert np.load(y).tolist() == [1, 2]
+
+
 def test_arrays_that_cannot_be_read():
     np.save("objects.npy", np.array([{}, {}]))
     Path("pickle.npy").write_bytes(pickle.dumps(np.ones(2, "f")))

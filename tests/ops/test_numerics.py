@@ -222,6 +222,13 @@ def test_a_long_running_sum_does_not_drift(engine):
     assert runner(engine)('graph.scan %a {kind = "sum"}', x, x)[-1] == pytest.approx(2500, rel=1e-4)
 
 
+@pytest.mark.parametrize(("kind", "slot"), [("add", 23 * 50_000), ("replace", 12)])
+def test_a_scatter_that_threads_share_keeps_its_order(kind, slot):
+    x, index, updates = np.zeros(5, f32), *(np.tile(each[:4], 50_000) for each in REPEATS[1:])
+    run = runner("cpu", threads=4)
+    assert run(f'graph.scatter %a, %b, %c {{kind = "{kind}"}}', x, x, index, updates)[1] == slot
+
+
 def test_winograd_keeps_the_edge_of_an_odd_image(engine):
     rng = np.random.default_rng(0)
     x, w = (f32(rng.integers(-8, 9, shape)) for shape in ((1, 2, 73, 73), (2, 2, 3, 3)))

@@ -60,15 +60,31 @@ def test_many_threads_call_one_program(program):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif(platform.system() != "Linux", reason="it sets the affinity")
+def test_many_more_threads_than_cores():
+    crowded = build(threads=64)
+
+    def child():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        os._exit(0 if all(np.array_equal(crowded(X), 2 * X) for _ in range(50)) else 1)
+
+    assert_succeeds(child)
+
+
+def assert_succeeds(child):
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_goes_on(program):
     def child():
         os._exit(0 if np.array_equal(program(X), 2 * X) else 1)
 
     program(X)  # the pool's threads exist now, and the child will lack them
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(60)
-    assert process.exitcode == 0
+    assert_succeeds(child)
 
 
 def flush_to_zero():
