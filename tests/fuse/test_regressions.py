@@ -117,3 +117,9 @@ def test_attention_takes_scores_that_were_summed_in_another_type(element, profil
     inputs = Graph(module, {}, 0).inputs({})
     got = tensmith.compile(module, profile=profile, device=device).run(inputs)
     np.testing.assert_allclose(got, tensmith.interpret(module, inputs), 1e-5, 1e-6)
+
+
+def test_a_vector_whose_lanes_take_a_few_elements_in_turn(device):
+    body = '%y = graph.pad %x {pads = [0, 29], mode = "wrap"}; return %y'
+    program = tensmith.compile(module_of(body, "32xui8", x="3xui8"), device=device)
+    assert program(np.uint8([5, 6, 7])).tolist() == [5, 6, 7] * 10 + [5, 6]

@@ -365,6 +365,8 @@ class LoopBuilder:
         half = len(scalars) // 2
         if all(x is scalars[0] for x in scalars):
             return scalars[0].widened(len(scalars))
+        if half == 1:
+            return self.shuffle(scalars[0].widened(2), scalars[1].widened(2), (0, 2))
         return self.shuffle(
             self._joined(scalars[:half]), self._joined(scalars[half:]), range(2 * half)
         )
