@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensmith_dialect.attributes import Dense
-from tensmith_dialect.collector import collect, rare_collections
+from tensmith_dialect.collector import rare_collections
 from tensmith_dialect.errors import CompileError, counted, did_you_mean
 from tensmith_dialect.ieee import ieee_arithmetic
 from tensmith_dialect.ir import Module, Op
@@ -121,7 +121,6 @@ def _compile(module: Module, options: Options, timing: Timing) -> Blueprint:
     blueprint = _blueprint_of(module, options, timing)
     if blueprint.weight_bytes >= LARGE_WEIGHTS:
         with timing.stage("weights"):
-            collect()
             shed_tools()
     return blueprint
 

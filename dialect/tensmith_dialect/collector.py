@@ -1,20 +1,14 @@
-"""When Python collects what a compilation leaves: rarely while it runs, and wholly on request."""
+"""Keeps Python's cycle collector from scanning the IR over and over while it is built."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
 
 # At the usual 700, a tenth of a model's compile time goes to collections that free next to nothing.
-# At 200,000 they take no less, and the garbage between two of them adds 4 MB to the heap.
+# Four times as many save no more, and the garbage between two of them adds 4 MB to the heap.
 _ALLOCATIONS = 50_000
-# Lowering asks the same few questions of the same few sizes over and over.
-_REMEMBERED = 8192
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_FORGETTERS: list[Callable[[], None]] = []
 
 
 @contextlib.contextmanager
@@ -28,17 +22,3 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
-
-
-def remembered(function: _Function) -> _Function:
-    """Keeps a pure function's latest answers, until `collect`."""
-    cached = lru_cache(_REMEMBERED, typed=True)(function)
-    _FORGETTERS.append(cached.cache_clear)
-    return cast(_Function, cached)
-
-
-def collect() -> None:
-    """Frees dead IR, and the remembered answers: those lie scattered, and so pin all its pages."""
-    for forget in _FORGETTERS:
-        forget()
-    gc.collect()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from .attributes import BOOL, INTEGERS, REQUIRED, STRING, Attribute, table_of
-from .collector import remembered
 from .errors import CompileError, counted, hint_among
 from .ir import Attributes, Block, Function
 from .lazy import cached_property
@@ -55,7 +55,7 @@ class Condition:
         return _decide(self.left - self.right, self.relation)
 
 
-@remembered
+@lru_cache(maxsize=4096)
 def _decide(slack: Size, relation: str) -> bool | None:
     ranges = Ranges()
     slack = ranges.simplify(slack)

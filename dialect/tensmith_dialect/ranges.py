@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import TypeAlias
 
 from . import sizes
-from .collector import remembered
 from .lazy import cached_property
 from .sizes import Call, Expr, Shape, Size
 
@@ -193,7 +193,7 @@ class Ranges:
         return sizes.floordiv(size, divisor)
 
 
-@remembered
+@lru_cache(maxsize=4096)
 def _follows(size: Expr, bounds: _Bounds) -> bool:
     """Nested scopes, and kernels of one recipe, ask the same questions under the same bounds."""
     ranges = Ranges(dict(bounds))
@@ -201,7 +201,7 @@ def _follows(size: Expr, bounds: _Bounds) -> bool:
     return ranges._prove(size)
 
 
-@remembered
+@lru_cache(maxsize=4096)
 def _simplest(atom: Call, bounds: _Bounds) -> Size:
     return Ranges(dict(bounds))._simplify_call(atom)
 

@@ -12,12 +12,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
-from .collector import remembered
 from .errors import CompileError
 from .limits import MAX_SIZE_DEGREE, MAX_SIZE_LENGTH, MAX_SIZE_TERMS
 
+# Lowering asks the same few questions of the same few sizes over and over.
+_REMEMBERED = 2048
 _NO_NAMES = frozenset[str]()
 
 
@@ -102,7 +104,12 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        if not isinstance(other, Expr):
+            return self + -other
+        total = dict(self.terms)
+        for monomial, coefficient in other.terms:
+            total[monomial] = total.get(monomial, 0) - coefficient
+        return from_terms(total)
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -139,7 +146,7 @@ def _operand(size: Size) -> str:
     return str(size) if plain else f"({size})"
 
 
-@remembered
+@lru_cache(maxsize=_REMEMBERED, typed=True)
 def symbol(name: str) -> Expr:
     return Expr((((name,), 1),))
 
@@ -183,15 +190,19 @@ def names(size: Size) -> frozenset[str]:
         return _NO_NAMES
     if size._names is None:
         found: set[str] = set()
-        for atom in atoms(size):
-            found.update(atom.names if isinstance(atom, Call) else (atom,))
+        for monomial, _ in size.terms:
+            for atom in monomial:
+                found.update(atom.names if isinstance(atom, Call) else (atom,))
         size._names = frozenset(found)
     return size._names
 
 
 def names_of(many: Iterable[Size]) -> frozenset[str]:
-    found = [names(size) for size in many if not isinstance(size, int)]
-    return found[0] if len(found) == 1 else _NO_NAMES.union(*found)
+    found = _NO_NAMES
+    for size in many:
+        if not isinstance(size, int):
+            found = found | names(size) if found else names(size)
+    return found
 
 
 def product(many: Iterable[Size]) -> Size:
@@ -218,7 +229,7 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
-@remembered
+@lru_cache(maxsize=_REMEMBERED)
 def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     """Some (q, r) with size = q * divisor + r, where q takes the terms that divide evenly."""
     lead, scale = max(terms(divisor), key=lambda term: len(term[0]))
@@ -233,14 +244,14 @@ def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     return (quotient, remainder) if len(terms(remainder)) < len(terms(size)) else (0, size)
 
 
-@remembered
+@lru_cache(maxsize=_REMEMBERED)
 def linear_in(size: Size, name: str) -> tuple[Size, Size] | None:
     """(slope, offset) with size = slope * name + offset, where neither mentions `name`."""
     slope, offset = divide(size, symbol(name))
     return None if name in names(slope) or name in names(offset) else (slope, offset)
 
 
-@remembered
+@lru_cache(maxsize=_REMEMBERED)
 def floordiv(size: Size, divisor: Size) -> Size:
     if isinstance(divisor, Expr):
         quotient, rest = divide(size, divisor)
@@ -267,14 +278,14 @@ def round_up(size: Size, multiple: Size) -> Size:
     return ceildiv(size, multiple) * multiple
 
 
-@remembered
+@lru_cache(maxsize=_REMEMBERED)
 def minimum(a: Size, b: Size) -> Size:
     if isinstance(difference := a - b, int):
         return a if difference <= 0 else b
     return Call.of("min", *sorted((a, b), key=str))
 
 
-@remembered
+@lru_cache(maxsize=_REMEMBERED)
 def maximum(a: Size, b: Size) -> Size:
     if isinstance(difference := a - b, int):
         return a if difference >= 0 else b
@@ -289,12 +300,17 @@ FUNCTIONS: Mapping[str, Callable[[Size, Size], Size]] = {
 
 
 def map_atoms(size: Size, replace: Callable[[str], Size]) -> Size:
-    return total(product([c, *map(replace, monomial)]) for monomial, c in terms(size))
+    result: dict[Monomial, int] = {}
+    for monomial, scale in terms(size):
+        new = replace(monomial[0]) if len(monomial) == 1 else product(map(replace, monomial))
+        for factors, coefficient in terms(new):
+            result[factors] = result.get(factors, 0) + scale * coefficient
+    return from_terms(result)
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     """`size` with names replaced, all at once."""
-    if isinstance(size, int) or not any(map(values.__contains__, names(size))):
+    if isinstance(size, int) or values.keys().isdisjoint(names(size)):
         return size
     if (atom := as_atom(size)) is not None and not isinstance(atom, Call):
         return values[atom]
@@ -302,6 +318,8 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     def replace(atom: str) -> Size:
         if not isinstance(atom, Call):
             return values[atom] if atom in values else symbol(atom)
+        if values.keys().isdisjoint(atom.names):
+            return symbol(atom)
         left, right = substitute(atom.left, values), substitute(atom.right, values)
         return FUNCTIONS[atom.function](left, right)
 

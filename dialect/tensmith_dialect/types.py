@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -235,6 +236,7 @@ def lanes_in(type: Type) -> int:
     return type.lanes if isinstance(type, VectorType) else 1
 
 
+@cache
 def with_lanes(element: Element, lanes: int) -> Element | VectorType:
     return element if lanes == 1 else VectorType(lanes, element)
 

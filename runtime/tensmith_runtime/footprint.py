@@ -11,7 +11,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-# Collecting takes about 50 ms, and a library's pages 10 ms to come back for the next compilation.
+# The pages take about 10 ms to come back for the next compilation, which a small one would notice.
 LARGE_WEIGHTS = 32 << 20  # bytes
 # A read-only mapping of a library that no call needs, and what smaps says of it.
 _TOOL = re.compile(rb"\n(\w+)-(\w+) r-.p .*/(?:libllvmlite|libLLVM|onnx_cpp2py).*((?:\n[A-Z].*)+)")

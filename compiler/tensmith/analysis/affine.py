@@ -6,9 +6,9 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from tensmith_dialect import sizes
-from tensmith_dialect.collector import remembered
 from tensmith_dialect.sizes import Shape, Size
 
 from . import witness
@@ -71,7 +71,7 @@ def _lie_apart(a: Reference, b: Reference) -> bool:
     return any(ranges.nonnegative(gap - 1) or ranges.nonnegative(-1 - gap) for gap in gaps)
 
 
-@remembered  # a model repeats its layers
+@lru_cache(maxsize=1024)  # a model repeats its layers
 def is_bijective(reference: Reference, cells: Size) -> bool:
     """Whether a reference that stays among some `cells` is proved to touch each once: there are as
     many iterations, and no two share one."""

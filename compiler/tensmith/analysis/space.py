@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TypeAlias
 
 from tensmith_dialect import sizes
-from tensmith_dialect.collector import remembered
 from tensmith_dialect.lazy import cached_property
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
@@ -64,7 +64,7 @@ class Space:
         return any(self.ranges.nonnegative(-1 - fact) for fact in self.facts[-1:])
 
 
-@remembered
+@lru_cache(maxsize=256)
 def _ranges(indices: tuple[Index, ...], facts: Shape) -> Ranges:
     """The accesses of one loop body share it, and so what has been proved in it."""
     ranges, spans = Ranges(), []

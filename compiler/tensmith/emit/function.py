@@ -19,6 +19,7 @@ from .instructions import instruction
 from .narrow import convert_narrow
 from .text import (
     Body,
+    Scope,
     bytes_literal,
     in_memory,
     llvm_type,
@@ -70,6 +71,8 @@ class FunctionEmitter:
         self.indices = Indices(self.body)
         self.values: dict[Value, str] = {}
         self.buffers: dict[Value, Pointer] = {}
+        # A tile's addresses differ by constants. What they share is kept while its scope is open.
+        self._bases: dict[tuple[Value, Size, int], tuple[Scope, Pointer, int]] = {}
 
     def header(self) -> str:
         """The `define` line. It binds the buffers and sizes that the kernel is passed."""
@@ -199,22 +202,23 @@ class FunctionEmitter:
 
     def address(self, buffer: Value, offset: Size, lanes: int = 1) -> Pointer:
         """One pointer, or one for each lane if `offset` varies."""
-        pointer, depth, displacement = self.buffers[buffer], 0, sizes.constant_term(offset)
+        displacement, scope = sizes.constant_term(offset), self.body.scopes[-1]
+        key = buffer, offset - displacement, lanes
+        if (found := self._bases.get(key)) is None or found[0] is not scope:
+            pointer, depth = self.buffers[buffer], 0
+            for part in self.indices.by_depth(offset - displacement, lanes):
+                depth = max(depth, part.depth)
+                pointer = self._moved(buffer, pointer, part, depth)
+            pointer = self.base(buffer, offset, pointer, depth) if pointer.lanes == 1 else pointer
+            found = self._bases[key] = scope, pointer, depth
+        _, pointer, depth = found
+        last = Index(str(displacement))
+        return self._moved(buffer, pointer, last, depth) if displacement else pointer
+
+    def _moved(self, buffer: Value, pointer: Pointer, by: Index, depth: int) -> Pointer:
         element = llvm_type(in_memory(element_in(buffer.type)))
-
-        def moved(part: Index) -> Pointer:
-            step = (
-                f"getelementptr {element}, {pointer.type} {pointer.text}, {part.type} {part.text}"
-            )
-            return Pointer(
-                self.body.hoisted(depth, step), pointer.space, max(part.lanes, pointer.lanes)
-            )
-
-        for part in self.indices.by_depth(offset - displacement, lanes):
-            depth = max(depth, part.depth)
-            pointer = moved(part)
-        pointer = self.base(buffer, offset, pointer, depth) if pointer.lanes == 1 else pointer
-        return moved(Index(str(displacement))) if displacement else pointer
+        step = f"getelementptr {element}, {pointer.type} {pointer.text}, {by.type} {by.text}"
+        return Pointer(self.body.hoisted(depth, step), pointer.space, max(by.lanes, pointer.lanes))
 
     def base(self, buffer: Value, offset: Size, pointer: Pointer, depth: int) -> Pointer:
         """What the constant in `offset` is added to, given a pointer that has all the rest."""
@@ -222,6 +226,8 @@ class FunctionEmitter:
 
     def guarded(self, op: Op, access: Callable[[Sequence[Size]], list[str]]) -> list[str]:
         """Conditions that all lanes share become a branch, and `access` gets the others."""
+        if not op["where"]:
+            return access(())
         shared = [condition for condition in op["where"] if not self.indices.varies(condition)]
         by_lane = [condition for condition in op["where"] if condition not in shared]
         if not shared:
