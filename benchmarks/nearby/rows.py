@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from tensmith_dialect.types import Array
 
 from ..suite import WORKLOADS
 from ..workload import Workload, normal
-from .cases import label, resized, written
+from .cases import TARGET, function, label, resized, tensor, written
 
 # One chain of n additions errs by about sqrt(n) roundings.
 _PEER_TOLERANCE = 1e-4
@@ -62,6 +63,26 @@ def _reduce(kind: str, *shape: int, axes: tuple[int, ...]) -> Workload:
     )
 
 
+def _symbolic_sum(*shape: int, axes: tuple[int, ...]) -> Workload:
+    fixed, symbolic = _reduce("sum", *shape, axes=axes), tensor(*"?" * len(shape))
+    source = str(fixed.source).replace(tensor(*shape), symbolic)
+    return replace(fixed, name=f"{fixed.name}_symbolic", source=source)
+
+
+def _argmax(*shape: int, axis: int) -> Workload:
+    body = f'%y = graph.reduce %x {{kind = "argmax", axes = [{axis}], keepdims = false}}'
+    return Workload(
+        f"argmax_{label(*shape)}_axis{axis}",
+        function({"x": tensor(*shape)}, tensor("?", element="i64"), body),
+        TARGET,
+        {"x": normal(*shape)},
+        numpy=lambda x: x.argmax(axis),
+        torch=lambda torch, x: x.argmax(axis),
+        jax=lambda jax, x: x.argmax(axis),
+        onnx=f"y = ArgMax<axis = {axis}, keepdims = 0>(x)",
+    )
+
+
 def _transposed_sum(*shape: int, perm: tuple[int, ...]) -> Workload:
     def form(x: Any, z: Any) -> Any:
         return x.transpose(perm) + z
@@ -94,5 +115,9 @@ def workloads() -> Iterator[Workload]:
     yield _reduce("mean", 32, 64, 784, axes=(0, 2))
     yield _reduce("max", 4096, 1024, axes=(0,))
     yield _reduce("max", 4096, 1024, axes=(1,))
+    yield _symbolic_sum(32, 64, 784, axes=(0, 2))
+    yield _symbolic_sum(256, 512, 49, axes=(0, 2))
+    for shape, axis in (((4096, 1024), 1), ((4096, 1024), 0), ((1, 50257), 1), ((65536, 10), 1)):
+        yield _argmax(*shape, axis=axis)
     yield _transposed_sum(2039, 2053, perm=(1, 0))
     yield _transposed_sum(8, 224, 224, 3, perm=(0, 3, 1, 2))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+
+from tensmith_dialect.types import Array
 
 from ..suite import WORKLOADS
 from ..workload import Workload, complex_normal, integers, normal
@@ -25,10 +28,10 @@ def _scan(*shape: int, axis: int) -> Workload:
     )
 
 
-def _fft(*shape: int, axis: int = 1) -> Workload:
-    type = tensor(*shape, element="complex<f32>")
+def _fft(*shape: int, axis: int = 1, symbolic: bool = False) -> Workload:
+    type = tensor(*("?" * len(shape) if symbolic else shape), element="complex<f32>")
     return Workload(
-        f"fft_{label(*shape)}_axis{axis}",
+        f"fft_{label(*shape)}_axis{axis}" + "_symbolic" * symbolic,
         function({"x": type}, type, f"%y = graph.fft %x {{axis = {axis}}}"),
         TARGET,
         {"x": complex_normal(*shape)},
@@ -37,6 +40,56 @@ def _fft(*shape: int, axis: int = 1) -> Workload:
         ducc0=lambda ducc0, threads, x: ducc0.fft.c2c(x, axes=(axis,), nthreads=threads),
         torch=lambda torch, x: torch.fft.fft(x, dim=axis),
         jax=lambda jax, x: jax.numpy.fft.fft(x, axis=axis),
+    )
+
+
+def _centered_spectrogram(samples: int, size: int, step: int) -> Workload:
+    """As speech models take it: the first frame is centred on the first sample."""
+
+    def form(x: Array, window: Array) -> Array:
+        padded = np.pad(x, size // 2, "reflect")
+        frames = np.lib.stride_tricks.sliding_window_view(padded, size)[::step]
+        return np.abs(np.fft.rfft(frames * window))
+
+    def in_jax(jax: Any, x: Any, window: Any) -> Any:
+        at = np.arange(samples // step + 1)[:, None] * step + np.arange(size)
+        return abs(jax.numpy.fft.rfft(jax.numpy.pad(x, size // 2, "reflect")[at] * window))
+
+    body = f"""%padded = graph.pad %x {{pads = [{size // 2}, {size // 2}], mode = "reflect"}}
+%frames = graph.frame %padded {{size = {size}, step = {step}}}
+%tapered = graph.mul %frames, %window
+%spectrum = graph.rfft %tapered
+%y = graph.abs %spectrum"""
+    return Workload(
+        f"spectrogram_{label(samples, size)}_reflect",
+        function({"x": tensor("?"), "window": tensor(size)}, tensor("?", "?"), body),
+        TARGET,
+        {"x": normal(samples)},
+        {"window": normal(size)},
+        numpy=form,
+        torch=lambda torch, x, window: x.stft(size, step, window=window, return_complex=True).abs().T,
+        jax=in_jax,
+    )
+
+
+def _centered_frames(samples: int, size: int, step: int) -> Workload:
+    def form(x: Array) -> Array:
+        padded = np.pad(x, size // 2, "reflect")
+        return np.lib.stride_tricks.sliding_window_view(padded, size)[::step].copy()
+
+    def in_torch(torch: Any, x: Any) -> Any:
+        padded = torch.nn.functional.pad(x[None], (size // 2, size // 2), "reflect")
+        return padded[0].unfold(0, size, step).contiguous()
+
+    body = f"""%padded = graph.pad %x {{pads = [{size // 2}, {size // 2}], mode = "reflect"}}
+%y = graph.frame %padded {{size = {size}, step = {step}}}"""
+    return Workload(
+        f"frames_{label(samples, size)}_reflect",
+        function({"x": tensor("?")}, tensor("?", "?"), body),
+        TARGET,
+        {"x": normal(samples)},
+        numpy=form,
+        torch=in_torch,
     )
 
 
@@ -59,6 +112,29 @@ def _scatter(slots: int, updates: int, width: int) -> Workload:
     )
 
 
+def _histogram(bins: int, count: int, element: str) -> Workload:
+    """Counts, or for a float element the sums of weights."""
+    arguments = {"index": tensor("[E]", element="i64")}
+    inputs = {"index": integers(count, high=bins)}
+    body = f"%empty = graph.constant dense<0> : {tensor(bins, element=element)}\n"
+    if element == "i64":
+        body += "%one = graph.constant dense<1> : tensor<i64>\n"
+        body += '%weights = graph.broadcast %one {shape = ["E"]}\n'
+    else:
+        arguments["weights"], inputs["weights"] = tensor("[E]"), normal(count)
+    body += '%y = graph.scatter %empty, %index, %weights {kind = "add", axis = 0}'
+    return Workload(
+        f"histogram_{label(bins, count)}_{element}",
+        function(arguments, tensor(bins, element=element), body),
+        TARGET,
+        inputs,
+        peer_tolerance=WORKLOADS["scan"].peer_tolerance,
+        numpy=lambda *data: np.bincount(*data, minlength=bins),
+        torch=lambda torch, *data: torch.bincount(*data, minlength=bins),
+        jax=lambda jax, *data: jax.numpy.bincount(*data, length=bins),
+    )
+
+
 def _knn(points: int, queries: int, width: int) -> Workload:
     return resized(
         "knn",
@@ -78,9 +154,15 @@ def workloads() -> Iterator[Workload]:
     for shape in ((1024, 1000), (256, 1021), (1, 1024), (1, 1048576), (16384, 16), (3, 44100)):
         yield _fft(*shape)
     yield _fft(1024, 1024, axis=0)
+    for shape in ((1024, 1024), (1024, 1000), (256, 1021), (16384, 16), (1, 1024), (3, 44100)):
+        yield _fft(*shape, symbolic=True)
+    yield _centered_frames(480000, 400, 160)
+    yield _centered_spectrogram(480000, 400, 160)
     for shape in ((2039, 2053), (127, 127), (262144, 7), (3, 1048576)):
         yield _stencil(*shape)
     for sizes in ((16381, 262147, 33), (256, 1048576, 1), (1048576, 1021, 3), (1021, 8191, 768)):
         yield _scatter(*sizes)
+    for bins, element in ((256, "i64"), (65536, "i64"), (256, "f32")):
+        yield _histogram(bins, 1048576, element)
     for sizes in ((100003, 1, 3), (1021, 100003, 2), (20011, 2003, 16)):
         yield _knn(*sizes)
