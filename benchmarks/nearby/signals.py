@@ -51,6 +51,9 @@ def _centered_spectrogram(samples: int, size: int, step: int) -> Workload:
         frames = np.lib.stride_tricks.sliding_window_view(padded, size)[::step]
         return np.abs(np.fft.rfft(frames * window))
 
+    def in_torch(torch: Any, x: Any, window: Any) -> Any:
+        return x.stft(size, step, window=window, return_complex=True).abs().T
+
     def in_jax(jax: Any, x: Any, window: Any) -> Any:
         at = np.arange(samples // step + 1)[:, None] * step + np.arange(size)
         return abs(jax.numpy.fft.rfft(jax.numpy.pad(x, size // 2, "reflect")[at] * window))
@@ -67,7 +70,7 @@ def _centered_spectrogram(samples: int, size: int, step: int) -> Workload:
         {"x": normal(samples)},
         {"window": normal(size)},
         numpy=form,
-        torch=lambda torch, x, window: x.stft(size, step, window=window, return_complex=True).abs().T,
+        torch=in_torch,
         jax=in_jax,
     )
 

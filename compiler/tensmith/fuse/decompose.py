@@ -8,12 +8,13 @@ from typing import Any
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.ops.reduction import PRIMITIVE_KINDS, reduced_axes
-from tensmith_dialect.types import I64, TensorType
+from tensmith_dialect.ops.reduction import PRIMITIVE_KINDS, identity, reduced_axes
+from tensmith_dialect.types import I32, I64, TensorType
 
 from ..options import Options
 from ..passes.manager import define_pass
 from ..plan.notes import rewrite_generated
+from ..views import cast
 from .index_checks import shown_below, with_safe_indices
 from .indexing import with_plain_indexing
 from .sorts import with_sorts_in_runs
@@ -95,17 +96,35 @@ def _derived_reduction(b: Builder, op: Op, x: Value) -> Value:
         return b.graph(
             "sqrt", b.graph("reduce", squares, kind="sum", keepdims=op["keepdims"], **over)
         )
-    best = b.graph("reduce", x, kind=op["kind"].removeprefix("arg"), **over)
-    wins = b.graph("compare", x, best, kind="eq")
+    return _position_of_extreme(b, op, x, over)
+
+
+def _position_of_extreme(b: Builder, op: Op, x: Value, over: dict[str, Any]) -> Value:
+    """One reduction finds the extreme, and another the first or last place that has it."""
+    shape = tuple(size if axis in over["axes"] else 1 for axis, size in enumerate(x.tensor.shape))
+    count, is_last = sizes.product(shape), op["select_last_index"]
+    element = I32 if isinstance(count, int) and 2 * count <= I32.limits[1] else I64
+    counted = b.graph("iota", type=TensorType((count,), element))
+    ranks, length = b.graph("reshape", counted, shape=shape), b.graph("size", of=count)
     if x.tensor.element.is_float:
-        wins = b.graph("or", wins, b.graph("is_nan", x))
-    shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.tensor.shape))
-    counted = b.graph("iota", type=TensorType((sizes.product(shape),), I64))
-    positions = b.graph("reshape", counted, shape=shape)
-    kind, loser = ("max", -1) if op["select_last_index"] else ("min", I64.limits[1])
-    candidates = b.graph("select", wins, positions, loser)
-    winner = b.graph("reduce", candidates, kind=kind, keepdims=op["keepdims"], **over)
-    return shown_below(b, winner, sizes.product(shape))
+        # The maximum that skips NaN is the cheap one. A NaN's rank is moved ahead of all others.
+        x = b.graph("neg", x) if op["kind"] == "argmin" else x
+        loses = b.graph("compare", x, b.graph("reduce", x, kind="fmax", **over), kind="lt")
+        wins = b.graph("not", loses)
+        ahead = b.graph("add" if is_last else "sub", ranks, cast(b, length, element))
+        ranks = b.graph("select", b.graph("is_nan", x), ahead, ranks)
+    else:
+        best = b.graph("reduce", x, kind=op["kind"].removeprefix("arg"), **over)
+        wins = b.graph("compare", x, best, kind="eq")
+    kind = "max" if is_last else "min"
+    candidates = b.graph("select", wins, ranks, identity(kind, element))
+    winner = cast(b, b.graph("reduce", candidates, kind=kind, keepdims=op["keepdims"], **over), I64)
+    if x.tensor.element.is_float:
+        edge, beyond = (length, "ge") if is_last else (0, "lt")
+        is_nan = b.graph("compare", winner, edge, kind=beyond)
+        back = b.graph("sub" if is_last else "add", winner, length)
+        winner = b.graph("select", is_nan, back, winner)
+    return shown_below(b, winner, count)
 
 
 def _split(b: Builder, op: Op, x: Value) -> list[Value]:

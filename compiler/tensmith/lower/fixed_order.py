@@ -8,7 +8,7 @@ Joining the identity changes no bit, so a short block may skip or pad its missin
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith_dialect import sizes
@@ -25,8 +25,10 @@ from .scalar import pointwise
 LANES = 32
 HALVES = (16, 8, 4, 2, 1)
 _MAX_LEVELS = 64
+# No row is this long, and rounding a length up to it could overflow.
+_ENDLESS = 2**62
 # A row this short is reduced in registers, with no loop.
-_UNROLLED_LENGTH = 8
+UNROLLED_LENGTH = 8
 # A row shorter than this would leave most of the 32 lanes empty.
 _SHORT_ROW = 12
 
@@ -50,6 +52,11 @@ class Reduction:
     def lane(self) -> Size:
         return lane if self.width > 1 else 0
 
+    @property
+    def blocks(self) -> Size:
+        is_single = self.block >= _ENDLESS or self.b.ranges.nonnegative(self.block - self.length)
+        return 1 if is_single else sizes.ceildiv(self.length, self.block)
+
     def identity(self, lanes: int) -> Var:
         return self.b.constant(identity(self.kind, self.element), self.element, lanes)
 
@@ -71,14 +78,22 @@ class Reduction:
         start = self.identity(self.width)
         is_neutral = self.kind in ("max", "min")
         lanes = [x.widened(self.width) if is_neutral else self.join(start, x) for x in elements]
+        return self.tree(lanes) if lanes else start
+
+    def tree(self, lanes: list[Var]) -> Var:
+        """The tree over the first few of 32 lanes, each in a register of its own."""
         for half in HALVES:
             joined = [self.join(x, y) for x, y in zip(lanes, lanes[half:], strict=False)]
             lanes = joined + lanes[len(joined) : half]
-        return lanes[0] if lanes else start
+        return lanes[0]
 
     def over_blocks(self, reduce_block: Callable[[Size, Size], Var]) -> Var:
         """Joins `reduce_block(start, count)` of every block, pairwise."""
         return self.with_prefixes(lambda start, count, earlier: reduce_block(start, count))
+
+    def of_blocks(self, total: Callable[[Size], Var]) -> Var:
+        """Joins the blocks' totals, which are there already."""
+        return replace(self, length=self.blocks, block=1).over_blocks(lambda at, _: total(at))
 
     def with_prefixes(self, reduce_block: Callable[[Size, Size, Callable[[Var], Var]], Var]) -> Var:
         """`over_blocks`, where a block can also join the subtrees before it to a value of its own.
@@ -120,7 +135,7 @@ class Reduction:
         b, width = self.b, self.width
 
         def in_memory(start: Size, count: Size) -> Var:
-            if isinstance(count, int) and count <= _UNROLLED_LENGTH:
+            if isinstance(count, int) and count <= UNROLLED_LENGTH:
                 return self.in_registers([element_at(start + k) for k in range(count)])
             lanes = b.alloc(LANES * width, self.element, "lanes")
 

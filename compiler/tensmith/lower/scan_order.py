@@ -12,7 +12,7 @@ an element enters its result, so a prefix has the same bits in a row of any leng
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tensmith_dialect import sizes
@@ -31,6 +31,18 @@ def pieces_of(kernel: Kernel) -> tuple[Size, Size]:
     """How many independent pieces a row along `$k` has, and how long one is at the most."""
     (op,), length = kernel.sums, kernel.extents["$k"]
     return (sizes.ceildiv(length, op["block"]), op["block"]) if op["restart"] else (1, length)
+
+
+def prefixes(reduction: Reduction, tile: Iterable[Var]) -> Iterator[Var]:
+    """Sklansky's network, an element at a time. It holds one lower half for each bit of k."""
+    halves: list[Var] = []
+    for k, x in enumerate(tile):
+        while len(halves) >= (k + 1).bit_count():
+            x = reduction.join(halves.pop(), x)
+        halves.append(x)
+        for lower in reversed(halves[:-1]):
+            x = reduction.join(lower, x)
+        yield x
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,10 @@ class Scan:
     @property
     def b(self) -> LoopBuilder:
         return self.row.frame.b
+
+    @property
+    def direction(self) -> int:
+        return -1 if self.op["reverse"] else 1
 
     def at(self, step: Size) -> Point:
         """The element that the scan of this piece reaches after so many steps."""

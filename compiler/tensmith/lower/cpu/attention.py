@@ -22,7 +22,7 @@ from ..recipe import Grid, Recipe
 from .contraction import TileSchedule
 from .matrix import Matrix
 from .query_block import QueryBlock
-from .reduction import RowPasses
+from .row_passes import RowPasses
 from .running_softmax import PART_TILES, OnlineSoftmax
 from .sweep import Span, vectors
 from .tasks import Side, block_of, threads_for_each
@@ -92,12 +92,14 @@ def _whole_rows(task: QueryBlock) -> None:
     for row in b.range(task.rows.count, hint="row"):
         scores = task.scores.moved(row, 0)
         kept = {attention.inner.result: scores} if attention.inner else {}
-        passes = RowPasses(task.origin.at(m=task.rows.start + row), length, kept)
+        passes = RowPasses(task.origin, Span("m", task.rows.start + row, 1, 1), kept, LANES)
         for op in task.origin.frame.kernel.sums:
             if op.name == "kernel.reduce":
                 passes.reduce(op)
-        for k, tail in vectors(b, length, LANES):
-            scores.store(0, k, passes.at(k, tail, attention.weights)[attention.weights], LANES)
+        for _, here in passes.each():
+            for k, tail in vectors(b, length, LANES):
+                point = passes.at(here, 0, k, attention.weights, LANES, tail)
+                scores.store(0, k, point[attention.weights], LANES)
     task.weigh(Span("k", 0, length), adds=False)
     task.write()
 

@@ -7,35 +7,44 @@ order of the arithmetic is the same either way.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.loop import TASK
-from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.sizes import Size
 
 from ...analysis.cost import op_cycles
-from ...analysis.kernel import Kernel
-from ...targets import CACHE_LINE
 from ..builder import Var, lane
-from ..fixed_order import LANES, Reduction, compute_serially
-from ..point import Frame, Point
+from ..fixed_order import LANES, UNROLLED_LENGTH, Reduction, compute_serially
+from ..point import Frame
 from ..recipe import Grid, Recipe
-from .matrix import Matrix
-from .rows import RowSchedule, row_schedule
-from .sweep import vectors
+from .row_passes import RowPasses, worth_keeping
+from .rows import RowSchedule, deal_strips, row_schedule, side_by_side
+from .strips import Strip
+from .sweep import Span, vectors
 from .tasks import block_of
+
+# Short rows take each pass together, as many as make up this length. A row's passes wait for each
+# other, and so the core has several rows to work on. Their data stays in the first-level cache.
+_TILE_ELEMENTS = 1024
 
 
 def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
-    kernel = frame.kernel
-    rows = kernel.row_axes()
-    if schedule.across_rows:
-        return _across_rows(frame.regroup(g=rows[:-1], r=rows[-1:], k=kernel.summed), schedule)
-    return _along_rows(frame.regroup(r=rows, k=kernel.summed), schedule)
+    rows, summed = frame.kernel.row_axes(), frame.kernel.summed
+    length = frame.kernel.count(summed)
+    if not schedule.across_rows:
+        return _along_rows(frame.regroup(r=rows, k=summed), schedule)
+    if isinstance(length, int) and length <= UNROLLED_LENGTH:
+        return _in_registers(side_by_side(frame), schedule)
+    grid, strip, _ = deal_strips(side_by_side(frame), schedule)
+    _across_rows(strip.turned())
+    return grid
 
 
-def _across_rows(frame: Frame, schedule: RowSchedule) -> Grid:
+def _in_registers(frame: Frame, schedule: RowSchedule) -> Grid:
     b, kernel, lanes = frame.b, frame.kernel, schedule.lanes
     batches, rows, length = kernel.extents.values()
     per_task = sizes.maximum(schedule.task_elements // lanes // sizes.maximum(length, 1), 1)
@@ -47,112 +56,69 @@ def _across_rows(frame: Frame, schedule: RowSchedule) -> Grid:
     return Grid(sizes.product(counts.values()))
 
 
-def _worth_keeping(kernel: Kernel, op: Op, known: set[Value]) -> list[Value]:
-    """What this reduction's pass computes at some cost, and a later pass needs again."""
-    cone = [
-        x for x in kernel.cone(op.operands[0], known) if x.results and "$k" in kernel.depends[x]
-    ]
-    later = [x.operands[0] for x in (*kernel.sums[kernel.sums.index(op) + 1 :], kernel.write)]
-    here = {x.result for x in cone}
-    used = {v for value in later for x in kernel.cone(value, known | here) for v in x.operands}
-    return [
-        x.result
-        for x in cone
-        if (x.result in used or x.result in later)
-        and any(op_cycles(y) > 1 and y in cone for y in kernel.cone(x.result, known))
-    ]
+def _keep_invariants(strip: Strip, value: Value) -> None:
+    """What is costly and the same at every step, such as a sum's reciprocal, is computed once."""
+    kernel = strip.origin.frame.kernel
+    for op in kernel.cone(value, strip.kept):
+        if op_cycles(op) > 1 and "$r" in kernel.depends[op] and "$k" not in kernel.depends[op]:
+            line = strip.lines(1, op.result.tensor.element, "invariant")
+            for at, point in strip.points(strip.origin, op.result):
+                line.store(0, at, point[op.result], strip.lanes)
+            strip.kept[op.result] = line
+
+
+def _reduce_strip(strip: Strip, op: Op) -> None:
+    b, kernel, lanes, (operand,) = strip.b, strip.origin.frame.kernel, strip.lanes, op.operands
+    reduction = Reduction.of(b, op, kernel.extents["$k"])
+    _keep_invariants(strip, operand)
+    keep = {
+        value: strip.lines(reduction.length, value.tensor.element, "kept")
+        for value in (worth_keeping(kernel, op, strip.kept) if strip.is_short else ())
+    }
+
+    def terms(k: Size) -> Iterator[tuple[Size, Var]]:
+        for at, point in strip.points(strip.origin.at(k=k), operand, 1):
+            yield at, point[operand]
+            for value, lines in keep.items():
+                lines.store(k, at, point[value], lanes)
+
+    totals, result = strip.reduce_blocks(reduction, terms), strip.lines(1, reduction.element, "sum")
+    for at in strip.columns():
+        total = partial(totals.load, column=at, lanes=lanes)
+        result.store(0, at, replace(reduction, width=lanes).of_blocks(total))
+    strip.kept.update({**keep, op.result: result})
+
+
+def _across_rows(strip: Strip) -> None:
+    kernel, origin = strip.origin.frame.kernel, strip.origin
+    length = kernel.extents["$k"]
+    for op in kernel.sums:
+        _reduce_strip(strip, op)
+    if kernel.writes_summed_axes:
+        _keep_invariants(strip, kernel.root)
+    for k in strip.b.range(length if kernel.writes_summed_axes else 1, hint="k"):
+        for at, point in strip.points(origin.at(k=k), kernel.root, 1, writes=True):
+            strip.write(point, at)
+    strip.finish()
 
 
 def _along_rows(frame: Frame, schedule: RowSchedule) -> Grid:
     b, kernel = frame.b, frame.kernel
     rows, length = kernel.extents.values()
-    per_task = sizes.maximum(schedule.task_elements // sizes.maximum(length, 1), 1)
-    tasks = sizes.ceildiv(rows, per_task)
-    (block,) = b.split(TASK, row_block=tasks)
-    tall = b.let("tall", per_task, 1)
-    for r in b.range(block_of(b, "rows", rows, tall, block), hint="row"):
-        passes = RowPasses(frame.at(r=block * tall + r), length, {})
+    padded = sizes.maximum(sizes.round_up(length, LANES), 1)
+    tile = 1 if rows == 1 else sizes.maximum(_TILE_ELEMENTS // padded, 1)
+    tiles = sizes.maximum(schedule.task_elements // sizes.maximum(length * tile, 1), 1)
+    tasks = sizes.ceildiv(rows, tiles * tile)
+    (task,) = b.split(TASK, task=tasks)
+    tall, tiles = b.let("tall", tile, 1), b.let("tiles", tiles, 1)
+    here = block_of(b, "tiles", sizes.ceildiv(rows, tall), tiles, task)
+    for number in (task * tiles + step for step in b.range(here, hint="tile")):
+        span = Span("r", number * tall, block_of(b, "rows", rows, tall, number), tile)
+        passes = RowPasses(frame.at(), span, {}, min(schedule.lanes, LANES))
         for op in kernel.sums:
             passes.reduce(op)
         passes.write()
     return Grid(tasks)
 
 
-@dataclass(frozen=True)
-class RowPasses:
-    """The passes over one row. `kept` holds what an earlier one left for the later ones."""
-
-    row: Point
-    length: Size
-    kept: dict[Value, Matrix]
-
-    def at(self, k: Size, tail: Shape, value: Value) -> Point:
-        """32 elements of the row, with what earlier passes kept towards `value`."""
-        point = self.row.at(k=k + lane).vector(LANES, tail)
-        needed = {x for op in self.row.frame.kernel.cone(value, self.kept) for x in op.operands}
-        for kept, buffer in self.kept.items():
-            if kept in needed or kept is value:
-                point.values[kept] = buffer.load(0, k, LANES)
-        return point
-
-    def reduce(self, op: Op) -> None:
-        b, kernel, (operand,) = self.row.frame.b, self.row.frame.kernel, op.operands
-        reduction = Reduction.of(b, op, self.length)
-        keep = {
-            value: Matrix.allocate(
-                b, 1, sizes.round_up(self.length, LANES), value.tensor.element, "kept"
-            )
-            for value in _worth_keeping(kernel, op, set(self.kept))
-        }
-
-        is_slow = any(
-            op_cycles(x) > 1 and "$k" in kernel.depends[x] for x in kernel.cone(operand, self.kept)
-        )
-
-        def reduce_block(start: Size, count: Size) -> Var:
-            total = [reduction.identity(LANES)]
-            for k, tail in vectors(b, count, LANES, carry=total):
-                point = self.at(start + k, tail, operand)
-                if is_slow and not tail:
-                    self.fetch_ahead(start + k)
-                x = (
-                    b.select(b.holds(*tail, lanes=LANES), point[operand], reduction.identity(1))
-                    if tail
-                    else point[operand]
-                )
-                total[0] = reduction.join(total[0], x)
-                for value, buffer in keep.items():
-                    buffer.store(0, start + k, point[value], LANES)
-            return reduction.across_lanes(total[0])
-
-        self.row.values[op.result] = reduction.over_blocks(reduce_block)
-        self.kept.update(keep)
-
-    def fetch_ahead(self, k: Size) -> None:
-        """While the core computes, memory brings this row's result and the next row."""
-        frame = self.row.frame
-        kernel, row = frame.kernel, self.row.names.get("$r")
-        for op, access in kernel.accesses.items() if row is not None else ():
-            is_read = op.name == "kernel.read"
-            moves = (is_read or op is kernel.write) and "$r" in access.names
-            if (
-                moves
-                and access.names <= {"$r", "$k"} | sizes.names_of(kernel.extents.values())
-                and kernel.stride(op, "$k") == 1
-            ):
-                buffer = frame.inputs[op.operands[0]] if is_read else frame.output
-                for at in range(0, LANES, CACHE_LINE // buffer.element.bytes):
-                    frame.b.prefetch(
-                        buffer, self.row.at(r=(row or 0) + is_read, k=k + at).access(op)[0]
-                    )
-
-    def write(self) -> None:
-        kernel = self.row.frame.kernel
-        if not kernel.writes_summed_axes:
-            self.row.at(k=0).write()
-            return
-        for k, tail in vectors(self.row.frame.b, self.length, LANES):
-            self.at(k, tail, kernel.root).write()
-
-
-RECIPE = Recipe(row_schedule, _lower)
+RECIPE = Recipe(partial(row_schedule, unrolls=True), _lower)

@@ -6,6 +6,9 @@ vectors run across neighbouring rows. The order of the arithmetic is the same ei
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
@@ -14,32 +17,86 @@ from ..builder import Var, lane
 from ..fixed_order import LANES, Reduction
 from ..point import Frame
 from ..recipe import Grid, Recipe
-from ..scan_order import DISTANCES, Scan, pieces_of
-from .map import contiguous_run
-from .rows import RowSchedule, row_schedule
+from ..scan_order import DISTANCES, Scan, pieces_of, prefixes
+from .matrix import Matrix
+from .rows import RowSchedule, deal_strips, row_schedule, side_by_side
+from .strips import Strip
 from .sweep import vectors
 from .tasks import block_of
 
 
 def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
-    b, axes = frame.b, frame.kernel.row_axes()
-    inner = contiguous_run(frame.kernel, axes) if schedule.across_rows else axes
-    frame = frame.regroup(g=axes[: len(axes) - len(inner)], r=inner, k=frame.kernel.summed)
-    (batches, rows, _), (pieces, longest) = frame.kernel.extents.values(), pieces_of(frame.kernel)
-    lanes = schedule.lanes if schedule.across_rows else 1
-    per_task = sizes.maximum(schedule.task_elements // lanes // sizes.maximum(longest, 1), 1)
-    counts = {"g": batches, "piece": pieces, "row_block": sizes.ceildiv(rows, lanes * per_task)}
-    g, piece, block = b.split(TASK, **counts)
-    tall = lanes * b.let("tall", per_task, 1)
-    here = block_of(b, "rows", rows, tall, block, lanes)
     if schedule.across_rows:
-        for first, tail in vectors(b, here, lanes):
-            row = frame.at(g=g, r=block * tall + first + lane).vector(lanes, tail)
-            Scan.of(row, piece).serially()
-    else:
-        for r in b.range(here, hint="row"):
-            _along_row(Scan.of(frame.at(g=g, r=block * tall + r), piece))
-    return Grid(sizes.product(counts.values()))
+        frame = side_by_side(frame)
+        pieces = pieces_of(frame.kernel)[0]
+        grid, strip, piece = deal_strips(frame, schedule, pieces)
+        _across_rows(Scan.of(strip.origin, piece), strip if pieces != 1 else strip.turned())
+        return grid
+    b, frame = frame.b, frame.regroup(r=frame.kernel.row_axes(), k=frame.kernel.summed)
+    rows, (pieces, longest) = frame.kernel.extents["$r"], pieces_of(frame.kernel)
+    per_task = sizes.maximum(schedule.task_elements // sizes.maximum(longest, 1), 1)
+    piece, block = b.split(TASK, piece=pieces, row_block=sizes.ceildiv(rows, per_task))
+    tall = b.let("tall", per_task, 1)
+    for r in b.range(block_of(b, "rows", rows, tall, block), hint="row"):
+        _along_row(Scan.of(frame.at(r=block * tall + r), piece))
+    return Grid(pieces * sizes.ceildiv(rows, per_task))
+
+
+def _earlier_blocks(scan: Scan, strip: Strip) -> Matrix | None:
+    """A line for each block, with the reduction of those before it. None if there is only one."""
+    b, reduction, (operand,) = scan.b, scan.reduction, scan.op.operands
+    if (blocks := reduction.blocks) == 1:
+        return None
+
+    def terms(k: Size) -> Iterator[tuple[Size, Var]]:
+        points = strip.points(scan.at(k), operand, scan.direction)
+        return ((at, point[operand]) for at, point in points)
+
+    followed = replace(reduction, length=sizes.maximum(blocks - 1, 0) * reduction.block)
+    totals = strip.reduce_blocks(followed, terms)
+    earlier = Matrix.allocate(b, blocks, totals.pitch, reduction.element, "earlier")
+    pairwise = replace(reduction, length=blocks, block=1, width=strip.lanes)
+    for at in strip.columns():
+
+        def pass_on(number: Size, count: Size, after: Callable[[Var], Var], at: Size = at) -> Var:
+            earlier.store(number, at, after(reduction.identity(strip.lanes)))
+            return totals.load(sizes.maximum(sizes.minimum(number, blocks - 2), 0), at, strip.lanes)
+
+        pairwise.with_prefixes(pass_on)
+    return earlier
+
+
+def _across_rows(scan: Scan, strip: Strip) -> None:
+    """A tile is read into scratch, scanned there a vector at a time, and written."""
+    b, reduction, lanes, (operand,) = scan.b, scan.reduction, strip.lanes, scan.op.operands
+    length, block, join = reduction.length, reduction.block, reduction.join
+    nothing, earlier = reduction.identity(lanes), _earlier_blocks(scan, strip)
+    height = min(LANES, block, length) if isinstance(length, int) else min(LANES, block)
+    tile = strip.lines(height, reduction.element, "tile")
+    chain = strip.lines(1, reduction.element, "chain")
+
+    for number in b.range(reduction.blocks, hint="block"):
+        start, count = number * block, block_of(b, "count", length, block, number)
+        strip.fill(chain, 0, nothing)
+        for first, filled in scan.tiles(count, []):
+            for k in b.range(filled, hint="k"):
+                step = scan.at(start + first + k)
+                for at, point in strip.points(step, operand, scan.direction):
+                    tile.store(k, at, point[operand], lanes)
+            for at in strip.columns():
+                blocks = earlier.load(number, at, lanes) if earlier else nothing
+                tiles, before = chain.load(0, at, lanes), nothing
+                elements = (tile.load(k, at, lanes) for k in range(height))
+                for k, inside in enumerate(prefixes(reduction, elements)):
+                    own, before = before if scan.op["exclusive"] else inside, inside
+                    tile.store(k, at, join(blocks, join(tiles, own)))
+                chain.store(0, at, join(tiles, before))
+            for k in b.range(filled, hint="k"):
+                step, root = scan.at(start + first + k), strip.origin.frame.kernel.root
+                for at, point in strip.points(step, root, scan.direction, writes=True):
+                    point.values[scan.op.result] = tile.load(k, at, lanes)
+                    strip.write(point, at)
+    strip.finish()
 
 
 def _along_row(scan: Scan) -> None:

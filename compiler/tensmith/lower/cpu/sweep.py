@@ -20,7 +20,7 @@ from ..builder import LoopBuilder, Var, lane
 from ..point import Point
 
 # An 8 x 8 tile fits every vector file, and takes three rounds of shuffles.
-_MAX_TILE = 8
+MAX_TILE = 8
 # With this few ops a loop's own instructions would take longer than its work, so it is unrolled.
 _COPY_OPS, _COPIED_VECTORS = 4, (8, 4, 2, 1)
 
@@ -56,8 +56,8 @@ def transposed_reads(kernel: Kernel, value: Value, rows: str, columns: str, lane
         read
         for read in kernel.reads(value)
         if not kernel.is_dense(read, f"${columns}", lanes)
-        and kernel.stride(read, f"${rows}", min(lanes, _MAX_TILE)) == 1
-        and kernel.stride(read, f"${columns}", min(lanes, _MAX_TILE)) is not None
+        and kernel.stride(read, f"${rows}", min(lanes, MAX_TILE)) == 1
+        and kernel.stride(read, f"${columns}", min(lanes, MAX_TILE)) is not None
     ]
 
 
@@ -103,7 +103,7 @@ def sweep(
         return origin.at(**at).vector(width, tail)
 
     if flipped:
-        lanes = unroll = min(lanes, _MAX_TILE)
+        lanes = unroll = min(lanes, MAX_TILE)
     groups = rows.count // unroll if unroll > 1 else 0
     for group in b.range(groups, hint="rows"):
         first = group * unroll

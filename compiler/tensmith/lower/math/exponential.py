@@ -73,10 +73,10 @@ def exp(x: Var) -> Var:
 
 
 def exp_of_nonpositive(x: Var) -> Var:
-    """The bits of `exp` for x <= 0 or NaN, with one clamp and one factor fewer to build."""
-    lift = 2 * format_of(x).precision  # enough that the first product is never subnormal
+    """The bits of `exp` for x <= 0 or NaN, with one clamp and one product fewer."""
+    lift = 2 * format_of(x).precision  # enough that neither factor is ever subnormal
     power, r = split(at_least(x, format_of(x).underflow - 8), lift)
-    return polynomial(r, (1, *EXP[x.element])) * power * 2.0**-lift
+    return polynomial(r, stretched((1, *EXP[x.element]), 1, 2.0**-lift)) * power
 
 
 def exp_of_sum(x: Var, tail: Var) -> Var:

@@ -1,0 +1,48 @@
+"""The CPU's reductions and scans keep their bits, and gather nothing, whichever way rows lie."""
+
+import numpy as np
+import pytest
+
+import tensmith
+from tensmith.driver import lower_module
+from tensmith.emit.codegen import llvm_ir
+from tensmith.options import Options
+from tests.fuse.programs import checked_program, module_of
+
+
+def llvm_of(module):
+    options = Options("default", "x86-64-v3")
+    return llvm_ir(lower_module(module, options), options.target)
+
+
+@pytest.mark.parametrize(
+    ("op", "type", "result"),
+    [
+        ('reduce %x {kind = "sum", axes = [0, 2], block = 100}', "[M]x3x[N]xf32", "1x3x1xf32"),
+        ('reduce %x {kind = "max", axes = [0], block = 40}', "[N]x1100xf32", "1x1100xf32"),
+        ("softmax %x {axis = 0}", "21x[N]xf32", "21x[N]xf32"),
+        ("softmax %x {axis = 1}", "[N]x10xf32", "[N]x10xf32"),
+        ('scan %x {kind = "sum", axis = 1, reverse = true}', "[N]x7xf32", "[N]x7xf32"),
+    ],
+)
+def test_no_vector_is_gathered(op, type, result):
+    module = module_of(f"%y = graph.{op}; return %y", result, x=type)
+    checked_program(module, {"M": 5, "N": 77})
+    code = llvm_of(module)
+    assert "masked.gather" not in code and "masked.scatter" not in code
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_nan_beats_every_number_in_a_long_row(last):
+    x = np.zeros((4, 200), np.float32)
+    x[0, [70, 150]], x[1, [3, 199]], x[1, [40, 90]], x[2], x[3] = (
+        -1,
+        -np.inf,
+        np.nan,
+        np.inf,
+        np.nan,
+    )
+    attributes = f'kind = "argmin", axes = [1], select_last_index = {str(last).lower()}'
+    module = module_of(f"%y = graph.reduce %x {{{attributes}}}; return %y", "4x1xi64", x="4x?xf32")
+    expected = [150, 90, 199, 199] if last else [70, 40, 0, 0]
+    assert tensmith.compile(module)(x).ravel().tolist() == expected
