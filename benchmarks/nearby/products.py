@@ -73,7 +73,15 @@ def workloads() -> Iterator[Workload]:
         yield _product(*shape, flip_b=True)
     for shape in ((1024, 1024, 1024), (1024, 1024, 1), (64, 8192, 64)):
         yield _product(*shape, flip_a=True)
-    for shape in ((1, 4093, 4099), (1, 768, 768), (2, 4096, 4096), (7, 1021, 1031), (512, 768, 10)):
+    for shape in (
+        (1, 4093, 4099),
+        (1, 768, 768),
+        (2, 4096, 4096),
+        (7, 1021, 1031),
+        (512, 768, 10),
+        (128, 4096, 16),
+        (160, 4096, 1024),
+    ):
         yield _product(*shape, weights=True)
     for tokens in (1, 5, 31, 509):
         yield resized("ffn", str(tokens), {"x": normal(tokens, 768)})

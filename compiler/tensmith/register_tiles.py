@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import Element
 
 from .targets import Cpu
+
+# Two FMA units with a latency of four need eight chains, and a set of L1 has room for eight rows.
+_NARROW_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,14 @@ class RegisterTile:
     def columns(self) -> int:
         return self.vectors * self.lanes
 
+    @property
+    def is_one_vector(self) -> bool:
+        """Whether the loop dialect has a vector as long as a row, which LLVM then splits."""
+        return self.columns in (2, 4, 8, 16, 32, 64)
 
-def register_tile(target: Cpu, element: Element) -> RegisterTile:
-    """The tile with the most FMAs for each load.
+
+def register_tile(target: Cpu, element: Element, columns: Size | None = None) -> RegisterTile:
+    """The tile with the most FMAs for each load, unless half of it would hold the `columns`.
 
     A step holds rows * vectors accumulators, a row of B and one element of A, and loads
     rows + vectors values. That gives 6 x 2 vectors for 16 registers and 6 x 4 for 32. A power of
@@ -29,4 +38,7 @@ def register_tile(target: Cpu, element: Element) -> RegisterTile:
     """
     shapes = [((target.vectors.registers - 1) // vectors - 1, vectors) for vectors in (1, 2, 4)]
     rows, vectors = max(shapes, key=lambda shape: shape[0] * shape[1] / sum(shape))
-    return RegisterTile(rows, vectors, target.vectors.lanes(element))
+    lanes = target.vectors.lanes(element)
+    while isinstance(columns, int) and 0 < columns <= vectors // 2 * lanes:
+        rows, vectors = _NARROW_ROWS, vectors // 2
+    return RegisterTile(rows, vectors, lanes)

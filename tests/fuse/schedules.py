@@ -16,7 +16,7 @@ SETTINGS = {
     **dict.fromkeys(("task_elements", "task_points", "block_elements"), (1, 7, 100, 8192)),
     **dict.fromkeys(("tile_rows", "pixels", "rows", "queries", "blocks"), (1, 2, 3, 5, 8)),
     **dict.fromkeys(("tile_vectors", "vectors"), (1, 2, 3)),
-    **dict.fromkeys(("block_rows", "block_columns"), (1, 7, 8, 16, 20, 32, 64, 100)),
+    **dict.fromkeys(("block_rows", "block_columns", "part_rows"), (1, 7, 8, 16, 20, 32, 64, 100)),
     **dict.fromkeys(("warp_rows", "warp_columns", "task_columns"), (16, 32, 64)),
     **dict.fromkeys(("registers", "tiles", "warps"), (1, 2, 4, 8)),
     "threads": (32, 96, 128, 256),

@@ -49,7 +49,9 @@ def pack_weights(module: Module, options: Options) -> Module:
 
     def panel_width(op: Op, target: Cpu) -> int:
         """That of the node's own register tile. A setting that is no width is refused later."""
-        tile = register_tile(target, op.operands[1].tensor.element)
+        weight = op.operands[1].tensor
+        columns = None if op.name == "graph.winograd" else weight.shape[-1]
+        tile = register_tile(target, weight.element, columns)
         own: Mapping[str, int] = next((stated[node] for node in nodes_of(op) if node in stated), {})
         factors = own.get("tile_vectors", tile.vectors), own.get("lanes", tile.lanes)
         is_width = all(isinstance(n, int) and 0 < n <= 64 for n in factors)

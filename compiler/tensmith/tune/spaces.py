@@ -87,10 +87,11 @@ def _of_product(
     choices = {
         **space.choices,
         "block_rows": _blocks(int(space.default["block_rows"]), m),
+        "part_rows": _blocks(int(space.default["part_rows"]), m),
         "block_columns": _blocks(int(space.default["block_columns"]), n),
     }
     if m <= 1:  # one row is streamed, with no tile and no packing
-        unused = ("tile_rows", "pack_a")
+        unused = ("tile_rows", "part_rows", "pack_a")
         return replace(space, choices=choices | {name: [space.default[name]] for name in unused})
     in_place = {v for v in _TILE_VECTORS if comes_from_panels(kernel, matrices.b, v * lanes, "n")}
     fmas = peaks.flops / (2 * target.vectors.bytes // 4)

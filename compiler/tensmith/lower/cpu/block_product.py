@@ -16,7 +16,6 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 
-from ...analysis.cost import op_cycles
 from ...register_tiles import RegisterTile
 from ...targets import CACHE_LINE
 from ..builder import Buffer, LoopBuilder, Var, lane
@@ -25,11 +24,21 @@ from .few_rows import DepthBlock, FewRows, least_rows, streamed_rows
 from .matrix import Matrix
 from .panels import Panels, is_worth_packing, panels_of, plain_read, rows_of
 from .register_tile import multiply, steps_per_turn
-from .sweep import Span, sweep
-from .tasks import block_of
+from .sweep import Span
+from .tasks import Side, block_of
 
 # A's element at a row of the block and a step of the current block of k.
 _Left = Callable[[Size, Size], Var]
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One of `count` equal parts of the panel that starts at an offset."""
+
+    memory: Buffer
+    panel: Size
+    number: Size
+    count: int
 
 
 @dataclass(frozen=True)
@@ -45,8 +54,11 @@ class BlockProduct:
     sums: Matrix  # with room for whole tiles
     adds: bool = False  # to what `sums` holds already
     packed: Panels | None = None  # the right operand, if its one block of k is packed already
-    # Called with a row and a column of the block, for each row of a tile whose sums are complete.
-    completed: Callable[[Size, Size], None] | None = None
+    part_rows: int | None = None  # that stay in L2 while all the panels pass; by default, all
+    # Called for each row of a tile that is about to complete, with the block's column.
+    fetch: Callable[[Size, Size], None] | None = None
+    # Takes each complete tile in place of `sums`: its rows, the block's column and its vectors.
+    finish: Callable[[Span, Size, Sequence[Sequence[Var]]], None] | None = None
 
     # So many tiles share the fetching of the next panel of packed weights. After the last panel
     # comes the first of this product's `successor`.
@@ -94,51 +106,75 @@ class BlockProduct:
         self, number: Size, row: Size, column: Size, vectors: int, values: list[Var]
     ) -> None:
         """Adds a tile of block `number`'s sums to those of the blocks before it."""
-        lanes = values[0].lanes
+        b, lanes = self.b, values[0].lanes
         places = [(row + at // vectors, column + at % vectors * lanes) for at in range(len(values))]
-        for _ in self.b.when(0 if self.adds else number - 1, carry=values):
+        for _ in b.when(0 if self.adds else number - 1, carry=values):
             values[:] = [
                 self.sums.load(*at, lanes) + x for at, x in zip(places, values, strict=True)
             ]
-        for at, x in zip(places, values, strict=True):
-            self.sums.store(*at, x)
+        for is_complete in b.branch(b.holds(self._last(number))) if self.finish else [False]:
+            if self.finish and is_complete:
+                tile = [values[at : at + vectors] for at in range(0, len(values), vectors)]
+                height = b.let("height", sizes.minimum(len(tile), self.rows.count - row), 1)
+                self.finish(Span(self.rows.axis, self.rows.start + row, height), column, tile)
+            else:
+                for at, x in zip(places, values, strict=True):
+                    self.sums.store(*at, x)
+
+    def _last(self, number: Size) -> Size:
+        """Not negative for the last block of k."""
+        return (number + 1) * self.block - self.depth.count
 
     def _multiply(self, pack_left: bool | None) -> None:
+        for number, depth in self._depth_blocks():
+            panels = self.packed or panels_of(
+                self.origin, self.right, depth, self.columns, self.tile
+            )
+            for part in self._parts():
+                part._multiply_panels(number, depth, part._left(depth, pack_left), panels)
+
+    def _parts(self) -> Iterator[BlockProduct]:
+        if self.part_rows is None or self.b.ranges.nonnegative(self.part_rows - self.rows.most):
+            yield self
+            return
+        side = Side("part", self.rows.count, self.tile.rows, -(-self.part_rows // self.tile.rows))
+        for at in self.b.range(parts := self.b.let("parts", side.blocks_for(), 1), hint="part"):
+            own = side.share(self.b, at, parts)
+            rows = replace(own, axis=self.rows.axis, start=self.rows.start + own.start)
+            yield replace(self, rows=rows, sums=self.sums.moved(own.start, 0))
+
+    def _multiply_panels(self, number: Size, depth: Span, left: _Left, panels: Panels) -> None:
         b, tile, count = self.b, self.tile, self.rows.count
         short = replace(tile, rows=tile.rows - tile.rows // 3)
         whole = _whole_tiles(b, count, tile.rows, short.rows)
-        for number, depth in self._depth_blocks():
-            left = self._left(depth, pack_left)
-            panels = self.packed or panels_of(self.origin, self.right, depth, self.columns, tile)
-            for panel in b.range(sizes.ceildiv(self.columns.count, tile.columns), hint="panel"):
-                panels.prepare(panel)
-                ahead = self._next_panel(panels.source, depth, panel) if panels.source else None
-                for at in b.range(whole, hint="tile"):
-                    rows = [at * tile.rows + row for row in range(tile.rows)]
-                    for _ in b.when(number - 1):  # the earlier sums arrive while the tile runs
-                        for row in rows:
-                            b.prefetch(
-                                self.sums.buffer, self.sums.offset(row, panel * tile.columns)
-                            )
-                    sums = self._tile(
-                        tile, left, rows, panels, panel, depth, ahead and (*ahead, at)
-                    )
-                    self._accumulate(number, rows[0], panel * tile.columns, tile.vectors, sums)
-                    if self.completed:
-                        for _ in b.when((number + 1) * self.block - self.depth.count):
-                            for row in rows:
-                                self.completed(row, panel * tile.columns)
-                for at in b.range(
-                    sizes.ceildiv(count - whole * tile.rows, short.rows), hint="tile"
-                ):
-                    first = whole * tile.rows + at * short.rows
-                    # Rows past the end repeat the last one, and their sums are never read.
-                    rows = [
-                        first,
-                        *(sizes.minimum(first + r, count - 1) for r in range(1, short.rows)),
-                    ]
-                    sums = self._tile(short, left, rows, panels, panel, depth, None)
-                    self._accumulate(number, first, panel * tile.columns, tile.vectors, sums)
+        for panel in b.range(sizes.ceildiv(self.columns.count, tile.columns), hint="panel"):
+            panels.prepare(panel)
+            column = panel * tile.columns
+            ahead = self._next_panel(panels.source, depth, panel) if panels.source else None
+            for at in b.range(whole, hint="tile"):
+                rows = [at * tile.rows + row for row in range(tile.rows)]
+                self._fetch_for_tile(number, rows, column)
+                share = ahead and _Share(*ahead, at, self.fetching_tiles)
+                sums = self._tile(tile, left, rows, panels, panel, depth, share)
+                self._accumulate(number, rows[0], column, tile.vectors, sums)
+            for at in b.range(sizes.ceildiv(count - whole * tile.rows, short.rows), hint="tile"):
+                first = whole * tile.rows + at * short.rows
+                # Rows past the end repeat the last one, and their sums are never read.
+                rows = [first, *(sizes.minimum(first + r, count - 1) for r in range(1, short.rows))]
+                # With few tiles the tall ones have not reached the panel's end.
+                share = ahead and _Share(*ahead, 1 - at, 2)
+                sums = self._tile(short, left, rows, panels, panel, depth, share)
+                self._accumulate(number, first, column, tile.vectors, sums)
+
+    def _fetch_for_tile(self, number: Size, rows: Sequence[Size], column: Size) -> None:
+        """The earlier sums, and what the epilogue needs, arrive while the tile runs."""
+        for _ in self.b.when(number - 1):
+            for row in rows:
+                self.b.prefetch(self.sums.buffer, self.sums.offset(row, column))
+        if self.fetch:
+            for _ in self.b.when(self._last(number)):
+                for row in rows:
+                    self.fetch(self.rows.start + row, column)
 
     def _next_panel(self, read: Op, depth: Span, panel: Size) -> tuple[Buffer, Size]:
         """Where packed weights have the panel that is read after this one."""
@@ -165,19 +201,19 @@ class BlockProduct:
         panels: Panels,
         panel: Size,
         depth: Span,
-        fetched: tuple[Buffer, Size, Size] | None,
+        share: _Share | None,
     ) -> list[Var]:
-        """The tile's sums. `fetched` is the next panel, and which part of it to fetch."""
+        """The tile's sums. Meanwhile it fetches its `share` of the next panel."""
         b, start = self.b, panels.start(panel)
         element = self.right.tensor.element  # narrow weights widen as they are loaded
-        steps = steps_per_turn(tile) if tile == self.tile else 1
-        pace = sizes.evaluate(sizes.ceildiv(tile.columns, self.fetching_tiles), {})
+        steps = max(steps_per_turn(self.tile) // (1 if tile == self.tile else 2), 1)
 
         def fetch(k: Size) -> None:
-            if fetched:
-                memory, ahead, turn = fetched
-                for line in range(0, steps * pace, CACHE_LINE // memory.element.bytes):
-                    b.prefetch(memory, ahead + (turn * depth.most + k) * pace + line, level=2)
+            if share:
+                pace = -(-tile.columns // share.count)
+                at = share.panel + (share.number * depth.most + k) * pace
+                for line in range(0, steps * pace, CACHE_LINE // share.memory.element.bytes):
+                    b.prefetch(share.memory, at + line, level=2)
 
         def right(k: Size, vector: int) -> Var:
             at = start + k * tile.columns + vector * tile.lanes + lane
@@ -218,34 +254,3 @@ def _whole_tiles(b: LoopBuilder, count: Size, tall: int, short: int) -> Size:
     if isinstance(count, int):
         return most - all(sizes.evaluate(condition, {}) >= 0 for condition in one_fewer)
     return b.let("whole", b.index(most) - b.holds(*one_fewer).convert(I64), 0, most)
-
-
-def write_result(
-    origin: Point,
-    contraction: Op,
-    tile: RegisterTile,
-    rows: Span,
-    columns: Span,
-    sums: Matrix,
-    finish: Callable[[Size, Var], Var] = lambda row, total: total,
-) -> None:
-    """Runs the epilogue over a block's sums, after `finish(row, sums)`, and stores the result."""
-    kernel = origin.frame.kernel
-
-    def write(row: Size, column: Size, points: Sequence[Point]) -> None:
-        for at, point in enumerate(points):
-            point.values[contraction.result] = finish(
-                row + at, sums.load(row + at, column, point.lanes)
-            )
-            point.write()
-
-    # A polynomial is one long chain. Two registers' worth at a time give the core two of them.
-    heavy = any(op_cycles(op) > 1 for op in kernel.cone(kernel.root))
-    sweep(
-        origin,
-        kernel.root,
-        rows,
-        columns,
-        tile.lanes * (2 if heavy and tile.vectors % 2 == 0 else 1),
-        write,
-    )

@@ -1,35 +1,40 @@
 """Matrix products and convolutions, blocked as in BLIS.
 
-A task owns a block of the result. It sums the block into scratch, and the epilogue then runs over
-those sums once, on the way to memory. So its code stands once, outside the register tile.
+A task owns a block of the result. It sums the block into scratch, and the epilogue runs once over
+each sum, on the way to memory.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 from tensmith_dialect import sizes
+from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.loop import TASK
-from tensmith_dialect.sizes import Size
 
 from ...analysis.kernel import Kernel
 from ...register_tiles import RegisterTile, register_tile
-from ...targets import CACHE_LINE, Cpu
+from ...targets import Cpu
 from ..matrices import Matrices
-from ..point import Frame, Point
+from ..point import Frame
 from ..recipe import Grid, Recipe, check_lanes, require
-from .block_product import BlockProduct, write_result
+from .block_product import BlockProduct
+from .epilogue import Epilogue, suits_tiles
 from .few_rows import streamed_rows
 from .matrix import Matrix
-from .panels import comes_from_panels, is_worth_packing
+from .panels import comes_from_panels, is_worth_packing, lies_pages_apart
 from .sweep import Span
 from .tasks import Side, threads_for_each
 
 _MAX_BLOCK = 65536
-# A block's columns, where B is packed weights, is packed by the task, or is streamed past one row.
-# Wider ones gain 2% on an idle machine, and lose more than that when one core is slowed.
-_WEIGHT_COLUMNS, _PACKED_COLUMNS, _STREAMED_COLUMNS = 192, 512, 2048
+# A block's columns, where B is packed weights, and where it is streamed past a few rows.
+_WEIGHT_COLUMNS, _STREAMED_COLUMNS = 192, 2048
+# With so few steps a tile is done before a prefetch is, and the time goes into writing the result.
+# Blocks of a few long rows leave that to the hardware's prefetcher.
+_SHORT_DEPTH, _WRITTEN_ROWS, _WRITTEN_COLUMNS = 32, 24, 1024
+# Where cutting the columns repeats no packing, each thread gets so many tasks, so that one which is
+# slowed can leave some to the others.
+_TASKS_PER_THREAD = 4
 
 
 @dataclass(frozen=True)
@@ -52,45 +57,51 @@ class TileSchedule:
 @dataclass(frozen=True)
 class ContractionSchedule(TileSchedule):
     block_columns: int
+    part_rows: int
     pack_a: bool
+    write_tiles: bool
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.block_columns <= _MAX_BLOCK, f"block_columns is from 1 to {_MAX_BLOCK}")
+        require(0 < self.part_rows <= _MAX_BLOCK, f"part_rows is from 1 to {_MAX_BLOCK}")
+
+
+def _tile_for(kernel: Kernel, right: Value, target: Cpu) -> RegisterTile:
+    """The one that weights were packed for, else the one that suits the columns."""
+    tiles = [register_tile(target, right.tensor.element, n) for n in (kernel.extents["$n"], None)]
+    return next((x for x in tiles if comes_from_panels(kernel, right, x.columns, "n")), tiles[0])
+
+
+def _is_short(kernel: Kernel) -> bool:
+    return sizes.estimate(kernel.extents["$k"], _SHORT_DEPTH + 1) <= _SHORT_DEPTH
 
 
 def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
     matrices = Matrices.of(kernel)
     kernel = kernel.regroup(**matrices.groups)
     element, depth = matrices.a.tensor.element, matrices.contraction["block"]
-    tile = register_tile(target, element)
-    # A block of A takes half of L2. B's panels only pass through it, so a block may be wide, which
-    # packs A fewer times. Packed weights cost nothing to revisit: smaller tasks balance better.
-    side = max(target.l2_bytes // 2 // (max(depth, 256) * max(element.bytes, 4)), tile.columns)
-    if kernel.extents["$m"] == (few := streamed_rows(kernel.extents["$m"], tile)):
-        rows, columns = few, _STREAMED_COLUMNS
-    elif comes_from_panels(kernel, matrices.b, tile.columns, "n"):
-        rows, columns = side // 2 + side // 8, _WEIGHT_COLUMNS
-    else:
-        rows, columns = side, _PACKED_COLUMNS
+    _, m, n, _ = kernel.extents.values()
+    tile = _tile_for(kernel, matrices.b, target)
     pack_a = is_worth_packing(kernel, matrices.a, tile, "m", "k", "n")
-    return ContractionSchedule(tile.rows, tile.vectors, tile.lanes, rows, columns, pack_a)
-
-
-def _fetch_for_epilogue(
-    origin: Point, rows: Span, columns: Span, tile: RegisterTile, row: Size, column: Size
-) -> None:
-    """The epilogue waits for memory, which can bring its lines while the core multiplies."""
-    frame, kernel = origin.frame, origin.frame.kernel
-    known = sizes.names_of(kernel.extents.values()).union(kernel.extents)
-    for op in (*kernel.reads(kernel.root), kernel.write):
-        is_gathered = any(name[0] == "$" for name in kernel.accesses[op].names - known)
-        by_rows = kernel.stride(op, "$n") == 1 and kernel.stride(op, "$m") not in (0, None)
-        if by_rows and not is_gathered:
-            buffer = frame.output if op is kernel.write else frame.inputs[op.operands[0]]
-            for at in range(0, tile.columns, CACHE_LINE // buffer.element.bytes):
-                point = origin.at(m=rows.start + row, n=columns.start + column + at)
-                frame.b.prefetch(buffer, point.access(op)[0], level=2)
+    # So many rows of A, or columns of B, fill L2 with one block of k.
+    room = target.l2_bytes // (max(depth, 256) * max(element.bytes, 4))
+    part = max(room // 4, tile.rows)
+    if m == (few := streamed_rows(m, tile)):
+        rows, columns = few, _STREAMED_COLUMNS
+    elif _is_short(kernel):
+        columns = _WRITTEN_COLUMNS
+        rows = part = _WRITTEN_ROWS * max(columns // max(sizes.estimate(n, columns), 32), 1)
+    elif comes_from_panels(kernel, matrices.b, tile.columns, "n"):
+        rows = part = part + part // 4
+        columns = _WEIGHT_COLUMNS
+    else:  # B's block takes half of L2, and four parts of A repay its packing
+        rows, columns = 4 * part, max(room // 2, tile.columns)
+        is_reused = sizes.estimate(n, columns) >= columns // 2
+        pack_a = pack_a or (is_reused and lies_pages_apart(kernel, matrices.a, "m"))
+    return ContractionSchedule(
+        tile.rows, tile.vectors, tile.lanes, rows, columns, part, pack_a, suits_tiles(kernel)
+    )
 
 
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
@@ -101,9 +112,12 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     down = Side("m", m, tile.rows, sizes.ceildiv(schedule.block_rows, tile.rows))
     across = Side("n", n, tile.columns, sizes.ceildiv(schedule.block_columns, tile.columns))
 
-    # Where the batch and the rows alone would leave threads idle, the columns are cut to suit them.
-    row_blocks = down.blocks_for()
-    column_blocks = across.blocks_for(threads_for_each(batches * row_blocks))
+    # Where the batch and the rows alone would leave threads idle, the columns are cut to suit them,
+    # and where those are too few as well, the rows.
+    is_free = not schedule.pack_a and comes_from_panels(frame.kernel, matrices.b, tile.columns, "n")
+    share = _TASKS_PER_THREAD if is_free else 1
+    column_blocks = across.blocks_for(threads_for_each(batches * down.blocks_for(), share))
+    row_blocks = down.blocks_for(threads_for_each(batches * column_blocks))
     g, row_block, column_block = b.split(
         TASK, g=batches, row_block=row_blocks, column_block=column_blocks
     )
@@ -119,9 +133,14 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     product = BlockProduct(
         origin, matrices.a, matrices.b, tile, rows, columns, depth, contraction["block"], sums
     )
-    product = replace(product, completed=partial(_fetch_for_epilogue, origin, rows, columns, tile))
-    product.run(m, schedule.pack_a)
-    write_result(origin, contraction, tile, rows, columns, sums)
+    epilogue = Epilogue(origin, contraction, tile, rows, columns)
+    finish = epilogue.write_tile if schedule.write_tiles else None
+    fetch = None if _is_short(frame.kernel) else epilogue.fetch
+    replace(product, part_rows=schedule.part_rows, fetch=fetch, finish=finish).run(
+        m, schedule.pack_a
+    )
+    if not schedule.write_tiles:
+        epilogue.write_block(sums)
     return Grid(batches * row_blocks * column_blocks)
 
 

@@ -13,22 +13,23 @@ from dataclasses import dataclass
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.pointwise import narrow_source
 from tensmith_dialect.sizes import Shape, Size
 
 from ...register_tiles import RegisterTile
 from ..builder import LoopBuilder, Var, lane
 from ..point import Point
 from .matrix import Matrix
-from .panels import comes_from_panels, panel_rows
+from .panels import comes_from_panels, lies_pages_apart, panel_rows, plain_read
 from .sweep import Span, sweep, transpose, transposed_reads, vectors
 
 # Rows of B that are added to the sums between two visits to them, where those lie in scratch.
 _STREAMED_ROWS = 8
-# Chains in registers hide each other's latency. But each panel is a stream, and memory is fastest
-# with one.
-_PANEL_VECTORS = 4
+# Four chains hide each other's latency, and leave registers for decoding. Plain weights wait for
+# memory, which is fastest when a step takes this much, from one wide panel or several narrow ones.
+_STREAMED_BYTES = 256
 # In a transposed matrix each column is a stream, and all may fall into one set of the cache.
-_TRANSPOSED_COLUMNS = 16
+_TRANSPOSED_COLUMNS, _COLLIDING_COLUMNS = 16, 8
 _SHORT_BYTES, _STRIPS_AHEAD = 1024, 2
 _MOST_ROWS = 4
 
@@ -99,7 +100,10 @@ class FewRows:
                 block.finish(first, sums)
 
         panels = sizes.ceildiv(self.columns.count, tile.columns)
-        together = max(_PANEL_VECTORS // (self.rows * tile.vectors), 1)
+        vector_bytes = tile.lanes * self.right.tensor.element.bytes
+        is_decoded = plain_read(narrow_source(self.right) or self.right) is None
+        chains = 4 if is_decoded else min(max(_STREAMED_BYTES // vector_bytes, 4), 8)
+        together = max(chains // (self.rows * tile.vectors), 1)
         for number in b.range(panels // together, hint="strip"):
             strip(number * together * tile.columns, together)
         for panel in b.range(panels, panels // together * together, hint="panel"):
@@ -107,7 +111,9 @@ class FewRows:
 
     def _down_columns(self, flipped: Sequence[Op]) -> None:
         """Square tiles of the reads that run along k are transposed in registers."""
-        b, width = self.b, math.gcd(_TRANSPOSED_COLUMNS, self.tile.columns)
+        b, kernel = self.b, self.origin.frame.kernel
+        collides = lies_pages_apart(kernel, self.right, self.columns.axis)
+        width = math.gcd(_COLLIDING_COLUMNS if collides else _TRANSPOSED_COLUMNS, self.tile.columns)
         lanes = min(self.tile.lanes, width)
         for first, partial in vectors(b, self.columns.count, width, hint="strip"):
             starts = [first + at for at in range(0, width, lanes)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
@@ -16,12 +17,16 @@ from tensmith_dialect.sizes import Size
 
 from ...analysis.kernel import Kernel
 from ...register_tiles import RegisterTile
+from ...targets import CACHE_LINE
 from ..builder import Buffer, Var, lane
 from ..point import Point
-from .sweep import Span, sweep
+from .sweep import Span, sweep, transposed_reads
+from .tasks import block_of
 
 _PAGE = 4096
 _ROWS_AHEAD = 4
+# The lines of a transposed operand that are taken together: as many as a set of L1 holds.
+_STRIP = 8
 # Decoding fills the core's window with too few loads to hide memory's latency. So it prefetches.
 _DECODED_AHEAD = 3072
 _PANEL, _COLUMN = sizes.symbol("$panel"), sizes.symbol("$column")
@@ -95,12 +100,17 @@ def is_worth_packing(
     read = plain_read(a)
     if read is None or kernel.stride(read, f"${depth}") != 1:
         return True
-    pitch = kernel.stride(read, f"${rows}")
-    if isinstance(pitch, int):
-        # Rows that lie whole pages apart compete for the same few sets of the cache.
-        return pitch != 0 and pitch * a.tensor.element.bytes % _PAGE == 0
+    if isinstance(kernel.stride(read, f"${rows}"), int):
+        return False
     # Rows at an unknown distance cost the inner loop an addition each. Four panels repay a copy.
     return sizes.estimate(kernel.extents[f"${columns}"], typical=1024) > 4 * tile.columns
+
+
+def lies_pages_apart(kernel: Kernel, a: Value, rows: str) -> bool:
+    """Whether its rows compete for the same few sets of the cache."""
+    read = plain_read(a)
+    pitch = kernel.stride(read, f"${rows}") if read else None
+    return isinstance(pitch, int) and pitch != 0 and pitch * a.tensor.element.bytes % _PAGE == 0
 
 
 def pack(
@@ -120,15 +130,15 @@ def pack(
     is_wide = pitch is not None and sizes.estimate(pitch, _PAGE) * buffer.element.bytes >= _PAGE
 
     def put(row: Size, column: Size, points: Sequence[Point]) -> None:
-        if read and is_wide and kernel.stride(read, f"${columns.axis}") == 1:
-            ahead = {
-                rows.axis: rows.start + row + _ROWS_AHEAD,
-                columns.axis: columns.start + column,
-            }
-            b.prefetch(
-                origin.frame.inputs[read.operands[0]], origin.at(**ahead).access(read)[0], level=2
-            )
         for at, point in enumerate(points):
+            if read and is_wide and kernel.stride(read, f"${columns.axis}") == 1:
+                memory, down = origin.frame.inputs[read.operands[0]], rows.start + row + at
+                for line in range(0, point.lanes, CACHE_LINE // memory.element.bytes):
+                    ahead = {
+                        rows.axis: down + _ROWS_AHEAD,
+                        columns.axis: columns.start + column + line,
+                    }
+                    b.prefetch(memory, origin.at(**ahead).access(read)[0], level=2)
             b.store(buffer, place(row + at, column) + lane, point[value], point.lanes)
 
     sweep(origin, value, rows, columns, lanes, put, aligned=aligned)
@@ -143,11 +153,27 @@ def rows_of(
         return lambda row, k: origin.at(
             **{rows.axis: rows.start + row, depth.axis: depth.start + k}
         )[value]
+    if (read := plain_read(value)) and origin.frame.kernel.stride(read, f"${rows.axis}") == 1:
+        return _rows_side_by_side(origin, value, rows, depth, min(lanes, _STRIP))
     pitch = sizes.round_up(depth.most, lanes)
     # A row's last vector may reach into the next row, which is packed after it.
     buffer = b.alloc(rows.most * pitch + lanes, value.tensor.element, "packed_a")
     pack(origin, value, rows, depth, lanes, buffer, lambda row, k: row * pitch + k, aligned=False)
     return lambda row, k: b.load(buffer, row * pitch + k)
+
+
+def _rows_side_by_side(
+    origin: Point, value: Value, rows: Span, depth: Span, side: int
+) -> Callable[[Size, Size], Var]:
+    """The tile broadcasts A's elements one by one, so a transposed A can stay so, in panels."""
+    b, length = origin.frame.b, (depth.most + CACHE_LINE // side) * side
+    buffer = b.alloc(sizes.ceildiv(rows.most, side) * length, value.tensor.element, "packed_a")
+
+    def place(k: Size, row: Size) -> Size:
+        return row // side * length + k * side + row % side
+
+    pack(origin, value, depth, rows, side, buffer, place)
+    return lambda row, k: b.load(buffer, place(k, row))
 
 
 @dataclass(frozen=True)
@@ -188,19 +214,36 @@ def _packed_weights(
 def panels_of(
     origin: Point, value: Value, depth: Span, columns: Span, tile: RegisterTile
 ) -> Panels:
-    frame, width = origin.frame, tile.columns
-    if comes_from_panels(frame.kernel, value, width, columns.axis):
+    b, kernel, width = origin.frame.b, origin.frame.kernel, tile.columns
+    if comes_from_panels(kernel, value, width, columns.axis):
         return _packed_weights(origin, value, depth, columns, tile)
-    b, length = frame.b, depth.most * width
+    length = (depth.most + 1) * width  # an extra row keeps the panels out of each other's sets
     buffer = b.alloc(sizes.ceildiv(columns.most, width) * length, value.tensor.element, "packed_b")
+    panels, read = Panels(buffer, lambda panel: panel * length), plain_read(value)
 
     def place(k: Size, column: Size) -> Size:
         return column // width * length + k * width + column % width
 
+    if read and kernel.stride(read, f"${columns.axis}") == 1 and tile.is_one_vector:
+        pack(origin, value, depth, columns, width, buffer, place)
+        return panels
     # A partial panel is cleared first: stale bits could be subnormals, which are slow.
     for _ in b.when(columns.count % width - 1):
         for vector in b.range(depth.count * tile.vectors, hint="zero"):
             at = columns.count // width * length + vector * tile.lanes + lane
             b.store(buffer, at, b.constant(0, buffer.element, tile.lanes))
-    pack(origin, value, depth, columns, tile.lanes, buffer, place)
-    return Panels(buffer, lambda panel: panel * length)
+    if not transposed_reads(kernel, value, depth.axis, columns.axis, tile.lanes):
+        pack(origin, value, depth, columns, tile.lanes, buffer, place)
+        return panels
+    # Each column is a stream of its own, so a few are taken at a time, from end to end.
+    side = min(tile.lanes, _STRIP)
+    for strip in b.range(sizes.ceildiv(columns.count, side), hint="strip"):
+        count = block_of(b, "strip", columns.count, side, strip, side)
+        own = Span(columns.axis, columns.start + strip * side, count)
+        first = b.let("first", place(0, strip * side))
+        pack(origin, value, depth, own, side, buffer, partial(_in_panel, first, width))
+    return panels
+
+
+def _in_panel(first: Size, width: int, k: Size, column: Size) -> Size:
+    return first + k * width + column

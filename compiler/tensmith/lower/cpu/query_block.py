@@ -11,8 +11,9 @@ from tensmith_dialect.sizes import Size
 from ..builder import LoopBuilder, Var
 from ..online import Attention
 from ..point import Point
-from .block_product import BlockProduct, write_result
+from .block_product import BlockProduct
 from .contraction import TileSchedule
+from .epilogue import Epilogue
 from .few_rows import streamed_rows
 from .matrix import Matrix
 from .panels import Panels, panels_of
@@ -91,12 +92,5 @@ class QueryBlock:
         )
 
     def write(self, finish: Callable[[Size, Var], Var] = lambda row, total: total) -> None:
-        write_result(
-            self.origin,
-            self.attention.outer,
-            self.schedule.tile,
-            self.rows,
-            self.columns,
-            self.sums,
-            finish,
-        )
+        outer, tile = self.attention.outer, self.schedule.tile
+        Epilogue(self.origin, outer, tile, self.rows, self.columns).write_block(self.sums, finish)
