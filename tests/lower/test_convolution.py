@@ -73,6 +73,10 @@ LAYERS = {
     "depthwise": ((2, 19, 5, 14), (19, 1, 3, 3), {"group": 19, "pads": [1, 1, 1, 1]}),
     "depthwise, large": ((1, 32, 8, 23), (32, 1, 7, 7),
                          {"group": 32, "pads": [3, 3, 3, 3], "strides": [1, 2]}),
+    "depthwise, along lines": ((2, 3, 11, 37), (3, 1, 3, 5), {"group": 3, "pads": [1, 2, 2, 1]}),
+    "depthwise, every other": ((1, 2, 12, 65), (2, 1, 3, 3),
+                               {"group": 2, "pads": [1, 1, 1, 2], "strides": [2, 2]}),
+    "depthwise, one long line": ((1, 1, 17000), (1, 1, 3), {"pads": [4, 0], "dilations": [2]}),
     "depthwise, doubled": ((1, 5, 300), (10, 1, 4), {"group": 5, "pads": [3, 0]}),
 }
 # fmt: on
@@ -181,6 +185,24 @@ def test_the_layout_changes_no_bit_and_is_chosen_once():
     as_written = tensmith.run_passes(module, "expand-layers,decompose,fuse")
     results = [tensmith.compile(m, constants=constants)(x) for m in (laid_out, as_written)]
     assert_same_bits(*results)
+
+
+@pytest.mark.parametrize(
+    ("layer", "x", "w", "expected"),
+    [
+        ("conv %x, %w", (1, 8, 24, 24), (8, 8, 1, 1), ["contraction"]),
+        ("conv %x, %w", (4, 8, 7, 7), (8, 8, 1, 1), ["map", "contraction", "map"]),
+        ("conv %x, %w {group = 8}", (1, 8, 4, 30), (8, 1, 3, 3), ["direct"]),
+        ("conv %x, %w {group = 8}", (1, 8, 4, 9), (8, 1, 3, 3), ["map", "direct", "map"]),
+        ("max_pool %x {kernel_shape = [2, 2], strides = [2, 2]}", (1, 8, 4, 50), (1,), ["direct"]),
+    ],
+)
+def test_a_layer_alone_is_converted_only_if_its_image_is_small(layer, x, w, expected):
+    module = module_of(f"%y = graph.{layer}; return %y", "?x?x?x?xf32", x=spelled(x), w=spelled(w))
+    x, w = normal(x, w)
+    program = tensmith.compile(module, constants={"w": w})
+    assert families(program) == expected
+    np.testing.assert_allclose(program(x), tensmith.interpret(module, {"x": x, "w": w}), atol=1e-5)
 
 
 def test_an_image_that_has_its_channels_last_is_not_converted():

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .kernel import Kernel
 
 # The direct recipe keeps every element of a reduction in a register of its own.
-_MAX_POOLED = 16
+MAX_POOLED = 16
 
 
 def has_recipe(kernel: Kernel) -> bool:
@@ -99,15 +99,12 @@ def _is_direct(kernel: Kernel) -> bool:
     taps = sizes.estimate(sizes.product(lengths))
     if not last or not all(isinstance(n, int) for n in lengths) or not 0 < taps <= op["block"]:
         return False
-    if op.name == "kernel.contract":  # no operand can be broadcast across a register tile
-        a, b = map(kernel.axes_of, op.operands)
-        return last[0] in a & b and (a <= b or b <= a)
-    reads = kernel.reads(op.operands[0])
+    reads = [read for operand in op.operands for read in kernel.reads(operand)]
     # A window slides where one index has both a summed axis and another.
     mixed = [sizes.names(at).intersection(kernel.extents) for read in reads for at in read["at"]]
-    return (
-        taps <= _MAX_POOLED
-        and not kernel.writes_summed_axes
-        and any(axes & kernel.all_summed and axes - kernel.all_summed for axes in mixed)
-        and all(kernel.stride(read, last[0]) in (0, 1) for read in reads)
-    )
+    slides = any(axes & kernel.all_summed and axes - kernel.all_summed for axes in mixed)
+    in_vectors = slides and all(kernel.stride(read, last[0]) in (0, 1, 2) for read in reads)
+    if op.name == "kernel.contract":  # no operand can be broadcast across a register tile
+        a, b = map(kernel.axes_of, op.operands)
+        return (last[0] in a & b or in_vectors) and (a <= b or b <= a)
+    return taps <= MAX_POOLED and not kernel.writes_summed_axes and in_vectors

@@ -20,6 +20,7 @@ from tensmith_dialect.ops.kernel import CHAIN
 from tensmith_dialect.ops.pointwise import narrow_source
 from tensmith_dialect.ops.views import VIEWS, permutation
 
+from ..analysis.families import MAX_POOLED
 from ..options import Options
 from ..passes.manager import define_pass
 from ..plan.notes import is_external
@@ -34,6 +35,8 @@ _WINOGRAD = "graph.winograd"
 _FEW_FILTERS = 4
 # On a CPU so is a group whose filters fill half a panel at most, where vectors hold whole groups.
 _GROUPS_IN_VECTORS = (4, 8)
+# Vectors along fewer pixels than these lose more to their tails and edges than converting costs.
+_WIDE_LINE, _LARGE_IMAGE = 24, 512
 
 
 @define_pass("channels-last")
@@ -48,7 +51,7 @@ def channels_last(module: Module, options: Options) -> Module:
     for op, end in list(ends.items()):
         if op.name == _WINOGRAD:
             del ends[op]  # it reads and writes whatever layout its neighbours choose
-        elif _is_matmul(op) and touching[_image(op)] == touching[end] == 1:
+        elif _runs_as_it_lies(op) and touching[_image(op)] == touching[end] == 1:
             del ends[op]  # alone, it is not worth two conversions
 
     # For each image that is stored: the window op that it is stored for.
@@ -101,17 +104,24 @@ def _kernel_ends(function: Function, users: dict[Value, list[Op]]) -> dict[Op, V
     return ends
 
 
-def _is_matmul(op: Op) -> bool:
-    """Whether it is a product of the filters and the image, both as they lie."""
-    if op.name != "graph.conv" or op["group"] > 1:
+def _runs_as_it_lies(op: Op) -> bool:
+    """Whether vectors may run along its pixels: in a matrix product, or one channel at a time."""
+    sources = ((narrow_source(value) or value).op for value in op.operands[:2])
+    if any(source and source.name in VIEWS for source in sources):
         return False
-    x, filters = op.operands[:2]
-    sources = ((narrow_source(value) or value).op for value in (x, filters))
-    return (
-        set(filters.tensor.shape[2:]) == {1}
-        and x.tensor.shape[2:] == op.result.tensor.shape[2:]
-        and not any(source and source.name in VIEWS for source in sources)
+    (_, channels, *pixels), (_, count, *result) = (
+        x.tensor.shape for x in (op.operands[0], op.result)
     )
+    if op.name != "graph.conv":
+        taps, most = op["kernel_shape"], MAX_POOLED
+    elif op["group"] == channels == count:
+        taps, most = op.operands[1].tensor.shape[2:], CHAIN
+    else:
+        is_matmul = op["group"] == 1 and set(op.operands[1].tensor.shape[2:]) == {1}
+        is_large = sizes.estimate(sizes.product(pixels), _LARGE_IMAGE) >= _LARGE_IMAGE
+        return is_matmul and pixels == result and is_large
+    is_dense = (op["strides"] or [1])[-1] <= 2 and sizes.estimate(result[-1]) >= _WIDE_LINE
+    return is_dense and all(isinstance(n, int) for n in taps) and 1 < math.prod(taps) <= most
 
 
 def _moves_channels(op: Op | None, axis: int, to: int) -> bool:

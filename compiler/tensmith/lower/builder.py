@@ -46,6 +46,17 @@ def run_from(first: Size, lanes: int) -> Size:
     return first + lane if lanes > 1 else first
 
 
+def _spread(where: Shape, position: Size) -> Shape:
+    """Conditions on a lane, as ones on the position 2 * lane, which also admit those in between."""
+    spread = []
+    for condition in where:
+        match sizes.linear_in(condition, loop.LANE):
+            case (int(slope), rest) if slope:
+                condition = 2 * (rest // abs(slope)) + (position if slope > 0 else -position)
+        spread.append(condition)
+    return tuple(spread)
+
+
 def _binary(name: str, swapped: bool = False) -> Callable[[Var, Operand], Var]:
     if swapped:
         return lambda self, other: self.b.apply(name, other, self)
@@ -338,11 +349,13 @@ class LoopBuilder:
         if not buffer.read_only:
             return self.effect("load", [buffer], type, at=at, where=where)[0]
         step, first = sizes.linear_in(at, loop.LANE) or (0, at)
-        if step == 2 and lanes >= _LEAST_SHUFFLED and not where and not self.varies(first):
+        lines = [sizes.linear_in(condition, loop.LANE) for condition in where]
+        is_even = all(x and isinstance(x[0], int) and not self.varies(x[1]) for x in lines)
+        if step == 2 and lanes >= _LEAST_SHUFFLED and is_even and not self.varies(first):
             # The two vectors overlap by an element, so that none beyond the last one is read.
             low, high = (
-                self.pure("load", [buffer], type, depth, at=first + start + lane, where=())
-                for start in (0, lanes - 1)
+                self.pure("load", [buffer], type, depth, at=first + n, where=_spread(where, n))
+                for n in (lane, lane + lanes - 1)
             )
             return self.shuffle(low, high, (n + (n >= lanes) for n in range(0, 2 * lanes, 2)))
         places = self._repeated_places(at, lanes) if not self.varies(*where) else None
