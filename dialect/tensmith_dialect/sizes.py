@@ -185,6 +185,12 @@ def atoms(size: Size) -> list[str]:
     return [atom for monomial, _ in terms(size) for atom in monomial]
 
 
+@lru_cache(maxsize=_REMEMBERED)
+def shared(names: frozenset[str]) -> frozenset[str]:
+    """An equal set. Thousands of sizes and ops keep the same few, at over 200 bytes for each."""
+    return names
+
+
 def names(size: Size) -> frozenset[str]:
     if isinstance(size, int):
         return _NO_NAMES
@@ -193,7 +199,7 @@ def names(size: Size) -> frozenset[str]:
         for monomial, _ in size.terms:
             for atom in monomial:
                 found.update(atom.names if isinstance(atom, Call) else (atom,))
-        size._names = frozenset(found)
+        size._names = shared(frozenset(found))
     return size._names
 
 

@@ -196,7 +196,7 @@ def size_names_in(op: Op) -> frozenset[str]:
         used = sizes.names_of(sizes_in(tuple(op.attributes.values())))
         for result in op.results:
             used = used | size_names(result.type) if used else size_names(result.type)
-        op.size_names = used
+        op.size_names = sizes.shared(used)
     return op.size_names
 
 
