@@ -47,6 +47,41 @@ def test_one_variant_serves_every_size(name):
     assert len(program.variants) == 1
 
 
+EDGES = {
+    "a step past the axis": "y = Slice(x, first, end, first, end)",
+    "and backwards": "m = Neg(end)  y = Slice(x, rest, m, second, m)",
+    "a far diagonal": "k = Constant<value_int = 9223372036854775807>()  y = Trilu(x, k)",
+    "an unsigned size that wraps": """
+      u = Cast<to = 13>(ss)  k = Cast<to = 13>(two)  d = Sub(u, k)  m = Min(d, k)
+      n = Cast<to = 7>(m)  y = ConstantOfShape(n)""",
+    "a sequence's identity": """
+      parts = SequenceConstruct(x, x)  same = Identity(parts)
+      y = ConcatFromSequence<axis = 0>(same)""",
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_an_edge(name):
+    source = over_sizes(EDGES[name])
+    program = tensmith.compile(source)
+    for shape in [(2, 5), (2, 1)]:
+        assert_as_onnx_runtime(source, program, x=normal(*shape, 4))
+
+
+def test_an_old_pad_keeps_the_sign_of_its_zero():
+    source = model("(float[1] x) => (y) { y = Pad<pads = [1, 0], value = -0.0>(x) }", opset=10)
+    assert np.signbit(tensmith.compile(source)(np.ones(1, "f"))).tolist() == [True, False]
+
+
+def test_a_triangle_from_trilu_is_still_seen_as_one():
+    nodes = "to = Concat<axis = 0>(ss, ss)  ones = Expand(unit, to)"
+    graph = f"(float[B, S] x) => (y) {{ {SIZES} {nodes} t = Trilu(ones, zero)  y = MatMul(x, t) }}"
+    numbers = {name: np.int64(number) for name, number in NUMBERS.items()}
+    source = model(graph, unit=np.float32(1), **numbers)
+    rewritten = tensmith.run_passes(source, "fold,canonicalize,rewrite", profile="approximate")
+    assert "graph.scan" in str(rewritten)
+
+
 def test_shape_arithmetic_leaves_no_ops():
     assert ops_in(over_sizes(SYMBOLIC["reshape"])) == ["reshape"]
 

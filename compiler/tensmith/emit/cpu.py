@@ -49,6 +49,8 @@ def _origin(buffer: Value, offset: Size) -> object:
 
 
 class CpuEmitter(FunctionEmitter):
+    target: Cpu
+
     @cached_property
     def accesses(self) -> Counter[object]:
         ops = (op for op in self.function.body.walk() if "at" in op.attributes)
@@ -87,9 +89,8 @@ class CpuEmitter(FunctionEmitter):
         return self.buffers[op.result]
 
     def op(self, op: Op, operands: Sequence[str]) -> list[str]:
-        if op.name == "loop.dot" and isinstance(self.target, Cpu):
-            native = native_dot(self.body, op, operands, self.target)
-            return [native] if native else super().op(op, operands)
+        if op.name == "loop.dot" and (native := native_dot(self.body, op, operands, self.target)):
+            return [native]
         return super().op(op, operands)
 
     def device_op(self, op: Op, operands: Sequence[str]) -> list[str]:

@@ -101,6 +101,8 @@ def evaluate_symbolic(op: Op, operands: Sequence[Array], at_least: AtLeast) -> l
         result = total(x, axes, keepdims=True).reshape(type.concrete_shape())
     else:
         raise NotSymbolic
+    if type.element.kind == "unsigned" and not all(at_least(n, 0, True) for n in result.flat):
+        raise NotSymbolic  # it wraps
     return [settled(result, type.element)]
 
 

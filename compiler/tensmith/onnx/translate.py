@@ -220,7 +220,7 @@ class _Translation:
             raise CompileError(ops.reason_against(op))
         inputs = [self._value(scope, name) for name in node.input]
         schema.check(inputs, given)
-        for position, input in enumerate(inputs):
+        for position, input in enumerate(inputs if op != "Identity" else ()):
             if isinstance(input, Tensors) != (position == 0 and op in TAKE_SEQUENCES):
                 kind = "tensor" if isinstance(input, Tensors) else "sequence"
                 raise CompileError(f"its input {position} must be a {kind}")

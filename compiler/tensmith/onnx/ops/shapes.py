@@ -144,10 +144,14 @@ def _split(g: Graph, n: Node, x: Value, split: Value | None = None) -> Sequence[
     return g.results("split", x, axis=n["axis"], num_outputs=n["num_outputs"] or count)
 
 
+def _is_endless(number: int, size: Size) -> bool:
+    return abs(number) >= _ENDLESS and (isinstance(size, sizes.Expr) or abs(number) > size)
+
+
 def _bound(g: Graph, bound: Size, size: Size, step: int, is_start: bool) -> Size:
     """A bound as graph.slice wants it: a symbolic one has to lie inside its axis."""
     if isinstance(bound, int):
-        if abs(bound) >= _ENDLESS and (isinstance(size, sizes.Expr) or abs(bound) > size):
+        if _is_endless(bound, size):
             bound = int(math.copysign(2**62, bound))
         # Backwards, ONNX clamps the start to the first element, where Python gives nothing.
         is_before = bound < 0 and step < 0 and is_start and not g.at_least(size + bound, 0, True)
@@ -173,7 +177,14 @@ def _slice(g: Graph, n: Node, x: Value, *given: Value | None) -> Value:
         [_bound(g, *each, side is starts) for each in zip(side, lengths, strides, strict=True)]
         for side in (starts, list(ends))
     )
-    return g.slice(x, starts=first, ends=last, axes=numbers, steps=strides if steps else None)
+    # A step that passes the whole axis takes only the first element. Its offset would overflow.
+    leaps = [at for at, step in enumerate(strides) if _is_endless(step, lengths[at])]
+    for at in leaps:
+        strides[at] //= abs(strides[at])
+    y = g.slice(x, starts=first, ends=last, axes=numbers, steps=strides if steps else None)
+    for at in leaps:
+        y = g.part(y, numbers[at], 0, 1)
+    return y
 
 
 @imports("Pad")
@@ -185,7 +196,7 @@ def _pad(
     fill: Value | None = None,
     axes: Value | None = None,
 ) -> Value:
-    fill = g.scalar(n["value"], x.tensor.element) if n["value"] else fill
+    fill = g.scalar(n["value"], x.tensor.element) if n["value"] is not None else fill
     operands = [g.shaped(fill, ())] if fill and n["mode"] == "constant" else []
     widths, along = g.shape_in(pads) if pads else n["pads"], axes_of(g, n, axes)
     if n["mode"] != "constant":  # what a negative pad crops is not repeated
@@ -213,5 +224,5 @@ def _eye_like(g: Graph, n: Node, x: Value) -> Value:
 @imports("Trilu")
 def _trilu(g: Graph, n: Node, x: Value, k: Value | None = None) -> Value:
     rows, columns = _diagonals(g, x)
-    diagonal = g.add(rows, g.shaped(k, ())) if k else rows
-    return g.select(g.compare(columns, diagonal, kind="ge" if n["upper"] else "le"), x, 0)
+    sides = (g.sub(columns, rows), g.shaped(k, ())) if k else (columns, rows)  # rows + k may wrap
+    return g.select(g.compare(*sides, kind="ge" if n["upper"] else "le"), x, 0)
