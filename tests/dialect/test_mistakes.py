@@ -86,6 +86,7 @@ IN_A_FILE = [
     ("func.func @main() { return‸\n", "but the file ends"),
     ("func.func @main(%x: tensor<f32>) { ‸return %x }", "declares 0 results, but returns 1"),
     ("func.func @f() { return }\nfunc.func ‸@f() { return }", "@f is defined twice"),
+    ("#a = [0]\n‸#a = [1]\nfunc.func @f() { return }", "#a is defined twice"),
     ("‸func @main() { return }", "did you mean 'func.func'?"),
     ("module attributes {new = 1, ‸tensmith.version = 2} {}", "version 2 of the format"),
     (

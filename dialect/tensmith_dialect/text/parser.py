@@ -59,8 +59,12 @@ def parse(text: str, file: str = "<string>") -> Module:
         assert error.location is not None
         _refuse_unknown_op(error.location)
         raise
-    aliases = {str(item.name): item.value for item in items if isinstance(item, Alias)}
+    aliases: dict[str, Any] = {}
     reader = _ModuleReader(AttributeReader(source, file, aliases))
+    for alias in (item for item in items if isinstance(item, Alias)):
+        if alias.name in aliases:
+            raise reader.text.error(alias.name, f"{alias.name} is defined twice")
+        aliases[str(alias.name)] = alias.value
     try:
         return reader.module([item for item in items if not isinstance(item, Alias)])
     except RecursionError:
