@@ -13,7 +13,7 @@ from tensmith_dialect.ir import Value
 
 from .graph import Undecided
 from .node import Item, Schema, schema_of
-from .weights import CODE_OF_ELEMENT
+from .types import CODE_OF_ELEMENT
 
 # These got their body in a later opset, which changed nothing else but the types that they take.
 _LATER_BODIES = {"LeakyRelu": 16, "PRelu": 16, "DepthToSpace": 28, "SpaceToDepth": 28}

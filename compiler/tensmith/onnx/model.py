@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -12,17 +11,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import fresh_name
 from tensmith_dialect.lazy import cached_property
-from tensmith_dialect.limits import MAX_RANK
-from tensmith_dialect.sizes import Size
-from tensmith_dialect.text.size_syntax import is_size_name
-from tensmith_dialect.types import TensorType
 
 from ..paging import evict_pages
-from .weights import MappedFile, Weights, element_coded
+from .weights import MappedFile, Weights
 from .wire import skeleton_of
 
 
@@ -108,36 +102,3 @@ def _tensors_in(nodes: Iterable[NodeProto]) -> Iterator[tuple[str, TensorProto]]
                 yield from _tensors_in(attribute.g.node)
             elif attribute.HasField("t"):
                 yield str(next(iter(node.output), attribute.name)), attribute.t
-
-
-def size_name(text: str) -> str:
-    """A dimension's name as the IR spells it. `past + 1` is a name too, `past_1`."""
-    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
-    return name if is_size_name(name) else f"n_{name}"
-
-
-def has_no_rank(info: ValueInfoProto) -> bool:
-    return info.type.HasField("tensor_type") and not info.type.tensor_type.HasField("shape")
-
-
-def declared_type(info: ValueInfoProto, names: dict[str, str]) -> TensorType:
-    """`names` gives each dimension's name in the IR, and grows. An unnamed one is its own size."""
-    kind = info.type.WhichOneof("value") or "untyped value"
-    if kind != "tensor_type":
-        raise CompileError(f"it is no tensor, but of the kind {kind.removesuffix('_type')}")
-    tensor = info.type.tensor_type
-    element = element_coded(tensor.elem_type)
-    if has_no_rank(info):
-        raise CompileError("the model does not state its rank")
-    if len(tensor.shape.dim) > MAX_RANK:
-        raise CompileError(f"it has more than {MAX_RANK} axes")
-    shape: list[Size] = []
-    for axis, dimension in enumerate(tensor.shape.dim):
-        if dimension.HasField("dim_value") and dimension.dim_value >= 0:
-            shape.append(dimension.dim_value)
-            continue
-        text = str(dimension.dim_param).strip("?") or f"{info.name} {axis}"
-        if text not in names:
-            names[text] = fresh_name(size_name(text), names.values())
-        shape.append(sizes.symbol(names[text]))
-    return TensorType(tuple(shape), element)

@@ -18,9 +18,9 @@ from tensmith_dialect.types import Array, TensorType
 from tensmith_runtime import Executable, Program
 
 from ..options import Options
-from .model import Model, declared_type, has_no_rank
+from .model import Model
 from .specialize import NeedsArguments, Variant, import_variant, shape_of
-from .weights import element_coded
+from .types import declared_type, element_coded, has_no_rank
 
 Build: TypeAlias = Callable[[Variant], Program]
 # Each variant holds the weights in a layout of its own. The oldest one makes room.

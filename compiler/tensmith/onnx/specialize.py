@@ -20,8 +20,9 @@ from ..cache.reads import Reads, Watched
 from ..options import Options
 from ..sources import open_constants
 from .graph import Undecided
-from .model import Model, declared_type, has_no_rank
+from .model import Model
 from .translate import Facts, translate
+from .types import declared_type, has_no_rank
 
 
 class NeedsArguments(CompileError):

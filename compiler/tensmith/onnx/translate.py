@@ -24,11 +24,12 @@ from ..simplify.redundancy import without_dead_ops
 from . import ops
 from .functions import body_of, schema_with_body
 from .graph import Graph, Missing, Undecided
-from .model import Model, declared_type, domain_of, opsets_of
+from .model import Model, domain_of, opsets_of
 from .node import IMPORTERS, OLDEST_OPSET, Item, Node, Tensors, attribute_value, schema_of
 from .ops.sequences import TAKE_SEQUENCES
 from .recognize import recognize
-from .weights import decode, type_of
+from .types import declared_type, type_of
+from .weights import decode
 
 
 @dataclass(frozen=True)

@@ -16,36 +16,12 @@ from onnx import TensorProto, numpy_helper
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.lazy import cached_property
-from tensmith_dialect.types import ELEMENTS, Array, Element, TensorType
+from tensmith_dialect.types import Array
 from tensmith_runtime.mapping import map_file
 
 from ..paging import evict_pages
+from .types import ELEMENT_OF_CODE, element_coded, type_of
 from .wire import OWN_FILE
-
-_NAMES = {
-    "DOUBLE": "f64",
-    "FLOAT": "f32",
-    "FLOAT16": "f16",
-    "BFLOAT16": "bf16",
-    "BOOL": "i1",
-    **{f"INT{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
-    **{f"UINT{bits}": f"ui{bits}" for bits in (8, 16, 32, 64)},
-}
-ELEMENT_OF_CODE = {TensorProto.DataType.Value(theirs): ELEMENTS[e] for theirs, e in _NAMES.items()}
-CODE_OF_ELEMENT = {element: code for code, element in ELEMENT_OF_CODE.items()}
-
-
-def element_coded(code: int) -> Element:
-    if code not in ELEMENT_OF_CODE:
-        name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
-        raise CompileError(f"the element type {str(name).lower()} is not supported")
-    return ELEMENT_OF_CODE[code]
-
-
-def type_of(tensor: TensorProto) -> TensorType:
-    if min(tensor.dims, default=0) < 0:
-        raise CompileError(f"the tensor '{tensor.name}' has a negative size")
-    return TensorType(tuple(tensor.dims), element_coded(tensor.data_type))
 
 
 class MappedFile:

@@ -12,16 +12,13 @@ from tensmith_dialect.types import F32
 from ..builder import Var
 from ..complex import Complex, ComplexVar
 from .exponential import exp
+from .floats import magnitude
 from .rounding import cast
 from .trigonometric import cos, sin
 
 
-def _abs(x: Var) -> Var:
-    return x.b.apply("abs", x)
-
-
 def _is_inf(z: Complex) -> Var:
-    return _abs(z.real).eq(math.inf) | _abs(z.imag).eq(math.inf)
+    return magnitude(z.real).eq(math.inf) | magnitude(z.imag).eq(math.inf)
 
 
 def _rescaled(z: Complex) -> tuple[Complex, Callable[[float], Var]]:
@@ -29,7 +26,7 @@ def _rescaled(z: Complex) -> tuple[Complex, Callable[[float], Var]]:
     of that factor."""
     b = z.real.b
     limit, step = (2.0**50, 2.0**90) if z.real.element is F32 else (2.0**480, 2.0**600)
-    size = _abs(z.real) + _abs(z.imag)
+    size = magnitude(z.real) + magnitude(z.imag)
 
     def factor(power: float) -> Var:
         small = b.select(size < 1 / limit, size.like(step**power), 1)
@@ -43,7 +40,7 @@ def _hypotenuse(z: Complex) -> Var:
     return b.apply("sqrt", b.fma(z.real, z.real, z.imag * z.imag))
 
 
-def _magnitude(z: Complex) -> Var:
+def _modulus(z: Complex) -> Var:
     near, factor = _rescaled(z)
     return z.real.b.select(_is_inf(z), math.inf, _hypotenuse(near) * factor(-1))
 
@@ -51,17 +48,17 @@ def _magnitude(z: Complex) -> Var:
 def _sqrt(z: Complex) -> Complex:
     """The larger part is sqrt((|z| + |real|) / 2), and the other follows without cancellation."""
     b, (near, factor) = z.real.b, _rescaled(z)
-    large = b.apply("sqrt", (_hypotenuse(near) + _abs(near.real)) * 0.5) * factor(-0.5)
+    large = b.apply("sqrt", (_hypotenuse(near) + magnitude(near.real)) * 0.5) * factor(-0.5)
     large = b.select(_is_inf(z), math.inf, large)
-    small = b.select(large.eq(0), 0, _abs(z.imag) / (large + large))
-    small = b.select(_abs(z.imag).eq(math.inf), math.inf, small)
+    small = b.select(large.eq(0), 0, magnitude(z.imag) / (large + large))
+    small = b.select(magnitude(z.imag).eq(math.inf), math.inf, small)
     root = Complex(small, large).where(z.real < 0, Complex(large, small))
     return root.conjugate().where((z.imag < 0) | (1 / z.imag < 0), root)
 
 
 def _divide(x: Complex, y: Complex) -> Complex:
     """Smith's method, which squares nothing. Dividing by 0 divides each part by +0."""
-    b, is_flat = x.real.b, _abs(y.real) >= _abs(y.imag)
+    b, is_flat = x.real.b, magnitude(y.real) >= magnitude(y.imag)
     x, y = (z.where(is_flat, Complex(z.imag, -z.real)) for z in (x, y))
     ratio = y.imag / y.real
     turned = Complex(b.fma(x.imag, ratio, x.real), b.fma(-x.real, ratio, x.imag))
@@ -87,7 +84,7 @@ _RULES: Mapping[str, Callable[..., Complex | Var]] = {
     "neg": operator.neg,
     "div": _divide,
     "reciprocal": lambda z: _divide(Complex.of(z.real.like(1)), z),
-    "abs": _magnitude,
+    "abs": _modulus,
     "sqrt": _sqrt,
     "exp": _exp,
     "real": lambda z: z.real,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from tensmith_dialect.types import BF16, F32, F64, NARROW, UI32, Element
 
 from ..builder import Var
+from .floats import magnitude
 
 # The bits of a 64-bit integer that f64 may have no room for.
 _LOST_BITS = 0x7FF
@@ -31,11 +32,11 @@ def _odd_double(x: Var) -> Var:
     if x.element.bits < 64:
         return x.convert(F64)
     b, odd = x.b, (x | ((x & _LOST_BITS) + _LOST_BITS)) & ~_LOST_BITS
-    return b.select(b.apply("abs", x.convert(F64)) < 2.0**53, x, odd).convert(F64)
+    return b.select(magnitude(x.convert(F64)) < 2.0**53, x, odd).convert(F64)
 
 
 def _odd_single(x: Var) -> Var:
-    b, nearest = x.b, x.convert(F32)
+    nearest = x.convert(F32)
     back = nearest.convert(F64)
-    truncated = nearest.bitcast(UI32) - (b.apply("abs", back) > b.apply("abs", x)).convert(UI32)
+    truncated = nearest.bitcast(UI32) - (magnitude(back) > magnitude(x)).convert(UI32)
     return (truncated | back.ne(x).convert(UI32)).bitcast(F32)

@@ -12,7 +12,7 @@ from tensmith_dialect.types import F64, I1, I64, UI8, TensorType
 
 from ..graph import Graph
 from ..node import IMPORTERS, Node, imports
-from ..weights import element_coded
+from ..types import element_coded
 
 _SAME_NAME = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Exp Expm1 Floor Log Log1p Mul Neg

@@ -7,7 +7,7 @@ from tensmith_dialect.types import F32, F64
 
 from ..graph import Graph
 from ..node import IMPORTERS, Node, imports
-from ..weights import element_coded
+from ..types import element_coded
 from .windows import sliding
 
 IMPORTERS.update(

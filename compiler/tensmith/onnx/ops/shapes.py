@@ -16,7 +16,8 @@ from tensmith_dialect.types import F32, I64, TensorType
 
 from ..graph import Graph
 from ..node import IMPORTERS, Node, imports
-from ..weights import decode, element_coded
+from ..types import element_coded
+from ..weights import decode
 
 # Exporters write "to the end" as the greatest i32 or i64. From here on a bound means that.
 _ENDLESS = 2**31 - 1

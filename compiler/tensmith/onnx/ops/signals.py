@@ -10,7 +10,7 @@ from tensmith_dialect.types import F32, F64, TensorType
 
 from ..graph import Graph
 from ..node import Node, imports
-from ..weights import element_coded
+from ..types import element_coded
 
 
 def _transform(
