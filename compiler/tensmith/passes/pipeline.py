@@ -9,6 +9,7 @@ from __future__ import annotations
 from ..analysis.legality import verify_legality
 from ..fuse.channels_last import channels_last
 from ..fuse.complex_sums import split_complex
+from ..fuse.crop import crop
 from ..fuse.decompose import decompose
 from ..fuse.fusion import fuse
 from ..fuse.hoist import hoist_constants
@@ -41,6 +42,7 @@ _SIMPLIFYING = tuple(map(Step, (fold, canonicalize, cse, dce)))
 REWRITTEN = (*FRONT, *_SIMPLIFYING, Step(rewrite))
 PLANNED = (*REWRITTEN, Step(select_capsules), Step(group_kernels))
 _FUSING = (
+    crop,
     widen,
     split_complex,
     expand_transforms,

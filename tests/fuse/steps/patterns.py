@@ -160,7 +160,24 @@ def quantized_layer(g, x):
     return _shared(g, g.op("matmul", x, g.op("transpose", w, perm=turn)), w)
 
 
+def some_rows(g, x):
+    """A product of which only a slice is read, some steps later."""
+    y = product = g.choose(attention, scaled_layer)(g, x)
+    y = g.floats(y[0] if isinstance(y, list) else y, 1)
+    for _ in range(g.choose(0, 1, 2, 3)):
+        name = g.choose("add", "softmax", "layer_norm", "transpose", "unsqueeze", "reduce")
+        attributes = {"softmax": {"axis": g.axis(y)}, "unsqueeze": {"axes": [g.axis(y)]}}
+        attributes["reduce"] = {"kind": "sum", "axes": [g.axis(y)]}
+        y = g.op(name, y, *([g.beside(y)] if name == "add" else []), **attributes.get(name, {}))
+    if g.chance():
+        at = g.op("constant", value=Dense.scalar(g.choose(0, -1, 1), I64))
+        return _shared(g, g.op("gather", y, at, axis=g.axis(y)), y)
+    start, end, step = g.choose((0, 1, 1), (-1, 99, 1), (1, 6, 2), (-1, 0, -1))
+    cut = g.op("slice", y, axes=[g.axis(y)], starts=[start], ends=[end], steps=[step])
+    return [cut, *product[1:]] if isinstance(product, list) else cut
+
+
 STEPS = (
     *(convolution, convolution, attention, masked_reduction),
-    *(algebra, scaled_layer, quantized_layer),
+    *(algebra, scaled_layer, quantized_layer, some_rows),
 )
