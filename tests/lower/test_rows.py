@@ -1,5 +1,7 @@
 """The CPU's reductions and scans keep their bits, and gather nothing, whichever way rows lie."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -30,6 +32,16 @@ def test_no_vector_is_gathered(op, type, result):
     checked_program(module, {"M": 5, "N": 77})
     code = llvm_of(module)
     assert "masked.gather" not in code and "masked.scatter" not in code
+
+
+@pytest.mark.parametrize(("mode", "element"), [("reflect", "f32"), ("wrap", "complex<f32>")])
+def test_frames_clear_of_the_padding_are_loaded_whole(mode, element):
+    body = f'%p = graph.pad %x {{pads = [20, 20], mode = "{mode}"}}'
+    body += "; %y = graph.frame %p {size = 40, step = 9}; return %y"
+    module = module_of(body, f"?x40x{element}", x=f"[T]x{element}")
+    for length in (3, 200):
+        checked_program(module, {"T": length})
+    assert re.search(r"= load <\d+ x float>", llvm_of(module))
 
 
 @pytest.mark.parametrize("last", [False, True])

@@ -7,12 +7,16 @@ Estimates of the sizes only choose that way: the bounds that come with it are ex
 
 from __future__ import annotations
 
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Call, Size
 
 from .kernel import Access, Kernel
+
+# A signal of unknown length is taken to be much longer than its padding.
+_LONG = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,68 @@ def mostly_holds(kernel: Kernel, condition: Size, axis: str) -> bool:
     return line[0] * (margin if line[0] > 0 else last - margin) + sizes.estimate(line[1]) >= 0
 
 
+def _unfolded(
+    size: Size,
+    axes: Set[str],
+    assume: Callable[..., bool],
+    quotient: Callable[[Size, Size], int | None],
+) -> Size:
+    """`size` without the folds along `axes` whose conditions it may `assume`. `quotient` guesses
+    the result of a division."""
+
+    def unfolded(atom: str) -> Size:
+        if not isinstance(atom, Call) or axes.isdisjoint(atom.names):
+            return sizes.symbol(atom)
+        a, b = sizes.map_atoms(atom.left, unfolded), sizes.map_atoms(atom.right, unfolded)
+        if atom.function != "floordiv":
+            for low, high in (a, b), (b, a):
+                if assume(high - low):
+                    return low if atom.function == "min" else high
+        elif (q := quotient(a, b)) is not None and assume(a - q * b, (q + 1) * b - 1 - a):
+            return q
+        return sizes.FUNCTIONS[atom.function](a, b)
+
+    return sizes.map_atoms(size, unfolded)
+
+
+def _estimate(kernel: Kernel, size: Size, rising: int, falling: int) -> int | None:
+    """A size so many quarters of the way along each axis with which it rises, or falls."""
+    for axis in sorted(sizes.names(size).intersection(kernel.extents)):
+        if (line := sizes.linear_in(size, axis)) is None:
+            return None
+        quarters = rising if sizes.estimate(line[0], _LONG) > 0 else falling
+        last = sizes.estimate(kernel.extents[axis], _LONG) - 1
+        size = line[0] * (last * quarters // 4) + line[1]
+    is_known = not any(name[0] == "$" for name in sizes.names(size))
+    return sizes.estimate(size, _LONG) if is_known else None
+
+
+def holds_in_the_middle(kernel: Kernel, condition: Size) -> bool:
+    """Whether it is linear in each axis, and holds in the middle half of all of them at once."""
+    least = _estimate(kernel, condition, 1, 3)
+    return least is not None and least >= 0
+
+
+def straightened(kernel: Kernel, offset: Size) -> Access:
+    """An offset as it is in the middle of the kernel, and where that is exact.
+
+    This finds the folds that several axes move through together, as the frames of a padded signal
+    do. Such an interior is no box, so whoever reads tests the conditions.
+    """
+    axes, assumed = kernel.extents.keys(), list[Size]()
+
+    def assume(*conditions: Size) -> bool:
+        if holds := all(holds_in_the_middle(kernel, condition) for condition in conditions):
+            assumed.extend(conditions)
+        return holds
+
+    def quotient(a: Size, b: Size) -> int | None:
+        middle = _estimate(kernel, a, 2, 2) if axes.isdisjoint(sizes.names(b)) else None
+        return None if middle is None else middle // max(sizes.estimate(b, _LONG), 1)
+
+    return Access(_unfolded(offset, axes, assume, quotient), tuple(dict.fromkeys(assumed)))
+
+
 def interior(kernel: Kernel, axis: str) -> Interior:
     assumed: list[Size] = []
 
@@ -50,25 +116,17 @@ def interior(kernel: Kernel, axis: str) -> Interior:
             assumed.extend(conditions)
         return holds
 
-    def unfolded(atom: str) -> Size:
-        if not isinstance(atom, Call) or axis not in atom.names:
-            return sizes.symbol(atom)
-        a, b = sizes.map_atoms(atom.left, unfolded), sizes.map_atoms(atom.right, unfolded)
-        if atom.function != "floordiv":
-            for low, high in (a, b), (b, a):
-                if assume(high - low):
-                    return low if atom.function == "min" else high
-        elif axis not in sizes.names(b) and _line(a, axis):
-            middle = sizes.substitute(a, {axis: kernel.extents[axis] // 2})
-            quotient = sizes.estimate(middle) // max(sizes.estimate(b), 1)
-            if assume(a - quotient * b, (quotient + 1) * b - 1 - a):
-                return quotient
-        return sizes.FUNCTIONS[atom.function](a, b)
+    def quotient(a: Size, b: Size) -> int | None:
+        if axis in sizes.names(b) or not _line(a, axis):
+            return None
+        middle = sizes.substitute(a, {axis: kernel.extents[axis] // 2})
+        return sizes.estimate(middle) // max(sizes.estimate(b), 1)
 
     def inside(access: Access) -> Access:
         where = [c for c in access.where if not assume(c)]
         never = any(assume(-1 - condition) for condition in where)
-        return Access(sizes.map_atoms(access.offset, unfolded), (-1,) if never else tuple(where))
+        offset = _unfolded(access.offset, {axis}, assume, quotient)
+        return Access(offset, (-1,) if never else tuple(where))
 
     accesses = {op: inside(access) for op, access in kernel.accesses.items()}
     start: Size = 0

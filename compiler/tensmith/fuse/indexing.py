@@ -28,7 +28,7 @@ _TABLE_UPDATES = {"cpu": 32768, "cuda": 2048}
 # Filling and joining a private table is worth it where each row gets this many updates,
 _UPDATES_PER_ROW = 8
 # and the table stays in the first cache or two.
-_MAX_TABLE_BYTES = 256 * 1024
+_MAX_TABLE_BYTES = {"cpu": 1024 * 1024, "cuda": 256 * 1024}
 # A GPU needs no sort if one thread can take every update in about the time of a launch, or if the
 # columns alone give each multiprocessor a block of threads.
 _FEW_UPDATES, _MANY_COLUMNS = 16, 32768
@@ -139,7 +139,8 @@ class _RowScatter:
         (batch, count, width), element = updates.tensor.shape, x.tensor.element
         table = self.rows * width * element.bytes
         commutes = kind in ("max", "min") or (kind != "replace" and element.is_integer)
-        if commutes and batch == 1 and isinstance(table, int) and 0 < table <= _MAX_TABLE_BYTES:
+        is_small = isinstance(table, int) and 0 < table <= _MAX_TABLE_BYTES[self.device]
+        if commutes and batch == 1 and is_small:
             least = _UPDATES_PER_ROW * sizes.evaluate(self.rows, {})
             share = max(_TABLE_UPDATES[self.device], least)
             if not isinstance(count, int) or count > share:

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field, replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.loop import FAULT
+from tensmith_dialect.ops.loop import FAULT, LANE
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I32, I64, NARROW
 
 from ..analysis.bounds import Bounds
+from ..analysis.interior import straightened
 from ..analysis.kernel import Kernel
 from .builder import Buffer, LoopBuilder, Var
+from .complex import Complex, ComplexVar
 from .math.exponential import exp_of_nonpositive
 from .scalar import pointwise
 
@@ -104,10 +106,7 @@ class Point:
             case "graph.constant":
                 return b.constant(op["value"], element)
             case "kernel.read":
-                offset, where = self.access(op)
-                return b.load(
-                    self.frame.inputs[op.operands[0]], offset, self.lanes, where, self.tail
-                )
+                return self._read(op)
             case "kernel.index":
                 return b.index(self.access(op)[0], I64, self.lanes)
             case "kernel.holds":
@@ -121,6 +120,28 @@ class Point:
                     return b.index(self.access(source)[0], element, self.lanes)
         operands = [self.values[operand] for operand in op.operands]
         return pointwise(op.name.removeprefix("graph."), operands, op.meaning)
+
+    def _read(self, op: Op) -> Var:
+        """Where a pad folds the index, a vector that lies clear of the folds is no gather."""
+        b, kernel, (offset, where) = self.frame.b, self.frame.kernel, self.access(op)
+        buffer = self.frame.inputs[op.operands[0]]
+        if self.lanes > 1 and sizes.linear_in(offset, LANE) is None:
+            inside = straightened(kernel, kernel.accesses[op].offset).substitute(
+                self.names, b.ranges
+            )
+            lines = [sizes.linear_in(size, LANE) for size in (inside.offset, *inside.where)]
+            if inside.where and all(line and not b.varies(*line) for line in lines):
+                ends = ({LANE: 0}, {LANE: self.lanes - 1})
+                is_clear = b.holds(*(sizes.substitute(c, at) for c in inside.where for at in ends))
+                parts: list[Var] = []
+                for clear in b.branch(is_clear, parts):
+                    x = b.load(
+                        buffer, inside.offset if clear else offset, self.lanes, where, self.tail
+                    )
+                    x = x.widened(self.lanes)
+                    parts[:] = [x.parts.real, x.parts.imag] if isinstance(x, ComplexVar) else [x]
+                return ComplexVar(Complex(*parts)) if len(parts) > 1 else parts[0]
+        return b.load(buffer, offset, self.lanes, where, self.tail)
 
     def _check_index(self, index: Var, size: Size, span: Size) -> Var:
         b, limit = self.frame.b, self.frame.b.index(size)

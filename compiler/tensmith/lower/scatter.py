@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Shape, Size
 
+from ..analysis.interior import holds_in_the_middle
 from .builder import Buffer, Var
 from .point import Point
 from .routine import Tensors
@@ -41,6 +44,22 @@ class Scatter:
         self, matrix: Size, number: Size, column: Size, lanes: int = 1, tail: Shape = ()
     ) -> Var:
         return self.tensors.read(2, (matrix, number, column), lanes, tail)
+
+    def versions(self, matrix: Size, first: Size, last: Size) -> Iterator[Scatter]:
+        """Branches for these updates: one without the guards that most pass, and one with them."""
+        frame, guards, ends = self.tensors.frame, list[Size](), list[Size]()
+        for table in (x.op for x in self.tensors.op.operands[1 : 2 + (self.width == 1)] if x.op):
+            for guard in frame.kernel.conditions(frame.kernel.cone(table.operands[0])):
+                if holds_in_the_middle(frame.kernel, guard):
+                    own = 0 if table.result.tensor.shape[0] == 1 else matrix
+                    places = (
+                        dict(zip(table["axes"], (own, n, 0), strict=False)) for n in (first, last)
+                    )
+                    guards.append(guard)
+                    ends += [sizes.substitute(guard, place) for place in places]
+        for is_inside in frame.b.branch(frame.b.holds(*ends)):
+            kernel = frame.kernel.assuming(guards) if is_inside else frame.kernel
+            yield replace(self, tensors=Tensors(replace(frame, kernel=kernel)))
 
     def prefetch_update(self, matrix: Size, number: Size, column: Size) -> None:
         """Starts to fetch whatever the update's columns run through in memory."""

@@ -110,14 +110,16 @@ class _Task:
         owned = b.alloc(most, I32, "owned") if self.parts != 1 else None
         for chunk in b.range(sizes.ceildiv(s.count, most), hint="chunk"):
             first, count = chunk * most, block_of(b, "count", s.count, most, chunk, lanes)
-            for at, tail in vectors(b, count, lanes):
-                numbers = first + at + lane
-                rows = s.row(self.matrix, numbers, lanes, tail)
-                b.store(targets, at + lane, rows)
-                if values:
-                    b.store(values, at + lane, s.update(self.matrix, numbers, 0, lanes, tail))
-                if owned:
-                    b.store(owned, at + lane, self.owns(rows >> self.block_bits).convert(I32))
+            for source in s.versions(self.matrix, first, first + count - 1):
+                for at, tail in vectors(b, count, lanes):
+                    numbers = first + at + lane
+                    rows = source.row(self.matrix, numbers, lanes, tail)
+                    b.store(targets, at + lane, rows)
+                    if values:
+                        update = source.update(self.matrix, numbers, 0, lanes, tail)
+                        b.store(values, at + lane, update)
+                    if owned:
+                        b.store(owned, at + lane, self.owns(rows >> self.block_bits).convert(I32))
             for at in self.picked(owned, targets, first, count) if owned else b.range(count):
                 row = self.target(targets, at)
                 if values:
