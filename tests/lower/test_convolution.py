@@ -64,6 +64,8 @@ LAYERS = {
     "runs of whole vectors": ((1, 32, 6, 7), (20, 32, 3, 3), {"pads": [1, 1, 1, 1]}),
     "runs across blocks of k": ((1, 43, 5, 4), (17, 43, 3, 3), {"pads": [2, 0, 1, 1]}),
     "three colours": ((2, 3, 13, 12), (16, 3, 5, 5), {"pads": [2, 2, 2, 2], "strides": [2, 2]}),
+    "pixels a KiB apart": ((3, 256, 3, 4), (5, 256, 3, 3), {"pads": [1, 1, 1, 1]}),
+    "lines longer than a block": ((2, 17, 4, 230), (9, 17, 3, 3), {"dilations": [1, 2]}),
     "one tap": ((2, 9, 4, 5), (7, 9, 1, 1), {}),
     "one tap, strided": ((1, 16, 5, 5), (8, 16, 1, 1), {"strides": [2, 2]}),
     "one pixel": ((1, 16, 3, 3), (33, 16, 3, 3), {}),
@@ -112,6 +114,24 @@ def test_a_convolution_sums_channels_inside_taps(name, device):
             assert_same_bits(
                 run_guarded(program, {"x": x, "w": w}, [expected], at_end), (expected,)
             )
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "attributes", "copy"),
+    [
+        ((1, 64, 28, 28), (16, 64, 3, 3), {"pads": [1, 1, 1, 1]}, "strip"),
+        ((1, 3, 64, 64), (16, 3, 3, 3), {"strides": [2, 2]}, "strip"),
+        ((1, 64, 28, 28), (16, 64, 3, 3), {"strides": [2, 2]}, "packed_a"),
+        ((1, 64, 4096), (16, 64, 3), {"dilations": [1024], "pads": [1, 0]}, "packed_a"),
+    ],
+)
+def test_a_task_copies_its_pixels_or_its_windows_whichever_is_less(
+    image, filters, attributes, copy
+):
+    body = f"%y = graph.conv %x, %w {attributes_of(**attributes)}; return %y"
+    module = module_of(body, "?x" * len(image) + "f32", x=spelled(image), w=spelled(filters))
+    lowered = str(tensmith.run_passes(module, LOWERED, target="znver3"))
+    assert [name for name in ("strip", "packed_a") if f"%{name} = loop.alloc" in lowered] == [copy]
 
 
 @pytest.mark.parametrize("filters", [(24, 16, 3, 3), (16, 1, 3, 3)])

@@ -174,7 +174,7 @@ def _through_matrices(b: Builder, filters: Value, groups: int, target: Target) -
     )
     x = moved(b, x, 1, 2)
     if groups and isinstance(target, Cpu) and count != 1:
-        x = through_panels(b, x, register_tile(target, type.element).columns)
+        x = through_panels(b, x, register_tile(target, type.element, count // groups).columns)
     else:
         x = b.graph("materialize", x)
     return moved(b, reshaped(b, moved(b, x, 2, 1), 0, 3, count, *taps, channels), -1, 1)

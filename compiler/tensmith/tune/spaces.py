@@ -10,6 +10,7 @@ from tensmith_dialect.errors import CompileError
 
 from ..analysis.kernel import Kernel
 from ..lower.cpu.panels import comes_from_panels
+from ..lower.cpu.windows import Windows
 from ..lower.matrices import Matrices
 from ..lower.recipe import choices_of
 from ..lower.schedules import Settings, default_schedule, schedule_of
@@ -81,6 +82,7 @@ def _of_product(
 ) -> Space:
     """The bound counts what a core must issue: the tiles' FMAs and loads, and packing's loads."""
     matrices = Matrices.of(kernel)
+    copies_rows = Windows.of(kernel, matrices) is None  # a strip is too small to count
     kernel = kernel.regroup(**matrices.groups)
     g, m, n, k = (sizes.evaluate(extent, bound) for extent in kernel.extents.values())
     lanes, element = int(space.default["lanes"]), matrices.a.tensor.element
@@ -106,7 +108,8 @@ def _of_product(
             steps = g * k * panels * m / rows
             tiles = steps * max(rows * vectors / fmas, (rows + vectors) / peaks.loads)
             # A block is a whole number of tiles, so it is less than a tile longer than its setting.
-            packs_of_a = -(-n // (most("block_columns") + columns)) * bool(partial.get("pack_a"))
+            packs_a = copies_rows and bool(partial.get("pack_a"))
+            packs_of_a = -(-n // (most("block_columns") + columns)) * packs_a
             packs_of_b = -(-m // (most("block_rows") + rows)) * (vectors not in in_place)
             packing = g * k * (m * packs_of_a + n * packs_of_b) / lanes / peaks.loads
             return (tiles + packing) / peaks.threads / _HEADROOM

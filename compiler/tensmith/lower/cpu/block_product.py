@@ -44,7 +44,8 @@ class _Share:
 @dataclass(frozen=True)
 class BlockProduct:
     origin: Point
-    left: Value | Matrix | _Left  # all but a Value hold just these rows and this depth
+    # A Matrix holds just these rows and this depth. A function takes any of them by its index.
+    left: Value | Matrix | Callable[[Size, Size], Var]
     right: Value
     tile: RegisterTile
     rows: Span
@@ -94,9 +95,10 @@ class BlockProduct:
             yield number, Span(self.depth.axis, self.depth.start + number * block, steps, most)
 
     def _left(self, depth: Span, packed: bool | None) -> _Left:
-        if not isinstance(left := self.left, Value):
-            load = left.load if isinstance(left, Matrix) else left
-            return lambda row, k: load(row, depth.start - self.depth.start + k)
+        if isinstance(left := self.left, Matrix):
+            return left.moved(0, depth.start - self.depth.start).load
+        if not isinstance(left, Value):
+            return lambda row, k: left(self.rows.start + row, depth.start + k)
         if packed is None:
             axes = self.rows.axis, depth.axis, self.columns.axis
             packed = is_worth_packing(self.origin.frame.kernel, left, self.tile, *axes)

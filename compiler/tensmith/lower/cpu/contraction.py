@@ -6,15 +6,18 @@ each sum, on the way to memory.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.loop import TASK
+from tensmith_dialect.sizes import Size
 
 from ...analysis.kernel import Kernel
 from ...register_tiles import RegisterTile, register_tile
 from ...targets import Cpu
+from ..builder import Var
 from ..matrices import Matrices
 from ..point import Frame
 from ..recipe import Grid, Recipe, check_lanes, require
@@ -25,6 +28,7 @@ from .matrix import Matrix
 from .panels import comes_from_panels, is_worth_packing, lies_pages_apart
 from .sweep import Span
 from .tasks import Side, threads_for_each
+from .windows import Windows
 
 _MAX_BLOCK = 65536
 # A block's columns, where B is packed weights, and where it is streamed past a few rows.
@@ -106,6 +110,7 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
 
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     matrices = Matrices.of(frame.kernel)
+    windows = Windows.of(frame.kernel, matrices) if schedule.pack_a else None
     frame = frame.regroup(**matrices.groups)
     b, tile, contraction = frame.b, schedule.tile, matrices.contraction
     batches, m, n, k = frame.kernel.extents.values()
@@ -118,6 +123,8 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     share = _TASKS_PER_THREAD if is_free else 1
     column_blocks = across.blocks_for(threads_for_each(batches * down.blocks_for(), share))
     row_blocks = down.blocks_for(threads_for_each(batches * column_blocks))
+    # Where there are enough of them, each thread gets as many, and the same rows in every layer.
+    row_blocks = down.blocks_for(sizes.minimum(row_blocks, threads_for_each(batches)))
     g, row_block, column_block = b.split(
         TASK, g=batches, row_block=row_blocks, column_block=column_blocks
     )
@@ -130,8 +137,11 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     sums = Matrix.allocate(
         b, rows.most + tile.rows, columns.most, matrices.a.tensor.element, "sums"
     )
+    left: Value | Callable[[Size, Size], Var] = matrices.a
+    if windows and windows.saves_copying(schedule.block_rows):
+        left = windows.stage(origin, rows, tile.lanes)
     product = BlockProduct(
-        origin, matrices.a, matrices.b, tile, rows, columns, depth, contraction["block"], sums
+        origin, left, matrices.b, tile, rows, columns, depth, contraction["block"], sums
     )
     epilogue = Epilogue(origin, contraction, tile, rows, columns)
     finish = epilogue.write_tile if schedule.write_tiles else None
