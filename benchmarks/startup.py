@@ -93,6 +93,8 @@ def models(names: Sequence[str], rounds: int) -> str:
 
 
 def memory(names: Sequence[str], rounds: int) -> str:
+    if sys.platform != "linux":
+        return ""
     rows, llvmlite = [], llvmlite_bytes()
     for w in filter(_is_model, _workloads(names)):
         peer, cold, warm = _medians(rounds, partial(peaks, w))
