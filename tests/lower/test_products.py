@@ -33,6 +33,12 @@ def test_a_product_at_awkward_sizes(product, a, b, epilogue, expected):
         assert_computes(program, Graph(module, {}, 0), {"M": rows, "N": 21})
 
 
+def test_a_gathered_matrix_of_long_rows_is_packed():
+    body = "%at = graph.constant dense<[1]> : tensor<1xi64>; %b = graph.gather %all, %at"
+    module = module_of(f"{body}; {PLAIN}; return %p", "?x?x?xf32", a="7x3xf32", all="2x3x[N]xf32")
+    assert_computes(tensmith.compile(module), Graph(module, {}, 0), {"N": 21})
+
+
 def test_narrow_weights_are_packed_for_the_narrow_tile():
     module = module_of(f"{PLAIN}; return %p", "?x?xf32", a="[M]x64xf32", b="64x3xf32")
     weights = Graph(module, {}, 0).inputs({"M": 1})["b"]

@@ -26,7 +26,7 @@ from .epilogue import Epilogue, suits_tiles
 from .few_rows import streamed_rows
 from .matrix import Matrix
 from .panels import comes_from_panels, is_worth_packing, lies_pages_apart
-from .sweep import Span
+from .sweep import Span, transposed_reads
 from .tasks import Side, threads_for_each
 from .windows import Windows
 
@@ -99,6 +99,10 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
     elif comes_from_panels(kernel, matrices.b, tile.columns, "n"):
         rows = part = part + part // 4
         columns = _WEIGHT_COLUMNS
+    elif sizes.estimate(m, part + 1) <= part and not pack_a:
+        # A stays in L2 for all the tasks, so B is packed in blocks that are still near when read.
+        is_flipped = transposed_reads(kernel, matrices.b, "k", "n", tile.lanes)
+        rows, columns = part, max(room // (16 if is_flipped else 4), tile.columns)
     else:  # B's block takes half of L2, and four parts of A repay its packing
         rows, columns = 4 * part, max(room // 2, tile.columns)
         is_reused = sizes.estimate(n, columns) >= columns // 2

@@ -125,7 +125,7 @@ def pack(
 ) -> None:
     """Stores `value` at place(row, column), in whole vectors."""
     b, kernel, read = origin.frame.b, origin.frame.kernel, plain_read(value)
-    pitch = kernel.stride(read, f"${rows.axis}") if read else None
+    pitch = kernel.stride(read, f"${rows.axis}") if read and not kernel.positions_in(read) else None
     # The hardware's prefetcher has to start afresh on each short run of a wide matrix.
     is_wide = pitch is not None and sizes.estimate(pitch, _PAGE) * buffer.element.bytes >= _PAGE
 
