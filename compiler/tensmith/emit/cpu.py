@@ -25,6 +25,8 @@ from .indices import Index
 # differ by constants. Fewer may do better with an index register that they share with others.
 _MANY_DISPLACEMENTS = 6
 
+_STACK_ALIGNMENT = 16  # what every ABI gives
+
 
 def scratch_layout(function: Function) -> tuple[dict[Op, Size], Size]:
     """Where each `loop.alloc` lies in a thread's scratch, and the scratch's length in bytes."""
@@ -83,7 +85,11 @@ class CpuEmitter(FunctionEmitter):
                 body.value(f"getelementptr i8, ptr %scratch, i64 {at}")
             )
         parameters = f"ptr %buffers, ptr %sizes, i64 %task, ptr noalias align {ALIGNMENT} %scratch"
-        return f'define void @{self.symbol}({parameters}) nounwind "prefer-vector-width"="512"'
+        attributes = 'nounwind "prefer-vector-width"="512"'
+        if isinstance(self.target, Cpu) and self.target.vectors.bytes > _STACK_ALIGNMENT:
+            # Or a spilled vector may lie across two cache lines, or even two pages.
+            attributes += f" alignstack({self.target.vectors.bytes})"
+        return f"define void @{self.symbol}({parameters}) {attributes}"
 
     def allocate(self, op: Op) -> Pointer:
         return self.buffers[op.result]
