@@ -101,6 +101,9 @@ def test_a_symbolic_length_is_planned_at_the_call():
     for n in (*range(1, 50), 210, 1009, 4096, 7**5, 10007):
         x = signal("rfft", 3, n)
         assert relative_error(program(x), np.fft.rfft(x.astype("d"), norm="ortho")) < 4e-7, n
+    for n in (6, 16, 37, 255):  # bundles of rows, and the last one partial
+        x = signal("rfft", 75, n)
+        assert_same_bits(program(x), np.concatenate([program(row[None]) for row in x]))
     assert program(np.zeros((0, 5), "f")).shape == (0, 3)
     with pytest.raises(tensmith.InputError, match="at least one point"):
         program(np.zeros((3, 0), "f"))

@@ -65,10 +65,10 @@ def fits_one_kernel(points: int, part: Element) -> bool:
     return 2 * part.bytes * padded_length(points) <= _MAX_ROW_BYTES
 
 
-def cosine_and_sine(angle: Any) -> tuple[Any, Any]:
+def cosine_and_sine(angle: Any, highest: int = 18) -> tuple[Any, Any]:
     """By Taylor's series, of an array or of generated code's f64, up to an eighth of a turn."""
     square, cosine, sine = angle * angle, 0.0, 0.0
-    for degree in range(18, 0, -2):
+    for degree in range(highest, 0, -2):
         sign = (-1) ** (degree // 2)
         cosine = (cosine + sign / math.factorial(degree)) * square
         sine = (sine + sign / math.factorial(degree + 1)) * square

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensmith_dialect import sizes
@@ -11,7 +12,7 @@ from tensmith_dialect.types import F64, I64, Element
 
 from ..analysis.fourier import length_of
 from .complex import Complex, ComplexVar
-from .fft_plan import Plan, Team
+from .fft_plan import Lines, Plan, Team
 from .routine import Tensors
 
 
@@ -62,48 +63,81 @@ class PlannedRows:
         value = z.real if op.name == "graph.irfft" else ComplexVar(z)
         self.tensors.write(self._index(row, j), {0: value}, tail)
 
+    def _vectors(self, plan: Plan, lines: Lines) -> Iterator[tuple[Size, Size, Size]]:
+        """(place in memory, row of the bundle, first element) for each vector of the lines."""
+        step = plan.either(0, lines.width)
+        for line, column in plan.team.each(lines.count, lines.width):
+            yield lines.at(line, column), line * plan.bundles, line * step + column
+
+    def _tails(self, team: Team, j: Size, count: Size) -> Iterator[Shape | None]:
+        """Branches for a vector from `j` on: all of it lies below `count`, or some, or None.
+
+        It may run past its line. That reads padding, and writes what the next line writes again.
+        """
+        b = team.b
+        for is_whole in b.branch(b.holds(count - j - team.lanes)):
+            if is_whole or team.lanes == 1:
+                yield () if is_whole else None
+                continue
+            for is_partial in b.branch(b.holds(count - j - 1)):
+                yield (count - 1 - j - team.lane,) if is_partial else None
+
+    def _fill(self, plan: Plan, first: Size, lines: Lines) -> None:
+        team, b = plan.team, plan.b
+        zero = Complex.of(b.constant(0, self.part, team.lanes))
+        for at, row, start in self._vectors(plan, lines):
+            for tail in self._tails(team, start, self.length):
+                z, j = zero, start + team.lane
+                if tail is not None:
+                    z = self._read(first + row, j, team.lanes, tail)
+                    z = plan.chirped(z, j)
+                    z = z.where(b.holds(*tail, lanes=team.lanes), zero) if tail else z
+                team.store(at, z)
+
+    def _empty(self, plan: Plan, first: Size, lines: Lines) -> None:
+        team, wanted = plan.team, self.tensors.op.result.tensor.shape[self.tensors.op["axis"]]
+        for at, row, start in self._vectors(plan, lines):
+            for tail in self._tails(team, start, wanted):
+                if tail is not None:
+                    z = plan.chirped(team.load(at), start + team.lane, conjugated=True)
+                    self._write(first + row, start + team.lane, z, tail)
+
     def transform(self, team: Team, number: Size, teams: Size) -> None:
-        """A team's share of the rows. Each is one job, or two if it convolves. Job -1 then makes
-        the filter's spectrum."""
-        b, n = team.b, self.length
-        first = b.let("first", self.count * number // teams)
-        count = b.let("count", self.count * (number + 1) // teams - first, 1)
-        plan = Plan(team, n, self.part)
+        """A team's share of the rows. Each row or bundle is one job, or two if it convolves. Job -1
+        then makes the filter's spectrum."""
+        b = team.b
+        start = b.let("first", self.count * number // teams)
+        count = b.let("count", self.count * (number + 1) // teams - start, 1)
+        plan = Plan(team, self.length, self.part, count)
         plan.fill_tables()
-        more = b.let("more", plan.convolves.convert(I64), 0, 1)
-
-        def chirped(z: Complex, j: Size, tail: Shape) -> Complex:
-            return (z * plan.chirp_at(j, (*tail, more - 1))).where(plan.convolves, z)
-
-        for job in b.range(count * (1 + more), -more, hint="job"):
-            row = first + b.let("row", sizes.maximum(job, 0) // (1 + more), 0, count - 1)
-            step = b.let("step", b.index(sizes.maximum(job, 0) - (row - first) * (1 + more)), 0, 1)
-            matrix, turned = plan.matrix(step), plan.matrix(step + 1)
-            for _ in b.when(-1 - job):
-                plan.fill(matrix, matrix.height * matrix.width, plan.tap)
-            for _ in b.when(job, -step):
-
-                def element(j: Size, tail: Shape, row: Size = row) -> Complex:
-                    return chirped(self._read(row, j, team.lanes, tail), j, tail)
-
-                plan.fill(matrix, n, element)
-            result = plan.transform(step)
+        more, bundle = b.let("more", plan.convolves.convert(I64), 0, 1), plan.bundle
+        for job in b.range(sizes.ceildiv(count, bundle) * (1 + more), -more, hint="job"):
+            counted = b.index(sizes.maximum(job, 0))
+            step = b.let("step", counted & b.index(more), 0, 1)
+            done = b.let("done", (counted >> b.index(more)) * b.index(bundle), 0, count - 1)
+            rows = b.let("rows", sizes.minimum(bundle, count - done), 1)
+            for _ in b.when(-step):
+                lines = plan.lines(0, plan.matrix(0), rows)
+                for is_filter in b.branch(b.holds(-1 - job)):
+                    if is_filter:
+                        for at, _, j in self._vectors(plan, lines):
+                            team.store(at, plan.tap(j + team.lane))
+                    else:
+                        self._fill(plan, start + done, lines)
+                for _ in b.when(plan.bundles - 1):
+                    team.transpose(lines, Lines(plan.size, plan.length, rows, bundle))
+            result = plan.transform(step, plan.bundles * (1 - step) * plan.size)
+            turned = plan.matrix(step + 1)
             for _ in b.when(more - 1 - step):
                 for _, at in team.each(1, turned.height * turned.pitch):
-                    z = team.load(result + at + team.lane)
+                    z = team.load(result + at)
                     for is_filter in b.branch(b.holds(-1 - job)):
                         if is_filter:
-                            team.store(plan.filter + at + team.lane, z)
+                            team.store(plan.filter + at, z)
                         else:
-                            z *= team.load(plan.filter + at + team.lane)
-                            team.store(at + team.lane, z.conjugate())
+                            team.store(at, (z * team.load(plan.filter + at)).conjugate())
             for _ in b.when(step - more):
-                wanted = self.tensors.op.result.tensor.shape[self.tensors.op["axis"]]
-                for k, column in team.each(turned.height, turned.width):
-                    j = k * turned.width + column
-                    room = b.let("room", sizes.minimum(turned.width - column, wanted - j), None)
-                    for _ in b.when(room - 1):
-                        tail = (room - 1 - team.lane,)
-                        z = team.load(result + k * turned.pitch + column + team.lane)
-                        z = chirped(z.conjugate().where(plan.convolves, z), j + team.lane, tail)
-                        self._write(row, j + team.lane, z, tail)
+                lines = plan.lines(plan.either(plan.size - result, result), turned, rows)
+                for _ in b.when(plan.bundles - 1):
+                    team.transpose(Lines(result, plan.length, rows, bundle), lines)
+                self._empty(plan, start + done, lines)

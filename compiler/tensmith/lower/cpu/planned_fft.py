@@ -1,4 +1,4 @@
-"""Fourier transforms of a symbolic length: each thread plans once, for its share of the rows."""
+"""Fourier transforms of a symbolic length: each task plans once, for its share of the rows."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ from ..planned_fft import PlannedRows
 from ..point import Frame
 from ..recipe import Grid, Recipe, check_lanes, require
 from ..routine import Tensors
+
+# Several tasks for each thread even out the threads' speeds, where a task is large enough for its
+# plan to cost a few percent.
+_MOST_TASKS, _TASK_ROWS, _TASK_POINTS = 8, 128, 32768
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,13 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> PlannedFftSchedule:
 
 def _lower(frame: Frame, schedule: PlannedFftSchedule) -> Grid:
     b, rows = frame.b, PlannedRows(Tensors(frame))
-    teams, size = sizes.minimum(rows.count, sizes.symbol(WORKERS)), memory_size(rows.length)
+    workers, size = sizes.symbol(WORKERS), memory_size(rows.length)
+    worth = sizes.minimum(rows.count // _TASK_ROWS, rows.count * rows.length // _TASK_POINTS)
+    each = sizes.maximum(sizes.minimum(worth // workers, _MOST_TASKS), 1)
+    teams = sizes.minimum(rows.count, workers * each)
     (team,) = b.split(TASK, team=teams)
     memory = b.alloc(size, rows.part, "matrices")
-    rows.transform(Team(b, memory, 0, size // 2, schedule.lanes), team, teams)
+    rows.transform(Team(b, memory, 0, schedule.lanes), team, teams)
     return Grid(teams)
 
 

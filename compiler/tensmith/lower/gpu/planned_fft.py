@@ -34,7 +34,7 @@ def _lower(frame: Frame, schedule: PlannedFftSchedule) -> Grid:
     teams, size = sizes.minimum(rows.count, schedule.blocks), memory_size(rows.length)
     (team,), (thread,) = b.split(TASK, team=teams), b.split(THREAD, item=threads)
     memory, start = b.argument(BufferType(teams * size, rows.part), "matrices"), team * size
-    rows.transform(Team(b, memory, start, start + size // 2, 1, threads, thread), team, teams)
+    rows.transform(Team(b, memory, start, 1, threads, thread), team, teams)
     return Grid(teams, threads)
 
 
