@@ -113,6 +113,8 @@ class Point:
                 return b.holds(*self.access(op)[1], lanes=self.lanes)
             case "graph.exp" if element not in NARROW and Bounds()[op.operands[0]].high <= 0:
                 return exp_of_nonpositive(self.values[op.operands[0]])
+            case "graph.select" if self._pads_with_zero(op):
+                return self.values[op.operands[1]]
             case "graph.check_index":
                 return self._check_index(self.values[op.operands[0]], op["size"], op["span"])
             case "graph.cast" if (source := op.operands[0].op) and source.name == "kernel.index":
@@ -142,6 +144,18 @@ class Point:
                     parts[:] = [x.parts.real, x.parts.imag] if isinstance(x, ComplexVar) else [x]
                 return ComplexVar(Complex(*parts)) if len(parts) > 1 else parts[0]
         return b.load(buffer, offset, self.lanes, where, self.tail)
+
+    def _pads_with_zero(self, select: Op) -> bool:
+        """Whether it only says again what a read gives where its conditions fail."""
+        holds, read, fill = (operand.op for operand in select.operands)
+        if not (holds and read and fill):
+            return False
+        accesses = self.frame.kernel.accesses
+        return (
+            (holds.name, read.name, fill.name) == ("kernel.holds", "kernel.read", "graph.constant")
+            and not any(fill["value"].data)
+            and set(accesses[holds].where) <= set(accesses[read].where)
+        )
 
     def _check_index(self, index: Var, size: Size, span: Size) -> Var:
         b, limit = self.frame.b, self.frame.b.index(size)
