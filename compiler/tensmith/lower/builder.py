@@ -309,8 +309,19 @@ class LoopBuilder:
         pairs = zip(sizes.delinearize(number, counts), counts, strict=True)
         return tuple(self.let(hint, digit, 0, count - 1) for digit, count in pairs)
 
+    def task_count(self, count: Size) -> Size:
+        """One that depends on the threads gets a name: proofs about it are slow, and fail."""
+        if loop.WORKERS not in sizes.names(count):
+            return count
+        made = self._scopes[-1].made
+        if count not in made:
+            made[count] = self.let("tasks", self.pure("index", [], I64, of=count), 1)
+        name: Size = made[count]
+        return name
+
     def split(self, name: str, **counts: Size) -> list[Size]:
         """`$task` or `$thread` as digits with these counts, the last of which moves fastest."""
+        counts = {hint: self.task_count(count) for hint, count in counts.items()}
         self._scopes[-1].ranges = self.ranges.below(name, sizes.product(counts.values()))
         digits = sizes.delinearize(sizes.symbol(name), list(counts.values()))
         return [

@@ -60,6 +60,7 @@ class Side:
         most = self.unit * limit
         if blocks == 1:
             return Span(self.axis, 0, self.extent, most)
+        blocks = b.task_count(blocks)
         first = b.let(f"{self.axis}_first", block * self.tiles // blocks)
         count = self.unit * b.let(
             f"{self.axis}_tiles", (block + 1) * self.tiles // blocks - first, 1, limit
