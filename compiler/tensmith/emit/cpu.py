@@ -105,7 +105,7 @@ class CpuEmitter(FunctionEmitter):
         locality = {1: "3", 2: "2"}.get(op["level"], "1")
         arguments = [
             ("ptr", self.address(op.operands[0], op["at"]).text),
-            ("i32", "0"),
+            ("i32", str(int(op["write"]))),
             ("i32", locality),
             ("i32", "1"),
         ]

@@ -402,8 +402,8 @@ class LoopBuilder:
         at, where = self._settle(at, where, value.lanes)
         self.effect("store", [buffer, value], at=at, where=where)
 
-    def prefetch(self, buffer: Buffer, at: Size, level: int = 1) -> None:
-        self.effect("prefetch", [buffer], at=self.ranges.simplify(at), level=level)
+    def prefetch(self, buffer: Buffer, at: Size, level: int = 1, write: bool = False) -> None:
+        self.effect("prefetch", [buffer], at=self.ranges.simplify(at), level=level, write=write)
 
     # Control
 

@@ -181,8 +181,8 @@ class ComplexBuilder(LoopBuilder):
                 self.store(parts, 2 * at, z.real, where=where)
                 self.store(parts, 2 * at + 1, z.imag, where=where)
 
-    def prefetch(self, buffer: Buffer, at: Size, level: int = 1) -> None:
-        super().prefetch(buffer, 2 * at if isinstance(buffer, _Interleaved) else at, level)
+    def prefetch(self, buffer: Buffer, at: Size, level: int = 1, write: bool = False) -> None:
+        super().prefetch(buffer, 2 * at if isinstance(buffer, _Interleaved) else at, level, write)
 
 
 def _mirrored(indices: Shape, lanes: int) -> Shape:

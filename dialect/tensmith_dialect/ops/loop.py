@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..attributes import (
+    BOOL,
     DENSE,
     INTEGER,
     INTEGERS,
@@ -286,8 +287,10 @@ OPS = (
         _infer_load, at=SIZE, where=WHERE),
     _op("store", "buffer value", "Writes at an offset, in the lanes that `where` admits.",
         _infer_store, at=SIZE, where=WHERE, effects=True),
-    _op("prefetch", "buffer", "Starts to fetch a cache line, which may lie outside the buffer.",
-        _infer_prefetch, at=SIZE, level=INTEGER.optional(1), effects=True),
+    _op("prefetch", "buffer", "Starts to fetch a cache line, which may lie outside the buffer. "
+        "With `write`, other cores give up their copies.",
+        _infer_prefetch, at=SIZE, level=INTEGER.optional(1), write=BOOL.optional(False),
+        effects=True),
     _op("for", "carried*", "Runs its region for index = start, start + step, ... below stop.",
         _infer_for, index=STRING, start=SIZE.optional(0), stop=SIZE, step=POSITIVE.optional(1),
         regions=1, effects=True),

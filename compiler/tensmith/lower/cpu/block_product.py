@@ -12,16 +12,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith_dialect import sizes
-from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 
 from ...register_tiles import RegisterTile
-from ...targets import CACHE_LINE
-from ..builder import Buffer, LoopBuilder, Var, lane
+from ..builder import LoopBuilder, Var, lane
 from ..point import Point
 from .few_rows import DepthBlock, FewRows, least_rows, streamed_rows
 from .matrix import Matrix
+from .next_panel import PanelOrder
 from .panels import Panels, is_worth_packing, panels_of, plain_read, rows_of
 from .register_tile import multiply, steps_per_turn
 from .sweep import Span
@@ -29,16 +29,6 @@ from .tasks import Side, block_of
 
 # A's element at a row of the block and a step of the current block of k.
 _Left = Callable[[Size, Size], Var]
-
-
-@dataclass(frozen=True)
-class _Share:
-    """One of `count` equal parts of the panel that starts at an offset."""
-
-    memory: Buffer
-    panel: Size
-    number: Size
-    count: int
 
 
 @dataclass(frozen=True)
@@ -149,22 +139,25 @@ class BlockProduct:
         b, tile, count = self.b, self.tile, self.rows.count
         short = replace(tile, rows=tile.rows - tile.rows // 3)
         whole = _whole_tiles(b, count, tile.rows, short.rows)
+        order = PanelOrder(
+            self.origin, self.successor, self.depth, self.block, self.columns, tile.columns
+        )
         for panel in b.range(sizes.ceildiv(self.columns.count, tile.columns), hint="panel"):
             panels.prepare(panel)
             column = panel * tile.columns
-            ahead = self._next_panel(panels.source, depth, panel) if panels.source else None
+            ahead = order.after(panels.source, depth, panel) if panels.source else None
             for at in b.range(whole, hint="tile"):
                 rows = [at * tile.rows + row for row in range(tile.rows)]
                 self._fetch_for_tile(number, rows, column)
-                share = ahead and _Share(*ahead, at, self.fetching_tiles)
+                share = partial(ahead.fetch, at, self.fetching_tiles) if ahead else None
                 sums = self._tile(tile, left, rows, panels, panel, depth, share)
                 self._accumulate(number, rows[0], column, tile.vectors, sums)
             for at in b.range(sizes.ceildiv(count - whole * tile.rows, short.rows), hint="tile"):
                 first = whole * tile.rows + at * short.rows
                 # Rows past the end repeat the last one, and their sums are never read.
                 rows = [first, *(sizes.minimum(first + r, count - 1) for r in range(1, short.rows))]
-                # With few tiles the tall ones have not reached the panel's end.
-                share = ahead and _Share(*ahead, 1 - at, 2)
+                # A few tall tiles do not fetch the next panel to its end.
+                share = partial(ahead.fetch, 1 - at, 2) if ahead else None
                 sums = self._tile(short, left, rows, panels, panel, depth, share)
                 self._accumulate(number, first, column, tile.vectors, sums)
 
@@ -178,23 +171,6 @@ class BlockProduct:
                 for row in rows:
                     self.fetch(self.rows.start + row, column)
 
-    def _next_panel(self, read: Op, depth: Span, panel: Size) -> tuple[Buffer, Size]:
-        """Where packed weights have the panel that is read after this one."""
-        b, columns, after = self.b, self.columns, depth.start + self.block
-
-        def offset(origin: Point, k: Size, column: Size = 0) -> Var:
-            point = origin.at(**{depth.axis: k, columns.axis: columns.start + column})
-            return b.index(point.access(read)[0])
-
-        column = (panel + 1) * self.tile.columns
-        later = offset(self.origin, after)
-        if self.successor:
-            is_last = b.holds(after - self.depth.start - self.depth.count)
-            later = b.select(is_last, offset(self.successor, self.depth.start), later)
-        beside = offset(self.origin, depth.start, column)
-        ahead = b.select(b.holds(columns.count - column - 1), beside, later)
-        return self.origin.frame.inputs[read.operands[0]], b.let("ahead", ahead)
-
     def _tile(
         self,
         tile: RegisterTile,
@@ -203,34 +179,21 @@ class BlockProduct:
         panels: Panels,
         panel: Size,
         depth: Span,
-        share: _Share | None,
+        fetch: Callable[[Size, int], None] | None,
     ) -> list[Var]:
-        """The tile's sums. Meanwhile it fetches its `share` of the next panel."""
         b, start = self.b, panels.start(panel)
         element = self.right.tensor.element  # narrow weights widen as they are loaded
+        # A short tile runs too seldom to be worth as much code.
         steps = max(steps_per_turn(self.tile) // (1 if tile == self.tile else 2), 1)
 
-        def fetch(k: Size) -> None:
-            if share:
-                pace = -(-tile.columns // share.count)
-                at = share.panel + (share.number * depth.most + k) * pace
-                for line in range(0, steps * pace, CACHE_LINE // share.memory.element.bytes):
-                    b.prefetch(share.memory, at + line, level=2)
+        def a(row: int, k: Size) -> Var:
+            return left(rows[row], k)
 
         def right(k: Size, vector: int) -> Var:
             at = start + k * tile.columns + vector * tile.lanes + lane
             return b.load(panels.buffer, at, tile.lanes).convert(element)
 
-        return multiply(
-            self.origin.frame,
-            tile,
-            element,
-            depth.count,
-            lambda r, k: left(rows[r], k),
-            right,
-            steps,
-            fetch,
-        )
+        return multiply(self.origin.frame, tile, element, depth.count, a, right, steps, fetch)
 
     def _stream(self, rows: int) -> None:
         few = replace(self, rows=replace(self.rows, count=rows, most=rows))

@@ -112,6 +112,21 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
     )
 
 
+def _blocks(
+    kernel: Kernel, matrices: Matrices, schedule: ContractionSchedule, down: Side, across: Side
+) -> tuple[Size, Size]:
+    """Where the batch and the rows alone would leave threads idle, the columns are cut to suit
+    them, and where those are too few as well, the rows."""
+    batches, tile = kernel.extents["$g"], schedule.tile
+    share: Size = 1
+    if not schedule.pack_a and comes_from_panels(kernel, matrices.b, tile.columns, "n"):
+        share = sizes.minimum(down.tiles, _TASKS_PER_THREAD)  # a few rows stream in long runs
+    column_blocks = across.blocks_for(threads_for_each(batches * down.blocks_for(), share))
+    row_blocks = down.blocks_for(threads_for_each(batches * column_blocks))
+    # Where there are enough of them, each thread gets as many, and the same rows in every layer.
+    return down.blocks_for(sizes.minimum(row_blocks, threads_for_each(batches))), column_blocks
+
+
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     matrices = Matrices.of(frame.kernel)
     windows = Windows.of(frame.kernel, matrices) if schedule.pack_a else None
@@ -121,14 +136,7 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     down = Side("m", m, tile.rows, sizes.ceildiv(schedule.block_rows, tile.rows))
     across = Side("n", n, tile.columns, sizes.ceildiv(schedule.block_columns, tile.columns))
 
-    # Where the batch and the rows alone would leave threads idle, the columns are cut to suit them,
-    # and where those are too few as well, the rows.
-    is_free = not schedule.pack_a and comes_from_panels(frame.kernel, matrices.b, tile.columns, "n")
-    share = _TASKS_PER_THREAD if is_free else 1
-    column_blocks = across.blocks_for(threads_for_each(batches * down.blocks_for(), share))
-    row_blocks = down.blocks_for(threads_for_each(batches * column_blocks))
-    # Where there are enough of them, each thread gets as many, and the same rows in every layer.
-    row_blocks = down.blocks_for(sizes.minimum(row_blocks, threads_for_each(batches)))
+    row_blocks, column_blocks = _blocks(frame.kernel, matrices, schedule, down, across)
     g, row_block, column_block = b.split(
         TASK, g=batches, row_block=row_blocks, column_block=column_blocks
     )

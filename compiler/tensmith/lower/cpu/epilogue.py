@@ -99,4 +99,4 @@ class Epilogue:
                 buffer = frame.output if op is kernel.write else frame.inputs[op.operands[0]]
                 for at in range(0, self.tile.columns, CACHE_LINE // buffer.element.bytes):
                     point = self.origin.at(m=row, n=self.columns.start + column + at)
-                    frame.b.prefetch(buffer, point.access(op)[0], level=2)
+                    frame.b.prefetch(buffer, point.access(op)[0], level=2, write=op is kernel.write)

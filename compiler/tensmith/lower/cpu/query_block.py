@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tensmith_dialect.ir import Value
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Size
 
 from ..builder import LoopBuilder, Var
@@ -51,46 +51,31 @@ class QueryBlock:
                 task = replace(task, packed_keys=packed)
         return task
 
-    def multiply(
-        self,
-        left: Value | Matrix,
-        right: Value,
-        columns: Span,
-        depth: Span,
-        block: int,
-        into: Matrix,
-        adds: bool,
-        packed: Panels | None,
-    ) -> None:
-        product = BlockProduct(
-            self.origin,
-            left,
-            right,
-            self.schedule.tile,
-            self.rows,
-            columns,
-            depth,
-            block,
-            into,
-            adds,
-            packed,
+    @property
+    def epilogue(self) -> Epilogue:
+        outer, tile = self.attention.outer, self.schedule.tile
+        return Epilogue(self.origin, outer, tile, self.rows, self.columns)
+
+    def _product(
+        self, left: Value | Matrix, right: Value, columns: Span, depth: Span, op: Op, into: Matrix
+    ) -> BlockProduct:
+        tile = self.schedule.tile
+        return BlockProduct(
+            self.origin, left, right, tile, self.rows, columns, depth, op["block"], into
         )
-        product.run(self.extent("m"))
 
     def score(self, keys: Span, into: Matrix) -> None:
         inner, queries, matrix = self.attention.inner, self.attention.queries, self.attention.keys
         if inner and queries and matrix:
             depth = Span("d", 0, self.extent("d"))
-            self.multiply(
-                queries, matrix, keys, depth, inner["block"], into, False, self.packed_keys
-            )
+            product = self._product(queries, matrix, keys, depth, inner, into)
+            replace(product, packed=self.packed_keys).run(self.extent("m"))
 
     def weigh(self, keys: Span, adds: bool) -> None:
-        values, block = self.attention.values, self.attention.outer["block"]
-        self.multiply(
-            self.scores, values, self.columns, keys, block, self.sums, adds, self.packed_values
-        )
+        values, outer = self.attention.values, self.attention.outer
+        product = self._product(self.scores, values, self.columns, keys, outer, self.sums)
+        product = replace(product, adds=adds, packed=self.packed_values, fetch=self.epilogue.fetch)
+        product.run(self.extent("m"))
 
     def write(self, finish: Callable[[Size, Var], Var] = lambda row, total: total) -> None:
-        outer, tile = self.attention.outer, self.schedule.tile
-        Epilogue(self.origin, outer, tile, self.rows, self.columns).write_block(self.sums, finish)
+        self.epilogue.write_block(self.sums, finish)

@@ -28,12 +28,12 @@ def multiply(
     depth: Size,
     left: Callable[[int, Size], Var],
     right: Callable[[Size, int], Var],
-    steps: int = 1,
-    fetch: Callable[[Size], None] = lambda k: None,
+    steps: int,
+    fetch: Callable[[Size, int], None] | None,
 ) -> list[Var]:
     """Row by row, each vector's chain of FMAs over k of left(row, k) * right(k, vector).
 
-    A turn of the loop calls `fetch` with its first k, and takes so many `steps`.
+    A turn of the loop takes so many `steps`, after it has called fetch(its first k, steps).
     """
     b = frame.b
     sums = [b.constant(0, element, tile.lanes)] * (tile.rows * tile.vectors)
@@ -46,7 +46,8 @@ def multiply(
                 sums[at] = frame.multiply_add(x, y, sums[at])
 
     for turn in b.range(depth // steps, carry=sums, hint="k"):
-        fetch(turn * steps)
+        if fetch:
+            fetch(turn * steps, steps)
         for at in range(steps):
             step(turn * steps + at)
     for k in b.range(depth, depth // steps * steps, carry=sums, hint="k"):

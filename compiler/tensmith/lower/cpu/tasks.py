@@ -12,7 +12,7 @@ from ..builder import LoopBuilder
 from .sweep import Span
 
 
-def threads_for_each(tasks: Size, share: int = 1) -> Size:
+def threads_for_each(tasks: Size, share: Size = 1) -> Size:
     """Into how many parts to cut each of so many tasks, for every thread to get its `share`."""
     return sizes.ceildiv(share * sizes.symbol(WORKERS), sizes.maximum(tasks, 1))
 
