@@ -75,6 +75,7 @@ LAYERS = {
     "depthwise": ((2, 19, 5, 14), (19, 1, 3, 3), {"group": 19, "pads": [1, 1, 1, 1]}),
     "depthwise, large": ((1, 32, 8, 23), (32, 1, 7, 7),
                          {"group": 32, "pads": [3, 3, 3, 3], "strides": [1, 2]}),
+    "depthwise, mostly edge": ((1, 9, 6, 7), (9, 1, 5, 7), {"group": 9, "pads": [2, 3, 2, 3]}),
     "depthwise, along lines": ((2, 3, 11, 37), (3, 1, 3, 5), {"group": 3, "pads": [1, 2, 2, 1]}),
     "depthwise, every other": ((1, 2, 12, 65), (2, 1, 3, 3),
                                {"group": 2, "pads": [1, 1, 1, 2], "strides": [2, 2]}),

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.ops.convolution import Window
 
 from ..options import Options
 from ..passes.manager import define_pass
 from ..plan.notes import rewrite_generated
 from ..rewrite.batch_norm import batch_norm_factor
-from ..targets import Target
+from ..targets import Cpu, Target
 from ..views import per_channel
 from .einsum import einsum
 from .linear_quantization import dequantize, dynamic_quantize, integer_product, quantize
@@ -28,6 +29,9 @@ from .windows import bare_convolution, is_padded
 # With fewer channels, a tap is less than a vector or two. The image is then stored with its
 # padding, so that a whole row of taps is one run of memory.
 _FEW_CHANNELS = 16
+# A depthwise window at the edge checks each tap, and shares no load with its neighbours. So many
+# such taps for each pixel take as long as a padded copy of the image.
+_CHECKS_PER_COPY = 6
 
 
 @define_pass("expand-layers")
@@ -65,7 +69,18 @@ def _expand(
         case "graph.conv_transpose", [x, filters, *bias]:
             y = transposed_convolution(b, op, x, filters)
             return b.graph("add", y, per_channel(b, bias[0], y.tensor.rank)) if bias else y
-        case "graph.conv", [x, filters, *bias] if is_padded(op) and op["group"] == 1:
-            if sizes.estimate(x.tensor.shape[1]) < _FEW_CHANNELS:
-                return bare_convolution(b, op, x, filters, bias)
+        case "graph.conv", [x, filters, *bias] if is_padded(op) and _stores_padding(op, target):
+            return bare_convolution(b, op, x, filters, bias)
     return None
+
+
+def _stores_padding(conv: Op, target: Target) -> bool:
+    x, filters = (operand.tensor.shape for operand in conv.operands[:2])
+    if conv["group"] == 1:
+        return sizes.estimate(x[1]) < _FEW_CHANNELS
+    window = Window.of(conv.attributes, x, filters)
+    inside = 1.0  # the share of the windows that meet no padding
+    for size, before, after in zip(x[2:], window.before, window.after, strict=True):
+        inside *= max(1 - sizes.estimate(before + after) / max(sizes.estimate(size), 1), 0)
+    checked = (1 - inside) * sizes.estimate(sizes.product(window.taps))
+    return isinstance(target, Cpu) and filters[1] == 1 and checked >= _CHECKS_PER_COPY

@@ -14,6 +14,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
 
+from ..analysis.kernel import Kernel
 from .builder import Var
 from .fixed_order import Reduction
 from .point import Frame, Point
@@ -26,6 +27,10 @@ def with_taps(frame: Frame, **groups: Sequence[str]) -> Frame:
     """`regroup`, where each summed axis stays one of its own."""
     taps = {f"tap{at}": [axis] for at, axis in enumerate(frame.kernel.summed)}
     return frame.regroup(**groups, **taps)
+
+
+def is_unrolled(kernel: Kernel) -> bool:
+    return sizes.estimate(kernel.count(kernel.summed)) <= _UNROLLED_TERMS
 
 
 def write_directly(points: Sequence[Point]) -> None:

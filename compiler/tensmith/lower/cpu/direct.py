@@ -17,7 +17,7 @@ from tensmith_dialect.sizes import Size
 from ...analysis.kernel import Kernel
 from ...targets import Cpu
 from ..builder import lane
-from ..direct import with_taps, write_directly
+from ..direct import is_unrolled, with_taps, write_directly
 from ..point import Frame
 from ..recipe import Grid, Recipe, check_lanes, require
 from .sweep import vectors
@@ -42,6 +42,9 @@ class DirectSchedule:
 def _default_schedule(kernel: Kernel, target: Cpu) -> DirectSchedule:
     # Four chains of FMAs hide their latency. A reduction's tree is wide enough by itself.
     pixels = 4 if kernel.sums[0].name == "kernel.contract" else 2
+    height = kernel.count(kernel.written_axes()[-2:-1])
+    if isinstance(height, int) and not is_unrolled(kernel):  # more of them then cost little code
+        pixels = min(range(8, 3, -1), key=lambda count: height % count)
     return DirectSchedule(target.vectors.lanes(kernel.widest), pixels)
 
 
