@@ -39,6 +39,9 @@ _SHORT_DEPTH, _WRITTEN_ROWS, _WRITTEN_COLUMNS = 32, 24, 1024
 # Where cutting the columns repeats no packing, each thread gets so many tasks, so that one which is
 # slowed can leave some to the others.
 _TASKS_PER_THREAD = 4
+# A thread with rows of its own finds the last layer's in its own cache, but reads all the weights.
+# So many tiles of rows are enough to fetch those behind the arithmetic.
+_OWN_TILES = 10
 
 
 @dataclass(frozen=True)
@@ -119,10 +122,15 @@ def _blocks(
     them, and where those are too few as well, the rows."""
     batches, tile = kernel.extents["$g"], schedule.tile
     share: Size = 1
-    if not schedule.pack_a and comes_from_panels(kernel, matrices.b, tile.columns, "n"):
-        share = sizes.minimum(down.tiles, _TASKS_PER_THREAD)  # a few rows stream in long runs
-    column_blocks = across.blocks_for(threads_for_each(batches * down.blocks_for(), share))
-    row_blocks = down.blocks_for(threads_for_each(batches * column_blocks))
+    owners: Size = 1
+    if comes_from_panels(kernel, matrices.b, tile.columns, "n"):
+        owners = sizes.minimum(
+            threads_for_each(batches), sizes.maximum(down.tiles // _OWN_TILES, 1)
+        )
+        if not schedule.pack_a:
+            share = sizes.minimum(down.tiles, _TASKS_PER_THREAD)  # a few rows stream in long runs
+    column_blocks = across.blocks_for(threads_for_each(batches * down.blocks_for(owners), share))
+    row_blocks = down.blocks_for(sizes.maximum(threads_for_each(batches * column_blocks), owners))
     # Where there are enough of them, each thread gets as many, and the same rows in every layer.
     return down.blocks_for(sizes.minimum(row_blocks, threads_for_each(batches))), column_blocks
 
