@@ -100,19 +100,19 @@ def _model(name: str, file: ModelFile, target: float, **fields: Any) -> Workload
     return Workload(name, file, target, onnx=file, **fields)
 
 
-def _tokens(batch: int, length: int, vocabulary: int) -> dict[str, Draw]:
+def tokens(batch: int, length: int, vocabulary: int) -> dict[str, Draw]:
     return {
         "input_ids": integers(batch, length, high=vocabulary),
         "attention_mask": integers(batch, length, low=1, high=2),
     }
 
 
-def _minilm(batch: int, length: int, target: float) -> Workload:
+def minilm(batch: int, length: int, target: float) -> Workload:
     return _model(
         f"minilm_{batch}x{length}",
         HubFile("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
         target,
-        inputs=_tokens(batch, length, 30522) | {"token_type_ids": integers(batch, length, high=1)},
+        inputs=tokens(batch, length, 30522) | {"token_type_ids": integers(batch, length, high=1)},
         transformer="bert",
     )
 
@@ -277,12 +277,12 @@ _SUITE = (
         jax=lambda jax, a, b: jax.nn.relu(a * b + a),
         onnx="p = Mul(a, b)  s = Add(p, a)  y = Relu(s)",
     ),
-    _minilm(1, 128, target=1.3),
-    _minilm(8, 512, target=1.25),
+    minilm(1, 128, target=1.3),
+    minilm(8, 512, target=1.25),
     _model("resnet50", EXPORTS["resnet50"], 1.2, inputs=_IMAGE),
     _model("vit", EXPORTS["vit"], 1.2, inputs=_IMAGE, transformer="vit"),
     _model(
-        "distilgpt2", EXPORTS["distilgpt2"], 1.2, inputs=_tokens(1, 128, 50257), transformer="gpt2"
+        "distilgpt2", EXPORTS["distilgpt2"], 1.2, inputs=tokens(1, 128, 50257), transformer="gpt2"
     ),
 )
 

@@ -3,10 +3,10 @@
 They show whether a workload's speed comes from a general mechanism.
 """
 
-from . import attention, convolutions, products, rows, signals
+from . import attention, convolutions, models, products, rows, signals
 
 NEARBY = {
     workload.name: workload
-    for module in (products, attention, convolutions, rows, signals)
+    for module in (products, attention, convolutions, rows, signals, models)
     for workload in module.workloads()
 }

@@ -87,7 +87,11 @@ def test_a_misspelt_name_gets_a_hint(arguments, hint):
     assert result.exit_code == 2 and f"did you mean {hint}" in result.output
 
 
-@pytest.mark.parametrize("workload", NEARBY.values(), ids=NEARBY)
+@pytest.mark.parametrize(
+    "workload",
+    [w for w in NEARBY.values() if isinstance(w.source, Path | str)],
+    ids=lambda w: w.name,
+)
 def test_a_nearby_workload_gives_its_program_every_argument(workload):
     program = workload.program()
     module = tensmith.load(program) if isinstance(program, Path) else program
