@@ -14,6 +14,10 @@ from tensmith_runtime.executable import ALIGNMENT
 from ..plan.notes import SLOTS, is_launch
 from .liveness import Lifetimes, check_places
 
+# A CPU holds a load back behind a store to the same place in another page, as a residual's is
+# behind the result's. So no slot is a whole number of pages long. The gap suits a GPU's segments.
+_PAGE, _STAGGER = 4096, 256
+
 
 def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
     """The offset in bytes of each owner in the workspace, and the length of the whole."""
@@ -35,5 +39,6 @@ def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
         for length in dict.fromkeys(value.tensor.bytes for value in values):
             longest = ranges.simplify(sizes.maximum(longest, length))
         offsets |= dict.fromkeys(values, end)
-        end += sizes.round_up(longest, ALIGNMENT)
+        is_pages = longest != 0 and sizes.divide(longest, _PAGE)[1] == 0
+        end += sizes.round_up(longest, ALIGNMENT) + is_pages * _STAGGER
     return offsets, end
