@@ -50,8 +50,7 @@ def pack_weights(module: Module, options: Options) -> Module:
     def panel_width(op: Op, target: Cpu) -> int:
         """That of the node's own register tile. A setting that is no width is refused later."""
         weight = op.operands[1].tensor
-        columns = None if op.name == "graph.winograd" else weight.shape[-1]
-        tile = register_tile(target, weight.element, columns)
+        tile = register_tile(target, weight.element, weight.shape[-1])
         own: Mapping[str, int] = next((stated[node] for node in nodes_of(op) if node in stated), {})
         factors = own.get("tile_vectors", tile.vectors), own.get("lanes", tile.lanes)
         is_width = all(isinstance(n, int) and 0 < n <= 64 for n in factors)

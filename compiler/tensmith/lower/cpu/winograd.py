@@ -59,7 +59,7 @@ class WinogradSchedule(TileSchedule):
 def _default_schedule(kernel: Kernel, target: Cpu) -> WinogradSchedule:
     convolution = Convolution.of(kernel)
     element = convolution.image.tensor.element
-    tile = register_tile(target, element)
+    tile = register_tile(target, element, convolution.extents["m"])
     channels, filters = (sizes.estimate(convolution.extents[axis]) for axis in "cm")
     patch_bytes = convolution.side**2 * max(channels, filters, tile.lanes) * element.bytes
     fitting = target.l2_bytes // 2 // patch_bytes // tile.rows
