@@ -23,10 +23,13 @@ class NextPanel:
 
     def fetch(self, share: Size, shares: int, k: Size, steps: int) -> None:
         """For some steps of a tile, which is to fetch one of so many equal shares."""
-        pace = -(-self.width // shares)
-        at = self.start + (share * self.depth + k) * pace
-        for line in range(0, steps * pace, CACHE_LINE // self.memory.element.bytes):
-            self.b.prefetch(self.memory, at + line, level=2)
+        # A large share has to come fast, and the hardware follows two streams faster than one.
+        streams = 2 if shares <= 2 else 1
+        pace = -(-self.width // (shares * streams))
+        for stream in range(streams):
+            at = self.start + ((stream * shares + share) * self.depth + k) * pace
+            for line in range(0, steps * pace, CACHE_LINE // self.memory.element.bytes):
+                self.b.prefetch(self.memory, at + line, level=2)
 
 
 @dataclass(frozen=True)
