@@ -13,7 +13,7 @@ from functools import partial
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.loop import TASK
+from tensmith_dialect.ops.loop import TASK, WORKERS
 from tensmith_dialect.sizes import Size
 
 from ...analysis.cost import op_cycles
@@ -21,7 +21,7 @@ from ..builder import Var, lane
 from ..fixed_order import LANES, UNROLLED_LENGTH, Reduction, compute_serially
 from ..point import Frame
 from ..recipe import Grid, Recipe
-from .row_passes import RowPasses, worth_keeping
+from .row_passes import RowPasses, run_length, worth_keeping
 from .rows import RowSchedule, deal_strips, row_schedule, side_by_side
 from .strips import Strip
 from .sweep import Span, vectors
@@ -30,6 +30,9 @@ from .tasks import block_of
 # Short rows take each pass together, as many as make up this length. A row's passes wait for each
 # other, and so the core has several rows to work on. Their data stays in the first-level cache.
 _TILE_ELEMENTS = 1024
+# Rows that lie in runs do so too, as far as that leaves each thread a few tiles. Neighbours' runs
+# then make one stretch of memory, of two pages.
+_RUN_ELEMENTS, _TILES_PER_THREAD = 2048, 2
 
 
 def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
@@ -105,8 +108,11 @@ def _across_rows(strip: Strip) -> None:
 def _along_rows(frame: Frame, schedule: RowSchedule) -> Grid:
     b, kernel = frame.b, frame.kernel
     rows, length = kernel.extents.values()
-    padded = sizes.maximum(sizes.round_up(length, LANES), 1)
-    tile = 1 if rows == 1 else sizes.maximum(_TILE_ELEMENTS // padded, 1)
+    tile = _TILE_ELEMENTS // sizes.maximum(sizes.round_up(length, LANES), 1)
+    if (run := run_length(kernel, kernel.ops)) is not None:
+        share = rows // (_TILES_PER_THREAD * sizes.symbol(WORKERS))
+        tile = sizes.minimum(_RUN_ELEMENTS // sizes.maximum(run, 1), share)
+    tile = 1 if rows == 1 else sizes.maximum(tile, 1)
     tiles = sizes.maximum(schedule.task_elements // sizes.maximum(length * tile, 1), 1)
     tasks = sizes.ceildiv(rows, tiles * tile)
     (task,) = b.split(TASK, task=tasks)

@@ -21,8 +21,8 @@ from .strips import fetch
 from .sweep import Span, vectors
 from .tasks import block_of
 
-# Elements between a prefetch and its use. The hardware follows only a run that is longer.
-_FETCHED_AHEAD = 512
+# Of a longer row, what was prefetched would leave the second-level cache before its use.
+_LONGEST_FETCHED = 32768
 # A gather is as fast as a vector for each run that is shorter than this.
 _LEAST_RUN = 8
 
@@ -43,6 +43,14 @@ def worth_keeping(kernel: Kernel, op: Op, known: Collection[Value]) -> list[Valu
     ]
 
 
+def run_length(kernel: Kernel, ops: Sequence[Op]) -> Size | None:
+    """The length of a row's runs in memory, if a vector could not just step through them."""
+    period = kernel.period(ops, "$k")
+    if period is None or period % LANES == 0 or sizes.estimate(period) < _LEAST_RUN:
+        return None
+    return period
+
+
 def _sought(kernel: Kernel, op: Op) -> Value | None:
     """For a reduction that seeks a position, as argmax does: the condition, which is mostly false,
     without which an element is the identity."""
@@ -53,10 +61,18 @@ def _sought(kernel: Kernel, op: Op) -> Value | None:
     is_nothing = (
         other.op is not None
         and other.op.name == "graph.constant"
-        and (other.op["value"].elements[0] == identity(op["kind"], other.tensor.element))
+        and other.op["value"].elements[0] == identity(op["kind"], other.tensor.element)
     )
     is_position = any(x.name == "kernel.index" for x in kernel.cone(position))
     return condition if is_nothing and is_position and op["kind"] in ("min", "max") else None
+
+
+def _any(mask: Var, lanes: int) -> Var:
+    """The registers are joined first, or LLVM would pack them into one."""
+    while (half := mask.lanes // 2) >= lanes:
+        low, high = (mask.b.shuffle(mask, mask, range(at, at + half)) for at in (0, half))
+        mask = low | high
+    return mask.b.any(mask)
 
 
 def _joined(parts: Sequence[Var]) -> Var:
@@ -90,10 +106,10 @@ class RowPasses:
     def length(self) -> Size:
         return self.kernel.extents["$k"]
 
-    def each(self) -> Iterator[tuple[Size, Point]]:
+    def each(self, origin: Point | None = None) -> Iterator[tuple[Size, Point]]:
         """A loop over the rows, with their reductions so far."""
         for r in self.b.range(self.rows.count, hint="row"):
-            row = self.origin.at(**{self.rows.axis: self.rows.start + r})
+            row = (origin or self.origin).at(**{self.rows.axis: self.rows.start + r})
             row.values.update({value: line.load(0, r) for value, line in self.totals.items()})
             yield r, row
 
@@ -108,27 +124,16 @@ class RowPasses:
     def at(self, row: Point, r: Size, k: Size, value: Value, lanes: int, tail: Shape = ()) -> Point:
         return self.with_kept(row.at(k=k + lane).vector(lanes, tail), r, k, value)
 
-    def period(self, ops: Sequence[Op]) -> Size | None:
-        """The length of a row's runs in memory, if a vector could not just step through them."""
-        period = self.kernel.period(ops, "$k")
-        if period is None or period % LANES == 0 or sizes.estimate(period) < _LEAST_RUN:
-            return None
-        return period
-
-    def runs(
-        self, row: Point, start: Size, stop: Size, period: Size, ops: Sequence[Op]
-    ) -> Iterator[tuple[Size, Point]]:
-        """(k, point) for vectors that cover a part of a row, and stop where a run does."""
+    def runs(self, start: Size, stop: Size, period: Size) -> Iterator[_Run]:
+        """A loop over the runs in a part of the rows. Those of neighbouring rows often lie next to
+        each other, so the loop over the rows belongs inside."""
         b, kernel = self.b, self.kernel.in_runs("$k", period, "$run")
-        row = replace(row, frame=replace(row.frame, kernel=kernel))
-        for run in b.range(sizes.ceildiv(stop, period), start // period, hint="run"):
-            first = b.let("first", sizes.maximum(start - run * period, 0))
-            steps = b.let("steps", sizes.minimum(stop - run * period, period) - first)
-            for at, tail in vectors(b, steps, self.lanes):
-                if (ahead := _FETCHED_AHEAD // period) != 0:
-                    fetch(row.at(run=run + ahead, k=first + at), ops, "k", self.lanes)
-                point = row.at(run=run, k=first + at + lane).vector(self.lanes, tail)
-                yield run * period + first + at, point
+        origin = replace(self.origin, frame=replace(self.origin.frame, kernel=kernel))
+        for _ in b.when(stop - start - 1):
+            for run in b.range(sizes.ceildiv(stop, period), start // period, hint="run"):
+                first = b.let("first", sizes.maximum(start - run * period, 0))
+                count = b.let("steps", sizes.minimum(stop - run * period, period) - first, 1)
+                yield _Run(self, origin.at(run=run), run * period, first, count)
 
     def reduce(self, op: Op) -> None:
         b, element, block = self.b, op.result.tensor.element, op["block"]
@@ -154,21 +159,25 @@ class RowPasses:
         """While the core computes, memory brings this row's result and the next tile's row."""
         kernel, axis = self.kernel, self.rows.axis
         plain = {"$r", "$k"} | sizes.names_of(kernel.extents.values())
-        for op, access in kernel.accesses.items():
+        is_short = sizes.minimum(sizes.maximum(_LONGEST_FETCHED - self.length, 0), 1)
+        for op, access in kernel.accesses.items() if is_short != 0 else ():
             if "$r" in access.names and access.names <= plain:
                 row = self.rows.start + r + (0 if op is kernel.write else self.rows.most)
-                fetch(self.origin.at(**{axis: row}, k=k), [op], "k", LANES)
+                fetch(self.origin.at(**{axis: row}, k=k * is_short), [op], "k", LANES)
 
     def write(self) -> None:
         b, kernel, root, lanes = self.b, self.kernel, self.kernel.root, self.lanes
         ops, full = [*kernel.cone(root, self.kept), kernel.write], self.length // LANES
-        for r, row in self.each():
-            if not kernel.writes_summed_axes:
+        if not kernel.writes_summed_axes:
+            for _, row in self.each():
                 row.at(k=0).write()
-            elif (period := self.period(ops)) is not None:
-                for k, point in self.runs(row, 0, self.length, period, ops):
-                    self.with_kept(point, r, k, root).write()
-            else:
+        elif (period := run_length(kernel, ops)) is not None:
+            for run in self.runs(0, self.length, period):
+                for r, row in self.each(run.origin):
+                    for at, tail in vectors(b, run.count, lanes):
+                        run.at(row, r, at, root, lanes, tail).write()
+        else:
+            for r, row in self.each():
                 for vector in b.range(full, hint="v"):
                     self.at(row, r, vector * LANES, root, LANES).write()
                 for vector in b.range(self.length // lanes, full * LANES // lanes, hint="v"):
@@ -182,9 +191,30 @@ class RowPasses:
         b, lanes, root = self.b, self.lanes, self.kernel.root
         k = sizes.maximum(self.length - lanes, 0)
         point = self.at(row, r, k, root, lanes, (self.length - 1 - lane,))
-        point[root]
+        point.values[root] = point[root]  # before the branch
         for is_whole in b.branch(b.holds(self.length - lanes)):
             replace(point, tail=() if is_whole else point.tail, names=dict(point.names)).write()
+
+
+@dataclass(frozen=True)
+class _Run:
+    """`count` elements from `first` on, in the run that begins so far along the rows."""
+
+    passes: RowPasses
+    origin: Point
+    begins: Size
+    first: Size
+    count: Size
+
+    def k(self, at: Size) -> Size:
+        return self.begins + self.first + at
+
+    def at(self, row: Point, r: Size, at: Size, value: Value, lanes: int, tail: Shape) -> Point:
+        """A vector of a row. Memory brings the same one of the next run meanwhile."""
+        ops = self.passes.kernel.cone(value, self.passes.kept)
+        fetch(row.at(run=row.names["$run"] + 1, k=self.first + at), ops, "k", lanes)
+        point = row.at(k=self.first + at + lane).vector(lanes, tail)
+        return self.passes.with_kept(point, r, self.k(at), value)
 
 
 @dataclass(frozen=True)
@@ -201,8 +231,8 @@ class _Block:
     def chains(self) -> Iterator[tuple[Size, Var]]:
         """A loop over the rows, with the 32 chains of each."""
         ops = self.passes.kernel.cone(self.op.operands[0], self.passes.kept)
-        period = self.passes.period(ops)
-        return self._straight(ops) if period is None else self._in_runs(ops, period)
+        period = run_length(self.passes.kernel, ops)
+        return self._straight(ops) if period is None else self._in_runs(period)
 
     def _term(self, point: Point, r: Size, k: Size) -> Var:
         x = point[self.op.operands[0]]
@@ -245,9 +275,9 @@ class _Block:
                     point = passes.at(version, r, k := self.start + vector * LANES, operand, LANES)
                     if fetches:
                         passes.fetch_ahead(r, k)
-                    for counts in b.branch(b.any(point[sought]), total) if sought else (True,):
-                        if counts:
-                            total[0] = reduction.join(total[0], self._term(point, r, k))
+                    matters = _any(point[sought], lanes) if sought else b.holds()
+                    for _ in filter(None, b.branch(matters, total)):
+                        total[0] = reduction.join(total[0], self._term(point, r, k))
             return total[0]
 
         def of_rest(row: Point, r: Size, step: Size) -> Var:
@@ -273,17 +303,32 @@ class _Block:
         for r in b.range(passes.rows.count, hint="row"):
             yield r, chains.load(r, 0, LANES)
 
-    def _in_runs(self, ops: Sequence[Op], period: Size) -> Iterator[tuple[Size, Var]]:
-        """The runs are laid end to end in scratch, where each element finds its lane."""
-        passes, reduction, b = self.passes, self.reduction, self.passes.b
-        most = sizes.minimum(passes.length, reduction.block) + LANES
-        staged = Matrix.allocate(b, 1, most, reduction.element, "block")
-        for r, row in passes.each():
-            for k, point in passes.runs(row, self.start, self.start + self.count, period, ops):
-                x = self._term(passes.with_kept(point, r, k, self.op.operands[0]), r, k)
-                staged.store(0, k - self.start, x, passes.lanes)
-            total = [reduction.identity(LANES)]
-            staged.store(0, self.count, total[0])
-            for vector in b.range(sizes.ceildiv(self.count, LANES), carry=total, hint="v"):
-                total[0] = reduction.join(total[0], staged.load(0, vector * LANES, LANES))
-            yield r, total[0]
+    def _in_runs(self, period: Size) -> Iterator[tuple[Size, Var]]:
+        """A run may start at any lane, so the chains are rotated to meet it: they are stored twice
+        over, and loaded from an offset."""
+        passes, reduction, (operand,) = self.passes, self.reduction, self.op.operands
+        b = passes.b
+        chains = Matrix.allocate(b, passes.rows.most, 2 * LANES, reduction.element, "chains")
+
+        def store(r: Size, total: Var) -> None:
+            chains.store(r, 0, total)
+            chains.store(r, LANES, total)
+
+        for r in b.range(passes.rows.count, hint="row"):
+            store(r, reduction.identity(LANES))
+        for run in passes.runs(self.start, self.start + self.count, period):
+            turn = (run.k(0) - sizes.maximum(run.begins - period, self.start)) % LANES
+            full = b.let("full", (run.count - 1) // LANES)
+            tail = run.count - 1 - full * LANES - lane
+            for r, row in passes.each(run.origin):
+                total = [chains.load(r, turn, LANES)]
+                for at in (vector * LANES for vector in b.range(full, carry=total, hint="v")):
+                    x = self._term(run.at(row, r, at, operand, LANES, ()), r, run.k(at))
+                    total[0] = reduction.join(total[0], x)
+                point = run.at(row, r, full * LANES, operand, LANES, (tail,))
+                x = self._term(point, r, run.k(full * LANES)).widened(LANES)
+                x = b.select(b.holds(tail, lanes=LANES), x, reduction.identity(1))
+                store(r, reduction.join(total[0], x))
+        last = sizes.maximum((self.start + self.count - 1) // period * period, self.start)
+        for r in b.range(passes.rows.count, hint="row"):
+            yield r, chains.load(r, (self.start - last) % LANES, LANES)

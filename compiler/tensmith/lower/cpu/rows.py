@@ -39,14 +39,21 @@ class RowSchedule:
 
 def row_schedule(kernel: Kernel, target: Cpu, unrolls: bool = False) -> RowSchedule:
     """If it `unrolls`, a vector across contiguous rows is two cache lines."""
-    lanes, rows = target.vectors.lanes(kernel.widest), kernel.row_axes()
-    across, element = prefers_across_rows(kernel, lanes), max(4, kernel.widest.bytes)
+    # A result that is written once for each row, as argmax's is, does not count.
+    widest = kernel.widest
+    if not kernel.writes_summed_axes:
+        terms = [x.result for op in kernel.sums for x in kernel.reads(op.operands[0])]
+        widest = max((x.tensor.element for x in terms), key=lambda e: e.part.bytes, default=widest)
+    lanes, rows = target.vectors.lanes(widest), kernel.row_axes()
+    across, element = prefers_across_rows(kernel, lanes), max(4, widest.bytes)
     width = _TURNED_ELEMENTS // max(sizes.estimate(kernel.count(kernel.summed)), 1)
     if across and all(kernel.is_dense(op, rows[-1], lanes) for op in kernel.accesses):
         side_by_side = sizes.estimate(kernel.count(contiguous_run(kernel, rows)))
         lanes, width = 2 * CACHE_LINE // element if unrolls else lanes, _STRIP_BYTES // element
         while lanes > 2 and lanes // 2 >= side_by_side:
             lanes //= 2
+    elif across and isinstance(kernel.count(kernel.summed), int):
+        lanes *= 2  # short rows pass through scratch, in loops that have little to do
     return RowSchedule(across, lanes, max(width // lanes, 1), task_elements=8192)
 
 

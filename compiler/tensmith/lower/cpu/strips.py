@@ -124,7 +124,7 @@ class Strip:
             rows = [sizes.minimum(column * side + n, self.rows.count - 1) for n in range(side)]
             for step in b.range(-(-length // side), hint="step"):
                 k = b.let("k", sizes.minimum(step * side, length - side), 0, length - side)
-                for r in rows[:: max(16 // length, 1)]:
+                for r in rows[:: max(CACHE_LINE // (4 * length), 1)]:  # of the next strip
                     fetch(self.origin.at(r=self.rows.start + self.rows.most + r, k=k), [op], "k", 1)
                 points = [self.origin.at(r=self.rows.start + r, k=k + lane) for r in rows]
                 yield column * side, k, [point.vector(side) for point in points]
