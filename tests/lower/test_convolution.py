@@ -76,8 +76,8 @@ LAYERS = {
     "depthwise, large": ((1, 32, 8, 23), (32, 1, 7, 7),
                          {"group": 32, "pads": [3, 3, 3, 3], "strides": [1, 2]}),
     "depthwise, mostly edge": ((1, 9, 6, 7), (9, 1, 5, 7), {"group": 9, "pads": [2, 3, 2, 3]}),
-    "depthwise, along lines": ((2, 3, 11, 37), (3, 1, 3, 5), {"group": 3, "pads": [1, 2, 2, 1]}),
-    "depthwise, every other": ((1, 2, 12, 65), (2, 1, 3, 3),
+    "depthwise, along lines": ((2, 3, 11, 101), (3, 1, 3, 5), {"group": 3, "pads": [1, 2, 2, 1]}),
+    "depthwise, every other": ((1, 2, 12, 193), (2, 1, 3, 3),
                                {"group": 2, "pads": [1, 1, 1, 2], "strides": [2, 2]}),
     "depthwise, one long line": ((1, 1, 17000), (1, 1, 3), {"pads": [4, 0], "dilations": [2]}),
     "depthwise, doubled": ((1, 5, 300), (10, 1, 4), {"group": 5, "pads": [3, 0]}),
@@ -213,9 +213,9 @@ def test_the_layout_changes_no_bit_and_is_chosen_once():
     [
         ("conv %x, %w", (1, 8, 24, 24), (8, 8, 1, 1), ["contraction"]),
         ("conv %x, %w", (4, 8, 7, 7), (8, 8, 1, 1), ["map", "contraction", "map"]),
-        ("conv %x, %w {group = 8}", (1, 8, 4, 30), (8, 1, 3, 3), ["direct"]),
+        ("conv %x, %w {group = 8}", (1, 8, 4, 99), (8, 1, 3, 3), ["direct"]),
         ("conv %x, %w {group = 8}", (1, 8, 4, 9), (8, 1, 3, 3), ["map", "direct", "map"]),
-        ("max_pool %x {kernel_shape = [2, 2], strides = [2, 2]}", (1, 8, 4, 50), (1,), ["direct"]),
+        ("max_pool %x {kernel_shape = [2, 2], strides = [2, 2]}", (1, 8, 4, 200), (1,), ["direct"]),
     ],
 )
 def test_a_layer_alone_is_converted_only_if_its_image_is_small(layer, x, w, expected):
@@ -224,6 +224,21 @@ def test_a_layer_alone_is_converted_only_if_its_image_is_small(layer, x, w, expe
     program = tensmith.compile(module, constants={"w": w})
     assert families(program) == expected
     np.testing.assert_allclose(program(x), tensmith.interpret(module, {"x": x, "w": w}), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("relu %x", "relu %c", ["direct"]),
+        ("exp %x", "relu %c", ["map", "direct", "map"]),
+        ("relu %x", "transpose %c {perm = [0, 2, 1]}", ["map", "direct"]),
+    ],
+)
+def test_lines_are_read_in_place_only_if_that_is_cheap(before, after, expected):
+    body = f"""%i = graph.{before}; %c = graph.conv %i, %w {{group = 8}}
+        %y = graph.{after}; return %y"""
+    module = module_of(body, "?x?x?xf32", x="1x8x200xf32", w="8x1x3xf32")
+    assert families(tensmith.compile(module, constants={"w": normal((8, 1, 3))[0]})) == expected
 
 
 def test_an_image_that_has_its_channels_last_is_not_converted():

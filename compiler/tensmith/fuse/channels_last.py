@@ -20,12 +20,13 @@ from tensmith_dialect.ops.kernel import CHAIN
 from tensmith_dialect.ops.pointwise import narrow_source
 from tensmith_dialect.ops.views import VIEWS, permutation
 
+from ..analysis.cost import op_cycles
 from ..analysis.families import MAX_POOLED
 from ..options import Options
 from ..passes.manager import define_pass
 from ..plan.notes import is_external
 from ..register_tiles import register_tile
-from ..targets import Cpu, Target
+from ..targets import AVX2, AVX512, Cpu, Target
 from ..views import moved, reshaped
 from .packing import through_panels
 
@@ -37,6 +38,8 @@ _FEW_FILTERS = 4
 _GROUPS_IN_VECTORS = (4, 8)
 # Vectors along fewer pixels than these lose more to their tails and edges than converting costs.
 _WIDE_LINE, _LARGE_IMAGE = 24, 512
+_WIDE_LINE_WITHOUT_MASKS = 96  # an edge's loads then take a branch for each lane
+_CHEAP_OPS = 3  # as in a cast, a shift and a scale
 
 
 @define_pass("channels-last")
@@ -51,7 +54,9 @@ def channels_last(module: Module, options: Options) -> Module:
     for op, end in list(ends.items()):
         if op.name == _WINOGRAD:
             del ends[op]  # it reads and writes whatever layout its neighbours choose
-        elif _runs_as_it_lies(op) and touching[_image(op)] == touching[end] == 1:
+        elif touching[_image(op)] == touching[end] == 1 and (
+            _is_large_matmul(op) or _runs_along_lines(op, users[end], options.target)
+        ):
             del ends[op]  # alone, it is not worth two conversions
 
     # For each image that is stored: the window op that it is stored for.
@@ -104,24 +109,46 @@ def _kernel_ends(function: Function, users: dict[Value, list[Op]]) -> dict[Op, V
     return ends
 
 
-def _runs_as_it_lies(op: Op) -> bool:
-    """Whether vectors may run along its pixels: in a matrix product, or one channel at a time."""
-    sources = ((narrow_source(value) or value).op for value in op.operands[:2])
-    if any(source and source.name in VIEWS for source in sources):
+def _is_large_matmul(op: Op) -> bool:
+    """Whether it is a product of the filters and the image, both as they lie."""
+    if op.name != "graph.conv" or op["group"] > 1:
         return False
-    (_, channels, *pixels), (_, count, *result) = (
-        x.tensor.shape for x in (op.operands[0], op.result)
+    x, filters = op.operands[:2]
+    sources = ((narrow_source(value) or value).op for value in (x, filters))
+    return (
+        set(filters.tensor.shape[2:]) == {1}
+        and x.tensor.shape[2:] == op.result.tensor.shape[2:]
+        and sizes.estimate(sizes.product(x.tensor.shape[2:]), _LARGE_IMAGE) >= _LARGE_IMAGE
+        and not any(source and source.name in VIEWS for source in sources)
     )
+
+
+def _runs_along_lines(op: Op, users: Sequence[Op], target: Target) -> bool:
+    """Whether it takes one channel at a time, of an image whose lines are long runs of memory."""
+    channels, (_, count, *_, width) = op.operands[0].tensor.shape[1], op.result.tensor.shape
     if op.name != "graph.conv":
         taps, most = op["kernel_shape"], MAX_POOLED
     elif op["group"] == channels == count:
         taps, most = op.operands[1].tensor.shape[2:], CHAIN
     else:
-        is_matmul = op["group"] == 1 and set(op.operands[1].tensor.shape[2:]) == {1}
-        is_large = sizes.estimate(sizes.product(pixels), _LARGE_IMAGE) >= _LARGE_IMAGE
-        return is_matmul and pixels == result and is_large
-    is_dense = (op["strides"] or [1])[-1] <= 2 and sizes.estimate(result[-1]) >= _WIDE_LINE
-    return is_dense and all(isinstance(n, int) for n in taps) and 1 < math.prod(taps) <= most
+        return False
+    has_masks = not isinstance(target, Cpu) or target.vectors in (AVX2, AVX512)
+    return (
+        all(isinstance(n, int) for n in taps)
+        and 1 < math.prod(taps) <= most
+        and (op["strides"] or [1])[-1] <= 2
+        and sizes.estimate(width) >= (_WIDE_LINE if has_masks else _WIDE_LINE_WITHOUT_MASKS)
+        and not any(user.name == "graph.transpose" for user in users)
+        and _is_cheap_to_read(op.operands[0])
+    )
+
+
+def _is_cheap_to_read(image: Value, depth: int = _CHEAP_OPS) -> bool:
+    """Whether every tap can afford to compute it again, from arguments in the same layout."""
+    if (op := image.op) is None or op.name in ("graph.constant", "graph.parameter"):
+        return True
+    is_cheap = op.name == "graph.pad" or (definition_of(op.name).pointwise and op_cycles(op) == 1)
+    return is_cheap and depth > 0 and all(_is_cheap_to_read(x, depth - 1) for x in op.operands)
 
 
 def _moves_channels(op: Op | None, axis: int, to: int) -> bool:

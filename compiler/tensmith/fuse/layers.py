@@ -30,8 +30,8 @@ from .windows import bare_convolution, is_padded
 # padding, so that a whole row of taps is one run of memory.
 _FEW_CHANNELS = 16
 # A depthwise window at the edge checks each tap, and shares no load with its neighbours. So many
-# such taps for each pixel take as long as a padded copy of the image.
-_CHECKS_PER_COPY = 6
+# such taps for each pixel take as long as a launch that copies the image with its padding.
+_CHECKS_PER_COPY = 9
 
 
 @define_pass("expand-layers")
@@ -83,4 +83,4 @@ def _stores_padding(conv: Op, target: Target) -> bool:
     for size, before, after in zip(x[2:], window.before, window.after, strict=True):
         inside *= max(1 - sizes.estimate(before + after) / max(sizes.estimate(size), 1), 0)
     checked = (1 - inside) * sizes.estimate(sizes.product(window.taps))
-    return isinstance(target, Cpu) and filters[1] == 1 and checked >= _CHECKS_PER_COPY
+    return isinstance(target, Cpu) and filters[1] == 1 and checked > _CHECKS_PER_COPY
