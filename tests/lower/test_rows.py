@@ -22,6 +22,8 @@ def llvm_of(module):
     [
         ('reduce %x {kind = "sum", axes = [0, 2], block = 100}', "[M]x3x[N]xf32", "1x3x1xf32"),
         ('reduce %x {kind = "max", axes = [0], block = 40}', "[N]x1100xf32", "1x1100xf32"),
+        ('reduce %x {kind = "sum", axes = [1]}', "[N]x3xf32", "[N]x1xf32"),
+        ("transpose %x", "[N]x4xf32", "4x[N]xf32"),
         ("softmax %x {axis = 0}", "21x[N]xf32", "21x[N]xf32"),
         ("softmax %x {axis = 1}", "[N]x10xf32", "[N]x10xf32"),
         ('scan %x {kind = "sum", axis = 1, reverse = true}', "[N]x7xf32", "[N]x7xf32"),

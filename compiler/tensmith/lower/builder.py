@@ -38,21 +38,21 @@ from tensmith_dialect.verifier import size_names_in
 
 lane = sizes.symbol(loop.LANE)
 Operand: TypeAlias = "Var | float"
-# From this many lanes on, two loads and a shuffle beat a gather of every other element.
-_LEAST_SHUFFLED = 8
+# From this many lanes on, a few loads and shuffles beat a gather of elements that lie so close.
+_LEAST_SHUFFLED, _SHUFFLED_STEPS = 8, (2, 3, 4)
 
 
 def run_from(first: Size, lanes: int) -> Size:
     return first + lane if lanes > 1 else first
 
 
-def _spread(where: Shape, position: Size) -> Shape:
-    """Conditions on a lane, as ones on the position 2 * lane, which also admit those in between."""
+def _spread(where: Shape, step: int, position: Size) -> Shape:
+    """Conditions on a lane, as ones on the position step * lane, which admit those in between."""
     spread = []
     for condition in where:
         match sizes.linear_in(condition, loop.LANE):
             case (int(slope), rest) if slope:
-                condition = 2 * (rest // abs(slope)) + (position if slope > 0 else -position)
+                condition = step * (rest // abs(slope)) + (position if slope > 0 else -position)
         spread.append(condition)
     return tuple(spread)
 
@@ -362,13 +362,15 @@ class LoopBuilder:
         step, first = sizes.linear_in(at, loop.LANE) or (0, at)
         lines = [sizes.linear_in(condition, loop.LANE) for condition in where]
         is_even = all(x and isinstance(x[0], int) and not self.varies(x[1]) for x in lines)
-        if step == 2 and lanes >= _LEAST_SHUFFLED and is_even and not self.varies(first):
-            # The two vectors overlap by an element, so that none beyond the last one is read.
-            low, high = (
-                self.pure("load", [buffer], type, depth, at=first + n, where=_spread(where, n))
-                for n in (lane, lane + lanes - 1)
-            )
-            return self.shuffle(low, high, (n + (n >= lanes) for n in range(0, 2 * lanes, 2)))
+        is_close = step in _SHUFFLED_STEPS and lanes >= _LEAST_SHUFFLED
+        if is_close and is_even and not self.varies(first):
+            step = sizes.evaluate(step, {})
+            # The last vector overlaps another, so that no element beyond the last one is read.
+            whole = {}
+            for start in (*range(0, (step - 1) * lanes, lanes), (step - 1) * (lanes - 1)):
+                place = {"at": first + start + lane, "where": _spread(where, step, start + lane)}
+                whole[start] = self.pure("load", [buffer], type, depth, **place)
+            return self._every(step, whole)
         places = self._repeated_places(at, lanes) if not self.varies(*where) else None
         if places:
             scalar = with_lanes(buffer.element, 1)
@@ -376,6 +378,17 @@ class LoopBuilder:
                 [self.pure("load", [buffer], scalar, depth, at=x, where=where) for x in places]
             )
         return self.pure("load", [buffer], type, depth, at=at, where=where)
+
+    def _every(self, step: int, vectors: dict[int, Var]) -> Var:
+        """Elements `step` apart, picked from vectors that start at 0 and the other offsets."""
+        (_, picked), *later = vectors.items()
+        lanes = picked.lanes
+        held: Sequence[int] = [step * n % lanes for n in range(lanes)]
+        for start, x in later:
+            places = (step * n - start for n in range(lanes))
+            taken = (lanes + at if 0 <= at < lanes else held[n] for n, at in enumerate(places))
+            picked, held = self.shuffle(picked, x, taken), range(lanes)
+        return picked
 
     def _repeated_places(self, at: Size, lanes: int) -> list[Size] | None:
         """Each lane's offset, if lanes share them, as a group's filters do a channel. Broadcasts
