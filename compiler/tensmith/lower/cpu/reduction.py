@@ -33,6 +33,8 @@ _TILE_ELEMENTS = 1024
 # Rows that lie in runs do so too, as far as that leaves each thread a few tiles. Neighbours' runs
 # then make one stretch of memory, of two pages.
 _RUN_ELEMENTS, _TILES_PER_THREAD = 2048, 2
+# Unrolled this far, a reduction is about as much code as its loops over scratch.
+_UNROLLED_OPS = 128
 
 
 def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
@@ -70,10 +72,30 @@ def _keep_invariants(strip: Strip, value: Value) -> None:
             strip.kept[op.result] = line
 
 
+def _is_worth_unrolling(strip: Strip, op: Op) -> bool:
+    """Whether a reduction has a few cheap terms, which all come from scratch."""
+    kernel = strip.origin.frame.kernel
+    length = kernel.extents["$k"]
+    ops = [x for x in kernel.cone(op.operands[0], strip.kept) if kernel.depends[x]]
+    if not isinstance(length, int) or length > min(LANES, op["block"]):
+        return False
+    is_cheap = all(op_cycles(x) == 1 and x.name != "kernel.read" for x in ops)
+    return is_cheap and length * (len(ops) + 1) <= _UNROLLED_OPS
+
+
+def _reduce_unrolled(strip: Strip, op: Op) -> None:
+    (operand,), length = op.operands, sizes.estimate(strip.origin.frame.kernel.extents["$k"])
+    reduction = Reduction.of(strip.b, op, length, strip.lanes)
+    result = strip.lines(1, reduction.element, "sum")
+    for at in strip.columns():
+        points = (strip.point(strip.origin.at(k=k), operand, at, ()) for k in range(length))
+        result.store(0, at, reduction.in_registers([point[operand] for point in points]))
+    strip.kept[op.result] = result
+
+
 def _reduce_strip(strip: Strip, op: Op) -> None:
     b, kernel, lanes, (operand,) = strip.b, strip.origin.frame.kernel, strip.lanes, op.operands
     reduction = Reduction.of(b, op, kernel.extents["$k"])
-    _keep_invariants(strip, operand)
     keep = {
         value: strip.lines(reduction.length, value.tensor.element, "kept")
         for value in (worth_keeping(kernel, op, strip.kept) if strip.is_short else ())
@@ -96,7 +118,8 @@ def _across_rows(strip: Strip) -> None:
     kernel, origin = strip.origin.frame.kernel, strip.origin
     length = kernel.extents["$k"]
     for op in kernel.sums:
-        _reduce_strip(strip, op)
+        _keep_invariants(strip, op.operands[0])
+        (_reduce_unrolled if _is_worth_unrolling(strip, op) else _reduce_strip)(strip, op)
     if kernel.writes_summed_axes:
         _keep_invariants(strip, kernel.root)
     for k in strip.b.range(length if kernel.writes_summed_axes else 1, hint="k"):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.sizes import Size
+from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import Element
 
 from ...targets import CACHE_LINE
@@ -72,23 +72,28 @@ class Strip:
     def points(
         self, step: Point, value: Value, direction: int = 0, writes: bool = False
     ) -> Iterator[tuple[Size, Point]]:
-        """(column, point) for each vector of one step, with what is kept towards `value`.
+        """(column, point) for each vector of one step towards `value`.
 
         Meanwhile, memory brings what a later step in this `direction` along `$k` reads and writes.
         """
         kernel, k = step.frame.kernel, step.names.get("$k", 0)
         ops = [*kernel.cone(value, self.kept), *[kernel.write] * (writes and not self.result)]
-        needed = {value, *(x for op in ops for x in op.operands)}
         moving = [op for op in ops if direction and "$k" in kernel.depends[op]]
         ahead = direction * -(-_FETCHED_AHEAD // sizes.estimate(self.rows.most))
         for at, tail in vectors(self.b, self.rows.count, self.lanes):
             fetch(step.at(r=self.rows.start + at, k=k + ahead), moving, "r", self.lanes)
-            point = step.at(r=self.rows.start + at + lane).vector(self.lanes, tail)
-            for kept, lines in self.kept.items():
-                if kept in needed:
-                    line = k if "$k" in kernel.axes_of(kept) else 0
-                    point.values[kept] = lines.load(line, at, self.lanes)
-            yield at, point
+            yield at, self.point(step, value, at, tail)
+
+    def point(self, step: Point, value: Value, at: Size, tail: Shape) -> Point:
+        """One vector of a step, with what is kept towards `value`."""
+        kernel, k = step.frame.kernel, step.names.get("$k", 0)
+        needed = {value, *(x for op in kernel.cone(value, self.kept) for x in op.operands)}
+        point = step.at(r=self.rows.start + at + lane).vector(self.lanes, tail)
+        for kept, lines in self.kept.items():
+            if kept in needed:
+                line = k if "$k" in kernel.axes_of(kept) else 0
+                point.values[kept] = lines.load(line, at, self.lanes)
+        return point
 
     @property
     def is_short(self) -> bool:
