@@ -126,10 +126,11 @@ class BlockProduct:
                 part._multiply_panels(number, depth, part._left(depth, pack_left), panels)
 
     def _parts(self) -> Iterator[BlockProduct]:
-        if self.part_rows is None or self.b.ranges.nonnegative(self.part_rows - self.rows.most):
+        tiles = sizes.ceildiv(self.part_rows or self.rows.most, self.tile.rows)
+        if not self.part_rows or self.b.ranges.nonnegative(tiles * self.tile.rows - self.rows.most):
             yield self
             return
-        side = Side("part", self.rows.count, self.tile.rows, -(-self.part_rows // self.tile.rows))
+        side = Side("part", self.rows.count, self.tile.rows, tiles)
         for at in self.b.range(parts := self.b.let("parts", side.blocks_for(), 1), hint="part"):
             own = side.share(self.b, at, parts)
             rows = replace(own, axis=self.rows.axis, start=self.rows.start + own.start)
@@ -183,8 +184,9 @@ class BlockProduct:
     ) -> list[Var]:
         b, start = self.b, panels.start(panel)
         element = self.right.tensor.element  # narrow weights widen as they are loaded
-        # A short tile runs too seldom to be worth as much code.
+        # A short tile runs too seldom to be worth as much code, and so does a loop of two turns.
         steps = max(steps_per_turn(self.tile) // (1 if tile == self.tile else 2), 1)
+        steps = 1 if b.ranges.nonnegative(3 * steps - 1 - depth.most) else steps
 
         def a(row: int, k: Size) -> Var:
             return left(rows[row], k)
