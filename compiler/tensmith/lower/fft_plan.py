@@ -23,7 +23,7 @@ from ..analysis.fourier import cosine_and_sine
 from .builder import Buffer, LoopBuilder, Var, lane
 from .butterflies import dft
 from .complex import Complex
-from .cpu.sweep import transpose
+from .transpose import transpose
 
 _PRIMES = (2, 3, 5, 7)
 _RADICES = (8, 4, *_PRIMES)

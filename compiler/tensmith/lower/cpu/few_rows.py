@@ -19,9 +19,10 @@ from tensmith_dialect.sizes import Shape, Size
 from ...register_tiles import RegisterTile
 from ..builder import LoopBuilder, Var, lane
 from ..point import Point
+from ..transpose import transpose
 from .matrix import Matrix
 from .panels import comes_from_panels, lies_pages_apart, panel_rows, plain_read
-from .sweep import Span, sweep, transpose, transposed_reads, vectors
+from .sweep import Span, sweep, transposed_reads, vectors
 
 # Rows of B that are added to the sums between two visits to them, where those lie in scratch.
 _STREAMED_ROWS = 8

@@ -22,7 +22,8 @@ from ..fft import Algorithm, Rows, Sweep
 from ..point import Frame
 from ..recipe import Grid, Recipe, check_lanes, require
 from ..routine import Tensors
-from .sweep import transpose, vectors
+from ..transpose import transpose
+from .sweep import vectors
 from .tasks import block_of
 
 # Lanes count through this many rows, if the trailing axes have as many: few vectors are partial.

@@ -18,8 +18,9 @@ from ...targets import CACHE_LINE
 from ..builder import LoopBuilder, Var, lane
 from ..fixed_order import LANES, Reduction
 from ..point import Point
+from ..transpose import transpose
 from .matrix import Matrix
-from .sweep import MAX_TILE, Span, transpose, vectors
+from .sweep import MAX_TILE, Span, vectors
 from .tasks import block_of
 
 # Elements between a prefetch and its use. The hardware does not follow a jump to another page.

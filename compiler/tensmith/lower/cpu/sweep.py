@@ -18,6 +18,7 @@ from tensmith_dialect.sizes import Shape, Size
 from ...analysis.kernel import Kernel
 from ..builder import LoopBuilder, Var, lane
 from ..point import Point
+from ..transpose import transpose
 
 # An 8 x 8 tile fits every vector file, and takes three rounds of shuffles.
 MAX_TILE = 8
@@ -59,18 +60,6 @@ def transposed_reads(kernel: Kernel, value: Value, rows: str, columns: str, lane
         and kernel.stride(read, f"${rows}", min(lanes, MAX_TILE)) == 1
         and kernel.stride(read, f"${columns}", min(lanes, MAX_TILE)) is not None
     ]
-
-
-def transpose(rows: list[Var]) -> list[Var]:
-    """A square tile: round d swaps the off-diagonal d x d blocks of every 2d x 2d block."""
-    b, size, rows = rows[0].b, len(rows), list(rows)
-    for distance in (1 << shift for shift in range(size.bit_length() - 1)):
-        low = [at + size - distance if at & distance else at for at in range(size)]
-        high = [at + size if at & distance else at + distance for at in range(size)]
-        for row in (row for row in range(size) if not row & distance):
-            pair = rows[row], rows[row + distance]
-            rows[row], rows[row + distance] = b.shuffle(*pair, low), b.shuffle(*pair, high)
-    return rows
 
 
 def sweep(

@@ -25,11 +25,12 @@ from ...targets import Cpu
 from ..builder import LoopBuilder, Var, lane
 from ..point import Frame, Point
 from ..recipe import Grid, Recipe, require
+from ..transpose import transpose
 from ..winograd import Convolution, transform_input, transform_output
 from .block_product import BlockProduct
 from .contraction import TileSchedule
 from .matrix import Matrix
-from .sweep import Span, sweep, transpose
+from .sweep import Span, sweep
 from .tasks import Side, threads_for_each
 
 _MAX_BLOCK_COLUMNS = 4096  # bounds a task's scratch
