@@ -30,7 +30,7 @@ class RegisterTile:
 
 
 def register_tile(target: Cpu, element: Element, columns: Size | None = None) -> RegisterTile:
-    """The tile with the most FMAs for each load, unless half of it would hold the `columns`.
+    """The tile with the most FMAs for each load, unless a few `columns` fill another better.
 
     A step holds rows * vectors accumulators, a row of B and one element of A, and loads
     rows + vectors values. That gives 6 x 2 vectors for 16 registers and 6 x 4 for 32. A power of
@@ -39,6 +39,8 @@ def register_tile(target: Cpu, element: Element, columns: Size | None = None) ->
     shapes = [((target.vectors.registers - 1) // vectors - 1, vectors) for vectors in (1, 2, 4)]
     rows, vectors = max(shapes, key=lambda shape: shape[0] * shape[1] / sum(shape))
     lanes = target.vectors.lanes(element)
+    if isinstance(columns, int) and 2 * lanes < columns <= 3 * lanes:
+        return RegisterTile(min((target.vectors.registers - 1) // 3 - 1, _NARROW_ROWS), 3, lanes)
     while isinstance(columns, int) and 0 < columns <= vectors // 2 * lanes:
         rows, vectors = _NARROW_ROWS, vectors // 2
     return RegisterTile(rows, vectors, lanes)
