@@ -12,13 +12,14 @@ from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.lazy import cached_property
 from tensmith_dialect.ops.loop import LANE, TASK
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import BufferType
+from tensmith_dialect.types import BufferType, element_in, lanes_in
 from tensmith_runtime.executable import ALIGNMENT
 
 from ..targets import Cpu
 from .dots import native_dot
 from .function import FunctionEmitter, Pointer
 from .indices import Index
+from .text import in_memory, llvm_type
 
 # LLVM's loop strength reduction takes more than quadratic time in a loop's addresses, and was a
 # third of its time for a model. So it is shown one pointer in place of this many or more that
@@ -98,6 +99,20 @@ class CpuEmitter(FunctionEmitter):
         if op.name == "loop.dot" and (native := native_dot(self.body, op, operands, self.target)):
             return [native]
         return super().op(op, operands)
+
+    def store(self, op: Op, value: str, where: Sequence[Size], align: int = 0) -> list[str]:
+        """Lanes that lie evenly apart need no vector of addresses, which LLVM would take apart."""
+        type, (first, step) = op.operands[1].type, self.indices.line_of(op["at"]) or (0, 0)
+        if where or abs(step) <= 1 or lanes_in(type) == 1 or in_memory(type) != type:
+            return super().store(op, value, where, align)
+        element = element_in(type)
+        for at in range(lanes_in(type)):
+            scalar = self.body.value(f"extractelement {llvm_type(type)} {value}, i64 {at}")
+            place = self.address(op.operands[0], first + step * at).text
+            self.body.line(
+                f"store {llvm_type(element)} {scalar}, ptr {place}, align {element.bytes}"
+            )
+        return []
 
     def device_op(self, op: Op, operands: Sequence[str]) -> list[str]:
         if op.name != "loop.prefetch":
