@@ -165,7 +165,8 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     )
     epilogue = Epilogue(origin, contraction, tile, rows, columns)
     finish = epilogue.write_tile if schedule.write_tiles else None
-    fetch = None if _is_short(frame.kernel) else epilogue.fetch
+    # A short convolution's rows are narrow too, which the hardware's prefetcher does not help.
+    fetch = None if _is_short(frame.kernel) and not windows else epilogue.fetch
     replace(product, part_rows=schedule.part_rows, fetch=fetch, finish=finish).run(
         m, schedule.pack_a
     )
