@@ -112,6 +112,8 @@ def test_a_read_of_unwritten_scratch_is_a_remark():
         tensmith.run_passes(launched(body.replace("STOP", "3")), "verify-legality")
     )
     assert "reads what nothing has written: cell [3" in remark["reason"]
+    twice = body.replace("STOP", "2") + "; %x = loop.load %s {at = 3}"
+    assert len(remarks_in(tensmith.run_passes(launched(twice), "verify-legality"))) == 1
 
 
 @pytest.mark.parametrize("missing", [None, "FIRST", "SECOND"])

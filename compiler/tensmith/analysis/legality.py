@@ -158,6 +158,8 @@ def loop_findings(function: Function, given: Space, results: Sequence[Value]) ->
             for load in loads:
                 verdict = affine.written_before(_owned(load, owner), writes)
                 yield Finding(f"the loop.load of {name}", INITIALIZED, verdict, load.op.location)
+                if verdict != PROVED:  # a failing proof is slow, and an unrolled loop has hundreds
+                    break
 
 
 def _reports_fault(store: Op) -> bool:
