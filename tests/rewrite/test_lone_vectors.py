@@ -19,6 +19,7 @@ FLIPPED_A, FLIPPED_B = FLIPPED.format(*"atb"), FLIPPED.format(*"bat")
         (FLIPPED_B, (70,), (5, 70), {}, True),
         (PLAIN, (5, 70), (70, 1), {"profile": "default"}, False),
         (PLAIN, (5, 7), (7, 1), {}, False),
+        (PLAIN, (2049, 4096), (4096, 1), {}, False),
         (PLAIN, (1, 70), (70, 5), {}, False),
         (FLIPPED_A, (70, 5), (70, 1), {}, False),
         (FLIPPED_B, (2, 70), (5, 70), {}, False),

@@ -14,6 +14,8 @@ from .licensed import Graph, Match, Rebuilder
 
 # Shorter rows would leave lanes of the reduction empty.
 _LEAST_DEPTH = 32
+# A larger matrix comes from memory, which gives the contraction's several streams sooner than one.
+_MOST_BYTES = 32 << 20
 
 
 def _before_transposing(graph: Graph, matrix: Value) -> Value | None:
@@ -37,11 +39,13 @@ def lone_vector(graph: Graph, op: Op) -> Match | None:
     if op.name != "graph.matmul" or not op.result.tensor.element.is_float:
         return None
     depth = op.operands[0].tensor.shape[-1]
-    if op.result in graph.constants or sizes.estimate(depth, _LEAST_DEPTH) < _LEAST_DEPTH:
+    if op.result in graph.constants or (isinstance(depth, int) and depth < _LEAST_DEPTH):
         return None
     if not (found := _matrix_and_vector(graph, *op.operands)):
         return None
     matrix, vector = found
+    if isinstance(stored := matrix.tensor.bytes, int) and stored > _MOST_BYTES:
+        return None
 
     def build(b: Rebuilder) -> Value:
         sums = b.graph("matmul", matrix, b.graph("reshape", vector, shape=[depth], allowzero=True))
