@@ -10,6 +10,7 @@ right again, and loads it short of linking: its machine code has to be trusted.
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import random
@@ -20,22 +21,22 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import atheris
 
+from tensmith_dialect.builder import Builder
+from tensmith_dialect.errors import Error
+from tensmith_dialect.ir import Block, Function, Module, Port, Value, default_outputs
+from tensmith_dialect.text.parser import parse
+from tensmith_dialect.text.printer import print_module
+from tensmith_runtime import Executable, container, encoding, saved, tables
+from tensmith_runtime.cuda.call import resolve
+
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 os.environ["TENSMITH_CACHE_SIZE"] = "0"
-
-with atheris.instrument_imports(include=["tensmith_dialect", "tensmith_runtime"]):
-    from tensmith_dialect.builder import Builder
-    from tensmith_dialect.errors import Error
-    from tensmith_dialect.ir import Block, Function, Module, Port, Value, default_outputs
-    from tensmith_dialect.text.parser import parse
-    from tensmith_dialect.text.printer import print_module
-    from tensmith_runtime import Executable, container, encoding, saved, tables
-    from tensmith_runtime.cuda.call import resolve
 
 _TOKEN = re.compile(r"[0-9]+|[\w.%@$#]+|\s+|.")
 _NUMBERS = [0, 1, 2, 3, -1, -2, 8, 9, 64, 65, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 1, -(2**63)]
@@ -199,6 +200,13 @@ def recording(read: Callable[[bytes], None], findings: Path) -> Callable[[bytes]
     return attempt
 
 
+def instrument() -> None:
+    """Function by function, since atheris's import hook sees nothing of an editable install."""
+    for function in [x for x in gc.get_objects() if isinstance(x, FunctionType)]:
+        if (function.__module__ or "").startswith(("tensmith_dialect", "tensmith_runtime")):
+            atheris.instrument_func(function)
+
+
 def main() -> None:
     if len(sys.argv) < 3 or sys.argv[1] not in READERS:
         sys.exit(__doc__)
@@ -209,6 +217,7 @@ def main() -> None:
         corpus.mkdir()
         for at, seed in enumerate(seeds()):
             (corpus / f"seed-{at}").write_bytes(seed)
+    instrument()
     warnings.simplefilter("error")
     flags = [f"-artifact_prefix={findings}/", "-timeout=60", "-max_len=16384", *sys.argv[3:]]
     atheris.Setup(
