@@ -20,13 +20,11 @@ from ...register_tiles import RegisterTile
 from ...targets import CACHE_LINE
 from ..builder import Buffer, Var, lane
 from ..point import Point
-from .sweep import Span, sweep, transposed_reads
+from .sweep import MAX_TILE, Span, sweep, transposed_reads
 from .tasks import block_of
 
 _PAGE = 4096
 _ROWS_AHEAD = 4
-# The lines of a transposed operand that are taken together: as many as a set of L1 holds.
-_STRIP = 8
 # Decoding fills the core's window with too few loads to hide memory's latency. So it prefetches.
 _DECODED_AHEAD = 3072
 _PANEL, _COLUMN = sizes.symbol("$panel"), sizes.symbol("$column")
@@ -154,7 +152,7 @@ def rows_of(
             **{rows.axis: rows.start + row, depth.axis: depth.start + k}
         )[value]
     if (read := plain_read(value)) and origin.frame.kernel.stride(read, f"${rows.axis}") == 1:
-        return _rows_side_by_side(origin, value, rows, depth, min(lanes, _STRIP))
+        return _rows_side_by_side(origin, value, rows, depth, min(lanes, MAX_TILE))
     pitch = sizes.round_up(depth.most, lanes)
     # A row's last vector may reach into the next row, which is packed after it.
     buffer = b.alloc(rows.most * pitch + lanes, value.tensor.element, "packed_a")
@@ -236,7 +234,7 @@ def panels_of(
         pack(origin, value, depth, columns, tile.lanes, buffer, place)
         return panels
     # Each column is a stream of its own, so a few are taken at a time, from end to end.
-    side = min(tile.lanes, _STRIP)
+    side = min(tile.lanes, MAX_TILE)
     for strip in b.range(sizes.ceildiv(columns.count, side), hint="strip"):
         count = block_of(b, "strip", columns.count, side, strip, side)
         own = Span(columns.axis, columns.start + strip * side, count)
