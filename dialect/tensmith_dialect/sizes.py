@@ -204,11 +204,8 @@ def names(size: Size) -> frozenset[str]:
 
 
 def names_of(many: Iterable[Size]) -> frozenset[str]:
-    found = _NO_NAMES
-    for size in many:
-        if not isinstance(size, int):
-            found = found | names(size) if found else names(size)
-    return found
+    found = [names(size) for size in many if not isinstance(size, int)]
+    return found[0] if len(found) == 1 else _NO_NAMES.union(*found)
 
 
 def product(many: Iterable[Size]) -> Size:

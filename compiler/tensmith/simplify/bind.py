@@ -116,24 +116,35 @@ def _constant_sizes(entry: Function, constants: Mapping[str, Array]) -> Iterator
 
 def _solve(conditions: list[Condition], preference: list[str]) -> dict[str, Size]:
     """Names that equal a number, or a name that is earlier in `preference`."""
-    values: dict[str, Size] = {}
-    differences = {c.left - c.right: None for c in conditions if c.relation == "eq"}
-    progress = True
-    while progress:
-        progress = False
-        for difference in differences:
-            rest = sizes.substitute(difference, values)
-            if not sizes.names(rest):
-                continue
-            name = max(sizes.names(rest), key=preference.index)
-            slope, offset = sizes.linear_in(rest, name) or (0, 0)
-            solution, uneven = sizes.divide(-offset, slope) if slope != 0 else (0, 1)
-            plain = (
-                solution >= 0
-                if isinstance(solution, int)
-                else sizes.as_atom(solution) in preference
-            )
-            if isinstance(slope, int) and uneven == 0 and plain:
-                values = {n: sizes.substitute(v, {name: solution}) for n, v in values.items()}
-                values[name], progress = solution, True
-    return values
+    rank = {name: at for at, name in enumerate(dict.fromkeys(preference))}
+    links: dict[str, Size] = {}  # a union-find forest, whose roots are numbers and open names
+    waiting: dict[str, list[Size]] = {}  # the differences to try again once a name is solved
+
+    def root(name: str) -> Size:
+        path = [name]
+        while (next := sizes.as_atom(links[path[-1]])) in links:
+            path.append(next)
+        links.update(dict.fromkeys(path, links[path[-1]]))
+        return links[name]
+
+    pending = list(dict.fromkeys(c.left - c.right for c in conditions if c.relation == "eq"))
+    unsolved: set[Size] = set()
+    for difference in pending:  # it grows
+        known = {name: root(name) for name in sizes.names(difference) if name in links}
+        rest = sizes.substitute(difference, known)
+        if not sizes.names(rest):
+            continue
+        name = max(sizes.names(rest), key=rank.__getitem__)
+        slope, offset = sizes.linear_in(rest, name) or (0, 0)
+        solution, uneven = sizes.divide(-offset, slope) if slope != 0 else (0, 1)
+        plain = solution >= 0 if isinstance(solution, int) else sizes.as_atom(solution) in rank
+        if isinstance(slope, int) and uneven == 0 and plain:
+            links[name] = solution
+            woken = [other for other in waiting.pop(name, ()) if other in unsolved]
+            unsolved.difference_update(woken)
+            pending += woken
+        elif rest not in unsolved:
+            unsolved.add(rest)
+            for name in sizes.names(rest):
+                waiting.setdefault(name, []).append(rest)
+    return {name: root(name) for name in list(links)}
