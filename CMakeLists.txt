@@ -10,6 +10,7 @@ find_package(Threads REQUIRED)
 
 # The runtime, which needs no Python.
 add_library(tensmith_runtime STATIC
+  runtime/native/features.c
   runtime/native/memory.c
   runtime/native/pool.c
   runtime/native/processors.c

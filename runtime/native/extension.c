@@ -263,6 +263,15 @@ static PyObject *available_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNU
     return PyLong_FromLong(tsm_available_threads());
 }
 
+static PyObject *cpu_features(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    PyObject *all = PyDict_New();
+    const char *name;
+    for (size_t i = 0; all && (name = tsm_feature_name(i)); i++)
+        if (PyDict_SetItemString(all, name, tsm_lacks_feature(name) ? Py_False : Py_True) < 0)
+            Py_CLEAR(all);
+    return all;
+}
+
 static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *size) {
     npy_intp bytes = PyLong_AsSsize_t(size);
     if (bytes == -1 && PyErr_Occurred()) return NULL;
@@ -297,6 +306,7 @@ static PyMethodDef module_methods[] = {
     {"count", count, METH_VARARGS, NULL},
     {"census", census, METH_O, NULL},
     {"available_threads", available_threads, METH_NOARGS, NULL},
+    {"cpu_features", cpu_features, METH_NOARGS, NULL},
     {"allocate", allocate, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -37,6 +37,12 @@ int64_t tsm_memory_limit(void);
 /* Whether there can be that many bytes. The system grants more, and kills whoever uses them. */
 int tsm_can_hold(int64_t bytes);
 
+/* The features of a CPU that code may be generated with, from 0 up to a null. */
+const char *tsm_feature_name(size_t index);
+
+/* Whether that is one of them, and this process may not use it. */
+int tsm_lacks_feature(const char *name);
+
 /* The sum of two counts of bytes, or the largest there is. */
 static inline int64_t tsm_add_bytes(int64_t a, int64_t b) {
     return __builtin_add_overflow(a, b, &a) ? INT64_MAX : a;

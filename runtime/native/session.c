@@ -2,10 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
-
 #include "internal.h"
 
 struct tsm_session {
@@ -13,29 +9,11 @@ struct tsm_session {
     int64_t initial_registers[];
 };
 
-/* The features that change which instructions LLVM picks for a kernel, by its names for them. */
-static int lacks(const char *feature) {
-#if defined(__x86_64__)
-#define KNOWN(name) if (!strcmp(feature, name)) return !__builtin_cpu_supports(name);
-    KNOWN("sse4.2") KNOWN("sse4a") KNOWN("popcnt") KNOWN("avx") KNOWN("avx2") KNOWN("fma")
-    KNOWN("bmi") KNOWN("bmi2") KNOWN("gfni") KNOWN("avx512f") KNOWN("avx512bw") KNOWN("avx512cd")
-    KNOWN("avx512dq") KNOWN("avx512vl") KNOWN("avx512vbmi") KNOWN("avx512vbmi2")
-    KNOWN("avx512vnni") KNOWN("avx512vpopcntdq") KNOWN("avx512bitalg") KNOWN("avx512bf16")
-#if __GNUC__ >= 12 || __clang_major__ >= 19
-    KNOWN("avxvnni") KNOWN("avx512fp16")
-#endif
-#elif defined(HWCAP_SVE)
-    if (!strcmp(feature, "sve")) return !(getauxval(AT_HWCAP) & HWCAP_SVE);
-#endif
-    (void)feature;
-    return 0;
-}
-
 int tsm_open(const tsm_image *image, int threads, tsm_session **session) {
     *session = NULL;
     if (image->version != TSM_IMAGE_VERSION) return TSM_WRONG_VERSION;
     for (const char *const *feature = image->features; *feature; feature++)
-        if (lacks(*feature)) return TSM_WRONG_CPU;
+        if (tsm_lacks_feature(*feature)) return TSM_WRONG_CPU;
     const size_t bytes = sizeof(int64_t) * (size_t)image->program->register_count;
     tsm_session *opened = malloc(sizeof *opened + bytes);
     if (!opened) return TSM_NO_MEMORY;
