@@ -30,6 +30,7 @@ NOTES: Mapping[str, Attribute] = {
     "plan.slots": INTEGERS,  # where its results lie in the workspace; -1 for a program's result
     "plan.schedule": SETTINGS,  # for its kernel; a graph op may spell it `schedule`
     "plan.tuned": BOOL,  # whether a kernel's schedule is from a tuning record
+    "plan.copy": STRING,  # why a kernel that only copies is needed
 }
 
 

@@ -85,7 +85,7 @@ BODIES = {
     "shifted": (
         "%p = graph.dynamic_slice %a, 0 {size = 2}; "
         "%r = graph.dynamic_update %a, %p, %at; return %r, %b",
-        2,
+        0,
     ),
     "reversed": (
         "%r = graph.slice %a {starts = [-1], ends = [-4611686018427387904], steps = [-1]}; "

@@ -83,20 +83,22 @@ class Lifetimes:
             op, loop = self.ends[loop], self.enclosing.get(loop)
         return self.time[op]
 
-    def can_give(self, op: Op, position: int, copied: Collection[int] = ()) -> bool:
-        """Whether an operand may be overwritten from now on, and `op` is given it only there,
-        apart from the positions where it gets a copy."""
+    def obstacle(self, op: Op, position: int, copied: Collection[int] = ()) -> str | None:
+        """Why `op` may not overwrite an operand, if there is a reason. At the `copied` positions
+        it gets copies."""
         value = op.operands[position]
-        maker = value.op
-        is_writable = value in self.donated or (
-            maker is not None and (is_launch(maker) or maker.name in ("kernel.compute", BEGIN, END))
-        )
-        return (
-            is_writable
-            and self.loop_of(value) is self.loop_reading(op)
-            and self.last_read[value] == self.time[op]
-            and sum(x is value for at, x in enumerate(op.operands) if at not in copied) == 1
-        )
+        if (maker := value.op) is None:
+            if value not in self.donated:
+                return "it is an argument that is not donated"
+        elif not (is_launch(maker) or maker.name in ("kernel.compute", BEGIN, END)):
+            return "it is a constant"
+        if self.loop_of(value) is not self.loop_reading(op):
+            return "it comes from outside the loop, and each step needs it"
+        if self.last_read[value] != self.time[op]:
+            return "its old value is read later"
+        if sum(x is value for at, x in enumerate(op.operands) if at not in copied) > 1:
+            return "it is needed there twice"
+        return None
 
     def rotations(self, begin: Op) -> list[list[Value]]:
         """Owners that trade memory after each step, each taking the next one's. A carried tensor
@@ -137,8 +139,8 @@ def check_places(lifetimes: Lifetimes, places: Mapping[Value, Hashable]) -> None
     writes, so they are live until it has ended."""
     for op in lifetimes.time:
         for position in given_up(op):
-            if not lifetimes.can_give(op, position):
-                cause = f"{op.name} cannot overwrite {op.operands[position]}: it is still needed"
+            if obstacle := lifetimes.obstacle(op, position):
+                cause = f"{op.name} cannot overwrite {op.operands[position]}: {obstacle}"
                 raise CompileError(cause, op.location)
     tenants: dict[Hashable, Value] = {}
     rotating = lifetimes.rotating

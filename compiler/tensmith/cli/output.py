@@ -93,4 +93,6 @@ def computed_by(launch: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) 
     """The operations in a launch, in order, without repeats."""
     nodes = set(launch["nodes"])
     names = (group["op"] for group in groups if not nodes.isdisjoint(group["nodes"]))
-    return " ".join(dict.fromkeys(names)) or "copy"
+    if launch.get("copy", not nodes):  # the first release's plans give no reasons
+        return "copy"
+    return " ".join(dict.fromkeys(names)) or "kernel"

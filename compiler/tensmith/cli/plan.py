@@ -87,6 +87,9 @@ def _print(plan: Mapping[str, Any]) -> None:
         for number, launch in enumerate(plan["launches"])
     )
     print_table("Launches", (">launch", "kernel", "nodes", "operations", "result"), launches)
+    reasons = (launch.get("copy") for launch in plan["launches"])  # a released plan has none
+    if copies := [(number, reason) for number, reason in enumerate(reasons) if reason]:
+        print_table("Copies", (">launch", "reason"), copies)
     if plan["loops"]:
         loops = (
             (spans(loop["launches"]), ", ".join(loop["carried"]), loop["rotating"])

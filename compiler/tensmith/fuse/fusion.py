@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith_dialect.builder import Builder, rewrite
@@ -25,7 +25,7 @@ from ..analysis.liveness import donations
 from ..analysis.routines import ROUTINES
 from ..options import Options
 from ..passes.manager import define_pass
-from ..plan.notes import NODES, nodes_of
+from ..plan.notes import COPY, NODES, nodes_of
 from ..plan.planner import nodes_on_host
 from ..simplify.redundancy import without_dead_ops
 from .group import Group, Step
@@ -40,6 +40,7 @@ from .index_maps import (
     shifted,
     view_source,
 )
+from .overwrites import Overwrites
 from .sums import (
     contraction_fits,
     join_contraction,
@@ -52,7 +53,7 @@ from .sums import (
     scores_fit,
     tiles_fit,
 )
-from .survey import ALWAYS_STORED, GENERATED, SUMS, UPDATE, Survey, stays
+from .survey import ALWAYS_STORED, GENERATED, SUMS, UPDATE, Survey, is_given, stays
 
 # Views of views can double the requests, and the length of an index, at every level.
 _MAX_REQUESTS_PER_KERNEL = 16
@@ -87,32 +88,29 @@ def _is_scalar_literal(op: Op) -> bool:
     return op.name == "graph.constant" and op.result.tensor.rank == 0
 
 
-def _is_given(value: Value) -> bool:
-    """Whether it is in memory before any kernel runs."""
-    sources = ("graph.constant", "graph.parameter", "func.call")
-    return value.op is None or (value.op.name in sources and stays(value.op))
-
-
-def _needs_copies(function: Function) -> set[int]:
-    """Every result needs a kernel that writes it and nothing else, unless it is its own donor."""
+def _needs_copies(function: Function) -> dict[int, str]:
+    """Every result needs a kernel that writes it and nothing else, unless it is its own donor.
+    Gives the reason for each position that has none."""
     results, donated = function.results, donations(function)
     first = {value: position for position, value in reversed([*enumerate(results)])}
     return {
-        position
+        position: f"result {position} is "
+        + ("an argument or a constant" if is_given(value) else f"also result {first[value]}")
         for position, value in enumerate(results)
         if donated.get(value) != position
-        if _is_given(value) or first[value] < position
+        if is_given(value) or first[value] < position
     }
 
 
 def _copy_results(
-    copied: set[int], b: Builder, op: Op, operands: Sequence[Value]
+    copied: Mapping[int, str], b: Builder, op: Op, operands: Sequence[Value]
 ) -> Sequence[Value] | None:
     if op.name != "func.return":
         return None
-    return b.keep(
-        op, [b.graph("materialize", x) if at in copied else x for at, x in enumerate(operands)]
-    )
+    results = list(operands)
+    for at, reason in copied.items():
+        results[at] = b.graph("materialize", results[at], **{COPY: reason})
+    return b.keep(op, results)
 
 
 @dataclass(frozen=True)
@@ -127,6 +125,8 @@ class _Use:
 class _Fusion:
     def __init__(self, function: Function, max_cycles: int) -> None:
         self.function, self.max_cycles, self.survey = function, max_cycles, Survey(function)
+        self.overwrites = Overwrites(function, self.survey.enclosing)
+        self.survey.in_memory |= self.overwrites.staged
         self.results = set(function.results)
         self.requests: dict[Value, dict[tuple[Group, Element], _Use]] = {}
         self.groups: dict[Value, Group] = {}
@@ -232,7 +232,8 @@ class _Fusion:
         group.root, axis = group.everywhere(update), op["axis"]
         start = Element(offset, ())
         room = x.tensor.shape[axis] - update.tensor.shape[axis]
-        group.at = shifted(group.root.index, axis, group.position(start, room))
+        at = shifted(group.root.index, axis, group.position(start, room))
+        group.at = tuple(map(group.ranges.simplify, at))
         for element in (group.root, start):
             self.request(group, element, _Use(frozenset(group.extents)))
 
@@ -258,6 +259,8 @@ class _Fusion:
     def fits(self, op: Op, requests: dict[tuple[Group, Element], _Use]) -> bool:
         value, asking = op.result, Counter(group for group, _ in requests)
         if not requests or op.name in ALWAYS_STORED:
+            return False
+        if any(self.overwrites.holds_back(value, group.result) for group in asking):
             return False
         if op.name in (*GENERATED, "graph.dequantize"):
             return True

@@ -10,7 +10,7 @@ from tensmith_dialect.attributes import Dense, sizes_in
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops.scan import SCANNING
-from tensmith_dialect.ops.views import VIEWS
+from tensmith_dialect.ops.views import RESHAPES, VIEWS
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I32, QUANTIZED
@@ -19,7 +19,7 @@ from ..analysis.affine import is_bijective
 from ..analysis.blocks import LAYOUTS, Reader
 from ..analysis.routines import ROUTINES
 from ..analysis.space import Index, Reference, Space
-from ..plan.notes import NODES, nodes_of
+from ..plan.notes import COPY, NODES, nodes_of
 from .index_maps import CONTRACTIONS, PAIRS, PIECEWISE, Element
 
 
@@ -46,6 +46,7 @@ class Group:
     steps: list[Step] = field(default_factory=list)
     peeled: list[Op] = field(default_factory=list)  # the ops between `root` and `result`
     gathered: dict[str, Element] = field(default_factory=dict)  # the position behind each name
+    positions: dict[tuple[Element, Size], str] = field(default_factory=dict)  # and the reverse
     # Set by the first reduction or contraction: the axes that it keeps, and those that it sums.
     kept: frozenset[str] = frozenset()
     summed: tuple[str, ...] = ()
@@ -70,9 +71,11 @@ class Group:
 
     def position(self, element: Element, most: Size) -> Size:
         """A name for an index that data gives, and that lies in [0, most]."""
-        name = f"$g{len(self.gathered)}"
-        self.ranges = self.ranges.between(name, 0, most)
-        self.gathered[name] = self.simplified(element, element.where)  # as it will be asked for
+        element = self.simplified(element, element.where)  # as it will be asked for
+        name = self.positions.setdefault((element, most), f"$g{len(self.gathered)}")
+        if name not in self.gathered:
+            self.ranges = self.ranges.between(name, 0, most)
+            self.gathered[name] = element
         return sizes.symbol(name)
 
     def axes_in(self, index: Iterable[Size]) -> frozenset[str]:
@@ -115,14 +118,16 @@ class Group:
             body.builder.create("kernel.write", [value], {"at": at})
         inputs, into = list(body.inputs.items()), None
         if self.into is not None:
-            # Whatever else reads the old value has an input of its own, and so may get a copy.
+            # What reads other cells of the old value has an input of its own, and so gets a copy.
             reads = [op for op in body.builder.ops if body.inputs.get(self.into) in op.operands]
-            if not (self.has_routine and len(reads) == 1):
+            cells = [read["at"] for read in reads]
+            if not (len(reads) == 1 if self.has_routine else cells == [self.at]):
                 inputs.append((self.into, Value(self.into.type)))
             into = max(at for at, (value, _) in enumerate(inputs) if value is self.into)
-        ops = [*self.peeled, *(step.element.value.op for step in self.steps)]
-        nodes = tuple(sorted({node for op in ops if op for node in nodes_of(op)}))
-        outer.notes = {NODES: nodes} if nodes else {}
+        ops = [*self.peeled, *filter(None, (step.element.value.op for step in self.steps))]
+        nodes = tuple(sorted({node for op in ops for node in nodes_of(op)}))
+        notes = {NODES: nodes, COPY: _why_copied(ops)}
+        outer.notes = {name: note for name, note in notes.items() if note}
         kernel = outer.create(
             "kernel.compute",
             [stored[value] for value, _ in inputs],
@@ -133,6 +138,15 @@ class Group:
         for old, new in zip(results, kernel.results, strict=True):
             new.name = old.name
         return dict(zip(results, kernel.results, strict=True))
+
+
+def _why_copied(ops: Sequence[Op]) -> str | None:
+    """The reason, if a kernel of these ops leaves its operand's bytes as they are."""
+    if not all(op.name in (*RESHAPES, "graph.materialize") for op in ops):
+        return None
+    stated = (op[COPY] for op in ops if COPY in op.attributes)
+    is_reshaped = any(op.name in RESHAPES for op in ops)
+    return next(stated, f"a {'reshaped' if is_reshaped else 'materialized'} tensor is stored")
 
 
 class _Body:

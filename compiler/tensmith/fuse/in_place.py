@@ -7,7 +7,7 @@ reads what, since fusion moves a read to the kernel that uses it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
@@ -19,6 +19,7 @@ from ..analysis.legality import may_overwrite
 from ..analysis.liveness import Lifetimes, donations, given_up, takeovers
 from ..options import Options
 from ..passes.manager import define_pass
+from ..plan.notes import COPY
 
 
 @define_pass("write-in-place")
@@ -56,51 +57,62 @@ def _readers_first(function: Function) -> Function:
     return function.with_ops(ops)
 
 
-def _still_needed(lifetimes: Lifetimes, op: Op) -> list[int]:
+def _still_needed(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
     """Of a value that is given several times, the last can be the original."""
     positions = given_up(op)
-    return [
-        at
+    role = {BEGIN: "starts a loop", END: "is yielded"}.get(op.name, "is updated")
+    return {
+        at: f"{_named(op.operands[at])} {role}, but {obstacle}"
         for at in positions
-        if not lifetimes.can_give(op, at, copied=[other for other in positions if other < at])
-    ]
-
-
-def _misplaced_arguments(lifetimes: Lifetimes, op: Op) -> list[int]:
-    """A donated argument's memory holds no other result, and stays out of rotations."""
-    arguments = {at: op.operands[at] for at in takeovers(op) if op.operands[at].op is None}
-    return [
-        at
-        for at, argument in arguments.items()
-        if argument in lifetimes.rotating
-        or any(
-            lifetimes.owner(result) is argument and position != lifetimes.donated[argument]
-            for position, result in enumerate(lifetimes.function.results)
-        )
-    ]
-
-
-def _misplaced_results(lifetimes: Lifetimes, op: Op) -> list[int]:
-    """What rotates lies in the workspace, as does a result that is made before its donor dies."""
-    owners = [*map(lifetimes.owner, op.operands)] if op.name == "func.return" else []
-    early = {
-        position
-        for donor, position in lifetimes.donated.items()
-        if owners and owners[position] is not donor
-        if lifetimes.last_use[donor] >= lifetimes.birth(owners[position])
+        if (obstacle := lifetimes.obstacle(op, at, [other for other in positions if other < at]))
     }
-    return [at for at, owner in enumerate(owners) if at in early or owner in lifetimes.rotating]
+
+
+def _misplaced_arguments(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
+    """A donated argument's memory holds no other result, and stays out of rotations."""
+    copies = {}
+    for at in (at for at in takeovers(op) if op.operands[at].op is None):
+        argument = op.operands[at]
+        if argument in lifetimes.rotating:
+            copies[at] = f"{_named(argument)} enters a loop whose buffers rotate"
+        for position, result in enumerate(lifetimes.function.results):
+            if lifetimes.owner(result) is argument and position != lifetimes.donated[argument]:
+                copies[at] = f"{_named(argument)} becomes result {position}, but is not its donor"
+    return copies
+
+
+def _misplaced_results(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
+    """What rotates lies in the workspace, as does a result that is made before its donor dies."""
+    if op.name != "func.return":
+        return {}
+    owners = [*map(lifetimes.owner, op.operands)]
+    early = {
+        at: f"result {at} is made while its donor {_named(donor)} is still read"
+        for donor, at in lifetimes.donated.items()
+        if owners[at] is not donor and lifetimes.last_use[donor] >= lifetimes.birth(owners[at])
+    }
+    return early | {
+        at: f"result {at} leaves a loop whose buffers rotate"
+        for at, owner in enumerate(owners)
+        if owner in lifetimes.rotating
+    }
+
+
+def _named(value: Value) -> str:
+    return f"%{value.name}" if value.name else f"a {value.type}"
 
 
 def _with_copies(
-    function: Function, copied: Callable[[Lifetimes, Op], Collection[int]]
+    function: Function, copied: Callable[[Lifetimes, Op], Mapping[int, str]]
 ) -> Function:
+    """`copied` gives the reason for each operand of an op that has to be a copy."""
     lifetimes, steps = Lifetimes(function), dict[Op | None, Sequence[Value]]()
 
     def rule(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
-        positions, step = copied(lifetimes, op), steps.get(lifetimes.loop_reading(op), ())
-        b.notes = op.notes
-        given = [_copy(b, x, step) if at in positions else x for at, x in enumerate(operands)]
+        given, step = list(operands), steps.get(lifetimes.loop_reading(op), ())
+        for at, reason in sorted(copied(lifetimes, op).items()):
+            b.notes = {COPY: reason}
+            given[at] = _copy(b, given[at], step)
         results = b.keep(op, given)
         if op.name == BEGIN:
             steps[op] = results[:1]
@@ -139,7 +151,7 @@ def _overwriting(function: Function) -> Function:
             if (
                 lifetimes.owner(operand) in homes.get(op.results[0], ())
                 and operand.type == op.results[0].type
-                and lifetimes.can_give(op, at)
+                and not lifetimes.obstacle(op, at)
                 and may_overwrite(op, at)
             ):
                 return b.keep(op, operands, into=at)

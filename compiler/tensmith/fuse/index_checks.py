@@ -33,6 +33,7 @@ def with_safe_indices(module: Module) -> Module:
         return module
     bounds = Bounds.of(module)
     made: dict[tuple[Value, Size, Size], Value] = {}
+    offsets: dict[Size, Value] = {}  # shared, so that equal offsets show as equal
 
     def safe(b: Builder, index: Value, size: Size, span: Size) -> Value:
         """The op requires that its span fits in its axis, unless it has no index."""
@@ -50,7 +51,9 @@ def with_safe_indices(module: Module) -> Module:
             notes, b.notes = b.notes, {}
             b.require(fits)
             b.notes = notes
-            offset = b.graph("size", of=known.low)
+            if known.low not in offsets:
+                offsets[known.low] = b.graph("size", of=known.low)
+            offset = offsets[known.low]
         else:
             offset = safe(b, offset, size, span)
         return b.graph(op.name.removeprefix("graph."), x, *update, offset, **op.meaning)

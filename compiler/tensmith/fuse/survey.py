@@ -50,6 +50,12 @@ def stays(op: Op) -> bool:
     return op.name in _UNFUSED or is_data or is_external(op)
 
 
+def is_given(value: Value) -> bool:
+    """Whether it is in memory before any kernel runs."""
+    sources = ("graph.constant", "graph.parameter", "func.call")
+    return value.op is None or (value.op.name in sources and stays(value.op))
+
+
 def _moves_last_axis(op: Op) -> bool:
     rank = op.result.tensor.rank
     return op.name == "graph.transpose" and permutation(op.attributes, rank)[-1:] != (rank - 1,)

@@ -19,7 +19,7 @@ from ..analysis.kernel import Kernel
 from ..analysis.legality import NO_RACE, doubts, kernel_findings
 from ..options import Options
 from ..passes.manager import define_pass
-from ..plan.notes import TUNED
+from ..plan.notes import COPY, TUNED
 from ..targets import Target
 from .complex import ComplexBuilder
 from .point import Frame
@@ -43,8 +43,7 @@ def lower(module: Module, options: Options) -> Module:
             parallel = all(x.question != NO_RACE for x in doubts(kernel_findings(op, bounds)))
             functions[name] = made[key] = _lower_kernel(name, kernel, options.target, parallel)
         attributes: dict[str, Any] = {"kernel": Symbol(made[key].name), "into": op["into"]}
-        if TUNED in op.attributes:
-            attributes[TUNED] = op[TUNED]
+        attributes |= {note: op[note] for note in (COPY, TUNED) if note in op.attributes}
         if check := _index_check(op):
             b.location = check.location or op.location
             attributes["fault"] = f"an index {out_of_range(check['size'], check['span'])}"

@@ -11,6 +11,7 @@ from tensmith_dialect.ops.flow import FOR, YIELD
 from .capsule import GENERATED, provider_in
 
 NODES, CAPSULE, SLOTS = "plan.nodes", "plan.capsule", "plan.slots"
+COPY = "plan.copy"  # on a kernel that only copies: why it is needed
 STATED, TUNED = "plan.schedule", "plan.tuned"
 AUDIT, REMARK, SCHEDULE = "graph.audit", "graph.remark", "graph.schedule"
 NO_KERNEL = (

@@ -13,7 +13,7 @@ from ..analysis.workspace import workspace_layout
 from ..options import Options
 from ..symbols import symbols_of
 from .capsule import GENERATED, as_data, provider_in
-from .notes import CAPSULE, REMARK, TUNED, is_external, is_launch, is_node, nodes_of
+from .notes import CAPSULE, COPY, REMARK, TUNED, is_external, is_launch, is_node, nodes_of
 from .planner import audit_rows
 
 FORMAT_VERSION = 1
@@ -78,6 +78,7 @@ def _launch(op: Op, lowered: Module, symbols: dict[str, str]) -> dict[str, Any]:
         "instructions": list(instructions),
         "schedule": schedule,
         "in_place": op.attributes.get("into") is not None,
+        "copy": op.attributes.get(COPY),
         "tuned": op.attributes.get(TUNED, False),
     }
 

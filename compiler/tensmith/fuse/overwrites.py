@@ -1,0 +1,114 @@
+"""Keeps fusion from moving a read of a tensor past the op that overwrites it.
+
+A fused read runs when its consumer does. If that is an update of the same tensor, or comes after
+one, the old value is still needed then, and `write-in-place` has to copy all of it. Where only a
+part is read, storing that part beforehand is cheaper. A read of the very cell that the update
+writes needs neither.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Function, Op, Value
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.flow import BEGIN
+
+from ..analysis.liveness import donations, takeovers
+from ..analysis.routines import ROUTINES
+from .survey import ALWAYS_STORED, SUMS, UPDATE, is_given, stays
+
+# What an unknown size counts as: a tensor that is updated piece by piece is expected to be long.
+_LONG = 1 << 16
+
+
+class Overwrites:
+    """`enclosing` gives the loop that repeats each op."""
+
+    def __init__(self, function: Function, enclosing: Mapping[Op, Op]) -> None:
+        ops, donated = function.body.ops, donations(function)
+
+        def is_reusable(x: Value, op: Op) -> bool:
+            home = x.op if x.op is None or x.op.name == BEGIN else enclosing.get(x.op)
+            return (x in donated or not is_given(x)) and home is enclosing.get(op)
+
+        targets = {op: [x for x in _overwritten(op) if is_reusable(x, op)] for op in ops}
+        # Sets of these tensors are bit masks.
+        tensors = dict.fromkeys(x for op in ops for x in targets[op])
+        self._bits = {x: 1 << at for at, x in enumerate(tensors)}
+        # By value: the tensors that have been overwritten once it exists,
+        self._gone: dict[Value, int] = {}
+        # and those that computing it reads, if all is fused into it.
+        self._reads: dict[Value, int] = {}
+        # The operands of updates that are stored before the update runs.
+        self.staged: set[Value] = set()
+        for op in ops if tensors else ():
+            gone = _union(self._gone, op.operands) | _union(self._bits, targets[op])
+            self._gone |= dict.fromkeys(op.results, gone)
+            if not (stays(op) or op.name in (*ALWAYS_STORED, *ROUTINES)):
+                read = (x for x in op.operands if not (x.op and x.op.name in SUMS))
+                self._reads[op.result] = _union(self._reads, read) | _union(self._bits, op.operands)
+            elif targets[op] and not stays(op):
+                self.staged.update(self._to_stage(op, *targets[op]))
+
+    def _uses(self, value: Value, x: Value) -> bool:
+        return value is x or bool(self._reads.get(value, 0) & self._bits[x])
+
+    def _to_stage(self, op: Op, x: Value) -> list[Value]:
+        if op.name != UPDATE:
+            return [y for y in op.operands if self._uses(y, x) and _is_part(y, x)]
+        _, update, offset = op.operands
+        needed = {update: not self._reads_own_cells(op), offset: True}
+        return [y for y in needed if needed[y] and self._uses(y, x)]
+
+    def _reads_own_cells(self, op: Op) -> bool:
+        """Whether an update is a pointwise function of the slice that it replaces."""
+        x, update, offset = op.operands
+        waiting, seen = [update], {update}
+        while waiting:
+            value = waiting.pop()
+            if not self._uses(value, x):
+                continue
+            if value is x or value.op is None or value.tensor.shape != update.tensor.shape:
+                return False
+            if value.op.name == "graph.dynamic_slice":
+                axes = {each["axis"] % x.tensor.rank for each in (op, value.op)}
+                if value.op.operands != (x, offset) or len(axes) > 1:
+                    return False
+            elif definition_of(value.op.name).pointwise:
+                waiting += [y for y in value.op.operands if y not in seen]
+                seen.update(value.op.operands)
+            else:
+                return False
+        return True
+
+    def holds_back(self, value: Value, stored: Value) -> bool:
+        """Whether `value` is a part of a tensor that is gone before `stored`'s kernel starts."""
+        if value not in self._reads or stored.op is None:
+            return False
+        gone = _union(self._gone, stored.op.operands) & ~self._gone[value]
+        late = gone & self._reads[value]
+        return bool(late) and any(_is_part(value, x) for x, bit in self._bits.items() if bit & late)
+
+
+def _union(masks: Mapping[Value, int], values: Iterable[Value]) -> int:
+    return reduce(operator.or_, (masks.get(value, 0) for value in values), 0)
+
+
+def _overwritten(op: Op) -> Sequence[Value]:
+    if stays(op):
+        return [op.operands[at] for at in takeovers(op)]
+    into = 0 if op.name == UPDATE else ROUTINES[op.name].into if op.name in ROUTINES else None
+    return [] if into is None else [op.operands[into]]
+
+
+def _is_part(value: Value, whole: Value) -> bool:
+    """Whether storing it is clearly cheaper than copying `whole`."""
+    if value.op is not None and value.op.name == "graph.dynamic_slice":
+        return True
+    return 2 * sizes.estimate(value.tensor.count, _LONG) <= sizes.estimate(
+        whole.tensor.count, _LONG
+    )
