@@ -239,6 +239,19 @@ class FakeCuda:
     def cuEventElapsedTime(self, start, end):
         return self.events[end] - self.events[start]
 
+    @entry(needs_context=False)
+    def cuGetProcAddress(self, name, version, flags):
+        require(name == b"cuEventElapsedTime" and version <= 12000 and not flags)
+
+        @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), *[ctypes.c_void_p] * 2)
+        def elapsed_time(result, start, end):
+            code, milliseconds = self.cuEventElapsedTime(start, end)
+            result[0] = milliseconds or 0
+            return code
+
+        self.looked_up = elapsed_time
+        return ctypes.cast(elapsed_time, ctypes.c_void_p).value
+
     @entry()
     def cuEventDestroy(self, event):
         del self.events[event]

@@ -1,5 +1,6 @@
 // A libcuda.so.1 that hands every call to the test which started the process: see `remote.py`.
 // It is compiled against NVIDIA's cuda.h, which checks each prototype here.
+// It is a driver for CUDA 12.0, the oldest that Tensmith runs on.
 
 #include <cuda.h>
 #include <dlfcn.h>
@@ -10,7 +11,11 @@
 #include <cstring>
 #include <string>
 
+#undef cuEventElapsedTime  // later headers give the name to a later function
+
 namespace {
+
+constexpr int VERSION = 12000;
 
 enum : uint64_t { RETURN, READ, WRITE, LENGTH };
 
@@ -73,6 +78,8 @@ CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t size) FORWARD(to,
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) FORWARD(to, from, size)
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream)
   FORWARD(to, from, size, stream)
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream)
+  FORWARD(to, from, size, stream)
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream)
   FORWARD(to, from, size, stream)
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
@@ -91,11 +98,14 @@ CUresult cuGetErrorName(CUresult error, const char **name) {
 }
 
 // cuda-bindings finds every other function through this one.
-CUresult cuGetProcAddress(const char *name, void **function, int, cuuint64_t,
-                          CUdriverProcAddressQueryResult *) {
+CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t,
+                          CUdriverProcAddressQueryResult *status) {
   static void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *function = nullptr;
+  if (version > VERSION) return CUDA_ERROR_INVALID_VALUE;
   *function = dlsym(self, name);
   if (!*function) *function = dlsym(self, (std::string(name) + "_v2").c_str());
+  if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   return CUDA_SUCCESS;
 }
 }

@@ -13,6 +13,7 @@ from tensmith_runtime.cuda import native
 from tests.cuda.fake import PRIMARY_CONTEXT, FakeCuda, Result
 from tests.cuda.programs import DOUBLE, EMBED, assert_embeds, compiled, embed_inputs
 from tests.cuda.remote import run_on_mock
+from tests.runtime.test_native import cc, succeeds
 
 NARROW = """
 .version 6.5
@@ -202,16 +203,29 @@ del embed
 card, word = current_card(), np.zeros(1, np.int32)
 address = card.allocate(4)
 card.launch(card.load({NARROW!r}), "store", (1, 1, 1), (1, 1, 1), [-7, address], 50_000)
+card.move(address, address, 4)
 card.download(word, address)
 card.free(address)
 print(word[0])
 """
 
 
-def test_nvidias_own_bindings_accept_every_call(mock_libcuda, monkeypatch, pytestconfig):
+@pytest.fixture
+def bindings():
     if not list(importlib.metadata.distributions(name="cuda-bindings")):
         pytest.skip("needs cuda-bindings")
 
+
+def test_a_driver_that_the_bindings_cannot_reach_is_named(bindings, tmp_path):
+    source, library = tmp_path / "old.c", tmp_path / "libcuda.so.1"
+    source.write_text("int cuDriverGetVersion(int *version) { *version = 11080; return 0; }")
+    succeeds(cc("-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library))
+    script = f"from {native.__name__} import current_card; current_card()"
+    _, output = run_on_mock([sys.executable, "-c", script], library, FakeCuda())
+    assert "it is for CUDA 11.8, and Tensmith needs 12.0 (driver 525)" in output.splitlines()[-1]
+
+
+def test_nvidias_own_bindings_accept_every_call(bindings, mock_libcuda, monkeypatch, pytestconfig):
     def complain_once(function):
         first = function == "cuModuleLoadDataEx" and cuda.calls.count(function) == 1
         cuda.complaint = b"a complaint" if first else b""

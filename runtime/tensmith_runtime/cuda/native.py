@@ -18,6 +18,8 @@ from tensmith_dialect.types import Array
 # (CU_STREAM_LEGACY) and DLPack give it the same number.
 STREAM = 1
 _OLDEST_CAPABILITY = 75
+# CUDA 12.0: cuda-bindings finds every function through cuGetProcAddress_v2, which came with it.
+_OLDEST_DRIVER = 12000
 _LOG_BYTES = 4096
 _NO_GPU = 'device="cuda-sim" runs the same code without one'
 _STICKY = (
@@ -51,18 +53,35 @@ def _bindings() -> Any:
     return driver
 
 
+def _why_no_driver() -> str:
+    """The bindings cannot reach an old driver, even to ask for its version."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    if not 0 < version.value < _OLDEST_DRIVER:
+        return f"there is no NVIDIA driver; {_NO_GPU}"
+    return (
+        f"the NVIDIA driver is too old: it is for CUDA {version.value // 1000}."
+        f"{version.value % 1000 // 10}, and Tensmith needs 12.0 (driver 525) or later"
+    )
+
+
+def _check(api: Any, function: str, code: Any) -> None:
+    if code != api.CUresult.CUDA_SUCCESS:
+        name = next((known.name for known in api.CUresult if known == code), f"error {code}")
+        failure = f"{function} failed with {name}"
+        raise ResourceError(f"{_MEANINGS[name]} ({failure})" if name in _MEANINGS else failure)
+
+
 def _call(api: Any, function: str, *arguments: Any) -> Any:
     """The value that a driver function gives, if any, once its return code is checked."""
     try:
         code, *values = getattr(api, function)(*arguments)
     except (OSError, RuntimeError) as error:  # the bindings look a function up when it is called
         if function == "cuInit":
-            raise ResourceError(f"there is no NVIDIA driver; {_NO_GPU}") from error
+            raise ResourceError(_why_no_driver()) from error
         raise ResourceError(f"the NVIDIA driver is too old for cuda-bindings: {error}") from error
-    if code != api.CUresult.CUDA_SUCCESS:
-        name = getattr(code, "name", f"error {code}")
-        failure = f"{function} failed with {name}"
-        raise ResourceError(f"{_MEANINGS[name]} ({failure})" if name in _MEANINGS else failure)
+    _check(api, function, code)
     return values[0] if values else None
 
 
@@ -202,8 +221,16 @@ class Card:
                 launch()
                 self._call("cuEventRecord", event, STREAM)
             self.synchronize()
-            pairs = itertools.pairwise(events)
-            return [self._call("cuEventElapsedTime", *pair) / 1000 for pair in pairs]
+            return [self._seconds_between(*pair) for pair in itertools.pairwise(events)]
+
+    def _seconds_between(self, start: Any, end: Any) -> float:
+        """The bindings' own cuEventElapsedTime is the version that came with CUDA 12.8."""
+        address = self._call("cuGetProcAddress", b"cuEventElapsedTime", _OLDEST_DRIVER, 0)
+        elapsed = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(int(address))
+        milliseconds = ctypes.c_float()
+        code = elapsed(ctypes.byref(milliseconds), int(start), int(end))
+        _check(self._api, "cuEventElapsedTime", code)
+        return milliseconds.value / 1000
 
 
 _card = functools.cache(Card)
