@@ -36,17 +36,28 @@ class Cpu:
     architecture: str
     vectors: VectorFile
     l2_bytes: int
-    # What a machine must have to run the code, by LLVM's names.
+    # What a machine must have to run the code, of the features in the runtime's features.c.
     requires: tuple[str, ...] = ()
-    # Only the host has these: it may differ from its model, and may not run Linux.
+    # Only the host has these. They tell machines of one model apart, in the caches.
     features: str = ""
-    host_triple: str = ""
+    # Where the system may not be Linux.
+    system_triple: str = ""
 
     device = "cpu"
 
     @property
     def triple(self) -> str:
-        return self.host_triple or f"{self.architecture}-unknown-linux-gnu"
+        return self.system_triple or f"{self.architecture}-unknown-linux-gnu"
+
+    @property
+    def function_attributes(self) -> dict[str, str]:
+        """LLVM takes every feature of a `target-cpu` for granted. So the model only tunes the
+        code, which can then use nothing but what the target requires."""
+        return {
+            "target-cpu": "x86-64" if self.architecture == "x86_64" else "generic",
+            "target-features": ",".join(f"+{name}" for name in self.requires),
+            "tune-cpu": self.name,
+        }
 
     @property
     def converts_f16(self) -> bool:
@@ -57,8 +68,7 @@ class Cpu:
         """Its instruction that adds four products of bytes to a lane, if it has one."""
         if self.architecture == "x86_64":
             return "vnni" if {"avx512vnni", "avxvnni"}.intersection(self.requires) else ""
-        has = "dotprod" in self.requires if self.host_triple else self.name != "cortex-a72"
-        return "sdot" if has else ""
+        return "sdot" if "dotprod" in self.requires else ""
 
 
 @dataclass(frozen=True)
@@ -100,8 +110,11 @@ Target: TypeAlias = Cpu | Gpu
 _V2 = ("sse4.2", "popcnt")
 _V3 = (*_V2, "avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_BROADWELL = (*_V3, "prfchw")
+_SKYLAKE_SERVER = (*_V4, "prfchw")
 _ICELAKE = (
-    *_V4,
+    *_SKYLAKE_SERVER,
+    "avx512ifma",
     "avx512vbmi",
     "avx512vbmi2",
     "avx512vnni",
@@ -109,25 +122,33 @@ _ICELAKE = (
     "avx512bitalg",
     "gfni",
 )
+_SAPPHIRE_RAPIDS = (*_ICELAKE, "avx512bf16", "avx512fp16", "avxvnni")
+_ZEN4 = (*_ICELAKE, "avx512bf16", "sse4a")
+_A76 = ("dotprod", "fullfp16")
+_NEOVERSE_V1 = (*_A76, "bf16", "i8mm", "sve")
+_ARMV9 = (*_NEOVERSE_V1, "sve2")
 _KIB = 1024
 
 _CPUS = (
     Cpu("x86-64-v2", "x86_64", SSE, 256 * _KIB, _V2),
     Cpu("x86-64-v3", "x86_64", AVX2, 256 * _KIB, _V3),
     Cpu("x86-64-v4", "x86_64", AVX512, 1024 * _KIB, _V4),
-    *(Cpu(name, "x86_64", AVX2, 256 * _KIB, _V3) for name in ("haswell", "broadwell", "skylake")),
-    Cpu("alderlake", "x86_64", AVX2, 1280 * _KIB, (*_V3, "avxvnni", "gfni")),
-    Cpu("skylake-avx512", "x86_64", AVX512, 1024 * _KIB, _V4),
-    Cpu("cascadelake", "x86_64", AVX512, 1024 * _KIB, (*_V4, "avx512vnni")),
+    Cpu("haswell", "x86_64", AVX2, 256 * _KIB, _V3),
+    *(Cpu(name, "x86_64", AVX2, 256 * _KIB, _BROADWELL) for name in ("broadwell", "skylake")),
+    Cpu("alderlake", "x86_64", AVX2, 1280 * _KIB, (*_BROADWELL, "avxvnni", "gfni")),
+    Cpu("skylake-avx512", "x86_64", AVX512, 1024 * _KIB, _SKYLAKE_SERVER),
+    Cpu("cascadelake", "x86_64", AVX512, 1024 * _KIB, (*_SKYLAKE_SERVER, "avx512vnni")),
     Cpu("icelake-server", "x86_64", AVX512, 1280 * _KIB, _ICELAKE),
-    Cpu("sapphirerapids", "x86_64", AVX512, 2048 * _KIB, (*_ICELAKE, "avx512fp16", "avxvnni")),
-    *(Cpu(f"znver{n}", "x86_64", AVX2, 512 * _KIB, (*_V3, "sse4a")) for n in (1, 2, 3)),
-    *(Cpu(f"znver{n}", "x86_64", AVX512, 1024 * _KIB, (*_ICELAKE, "sse4a")) for n in (4, 5)),
+    Cpu("sapphirerapids", "x86_64", AVX512, 2048 * _KIB, _SAPPHIRE_RAPIDS),
+    *(Cpu(f"znver{n}", "x86_64", AVX2, 512 * _KIB, (*_BROADWELL, "sse4a")) for n in (1, 2, 3)),
+    *(Cpu(f"znver{n}", "x86_64", AVX512, 1024 * _KIB, _ZEN4) for n in (4, 5)),
     Cpu("cortex-a72", "aarch64", NEON, 512 * _KIB),
-    Cpu("cortex-a76", "aarch64", NEON, 512 * _KIB),
-    Cpu("neoverse-n1", "aarch64", NEON, 1024 * _KIB),
-    *(Cpu(f"neoverse-{n}", "aarch64", NEON, 1024 * _KIB, ("sve",)) for n in ("v1", "n2", "v2")),
-    Cpu("apple-m1", "aarch64", NEON, 2048 * _KIB),
+    Cpu("cortex-a76", "aarch64", NEON, 512 * _KIB, _A76),
+    Cpu("neoverse-n1", "aarch64", NEON, 1024 * _KIB, _A76),
+    Cpu("neoverse-v1", "aarch64", NEON, 1024 * _KIB, _NEOVERSE_V1),
+    *(Cpu(f"neoverse-{n}", "aarch64", NEON, 1024 * _KIB, _ARMV9) for n in ("n2", "v2")),
+    # macOS 12 is the first to report features by Arm's names.
+    Cpu("apple-m1", "aarch64", NEON, 2048 * _KIB, _A76, system_triple="arm64-apple-macosx12.0.0"),
 )
 # The lowest PTX version that has the architecture and its matrix instructions.
 _PTX_VERSIONS = {
@@ -168,9 +189,9 @@ def host_cpu() -> Cpu:
         l2_bytes=model.l2_bytes,
         requires=tuple(sorted(present)),
         features=",".join(
-            f"{'+' if on else '-'}{name}" for name, on in sorted(machine.features.items())
+            f"{'+' if on else '-'}{name}" for name, on in sorted(machine.llvm_features.items())
         ),
-        host_triple=machine.triple,
+        system_triple=machine.triple,
     )
 
 
@@ -178,10 +199,13 @@ def target_named(name: str | None) -> Target:
     """LLVM aborts the process on a CPU that it does not know, so only listed names get there."""
     if name is None or name in ("host", "native"):
         return host_cpu()
-    if name in TARGETS:
-        return TARGETS[name]
-    if name == host_cpu().name:
+    listed = TARGETS.get(name)
+    if listed and not (isinstance(listed, Cpu) and listed.system_triple):
+        return listed
+    if name == host_cpu().name:  # an Apple CPU may run Linux
         return host_cpu()
+    if listed:
+        return listed
     if str(name).startswith("sm_"):
         known = ", ".join(known for known in TARGETS if known.startswith("sm_"))
         raise CompileError(f"unknown GPU architecture '{name}': it must be one of {known}")

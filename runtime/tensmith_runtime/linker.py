@@ -12,8 +12,10 @@ import llvmlite.binding as llvm
 
 from tensmith_dialect.errors import ResourceError
 
-from . import forks  # noqa: F401 (it registers its hooks)
+from . import _native, forks  # noqa: F401 (forks registers its hooks)
 from .executable import ENTRY_POINT, Executable
+
+_MACH_O = b"\xcf\xfa\xed\xfe"
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,9 @@ class Host:
     architecture: str
     triple: str
     cpu: str
+    # Those that code is generated with. A saved program may also list any that LLVM reports.
     features: Mapping[str, bool]
+    llvm_features: Mapping[str, bool]
 
 
 @cache
@@ -31,10 +35,11 @@ def host() -> Host:
     machine = platform.machine().lower()
     architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
     try:
-        features = dict(llvm.get_host_cpu_features())
+        reported = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot read them on every system
-        features = {}
-    return Host(architecture, llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        reported = {}
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    return Host(architecture, triple, cpu, _native.cpu_features(), reported)
 
 
 @dataclass(frozen=True)
@@ -47,13 +52,16 @@ class Library:
 
 def _check_runs_here(executable: Executable) -> None:
     machine = host()
+    has, is_apple = {**machine.llvm_features, **machine.features}, "-apple-" in machine.triple
     if executable.architecture != machine.architecture:
-        cause = f"is {machine.architecture}"
-    elif lacking := [name for name in executable.features if not machine.features.get(name)]:
-        cause = f"lacks {', '.join(lacking)}. Build it on this machine, or for an older target"
+        cause = f"this CPU is {machine.architecture}"
+    elif any(code.startswith(_MACH_O) != is_apple for code in executable.objects.values()):
+        cause = f"it is {'not ' * is_apple}for macOS. Build it on this machine"
+    elif lacking := ", ".join(name for name in executable.features if not has.get(name)):
+        cause = f"this CPU lacks {lacking}. Build it on this machine, or for an older target"
     else:
         return
-    raise ResourceError(f"code for {executable.target} cannot run here: this CPU {cause}")
+    raise ResourceError(f"code for {executable.target} cannot run here: {cause}")
 
 
 def link(executable: Executable) -> Library:
@@ -67,7 +75,7 @@ def link(executable: Executable) -> Library:
         for kernel, code in executable.objects.items():
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
             libraries[kernel] = builder.export_symbol(ENTRY_POINT).link(engine, kernel)
-    except RuntimeError as error:  # another system's object format, or no executable memory
+    except RuntimeError as error:  # damaged code, or no executable memory
         raise ResourceError(f"code for {executable.target} cannot be linked: {error}") from None
     addresses = {kernel: library[ENTRY_POINT] for kernel, library in libraries.items()}
     return Library(addresses, (engine, libraries))

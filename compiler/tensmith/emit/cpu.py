@@ -86,8 +86,9 @@ class CpuEmitter(FunctionEmitter):
                 body.value(f"getelementptr i8, ptr %scratch, i64 {at}")
             )
         parameters = f"ptr %buffers, ptr %sizes, i64 %task, ptr noalias align {ALIGNMENT} %scratch"
-        attributes = 'nounwind "prefer-vector-width"="512"'
-        if isinstance(self.target, Cpu) and self.target.vectors.bytes > _STACK_ALIGNMENT:
+        settings = {"prefer-vector-width": "512", **self.target.function_attributes}
+        attributes = " ".join(["nounwind", *(f'"{key}"="{x}"' for key, x in settings.items())])
+        if self.target.vectors.bytes > _STACK_ALIGNMENT:
             # Or a spilled vector may lie across two cache lines, or even two pages.
             attributes += f" alignstack({self.target.vectors.bytes})"
         return f"define void @{self.symbol}({parameters}) {attributes}"
