@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from tensmith_dialect.collector import rare_collections
@@ -16,17 +17,19 @@ from tensmith_runtime.program import make_program
 
 from .arguments import check_choice, check_type, listed
 from .driver import compile_program, recall
-from .importing import compile_model, import_model, keep_weights, model_in, with_weights
+from .importing import compile_model, detached, import_model, keep_weights, model_in, with_weights
 from .options import Options, target_for
 from .passes.manager import Pass, parse_pipeline, registry, run_pipeline
 from .passes.pipeline import PASSES
 from .plan.registry import CapsuleModule
-from .sources import Constants, FilePath, open_constants, read_text
+from .sources import Bytes, Constants, FilePath, open_constants, read_text
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-Source: TypeAlias = "Module | FilePath | ModelProto"
+    from .onnx.model import Model
+
+Source: TypeAlias = "Module | FilePath | Bytes | ModelProto"
 
 
 class PolicyOptions(TypedDict, total=False):
@@ -52,21 +55,25 @@ def parse(text: str) -> Module:
     return _parse(text)
 
 
-def load(path: FilePath | ModelProto) -> Module:
+def load(path: FilePath | Bytes | ModelProto) -> Module:
     """The module in a file of IR text, or an ONNX model's, which brings its weights along."""
     if model := model_in(path):
-        return import_model(model, Options(), {})
+        return detached(import_model(model, Options(), {}), model)
     if not isinstance(path, str | os.PathLike):
         raise CompileError(f"expected a module or a path, not {type(path).__name__}")
     return _parse(read_text(path), os.fspath(path))
 
 
 def _open(
-    source: Source, entry: str | None, options: Options, arguments: Mapping[str, Any] = {}
+    source: Source,
+    entry: str | None,
+    options: Options,
+    model: Model | None = None,
+    arguments: Mapping[str, Any] = {},
 ) -> tuple[Module, Options]:
-    """The module, and the options with the weights that came with it."""
+    """The module, and the options with the weights that came with it. `model` is the source's."""
     check_type("the entry", entry, str | None, "a function's name")
-    if model := model_in(source):
+    if model:
         source = import_model(model, options, arguments)
     module = source if isinstance(source, Module) else load(source)
     module = module if entry is None else module.with_entry(entry.removeprefix("@"))
@@ -84,7 +91,10 @@ def _options(
     for name in policy:
         check_choice("option", name, [*named, *PolicyOptions.__annotations__])
     sizes = {} if dims is None else dims
-    return Options(profile, target, sizes, open_constants(constants), **policy)
+    checked = Options(profile, target, sizes, open_constants(constants), **policy)
+    # Copies, since a variant may be compiled after the caller has changed these.
+    settings, modules = dict(checked.settings), tuple(checked.modules)
+    return replace(checked, dims=dict(sizes), settings=settings, modules=modules)
 
 
 def compile(
@@ -108,18 +118,24 @@ def compile(
     options = _options(profile, target_for(device, target), dims, constants, policy)
     timing = Timing()
 
-    def build(source: Source, options: Options) -> Program:
+    def build(source: Source, options: Options, siblings: Sequence[Program] = ()) -> Program:
         with timing.stage("parse"):
             module, options = _open(source, entry, options)
-        return compile_program(module, options, device, threads, timing)
+        return compile_program(module, options, device, threads, timing, siblings)
 
     def rebuild(module_digest: str, options: Options) -> Program | None:
         executable = recall(module_digest, options, timing) if entry is None else None
         return None if executable is None else make_program(executable, device, threads, timing)
 
     with rare_collections(), timing.stage("parse"):  # an import counts as parsing
-        model = model_in(source)
-        return compile_model(model, options, build, rebuild) if model else build(source, options)
+        if not (model := model_in(source)):
+            return build(source, options)
+        known: dict[str, object] = {"timing": timing}
+        if device == "cpu":
+            from tensmith_runtime.cpu import thread_count  # late: it loads LLVM
+
+            known["threads"] = thread_count(threads)
+        return compile_model(model, options, build, rebuild, known)
 
 
 def run_passes(
@@ -138,8 +154,9 @@ def run_passes(
     options = _options(profile, target, dims, constants, policy)
     added = listed("the passes", passes, object, "a pass")
     steps = parse_pipeline(pipeline, registry(PASSES.values(), added))
-    module, options = _open(source, entry, options)
-    return keep_weights(module, run_pipeline(module, steps, options))
+    model = model_in(source)
+    module, options = _open(source, entry, options, model)
+    return detached(keep_weights(module, run_pipeline(module, steps, options)), model)
 
 
 def interpret(
@@ -152,7 +169,8 @@ def interpret(
     """The NumPy interpreter's results for arguments given by name: one array, or a tuple."""
     if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
         raise InputError("interpret takes its inputs as a mapping of names to arrays")
-    module, options = _open(source, entry, Options(constants=open_constants(constants)), inputs)
+    options = Options(constants=open_constants(constants))
+    module, options = _open(source, entry, options, model_in(source), inputs)
     arrays = options.constants
     bound = {
         port.name: fit_parameter(port.name, arrays[port.name], argument.tensor, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import starmap
 
@@ -17,6 +17,7 @@ from tensmith_runtime import Executable, Timing
 from tensmith_runtime.arrays import empty_together
 
 from .paging import copy_evicting, with_evictions
+from .sharing import Held
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,17 @@ class Blueprint:
     def weight_bytes(self) -> int:
         return sum(sizes.evaluate(type.bytes, {}) for type in self._types)
 
-    def filled(self, constants: Mapping[str, Array], timing: Timing) -> Executable:
-        """The program keeps the values that it gets here, whatever happens to the caller's."""
+    def filled(
+        self, constants: Mapping[str, Array], timing: Timing, held: Sequence[Array] = ()
+    ) -> Executable:
+        """The program keeps the values that it gets here, whatever happens to the caller's.
+        Where one equals a `held` constant of another program, the two share that array."""
         try:
             with timing.stage("weights"):
-                return self._filled(constants, timing, borrow=False)
+                executable = self._filled(constants, timing, borrow=bool(held))
+                if held:
+                    executable = self._with(Held(held).shared(executable.constants))
+                return executable
         except MemoryError:
             raise ResourceError("the program's constants do not fit in memory") from None
 
@@ -68,6 +75,9 @@ class Blueprint:
                 arrays += results
             else:
                 arrays.append(_array_of(source, constants, next(unfilled), borrow))
+        return self._with(arrays)
+
+    def _with(self, arrays: Sequence[Array]) -> Executable:
         for array in arrays:
             array.flags.writeable = False
         return replace(self.executable, constants=tuple(arrays))

@@ -50,29 +50,36 @@ def compile_program(
     device: str | None = None,
     threads: int | None = None,
     timing: Timing | None = None,
+    siblings: Sequence[Program] = (),
 ) -> Program:
-    """`timing` has the stages that led to `module`, and becomes the program's."""
+    """`timing` has the stages that led to `module`, and becomes the program's. It shares each
+    constant that one of its `siblings` has too."""
     timing = timing or Timing()
-    return make_program(compile_cached(module, options, timing), device, threads, timing)
+    held = [array for sibling in siblings for array in sibling.executable.constants]
+    executable = compile_cached(module, options, timing, held)
+    return make_program(executable, device, threads, timing, siblings)
 
 
 @rare_collections()
 @ieee_arithmetic()
-def compile_cached(module: Module, options: Options, timing: Timing) -> Executable:
+def compile_cached(
+    module: Module, options: Options, timing: Timing, held: Sequence[Array] = ()
+) -> Executable:
     """With what the disk holds: the tuning records, and the result of an equal compilation."""
     with timing.stage("cache"):
         options = with_tuning(options)
         slot = Slot.of(module, options)
         blueprint = None if slot is None else slot.load()
     if slot is None:
-        return compile_module(module, options, timing)
-    if blueprint is not None:
-        return _reused(blueprint, options, timing)
-    timing.disk_cache, watched = "miss", Watched(options.constants)
-    blueprint = _compile(module, replace(options, constants=watched), timing)
-    with timing.stage("cache"):
-        slot.store(blueprint, watched.reads)
-    return blueprint.filled(options.constants, timing)
+        blueprint = _compile(module, options, timing)
+    elif blueprint is not None:
+        _count_hit(blueprint, timing)
+    else:
+        timing.disk_cache, watched = "miss", Watched(options.constants)
+        blueprint = _compile(module, replace(options, constants=watched), timing)
+        with timing.stage("cache"):
+            slot.store(blueprint, watched.reads)
+    return blueprint.filled(options.constants, timing, held)
 
 
 @ieee_arithmetic()
@@ -81,14 +88,16 @@ def recall(module_digest: str, options: Options, timing: Timing) -> Executable |
     with timing.stage("cache"):
         slot = Slot.of(module_digest, with_tuning(options))
         blueprint = None if slot is None else slot.load()
-    return None if blueprint is None else _reused(blueprint, options, timing)
+    if blueprint is None:
+        return None
+    _count_hit(blueprint, timing)
+    return blueprint.filled(options.constants, timing)
 
 
-def _reused(blueprint: Blueprint, options: Options, timing: Timing) -> Executable:
+def _count_hit(blueprint: Blueprint, timing: Timing) -> None:
     kernels = ({x.kernel for x in each.executable.launches} for each in blueprint.walk())
     timing.disk_cache = "hit"
     timing.kernels_reused += sum(map(len, kernels))
-    return blueprint.filled(options.constants, timing)
 
 
 @rare_collections()

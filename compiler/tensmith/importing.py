@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,8 @@ from tensmith_dialect.types import Array
 from tensmith_runtime import Program
 
 from .options import Options
-from .sources import is_onnx_path, open_constants
+from .sharing import Held
+from .sources import open_constants, open_model
 
 if TYPE_CHECKING:
     from .onnx.model import Model
@@ -29,17 +29,12 @@ class WeightedModule(Module):
 
 
 def model_in(source: object) -> Model | None:
-    """The ONNX model that a path, a `ModelProto` or an unchanged module stands for."""
+    """The ONNX model that a path, bytes, a `ModelProto` or an unchanged module stands for."""
     if isinstance(source, WeightedModule):
         model, function = source.origin or (None, None)
         is_unchanged = [*source.functions.values()] == [function] and not source.attributes
         return model if is_unchanged else None
-    is_path = isinstance(source, str | os.PathLike) and is_onnx_path(source)
-    if not is_path and type(source).__name__ != "ModelProto":
-        return None
-    from .onnx.model import Model
-
-    return Model.read(source) if is_path else Model.of(source)  # type: ignore[arg-type]
+    return open_model(source)
 
 
 def import_model(model: Model, options: Options, arguments: Mapping[str, Any]) -> Module:
@@ -50,33 +45,42 @@ def import_model(model: Model, options: Options, arguments: Mapping[str, Any]) -
     return replace(_module_of(variant), origin=(model, variant.function))
 
 
+def detached(module: Module, model: Model | None) -> Module:
+    """For a module that the caller gets: it keeps its weights, whatever happens to the files."""
+    if model is not None:
+        model.weights.keep(Held(()), model.weights)
+    return module
+
+
 def compile_model(
     model: Model,
     options: Options,
-    build: Callable[[Module, Options], Program],
+    build: Callable[[Module, Options, Sequence[Program]], Program],
     rebuild: Callable[[str, Options], Program | None],
+    known: Mapping[str, object],
 ) -> Program:
-    """`rebuild` gives the program for a module's digest, if the disk cache has it."""
+    """`rebuild` gives the program for a module's digest, if the disk cache has it. `known` has
+    the attributes that every variant will have."""
     from .cache.imports import ImportSlot
     from .onnx import program
     from .onnx.specialize import import_variant
 
-    def build_variant(variant: Variant) -> Program:
-        return build(_module_of(variant), options)
+    def build_variant(variant: Variant, options: Options, siblings: Sequence[Program]) -> Program:
+        return build(_module_of(variant), options, siblings)
 
     def build_general() -> Program:
         slot = None
         if model.identity and not options.constants:  # a bound input may decide the graph
             slot = ImportSlot.of(model.weights, model.identity, dict(options.dims))
         weighted = replace(options, constants=open_constants(model.weights))
-        if slot and (known := slot.load()) and (found := rebuild(known, weighted)):
+        if slot and (digest := slot.load()) and (found := rebuild(digest, weighted)):
             return found
         variant = import_variant(model, options, {})
         if slot:
             slot.store(_module_of(variant), variant.reads)
-        return build_variant(variant)
+        return build_variant(variant, options, ())
 
-    return program.compile_model(model, options, build_general, build_variant)
+    return program.compile_model(model, options, build_general, build_variant, known)
 
 
 def _module_of(variant: Variant) -> WeightedModule:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from tensmith_dialect.types import Array
 from tensmith_runtime.executable import Buffer, Executable, External, Launch
 
 _WORTH_EVICTING = 256 << 10  # bytes
-_STRIDE = 8 << 20
+_STRIDE = 2 << 20
 
 
 def evict_pages(mapping: mmap.mmap, offset: int, length: int) -> None:
@@ -28,7 +29,7 @@ def evict_pages(mapping: mmap.mmap, offset: int, length: int) -> None:
 
 def _mapping_of(array: Array) -> mmap.mmap | None:
     """Only a read-only one, since evicting any other would lose what was written to it."""
-    if array.nbytes < _WORTH_EVICTING or not array.flags.c_contiguous:
+    if not array.nbytes or not array.flags.c_contiguous:
         return None
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
@@ -40,6 +41,14 @@ def _evict(array: Array, *ignored: object) -> None:
     if (mapping := _mapping_of(array)) is not None:
         offset = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
         evict_pages(mapping, offset, array.nbytes)
+
+
+def pieces_of(array: Array) -> Iterator[Array]:
+    """Its bytes in row-major order. Each piece is evicted when the next is asked for."""
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    for at in range(0, data.size, _STRIDE):
+        yield (piece := data[at : at + _STRIDE])
+        _evict(piece)
 
 
 def copy_evicting(array: Array, copy: Array) -> None:
@@ -60,7 +69,8 @@ def with_evictions(executable: Executable) -> Executable:
     for launch in reversed(executable.launches):
         for index in {b.index for b in launch.buffers if b.kind == "constant"} - read_later:
             read_later.add(index)
-            if _mapping_of(array := executable.constants[index]) is not None:
+            array = executable.constants[index]
+            if array.nbytes >= _WORTH_EVICTING and _mapping_of(array) is not None:
                 evict = External(partial(_evict, array), {}, (), ())
                 launches.append(Launch("evict", (Buffer("status"),), (), 1, external=evict))
         launches.append(launch)

@@ -9,7 +9,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -22,8 +22,13 @@ from tensmith_runtime.executable import MAGIC
 from .gguf_file import GgufFile
 from .safetensors_file import SafetensorsFile
 
+if TYPE_CHECKING:
+    from .onnx.model import Model
+
 FilePath: TypeAlias = str | os.PathLike[str]
-Constants: TypeAlias = Mapping[str, Any] | FilePath | Sequence[Mapping[str, Any] | FilePath]
+Bytes: TypeAlias = bytes | bytearray | memoryview  # of an ONNX model
+_Weights: TypeAlias = Mapping[str, Any] | FilePath | Bytes
+Constants: TypeAlias = _Weights | Sequence[_Weights]
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -34,6 +39,9 @@ _MARKS = (
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\r\n]|\\.)*+"?)|//[^\r\n]*')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _READ_AT_ONCE = 1 << 24
+_ARCHIVES = (".safetensors", ".npz", ".gguf")
+# A model's first field is its IR version, and the tag of another follows. No text starts so.
+_ONNX_START = re.compile(rb"\x08[\x00-\x7f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")
 
 
 def _encoding_of(data: bytes) -> str:
@@ -69,31 +77,55 @@ def decode(data: bytes, name: str) -> str:
     return text
 
 
-def read_stream(file: BinaryIO, name: str) -> str:
-    """IR text. A pipe or a device may never end."""
+def read_stream(file: BinaryIO, name: str) -> bytes:
+    """A pipe or a device may never end."""
     data = bytearray()
     while piece := file.read(_READ_AT_ONCE):
         data += piece
         if len(data) > MAX_TEXT_BYTES:
             raise too_long(name)
-    return decode(bytes(data), name)
+    return bytes(data)
 
 
-def is_onnx_path(path: FilePath) -> bool:
-    return os.fspath(path).lower().endswith(".onnx")
+def _start_of(path: FilePath) -> bytes:
+    """A file's first bytes, or none. Looking into a pipe would take them."""
+    try:
+        if not os.path.isfile(path):
+            return b""
+        with open(path, "rb") as file:
+            return file.read(len(MAGIC))
+    except OSError:
+        return b""
+
+
+def is_onnx_data(data: bytes) -> bool:
+    return _ONNX_START.match(data) is not None
+
+
+def _is_onnx_path(path: FilePath) -> bool:
+    """By its suffix, or else by its first bytes."""
+    name = os.fsdecode(path).lower()
+    return name.endswith(".onnx") or (
+        not name.endswith(_ARCHIVES) and is_onnx_data(_start_of(path))
+    )
 
 
 def is_saved_path(path: str) -> bool:
     """By its suffix, or else by its first bytes."""
-    if path.lower().endswith(".tsm"):
-        return True
-    try:
-        if not os.path.isfile(path):  # looking into a pipe would take its bytes
-            return False
-        with open(path, "rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except OSError:
-        return False
+    return path.lower().endswith(".tsm") or _start_of(path) == MAGIC
+
+
+def open_model(source: object, name: str = "<bytes>") -> Model | None:
+    """The ONNX model that a path, bytes or a `ModelProto` stands for. `name` is for bytes."""
+    is_path = isinstance(source, str | os.PathLike) and _is_onnx_path(source)
+    if not (is_path or isinstance(source, Bytes) or type(source).__name__ == "ModelProto"):
+        return None
+    from .onnx.files import Contents  # late: it imports onnx
+    from .onnx.model import Model
+
+    if isinstance(source, Bytes):
+        return Model.parse(Contents(bytes(source)), name)
+    return Model.read(source) if is_path else Model.of(source)  # type: ignore[arg-type]
 
 
 def read_text(path: FilePath) -> str:
@@ -102,7 +134,7 @@ def read_text(path: FilePath) -> str:
         with open(name, "rb") as file:
             if os.fstat(file.fileno()).st_size > MAX_TEXT_BYTES:
                 raise too_long(name)
-            return read_stream(file, name)
+            return decode(read_stream(file, name), name)
     except (OSError, ValueError) as error:
         if "func.func" in name:
             raise CompileError(
@@ -142,7 +174,7 @@ class _Archive(Mapping[str, Array]):
         self.name = os.fspath(path)
         self.loaded: dict[str, Array] = {}
         suffix = Path(self.name).suffix.lower()
-        if suffix not in (".safetensors", ".npz", ".gguf"):
+        if suffix not in _ARCHIVES:
             raise CompileError(
                 f"cannot read constants from {self.name}: "
                 "it must be .safetensors, .npz, .gguf or .onnx"
@@ -213,23 +245,18 @@ class _Constants(Mapping[str, Array]):
         return len(self.sources)
 
 
-def _open_file(path: FilePath) -> Mapping[str, Array]:
-    if not is_onnx_path(path):
-        return _Archive(path)
-    from .onnx.model import Model  # late: it imports onnx
-
-    return Model.read(path).weights
+def _open_weights(source: Any) -> Mapping[str, Any]:
+    if isinstance(source, Mapping):
+        return source
+    if model := open_model(source):
+        return model.weights
+    if not isinstance(source, str | os.PathLike):
+        raise CompileError(f"constants must be a mapping or a path, not {type(source).__name__}")
+    return _Archive(source)
 
 
 def open_constants(constants: Constants | None) -> Mapping[str, Array]:
     if constants is None:
         return {}
     given: Sequence[Any] = constants if isinstance(constants, list | tuple) else [constants]
-    for source in given:
-        if not isinstance(source, Mapping | str | os.PathLike):
-            raise CompileError(
-                f"constants must be a mapping or a path, not {type(source).__name__}"
-            )
-    return _Constants(
-        [source if isinstance(source, Mapping) else _open_file(source) for source in given]
-    )
+    return _Constants([_open_weights(source) for source in given])

@@ -38,7 +38,9 @@ def thread_count(threads: int | None) -> int:
 
 
 class CpuProgram(_native.Caller, Program):
-    def __init__(self, executable: Executable, threads: int | None = None) -> None:
+    def __init__(
+        self, executable: Executable, threads: int | None = None, siblings: Sequence[Program] = ()
+    ) -> None:
         Program.__init__(self, executable)
         self.threads = thread_count(threads)
         self._library = link(executable)
@@ -54,9 +56,8 @@ class CpuProgram(_native.Caller, Program):
         described = replace(executable, launches=tuple(launches))
         self._table = describe(described, addresses, self.threads)
         count_while_alive(self._library, "code", sum(map(len, executable.objects.values())))
-        weights = sum(array.nbytes for array in executable.constants)
-        count_while_alive(self, "constants", weights)
-        if weights >= LARGE_WEIGHTS:
+        self._count_constants(siblings)
+        if sum(array.nbytes for array in executable.constants) >= LARGE_WEIGHTS:
             shed_tools()
         inputs, outputs = (tuple(t.dtype for t in side) for side in (self.inputs, self.outputs))
         self._attach(ctypes.addressof(self._table), inputs, outputs)

@@ -12,8 +12,13 @@ from tensmith_dialect.errors import CompileError, InputError, ResourceError, did
 from tensmith_dialect.signature import Tensor, as_array
 from tensmith_dialect.types import Array
 
+from .allocations import count_while_alive
 from .executable import Executable
 from .timing import Timing
+
+
+class _Counted:
+    """The constants that came with one program, which its siblings may go on holding."""
 
 
 class Program:
@@ -23,6 +28,15 @@ class Program:
         self.executable = executable
         self.timing = Timing()  # of compiling or loading it
         self._loaded_with: tuple[str | None, int | None] = None, None
+
+    def _count_constants(self, siblings: Sequence[Program]) -> None:
+        """For the census, in which an array that several programs share counts once."""
+        known = {key: counted for other in siblings for key, counted in other._counted.items()}
+        arrays, own = {id(array): array for array in self.executable.constants}, _Counted()
+        self._counted: dict[int, _Counted] = {key: known.get(key, own) for key in arrays}
+        count_while_alive(
+            own, "constants", sum(arrays[key].nbytes for key in arrays.keys() - known)
+        )
 
     def __reduce__(self) -> tuple[object, ...]:
         from .saved import to_parts
@@ -157,11 +171,13 @@ def make_program(
     device: str | None = None,
     threads: int | None = None,
     timing: Timing | None = None,
+    siblings: Sequence[Program] = (),
 ) -> Program:
-    """`timing` has the stages that led to `executable`, and becomes the program's."""
+    """`timing` has the stages that led to `executable`, and becomes the program's. `siblings` are
+    programs for the same device that may have some of the same arrays as constants."""
     timing = timing or Timing()
     with timing.stage("link"):
-        program = _on_device(executable, device, threads)
+        program = _on_device(executable, device, threads, siblings)
     program.timing, program._loaded_with = timing, (device, threads)
     return program
 
@@ -174,20 +190,23 @@ def _unpickled(
     return make_program(from_parts(*parts), device, threads)
 
 
-def _on_device(executable: Executable, device: str | None, threads: int | None) -> Program:
+def _on_device(
+    executable: Executable, device: str | None, threads: int | None, siblings: Sequence[Program]
+) -> Program:
     match executable.device, device or executable.device:
         case "cpu", "cpu":
             from .cpu import CpuProgram
 
-            return CpuProgram(executable, threads)
+            return CpuProgram(executable, threads, siblings)
         case "cuda", "cuda":
             from .cuda.native import current_card
             from .cuda.program import CudaProgram
 
-            return CudaProgram(executable, current_card())
+            return CudaProgram(executable, current_card(), siblings)
         case "cuda", "cuda-sim":
             from .cuda.program import CudaProgram
             from .cuda.sim import Simulator
 
-            return CudaProgram(executable, Simulator())
+            drivers = (other.driver for other in siblings if isinstance(other, CudaProgram))
+            return CudaProgram(executable, next(drivers, None) or Simulator(), siblings)
     raise CompileError(f"code for {executable.target} cannot run on the device '{device}'")

@@ -33,7 +33,7 @@ def path(tmp_path):
 
 def with_external_data(folder, location="weights.bin"):
     """The data lies in weights.bin, whatever the model says."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     proto = dense()
     (folder / "weights.bin").write_bytes(b"odd" + W.tobytes())
     onnx.external_data_helper.set_external_data(proto.graph.initializer[0], location, 3, W.nbytes)
@@ -54,7 +54,7 @@ def test_a_model_loads_in_a_process_that_locks_its_memory(path, monkeypatch):
             pytest.skip("this process may lock no memory")
         return mapping
 
-    monkeypatch.setattr("tensmith.onnx.weights.map_file", locked)
+    monkeypatch.setattr("tensmith.onnx.files.map_file", locked)
     assert_dense(tensmith.compile(path)(X))
 
 
@@ -109,12 +109,44 @@ def test_constants_replace_weights_of_any_size(path):
         tensmith.compile(path, constants={"w": W.T})
 
 
-def test_a_program_outlives_its_file_and_a_module_notices_a_change(path):
-    program, module = tensmith.compile(path), tensmith.load(path)
-    path.write_bytes(b"")
-    assert_dense(program(X))
-    with pytest.raises(tensmith.CompileError, match="has changed since the model was loaded"):
-        tensmith.compile(module)
+def test_a_file_that_is_written_to_during_a_compilation_stops_it(path, monkeypatch):
+    translate = specialize.translate
+    monkeypatch.setattr(specialize, "translate", lambda *x: (translate(*x), path.write_text(""))[0])
+    with pytest.raises(tensmith.CompileError, match="has changed while the model was being read"):
+        tensmith.compile(path)
+
+
+@pytest.mark.parametrize("rows", [4, 24], ids=["parsed", "mapped"])
+@pytest.mark.parametrize("place", [None, "DEFAULT", "EXTERNAL"])
+@pytest.mark.parametrize("entries", [{}, {"location": "gone", "offset": "7", "checksum": "0"}])
+def test_a_tensor_that_was_once_external(path, rows, place, entries):
+    proto = model(f"(float[3, {rows}] x) => (float[3, 40] y) {{ y = MatMul(x, w) }}", w=W[:rows])
+    tensor = proto.graph.initializer[0]
+    if place:
+        tensor.data_location = getattr(tensor, place)
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=value)
+    path.write_bytes(proto.SerializeToString())
+    for source in path, proto:
+        y = tensmith.interpret(source, {"x": X[:, :rows]})
+        np.testing.assert_allclose(y, X[:, :rows] @ W[:rows], atol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["model.pb", "model", "model.mlir", bytes, bytearray, memoryview])
+def test_a_model_is_known_by_its_content(path, form):
+    text = tensmith.parse(str(tensmith.load(path)))
+    source = form(path.read_bytes()) if callable(form) else path.rename(path.with_name(form))
+    assert_dense(tensmith.compile(source)(X))
+    assert_dense(tensmith.interpret(tensmith.load(source), {"x": X}))
+    assert_dense(tensmith.interpret(text, {"x": X}, constants=source))
+    assert_dense(tensmith.interpret(text, {"x": X}, constants=[{"w": 2 * W}, source]))
+
+
+def test_bytes_that_cannot_be_a_model(tmp_path):
+    with pytest.raises(tensmith.CompileError, match="is not an ONNX model"):
+        tensmith.compile(b"func.func @main() { return }")
+    with pytest.raises(tensmith.CompileError, match="needs the model's path"):
+        tensmith.compile(with_external_data(tmp_path).read_bytes())
 
 
 def test_external_data_at_an_odd_offset(tmp_path):
@@ -174,6 +206,43 @@ def test_a_model_and_its_data_may_both_be_links_as_in_a_hubs_cache(tmp_path):
     assert_dense(tensmith.interpret(tmp_path / "snapshot" / "dense.onnx", {"x": X}))
 
 
+OWN, SHARED = "hub/models--a--b/blobs", "hub/blobs"
+
+
+def in_a_hub_cache(root, model_in, data_in, location="weights.bin"):
+    """A snapshot links to its repository's blobs, which may link to those that all share."""
+    path = with_external_data(root / "hub/models--a--b/snapshots/0/onnx", location)
+    for file, folder in (path, model_in), (path.with_name("weights.bin"), data_in):
+        blob, own = root / folder / f"{file.stem}-blob", root / OWN / file.stem
+        for each in blob, own:
+            each.parent.mkdir(parents=True, exist_ok=True)
+        own.symlink_to(file.rename(blob))
+        file.symlink_to(os.path.relpath(own, file.parent))
+    return path
+
+
+@pytest.mark.parametrize("model_in", [OWN, f"{SHARED}/1a"])
+@pytest.mark.parametrize("data_in", [OWN, f"{SHARED}/2b"])
+def test_a_hubs_blobs_may_lie_in_several_folders(tmp_path, model_in, data_in):
+    assert_dense(tensmith.interpret(in_a_hub_cache(tmp_path, model_in, data_in), {"x": X}))
+
+
+@pytest.mark.parametrize(
+    ("data_in", "location"),
+    [
+        ("hub", "weights.bin"),
+        ("blobs/2b", "weights.bin"),
+        ("hub/models--c--d/blobs", "weights.bin"),
+        (f"{SHARED}/2b", "../../../../blobs/2b/weights-blob"),
+        (f"{SHARED}/2b", "{root}/hub/blobs/2b/weights-blob"),
+    ],
+)
+def test_a_hubs_cache_opens_no_other_way_out(tmp_path, data_in, location):
+    path = in_a_hub_cache(tmp_path, f"{SHARED}/1a", data_in, location.format(root=tmp_path))
+    with pytest.raises(tensmith.CompileError, match="outside the model's folder"):
+        tensmith.load(path)
+
+
 @pytest.mark.parametrize(
     ("location", "cause"),
     [
@@ -229,8 +298,8 @@ def test_a_missing_package_gives_its_install_command(path, monkeypatch):
         tensmith.load(path)
 
 
-def command(*arguments):
-    result = CliRunner().invoke(main, list(map(str, arguments)))
+def command(*arguments, input=None):
+    result = CliRunner().invoke(main, list(map(str, arguments)), input)
     assert result.exit_code == 0, result.output
     return result.stdout
 
@@ -247,6 +316,17 @@ def test_the_commands_take_a_model(path, tmp_path):
     assert "matmul" in [g["op"] for g in json.loads(command("plan", path, "--json"))["groups"]]
     assert "ok: " in command("check", path)
     assert "launch.json" in command("emit", path, "--target", "sm_80", "-o", tmp_path / "ptx")
+
+
+def test_the_commands_take_a_model_under_any_name_or_from_a_pipe(path, tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    path, text, y = path.rename(tmp_path / "dense.pb"), tmp_path / "dense.mlir", tmp_path / "y.npz"
+    text.write_text(command("opt", path))
+    for source in [path], [text, "--constants", path], ["-"]:
+        y.unlink(missing_ok=True)
+        given = ("--input", f"x={tmp_path / 'x.npy'}", "-o", y)
+        command("run", *source, *given, input=path.read_bytes())
+        assert_dense(np.load(y)["y"])
 
 
 def test_a_command_specializes_on_the_inputs_that_it_is_given(tmp_path):

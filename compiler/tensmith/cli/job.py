@@ -7,7 +7,7 @@ import runpy
 import sys
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
@@ -19,21 +19,26 @@ from tensmith_dialect.text.parser import parse
 from tensmith_runtime import Executable, Program, Timing
 from tensmith_runtime.program import make_program
 
-from ..importing import import_model, model_in, with_weights
+from ..importing import import_model, with_weights
 from ..options import DEVICES, Options, target_for
 from ..passes.manager import Pass, Step, parse_pipeline, registry
 from ..plan.policy import ASSURANCES, FALLBACKS
 from ..plan.profiles import PROFILES
 from ..plan.registry import CapsuleModule
 from ..sources import (
-    is_onnx_path,
+    decode,
+    is_onnx_data,
     is_saved_path,
     open_constants,
+    open_model,
     read_array,
     read_stream,
     read_text,
 )
 from .output import print_timing
+
+if TYPE_CHECKING:
+    from ..onnx.model import Model
 
 
 def pairs(context: click.Context, flag: click.Parameter, given: Iterable[str]) -> dict[str, str]:
@@ -163,6 +168,16 @@ class Job:
         return self.file not in (None, "-") and is_saved_path(str(self.file))
 
     @cached_property
+    def piped(self) -> bytes:
+        return read_stream(sys.stdin.buffer, "<stdin>")
+
+    @cached_property
+    def model(self) -> Model | None:
+        if self.file == "-":
+            return open_model(self.piped, "<stdin>") if is_onnx_data(self.piped) else None
+        return open_model(self.file)
+
+    @cached_property
     def module(self) -> Module:
         if self.file is None:
             raise click.UsageError("Missing argument 'FILE'.")
@@ -171,11 +186,11 @@ class Job:
                 f"{self.file} is a saved program, which holds no IR: give its source"
             )
         with self.timing.stage("parse"):
-            if self.file == "-":
-                module = parse(read_stream(sys.stdin.buffer, "<stdin>"), "<stdin>")
-            elif model := model_in(self.file):
+            if self.model:
                 arguments = {name: read_array(name, path) for name, path in self.inputs.items()}
-                module = import_model(model, self.given_options, arguments)
+                module = import_model(self.model, self.given_options, arguments)
+            elif self.file == "-":
+                module = parse(decode(self.piped, "<stdin>"), "<stdin>")
             else:
                 module = parse(read_text(self.file), self.file)
         return module if self.entry is None else module.with_entry(self.entry.removeprefix("@"))
@@ -226,7 +241,7 @@ class Job:
         if self.is_saved:
             return self.original.options
         given = self.given_options
-        return with_weights(given, self.module) if is_onnx_path(self.file or "") else given
+        return with_weights(given, self.module) if self.model else given
 
     @cached_property
     def given_options(self) -> Options:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import ValueInfoProto
 
+from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.lazy import cached_property
 from tensmith_dialect.signature import Signature, Tensor, as_array
@@ -18,26 +19,67 @@ from tensmith_dialect.types import Array, TensorType
 from tensmith_runtime import Executable, Program
 
 from ..options import Options
+from ..sharing import Held
+from ..snapshot import snapshot
 from .model import Model
 from .specialize import NeedsArguments, Variant, import_variant, shape_of
 from .types import declared_type, element_coded, has_no_rank
 
-Build: TypeAlias = Callable[[Variant], Program]
-# Each variant holds the weights in a layout of its own. The oldest one makes room.
+# It takes the variants so far, with which the new one shares its constants.
+Build: TypeAlias = Callable[[Variant, Options, Sequence[Program]], Program]
+# Each variant has code of its own, and may have weights in a new layout. The oldest makes room.
 _MAX_VARIANTS = 16
 
 
 def compile_model(
-    model: Model, options: Options, build_general: Callable[[], Program], build: Build
+    model: Model,
+    options: Options,
+    build_general: Callable[[], Program],
+    build: Build,
+    known: Mapping[str, object],
 ) -> Program:
     try:
         general = build_general()
     except NeedsArguments as need:
-        return SpecializingProgram(model, options, build, need.message)
+        options = _detach(model, options, Held(()))
+        return SpecializingProgram(model, options, build, need.message, known)
     is_fixed = all(input.type.is_static for input in general.inputs)
-    if is_fixed and model.initializers.isdisjoint(model.inputs):
+    has_defaults = not model.initializers.isdisjoint(model.inputs)
+    if is_fixed and not has_defaults:
         return general
-    return SpecializingProgram(model, options, build, general)
+    if not has_defaults and _takes_any_sizes(general, model, options):
+        model.weights.keep(Held(()), ())
+        return SpecializingProgram(model, replace(options, constants={}), None, general, known)
+    with general.timing.stage("weights"):
+        options = _detach(model, options, Held(general.executable.constants))
+    return SpecializingProgram(model, options, build, general, known)
+
+
+def _detach(model: Model, options: Options, held: Held) -> Options:
+    """Cuts the ties to the caller's arrays and files, and keeps what a variant may read of them."""
+    used = (name for name in options.constants if name in model.weights or name in model.inputs)
+    constants = snapshot({name: options.constants[name] for name in used}, held)
+    model.weights.keep(held, model.weights.keys() - constants.keys())
+    return replace(options, constants=constants)
+
+
+def _takes_any_sizes(general: Program, model: Model, options: Options) -> bool:
+    """Whether it refuses only calls that contradict the model's own types, as any variant would.
+
+    That is so without guards, if every axis that the model leaves open has a size of its own.
+    """
+    if general.executable.signature.guards or any(map(has_no_rank, model.inputs.values())):
+        return False
+    names: dict[str, str] = {}
+    stated = {name: declared_type(info, names) for name, info in model.inputs.items()}
+    open_axes = [
+        sizes.as_atom(size)
+        for input in general.inputs
+        for size, declared in zip(input.type.shape, stated[input.name].shape, strict=True)
+        if not isinstance(declared, int)
+    ]
+    is_bound = any(name in options.constants for name in model.inputs)
+    return not is_bound and all(open_axes) and len(set(open_axes)) == len(open_axes)
 
 
 @dataclass(frozen=True)
@@ -70,9 +112,15 @@ class SpecializingProgram(Program):
     """Calls go to the general variant, if the model has one, and to others where that refuses."""
 
     def __init__(
-        self, model: Model, options: Options, build: Build, general: Program | str
+        self,
+        model: Model,
+        options: Options,
+        build: Build | None,
+        general: Program | str,
+        known: Mapping[str, object],
     ) -> None:
-        self._model, self._options, self._build = model, options, build
+        """`build` is None if no variant could take a call that the general one refuses."""
+        self._model, self._options, self._build, self._known = model, options, build, known
         self._general = general if isinstance(general, Program) else None
         self._why_none = general
         self._variants: list[tuple[Program, Mapping[str, Array]]] = []
@@ -92,8 +140,10 @@ class SpecializingProgram(Program):
 
     def __getattr__(self, name: str) -> Any:
         """What a device's programs have besides, such as `threads` and `timing`."""
-        if name.startswith("_") or not self.variants:
+        if name.startswith("_") or not (self.variants or name in self._known):
             raise AttributeError(name)
+        if not self.variants:
+            return self._known[name]
         return getattr(self._general or self.variants[-1], name)
 
     @property
@@ -182,19 +232,25 @@ class SpecializingProgram(Program):
         return arguments | {name: named[name] for name in optional}
 
     def _variant(self, arguments: Mapping[str, Any], refusal: InputError | None) -> Program:
-        if refusal and self._general and _takes(self._general, {}, arguments):
-            raise refusal  # its cause is not the sizes
+        if refusal and self._general and (not self._build or _takes(self._general, {}, arguments)):
+            raise refusal  # its cause is not the sizes, or is one that the model states
         if program := self._cached(arguments):
             return program
         with self._compiling.setdefault(os.getpid(), threading.Lock()):
             if program := self._cached(arguments):
                 return program
+            assert self._build
             try:
                 variant = import_variant(self._model, self._options, arguments)
                 _check_declared(variant, arguments)
-                program = self._build(variant)
-            except (CompileError, InputError) as error:
-                raise refusal or InputError(error.message, error.location) from None
+                program = self._build(variant, self._options, self.variants)
+            except InputError as error:  # the arguments do not have the model's own types
+                raise refusal or error from None
+            except CompileError as error:
+                if refusal is None:
+                    raise InputError(error.message, error.location) from error
+                cause = f"compiling a variant for this call failed: {error}"
+                raise InputError(f"{refusal.message}\n{cause}", refusal.location) from error
             self._variants = [*self._variants[1 - _MAX_VARIANTS :], (program, variant.values)]
             return program
 

@@ -1,70 +1,37 @@
-"""A model's tensors as arrays. Those in a file are mapped, and leave memory again after use."""
+"""A model's tensors as arrays. Those in a file are mapped."""
 
 from __future__ import annotations
 
 import copy
-import errno
-import hashlib
 import math
-import os
-import weakref
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.lazy import cached_property
 from tensmith_dialect.types import Array
-from tensmith_runtime.mapping import map_file
 
-from ..paging import evict_pages
+from ..sharing import Held
+from ..snapshot import snapshot
+from .files import Contents, MappedFile, external_file
 from .types import ELEMENT_OF_CODE, element_coded, type_of
 from .wire import OWN_FILE
-
-
-class MappedFile:
-    """Deleting or replacing the file does not affect a model that was loaded."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self._real_path = path, os.path.realpath(path)
-        if path.is_fifo():  # opening it may wait forever
-            raise OSError(errno.ESPIPE, "it is a pipe, and a model has to be a file")
-        with open(path, "rb") as file:
-            self._status, self.data = os.fstat(file.fileno()), map_file(file)
-
-    def _has_changed(self) -> bool:
-        try:
-            then, now = self._status, os.stat(self._real_path)
-        except OSError:
-            return False
-        stamps = {(status.st_size, status.st_mtime_ns) for status in (then, now)}
-        return os.path.samestat(then, now) and len(stamps) > 1
-
-    @cached_property
-    def checksum(self) -> str:
-        return hashlib.sha1(self.view(0, len(self.data)).data).hexdigest()
-
-    def view(self, offset: int, length: int) -> Array:
-        if self._has_changed():
-            raise CompileError(f"{self.path} has changed since the model was loaded")
-        array = np.frombuffer(self.data, np.uint8, length, offset)
-        weakref.finalize(array, evict_pages, self.data, offset, length).atexit = False
-        return array
 
 
 class Weights(Mapping[str, Array]):
     """The tensors that were added, by name. `file` is the model's own, if it came from one."""
 
-    def __init__(self, file: MappedFile | None) -> None:
+    def __init__(self, file: Contents | None) -> None:
         self.files = {} if file is None else {OWN_FILE: file}
         self.tensors: dict[str, TensorProto] = {}
-        self._places: dict[str, tuple[MappedFile, int, int]] = {}
+        self._places: dict[str, tuple[Contents, int, int]] = {}
         self._decoded: dict[str, Array] = {}
 
     def add(self, tensor: TensorProto) -> None:
         self.tensors[tensor.name] = tensor
+        if tensor.data_location == TensorProto.EXTERNAL and tensor.raw_data:
+            tensor.data_location = TensorProto.DEFAULT  # its data has been loaded into it
         if tensor.data_location == TensorProto.EXTERNAL and tensor.data_type in ELEMENT_OF_CODE:
             try:
                 self._locate(tensor)
@@ -73,6 +40,32 @@ class Weights(Mapping[str, Array]):
                 where = {e.key: e.value for e in tensor.external_data}.get("location", "")
                 place = "" if where == OWN_FILE else f" from '{where}'"
                 raise CompileError(f"cannot read '{tensor.name}'{place}: {cause}") from None
+
+    def dense(self, sparse: SparseTensorProto) -> TensorProto:
+        """A tensor under the name of the sparse one's values."""
+        name, shape, values = sparse.values.name, tuple(sparse.dims), self._read(sparse.values)
+        indices = self._read(sparse.indices) if sparse.HasField("indices") else np.zeros(0, int)
+        try:
+            dense = _scattered(values, indices, shape)
+        except (ValueError, MemoryError) as error:
+            raise CompileError(f"cannot read the sparse tensor '{name}': {error}") from None
+        code = sparse.values.data_type
+        return TensorProto(name=name, dims=shape, data_type=code, raw_data=dense.tobytes())
+
+    def _read(self, tensor: TensorProto) -> Array:
+        """A tensor that is not one of the weights, and may have the name of one."""
+        alone = Weights(None)
+        alone.files = self.files
+        alone.add(tensor)
+        return alone[tensor.name]
+
+    def keep(self, held: Held, needed: Collection[str]) -> None:
+        """Lets go of the files, after a snapshot of the tensors that are still `needed`."""
+        if self.files:
+            self._decoded |= snapshot({n: self[n] for n in self._places if n in needed}, held)
+            # In place, since what `without` gave has the same dictionaries.
+            self._places.clear()
+            self.files.clear()
 
     def without(self, names: Collection[str]) -> Weights:
         fewer = copy.copy(self)
@@ -99,21 +92,11 @@ class Weights(Mapping[str, Array]):
             raise ValueError(f"the file's SHA-1 is {file.checksum}, and the model says {stated}")
         self._places[tensor.name] = file, offset, length
 
-    def _open(self, location: str) -> MappedFile:
+    def _open(self, location: str) -> Contents:
         if location not in self.files:
-            if OWN_FILE not in self.files:
+            if not isinstance(model := self.files.get(OWN_FILE), MappedFile):
                 raise ValueError("external data needs the model's path, or to be loaded first")
-            model = self.files[OWN_FILE].path
-            path = Path(os.path.realpath(model.parent / location))
-            # A model hub's cache links a model and its data to files that lie side by side.
-            linked = path.parent == model.resolve().parent and ".." not in Path(location).parts
-            if os.path.isabs(location) or not (
-                linked or path.is_relative_to(model.parent.resolve())
-            ):
-                raise ValueError("it lies outside the model's folder")
-            if not path.is_file():
-                raise ValueError("there is no such file beside the model")
-            self.files[location] = MappedFile(path)
+            self.files[location] = external_file(model.path, location)
         return self.files[location]
 
     def __getitem__(self, name: str) -> Array:
@@ -134,6 +117,21 @@ class Weights(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self.tensors)
+
+
+def _scattered(values: Array, indices: Array, shape: tuple[int, ...]) -> Array:
+    """Each value has an index into the flat tensor, or a row with an index for each axis."""
+    count, dense = values.size, np.zeros(shape, values.dtype)
+    if values.ndim != 1 or indices.shape not in ((count,), (count, len(shape))):
+        raise ValueError(f"its values have the shape {values.shape}, its indices {indices.shape}")
+    if indices.dtype.kind not in "iu":
+        raise ValueError(f"its indices are {indices.dtype}, not integers")
+    target = dense.reshape(-1) if indices.ndim == 1 else dense
+    rows = indices.reshape(count, target.ndim)
+    if ((rows < 0) | (rows >= target.shape)).any():
+        raise ValueError(f"an index lies outside its shape {shape}")
+    target[*rows.T] = values
+    return dense
 
 
 def decode(tensor: TensorProto) -> Array:

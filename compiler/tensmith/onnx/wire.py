@@ -6,7 +6,7 @@ tensor's payload is replaced by an external-data entry that points back into the
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from mmap import mmap
 
 from onnx import TensorProto
@@ -20,20 +20,48 @@ _FIELDS: Mapping[str, Mapping[int, str]] = {
     "function": {7: "node"},
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph"},
-    "tensor": {9: "payload"},
 }
+_PAYLOAD, _PLACE = TensorProto.RAW_DATA_FIELD_NUMBER, TensorProto.EXTERNAL_DATA_FIELD_NUMBER
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _WORTH_LEAVING = 1024  # bytes
 
 
-def skeleton_of(data: mmap) -> bytes:
+def skeleton_of(data: mmap | bytes) -> bytes:
     """The model without its large payloads. Raises a ValueError if `data` is no whole message."""
     return _without_payloads(data, 0, len(data), "model")
 
 
-def _without_payloads(data: mmap, at: int, end: int, message: str) -> bytes:
-    parts, copied, fields = [], at, _FIELDS[message]
+def _without_payloads(data: mmap | bytes, begin: int, end: int, message: str) -> bytes:
+    if message == "tensor":
+        return _tensor_without_payload(data, begin, end)
+    parts, copied, fields = [], begin, _FIELDS[message]
+    for number, field, start, stop in _fields_in(data, begin, end):
+        if stop - start >= _WORTH_LEAVING and (inner := fields.get(number)):
+            body = _without_payloads(data, start, stop, inner)
+            parts += [
+                data[copied:field],
+                _varint(number << 3 | _DELIMITED),
+                _varint(len(body)),
+                body,
+            ]
+            copied = stop
+    return b"".join([*parts, data[copied:end]])
+
+
+def _tensor_without_payload(data: mmap | bytes, begin: int, end: int) -> bytes:
+    """A tensor that once was external may still say where, and states its `data_location`. So the
+    reference replaces those entries and comes last, since a field's last value counts."""
+    fields = list(_fields_in(data, begin, end))
+    payloads = [(start, stop - start) for number, _, start, stop in fields if number == _PAYLOAD]
+    if not payloads or payloads[-1][1] < _WORTH_LEAVING:
+        return data[begin:end]
+    kept = (data[at:stop] for number, at, _, stop in fields if number not in (_PAYLOAD, _PLACE))
+    return b"".join([*kept, _reference(*payloads[-1])])
+
+
+def _fields_in(data: mmap | bytes, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's number, where it begins, and where the bytes after its varints begin and end."""
     while at < end:
         field = at
         tag, at = _read_varint(data, at, end)
@@ -49,26 +77,18 @@ def _without_payloads(data: mmap, at: int, end: int, message: str) -> bytes:
         start, at = at, at + length
         if at > end:
             raise ValueError(f"the field at byte {field} lacks its last {at - end} bytes")
-        if length >= _WORTH_LEAVING and (inner := fields.get(tag >> 3)):
-            parts.append(data[copied:field])
-            copied = at
-            if inner == "payload":
-                parts.append(_reference(start, length))
-            else:
-                body = _without_payloads(data, start, at, inner)
-                parts += [_varint(tag), _varint(len(body)), body]
-    return b"".join([*parts, data[copied:end]])
+        yield tag >> 3, field, start, at
 
 
 def _reference(offset: int, length: int) -> bytes:
-    """Fields of a tensor. Protobuf merges them with those before and after."""
+    """Fields of a tensor. Protobuf merges them with those before."""
     tensor = TensorProto(data_location=TensorProto.EXTERNAL)
     for key, value in (("location", OWN_FILE), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
     return bytes(tensor.SerializeToString())
 
 
-def _read_varint(data: mmap, at: int, end: int) -> tuple[int, int]:
+def _read_varint(data: mmap | bytes, at: int, end: int) -> tuple[int, int]:
     if at < end and (first := data[at]) < 0x80:
         return first, at + 1
     number = 0

@@ -33,7 +33,9 @@ _LAUNCHES_PER_CHECK = 1024
 class CudaProgram(Program):
     """A call returns once its results are complete, since it has to read the status word."""
 
-    def __init__(self, executable: Executable, driver: Driver) -> None:
+    def __init__(
+        self, executable: Executable, driver: Driver, siblings: Sequence[Program] = ()
+    ) -> None:
         super().__init__(executable)
         self.driver = driver
         self._card = driver if isinstance(driver, Card) else None
@@ -45,10 +47,21 @@ class CudaProgram(Program):
         self._module = driver.load(executable.code.decode())
         on_collection(self, driver.unload, self._module)
         count_while_alive(self, "code", len(executable.code))
-        count_while_alive(self, "constants", sum(array.nbytes for array in executable.constants))
-        self._constants = [Allocation(driver, array.nbytes) for array in executable.constants]
-        for memory, array in zip(self._constants, executable.constants, strict=True):
-            driver.upload(memory.address, array)
+        self._count_constants(siblings)
+        uploaded = {
+            id(array): memory
+            for other in siblings
+            if isinstance(other, CudaProgram) and other.driver is driver
+            for array, memory in zip(other.executable.constants, other._constants, strict=True)
+        }
+        self._constants: list[Allocation] = [
+            uploaded.get(id(array)) or self._upload(array) for array in executable.constants
+        ]
+
+    def _upload(self, array: Array) -> Allocation:
+        memory = Allocation(self.driver, array.nbytes)
+        self.driver.upload(memory.address, array)
+        return memory
 
     def time_behind(self, work: Callable[[], None], inputs: Mapping[str, Any]) -> float:
         """The seconds of a call's launches, queued behind whatever `work` gives the GPU to do.

@@ -1,0 +1,60 @@
+"""Private copies of weights, for compilations that come after the caller has moved on.
+
+Packed weights cannot stand in for them, since folding and Winograd's transform round. Most programs
+never compile again, so the copies lie in a file without a name, which takes no memory until it is
+read. Nobody else can change that file, and it goes away with the last array or with the process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import tempfile
+from collections.abc import Mapping
+
+import numpy as np
+
+from tensmith_dialect.errors import ResourceError
+from tensmith_dialect.types import Array
+from tensmith_runtime.mapping import map_file
+
+from .paging import pieces_of
+from .sharing import Held
+
+_WORTH_A_FILE = 1 << 20  # bytes
+
+
+def snapshot(arrays: Mapping[str, Array], held: Held) -> dict[str, Array]:
+    """Arrays that will always have today's values. One that is held as it is needs no copy."""
+    found = {name: held.equal_to(array) for name, array in arrays.items()}
+    kept = {name: x.view(arrays[name].dtype) for name, x in found.items() if x is not None}
+    return kept | _copies({name: array for name, array in arrays.items() if name not in kept})
+
+
+def _copies(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    is_plain = not any(array.dtype.hasobject for array in arrays.values())
+    if is_plain and sum(array.nbytes for array in arrays.values()) >= _WORTH_A_FILE:
+        # /tmp is often memory, and /var/tmp is a disk. None is Python's own choice.
+        for folder in (os.environ.get("TMPDIR") or "/var/tmp", None):
+            with contextlib.suppress(OSError):
+                return _in_a_file(arrays, folder)
+    try:
+        return {name: array.copy() for name, array in arrays.items()}
+    except MemoryError:
+        raise ResourceError("a copy of the weights fits neither on disk nor in memory") from None
+
+
+def _in_a_file(arrays: Mapping[str, Array], folder: str | None) -> dict[str, Array]:
+    offsets = {}
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for name, array in arrays.items():
+            file.write(bytes(-file.tell() % mmap.PAGESIZE))
+            offsets[name] = file.tell()
+            file.writelines(piece.data for piece in pieces_of(array))
+        file.flush()
+        data = np.frombuffer(map_file(file), np.uint8)
+    return {
+        name: data[offsets[name] :][: array.nbytes].view(array.dtype).reshape(array.shape)
+        for name, array in arrays.items()
+    }
