@@ -54,6 +54,7 @@ from .sums import (
     tiles_fit,
 )
 from .survey import ALWAYS_STORED, GENERATED, SUMS, UPDATE, Survey, is_given, stays
+from .walk import from_results
 
 # Views of views can double the requests, and the length of an index, at every level.
 _MAX_REQUESTS_PER_KERNEL = 16
@@ -134,7 +135,7 @@ class _Fusion:
         self.unplaced: dict[Group, set[Value]] = defaultdict(set)
 
     def run(self) -> Function:
-        for op in reversed(self.function.body.ops):
+        for op in from_results(self.function.body.ops):
             if op.name in ROUTINES and not stays(op):
                 self.place_routine(op)
             elif not stays(op):
