@@ -5,6 +5,8 @@ Sizes are symbolic, so a slot has no fixed length: at each call it is as long as
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Value
 from tensmith_dialect.ranges import Ranges
@@ -17,6 +19,7 @@ from .liveness import Lifetimes, check_places
 # A CPU holds a load back behind a store to the same place in another page, as a residual's is
 # behind the result's. So no slot is a whole number of pages long. The gap suits a GPU's segments.
 _PAGE, _STAGGER = 4096, 256
+_MAX_TERMS = 16  # more than a model with a few sizes has in its whole workspace
 
 
 def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
@@ -32,13 +35,35 @@ def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
             elif value in results:
                 places[value] = f"result {results[value]}"
     check_places(lifetimes, places)
-    offsets, ranges = dict[Value, Size](), Ranges()
-    end: Size = 0
-    for _, values in sorted(tenants.items()):
-        longest: Size = 0
-        for length in dict.fromkeys(value.tensor.bytes for value in values):
-            longest = ranges.simplify(sizes.maximum(longest, length))
-        offsets |= dict.fromkeys(values, end)
+    slots, lengths = [values for _, values in sorted(tenants.items())], list[Size]()
+    for values in slots:
+        longest = _longest([*dict.fromkeys(value.tensor.bytes for value in values)], Ranges())
         is_pages = longest != 0 and sizes.divide(longest, _PAGE)[1] == 0
-        end += sizes.round_up(longest, ALIGNMENT) + is_pages * _STAGGER
-    return offsets, end
+        lengths.append(sizes.round_up(longest, ALIGNMENT) + is_pages * _STAGGER)
+    *starts, end = _running_totals(lengths)
+    return {value: at for values, at in zip(slots, starts, strict=True) for value in values}, end
+
+
+def _longest(lengths: Sequence[Size], ranges: Ranges) -> Size:
+    """A balanced tree of maxima, since whatever reads a size recurses on its depth."""
+    if len(lengths) == 1:
+        return ranges.simplify(lengths[0])
+    halves = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
+    return ranges.simplify(sizes.maximum(*(_longest(half, ranges) for half in halves)))
+
+
+def _running_totals(lengths: Sequence[Size]) -> Iterator[Size]:
+    """The sums of the first 0, 1, 2, ... lengths.
+
+    Spelled out, n unlike lengths would take n^2 terms. So a sum of many terms is wrapped in
+    max(sum, 0), one atom that later totals share, and carried to the next level as in counting.
+    """
+    levels: list[Size] = []
+    yield 0
+    for carry in lengths:
+        for at, held in enumerate((*levels, 0)):
+            levels[at : at + 1] = [held + carry]
+            if len(sizes.terms(levels[at])) <= _MAX_TERMS:
+                break
+            carry, levels[at] = sizes.maximum(levels[at], 0), 0
+        yield sizes.total(levels)
