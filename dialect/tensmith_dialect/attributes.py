@@ -164,16 +164,21 @@ def sizes_in(value: Any) -> list[Expr]:
     return found
 
 
-def substitute_in(value: Any, values: Mapping[str, Size]) -> Any:
-    """An attribute value, or a dict of them, with names replaced in its sizes."""
+def map_sizes(value: Any, change: Callable[[Size], Size]) -> Any:
+    """An attribute value, or a dict of them, with each symbolic size changed."""
     match value:
         case Expr():
-            return sizes.substitute(value, values)
+            return change(value)
         case tuple():
-            return tuple(substitute_in(item, values) for item in value)
+            return tuple(map_sizes(item, change) for item in value)
         case dict():
-            return {key: substitute_in(item, values) for key, item in value.items()}
+            return {key: map_sizes(item, change) for key, item in value.items()}
     return value
+
+
+def substitute_in(value: Any, values: Mapping[str, Size]) -> Any:
+    """An attribute value, or a dict of them, with names replaced in its sizes."""
+    return map_sizes(value, lambda size: sizes.substitute(size, values))
 
 
 def identity(value: Any) -> Any:

@@ -13,7 +13,7 @@ from .nesting import enclosing_loops
 from .ops import definition_of
 from .ops.flow import FOR, YIELD
 from .ops.kernel import SUMS, is_routine
-from .ops.loop import FAULT, LANE, TASK, THREAD, WORKERS
+from .ops.loop import FAULT, LANE, TASK, THREAD, WORKERS, passed_to
 from .signature import Signature
 from .types import I64, BufferType, TensorType, VectorType, size_names
 
@@ -83,7 +83,10 @@ def _kernel_names(function: Function) -> set[str]:
     ):
         raise CompileError("a kernel takes global buffers and returns nothing")
     names = set(function.attributes.get("loop.sizes", ()))
-    used = sizes.names_of(sizes_in(dict(function.attributes))).union(*map(size_names, buffers))
+    # The host evaluates the attributes, and also knows what the derived sizes are made of.
+    outside = sizes.names_of(function.attributes.get("loop.derived", {}).values())
+    stated = sizes.names_of(sizes_in(dict(function.attributes))) - outside
+    used = stated.union(*map(size_names, buffers))
     _check_names(used, names, function.location)
     return names | {TASK} | ({THREAD} if "loop.threads" in function.attributes else set())
 
@@ -210,8 +213,9 @@ def _verify_names(op: Op, names: set[str], functions: Mapping[str, Function]) ->
         case name if name in SUMS:
             used |= set(op["axes"])
         case "loop.launch":
-            passed = functions[op["kernel"]].attributes.get("loop.sizes", ())
-            used |= set(passed) - {WORKERS, FAULT}
+            kernel = functions[op["kernel"]]
+            derived = kernel.attributes.get("loop.derived", {}).values()
+            used |= sizes.names_of((*passed_to(kernel), *derived)) - {WORKERS, FAULT}
         case "kernel.compute":
             bound = op["axes"]
         case "loop.for":

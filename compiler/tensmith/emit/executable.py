@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Function, Module, Op, Value
-from tensmith_dialect.ops.loop import FAULT
+from tensmith_dialect.ops.loop import FAULT, at_launch, passed_to
 from tensmith_dialect.signature import Guard, Signature
+from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import size_names
 from tensmith_dialect.verifier import size_names_in
 from tensmith_runtime.executable import Buffer, Executable, External, Launch, Loop
@@ -58,9 +60,8 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
             launches.append(_external_launch(op, tensors, options.registry.capsules[op[CAPSULE]]))
         else:
             kernel = module.functions[op["kernel"]]
-            launches.append(
-                _launch(op, len(launches) + 1, kernel, symbols[kernel.name], tensors, target)
-            )
+            launch = _launch(op, len(launches) + 1, kernel, symbols[kernel.name], tensors, target)
+            launches.append(replace(launch, tasks=launch.tasks * _is_needed(op, lifetimes)))
     is_cpu = isinstance(target, Cpu)
     return Executable(
         device="cpu" if is_cpu else "cuda",
@@ -74,6 +75,13 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
         workspace_bytes=workspace_bytes,
         loops=tuple(_loops(lifetimes, buffers)),
     )
+
+
+def _is_needed(op: Op, lifetimes: Lifetimes) -> Size:
+    """0 if every result that is read is empty, and else 1. A recipe counts its tasks by rows, of
+    which a tensor with no elements can have any number."""
+    read = [result.tensor.count for result in op.results if result in lifetimes.last_read]
+    return sizes.minimum(sizes.total(read), 1) if read and op["fault"] is None else 1
 
 
 def _loops(lifetimes: Lifetimes, buffers: Mapping[Value, Buffer]) -> Iterator[Loop]:
@@ -101,14 +109,11 @@ def _launch(
     return Launch(
         kernel=symbol,
         buffers=(*tensors, *status),
-        sizes=tuple(
-            number if name == FAULT else sizes.symbol(name)
-            for name in attributes.get("loop.sizes", ())
-        ),
-        tasks=attributes["loop.tasks"],
+        sizes=tuple(number if x == sizes.symbol(FAULT) else x for x in passed_to(kernel)),
+        tasks=at_launch(kernel, attributes["loop.tasks"]),
         threads=attributes.get("loop.threads", 1),
-        cycles=attributes.get("loop.cycles", _UNKNOWN_CYCLES),
-        scratch_bytes=scratch_layout(kernel)[1] if is_cpu else 0,
+        cycles=at_launch(kernel, attributes.get("loop.cycles", _UNKNOWN_CYCLES)),
+        scratch_bytes=at_launch(kernel, scratch_layout(kernel)[1]) if is_cpu else 0,
         shared_bytes=0 if is_cpu else shared_bytes(kernel),
         fault=op["fault"],
         location=op.location,

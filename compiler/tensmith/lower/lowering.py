@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from tensmith_dialect.attributes import Symbol
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value, fresh_name
-from tensmith_dialect.ops.loop import STATUS
+from tensmith_dialect.ops.loop import STATUS, at_launch
 from tensmith_dialect.ops.pointwise import out_of_range
+from tensmith_dialect.sizes import Size, substitute
 from tensmith_dialect.types import BufferType, TensorType
 
 from ..analysis.bounds import Bounds
@@ -22,6 +23,7 @@ from ..passes.manager import define_pass
 from ..plan.notes import COPY, TUNED
 from ..targets import Target
 from .complex import ComplexBuilder
+from .long_sizes import with_short_sizes
 from .point import Frame
 from .recipe import Grid
 from .recipes import RECIPES
@@ -38,10 +40,12 @@ def lower(module: Module, options: Options) -> Module:
         if op.name != "kernel.compute":
             return None
         if (key := structure_of(op)) not in made:
-            kernel = Kernel.of(op)
+            short, derived = with_short_sizes(op)
+            kernel = Kernel.of(short)
             name = fresh_name(f"{kernel.family}{len(made)}", functions)
             parallel = all(x.question != NO_RACE for x in doubts(kernel_findings(op, bounds)))
-            functions[name] = made[key] = _lower_kernel(name, kernel, options.target, parallel)
+            function = _lower_kernel(name, kernel, options.target, parallel)
+            functions[name] = made[key] = _deriving(function, derived)
         attributes: dict[str, Any] = {"kernel": Symbol(made[key].name), "into": op["into"]}
         attributes |= {note: op[note] for note in (COPY, TUNED) if note in op.attributes}
         if check := _index_check(op):
@@ -51,7 +55,7 @@ def lower(module: Module, options: Options) -> Module:
         added = made[key].arguments[len(operands) + len(op.results) + bool(check) :]
         types = [x.type for x in op.results]
         types += [
-            TensorType((x.type.count,), x.type.element)
+            TensorType((at_launch(made[key], x.type.count),), x.type.element)
             for x in added
             if isinstance(x.type, BufferType)
         ]
@@ -59,6 +63,15 @@ def lower(module: Module, options: Options) -> Module:
 
     entry = rewrite(module.entry, launch, functions)
     return module.with_functions(entry, *made.values())
+
+
+def _deriving(function: Function, derived: Mapping[str, Size]) -> Function:
+    """The plan shows a kernel's costs as they stand, so they are in the program's own names."""
+    if not derived:
+        return function
+    stated = function.attributes
+    costs = {key: substitute(stated[key], derived) for key in ("loop.operations", "loop.bytes")}
+    return replace(function, attributes={**stated, **costs, "loop.derived": dict(derived)})
 
 
 def _index_check(op: Op) -> Op | None:

@@ -12,6 +12,7 @@ from tensmith_dialect.builder import Builder, conditions_of
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops.flow import END
+from tensmith_dialect.ops.loop import passed_to
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import TensorType
 
@@ -63,8 +64,7 @@ def specialize(
 def _names_in_launch(builder: Builder, launch: Op) -> set[str]:
     """A size that was fixed before lowering is not among them, though a condition still has it."""
     shapes = (size for value in (*launch.operands, *launch.results) for size in value.tensor.shape)
-    passed = builder.functions[launch["kernel"]].attributes.get("loop.sizes", ())
-    return {*sizes.names_of(shapes), *passed}
+    return set(sizes.names_of((*shapes, *passed_to(builder.functions[launch["kernel"]]))))
 
 
 def as_type(builder: Builder, value: Value, type: TensorType) -> Value:

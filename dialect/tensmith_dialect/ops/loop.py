@@ -9,8 +9,10 @@ GPU a task is a block of `loop.threads` threads, told apart by `$thread`.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from .. import sizes
 from ..attributes import (
     BOOL,
     DENSE,
@@ -24,6 +26,7 @@ from ..attributes import (
     SYMBOL,
     Attribute,
     choice,
+    table_of,
 )
 from ..definition import (
     BITS,
@@ -37,7 +40,8 @@ from ..definition import (
     describe_kinds,
 )
 from ..errors import CompileError
-from ..ir import Block
+from ..ir import Block, Function
+from ..sizes import Size
 from ..types import (
     I1,
     I32,
@@ -65,6 +69,8 @@ KERNEL_ATTRIBUTES: Mapping[str, Attribute] = {
     "loop.tasks": SIZE,
     "loop.threads": POSITIVE,
     "loop.sizes": STRINGS,  # the sizes that it is passed, after its buffers
+    # Those of them that the host computes from the program's sizes.
+    "loop.derived": table_of(SIZE, "a table of sizes"),
     "loop.cycles": SIZE,  # a rough cost: cheap launches stay on the calling thread
     "loop.operations": SIZE,  # for the plan: its arithmetic,
     "loop.bytes": SIZE,  # and the memory that it has to touch,
@@ -218,13 +224,26 @@ def _infer_if(site: Site) -> Sequence[Type]:
     return then
 
 
+def at_launch(kernel: Function, size: Size) -> Size:
+    """One of a kernel's sizes, in the names of the function that launches it."""
+    return sizes.substitute(size, kernel.attributes.get("loop.derived", {}))
+
+
+def passed_to(kernel: Function) -> list[Size]:
+    """The sizes that a launch passes."""
+    return [at_launch(kernel, sizes.symbol(x)) for x in kernel.attributes.get("loop.sizes", ())]
+
+
 def _infer_launch(site: Site) -> Sequence[Type]:
     kernel = function_named(site, site["kernel"])
     _expect(kernel.is_kernel, f"@{kernel.name} is not a kernel: it lacks loop.tasks")
     check_into(site, results := site.declared_tensors())
     passed = [BufferType.of(x).of_parts() for x in (*site.tensors, *results)]
     passed += [STATUS] * (site["fault"] is not None)
-    taken = [argument.type for argument in kernel.arguments]
+    taken = [
+        replace(type, count=at_launch(kernel, type.count)) if isinstance(type, BufferType) else type
+        for type in (argument.type for argument in kernel.arguments)
+    ]
     _expect(passed == taken, f"@{kernel.name} takes {taken}, not {passed}")
     return results
 
