@@ -5,7 +5,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(wildcard runtime/native/*)
 # The tests start many processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-large test-gpu lint bench clean
+.PHONY: demo test test-large test-gpu gpu-kit lint bench clean
 
 demo: .venv/built
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ test-large: .venv/has-test
 # The same tests on a real card. Install a CUDA build of PyTorch and CuPy into .venv first.
 test-gpu: .venv/has-test .venv/has-cuda
 	$(BIN)/python -m pytest -m gpu --require-gpu $(PYTEST_FLAGS)
+
+# One file that runs those tests and the race against cuBLAS on a machine with no network.
+gpu-kit:
+	$(PYTHON) -m tools.gpu_kit.pack build/gpu-kit.pyz $(KIT_FLAGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

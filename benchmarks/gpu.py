@@ -24,6 +24,7 @@ _FILLED_BYTES, _FILLS = 256 << 20, 8
 # Of the largest result in f64.
 _TOLERANCES = {"f32": 1e-4, "tf32": 5e-3, "f16": 5e-3, "bf16": 4e-2}
 _COPY_AIM = 0.85
+ROUNDS = 30
 
 
 @dataclass(frozen=True)
@@ -156,23 +157,24 @@ def open_bench(rounds: int) -> tuple[Bench, str]:
     return Bench(torch, "cuda", rounds, _FILLED_BYTES), torch.cuda.get_device_name()
 
 
-def _row(result: Result) -> str:
-    cells = (
-        result.name,
-        ", ".join(result.instructions),
-        f"{1000 * result.seconds:.3f}",
-        f"{1000 * result.peer_seconds:.3f}",
-        f"{result.peer_seconds / result.seconds:.0%}",
-        "" if result.copy_share is None else f"{result.copy_share:.0%}",
-        {None: "", True: "met", False: "missed"}[result.aim_is_met],
-        f"{result.error:.1e}" + " WRONG" * (not result.is_right),
-    )
-    return f"| {' | '.join(cells)} |"
+def cells(result: Result) -> dict[str, str]:
+    return {
+        "Case": result.name,
+        "Instructions": ", ".join(result.instructions),
+        "ms": f"{1000 * result.seconds:.3f}",
+        "PyTorch, ms": f"{1000 * result.peer_seconds:.3f}",
+        "Of its speed": f"{result.peer_seconds / result.seconds:.0%}",
+        "Of copying": "" if result.copy_share is None else f"{result.copy_share:.0%}",
+        "Aim": {None: "", True: "met", False: "missed"}[result.aim_is_met],
+        "Error": f"{result.error:.1e}" + " WRONG" * (not result.is_right),
+    }
 
 
 @click.command(epilog=f"Cases: {', '.join(case.name for case in CASES)}.")
 @click.argument("names", nargs=-1)
-@click.option("--rounds", type=click.IntRange(1), default=30, show_default=True, help="Turns each.")
+@click.option(
+    "--rounds", type=click.IntRange(1), default=ROUNDS, show_default=True, help="Turns each."
+)
 @click.option("--json", "json_file", type=click.File("w"), help="Also write every figure here.")
 def main(names: Sequence[str], rounds: int, json_file: TextIO | None) -> None:
     """Races Tensmith against PyTorch on this machine's GPU, on the cases NAMES or on all.
@@ -185,16 +187,15 @@ def main(names: Sequence[str], rounds: int, json_file: TextIO | None) -> None:
             raise click.UsageError(f"unknown case '{name}'{did_you_mean(name, known)}")
     (bench, card), results = open_bench(rounds), []
     click.echo(f"{card}, which copies {bench.copy_rate / 1e9:.0f} GB/s\n")
-    click.echo(
-        "| Case | Instructions | ms | PyTorch, ms | Of its speed | Of copying | Aim | Error |"
-    )
-    click.echo("|---" * 8 + "|")
     for name in names or known:
         try:
             results.append(bench.race(known[name]))
         except tensmith.Error as error:
             raise click.ClickException(f"{name}: {error}") from None
-        click.echo(_row(results[-1]))
+        row = cells(results[-1])
+        if len(results) == 1:
+            click.echo(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
+        click.echo(f"| {' | '.join(row.values())} |")
     if json_file:
         report = {"version": 1, "card": card, "copy_bytes_per_second": bench.copy_rate}
         click.echo(json.dumps(report | {"cases": list(map(asdict, results))}, indent=2), json_file)

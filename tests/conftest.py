@@ -27,6 +27,7 @@ def pytest_configure(config):
     # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "gpu: needs a real NVIDIA GPU")
+    config.addinivalue_line("markers", "alone: it records times, so nothing may share its GPU")
     config.addinivalue_line("markers", "sampled(n): one row in n runs, unless --all-rows")
 
 

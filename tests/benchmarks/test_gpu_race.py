@@ -1,4 +1,4 @@
-"""The GPU race as far as it goes without a GPU: a fake driver, PyTorch's CPU and a fake clock."""
+"""The race on a GPU, and as far as it goes on a fake driver, PyTorch's CPU and a fake clock."""
 
 import json
 from dataclasses import replace
@@ -38,6 +38,30 @@ def fake_card(torch, monkeypatch):
     monkeypatch.setattr(gpu, "open_bench", lambda n: (gpu.Bench(torch, "cpu", n, 1000), "Fake"))
     monkeypatch.setattr(gpu, "CASES", [replace(x, sizes=SMALL[x.workload]) for x in gpu.CASES])
     return fake
+
+
+def race(case, rounds, record_property):
+    result = gpu.open_bench(rounds)[0].race(case)
+    for column, cell in gpu.cells(result).items():
+        record_property(column, cell)
+    assert result.is_right, result
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("case", gpu.CASES, ids=lambda case: case.name)
+def test_each_case_is_right_at_its_full_size(case, torch, record_property):
+    """Its times go into the report, and decide nothing."""
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch was built without CUDA")
+    race(case, gpu.ROUNDS, record_property)
+
+
+def test_a_race_in_a_test_records_its_row(fake_card):
+    row = {}
+    race(gpu.CASES[0], 1, row.__setitem__)
+    assert (row["Case"], row["PyTorch, ms"]) == ("matmul_f16", "2.000")
 
 
 def test_every_case_is_checked_timed_and_reported(fake_card, tmp_path):

@@ -19,6 +19,12 @@ def cuda(monkeypatch):
     return fake
 
 
+@pytest.fixture
+def bindings():
+    if not list(importlib.metadata.distributions(name="cuda-bindings")):
+        pytest.skip("needs cuda-bindings")
+
+
 @pytest.fixture(scope="session")
 def cuda_include():
     try:

@@ -4,6 +4,9 @@
 
 #include <cuda.h>
 #include <dlfcn.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
 
 #include <cstdint>
 #include <cstdio>
@@ -19,16 +22,24 @@ constexpr int VERSION = 12000;
 
 enum : uint64_t { RETURN, READ, WRITE, LENGTH };
 
-FILE *open_pipe(const char *variable, const char *mode) {
-  const char *descriptor = getenv(variable);
-  if (!descriptor) abort();
-  return fdopen(atoi(descriptor), mode);
-}
+// Each thread has its own, as it has its own stack of contexts.
+struct Channel {
+  FILE *in, *out;
+  Channel() {
+    const char *path = getenv("MOCK_CUDA_SOCKET");
+    sockaddr_un address = {AF_UNIX, {}};
+    if (path) strncpy(address.sun_path, path, sizeof address.sun_path - 1);
+    const int descriptor = socket(AF_UNIX, SOCK_STREAM, 0);
+    if (connect(descriptor, (sockaddr *)&address, sizeof address)) abort();
+    in = fdopen(descriptor, "r"), out = fdopen(dup(descriptor), "w");
+  }
+};
+thread_local Channel channel;
 
 // Sends a line for the call, then lets the test use this process's memory until it gives a result.
 template <class... Arguments>
 CUresult forward(const char *name, Arguments... arguments) {
-  static FILE *out = open_pipe("MOCK_CUDA_CALLS", "w"), *in = open_pipe("MOCK_CUDA_REPLIES", "r");
+  auto [in, out] = channel;
   fputs(name, out);
   (fprintf(out, " %llu", (unsigned long long)arguments), ...);
   fputs("\n", out);

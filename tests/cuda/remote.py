@@ -1,11 +1,16 @@
 """Runs a process on `mock_libcuda.cpp`, and answers its driver calls from a FakeCuda."""
 
+import contextlib
 import os
+import socket
+import socketserver
 import struct
 import subprocess
 import tempfile
+import threading
 
-from tests.cuda.fake import LEGACY_STREAM
+from tensmith_runtime.cuda.sim import KernelFault
+from tests.cuda.fake import LEGACY_STREAM, Result
 
 RETURN, READ, WRITE, LENGTH = range(4)
 # The functions whose first parameter points at a result, and that result's `struct` format.
@@ -60,36 +65,54 @@ def answer(cuda, peer, name, arguments):
 
 
 def serve(cuda, peer):
-    cuda.host = peer
     while line := peer.calls.readline():
         name, *words = line.decode().split()
         name, arguments = name.removesuffix("_v2"), [int(word) for word in words]
         result = arguments.pop(0) if name in RESULTS else None
-        code, *values = answer(cuda, peer, name, arguments)
+        with cuda.lock:
+            cuda.host = peer
+            try:
+                code, *values = answer(cuda, peer, name, arguments)
+            except KernelFault:  # as on a GPU, every later call of the process fails too
+                code = Result.CUDA_ERROR_ILLEGAL_ADDRESS
+                cuda.fail = lambda function, code=code: code
         if result and code == 0:
             peer.write(result, struct.pack(RESULTS[name], *values))
         peer.send(RETURN, 0, code)
 
 
+@contextlib.contextmanager
+def mock_driver(library, new_cuda):
+    """An environment in which each process has the driver that `new_cuda()` gives."""
+    drivers, lock = {}, threading.Lock()
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            credentials = self.request.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            with lock:
+                cuda = drivers[credentials] = drivers.get(credentials) or new_cuda()
+            with contextlib.suppress(ConnectionError):
+                serve(cuda, Peer(self.rfile, self.wfile))
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socketserver.ThreadingUnixStreamServer(f"{folder}/driver", Handler) as server,
+    ):
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        libraries = f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+        try:
+            yield os.environ | {
+                "LD_LIBRARY_PATH": libraries,
+                "MOCK_CUDA_SOCKET": f"{folder}/driver",
+            }
+        finally:
+            server.shutdown()
+
+
 def run_on_mock(command, library, cuda):
     """The process's exit status, and all that it printed."""
-    (calls, their_calls), (their_replies, replies) = os.pipe(), os.pipe()
-    environment = os.environ | {
-        "LD_LIBRARY_PATH": f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":"),
-        "MOCK_CUDA_CALLS": str(their_calls),
-        "MOCK_CUDA_REPLIES": str(their_replies),
-    }
-    with tempfile.TemporaryFile("w+") as output:
-        theirs = their_calls, their_replies
-        with (
-            subprocess.Popen(
-                command, env=environment, pass_fds=theirs, stdout=output, stderr=output
-            ) as process,
-            open(calls, "rb") as incoming,
-            open(replies, "wb") as outgoing,
-        ):
-            for descriptor in theirs:
-                os.close(descriptor)
-            serve(cuda, Peer(incoming, outgoing))
-        output.seek(0)
-        return process.returncode, output.read()
+    with mock_driver(library, lambda: cuda) as environment:
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        done = subprocess.run(command, env=environment, **output)
+    return done.returncode, done.stdout

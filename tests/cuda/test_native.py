@@ -1,7 +1,6 @@
 """The real driver's code, over a fake of the bindings and over the bindings with a mock driver."""
 
 import gc
-import importlib.metadata
 import sys
 
 import numpy as np
@@ -208,12 +207,6 @@ card.download(word, address)
 card.free(address)
 print(word[0])
 """
-
-
-@pytest.fixture
-def bindings():
-    if not list(importlib.metadata.distributions(name="cuda-bindings")):
-        pytest.skip("needs cuda-bindings")
 
 
 def test_a_driver_that_the_bindings_cannot_reach_is_named(bindings, tmp_path):
