@@ -13,6 +13,7 @@ from tensmith_dialect.interpreter import Interpreter
 from tensmith_dialect.ir import Module
 from tensmith_dialect.parameters import fit_parameter
 from tensmith_runtime import Program, Timing
+from tensmith_runtime.finalizers import interruptible
 from tensmith_runtime.program import make_program
 
 from .arguments import check_choice, check_type, listed
@@ -97,6 +98,7 @@ def _options(
     return replace(checked, dims=dict(sizes), settings=settings, modules=modules)
 
 
+@interruptible
 def compile(
     source: Source,
     *,

@@ -13,6 +13,7 @@ from tensmith_dialect.ieee import ieee_arithmetic
 from tensmith_dialect.ir import Module, Op
 from tensmith_dialect.types import Array
 from tensmith_runtime import Executable, Program, Timing
+from tensmith_runtime.finalizers import interruptible
 from tensmith_runtime.footprint import LARGE_WEIGHTS, shed_tools
 from tensmith_runtime.program import make_program
 
@@ -60,6 +61,7 @@ def compile_program(
     return make_program(executable, device, threads, timing, siblings)
 
 
+@interruptible
 @rare_collections()
 @ieee_arithmetic()
 def compile_cached(
@@ -100,6 +102,7 @@ def _count_hit(blueprint: Blueprint, timing: Timing) -> None:
     timing.kernels_reused += sum(map(len, kernels))
 
 
+@interruptible
 @rare_collections()
 @ieee_arithmetic()
 def compile_module(module: Module, options: Options, timing: Timing | None = None) -> Executable:
@@ -108,6 +111,7 @@ def compile_module(module: Module, options: Options, timing: Timing | None = Non
     return _compile(module, options, timing).filled(options.constants, timing)
 
 
+@interruptible
 @ieee_arithmetic()
 def compile_variant(lowered: Module, options: Options, original: Executable) -> Executable:
     """`original` under other schedules. It shares the constants, and has no plan but launches."""

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "internal.h"
+#include "interrupts.h"
 
 /* Under this many cycles, releasing the GIL would cost more than it lets other threads gain. */
 #define TINY_CYCLES 20000
@@ -99,24 +100,6 @@ static PyObject *new_results(Caller *self, PyObject *inputs, const int64_t *regi
     return results;
 }
 
-/* Only this thread runs signal handlers. Another has no reason to take the GIL during a call, and
-   at exit Python would end it there, with the pool still at work on its stack. */
-static unsigned long main_thread;
-
-static void become_main_thread(void) { main_thread = PyThread_get_thread_ident(); }
-
-static int find_main_thread(void) {
-    PyObject *threading = PyImport_ImportModule("threading");
-    PyObject *thread = threading ? PyObject_CallMethod(threading, "main_thread", NULL) : NULL;
-    PyObject *ident = thread ? PyObject_GetAttrString(thread, "ident") : NULL;
-    if (ident) main_thread = PyLong_AsUnsignedLong(ident);
-    Py_XDECREF(ident);
-    Py_XDECREF(thread);
-    Py_XDECREF(threading);
-    pthread_atfork(NULL, NULL, become_main_thread);
-    return PyErr_Occurred() ? -1 : 0;
-}
-
 /* Runs the handlers of pending signals, in a thread that has released the GIL. */
 static int handler_raised(void *state) {
     const pid_t process = getpid();
@@ -162,7 +145,7 @@ static PyObject *run_with(Caller *self, int64_t *registers, PyObject *arguments,
                 outputs[i] = PyArray_DATA((PyArrayObject *)PyTuple_GET_ITEM(results, i));
             const int is_tiny = registers[program->cycles] < TINY_CYCLES && !program->loop_count;
             add_to(WORKSPACE, bytes);
-            const int is_polled = !is_tiny && PyThread_get_thread_ident() == main_thread;
+            const int is_polled = !is_tiny && on_main_thread();
             PyThreadState *state = is_tiny ? NULL : PyEval_SaveThread();
             status = tsm_run_until(program, registers, inputs, outputs, workspace, timings,
                                    is_polled ? handler_raised : NULL, state);
@@ -308,6 +291,9 @@ static PyMethodDef module_methods[] = {
     {"available_threads", available_threads, METH_NOARGS, NULL},
     {"cpu_features", cpu_features, METH_NOARGS, NULL},
     {"allocate", allocate, METH_O, NULL},
+    {"call_interruptibly", call_interruptibly, METH_VARARGS, NULL},
+    {"call_as_finalizer", call_as_finalizer, METH_O, NULL},
+    {"release", release, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

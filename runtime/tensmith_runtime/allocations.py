@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeAlias, get_args
 
 from . import _native
+from .finalizers import on_collection
 
 # In the order of the counters in extension.c, which counts a CPU call's workspace itself.
 Kind: TypeAlias = Literal["code", "constants", "workspace", "device"]
@@ -26,11 +28,7 @@ def allocation_census(reset_peaks: bool = False) -> dict[Kind, Usage]:
     return {kind: Usage(*counter) for kind, counter in zip(_KINDS, counters, strict=True)}
 
 
-def count(kind: Kind, change: int) -> None:
-    _native.count(_KINDS.index(kind), change)
-
-
-def count_while_alive(owner: object, kind: Kind, size: int) -> None:
-    if size:
-        count(kind, size)
-        weakref.finalize(owner, count, kind, -size).atexit = False
+def count_while_alive(owner: object, kind: Kind, size: int) -> Callable[[], None]:
+    """Counts `size` until `owner` is collected, or the result is called."""
+    _native.count(_KINDS.index(kind), size)
+    return on_collection(owner, partial(_native.count, _KINDS.index(kind), -size))

@@ -9,8 +9,11 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
+from functools import partial
 
 from llvmlite.binding import ffi
+
+from ._native import call_as_finalizer
 
 # These are reentrant, since a signal handler can fork on a thread that holds them.
 _entrance = threading.RLock()
@@ -42,4 +45,6 @@ def _release() -> None:
     _entrance.release()
 
 
-os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_release)
+# Python discards what these hooks raise, as it does a finalizer's.
+_before, _after = (partial(call_as_finalizer, hook) for hook in (_hold, _release))
+os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_after)

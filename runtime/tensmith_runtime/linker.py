@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -14,6 +14,7 @@ from tensmith_dialect.errors import ResourceError
 
 from . import _native, forks  # noqa: F401 (forks registers its hooks)
 from .executable import ENTRY_POINT, Executable
+from .finalizers import on_collection
 
 _MACH_O = b"\xcf\xfa\xed\xfe"
 
@@ -47,7 +48,6 @@ class Library:
     """The addresses stay valid while this value lives."""
 
     addresses: Mapping[str, int]
-    _owners: tuple[Any, ...]
 
 
 def _check_runs_here(executable: Executable) -> None:
@@ -67,15 +67,17 @@ def _check_runs_here(executable: Executable) -> None:
 def link(executable: Executable) -> Library:
     _check_runs_here(executable)
     if not executable.objects:
-        return Library({}, ())
-    libraries = {}
+        return Library({})
+    addresses: dict[str, int] = {}
+    library, held = Library(addresses), contextlib.ExitStack()
+    on_collection(library, held.close)
     try:
         # An engine of its own: a shared one never gives all of a library's memory back.
-        engine = llvm.create_lljit_compiler()
+        engine = held.enter_context(llvm.create_lljit_compiler())
         for kernel, code in executable.objects.items():
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            libraries[kernel] = builder.export_symbol(ENTRY_POINT).link(engine, kernel)
+            linked = held.enter_context(builder.export_symbol(ENTRY_POINT).link(engine, kernel))
+            addresses[kernel] = linked[ENTRY_POINT]
     except RuntimeError as error:  # damaged code, or no executable memory
         raise ResourceError(f"code for {executable.target} cannot be linked: {error}") from None
-    addresses = {kernel: library[ENTRY_POINT] for kernel, library in libraries.items()}
-    return Library(addresses, (engine, libraries))
+    return library

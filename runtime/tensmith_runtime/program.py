@@ -14,6 +14,7 @@ from tensmith_dialect.types import Array
 
 from .allocations import count_while_alive
 from .executable import Executable
+from .finalizers import interruptible
 from .timing import Timing
 
 
@@ -146,6 +147,7 @@ def writable(output: Tensor, value: Any, sizes: Mapping[str, int]) -> Array:
     return array
 
 
+@interruptible
 def load(
     source: Executable | str | os.PathLike[str],
     device: str | None = None,
@@ -166,6 +168,7 @@ def load(
     return make_program(source, device, threads, timing)
 
 
+@interruptible
 def make_program(
     executable: Executable,
     device: str | None = None,

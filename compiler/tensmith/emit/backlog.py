@@ -39,6 +39,7 @@ class Backlog:
         self._pool.shutdown(cancel_futures=True)
         for job, _ in self._waiting.values():
             job.close()
+        del self._pool  # its threads have finalizers, and an error's traceback may keep this value
 
     def add(self, module: Module, target: Target) -> Callable[[], dict[str, Any]]:
         """Starts on a module's kernels. The result waits, and gives the Executable's fields."""

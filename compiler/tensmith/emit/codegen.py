@@ -9,12 +9,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import threading
-import weakref
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from tensmith_dialect.ir import Module
+from tensmith_runtime.finalizers import interruptible, on_collection
 
 from ..symbols import symbols_of
 from ..targets import Cpu, Target
@@ -61,28 +61,32 @@ class Machine:
             )
         )
         self.layout = str(self.handle.target_data)
+        on_collection(self, vars(self).clear)  # llvmlite's finalizer then runs in there
 
 
 class Job:
     """One text's way through LLVM. Only `run` takes long, and any thread may call it."""
 
     def __init__(self, ir: str, layout: str, assembly: bool) -> None:
-        self._assembly, self._buffer = assembly, None
-        with contextlib.ExitStack() as held:
-            # A context of its own gives all its memory back. It has to outlive its module.
-            context = held.enter_context(_llvm().create_context())
-            self._module = held.enter_context(_llvm().parse_assembly(ir, context))
-            self._module.data_layout = layout
-            self._module.verify()
-            self._held = held.pop_all()
+        self._assembly, self._buffer, self._held = assembly, None, contextlib.ExitStack()
         # An interrupt may come before anybody can close the job, or while a thread still runs it.
-        self._release, self._in_use = weakref.finalize(self, self._held.close), threading.Lock()
-        self._release.atexit = False
+        self._release, self._in_use = on_collection(self, self._held.close), threading.Lock()
+        # A context of its own gives all its memory back, and deletes its module. That stays a bare
+        # pointer: llvmlite's wrapper would delete it again, if an interrupt let it live longer.
+        ffi, context = _llvm().ffi, self._held.enter_context(_llvm().create_context())
+        with ffi.OutputString() as error:
+            self._module = ffi.lib.LLVMPY_ParseAssembly(context, ir.encode(), error)
+            if error:
+                raise RuntimeError(f"LLVM cannot parse the IR: {error}")
+        ffi.lib.LLVMPY_SetDataLayout(self._module, layout.encode())
+        with ffi.OutputString() as error:
+            if ffi.lib.LLVMPY_VerifyModule(self._module, error):
+                raise RuntimeError(str(error))
 
     def run(self, machine: Machine) -> None:
         """Does nothing the second time, or once the job is closed."""
         with self._in_use:
-            if not self._buffer and self._release.alive:
+            if not self._buffer and self._module:
                 self._emit(machine)
 
     def _emit(self, machine: Machine) -> None:
@@ -109,10 +113,11 @@ class Job:
 
     def close(self) -> None:
         with self._in_use:
-            self._release.detach()
-            self._held.close()
+            self._module = None
+            self._release()
 
 
+@interruptible
 def generate(ir: str, target: Target, assembly: bool) -> bytes:
     """Assembly (for a GPU, PTX), or else an object file."""
     machine = Machine(target)

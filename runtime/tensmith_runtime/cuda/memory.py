@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from tensmith_dialect.errors import ResourceError
 
-from ..allocations import count
+from ..allocations import count_while_alive
 from ..executable import ALIGNMENT, Buffer
+from ..finalizers import on_collection
 from .call import Call
 from .driver import Driver
 
 
-def on_collection(owner: object, release: Callable[[Any], None], handle: Any) -> Callable[[], Any]:
+def release_with(owner: object, release: Callable[[Any], None], handle: Any) -> Callable[[], None]:
     """Releases `handle` once: when `owner` is collected, or when the result is called."""
 
     def release_if_possible() -> None:
@@ -26,22 +25,19 @@ def on_collection(owner: object, release: Callable[[Any], None], handle: Any) ->
         with contextlib.suppress(ResourceError):
             release(handle)
 
-    finalizer = weakref.finalize(owner, release_if_possible)
-    finalizer.atexit = False  # the driver may have shut down, and it frees everything anyway
-    return finalizer
-
-
-def _free(driver: Driver, size: int, address: int) -> None:
-    count("device", -size)
-    driver.free(address)
+    return on_collection(owner, release_if_possible)
 
 
 class Allocation:
     def __init__(self, driver: Driver, size: int) -> None:
         self.size = size
         self.address = driver.allocate(size)
-        count("device", size)
-        self.free = on_collection(self, partial(_free, driver, size), self.address)
+        self._uncount = count_while_alive(self, "device", size)
+        self._release = release_with(self, driver.free, self.address)
+
+    def free(self) -> None:
+        self._release()
+        self._uncount()
 
 
 class Arena:

@@ -19,7 +19,7 @@ from ..program import Program, contiguous, writable
 from .array import DeviceArray, device_array
 from .call import Call, resolve
 from .driver import TENSOR_ALIGNMENT, Driver, dynamic_part
-from .memory import Allocation, Arena, Fenced, on_collection
+from .memory import Allocation, Arena, Fenced, release_with
 from .native import Card
 
 Operand: TypeAlias = Array | DeviceArray
@@ -45,7 +45,7 @@ class CudaProgram(Program):
             lambda *bound: resolve(executable, dict(bound))
         )
         self._module = driver.load(executable.code.decode())
-        on_collection(self, driver.unload, self._module)
+        release_with(self, driver.unload, self._module)
         count_while_alive(self, "code", len(executable.code))
         self._count_constants(siblings)
         uploaded = {
