@@ -10,6 +10,7 @@ from .definition import Condition, Site
 from .errors import CompileError, Location, counted
 from .ir import Attributes, Block, Function, Module, Op, Value
 from .ops import definition_of
+from .ops.flow import FOR
 from .types import Element, TensorType, Type
 
 _TAKING_BLOCKS = ("graph.dequantize", "loop.launch")
@@ -62,6 +63,11 @@ def conditions_of(op: Op, functions: Mapping[str, Function]) -> Sequence[Conditi
     site = site_of(op, functions)
     infer(op.name, site, op.location)
     return site.conditions
+
+
+def origin_of_conditions(op: Op) -> Location | None:
+    """A loop's conditions are on what it yields."""
+    return (op.regions[0].ops[-1].location if op.name == FOR else None) or op.location
 
 
 class Builder:

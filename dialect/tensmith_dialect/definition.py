@@ -47,6 +47,7 @@ class Condition:
     relation: str  # "eq" or "ge"
     right: Size
     reason: str
+    pinned: tuple[str, ...] = ()  # the names that it had, which pins have replaced
 
     def __str__(self) -> str:
         return f"{self.left} {'==' if self.relation == 'eq' else '>='} {self.right}"

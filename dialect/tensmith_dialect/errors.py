@@ -39,18 +39,42 @@ class Location:
         return f"{text}\n{indent}^"
 
 
-class Error(Exception):
-    """The base of every error that a user can cause."""
+@dataclass(frozen=True)
+class Note:
+    """Another place that has a part in an error."""
 
-    def __init__(self, message: str, location: Location | None = None) -> None:
-        self.message = printable(message, kept="\n")  # it may quote any name in a model
-        super().__init__(self.message)
-        self.location = location
+    message: str
+    location: Location | None = None
 
     def __str__(self) -> str:
-        if self.location is None:
-            return self.message
-        return f"{self.location}: {self.message}\n{self.location.excerpt()}".rstrip("\n")
+        return f"{self.message} ({self.location})" if self.location else self.message
+
+
+class Error(Exception):
+    """The base of every error that a user can cause. Without a location it takes a note's."""
+
+    def __init__(
+        self, message: str, location: Location | None = None, notes: Iterable[Note] = ()
+    ) -> None:
+        self.message = printable(message, kept="\n")  # it may quote any name in a model
+        super().__init__(self.message)
+        self.notes = tuple(notes)
+        self.location = location or next((n.location for n in self.notes if n.location), None)
+
+    def __str__(self) -> str:
+        return self.report()
+
+    def report(self, label: str = "") -> str:
+        """The message after `label`, and the notes. No source line is quoted twice."""
+        parts = [(label + self.message, self.location)]
+        parts += [(f"note: {printable(note.message)}", note.location) for note in self.notes]
+        lines, quoted = [], set()
+        for message, location in parts:
+            lines.append(f"{location}: {message}" if location else message)
+            if location and location not in quoted and (excerpt := location.excerpt()):
+                lines.append(excerpt)
+            quoted.add(location)
+        return "\n".join(lines)
 
 
 class CompileError(Error):

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import sizes
 from .attributes import substitute_in
-from .builder import conditions_of
+from .builder import conditions_of, origin_of_conditions
 from .definition import Concrete
 from .errors import CompileError, InputError, ResourceError, counted
 from .ieee import ieee_arithmetic
@@ -24,9 +24,10 @@ from .ops.flow import BEGIN, FOR
 from .ops.kernel import is_routine
 from .ops.reduction import reduce_rows
 from .ops.scan import scan_along
-from .ops.structure import callee_sizes
+from .ops.structure import call_note, callee_sizes
 from .ops.winograd import Transforms
 from .parameters import fit_parameter
+from .pins import pins_in
 from .signature import Guard, Signature, check_guard
 from .sizes import Call, Size
 from .types import Array
@@ -68,7 +69,7 @@ class Interpreter:
     evaluator: Evaluator = evaluate
 
     def __call__(self, /, *positional: Any, **named: Any) -> list[Array]:
-        signature = Signature.of(self.module.entry)
+        signature = Signature.of(self.module.entry, pins=pins_in(self.module.entry).values())
         given = signature.arrange(positional, named)
         arrays = [input.accept(value) for input, value in zip(signature.inputs, given, strict=True)]
         native = [array.astype(array.dtype.newbyteorder("="), copy=False) for array in arrays]
@@ -104,11 +105,17 @@ class Interpreter:
 
     def _check_sizes(self, function: Function, bound: Mapping[str, int]) -> None:
         """Before anything runs, and so also for the body of a loop that has no steps."""
+        pins = pins_in(function)
         for op in function.body.walk():
             for condition in conditions_of(op, self.module.functions):
-                check_guard(Guard(condition, op.location), bound)
+                check_guard(Guard(condition, origin_of_conditions(op)), bound, pins)
             if op.name == "func.call":
-                self._check_sizes(*self._callee(op, bound))
+                callee, inner = self._callee(op, bound)
+                try:
+                    self._check_sizes(callee, inner)
+                except InputError as error:
+                    error.notes += (call_note(op, inner),)
+                    raise
 
     def _callee(self, call: Op, bound: Mapping[str, int]) -> tuple[Function, dict[str, int]]:
         """The function, and its own sizes."""

@@ -10,10 +10,11 @@ import numpy as np
 
 from . import sizes
 from .definition import Condition
-from .errors import CompileError, InputError, Location, counted, hint_among
+from .errors import CompileError, InputError, Location, Note, counted, hint_among
 from .ir import Function
 from .lazy import cached_property
 from .parameters import describe_mismatch, is_other_format
+from .pins import Pin, explain
 from .sizes import Size
 from .types import Array, TensorType, element_of
 
@@ -81,10 +82,11 @@ class Tensor:
             "and in this machine's byte order"
         )
 
-    def mismatch(self, dtype: object, shape: Sequence[int], detail: str = "") -> InputError:
-        return InputError(
-            f"argument '{self.name}': {describe_mismatch(self.type, dtype, shape)}{detail}"
-        )
+    def mismatch(
+        self, dtype: object, shape: Sequence[int], detail: str = "", notes: Iterable[Note] = ()
+    ) -> InputError:
+        described = describe_mismatch(self.type, dtype, shape)
+        return InputError(f"argument '{self.name}': {described}{detail}", notes=notes)
 
 
 def as_array(value: Any, role: str, type: TensorType | None = None) -> Array:
@@ -145,9 +147,10 @@ class Signature:
     outputs: tuple[Tensor, ...] = ()
     # What the ops need beyond the inputs' types.
     guards: tuple[Guard, ...] = ()
+    pins: tuple[Pin, ...] = ()
 
     @staticmethod
-    def of(function: Function, guards: Sequence[Guard] = ()) -> Signature:
+    def of(function: Function, guards: Sequence[Guard] = (), pins: Iterable[Pin] = ()) -> Signature:
         inputs = zip(function.inputs, function.arguments, strict=True)
         outputs = zip(function.outputs, function.results, strict=True)
         if any(value.tensor.element.block > 1 for value in function.results):
@@ -156,7 +159,25 @@ class Signature:
             tuple(Tensor(p.name, value.tensor, p.size, p.donate) for p, value in inputs),
             tuple(Tensor(port.name, value.tensor) for port, value in outputs),
             (*guards, *_donation_guards(function)),
+            tuple(pins),
         )
+
+    @cached_property
+    def pinned(self) -> dict[str, Pin]:
+        return {pin.name: pin for pin in self.pins}
+
+    @cached_property
+    def _pinned_at(self) -> dict[tuple[str, int | None], list[str]]:
+        names: dict[tuple[str, int | None], list[str]] = {}
+        for pin in self.pins:
+            for place in zip(pin.ports, pin.axes, strict=False):
+                names.setdefault(place, []).append(pin.name)
+        return names
+
+    def pins_on(self, places: Iterable[tuple[Tensor, int | None]]) -> list[Note]:
+        """Why these axes of inputs or outputs have other sizes than were written."""
+        names = (n for x, axis in places for n in self._pinned_at.get((x.name, axis), ()))
+        return explain(self.pinned, names)
 
     @cached_property
     def donors(self) -> dict[int, int]:
@@ -210,7 +231,9 @@ class Signature:
             actual = sizes.symbol(observed_name(position, axis))
             if sizes.substitute(size, self.derivations) != actual:
                 input = self.inputs[position]
-                checks.append(Condition(actual, "eq", size, f"'{input.name}' is a {input.type}"))
+                pins = "".join(f"; {note}" for note in self.pins_on([(input, axis)]))
+                reason = f"'{input.name}' is a {input.type}{pins}"
+                checks.append(Condition(actual, "eq", size, reason))
         return (*checks, *(guard.condition for guard in self.guards))
 
     def arrange(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
@@ -250,26 +273,36 @@ class Signature:
                     f"{negative[0]} would be negative" if negative else self._explain(size, bound)
                 )
                 where = "" if axis is None else f" on axis {axis}"
-                raise input.mismatch(array.dtype, array.shape, f": {detail}{where}")
+                origins = [(self.inputs[at], along) for _, at, along in self._origins(size)]
+                notes = self.pins_on([(input, axis), *origins])
+                raise input.mismatch(array.dtype, array.shape, f": {detail}{where}", notes)
         for guard in self.guards:
-            check_guard(guard, bound)
+            check_guard(guard, bound, self.pinned)
         return bound
+
+    def _origins(self, size: Size) -> list[tuple[str, int, int | None]]:
+        """Each name in `size`, with each argument and axis that it is derived from."""
+        return [
+            (name, position, axis)
+            for name in sorted(sizes.names(size))
+            for position, axis in self.observed
+            if observed_name(position, axis) in sizes.names(self.derivations[name])
+        ]
 
     def _explain(self, size: Size, bound: Mapping[str, int]) -> str:
         origins = [
             f"{name} = {bound[name]} from '{self.inputs[position].name}'"
-            for name in sorted(sizes.names(size))
-            for position, axis in self.observed
-            if observed_name(position, axis) in sizes.names(self.derivations[name])
+            for name, position, _ in self._origins(size)
         ]
         because = f" ({', '.join(origins)})" if origins else ""
         return f"expected {sizes.evaluate(size, bound)}{because}"
 
 
-def check_guard(guard: Guard, bound: Mapping[str, int]) -> None:
+def check_guard(guard: Guard, bound: Mapping[str, int], pins: Mapping[str, Pin]) -> None:
     condition = guard.condition
     slack = sizes.evaluate(condition.left - condition.right, bound)
     if slack < 0 or (slack > 0 and condition.relation == "eq"):
         names = sorted(sizes.names_of((condition.left, condition.right)))
         values = ", ".join(f"{name} = {bound[name]}" for name in names)
-        raise InputError(f"{condition.reason}: {condition} fails for {values}", guard.location)
+        message = f"{condition.reason}: {condition} fails for {values}"
+        raise InputError(message, guard.location, explain(pins, condition.pinned))

@@ -84,7 +84,8 @@ class CpuProgram(_native.Caller, Program):
             return self._run(arrays, None, 0)
         sizes, donors = self.executable.signature.bind(arrays), self.executable.signature.donors
         buffers = tuple(
-            writable(o, value, sizes) for o, value in zip(self.outputs, out, strict=True)
+            writable(self.executable.signature, o, value, sizes)
+            for o, value in zip(self.outputs, out, strict=True)
         )
         for position, (output, buffer) in enumerate(zip(self.outputs, buffers, strict=True)):
             others = () if position in donors else (*arrays, *buffers[:position])

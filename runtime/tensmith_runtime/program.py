@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect.errors import CompileError, InputError, ResourceError, did_you_mean
-from tensmith_dialect.signature import Tensor, as_array
+from tensmith_dialect.signature import Signature, Tensor, as_array
 from tensmith_dialect.types import Array
 
 from .allocations import count_while_alive
@@ -134,13 +134,15 @@ def contiguous(input: Tensor, value: Any) -> Array:
         raise ResourceError(f"a contiguous copy of '{input.name}' does not fit in memory") from None
 
 
-def writable(output: Tensor, value: Any, sizes: Mapping[str, int]) -> Array:
+def writable(signature: Signature, output: Tensor, value: Any, sizes: Mapping[str, int]) -> Array:
     """A caller's buffer for a result, checked."""
     array, shape = as_array(value, f"out '{output.name}'"), output.type.concrete_shape(sizes)
     if array.dtype != output.dtype or array.shape != shape:
+        wrong = (at for at, (a, b) in enumerate(zip(array.shape, shape, strict=False)) if a != b)
         raise InputError(
             f"out '{output.name}': expected an array of {output.dtype} with shape {shape}, "
-            f"got {array.dtype} with shape {array.shape}"
+            f"got {array.dtype} with shape {array.shape}",
+            notes=signature.pins_on((output, axis) for axis in wrong),
         )
     if isinstance(value, np.generic) or not array.flags.carray:
         raise InputError(f"out '{output.name}' must be writable, aligned and C-contiguous")

@@ -46,7 +46,7 @@ def assert_agrees(case, program, inputs):
 def test_every_op_has_a_row():
     # These compute nothing.
     covered = {"graph.parameter", "graph.require", "graph.audit", "graph.remark"}
-    covered |= {"graph.schedule"}
+    covered |= {"graph.schedule", "graph.pin"}
     covered |= {"graph.for", "graph.yield"}  # tests/state has these
     covered |= {f"graph.{use.op}" for case in CASES for use in case.uses}
     assert covered == {name for name in DEFINITIONS if name.startswith("graph.")}

@@ -55,7 +55,7 @@ def compile_and_call(device="cpu"):
         (llvm.JITLibraryBuilder, "link", RuntimeError("no memory"), tensmith.ResourceError),
         (threading.Thread, "start", RuntimeError("can't start new thread"), None),
         (threading.Thread, "start", KeyboardInterrupt(), KeyboardInterrupt),
-        (llvm, "parse_assembly", KeyboardInterrupt(), KeyboardInterrupt),
+        (llvm, "create_context", KeyboardInterrupt(), KeyboardInterrupt),
         (codegen.Job, "code", KeyboardInterrupt(), KeyboardInterrupt),
         (cpu, "describe", KeyboardInterrupt(), KeyboardInterrupt),
         (os, "replace", NO_SPACE, None),

@@ -33,10 +33,8 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except Error as error:
-            place = f"{error.location}: " if error.location else ""
-            excerpt = error.location.excerpt() if error.location else ""
             label = click.style("error:", fg="red", bold=True)
-            click.echo(f"{place}{label} {error.message}\n{excerpt}".rstrip("\n"), err=True)
+            click.echo(error.report(f"{label} "), err=True)
         except MemoryError:
             click.echo("error: the program's tensors do not fit in memory", err=True)
         except OSError as error:

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops.loop import FAULT, at_launch, passed_to
+from tensmith_dialect.ops.structure import stated_condition
+from tensmith_dialect.pins import pins_in
 from tensmith_dialect.signature import Guard, Signature
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import size_names
@@ -32,12 +33,12 @@ _UNKNOWN_CYCLES = 2**32
 def signature_of(entry: Function) -> Signature:
     guards = {
         (op["left"], op["relation"], op["right"]): Guard(
-            Condition(op["left"], op["relation"], op["right"], op["reason"]), op.location
+            stated_condition(op.attributes), op.location
         )
         for op in reversed(entry.body.ops)
         if op.name == "graph.require"
     }
-    return Signature.of(entry, list(guards.values())[::-1])
+    return Signature.of(entry, list(guards.values())[::-1], pins_in(entry).values())
 
 
 def build_executable(module: Module, options: Options, constants: Sequence[Value]) -> Executable:

@@ -24,6 +24,7 @@ from .windows import is_bare_convolution
 _UNFUSED = (
     "graph.parameter",
     "graph.require",
+    "graph.pin",
     "graph.audit",
     "graph.remark",
     "graph.schedule",

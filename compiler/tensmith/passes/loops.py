@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tensmith_dialect.attributes import Symbol
-from tensmith_dialect.builder import Builder, conditions_of
+from tensmith_dialect.builder import Builder, conditions_of, origin_of_conditions
 from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value, fresh_name
 from tensmith_dialect.ops.flow import BEGIN, COUNT, END, FOR
 from tensmith_dialect.types import I64
@@ -121,8 +121,10 @@ class _Opener:
         """The step's number, if anything reads it, is one more carried tensor."""
         b, (body,) = self.b, loop.regions
         number, *arguments = body.arguments
+        b.location = origin_of_conditions(loop)
         for condition in conditions_of(loop, b.functions):
             b.require(condition)
+        b.location = loop.location
         counter = [b.scalar(0, I64)] if number in self.used else []
         begin = b.create(BEGIN, [*operands, *counter])
         step, *carried = begin.results

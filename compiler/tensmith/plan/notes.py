@@ -15,7 +15,7 @@ COPY = "plan.copy"  # on a kernel that only copies: why it is needed
 STATED, TUNED = "plan.schedule", "plan.tuned"
 AUDIT, REMARK, SCHEDULE = "graph.audit", "graph.remark", "graph.schedule"
 NO_KERNEL = (
-    *("graph.constant", "graph.parameter", "graph.require", FOR, YIELD),
+    *("graph.constant", "graph.parameter", "graph.require", "graph.pin", FOR, YIELD),
     *(AUDIT, REMARK, SCHEDULE),
 )
 

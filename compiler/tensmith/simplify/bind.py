@@ -1,7 +1,7 @@
 """Applies what the caller fixed, and makes every condition on sizes explicit.
 
 Sizes that have to agree get one name, so that fusion sees equal extents. What is left becomes
-`graph.require`, which outlives the op that needed it.
+`graph.require`, which outlives the op that needed it. A `graph.pin` tells where each name went.
 """
 
 from __future__ import annotations
@@ -13,16 +13,17 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, conditions_of
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, hint_among
-from tensmith_dialect.ir import Block, Function, Module, Value
+from tensmith_dialect.ir import Block, Function, Module, Op, Value
 from tensmith_dialect.parameters import check_parameter
-from tensmith_dialect.signature import Signature
-from tensmith_dialect.sizes import Size
+from tensmith_dialect.pins import PIN, Pin, explain, pins_in
+from tensmith_dialect.signature import Guard, Signature
 from tensmith_dialect.types import Array, TensorType
 
 from ..cache.reads import outline_of
 from ..options import Options
 from ..passes.manager import define_pass
-from .specialize import as_type, specialize
+from .specialize import as_type, require_under, specialize
+from .unify import placed, solve
 
 
 @define_pass("bind")
@@ -31,30 +32,38 @@ def bind(module: Module, options: Options) -> Module:
     entry, constants = module.entry, options.constants
     if entry.is_kernel:
         raise CompileError(f"@{entry.name} is a kernel, and cannot be the entry", entry.location)
-    known = list(Signature.of(entry).derivations)
+    signature, earlier = Signature.of(entry), pins_in(entry)
+    known = list(signature.derivations)
     for name in options.dims:
         if name not in known:
-            hint = hint_among(name, known)
-            raise CompileError(f"@{entry.name} has no size named {name}{hint}")
+            message = f"@{entry.name} has no size named {name}{hint_among(name, known)}"
+            raise CompileError(message, notes=explain(earlier, [name]))
     fixed = [
-        Condition(sizes.symbol(n), "eq", int(v), "dims fixes it") for n, v in options.dims.items()
+        Guard(Condition(sizes.symbol(n), "eq", int(v), "dims fixes it"), entry.location)
+        for n, v in options.dims.items()
     ]
     fixed += _constant_sizes(entry, constants)
-    needed = [c for op in entry.body.ops for c in conditions_of(op, module.functions)]
     # A size that an argument's value binds keeps its name, and so comes first.
     by_value = [port.size for port in entry.inputs if port.size and port.name not in constants]
-    values = _solve([*fixed, *needed], [*by_value, *known])
+    values, found = solve([*fixed, *_needed(entry, module.functions)], [*by_value, *known])
+    pins = placed(found, entry) | earlier
 
     builder = Builder(module.functions)
-    builder.location = entry.location
     for name in filter(values.__contains__, by_value):
-        builder.require(Condition(sizes.symbol(name), "eq", values[name], f"{name} is fixed"))
-    for condition in fixed:
+        builder.location, reason = pins[name].location, f"{name} is fixed"
+        builder.require(Condition(sizes.symbol(name), "eq", values[name], reason, (name,)))
+    for guard in fixed:
+        builder.location, condition = guard.location, guard.condition
         left = sizes.substitute(condition.left, values)
         if replace(condition, left=left).decide() is False:
             message = f"{condition.reason}, so {condition.left} cannot be {left}"
-            raise CompileError(f"{message} and has to be {condition.right}", entry.location)
-        builder.require(replace(condition, left=left))
+            notes = explain(pins, sorted(sizes.names(condition.left)))
+            raise CompileError(f"{message} and has to be {condition.right}", guard.location, notes)
+        require_under(builder, condition, values, pins)
+    builder.location = entry.location
+    for donation in (guard.condition for guard in signature.guards):
+        if any(name in values for name in sizes.names_of((donation.left, donation.right))):
+            require_under(builder, donation, values, pins)
     renamed, ports, arguments = {}, [], []
     for port, argument in zip(entry.inputs, entry.arguments, strict=True):
         type = argument.tensor.substitute(values)
@@ -73,11 +82,30 @@ def bind(module: Module, options: Options) -> Module:
             renamed[op.result] = _parameter(builder, op["name"], constants, type)
             renamed[op.result].name = op.result.name
             continue
-        results = specialize(builder, op, [renamed[operand] for operand in op.operands], values)
+        try:
+            results = specialize(builder, op, [renamed[x] for x in op.operands], values, pins)
+        except CompileError as error:
+            shapes = (size for x in (*op.operands, *op.results) for size in x.tensor.shape)
+            error.notes = error.notes or (*explain(pins, sorted(sizes.names_of(shapes))),)
+            raise
         renamed.update(zip(op.results, results, strict=True))
-    return module.with_functions(
-        replace(entry, body=Block(arguments, builder.ops), inputs=tuple(ports))
-    )
+    *ops, end = builder.ops
+    ops += [_stated(pins[name]) for name in found if name not in earlier]
+    body = Block(arguments, [*ops, end])
+    return module.with_functions(replace(entry, body=body, inputs=tuple(ports)))
+
+
+def _stated(pin: Pin) -> Op:
+    builder, attributes = Builder(), dict(vars(pin))
+    builder.location = attributes.pop("location")
+    return builder.create(PIN, (), attributes)
+
+
+def _needed(entry: Function, functions: Mapping[str, Function]) -> Iterator[Guard]:
+    for op in entry.body.ops:
+        label = "" if op.name == "graph.require" else f"{op.name}: "
+        for condition in conditions_of(op, functions):
+            yield Guard(replace(condition, reason=label + condition.reason), op.location)
 
 
 def _parameter(
@@ -89,7 +117,7 @@ def _parameter(
     return as_type(builder, stored, type)
 
 
-def _constant_sizes(entry: Function, constants: Mapping[str, Array]) -> Iterator[Condition]:
+def _constant_sizes(entry: Function, constants: Mapping[str, Array]) -> Iterator[Guard]:
     bound = [
         (port.name, value, entry.location)
         for port, value in zip(entry.inputs, entry.arguments, strict=True)
@@ -107,44 +135,9 @@ def _constant_sizes(entry: Function, constants: Mapping[str, Array]) -> Iterator
             for size, actual in zip(
                 value.tensor.shape, value.tensor.held_by(array.shape).shape, strict=True
             ):
-                yield Condition(size, "eq", actual, reason)
+                yield Guard(Condition(size, "eq", actual, reason), location)
     for port in entry.inputs:
         if port.size is not None and port.name in constants:
             number = int(constants[port.name])
-            yield Condition(sizes.symbol(port.size), "eq", number, f"'{port.name}' is {number}")
-
-
-def _solve(conditions: list[Condition], preference: list[str]) -> dict[str, Size]:
-    """Names that equal a number, or a name that is earlier in `preference`."""
-    rank = {name: at for at, name in enumerate(dict.fromkeys(preference))}
-    links: dict[str, Size] = {}  # a union-find forest, whose roots are numbers and open names
-    waiting: dict[str, list[Size]] = {}  # the differences to try again once a name is solved
-
-    def root(name: str) -> Size:
-        path = [name]
-        while (next := sizes.as_atom(links[path[-1]])) in links:
-            path.append(next)
-        links.update(dict.fromkeys(path, links[path[-1]]))
-        return links[name]
-
-    pending = list(dict.fromkeys(c.left - c.right for c in conditions if c.relation == "eq"))
-    unsolved: set[Size] = set()
-    for difference in pending:  # it grows
-        known = {name: root(name) for name in sizes.names(difference) if name in links}
-        rest = sizes.substitute(difference, known)
-        if not sizes.names(rest):
-            continue
-        name = max(sizes.names(rest), key=rank.__getitem__)
-        slope, offset = sizes.linear_in(rest, name) or (0, 0)
-        solution, uneven = sizes.divide(-offset, slope) if slope != 0 else (0, 1)
-        plain = solution >= 0 if isinstance(solution, int) else sizes.as_atom(solution) in rank
-        if isinstance(slope, int) and uneven == 0 and plain:
-            links[name] = solution
-            woken = [other for other in waiting.pop(name, ()) if other in unsolved]
-            unsolved.difference_update(woken)
-            pending += woken
-        elif rest not in unsolved:
-            unsolved.add(rest)
-            for name in sizes.names(rest):
-                waiting.setdefault(name, []).append(rest)
-    return {name: root(name) for name in list(links)}
+            reason = f"'{port.name}' is {number}"
+            yield Guard(Condition(sizes.symbol(port.size), "eq", number, reason), entry.location)

@@ -9,7 +9,9 @@ from tensmith_dialect.builder import Builder, conditions_of, rewrite
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.limits import MAX_OPS
-from tensmith_dialect.ops.structure import callee_sizes
+from tensmith_dialect.ops.structure import call_note, callee_sizes
+from tensmith_dialect.pins import PIN
+from tensmith_dialect.sizes import Size
 
 from ..options import Options
 from ..passes.manager import define_pass
@@ -57,11 +59,24 @@ def _inline_call(builder: Builder, call: Op, operands: Sequence[Value]) -> Seque
         builder.require(condition)
     callee = builder.functions[call["callee"]]
     values = callee_sizes(callee, [operand.tensor for operand in operands], call["sizes"])
+    try:
+        return _copy_body(builder, call, operands, values)
+    except CompileError as error:
+        error.notes += (call_note(call, values),)
+        raise
+
+
+def _copy_body(
+    builder: Builder, call: Op, operands: Sequence[Value], values: Mapping[str, Size]
+) -> Sequence[Value]:
+    callee = builder.functions[call["callee"]]
     renamed = {
         argument: as_type(builder, operand, argument.tensor.substitute(values))
         for argument, operand in zip(callee.arguments, operands, strict=True)
     }
     for op in callee.body.ops[:-1]:
+        if op.name == PIN:  # it speaks of the callee's own names
+            continue
         prefixed = {"graph.parameter": "name", "func.call": "prefix"}.get(op.name)
         changes = {prefixed: call["prefix"] + op[prefixed]} if prefixed else {}
         inner = [renamed[operand] for operand in op.operands]

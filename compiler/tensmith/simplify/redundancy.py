@@ -23,7 +23,7 @@ def _share(function: Function) -> Function:
             return None
         meaning = op.meaning | {CAPSULE: op.attributes.get(CAPSULE)}
         if op.name == "graph.require":
-            del meaning["reason"]
+            del meaning["reason"], meaning["pinned"]
         key = (op.name, *operands, identity(meaning), *(result.type for result in op.results))
         if key not in seen:
             seen[key] = builder.keep(op, operands)

@@ -3,22 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import substitute_in
 from tensmith_dialect.builder import Builder, conditions_of
+from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops.flow import END
 from tensmith_dialect.ops.loop import passed_to
+from tensmith_dialect.pins import Pin, explain
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import TensorType
 
 
+def require_under(
+    builder: Builder,
+    condition: Condition,
+    values: Mapping[str, Size],
+    pins: Mapping[str, Pin] | None,
+) -> None:
+    """`pins` has the reasons for `values`, unless those are a call's."""
+    left, right = (sizes.substitute(side, values) for side in (condition.left, condition.right))
+    names = sorted(filter(values.__contains__, sizes.names_of((condition.left, condition.right))))
+    pinned = () if pins is None else tuple(dict.fromkeys((*condition.pinned, *names)))
+    changed = Condition(left, condition.relation, right, condition.reason, pinned)
+    if changed.decide() is False:
+        fixed = ", ".join(f"{name} = {values[name]}" for name in names)
+        message = f"{condition.reason}: {condition} fails for {fixed}"
+        raise CompileError(message, builder.location, explain(pins or {}, pinned))
+    builder.require(changed)
+
+
 def specialize(
-    builder: Builder, op: Op, operands: Sequence[Value], values: Mapping[str, Size], **changes: Any
+    builder: Builder,
+    op: Op,
+    operands: Sequence[Value],
+    values: Mapping[str, Size],
+    pins: Mapping[str, Pin] | None = None,
+    **changes: Any,
 ) -> Sequence[Value]:
     """`op` under a substitution, after its conditions.
 
@@ -27,13 +51,7 @@ def specialize(
     """
     builder.location, builder.notes = op.location, {}
     for condition in conditions_of(op, builder.functions):
-        left, right = (sizes.substitute(side, values) for side in (condition.left, condition.right))
-        changed = replace(condition, left=left, right=right)
-        if changed.decide() is False:
-            names = sorted(sizes.names_of((condition.left, condition.right)) & values.keys())
-            fixed = ", ".join(f"{name} = {values[name]}" for name in names)
-            raise CompileError(f"{condition.reason}: {condition} fails for {fixed}", op.location)
-        builder.require(changed)
+        require_under(builder, condition, values, pins)
     if op.name == "graph.require":
         return ()
     if op.name == END and (begin := operands[0].op):

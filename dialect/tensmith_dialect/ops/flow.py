@@ -35,7 +35,7 @@ def _infer_for(site: Site) -> list[TensorType]:
             f"it carries {counted(len(carried), 'tensor')}, but yields {len(yielded)}"
         )
     for type, value in zip(carried, yielded, strict=True):
-        reason = f"a carried {type} cannot become a {value.type}"
+        reason = f"a carried {type} cannot become a {value.type} at {YIELD}"
         if (type.rank, type.element) != (value.tensor.rank, value.tensor.element):
             raise CompileError(reason)
         for before, after in zip(type.shape, value.tensor.shape, strict=True):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .. import sizes
-from ..attributes import BOOL, INTEGERS, SIZE, SIZES, STRING, SYMBOL, choice
+from ..attributes import BOOL, INTEGERS, SIZE, SIZES, STRING, STRINGS, SYMBOL, choice
 from ..definition import SETTINGS, Condition, Definition, Site
-from ..errors import CompileError, counted, did_you_mean
-from ..ir import Function
+from ..errors import CompileError, Note, counted, did_you_mean
+from ..ir import Attributes, Function, Op
+from ..pins import PIN
 from ..signature import solve_sizes
 from ..sizes import Size
 from ..types import TensorType, Type
@@ -41,6 +42,14 @@ def callee_sizes(
     return solve_sizes(equations)
 
 
+def call_note(call: Op, bound: Mapping[str, Size]) -> Note:
+    """For an error inside the callee, whose sizes are `bound`."""
+    given = "".join(f", {name} = {size}" for name, size in bound.items())
+    return Note(
+        f"in this call of @{call['callee']}{given.replace(',', ', with', 1)}", call.location
+    )
+
+
 def _infer_call(site: Site) -> list[Type]:
     callee = function_named(site, site["callee"])
     if callee.is_kernel:
@@ -59,8 +68,18 @@ def _infer_call(site: Site) -> list[Type]:
     return [result.tensor.substitute(bound) for result in callee.results]
 
 
+def stated_condition(require: Attributes) -> Condition:
+    return Condition(*(require[name] for name in ("left", "relation", "right", "reason", "pinned")))
+
+
 def _infer_require(site: Site) -> list[Type]:
-    site.require(Condition(site["left"], site["relation"], site["right"], site["reason"]))
+    site.require(stated_condition(site.attributes))
+    return []
+
+
+def _infer_pin(site: Site) -> list[Type]:
+    if len(site["ports"]) != len(site["axes"]):
+        raise CompileError("it needs an axis for each of its ports")
     return []
 
 
@@ -99,6 +118,24 @@ OPS = (
             "relation": choice("eq", "ge"),
             "right": SIZE,
             "reason": STRING.optional("the program requires it"),
+            "pinned": STRINGS.optional(()),
+        },
+        effects=True,
+    ),
+    Definition(
+        PIN,
+        "For error messages: the op at this location has pinned the size `name`, which stood on "
+        "these axes of these arguments and results. The pin rests on those of the sizes `through`.",
+        (),
+        _infer_pin,
+        lambda op: [],
+        {
+            "name": STRING,
+            "to": STRING,
+            "reason": STRING,
+            "through": STRINGS.optional(()),
+            "ports": STRINGS.optional(()),
+            "axes": INTEGERS.optional(()),
         },
         effects=True,
     ),

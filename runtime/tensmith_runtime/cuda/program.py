@@ -138,7 +138,7 @@ class CudaProgram(Program):
         role, shape = f"out '{output.name}'", output.type.concrete_shape(sizes)
         array = device_array(self._card, value, role)
         if array is None:
-            return writable(output, value, sizes)
+            return writable(self.executable.signature, output, value, sizes)
         if array.dtype != output.dtype or array.shape != shape:
             raise InputError(
                 f"{role}: expected an array of {output.dtype} with shape {shape}, "
