@@ -62,7 +62,7 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
         else:
             kernel = module.functions[op["kernel"]]
             launch = _launch(op, len(launches) + 1, kernel, symbols[kernel.name], tensors, target)
-            launches.append(replace(launch, tasks=launch.tasks * _is_needed(op, lifetimes)))
+            launches.append(replace(launch, tasks=_unless_empty(launch.tasks, op, lifetimes)))
     is_cpu = isinstance(target, Cpu)
     return Executable(
         device="cpu" if is_cpu else "cuda",
@@ -78,11 +78,17 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
     )
 
 
-def _is_needed(op: Op, lifetimes: Lifetimes) -> Size:
-    """0 if every result that is read is empty, and else 1. A recipe counts its tasks by rows, of
+def _unless_empty(tasks: Size, op: Op, lifetimes: Lifetimes) -> Size:
+    """No tasks if every result that is read is empty. A recipe may count its tasks by rows, of
     which a tensor with no elements can have any number."""
     read = [result.tensor.count for result in op.results if result in lifetimes.last_read]
-    return sizes.minimum(sizes.total(read), 1) if read and op["fault"] is None else 1
+    if not read or op["fault"] is not None:
+        return tasks
+    count = sizes.total(read)
+    vanishes = len(sizes.terms(count)) == 1 and all(
+        sizes.substitute(tasks, {factor: 0}) == 0 for factor in sizes.atoms(count)
+    )
+    return tasks if vanishes else tasks * sizes.minimum(count, 1)
 
 
 def _loops(lifetimes: Lifetimes, buffers: Mapping[Value, Buffer]) -> Iterator[Loop]:
