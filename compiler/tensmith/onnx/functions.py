@@ -15,8 +15,12 @@ from .graph import Undecided
 from .node import Item, Schema, schema_of
 from .types import CODE_OF_ELEMENT
 
-# These got their body in a later opset, which changed nothing else but the types that they take.
-_LATER_BODIES = {"LeakyRelu": 16, "PRelu": 16, "DepthToSpace": 28, "SpaceToDepth": 28}
+# These got their body in a later opset, which computes the same from the same attributes.
+_LATER_BODIES = {
+    **dict.fromkeys(("Elu", "HardSigmoid", "Selu"), 6),
+    **dict.fromkeys(("LeakyRelu", "PRelu"), 16),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), 28),
+}
 
 
 def schema_with_body(op: str, schema: Schema) -> Schema | None:

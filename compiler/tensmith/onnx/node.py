@@ -14,8 +14,6 @@ from onnx.defs import OpSchema
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Value
 
-OLDEST_OPSET = 7
-
 
 class RunGraph(Protocol):
     """Imports a subgraph in the node's scope, on these inputs."""
@@ -30,6 +28,7 @@ class Node:
     attributes: Mapping[str, Any]  # with the schema's defaults
     outputs: Sequence[str]  # an optional output that nothing wants has no name
     run: RunGraph
+    producer: str  # the tool that wrote the model
 
     def __getitem__(self, attribute: str) -> Any:
         """None for an attribute that has no value, or that this version of the op lacks."""
@@ -78,7 +77,6 @@ class Schema:
     optional: tuple[bool, ...]  # for each input; the last stands for all that follow
     least_inputs: int
     most_inputs: int
-    is_too_old: bool  # whether the op had changed by the oldest opset that is supported
 
     def check(self, inputs: Sequence[Item], given: Mapping[str, AttributeProto]) -> None:
         if not self.least_inputs <= len(inputs) <= self.most_inputs:
@@ -100,7 +98,6 @@ def schema_of(op: str, domain: str, opset: int) -> Schema | None:
     if not onnx.defs.has(op, opset, domain):
         return None
     native = onnx.defs.get_schema(op, opset, domain)
-    oldest = onnx.defs.get_schema(op, max(opset, OLDEST_OPSET), domain)
     attributes = native.attributes
     defaults = {name: attribute.default_value for name, attribute in attributes.items()}
     return Schema(
@@ -112,7 +109,6 @@ def schema_of(op: str, domain: str, opset: int) -> Schema | None:
         tuple(input.option != OpSchema.FormalParameterOption.Single for input in native.inputs),
         native.min_input,
         native.max_input,
-        not domain and opset < OLDEST_OPSET and oldest.since_version != native.since_version,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
@@ -14,7 +15,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, conditions_of
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, Location, counted
-from tensmith_dialect.ir import Block, Function, Port, Value
+from tensmith_dialect.ir import Block, Function, Port, Value, fresh_name
 from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
 from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.types import Array, TensorType
@@ -24,9 +25,11 @@ from ..simplify.redundancy import without_dead_ops
 from . import ops
 from .functions import body_of, schema_with_body
 from .graph import Graph, Missing, Undecided
+from .legacy import upgraded
 from .model import Model, domain_of, opsets_of
-from .node import IMPORTERS, OLDEST_OPSET, Item, Node, Tensors, attribute_value, schema_of
+from .node import IMPORTERS, Item, Node, Tensors, attribute_value, schema_of
 from .ops.sequences import TAKE_SEQUENCES
+from .order import dependency_order
 from .recognize import recognize
 from .types import declared_type, type_of
 from .weights import decode
@@ -65,6 +68,14 @@ def translate(model: Model, facts: Facts, problems: Sequence[str] = ()) -> Funct
     return _Translation(model, facts, [*problems]).function()
 
 
+def output_names(graph: GraphProto) -> list[str]:
+    """An output that is listed again gets a name of its own: `y`, then `y_1`."""
+    stated, names = {info.name for info in graph.output}, dict[str, None]()
+    for info in graph.output:
+        names[fresh_name(info.name, stated, names) if info.name in names else info.name] = None
+    return [*names]
+
+
 def _inlined_nodes(
     model: Model, nodes: Iterable[NodeProto], known: dict[object, int], depth: int
 ) -> int:
@@ -98,7 +109,12 @@ class _Translation:
         if _inlined_nodes(self.model, graph.node, {}, 0) > MAX_OPS:
             raise CompileError(f"{self.model.name} has more than {MAX_OPS} nodes once inlined")
         arguments = [self._argument(name, type) for name, type in self.facts.inputs.items()]
-        for number, node in enumerate(graph.node, 1):
+        try:
+            order = dependency_order(graph.node, self.model.inputs, self.model.initializers)
+        except CompileError as error:
+            raise refusal(self.model, [*self.problems, error.message]) from None
+        for at in order:
+            node, number = graph.node[at], at + 1
             where = f"{self.model.name}({node.name})" if node.name else self.model.name
             g.location = Location(where, number, 1)
             self._attempt(node, number)
@@ -115,7 +131,7 @@ class _Translation:
             "main",
             Block(arguments, g.ops),
             tuple(map(Port, self.facts.inputs)),
-            tuple(Port(info.name) for info in graph.output),
+            tuple(map(Port, output_names(graph))),
         )
         return without_dead_ops(recognize(_pruned(function)))
 
@@ -211,11 +227,6 @@ class _Translation:
         if schema is None:
             owner = f"the domain '{domain}'" if domain else f"opset {scope.opsets.get('', 0)}"
             raise CompileError(f"ONNX defines no such op in {owner}")
-        if schema.is_too_old:
-            raise CompileError(
-                f"its form before opset {OLDEST_OPSET} is not supported: "
-                "onnx.version_converter upgrades a model"
-            )
         importer = None if domain else IMPORTERS.get(op)
         if importer is None and schema_with_body(op, schema) is None:
             raise CompileError(ops.reason_against(op))
@@ -225,21 +236,16 @@ class _Translation:
             if isinstance(input, Tensors) != (position == 0 and op in TAKE_SEQUENCES):
                 kind = "tensor" if isinstance(input, Tensors) else "sequence"
                 raise CompileError(f"its input {position} must be a {kind}")
-        if importer is not None:
-            plain = {n: self._attribute(a) for n, a in {**schema.defaults, **given}.items()}
-            view = Node(
-                op,
-                schema.version,
-                plain,
-                node.output,
-                lambda graph, arguments: self._subgraph(scope, graph, arguments),
-            )
-            if (results := importer(self.g, view, *inputs)) is not None:
-                return [results] if isinstance(results, Value | Tensors) else results
-        schema = schema_with_body(op, schema)
-        assert schema is not None, op
-        attributes = {**schema.defaults, **given}
-        return self._call(scope, body_of(schema, node, attributes, inputs), inputs, attributes)
+        plain = {n: self._attribute(a) for n, a in {**schema.defaults, **given}.items()}
+        run = functools.partial(self._subgraph, scope)
+        view = Node(op, schema.version, plain, node.output, run, self.model.proto.producer_name)
+        view, operands = upgraded(self.g, view, inputs)
+        if importer is not None and (results := importer(self.g, view, *operands)) is not None:
+            return [results] if isinstance(results, Value | Tensors) else results
+        later = schema_with_body(op, schema)
+        assert later is not None, op
+        attributes = {**later.defaults, **schema.defaults, **given}
+        return self._call(scope, body_of(later, node, attributes, operands), operands, attributes)
 
     def _attribute(self, attribute: AttributeProto) -> object:
         """Its Python value. A tensor becomes a value of the graph."""
@@ -278,8 +284,9 @@ class _Translation:
         self._nodes(scope, graph.node)
         return [self._tensor(scope, info.name) for info in graph.output]
 
-    def _nodes(self, scope: _Scope, nodes: Iterable[NodeProto]) -> None:
-        for node in nodes:
+    def _nodes(self, scope: _Scope, nodes: Sequence[NodeProto]) -> None:
+        for at in dependency_order(nodes, scope.values):
+            node = nodes[at]
             try:
                 self._node(scope, node)
             except CompileError as error:
