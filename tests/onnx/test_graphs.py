@@ -185,7 +185,12 @@ def test_one_error_lists_every_node_that_is_unsupported():
 @pytest.mark.parametrize(
     ("opset", "nodes", "cause"),
     [
-        (6, "y = Add<broadcast = 1>(x, x)", "before opset 7"),
+        (1, 'y = Cast<to = "REAL">(x)', "no element type 'REAL'"),
+        (1, "y = Reshape(x)", "lacks the attribute 'shape'"),
+        (6, "m = Unsqueeze<axes = [0]>(x)  y = Add<broadcast = 1, axis = 0>(x, m)", "does not fit"),
+        (23, "y = Resize(x)", "either scales or sizes"),
+        (23, "y = Neg(y)", "cycle: 'y' needs 'y'$"),
+        (23, "y = Neg(a)  a = Add(x, b)  b = Neg(a)", "cycle: 'a' needs 'b', which needs 'a'$"),
         (999, "y = Neg(x)", "uses opset 999"),
         (13, "y = Gelu(x)", "no such op in opset 13"),
         (23, "y = Add(x)", "cannot take 1 input"),

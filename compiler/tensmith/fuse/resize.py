@@ -9,13 +9,22 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.resize import RADIUS, TIE_STEPS, Resized, resized_axes
+from tensmith_dialect.ops.resize import (
+    RADIUS,
+    TIE_STEPS,
+    TIE_WIDTH,
+    Resized,
+    resized_axes,
+    rounding_convention,
+)
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import F64, I64, TensorType
+from tensmith_dialect.types import F32, F64, I64, TensorType
 
 from ..views import cast, with_shape
 from .index_checks import shown_below
@@ -82,28 +91,63 @@ class _Axis:
             )
         return up, down
 
+    @property
+    def convention(self) -> str:
+        return rounding_convention(self.op.attributes)
+
+    def rounded(self, x: Value, *steps: tuple[str, Value | float]) -> Value:
+        """Like `apply`, in the precision that the convention computes in."""
+        for step in steps:
+            x = self.apply(x, step)
+            x = x if self.convention == "exact" else cast(self.b, cast(self.b, x, F32), F64)
+        return x
+
+    def shrunk(self, y: Value) -> Value:
+        """Divided by the scale."""
+        (up, down), step = self.scale, self.resized.step
+        match self.convention:
+            case "onnxruntime":
+                return self.rounded(y, ("div", self.rounded(up, ("div", down))))
+            case "pytorch":
+                factor = float(np.float32(step)) if step else self.rounded(down, ("div", up))
+                return self.rounded(y, ("mul", factor))
+        return self.apply(y, ("mul", down), ("div", up))
+
     @functools.cached_property
     def coordinates(self) -> Value:
         """Where on the operand's axis each element of the result lies."""
+        y = self.b.graph("iota", type=TensorType((self.resized.after,), F64))
+        if isinstance(growth := self.resized.growth, int):
+            return self.transformed(y)
+        is_copied = self.compare(self.number(growth), "eq", 0)
+        return self.b.graph("select", is_copied, y, self.transformed(y))
+
+    def transformed(self, y: Value) -> Value:
         b, n, m, (up, down) = self.b, self.resized.before, self.resized.after, self.scale
-        y = b.graph("iota", type=TensorType((m,), F64))
         last, gaps = self.number(n - 1), self.number(sizes.maximum(m - 1, 1))
-        is_single, shrunk = self.compare(self.number(m), "eq", 1), (("mul", down), ("div", up))
+        is_single = self.compare(self.number(m), "eq", 1)
         match mode := self.op["coordinate_transformation_mode"]:
             case "asymmetric":
-                return self.apply(y, *shrunk)
+                return self.shrunk(y)
+            case "tf_half_pixel_for_nn":
+                return self.shrunk(b.graph("add", y, 0.5))
             case "align_corners":
                 return self.apply(y, ("mul", last), ("div", gaps))
+            case "half_pixel_symmetric" if self.convention != "exact":
+                scale, length = self.rounded(up, ("div", down)), self.number(n)
+                share = self.rounded(self.number(m), ("div", self.rounded(scale, ("mul", length))))
+                offset = self.rounded(share, ("mul", -1), ("add", 1), ("mul", length), ("mul", 0.5))
+                x = self.apply(y, ("add", 0.5), ("div", scale), ("add", offset))
+                return self.rounded(x, ("sub", 0.5))
             case "half_pixel_symmetric":
                 middle, centre = (b.graph("mul", x, 0.5) for x in (self.number(m - 1), last))
-                return self.apply(y, ("sub", middle), *shrunk, ("add", centre))
+                return self.apply(y, ("sub", middle), ("mul", down), ("div", up), ("add", centre))
             case "tf_crop_and_resize":
                 start, end = self.resized.window
-                y, first = b.graph("select", is_single, 0.5, y), b.graph("mul", last, start)
-                return self.apply(
-                    y, ("mul", end - start), ("mul", last), ("div", gaps), ("add", first)
-                )
-        x = self.apply(y, ("add", 0.5), *shrunk, ("sub", 0.5))
+                y, first = b.graph("select", is_single, 0.5, y), self.rounded(last, ("mul", start))
+                width = self.rounded(b.scalar(end, F64), ("sub", start))
+                return self.rounded(y, ("mul", width), ("mul", last), ("div", gaps), ("add", first))
+        x = b.graph("sub", self.shrunk(b.graph("add", y, 0.5)), 0.5)
         return b.graph("select", is_single, 0, x) if mode == "pytorch_half_pixel" else x
 
     def is_outside(self, x: Value) -> Value:
@@ -119,10 +163,10 @@ class _Axis:
         b, x, mode = self.b, self.coordinates, self.op["nearest_mode"]
         if mode in ("floor", "ceil"):
             return b.graph(mode, x)
-        below, kind = b.graph("floor", x), "gt" if mode == "round_prefer_floor" else "ge"
-        return b.graph(
-            "add", below, cast(b, self.compare(b.graph("sub", x, below), kind, 0.5), F64)
-        )
+        below, width = b.graph("floor", x), TIE_WIDTH[self.convention]
+        kind, half = ("gt", 0.5 + width) if mode == "round_prefer_floor" else ("ge", 0.5 - width)
+        rounds_up = self.compare(b.graph("sub", x, below), kind, half)
+        return b.graph("add", below, cast(b, rounds_up, F64))
 
     def reach(self) -> Size:
         """The taps on each side. Against aliasing, the filter widens as the axis shrinks."""

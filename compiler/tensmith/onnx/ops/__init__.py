@@ -8,6 +8,7 @@ from . import (  # noqa: F401  # each fills IMPORTERS
     quantization,
     recurrent,
     reductions,
+    resize,
     sampling,
     sequences,
     shapes,

@@ -1,4 +1,4 @@
-"""Ops that sample images between their pixels."""
+"""GridSample, which samples images between their pixels."""
 
 from __future__ import annotations
 
@@ -12,31 +12,23 @@ from ..graph import Graph
 from ..node import Node, imports
 
 _CUBIC = -0.75  # the coefficient that GridSample fixes
+_PERIOD = 4  # of an image from -1 to 1 and its mirror image
+_MARGIN = 3  # so many pixels outside the image, no tap reaches it
 
 
-@imports("Resize", "Upsample")
-def _resize(g: Graph, n: Node, x: Value, *given: Value | None) -> Value:
-    if n.version < 11:
-        scales = g.numbers_in(given[0]) if given and given[0] else n["scales"]
-        mode = {"bilinear": "linear"}.get(n["mode"], n["mode"])
-        fixed = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
-        # These versions leave the rounding open. ONNX Runtime rounds up where an axis shrinks.
-        for rounding, part in (("ceil", min), ("floor", max)):
-            if {*(own := [part(scale, 1.0) for scale in scales])} != {1}:
-                x = g.resize(x, scales=own, nearest_mode=rounding, **fixed)
-        return x
-    # An empty tensor stands for an input that is left out.
-    roi, factors, wanted = (
-        v if v and v.tensor.count != 0 else None for v in (*given, *[None] * (3 - len(given)))
-    )
-    crops = n["coordinate_transformation_mode"] == "tf_crop_and_resize"
-    return g.resize(
-        x,
-        roi=g.numbers_in(roi) if roi and crops else None,
-        scales=g.numbers_in(factors) if factors else None,
-        sizes=g.shape_in(wanted) if wanted else None,
-        **{**n.attributes, "antialias": n["antialias"] if n["mode"] != "nearest" else None},
-    )
+def _in_pixels(g: Graph, n: Node, at: Value, size: Size) -> Value:
+    """Where -1 and 1 were the image's ends. Far away, floats lie more than a pixel apart, so such a
+    coordinate moves to a near one with the same sample. NaN counts as far before the image."""
+    element = at.tensor.element
+    if n["padding_mode"] == "reflection":
+        at = g.sub(at, g.mul(g.round(g.mul(at, 1 / _PERIOD)), _PERIOD))  # this is exact
+        at = g.select(g.is_nan(at), -1, at)
+    scaled = g.mul(g.add(at, 1), g.to(g.size(size - n["align_corners"]), element))
+    at = g.mul(scaled if n["align_corners"] else g.sub(scaled, 1), 0.5)
+    if n["padding_mode"] == "reflection":
+        return at
+    nearer = g.min(at, g.to(g.size(size - 1 + _MARGIN), element))
+    return g.select(g.compare(at, -_MARGIN, kind="gt"), nearer, -_MARGIN)
 
 
 def _taps(g: Graph, mode: str, at: Value) -> tuple[Value, Value]:
@@ -79,10 +71,8 @@ def _grid_sample(g: Graph, n: Node, x: Value, grid: Value) -> Value:
 
     factors: list[tuple[Value, Value, Value]] = []
     for axis, size in enumerate(image):
-        at = g.add(g.part(points, 3, rank - 3 - axis, rank - 2 - axis), 1)  # x comes first
-        scaled = g.mul(at, g.to(g.size(size - n["align_corners"]), wide))
-        at = g.mul(scaled if n["align_corners"] else g.sub(scaled, 1), 0.5)
-        floats, weights = _taps(g, mode, at)
+        along = g.part(points, 3, rank - 3 - axis, rank - 2 - axis)  # x comes first
+        floats, weights = _taps(g, mode, _in_pixels(g, n, along, size))
         pixels = g.to(floats, I64)
         if n["padding_mode"] == "reflection":
             pixels = _reflected(g, pixels, size, n["align_corners"])
