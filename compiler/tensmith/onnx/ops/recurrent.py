@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.types import I64
 
 from ...views import flipped
 from ..graph import Graph
@@ -149,7 +150,10 @@ def _recurrent(g: Graph, n: Node, x: Value, w: Value, r: Value, *more: Value | N
 def _over_time(
     cell: _Cell, inputs: Value, start: Sequence[Value], lengths: Value | None, is_backwards: bool
 ) -> list[Value]:
-    """The last states, and then every step's output. Past its length a sequence stands still."""
+    """The last states, and then every step's output. Past its length a sequence stands still.
+
+    ONNX leaves the last states of an empty sequence open. ONNX Runtime's are zeros.
+    """
     g, steps = cell.g, inputs.tensor.shape[0]
 
     def step(number: Value, states: Sequence[Value]) -> list[Value]:
@@ -162,4 +166,9 @@ def _over_time(
         return [*held, g.select(lasts, new[0], 0)]
 
     *finals, y = repeat(g, steps, start, step)
+    if lengths or not isinstance(steps, int) or steps == 0:
+        taken = (
+            g.min(g.along(g.to(lengths, I64), 0, 2), g.size(steps)) if lengths else g.size(steps)
+        )
+        finals = [g.select(g.compare(taken, 0, kind="gt"), state, 0) for state in finals]
     return [*finals, flipped(g, y, 0) if is_backwards else y]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import normal_axes, normal_axis
+from tensmith_dialect.definition import Condition, normal_axes, normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
-from tensmith_dialect.sizes import Size
+from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import F32, I64, TensorType
 
 from ..graph import Graph
@@ -82,12 +83,32 @@ def _range(g: Graph, n: Node, *bounds: Value) -> Value:
     return g.to(scaled if first == 0 else g.add(scaled, g.to(start, wide)), element)
 
 
+def _zeros_copied(g: Graph, x: TensorType, wanted: Shape) -> Shape:
+    """A size of 0 stands for the input's on that axis, also where only a call makes it 0."""
+    shape = [x.shape[normal_axis(i, x.rank)] if n == 0 else n for i, n in enumerate(wanted)]
+    pairs = list(zip(shape, x.shape, strict=False))
+    # For each axis, a size that is 1 where copying changes it, and else less.
+    changes = {
+        axis: sizes.minimum(own, 1) - size
+        for axis, (size, own) in enumerate(pairs)
+        if not isinstance(size, int) and not Condition(size, "ge", own, "").decide()
+    }
+    if changes and -1 not in shape and sizes.product(shape) == x.count:
+        # The input is empty then. Unless another axis stays 0, the copy cannot be what was meant.
+        after = (*(size + own for size, own in pairs), *shape[x.rank :])
+        least = functools.reduce(sizes.minimum, after)
+        if g.at_least(least, functools.reduce(sizes.maximum, changes.values()), True):
+            return tuple(shape)
+    for axis, change in changes.items():
+        if not g.at_least(0, change, True):
+            shape[axis] = x.shape[axis]
+    return tuple(shape)
+
+
 @imports("Reshape")
 def _reshape(g: Graph, n: Node, x: Value, shape: Value) -> Value:
-    wanted = list(g.shape_in(shape))
-    for axis, size in enumerate(wanted):
-        if size == 0 and not n["allowzero"]:
-            wanted[axis] = x.tensor.shape[normal_axis(axis, x.tensor.rank)]
+    stated = g.shape_in(shape)
+    wanted = list(stated if n["allowzero"] else _zeros_copied(g, x.tensor, stated))
     known = sizes.product(size for size in wanted if size != -1)
     if wanted.count(-1) == 1 and known != 0:
         wanted[wanted.index(-1)] = sizes.floordiv(x.tensor.count, known)
