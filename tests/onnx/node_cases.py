@@ -86,17 +86,18 @@ def row(op):
 
 
 def rows_on_page():
-    return {line.split()[1]: line for line in PAGE.read_text().splitlines() if _counts(line)}
+    return {line.split()[1]: line for line in PAGE.read_text().splitlines() if counts(line)}
 
 
-def _counts(line):
+def counts(line):
+    """(passed, cases) of a row, and None for any other line."""
     match = re.match(r"\| \w+ \| (\d+) \| (\d+) \|", line)
     return match and tuple(map(int, match.groups()))
 
 
 def totals(rows):
     """(passed, cases)"""
-    return tuple(map(sum, zip(*map(_counts, rows), strict=True)))
+    return tuple(map(sum, zip(*map(counts, rows), strict=True)))
 
 
 def page(rows):
