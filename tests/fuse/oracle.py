@@ -1,7 +1,7 @@
 """An interpreter that gives generated code's very bits, one op at a time and with nothing fused.
 
 Exact ops are the dialect's references and sums follow the NumPy model of the fixed orders. Any
-other op is compiled alone, and held to its error bound against the reference there and then.
+other op is compiled alone, and held to its limits against the reference there and then.
 """
 
 import contextlib
@@ -12,21 +12,26 @@ import numpy as np
 
 import tensmith
 from tensmith.audit.single import SingleOps
-from tensmith.audit.verdicts import judge
 from tensmith.options import Options
 from tensmith.plan.notes import CAPSULE, is_node
-from tensmith.plan.operations import operation_of
-from tensmith.providers.generated import CPU
-from tensmith_dialect.attributes import substitute_in
 from tensmith_dialect.interpreter import Interpreter, evaluate
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.ops.reduction import reduced_axes
 from tensmith_dialect.types import F64, NARROW
+from tests.ops.bits import assert_none
+from tests.ops.limits import assert_within_limits, is_exact, roundoff
 from tests.ops.orders import matmul_in_order, reduce_in_order, scan_in_order
 
-_NUMERICS = {capsule.operation: capsule.numerics for capsule in CPU.capsules}
 _HOST = Options()
+# The ops whose roundings a rewrite may move.
+_ROUNDING = {"add", "sub", "mul", "div", "fma", "pow", "exp", "softmax", "reduce"}
+_ROUNDING |= {"matmul", "conv", "batch_norm"}
+# The noise, in units of roundoff. f16 and bf16 have no digits to spare, and sum in f32.
+_NOISE, _NARROW_NOISE = 16, 2
+# An error may be this many times the furthest of the samples, which end once it is.
+_MARGIN, _SAMPLES = 2, 64
 
 
 @cache
@@ -77,23 +82,16 @@ def _model_of(op, operands):
     return _reduce if op.name == "graph.reduce" else None
 
 
-def _is_exact(op):
-    element, numerics = op.results[0].tensor.element, _NUMERICS[operation_of(op).name]
-    if not element.part.is_float or op.attributes.get("kind") in ("max", "min"):
-        return True
-    return numerics.order == "none" and not numerics.ulps and op.attributes.get("kind") != "fmax"
-
-
 def _evaluator(gpu):
     on_host, on_gpu = SingleOps(_HOST, "cpu"), gpu and SingleOps(gpu, "cuda-sim")
 
     def run(op, operands, sizes):
-        if not is_node(op) or _is_exact(op):
+        if not is_node(op) or is_exact(op):
             return evaluate(op, operands, sizes)
-        numerics, type = _NUMERICS[operation_of(op).name], op.result.tensor.substitute(sizes)
+        type = op.result.tensor.substitute(sizes)
         capsule = gpu and gpu.registry.capsules.get(op.attributes.get(CAPSULE))
-        if capsule and capsule.numerics.instruction:
-            numerics, (got,) = capsule.numerics, on_gpu(op, operands, sizes)
+        if instruction := capsule.numerics.instruction if capsule else "":
+            (got,) = on_gpu(op, operands, sizes)
         elif model := _model_of(op, operands):
             wide = [x.astype(np.float32) if type.element in NARROW else x for x in operands]
             return [np.asarray(model(op, *wide)).astype(type.element.dtype).reshape(type.shape)]
@@ -103,9 +101,7 @@ def _evaluator(gpu):
             bare = Op(op.name, op.operands, op.meaning, [op.result.type])
             (got,) = on_host(bare, operands, sizes)
         (expected,) = evaluate(op, operands, sizes)
-        attributes = substitute_in(op.meaning, sizes)
-        verdict = judge(definition_of(op.name), attributes, numerics, operands, got, expected)
-        assert verdict.holds, f"{op.name} is outside its bound: {verdict}"
+        assert_within_limits(op, operands, sizes, got, expected, instruction)
         return [got]
 
     return run
@@ -117,26 +113,66 @@ def expected_bits(module, inputs, constants=None, gpu=None):
         return tuple(Interpreter(module, constants or {}, _evaluator(gpu))(**inputs))
 
 
-def assert_near(rewritten, original, inputs, constants):
-    """A rewrite changes results by no more than slight noise in every op would."""
-    rng = np.random.default_rng(0)
+def _with_noise(rng, has_winograd):
+    """An evaluator that moves the operands and results of arithmetic by a few roundings."""
 
-    def noisy(op, operands, sizes):
-        results = evaluate(op, operands, sizes)
-        for at, (value, x) in enumerate(zip(op.results, results, strict=True)):
-            if is_node(op) and (element := value.tensor.element).part.is_float:
-                peak = np.abs(x[np.isfinite(x)]).max(initial=0).astype(float)
-                noise = rng.standard_normal(x.shape) * peak * (0.02 if element in NARROW else 0.002)
-                results[at] = np.asarray(x + noise).astype(x.dtype)
-        return results
+    def shaken(x, element, size=None):
+        if not element.part.is_float:
+            return x
+        unit, tiny = roundoff(element)
+        size = np.abs(widen(x)) if size is None else size
+        reach = (_NARROW_NOISE if element in NARROW else _NOISE) * unit * size + tiny * (size > 0)
+        noise = np.where(np.isfinite(x), reach, 0) * rng.uniform(-1, 1, x.shape)
+        return np.where(noise == 0, x, widen(x) + noise).astype(x.dtype)  # -0 stays
+
+    def run(op, operands, sizes):
+        name = op.name.removeprefix("graph.")
+        if name not in _ROUNDING or op.attributes.get("kind", "sum") not in ("sum", "prod"):
+            return evaluate(op, operands, sizes)
+        if name != "pow":  # whose exponent has to stay whole
+            pairs = zip(operands, op.operands, strict=True)
+            operands = [shaken(x, value.tensor.element) for x, value in pairs]
+        (y,), size = evaluate(op, operands, sizes), None
+        if name == "conv" and has_winograd:  # it mixes a tile's errors, and spreads what is odd
+            size = np.abs(y).max((-2, -1), keepdims=True, initial=0) + np.zeros(y.shape)
+        return [shaken(y, op.result.tensor.element, size)]
+
+    return run
+
+
+def _distance(a, b):
+    distance = np.where(a == b, 0, np.abs(a - b))
+    return np.where(np.isnan(distance), np.inf, distance)
+
+
+@np.errstate(all="ignore")
+def assert_near(rewritten, original, inputs, constants):
+    """A rewrite moves roundings, so it may move a result only as far as other roundings could.
+
+    Both graphs run in the interpreter, which computes each op in f64. How far other roundings move
+    an element is sampled, by running the original with noise (Monte Carlo arithmetic). That follows
+    cancellation and thresholds, element by element. What was not finite may become anything.
+    """
 
     def run(module, evaluator=evaluate):
         taken = (inputs[port.name] for port in module.entry.inputs)
-        return [x.astype(complex) for x in Interpreter(module, constants, evaluator)(*taken)]
+        return list(Interpreter(module, constants, evaluator)(*taken))
 
-    with np.errstate(all="ignore"), contextlib.suppress(tensmith.InputError):
-        trials = zip(*(run(original, noisy) for _ in range(4)), strict=True)
-        for got, expected, others in zip(run(rewritten), run(original), trials, strict=True):
-            spread = np.nan_to_num(np.abs(np.array(others) - expected), nan=np.inf).max(initial=0)
-            error = np.abs(got - expected)[np.isfinite(got) & np.isfinite(expected)]
-            assert error.max(initial=0) <= 8 * spread, f"a rewrite errs by {error.max()}"
+    try:
+        expected = run(original)
+    except tensmith.InputError:
+        return
+    got = run(rewritten)
+    assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in expected]
+    got, expected = (np.concatenate([widen(x).ravel() for x in xs]) for xs in (got, expected))
+    error = np.where(np.isfinite(expected), _distance(got, expected), 0)
+    ops = (op for function in rewritten.functions.values() for op in function.body.walk())
+    noisy = _with_noise(np.random.default_rng(0), any(x.name == "graph.winograd" for x in ops))
+    allowed = np.zeros(error.shape)
+    for _ in range(_SAMPLES):
+        if (error <= allowed).all():
+            return
+        with contextlib.suppress(tensmith.InputError):  # the noise may reach an index
+            sample = np.concatenate([widen(x).ravel() for x in run(original, noisy)])
+            allowed = np.maximum(allowed, _MARGIN * _distance(sample, expected))
+    assert_none(error > allowed, got, expected, "a rewrite errs by more than roundings can")

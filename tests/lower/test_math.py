@@ -1,4 +1,4 @@
-"""The vector math against its bounds. tools/sweep_math.py makes the same comparison at length."""
+"""The vector math against its limits. tools/sweep_math.py makes the same comparison at length."""
 
 import itertools
 import math
@@ -13,6 +13,7 @@ import tensmith
 from tensmith.lower.math import coefficients
 from tensmith_dialect.types import F32
 from tests.ops.bits import assert_same_bits
+from tests.ops.limits import ULPS
 from tools.fit_math import approximate, fits
 from tools.sweep_math import CASES, DTYPES, random_inputs, ulp_errors
 
@@ -35,7 +36,7 @@ def assert_within_bound(name, element, *operands):
     got, exact = evaluate(name, *operands, element=element), CASES[name].exact(*operands)
     errors = ulp_errors(got, exact)
     at = errors.argmax()
-    assert errors[at] <= CASES[name].bound, (
+    assert errors[at] <= ULPS.get(CASES[name].op, 0), (
         f"{name}{tuple(x[at] for x in operands)} is {got[at]}, not {exact[at]}"
     )
 

@@ -2,33 +2,29 @@
 
 import pytest
 
-from tensmith.audit.verdicts import judge
-from tensmith.capsules import Numerics
-from tensmith.plan.notes import is_node
 from tensmith.plan.operations import operation_of
-from tensmith.providers.generated import CPU, PTX
-from tensmith_dialect.attributes import substitute_in
+from tensmith.providers.generated import PTX
 from tensmith_dialect.interpreter import Interpreter, evaluate
 from tensmith_dialect.ops import DEFINITIONS
 from tests.ops.bits import as_tuple
 from tests.ops.cases import CASES
+from tests.ops.limits import assert_within_limits, is_exact
 
-NUMERICS = {capsule.operation: capsule.numerics for capsule in CPU.capsules}
-ON_TENSOR_CORES = {(c.operation, c.elements[0]): c for c in PTX.capsules if "k16" in c.name}
+ON_TENSOR_CORES = {(c.operation, c.elements[0]): c.name for c in PTX.capsules if "k16" in c.name}
 
 
-def numerics_of(op, program):
-    name = operation_of(op).name
-    capsule = ON_TENSOR_CORES.get((name, op.results[0].tensor.element.name))
-    return capsule.numerics if capsule and program.executable.device == "cuda" else NUMERICS[name]
+def instruction_of(op, program):
+    if program.executable.device != "cuda" or is_exact(op):
+        return ""
+    return ON_TENSOR_CORES.get((operation_of(op).name, op.results[0].tensor.element.name), "")
 
 
 def assert_agrees(case, program, inputs):
-    """Each result against the interpreter's, to the bound of the capsule that computed it."""
-    operands = {}
+    """Each result against the interpreter's, to the limits of the op that computed it."""
+    calls = {}
 
     def recorded(op, arrays, sizes):
-        operands[op] = (substitute_in(op.meaning, sizes), arrays)
+        calls[op] = (op, arrays, sizes)
         return evaluate(op, arrays, sizes)
 
     actual, uses = as_tuple(program.run(inputs)), case.use_of_each_result
@@ -36,11 +32,8 @@ def assert_agrees(case, program, inputs):
     for use, value, got, wanted in zip(
         uses, case.module.entry.results, actual, expected, strict=True
     ):
-        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), use
-        attributes, arrays = operands[value.op]
-        numerics = numerics_of(value.op, program) if is_node(value.op) else Numerics()
-        verdict = judge(DEFINITIONS[value.op.name], attributes, numerics, arrays, got, wanted)
-        assert verdict.holds, f"{verdict}\n{use}"
+        instruction = instruction_of(value.op, program)
+        assert_within_limits(*calls[value.op], got, wanted, instruction, label=use)
 
 
 def test_every_op_has_a_row():
