@@ -141,6 +141,23 @@ func.func @main(%x: tensor<1x2x6x6xf32>, %q: tensor<[T]x32xf32>)
         {"filters": numbers("filters", 3, 2, 3, 3), "blocks": q8_0("blocks", 4)},
         "approximate",
     ),
+    # Layouts and windows, and ops that passes expand.
+    "images": Example(
+        """
+func.func @main(%x: tensor<1x4x5x5xf32>, %points: tensor<[P]x2xf32>)
+    -> (tensor<1x4x2x2xf32>, tensor<?x[P]xf32>, tensor<1x2xcomplex<f32>>) {
+  %filters = graph.parameter {name = "filters"} : tensor<4x4x3x3xf32>
+  %image = graph.conv %x, %filters {pads = [1, 1, 1, 1]}
+  %pooled = graph.max_pool %image {kernel_shape = [3, 3], strides = [2, 2]}
+  %products = graph.einsum %points, %points {equation = "ik,jk->ij"}
+  %first = graph.slice %products {axes = [0], starts = [0], ends = [1]}
+  %z = graph.complex %points, %points
+  %total = graph.reduce_sum %z {axes = [0]}
+  return %pooled, %first, %total
+}""",
+        {"x": numbers("x", 1, 4, 5, 5), "points": numbers("points", 9, 2)},
+        {"filters": numbers("filters", 4, 4, 3, 3)},
+    ),
     # On a GPU, tensor cores.
     "half": Example(
         """

@@ -84,7 +84,7 @@ def test_the_files_never_change():
     whole = hashlib.sha256()
     for path in sorted(FILES.iterdir()):
         whole.update(path.name.encode() + path.read_bytes())
-    assert whole.hexdigest() == "75438d6396fa2fc247473a18444ace7a7d7fb22f983072af4e0234dc9c065dc3"
+    assert whole.hexdigest() == "b6d4c0128f39e178438a1f5816af02a7938358577d0417b219a33fe75c279940"
 
 
 def test_nothing_public_is_gone():
