@@ -104,4 +104,8 @@ def test_the_graph_op_alone_takes_a_scale_as_f32_holds_it():
     text = """func.func @main(%x: tensor<10xf32>) -> tensor<6xf32> {
       %y = graph.resize %x {scales = [0.7]}
       return %y }"""
-    assert tensmith.interpret(tensmith.parse(text), {"x": normal(10)}).shape == (6,)
+    module, x = tensmith.parse(text), np.arange(10, dtype=F)
+    assert tensmith.interpret(module, {"x": x}).tolist() == [0, 2, 3, 5, 6, 7]
+    op = module.entry.body.ops[0]  # as a pickle from before there were conventions holds it
+    op.attributes = {name: value for name, value in op.attributes.items() if name != "convention"}
+    assert tensmith.compile(module)(x).tolist() == [0, 2, 3, 5, 6, 7]

@@ -52,6 +52,11 @@ class Resized:
         return bool(self.growth == 0 or (is_whole and self.before == self.after))
 
 
+def _convention(attributes: Attributes) -> str:
+    """The ops of a pickled module may lack the attribute."""
+    return str(attributes.get("convention", "exact"))
+
+
 def check_scales(factors: Sequence[float], count: int) -> None:
     if len(factors) != count:
         raise CompileError(f"it needs {count} 'scales'")
@@ -65,7 +70,7 @@ def resized_axes(attributes: Attributes, shape: Sequence[Size]) -> list[Resized]
     axes = normal_axes(attributes["axes"] or range(len(shape)), len(shape))
     factors, wanted, count = attributes["scales"], attributes["sizes"], len(axes)
     lengths = [len(each) for each in (factors, wanted) if each is not None]
-    if {*lengths} != {count} or (len(lengths) == 2 and attributes["convention"] == "exact"):
+    if {*lengths} != {count} or (len(lengths) == 2 and _convention(attributes) == "exact"):
         raise CompileError(f"it needs either {count} 'scales' or {count} 'sizes'")
     roi = (0.0,) * count + (1.0,) * count
     if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
@@ -100,7 +105,7 @@ def resized_axes(attributes: Attributes, shape: Sequence[Size]) -> list[Resized]
 def _with_growth(attributes: Attributes, axes: list[Resized]) -> list[Resized]:
     """A scale just above 1 adds no element. ONNX Runtime then copies the tensor, if no axis changes
     its size, and PyTorch copies that axis, unless its filter is a wide one."""
-    convention, crops = attributes["convention"], any(each.window != (0, 1) for each in axes)
+    convention, crops = _convention(attributes), any(each.window != (0, 1) for each in axes)
     is_wide = attributes["mode"] == "cubic" or attributes["antialias"]
     if not attributes["scales"] or crops or convention == "exact":
         return axes
@@ -138,7 +143,7 @@ def _scale(attributes: Attributes, each: Resized) -> tuple[int, int]:
 
 def rounding_convention(attributes: Attributes) -> str:
     """Only the choice of a nearest element turns on a coordinate's last bit."""
-    return str(attributes["convention"]) if attributes["mode"] == "nearest" else "exact"
+    return _convention(attributes) if attributes["mode"] == "nearest" else "exact"
 
 
 def _coordinates(attributes: Attributes, each: Resized) -> Array:
@@ -225,7 +230,7 @@ def resample(attributes: Attributes, x: Array, weigh: Any = np.positive) -> tupl
         if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
             outside = outside | ((at < 0) | (at > each.before - 1)).reshape(column)
         if attributes["mode"] == "nearest":
-            nearest = _nearest(at, attributes["nearest_mode"], TIE_WIDTH[attributes["convention"]])
+            nearest = _nearest(at, attributes["nearest_mode"], TIE_WIDTH[_convention(attributes)])
             x = np.take(x, nearest.astype(np.int64), each.axis, mode="clip")
             continue
         total = np.array(-0.0)
