@@ -133,8 +133,9 @@ def _with_noise(rng, has_winograd):
             pairs = zip(operands, op.operands, strict=True)
             operands = [shaken(x, value.tensor.element) for x, value in pairs]
         (y,), size = evaluate(op, operands, sizes), None
-        if name == "conv" and has_winograd:  # it mixes a tile's errors, and spreads what is odd
-            size = np.abs(y).max((-2, -1), keepdims=True, initial=0) + np.zeros(y.shape)
+        if name == "conv" and has_winograd:  # it mixes a tile's errors, and its infinities into NaN
+            size = np.abs(y).max((-2, -1), keepdims=True, initial=0)
+            y = np.where(np.isfinite(size), y, np.nan).astype(y.dtype)
         return [shaken(y, op.result.tensor.element, size)]
 
     return run
