@@ -25,6 +25,8 @@ PLATFORM = ("Linux", "x86_64", "3.12")
 MAX_BYTES = 60 * 2**20
 # The machine has NumPy, and pytest with what it needs. The kit has workers of its own.
 _LEFT_OUT = {"numpy", "pytest", "iniconfig", "packaging", "pluggy", "pytest-xdist", "execnet"}
+# The kit's packages hide the machine's, and PyTorch's SymPy takes no later one.
+_CONSTRAINTS = "mpmath<1.4"
 # LLVM is nearly all of the kit. At this preset it fits, in a quarter of the default's time.
 _XZ_PRESET = 1
 
@@ -70,7 +72,8 @@ def build(python: str, source: Path, work: Path, cache: Path) -> tuple[Path, Pat
     _pip(own, "wheel", "--no-deps", "--wheel-dir", work, source)
     (wheel,) = work.glob("*.whl")
     shutil.unpack_archive(wheel, installed, "zip")
-    _pip(own, "install", "--dry-run", "--report", resolved, f"{wheel}[test]")
+    (constraints := work / "constraints.txt").write_text(_CONSTRAINTS)
+    _pip(own, "install", "--dry-run", "--report", resolved, "-c", constraints, f"{wheel}[test]")
     needed = [
         x["metadata"] for x in json.loads(resolved.read_text())["install"] if not x["requested"]
     ]
