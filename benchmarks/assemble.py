@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import click
 
 import tensmith
-from tensmith.emit.codegen import generate, llvm_ir
-from tensmith.emit.ptxas import Resources, assemble
-from tensmith.passes.pipeline import PIPELINE
-from tensmith.plan.profiles import PROFILES
+from tensmith.backends.codegen import generate, llvm_ir
+from tensmith.backends.cuda.ptxas import Resources, assemble
+from tensmith.capsules.profiles import PROFILES
+from tensmith.pipeline import PIPELINE
 from tensmith.targets import TARGETS
 
 from .suite import WORKLOADS

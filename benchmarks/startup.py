@@ -22,7 +22,7 @@ import click
 import numpy as np
 
 import tensmith
-from tensmith.cache.kernels import KERNELS
+from tensmith.backends.code_cache import KERNELS
 
 from .engines import ENGINES
 from .graphs import GRAPHS

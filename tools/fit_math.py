@@ -15,7 +15,7 @@ import click
 import numpy as np
 from mpmath import mp
 
-OUTPUT = Path(__file__).parent.parent / "compiler/tensmith/lower/math/coefficients.py"
+OUTPUT = Path(__file__).parent.parent / "compiler/tensmith/loop/math/coefficients.py"
 PRECISIONS = {"F32": 24, "F64": 53}
 POINTS = 300
 mp.prec = 240

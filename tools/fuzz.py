@@ -104,8 +104,8 @@ def read_text(data: bytes) -> None:
 
 
 def lower_text(data: bytes) -> None:
+    from tensmith.backends.codegen import generate, llvm_ir
     from tensmith.driver import lower_module
-    from tensmith.emit.codegen import generate, llvm_ir
     from tensmith.options import Options
 
     options = Options("default", "sm_80" if len(data) % 4 == 0 else None)
@@ -114,7 +114,7 @@ def lower_text(data: bytes) -> None:
 
 
 def saved_seeds() -> Iterator[bytes]:
-    from tests.saved.programs import compiled
+    from tests.runtime.saved.programs import compiled
 
     for device in ("cpu", "cuda-sim"):
         executable = compiled(device).executable
@@ -163,7 +163,7 @@ def _use(executable: Executable) -> None:
 
 def read_saved(data: bytes) -> None:
     """`data` is the manifest. One in eight also has a byte of the header or the table changed."""
-    from tests.saved.programs import compiled
+    from tests.runtime.saved.programs import compiled
 
     sections = encoding.encode(compiled("cuda-sim" if b"nvptx" in data else "cpu").executable)[1]
     pieces = [*map(bytes, container.pieces_holding(data, sections))][:-1]

@@ -24,7 +24,7 @@ import click
 os.environ.update(TENSMITH_CACHE_SIZE="0", TENSMITH_CACHE_DIR=os.devnull, OPENBLAS_NUM_THREADS="1")
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.fuse.trial import SHARES, Trial
+from tests.support.trial import SHARES, Trial
 
 Record = dict[str, Any]
 Shares = dict[str, float]

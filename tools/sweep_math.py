@@ -19,7 +19,7 @@ import numpy as np
 from mpmath import mp
 
 import tensmith
-from tensmith.lower.math import FUNCTIONS
+from tensmith.loop.math import FUNCTIONS
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.types import Array
 

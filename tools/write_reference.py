@@ -18,7 +18,7 @@ import tensmith
 import tensmith.capsules
 import tensmith.cli
 import tensmith_runtime
-from tensmith.passes.pipeline import PASSES, PIPELINE
+from tensmith.pipeline import PASSES, PIPELINE
 from tensmith_dialect.attributes import REQUIRED, Attribute
 from tensmith_dialect.definition import NOTES, Definition
 from tensmith_dialect.ops import FAMILIES

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from benchmarks.workload import Workload, normal
 from tensmith_dialect.types import Array
 
-from ..workload import Workload, normal
 from .cases import label, resized, written
 
 

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from benchmarks.suite import WORKLOADS
+from benchmarks.workload import Draw, Workload, normal
 from tensmith_dialect.sizes import Size
-
-from ..suite import WORKLOADS
-from ..workload import Draw, Workload, normal
 
 TARGET = 0.9
 

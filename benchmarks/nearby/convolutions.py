@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ..workload import Workload
+from benchmarks.workload import Workload
+
 from .cases import label, written
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..suite import minilm, tokens
-from ..workload import Workload, normal
+from benchmarks.suite import minilm, tokens
+from benchmarks.workload import Workload, normal
+
 from .cases import TARGET, label, resized
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ..workload import Workload, normal
+from benchmarks.workload import Workload, normal
+
 from .cases import label, resized, written
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.suite import WORKLOADS
+from benchmarks.workload import Workload, normal
 from tensmith_dialect.types import Array
 
-from ..suite import WORKLOADS
-from ..workload import Workload, normal
 from .cases import TARGET, function, label, resized, tensor, written
 
 # One chain of n additions errs by about sqrt(n) roundings.

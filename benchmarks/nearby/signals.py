@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.suite import WORKLOADS
+from benchmarks.workload import Workload, complex_normal, integers, normal
 from tensmith_dialect.types import Array
 
-from ..suite import WORKLOADS
-from ..workload import Workload, complex_normal, integers, normal
 from .cases import TARGET, function, label, resized, tensor, written
 
 

@@ -7,28 +7,35 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
-from tensmith_dialect.collector import rare_collections
 from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.interpreter import Interpreter
 from tensmith_dialect.ir import Module
 from tensmith_dialect.parameters import fit_parameter
+from tensmith_dialect.support.arguments import check_choice, check_type, listed
+from tensmith_dialect.support.collector import rare_collections
 from tensmith_runtime import Program, Timing
 from tensmith_runtime.finalizers import interruptible
 from tensmith_runtime.program import make_program
 
-from .arguments import check_choice, check_type, listed
+from .capsules.registry import CapsuleModule
 from .driver import compile_program, recall
-from .importing import compile_model, detached, import_model, keep_weights, model_in, with_weights
+from .frontend.importing import (
+    compile_model,
+    detached,
+    import_model,
+    keep_weights,
+    model_in,
+    with_weights,
+)
 from .options import Options, target_for
 from .passes.manager import Pass, parse_pipeline, registry, run_pipeline
-from .passes.pipeline import PASSES
-from .plan.registry import CapsuleModule
-from .sources import Bytes, Constants, FilePath, open_constants, read_text
+from .pipeline import PASSES
+from .weights.sources import Bytes, Constants, FilePath, open_constants, read_text
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from .onnx.model import Model
+    from .weights.onnx.model import Model
 
 Source: TypeAlias = "Module | FilePath | Bytes | ModelProto"
 

@@ -7,28 +7,28 @@ from dataclasses import replace
 from typing import Any
 
 from tensmith_dialect.attributes import Dense
-from tensmith_dialect.collector import rare_collections
 from tensmith_dialect.errors import CompileError, counted, did_you_mean
-from tensmith_dialect.ieee import ieee_arithmetic
 from tensmith_dialect.ir import Module, Op
+from tensmith_dialect.support.collector import rare_collections
+from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.types import Array
 from tensmith_runtime import Executable, Program, Timing
 from tensmith_runtime.finalizers import interruptible
 from tensmith_runtime.footprint import LARGE_WEIGHTS, shed_tools
 from tensmith_runtime.program import make_program
 
-from .blueprint import Blueprint, Parameter
+from .backends.backlog import Backlog
+from .backends.executable import build_executable
 from .cache.programs import Slot
-from .cache.reads import Watched
 from .cache.tuning import with_tuning
-from .emit.backlog import Backlog
-from .emit.executable import build_executable
+from .graph.simplify.inline import inline
 from .options import Options
+from .passes.discardable import is_node, nodes_of
 from .passes.manager import run_pipeline
-from .passes.pipeline import BACK, PIPELINE, PLANNED
-from .plan.notes import is_node, nodes_of
-from .plan.report import launches_of, plan_of
-from .simplify.inline import inline
+from .pipeline import BACK, PIPELINE, PLANNED
+from .report.plan import launches_of, plan_of
+from .weights.blueprint import Blueprint, Parameter
+from .weights.reads import Watched
 
 _LISTED = 20
 _GIVEN = ("func.call", "graph.constant", "graph.parameter")

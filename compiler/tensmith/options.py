@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from numbers import Integral
 
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.lazy import cached_property
+from tensmith_dialect.support.arguments import check_choice, check_type
+from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import Array
 
-from .arguments import check_choice, check_type
-from .plan.policy import Policy
-from .plan.profiles import resolve_settings
-from .plan.registry import CapsuleModule, Registry
-from .providers import registry_with
+from .capsules.policy import Policy
+from .capsules.profiles import resolve_settings
+from .capsules.providers import registry_with
+from .capsules.registry import CapsuleModule, Registry
 from .targets import TARGETS, Gpu, Target, target_named
 
 # Each device, and the kind of target that it runs.

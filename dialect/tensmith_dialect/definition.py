@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 from .attributes import BOOL, INTEGERS, REQUIRED, STRING, Attribute, table_of
 from .errors import CompileError, counted, hint_among
 from .ir import Attributes, Block, Function
-from .lazy import cached_property
 from .ranges import Ranges
 from .sizes import Shape, Size
+from .support.lazy import cached_property
 from .types import Array, Element, Kind, TensorType, Type
 
 FLOATS: tuple[Kind, ...] = ("float",)

@@ -14,22 +14,22 @@ from .attributes import substitute_in
 from .builder import conditions_of, origin_of_conditions
 from .definition import Concrete
 from .errors import CompileError, InputError, ResourceError, counted
-from .ieee import ieee_arithmetic
 from .ir import Block, Function, Module, Op, Value
 from .nesting import Loop, in_order, nest
 from .ops import definition_of
 from .ops.arithmetic import convert, widen
-from .ops.contraction import by_halves
 from .ops.flow import BEGIN, FOR
 from .ops.kernel import is_routine
-from .ops.reduction import reduce_rows
-from .ops.scan import scan_along
+from .ops.layers.winograd import Transforms
+from .ops.products.contraction import by_halves
+from .ops.reductions.reduction import reduce_rows
+from .ops.reductions.scan import scan_along
 from .ops.structure import call_note, callee_sizes
-from .ops.winograd import Transforms
 from .parameters import fit_parameter
 from .pins import pins_in
 from .signature import Guard, Signature, check_guard
 from .sizes import Call, Size
+from .support.ieee import ieee_arithmetic
 from .types import Array
 
 # NumPy counts even a view's bytes in an i64.

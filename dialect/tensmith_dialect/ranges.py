@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from . import sizes
-from .lazy import cached_property
 from .sizes import Call, Expr, Shape, Size
+from .support.lazy import cached_property
 
 # Steps that one query may take. The deepest proofs in the recipes need about twenty.
 _FUEL = 120

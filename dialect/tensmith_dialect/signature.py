@@ -12,10 +12,10 @@ from . import sizes
 from .definition import Condition
 from .errors import CompileError, InputError, Location, Note, counted, hint_among
 from .ir import Function
-from .lazy import cached_property
 from .parameters import describe_mismatch, is_other_format
 from .pins import Pin, explain
 from .sizes import Size
+from .support.lazy import cached_property
 from .types import Array, TensorType, element_of
 
 

@@ -13,9 +13,9 @@ import numpy.typing as npt
 
 from . import sizes
 from .errors import CompileError
-from .lazy import cached_property
 from .limits import MAX_RANK, MAX_TENSOR_BYTES
 from .sizes import Shape, Size
+from .support.lazy import cached_property
 
 _LONG_NUMBER = re.compile(r"\b[0-9]{19,}")
 

@@ -11,10 +11,10 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Function, Module, Port, Value, default_outputs
 from tensmith_dialect.types import F16, F32, I8, I64, UI8, TensorType
-from tests.fuse.graphs import Graph
-from tests.fuse.programs import assert_computes, launches, module_of
-from tests.ops.bits import assert_same_bits
 from tests.ops.case import edge_values
+from tests.support.bits import assert_same_bits
+from tests.support.graphs import Graph
+from tests.support.programs import assert_computes, launches, module_of
 
 N = sizes.symbol("N")
 ELEMENTS = (I8, UI8, I64, F32, F16)

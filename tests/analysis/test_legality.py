@@ -8,13 +8,13 @@ import pytest
 import tensmith
 from tensmith.analysis import legality
 from tensmith.analysis.space import PROVED
-from tensmith.analysis.workspace import workspace_layout
-from tensmith.passes.pipeline import PIPELINE
-from tensmith.plan.report import remarks_in
+from tensmith.memory.workspace import workspace_layout
+from tensmith.pipeline import PIPELINE
+from tensmith.report.plan import remarks_in
 from tensmith_dialect.ir import Module
-from tests.fuse.programs import module_of
 from tests.ops.cases import CASES
-from tests.plan.programs import ROOT
+from tests.support.planning import ROOT
+from tests.support.programs import module_of
 
 
 def launched(body, tasks="N", more=""):

@@ -13,8 +13,8 @@ import tensmith
 from tensmith.analysis.kernel import Kernel
 from tensmith.analysis.masks import support_of
 from tensmith_dialect import sizes
-from tests.fuse.programs import module_of
-from tests.ops.bits import assert_same_bits
+from tests.support.bits import assert_same_bits
+from tests.support.programs import module_of
 
 
 def iotas(type):

@@ -3,11 +3,11 @@ import pytest
 
 from tensmith.audit.certify import admitted, certify, used_by
 from tensmith.capsules import CapsuleModule, Numerics, Shapes
+from tensmith.capsules.operations import OPERATIONS
 from tensmith.options import Options, target_for
-from tensmith.plan.operations import OPERATIONS
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.types import C64, F32, F64, I32
-from tests.plan.programs import capsule, chain
+from tests.support.planning import capsule, chain
 
 
 def failures(entry):

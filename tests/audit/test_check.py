@@ -4,14 +4,14 @@ import pytest
 import tensmith
 from tensmith.audit.check import check, nearness
 from tensmith.capsules import CapsuleModule
-from tensmith.lower import point
-from tensmith.lower.cpu import panels
+from tensmith.kernel import point
 from tensmith.options import Options, target_for
+from tensmith.passes.discardable import nodes_of
 from tensmith.passes.manager import Step
-from tensmith.passes.pipeline import PIPELINE
-from tensmith.plan.notes import nodes_of
-from tests.fuse.programs import module_of
-from tests.plan.programs import DENSE, capsule, dense_inputs
+from tensmith.pipeline import PIPELINE
+from tensmith.recipes.contraction.cpu import panels
+from tests.support.planning import DENSE, capsule, dense_inputs
+from tests.support.programs import module_of
 
 
 def checked(*first, **options):

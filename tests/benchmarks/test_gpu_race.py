@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from benchmarks import gpu
 from tensmith_runtime.cuda import native
-from tests.cuda.fake import FakeCuda
+from tests.runtime.cuda.fake import FakeCuda
 
 SMALL = {
     "matmul": {"1024": "24"},

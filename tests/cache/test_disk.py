@@ -24,8 +24,8 @@ from tensmith.passes.manager import Step
 from tensmith.targets import host_cpu, target_named
 from tensmith_runtime import container
 from tests.cli.test_commands import tensmith_
-from tests.plan.programs import capsule, chain
-from tests.saved.programs import SOURCE, WEIGHTS, assert_runs
+from tests.runtime.saved.programs import SOURCE, WEIGHTS, assert_runs
+from tests.support.planning import capsule, chain
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -240,7 +240,7 @@ def test_processes_share_it_while_it_is_cleared_and_trimmed(cache, monkeypatch):
     script = """
 import os, numpy as np, tensmith, tensmith_dialect
 from tensmith.cache.folder import Folder
-from tests.plan.programs import chain
+from tests.support.planning import chain
 tensmith_dialect.IMPORTED_AT = 2**63
 tensmith.compile(chain("neg {}"))
 first = not os.fork()

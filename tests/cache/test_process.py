@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.cache.kernels import KERNELS, KernelCache
+from tensmith.backends.code_cache import KERNELS, KernelCache
 from tensmith_runtime import timing
-from tests.plan.programs import DENSE, chain, dense_inputs
+from tests.support.planning import DENSE, chain, dense_inputs
 
 X = np.arange(4, dtype="f")
 

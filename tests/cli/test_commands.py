@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 import tensmith
+from tensmith.backends.cuda.ptxas import find_ptxas
 from tensmith.cli import main
-from tensmith.emit.ptxas import find_ptxas
-from tests.plan.programs import DENSE, ROOT, dense_inputs
+from tests.support.planning import DENSE, ROOT, dense_inputs
 
 COMMANDS = ["run", "opt", "plan", "emit", "check", "certify", "bench", "tune"]
 PLUGIN = '''

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tensmith
-from tests.fuse.programs import checked_program, launches, module_of
-from tests.ops.bits import assert_same_bits
+from tests.support.bits import assert_same_bits
+from tests.support.programs import checked_program, launches, module_of
 
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 SUM = 'kind = "sum"'

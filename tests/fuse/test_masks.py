@@ -5,10 +5,10 @@ import pytest
 
 import tensmith
 from tensmith_dialect.types import ELEMENTS
-from tests.fuse.graphs import Graph
-from tests.fuse.guard_pages import run_guarded
-from tests.fuse.programs import assert_computes, module_of
-from tests.ops.bits import assert_same_bits
+from tests.support.bits import assert_same_bits
+from tests.support.graphs import Graph
+from tests.support.guard_pages import run_guarded
+from tests.support.programs import assert_computes, module_of
 
 
 @pytest.mark.parametrize("columns", ["17", "N"])

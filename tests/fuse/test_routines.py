@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.passes.pipeline import PIPELINE
-from tests.fuse.graphs import Graph
-from tests.fuse.programs import checked_program, launches, module_of
-from tests.ops.bits import assert_same_bits
+from tensmith.pipeline import PIPELINE
+from tests.support.bits import assert_same_bits
+from tests.support.graphs import Graph
+from tests.support.programs import checked_program, launches, module_of
 
 SORT = "%v, %i = graph.sort %x"
 WIDE, INDICES = "[N]x6xf32", "[N]x6xi64"

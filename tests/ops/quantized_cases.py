@@ -1,6 +1,6 @@
 """Rows of the op table for quantized weights. Their bytes are random, and so are their scales."""
 
-from tensmith_dialect.ops.quantized import CODES
+from tensmith_dialect.ops.products.quantized import CODES
 from tensmith_dialect.types import F32, F64, QUANTIZED, UI8
 from tests.ops.case import Case, Operand, Use
 

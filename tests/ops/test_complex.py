@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith.backends.codegen import llvm_ir
 from tensmith.driver import lower_module
-from tensmith.emit.codegen import llvm_ir
 from tensmith.options import Options
 from tensmith_dialect.types import C64, C128
-from tests.fuse.guard_pages import run_guarded
-from tests.fuse.programs import launches, module_of
-from tests.ops.bits import assert_same_bits
 from tests.ops.rows import at, constant, index, row, use
 from tests.ops.test_ops import assert_agrees
+from tests.support.bits import assert_same_bits
+from tests.support.guard_pages import run_guarded
+from tests.support.programs import launches, module_of
 
 inf, nan = np.inf, np.nan
 VECTOR = "[N]xcomplex<f32>"

@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.analysis.fourier import roots
 from tensmith.audit.check import check
 from tensmith.audit.verdicts import judge
 from tensmith.capsules import Numerics
 from tensmith.options import Options
 from tensmith_dialect.ops import DEFINITIONS
+from tensmith_dialect.ops.routines.fourier_factors import roots
 from tensmith_dialect.types import TensorType, element_of
-from tests.fuse.programs import launches, module_of
-from tests.ops.bits import assert_same_bits
 from tests.ops.test_complex import random_complex
+from tests.support.bits import assert_same_bits
+from tests.support.programs import launches, module_of
 
 
 def signal(kind, *shape):

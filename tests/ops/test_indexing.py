@@ -5,10 +5,10 @@ import pytest
 from numpy import inf, nan
 
 import tensmith
-from tests.emit.test_assembly import assembly
-from tests.fuse.programs import module_of
-from tests.ops.bits import assert_same_bits
+from tests.backends.cpu.test_assembly import assembly
 from tests.ops.test_numerics import runner
+from tests.support.bits import assert_same_bits
+from tests.support.programs import module_of
 
 f32, i8, u8, i32 = np.float32, np.int8, np.uint8, np.int32
 RAMP = f32([0, 4, 8, 12])

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tensmith.audit.verdicts import Verdict
-from tensmith.providers.generated import CPU, PTX
+from tensmith.capsules.providers.generated import CPU, PTX
 from tensmith_dialect.interpreter import evaluate
-from tests.fuse.graphs import Graph
-from tests.fuse.programs import module_of
-from tests.ops import limits
+from tests.support import limits
+from tests.support.graphs import Graph
+from tests.support.programs import module_of
 
 # A statement, its result and its arguments, and a relative error that is too much for it.
 FAULTS = [

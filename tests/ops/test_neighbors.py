@@ -7,9 +7,9 @@ import pytest
 from numpy import inf, nan
 
 import tensmith
-from tests.fuse.guard_pages import run_guarded
-from tests.fuse.programs import launches, module_of
-from tests.ops.bits import assert_same_bits
+from tests.support.bits import assert_same_bits
+from tests.support.guard_pages import run_guarded
+from tests.support.programs import launches, module_of
 
 
 @cache

@@ -5,10 +5,10 @@ import pytest
 from numpy import inf, nan
 
 import tensmith
-from tensmith.plan.profiles import PROFILES
+from tensmith.capsules.profiles import PROFILES
 from tensmith_dialect.types import BF16, TensorType, element_of
-from tests.ops.bits import assert_same_bits
-from tests.ops.orders import matmul_in_order, reduce_in_order
+from tests.support.bits import assert_same_bits
+from tests.support.orders import matmul_in_order, reduce_in_order
 
 f16, f32, f64, i8, i32, i64 = np.float16, np.float32, np.float64, np.int8, np.int32, np.int64
 LARGEST, MINIMUM = np.finfo(f32).max, -(2**31)

@@ -2,13 +2,13 @@
 
 import pytest
 
-from tensmith.plan.operations import operation_of
-from tensmith.providers.generated import PTX
+from tensmith.capsules.operations import operation_of
+from tensmith.capsules.providers.generated import PTX
 from tensmith_dialect.interpreter import Interpreter, evaluate
 from tensmith_dialect.ops import DEFINITIONS
-from tests.ops.bits import as_tuple
 from tests.ops.cases import CASES
-from tests.ops.limits import assert_within_limits, is_exact
+from tests.support.bits import as_tuple
+from tests.support.limits import assert_within_limits, is_exact
 
 ON_TENSOR_CORES = {(c.operation, c.elements[0]): c.name for c in PTX.capsules if "k16" in c.name}
 

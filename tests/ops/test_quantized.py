@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith_dialect.ops.quantized import decoded, random_blocks
+from tensmith_dialect.ops.products.quantized import decoded, random_blocks
 from tensmith_dialect.types import QUANTIZED, TensorType
-from tests.ops.bits import assert_same_bits
-from tests.ops.orders import matmul_in_order
+from tests.support.bits import assert_same_bits
+from tests.support.orders import matmul_in_order
 
 ROWS, DEPTH = 70, 512
 formats = pytest.mark.parametrize("format", QUANTIZED)

@@ -7,9 +7,9 @@ import pytest
 from numpy import inf, nan
 
 import tensmith
-from tests.fuse.guard_pages import run_guarded
-from tests.fuse.programs import module_of
-from tests.ops.bits import assert_same_bits
+from tests.support.bits import assert_same_bits
+from tests.support.guard_pages import run_guarded
+from tests.support.programs import module_of
 
 ODD = np.float32([0.0, nan, -inf, -0.0, -nan, inf, 1, 0.0])
 

@@ -4,8 +4,8 @@ import struct
 
 import pytest
 
+from tensmith.backends.cuda.ptxas import assemble, find_ptxas
 from tensmith.driver import compile_module
-from tensmith.emit.ptxas import assemble, find_ptxas
 from tensmith.options import Options
 from tests.ops.cases import CASES
 

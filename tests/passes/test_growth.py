@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.analysis.workspace import workspace_layout
+from tensmith.backends.cuda.bundle import write_bundle
 from tensmith.driver import lower_module
-from tensmith.emit.bundle import write_bundle
+from tensmith.memory.workspace import workspace_layout
 from tensmith.options import Options
 from tensmith_dialect import sizes
 

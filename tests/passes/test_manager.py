@@ -8,7 +8,7 @@ import pytest
 import tensmith
 from tensmith.options import Options
 from tensmith.passes.manager import run_steps
-from tensmith.passes.pipeline import PIPELINE
+from tensmith.pipeline import PIPELINE
 from tests.dialect.samples import function, sample
 
 TEXT = function(

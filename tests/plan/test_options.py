@@ -2,7 +2,7 @@ import pytest
 
 import tensmith
 from tensmith.capsules import CapsuleModule
-from tests.plan.programs import capsule, chain
+from tests.support.planning import capsule, chain
 
 RELU = chain("relu {}")
 

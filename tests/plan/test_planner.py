@@ -6,7 +6,7 @@ import pytest
 import tensmith
 from tensmith.capsules import CapsuleModule, Numerics, Shapes
 from tensmith.plan.planner import Selection, group
-from tests.plan.programs import DENSE, capsule, capsules_in, chain, dense_inputs
+from tests.support.planning import DENSE, capsule, capsules_in, chain, dense_inputs
 
 GENERATED_RELU = "generated/cpu/relu/map"
 
@@ -61,7 +61,7 @@ def test_the_provider_comes_from_the_policy_and_not_from_module_order():
 
 
 def test_auto_takes_other_providers_by_name_where_nothing_is_generated(monkeypatch):
-    monkeypatch.setattr("tensmith.providers._MAINTAINED", ())
+    monkeypatch.setattr("tensmith.capsules.providers._MAINTAINED", ())
     a, b = (capsule(provider=name, elements=("f16",)) for name in "ab")
     for order in ((a, b), (b, a)):
         program = tensmith.compile(

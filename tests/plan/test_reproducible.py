@@ -13,9 +13,9 @@ from tensmith.driver import compile_module
 from tensmith.options import Options
 from tensmith.targets import TARGETS, host_cpu
 from tests.examples.minilm import random_tokens, random_weights
-from tests.ops.bits import as_tuple, assert_same_bits
 from tests.ops.cases import CASES
 from tests.plan.foreign import ARCHITECTURE, Emulator
+from tests.support.bits import as_tuple, assert_same_bits
 
 
 class Encoder:

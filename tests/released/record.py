@@ -69,7 +69,7 @@ def record_tuning(name, target):
     """A search finds other winners each time, so these are the defaults, with another tile."""
     from tensmith.cache.tuning import store_records
     from tensmith.lower.schedules import fingerprint
-    from tensmith.passes.pipeline import PIPELINE
+    from tensmith.pipeline import PIPELINE
     from tensmith.targets import target_named
 
     example, machine = EXAMPLES[name], target_named(target)

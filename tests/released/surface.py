@@ -9,10 +9,10 @@ from importlib.util import find_spec
 import click
 
 from tensmith.api import PolicyOptions
+from tensmith.capsules.profiles import PROFILES, SETTINGS, resolve_settings
 from tensmith.cli import main
 from tensmith.options import DEVICES
-from tensmith.passes.pipeline import PASSES
-from tensmith.plan.profiles import PROFILES, SETTINGS, resolve_settings
+from tensmith.pipeline import PASSES
 from tensmith.targets import TARGETS
 from tensmith_dialect.attributes import REQUIRED
 from tensmith_dialect.definition import NOTES

@@ -16,10 +16,10 @@ import pytest
 import tensmith
 import tensmith_runtime
 from tests.cli.test_commands import tensmith_
-from tests.ops.bits import assert_same_bits
 from tests.released.programs import EXAMPLES, FILES, PICKLED, SAVED, STAGED, X86, device_of
 from tests.released.spread import GROUPS, digests
 from tests.released.surface import HAS_ONNX, NEEDS, surface
+from tests.support.bits import assert_same_bits
 
 RUNS_X86 = (platform.machine(), sys.platform) == ("x86_64", "linux")
 

@@ -1,7 +1,7 @@
 """A fault at each seam that owns a resource: nothing leaks, and the next attempt works.
 
 The tests replace the function at the seam, so the product has no switch for this. native_test.c
-does the same for the C runtime, and tests/cuda for the driver.
+does the same for the C runtime, and tests/runtime/cuda for the driver.
 """
 
 import errno
@@ -17,12 +17,12 @@ import pytest
 
 import tensmith
 import tensmith_runtime
-from tensmith.cache.kernels import KERNELS
-from tensmith.emit import codegen
+from tensmith.backends import codegen
+from tensmith.backends.code_cache import KERNELS
 from tensmith_runtime import _native, container, cpu
 from tensmith_runtime.cuda.sim import Simulator
+from tests.runtime.saved.programs import assert_runs, compiled
 from tests.runtime.test_lifetime import succeeds_in_a_child
-from tests.saved.programs import assert_runs, compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 NO_SPACE = OSError(errno.ENOSPC, "No space left on device")

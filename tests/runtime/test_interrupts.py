@@ -13,8 +13,8 @@ import pytest
 
 import tensmith
 import tensmith_runtime
-from tensmith.cache.kernels import KERNELS
-from tensmith.emit.codegen import Job
+from tensmith.backends.code_cache import KERNELS
+from tensmith.backends.codegen import Job
 from tensmith_dialect.types import F32
 from tensmith_runtime.allocations import allocation_census
 from tensmith_runtime.cuda.array import DeviceArray

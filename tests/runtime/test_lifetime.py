@@ -19,13 +19,13 @@ from llvmlite.binding import ffi
 
 import tensmith
 import tensmith_runtime
+from tensmith.backends.codegen import Job, Machine, llvm_ir
 from tensmith.capsules import CapsuleModule
-from tensmith.emit.codegen import Job, Machine, llvm_ir
 from tensmith.targets import host_cpu
-from tensmith_dialect.lazy import cached_property
+from tensmith_dialect.support.lazy import cached_property
 from tensmith_runtime import forks
-from tests.plan.programs import capsule, chain
 from tests.runtime.test_threads import TEXT, X, build
+from tests.support.planning import capsule, chain
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 

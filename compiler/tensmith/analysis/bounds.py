@@ -8,17 +8,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.reduction import identity, reduced_axes
-from tensmith_dialect.ops.views import VIEWS
+from tensmith_dialect.ops.movement.views import VIEWS
+from tensmith_dialect.ops.reductions.reduction import identity, reduced_axes
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, UI8, Element, element_in
 from tensmith_dialect.verifier import size_names_in
 
-from ..plan.notes import is_external
 from .intervals import Arithmetic, Interval
 from .space import Space
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.limits import MAX_STORED_SPLAT_BYTES
-from tensmith_dialect.ops.views import VIEWS, permutation
+from tensmith_dialect.ops.movement.views import VIEWS, permutation
 from tensmith_dialect.verifier import size_names_in
-
-from ..plan.notes import is_external
 
 # A view costs nothing, and a check stays with its gather, which trusts nothing else.
 _LEFT = (*VIEWS, "graph.check_index")

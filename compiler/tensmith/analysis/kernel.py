@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.lazy import cached_property
 from tensmith_dialect.ops.kernel import SUMS, is_routine
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import NARROW, Element
 
 from .families import family_of, has_recipe

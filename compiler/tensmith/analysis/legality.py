@@ -6,15 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith_dialect import sizes
-from tensmith_dialect.builder import Builder
 from tensmith_dialect.errors import CompileError, Location
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops.loop import FAULT, WORKERS
 from tensmith_dialect.types import BufferType
 
-from ..options import Options
-from ..passes.manager import define_pass
-from ..plan.notes import REMARK, nodes_of
 from . import affine
 from .bounds import Bounds
 from .kernel import Kernel, axes_that_may_be_empty
@@ -22,7 +18,6 @@ from .loops import LoopAccess, LoopNest, in_epoch
 from .routines import ROUTINES
 from .space import PROVED, Conflict, Declined, Index, Reference, Space, Verdict
 
-PASS = "verify-legality"
 IN_BOUNDS, NO_RACE, COVERED, INITIALIZED = "in bounds", "free of races", "covered", "initialized"
 _FAULTS = {
     IN_BOUNDS: "is out of bounds",
@@ -194,25 +189,3 @@ def findings_in(module: Module) -> Iterator[tuple[Op, Iterator[Finding]]]:
             function = module.functions[op["kernel"]]
             results = function.arguments[len(op.operands) :][: len(op.results)]
             yield op, loop_findings(function, bounds.given, results[op["into"] is not None :])
-
-
-@define_pass(PASS)
-def verify_legality(module: Module, options: Options, *, strict: bool = False) -> Module:
-    """Refuses a kernel with a race, an access out of bounds or a gap in its result.
-
-    What it cannot decide becomes a remark, or under `strict` an error.
-    """
-    if all(function.is_kernel for function in module.functions.values()):
-        for function in module.functions.values():  # there is no graph to hold a remark
-            doubts(loop_findings(function, Space(), ()), strict=True)
-        return module
-    entry, b = module.entry, Builder()
-    for op, findings in findings_in(module):
-        for reason, doubt in {str(doubt): doubt for doubt in doubts(findings, strict)}.items():
-            b.location = doubt.location
-            said = {"rewrite": PASS, "applied": False, "nodes": nodes_of(op), "reason": reason}
-            b.create(REMARK, (), said)
-    kept = [op for op in entry.body.ops if op.name != REMARK or op["rewrite"] != PASS]
-    if not b.ops and len(kept) == len(entry.body.ops):
-        return module
-    return module.with_functions(entry.with_ops([*b.ops, *kept]))

@@ -10,13 +10,12 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
+from tensmith.passes.discardable import is_launch
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op, Value
-from tensmith_dialect.lazy import cached_property
 from tensmith_dialect.nesting import begin_of, enclosing_loops
 from tensmith_dialect.ops.flow import BEGIN, END
-
-from ..plan.notes import is_launch
+from tensmith_dialect.support.lazy import cached_property
 
 
 def takeovers(op: Op) -> dict[int, Value]:

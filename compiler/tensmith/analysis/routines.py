@@ -11,10 +11,9 @@ from dataclasses import dataclass
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
-from tensmith_dialect.ops.fourier import TRANSFORMS
+from tensmith_dialect.ops.routines.fourier import TRANSFORMS
+from tensmith_dialect.ops.routines.fourier_factors import transform_family, transform_operations
 from tensmith_dialect.sizes import Size
-
-from .fourier import transform_family, transform_operations
 
 # What a block of threads sorts at once: entries of 16 bytes, in 48 KiB of shared memory.
 LONGEST_GPU_RUN = 2048

@@ -8,9 +8,9 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from tensmith_dialect import sizes
-from tensmith_dialect.lazy import cached_property
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.support.lazy import cached_property
 
 
 @dataclass(frozen=True)

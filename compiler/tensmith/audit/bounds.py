@@ -14,19 +14,19 @@ from typing import Any
 
 import numpy as np
 
+from tensmith.capsules.capsule import Numerics
+from tensmith.targets.matrix_instructions import BY_NAME, KEY_BLOCK
 from tensmith_dialect.definition import Concrete, Definition
-from tensmith_dialect.ops.contraction import attention_weights
-from tensmith_dialect.ops.einsum import Equation
-from tensmith_dialect.ops.reduction import reduced_axes
-from tensmith_dialect.ops.resize import RADIUS, resample, resized_axes
-from tensmith_dialect.ops.rotary import pairing, rotated_width
-from tensmith_dialect.ops.scan import scan_along
-from tensmith_dialect.ops.stencil import weighted_sums
-from tensmith_dialect.ops.winograd import Transforms
+from tensmith_dialect.ops.layers.resize import RADIUS, resample, resized_axes
+from tensmith_dialect.ops.layers.rotary import pairing, rotated_width
+from tensmith_dialect.ops.layers.stencil import weighted_sums
+from tensmith_dialect.ops.layers.winograd import Transforms
+from tensmith_dialect.ops.products.contraction import attention_weights
+from tensmith_dialect.ops.products.einsum import Equation
+from tensmith_dialect.ops.reductions.reduction import reduced_axes
+from tensmith_dialect.ops.reductions.scan import scan_along
 from tensmith_dialect.types import F32, F64, Array, TensorType
 
-from ..matrix_instructions import BY_NAME, KEY_BLOCK
-from ..plan.capsule import Numerics
 from .quantized_bounds import quantized_product
 
 

@@ -11,6 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from tensmith.capsules.capsule import Capsule, as_data
+from tensmith.capsules.operations import OPERATIONS, operation_of
+from tensmith.driver import compile_module, results_of
+from tensmith.options import Options
+from tensmith.passes.discardable import AUDIT, CAPSULE
+from tensmith.passes.manager import run_pipeline
+from tensmith.pipeline import PLANNED
 from tensmith_dialect.attributes import substitute_in
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.errors import CompileError, Error
@@ -20,13 +27,6 @@ from tensmith_dialect.text.size_syntax import parse_size
 from tensmith_dialect.types import Element, TensorType
 from tensmith_runtime import Program, load
 
-from ..driver import compile_module, results_of
-from ..options import Options
-from ..passes.manager import run_pipeline
-from ..passes.pipeline import PLANNED
-from ..plan.capsule import Capsule, as_data
-from ..plan.notes import AUDIT, CAPSULE
-from ..plan.operations import OPERATIONS, operation_of
 from .inputs import inputs_for
 from .probes import PROBED, Probe, probes_of
 from .single import function_of

@@ -16,6 +16,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tensmith.driver import compile_module, results_of
+from tensmith.options import Options
+from tensmith.passes.discardable import CAPSULE, is_node, nodes_of
+from tensmith.passes.manager import Step, run_pipeline, run_steps
+from tensmith.pipeline import FRONT, PIPELINE, PLANNED
+from tensmith.plan.planner import with_capsules
+from tensmith.report.plan import remarks_in
 from tensmith_dialect.attributes import substitute_in
 from tensmith_dialect.errors import Location
 from tensmith_dialect.interpreter import Evaluator, Interpreter, evaluate
@@ -25,13 +32,6 @@ from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import Array, element_in
 from tensmith_runtime import load
 
-from ..driver import compile_module, results_of
-from ..options import Options
-from ..passes.manager import Step, run_pipeline, run_steps
-from ..passes.pipeline import FRONT, PIPELINE, PLANNED
-from ..plan.notes import CAPSULE, is_node, nodes_of
-from ..plan.planner import with_capsules
-from ..plan.report import remarks_in
 from .bounds import limits_of
 from .single import SingleOps
 from .verdicts import Verdict, compare_bits, judge, worst_of

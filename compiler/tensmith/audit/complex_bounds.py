@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect.ops.arithmetic import widen
-from tensmith_dialect.ops.fourier import scale_of, signal_length
+from tensmith_dialect.ops.routines.fourier import scale_of, signal_length
 from tensmith_dialect.sizes import evaluate
 from tensmith_dialect.types import Array
 

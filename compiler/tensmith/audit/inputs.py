@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tensmith.capsules.operations import Operation
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.types import Array, Element
-
-from ..plan.operations import Operation
 
 
 def _special_values(element: Element) -> Array:

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensmith_dialect.ops.quantized import CODES
+from tensmith.capsules.operations import Operation
+from tensmith_dialect.ops.products.quantized import CODES
 from tensmith_dialect.types import ELEMENTS, I1, I8, I64, QUANTIZED, UI8, Element
-
-from ..plan.operations import Operation
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensmith_dialect.ir import Attributes
-from tensmith_dialect.ops.quantized import LEAST_PEAK, RUN, weights_in_panels
+from tensmith_dialect.ops.products.quantized import LEAST_PEAK, RUN, weights_in_panels
 from tensmith_dialect.types import Array
 
 _UNIT = 2.0**-24

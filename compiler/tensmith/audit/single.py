@@ -7,20 +7,19 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tensmith.driver import compile_module, results_of
+from tensmith.graph.simplify.specialize import specialize
+from tensmith.options import Options
+from tensmith.passes.discardable import CAPSULE, NODES, is_node
+from tensmith.plan.planner import capsule_for, select_capsules
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.interpreter import evaluate
 from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value, default_outputs
-from tensmith_dialect.ops.fourier import TRANSFORMS
+from tensmith_dialect.ops.routines.fourier import TRANSFORMS
+from tensmith_dialect.ops.routines.fourier_factors import length_of
 from tensmith_dialect.sizes import names_of, symbol
 from tensmith_dialect.types import I1, Array, TensorType
 from tensmith_runtime import Program, load
-
-from ..analysis.fourier import length_of
-from ..driver import compile_module, results_of
-from ..options import Options
-from ..plan.notes import CAPSULE, NODES, is_node
-from ..plan.planner import capsule_for, select_capsules
-from ..simplify.specialize import specialize
 
 
 def function_of(arguments: Sequence[Value], builder: Builder, results: Sequence[Value]) -> Module:

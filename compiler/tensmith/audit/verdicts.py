@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tensmith.capsules.capsule import Numerics
 from tensmith_dialect.definition import Definition
 from tensmith_dialect.ops.arithmetic import widen
-from tensmith_dialect.ops.fourier import TRANSFORMS
+from tensmith_dialect.ops.routines.fourier import TRANSFORMS
 from tensmith_dialect.types import NARROW, Array, element_of
 
-from ..plan.capsule import Numerics
 from .bounds import ErrorModel, limits_of, narrow_allowance
 from .complex_bounds import formula_errors, real_problems, transform_errors
 

@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tensmith.weights.reads import Reads
 from tensmith_dialect.errors import Error
 from tensmith_dialect.ir import Module
 from tensmith_dialect.types import Array
 
 from .folder import Folder
 from .keys import compiler_digest, digest, module_digest
-from .reads import Reads
 
 
 @dataclass(frozen=True)

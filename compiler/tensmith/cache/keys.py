@@ -13,12 +13,11 @@ import numpy as np
 
 import tensmith_dialect
 import tensmith_runtime
+from tensmith.backends.codegen import generator_version
+from tensmith.options import Options
+from tensmith.targets import host_cpu
 from tensmith_dialect.attributes import identity
 from tensmith_dialect.ir import Block, Module, Value
-
-from ..emit.codegen import generator_version
-from ..options import Options
-from ..targets import host_cpu
 
 _PACKAGES = (
     os.path.dirname(os.path.dirname(__file__)),

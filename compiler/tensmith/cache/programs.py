@@ -10,15 +10,15 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tensmith.options import Options
+from tensmith.weights.blueprint import Blueprint
+from tensmith.weights.reads import Reads
 from tensmith_dialect.errors import Error
 from tensmith_dialect.ir import Module
 from tensmith_dialect.types import Array
 
-from ..blueprint import Blueprint
-from ..options import Options
 from .folder import Folder
 from .keys import compiler_digest, digest, module_digest, options_digest
-from .reads import Reads
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
+from tensmith.options import Options
+from tensmith.targets import Target
 from tensmith_dialect.errors import ResourceError
 
-from ..options import Options
-from ..targets import Target
 from .folder import Folder
 from .keys import digest
 

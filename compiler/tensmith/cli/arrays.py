@@ -8,17 +8,17 @@ from typing import Any
 import click
 import numpy as np
 
+from tensmith.weights.sources import read_array
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError, InputError, printable
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.ops.flow import BEGIN, COUNT, FOR
-from tensmith_dialect.ops.quantized import random_blocks
+from tensmith_dialect.ops.products.quantized import random_blocks
 from tensmith_dialect.signature import Signature, Tensor, solve_sizes
+from tensmith_dialect.support.arguments import check_choice
 from tensmith_dialect.types import Array
 
-from ..arguments import check_choice
-from ..sources import read_array
 from .job import Job, pairs
 
 _FREE_SIZE = 64

@@ -4,9 +4,9 @@ import json
 
 import click
 
+from tensmith.cache.folder import Folder
 from tensmith_dialect.errors import counted
 
-from ..cache.folder import Folder
 from .output import size_text
 
 

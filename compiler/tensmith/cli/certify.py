@@ -8,9 +8,9 @@ import click
 from rich.console import Console
 from rich.progress import track
 
+from tensmith.audit.certify import admitted, certify, named_in, report_of, used_by
 from tensmith_dialect.errors import Error, counted
 
-from ..audit.certify import admitted, certify, named_in, report_of, used_by
 from .job import Job, subcommand
 from .output import print_table, write_file
 

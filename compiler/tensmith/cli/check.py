@@ -5,18 +5,18 @@ from typing import Any
 
 import click
 
+from tensmith.audit.check import check, difference, nearness, tolerance
+from tensmith.audit.verdicts import Verdict
+from tensmith.driver import compile_program, results_of
+from tensmith.mlir.export import export
+from tensmith.mlir.run import run_in_mlir
+from tensmith.passes.discardable import nodes_of
+from tensmith.passes.manager import run_pipeline
+from tensmith.pipeline import FRONT, PLANNED
 from tensmith_dialect.errors import Error, counted
 from tensmith_dialect.signature import Signature
 from tensmith_runtime import Program
 
-from ..audit.check import check, difference, nearness, tolerance
-from ..audit.verdicts import Verdict
-from ..driver import compile_program, results_of
-from ..mlir.export import export
-from ..mlir.run import run_in_mlir
-from ..passes.manager import run_pipeline
-from ..passes.pipeline import FRONT, PLANNED
-from ..plan.notes import nodes_of
 from .arrays import gather_inputs, input_flags
 from .job import Job, passes_flag, subcommand
 from .output import print_table, spans

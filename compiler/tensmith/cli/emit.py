@@ -4,16 +4,16 @@ from pathlib import Path
 
 import click
 
+from tensmith.backends.artifacts.folder import publish
+from tensmith.backends.codegen import generate, llvm_ir
+from tensmith.backends.cuda.bundle import resources_in, write_bundle
+from tensmith.backends.image import check_name, header, object_file
+from tensmith.cache.tuning import with_tuning
+from tensmith.driver import lower_module
+from tensmith.mlir.export import export
+from tensmith.passes.discardable import CAPSULE, is_external
 from tensmith_dialect.errors import CompileError
 
-from ..cache.tuning import with_tuning
-from ..driver import lower_module
-from ..emit.bundle import resources_in, write_bundle
-from ..emit.codegen import generate, llvm_ir
-from ..emit.folder import publish
-from ..emit.image import check_name, header, object_file
-from ..mlir.export import export
-from ..plan.notes import CAPSULE, is_external
 from .job import Job, subcommand, timing_flag
 from .output import print_table, write_file
 

@@ -12,20 +12,13 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from tensmith_dialect.errors import CompileError, Error
-from tensmith_dialect.ir import Module
-from tensmith_dialect.lazy import cached_property
-from tensmith_dialect.text.parser import parse
-from tensmith_runtime import Executable, Program, Timing
-from tensmith_runtime.program import make_program
-
-from ..importing import import_model, with_weights
-from ..options import DEVICES, Options, target_for
-from ..passes.manager import Pass, Step, parse_pipeline, registry
-from ..plan.policy import ASSURANCES, FALLBACKS
-from ..plan.profiles import PROFILES
-from ..plan.registry import CapsuleModule
-from ..sources import (
+from tensmith.capsules.policy import ASSURANCES, FALLBACKS
+from tensmith.capsules.profiles import PROFILES
+from tensmith.capsules.registry import CapsuleModule
+from tensmith.frontend.importing import import_model, with_weights
+from tensmith.options import DEVICES, Options, target_for
+from tensmith.passes.manager import Pass, Step, parse_pipeline, registry
+from tensmith.weights.sources import (
     decode,
     is_onnx_data,
     is_saved_path,
@@ -35,10 +28,17 @@ from ..sources import (
     read_stream,
     read_text,
 )
+from tensmith_dialect.errors import CompileError, Error
+from tensmith_dialect.ir import Module
+from tensmith_dialect.support.lazy import cached_property
+from tensmith_dialect.text.parser import parse
+from tensmith_runtime import Executable, Program, Timing
+from tensmith_runtime.program import make_program
+
 from .output import print_timing
 
 if TYPE_CHECKING:
-    from ..onnx.model import Model
+    from tensmith.weights.onnx.model import Model
 
 
 def pairs(context: click.Context, flag: click.Parameter, given: Iterable[str]) -> dict[str, str]:
@@ -198,9 +198,8 @@ class Job:
     @cached_property
     def executable(self) -> Executable:
         if self.is_saved:
+            from tensmith.report.format import check_plan
             from tensmith_runtime.saved import read
-
-            from ..plan.format import check_plan
 
             _refuse_flags(self.file, _POLICY if self.source else (*_POLICY, *_BINDINGS))
             with self.timing.stage("read"):
@@ -210,7 +209,7 @@ class Job:
             except CompileError as error:
                 raise CompileError(f"{self.file} is damaged: {error.message}") from None
             return executable
-        from ..driver import compile_cached  # late: printing IR needs none of the back end
+        from tensmith.driver import compile_cached  # late: printing IR needs none of the back end
 
         return compile_cached(self.module, self.options, self.timing)
 
@@ -264,7 +263,7 @@ class Job:
 
     @property
     def passes(self) -> dict[str, Pass]:
-        from ..passes.pipeline import PASSES
+        from tensmith.pipeline import PASSES
 
         return registry(PASSES.values(), (x for x in self.loaded if isinstance(x, Pass)))
 

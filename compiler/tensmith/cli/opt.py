@@ -2,10 +2,10 @@ from __future__ import annotations
 
 import click
 
+from tensmith.passes.manager import run_steps
 from tensmith_dialect.ir import Module
 from tensmith_dialect.text.printer import print_module
 
-from ..passes.manager import run_steps
 from .job import Job, passes_flag, subcommand, timing_flag
 from .output import print_table, write_file
 
@@ -41,7 +41,7 @@ def command(
         return
     steps, module = job.steps(passes), job.module
     if all_passes:
-        from ..passes.pipeline import PIPELINE  # late: printing IR needs none of the back end
+        from tensmith.pipeline import PIPELINE  # late: printing IR needs none of the back end
 
         steps += PIPELINE
     if job.dims and all(step.transform.name != "bind" for step in steps):
@@ -57,7 +57,7 @@ def command(
 
 
 def _print_remarks(module: Module) -> None:
-    from ..plan.report import remarks_in
+    from tensmith.report.plan import remarks_in
 
     for remark in remarks_in(module):
         outcome_word = "applied" if remark["applied"] else "declined"

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
+from tensmith.capsules.capsule import ORDERS
+from tensmith.driver import plan_module
 from tensmith_dialect.errors import counted, printable
 
-from ..driver import plan_module
-from ..plan.capsule import ORDERS
 from .job import Job, subcommand
 from .output import computed_by, print_table, spans
 from .roofline import peaks_for, shown, with_roofline

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from tensmith.targets import host_cpu
+from tensmith.tune.peaks import Peaks, machine_peaks
 from tensmith_dialect import sizes
 from tensmith_dialect.text.size_syntax import parse_size
 from tensmith_dialect.types import ELEMENTS
 from tensmith_runtime.cpu import thread_count
 
-from ..targets import host_cpu
-from ..tune.peaks import Peaks, machine_peaks
 from .job import Job
 
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 
 import click
 
+from tensmith.cache.tuning import store_records
+from tensmith.tune.tuner import Subject, Tuner
 from tensmith_dialect.types import Array
 from tensmith_runtime import Program
 from tensmith_runtime.program import contiguous
 
-from ..cache.tuning import store_records
-from ..tune.tuner import Subject, Tuner
 from .arrays import gather_inputs, input_flags
 from .job import Job, size_pairs, subcommand
 from .output import print_table, spans

@@ -1,1 +1,1 @@
-"""From the graph dialect to the kernel dialect: layouts, decomposition and fusion."""
+"""Groups graph ops into kernels."""

@@ -13,24 +13,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tensmith_dialect.builder import Builder, rewrite
-from tensmith_dialect.ir import Function, Module, Op, Value
-from tensmith_dialect.limits import MAX_GPU_PARAMETERS
-from tensmith_dialect.ops.pointwise import narrow_source
-from tensmith_dialect.ops.views import BIJECTIONS, VIEWS, permutation
-
-from ..analysis.blocks import bytes_at
-from ..analysis.cost import op_cycles
-from ..analysis.liveness import donations
-from ..analysis.routines import ROUTINES
-from ..options import Options
-from ..passes.manager import define_pass
-from ..plan.notes import COPY, NODES, nodes_of
-from ..plan.planner import nodes_on_host
-from ..simplify.redundancy import without_dead_ops
-from .group import Group, Step
-from .index_checks import with_safe_indices
-from .index_maps import (
+from tensmith.analysis.blocks import bytes_at
+from tensmith.analysis.cost import op_cycles
+from tensmith.analysis.index_maps import (
     CONTRACTIONS,
     PIECEWISE,
     Element,
@@ -40,8 +25,24 @@ from .index_maps import (
     shifted,
     view_source,
 )
+from tensmith.analysis.liveness import donations
+from tensmith.analysis.routines import ROUTINES
+from tensmith.graph.decompose.index_checks import with_safe_indices
+from tensmith.graph.simplify.redundancy import without_dead_ops
+from tensmith.options import Options
+from tensmith.passes.discardable import COPY, NODES, nodes_of
+from tensmith.passes.manager import define_pass
+from tensmith.plan.planner import nodes_on_host
+from tensmith_dialect.builder import Builder, rewrite
+from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.limits import MAX_GPU_PARAMETERS
+from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, permutation
+
+from .analysis import ALWAYS_STORED, GENERATED, SUMS, UPDATE, Survey, is_given, stays
+from .group import Group, Step
 from .overwrites import Overwrites
-from .sums import (
+from .reductions import (
     contraction_fits,
     join_contraction,
     join_reduction,
@@ -53,7 +54,6 @@ from .sums import (
     scores_fit,
     tiles_fit,
 )
-from .survey import ALWAYS_STORED, GENERATED, SUMS, UPDATE, Survey, is_given, stays
 from .walk import from_results
 
 # Views of views can double the requests, and the length of an index, at every level.

@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from tensmith.analysis.affine import is_bijective
+from tensmith.analysis.blocks import LAYOUTS, Reader
+from tensmith.analysis.index_maps import CONTRACTIONS, PAIRS, PIECEWISE, Element
+from tensmith.analysis.routines import ROUTINES
+from tensmith.analysis.space import Index, Reference, Space
+from tensmith.passes.discardable import COPY, NODES, nodes_of
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense, sizes_in
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Op, Value
-from tensmith_dialect.ops.scan import SCANNING
-from tensmith_dialect.ops.views import RESHAPES, VIEWS
+from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS
+from tensmith_dialect.ops.reductions.scan import SCANNING
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I32, QUANTIZED
-
-from ..analysis.affine import is_bijective
-from ..analysis.blocks import LAYOUTS, Reader
-from ..analysis.routines import ROUTINES
-from ..analysis.space import Index, Reference, Space
-from ..plan.notes import COPY, NODES, nodes_of
-from .index_maps import CONTRACTIONS, PAIRS, PIECEWISE, Element
 
 
 @dataclass(frozen=True)

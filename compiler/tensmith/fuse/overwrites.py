@@ -12,14 +12,14 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
+from tensmith.analysis.liveness import donations, takeovers
+from tensmith.analysis.routines import ROUTINES
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.flow import BEGIN
 
-from ..analysis.liveness import donations, takeovers
-from ..analysis.routines import ROUTINES
-from .survey import ALWAYS_STORED, SUMS, UPDATE, is_given, stays
+from .analysis import ALWAYS_STORED, SUMS, UPDATE, is_given, stays
 
 # What an unknown size counts as: a tensor that is updated piece by piece is expected to be long.
 _LONG = 1 << 16

@@ -14,9 +14,9 @@ from collections.abc import Iterator, Sequence
 
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.views import VIEWS
+from tensmith_dialect.ops.movement.views import VIEWS
 
-from .survey import stays
+from .analysis import stays
 
 
 def _makers(op: Op) -> list[Op]:

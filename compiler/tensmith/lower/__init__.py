@@ -1,1 +1,1 @@
-"""From the kernel dialect to the loop dialect: schedules, recipes and scalar math."""
+"""The passes that take kernels to loop functions."""

@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 
+from tensmith.analysis.kernel import Kernel
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import map_sizes, sizes_in
 from tensmith_dialect.ir import Block, Op, Value, fresh_name
 from tensmith_dialect.sizes import Call, Size
 from tensmith_dialect.types import BufferType
-
-from ..analysis.kernel import Kernel
 
 # A proof knows of a name only that it is not negative, so a short size is better left spelled out.
 _MAX_NAMES = 4

@@ -6,26 +6,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from tensmith.analysis.bounds import Bounds
+from tensmith.analysis.cost import kernel_cost
+from tensmith.analysis.kernel import Kernel
+from tensmith.analysis.legality import NO_RACE, doubts, kernel_findings
+from tensmith.kernel.point import Frame
+from tensmith.kernel.recipe import Grid
+from tensmith.loop.complex import ComplexBuilder
+from tensmith.options import Options
+from tensmith.passes.discardable import COPY, TUNED
+from tensmith.passes.manager import define_pass
+from tensmith.targets import Target
 from tensmith_dialect.attributes import Symbol
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value, fresh_name
+from tensmith_dialect.ops.elementwise.pointwise import out_of_range
 from tensmith_dialect.ops.loop import STATUS, at_launch
-from tensmith_dialect.ops.pointwise import out_of_range
 from tensmith_dialect.sizes import Size, substitute
 from tensmith_dialect.types import BufferType, TensorType
 
-from ..analysis.bounds import Bounds
-from ..analysis.cost import kernel_cost
-from ..analysis.kernel import Kernel
-from ..analysis.legality import NO_RACE, doubts, kernel_findings
-from ..options import Options
-from ..passes.manager import define_pass
-from ..plan.notes import COPY, TUNED
-from ..targets import Target
-from .complex import ComplexBuilder
 from .long_sizes import with_short_sizes
-from .point import Frame
-from .recipe import Grid
 from .recipes import RECIPES
 from .schedules import schedule_of, structure_of
 

@@ -5,33 +5,33 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .cpu import attention as cpu_attention
-from .cpu import contraction as cpu_contraction
-from .cpu import direct as cpu_direct
-from .cpu import fft as cpu_fft
-from .cpu import integer_dots as cpu_integer_dots
-from .cpu import map as cpu_map
-from .cpu import neighbors as cpu_neighbors
-from .cpu import planned_fft as cpu_planned_fft
-from .cpu import reduction as cpu_reduction
-from .cpu import scan as cpu_scan
-from .cpu import scatter as cpu_scatter
-from .cpu import sort as cpu_sort
-from .cpu import winograd as cpu_winograd
-from .gpu import attention as gpu_attention
-from .gpu import contraction as gpu_contraction
-from .gpu import direct as gpu_direct
-from .gpu import fft as gpu_fft
-from .gpu import integer_dots as gpu_integer_dots
-from .gpu import map as gpu_map
-from .gpu import neighbors as gpu_neighbors
-from .gpu import planned_fft as gpu_planned_fft
-from .gpu import reduction as gpu_reduction
-from .gpu import scan as gpu_scan
-from .gpu import scatter as gpu_scatter
-from .gpu import sort as gpu_sort
-from .gpu import winograd as gpu_winograd
-from .recipe import Recipe
+from tensmith.kernel.recipe import Recipe
+from tensmith.recipes.attention.cpu import recipe as cpu_attention
+from tensmith.recipes.attention.gpu import recipe as gpu_attention
+from tensmith.recipes.contraction.cpu import recipe as cpu_contraction
+from tensmith.recipes.contraction.gpu import recipe as gpu_contraction
+from tensmith.recipes.direct import cpu as cpu_direct
+from tensmith.recipes.direct import gpu as gpu_direct
+from tensmith.recipes.fft import cpu as cpu_fft
+from tensmith.recipes.fft import gpu as gpu_fft
+from tensmith.recipes.fft.planned import cpu as cpu_planned_fft
+from tensmith.recipes.fft.planned import gpu as gpu_planned_fft
+from tensmith.recipes.map import cpu as cpu_map
+from tensmith.recipes.map import gpu as gpu_map
+from tensmith.recipes.neighbors import cpu as cpu_neighbors
+from tensmith.recipes.neighbors import gpu as gpu_neighbors
+from tensmith.recipes.quantized import cpu as cpu_integer_dots
+from tensmith.recipes.quantized import gpu as gpu_integer_dots
+from tensmith.recipes.reduction.cpu import recipe as cpu_reduction
+from tensmith.recipes.reduction.gpu import recipe as gpu_reduction
+from tensmith.recipes.scan import cpu as cpu_scan
+from tensmith.recipes.scan import gpu as gpu_scan
+from tensmith.recipes.scatter import cpu as cpu_scatter
+from tensmith.recipes.scatter import gpu as gpu_scatter
+from tensmith.recipes.sort import cpu as cpu_sort
+from tensmith.recipes.sort import gpu as gpu_sort
+from tensmith.recipes.winograd import cpu as cpu_winograd
+from tensmith.recipes.winograd import gpu as gpu_winograd
 
 _ON_CPU_AND_GPU: Mapping[str, tuple[Recipe[Any], Recipe[Any]]] = {
     "map": (cpu_map.RECIPE, gpu_map.RECIPE),

@@ -12,16 +12,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, TypeAlias
 
+from tensmith.analysis.kernel import Kernel
+from tensmith.options import Options
+from tensmith.passes.discardable import SCHEDULE, TUNED, nodes_of
+from tensmith.passes.manager import define_pass
+from tensmith.targets import Target
 from tensmith_dialect.attributes import identity
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.ir import Function, Module, Op, Value
 
-from ..analysis.kernel import Kernel
-from ..options import Options
-from ..passes.manager import define_pass
-from ..plan.notes import SCHEDULE, TUNED, nodes_of
-from ..targets import Target
 from .recipes import RECIPES
 
 Settings: TypeAlias = Mapping[str, int | str]

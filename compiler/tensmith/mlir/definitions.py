@@ -9,16 +9,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tensmith.options import Options
+from tensmith.passes.discardable import rewrite_generated
+from tensmith.passes.manager import define_pass
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.ops.fourier import is_inverse, operand_length, scale_power, signal_length
+from tensmith_dialect.ops.routines.fourier import (
+    is_inverse,
+    operand_length,
+    scale_power,
+    signal_length,
+)
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import C128, F64, I64, TensorType
-
-from ..options import Options
-from ..passes.manager import define_pass
-from ..plan.notes import rewrite_generated
-from ..views import moved, resized
+from tensmith_dialect.views import moved, resized
 
 
 @define_pass("spell-out")

@@ -9,6 +9,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tensmith.backends.executable import signature_of
+from tensmith.capsules.operations import NO_KERNEL
+from tensmith.fuse.fusion import fuse
+from tensmith.graph.decompose.complex_sums import split_complex
+from tensmith.graph.decompose.composite import decompose
+from tensmith.graph.decompose.layers import expand_layers
+from tensmith.graph.decompose.narrow import widen
+from tensmith.graph.simplify.canonicalize import canonicalize
+from tensmith.graph.simplify.redundancy import cse, dce
+from tensmith.options import Options
+from tensmith.passes.manager import Step, run_pipeline
+from tensmith.pipeline import FRONT
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module, Op, Value
@@ -17,18 +29,6 @@ from tensmith_dialect.signature import Signature, observed_name
 from tensmith_dialect.text.literals import print_dense, print_string
 from tensmith_dialect.types import TensorType
 
-from ..emit.executable import signature_of
-from ..fuse.complex_sums import split_complex
-from ..fuse.decompose import decompose
-from ..fuse.fusion import fuse
-from ..fuse.layers import expand_layers
-from ..fuse.narrow import widen
-from ..options import Options
-from ..passes.manager import Step, run_pipeline
-from ..passes.pipeline import FRONT
-from ..plan.notes import NO_KERNEL
-from ..simplify.canonicalize import canonicalize
-from ..simplify.redundancy import cse, dce
 from .definitions import spell_out
 from .kernels import KernelWriter
 from .writer import Writer, listed, tensor_type

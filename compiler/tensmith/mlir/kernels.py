@@ -9,16 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tensmith.analysis.kernel import Kernel
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.elementwise.pointwise import out_of_range
 from tensmith_dialect.ops.kernel import SUMS
-from tensmith_dialect.ops.pointwise import out_of_range
-from tensmith_dialect.ops.reduction import JOINS, identity
+from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I1, I64, Element, TensorType
 
-from ..analysis.kernel import Kernel
 from .scalars import Scalar, apply, m
 from .writer import Writer, listed, scalar_type, tensor_type
 

@@ -1,11 +1,6 @@
-"""Reads ONNX models as graph IR. Importing this needs the `onnx` package."""
+"""Tensmith behind ONNX's own interfaces. Importing this needs the `onnx` package."""
 
-from tensmith_dialect.errors import ResourceError
-
-try:
-    import onnx as _onnx  # noqa: F401
-except ImportError:
-    raise ResourceError("reading an ONNX model needs a package: pip install onnx") from None
+import tensmith.weights.onnx  # noqa: F401 (it says what to install)
 
 from . import backend
 

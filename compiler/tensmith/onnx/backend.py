@@ -10,13 +10,12 @@ import onnx
 from onnx import ModelProto, NodeProto, helper
 from onnx.backend import base
 
+from tensmith import api
+from tensmith.frontend.onnx.specialize import NeedsArguments, import_variant
+from tensmith.options import Options, target_for
+from tensmith.weights.onnx.model import Model
 from tensmith_dialect.errors import CompileError, Error, ResourceError
 from tensmith_runtime import Program
-
-from .. import api
-from ..options import Options, target_for
-from .model import Model
-from .specialize import NeedsArguments, import_variant
 
 
 class BackendRep(base.BackendRep):

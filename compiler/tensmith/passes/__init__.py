@@ -1,1 +1,1 @@
-"""The pass manager, and the pipeline that takes a graph to loop IR."""
+"""What every pass stands on: the pass manager, and the compiler's discardable attributes."""

@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensmith_dialect.collector import rare_collections
+from tensmith.graph.simplify.flat_loops import with_flat_loops
+from tensmith.options import Options
 from tensmith_dialect.errors import CompileError, did_you_mean, hint_among
-from tensmith_dialect.ieee import ieee_arithmetic
 from tensmith_dialect.ir import Module
+from tensmith_dialect.support.collector import rare_collections
+from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.verifier import verify
 from tensmith_runtime import Timing
-
-from ..options import Options
-from .loops import with_flat_loops
 
 _NAME = r"[A-Za-z_][\w-]*"
 _STEP = re.compile(rf"\s*({_NAME})\s*(?:\{{([^{{}}]*)\}})?\s*(?:,|$)")

@@ -1,1 +1,1 @@
-"""Chooses a capsule for every node, by policy, and keeps the account of it."""
+"""Numbers the nodes, and selects a capsule for each."""

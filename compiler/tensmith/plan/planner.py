@@ -6,21 +6,21 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tensmith.analysis.constants import ops_run_once
+from tensmith.capsules.capsule import Capsule
+from tensmith.capsules.operations import operation_of
+from tensmith.capsules.policy import Policy
+from tensmith.capsules.registry import Registry
+from tensmith.options import Options
+from tensmith.passes.discardable import AUDIT, CAPSULE, is_node, nodes_of
+from tensmith.passes.manager import define_pass
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops.flow import BEGIN
 from tensmith_dialect.verifier import size_names_in, verify_function
 
-from ..analysis.constants import ops_run_once
-from ..options import Options
-from ..passes.manager import define_pass
-from ..simplify.numbering import number_nodes
-from .capsule import Capsule
-from .notes import AUDIT, CAPSULE, is_node, nodes_of
-from .operations import operation_of
-from .policy import Policy
-from .registry import Registry
+from .numbering import number_nodes
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Rewrites change what is computed, so each needs a licence from the numerics profile."""
+"""Users' own rewrites. The compiler's are in `tensmith.graph.rewrite`."""

@@ -8,6 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensmith.cache.folder import Folder
+from tensmith.cache.keys import digest
+from tensmith.driver import compile_module
+from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane
+from tensmith.options import Options
+from tensmith.targets import Cpu, host_cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Symbol
 from tensmith_dialect.builder import Builder
@@ -17,13 +23,6 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import C128, F32, F64, I32, BufferType, Element, TensorType
 from tensmith_runtime.arrays import aligned_copy
 from tensmith_runtime.program import make_program
-
-from ..cache.folder import Folder
-from ..cache.keys import digest
-from ..driver import compile_module
-from ..lower.builder import Buffer, LoopBuilder, Var, lane
-from ..options import Options
-from ..targets import Cpu, host_cpu
 
 _N = sizes.symbol("N")
 _TASK_ELEMENTS = 16384

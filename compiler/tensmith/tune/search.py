@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..lower.schedules import Settings
+from tensmith.lower.schedules import Settings
 
 ILLEGAL, TOO_LARGE, TOO_SLOW = "illegal", "over capacity", "bounded"
 

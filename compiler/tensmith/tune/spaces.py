@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.recipe import choices_of
+from tensmith.lower.schedules import Settings, default_schedule, schedule_of
+from tensmith.recipes.contraction.cpu.panels import comes_from_panels
+from tensmith.recipes.contraction.cpu.windows import Windows
+from tensmith.recipes.contraction.matrices import Matrices
+from tensmith.targets import Cpu, Target
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 
-from ..analysis.kernel import Kernel
-from ..lower.cpu.panels import comes_from_panels
-from ..lower.cpu.windows import Windows
-from ..lower.matrices import Matrices
-from ..lower.recipe import choices_of
-from ..lower.schedules import Settings, default_schedule, schedule_of
-from ..targets import Cpu, Target
 from .peaks import Peaks
 from .search import Space
 

@@ -13,6 +13,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from tensmith.analysis.kernel import Kernel
+from tensmith.audit.check import difference
+from tensmith.driver import compile_module, compile_variant, results_of
+from tensmith.lower.schedules import Settings, fingerprint, schedule, stated_schedules
+from tensmith.options import Options
+from tensmith.passes.discardable import is_launch, nodes_of
+from tensmith.passes.manager import Step, run_pipeline
+from tensmith.pipeline import PIPELINE
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module, Op, Value, default_outputs
@@ -22,14 +30,6 @@ from tensmith_runtime import Program
 from tensmith_runtime.arrays import aligned_copy
 from tensmith_runtime.program import make_program
 
-from ..analysis.kernel import Kernel
-from ..audit.check import difference
-from ..driver import compile_module, compile_variant, results_of
-from ..lower.schedules import Settings, fingerprint, schedule, stated_schedules
-from ..options import Options
-from ..passes.manager import Step, run_pipeline
-from ..passes.pipeline import PIPELINE
-from ..plan.notes import is_launch, nodes_of
 from .peaks import Peaks
 from .search import ILLEGAL, Search
 from .spaces import space_of

@@ -4,36 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..definition import Definition
-from ..errors import CompileError, did_you_mean
-from . import (
-    block,
-    complex,
-    contraction,
-    convolution,
-    dynamic,
-    einsum,
-    flow,
-    fourier,
-    indexing,
-    kernel,
-    linear_quantization,
-    loop,
-    neighbors,
-    pointwise,
-    pooling,
-    quantized,
-    reduction,
-    resize,
-    rotary,
-    scan,
-    sorting,
-    sources,
-    stencil,
-    structure,
-    views,
-    winograd,
-)
+from tensmith_dialect.definition import Definition
+from tensmith_dialect.errors import CompileError, did_you_mean
+
+from . import block, flow, kernel, loop, structure
+from .elementwise import complex, pointwise
+from .layers import convolution, pooling, resize, rotary, stencil, winograd
+from .movement import dynamic, indexing, sources, views
+from .products import contraction, einsum, linear_quantization, quantized
+from .reductions import reduction, scan
+from .routines import fourier, neighbors, sorting
 from .shorthands import SHORTHANDS
 
 FAMILIES = (

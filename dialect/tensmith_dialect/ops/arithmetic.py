@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..types import F64, NARROW, Array, Element
+from tensmith_dialect.types import F64, NARROW, Array, Element
 
 
 def widen(x: Array) -> Array:

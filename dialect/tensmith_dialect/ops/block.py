@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..attributes import BOOL, INTEGER, POSITIVE, SIZE, choice
-from ..definition import Definition, Site
-from ..errors import CompileError
-from ..types import F32, I32, BufferType, Type
+from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, SIZE, choice
+from tensmith_dialect.definition import Definition, Site
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.types import F32, I32, BufferType, Type
+
 from .kernel import WHERE
 
 PACKET_BYTES = 16

@@ -7,9 +7,9 @@ from the dataflow alone: see `nesting.py`.
 
 from __future__ import annotations
 
-from ..definition import Definition, Site
-from ..errors import CompileError, counted
-from ..types import I1, I64, TensorType
+from tensmith_dialect.definition import Definition, Site
+from tensmith_dialect.errors import CompileError, counted
+from tensmith_dialect.types import I1, I64, TensorType
 
 FOR, YIELD, BEGIN, END = "graph.for", "graph.yield", "flow.begin", "flow.end"
 COUNT = TensorType((), I64)

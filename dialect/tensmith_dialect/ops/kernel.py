@@ -22,15 +22,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..attributes import BOOL, INTEGER, POSITIVE, SIZE, SIZES, STRING, STRINGS, choice
-from ..definition import FLOATS, NUMBERS, ORDERED, SETTINGS, Definition, Site
-from ..errors import CompileError
-from ..ir import Op
-from ..types import I1, I32, I64, TensorType, Type
-from .contraction import ZERO_NAN_ROWS
-from .reduction import BLOCK, PRIMITIVE_KINDS
-from .scan import SCANNING, scanned_element
-from .winograd import TILE
+from tensmith_dialect.attributes import (
+    BOOL,
+    INTEGER,
+    POSITIVE,
+    SIZE,
+    SIZES,
+    STRING,
+    STRINGS,
+    choice,
+)
+from tensmith_dialect.definition import FLOATS, NUMBERS, ORDERED, SETTINGS, Definition, Site
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Op
+from tensmith_dialect.types import I1, I32, I64, TensorType, Type
+
+from .layers.winograd import TILE
+from .products.contraction import ZERO_NAN_ROWS
+from .reductions.reduction import BLOCK, PRIMITIVE_KINDS
+from .reductions.scan import SCANNING, scanned_element
 
 # The ops that run along the kernel's axes that they name.
 SUMS = ("kernel.reduce", "kernel.scan", "kernel.contract", "kernel.attend", "kernel.winograd")

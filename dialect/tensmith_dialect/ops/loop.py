@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from .. import sizes
-from ..attributes import (
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import (
     BOOL,
     DENSE,
     INTEGER,
@@ -28,7 +28,7 @@ from ..attributes import (
     choice,
     table_of,
 )
-from ..definition import (
+from tensmith_dialect.definition import (
     BITS,
     FLOATS,
     INTEGRAL,
@@ -39,10 +39,10 @@ from ..definition import (
     Site,
     describe_kinds,
 )
-from ..errors import CompileError
-from ..ir import Block, Function
-from ..sizes import Size
-from ..types import (
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Block, Function
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import (
     I1,
     I32,
     I64,
@@ -56,8 +56,9 @@ from ..types import (
     lanes_in,
     with_lanes,
 )
+
+from .elementwise.pointwise import COMPARISONS
 from .kernel import WHERE, check_into
-from .pointwise import COMPARISONS
 from .structure import function_named
 
 LANE, TASK, THREAD = "$lane", "$task", "$thread"

@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..attributes import INTEGER, Attribute
-from ..ir import Attributes
-from .reduction import OPS
-from .scan import SCANNING
+from tensmith_dialect.attributes import INTEGER, Attribute
+from tensmith_dialect.ir import Attributes
+
+from .reductions.reduction import OPS
+from .reductions.scan import SCANNING
 
 _REDUCE = next(op for op in OPS if op.name == "graph.reduce").attributes
 

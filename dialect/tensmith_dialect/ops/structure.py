@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from .. import sizes
-from ..attributes import BOOL, INTEGERS, SIZE, SIZES, STRING, STRINGS, SYMBOL, choice
-from ..definition import SETTINGS, Condition, Definition, Site
-from ..errors import CompileError, Note, counted, did_you_mean
-from ..ir import Attributes, Function, Op
-from ..pins import PIN
-from ..signature import solve_sizes
-from ..sizes import Size
-from ..types import TensorType, Type
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import BOOL, INTEGERS, SIZE, SIZES, STRING, STRINGS, SYMBOL, choice
+from tensmith_dialect.definition import SETTINGS, Condition, Definition, Site
+from tensmith_dialect.errors import CompileError, Note, counted, did_you_mean
+from tensmith_dialect.ir import Attributes, Function, Op
+from tensmith_dialect.pins import PIN
+from tensmith_dialect.signature import solve_sizes
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import TensorType, Type
 
 
 def function_named(site: Site, name: str) -> Function:

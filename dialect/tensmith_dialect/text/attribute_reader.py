@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 from lark import Token
 
-from ..attributes import Attribute, Symbol
-from ..definition import Definition
-from ..errors import CompileError, Location, did_you_mean
-from ..limits import MAX_NESTING
-from ..types import ELEMENTS, I64, TensorType, Type, element_in
+from tensmith_dialect.attributes import Attribute, Symbol
+from tensmith_dialect.definition import Definition
+from tensmith_dialect.errors import CompileError, Location, did_you_mean
+from tensmith_dialect.limits import MAX_NESTING
+from tensmith_dialect.types import ELEMENTS, I64, TensorType, Type, element_in
+
 from . import literals
 from .syntax import Statement, Table, Typed
 from .type_syntax import OpenTensor, parse_element, parse_type

@@ -9,17 +9,18 @@ from typing import Any
 
 from lark import Token
 
-from .. import sizes
-from ..attributes import Dense, Symbol
-from ..builder import Builder
-from ..definition import Definition, Site
-from ..errors import counted, did_you_mean
-from ..ir import Block, Function, Value
-from ..limits import MAX_NESTING
-from ..ops import definition_of
-from ..ops.shorthands import SHORTHANDS
-from ..sizes import Size
-from ..types import I64, Element, TensorType, Type, element_in
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import Dense, Symbol
+from tensmith_dialect.builder import Builder
+from tensmith_dialect.definition import Definition, Site
+from tensmith_dialect.errors import counted, did_you_mean
+from tensmith_dialect.ir import Block, Function, Value
+from tensmith_dialect.limits import MAX_NESTING
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.shorthands import SHORTHANDS
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I64, Element, TensorType, Type, element_in
+
 from . import literals
 from .attribute_reader import AttributeReader
 from .syntax import Declaration, Region, Statement, Typed

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..attributes import Dense
-from ..errors import CompileError
-from ..ops.arithmetic import convert
-from ..types import I1, Array, Element, TensorType
+from tensmith_dialect.attributes import Dense
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ops.arithmetic import convert
+from tensmith_dialect.types import I1, Array, Element, TensorType
 
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
 _ESCAPES = {b"n": b"\n", b"t": b"\t", b'"': b'"', b"\\": b"\\"}

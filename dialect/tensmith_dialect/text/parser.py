@@ -10,19 +10,20 @@ from typing import Any
 
 from lark import Token
 
-from .. import sizes
-from ..attributes import INTEGER, POSITIVE, STRING, Symbol
-from ..builder import Builder
-from ..collector import rare_collections
-from ..errors import CompileError, Location, counted, did_you_mean
-from ..ieee import ieee_arithmetic
-from ..ir import Block, Function, Module, Port
-from ..lazy import cached_property
-from ..limits import MAX_NESTING, MAX_OPS, MAX_TEXT_BYTES, too_long
-from ..ops import definition_of
-from ..ops.loop import KERNEL_ATTRIBUTES
-from ..ops.shorthands import SHORTHANDS
-from ..verifier import verify_function
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import INTEGER, POSITIVE, STRING, Symbol
+from tensmith_dialect.builder import Builder
+from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
+from tensmith_dialect.ir import Block, Function, Module, Port
+from tensmith_dialect.limits import MAX_NESTING, MAX_OPS, MAX_TEXT_BYTES, too_long
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.loop import KERNEL_ATTRIBUTES
+from tensmith_dialect.ops.shorthands import SHORTHANDS
+from tensmith_dialect.support.collector import rare_collections
+from tensmith_dialect.support.ieee import ieee_arithmetic
+from tensmith_dialect.support.lazy import cached_property
+from tensmith_dialect.verifier import verify_function
+
 from .attribute_reader import AttributeReader
 from .body_reader import BodyReader
 from .printer import FORMAT_VERSION

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ..attributes import Dense, Symbol, identity
-from ..ieee import ieee_arithmetic
-from ..ir import Attributes, Block, Function, Module, Op, Port, Value
-from ..ops import definition_of
-from ..ops.flow import FOR
-from ..sizes import Expr
-from ..types import F64, Type
+from tensmith_dialect.attributes import Dense, Symbol, identity
+from tensmith_dialect.ir import Attributes, Block, Function, Module, Op, Port, Value
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.flow import FOR
+from tensmith_dialect.sizes import Expr
+from tensmith_dialect.support.ieee import ieee_arithmetic
+from tensmith_dialect.types import F64, Type
+
 from .literals import print_dense, print_scalar, print_string
 from .type_syntax import generic_type
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 
-from .. import sizes
-from ..errors import CompileError
-from ..limits import MAX_NESTING
-from ..sizes import Size
+from tensmith_dialect import sizes
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.limits import MAX_NESTING
+from tensmith_dialect.sizes import Size
 
 NAME = re.compile(r"\$?[^\W\d]\w*")
 _TOKEN = re.compile(rf"{NAME.pattern}|[0-9]+|\S")

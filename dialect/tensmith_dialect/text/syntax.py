@@ -9,7 +9,8 @@ from typing import Any
 import lark
 from lark import Token
 
-from ..errors import CompileError, Location
+from tensmith_dialect.errors import CompileError, Location
+
 from .tables import parser_with
 
 Table = list[tuple[Token, Any]]

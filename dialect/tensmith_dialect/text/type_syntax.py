@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from .. import sizes
-from ..errors import CompileError, did_you_mean
-from ..limits import MAX_LANES, MAX_RANK
-from ..sizes import Call, Size
-from ..types import (
+from tensmith_dialect import sizes
+from tensmith_dialect.errors import CompileError, did_you_mean
+from tensmith_dialect.limits import MAX_LANES, MAX_RANK
+from tensmith_dialect.sizes import Call, Size
+from tensmith_dialect.types import (
     ELEMENTS,
     SPACES,
     TENSOR_ELEMENTS,
@@ -20,6 +20,7 @@ from ..types import (
     Type,
     VectorType,
 )
+
 from .literals import parse_string
 from .size_syntax import parse_size
 

@@ -9,8 +9,7 @@ from functools import cache
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import ResourceError
 from tensmith_dialect.sizes import Size
-
-from ..executable import Buffer, Executable
+from tensmith_runtime.executable import Buffer, Executable
 
 MAX_BLOCKS = 2**31 - 1  # along a grid's x, on every architecture
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tensmith_dialect.errors import ResourceError
+from tensmith_runtime.allocations import count_while_alive
+from tensmith_runtime.executable import ALIGNMENT, Buffer
+from tensmith_runtime.finalizers import on_collection
 
-from ..allocations import count_while_alive
-from ..executable import ALIGNMENT, Buffer
-from ..finalizers import on_collection
 from .call import Call
 from .driver import Driver
 

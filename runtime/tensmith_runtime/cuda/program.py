@@ -12,10 +12,10 @@ import numpy as np
 from tensmith_dialect.errors import InputError, ResourceError
 from tensmith_dialect.signature import Tensor
 from tensmith_dialect.types import Array
+from tensmith_runtime.allocations import count_while_alive
+from tensmith_runtime.executable import Buffer, Executable
+from tensmith_runtime.program import Program, contiguous, writable
 
-from ..allocations import count_while_alive
-from ..executable import Buffer, Executable
-from ..program import Program, contiguous, writable
 from .array import DeviceArray, device_array
 from .call import Call, resolve
 from .driver import TENSOR_ALIGNMENT, Driver, dynamic_part

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ..batch import Step
-from ..decoder import Decoder, Family
-from ..types import TYPES
+from tensmith_runtime.cuda.sim.batch import Step
+from tensmith_runtime.cuda.sim.decoder import Decoder, Family
+from tensmith_runtime.cuda.sim.types import TYPES
+
 from . import bits, comparison, conversion, floating, integer, matrix, transfer, warp
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from tensmith_dialect.types import Array
+from tensmith_runtime.cuda.sim.batch import Step
+from tensmith_runtime.cuda.sim.decoder import Decoder, Family
+from tensmith_runtime.cuda.sim.types import B32, BITS, INTEGERS, U32, WORDS, unsigned
 
-from ..batch import Step
-from ..decoder import Decoder, Family
-from ..types import B32, BITS, INTEGERS, U32, WORDS, unsigned
 from .packed import pack
 
 

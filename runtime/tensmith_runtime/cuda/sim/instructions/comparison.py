@@ -7,11 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from tensmith_dialect.types import Array
+from tensmith_runtime.cuda.sim.batch import Batch, Step
+from tensmith_runtime.cuda.sim.decoder import Decoder, Family
+from tensmith_runtime.cuda.sim.rounding import widen
+from tensmith_runtime.cuda.sim.types import BITS, HALVES, INTEGERS, PRED, Type
 
-from ..batch import Batch, Step
-from ..decoder import Decoder, Family
-from ..rounding import widen
-from ..types import BITS, HALVES, INTEGERS, PRED, Type
 from .floating import flushed
 from .packed import unpack
 

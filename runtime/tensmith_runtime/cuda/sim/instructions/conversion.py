@@ -7,12 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from tensmith_dialect.types import Array
+from tensmith_runtime.cuda.sim.batch import Batch, Step
+from tensmith_runtime.cuda.sim.decoder import Decoder, Family
+from tensmith_runtime.cuda.sim.memory.heap import WINDOWS
+from tensmith_runtime.cuda.sim.rounding import narrow, narrow_toward, widen, without_payload
+from tensmith_runtime.cuda.sim.types import BITS, INTEGERS, TYPES, Type
 
-from ..batch import Batch, Step
-from ..decoder import Decoder, Family
-from ..memory.heap import WINDOWS
-from ..rounding import narrow, narrow_toward, widen, without_payload
-from ..types import BITS, INTEGERS, TYPES, Type
 from .floating import flushed, saturated
 from .packed import pack, unpack
 

@@ -12,11 +12,18 @@ from functools import reduce
 import numpy as np
 
 from tensmith_dialect.types import Array
+from tensmith_runtime.cuda.sim.batch import Step
+from tensmith_runtime.cuda.sim.decoder import Decoder, Family
+from tensmith_runtime.cuda.sim.rounding import (
+    fma32,
+    fma64,
+    fma_to_odd,
+    narrow,
+    widen,
+    without_payload,
+)
+from tensmith_runtime.cuda.sim.types import HALVES, TYPES, Type, unsigned
 
-from ..batch import Step
-from ..decoder import Decoder, Family
-from ..rounding import fma32, fma64, fma_to_odd, narrow, widen, without_payload
-from ..types import HALVES, TYPES, Type, unsigned
 from .packed import by_halves
 
 _SCALARS = ("f32", "f64")

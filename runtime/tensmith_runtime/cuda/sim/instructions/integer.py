@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from tensmith_dialect.types import Array
+from tensmith_runtime.cuda.sim.batch import Batch, Step
+from tensmith_runtime.cuda.sim.decoder import Decoder, Family
+from tensmith_runtime.cuda.sim.types import INTEGERS, S32, SIGNED, TYPES, U32, Type, unsigned
 
-from ..batch import Batch, Step
-from ..decoder import Decoder, Family
-from ..types import INTEGERS, S32, SIGNED, TYPES, U32, Type, unsigned
 from .packed import by_halves, unpack
 
 _PAIRS = ("s16x2", "u16x2")

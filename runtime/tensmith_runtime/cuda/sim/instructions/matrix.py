@@ -13,13 +13,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensmith_dialect.types import Array
+from tensmith_runtime.cuda.sim.batch import Batch, Step
+from tensmith_runtime.cuda.sim.decoder import Decoder, Family
+from tensmith_runtime.cuda.sim.faults import violation
+from tensmith_runtime.cuda.sim.lanes import both, simplified
+from tensmith_runtime.cuda.sim.rounding import narrow, widen
+from tensmith_runtime.cuda.sim.types import B32, WARP, Type
 
-from ..batch import Batch, Step
-from ..decoder import Decoder, Family
-from ..faults import violation
-from ..lanes import both, simplified
-from ..rounding import narrow, widen
-from ..types import B32, WARP, Type
 from .transfer import route
 from .warp import require_whole_warps
 

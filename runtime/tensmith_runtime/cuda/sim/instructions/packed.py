@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tensmith_dialect.types import Array
-
-from ..types import Type, unsigned
+from tensmith_runtime.cuda.sim.types import Type, unsigned
 
 
 def unpack(x: Array, bits: int) -> list[Array]:

@@ -10,16 +10,15 @@ import numpy as np
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.types import Array
-
-from ..batch import Batch, Step
-from ..decoder import Decoder, Family, Reader, Writer
-from ..faults import violation
-from ..lanes import EVERYONE, Access, both, simplified, some
-from ..memory.heap import SLOT_BITS, WINDOWS, Heap
-from ..memory.local import LocalMemory
-from ..memory.shared import SharedMemory
-from ..parser import Address, Operand
-from ..types import PRED, STORED, TYPES, U32, WORDS, Type, unsigned
+from tensmith_runtime.cuda.sim.batch import Batch, Step
+from tensmith_runtime.cuda.sim.decoder import Decoder, Family, Reader, Writer
+from tensmith_runtime.cuda.sim.faults import violation
+from tensmith_runtime.cuda.sim.lanes import EVERYONE, Access, both, simplified, some
+from tensmith_runtime.cuda.sim.memory.heap import SLOT_BITS, WINDOWS, Heap
+from tensmith_runtime.cuda.sim.memory.local import LocalMemory
+from tensmith_runtime.cuda.sim.memory.shared import SharedMemory
+from tensmith_runtime.cuda.sim.parser import Address, Operand
+from tensmith_runtime.cuda.sim.types import PRED, STORED, TYPES, U32, WORDS, Type, unsigned
 
 _Memory = Heap | SharedMemory | LocalMemory
 _Router = Callable[[Batch], Sequence[tuple[_Memory, Access]]]

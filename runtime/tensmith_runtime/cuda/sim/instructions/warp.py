@@ -6,12 +6,11 @@ import numpy as np
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.types import Array
-
-from ..batch import Batch, Step
-from ..decoder import Decoder, Family
-from ..faults import violation
-from ..lanes import EVERYONE, Mask, both, some
-from ..types import B32, PRED, WARP
+from tensmith_runtime.cuda.sim.batch import Batch, Step
+from tensmith_runtime.cuda.sim.decoder import Decoder, Family
+from tensmith_runtime.cuda.sim.faults import violation
+from tensmith_runtime.cuda.sim.lanes import EVERYONE, Mask, both, some
+from tensmith_runtime.cuda.sim.types import B32, PRED, WARP
 
 _LANES = np.arange(WARP, dtype=np.uint32)
 _UNDEFINED = np.uint32(0xFFFFFFFF)

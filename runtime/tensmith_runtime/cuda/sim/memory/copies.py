@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensmith_dialect.types import Array
+from tensmith_runtime.cuda.sim.lanes import Access, Lanes, Mask, both, simplified, some
 
-from ..lanes import Access, Lanes, Mask, both, simplified, some
 from .shared import SharedMemory
 
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from tensmith_dialect.errors import InputError, ResourceError
 from tensmith_dialect.types import Array
-
-from ..counters import sectors
-from ..faults import violation
-from ..lanes import POISON, Access, Lanes, Mask, both, some
+from tensmith_runtime.cuda.sim.counters import sectors
+from tensmith_runtime.cuda.sim.faults import violation
+from tensmith_runtime.cuda.sim.lanes import POISON, Access, Lanes, Mask, both, some
 
 # An allocation starts in the middle of its own slot. The first slots are no allocation's: they
 # hold the null pointer, and the windows of generic addresses onto shared and local memory.

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensmith_dialect.types import Array
+from tensmith_runtime.cuda.sim.faults import violation
+from tensmith_runtime.cuda.sim.lanes import Access, both, some
+from tensmith_runtime.cuda.sim.parser import Variable
 
-from ..faults import violation
-from ..lanes import Access, both, some
-from ..parser import Variable
 from .heap import check_alignment
 
 _OFFSET_BITS = 22

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tensmith_dialect.types import Array
+from tensmith_runtime.cuda.sim.lanes import POISON, Access, Lanes
 
-from ..lanes import POISON, Access, Lanes
 from .layout import Layout
 
 

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensmith_dialect.types import Array
-
-from ..lanes import some
-from ..types import WARP
+from tensmith_runtime.cuda.sim.lanes import some
+from tensmith_runtime.cuda.sim.types import WARP
 
 _NOBODY = 1 << 14  # above every thread's number
 _UNTOUCHED = np.array([_NOBODY, -1, 0, 0, False], np.int32)[:, None, None]

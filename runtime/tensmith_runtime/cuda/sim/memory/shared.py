@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensmith_dialect.types import Array
+from tensmith_runtime.cuda.sim.counters import bank_conflicts
+from tensmith_runtime.cuda.sim.faults import Kind, Violation
+from tensmith_runtime.cuda.sim.lanes import POISON, Access, Lanes, Mask, some
 
-from ..counters import bank_conflicts
-from ..faults import Kind, Violation
-from ..lanes import POISON, Access, Lanes, Mask, some
 from .layout import Layout
 from .races import Footprint, History
 

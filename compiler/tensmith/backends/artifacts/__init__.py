@@ -1,0 +1,1 @@
+"""What emitted programs share: kernels' symbols, constants, and their folder."""

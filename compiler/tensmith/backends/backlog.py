@@ -1,0 +1,97 @@
+"""Generates code on other threads while the compiler goes on, and remembers it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+from tensmith.targets import Cpu, Target
+from tensmith_dialect.ir import Module
+from tensmith_runtime import Timing
+from tensmith_runtime.executable import ENTRY_POINT
+
+from .artifacts.symbols import symbols_of
+from .code_cache import KERNELS, kernel_key
+from .codegen import Job, Machine, llvm_ir
+
+# Printing a kernel takes about a quarter of LLVM's time for it, so more threads would only wait.
+_MAX_THREADS = 6
+_MAX_WAITING = 64  # each job holds a parsed module
+
+
+class Backlog:
+    """One compilation's kernels. Its threads end with it, so a later fork finds none in LLVM."""
+
+    def __init__(self, threads: int, timing: Timing) -> None:
+        self._timing = timing
+        self._pool = ThreadPoolExecutor(min(threads, _MAX_THREADS), "tensmith-llvm")
+        self._idle: dict[Target, list[Machine]] = defaultdict(list)
+        self._layouts: dict[Target, str] = {}
+        self._waiting: dict[bytes, tuple[Job, Future[None] | None]] = {}
+        self._done: dict[bytes, bytes] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        for job, _ in self._waiting.values():
+            job.close()
+        del self._pool  # its threads have finalizers, and an error's traceback may keep this value
+
+    def add(self, module: Module, target: Target) -> Callable[[], dict[str, Any]]:
+        """Starts on a module's kernels. The result waits, and gives the Executable's fields."""
+        symbols = symbols_of(module)
+        if not isinstance(target, Cpu):
+            ptx = self._start(module, symbols, target)
+            return lambda: {"code": self._code(ptx)}
+        keys = {s: self._start(module, {name: ENTRY_POINT}, target) for name, s in symbols.items()}
+        return lambda: {"objects": {symbol: self._code(key) for symbol, key in keys.items()}}
+
+    def _start(self, module: Module, symbols: dict[str, str], target: Target) -> bytes:
+        with self._timing.stage("emit"):
+            ir = llvm_ir(module, target, symbols)
+        key = kernel_key(ir, target)
+        if (code := KERNELS.get(key)) is not None:
+            self._done[key] = code
+        if key in self._done or key in self._waiting:
+            self._timing.kernels_reused += len(symbols)
+            return key
+        self._timing.kernels_compiled += len(symbols)
+        for finished in [k for k, (_, run) in self._waiting.items() if run is None or run.done()]:
+            self._code(finished)
+        if len(self._waiting) == _MAX_WAITING:
+            self._code(next(iter(self._waiting)))
+        with self._timing.stage("llvm"):
+            if target not in self._layouts:
+                self._idle[target].append(Machine(target))
+                self._layouts[target] = self._idle[target][0].layout
+            job = Job(ir, self._layouts[target], assembly=not isinstance(target, Cpu))
+            try:
+                self._waiting[key] = job, self._pool.submit(self._run, job, target)
+            except RuntimeError:  # no thread can start: a limit is reached, or Python is exiting
+                self._pool.shutdown()
+                self._waiting[key] = job, None
+                self._run(job, target)
+        return key
+
+    def _run(self, job: Job, target: Target) -> None:
+        try:
+            machine = self._idle[target].pop()
+        except IndexError:
+            machine = Machine(target)
+        job.run(machine)
+        self._idle[target].append(machine)
+
+    def _code(self, key: bytes) -> bytes:
+        if key not in self._done:
+            with self._timing.stage("llvm"):
+                job, running = self._waiting[key]
+                if running is not None:
+                    running.result()
+                self._done[key] = job.code()
+                self._waiting.pop(key)[0].close()
+            KERNELS.put(key, self._done[key])
+        return self._done[key]

@@ -1,0 +1,70 @@
+"""The ops that a GPU's threads run together, as NVVM intrinsics.
+
+LLVM aborts on an intrinsic that the architecture lacks, so each is checked here first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensmith.backends.llvm.function import Pointer
+from tensmith.backends.llvm.text import Body, llvm_type
+from tensmith.targets import Gpu
+from tensmith.targets.matrix_instructions import MATRIX_INSTRUCTIONS
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Op
+from tensmith_dialect.ops.block import MMA_WORDS
+from tensmith_dialect.types import element_in
+
+
+def exchange(body: Body, op: Op, x: str) -> str:
+    def shuffled(word: str) -> str:
+        arguments = (("i32", text) for text in ("-1", word, str(op["mask"] % 32), "31"))
+        return body.value(body.call("i32", "llvm.nvvm.shfl.sync.bfly.i32", *arguments))
+
+    type, bits = llvm_type(op.result.type), element_in(op.result.type).bits
+    if bits < 32:
+        word = shuffled(body.value(f"zext {type} {x} to i32"))
+        return body.value(f"trunc i32 {word} to {type}")
+    words_type = f"<{bits // 32} x i32>"
+    words = body.value(f"bitcast {type} {x} to {words_type}")
+    for at in range(bits // 32):
+        word = shuffled(body.value(f"extractelement {words_type} {words}, i32 {at}"))
+        words = body.value(f"insertelement {words_type} {words}, i32 {word}, i32 {at}")
+    return body.value(f"bitcast {words_type} {words} to {type}")
+
+
+def _results(
+    body: Body, type: str, count: int, intrinsic: str, *arguments: tuple[str, str]
+) -> list[str]:
+    if count == 1:
+        return [body.value(body.call(type, intrinsic, *arguments))]
+    record = "{" + ", ".join([type] * count) + "}"
+    value = body.value(body.call(record, intrinsic, *arguments))
+    return [body.value(f"extractvalue {record} {value}, {at}") for at in range(count)]
+
+
+def load_matrices(body: Body, op: Op, row: Pointer) -> list[str]:
+    form = f"x{op['count']}" + ".trans" * op["transposed"]
+    intrinsic = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.{form}.b16.{row.mangled}"
+    return _results(body, "i32", op["count"], intrinsic, (row.type, row.text))
+
+
+def mma(body: Body, op: Op, operands: Sequence[str], gpu: Gpu) -> list[str]:
+    format, depth = op["format"], op["depth"]
+    instruction = next(x for x in MATRIX_INSTRUCTIONS if (x.format, x.depth) == (format, depth))
+    if gpu.capability < instruction.capability:
+        raise CompileError(f"{instruction.name} needs sm_{instruction.capability}")
+
+    def fragment(word: str) -> tuple[str, str]:
+        if format == "f16":
+            return "<2 x half>", body.hoisted(body.depth, f"bitcast i32 {word} to <2 x half>")
+        if format == "tf32":
+            x = body.hoisted(body.depth, f"bitcast i32 {word} to float")
+            word = body.hoisted(body.depth, body.call("i32", "llvm.nvvm.f2tf32.rna", ("float", x)))
+        return "i32", word
+
+    words = 3 * MMA_WORDS[format, depth]
+    arguments = [*map(fragment, operands[:words]), *(("float", x) for x in operands[words:])]
+    types = "f32.f32" if format == "f16" else format
+    return _results(body, "float", 4, f"llvm.nvvm.mma.m16n8k{depth}.row.col.{types}", *arguments)

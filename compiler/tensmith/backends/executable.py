@@ -1,0 +1,141 @@
+"""A lowered module to an Executable: its signature, and where each launch finds its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tensmith.analysis.liveness import Lifetimes, loop_extents
+from tensmith.capsules.capsule import Capsule
+from tensmith.memory.workspace import workspace_layout
+from tensmith.options import Options
+from tensmith.passes.discardable import CAPSULE, is_external, is_launch
+from tensmith.targets import Cpu, Target
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ops.loop import FAULT, at_launch, passed_to
+from tensmith_dialect.ops.structure import stated_condition
+from tensmith_dialect.pins import pins_in
+from tensmith_dialect.signature import Guard, Signature
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import size_names
+from tensmith_dialect.verifier import size_names_in
+from tensmith_runtime.executable import Buffer, Executable, External, Launch, Loop
+
+from .artifacts.symbols import symbols_of
+from .cpu.emitter import scratch_layout
+from .cuda.nvptx import shared_bytes
+
+# Where nothing says what a launch costs, it is taken to be worth the threads and releasing the GIL.
+_UNKNOWN_CYCLES = 2**32
+
+
+def signature_of(entry: Function) -> Signature:
+    guards = {
+        (op["left"], op["relation"], op["right"]): Guard(
+            stated_condition(op.attributes), op.location
+        )
+        for op in reversed(entry.body.ops)
+        if op.name == "graph.require"
+    }
+    return Signature.of(entry, list(guards.values())[::-1], pins_in(entry).values())
+
+
+def build_executable(module: Module, options: Options, constants: Sequence[Value]) -> Executable:
+    """Without its code, or the values of the `constants` that the entry function takes as given."""
+    entry, symbols, target = module.entry, symbols_of(module), options.target
+    lifetimes = Lifetimes(entry)
+    offsets, workspace_bytes = workspace_layout(entry)
+    buffers = {value: Buffer("input", at) for at, value in enumerate(entry.arguments)}
+    buffers |= {value: Buffer("constant", at) for at, value in enumerate(constants)}
+    donors = {at: buffers[donor] for donor, at in lifetimes.donated.items()}
+    for at, value in enumerate(entry.results):
+        buffers[lifetimes.owner(value)] = donors.get(at, Buffer("output", at))
+    buffers |= {v: Buffer("workspace", 0, offset, v.tensor.bytes) for v, offset in offsets.items()}
+    # A step holds nothing, and so lies anywhere.
+    buffers |= {begin.results[0]: Buffer("workspace") for begin in lifetimes.ends}
+    launches: list[Launch] = []
+    for op in filter(is_launch, entry.body.ops):
+        tensors = tuple(buffers[lifetimes.owner(value)] for value in (*op.operands, *op.results))
+        if is_external(op):
+            launches.append(_external_launch(op, tensors, options.registry.capsules[op[CAPSULE]]))
+        else:
+            kernel = module.functions[op["kernel"]]
+            launch = _launch(op, len(launches) + 1, kernel, symbols[kernel.name], tensors, target)
+            launches.append(replace(launch, tasks=_unless_empty(launch.tasks, op, lifetimes)))
+    is_cpu = isinstance(target, Cpu)
+    return Executable(
+        device="cpu" if is_cpu else "cuda",
+        target=target.name,
+        architecture=target.architecture,
+        features=target.requires,
+        code=b"",
+        signature=signature_of(entry),
+        constants=(),
+        launches=tuple(launches),
+        workspace_bytes=workspace_bytes,
+        loops=tuple(_loops(lifetimes, buffers)),
+    )
+
+
+def _unless_empty(tasks: Size, op: Op, lifetimes: Lifetimes) -> Size:
+    """No tasks if every result that is read is empty. A recipe may count its tasks by rows, of
+    which a tensor with no elements can have any number."""
+    read = [result.tensor.count for result in op.results if result in lifetimes.last_read]
+    if not read or op["fault"] is not None:
+        return tasks
+    count = sizes.total(read)
+    vanishes = len(sizes.terms(count)) == 1 and all(
+        sizes.substitute(tasks, {factor: 0}) == 0 for factor in sizes.atoms(count)
+    )
+    return tasks if vanishes else tasks * sizes.minimum(count, 1)
+
+
+def _loops(lifetimes: Lifetimes, buffers: Mapping[Value, Buffer]) -> Iterator[Loop]:
+    for begin, launches, inner in loop_extents(lifetimes):
+        rotations = (r for r in lifetimes.rotations(begin) if all(x.tensor.bytes != 0 for x in r))
+        yield Loop(
+            buffers[lifetimes.owner(begin.operands[0])],
+            launches.start,
+            launches.stop,
+            inner,
+            tuple(tuple(buffers[owner] for owner in rotation) for rotation in rotations),
+        )
+
+
+def _launch(
+    op: Op,
+    number: int,
+    kernel: Function,
+    symbol: str,
+    tensors: tuple[Buffer, ...],
+    target: Target,
+) -> Launch:
+    attributes, is_cpu = kernel.attributes, isinstance(target, Cpu)
+    status = () if op["fault"] is None else (Buffer("status"),)
+    return Launch(
+        kernel=symbol,
+        buffers=(*tensors, *status),
+        sizes=tuple(number if x == sizes.symbol(FAULT) else x for x in passed_to(kernel)),
+        tasks=at_launch(kernel, attributes["loop.tasks"]),
+        threads=attributes.get("loop.threads", 1),
+        cycles=at_launch(kernel, attributes.get("loop.cycles", _UNKNOWN_CYCLES)),
+        scratch_bytes=at_launch(kernel, scratch_layout(kernel)[1]) if is_cpu else 0,
+        shared_bytes=0 if is_cpu else shared_bytes(kernel),
+        fault=op["fault"],
+        location=op.location,
+    )
+
+
+def _external_launch(op: Op, tensors: tuple[Buffer, ...], capsule: Capsule) -> Launch:
+    assert capsule.run is not None
+    operands, results = (tuple(v.tensor for v in side) for side in (op.operands, op.results))
+    return Launch(
+        kernel=capsule.key,
+        buffers=(*tensors, Buffer("status")),
+        sizes=tuple(map(sizes.symbol, sorted(size_names_in(op).union(*map(size_names, operands))))),
+        tasks=1,
+        cycles=_UNKNOWN_CYCLES,
+        location=op.location,
+        external=External(capsule.run, op.meaning, operands, results),
+    )

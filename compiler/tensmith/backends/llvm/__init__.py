@@ -1,0 +1,1 @@
+"""Loop IR as LLVM text, as far as every target shares it."""

@@ -1,0 +1,73 @@
+"""What the caller allows, and in what order of preference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tensmith.targets.matrix_instructions import BY_NAME, matrix_instruction
+from tensmith_dialect.errors import CompileError, hint_among
+from tensmith_dialect.support.arguments import check_choice, check_type
+
+from .capsule import GENERATED, REFERENCE, Capsule
+from .registry import Registry
+
+ASSURANCES = ("checked", "trusted")
+FALLBACKS = ("none", REFERENCE)
+
+
+@dataclass(frozen=True)
+class Policy:
+    device: str = "cpu"
+    provider: str = "auto"  # or "prefer:NAME", or "only:NAME"
+    assurance: str = "checked"  # "trusted" also admits capsules that are not checked here
+    fallback: str = "none"  # "reference" lets NumPy compute what nothing else can
+    profile: str = "default"
+    settings: Mapping[str, str] = field(default_factory=dict)
+    capability: int = 0  # of a GPU, such as 80
+
+    def __post_init__(self) -> None:
+        check_choice("assurance", self.assurance, ASSURANCES)
+        check_choice("fallback", self.fallback, FALLBACKS)
+        check_type("the provider", self.provider, str, "a string")
+        mode, _, name = self.provider.partition(":")
+        if self.provider != "auto" and not (mode in ("prefer", "only") and name):
+            raise CompileError(
+                f"the provider must be 'auto', 'prefer:NAME' or 'only:NAME', not '{self.provider}'"
+            )
+
+    @property
+    def named(self) -> str:
+        """The provider that it prefers or insists on, or nothing."""
+        return self.provider.partition(":")[2]
+
+    def check_provider(self, registry: Registry) -> None:
+        known = sorted({capsule.provider for capsule in registry.capsules.values()})
+        if self.named and self.named not in known:
+            hint = hint_among(self.named, known, "enabled")
+            raise CompileError(f"no enabled module offers the provider '{self.named}'{hint}")
+
+    def rank(self, provider: str) -> tuple[bool, bool, bool, str]:
+        """The named provider, then generated code, then others by name, and the reference last."""
+        return provider != self.named, provider != GENERATED, provider == REFERENCE, provider
+
+    def refusal(self, capsule: Capsule) -> str | None:
+        """Why this policy does not admit `capsule`, if it does not."""
+        is_fallback = capsule.provider == self.fallback == REFERENCE
+        if capsule.device != self.device:
+            return f"it runs on the device '{capsule.device}', not '{self.device}'"
+        if self.provider.startswith("only:") and capsule.provider != self.named and not is_fallback:
+            return f"the policy admits only the provider '{self.named}'"
+        if capsule.provider == REFERENCE != self.named and not is_fallback:
+            return "the policy does not ask for the reference as a fallback"
+        if capsule.trust == "external" and self.assurance != "trusted":
+            return f"it is trusted-external, and the assurance is '{self.assurance}'"
+        if self.profile == "reproducible" and not capsule.numerics.portable:
+            return "its bits differ between machines or batches, which 'reproducible' forbids"
+        if name := capsule.numerics.instruction:
+            operand, setting = BY_NAME[name].operand, self.settings.get("tensor-cores", "off")
+            if (best := matrix_instruction(operand, setting, self.capability).name) != name:
+                return (
+                    f"with tensor-cores={setting} on sm_{self.capability}, {operand} takes {best}"
+                )
+        return None

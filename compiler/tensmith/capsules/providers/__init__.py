@@ -1,0 +1,50 @@
+"""The capsule modules that come with Tensmith, and how others are found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tensmith.capsules.capsule import GENERATED, REFERENCE
+from tensmith.capsules.registry import CapsuleModule, Registry
+from tensmith_dialect.errors import CompileError, hint_among
+from tensmith_dialect.support.arguments import listed
+
+from . import generated, libtorch, reference
+
+ENTRY_POINTS = "tensmith.capsules"
+_MAINTAINED = (generated.CPU, generated.PTX, reference.MODULE)
+_OPTIONAL = {libtorch.MODULE.name: libtorch.MODULE}
+_DEFAULT = Registry.of(_MAINTAINED)
+
+
+def registry_with(modules: Iterable[CapsuleModule | str]) -> Registry:
+    """The maintained modules, then the caller's. Nothing else is imported unless it is named."""
+    given = listed("the modules", modules, CapsuleModule | str, "a CapsuleModule or a name")
+    extra = [module if isinstance(module, CapsuleModule) else _named(module) for module in given]
+    registry = Registry.of([*_MAINTAINED, *extra]) if extra else _DEFAULT
+    # Otherwise an audit could credit generated code with promises that it never made.
+    for capsule in (capsule for module in extra for capsule in module.capsules):
+        if capsule.provider in (GENERATED, REFERENCE):
+            raise CompileError(
+                f"the capsule {capsule.key}: the provider '{capsule.provider}' is Tensmith's own"
+            )
+    return registry
+
+
+def _named(name: str) -> CapsuleModule:
+    if name in _OPTIONAL:
+        return _OPTIONAL[name]
+    from importlib.metadata import entry_points  # late: it scans every installed package
+
+    installed = entry_points(group=ENTRY_POINTS)
+    if name not in installed.names:
+        known = sorted({*_OPTIONAL, *installed.names})
+        hint = hint_among(name, known, "installed")
+        raise CompileError(f"there is no optional capsule module '{name}'{hint}")
+    try:
+        module = installed[name].load()
+    except Exception as error:  # it is another package's code
+        raise CompileError(f"the capsule module '{name}' failed to load: {error}") from error
+    if not isinstance(module, CapsuleModule):
+        raise CompileError(f"the entry point '{name}' is not a CapsuleModule")
+    return module

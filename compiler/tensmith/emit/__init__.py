@@ -1,1 +1,0 @@
-"""From the loop dialect to an Executable. Only this folder knows LLVM."""

@@ -1,0 +1,71 @@
+"""Finds the function body in an op's schema, which then stands in for an importer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto
+
+from tensmith.weights.onnx.types import CODE_OF_ELEMENT
+from tensmith_dialect import sizes
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Value
+
+from .graph import Undecided
+from .node import Item, Schema, schema_of
+
+# These got their body in a later opset, which computes the same from the same attributes.
+_LATER_BODIES = {
+    **dict.fromkeys(("Elu", "HardSigmoid", "Selu"), 6),
+    **dict.fromkeys(("LeakyRelu", "PRelu"), 16),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), 28),
+}
+
+
+def schema_with_body(op: str, schema: Schema) -> Schema | None:
+    if schema.version < _LATER_BODIES.get(op, 0):
+        schema = schema_of(op, "", _LATER_BODIES[op]) or schema
+    native = schema.native
+    return schema if native.has_function or native.has_context_dependent_function else None
+
+
+def body_of(
+    schema: Schema,
+    node: NodeProto,
+    attributes: Mapping[str, AttributeProto],
+    inputs: Sequence[Item],
+) -> FunctionProto:
+    native = schema.native
+    if native.has_function:
+        data = native.get_function_with_opset_version(max(native.function_opset_versions))
+    else:
+        resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+        for position, input in enumerate(inputs):
+            if input is None:  # a function may have passed on an input that it was not given
+                resolved.input[position] = ""
+        for name, attribute in attributes.items():
+            resolved.attribute.append(attribute)
+            resolved.attribute[-1].name = name
+        try:
+            data = native.get_context_dependent_function_with_opset_version(
+                max(native.context_dependent_function_opset_versions),
+                resolved.SerializeToString(),
+                [_type_proto(input).SerializeToString() for input in inputs],
+            )
+        except Exception as error:  # ONNX's C++ raises several types
+            raise CompileError(f"ONNX cannot expand it: {error}") from None
+    body = FunctionProto.FromString(data)
+    if not body.node:
+        shapes = (input.tensor.shape for input in inputs if isinstance(input, Value))
+        if names := sizes.names_of(size for shape in shapes for size in shape):
+            raise Undecided(names=names)  # some bodies are written only for numbers
+        raise CompileError("ONNX has no function body for these attributes and inputs")
+    return body
+
+
+def _type_proto(value: Item) -> TypeProto:
+    if not isinstance(value, Value):
+        return TypeProto()
+    shape = [size if isinstance(size, int) else str(size) for size in value.tensor.shape]
+    return onnx.helper.make_tensor_type_proto(CODE_OF_ELEMENT[value.tensor.element], shape)

@@ -1,0 +1,249 @@
+"""Ops that make tensors, ask for shapes, or move elements about."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensmith.frontend.onnx.graph import Graph
+from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
+from tensmith.weights.onnx.tensors import decode
+from tensmith.weights.onnx.types import element_coded
+from tensmith_dialect import sizes
+from tensmith_dialect.definition import Condition, normal_axes, normal_axis
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Value
+from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import F32, I64, TensorType
+
+# Exporters write "to the end" as the greatest i32 or i64. From here on a bound means that.
+_ENDLESS = 2**31 - 1
+
+IMPORTERS.update(
+    Shape=lambda g, n, x: g.vector(x.tensor.shape[n["start"] : n["end"]]),
+    Size=lambda g, n, x: g.size(x.tensor.count),
+    Flatten=lambda g, n, x: g.flatten(x, **n.pick("axis")),
+    Transpose=lambda g, n, x: g.transpose(x, **n.pick("perm")),
+)
+
+
+def axes_of(g: Graph, n: Node, input: Value | None) -> list[int] | None:
+    """Later opsets made an input of the attribute."""
+    return g.numbers_in(input) if input else n["axes"]
+
+
+@imports("Constant")
+def _constant(g: Graph, n: Node) -> Value:
+    if len(n.attributes) != 1:
+        raise CompileError("it needs exactly one value")
+    ((kind, value),) = n.attributes.items()
+    if isinstance(value, Value):
+        return value
+    if kind == "sparse_value":
+        values, indices = decode(value.values), decode(value.indices)
+        dense = np.zeros(tuple(value.dims), values.dtype)
+        try:
+            (dense.reshape(-1) if indices.ndim == 1 else dense)[*np.atleast_2d(indices.T)] = values
+        except (IndexError, ValueError) as error:
+            raise CompileError(f"its sparse tensor is malformed: {error}") from None
+        return g.literal(dense)
+    if kind.startswith("value_string"):
+        raise CompileError("there are no strings")
+    return g.literal(np.array(value, np.float32 if kind.startswith("value_float") else np.int64))
+
+
+@imports("ConstantOfShape")
+def _constant_of_shape(g: Graph, n: Node, shape: Value) -> Value:
+    return g.broadcast(g.shaped(n["value"] or g.scalar(0, F32), ()), shape=g.shape_in(shape))
+
+
+@imports("Range")
+def _range(g: Graph, n: Node, *bounds: Value) -> Value:
+    start, limit, delta = (g.shaped(bound, ()) for bound in bounds)
+    element, (step,) = start.tensor.element, g.numbers_in(delta)
+    if step == 0:
+        raise CompileError("its delta cannot be 0")
+    first, last = g.contents(start).item(), g.contents(limit).item()
+    if all(isinstance(x, int | sizes.Expr) or float(x).is_integer() for x in (first, last, step)):
+        low, high = (x if isinstance(x, sizes.Expr) else int(x) for x in (first, last))
+        span = high - low if step > 0 else low - high
+        count = sizes.ceildiv(span, abs(int(step))) if g.at_least(span, 0, True) else 0
+    else:
+        (first,), (last,) = g.numbers_in(start), g.numbers_in(limit)
+        if not math.isfinite(steps := (last - first) / step):
+            raise CompileError("its bounds must be finite")
+        count = max(math.ceil(steps), 0)
+    wide = F32 if element.is_float and element.bits < 32 else element
+    counted = g.iota(type=TensorType((count,), wide))
+    scaled = counted if step == 1 else g.mul(counted, g.to(delta, wide))
+    return g.to(scaled if first == 0 else g.add(scaled, g.to(start, wide)), element)
+
+
+def _zeros_copied(g: Graph, x: TensorType, wanted: Shape) -> Shape:
+    """A size of 0 stands for the input's on that axis, also where only a call makes it 0."""
+    shape = [x.shape[normal_axis(i, x.rank)] if n == 0 else n for i, n in enumerate(wanted)]
+    pairs = list(zip(shape, x.shape, strict=False))
+    # For each axis, a size that is 1 where copying changes it, and else less.
+    changes = {
+        axis: sizes.minimum(own, 1) - size
+        for axis, (size, own) in enumerate(pairs)
+        if not isinstance(size, int) and not Condition(size, "ge", own, "").decide()
+    }
+    if changes and -1 not in shape and sizes.product(shape) == x.count:
+        # The input is empty then. Unless another axis stays 0, the copy cannot be what was meant.
+        after = (*(size + own for size, own in pairs), *shape[x.rank :])
+        least = functools.reduce(sizes.minimum, after)
+        if g.at_least(least, functools.reduce(sizes.maximum, changes.values()), True):
+            return tuple(shape)
+    for axis, change in changes.items():
+        if not g.at_least(0, change, True):
+            shape[axis] = x.shape[axis]
+    return tuple(shape)
+
+
+@imports("Reshape")
+def _reshape(g: Graph, n: Node, x: Value, shape: Value) -> Value:
+    stated = g.shape_in(shape)
+    wanted = list(stated if n["allowzero"] else _zeros_copied(g, x.tensor, stated))
+    known = sizes.product(size for size in wanted if size != -1)
+    if wanted.count(-1) == 1 and known != 0:
+        wanted[wanted.index(-1)] = sizes.floordiv(x.tensor.count, known)
+    return g.shaped(x, wanted)
+
+
+@imports("Squeeze")
+def _squeeze(g: Graph, n: Node, x: Value, given: Value | None = None) -> Value:
+    axes = axes_of(g, n, given)
+    if axes is None:
+        axes = [axis for axis, size in enumerate(x.tensor.shape) if g.equal(size, 1)]
+    return g.squeeze(x, axes=axes) if axes else x
+
+
+@imports("Unsqueeze")
+def _unsqueeze(g: Graph, n: Node, x: Value, axes: Value | None = None) -> Value:
+    return g.unsqueeze(x, axes=axes_of(g, n, axes))
+
+
+@imports("Expand")
+def _expand(g: Graph, n: Node, x: Value, shape: Value) -> Value:
+    wanted = g.shape_in(shape)
+    return x if wanted == x.tensor.shape else g.broadcast(x, shape=wanted)
+
+
+@imports("Tile")
+def _tile(g: Graph, n: Node, x: Value, repeats: Value) -> Value:
+    counts = g.shape_in(repeats)
+    if len(counts) != x.tensor.rank:
+        raise CompileError(f"it needs {x.tensor.rank} repeats")
+    for axis, count in enumerate(counts):
+        before, (size, *after) = x.tensor.shape[:axis], x.tensor.shape[axis:]
+        if count != 1:
+            rows = (sizes.product(before), 1, size, sizes.product(after))
+            repeated = g.broadcast(g.shaped(x, rows), shape=(1, count, 1, 1))
+            x = g.shaped(repeated, (*before, count * size, *after))
+    return x
+
+
+@imports("Concat")
+def _concat(g: Graph, n: Node, *parts: Value) -> Value:
+    # PyTorch lets an empty vector join anything, and exports that as it stands.
+    parts = tuple(part for part in parts if part.tensor.shape != (0,)) or parts[:1]
+    return g.concat(*parts, axis=n["axis"]) if len(parts) > 1 else parts[0]
+
+
+@imports("Split")
+def _split(g: Graph, n: Node, x: Value, split: Value | None = None) -> Sequence[Value]:
+    parts = g.shape_in(split) if split else n["split"]
+    if parts:
+        return g.results("split", x, axis=n["axis"], split=parts)
+    count, length = len(n.outputs), x.tensor.shape[normal_axis(n["axis"], x.tensor.rank)]
+    if n.version < 18:
+        return g.results("split", x, axis=n["axis"], split=[length // count] * count)
+    return g.results("split", x, axis=n["axis"], num_outputs=n["num_outputs"] or count)
+
+
+def _is_endless(number: int, size: Size) -> bool:
+    return abs(number) >= _ENDLESS and (isinstance(size, sizes.Expr) or abs(number) > size)
+
+
+def _bound(g: Graph, bound: Size, size: Size, step: int, is_start: bool) -> Size:
+    """A bound as graph.slice wants it: a symbolic one has to lie inside its axis."""
+    if isinstance(bound, int):
+        if _is_endless(bound, size):
+            bound = int(math.copysign(2**62, bound))
+        # Backwards, ONNX clamps the start to the first element, where Python gives nothing.
+        is_before = bound < 0 and step < 0 and is_start and not g.at_least(size + bound, 0, True)
+        return 0 if is_before else bound
+    if not g.at_least(bound, 0, sizes.estimate(bound) >= 0):
+        bound += size
+        if not g.at_least(bound, 0, True):
+            return 0 if step > 0 or is_start else -(2**62)
+    return bound if g.at_least(size, bound, True) else size
+
+
+@imports("Slice")
+def _slice(g: Graph, n: Node, x: Value, *given: Value | None) -> Value:
+    lists = [g.shape_in(input) if input else None for input in (*given, None, None)][:4]
+    starts, ends, axes, steps = lists if given else (n["starts"], n["ends"], n["axes"], None)
+    assert starts is not None and ends is not None
+    numbers = list(map(g.number, range(len(starts)) if axes is None else axes))
+    strides = [1] * len(starts) if steps is None else list(map(g.number, steps))
+    if not len(starts) == len(ends) == len(numbers) == len(strides):
+        raise CompileError("its starts, ends, axes and steps must be equally long")
+    lengths = [x.tensor.shape[axis] for axis in normal_axes(numbers, x.tensor.rank)]
+    first, last = (
+        [_bound(g, *each, side is starts) for each in zip(side, lengths, strides, strict=True)]
+        for side in (starts, list(ends))
+    )
+    # A step that passes the whole axis takes only the first element. Its offset would overflow.
+    leaps = [at for at, step in enumerate(strides) if _is_endless(step, lengths[at])]
+    for at in leaps:
+        strides[at] //= abs(strides[at])
+    y = g.slice(x, starts=first, ends=last, axes=numbers, steps=strides if steps else None)
+    for at in leaps:
+        y = g.part(y, numbers[at], 0, 1)
+    return y
+
+
+@imports("Pad")
+def _pad(
+    g: Graph,
+    n: Node,
+    x: Value,
+    pads: Value | None = None,
+    fill: Value | None = None,
+    axes: Value | None = None,
+) -> Value:
+    fill = g.scalar(n["value"], x.tensor.element) if n["value"] is not None else fill
+    operands = [g.shaped(fill, ())] if fill and n["mode"] == "constant" else []
+    widths, along = g.shape_in(pads) if pads else n["pads"], axes_of(g, n, axes)
+    if n["mode"] != "constant":  # what a negative pad crops is not repeated
+        crops = [0 if g.at_least(width, 0, True) else width for width in widths]
+        x = g.pad(x, pads=crops, axes=along) if any(crop != 0 for crop in crops) else x
+        widths = [width - crop for width, crop in zip(widths, crops, strict=True)]
+    return g.pad(x, *operands, pads=widths, axes=along, mode=n["mode"])
+
+
+def _diagonals(g: Graph, x: Value) -> tuple[Value, Value]:
+    """Each element's row and column, in the last two axes."""
+    if x.tensor.rank < 2:
+        raise CompileError(f"it takes matrices, not a {x.type}")
+    matrix = TensorType(x.tensor.shape[-2:], I64)
+    return g.iota(type=matrix, axis=0), g.iota(type=matrix, axis=1)
+
+
+@imports("EyeLike")
+def _eye_like(g: Graph, n: Node, x: Value) -> Value:
+    rows, columns = _diagonals(g, x)
+    element = element_coded(n["dtype"]) if n["dtype"] else x.tensor.element
+    return g.to(g.compare(columns, g.add(rows, n["k"]), kind="eq"), element)
+
+
+@imports("Trilu")
+def _trilu(g: Graph, n: Node, x: Value, k: Value | None = None) -> Value:
+    rows, columns = _diagonals(g, x)
+    sides = (g.sub(columns, rows), g.shaped(k, ())) if k else (columns, rows)  # rows + k may wrap
+    return g.select(g.compare(*sides, kind="ge" if n["upper"] else "le"), x, 0)

@@ -1,0 +1,144 @@
+"""Ops that slide a window over images."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensmith.frontend.onnx.graph import Graph
+from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
+from tensmith_dialect import sizes
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Value
+from tensmith_dialect.ops.layers.convolution import Window
+from tensmith_dialect.ops.layers.pooling import pool_window
+from tensmith_dialect.ops.reductions.reduction import identity
+from tensmith_dialect.sizes import Shape
+from tensmith_dialect.types import I64, TensorType
+
+from .layers import lp_norm
+
+IMPORTERS.update(
+    GlobalAveragePool=lambda g, n, x: g.global_average_pool(x),
+    GlobalMaxPool=lambda g, n, x: g.global_max_pool(x),
+    GlobalLpPool=lambda g, n, x: lp_norm(g, x, n["p"], range(2, x.tensor.rank)),
+)
+
+
+def sliding(n: Node, *more: str) -> dict[str, Any]:
+    """A window's attributes. ONNX ignores `pads` beside `auto_pad`."""
+    attributes = n.pick("kernel_shape", "strides", "dilations", "pads", *more)
+    mode = n["auto_pad"] or "NOTSET"
+    return attributes | {"auto_pad": mode, "pads": n["pads"] if mode == "NOTSET" else None}
+
+
+@imports("Conv")
+def _conv(g: Graph, n: Node, *inputs: Value | None) -> Value:
+    return g.conv(*filter(None, inputs), **sliding(n, "group"))
+
+
+@imports("ConvTranspose")
+def _conv_transpose(g: Graph, n: Node, x: Value, *inputs: Value | None) -> Value:
+    # Some exporters list the batch and the channels too.
+    wanted = n["output_shape"] and n["output_shape"][2 - x.tensor.rank :]
+    attributes = sliding(n, "group", "output_padding")
+    return g.conv_transpose(x, *filter(None, inputs), **attributes, output_shape=wanted)
+
+
+@imports("AveragePool")
+def _average_pool(g: Graph, n: Node, x: Value) -> Value:
+    attributes = sliding(n, "ceil_mode", "count_include_pad")
+    y = g.average_pool(x, **attributes)
+    if n["ceil_mode"] and n["count_include_pad"] and not n["pads"] and n["auto_pad"] == "NOTSET":
+        window = pool_window(attributes, x.tensor.shape)
+        if any(not g.at_least(0, end, True) for end in _ends(window, x, y.tensor.shape)):
+            raise CompileError(
+                "without `pads`, ONNX's reference counts a window's overhang as padding and "
+                "ONNX Runtime does not: state pads of 0 to leave it out"
+            )
+    return y
+
+
+def _ends(window: Window, x: Value, pooled: Shape) -> Shape:
+    """How far past the end of each axis the last window reaches."""
+    axes = zip(x.tensor.shape[2:], pooled[2:], window.strides, window.spans, strict=True)
+    reached = ((count - 1) * stride + span - n for n, count, stride, span in axes)
+    return tuple(end - before for end, before in zip(reached, window.before, strict=True))
+
+
+def _frames(g: Graph, x: Value, n: Node, pooled: Shape, fill: float) -> Value:
+    """[N, C, H, W] becomes [N, C, windows, taps, windows, taps]."""
+    window = pool_window(sliding(n), x.tensor.shape)
+    axes = list(range(2, x.tensor.rank))
+    x = g.pad(x, fill, axes=axes, pads=[*window.before, *_ends(window, x, pooled)])
+    each = zip(axes, window.taps, window.strides, window.dilations, strict=True)
+    for axis, taps, stride, dilation in reversed([*each]):
+        x = g.frame(x, axis=axis, size=taps, step=stride, dilation=dilation)
+    return x
+
+
+def _tap_axes(rank: int) -> Sequence[int]:
+    return list(range(3, 2 * rank - 2, 2))
+
+
+@imports("MaxPool")
+def _max_pool(g: Graph, n: Node, x: Value) -> list[Value]:
+    y = g.max_pool(x, **sliding(n, "ceil_mode"))
+    if not n.wants(1):
+        return [y]
+    shape, element, over = x.tensor.shape, x.tensor.element, _tap_axes(x.tensor.rank)
+    taps = _frames(g, x, n, y.tensor.shape, identity("max", element))
+    wins = g.compare(taps, g.unsqueeze(y, axes=over), kind="eq")
+    wins = g.or_(wins, g.is_nan(taps)) if element.is_float else wins
+    never = I64.limits[1]
+    places = _frames(g, g.shaped(g.positions(x.tensor.count), shape), n, y.tensor.shape, never)
+    first = g.reduce(g.select(wins, places, never), kind="min", axes=over, keepdims=False)
+    if n["storage_order"]:  # each image counts by columns
+        order = [0, 1, *range(len(shape) - 1, 1, -1)]
+        counted = g.shaped(g.positions(x.tensor.count), [shape[axis] for axis in order])
+        first = g.gather(g.shaped(g.transpose(counted, perm=order), (x.tensor.count,)), first)
+    return [y, first]
+
+
+@imports("MaxUnpool")
+def _max_unpool(g: Graph, n: Node, x: Value, index: Value, wanted: Value | None = None) -> Value:
+    w, shape = pool_window(sliding(n), x.tensor.shape), x.tensor.shape
+    axes = zip(shape[2:], w.strides, w.spans, w.before, w.after, strict=True)
+    grown = ((count - 1) * stride + span - a - z for count, stride, span, a, z in axes)
+    shape = g.shape_in(wanted) if wanted else (*shape[:2], *grown)
+    zeros = g.filled(0, x.tensor.with_shape((sizes.product(shape),)))
+    flat = (g.shaped(each, (x.tensor.count,)) for each in (index, x))
+    return g.shaped(g.scatter_elements(zeros, *flat), shape)
+
+
+@imports("LpPool")
+def _lp_pool(g: Graph, n: Node, x: Value) -> Value:
+    pooled = g.max_pool(x, **sliding(n, "ceil_mode")).tensor.shape
+    taps = _frames(g, x, n, pooled, 0)
+    return g.shaped(lp_norm(g, taps, n["p"], _tap_axes(x.tensor.rank)), pooled)
+
+
+@imports("Col2Im")
+def _col2im(g: Graph, n: Node, x: Value, image_shape: Value, block_shape: Value) -> Value:
+    """Each column's elements are added to their places in the padded image."""
+    image, block = g.shape_in(image_shape), g.numbers_in(block_shape)
+    if x.tensor.rank != 3 or len(image) != len(block) or min(block, default=0) < 1:
+        raise CompileError("it takes columns of rank 3, and an image and a block of one rank")
+    w = Window.of(sliding(n), (0, 0, *image), (0, 0, *block))
+    padded = [a + size + z for a, size, z in zip(w.before, image, w.after, strict=True)]
+    counts = [room // s + 1 for room, s in zip(w.room((0, 0, *image)), w.strides, strict=True)]
+
+    def offsets(extents: Sequence[sizes.Size], steps: Sequence[int]) -> Value:
+        total = g.size(0)
+        for axis, (extent, step) in enumerate(zip(extents, steps, strict=True)):
+            pitch = g.size(step * sizes.product(padded[axis + 1 :]))
+            total = g.add(total, g.mul(g.positions(extent, axis, len(extents)), pitch))
+        return g.shaped(total, (sizes.product(extents),))
+
+    places = g.add(g.along(offsets(block, w.dilations), 0, 2), offsets(counts, w.strides))
+    images = (x.tensor.shape[0], x.tensor.shape[1] // sizes.product(block))
+    zeros = g.filled(0, TensorType((*images, sizes.product(padded)), x.tensor.element))
+    columns = g.shaped(x, (*images, *places.tensor.shape))
+    summed = g.shaped(g.scatter(zeros, places, columns, kind="add", axis=2), (*images, *padded))
+    crops = [-pad for pad in (*w.before, *w.after)]
+    return g.pad(summed, axes=list(range(2, len(image) + 2)), pads=crops)

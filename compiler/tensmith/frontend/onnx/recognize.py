@@ -1,0 +1,221 @@
+"""Names the ops that exporters spell out: norms, GELU, SiLU and log-softmax.
+
+A model means the op, so it gets the op's kernel and numerics whichever opset it was exported to.
+IR text is never read this way: there, each `+ - * / sqrt` keeps its own rounding.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+from tensmith.graph.simplify.fold import literal_of, made_by
+from tensmith_dialect.builder import Builder
+from tensmith_dialect.ir import Block, Function, Op, Value
+from tensmith_dialect.ops.reductions.reduction import reduced_axes
+
+_Rule: TypeAlias = Callable[[Builder, Op, Sequence[Value]], Value | None]
+# The norms that can take over each op after them.
+_AFFINE = {"graph.mul": ("layer_norm", "rms_norm"), "graph.add": ("layer_norm",)}
+
+
+def recognize(function: Function) -> Function:
+    ops = _replaced(function.body.ops, _named, {})
+    users = Counter(value for op in Block((), ops).walk() for value in op.operands)
+    alone: set[Value] = set()
+
+    def absorb(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        """A norm takes over the scale and the bias that are its only users."""
+        for old, new in zip(op.operands, operands, strict=True):
+            if users[old] == 1:
+                alone.add(new)
+        for y, other in (operands, operands[::-1]) if op.name in _AFFINE else ():
+            norm = made_by(y, *_AFFINE[op.name])
+            is_next = norm and len(norm.operands) == 1 + (op.name == "graph.add")
+            if norm and is_next and y in alone and y.type == op.result.type and _is_weight(other):
+                return b.create(norm.name, [*norm.operands, other], norm.attributes).result
+        return None
+
+    return function.with_ops(_replaced(ops, absorb, {}))
+
+
+def _replaced(ops: Sequence[Op], rule: _Rule, renamed: dict[Value, Value]) -> list[Op]:
+    """As the dialect's `rewrite`, but into loops too, whose bodies read outer values."""
+    b = Builder()
+    for op in ops:
+        b.location, operands = op.location, [renamed.get(x, x) for x in op.operands]
+        if op.regions:
+            bodies = [Block(r.arguments, _replaced(r.ops, rule, renamed)) for r in op.regions]
+            results: Sequence[Value] = b.create(op.name, operands, regions=bodies).results
+        else:
+            results = [found] if (found := rule(b, op, operands)) else b.keep(op, operands)
+        for old, new in zip(op.results, results, strict=True):
+            renamed[old], new.name = new, old.name
+    return b.ops
+
+
+def _is_weight(value: Value) -> bool:
+    return made_by(value, "parameter", "constant") is not None
+
+
+def _number(value: Value) -> float | None:
+    literal = literal_of(value)
+    return float(literal.elements[0]) if literal and literal.type.count == 1 else None
+
+
+def _is_about(number: float | None, wanted: float, like: Value) -> bool:
+    """Exporters write sqrt(2) and the like to the precision of the element type."""
+    slack = {"f16": 2**-9, "bf16": 2**-6, "f32": 2**-21}.get(like.tensor.element.name, 2**-50)
+    return number is not None and math.isclose(number, wanted, rel_tol=slack)
+
+
+def _orders(value: Value, name: str) -> Iterator[Sequence[Value]]:
+    """The operands of a commutative op, both ways round."""
+    if op := made_by(value, name):
+        yield from (op.operands, op.operands[::-1])
+
+
+def _product(name: str, operands: Sequence[Value], depth: int = 3) -> tuple[float, list[Value]]:
+    """The numeric factor of a product, and its other factors."""
+    scale, factors = 1.0, list[Value]()
+    for position, operand in enumerate(operands):
+        number, inner = _number(operand), operand.op
+        if name == "graph.div" and position == 1:
+            scale /= number or math.nan
+        elif number is not None:
+            scale *= number
+        elif inner and depth and _is_scaled(inner):
+            more, others = _product(inner.name, inner.operands, depth - 1)
+            scale, factors = scale * more, factors + others
+        else:
+            factors.append(operand)
+    return scale, factors
+
+
+def _is_scaled(op: Op) -> bool:
+    return op.name == "graph.mul" or (op.name == "graph.div" and bool(_number(op.operands[1])))
+
+
+def _is_multiple(value: Value, scale: float, *factors: Value) -> bool:
+    """Whether `value` is `scale` times the factors, however the product is bracketed."""
+    (ours, found), (theirs, wanted) = _product("", [value], 4), _product("", factors, 4)
+    return Counter(found) == Counter(wanted) and _is_about(ours, scale * theirs, value)
+
+
+def _named(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+    start, found = len(b.ops), None
+    if op.name == "graph.sub":
+        found = _log_softmax(b, *operands)
+    elif op.name in ("graph.mul", "graph.div") and op.result.tensor.element.is_float:
+        found = _norm(b, op.name, operands) or _gated(b, op.name, operands)
+    if found and found.type != op.result.type:  # a number of higher rank has broadcast it
+        del b.ops[start:]
+        return None
+    return found
+
+
+def _gated(b: Builder, name: str, operands: Sequence[Value]) -> Value | None:
+    """x * sigmoid(x), x * (1 + erf(x / sqrt 2)) / 2, and the same with tanh's approximation."""
+    for x, gate in (operands, operands[::-1]) if name == "graph.mul" else ():
+        if (sigmoid := made_by(gate, "sigmoid")) and sigmoid.operands[0] is x:
+            return b.graph("silu", x)
+    scale, factors = _product(name, operands)
+    for gate in factors:
+        for one, curve in _orders(gate, "add"):
+            if _number(one) != 1 or not (op := made_by(curve, "erf", "tanh")):
+                continue
+            for x in _candidates(op.operands[0]):
+                own, parts = _product("", [x], 3)
+                is_rest = Counter([gate, *parts]) == Counter(factors)
+                if is_rest and _is_about(scale, own / 2, x) and _is_argument(op, x):
+                    kind = "none" if op.name == "graph.erf" else "tanh"
+                    return b.graph("gelu", x, approximate=kind)
+    return None
+
+
+def _candidates(value: Value, depth: int = 2) -> Iterator[Value]:
+    """What a GELU's x may be: an operand near the argument of its erf or tanh."""
+    if depth and (op := made_by(value, "mul", "div", "add")):
+        yield from (operand for operand in op.operands if _number(operand) is None)
+        for operand in op.operands:
+            yield from _candidates(operand, depth - 1)
+
+
+def _is_argument(curve: Op, x: Value) -> bool:
+    (argument,) = curve.operands
+    if curve.name == "graph.erf":
+        return _is_multiple(argument, math.sqrt(0.5), x)
+    for total in _product("", [argument])[1]:
+        for linear, cubic in _orders(total, "add"):
+            root = math.sqrt(2 / math.pi)
+            if linear is x and _is_multiple(cubic, 0.044715, x, x, x):
+                return _is_multiple(argument, root, total)
+            if _number(linear) == 1 and _is_multiple(cubic, 0.044715, x, x):
+                return _is_multiple(argument, root, x, total)
+    return False
+
+
+def _reduction(value: Value, kind: str) -> tuple[Value, tuple[int, ...]] | None:
+    """(x, axes), if `value` is such a reduction of x that keeps the axes."""
+    op = made_by(value, "reduce")
+    if op is None or op["kind"] != kind or not op["keepdims"]:
+        return None
+    return op.operands[0], reduced_axes(op.attributes, value.tensor.rank)
+
+
+def _log_softmax(b: Builder, shifted: Value, normalizer: Value) -> Value | None:
+    """s - log(sum(exp(s))), where s is x - max(x)."""
+    shift, log = made_by(shifted, "sub"), made_by(normalizer, "log")
+    if not (shift and log and (total := _reduction(log.operands[0], "sum"))):
+        return None
+    (x, peak), exp, axes = shift.operands, made_by(total[0], "exp"), total[1]
+    if (
+        exp
+        and exp.operands[0] is shifted
+        and len(axes) == 1
+        and _reduction(peak, "max") == (x, axes)
+    ):
+        return b.graph("log_softmax", x, axis=axes[0])
+    return None
+
+
+def _trailing_mean(value: Value) -> tuple[Value, int] | None:
+    """(x, axis), if `value` is the mean of x over all the axes from there on."""
+    x, axes = _reduction(value, "mean") or (value, ())
+    rank = value.tensor.rank
+    return (x, axes[0] - rank) if axes and axes == tuple(range(axes[0], rank)) else None
+
+
+def _divisions(name: str, operands: Sequence[Value]) -> Iterator[Sequence[Value]]:
+    """(a, b) for a / b, which may be written a * (1 / b)."""
+    if name == "graph.div":
+        yield operands
+        return
+    for a, inverse in (operands, operands[::-1]):
+        op = made_by(inverse, "reciprocal", "div")
+        if op and (op.name == "graph.reciprocal" or _number(op.operands[0]) == 1):
+            yield a, op.operands[-1]
+
+
+def _norm(b: Builder, name: str, operands: Sequence[Value]) -> Value | None:
+    """y / sqrt(mean(y * y) + epsilon), where y is x or x - mean(x)."""
+    for y, divisor in _divisions(name, operands):
+        root = made_by(divisor, "sqrt")
+        for variance, small in _orders(root.operands[0], "add") if root else ():
+            mean, epsilon = _trailing_mean(variance), _number(small)
+            square = mean and made_by(mean[0], "mul")
+            if not (mean and square) or epsilon is None or len({*square.operands}) != 1:
+                continue
+            squared, centring = square.operands[0], made_by(y, "sub")
+            # Some exporters subtract the mean twice over.
+            again = made_by(squared, "sub")
+            if squared is not y and not (
+                centring and again and centring.operands == again.operands
+            ):
+                continue
+            if centring and _trailing_mean(centring.operands[1]) == (centring.operands[0], mean[1]):
+                return b.graph("layer_norm", centring.operands[0], axis=mean[1], epsilon=epsilon)
+            return b.graph("rms_norm", y, axis=mean[1], epsilon=epsilon)
+    return None

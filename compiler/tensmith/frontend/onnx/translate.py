@@ -1,0 +1,323 @@
+"""Walks a model's nodes, and those of its functions and subgraphs, into one graph function."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
+
+from tensmith.graph.simplify.redundancy import without_dead_ops
+from tensmith.weights.onnx.model import Model, domain_of, opsets_of
+from tensmith.weights.onnx.tensors import decode
+from tensmith.weights.onnx.types import declared_type, type_of
+from tensmith.weights.reads import outline_of
+from tensmith_dialect import sizes
+from tensmith_dialect.builder import Builder, conditions_of
+from tensmith_dialect.definition import Condition
+from tensmith_dialect.errors import CompileError, Location, counted
+from tensmith_dialect.ir import Block, Function, Port, Value, fresh_name
+from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
+from tensmith_dialect.parameters import check_parameter
+from tensmith_dialect.types import Array, TensorType
+
+from . import ops
+from .functions import body_of, schema_with_body
+from .graph import Graph, Missing, Undecided
+from .legacy import upgraded
+from .node import IMPORTERS, Item, Node, Tensors, attribute_value, schema_of
+from .ops.sequences import TAKE_SEQUENCES
+from .order import dependency_order
+from .recognize import recognize
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What one import may rely on, beyond the model."""
+
+    # The weights, and the inputs that the caller has bound.
+    constants: Mapping[str, Array]
+    # The inputs and their types, in the order of a call's arguments.
+    inputs: Mapping[str, TensorType]
+    fixed: Mapping[str, int] = field(default_factory=dict)
+    values: Mapping[str, Array] = field(default_factory=dict)  # of inputs that decide a shape
+    example: Mapping[str, int] | None = None
+
+
+@dataclass(frozen=True)
+class _Scope:
+    values: MutableMapping[str, Item]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    depth: int = 0
+
+
+def refusal(model: Model, problems: Sequence[str]) -> CompileError:
+    lines = "".join(f"\n  {problem}" for problem in problems)
+    return CompileError(
+        f"{model.name} cannot be compiled: {counted(len(problems), 'fault')}{lines}"
+    )
+
+
+def translate(model: Model, facts: Facts, problems: Sequence[str] = ()) -> Function:
+    """Raises one error for all that is unsupported, or else `Undecided` for all that it lacks."""
+    return _Translation(model, facts, [*problems]).function()
+
+
+def output_names(graph: GraphProto) -> list[str]:
+    """An output that is listed again gets a name of its own: `y`, then `y_1`."""
+    stated, names = {info.name for info in graph.output}, dict[str, None]()
+    for info in graph.output:
+        names[fresh_name(info.name, stated, names) if info.name in names else info.name] = None
+    return [*names]
+
+
+def _inlined_nodes(
+    model: Model, nodes: Iterable[NodeProto], known: dict[object, int], depth: int
+) -> int:
+    """A function that calls itself, or lies too deep, is refused where it is called."""
+    count = 0
+    for node in nodes:
+        key = domain_of(node.domain), node.op_type, node.overload
+        if key in model.functions and key not in known and depth < MAX_NESTING:
+            known[key] = 0
+            known[key] = _inlined_nodes(model, model.functions[key].node, known, depth + 1)
+        bodies = (each.g.node for each in node.attribute if each.type == AttributeProto.GRAPH)
+        count += 1 + known.get(key, 0)
+        count += sum(_inlined_nodes(model, body, known, depth + 1) for body in bodies)
+    return count
+
+
+class _Translation:
+    def __init__(self, model: Model, facts: Facts, problems: list[str]) -> None:
+        self.model, self.facts, self.problems = model, facts, problems
+        self.g = Graph(facts.constants, facts.example)
+        self.undecided: list[Undecided] = []
+        self.scope = _Scope({}, model.opsets)
+        # The names that failures left without a value.
+        self.lost = model.inputs.keys() - facts.inputs.keys()
+
+    def function(self) -> Function:
+        graph, g = self.model.proto.graph, self.g
+        if (opset := self.model.opsets.get("", 0)) > (newest := onnx.defs.onnx_opset_version()):
+            known = f"the package onnx knows only those up to {newest}: pip install --upgrade onnx"
+            raise CompileError(f"{self.model.name} uses opset {opset}, and {known}")
+        if _inlined_nodes(self.model, graph.node, {}, 0) > MAX_OPS:
+            raise CompileError(f"{self.model.name} has more than {MAX_OPS} nodes once inlined")
+        arguments = [self._argument(name, type) for name, type in self.facts.inputs.items()]
+        try:
+            order = dependency_order(graph.node, self.model.inputs, self.model.initializers)
+        except CompileError as error:
+            raise refusal(self.model, [*self.problems, error.message]) from None
+        for at in order:
+            node, number = graph.node[at], at + 1
+            where = f"{self.model.name}({node.name})" if node.name else self.model.name
+            g.location = Location(where, number, 1)
+            self._attempt(node, number)
+        results = [self._result(info) for info in graph.output]
+        if self.problems:
+            raise refusal(self.model, self.problems)
+        if self.undecided:
+            raise Undecided(
+                (name for each in self.undecided for name in each.inputs),
+                (name for each in self.undecided for name in each.names),
+            )
+        g.create("func.return", [result for result in results if result])
+        function = Function(
+            "main",
+            Block(arguments, g.ops),
+            tuple(map(Port, self.facts.inputs)),
+            tuple(map(Port, output_names(graph))),
+        )
+        return without_dead_ops(recognize(_pruned(function)))
+
+    def _argument(self, name: str, type: TensorType) -> Value:
+        """The argument keeps its declared type, so that every variant has the same signature."""
+        g, facts = self.g, self.facts
+        argument = Value(type, _readable(name))
+        for size in sorted(sizes.names_of(type.shape) & facts.fixed.keys()):
+            g.require(Condition(sizes.symbol(size), "eq", facts.fixed[size], f"{size} is fixed"))
+        value = argument
+        if (fixed := type.substitute(facts.fixed)) != type:
+            shape = {"shape": fixed.shape, "allowzero": 0 in fixed.shape}
+            value = g.create("graph.reshape", [argument], shape).result
+        g.inputs[value] = name
+        if name in facts.values:
+            value = g.literal(facts.values[name])
+        self.scope.values[name] = value
+        return argument
+
+    def _result(self, info: ValueInfoProto) -> Value | None:
+        try:
+            return self._tensor(self.scope, info.name)
+        except CompileError as error:
+            self.problems.append(f"output '{info.name}': {error.message}")
+        except Missing:
+            pass
+        return None
+
+    def _attempt(self, node: NodeProto, number: int) -> None:
+        """After a failure the walk goes on, with stand-ins for the node's outputs."""
+        where = f"node {number}" + (f" '{node.name}'" if node.name else "") + f" ({node.op_type})"
+        try:
+            return self._node(self.scope, node)
+        except CompileError as error:
+            self.problems.append(f"{where}: {error.message}")
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            # An importer takes the ranks and lengths that ONNX prescribes for granted.
+            cause = str(error).partition("\n")[0]
+            self.problems.append(f"{where}: its inputs or attributes are malformed ({cause})")
+        except Undecided as undecided:
+            self.undecided.append(undecided)
+        except Missing:
+            pass
+        inferred = self.model.inferred if self.problems else {}
+        for name in filter(None, node.output):
+            try:
+                type = declared_type(inferred[name], {})
+            except (KeyError, CompileError):
+                self.lost.add(name)
+            else:
+                self.scope.values[name] = stand_in = Value(type)
+                self.g.stand_ins.add(stand_in)
+
+    def _value(self, scope: _Scope, name: str) -> Item:
+        if name and name not in scope.values:
+            if name in self.model.initializers:
+                type = type_of(self.model.weights.tensors[name])
+                check_parameter(name, outline_of(self.facts.constants, name), type, None)
+                value = self.g.stored(name, type)
+                value.name = value.name or _readable(name)
+                return value
+            if name in self.lost:
+                raise Missing
+            raise CompileError(f"nothing before it gives the value '{name}'")
+        return scope.values[name] if name else None
+
+    def _tensor(self, scope: _Scope, name: str) -> Value:
+        if not isinstance(value := self._value(scope, name), Value):
+            raise CompileError("only a tensor can leave a graph, not a sequence")
+        return value
+
+    def _node(self, scope: _Scope, node: NodeProto) -> None:
+        made = len(self.g.ops)
+        results = self._results(scope, node)
+        for position, name in enumerate(node.output):
+            if not name:
+                continue
+            if position >= len(results) or (value := results[position]) is None:
+                raise CompileError(f"its output {position} is not supported")
+            scope.values[name] = value
+            for result in self.g.ops[-1].results if len(self.g.ops) > made else ():
+                if result is value and scope is self.scope and result not in self.g.known:
+                    result.name = _readable(name)
+
+    def _results(self, scope: _Scope, node: NodeProto) -> Sequence[Item]:
+        op, domain = node.op_type, domain_of(node.domain)
+        given = _resolved(node.attribute, scope)
+        if function := self.model.functions.get((domain, op, node.overload)):
+            inputs = [self._value(scope, name) for name in node.input]
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            return self._call(scope, function, inputs, defaults | given)
+        schema = schema_of(op, domain, scope.opsets.get(domain, 0))
+        if schema is None:
+            owner = f"the domain '{domain}'" if domain else f"opset {scope.opsets.get('', 0)}"
+            raise CompileError(f"ONNX defines no such op in {owner}")
+        importer = None if domain else IMPORTERS.get(op)
+        if importer is None and schema_with_body(op, schema) is None:
+            raise CompileError(ops.reason_against(op))
+        inputs = [self._value(scope, name) for name in node.input]
+        schema.check(inputs, given)
+        for position, input in enumerate(inputs if op != "Identity" else ()):
+            if isinstance(input, Tensors) != (position == 0 and op in TAKE_SEQUENCES):
+                kind = "tensor" if isinstance(input, Tensors) else "sequence"
+                raise CompileError(f"its input {position} must be a {kind}")
+        plain = {n: self._attribute(a) for n, a in {**schema.defaults, **given}.items()}
+        run = functools.partial(self._subgraph, scope)
+        view = Node(op, schema.version, plain, node.output, run, self.model.proto.producer_name)
+        view, operands = upgraded(self.g, view, inputs)
+        if importer is not None and (results := importer(self.g, view, *operands)) is not None:
+            return [results] if isinstance(results, Value | Tensors) else results
+        later = schema_with_body(op, schema)
+        assert later is not None, op
+        attributes = {**later.defaults, **schema.defaults, **given}
+        return self._call(scope, body_of(later, node, attributes, operands), operands, attributes)
+
+    def _attribute(self, attribute: AttributeProto) -> object:
+        """Its Python value. A tensor becomes a value of the graph."""
+        if attribute.type != AttributeProto.TENSOR:
+            return attribute_value(attribute)
+        tensor = attribute.t
+        name: str = tensor.name
+        if self.model.weights.tensors.get(name) is tensor:
+            return self.g.stored(name, type_of(tensor))
+        return self.g.literal(decode(tensor))  # it stands in a schema's function body
+
+    def _call(
+        self,
+        caller: _Scope,
+        function: FunctionProto,
+        inputs: Sequence[Item],
+        attributes: Mapping[str, AttributeProto],
+    ) -> Sequence[Item]:
+        if caller.depth == MAX_NESTING:
+            raise CompileError("the function calls itself")
+        if len(inputs) > len(function.input):
+            raise CompileError(f"it cannot take {counted(len(inputs), 'input')}")
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        opsets = {**caller.opsets, **opsets_of(function)}
+        scope = _Scope(values, opsets, attributes, caller.depth + 1)
+        self._nodes(scope, function.node)
+        return [values.get(name) for name in function.output]
+
+    def _subgraph(self, outer: _Scope, graph: GraphProto, inputs: Sequence[Value]) -> list[Value]:
+        if len(inputs) != len(graph.input):
+            raise CompileError(f"its subgraph must take {counted(len(inputs), 'input')}")
+        own: dict[str, Item] = {i.name: x for i, x in zip(graph.input, inputs, strict=True)}
+        scope = replace(outer, values=ChainMap(own, outer.values))
+        if len(self.g.ops) > MAX_OPS:
+            raise CompileError(f"it unrolls to more than {MAX_OPS} ops")
+        self._nodes(scope, graph.node)
+        return [self._tensor(scope, info.name) for info in graph.output]
+
+    def _nodes(self, scope: _Scope, nodes: Sequence[NodeProto]) -> None:
+        for at in dependency_order(nodes, scope.values):
+            node = nodes[at]
+            try:
+                self._node(scope, node)
+            except CompileError as error:
+                if scope.depth < 4:  # the way through a recursion says nothing more
+                    error.message = f"in its {node.name or node.op_type}: {error.message}"
+                raise
+
+
+def _pruned(function: Function) -> Function:
+    """An op may have been built only for its shape, which is right only under its conditions."""
+    alive, b = set(without_dead_ops(function).body.ops), Builder()
+    for op in function.body.ops:
+        b.location = op.location
+        if op in alive:
+            b.ops.append(op)
+        else:
+            for condition in conditions_of(op, {}):
+                b.require(condition)
+    return function.with_ops(b.ops)
+
+
+def _resolved(attributes: Iterable[AttributeProto], scope: _Scope) -> dict[str, AttributeProto]:
+    """Inside a function, an attribute may stand for one of the call's."""
+    found = (
+        (each.name, scope.attributes.get(each.ref_attr_name) if each.ref_attr_name else each)
+        for each in attributes
+    )
+    return {name: attribute for name, attribute in found if attribute is not None}
+
+
+def _readable(name: str) -> str | None:
+    """`/encoder/layer.0/query/Add_output_0` becomes `query_Add`."""
+    tail = "_".join(name.removesuffix("_output_0").split("/")[-2:])
+    return re.sub(r"^[^A-Za-z]+|[^\w.]", "", tail.replace("::", "_"), flags=re.ASCII) or None

@@ -1,0 +1,144 @@
+"""What fusion knows of each value before it starts: one walk from the arguments onwards."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from tensmith.analysis.cost import op_cycles
+from tensmith.analysis.index_maps import CONTRACTIONS, PIECEWISE
+from tensmith.analysis.routines import ROUTINES
+from tensmith.graph.decompose.windows import is_bare_convolution
+from tensmith.passes.discardable import is_external
+from tensmith_dialect import sizes
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Function, Op, Value
+from tensmith_dialect.nesting import enclosing_loops
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.flow import BEGIN, END
+from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, permutation
+from tensmith_dialect.ops.reductions.reduction import PRIMITIVE_KINDS
+
+from .group import Group
+
+# Ops that stay in the graph: they read and write whole tensors in memory, or nothing.
+_UNFUSED = (
+    "graph.parameter",
+    "graph.require",
+    "graph.pin",
+    "graph.audit",
+    "graph.remark",
+    "graph.schedule",
+    "func.call",
+    "func.return",
+    "kernel.compute",
+    "loop.launch",
+    BEGIN,
+    END,
+)
+UPDATE = "graph.dynamic_update"
+_GATHERS = ("graph.gather", "graph.dynamic_slice")
+GENERATED = ("graph.constant", "graph.iota", "graph.size")
+ALWAYS_STORED = ("graph.materialize", "graph.check_index", UPDATE)
+SUMS = (*CONTRACTIONS, "graph.reduce", "graph.scan")
+_FUSIBLE = frozenset(
+    (*VIEWS, *PIECEWISE, *_GATHERS, *GENERATED, *ALWAYS_STORED, *SUMS, "graph.dequantize")
+)
+_MAX_VALUE_COLUMNS = 256
+
+
+def stays(op: Op) -> bool:
+    is_data = op.name == "graph.constant" and not op["value"].is_splat
+    return op.name in _UNFUSED or is_data or is_external(op)
+
+
+def is_given(value: Value) -> bool:
+    """Whether it is in memory before any kernel runs."""
+    sources = ("graph.constant", "graph.parameter", "func.call")
+    return value.op is None or (value.op.name in sources and stays(value.op))
+
+
+def _moves_last_axis(op: Op) -> bool:
+    rank = op.result.tensor.rank
+    return op.name == "graph.transpose" and permutation(op.attributes, rank)[-1:] != (rank - 1,)
+
+
+def _is_decomposed(op: Op) -> bool:
+    if op.name == "graph.conv":
+        return is_bare_convolution(op)
+    if op.name == "graph.reduce":
+        return op["kind"] in PRIMITIVE_KINDS
+    return op.name in _FUSIBLE or definition_of(op.name).pointwise
+
+
+class Survey:
+    def __init__(self, function: Function) -> None:
+        ops = function.body.ops
+        self.users = Counter(v for op in ops for v in set(op.operands))
+        self.in_memory = {v for op in ops if stays(op) for v in op.operands}
+        # Indices are checked even if no element of their gather is asked for.
+        self.in_memory |= {op.result for op in ops if op.name == "graph.check_index"}
+        self.enclosing = enclosing_loops(ops)
+        # The values that could end the kernel of a sum or a routine before them, and its op's name.
+        self.anchor: dict[Value, str] = {}
+        # Of those, the ones past a transpose that moved the last axis. Storing them is slow.
+        self.turned: set[Value] = set()
+        # The values that are cheap functions of their index alone, such as masks.
+        self.generated: set[Value] = set()
+        # The values that are pointwise functions of a maximum.
+        self.softmaxes: set[Value] = set()
+        # The values that may bring a sum along, which no recipe allows in a gathered position.
+        self.summed: set[Value] = set()
+        for op in ops:
+            if not stays(op):
+                (self._note_routine if op.name in ROUTINES else self._note)(op)
+
+    def _note_routine(self, op: Op) -> None:
+        routine = ROUTINES[op.name]
+        self.in_memory.update(x for n, x in enumerate(op.operands) if n not in routine.prologues)
+        self.summed.update(op.results)
+        self.anchor |= dict.fromkeys(op.results if routine.epilogue else (), op.name)
+
+    def _note(self, op: Op) -> None:
+        if not _is_decomposed(op):
+            raise CompileError(f"{op.name} has to be decomposed before fusion", op.location)
+        value, pointwise = op.result, definition_of(op.name).pointwise
+        if op.name in (*_GATHERS, UPDATE) and op.operands[-1] in self.summed:
+            self.in_memory.add(op.operands[-1])
+        if op.name == UPDATE:
+            self.in_memory.add(op.operands[0])
+        if op.name in SUMS or not self.summed.isdisjoint(op.operands):
+            self.summed.add(value)
+        if op.name in SUMS:
+            self.anchor[value] = op.name
+            if op.name == "graph.reduce" and "max" in op["kind"]:
+                self.softmaxes.add(value)
+        elif pointwise or op.name in BIJECTIONS:
+            self._pass_on_anchors(op)
+            if not self.softmaxes.isdisjoint(op.operands):
+                self.softmaxes.add(value)
+        cheap = (pointwise and op_cycles(op) == 1) or op.name in (*VIEWS, *GENERATED)
+        if cheap and op.name not in ALWAYS_STORED and self.generated.issuperset(op.operands):
+            self.generated.add(value)
+
+    def _pass_on_anchors(self, op: Op) -> None:
+        value = op.result
+        for operand in op.operands:
+            anchor = self.anchor.get(operand)
+            alone = self.users[operand] == 1 and operand.tensor.count == value.tensor.count
+            if anchor == "graph.reduce" or (anchor and alone):
+                self.anchor[value] = anchor
+                if operand in self.turned or _moves_last_axis(op):
+                    self.turned.add(value)
+
+    def weighs_by_softmax(self, op: Op) -> bool:
+        """Whether a matmul ends attention as it is written, which then runs a block of rows at a
+        time. The recipe packs the values for each block, so they have to be narrow."""
+        if op.name != "graph.matmul" or op.operands[0] not in self.softmaxes:
+            return False
+        values = op.operands[1].tensor
+        return values.rank >= 2 and sizes.estimate(values.shape[-1]) <= _MAX_VALUE_COLUMNS
+
+    def runs_as_often(self, op: Op, group: Group) -> bool:
+        """What is computed once before a loop does not move into each step."""
+        last = group.result.op
+        return last is not None and self.enclosing.get(op) is self.enclosing.get(last)

@@ -1,0 +1,141 @@
+"""When a reduction, a scan or a contraction fits into a kernel, and which axes it then sums over.
+
+A kernel has reductions over one set of axes, or one contraction. Attention has both: its
+contraction weighs the values by a row of weights, which may come from reductions along that row,
+and those from scores that an inner contraction gives. A scan or a routine shares its kernel with
+none of these.
+"""
+
+from __future__ import annotations
+
+from tensmith.analysis.index_maps import Element, contracted_extents, contraction_sources
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op
+from tensmith_dialect.ops.reductions.reduction import reduced_axes
+from tensmith_dialect.sizes import Shape, Size
+
+from .group import Group
+
+
+def _is_plain(group: Group, element: Element) -> bool:
+    return not element.where and sizes.names_of(element.index).isdisjoint(group.gathered)
+
+
+def _visits_once(group: Group, element: Element, axes: frozenset[str]) -> bool:
+    index, count = element.index, element.value.tensor.count
+    return group.axes_in(index) == axes and group.pairs_off(axes, index, count)
+
+
+def _is_apart(group: Group, index: Shape, position: int) -> bool:
+    own = group.axes_in([index[position]])
+    return own.isdisjoint(
+        group.axes_in(at for n, at in enumerate(index) if n != position % len(index))
+    )
+
+
+def contraction_fits(group: Group, element: Element) -> bool:
+    """The kernel must visit each element of the product once, with rows and columns apart."""
+    if group.summed or not _is_plain(group, element):
+        return False
+    apart = not element.index or _is_apart(group, element.index, -1)
+    return apart and _visits_once(group, element, frozenset(group.extents))
+
+
+def tiles_fit(group: Group, element: Element) -> bool:
+    """Winograd's tiles are cut from rows and columns, so each has to be an axis of the kernel."""
+    index, axes = element.index, (0, *map(sizes.symbol, group.extents))
+    is_image = all(at in axes for at in index[2:]) and all(
+        _is_apart(group, index, n) for n in (1, 2)
+    )
+    return is_image and contraction_fits(group, element)
+
+
+def scores_fit(group: Group, op: Op, element: Element) -> bool:
+    """As the inner contraction, whose rows or columns alone run along the row of weights."""
+    if group.inner or op.name != "graph.matmul" or not _is_plain(group, element):
+        return False
+    if min(operand.tensor.rank for operand in op.operands) < 2:
+        return False
+    assert group.contraction is not None
+    if op.result.tensor.element is not group.contraction.result.tensor.element:
+        return False  # the scores become the weights in place
+    along = [sizes.symbol(group.summed[0]) == at for at in element.index[-2:]]
+    fits = any(along) and _is_apart(group, element.index, along.index(True) - 2)
+    return fits and _visits_once(group, element, group.kept.union(group.summed))
+
+
+def join_contraction(group: Group, op: Op, index: Shape) -> tuple[tuple[str, ...], list[Element]]:
+    """The axes that it sums over, and its operands' elements."""
+    axes = tuple(group.new_axis(extent, summed=True) for extent in contracted_extents(op))
+    sources = contraction_sources(op, index, tuple(map(sizes.symbol, axes)))
+    if group.contraction:
+        group.inner = axes
+    else:
+        group.summed, group.contraction = axes, op
+        group.kept = group.axes_in(sources[0].index).difference(axes)
+    return axes, sources
+
+
+def scan_fits(group: Group, op: Op, element: Element) -> bool:
+    """The kernel must visit each element once, and one of its axes must be the scanned one."""
+    if group.summed or not _is_plain(group, element):
+        return False
+    axis = sizes.as_atom(element.index[op["axis"]])
+    is_whole = axis is not None and group.extents.get(axis) == op.result.tensor.shape[op["axis"]]
+    apart = is_whole and _is_apart(group, element.index, op["axis"])
+    return apart and _visits_once(group, element, frozenset(group.extents))
+
+
+def join_scan(group: Group, op: Op, index: Shape) -> tuple[tuple[str, ...], list[Element]]:
+    axis = sizes.as_atom(index[op["axis"]]) or group.new_axis(1)
+    group.kept, group.summed, group.has_scan = frozenset(group.extents) - {axis}, (axis,), True
+    return group.summed, [Element(op.operands[0], index)]
+
+
+def routine_fits(group: Group, element: Element) -> bool:
+    """Each axis of its result must be an axis of the kernel."""
+    axes = [sizes.as_atom(at) or "" for at in element.index if at != 0]
+    shape = [size for size in element.value.tensor.shape if size != 1]
+    is_whole = sorted(axes) == sorted(group.extents) and [*map(group.extents.get, axes)] == shape
+    return is_whole and not (group.summed or group.has_routine or element.where)
+
+
+def join_routine(group: Group, op: Op) -> tuple[tuple[str, ...], list[Element]]:
+    """Each of its operands gets axes of its own."""
+    group.has_routine = True
+    axes = [[group.new_axis(n, summed=True) for n in x.tensor.shape] for x in op.operands]
+    indices = (tuple(map(sizes.symbol, own)) for own in axes)
+    sources = [group.simplified(Element(x, next(indices)), ()) for x in op.operands]
+    return tuple(axis for own in axes for axis in own), sources
+
+
+def _reduced_extents(op: Op) -> list[Size]:
+    shape = op.operands[0].tensor.shape
+    axes = reduced_axes(op.attributes, len(shape))
+    return [shape[axis] for axis in axes if shape[axis] != 1] or [1]
+
+
+def reduction_fits(group: Group, op: Op, element: Element) -> bool:
+    """The axes along which its result is broadcast, if there are any, must be the reduced ones."""
+    if group.has_scan:
+        return False
+    kept = group.kept if group.summed else group.axes_in(element.index)
+    others = group.summed or [axis for axis in group.extents if axis not in kept]
+    fits = [group.extents[axis] for axis in others] in ([], _reduced_extents(op))
+    return fits and _is_plain(group, element) and _visits_once(group, element, kept)
+
+
+def join_reduction(group: Group, op: Op, index: Shape) -> tuple[tuple[str, ...], list[Element]]:
+    (x,) = op.operands
+    if not group.summed:
+        group.kept = group.axes_in(index)
+        others = tuple(axis for axis in group.extents if axis not in group.kept)
+        group.summed = others or tuple(group.new_axis(n, summed=True) for n in _reduced_extents(op))
+    axes = reduced_axes(op.attributes, x.tensor.rank)
+    summed = map(sizes.symbol, group.summed)
+    kept = (at for axis, at in enumerate(index) if not op["keepdims"] or axis not in axes)
+    source = (
+        next(kept) if axis not in axes else 0 if size == 1 else next(summed)
+        for axis, size in enumerate(x.tensor.shape)
+    )
+    return group.summed, [Element(x, tuple(source))]

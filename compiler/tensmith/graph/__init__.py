@@ -1,0 +1,1 @@
+"""The passes that take graph IR to graph IR."""

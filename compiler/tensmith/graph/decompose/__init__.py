@@ -1,0 +1,1 @@
+"""Writes composite ops in terms of those that fusion knows."""

@@ -1,0 +1,82 @@
+"""f16 and bf16 are for storage: an op on them computes in f32, and rounds its result once.
+
+A pointwise op does that for itself when it is lowered. Any other op is put between casts here,
+while it is still whole, so that no later pass and no recipe needs to know these types. The casts
+fuse like any pointwise op, and a kernel shows which of its f32 values are exactly narrow ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensmith.analysis.index_maps import PIECEWISE
+from tensmith.options import Options
+from tensmith.passes.discardable import is_node, rewrite_generated
+from tensmith.passes.manager import define_pass
+from tensmith_dialect.builder import Builder
+from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.ops.movement.indexing import scatter_kind
+from tensmith_dialect.ops.movement.views import VIEWS
+from tensmith_dialect.types import F32, NARROW, TensorType
+
+from .indexing import SCATTERS
+
+# Every element of their result is one of their first operand's, or a zero.
+_MOVES = (*VIEWS, "graph.materialize", "graph.gather", "graph.pad")
+_NO_ARITHMETIC = (
+    *_MOVES,
+    *PIECEWISE,
+    "graph.split",
+    "graph.gather_elements",
+    "graph.gather_nd",
+    "graph.iota",
+    "graph.dynamic_slice",
+    "graph.dynamic_update",
+)
+# They state the types that they compute in.
+_OWN_PRECISION = ("graph.quantize_linear", "graph.dequantize_linear")
+
+
+@define_pass("widen")
+def widen(module: Module, options: Options) -> Module:
+    """Puts each sum and composite op on f16 or bf16 between casts to f32 and back."""
+    return rewrite_generated(module, _in_f32)
+
+
+def _in_f32(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+    if not is_node(op) or op.regions or op.name in _NO_ARITHMETIC:
+        return None
+    if op.name in _OWN_PRECISION or (
+        op.name in SCATTERS and scatter_kind(op.attributes) == "replace"
+    ):
+        return None
+    if definition_of(op.name).pointwise or all(x.tensor.element not in NARROW for x in operands):
+        return None
+    wide = {x: b.graph("cast", x, to=F32) for x in operands if x.tensor.element in NARROW}
+    old = [result.tensor for result in op.results]
+    types = [TensorType(t.shape, F32) if t.element in NARROW else t for t in old]
+    results = b.create(op.name, [wide.get(x, x) for x in operands], op.meaning, types).results
+    return [
+        x if x.type == type else b.graph("cast", x, to=type.element)
+        for x, type in zip(results, old, strict=True)
+    ]
+
+
+@define_pass("store-narrow")
+def store_narrow(module: Module, options: Options) -> Module:
+    """Moves casts from f16 or bf16 past views and layouts, so that what is stored stays narrow."""
+    return rewrite_generated(module, _cast_last)
+
+
+def _cast_last(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+    if op.name not in _MOVES or (op.name == "graph.pad" and len(operands) > 1):
+        return None
+    (wide, *rest), source = operands, narrow_source(operands[0])
+    if source is None or wide.op is None:
+        return None
+    type = TensorType(op.result.tensor.shape, source.tensor.element)
+    moved = b.create(op.name, [source, *rest], op.meaning, [type]).result
+    b.notes = wide.op.notes
+    return b.graph("cast", moved, to=F32)

@@ -1,0 +1,53 @@
+"""A sort or a top-k is a sort of short runs, and then merges. Threads share both, even in one row.
+
+The number of launches cannot follow a symbolic length. So a CPU merges all runs at once, and a GPU
+takes as many rounds as the longest axis would need. A merge that finds one run is a copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensmith.analysis.routines import LONGEST_GPU_RUN
+from tensmith.passes.discardable import rewrite_generated
+from tensmith_dialect import sizes
+from tensmith_dialect.builder import Builder
+from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.ops.routines.sorting import WHOLE
+from tensmith_dialect.sizes import Size
+
+# A CPU's run fills half a MiB of scratch. Picking a few from a run is ten times as quick.
+_CPU_RUN, _CPU_PICKING_RUN, _FEW_KEPT = 1 << 15, 1 << 17, 256
+_MANY_ROWS = 64
+# A GPU's merge searches every other run for each element, so it takes few at a time.
+_GPU_RUNS = (LONGEST_GPU_RUN, 1 << 15, 1 << 19, 1 << 23, 1 << 27)
+
+
+def with_sorts_in_runs(module: Module, device: str) -> Module:
+    def split(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        is_sort = op.name in ("graph.sort", "graph.top_k")
+        return _in_runs(b, op, operands[0], device) if is_sort else None
+
+    return rewrite_generated(module, split)
+
+
+def _in_runs(b: Builder, op: Op, x: Value, device: str) -> Sequence[Value]:
+    shape, axis = x.tensor.shape, op["axis"] % x.tensor.rank
+    length, rows = shape[axis], sizes.product((*shape[:axis], *shape[axis + 1 :]))
+    keep, descending = (
+        (length, op["descending"]) if op.name == "graph.sort" else (op["k"], op["largest"])
+    )
+    runs = _cpu_runs(rows, keep) if device == "cpu" else _GPU_RUNS
+    runs = [*(run for run in runs if not isinstance(length, int) or run < length), WHOLE]
+    how = {"axis": axis, "descending": descending, "keep": keep}
+    step = b.create("routine.sort_runs", [x], {**how, "run": runs[0]})
+    for run in runs[1:]:
+        merging = {**how, "run": run, "length": length, "sorted": step["run"]}
+        step = b.create("routine.merge_runs", step.results, merging)
+    return step.results
+
+
+def _cpu_runs(rows: Size, keep: Size) -> Sequence[int]:
+    if isinstance(rows, int) and rows >= _MANY_ROWS:
+        return []
+    return [_CPU_PICKING_RUN if isinstance(keep, int) and keep <= _FEW_KEPT else _CPU_RUN]

@@ -1,0 +1,1 @@
+"""Chooses how images and weights lie in memory."""

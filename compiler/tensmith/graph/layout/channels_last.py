@@ -1,0 +1,207 @@
+"""Stores the images around convolutions and pools with their channels last.
+
+A tap of a window is then a run of memory, whatever the strides, and vectors run along the channels.
+As in `packing`, a layout is spelled with views around a `graph.materialize`. The views after it
+fuse into the consumers as index arithmetic and those before it into the producer, so a chain of
+layers converts only at its two ends.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from tensmith.analysis.cost import op_cycles
+from tensmith.analysis.families import MAX_POOLED
+from tensmith.options import Options
+from tensmith.passes.discardable import is_external
+from tensmith.passes.manager import define_pass
+from tensmith.targets import AVX2, AVX512, Cpu, Target
+from tensmith.targets.register_tiles import register_tile
+from tensmith_dialect import sizes
+from tensmith_dialect.builder import Builder, rewrite
+from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.ops.kernel import CHAIN
+from tensmith_dialect.ops.movement.views import VIEWS, permutation
+from tensmith_dialect.views import moved, reshaped
+
+from .packing import through_panels
+
+_WINDOWS = ("graph.conv", "graph.max_pool", "graph.average_pool")
+_WINOGRAD = "graph.winograd"
+# A group with fewer filters would leave most of a register tile empty, so it is summed directly.
+_FEW_FILTERS = 4
+# On a CPU so is a group whose filters fill half a panel at most, where vectors hold whole groups.
+_GROUPS_IN_VECTORS = (4, 8)
+# Vectors along fewer pixels than these lose more to their tails and edges than converting costs.
+_WIDE_LINE, _LARGE_IMAGE = 24, 512
+_WIDE_LINE_WITHOUT_MASKS = 96  # an edge's loads then take a branch for each lane
+_CHEAP_OPS = 3  # as in a cast, a shift and a scale
+
+
+@define_pass("channels-last")
+def channels_last(module: Module, options: Options) -> Module:
+    """Lays out the images of convolutions and pools with the channels last, and packs filters."""
+    entry, users = module.entry, defaultdict[Value, list[Op]](list)
+    for op in entry.body.ops:
+        for operand in dict.fromkeys(op.operands):
+            users[operand].append(op)
+    ends = _kernel_ends(entry, users)
+    touching = Counter(value for op, end in ends.items() for value in (_image(op), end))
+    for op, end in list(ends.items()):
+        if op.name == _WINOGRAD:
+            del ends[op]  # it reads and writes whatever layout its neighbours choose
+        elif touching[_image(op)] == touching[end] == 1 and (
+            _is_large_matmul(op) or _runs_along_lines(op, users[end], options.target)
+        ):
+            del ends[op]  # alone, it is not worth two conversions
+
+    # For each image that is stored: the window op that it is stored for.
+    stored = {_image(op): op for op in ends if not _moves_channels(_image(op).op, -1, 1)}
+    for op, end in ends.items():
+        if not all(_moves_channels(user, 1, -1) for user in users[end]):
+            stored[end] = op
+    done: dict[Value, Value] = {}
+
+    def lay_out(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        given = list(operands)
+        for at, old in enumerate(op.operands):
+            if old in stored and old not in done:
+                b.notes = stored[old].notes
+                groups = _groups(stored[old], options.target) if ends[stored[old]] is old else 1
+                done[old] = _through_channels_last(b, given[at], groups)
+            given[at] = done.get(old, given[at])
+        if op in ends and op.name == "graph.conv" and not _is_laid_out(given[1]):
+            b.notes = op.notes
+            given[1] = _through_matrices(b, given[1], _groups(op, options.target), options.target)
+        return b.keep(op, given)
+
+    return module.with_functions(rewrite(entry, lay_out))
+
+
+def _image(op: Op) -> Value:
+    return narrow_source(op.operands[0]) or op.operands[0]
+
+
+def _kernel_ends(function: Function, users: dict[Value, list[Op]]) -> dict[Op, Value]:
+    """For each window op, the last pointwise value that fusion can compute in its kernel."""
+    end_of: dict[Value, Value] = {}
+    ends: dict[Op, Value] = {}
+    for op in reversed(function.body.ops):
+        is_window = op.name in (*_WINDOWS, _WINOGRAD) and op.result.tensor.count != 0
+        if is_external(op) or not (is_window or definition_of(op.name).pointwise):
+            continue
+        value = op.result
+        if narrow_source(value):  # what is stored stays narrow
+            continue
+        reached = {
+            end_of.get(user.result)
+            if definition_of(user.name).pointwise and user.result.tensor.shape == value.tensor.shape
+            else None
+            for user in users[value]
+        }
+        end_of[value] = (reached.pop() if len(reached) == 1 else None) or value
+        if is_window:  # a kernel has room for one
+            ends[op] = value if end_of[value] in ends.values() else end_of[value]
+    return ends
+
+
+def _is_large_matmul(op: Op) -> bool:
+    """Whether it is a product of the filters and the image, both as they lie."""
+    if op.name != "graph.conv" or op["group"] > 1:
+        return False
+    x, filters = op.operands[:2]
+    sources = ((narrow_source(value) or value).op for value in (x, filters))
+    return (
+        set(filters.tensor.shape[2:]) == {1}
+        and x.tensor.shape[2:] == op.result.tensor.shape[2:]
+        and sizes.estimate(sizes.product(x.tensor.shape[2:]), _LARGE_IMAGE) >= _LARGE_IMAGE
+        and not any(source and source.name in VIEWS for source in sources)
+    )
+
+
+def _runs_along_lines(op: Op, users: Sequence[Op], target: Target) -> bool:
+    """Whether it takes one channel at a time, of an image whose lines are long runs of memory."""
+    channels, (_, count, *_, width) = op.operands[0].tensor.shape[1], op.result.tensor.shape
+    if op.name != "graph.conv":
+        taps, most = op["kernel_shape"], MAX_POOLED
+    elif op["group"] == channels == count:
+        taps, most = op.operands[1].tensor.shape[2:], CHAIN
+    else:
+        return False
+    has_masks = not isinstance(target, Cpu) or target.vectors in (AVX2, AVX512)
+    return (
+        all(isinstance(n, int) for n in taps)
+        and 1 < math.prod(taps) <= most
+        and (op["strides"] or [1])[-1] <= 2
+        and sizes.estimate(width) >= (_WIDE_LINE if has_masks else _WIDE_LINE_WITHOUT_MASKS)
+        and not any(user.name == "graph.transpose" for user in users)
+        and _is_cheap_to_read(op.operands[0])
+    )
+
+
+def _is_cheap_to_read(image: Value, depth: int = _CHEAP_OPS) -> bool:
+    """Whether every tap can afford to compute it again, from arguments in the same layout."""
+    if (op := image.op) is None or op.name in ("graph.constant", "graph.parameter"):
+        return True
+    is_cheap = op.name == "graph.pad" or (definition_of(op.name).pointwise and op_cycles(op) == 1)
+    return is_cheap and depth > 0 and all(_is_cheap_to_read(x, depth - 1) for x in op.operands)
+
+
+def _moves_channels(op: Op | None, axis: int, to: int) -> bool:
+    """Whether `op` is the transpose between the two layouts, so that nothing is left to do."""
+    if op is None or op.name != "graph.transpose":
+        return False
+    order = list(permutation(op.attributes, rank := op.result.tensor.rank))
+    return order.pop(to) == axis % rank and order == sorted(order)
+
+
+def _is_laid_out(filters: Value) -> bool:
+    op = (narrow_source(filters) or filters).op
+    while op is not None and op.name in VIEWS:
+        op = op.operands[0].op
+    return op is not None and op.name in ("graph.materialize", "func.call")
+
+
+def _groups(op: Op, target: Target) -> int:
+    """Those of a convolution that is a batch of matrix products, and 0 if it is summed directly."""
+    groups: int = op["group"] if op.name == "graph.conv" else 1
+    if groups == 1:
+        return 1
+    count, *depth = map(sizes.estimate, op.operands[1].tensor.shape)
+    is_chain = isinstance(target, Cpu) and math.prod(depth) <= CHAIN
+    is_narrow = count // groups < _FEW_FILTERS or (
+        is_chain and count // groups in _GROUPS_IN_VECTORS
+    )
+    return 0 if is_narrow else groups
+
+
+def _through_channels_last(b: Builder, x: Value, groups: int) -> Value:
+    """An axis for the groups gives the kernel that stores `x` one, along which it is a batch."""
+    last, channels = x.tensor.rank - 1, x.tensor.shape[1]
+    x = moved(b, x, 1, last)
+    if groups <= 1:
+        return moved(b, b.graph("materialize", x), last, 1)
+    x = b.graph("materialize", reshaped(b, x, last, last + 1, groups, channels // groups))
+    return moved(b, reshaped(b, x, last, last + 2, channels), last, 1)
+
+
+def _through_matrices(b: Builder, filters: Value, groups: int, target: Target) -> Value:
+    """For each group a matrix, with a column for each filter and its rows in the sum's order."""
+    type, groups_or_one = filters.tensor, max(groups, 1)
+    count, channels, *taps = type.shape
+    if type.count == 0:
+        return filters
+    x = moved(b, filters, 1, -1)
+    x = reshaped(
+        b, x, 0, type.rank, groups_or_one, count // groups_or_one, sizes.product(type.shape[1:])
+    )
+    x = moved(b, x, 1, 2)
+    if groups and isinstance(target, Cpu) and count != 1:
+        x = through_panels(b, x, register_tile(target, type.element, count // groups).columns)
+    else:
+        x = b.graph("materialize", x)
+    return moved(b, reshaped(b, moved(b, x, 2, 1), 0, 3, count, *taps, channels), -1, 1)

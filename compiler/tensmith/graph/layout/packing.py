@@ -1,0 +1,120 @@
+"""Stores a constant right operand of a matmul as the panels that the register tile reads.
+
+The layout is spelled with ordinary views around a `graph.materialize`. What comes before it runs
+once; what comes after it undoes the layout, and fuses into the contraction as index arithmetic.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from tensmith.analysis.constants import constant_values, dequantized_rows
+from tensmith.analysis.index_maps import PAIRS
+from tensmith.options import Options
+from tensmith.passes.discardable import SCHEDULE, is_external, nodes_of, rewrite_generated
+from tensmith.passes.manager import define_pass
+from tensmith.targets import Cpu
+from tensmith.targets.register_tiles import register_tile
+from tensmith_dialect import sizes
+from tensmith_dialect.builder import Builder
+from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.limits import MAX_RANK
+from tensmith_dialect.ops.movement.views import permutation
+from tensmith_dialect.views import bytes_of, moved
+
+_PRODUCTS = ("graph.matmul", PAIRS, "graph.winograd")
+# What follows these is never stored again. Quantized weights are packed as their bytes.
+_LAID_OUT = ("graph.materialize", "graph.dequantize")
+# A row of a table takes a cache line for each element in the panels. A small table is stored twice.
+_WORTH_TYING = 4 << 20
+
+
+@define_pass("pack-weights")
+def pack_weights(module: Module, options: Options) -> Module:
+    """Lays constant matmul weights out in column panels, for a CPU target."""
+    constant = constant_values(module.entry)
+    # Only weights that exist in memory: a mask made from iotas is cheaper to compute.
+    weights: set[Value] = set()
+    for op in module.entry.body.ops:
+        is_data = op.name == "graph.parameter" or (
+            op.name == "graph.constant" and not op["value"].is_splat
+        )
+        if is_data or (op.name not in _LAID_OUT and not weights.isdisjoint(op.operands)):
+            weights.update(constant.intersection(op.results))
+    packed: dict[tuple[Value, int], Value] = {}
+    statements = (op for op in module.entry.body.ops if op.name == SCHEDULE)
+    stated = {node: op["settings"] for op in statements for node in op["nodes"]}
+
+    def panel_width(op: Op, target: Cpu) -> int:
+        """That of the node's own register tile. A setting that is no width is refused later."""
+        weight = op.operands[1].tensor
+        tile = register_tile(target, weight.element, weight.shape[-1])
+        own: Mapping[str, int] = next((stated[node] for node in nodes_of(op) if node in stated), {})
+        factors = own.get("tile_vectors", tile.vectors), own.get("lanes", tile.lanes)
+        is_width = all(isinstance(n, int) and 0 < n <= 64 for n in factors)
+        return math.prod(factors) if is_width else tile.columns
+
+    # A table that is also a matmul's transposed weight, as a language model's embedding is.
+    tied = {
+        turned.operands[0]: op
+        for op in module.entry.body.ops
+        if op.name == "graph.matmul" and op.result not in constant and not is_external(op)
+        if (turned := op.operands[1].op) and turned.name == "graph.transpose"
+        if turned.operands[0] in weights and turned.result.tensor.rank == 2
+        if permutation(turned.attributes, 2) == (1, 0)
+        if sizes.evaluate(turned.result.tensor.bytes, {}) >= _WORTH_TYING
+    }
+
+    def pack(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        product = tied.get(op.operands[0]) if op.name == "graph.gather" else None
+        if product and isinstance(options.target, Cpu) and op.result not in constant:
+            key = (product.operands[1], panel_width(product, options.target))
+            if key not in packed:
+                packed[key] = through_panels(b, b.graph("transpose", operands[0]), key[1])
+            return b.graph("gather", b.graph("transpose", packed[key]), operands[1], **op.meaning)
+        if op.name not in _PRODUCTS or op.result in constant:
+            return None
+        (x, weight), chain = operands, dequantized_rows(operands[1])
+        if op.operands[1] not in weights and not chain:
+            return None
+        type, target = weight.tensor, options.target
+        if not 2 <= type.rank < MAX_RANK or type.count == 0:
+            return None
+        if op.name == "graph.winograd" and not isinstance(target, Cpu):
+            # Transformed filters are larger than their source, so they are stored only on request.
+            return b.graph("winograd", x, b.graph("materialize", weight), **op.meaning)
+        if not isinstance(target, Cpu) or (op.name == "graph.matmul" and type.shape[-1] == 1):
+            return None  # with one column, the vectors run along the other operand's rows
+        key = (op.operands[1], panel_width(op, target))
+        if key not in packed:
+            packed[key] = (
+                _blocks_in_panels(b, chain, key[1]) if chain else through_panels(b, weight, key[1])
+            )
+        return b.create(op.name, [x, packed[key]], op.meaning).result
+
+    return rewrite_generated(module, pack)
+
+
+def _blocks_in_panels(b: Builder, chain: Sequence[Op], width: int) -> Value:
+    """A row of a panel has one byte of each column's blocks, so a vector decodes side by side."""
+    notes, b.notes = b.notes, chain[1].notes
+    x = moved(b, through_panels(b, moved(b, bytes_of(b, chain[0]), -1, -2), width), -1, -2)
+    for op in chain[1:]:
+        b.notes = op.notes
+        x = b.create(op.name, [x], op.meaning).result
+    b.notes = notes
+    return x
+
+
+def through_panels(b: Builder, weight: Value, width: int) -> Value:
+    *batch, depth, columns = weight.tensor.shape
+    panels = sizes.ceildiv(columns, width)
+    swap = [*range(len(batch)), len(batch) + 1, len(batch), len(batch) + 2]
+    x = b.graph("pad", weight, axes=[-1], pads=[0, panels * width - columns])
+    x = b.graph("reshape", x, shape=[*batch, depth, panels, width])
+    x = b.graph("materialize", b.graph("transpose", x, perm=swap))
+    x = b.graph(
+        "reshape", b.graph("transpose", x, perm=swap), shape=[*batch, depth, panels * width]
+    )
+    return b.graph("slice", x, axes=[-1], starts=[0], ends=[columns])

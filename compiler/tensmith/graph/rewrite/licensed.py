@@ -1,0 +1,184 @@
+"""What all rewrites share: matching in a graph, the licence, and the remarks that they leave.
+
+A rule looks at one op of the graph as it was. It gives None where its pattern is not in sight, a
+`Declined` for a near miss, or a `Match`. Nothing is built unless the profile licenses the match,
+and nothing is kept unless the policy admits a capsule for every op that it made.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensmith.analysis.constants import constant_values
+from tensmith.graph.simplify.fold import folded, literal_of, made_by
+from tensmith.graph.simplify.redundancy import without_dead_ops
+from tensmith.options import Options
+from tensmith.passes.discardable import AUDIT, CAPSULE, NODES, REMARK, SCHEDULE, is_node, nodes_of
+from tensmith.passes.manager import Pass
+from tensmith.plan.numbering import number_nodes
+from tensmith.plan.planner import capsule_for
+from tensmith_dialect.builder import Builder
+from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.support.lazy import cached_property
+
+
+class Graph:
+    """The entry function as a rule sees it."""
+
+    def __init__(self, function: Function, options: Options) -> None:
+        self.function, self.options = function, options
+        self.users = Counter(value for op in function.body.ops for value in set(op.operands))
+        self.replaced: set[Value] = set()  # in this walk: a pattern over them waits for the next
+
+    @cached_property
+    def constants(self) -> set[Value]:
+        """The values that are the same in every call. What is computed from them runs once."""
+        return constant_values(self.function)
+
+    def made_by(self, value: Value, *names: str) -> Op | None:
+        """The `graph.<name>` that gives `value`. One whose capsule is stated has to stay."""
+        op = None if value in self.replaced else made_by(value, *names)
+        return op if op is not None and CAPSULE not in op.attributes else None
+
+    def number_in(self, value: Value) -> float | None:
+        """The number that every element of `value` is, if it is a literal."""
+        while view := self.made_by(value, "broadcast", "reshape", "transpose"):
+            value = view.operands[0]
+        literal = literal_of(value)
+        is_real = literal is not None and literal.type.element.kind != "complex"
+        return literal.elements.item() if literal and is_real and literal.is_splat else None
+
+
+class Rebuilder(Builder):
+    """A builder whose operands may be values of the graph as it was. It folds literals."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.renamed: dict[Value, Value] = {}
+
+    def current(self, value: Value) -> Value:
+        return self.renamed.get(value, value)
+
+    def graph(self, name: str, /, *operands: Value | float, **attributes: object) -> Value:
+        now = (self.current(x) if isinstance(x, Value) else x for x in operands)
+        result = super().graph(name, *now, **attributes)
+        if literals := folded(self.ops[-1], self.ops[-1].operands):
+            self.ops.pop()
+            return super().graph("constant", value=literals[0])
+        return result
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Match:
+    setting: str  # that licenses it
+    reason: str  # what it does, for the remark
+    build: Callable[[Rebuilder], Value]  # the op's new result
+
+
+Rule: TypeAlias = Callable[[Graph, Op], Match | Declined | None]
+_MAX_ROUNDS = 100
+
+
+def define_rewrite(name: str, summary: str, *rules: Rule, last: Sequence[Rule] = ()) -> Pass:
+    """A pass that applies `rules` until none matches. The first rule to match an op wins.
+
+    The `last` rules would hide the others' patterns, so they join in only when those are done.
+    """
+
+    def run(module: Module, options: Options) -> Module:
+        if any(op.name == AUDIT for op in module.entry.body.ops):
+            return module  # it is planned, and what was planned is what runs
+        module = number_nodes.run(module, options)
+        phases = [rules, (*rules, *last)] if last else [rules]
+        for _ in range(_MAX_ROUNDS):
+            function, changed = _round(name, phases[0], Graph(module.entry, options))
+            module, phases = module.with_functions(function), phases if changed else phases[1:]
+            if not phases:
+                return module
+        raise AssertionError(f"the rules of {name} undo each other")
+
+    run.__doc__ = summary
+    return Pass(name, run)
+
+
+def _round(name: str, rules: Sequence[Rule], graph: Graph) -> tuple[Function, bool]:
+    """One walk over the graph. It replaces the remarks on what earlier walks declined."""
+    ops, b = graph.function.body.ops, Rebuilder()
+    taken = (n for op in ops for n in op.attributes.get("nodes", nodes_of(op)))
+    number, heirs = max(taken, default=-1), dict[int, list[int]]()
+    for op in ops:
+        if op.name == REMARK and op["rewrite"] == name and not op["applied"]:
+            continue
+        if op.name == SCHEDULE and not heirs.keys().isdisjoint(op["nodes"]):
+            b.keep(op, (), nodes=tuple(n for old in op["nodes"] for n in heirs.get(old, [old])))
+            continue
+        b.location, start = op.location, len(b.ops)
+        found = (
+            [rule(graph, op) for rule in rules]
+            if is_node(op) and CAPSULE not in op.attributes
+            else []
+        )
+        outcomes = [outcome for outcome in found if outcome is not None]
+        reasons = [outcome.reason for outcome in outcomes if isinstance(outcome, Declined)]
+        for match in (outcome for outcome in outcomes if isinstance(outcome, Match)):
+            result = _attempt(match, b, graph.options)
+            if isinstance(result, Value):
+                for made in filter(is_node, b.ops[start:]):
+                    number += 1
+                    made.attributes = {**made.attributes, NODES: (number,)}
+                    heirs.setdefault(nodes_of(op)[-1], []).append(number)
+                result.name, b.renamed[op.result] = result.name or op.result.name, result
+                _remark(b, name, op, True, match.reason)
+                graph.replaced.add(op.result)
+                break
+            reasons.insert(0, result.reason)
+        else:
+            b.renamed.update(
+                zip(op.results, b.keep(op, list(map(b.current, op.operands))), strict=True)
+            )
+            if reasons:
+                _remark(b, name, op, False, reasons[0])
+    merged, changed = _with_merged_remarks(b.ops), bool(graph.replaced)
+    function = graph.function if merged == list(ops) else graph.function.with_ops(merged)
+    return without_dead_ops(function) if changed else function, changed
+
+
+def _with_merged_remarks(ops: Sequence[Op]) -> list[Op]:
+    """Remarks that say the same become one, which lists all their nodes and stands at the first."""
+    equal: dict[tuple[str, bool, str] | Op, list[Op]] = {}
+    for op in ops:
+        key = (op["rewrite"], op["applied"], op["reason"]) if op.name == REMARK else op
+        equal.setdefault(key, []).append(op)
+    b = Builder()
+    for first, *others in equal.values():
+        if others:
+            b.keep(first, (), nodes=tuple(n for op in (first, *others) for n in op["nodes"]))
+        else:
+            b.ops.append(first)
+    return b.ops
+
+
+def _attempt(match: Match, b: Rebuilder, options: Options) -> Value | Declined:
+    policy, start = options.policy, len(b.ops)
+    if policy.settings[match.setting] == "off":
+        return Declined(f"{match.setting} is off under the profile '{policy.profile}'")
+    result = match.build(b)
+    for made in filter(is_node, b.ops[start:]):
+        if isinstance(capsule_for(made, policy, options.registry), list):
+            del b.ops[start:]
+            return Declined(f"the policy admits no capsule for the {made.name} that it would make")
+    return result
+
+
+def _remark(b: Builder, name: str, op: Op, applied: bool, reason: str) -> None:
+    b.create(
+        REMARK, (), {"rewrite": name, "applied": applied, "nodes": nodes_of(op), "reason": reason}
+    )

@@ -1,0 +1,36 @@
+"""Runs the rewrites together, since one can bring another's pattern to light."""
+
+from __future__ import annotations
+
+from tensmith.options import Options
+from tensmith.passes.discardable import REMARK
+from tensmith.passes.manager import define_pass
+from tensmith_dialect.ir import Module
+
+from .algebra import fp_algebra
+from .integer_dots import integer_dots
+from .online_softmax import online_softmax
+from .prefix_scan import prefix_scan
+from .winograd import winograd
+
+# The algebra goes last, or it would take apart the patterns that these look for.
+STRUCTURAL = (online_softmax, prefix_scan, integer_dots)
+# Winograd waits for it, so that scales and batch norms are in the filters that it transforms.
+ALGEBRAIC = (fp_algebra, winograd)
+
+
+def _applied(module: Module) -> int:
+    return sum(
+        len(op["nodes"]) for op in module.entry.body.ops if op.name == REMARK and op["applied"]
+    )
+
+
+@define_pass("rewrite")
+def rewrite(module: Module, options: Options) -> Module:
+    """Runs every licensed rewrite to a fixed point, with the algebra last."""
+    for stage in (STRUCTURAL, ALGEBRAIC):
+        before = -1
+        while before != (before := _applied(module)):
+            for member in stage:
+                module = member.run(module, options)
+    return module

@@ -1,0 +1,143 @@
+"""Applies what the caller fixed, and makes every condition on sizes explicit.
+
+Sizes that have to agree get one name, so that fusion sees equal extents. What is left becomes
+`graph.require`, which outlives the op that needed it. A `graph.pin` tells where each name went.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from tensmith.options import Options
+from tensmith.passes.manager import define_pass
+from tensmith.weights.reads import outline_of
+from tensmith_dialect import sizes
+from tensmith_dialect.builder import Builder, conditions_of
+from tensmith_dialect.definition import Condition
+from tensmith_dialect.errors import CompileError, hint_among
+from tensmith_dialect.ir import Block, Function, Module, Op, Value
+from tensmith_dialect.parameters import check_parameter
+from tensmith_dialect.pins import PIN, Pin, explain, pins_in
+from tensmith_dialect.signature import Guard, Signature
+from tensmith_dialect.types import Array, TensorType
+
+from .specialize import as_type, require_under, specialize
+from .unify import placed, solve
+
+
+@define_pass("bind")
+def bind(module: Module, options: Options) -> Module:
+    """Fixes `dims`, turns arguments among the constants into parameters, and unifies sizes."""
+    entry, constants = module.entry, options.constants
+    if entry.is_kernel:
+        raise CompileError(f"@{entry.name} is a kernel, and cannot be the entry", entry.location)
+    signature, earlier = Signature.of(entry), pins_in(entry)
+    known = list(signature.derivations)
+    for name in options.dims:
+        if name not in known:
+            message = f"@{entry.name} has no size named {name}{hint_among(name, known)}"
+            raise CompileError(message, notes=explain(earlier, [name]))
+    fixed = [
+        Guard(Condition(sizes.symbol(n), "eq", int(v), "dims fixes it"), entry.location)
+        for n, v in options.dims.items()
+    ]
+    fixed += _constant_sizes(entry, constants)
+    # A size that an argument's value binds keeps its name, and so comes first.
+    by_value = [port.size for port in entry.inputs if port.size and port.name not in constants]
+    values, found = solve([*fixed, *_needed(entry, module.functions)], [*by_value, *known])
+    pins = placed(found, entry) | earlier
+
+    builder = Builder(module.functions)
+    for name in filter(values.__contains__, by_value):
+        builder.location, reason = pins[name].location, f"{name} is fixed"
+        builder.require(Condition(sizes.symbol(name), "eq", values[name], reason, (name,)))
+    for guard in fixed:
+        builder.location, condition = guard.location, guard.condition
+        left = sizes.substitute(condition.left, values)
+        if replace(condition, left=left).decide() is False:
+            message = f"{condition.reason}, so {condition.left} cannot be {left}"
+            notes = explain(pins, sorted(sizes.names(condition.left)))
+            raise CompileError(f"{message} and has to be {condition.right}", guard.location, notes)
+        require_under(builder, condition, values, pins)
+    builder.location = entry.location
+    for donation in (guard.condition for guard in signature.guards):
+        if any(name in values for name in sizes.names_of((donation.left, donation.right))):
+            require_under(builder, donation, values, pins)
+    renamed, ports, arguments = {}, [], []
+    for port, argument in zip(entry.inputs, entry.arguments, strict=True):
+        type = argument.tensor.substitute(values)
+        if port.name in constants:
+            if port.donate is not None:
+                raise CompileError(f"'{port.name}' is donated, so it cannot be a constant")
+            renamed[argument] = _parameter(builder, port.name, constants, type)
+            renamed[argument].name = argument.name
+        else:
+            renamed[argument] = Value(type, argument.name)
+            ports.append(port)
+            arguments.append(renamed[argument])
+    for op in entry.body.ops:
+        if op.name == "graph.parameter" and op["name"] in constants:
+            builder.location, type = op.location, op.result.tensor.substitute(values)
+            renamed[op.result] = _parameter(builder, op["name"], constants, type)
+            renamed[op.result].name = op.result.name
+            continue
+        try:
+            results = specialize(builder, op, [renamed[x] for x in op.operands], values, pins)
+        except CompileError as error:
+            shapes = (size for x in (*op.operands, *op.results) for size in x.tensor.shape)
+            error.notes = error.notes or (*explain(pins, sorted(sizes.names_of(shapes))),)
+            raise
+        renamed.update(zip(op.results, results, strict=True))
+    *ops, end = builder.ops
+    ops += [_stated(pins[name]) for name in found if name not in earlier]
+    body = Block(arguments, [*ops, end])
+    return module.with_functions(replace(entry, body=body, inputs=tuple(ports)))
+
+
+def _stated(pin: Pin) -> Op:
+    builder, attributes = Builder(), dict(vars(pin))
+    builder.location = attributes.pop("location")
+    return builder.create(PIN, (), attributes)
+
+
+def _needed(entry: Function, functions: Mapping[str, Function]) -> Iterator[Guard]:
+    for op in entry.body.ops:
+        label = "" if op.name == "graph.require" else f"{op.name}: "
+        for condition in conditions_of(op, functions):
+            yield Guard(replace(condition, reason=label + condition.reason), op.location)
+
+
+def _parameter(
+    builder: Builder, name: str, constants: Mapping[str, Array], type: TensorType
+) -> Value:
+    """A constant has its own shape, even where `type` spells that with sizes that stay open."""
+    shape = outline_of(constants, name).shape
+    stored = builder.graph("parameter", name=name, type=type.held_by(shape))
+    return as_type(builder, stored, type)
+
+
+def _constant_sizes(entry: Function, constants: Mapping[str, Array]) -> Iterator[Guard]:
+    bound = [
+        (port.name, value, entry.location)
+        for port, value in zip(entry.inputs, entry.arguments, strict=True)
+    ]
+    bound += [
+        (op["name"], op.result, op.location)
+        for op in entry.body.ops
+        if op.name == "graph.parameter"
+    ]
+    for name, value, location in bound:
+        if name in constants:
+            array = outline_of(constants, name)
+            check_parameter(name, array, value.tensor, location)
+            reason = f"the constant '{name}' has the shape {array.shape}"
+            for size, actual in zip(
+                value.tensor.shape, value.tensor.held_by(array.shape).shape, strict=True
+            ):
+                yield Guard(Condition(size, "eq", actual, reason), location)
+    for port in entry.inputs:
+        if port.size is not None and port.name in constants:
+            number = int(constants[port.name])
+            reason = f"'{port.name}' is {number}"
+            yield Guard(Condition(sizes.symbol(port.size), "eq", number, reason), entry.location)

@@ -1,0 +1,50 @@
+"""Work that depends only on constants runs once, when the program is built.
+
+It moves into a function that the entry calls with `once`. That function is compiled like any
+other, so binding a constant changes no bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensmith.analysis.constants import constant_values, worth_storing
+from tensmith.options import Options
+from tensmith.passes.manager import define_pass
+from tensmith_dialect.attributes import Symbol
+from tensmith_dialect.builder import Builder, rewrite
+from tensmith_dialect.ir import Block, Function, Module, Op, Value, default_outputs, fresh_name
+
+from .redundancy import without_dead_ops
+
+
+@define_pass("hoist-constants")
+def hoist_constants(module: Module, options: Options) -> Module:
+    """Moves the work on constants into a function that runs once."""
+    entry = module.entry
+    stored = worth_storing(entry)
+    if not stored:
+        return module
+    constant, copier, copies = constant_values(entry), Builder(), dict[Value, Value]()
+    for op in entry.body.ops:
+        if not constant.isdisjoint(op.results):
+            operands = [copies[operand] for operand in op.operands]
+            copies.update(zip(op.results, copier.keep(op, operands, True), strict=True))
+    copier.create("func.return", [copies[value] for value in stored])
+    name = fresh_name("setup", module.functions)
+    setup = without_dead_ops(
+        Function(name, Block((), copier.ops), (), default_outputs(len(stored)))
+    )
+
+    caller = Builder({name: setup})
+    call = caller.create("func.call", (), {"callee": Symbol(name), "once": True})
+    hoisted = dict(zip(stored, call.results, strict=True))
+
+    def replace(builder: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
+        if hoisted.keys().isdisjoint(op.results):
+            return None
+        kept = builder.keep(op, operands)
+        return [hoisted.get(old, new) for old, new in zip(op.results, kept, strict=True)]
+
+    entry = rewrite(entry, replace)
+    return module.with_functions(without_dead_ops(entry.with_ops([call, *entry.body.ops])), setup)

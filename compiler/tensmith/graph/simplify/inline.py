@@ -1,0 +1,90 @@
+"""Fusion and memory planning need the whole graph, so calls are replaced by their callees."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tensmith.options import Options
+from tensmith.passes.manager import define_pass
+from tensmith_dialect.attributes import Symbol
+from tensmith_dialect.builder import Builder, conditions_of, rewrite
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.limits import MAX_OPS
+from tensmith_dialect.ops.structure import call_note, callee_sizes
+from tensmith_dialect.pins import PIN
+from tensmith_dialect.sizes import Size
+
+from .specialize import as_type, specialize
+
+
+@define_pass("inline")
+def inline(module: Module, options: Options, *, max_ops: int = MAX_OPS) -> Module:
+    """Inlines every call into the entry function, and drops the functions left unused."""
+    entry = module.entry
+    if _inlined_ops(entry, module.functions, {}) > max_ops:
+        raise CompileError(f"@{entry.name} would have over {max_ops} ops inlined", entry.location)
+    kept = {entry.name: rewrite(entry, _inline_call, module.functions)}
+    pending = [entry.name]
+    while pending:
+        for op in kept[pending.pop()].body.ops:
+            for name in op.attributes.values():
+                if isinstance(name, Symbol) and name not in kept:
+                    kept[name] = rewrite(module.functions[name], _inline_call, module.functions)
+                    pending.append(name)
+    return Module(
+        {name: kept[name] for name in module.functions if name in kept}, module.attributes
+    )
+
+
+def _is_inlined(op: Op) -> bool:
+    return op.name == "func.call" and not op["once"]
+
+
+def _inlined_ops(
+    function: Function, functions: Mapping[str, Function], known: dict[str, int]
+) -> int:
+    if function.name not in known:
+        known[function.name] = sum(
+            _inlined_ops(functions[op["callee"]], functions, known) if _is_inlined(op) else 1
+            for op in function.body.ops
+        )
+    return known[function.name]
+
+
+def _inline_call(builder: Builder, call: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+    if not _is_inlined(call):
+        return None
+    for condition in conditions_of(call, builder.functions):
+        builder.require(condition)
+    callee = builder.functions[call["callee"]]
+    values = callee_sizes(callee, [operand.tensor for operand in operands], call["sizes"])
+    try:
+        return _copy_body(builder, call, operands, values)
+    except CompileError as error:
+        error.notes += (call_note(call, values),)
+        raise
+
+
+def _copy_body(
+    builder: Builder, call: Op, operands: Sequence[Value], values: Mapping[str, Size]
+) -> Sequence[Value]:
+    callee = builder.functions[call["callee"]]
+    renamed = {
+        argument: as_type(builder, operand, argument.tensor.substitute(values))
+        for argument, operand in zip(callee.arguments, operands, strict=True)
+    }
+    for op in callee.body.ops[:-1]:
+        if op.name == PIN:  # it speaks of the callee's own names
+            continue
+        prefixed = {"graph.parameter": "name", "func.call": "prefix"}.get(op.name)
+        changes = {prefixed: call["prefix"] + op[prefixed]} if prefixed else {}
+        inner = [renamed[operand] for operand in op.operands]
+        results = specialize(builder, op, inner, values, **changes)
+        if _is_inlined(op):
+            results = _inline_call(builder, builder.ops.pop(), inner) or ()
+        renamed.update(zip(op.results, results, strict=True))
+    return [
+        as_type(builder, renamed[result], original.tensor)
+        for result, original in zip(callee.results, call.results, strict=True)
+    ]

@@ -1,0 +1,158 @@
+"""Leaves out the rows of a product that nothing reads.
+
+A classifier takes one token of its encoder's result, and a sampler the last row of logits. Fusion
+computes only the elements that are asked for, but a product or a softmax is stored whole. So the
+cut moves up, for as long as every user of a value makes the same one. A row's bits do not depend on
+the rows beside it, so none changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tensmith.analysis.constants import constant_values
+from tensmith.options import Options
+from tensmith.passes.discardable import SCHEDULE, is_external, nodes_of
+from tensmith.passes.manager import define_pass
+from tensmith.targets import Cpu
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import Dense
+from tensmith_dialect.builder import Builder, rewrite
+from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.movement.views import RESHAPES, permutation
+from tensmith_dialect.ops.reductions.reduction import reduced_axes
+from tensmith_dialect.sizes import Shape
+from tensmith_dialect.types import I64
+
+from .fold import literal_of
+
+_PRODUCTS = ("graph.matmul", "graph.attend")
+_SOFTMAXES = ("graph.softmax", "graph.log_softmax")
+_NORMS = ("graph.layer_norm", "graph.rms_norm")
+_STORED = (*_PRODUCTS, *_SOFTMAXES, *_NORMS, "graph.reduce")
+
+# For each operand, its axis that one of the result's runs along, if it has one.
+_Axes = Sequence[int | None]
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """A slice's start, end and step along an axis, or the one index of a gather."""
+
+    axis: int
+    bounds: tuple[int, ...]
+
+    def apply(self, b: Builder, x: Value) -> Value:
+        if len(self.bounds) == 1:
+            index = b.graph("constant", value=Dense.scalar(self.bounds[0], I64))
+            return b.graph("gather", x, b.graph("reshape", index, shape=[1]), axis=self.axis)
+        start, end, step = ([bound] for bound in self.bounds)
+        return b.graph("slice", x, axes=[self.axis], starts=start, ends=end, steps=step)
+
+
+def _cut_by(op: Op) -> _Cut | None:
+    if op.name not in ("graph.slice", "graph.gather") or is_external(op):
+        return None
+    x = op.operands[0].tensor
+    if op.name == "graph.gather":
+        index = literal_of(op.operands[1])
+        if index is None or index.type.count != 1 or index.type.element.kind != "signed":
+            return None
+        cut = _Cut(op["axis"] % x.rank, (index.elements.item(),))
+    elif len(op["starts"]) == 1:
+        bounds = (*op["starts"], *op["ends"], *(op["steps"] or [1]))
+        cut = _Cut((op["axes"] or [0])[0] % x.rank, bounds)
+    else:
+        return None
+    is_fixed = all(isinstance(bound, int) for bound in cut.bounds)
+    return cut if is_fixed and x.shape[cut.axis] not in (0, 1) else None
+
+
+def _broadcast(shape: Shape, result: Shape, axis: int) -> int | None:
+    own = axis - len(result) + len(shape)
+    return own if own >= 0 and shape[own] != 1 else None
+
+
+def _reshaped(shape: Shape, result: Shape, axis: int) -> _Axes | None:
+    def around(shape: Shape, axis: int) -> Shape:
+        return sizes.product(shape[:axis]), shape[axis], sizes.product(shape[axis + 1 :])
+
+    same = (own for own in range(len(shape)) if around(shape, own) == around(result, axis))
+    return next(([own] for own in same), None)
+
+
+def _axes_along(op: Op, axis: int) -> _Axes | None:
+    """None unless a position along that axis of the result needs no other of the operands."""
+    shapes, result = [x.tensor.shape for x in op.operands], op.result.tensor.shape
+    axes, rank = [_broadcast(shape, result, axis) for shape in shapes], len(result)
+    if op.name in RESHAPES:
+        return _reshaped(shapes[0], result, axis)
+    if op.name == "graph.transpose":
+        return [permutation(op.attributes, rank)[axis]]
+    if op.name in _PRODUCTS:
+        if axis == rank - 1 or min(map(len, shapes[:2])) < 2:
+            return None
+        is_free, axes[1] = True, None if axis == rank - 2 else axes[1]
+    elif op.name in _SOFTMAXES:
+        is_free = axis != op["axis"] % rank
+    elif op.name in _NORMS:
+        is_free = axis < op["axis"] % rank
+    elif op.name == "graph.reduce":
+        is_free = op["keepdims"] and axis not in reduced_axes(op.attributes, rank)
+    else:  # an index that is out of range fails the call, whether it is read or not
+        is_free = bool(definition_of(op.name).pointwise) and op.name != "graph.check_index"
+    return axes if is_free else None
+
+
+def _cropped(function: Function) -> dict[Value, tuple[_Cut, _Axes]]:
+    """The values that can be computed already cut, and that are stored or come from such a one."""
+    ops, constant = function.body.ops, constant_values(function)
+    stated = {node for op in ops if op.name == SCHEDULE for node in op["nodes"]}
+    wanted: dict[Value, _Cut | None] = {}  # None for the whole
+    possible: dict[Value, tuple[_Cut, _Axes]] = {}
+    for op in reversed(ops):
+        cuts: list[_Cut | None] = [_cut_by(op), *[None] * len(op.operands)]
+        cut = wanted.get(op.result) if len(op.results) == 1 else None
+        is_ours = op.name.startswith("graph.") and not is_external(op)
+        if cut and is_ours and op.result not in constant and stated.isdisjoint(nodes_of(op)):
+            axes = _axes_along(op, cut.axis)
+            if axes is not None and any(axis is not None for axis in axes):
+                possible[op.result] = cut, axes
+                cuts = [None if axis is None else replace(cut, axis=axis) for axis in axes]
+        for x, own in zip(op.operands, cuts, strict=False):
+            wanted[x] = own if wanted.get(x, own) == own else None
+    cropped: dict[Value, tuple[_Cut, _Axes]] = {}
+    for value, how in reversed(possible.items()):
+        assert value.op is not None
+        if value.op.name in _STORED or any(x in cropped for x in value.op.operands):
+            cropped[value] = how
+    return cropped
+
+
+@define_pass("crop")
+def crop(module: Module, options: Options) -> Module:
+    """Computes only those rows of products and norms that a slice takes, for a CPU target."""
+    # On a GPU the rows decide which matrix instruction is used, and with it the bits.
+    if not isinstance(options.target, Cpu) or not any(map(_cut_by, module.entry.body.ops)):
+        return module
+    cropped = _cropped(module.entry)
+
+    def rebuild(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        if len(op.results) != 1 or cropped.keys().isdisjoint((op.result, *op.operands)):
+            return None
+        shape = list(op.result.tensor.shape)
+        if op.result not in cropped:  # it is the cut itself
+            return b.graph("reshape", operands[0], shape=shape, allowzero=True)
+        cut, axes = cropped[op.result]
+        parts = [
+            x if axis is None or old in cropped else replace(cut, axis=axis).apply(b, x)
+            for old, x, axis in zip(op.operands, operands, axes, strict=True)
+        ]
+        if op.name not in RESHAPES:
+            return b.create(op.name, parts, op.meaning).result
+        shape[cut.axis] = parts[0].tensor.shape[axes[0] or 0]
+        return b.graph("reshape", parts[0], shape=shape, allowzero=True)
+
+    return module.with_functions(rewrite(module.entry, rebuild))

@@ -1,0 +1,1 @@
+"""Cuts ops that are too long for one kernel, or for one thread, into parts."""

@@ -1,0 +1,1 @@
+"""What the CPU's recipes share: tasks, sweeps in vectors, and scratch."""

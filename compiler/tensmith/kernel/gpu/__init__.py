@@ -1,0 +1,1 @@
+"""What the GPU's recipes share: a block's threads, and their vector accesses."""

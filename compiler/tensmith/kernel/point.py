@@ -1,0 +1,170 @@
+"""Evaluates a kernel's scalar region at one point of its index space, or along a vector of points.
+
+This is how any producer or consumer fuses into any recipe: the recipe owns the loops, and asks a
+`Point` for the values that it needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tensmith.analysis.bounds import Bounds
+from tensmith.analysis.interior import straightened
+from tensmith.analysis.kernel import Kernel
+from tensmith.loop.builder import Buffer, LoopBuilder, Var
+from tensmith.loop.complex import Complex, ComplexVar
+from tensmith.loop.math.exponential import exp_of_nonpositive
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.loop import FAULT, LANE
+from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import I32, I64, NARROW
+
+from .scalar import pointwise
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """A kernel that is being lowered, and the buffers that it was given."""
+
+    b: LoopBuilder
+    kernel: Kernel
+    inputs: Mapping[Value, Buffer]
+    outputs: Sequence[Buffer]
+    status: Buffer | None
+
+    @property
+    def output(self) -> Buffer:
+        return self.outputs[-1]
+
+    def multiply_add(self, x: Var, y: Var, total: Var) -> Var:
+        """One step of the kernel's contraction."""
+        if self.kernel.multiplies_pairs:
+            return total + self.b.apply("dot_pairs", x, y)
+        return self.b.fma(x, y, total)
+
+    def regroup(self, **groups: Sequence[str]) -> Frame:
+        return replace(self, kernel=self.kernel.regroup(**groups))
+
+    def at(self, **axes: Size) -> Point:
+        return Point(self, {}).at(**axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """Axes bound to indices. Those that mention `lane` make this a vector of `lanes` points,
+    of which only the ones that `tail` admits exist. At least one does."""
+
+    frame: Frame
+    names: dict[str, Size]
+    lanes: int = 1
+    tail: Shape = ()
+    values: dict[Value, Var] = field(default_factory=dict)
+
+    def at(self, **axes: Size) -> Point:
+        """A point with more axes bound. What is known here stays known."""
+        names = self.names | {f"${axis}": index for axis, index in axes.items()}
+        return replace(self, names=names, values=dict(self.values))
+
+    def vector(self, lanes: int, tail: Shape = ()) -> Point:
+        return replace(self, lanes=lanes, tail=tail)
+
+    def __getitem__(self, value: Value) -> Var:
+        for op in self.frame.kernel.cone(value, self.values):
+            if op.name != "kernel.let":
+                self.values[op.result] = self._compute(op)
+            else:
+                self._name(op, self.values[op.operands[0]])
+        return self.values[value]
+
+    def _name(self, let: Op, position: Var) -> None:
+        if let["name"] not in self.names:
+            self.names[let["name"]] = self.frame.b.let("position", position)
+
+    def access(self, op: Op) -> tuple[Size, Shape]:
+        access = self.frame.kernel.accesses[op]
+        where = tuple(sizes.substitute(condition, self.names) for condition in access.where)
+        return sizes.substitute(access.offset, self.names), where
+
+    def destination(self, write: Op) -> Size:
+        """A write's offset here, which may include a position that data gives."""
+        for let in self.frame.kernel.positions_in(write):
+            self._name(let, self[let.operands[0]])
+        return self.access(write)[0]
+
+    def write(self, write: Op | None = None) -> None:
+        """Computes the kernel's result here, or that of one of its writes, and stores it."""
+        frame, write = self.frame, write or self.frame.kernel.write
+        value, offset = self[write.operands[0]], self.destination(write)
+        output = frame.outputs[frame.kernel.writes.index(write)]
+        frame.b.store(output, offset, value, self.lanes, self.tail)
+
+    def _compute(self, op: Op) -> Var:
+        b, element = self.frame.b, op.result.tensor.element
+        match op.name:
+            case "graph.constant":
+                return b.constant(op["value"], element)
+            case "kernel.read":
+                return self._read(op)
+            case "kernel.index":
+                return b.index(self.access(op)[0], I64, self.lanes)
+            case "kernel.holds":
+                return b.holds(*self.access(op)[1], lanes=self.lanes)
+            case "graph.exp" if element not in NARROW and Bounds()[op.operands[0]].high <= 0:
+                return exp_of_nonpositive(self.values[op.operands[0]])
+            case "graph.select" if self._pads_with_zero(op):
+                return self.values[op.operands[1]]
+            case "graph.check_index":
+                return self._check_index(self.values[op.operands[0]], op["size"], op["span"])
+            case "graph.cast" if (source := op.operands[0].op) and source.name == "kernel.index":
+                if element.is_integer:  # a narrow iota needs no 64-bit vectors
+                    return b.index(self.access(source)[0], element, self.lanes)
+        operands = [self.values[operand] for operand in op.operands]
+        return pointwise(op.name.removeprefix("graph."), operands, op.meaning)
+
+    def _read(self, op: Op) -> Var:
+        """Where a pad folds the index, a vector that lies clear of the folds is no gather."""
+        b, kernel, (offset, where) = self.frame.b, self.frame.kernel, self.access(op)
+        buffer = self.frame.inputs[op.operands[0]]
+        if self.lanes > 1 and sizes.linear_in(offset, LANE) is None:
+            inside = straightened(kernel, kernel.accesses[op].offset).substitute(
+                self.names, b.ranges
+            )
+            lines = [sizes.linear_in(size, LANE) for size in (inside.offset, *inside.where)]
+            if inside.where and all(line and not b.varies(*line) for line in lines):
+                ends = ({LANE: 0}, {LANE: self.lanes - 1})
+                is_clear = b.holds(*(sizes.substitute(c, at) for c in inside.where for at in ends))
+                parts: list[Var] = []
+                for clear in b.branch(is_clear, parts):
+                    x = b.load(
+                        buffer, inside.offset if clear else offset, self.lanes, where, self.tail
+                    )
+                    x = x.widened(self.lanes)
+                    parts[:] = [x.parts.real, x.parts.imag] if isinstance(x, ComplexVar) else [x]
+                return ComplexVar(Complex(*parts)) if len(parts) > 1 else parts[0]
+        return b.load(buffer, offset, self.lanes, where, self.tail)
+
+    def _pads_with_zero(self, select: Op) -> bool:
+        """Whether it only says again what a read gives where its conditions fail."""
+        holds, read, fill = (operand.op for operand in select.operands)
+        if not (holds and read and fill):
+            return False
+        accesses = self.frame.kernel.accesses
+        return (
+            (holds.name, read.name, fill.name) == ("kernel.holds", "kernel.read", "graph.constant")
+            and not any(fill["value"].data)
+            and set(accesses[holds].where) <= set(accesses[read].where)
+        )
+
+    def _check_index(self, index: Var, size: Size, span: Size) -> Var:
+        b, limit = self.frame.b, self.frame.b.index(size)
+        wide = index.convert(I64)
+        if index.element.kind == "signed":
+            wide = b.select(wide < 0, wide + limit, wide)
+        bad = (wide < 0) | (wide > b.index(size - span))
+        for failed in b.branch(b.any(bad & b.holds(*self.tail, lanes=self.lanes))):
+            if failed:
+                assert self.frame.status is not None
+                b.store(self.frame.status, 0, b.index(sizes.symbol(FAULT), I32))
+        return b.select(bad, 0, wide)

@@ -1,0 +1,63 @@
+"""What a recipe is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import Field, dataclass, field
+from typing import Any, Generic, TypeVar
+
+from tensmith.analysis.kernel import Kernel
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.sizes import Size
+
+from .point import Frame
+
+Schedule = TypeVar("Schedule")
+_Value = TypeVar("_Value", int, str)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How a kernel is launched: its tasks, which on a GPU are blocks of `threads`."""
+
+    tasks: Size
+    threads: int | None = None
+    instructions: tuple[str, ...] = ()  # for the plan: the one that each matrix product uses
+
+
+@dataclass(frozen=True)
+class Recipe(Generic[Schedule]):
+    """Turns one family of kernels into loop IR.
+
+    A schedule is a frozen dataclass of numbers, flags and words. It decides speed, and never a bit
+    of the result.
+    """
+
+    default_schedule: Callable[[Kernel, Any], Schedule]
+    lower: Callable[[Frame, Schedule], Grid]
+    # Refuses settings that are sound in themselves, but not for this kernel on this target.
+    check: Callable[[Kernel, Any, Schedule], None] = lambda kernel, target, schedule: None
+
+
+def one_of(choices: Sequence[_Value], *, default: _Value) -> _Value:
+    """A schedule's field for which the tuner tries these, and not multiples of the default."""
+    return field(default=default, metadata={"choices": choices})
+
+
+def choices_of(setting: Field[Any]) -> Sequence[int | str]:
+    choices: Sequence[int | str] = setting.metadata.get("choices", ())
+    return choices
+
+
+def require(holds: bool, rule: str) -> None:
+    """For a schedule's own check of its settings."""
+    if not holds:
+        raise CompileError(f"the schedule is refused: {rule}")
+
+
+def is_power_of_two(number: int) -> bool:
+    return number > 0 and number & (number - 1) == 0
+
+
+def check_lanes(lanes: int) -> None:
+    require(is_power_of_two(lanes) and 2 <= lanes <= 64, "lanes is 2, 4, ... or 64")

@@ -1,0 +1,1 @@
+"""Writes loop IR from Python."""

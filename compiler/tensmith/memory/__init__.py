@@ -1,0 +1,1 @@
+"""Bufferization: writes in place, and the workspace's slots."""

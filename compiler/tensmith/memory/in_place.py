@@ -1,0 +1,159 @@
+"""Makes every write in place legal, by a copy where nothing else does.
+
+Until here all ops are functions of values. From here on a kernel with `into` overwrites that
+operand, a loop its carried tensors, and a donated result its argument. Only now is it known who
+reads what, since fusion moves a read to the kernel that uses it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from tensmith.analysis.legality import may_overwrite
+from tensmith.analysis.liveness import Lifetimes, donations, given_up, takeovers
+from tensmith.options import Options
+from tensmith.passes.discardable import COPY
+from tensmith.passes.manager import define_pass
+from tensmith_dialect import sizes
+from tensmith_dialect.builder import Builder, rewrite
+from tensmith_dialect.ir import Block, Function, Module, Op, Value
+from tensmith_dialect.nesting import in_order, nest
+from tensmith_dialect.ops.flow import BEGIN, END
+
+
+@define_pass("write-in-place")
+def write_in_place(module: Module, options: Options) -> Module:
+    """Lets updates, loops and donated results overwrite dead tensors, and copies live ones."""
+    entry = module.entry
+    if not donations(entry) and not any(map(given_up, entry.body.ops)):
+        return module
+    entry = _readers_first(entry.with_ops([*in_order(nest(entry.body.ops))]))
+    entry = _overwriting(_with_copies(entry, _still_needed))
+    entry = _with_copies(entry, _misplaced_arguments)
+    return module.with_functions(_with_copies(entry, _misplaced_results))
+
+
+def _readers_first(function: Function) -> Function:
+    """An update waits for those who read the old value, unless they need the new one as well."""
+    ops = list(function.body.ops)
+    readers: dict[Value, list[Op]] = {}
+    for op in ops:
+        for operand in op.operands:
+            readers.setdefault(operand, []).append(op)
+    for update in reversed([op for op in ops if op.name != BEGIN and takeovers(op)]):
+        others = readers[update.operands[update["into"]]]
+        if len(others) == 1:
+            continue
+        start, stop = ops.index(update), max(map(ops.index, others)) + 1
+        new, later = set(update.results), [update]
+        for op in ops[start + 1 : stop]:
+            if not new.isdisjoint(op.operands):
+                new.update(op.results)
+                later.append(op)
+        is_plain = all(op.name not in (BEGIN, END, "func.return") for op in ops[start:stop])
+        if is_plain and set(later[1:]).isdisjoint(others):
+            ops[start:stop] = [*(op for op in ops[start:stop] if op not in later), *later]
+    return function.with_ops(ops)
+
+
+def _still_needed(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
+    """Of a value that is given several times, the last can be the original."""
+    positions = given_up(op)
+    role = {BEGIN: "starts a loop", END: "is yielded"}.get(op.name, "is updated")
+    return {
+        at: f"{_named(op.operands[at])} {role}, but {obstacle}"
+        for at in positions
+        if (obstacle := lifetimes.obstacle(op, at, [other for other in positions if other < at]))
+    }
+
+
+def _misplaced_arguments(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
+    """A donated argument's memory holds no other result, and stays out of rotations."""
+    copies = {}
+    for at in (at for at in takeovers(op) if op.operands[at].op is None):
+        argument = op.operands[at]
+        if argument in lifetimes.rotating:
+            copies[at] = f"{_named(argument)} enters a loop whose buffers rotate"
+        for position, result in enumerate(lifetimes.function.results):
+            if lifetimes.owner(result) is argument and position != lifetimes.donated[argument]:
+                copies[at] = f"{_named(argument)} becomes result {position}, but is not its donor"
+    return copies
+
+
+def _misplaced_results(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
+    """What rotates lies in the workspace, as does a result that is made before its donor dies."""
+    if op.name != "func.return":
+        return {}
+    owners = [*map(lifetimes.owner, op.operands)]
+    early = {
+        at: f"result {at} is made while its donor {_named(donor)} is still read"
+        for donor, at in lifetimes.donated.items()
+        if owners[at] is not donor and lifetimes.last_use[donor] >= lifetimes.birth(owners[at])
+    }
+    return early | {
+        at: f"result {at} leaves a loop whose buffers rotate"
+        for at, owner in enumerate(owners)
+        if owner in lifetimes.rotating
+    }
+
+
+def _named(value: Value) -> str:
+    return f"%{value.name}" if value.name else f"a {value.type}"
+
+
+def _with_copies(
+    function: Function, copied: Callable[[Lifetimes, Op], Mapping[int, str]]
+) -> Function:
+    """`copied` gives the reason for each operand of an op that has to be a copy."""
+    lifetimes, steps = Lifetimes(function), dict[Op | None, Sequence[Value]]()
+
+    def rule(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+        given, step = list(operands), steps.get(lifetimes.loop_reading(op), ())
+        for at, reason in sorted(copied(lifetimes, op).items()):
+            b.notes = {COPY: reason}
+            given[at] = _copy(b, given[at], step)
+        results = b.keep(op, given)
+        if op.name == BEGIN:
+            steps[op] = results[:1]
+        return results
+
+    return rewrite(function, rule)
+
+
+def _copy(b: Builder, value: Value, step: Sequence[Value]) -> Value:
+    """In a loop it takes the step too, or the copy of an outer value would be made only once."""
+    type, body = value.tensor, Builder()
+    inputs = [Value(x.type) for x in (value, *step)]
+    axes = tuple(f"$i{axis}" for axis in range(type.rank))
+    at = {"at": tuple(map(sizes.symbol, axes))}
+    body.create("kernel.write", body.create("kernel.read", inputs[:1], at).results, at)
+    space = {"axes": axes, "extents": type.shape}
+    return b.create(
+        "kernel.compute", [value, *step], space, [type], [Block(inputs, body.ops)]
+    ).result
+
+
+def _overwriting(function: Function) -> Function:
+    """A pointwise kernel that gives a donated result or a yield writes over the donor or a carried
+    tensor, which saves the one a copy, and the other a buffer."""
+    lifetimes = Lifetimes(function)
+    homes: dict[Value, Collection[Value]] = {
+        function.results[at]: [donor] for donor, at in lifetimes.donated.items()
+    }
+    for begin, end in lifetimes.ends.items():
+        homes |= dict.fromkeys(end.operands[1:], tuple(map(lifetimes.owner, begin.results[1:])))
+
+    def rule(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        if op.name != "kernel.compute" or takeovers(op):
+            return None
+        for at, operand in enumerate(op.operands):
+            if (
+                lifetimes.owner(operand) in homes.get(op.results[0], ())
+                and operand.type == op.results[0].type
+                and not lifetimes.obstacle(op, at)
+                and may_overwrite(op, at)
+            ):
+                return b.keep(op, operands, into=at)
+        return None
+
+    return rewrite(function, rule)

@@ -1,0 +1,44 @@
+"""How the plan shows in the IR: each node's number and capsule are notes on its op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensmith.capsules.capsule import GENERATED, provider_in
+from tensmith.capsules.operations import NO_KERNEL
+from tensmith_dialect.builder import Builder, Rule, rewrite
+from tensmith_dialect.ir import Module, Op, Value
+
+NODES, CAPSULE, SLOTS = "plan.nodes", "plan.capsule", "plan.slots"
+COPY = "plan.copy"  # on a kernel that only copies: why it is needed
+STATED, TUNED = "plan.schedule", "plan.tuned"
+AUDIT, REMARK, SCHEDULE = "graph.audit", "graph.remark", "graph.schedule"
+
+
+def nodes_of(op: Op) -> tuple[int, ...]:
+    return tuple(op.attributes.get(NODES, ()))
+
+
+def is_node(op: Op) -> bool:
+    """Whether a graph op computes something."""
+    return op.name.startswith("graph.") and op.name not in NO_KERNEL
+
+
+def is_external(op: Op) -> bool:
+    """Whether another provider runs it. Such an op stays whole, as it is, through every pass."""
+    return provider_in(op.attributes.get(CAPSULE, GENERATED)) != GENERATED
+
+
+def is_launch(op: Op) -> bool:
+    return op.name == "loop.launch" or is_external(op)
+
+
+def rewrite_generated(module: Module, rule: Rule) -> Module:
+    """`rewrite` over the entry function's ops, except for those of other providers."""
+
+    def guarded(
+        builder: Builder, op: Op, operands: Sequence[Value]
+    ) -> Value | Sequence[Value] | None:
+        return None if is_external(op) else rule(builder, op, operands)
+
+    return module.with_functions(rewrite(module.entry, guarded))

@@ -1,0 +1,65 @@
+"""The built-in passes, and the order in which a compilation runs them.
+
+Each pass leaves alone what a later one has already made, so the text printed after any of them
+compiles from the top again.
+"""
+
+from __future__ import annotations
+
+from .fuse.fusion import fuse
+from .graph.decompose.complex_sums import split_complex
+from .graph.decompose.composite import decompose
+from .graph.decompose.fourier import expand_transforms
+from .graph.decompose.layers import expand_layers
+from .graph.decompose.narrow import store_narrow, widen
+from .graph.decompose.neighbors import expand_searches
+from .graph.layout.channels_last import channels_last
+from .graph.layout.packing import pack_weights
+from .graph.rewrite.tier import ALGEBRAIC, STRUCTURAL, rewrite
+from .graph.simplify.bind import bind
+from .graph.simplify.canonicalize import canonicalize
+from .graph.simplify.fold import fold
+from .graph.simplify.hoist_constants import hoist_constants
+from .graph.simplify.inline import inline
+from .graph.simplify.redundancy import cse, dce
+from .graph.simplify.slice_pushdown import crop
+from .graph.split.concats import split_concats
+from .graph.split.reductions import split_reductions
+from .graph.split.scans import split_scans
+from .lower.lowering import lower
+from .lower.schedules import schedule
+from .lower.verify import verify_legality
+from .memory.in_place import write_in_place
+from .memory.slots import plan_memory
+from .passes.manager import Step, registry
+from .plan.numbering import number_nodes
+from .plan.planner import group_kernels, select_capsules
+from .plan.tensor_cores import use_tensor_cores
+
+FRONT = tuple(map(Step, (inline, bind, number_nodes)))
+_SIMPLIFYING = tuple(map(Step, (fold, canonicalize, cse, dce)))
+# Up to here a pass may change bits, under its licence. None after it does.
+REWRITTEN = (*FRONT, *_SIMPLIFYING, Step(rewrite))
+PLANNED = (*REWRITTEN, Step(select_capsules), Step(group_kernels))
+_FUSING = (
+    crop,
+    widen,
+    split_complex,
+    expand_transforms,
+    expand_searches,
+    expand_layers,
+    channels_last,
+    pack_weights,
+    store_narrow,
+    hoist_constants,
+    decompose,
+    split_concats,
+    split_reductions,
+    split_scans,
+    fuse,
+    use_tensor_cores,
+    write_in_place,
+)
+BACK = tuple(map(Step, (verify_legality, *_FUSING, schedule, lower, plan_memory)))
+PIPELINE = (*PLANNED, *BACK)
+PASSES = registry((step.transform for step in PIPELINE), STRUCTURAL, ALGEBRAIC)

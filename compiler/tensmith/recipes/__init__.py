@@ -1,0 +1,1 @@
+"""One folder for each algorithm, with its shared arithmetic and its CPU and GPU forms."""

@@ -1,0 +1,62 @@
+"""Which keys a mask admits for a block of queries, from its conditions alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensmith.analysis.masks import admitted_keys, support_of
+from tensmith.kernel.fixed_order import Reduction
+from tensmith.kernel.gpu.threads import WARP, across_warp, clamped
+from tensmith.kernel.point import Point
+from tensmith.loop.builder import Var
+from tensmith.recipes.attention.online import Attention
+from tensmith_dialect import sizes
+from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import I64
+
+
+@dataclass(frozen=True)
+class Reach:
+    """No query sees a key outside [start, end), and each sees all in [sure_start, sure_end)."""
+
+    start: Size
+    end: Size
+    sure_start: Size
+    sure_end: Size
+
+    @staticmethod
+    def of(origin: Point, attention: Attention, top: Size, rows: int, member: Size) -> Reach:
+        """Every warp works it out for all the block's rows, so all get the same."""
+        b, kernel = origin.frame.b, origin.frame.kernel
+        length = kernel.extents["$k"]
+        if attention.mask is None:
+            return Reach(0, length, 0, length)
+        support = support_of(kernel, attention.mask, "$k")
+        if support.says_nothing:
+            return Reach(0, length, 0, 0)
+        nothing, everything = [b.index(length), b.index(0)], [b.index(0), b.index(length)]
+        joins = [Reduction(b, kind, I64) for kind in ("min", "max", "max", "min")]
+        bounds = [*nothing, *everything]
+        for step in b.range(-(-rows // WARP), carry=bounds, hint="rows"):
+            own = top + sizes.minimum(step * WARP + member, rows - 1)
+            row = origin.at(m=clamped(b, "row", own, kernel.extents["$m"]))
+            runs = [_admitted(row, conditions) for conditions in support.alternatives]
+            ends = (row.at(k=k).names for k in (0, length - 1))
+            provided = (sizes.substitute(size, at) for at in ends for size in support.provided)
+            is_known, seen = b.holds(*provided), nothing
+            for start, end in runs:
+                pairs = zip(joins, seen, (start, end), strict=False)
+                seen = [b.select(start < end, x.join(old, new), old) for x, old, new in pairs]
+            sure = runs[0] if runs and support.exact else nothing
+            found = zip((*seen, *sure), (*everything, *nothing), strict=True)
+            news = (b.select(is_known, known, unknown) for known, unknown in found)
+            bounds[:] = [x.join(old, new) for x, old, new in zip(joins, bounds, news, strict=True)]
+        totals = (across_warp(x, bound, member) for x, bound in zip(joins, bounds, strict=True))
+        return Reach(*(b.let("key", total, 0, length) for total in totals))
+
+
+def _admitted(row: Point, conditions: Shape) -> list[Var]:
+    b, length = row.frame.b, row.frame.kernel.extents["$k"]
+    start, end, steady = admitted_keys(conditions, row.at(k=0).names, row.at(k=1).names, length)
+    last = b.select(b.holds(*steady), b.index(sizes.maximum(end, 0)), 0)
+    return [b.index(sizes.minimum(start, length)), last]

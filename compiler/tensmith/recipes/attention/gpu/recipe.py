@@ -1,0 +1,58 @@
+"""Attention: two matrix products with a softmax between them, and no buffer of all the scores."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TypeAlias
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.point import Frame
+from tensmith.kernel.recipe import Grid, Recipe
+from tensmith.recipes.attention.online import Attention
+from tensmith.recipes.contraction.gpu.resources import instruction_of, instructions_in
+from tensmith.targets import Gpu
+from tensmith_dialect import sizes
+from tensmith_dialect.ops.loop import TASK
+
+from . import flash, score_rows
+
+AttentionSchedule: TypeAlias = flash.FlashSchedule | score_rows.ScoreRowsSchedule
+
+
+def _grouped(kernel: Kernel) -> tuple[Kernel, Attention]:
+    attention = Attention.of(kernel)
+    return kernel.regroup(**attention.groups), attention
+
+
+def _default_schedule(kernel: Kernel, target: Gpu) -> AttentionSchedule:
+    kernel, attention = _grouped(kernel)
+    if attention.outer.name == "kernel.attend" and instruction_of(attention.outer).on_tensor_cores:
+        return flash.default_schedule(kernel, attention, target)
+    return score_rows.default_schedule(kernel, attention, target)
+
+
+def _check(kernel: Kernel, target: Gpu, schedule: AttentionSchedule) -> None:
+    if isinstance(schedule, flash.FlashSchedule):
+        flash.check(*_grouped(kernel), target, schedule)
+    else:
+        score_rows.check(*_grouped(kernel), target, schedule)
+
+
+def _lower(frame: Frame, schedule: AttentionSchedule) -> Grid:
+    kernel, attention = _grouped(frame.kernel)
+    batches, m, n, _, _ = kernel.extents.values()
+    blocks = sizes.ceildiv(m, schedule.block_rows)
+    counts = {"g": batches, "row_block": blocks, "strip": sizes.ceildiv(n, schedule.block_columns)}
+    g, row_block, strip = frame.b.split(TASK, **counts)
+    # The last rows of a causal mask are the most work, so they go first.
+    corner = (blocks - 1 - row_block) * schedule.block_rows, strip * schedule.block_columns
+    origin = replace(frame, kernel=kernel).at(g=g)
+    if isinstance(schedule, flash.FlashSchedule):
+        flash.Block(origin, attention, schedule, corner).run()
+    else:
+        score_rows.Block(origin, attention, schedule, corner).run()
+    names = tuple(instruction.name for instruction in instructions_in(kernel))
+    return Grid(sizes.product(counts.values()), schedule.threads, names)
+
+
+RECIPE = Recipe(_default_schedule, _lower, _check)

@@ -1,0 +1,322 @@
+"""Attention with the CPU's bits: a block of queries, whose scores pass through shared memory.
+
+Two matrix products stand around a softmax in which a warp takes a row, and its threads are the
+fixed order's lanes. Online softmax needs one pass over the keys. The plain one computes the scores
+again for each of its reductions, which is the price of keeping no buffer of them all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.fixed_order import Reduction
+from tensmith.kernel.gpu.threads import (
+    WARP,
+    across_warp,
+    barrier,
+    clamped,
+    power_of_two_for,
+    shared_out,
+)
+from tensmith.kernel.point import Point
+from tensmith.kernel.recipe import require
+from tensmith.loop.builder import Buffer, Var
+from tensmith.loop.math.exponential import exp_of_nonpositive
+from tensmith.recipes.attention.online import Attention, advance, normalized
+from tensmith.recipes.contraction.gpu.block_product import (
+    BlockTile,
+    Product,
+    among_warps,
+    shared_memory,
+)
+from tensmith.recipes.contraction.gpu.outlet import Outlet
+from tensmith.recipes.contraction.gpu.resources import check_card, instruction_of, instructions_in
+from tensmith.recipes.contraction.gpu.tiles import Operand, Tile
+from tensmith.targets import Gpu
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op
+from tensmith_dialect.ops.loop import THREAD
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I1
+
+from .reach import Reach
+
+_WARPS = 4
+_THREADS = _WARPS * WARP
+# What stands for the weight of an excluded key, whose values must not even be multiplied by 0.
+_EXCLUDED = -1
+
+
+@dataclass(frozen=True)
+class ScoreRowsSchedule:
+    block_rows: int
+    block_keys: int  # that are scored at a time
+    block_columns: int  # of the values; further ones go to other blocks
+    asynchronous: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.block_rows in (8, 16, 32, 64), "block_rows is 8, 16, 32 or 64")
+        require(self.block_keys in (64, 128, 256), "block_keys is 64, 128 or 256")
+        require(self.block_columns in (16, 32, 64, 128), "block_columns is 16, 32, 64 or 128")
+
+    @property
+    def threads(self) -> int:
+        return _THREADS
+
+
+@dataclass(frozen=True)
+class _Plan:
+    scoring: Product | None
+    weighing: Product
+    outlet: Outlet
+    scores: Tile | None
+
+    @staticmethod
+    def of(kernel: Kernel, attention: Attention, schedule: ScoreRowsSchedule) -> _Plan:
+        rows, keys, columns = schedule.block_rows, schedule.block_keys, schedule.block_columns
+        span, scoring, scores = -(-attention.outer["block"] // keys) * keys, None, None
+        if attention.inner and attention.queries and attention.keys:
+            inner = instruction_of(attention.inner)
+            slab = max(64 // inner.operand.bytes, 8)
+            scoring = Product(
+                inner,
+                Operand.of(kernel, attention.queries, inner, m=rows, d=slab),
+                Operand.of(kernel, attention.keys, inner, k=keys, d=slab),
+                among_warps(inner, rows, keys, _WARPS),
+                2,
+                schedule.asynchronous,
+            )
+            scores = Tile(inner.accumulator, rows, span, along_depth=True, by_words=True)
+        outer = instruction_of(attention.outer)
+        weighing = Product(
+            outer,
+            Tile(outer.operand, rows, span, along_depth=True, by_words=not outer.on_tensor_cores),
+            Operand.of(kernel, attention.values, outer, n=columns, k=32 if columns < 128 else 16),
+            among_warps(outer, rows, columns, _WARPS),
+            2,
+            schedule.asynchronous,
+        )
+        return _Plan(scoring, weighing, Outlet(outer.accumulator, rows, columns, rows), scores)
+
+    @property
+    def products(self) -> list[Product]:
+        return list(filter(None, (self.scoring, self.weighing)))
+
+    @property
+    def weights(self) -> Tile:
+        return self.weighing.tiles[0]
+
+    @property
+    def memory_bytes(self) -> int:
+        return max(self.outlet.bytes, *(product.bytes for product in self.products))
+
+    def shared_bytes(self, kernel: Kernel) -> int:
+        """Equal tiles are one. Each reduction has its lanes and two numbers for each row."""
+        tiles = {self.weights, self.scores or self.weights}
+        rows = (op.result.tensor.element.bytes for op in kernel.sums if op.name == "kernel.reduce")
+        numbers = sum(rows) * (WARP + 2) + 3 * self.outlet.element.bytes
+        return self.memory_bytes + sum(tile.bytes for tile in tiles) + numbers * self.outlet.rows
+
+
+def default_schedule(kernel: Kernel, attention: Attention, target: Gpu) -> ScoreRowsSchedule:
+    _, m, n, keys, _ = map(sizes.estimate, kernel.extents.values())
+    products = instructions_in(kernel)
+    least = 16 if any(instruction.on_tensor_cores for instruction in products) else 8
+    columns = power_of_two_for(n, 64 if products[-1].on_tensor_cores else 16, 128)
+    rows, keys = power_of_two_for(m, least, 32), power_of_two_for(keys, 64, 128)
+    room = min(target.shared_bytes // 2, target.portable_shared_bytes)  # for two blocks at once
+    while True:
+        schedule = ScoreRowsSchedule(rows, keys, columns, target.copies_asynchronously)
+        needed = _Plan.of(kernel, attention, schedule).shared_bytes(kernel)
+        if needed <= room or (keys, rows) == (64, least):
+            return schedule
+        rows, keys = (rows, keys // 2) if keys > 64 else (rows // 2, keys)
+
+
+def check(kernel: Kernel, attention: Attention, target: Gpu, schedule: ScoreRowsSchedule) -> None:
+    plan = _Plan.of(kernel, attention, schedule)
+    for product in plan.products:
+        is_whole = not product.instruction.on_tensor_cores or schedule.block_rows >= 16
+        require(is_whole and product.threads == _THREADS, "its tiles are too small for 4 warps")
+    sums = sum(product.registers for product in plan.products) + plan.weighing.registers
+    check_card(target, kernel, schedule.asynchronous, _THREADS, sums, plan.shared_bytes(kernel))
+
+
+class Block:
+    """Thread r keeps the state of row r, and passes it on through buffers of one number a row."""
+
+    def __init__(
+        self,
+        origin: Point,
+        attention: Attention,
+        schedule: ScoreRowsSchedule,
+        corner: tuple[Size, Size],
+    ) -> None:
+        self.origin, self.attention, self.top = origin, attention, corner[0]
+        self.b = b = origin.frame.b
+        self.kernel, self.rows = origin.frame.kernel, schedule.block_rows
+        self.plan = plan = _Plan.of(self.kernel, attention, schedule)
+        self.length, self.element = self.kernel.extents["$k"], plan.outlet.element
+        memory = shared_memory(b, plan.memory_bytes)
+        self.tiles = {
+            tile: b.alloc(tile.count, tile.element, "scores", "shared")
+            for tile in dict.fromkeys(filter(None, (plan.scores, plan.weights)))
+        }
+        self.weights = self.tiles[plan.weights]
+        self.warp, self.member = b.split(THREAD, warp=_WARPS, member=WARP)
+        self.own = b.let("own", sizes.symbol(THREAD) % self.rows, 0, self.rows - 1)
+        self.outer = plan.weighing.warp_tile(b)
+        self.place = BlockTile(origin, corner, _THREADS, self.outer, memory)
+        self.inner = plan.scoring and plan.scoring.warp_tile(b)
+        self.reduced: dict[Op, Buffer] = {}
+
+    def run(self) -> None:
+        op = self.attention.outer
+        sums = self.online() if op.name == "kernel.attend" else self.in_passes()
+        self.plan.outlet.write(self.place, op, sums)
+
+    def per_row(self, name: str, op: Op | None = None) -> Buffer:
+        element = op.result.tensor.element if op else self.element
+        return self.b.alloc(self.rows, element, name, "shared")
+
+    def publish(self, buffer: Buffer, x: Var) -> None:
+        self.b.store(buffer, self.own, x, where=(self.rows - 1 - sizes.symbol(THREAD),))
+
+    def each_row(self) -> Iterator[tuple[Size, Point]]:
+        """This warp's rows, each with its reductions so far."""
+        b = self.b
+        for step in b.range(self.rows // _WARPS, hint="row"):
+            r = step * _WARPS + self.warp
+            row = self.origin.at(m=clamped(b, "row", self.top + r, self.kernel.extents["$m"]))
+            row.values.update({op.result: b.load(x, r) for op, x in self.reduced.items()})
+            yield r, row
+
+    def each_key(self, count: Size, carry: list[Var]) -> Iterator[Size]:
+        return shared_out(self.b, count, self.member, WARP, carry)
+
+    def spans(
+        self, start: Size, end: Size, span: int, carry: list[Var]
+    ) -> Iterator[tuple[Size, Size]]:
+        """(first key, number of keys) of each, with their scores in shared memory."""
+        b, product, tile, op = self.b, self.plan.scoring, self.plan.scores, self.attention.inner
+        for number in b.range(sizes.ceildiv(end - start, span), carry=carry, hint="keys"):
+            first = start + number * span
+            count = b.let("count", b.index(sizes.minimum(span, end - first)), 1, span)
+            if product and tile and op and self.inner:
+                keys, depth = product.right.tile.positions, (0, self.kernel.extents["$d"])
+                for part in b.range(sizes.ceildiv(count, keys), hint="part"):
+                    corner = self.top, first + part * keys
+                    place = replace(self.place, corner=corner, warp=self.inner)
+                    sums = product.run(place, depth, op["block"])
+                    self.inner.store(self.tiles[tile], tile.moved(part * keys).at, sums)
+                barrier(b)
+            yield first, count
+
+    def key(self, row: Point, r: Size, first: Size, k: Size) -> Point:
+        point, tile = row.at(k=first + k), self.plan.scores
+        if tile and self.attention.inner:
+            point.values[self.attention.inner.result] = self.b.load(self.tiles[tile], tile.at(r, k))
+        return point
+
+    def weigh(self, first: Size, count: Size, skips: bool, onto: list[Var]) -> list[Var]:
+        block = self.attention.outer["block"]
+        return self.plan.weighing.run(self.place, (first, count), block, self.weights, skips, onto)
+
+    def online(self) -> list[Var]:
+        b, attention, at = self.b, self.attention, self.plan.weights.at
+        block, mask = attention.outer["block"], attention.mask
+        maximum, summing = Reduction(b, "fmax", self.element), Reduction(b, "sum", self.element)
+        parts, shifts, factors = map(self.per_row, ("parts", "shifts", "factors"))
+        reach = Reach.of(self.origin, attention, self.top, self.rows, self.member)
+
+        def admitted(point: Point) -> Var:
+            return b.constant(1, I1) if mask is None else point[mask]
+
+        state = [maximum.identity(1), *[summing.identity(1)] * (1 + self.outer.count)]
+        for first, count in self.spans(reach.start // block * block, reach.end, block, state):
+            peak, total, *sums = state
+            for r, row in self.each_row():
+                own = [maximum.identity(1)]
+                for k in self.each_key(count, own):
+                    point = self.key(row, r, first, k)
+                    score = b.select(admitted(point), point[attention.weights], -math.inf)
+                    b.store(self.weights, at(r, k), score)
+                    own[0] = maximum.join(own[0], score)
+                b.store(parts, r, across_warp(maximum, own[0], self.member), where=(-self.member,))
+            barrier(b)
+            peak, shift, factor = advance(peak, b.load(parts, self.own))
+            self.publish(shifts, shift)
+            self.publish(factors, factor)
+            barrier(b)
+            for r, row in self.each_row():
+                own, shift = [summing.identity(1)], b.load(shifts, r)
+                for k in self.each_key(count, own):
+                    weight = exp_of_nonpositive(b.load(self.weights, at(r, k)) - shift)
+                    marked = b.select(admitted(row.at(k=first + k)), weight, _EXCLUDED)
+                    b.store(self.weights, at(r, k), marked)
+                    own[0] += weight
+                b.store(parts, r, across_warp(summing, own[0], self.member), where=(-self.member,))
+            chains = self.weigh(first, count, mask is not None, [])
+            total = total * factor + b.load(parts, self.own)
+            scales = self.for_each_sum(factors)
+            sums = [s * f + c for s, f, c in zip(sums, scales, chains, strict=True)]
+            state[:] = [peak, total, *sums]
+            barrier(b)
+        self.publish(parts, state[1])
+        barrier(b)
+        totals, zeroes = self.for_each_sum(parts), attention.outer["zero_nan_rows"]
+        return [
+            normalized(x, total, self.length, zeroes)
+            for x, total in zip(state[2:], totals, strict=True)
+        ]
+
+    def for_each_sum(self, buffer: Buffer) -> list[Var]:
+        """The number of the row that each of this thread's sums is in."""
+        rows = [self.b.load(buffer, row) for row in self.outer.rows]
+        return [x for x in rows for _ in range(self.outer.columns.count)]
+
+    def in_passes(self) -> list[Var]:
+        b, weights, product = self.b, self.plan.weights, self.plan.weighing
+        for op in (op for op in self.kernel.sums if op.name == "kernel.reduce"):
+            reduction, results = Reduction.of(b, op, self.length), self.per_row("reduced", op)
+            self.publish(results, reduction.over_blocks(partial(self.reduce, op, reduction)))
+            self.reduced[op] = results
+            barrier(b)
+        is_one_chain, slab = product.instruction.on_tensor_cores, product.right.tile.depth
+        block = weights.depth if is_one_chain else self.attention.outer["block"]
+        # -0 is the one number that adding leaves everything as it is. No chain at all gives +0.
+        nothing = b.select(b.holds(-self.length), b.constant(0, self.element), -0.0)
+        sums = [b.constant(0, self.element) if is_one_chain else nothing] * self.outer.count
+        for first, count in self.spans(0, self.length, block, sums):
+            for r, row in self.each_row():
+                for k in self.each_key(sizes.round_up(count, slab) if is_one_chain else count, []):
+                    weight = [b.constant(0, self.element)]
+                    for _ in b.when(count - 1 - k, carry=weight):
+                        weight[0] = self.key(row, r, first, k)[self.attention.weights]
+                    b.store(self.weights, weights.at(r, k), weight[0].convert(weights.element))
+            chains = self.weigh(first, count, False, sums if is_one_chain else [])
+            sums[:] = chains if is_one_chain else [s + c for s, c in zip(sums, chains, strict=True)]
+        return sums
+
+    def reduce(self, op: Op, reduction: Reduction, start: Size, count: Size) -> Var:
+        """One block of a reduction, for the row whose state this thread keeps."""
+        b, parts = self.b, self.per_row("parts", op)
+        lanes = b.alloc(self.rows * WARP, reduction.element, "lanes", "shared")
+        for r, _ in self.each_row():
+            b.store(lanes, r * WARP + self.member, reduction.identity(1))
+        for first, filled in self.spans(start, start + count, self.plan.weights.depth, []):
+            for r, row in self.each_row():
+                own = [b.load(lanes, r * WARP + self.member)]
+                for k in self.each_key(filled, own):
+                    own[0] = reduction.join(own[0], self.key(row, r, first, k)[op.operands[0]])
+                b.store(lanes, r * WARP + self.member, own[0])
+        barrier(b)
+        for r, _ in self.each_row():
+            total = across_warp(reduction, b.load(lanes, r * WARP + self.member), self.member)
+            b.store(parts, r, total, where=(-self.member,))
+        barrier(b)
+        return b.load(parts, self.own)

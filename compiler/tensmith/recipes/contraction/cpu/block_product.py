@@ -1,0 +1,223 @@
+"""One task's block of a matrix product, summed into scratch.
+
+For each block of k, a panel of B stays in L1 while the rows of A stream past it from L2, tile by
+tile. A product with a few rows goes to `few_rows`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tensmith.kernel.cpu.matrix import Matrix
+from tensmith.kernel.cpu.sweep import Span
+from tensmith.kernel.cpu.tasks import Side, block_of
+from tensmith.kernel.point import Point
+from tensmith.loop.builder import LoopBuilder, Var, lane
+from tensmith.targets.register_tiles import RegisterTile
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Value
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I64
+
+from .few_rows import DepthBlock, FewRows, least_rows, streamed_rows
+from .next_panel import PanelOrder
+from .panels import Panels, is_worth_packing, panels_of, plain_read, rows_of
+from .register_tile import multiply, steps_per_turn
+
+# A's element at a row of the block and a step of the current block of k.
+_Left = Callable[[Size, Size], Var]
+
+
+@dataclass(frozen=True)
+class BlockProduct:
+    origin: Point
+    # A Matrix holds just these rows and this depth. A function takes any of them by its index.
+    left: Value | Matrix | Callable[[Size, Size], Var]
+    right: Value
+    tile: RegisterTile
+    rows: Span
+    columns: Span
+    depth: Span
+    block: int  # the steps of k in one chain of FMAs
+    sums: Matrix  # with room for whole tiles
+    adds: bool = False  # to what `sums` holds already
+    packed: Panels | None = None  # the right operand, if its one block of k is packed already
+    part_rows: int | None = None  # that stay in L2 while all the panels pass; by default, all
+    # Called for each row of a tile that is about to complete, with the block's column.
+    fetch: Callable[[Size, Size], None] | None = None
+    # Takes each complete tile in place of `sums`: its rows, the block's column and its vectors.
+    finish: Callable[[Span, Size, Sequence[Sequence[Var]]], None] | None = None
+
+    # So many tiles share the fetching of the next panel of packed weights. After the last panel
+    # comes the first of this product's `successor`.
+    fetching_tiles: int = 8
+    successor: Point | None = None
+
+    @property
+    def b(self) -> LoopBuilder:
+        return self.origin.frame.b
+
+    def run(self, all_rows: Size, pack_left: bool | None = None) -> None:
+        b, few = self.b, streamed_rows(all_rows, self.tile)
+        # A block has rows, so a multiple of 49 of them is not 0.
+        is_many = b.ranges.nonnegative(all_rows - few - 1) or least_rows(all_rows) > few
+        for is_few in [False] if is_many else b.branch(b.holds(few - all_rows)):
+            if is_few:
+                self._stream(few)
+            else:
+                self._multiply(pack_left)
+
+    def _depth_blocks(self) -> Iterator[tuple[Size, Span]]:
+        """An empty sum still takes one block, which leaves zeros."""
+        b, count, block = self.b, self.depth.count, self.block
+        most = max(min(count, block), 1) if isinstance(count, int) else block
+        blocks = (
+            1
+            if b.ranges.nonnegative(block - count)
+            else sizes.maximum(sizes.ceildiv(count, block), 1)
+        )
+        for number in b.range(blocks, hint="k_block"):
+            unit = math.gcd(count, block) if isinstance(count, int) else self.tile.lanes
+            steps = block_of(b, "depth", count, block, number, unit)
+            yield number, Span(self.depth.axis, self.depth.start + number * block, steps, most)
+
+    def _left(self, depth: Span, packed: bool | None) -> _Left:
+        if isinstance(left := self.left, Matrix):
+            return left.moved(0, depth.start - self.depth.start).load
+        if not isinstance(left, Value):
+            return lambda row, k: left(self.rows.start + row, depth.start + k)
+        if packed is None:
+            axes = self.rows.axis, depth.axis, self.columns.axis
+            packed = is_worth_packing(self.origin.frame.kernel, left, self.tile, *axes)
+        return rows_of(self.origin, left, self.rows, depth, self.tile.lanes, packed)
+
+    def _accumulate(
+        self, number: Size, row: Size, column: Size, vectors: int, values: list[Var]
+    ) -> None:
+        """Adds a tile of block `number`'s sums to those of the blocks before it."""
+        b, lanes = self.b, values[0].lanes
+        places = [(row + at // vectors, column + at % vectors * lanes) for at in range(len(values))]
+        for _ in b.when(0 if self.adds else number - 1, carry=values):
+            values[:] = [
+                self.sums.load(*at, lanes) + x for at, x in zip(places, values, strict=True)
+            ]
+        for is_complete in b.branch(b.holds(self._last(number))) if self.finish else [False]:
+            if self.finish and is_complete:
+                tile = [values[at : at + vectors] for at in range(0, len(values), vectors)]
+                height = b.let("height", sizes.minimum(len(tile), self.rows.count - row), 1)
+                self.finish(Span(self.rows.axis, self.rows.start + row, height), column, tile)
+            else:
+                for at, x in zip(places, values, strict=True):
+                    self.sums.store(*at, x)
+
+    def _last(self, number: Size) -> Size:
+        """Not negative for the last block of k."""
+        return (number + 1) * self.block - self.depth.count
+
+    def _multiply(self, pack_left: bool | None) -> None:
+        for number, depth in self._depth_blocks():
+            panels = self.packed or panels_of(
+                self.origin, self.right, depth, self.columns, self.tile
+            )
+            for part in self._parts():
+                part._multiply_panels(number, depth, part._left(depth, pack_left), panels)
+
+    def _parts(self) -> Iterator[BlockProduct]:
+        tiles = sizes.ceildiv(self.part_rows or self.rows.most, self.tile.rows)
+        if not self.part_rows or self.b.ranges.nonnegative(tiles * self.tile.rows - self.rows.most):
+            yield self
+            return
+        side = Side("part", self.rows.count, self.tile.rows, tiles)
+        for at in self.b.range(parts := self.b.let("parts", side.blocks_for(), 1), hint="part"):
+            own = side.share(self.b, at, parts)
+            rows = replace(own, axis=self.rows.axis, start=self.rows.start + own.start)
+            yield replace(self, rows=rows, sums=self.sums.moved(own.start, 0))
+
+    def _multiply_panels(self, number: Size, depth: Span, left: _Left, panels: Panels) -> None:
+        b, tile, count = self.b, self.tile, self.rows.count
+        short = replace(tile, rows=tile.rows - tile.rows // 3)
+        whole = _whole_tiles(b, count, tile.rows, short.rows)
+        order = PanelOrder(
+            self.origin, self.successor, self.depth, self.block, self.columns, tile.columns
+        )
+        for panel in b.range(sizes.ceildiv(self.columns.count, tile.columns), hint="panel"):
+            panels.prepare(panel)
+            column = panel * tile.columns
+            ahead = order.after(panels.source, depth, panel) if panels.source else None
+            for at in b.range(whole, hint="tile"):
+                rows = [at * tile.rows + row for row in range(tile.rows)]
+                self._fetch_for_tile(number, rows, column)
+                share = partial(ahead.fetch, at, self.fetching_tiles) if ahead else None
+                sums = self._tile(tile, left, rows, panels, panel, depth, share)
+                self._accumulate(number, rows[0], column, tile.vectors, sums)
+            for at in b.range(sizes.ceildiv(count - whole * tile.rows, short.rows), hint="tile"):
+                first = whole * tile.rows + at * short.rows
+                # Rows past the end repeat the last one, and their sums are never read.
+                rows = [first, *(sizes.minimum(first + r, count - 1) for r in range(1, short.rows))]
+                # A few tall tiles do not fetch the next panel to its end.
+                share = partial(ahead.fetch, 1 - at, 2) if ahead else None
+                sums = self._tile(short, left, rows, panels, panel, depth, share)
+                self._accumulate(number, first, column, tile.vectors, sums)
+
+    def _fetch_for_tile(self, number: Size, rows: Sequence[Size], column: Size) -> None:
+        """The earlier sums, and what the epilogue needs, arrive while the tile runs."""
+        for _ in self.b.when(number - 1):
+            for row in rows:
+                self.b.prefetch(self.sums.buffer, self.sums.offset(row, column))
+        if self.fetch:
+            for _ in self.b.when(self._last(number)):
+                for row in rows:
+                    self.fetch(self.rows.start + row, column)
+
+    def _tile(
+        self,
+        tile: RegisterTile,
+        left: _Left,
+        rows: Sequence[Size],
+        panels: Panels,
+        panel: Size,
+        depth: Span,
+        fetch: Callable[[Size, int], None] | None,
+    ) -> list[Var]:
+        b, start = self.b, panels.start(panel)
+        element = self.right.tensor.element  # narrow weights widen as they are loaded
+        # A short tile runs too seldom to be worth as much code, and so does a loop of two turns.
+        steps = max(steps_per_turn(self.tile) // (1 if tile == self.tile else 2), 1)
+        steps = 1 if b.ranges.nonnegative(3 * steps - 1 - depth.most) else steps
+
+        def a(row: int, k: Size) -> Var:
+            return left(rows[row], k)
+
+        def right(k: Size, vector: int) -> Var:
+            at = start + k * tile.columns + vector * tile.lanes + lane
+            return b.load(panels.buffer, at, tile.lanes).convert(element)
+
+        return multiply(self.origin.frame, tile, element, depth.count, a, right, steps, fetch)
+
+    def _stream(self, rows: int) -> None:
+        few = replace(self, rows=replace(self.rows, count=rows, most=rows))
+        # A prologue runs in vectors, and not once for each step of a chain.
+        is_computed = isinstance(self.left, Value) and plain_read(self.left) is None
+
+        def finish(number: Size, column: Size, sums: list[Var]) -> None:
+            self._accumulate(number, 0, column, len(sums) // rows, sums)
+
+        def blocks() -> Iterator[DepthBlock]:
+            for number, depth in self._depth_blocks():
+                yield DepthBlock(depth, few._left(depth, is_computed), partial(finish, number))
+
+        FewRows(
+            self.origin, self.right, self.tile, rows, self.columns, self.depth.axis, blocks
+        ).run()
+
+
+def _whole_tiles(b: LoopBuilder, count: Size, tall: int, short: int) -> Size:
+    """How many tall tiles to take, where short ones cover the rest: 128 rows are 20 * 6 + 2 * 4."""
+    most, rest = count // tall, count % tall
+    one_fewer = (most - 1, -rest % short - (-rest - tall) % short - 1)
+    if isinstance(count, int):
+        return most - all(sizes.evaluate(condition, {}) >= 0 for condition in one_fewer)
+    return b.let("whole", b.index(most) - b.holds(*one_fewer).convert(I64), 0, most)

@@ -1,0 +1,180 @@
+"""A matrix product with a few rows has little use for each element of B, so it streams B unpacked.
+
+Lanes run along the columns, each with the chain of FMAs that a register tile would give it. What
+differs is the walk, which follows B's memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tensmith.kernel.cpu.matrix import Matrix
+from tensmith.kernel.cpu.sweep import Span, sweep, transposed_reads, vectors
+from tensmith.kernel.point import Point
+from tensmith.loop.builder import LoopBuilder, Var, lane
+from tensmith.loop.transpose import transpose
+from tensmith.targets.register_tiles import RegisterTile
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.sizes import Shape, Size
+
+from .panels import comes_from_panels, lies_pages_apart, panel_rows, plain_read
+
+# Rows of B that are added to the sums between two visits to them, where those lie in scratch.
+_STREAMED_ROWS = 8
+# Four chains hide each other's latency, and leave registers for decoding. Plain weights wait for
+# memory, which is fastest when a step takes this much, from one wide panel or several narrow ones.
+_STREAMED_BYTES = 256
+# In a transposed matrix each column is a stream, and all may fall into one set of the cache.
+_TRANSPOSED_COLUMNS, _COLLIDING_COLUMNS = 16, 8
+_SHORT_BYTES, _STRIPS_AHEAD = 1024, 2
+_MOST_ROWS = 4
+
+
+def least_rows(rows: Size) -> int:
+    """A number that divides `rows`, whatever its sizes are."""
+    return math.gcd(*(coefficient for _, coefficient in sizes.terms(rows)))
+
+
+def streamed_rows(rows: Size, tile: RegisterTile) -> int:
+    """The one number of rows for which a product streams: the least that it can have, if few.
+
+    That is 1 for M rows, and 3 for the 3 * T queries that share their keys.
+    """
+    least = least_rows(rows)
+    return least if 0 < least <= min(_MOST_ROWS, tile.rows) else 1
+
+
+@dataclass(frozen=True)
+class DepthBlock:
+    depth: Span
+    left: Callable[[Size, Size], Var]  # A's element at a row and a step of the block
+    finish: Callable[[Size, list[Var]], None]  # takes the sums from a column on, row after row
+
+
+@dataclass(frozen=True)
+class FewRows:
+    origin: Point
+    right: Value
+    tile: RegisterTile
+    rows: int
+    columns: Span
+    depth_axis: str
+    blocks: Callable[[], Iterator[DepthBlock]]
+
+    @property
+    def b(self) -> LoopBuilder:
+        return self.origin.frame.b
+
+    def run(self) -> None:
+        kernel, axes = self.origin.frame.kernel, (self.depth_axis, self.columns.axis)
+        if comes_from_panels(kernel, self.right, self.tile.columns, self.columns.axis):
+            self._down_panels()
+        elif flipped := transposed_reads(kernel, self.right, *axes, self.tile.lanes):
+            self._down_columns(flipped)
+        else:
+            self._along_rows()
+
+    def _zeros(self, count: int, lanes: int) -> list[Var]:
+        return [self.b.constant(0, self.right.tensor.element, lanes)] * (self.rows * count)
+
+    def _extend(self, sums: list[Var], block: DepthBlock, k: Size, column: int, y: Var) -> None:
+        """Adds a product to each row's chain for one of the vectors of columns."""
+        for row, at in enumerate(range(column, len(sums), len(sums) // self.rows)):
+            sums[at] = self.origin.frame.multiply_add(block.left(row, k), y, sums[at])
+
+    def _down_panels(self) -> None:
+        b, tile = self.b, self.tile
+
+        def strip(first: Size, count: int) -> None:
+            columns = Span(self.columns.axis, self.columns.start + first, count * tile.columns)
+            for block in self.blocks():
+                sums = self._zeros(count * tile.vectors, tile.lanes)
+                walk = panel_rows(self.origin, self.right, block.depth, columns, tile, sums)
+                for k, row in walk:
+                    for column, y in enumerate(row):
+                        self._extend(sums, block, k, column, y)
+                block.finish(first, sums)
+
+        panels = sizes.ceildiv(self.columns.count, tile.columns)
+        vector_bytes = tile.lanes * self.right.tensor.element.bytes
+        is_decoded = plain_read(narrow_source(self.right) or self.right) is None
+        chains = 4 if is_decoded else min(max(_STREAMED_BYTES // vector_bytes, 4), 8)
+        together = max(chains // (self.rows * tile.vectors), 1)
+        for number in b.range(panels // together, hint="strip"):
+            strip(number * together * tile.columns, together)
+        for panel in b.range(panels, panels // together * together, hint="panel"):
+            strip(panel * tile.columns, 1)
+
+    def _down_columns(self, flipped: Sequence[Op]) -> None:
+        """Square tiles of the reads that run along k are transposed in registers."""
+        b, kernel = self.b, self.origin.frame.kernel
+        collides = lies_pages_apart(kernel, self.right, self.columns.axis)
+        width = math.gcd(_COLLIDING_COLUMNS if collides else _TRANSPOSED_COLUMNS, self.tile.columns)
+        lanes = min(self.tile.lanes, width)
+        for first, partial in vectors(b, self.columns.count, width, hint="strip"):
+            starts = [first + at for at in range(0, width, lanes)]
+            for block in self.blocks():
+                sums, depth = self._zeros(len(starts), lanes), block.depth
+                for number in b.range(depth.count // lanes, carry=sums, hint="tile"):
+                    self._fetch(flipped, depth.start + number * lanes, first, width)
+                    for column, start in enumerate(starts):
+                        tile = self._tile(
+                            flipped, depth.start + number * lanes, start, lanes, partial
+                        )
+                        for step, y in enumerate(tile):
+                            self._extend(sums, block, number * lanes + step, column, y)
+                for k in b.range(depth.count, depth.count // lanes * lanes, carry=sums, hint="k"):
+                    for column, start in enumerate(starts):
+                        point = self._point(depth.start + k, start + lane, lanes, partial)
+                        self._extend(sums, block, k, column, point[self.right])
+                block.finish(first, sums)
+
+    def _fetch(self, flipped: Sequence[Op], k: Size, first: Size, width: int) -> None:
+        """Short columns end before the hardware's prefetcher starts, so this fetches later ones."""
+        frame, depth = self.origin.frame, self.origin.frame.kernel.extents[f"${self.depth_axis}"]
+        for read in flipped:
+            buffer = frame.inputs[read.operands[0]]
+            is_short = sizes.estimate(depth, _SHORT_BYTES) * buffer.element.bytes < _SHORT_BYTES
+            if is_short and not frame.kernel.positions_in(read):
+                for at in range(_STRIPS_AHEAD * width, (_STRIPS_AHEAD + 1) * width):
+                    self.b.prefetch(buffer, self._point(k, first + at, 1, ()).access(read)[0])
+
+    def _point(self, k: Size, column: Size, lanes: int, partial: Shape) -> Point:
+        """A partial strip has its last column again in place of the missing ones."""
+        column = sizes.minimum(column, self.columns.count - 1) if partial else column
+        at = {self.depth_axis: k, self.columns.axis: self.columns.start + column}
+        return self.origin.at(**at).vector(lanes)
+
+    def _tile(
+        self, flipped: Sequence[Op], k: Size, column: Size, lanes: int, partial: Shape
+    ) -> list[Var]:
+        rows = [self._point(k + step, column + lane, lanes, partial) for step in range(lanes)]
+        lines = [self._point(k + lane, column + at, lanes, partial) for at in range(lanes)]
+        for read in flipped:
+            tile = transpose([line[read.result].widened(lanes) for line in lines])
+            for row, vector in zip(rows, tile, strict=True):
+                row.values[read.result] = vector
+        return [row[self.right] for row in rows]
+
+    def _along_rows(self) -> None:
+        b, lanes, columns, rows = self.b, self.tile.lanes, self.columns, range(self.rows)
+        chains = Matrix.allocate(b, self.rows, columns.most, self.right.tensor.element, "chains")
+
+        def extend(block: DepthBlock, k: Size, column: Size, points: Sequence[Point]) -> None:
+            sums = [chains.load(row, column, points[0].lanes) for row in rows]
+            for step, point in enumerate(points):
+                self._extend(sums, block, k + step, 0, point[self.right])
+            for row, total in enumerate(sums):
+                chains.store(row, column, total)
+
+        for block in self.blocks():
+            chains.clear(self.rows, columns.count, lanes)
+            visit = functools.partial(extend, block)
+            sweep(self.origin, self.right, block.depth, columns, lanes, visit, _STREAMED_ROWS)
+            for at in b.range(sizes.ceildiv(columns.count, lanes), hint="v"):
+                block.finish(at * lanes, [chains.load(row, at * lanes, lanes) for row in rows])

@@ -1,0 +1,246 @@
+"""A contraction's operands as the register tile reads them: in place, or packed into scratch.
+
+B is read in panels: `width` columns side by side, one row of them after another. Packing runs an
+operand's prologue, so whatever was fused into it costs nothing in the inner loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.cpu.sweep import MAX_TILE, Span, sweep, transposed_reads
+from tensmith.kernel.cpu.tasks import block_of
+from tensmith.kernel.point import Point
+from tensmith.loop.builder import Buffer, Var, lane
+from tensmith.targets import CACHE_LINE
+from tensmith.targets.register_tiles import RegisterTile
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.sizes import Size
+
+_PAGE = 4096
+_ROWS_AHEAD = 4
+# Decoding fills the core's window with too few loads to hide memory's latency. So it prefetches.
+_DECODED_AHEAD = 3072
+_PANEL, _COLUMN = sizes.symbol("$panel"), sizes.symbol("$column")
+
+
+def plain_read(value: Value) -> Op | None:
+    op = value.op
+    return op if op is not None and op.name == "kernel.read" and not op["where"] else None
+
+
+def _reads_panels(kernel: Kernel, read: Op, width: int, columns: str) -> bool:
+    """Whether each `width` columns are a whole row of its input, which pads the last ones."""
+    is_gathered = bool(kernel.positions_in(read))
+    if read["where"] or is_gathered or read.operands[0].tensor.stored.shape[-1:] != (width,):
+        return False
+    is_one = kernel.ranges.nonnegative(width - kernel.extents[f"${columns}"])
+    at = {f"${columns}": (0 if is_one else _PANEL) * width + _COLUMN}
+    offset = kernel.accesses[read].substitute(at, kernel.ranges.below("$column", width)).offset
+    start = offset - _COLUMN
+    return "$column" not in sizes.names(start) and sizes.divide(start, width)[1] == 0
+
+
+def _reads_along(kernel: Kernel, value: Value, axis: str) -> list[Op]:
+    return [read for read in kernel.reads(value) if f"${axis}" in kernel.depends[read]]
+
+
+def comes_from_panels(kernel: Kernel, value: Value, width: int, columns: str) -> bool:
+    """Whether it is packed weights, or is computed from such, as narrow and quantized ones are."""
+    reads = _reads_along(kernel, value, columns)
+    return bool(reads) and all(_reads_panels(kernel, read, width, columns) for read in reads)
+
+
+def panel_rows(
+    origin: Point,
+    value: Value,
+    depth: Span,
+    columns: Span,
+    tile: RegisterTile,
+    carry: list[Var] | None = None,
+) -> Iterator[tuple[Size, list[Var]]]:
+    """A loop over the rows of whole panels: (k, its vectors).
+
+    It takes k in runs, so that what a run shares, such as a block's scale, is computed once.
+    """
+    b, kernel, axis, lanes = origin.frame.b, origin.frame.kernel, depth.axis, tile.lanes
+    period = kernel.period(kernel.cone(value), f"${axis}")
+    starts = [columns.start + at for at in range(0, sizes.evaluate(columns.count, {}), lanes)]
+
+    def row(point: Point) -> list[Var]:
+        points = (point.at(**{columns.axis: start + lane}).vector(lanes) for start in starts)
+        return [each[value].widened(lanes) for each in points]
+
+    if not isinstance(period, int) or depth.start % period != 0 or depth.count % period != 0:
+        for k in b.range(depth.count, carry=carry, hint="k"):
+            yield k, row(origin.at(**{axis: depth.start + k}))
+        return
+    read = _reads_along(kernel, value, columns.axis)[0]
+    in_runs = replace(origin.frame, kernel=kernel.in_runs(f"${axis}", period, "$run"))
+    for run in b.range(depth.count // period, carry=carry, hint="run"):
+        line = replace(origin, frame=in_runs).at(run=depth.start // period + run)
+        for k in b.range(period, carry=carry, hint="k"):
+            for start in starts[:: tile.vectors]:
+                codes = line.at(**{axis: k, columns.axis: start}).access(read)[0]
+                b.prefetch(origin.frame.inputs[read.operands[0]], codes + _DECODED_AHEAD)
+            yield run * period + k, row(line.at(**{axis: k}))
+
+
+def is_worth_packing(
+    kernel: Kernel, a: Value, tile: RegisterTile, rows: str, depth: str, columns: str
+) -> bool:
+    read = plain_read(a)
+    if read is None or kernel.stride(read, f"${depth}") != 1:
+        return True
+    if isinstance(kernel.stride(read, f"${rows}"), int):
+        return False
+    # Rows at an unknown distance cost the inner loop an addition each. Four panels repay a copy.
+    return sizes.estimate(kernel.extents[f"${columns}"], typical=1024) > 4 * tile.columns
+
+
+def lies_pages_apart(kernel: Kernel, a: Value, rows: str) -> bool:
+    """Whether its rows compete for the same few sets of the cache."""
+    read = plain_read(a)
+    pitch = kernel.stride(read, f"${rows}") if read else None
+    return isinstance(pitch, int) and pitch != 0 and pitch * a.tensor.element.bytes % _PAGE == 0
+
+
+def pack(
+    origin: Point,
+    value: Value,
+    rows: Span,
+    columns: Span,
+    lanes: int,
+    buffer: Buffer,
+    place: Callable[[Size, Size], Size],
+    aligned: bool = True,
+) -> None:
+    """Stores `value` at place(row, column), in whole vectors."""
+    b, kernel, read = origin.frame.b, origin.frame.kernel, plain_read(value)
+    pitch = kernel.stride(read, f"${rows.axis}") if read and not kernel.positions_in(read) else None
+    # The hardware's prefetcher has to start afresh on each short run of a wide matrix.
+    is_wide = pitch is not None and sizes.estimate(pitch, _PAGE) * buffer.element.bytes >= _PAGE
+
+    def put(row: Size, column: Size, points: Sequence[Point]) -> None:
+        for at, point in enumerate(points):
+            if read and is_wide and kernel.stride(read, f"${columns.axis}") == 1:
+                memory, down = origin.frame.inputs[read.operands[0]], rows.start + row + at
+                for line in range(0, point.lanes, CACHE_LINE // memory.element.bytes):
+                    ahead = {
+                        rows.axis: down + _ROWS_AHEAD,
+                        columns.axis: columns.start + column + line,
+                    }
+                    b.prefetch(memory, origin.at(**ahead).access(read)[0], level=2)
+            b.store(buffer, place(row + at, column) + lane, point[value], point.lanes)
+
+    sweep(origin, value, rows, columns, lanes, put, aligned=aligned)
+
+
+def rows_of(
+    origin: Point, value: Value, rows: Span, depth: Span, lanes: int, packed: bool
+) -> Callable[[Size, Size], Var]:
+    """A's element at (row, k) in a block."""
+    b = origin.frame.b
+    if not packed:
+        return lambda row, k: origin.at(
+            **{rows.axis: rows.start + row, depth.axis: depth.start + k}
+        )[value]
+    if (read := plain_read(value)) and origin.frame.kernel.stride(read, f"${rows.axis}") == 1:
+        return _rows_side_by_side(origin, value, rows, depth, min(lanes, MAX_TILE))
+    pitch = sizes.round_up(depth.most, lanes)
+    # A row's last vector may reach into the next row, which is packed after it.
+    buffer = b.alloc(rows.most * pitch + lanes, value.tensor.element, "packed_a")
+    pack(origin, value, rows, depth, lanes, buffer, lambda row, k: row * pitch + k, aligned=False)
+    return lambda row, k: b.load(buffer, row * pitch + k)
+
+
+def _rows_side_by_side(
+    origin: Point, value: Value, rows: Span, depth: Span, side: int
+) -> Callable[[Size, Size], Var]:
+    """The tile broadcasts A's elements one by one, so a transposed A can stay so, in panels."""
+    b, length = origin.frame.b, (depth.most + CACHE_LINE // side) * side
+    buffer = b.alloc(sizes.ceildiv(rows.most, side) * length, value.tensor.element, "packed_a")
+
+    def place(k: Size, row: Size) -> Size:
+        return row // side * length + k * side + row % side
+
+    pack(origin, value, depth, rows, side, buffer, place)
+    return lambda row, k: b.load(buffer, place(k, row))
+
+
+@dataclass(frozen=True)
+class Panels:
+    """B's block. Each of the functions takes the number of a panel."""
+
+    buffer: Buffer
+    start: Callable[[Size], Size]  # the offset of its first row
+    source: Op | None = None  # the read of packed weights that it comes from
+    prepare: Callable[[Size], None] = lambda panel: None  # runs before it is read
+
+
+def _packed_weights(
+    origin: Point, value: Value, depth: Span, columns: Span, tile: RegisterTile
+) -> Panels:
+    """Floats are read in place. Others are decoded a panel at a time, which stays in the cache."""
+    b, kernel, width = origin.frame.b, origin.frame.kernel, tile.columns
+    read = _reads_along(kernel, value, columns.axis)[0]
+
+    def start(panel: Size) -> Size:
+        point = origin.at(**{columns.axis: columns.start + panel * width, depth.axis: depth.start})
+        return point.access(read)[0]
+
+    is_plain = (narrow_source(value) or value).op is read
+    if is_plain and kernel.stride(read, f"${depth.axis}") == width:
+        return Panels(origin.frame.inputs[read.operands[0]], start, read)
+    buffer = b.alloc(depth.most * width, value.tensor.element, "panel")
+
+    def decode(panel: Size) -> None:
+        own = Span(columns.axis, columns.start + panel * width, width)
+        for k, row in panel_rows(origin, value, depth, own, tile):
+            for at, vector in enumerate(row):
+                b.store(buffer, k * width + at * tile.lanes + lane, vector)
+
+    return Panels(buffer, lambda panel: 0, read, decode)
+
+
+def panels_of(
+    origin: Point, value: Value, depth: Span, columns: Span, tile: RegisterTile
+) -> Panels:
+    b, kernel, width = origin.frame.b, origin.frame.kernel, tile.columns
+    if comes_from_panels(kernel, value, width, columns.axis):
+        return _packed_weights(origin, value, depth, columns, tile)
+    length = (depth.most + 1) * width  # an extra row keeps the panels out of each other's sets
+    buffer = b.alloc(sizes.ceildiv(columns.most, width) * length, value.tensor.element, "packed_b")
+    panels, read = Panels(buffer, lambda panel: panel * length), plain_read(value)
+
+    def place(k: Size, column: Size) -> Size:
+        return column // width * length + k * width + column % width
+
+    if read and kernel.stride(read, f"${columns.axis}") == 1 and tile.is_one_vector:
+        pack(origin, value, depth, columns, width, buffer, place)
+        return panels
+    # A partial panel is cleared first: stale bits could be subnormals, which are slow.
+    for _ in b.when(columns.count % width - 1):
+        for vector in b.range(depth.count * tile.vectors, hint="zero"):
+            at = columns.count // width * length + vector * tile.lanes + lane
+            b.store(buffer, at, b.constant(0, buffer.element, tile.lanes))
+    if not transposed_reads(kernel, value, depth.axis, columns.axis, tile.lanes):
+        pack(origin, value, depth, columns, tile.lanes, buffer, place)
+        return panels
+    # Each column is a stream of its own, so a few are taken at a time, from end to end.
+    side = min(tile.lanes, MAX_TILE)
+    for strip in b.range(sizes.ceildiv(columns.count, side), hint="strip"):
+        count = block_of(b, "strip", columns.count, side, strip, side)
+        own = Span(columns.axis, columns.start + strip * side, count)
+        first = b.let("first", place(0, strip * side))
+        pack(origin, value, depth, own, side, buffer, partial(_in_panel, first, width))
+    return panels
+
+
+def _in_panel(first: Size, width: int, k: Size, column: Size) -> Size:
+    return first + k * width + column

@@ -1,0 +1,178 @@
+"""Matrix products and convolutions, blocked as in BLIS.
+
+A task owns a block of the result. It sums the block into scratch, and the epilogue runs once over
+each sum, on the way to memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.cpu.matrix import Matrix
+from tensmith.kernel.cpu.sweep import Span, transposed_reads
+from tensmith.kernel.cpu.tasks import Side, threads_for_each
+from tensmith.kernel.point import Frame
+from tensmith.kernel.recipe import Grid, Recipe, check_lanes, require
+from tensmith.loop.builder import Var
+from tensmith.recipes.contraction.matrices import Matrices
+from tensmith.targets import Cpu
+from tensmith.targets.register_tiles import RegisterTile, register_tile
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Value
+from tensmith_dialect.ops.loop import TASK
+from tensmith_dialect.sizes import Size
+
+from .block_product import BlockProduct
+from .epilogue import Epilogue, suits_tiles
+from .few_rows import streamed_rows
+from .panels import comes_from_panels, is_worth_packing, lies_pages_apart
+from .windows import Windows
+
+_MAX_BLOCK = 65536
+# A block's columns, where B is packed weights, and where it is streamed past a few rows.
+_WEIGHT_COLUMNS, _STREAMED_COLUMNS = 192, 2048
+# With so few steps a tile is done before a prefetch is, and the time goes into writing the result.
+# Blocks of a few long rows leave that to the hardware's prefetcher.
+_SHORT_DEPTH, _WRITTEN_ROWS, _WRITTEN_COLUMNS = 32, 24, 1024
+# Where cutting the columns repeats no packing, each thread gets so many tasks, so that one which is
+# slowed can leave some to the others.
+_TASKS_PER_THREAD = 4
+# A thread with rows of its own finds the last layer's in its own cache, but reads all the weights.
+# So many tiles of rows are enough to fetch those behind the arithmetic.
+_OWN_TILES = 10
+
+
+@dataclass(frozen=True)
+class TileSchedule:
+    tile_rows: int
+    tile_vectors: int
+    lanes: int
+    block_rows: int
+
+    def __post_init__(self) -> None:
+        check_lanes(self.lanes)
+        require(0 < self.tile_rows <= 32 and 0 < self.tile_vectors <= 8, "a tile is at most 32 x 8")
+        require(0 < self.block_rows <= _MAX_BLOCK, f"block_rows is from 1 to {_MAX_BLOCK}")
+
+    @property
+    def tile(self) -> RegisterTile:
+        return RegisterTile(self.tile_rows, self.tile_vectors, self.lanes)
+
+
+@dataclass(frozen=True)
+class ContractionSchedule(TileSchedule):
+    block_columns: int
+    part_rows: int
+    pack_a: bool
+    write_tiles: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.block_columns <= _MAX_BLOCK, f"block_columns is from 1 to {_MAX_BLOCK}")
+        require(0 < self.part_rows <= _MAX_BLOCK, f"part_rows is from 1 to {_MAX_BLOCK}")
+
+
+def _tile_for(kernel: Kernel, right: Value, target: Cpu) -> RegisterTile:
+    """The one that weights were packed for, else the one that suits the columns."""
+    tiles = [register_tile(target, right.tensor.element, n) for n in (kernel.extents["$n"], None)]
+    return next((x for x in tiles if comes_from_panels(kernel, right, x.columns, "n")), tiles[0])
+
+
+def _is_short(kernel: Kernel) -> bool:
+    return sizes.estimate(kernel.extents["$k"], _SHORT_DEPTH + 1) <= _SHORT_DEPTH
+
+
+def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
+    matrices = Matrices.of(kernel)
+    kernel = kernel.regroup(**matrices.groups)
+    element, depth = matrices.a.tensor.element, matrices.contraction["block"]
+    _, m, n, _ = kernel.extents.values()
+    tile = _tile_for(kernel, matrices.b, target)
+    pack_a = is_worth_packing(kernel, matrices.a, tile, "m", "k", "n")
+    # So many rows of A, or columns of B, fill L2 with one block of k.
+    room = target.l2_bytes // (max(depth, 256) * max(element.bytes, 4))
+    part = max(room // 4, tile.rows)
+    if m == (few := streamed_rows(m, tile)):
+        rows, columns = few, _STREAMED_COLUMNS
+    elif _is_short(kernel):
+        columns = _WRITTEN_COLUMNS
+        rows = part = _WRITTEN_ROWS * max(columns // max(sizes.estimate(n, columns), 32), 1)
+    elif comes_from_panels(kernel, matrices.b, tile.columns, "n"):
+        rows = part = part + part // 4
+        columns = _WEIGHT_COLUMNS
+    elif sizes.estimate(m, part + 1) <= part and not pack_a:
+        # A stays in L2 for all the tasks, so B is packed in blocks that are still near when read.
+        is_flipped = transposed_reads(kernel, matrices.b, "k", "n", tile.lanes)
+        rows, columns = part, max(room // (16 if is_flipped else 4), tile.columns)
+    else:  # B's block takes half of L2, and four parts of A repay its packing
+        rows, columns = 4 * part, max(room // 2, tile.columns)
+        is_reused = sizes.estimate(n, columns) >= columns // 2
+        pack_a = pack_a or (is_reused and lies_pages_apart(kernel, matrices.a, "m"))
+    return ContractionSchedule(
+        tile.rows, tile.vectors, tile.lanes, rows, columns, part, pack_a, suits_tiles(kernel)
+    )
+
+
+def _blocks(
+    kernel: Kernel, matrices: Matrices, schedule: ContractionSchedule, down: Side, across: Side
+) -> tuple[Size, Size]:
+    """Where the batch and the rows alone would leave threads idle, the columns are cut to suit
+    them, and where those are too few as well, the rows."""
+    batches, tile = kernel.extents["$g"], schedule.tile
+    share: Size = 1
+    owners: Size = 1
+    if comes_from_panels(kernel, matrices.b, tile.columns, "n"):
+        owners = sizes.minimum(
+            threads_for_each(batches), sizes.maximum(down.tiles // _OWN_TILES, 1)
+        )
+        if not schedule.pack_a:
+            share = sizes.minimum(down.tiles, _TASKS_PER_THREAD)  # a few rows stream in long runs
+    column_blocks = across.blocks_for(threads_for_each(batches * down.blocks_for(owners), share))
+    row_blocks = down.blocks_for(sizes.maximum(threads_for_each(batches * column_blocks), owners))
+    # Where there are enough of them, each thread gets as many, and the same rows in every layer.
+    return down.blocks_for(sizes.minimum(row_blocks, threads_for_each(batches))), column_blocks
+
+
+def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
+    matrices = Matrices.of(frame.kernel)
+    windows = Windows.of(frame.kernel, matrices) if schedule.pack_a else None
+    frame = frame.regroup(**matrices.groups)
+    b, tile, contraction = frame.b, schedule.tile, matrices.contraction
+    batches, m, n, k = frame.kernel.extents.values()
+    down = Side("m", m, tile.rows, sizes.ceildiv(schedule.block_rows, tile.rows))
+    across = Side("n", n, tile.columns, sizes.ceildiv(schedule.block_columns, tile.columns))
+
+    row_blocks, column_blocks = _blocks(frame.kernel, matrices, schedule, down, across)
+    g, row_block, column_block = b.split(
+        TASK, g=batches, row_block=row_blocks, column_block=column_blocks
+    )
+    rows, columns = (
+        down.share(b, row_block, row_blocks),
+        across.share(b, column_block, column_blocks),
+    )
+
+    origin, depth = frame.at(g=g), Span("k", 0, k)
+    sums = Matrix.allocate(
+        b, rows.most + tile.rows, columns.most, matrices.a.tensor.element, "sums"
+    )
+    left: Value | Callable[[Size, Size], Var] = matrices.a
+    if windows and windows.saves_copying(schedule.block_rows):
+        left = windows.stage(origin, rows, tile.lanes)
+    product = BlockProduct(
+        origin, left, matrices.b, tile, rows, columns, depth, contraction["block"], sums
+    )
+    epilogue = Epilogue(origin, contraction, tile, rows, columns)
+    finish = epilogue.write_tile if schedule.write_tiles else None
+    # A short convolution's rows are narrow too, which the hardware's prefetcher does not help.
+    fetch = None if _is_short(frame.kernel) and not windows else epilogue.fetch
+    replace(product, part_rows=schedule.part_rows, fetch=fetch, finish=finish).run(
+        m, schedule.pack_a
+    )
+    if not schedule.write_tiles:
+        epilogue.write_block(sums)
+    return Grid(batches * row_blocks * column_blocks)
+
+
+RECIPE = Recipe(_default_schedule, _lower)

@@ -1,0 +1,111 @@
+"""A product with one row, which is bound by reading the matrix once.
+
+The fixed order's chains are independent, so a thread takes one chain of a few columns, straight
+from memory. The chains then meet in shared memory and are added in order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.gpu.threads import FILLING_BLOCKS, WARP, barrier, clamped, power_of_two_for
+from tensmith.kernel.gpu.vector_access import tail_of, unpacked
+from tensmith.kernel.point import Frame, Point
+from tensmith.loop.builder import Var, run_from
+from tensmith.recipes.contraction.matrices import Matrices
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Value
+from tensmith_dialect.ops.block import PACKET_BYTES
+from tensmith_dialect.ops.loop import TASK, THREAD
+from tensmith_dialect.sizes import Size
+
+from .tiles import runs_along, widest_run
+
+# The steps that a thread loads before it waits for the first.
+_STEPS = 8
+_LINE_BYTES = 128
+
+
+@dataclass(frozen=True)
+class MatrixVector:
+    """A block is `chains` x `side` threads, each with `lanes` columns."""
+
+    matrices: Matrices
+    chains: int
+    side: int
+    lanes: int
+
+    @staticmethod
+    def of(kernel: Kernel, matrices: Matrices, threads: int) -> MatrixVector:
+        """`kernel` has the axes of `matrices`."""
+        batches, _, n, depth = (sizes.estimate(size, 1024) for size in kernel.extents.values())
+        wanted, lanes = -(-depth // matrices.contraction["block"]), 1
+        is_many = batches * n * wanted >= 8 * WARP * FILLING_BLOCKS
+        if is_many and not runs_along(kernel, matrices.b, "k", "n"):
+            lanes = widest_run(kernel, matrices.b, "n", _packet(kernel, matrices.b, 4))
+        least = max(_LINE_BYTES // 4 // lanes, 8)
+        chains = power_of_two_for(wanted, 1, max(threads // least, 1))
+        return MatrixVector(matrices, chains, threads // chains, lanes)
+
+    def blocks(self, kernel: Kernel) -> dict[str, Size]:
+        strips = sizes.ceildiv(kernel.extents["$n"], self.side * self.lanes)
+        return {"g": kernel.extents["$g"], "strip": strips}
+
+    def lower(self, frame: Frame) -> None:
+        b, op, lanes = frame.b, self.matrices.contraction, self.lanes
+        (_, _, n, depth), block = frame.kernel.extents.values(), op["block"]
+        g, strip = b.split(TASK, **self.blocks(frame.kernel))
+        y, x = b.split(THREAD, y=self.chains, x=self.side)
+        packet, packets = strip * self.side + x, sizes.ceildiv(n, lanes)
+        first = clamped(b, "packet", packet, packets) * lanes
+        point = frame.at(g=g, m=0, n=run_from(first, lanes)).vector(lanes, tail_of(first, lanes, n))
+        element, chains = op.result.tensor.element, sizes.maximum(sizes.ceildiv(depth, block), 1)
+        ends = b.alloc(self.chains * self.side * lanes, element, "chains", "shared")
+
+        def place(y: Size) -> Size:
+            return run_from((y * self.side + x) * lanes, lanes)
+
+        total = [b.constant(-0.0, element, lanes)]
+        for turn in b.range(sizes.ceildiv(chains, self.chains), carry=total, hint="turn"):
+            start = (turn * self.chains + y) * block
+            count = b.let("count", sizes.maximum(sizes.minimum(block, depth - start), 0), 0, block)
+            is_whole = depth % _STEPS == 0 and block % _STEPS == 0
+            b.store(ends, place(y), self._chain(point, start, count, is_whole))
+            barrier(b)
+            made = sizes.minimum(self.chains, chains - turn * self.chains)
+            for _ in b.when(-y, carry=total):
+                for at in b.range(made, carry=total, hint="chain"):
+                    total[0] += b.load(ends, place(at), lanes)
+            barrier(b)
+        for _ in b.when(-y, packets - 1 - packet):
+            point.values[op.result] = total[0]
+            point.write()
+
+    def _chain(self, point: Point, start: Size, count: Size, is_whole: bool) -> Var:
+        b, kernel, operands = point.frame.b, point.frame.kernel, (self.matrices.a, self.matrices.b)
+        chain = [b.constant(0, operands[0].tensor.element, self.lanes)]
+
+        def steps(value: Value, first: Size, count: int) -> list[Var]:
+            if self.lanes > 1 and "$n" in kernel.axes_of(value):
+                return [point.at(k=first + at)[value] for at in range(count)]
+            lanes = widest_run(kernel, value, "k", _packet(kernel, value, count))
+            scalar = point.frame.at(g=point.names["$g"], m=0, n=point.names["$n"]).vector(lanes)
+            packets = (scalar.at(k=run_from(first + at, lanes)) for at in range(0, count, lanes))
+            return [x for packet in packets for x in unpacked(packet[value].widened(lanes))]
+
+        def extend(first: Size, count: int) -> None:
+            for x, y in zip(*(steps(value, first, count) for value in operands), strict=True):
+                chain[0] = b.fma(x, y, chain[0])
+
+        for step in b.range(count // _STEPS, carry=chain, hint="k"):
+            extend(start + step * _STEPS, _STEPS)
+        if not is_whole:
+            for k in b.range(count, count // _STEPS * _STEPS, carry=chain, hint="k"):
+                extend(start + k, 1)
+        return chain[0]
+
+
+def _packet(kernel: Kernel, value: Value, most: int) -> int:
+    widths = (read.result.tensor.element.bytes for read in kernel.reads(value))
+    return min(PACKET_BYTES // max(widths, default=1), most)

@@ -1,0 +1,170 @@
+"""Matrix products and convolutions. A block owns a tile of the result, and each warp a part of it.
+
+Prologues run as the operands go to shared memory, and the epilogue as the sums leave it. A
+convolution's left operand is its windows, which only its index tells from a matrix.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.gpu.threads import FILLING_BLOCKS, WARP, check_threads, power_of_two_for
+from tensmith.kernel.point import Frame
+from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, require
+from tensmith.recipes.contraction.matrices import Matrices
+from tensmith.targets import Gpu
+from tensmith.targets.matrix_instructions import MatrixInstruction
+from tensmith_dialect import sizes
+from tensmith_dialect.ops.block import PACKET_BYTES
+from tensmith_dialect.ops.loop import TASK
+from tensmith_dialect.sizes import Size
+
+from .block_product import BlockTile, Product, among_warps, shared_memory
+from .matrix_vector import MatrixVector
+from .outlet import Outlet
+from .resources import check_card, instruction_of
+from .tiles import Operand
+from .warp_tile import smallest_warp_tile
+
+# Weights from this size on repay a second path in the kernel, for calls with one row.
+_LARGE_MATRIX = 1 << 16
+
+
+@dataclass(frozen=True)
+class ContractionSchedule:
+    block_rows: int
+    block_columns: int
+    warp_rows: int
+    warp_columns: int
+    slab: int  # the steps of the sum that are staged at a time
+    stages: int = 2
+    asynchronous: bool = False  # whether plain operands go to shared memory by `cp.async`
+
+    def __post_init__(self) -> None:
+        block, warp = (self.block_rows, self.block_columns), (self.warp_rows, self.warp_columns)
+        sides = (*block, *warp, self.slab)
+        require(all(map(is_power_of_two, sides)), "tiles and the slab are powers of two")
+        require(min(block) >= 16 and max(block) <= 256, "a block's sides are from 16 to 256")
+        require(warp[0] <= block[0] and warp[1] <= block[1], "a warp's tile lies in the block's")
+        require(8 <= self.slab <= 128 and 2 <= self.stages <= 8, "slab is 8 to 128, stages 2 to 8")
+        check_threads(WARP * (block[0] // warp[0]) * (block[1] // warp[1]))
+
+
+def _as_matrices(kernel: Kernel) -> tuple[Kernel, Matrices]:
+    matrices = Matrices.of(kernel)
+    return kernel.regroup(**matrices.groups), matrices
+
+
+def _product(kernel: Kernel, matrices: Matrices, schedule: ContractionSchedule) -> Product:
+    instruction = instruction_of(matrices.contraction)
+    return Product(
+        instruction,
+        Operand.of(kernel, matrices.a, instruction, m=schedule.block_rows, k=schedule.slab),
+        Operand.of(kernel, matrices.b, instruction, n=schedule.block_columns, k=schedule.slab),
+        (schedule.warp_rows, schedule.warp_columns),
+        schedule.stages,
+        schedule.asynchronous,
+    )
+
+
+def _outlet(product: Product) -> Outlet:
+    (a, b), element = product.tiles, product.instruction.accumulator
+    return Outlet.within(product.bytes, element, a.positions, b.positions, product.warp_shape[0])
+
+
+def _likely(extent: Size, instruction: MatrixInstruction) -> int:
+    """For an open size, one whose tiles serve small and large calls alike. Tensor cores need larger
+    tiles than multiply-adds to be kept busy."""
+    return extent if isinstance(extent, int) else 1024 if instruction.on_tensor_cores else 512
+
+
+def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
+    """The largest tile that still gives every multiprocessor a block."""
+    kernel, matrices = _as_matrices(kernel)
+    instruction = instruction_of(matrices.contraction)
+    m, n = (_likely(kernel.extents[axis], instruction) for axis in ("$m", "$n"))
+    batches, size = sizes.estimate(kernel.extents["$g"], 1), instruction.operand.bytes
+    slab = max(64 // size, 16 * (size < 8))
+    probe = _product(kernel, matrices, ContractionSchedule(16, 16, 16, 16, slab))
+    # Elements that are read one by one each take a register and a line of code.
+    is_plain = size < 8 and all(x.lanes * size >= PACKET_BYTES // 2 for x in probe.staged)
+    most = 128 if is_plain else 64
+    rows, columns = (power_of_two_for(x, 16, most) for x in (m, n))
+    least = 512 if m <= 16 else 2048  # few rows only stream the other operand
+    while batches * -(-m // rows) * -(-n // columns) < FILLING_BLOCKS and rows * columns > least:
+        rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
+    warps = 4 if instruction.on_tensor_cores or rows * columns < 4096 else 8
+    is_copied = target.copies_asynchronously and all(x.is_copied for x in probe.staged)
+    if rows * columns == 128 * 128 and not is_copied:
+        warps = 8  # a slab on its way takes the registers of half the sums
+    if instruction.on_tensor_cores and is_plain and rows * columns <= 4096:
+        slab *= 2
+    warp = among_warps(instruction, rows, columns, warps)
+    schedule = ContractionSchedule(rows, columns, *warp, slab, 2, target.copies_asynchronously)
+    if not schedule.asynchronous or not any(operand.is_copied for operand in probe.staged):
+        return schedule
+    # As deep a pipeline as leaves room for a second block, which hides this one's barriers.
+    fitting = target.shared_bytes // _product(kernel, matrices, schedule).bytes
+    return replace(schedule, stages=max(min(fitting, 4 if instruction.on_tensor_cores else 3), 2))
+
+
+def _check(kernel: Kernel, target: Gpu, schedule: ContractionSchedule) -> None:
+    kernel, matrices = _as_matrices(kernel)
+    product, op = _product(kernel, matrices, schedule), matrices.contraction
+    instruction, (rows, columns) = product.instruction, smallest_warp_tile(product.instruction)
+    is_whole = schedule.warp_rows >= rows and schedule.warp_columns >= columns
+    require(is_whole, f"with {instruction.name}, a warp's tile is at least {rows} x {columns}")
+    least = product.right.tile.packet * (1 + instruction.on_tensor_cores)
+    require(schedule.slab >= least, f"with {instruction.name}, slab is at least {least}")
+    is_one_chain = instruction.on_tensor_cores or kernel.ranges.nonnegative(
+        op["block"] - kernel.extents["$k"]
+    )
+    shared = max(product.bytes, _outlet(product).bytes)
+    if _has_one_row_path(kernel, matrices):
+        shared += 4 * product.threads * instruction.accumulator.bytes
+    sums = product.registers * (1 if is_one_chain else 2)
+    check_card(target, kernel, schedule.asynchronous, product.threads, sums, shared)
+
+
+def _has_one_row_path(kernel: Kernel, matrices: Matrices) -> bool:
+    _, m, n, depth = kernel.extents.values()
+    is_large = isinstance(count := n * depth, int) and count >= _LARGE_MATRIX
+    is_scalar = not instruction_of(matrices.contraction).on_tensor_cores
+    return is_scalar and (m == 1 or (is_large and not isinstance(m, int)))
+
+
+def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
+    kernel, matrices = _as_matrices(frame.kernel)
+    frame, product = replace(frame, kernel=kernel), _product(kernel, matrices, schedule)
+    b, (batches, m, n, _) = frame.b, kernel.extents.values()
+    counts = {
+        "g": batches,
+        "row_block": sizes.ceildiv(m, schedule.block_rows),
+        "column_block": sizes.ceildiv(n, schedule.block_columns),
+    }
+    vector = MatrixVector.of(kernel, matrices, product.threads)
+    # 1 for one row and 0 for more. With none, there are no blocks either way.
+    one_row = sizes.minimum(m, 1) - sizes.minimum(sizes.maximum(m - 1, 0), 1)
+    one_row *= _has_one_row_path(kernel, matrices)
+    paths = b.branch(b.holds(1 - m)) if not isinstance(one_row, int) else [one_row == 1]
+    for streams in paths:
+        if streams:
+            vector.lower(frame)
+        else:
+            _in_tiles(frame, matrices, product, counts)
+    blocks = sizes.product(counts.values()) * (1 - one_row)
+    blocks += sizes.product(vector.blocks(kernel).values()) * one_row
+    return Grid(blocks, product.threads, (product.instruction.name,))
+
+
+def _in_tiles(frame: Frame, matrices: Matrices, product: Product, counts: dict[str, Size]) -> None:
+    b, op, outlet = frame.b, matrices.contraction, _outlet(product)
+    g, row_block, column_block = b.split(TASK, **counts)
+    corner = row_block * outlet.rows, column_block * outlet.columns
+    memory = shared_memory(b, max(product.bytes, outlet.bytes))
+    place = BlockTile(frame.at(g=g), corner, product.threads, product.warp_tile(b), memory)
+    outlet.write(place, op, product.run(place, (0, frame.kernel.extents["$k"]), op["block"]))
+
+
+RECIPE = Recipe(_default_schedule, _lower, _check)

@@ -1,0 +1,43 @@
+"""The instructions that a kernel's products use, and whether a card has them and room for them."""
+
+from __future__ import annotations
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.recipe import require
+from tensmith.targets import Gpu
+from tensmith.targets.matrix_instructions import BY_NAME, MatrixInstruction, scalar_instruction
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Op
+
+_REGISTERS, _THREAD_REGISTERS = 65536, 255  # of a multiprocessor, and the most for one thread
+# What ptxas takes beside the sums: fragments, addresses and counters.
+_OTHER_REGISTERS = 64
+
+
+def instruction_of(op: Op) -> MatrixInstruction:
+    """The one that a `kernel.contract` or a `kernel.attend` states, or else the scalar one."""
+    element, name = op.result.tensor.element, op["instruction"]
+    if name is not None and (name not in BY_NAME or BY_NAME[name].accumulator is not element):
+        known = ", ".join(BY_NAME)
+        raise CompileError(f"'{name}' is no instruction that sums {element} (for f32: {known})")
+    return scalar_instruction(element) if name is None else BY_NAME[name]
+
+
+def instructions_in(kernel: Kernel) -> list[MatrixInstruction]:
+    return [instruction_of(op) for op in kernel.sums if op.name != "kernel.reduce"]
+
+
+def check_card(
+    target: Gpu, kernel: Kernel, asynchronous: bool, threads: int, sums: int, shared: int
+) -> None:
+    """`sums` counts the registers that a thread keeps sums in, and `shared` a block's bytes."""
+    for instruction in instructions_in(kernel):
+        if instruction.capability > target.capability:
+            raise CompileError(f"{instruction.name} needs sm_{instruction.capability}")
+    require(target.copies_asynchronously or not asynchronous, "asynchronous copies need sm_80")
+    room = min(_REGISTERS // threads, _THREAD_REGISTERS) - _OTHER_REGISTERS // (1 + (sums < 32))
+    require(sums <= room, f"a thread has {room} registers for sums, and these tiles need {sums}")
+    limit = target.shared_bytes
+    require(
+        shared <= limit, f"it needs {shared} bytes of shared memory, and {target.name} has {limit}"
+    )

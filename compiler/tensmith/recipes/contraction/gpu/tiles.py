@@ -1,0 +1,254 @@
+"""An operand's tiles in shared memory, and how a block's threads fill them.
+
+A tile lies as its operand does, so it is filled in whole packets. Its pitch is an odd number of
+packets: eight rows then start in eight different groups of banks, and a column of packets is read
+in one pass.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.gpu.vector_access import comes_in_packets
+from tensmith.kernel.point import Point
+from tensmith.loop.builder import Buffer, LoopBuilder, run_from
+from tensmith.targets.matrix_instructions import MatrixInstruction
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.block import PACKET_BYTES
+from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.ops.loop import LANE, THREAD
+from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import NARROW, Element
+
+_BANK_GROUPS = 8  # of 16 bytes each
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`positions` rows of A or columns of B, and `depth` steps of the sum."""
+
+    element: Element
+    positions: int
+    depth: int
+    along_depth: bool  # whether those steps are what is contiguous
+    # A warp takes words of four rows at once, which then have to start two packets apart.
+    by_words: bool = False
+    start: Size = 0
+
+    @property
+    def packet(self) -> int:
+        return PACKET_BYTES // self.element.bytes
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Its rows in memory, and the packets in each."""
+        rows, length = (self.positions, self.depth)[:: 1 if self.along_depth else -1]
+        return rows, -(-length // self.packet)
+
+    @property
+    def pitch(self) -> int:
+        packets = self.shape[1]
+        return self.packet * (packets + (2 - packets) % 4 if self.by_words else packets | 1)
+
+    @property
+    def count(self) -> int:
+        return self.shape[0] * self.pitch
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.element.bytes
+
+    def at(self, position: Size, k: Size) -> Size:
+        row, column = (position, k) if self.along_depth else (k, position)
+        return self.start + row * self.pitch + column
+
+    def moved(self, elements: Size) -> Tile:
+        return replace(self, start=self.start + elements)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A value along the axes `position` and `depth`, and how it had best be read."""
+
+    value: Value
+    position: str
+    depth: str
+    tile: Tile
+    lanes: int  # that a thread takes at once
+    read: Op | None  # if it is just that read
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether it can go to shared memory without passing through registers."""
+        return self.read is not None and self.lanes == self.tile.packet
+
+    @staticmethod
+    def of(
+        kernel: Kernel,
+        value: Value,
+        instruction: MatrixInstruction,
+        along_depth: bool | None = None,
+        **extents: int,
+    ) -> Operand:
+        """`extents` has the tile's positions and then its depth, each under its axis's name."""
+        (position, positions), (depth, steps) = extents.items()
+        element, unpadded = instruction.operand, _without_padding(value)
+        if element in NARROW and (source := narrow_source(unpadded)):
+            unpadded = source if source.tensor.element is element else unpadded
+        read = unpadded.op if unpadded.tensor.element is element else None
+        if read is None or read.name != "kernel.read" or kernel.needs[read]:
+            read = None
+        value = read.result if read else value
+        if along_depth is None:
+            along_depth = runs_along(kernel, value, depth, position)
+        by_words = instruction.format == "tf32" and not along_depth
+        tile = Tile(element, positions, steps, along_depth, by_words)
+        lanes = widest_run(kernel, value, depth if along_depth else position, tile.packet)
+        return Operand(value, position, depth, tile, lanes, read)
+
+
+def runs_along(kernel: Kernel, value: Value, axis: str, other: str) -> bool:
+    """Whether `value` is at least as contiguous along `axis` as along the `other`."""
+
+    def merit(axis: str) -> int:
+        strides = (kernel.stride(read, f"${axis}", 2) for read in kernel.reads(value))
+        return sum({0: 1, 1: 2, -1: 2}.get(s, 0) if isinstance(s, int) else 0 for s in strides)
+
+    return merit(axis) >= merit(other)
+
+
+def widest_run(kernel: Kernel, value: Value, axis: str, most: int) -> int:
+    """The most neighbours along `axis`, in halves of `most`, that each read gets at once."""
+    reads = kernel.reads(value)
+    while most > 1 and not all(comes_in_packets(kernel, op, f"${axis}", most) for op in reads):
+        most //= 2
+    return most
+
+
+def _without_padding(value: Value) -> Value:
+    """Zeros around a read need no select: the read gives 0 where its conditions fail."""
+    if value.op is None or value.op.name != "graph.select":
+        return value
+    condition, inside, outside = value.op.operands
+    holds, read, fill = condition.op, (narrow_source(inside) or inside).op, outside.op
+    if not (holds and read and fill) or (holds.name, read.name) != ("kernel.holds", "kernel.read"):
+        return value
+    is_zero = fill.name == "graph.constant" and not any(fill["value"].data)
+    return inside if is_zero and {*holds["where"]} <= {*read["where"]} else value
+
+
+@dataclass(frozen=True, eq=False)
+class GuardedPoint(Point):
+    """A point that may lie outside the kernel's extents, where each of its reads gives 0."""
+
+    inside: Shape = ()
+
+    @staticmethod
+    def of(point: Point, *inside: Size) -> GuardedPoint:
+        return GuardedPoint(point.frame, point.names, point.lanes, (), point.values, inside)
+
+    def access(self, op: Op) -> tuple[Size, Shape]:
+        offset, where = super().access(op)
+        return offset, (*where, *self.inside) if op.name == "kernel.read" else where
+
+
+class Staging:
+    """One thread's part in filling an operand's tiles.
+
+    Eight neighbouring packets have to reach all the banks. Where a row has only g of them to give,
+    they come from rows that lie g apart.
+    """
+
+    def __init__(
+        self, origin: Point, operand: Operand, buffer: Buffer, threads: int, asynchronous: bool
+    ) -> None:
+        self.origin, self.operand, self.buffer = origin, operand, buffer
+        self.b, self.asynchronous = origin.frame.b, asynchronous and operand.is_copied
+        (rows, packets), packet, lanes = operand.tile.shape, operand.tile.packet, operand.lanes
+        g = math.gcd(packets, _BANK_GROUPS)
+        digits = (  # from the fastest: (count, rows, columns) for each step
+            (g * packet // lanes, 0, lanes),
+            (_BANK_GROUPS // g, g, 0),
+            (packets // g, 0, g * packet),
+            (g, 1, 0),
+            (rows // _BANK_GROUPS, _BANK_GROUPS, 0),
+        )
+        thread, used = sizes.symbol(THREAD), 1
+        self.places: list[tuple[Size, Size]] = [(0, 0)]
+        for count, down, across in digits:  # threads take what they can, and unrolling the rest
+            shared = math.gcd(count, threads // used)
+            own = self.b.let("digit", thread // used % shared, 0, shared - 1) if shared > 1 else 0
+            steps = itertools.product(range(0, count, shared), self.places)
+            self.places = [(r + (own + at) * down, c + (own + at) * across) for at, (r, c) in steps]
+            used *= shared
+        self.takes_part = (used - 1 - thread,) * (used < threads)
+
+    def slots(self, tile: Tile) -> Iterator[Size]:
+        """Where this thread writes."""
+        lanes = self.operand.lanes
+        return (tile.start + r * tile.pitch + run_from(c, lanes) for r, c in self.places)
+
+    def start(
+        self, tile: Tile, first: Size, k_first: Size, k_end: Size, end: Size | None = None
+    ) -> Callable[[], None]:
+        """Starts to read a tile, and gives what finishes the job. Steps from `k_end` on are 0.
+        Positions from `end` on, or past the last, are not read and may be anything."""
+        b, operand, kernel = self.b, self.operand, self.origin.frame.kernel
+        end, pending = kernel.extents[f"${operand.position}"] if end is None else end, []
+        for (row, column), slot in zip(self.places, self.slots(tile), strict=True):
+            run = run_from(column, operand.lanes)
+            position, k = (row, run) if tile.along_depth else (run, row)
+            point = self.origin.at(
+                **{operand.position: first + position, operand.depth: k_first + k}
+            )
+            inside = (end - 1 - first - position, k_end - 1 - k_first - k)
+            point = GuardedPoint.of(point.vector(operand.lanes), *inside, *self.takes_part)
+            if not (self.asynchronous and self._copy(point, slot)):
+                for read in kernel.reads(operand.value):
+                    point[read.result]
+                pending.append((point, slot))
+
+        def finish() -> None:
+            for point, slot in pending:
+                x = point[operand.value]
+                if operand.read is None:
+                    x = b.select(b.holds(point.inside[1], lanes=operand.lanes), x, 0)
+                b.store(self.buffer, slot, x.convert(tile.element), operand.lanes, self.takes_part)
+
+        return finish
+
+    def _copy(self, point: GuardedPoint, slot: Size) -> bool:
+        """Copies a packet, unless it is no prefix of 16 contiguous bytes."""
+        b, lanes, read = self.b, self.operand.lanes, self.operand.read
+        assert read is not None
+        ranges, (offset, where) = b.ranges.below(LANE, lanes), point.access(read)
+        source = point.frame.inputs[read.operands[0]]
+        lines = [sizes.linear_in(ranges.simplify(size), LANE) for size in (offset, *where)]
+        (slope, origin), *conditions = (line or (None, 0) for line in lines)
+        if slope != 1 or any(step not in (0, -1) for step, _ in conditions):
+            return False
+        count: Size = lanes
+        admitted = []
+        for step, room in conditions:
+            if step == 0 or (room + 1) % lanes == 0:
+                admitted.append(room)
+            else:
+                count = sizes.minimum(count, room + 1)
+        at, undecided = sizes.substitute(slot, {LANE: 0}), _undecided(b, admitted)
+        for _ in b.when(*self.takes_part):
+            for aligned in b.branch(b.holds(-(origin % lanes))):
+                if aligned:
+                    stated = {"origin": origin, "at": at, "count": count, "where": undecided}
+                    b.effect("copy", [source, self.buffer], **stated)
+                else:
+                    b.store(self.buffer, slot, point.at()[read.result], lanes)
+        return True
+
+
+def _undecided(b: LoopBuilder, conditions: list[Size]) -> Shape:
+    return tuple(dict.fromkeys(c for c in conditions if not b.ranges.nonnegative(c)))

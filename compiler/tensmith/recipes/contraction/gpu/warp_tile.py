@@ -1,0 +1,181 @@
+"""A warp's tile of sums in its threads' registers, and the two ways to add a product to it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensmith.kernel.gpu.vector_access import packed, unpacked
+from tensmith.loop.builder import Buffer, LoopBuilder, Var, run_from
+from tensmith.targets.matrix_instructions import MatrixInstruction
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import F32, I32
+
+from .tiles import Tile
+
+# Without tensor cores a warp is 4 x 8 threads. The eight that share a pass of shared memory then
+# read one packet of A, and eight neighbouring ones of B.
+_DOWN, _ACROSS = 4, 8
+_RUN = 4
+# A thread's words of 16 positions and two packets of depth, by (which 8 positions, which packet).
+Fragment: TypeAlias = dict[tuple[int, int], Var]
+Shared: TypeAlias = tuple[Buffer, Tile]
+
+
+def smallest_warp_tile(instruction: MatrixInstruction) -> tuple[int, int]:
+    return (16, 16) if instruction.on_tensor_cores else (_DOWN, _ACROSS)
+
+
+@dataclass(frozen=True)
+class Places:
+    """A thread's rows or columns: runs of `run` neighbours, which lie `stride` apart."""
+
+    first: Size
+    count: int
+    run: int
+    stride: int
+
+    @staticmethod
+    def among(threads: int, own: Size, start: Size, extent: int, tile: Tile) -> Places:
+        count = extent // threads
+        run = 1 if tile.along_depth else min(count & -count, tile.packet, _RUN)
+        return Places(start + own * run, count, run, threads * run)
+
+    def runs(self) -> Iterator[Size]:
+        return (self.first + at * self.stride for at in range(self.count // self.run))
+
+    def __iter__(self) -> Iterator[Size]:
+        return (first + at for first in self.runs() for at in range(self.run))
+
+
+@dataclass(frozen=True)
+class WarpTile:
+    """A thread's sums are a flat list, row by row."""
+
+    b: LoopBuilder
+    top: Size
+    left: Size
+    member: Size
+    rows: Places
+    columns: Places
+
+    @staticmethod
+    def for_tensor_cores(
+        b: LoopBuilder, top: Size, left: Size, height: int, width: int, member: Size
+    ) -> WarpTile:
+        row, pair = b.let("quad", member // 4, 0, 7), b.let("in_quad", member % 4, 0, 3)
+        rows, columns = (
+            Places(top + row, height // 8, 1, 8),
+            Places(left + 2 * pair, width // 4, 2, 8),
+        )
+        return WarpTile(b, top, left, member, rows, columns)
+
+    @staticmethod
+    def for_scalars(
+        b: LoopBuilder, top: Size, left: Size, height: int, width: int, member: Size, *tiles: Tile
+    ) -> WarpTile:
+        y = b.let("y", member // _ACROSS, 0, _DOWN - 1)
+        x = b.let("x", member % _ACROSS, 0, _ACROSS - 1)
+        rows = Places.among(_DOWN, y, top, height, tiles[0])
+        return WarpTile(b, top, left, member, rows, Places.among(_ACROSS, x, left, width, tiles[1]))
+
+    @property
+    def count(self) -> int:
+        return self.rows.count * self.columns.count
+
+    def by_rows(self, sums: Sequence[Var]) -> list[Sequence[Var]]:
+        return [
+            sums[at : at + self.columns.count] for at in range(0, self.count, self.columns.count)
+        ]
+
+    def store(
+        self, buffer: Buffer, place: Callable[[Size, Size], Size], sums: Sequence[Var]
+    ) -> None:
+        run = self.columns.run
+        for row, values in zip(self.rows, self.by_rows(sums), strict=True):
+            for at, column in enumerate(self.columns.runs()):
+                packet = packed(values[at * run : (at + 1) * run])
+                self.b.store(buffer, place(row, run_from(column, run)), packet)
+
+    # Multiply-adds
+
+    def _steps(self, shared: Shared, places: Places, k: Size, steps: int) -> list[Sequence[Var]]:
+        """For each of so many steps of the sum, the thread's elements of an operand."""
+        buffer, tile = shared
+
+        def load(at: Size, lanes: int) -> list[Var]:
+            return unpacked(self.b.load(buffer, run_from(at, lanes), lanes))
+
+        if tile.along_depth:
+            return list(zip(*(load(tile.at(at, k), steps) for at in places), strict=True))
+        return [
+            [x for at in places.runs() for x in load(tile.at(at, k + step), places.run)]
+            for step in range(steps)
+        ]
+
+    def add_chains(
+        self, a: Shared, b: Shared, count: Size, is_whole: bool, sums: list[Var], skips: bool
+    ) -> None:
+        """Extends each sum's chain by exactly `count` steps, which `is_whole` packets may make.
+        With `skips`, a negative element of A stands for no step at all."""
+        builder, packet = self.b, min(a[1].packet, _RUN)
+
+        def extend(k: Size, steps: int) -> None:
+            columns = self._steps(b, self.columns, k, steps)
+            for left, right in zip(self._steps(a, self.rows, k, steps), columns, strict=True):
+                for at, (x, y) in enumerate(itertools.product(left, right)):
+                    longer = builder.fma(x, y, sums[at])
+                    sums[at] = builder.select(x < 0, sums[at], longer) if skips else longer
+
+        for step in builder.range(count // packet, carry=sums, hint="k"):
+            extend(step * packet, packet)
+        if not is_whole:
+            for k in builder.range(count, count // packet * packet, carry=sums, hint="k"):
+                extend(k, 1)
+
+    # Tensor cores
+
+    def fragment(self, shared: Shared, first: Size, k: int, is_left: bool) -> Fragment:
+        """The words come in the order in which `mma` wants them in neighbouring registers."""
+        (buffer, tile), b, member = shared, self.b, self.member
+        order = [(0, 0), (1, 0), (0, 1), (1, 1)] if is_left else [(0, 0), (0, 1), (1, 0), (1, 1)]
+        if tile.element is F32 and not tile.along_depth:  # only 16-bit tiles can be transposed
+            # Without `by_words`, a thread's two steps are neighbours, as its columns of sums are.
+            own, other = (member % 4, 4) if tile.by_words else (member % 4 * 2, 1)
+            places = (tile.at(first + 8 * h + member // 4, k + own + other * c) for h, c in order)
+            return dict(zip(order, (b.load(buffer, at).bitcast(I32) for at in places), strict=True))
+        half, packet = (member // 8 % 2, member // 16)[:: 1 if is_left else -1]
+        position, step = first + 8 * half, k + tile.packet * packet
+        at = tile.at(position, step) + member % 8 * tile.pitch
+        how = {"at": at, "count": 4, "transposed": not tile.along_depth}
+        return dict(zip(order, b.effect("load_matrices", [buffer], *[I32] * 4, **how), strict=True))
+
+    def add_matrices(
+        self,
+        instruction: MatrixInstruction,
+        a: Shared | Callable[[int, int], Fragment],
+        b: Shared,
+        sums: list[Var],
+    ) -> None:
+        """Adds the product over all the depth of B's tile. A may give its own (16 rows, k)."""
+        packet, width = b[1].packet, self.columns.count
+        packets = [(0, 1)] if instruction.depth > packet else [(0,), (1,)]
+        how = {"format": instruction.format, "depth": instruction.depth}
+        for k in range(0, b[1].depth, 2 * packet):
+            lefts = [
+                a(i, k) if callable(a) else self.fragment(a, self.top + 16 * i, k, is_left=True)
+                for i in range(self.rows.count // 2)
+            ]
+            for j in range(width // 4):
+                right = self.fragment(b, self.left + 16 * j, k, is_left=False)
+                for used, half, (i, left) in itertools.product(packets, (0, 1), enumerate(lefts)):
+                    first = 2 * i * width + 4 * j + 2 * half
+                    cells = (first, first + 1, first + width, first + width + 1)
+                    words = [left[h, c] for c in used for h in (0, 1)]
+                    words += [right[half, c] for c in used]
+                    operands = [*words, *(sums[at] for at in cells)]
+                    results = self.b.effect("mma", operands, *[F32] * 4, **how)
+                    for at, result in zip(cells, results, strict=True):
+                        sums[at] = result

@@ -1,0 +1,113 @@
+"""Fourier transforms of rows that fit a block's shared memory.
+
+In each sweep a thread takes its butterflies' points into registers, and after a barrier puts the
+results back, so one copy of the rows is enough.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.gpu.threads import WARP, barrier, check_threads, clamped
+from tensmith.kernel.point import Frame
+from tensmith.kernel.recipe import Grid, Recipe, require
+from tensmith.kernel.routine import Tensors
+from tensmith.loop.complex import Complex
+from tensmith.targets import Gpu
+from tensmith_dialect import sizes
+from tensmith_dialect.ops.loop import TASK, THREAD
+from tensmith_dialect.sizes import Size
+
+from .stockham import Algorithm, Rows, Sweep
+
+_POINTS_PER_THREAD = 8
+# Rows that lie side by side go together as far as shared memory allows, for coalesced accesses.
+_BLOCK_BYTES = {False: 8 * 1024, True: 32 * 1024}
+
+
+@dataclass(frozen=True)
+class FftSchedule:
+    threads: int
+    rows: int  # of a block
+
+    def __post_init__(self) -> None:
+        check_threads(self.threads)
+        require(self.rows > 0, "rows is positive")
+
+
+def _default_schedule(kernel: Kernel, target: Gpu) -> FftSchedule:
+    rows = Rows(kernel)
+    fitting = _BLOCK_BYTES[any(rows.lie_side_by_side)] // (
+        2 * rows.transform.part.bytes * rows.slots
+    )
+    count = max(min(fitting, sizes.estimate(sizes.product(rows.shape), fitting)), 1)
+    return FftSchedule(-(-count * rows.padded // (_POINTS_PER_THREAD * WARP)) * WARP, count)
+
+
+def _lower(frame: Frame, schedule: FftSchedule) -> Grid:
+    b, rows, threads = frame.b, Rows(frame.kernel), schedule.threads
+    algorithm, total = Algorithm(Tensors(frame), rows), sizes.product(rows.shape)
+    blocks = sizes.ceildiv(total, schedule.rows)
+    (block,), (thread,) = b.split(TASK, block=blocks), b.split(THREAD, item=threads)
+    pitch = rows.slots | 1  # an odd step between rows spreads them over the banks
+    planes = [
+        b.alloc(schedule.rows * pitch, rows.transform.part, name, "shared")
+        for name in ("real", "imag")
+    ]
+
+    def load(at: Size) -> Complex:
+        return Complex(*(b.load(plane, at) for plane in planes))
+
+    def store(at: Size, z: Complex) -> None:
+        b.store(planes[0], at, z.real)
+        b.store(planes[1], at, z.imag)
+
+    def elements(count: int, side_by_side: bool) -> Iterator[tuple[Size, Size]]:
+        """This thread's share of the block's (row, slot)s. Neighbours are so in memory too."""
+        order = 1 - 2 * side_by_side
+        for turn in b.range(-(-schedule.rows * count // threads), hint="turn"):
+            item = turn * threads + thread
+            for _ in b.when(schedule.rows * count - 1 - item):
+                row, slot = b.digits(item, (schedule.rows, count)[::order])[::order]
+                yield row, slot
+
+    def run(sweep: Sweep) -> None:
+        pending = []
+        for loop in sweep:
+            count = schedule.rows * loop.outer * loop.inner
+            for item in (first + thread for first in range(0, count, threads)):
+                real_item = sizes.minimum(item, count - 1)  # an idle thread stores nothing
+                row, outer, inner = b.digits(real_item, (schedule.rows, loop.outer, loop.inner))
+
+                def from_row(slot: Size, row: Size = row) -> Complex:
+                    return load(row * pitch + slot)
+
+                pending.append((count - 1 - item, row, loop.step(from_row, outer, inner)))
+        barrier(b)
+        for is_busy, row, stores in pending:
+            for _ in b.when(is_busy):
+                for slot, z in stores:
+                    store(row * pitch + slot, z)
+        barrier(b)
+
+    def stages(inverse: bool) -> None:
+        for stage in rows.stages:
+            run(algorithm.butterflies(stage, inverse))
+
+    first = block * schedule.rows
+    for row, slot in elements(rows.slots_in, rows.lie_side_by_side[0]):
+        at = clamped(b, "row", first + row, total)
+        store(row * pitch + slot, algorithm.read(sizes.delinearize(at, rows.shape), slot))
+    barrier(b)
+    algorithm.run(run, stages)
+    for row, slot in elements(rows.slots_out, rows.lie_side_by_side[1]):
+        for _ in b.when(total - 1 - first - row):
+            algorithm.write(
+                sizes.delinearize(first + row, rows.shape), slot, load(row * pitch + slot)
+            )
+    return Grid(blocks, threads)
+
+
+RECIPE = Recipe(_default_schedule, _lower)

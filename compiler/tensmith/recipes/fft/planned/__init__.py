@@ -1,0 +1,1 @@
+"""Fourier transforms of a symbolic length, which the kernel plans as it runs."""

@@ -1,0 +1,163 @@
+"""Kernels with no reduction. Threads take the elements in the result's order.
+
+A thread takes a packet of neighbours where every tensor allows that. Otherwise its few elements lie
+a block apart, so that each of a warp's accesses is still contiguous. A read that runs across the
+result's rows goes through a square tile in shared memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tensmith.analysis.interior import without_padding
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.gpu.threads import (
+    FILLING_BLOCKS,
+    WARP,
+    BlockSchedule,
+    barrier,
+    clamped,
+    grid_for,
+    own_item,
+)
+from tensmith.kernel.gpu.vector_access import check_packet, cycles_of, packet_lanes, tail_of
+from tensmith.kernel.point import Frame, Point
+from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, one_of, require
+from tensmith.loop.builder import lane, run_from
+from tensmith.targets import Gpu
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op
+from tensmith_dialect.ops.loop import TASK, THREAD
+from tensmith_dialect.sizes import Size
+
+# "packets" of the whole tensor, packets inside "rows", elements that lie "apart", or "tiles".
+_LAYOUTS = ("packets", "rows", "apart", "tiles")
+# A tile with a shorter side would leave most of each warp idle.
+_SHORTEST_SIDE = 12
+_MOST_TILES = 4  # 33 KiB of f64
+# Up to this much arithmetic, one load for each thread would leave the memory idle.
+_LIGHT_CYCLES = 16
+
+
+@dataclass(frozen=True)
+class MapSchedule(BlockSchedule):
+    lanes: int = 1  # the elements of a thread
+    layout: str = one_of(_LAYOUTS, default="apart")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_packet(self.lanes)
+        require(self.layout in _LAYOUTS, f"layout is one of {', '.join(_LAYOUTS)}")
+        require(self.layout != "tiles" or is_power_of_two(self.threads), "tiles take 2^n threads")
+
+
+def _in_rows(kernel: Kernel, split: int) -> dict[str, list[str]]:
+    axes = kernel.written_axes()
+    return {"r": axes[:split], "i": axes[split:]}
+
+
+def _crossing(kernel: Kernel) -> tuple[int, list[Op]]:
+    """Where to split the result's axes into rows and columns, and the reads that run down these."""
+    axes, reads = kernel.written_axes(), kernel.reads(kernel.root)
+    strided = [op for op in reads if axes and not kernel.is_dense(op, axes[-1], WARP)]
+    for split in range(len(axes) - 1, 0, -1) if strided else ():
+        found = [op for op in strided if kernel.stride(op, axes[split - 1]) in (1, -1)]
+        sides = (sizes.estimate(kernel.count(part)) for part in (axes[:split], axes[split:]))
+        if found and min(sides) >= _SHORTEST_SIDE:
+            return split, found[:_MOST_TILES]
+    return -1, []
+
+
+def _default_schedule(kernel: Kernel, target: Gpu) -> MapSchedule:
+    if _crossing(kernel)[1]:
+        return MapSchedule(layout="tiles")
+    axes, many = kernel.written_axes(), FILLING_BLOCKS * MapSchedule.threads
+    count = kernel.count(axes)
+    if isinstance(count, int) and count <= many:
+        return MapSchedule()
+    for layout, split in (("packets", 0), ("rows", -1))[: len(axes)]:
+        grouped = kernel.regroup(**_in_rows(kernel, split))
+        lanes, length = packet_lanes(grouped, "$i"), kernel.count(axes[split:])
+        if lanes > 1 and (length % lanes == 0 or sizes.estimate(length) >= WARP):
+            return MapSchedule(lanes=lanes, layout=layout)
+    is_light = cycles_of(kernel.ops) <= _LIGHT_CYCLES and sizes.estimate(count) > 4 * many
+    return MapSchedule(lanes=4 if is_light else 1)
+
+
+def _writer(frame: Frame, groups: dict[str, list[str]]) -> Callable[[Point], None]:
+    """A thread whose elements all lie clear of any padding runs code without guards or folds."""
+    kernel, conditions = without_padding(frame.kernel)
+    if not conditions:
+        return Point.write
+    b, inside = frame.b, replace(frame, kernel=kernel).regroup(**groups)
+
+    def write(point: Point) -> None:
+        digits: dict[str, Size] = {}
+        for name, axes in groups.items():
+            extents = [kernel.extents[axis] for axis in axes]
+            digits |= zip(axes, sizes.delinearize(point.names[f"${name}"], extents), strict=True)
+        clear = b.holds(*(sizes.substitute(c, digits) for c in conditions), lanes=point.lanes)
+        for at_edge in b.branch(b.any(~clear)):
+            (point if at_edge else replace(point, frame=inside)).at().write()
+
+    return write
+
+
+def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
+    if schedule.layout == "tiles":
+        return _in_tiles(frame, schedule.threads)
+    if schedule.layout == "apart":
+        groups = {"i": frame.kernel.written_axes()}
+        write = _writer(frame, groups)
+        return for_each_element(frame.regroup(**groups), schedule, write, schedule.lanes)
+    groups = _in_rows(frame.kernel, -1 if schedule.layout == "rows" else 0)
+    frame, write = frame.regroup(**groups), _writer(frame, groups)
+    b, lanes, (rows, length) = frame.b, schedule.lanes, frame.kernel.extents.values()
+    counts = [rows, sizes.ceildiv(length, lanes)]
+    for number in own_item(b, sizes.product(counts), schedule.threads):
+        row, packet = b.digits(number, counts)
+        point = frame.at(r=row, i=run_from(packet * lanes, lanes))
+        write(point.vector(lanes, tail_of(packet * lanes, lanes, length)))
+    return grid_for(sizes.product(counts), schedule.threads)
+
+
+def for_each_element(
+    frame: Frame, schedule: BlockSchedule, write: Callable[[Point], None], lanes: int = 1
+) -> Grid:
+    """Gives each thread `lanes` steps of the axis `$i`, which lie a block apart."""
+    b, count, threads = frame.b, frame.kernel.extents["$i"], schedule.threads
+    blocks = sizes.ceildiv(count, threads * lanes)
+    (block,), (thread,) = b.split(TASK, block=blocks), b.split(THREAD, item=threads)
+    first = block * threads * lanes + thread
+    for _ in b.when(count - 1 - first):
+        i = first + threads * lane if lanes > 1 else first
+        write(frame.at(i=i).vector(lanes, (count - 1 - i,) * (lanes > 1)))
+    return Grid(blocks, threads)
+
+
+def _in_tiles(frame: Frame, threads: int) -> Grid:
+    split, reads = _crossing(frame.kernel)
+    frame = frame.regroup(**_in_rows(frame.kernel, split))
+    b, (rows, columns), warps = frame.b, frame.kernel.extents.values(), threads // WARP
+    counts = {"down": sizes.ceildiv(rows, WARP), "across": sizes.ceildiv(columns, WARP)}
+    top, left = (WARP * tile for tile in b.split(TASK, **counts))
+    y, x = b.split(THREAD, y=warps, x=WARP)
+    pitch = WARP + 1  # odd, so that a column lies in all the banks
+    tiles = {op: b.alloc(WARP * pitch, op.result.tensor.element, "tile", "shared") for op in reads}
+    row, steps = clamped(b, "row", top + x, rows), [y + at for at in range(0, WARP, warps)]
+    points = [frame.at(r=row, i=clamped(b, "column", left + at, columns)) for at in steps]
+    for op, tile in tiles.items():
+        for at, element in zip(steps, [point[op.result] for point in points], strict=True):
+            b.store(tile, at * pitch + x, element)
+    barrier(b)
+    for step in b.range(WARP // warps, hint="step"):
+        at = step * warps + y
+        for _ in b.when(rows - 1 - top - at, columns - 1 - left - x):
+            point = frame.at(r=top + at, i=left + x)
+            point.values.update({op.result: b.load(tiles[op], x * pitch + at) for op in reads})
+            point.write()
+    return Grid(sizes.product(counts.values()), threads)
+
+
+RECIPE = Recipe(_default_schedule, _lower)

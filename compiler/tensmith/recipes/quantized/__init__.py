@@ -1,0 +1,1 @@
+"""Products with block-quantized weights, in integers."""

@@ -1,0 +1,1 @@
+"""Kernels that reduce rows, from a sum to a whole softmax."""

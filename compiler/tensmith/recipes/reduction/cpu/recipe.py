@@ -1,0 +1,153 @@
+"""Kernels with reductions over one set of axes: a sum, or a whole softmax or layer norm.
+
+Each row takes one pass for each reduction and one for the result, all while it is in the cache.
+Vectors run along the row where that is contiguous, and otherwise across neighbouring rows. The
+order of the arithmetic is the same either way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from tensmith.analysis.cost import op_cycles
+from tensmith.kernel.cpu.sweep import Span, vectors
+from tensmith.kernel.cpu.tasks import block_of
+from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH, Reduction, compute_serially
+from tensmith.kernel.point import Frame
+from tensmith.kernel.recipe import Grid, Recipe
+from tensmith.loop.builder import Var, lane
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.loop import TASK, WORKERS
+from tensmith_dialect.sizes import Size
+
+from .row_passes import RowPasses, run_length, worth_keeping
+from .rows import RowSchedule, deal_strips, row_schedule, side_by_side
+from .strips import Strip
+
+# Short rows take each pass together, as many as make up this length. A row's passes wait for each
+# other, and so the core has several rows to work on. Their data stays in the first-level cache.
+_TILE_ELEMENTS = 1024
+# Rows that lie in runs do so too, as far as that leaves each thread a few tiles. Neighbours' runs
+# then make one stretch of memory, of two pages.
+_RUN_ELEMENTS, _TILES_PER_THREAD = 2048, 2
+# Unrolled this far, a reduction is about as much code as its loops over scratch.
+_UNROLLED_OPS = 128
+
+
+def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
+    rows, summed = frame.kernel.row_axes(), frame.kernel.summed
+    length = frame.kernel.count(summed)
+    if not schedule.across_rows:
+        return _along_rows(frame.regroup(r=rows, k=summed), schedule)
+    if isinstance(length, int) and length <= UNROLLED_LENGTH:
+        return _in_registers(side_by_side(frame), schedule)
+    grid, strip, _ = deal_strips(side_by_side(frame), schedule)
+    _across_rows(strip.turned())
+    return grid
+
+
+def _in_registers(frame: Frame, schedule: RowSchedule) -> Grid:
+    b, kernel, lanes = frame.b, frame.kernel, schedule.lanes
+    batches, rows, length = kernel.extents.values()
+    per_task = sizes.maximum(schedule.task_elements // lanes // sizes.maximum(length, 1), 1)
+    counts = {"g": batches, "row_block": sizes.ceildiv(rows, lanes * per_task)}
+    g, block = b.split(TASK, **counts)
+    tall = lanes * b.let("tall", per_task, 1)
+    for first, tail in vectors(b, block_of(b, "rows", rows, tall, block, lanes), lanes):
+        compute_serially(frame.at(g=g, r=block * tall + first + lane).vector(lanes, tail))
+    return Grid(sizes.product(counts.values()))
+
+
+def _keep_invariants(strip: Strip, value: Value) -> None:
+    """What is costly and the same at every step, such as a sum's reciprocal, is computed once."""
+    kernel = strip.origin.frame.kernel
+    for op in kernel.cone(value, strip.kept):
+        if op_cycles(op) > 1 and "$r" in kernel.depends[op] and "$k" not in kernel.depends[op]:
+            line = strip.lines(1, op.result.tensor.element, "invariant")
+            for at, point in strip.points(strip.origin, op.result):
+                line.store(0, at, point[op.result], strip.lanes)
+            strip.kept[op.result] = line
+
+
+def _is_worth_unrolling(strip: Strip, op: Op) -> bool:
+    """Whether a reduction has a few cheap terms, which all come from scratch."""
+    kernel = strip.origin.frame.kernel
+    length = kernel.extents["$k"]
+    ops = [x for x in kernel.cone(op.operands[0], strip.kept) if kernel.depends[x]]
+    if not isinstance(length, int) or length > min(LANES, op["block"]):
+        return False
+    is_cheap = all(op_cycles(x) == 1 and x.name != "kernel.read" for x in ops)
+    return is_cheap and length * (len(ops) + 1) <= _UNROLLED_OPS
+
+
+def _reduce_unrolled(strip: Strip, op: Op) -> None:
+    (operand,), length = op.operands, sizes.estimate(strip.origin.frame.kernel.extents["$k"])
+    reduction = Reduction.of(strip.b, op, length, strip.lanes)
+    result = strip.lines(1, reduction.element, "sum")
+    for at in strip.columns():
+        points = (strip.point(strip.origin.at(k=k), operand, at, ()) for k in range(length))
+        result.store(0, at, reduction.in_registers([point[operand] for point in points]))
+    strip.kept[op.result] = result
+
+
+def _reduce_strip(strip: Strip, op: Op) -> None:
+    b, kernel, lanes, (operand,) = strip.b, strip.origin.frame.kernel, strip.lanes, op.operands
+    reduction = Reduction.of(b, op, kernel.extents["$k"])
+    keep = {
+        value: strip.lines(reduction.length, value.tensor.element, "kept")
+        for value in (worth_keeping(kernel, op, strip.kept) if strip.is_short else ())
+    }
+
+    def terms(k: Size) -> Iterator[tuple[Size, Var]]:
+        for at, point in strip.points(strip.origin.at(k=k), operand, 1):
+            yield at, point[operand]
+            for value, lines in keep.items():
+                lines.store(k, at, point[value], lanes)
+
+    totals, result = strip.reduce_blocks(reduction, terms), strip.lines(1, reduction.element, "sum")
+    for at in strip.columns():
+        total = partial(totals.load, column=at, lanes=lanes)
+        result.store(0, at, replace(reduction, width=lanes).of_blocks(total))
+    strip.kept.update({**keep, op.result: result})
+
+
+def _across_rows(strip: Strip) -> None:
+    kernel, origin = strip.origin.frame.kernel, strip.origin
+    length = kernel.extents["$k"]
+    for op in kernel.sums:
+        _keep_invariants(strip, op.operands[0])
+        (_reduce_unrolled if _is_worth_unrolling(strip, op) else _reduce_strip)(strip, op)
+    if kernel.writes_summed_axes:
+        _keep_invariants(strip, kernel.root)
+    for k in strip.b.range(length if kernel.writes_summed_axes else 1, hint="k"):
+        for at, point in strip.points(origin.at(k=k), kernel.root, 1, writes=True):
+            strip.write(point, at)
+    strip.finish()
+
+
+def _along_rows(frame: Frame, schedule: RowSchedule) -> Grid:
+    b, kernel = frame.b, frame.kernel
+    rows, length = kernel.extents.values()
+    tile = _TILE_ELEMENTS // sizes.maximum(sizes.round_up(length, LANES), 1)
+    if (run := run_length(kernel, kernel.ops)) is not None:
+        share = rows // (_TILES_PER_THREAD * sizes.symbol(WORKERS))
+        tile = sizes.minimum(_RUN_ELEMENTS // sizes.maximum(run, 1), share)
+    tile = 1 if rows == 1 else sizes.maximum(tile, 1)
+    tiles = sizes.maximum(schedule.task_elements // sizes.maximum(length * tile, 1), 1)
+    tasks = sizes.ceildiv(rows, tiles * tile)
+    (task,) = b.split(TASK, task=tasks)
+    tall, tiles = b.let("tall", tile, 1), b.let("tiles", tiles, 1)
+    here = block_of(b, "tiles", sizes.ceildiv(rows, tall), tiles, task)
+    for number in (task * tiles + step for step in b.range(here, hint="tile")):
+        span = Span("r", number * tall, block_of(b, "rows", rows, tall, number), tile)
+        passes = RowPasses(frame.at(), span, {}, min(schedule.lanes, LANES))
+        for op in kernel.sums:
+            passes.reduce(op)
+        passes.write()
+    return Grid(tasks)
+
+
+RECIPE = Recipe(partial(row_schedule, unrolls=True), _lower)

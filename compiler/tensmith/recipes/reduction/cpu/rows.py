@@ -1,0 +1,76 @@
+"""The schedule that reductions and scans share, and how it deals out strips of rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.cpu.tasks import Side, threads_for_each
+from tensmith.kernel.fixed_order import prefers_across_rows
+from tensmith.kernel.point import Frame
+from tensmith.kernel.recipe import Grid, check_lanes, require
+from tensmith.recipes.map.cpu import contiguous_run
+from tensmith.targets import CACHE_LINE, Cpu
+from tensmith_dialect import sizes
+from tensmith_dialect.ops.loop import TASK
+from tensmith_dialect.sizes import Size
+
+from .strips import Strip
+
+# Half a page of each step: longer runs are read no faster.
+_STRIP_BYTES = 2048
+# A strip of rows that each lie contiguous in memory has about this many elements.
+_TURNED_ELEMENTS = 2048
+# Two threads' strips lie this far apart, so that they share few cache lines.
+_LEAST_ROWS = 32
+
+
+@dataclass(frozen=True)
+class RowSchedule:
+    across_rows: bool
+    lanes: int
+    vectors: int  # in a strip across rows
+    task_elements: int  # along rows, and across very short ones
+
+    def __post_init__(self) -> None:
+        check_lanes(self.lanes)
+        require(min(self.vectors, self.task_elements) > 0, "vectors and task_elements are positive")
+
+
+def row_schedule(kernel: Kernel, target: Cpu, unrolls: bool = False) -> RowSchedule:
+    """If it `unrolls`, a vector across contiguous rows is two cache lines."""
+    # A result that is written once for each row, as argmax's is, does not count.
+    widest = kernel.widest
+    if not kernel.writes_summed_axes:
+        terms = [x.result for op in kernel.sums for x in kernel.reads(op.operands[0])]
+        widest = max((x.tensor.element for x in terms), key=lambda e: e.part.bytes, default=widest)
+    lanes, rows = target.vectors.lanes(widest), kernel.row_axes()
+    across, element = prefers_across_rows(kernel, lanes), max(4, widest.bytes)
+    width = _TURNED_ELEMENTS // max(sizes.estimate(kernel.count(kernel.summed)), 1)
+    if across and all(kernel.is_dense(op, rows[-1], lanes) for op in kernel.accesses):
+        side_by_side = sizes.estimate(kernel.count(contiguous_run(kernel, rows)))
+        lanes, width = 2 * CACHE_LINE // element if unrolls else lanes, _STRIP_BYTES // element
+        while lanes > 2 and lanes // 2 >= side_by_side:
+            lanes //= 2
+    elif across and isinstance(kernel.count(kernel.summed), int):
+        lanes *= 2  # short rows pass through scratch, in loops that have little to do
+    return RowSchedule(across, lanes, max(width // lanes, 1), task_elements=8192)
+
+
+def side_by_side(frame: Frame) -> Frame:
+    """With the axes `$g`, `$r` and `$k`, where `$r` has the rows that follow each other."""
+    axes = frame.kernel.row_axes()
+    inner = contiguous_run(frame.kernel, axes)
+    return frame.regroup(g=axes[: len(axes) - len(inner)], r=inner, k=frame.kernel.summed)
+
+
+def deal_strips(frame: Frame, schedule: RowSchedule, pieces: Size = 1) -> tuple[Grid, Strip, Size]:
+    """A task's strip, and which of so many independent pieces of its rows it takes."""
+    b, (batches, rows, _) = frame.b, frame.kernel.extents.values()
+    unit = max(schedule.lanes, _LEAST_ROWS)
+    side = Side("r", rows, unit, -(-schedule.vectors * schedule.lanes // unit))
+    strips = side.blocks_for(threads_for_each(batches * pieces))
+    strips = 1 if side.tiles == 1 else strips
+    g, piece, number = b.split(TASK, g=batches, piece=pieces, strip=strips)
+    strip = Strip(frame.at(g=g), side.share(b, number, strips), schedule.lanes)
+    return Grid(batches * pieces * strips), strip, piece

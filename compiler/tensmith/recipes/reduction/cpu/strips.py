@@ -1,0 +1,175 @@
+"""Neighbouring rows side by side, for reductions and scans whose vectors run across the rows.
+
+A step along the rows takes a whole strip of them, so that it reads a long run of memory. Whatever
+a single vector would keep in registers, a strip keeps in a line of scratch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from tensmith.kernel.cpu.matrix import Matrix
+from tensmith.kernel.cpu.sweep import MAX_TILE, Span, vectors
+from tensmith.kernel.cpu.tasks import block_of
+from tensmith.kernel.fixed_order import LANES, Reduction
+from tensmith.kernel.point import Point
+from tensmith.loop.builder import LoopBuilder, Var, lane
+from tensmith.loop.transpose import transpose
+from tensmith.targets import CACHE_LINE
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import Element
+
+# Elements between a prefetch and its use. The hardware does not follow a jump to another page.
+_FETCHED_AHEAD = 1024
+# What a strip may keep of a value, in a second-level cache.
+_KEPT_ELEMENTS = 32768
+# The chains' tree is unrolled, for a register's worth of rows at a time.
+_TREE_LANES = 8
+
+
+def fetch(point: Point, ops: Iterable[Op], axis: str, lanes: int) -> None:
+    """Prefetches `lanes` elements from `point` on, for each access that runs along `axis`."""
+    frame, kernel = point.frame, point.frame.kernel
+    for op in ops:
+        is_read = op.name == "kernel.read"
+        is_moved = (is_read or op is kernel.write) and not kernel.positions_in(op)
+        if is_moved and kernel.stride(op, f"${axis}") == 1:
+            buffer = frame.inputs[op.operands[0]] if is_read else frame.output
+            for at in range(0, lanes, CACHE_LINE // buffer.element.bytes):
+                frame.b.prefetch(buffer, point.access(op)[0] + at)
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Some of a kernel's rows `$r`, each of which runs along `$k`."""
+
+    origin: Point
+    rows: Span
+    lanes: int
+    # The values that scratch holds: a line for each step, or one line for all of them.
+    kept: dict[Value, Matrix] = field(default_factory=dict)
+    result: Matrix | None = None  # where it waits for `finish`
+
+    @property
+    def b(self) -> LoopBuilder:
+        return self.origin.frame.b
+
+    def lines(self, count: Size, element: Element, name: str) -> Matrix:
+        return Matrix.allocate(self.b, count, self.rows.most, element, name)
+
+    def columns(self) -> Iterator[Size]:
+        """Where each vector lies in a line of scratch."""
+        for vector in self.b.range(sizes.ceildiv(self.rows.count, self.lanes), hint="v"):
+            yield vector * self.lanes
+
+    def fill(self, lines: Matrix, line: Size, x: Var) -> None:
+        for at in self.columns():
+            lines.store(line, at, x, self.lanes)
+
+    def points(
+        self, step: Point, value: Value, direction: int = 0, writes: bool = False
+    ) -> Iterator[tuple[Size, Point]]:
+        """(column, point) for each vector of one step towards `value`.
+
+        Meanwhile, memory brings what a later step in this `direction` along `$k` reads and writes.
+        """
+        kernel, k = step.frame.kernel, step.names.get("$k", 0)
+        ops = [*kernel.cone(value, self.kept), *[kernel.write] * (writes and not self.result)]
+        moving = [op for op in ops if direction and "$k" in kernel.depends[op]]
+        ahead = direction * -(-_FETCHED_AHEAD // sizes.estimate(self.rows.most))
+        for at, tail in vectors(self.b, self.rows.count, self.lanes):
+            fetch(step.at(r=self.rows.start + at, k=k + ahead), moving, "r", self.lanes)
+            yield at, self.point(step, value, at, tail)
+
+    def point(self, step: Point, value: Value, at: Size, tail: Shape) -> Point:
+        """One vector of a step, with what is kept towards `value`."""
+        kernel, k = step.frame.kernel, step.names.get("$k", 0)
+        needed = {value, *(x for op in kernel.cone(value, self.kept) for x in op.operands)}
+        point = step.at(r=self.rows.start + at + lane).vector(self.lanes, tail)
+        for kept, lines in self.kept.items():
+            if kept in needed:
+                line = k if "$k" in kernel.axes_of(kept) else 0
+                point.values[kept] = lines.load(line, at, self.lanes)
+        return point
+
+    @property
+    def is_short(self) -> bool:
+        """Whether a line for each step stays in the cache."""
+        length = self.origin.frame.kernel.extents["$k"]
+        return isinstance(length, int) and length * sizes.estimate(self.rows.most) <= _KEPT_ELEMENTS
+
+    def turned(self) -> Strip:
+        """Short rows that are contiguous in memory are read now, and written by `finish`, as square
+        tiles. Else each vector would be a gather or a scatter."""
+        kernel, length = self.origin.frame.kernel, self.origin.frame.kernel.extents["$k"]
+        if not self.is_short or sizes.estimate(length) < 2:
+            return self
+        kept, result = dict(self.kept), None
+        for op in kernel.accesses:
+            is_along = kernel.stride(op, "$k") == 1 and not kernel.positions_in(op)
+            if not is_along or kernel.is_dense(op, "$r", self.lanes):
+                continue
+            if op is kernel.write:
+                result = self.lines(length, kernel.root.tensor.element, "result")
+            elif op.name == "kernel.read":
+                lines = kept[op.result] = self.lines(length, op.result.tensor.element, "turned")
+                for column, k, points in self._tiles(op):
+                    for n, x in enumerate(transpose([point[op.result] for point in points])):
+                        lines.store(k + n, column, x)
+        return replace(self, kept=kept, result=result)
+
+    def _tiles(self, op: Op) -> Iterator[tuple[Size, Size, list[Point]]]:
+        """(column, k, a vector along each row). The last tiles overlap, or repeat the last row."""
+        b, length = self.b, sizes.estimate(self.origin.frame.kernel.extents["$k"])
+        side = min(self.lanes, MAX_TILE, 1 << length.bit_length() - 1)
+        for column in b.range(sizes.ceildiv(self.rows.count, side), hint="column"):
+            rows = [sizes.minimum(column * side + n, self.rows.count - 1) for n in range(side)]
+            for step in b.range(-(-length // side), hint="step"):
+                k = b.let("k", sizes.minimum(step * side, length - side), 0, length - side)
+                for r in rows[:: max(CACHE_LINE // (4 * length), 1)]:  # of the next strip
+                    fetch(self.origin.at(r=self.rows.start + self.rows.most + r, k=k), [op], "k", 1)
+                points = [self.origin.at(r=self.rows.start + r, k=k + lane) for r in rows]
+                yield column * side, k, [point.vector(side) for point in points]
+
+    def write(self, point: Point, at: Size) -> None:
+        if self.result:
+            self.result.store(point.names["$k"], at, point[point.frame.kernel.root], self.lanes)
+        else:
+            point.write()
+
+    def finish(self) -> None:
+        """A repeated row is written last by the lane that is its own."""
+        for column, k, points in self._tiles(self.origin.frame.kernel.write) if self.result else ():
+            assert self.result is not None
+            tile = [self.result.load(k + n, column, len(points)) for n in range(len(points))]
+            for point, x in reversed([*zip(points, transpose(tile), strict=True)]):
+                point.values[point.frame.kernel.root] = x
+                point.write()
+
+    def reduce_blocks(
+        self, reduction: Reduction, terms: Callable[[Size], Iterable[tuple[Size, Var]]]
+    ) -> Matrix:
+        """A line for each block, with its reduction. `terms(k)` gives (column, vector)s."""
+        b, lanes, element = self.b, self.lanes, reduction.element
+        length, block, nothing = reduction.length, reduction.block, reduction.identity(lanes)
+        chains, part = self.lines(LANES, element, "chains"), min(lanes, _TREE_LANES)
+        width = sizes.round_up(self.origin.frame.kernel.extents["$r"], lanes)
+        width = sizes.minimum(self.rows.most, width)
+        totals = Matrix.allocate(b, sizes.maximum(reduction.blocks, 1), width, element, "totals")
+        for number in b.range(reduction.blocks, hint="block"):
+            count = block_of(b, "count", length, block, number)
+            # In a short block no chain has a second link, and some have none.
+            short = count if isinstance(count, int) and 0 < count <= LANES else None
+            for chain in () if short else b.range(LANES, hint="chain"):
+                self.fill(chains, chain, nothing)
+            for k in b.range(count, hint="k"):
+                for at, x in terms(block * number + k):
+                    before = nothing if short else chains.load(k % LANES, at, lanes)
+                    chains.store(k % LANES, at, reduction.join(before, x))
+            for vector in b.range(sizes.ceildiv(self.rows.count, part), hint="v"):
+                ends = [chains.load(chain, vector * part, part) for chain in range(short or LANES)]
+                totals.store(number, vector * part, reduction.tree(ends))
+        return totals

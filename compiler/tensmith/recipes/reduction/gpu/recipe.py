@@ -1,0 +1,257 @@
+"""Kernels with reductions. A team takes each row, and a warp's threads are the fixed order's lanes.
+
+A row of up to one chunk stays in shared memory between its passes, so it is read only once. Where
+neighbouring rows are contiguous instead, a block takes a few of them, with a warp's worth of
+threads down each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tensmith.analysis.cost import op_cycles
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.fixed_order import HALVES, LANES, Reduction, compute_serially
+from tensmith.kernel.gpu.threads import across_warp, barrier, clamped, shared_out, view
+from tensmith.kernel.gpu.vector_access import cycles_of, packet_lanes, tail_of
+from tensmith.kernel.point import Frame, Point
+from tensmith.kernel.recipe import Grid, Recipe, require
+from tensmith.loop.builder import Buffer, Var, run_from
+from tensmith.recipes.map.gpu import for_each_element
+from tensmith.targets import Gpu
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.loop import TASK, THREAD
+from tensmith_dialect.sizes import Shape, Size
+
+from .teams import CHUNK, RowSchedule, Team, check_teams, row_schedule
+
+# A row this short is one thread's, in registers.
+_SHORT_ROW = 8
+_READ_CYCLES = 8
+_LOADS_IN_FLIGHT = 4
+
+
+def _is_short(kernel: Kernel) -> bool:
+    length = kernel.count(kernel.summed)
+    return isinstance(length, int) and length <= _SHORT_ROW
+
+
+def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
+    schedule = row_schedule(kernel, kernel.count(kernel.summed))
+    if not schedule.across_rows or _is_short(kernel):
+        return schedule
+    lanes = packet_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$r")
+    return replace(schedule, threads=256, lanes=lanes)
+
+
+def _check(kernel: Kernel, target: Gpu, schedule: RowSchedule) -> None:
+    check_teams(schedule, kernel.count(kernel.summed))
+    is_small = not schedule.across_rows or schedule.threads * schedule.lanes <= CHUNK // 2
+    require(is_small, f"across rows, threads times lanes is at most {CHUNK // 2}")
+
+
+def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
+    rows, summed = frame.kernel.row_axes(), frame.kernel.summed
+    if schedule.across_rows and _is_short(frame.kernel):
+        return for_each_element(frame.regroup(i=rows, k=summed), schedule, compute_serially)
+    frame = frame.regroup(r=rows, k=summed)
+    if schedule.across_rows:
+        return _down_columns(frame, schedule)
+    team = Team.form(frame.b, schedule, *frame.kernel.extents.values())
+    _Row(team, frame.at(r=team.row)).run()
+    return team.grid
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """A reduction, and the value in shared memory from which its terms cheaply follow."""
+
+    op: Op
+    staged: Value
+    before: Mapping[Value, int]  # what earlier passes have kept, and in which of two buffers
+    after: Mapping[Value, int]
+
+
+def _passes(kernel: Kernel, keeps: bool) -> list[_Pass]:
+    def moving(value: Value, known: Collection[Value]) -> list[Op]:
+        return [op for op in kernel.cone(value, known) if "$k" in kernel.depends[op]]
+
+    def follows(term: Value, source: Value) -> bool:
+        return all(op.name != "kernel.read" and op_cycles(op) == 1 for op in moving(term, [source]))
+
+    def cost(values: Iterable[Value], *known: Value) -> int:
+        ops = (op for value in values for op in moving(value, known))
+        return sum(_READ_CYCLES if op.name == "kernel.read" else op_cycles(op) for op in ops)
+
+    passes, kept = [], dict[Value, int]()
+    for at, op in enumerate(kernel.sums):
+        term, later = op.operands[0], [*(x.operands[0] for x in kernel.sums[at + 1 :]), kernel.root]
+        if not keeps:
+            passes.append(_Pass(op, term, {}, {term: 0}))
+            continue
+        if staged := next((value for value in kept if follows(term, value)), None):
+            passes.append(_Pass(op, staged, kept, kept))
+            continue
+        sources = [x.result for x in moving(term, kept) if x.results and follows(term, x.result)]
+        staged = min([term, *sources[::-1]], key=partial(cost, later))
+        useful = [x for x in kept if cost(later, staged, x) < cost(later, staged)][-1:]
+        after = {value: kept[value] for value in useful}
+        after[staged] = 1 - kept[useful[0]] if useful else min(kept.values(), default=0)
+        # In place, a thread overwrites only its own elements if they are as wide as the old ones.
+        width = staged.tensor.element.bytes
+        before = {
+            value: buffer
+            for value, buffer in kept.items()
+            if buffer != after[staged] or value.tensor.element.bytes == width
+        }
+        passes.append(_Pass(op, staged, before, kept := after))
+    return passes
+
+
+class _Row:
+    def __init__(self, team: Team, row: Point) -> None:
+        self.team, self.row, self.b = team, row, team.b
+        self.kernel = kernel = row.frame.kernel
+        self.length = kernel.extents["$k"]
+        blocks = [op["block"] for op in kernel.sums]
+        self.spare = min(CHUNK, *blocks) - self.length  # not negative if the row can be kept
+        self.keeps = 1 not in blocks and not self.b.ranges.nonnegative(-1 - self.spare)
+        self.passes = _passes(kernel, self.keeps)
+        self.buffers: dict[tuple[Value, int], Buffer] = {}
+        places = list(dict.fromkeys(place for each in self.passes for place in each.after.items()))
+        for number in sorted({buffer for _, buffer in places}):
+            elements = {x: x.tensor.element for x, buffer in places if buffer == number}
+            memory = team.allocate(max(elements.values(), key=lambda e: e.bytes), "row")
+            for value, element in elements.items():
+                typed = memory if element is memory.element else None
+                self.buffers[value, number] = typed or view(self.b, memory, team.room, element)
+
+    def run(self) -> None:
+        b, team = self.b, self.team
+        for each in self.passes:
+            self.row.values[each.op.result] = self.reduce(each)
+        if not self.kernel.writes_summed_axes:
+            for _ in b.when(team.exists, -team.member):
+                self.row.at(k=0).write()
+            return
+        kept = self.passes[-1].after if self.keeps else {}
+        for _ in b.when(team.exists):
+            for k, tail in team.packets(self.length):
+                self.recalled(kept, self.kernel.root, 0, k, tail).write()
+
+    def recalled(
+        self, kept: Mapping[Value, int], wanted: Value, start: Size, k: Size, tail: Shape
+    ) -> Point:
+        """A packet with the kept values that `wanted` needs. A longer row computes them again."""
+        b, lanes = self.b, self.team.lanes
+        point = self.row.at(k=start + k).vector(lanes, () if self.is_in_packets else tail)
+        used = {wanted, *(x for op in self.kernel.cone(wanted, kept) for x in op.operands)}
+        needed, found = [value for value in kept if value in used], list[Var]()
+        for fits in b.branch(b.holds(self.spare), found) if needed else ():
+            anew = point.at()
+            found[:] = [
+                b.load(self.buffers[x, kept[x]], self.team.slot(k), lanes)
+                if fits
+                else anew[x].widened(lanes)
+                for x in needed
+            ]
+        point.values.update(zip(needed, found, strict=True))
+        return point
+
+    @property
+    def is_in_packets(self) -> bool:
+        counts = (self.length, *(op["block"] for op in self.kernel.sums))
+        return all(count % self.team.lanes == 0 for count in counts)
+
+    def stage(self, each: _Pass, buffer: Buffer, start: Size, count: Size) -> None:
+        value, b = each.staged, self.b
+        kept = {} if value in each.before else each.before
+        cone = self.kernel.cone(value)
+        reads = sum(op.name == "kernel.read" and "$k" in self.kernel.depends[op] for op in cone)
+        is_light = not each.before and reads and cycles_of(cone) <= _READ_CYCLES
+
+        def compute(k: Size, tail: Shape) -> Var:
+            x = self.recalled(kept, value, start, k, tail)[value]
+            if each.op["block"] == 1:  # as a block, which starts from the identity
+                reduction = Reduction.of(b, each.op, 1)
+                return reduction.join(reduction.identity(1), x)
+            return x
+
+        for _ in b.when(*[-1 - self.spare] * (value in each.before)):
+            self.team.fill(buffer, count, compute, -(-_LOADS_IN_FLIGHT // reads) if is_light else 1)
+            barrier(b)
+
+    def reduce(self, each: _Pass) -> Var:
+        b, team = self.b, self.team
+        buffer = self.buffers[each.staged, each.after[each.staged]]
+        reduction = Reduction.of(b, each.op, self.length)
+
+        def term(start: Size, k: Size) -> Var:
+            point = self.row.at(k=start + k)
+            point.values[each.staged] = b.load(buffer, team.slot(k))
+            return point[each.op.operands[0]]
+
+        def in_lanes(start: Size, count: Size) -> Var:
+            total = [reduction.identity(1)]
+            for first, filled in team.chunks(count, total):
+                self.stage(each, buffer, start + first, filled)
+                total[0] = team.chain(reduction, total[0], filled, partial(term, start + first))
+                barrier(b)
+            return across_warp(reduction, total[0], team.in_warp)
+
+        def in_pairs(start: Size, count: Size) -> Var:
+            self.stage(each, buffer, start, count)
+            total = team.pair_off(reduction, buffer, count)(count)
+            barrier(b)
+            return total
+
+        if reduction.block == 1:
+            return replace(reduction, block=CHUNK).over_blocks(in_pairs)
+        return reduction.over_blocks(in_lanes)
+
+
+def _down_columns(frame: Frame, schedule: RowSchedule) -> Grid:
+    b, kernel, lanes = frame.b, frame.kernel, schedule.lanes
+    (rows, length), side = kernel.extents.values(), schedule.threads // LANES
+    packets = sizes.ceildiv(rows, lanes)
+    blocks = sizes.ceildiv(packets, side)
+    (block,), (y, x) = b.split(TASK, block=blocks), b.split(THREAD, y=LANES, x=side)
+    first, own = clamped(b, "packet", block * side + x, packets) * lanes, run_from(0, lanes)
+    row = frame.at(r=first + own).vector(lanes, tail_of(first, lanes, rows))
+    trees = {
+        element: b.alloc(schedule.threads * lanes, element, "tree", "shared")
+        for element in dict.fromkeys(op.result.tensor.element for op in kernel.sums)
+    }
+
+    def place(y: Size) -> Size:
+        return (y * side + x) * lanes + own
+
+    def reduce_block(op: Op, reduction: Reduction, start: Size, count: Size) -> Var:
+        total, tree = [reduction.identity(lanes)], trees[reduction.element]
+        for k in shared_out(b, count, y, LANES, total):
+            total[0] = reduction.join(total[0], row.at(k=start + k)[op.operands[0]])
+        b.store(tree, place(y), total[0])
+        for half in HALVES:
+            barrier(b)
+            for _ in b.when(half - 1 - y):
+                pair = (b.load(tree, place(at), lanes) for at in (y, y + half))
+                b.store(tree, place(y), reduction.join(*pair))
+        barrier(b)
+        result = b.load(tree, place(0), lanes)
+        barrier(b)
+        return result
+
+    for op in kernel.sums:
+        reduction = Reduction.of(b, op, length, lanes)
+        row.values[op.result] = reduction.over_blocks(partial(reduce_block, op, reduction))
+    written = length if kernel.writes_summed_axes else 1
+    for _ in b.when(packets - 1 - block * side - x):
+        for k in shared_out(b, written, y, LANES):
+            row.at(k=k).write()
+    return Grid(blocks, schedule.threads)
+
+
+RECIPE = Recipe(_default_schedule, _lower, _check)

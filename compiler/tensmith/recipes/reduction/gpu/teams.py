@@ -1,0 +1,218 @@
+"""A team of warps for each row of a reduction or a scan.
+
+The fixed order gives neighbouring elements to different lanes, and memory is fastest in packets of
+neighbours. So a team first computes a chunk of its row in packets, into shared memory, and the
+order is applied from there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.fixed_order import Reduction, prefers_across_rows
+from tensmith.kernel.gpu.threads import (
+    FILLING_BLOCKS,
+    WARP,
+    BlockSchedule,
+    barrier,
+    clamped,
+    shared_out,
+)
+from tensmith.kernel.gpu.vector_access import check_packet, packet_lanes
+from tensmith.kernel.recipe import Grid, one_of, require
+from tensmith.loop.builder import Buffer, LoopBuilder, Var, run_from
+from tensmith_dialect import sizes
+from tensmith_dialect.ops.loop import TASK, THREAD
+from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import I64, Element
+
+CHUNK = 4096  # a power of two, so that chunks pair off as their elements do
+# With 16 elements for each thread, a multiprocessor has enough of its rows' loads in flight.
+_THREAD_ELEMENTS = 16
+_TEAMS = (32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class RowSchedule(BlockSchedule):
+    threads: int = 128
+    across_rows: bool = False  # whether neighbouring threads take neighbouring rows
+    # The threads for a row. With 0, its length decides at run time.
+    team: int = one_of((0, *_TEAMS), default=0)
+    lanes: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_packet(self.lanes)
+        if self.team:
+            fits = self.team % WARP == 0 and self.team > 0 and self.threads % self.team == 0
+            require(fits, "team is 0, or a multiple of 32 that divides threads")
+        elif not self.across_rows:
+            require(self.threads % (4 * WARP) == 0, "with a team of 0, 128 divides threads")
+
+
+def row_schedule(kernel: Kernel, length: Size, pieces: Size = 1) -> RowSchedule:
+    """For rows that come in independent pieces of at most `length` elements."""
+    if prefers_across_rows(kernel, WARP):
+        return RowSchedule(across_rows=True)
+    rows = kernel.count(kernel.row_axes()) * pieces
+    lanes = packet_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$k")
+    if not isinstance(length, int):
+        return RowSchedule(lanes=lanes)
+    is_few = isinstance(rows, int) and rows < 4 * FILLING_BLOCKS
+    wanted = length // (lanes if is_few else _THREAD_ELEMENTS)
+    team = next((team for team in _TEAMS if wanted <= team), _TEAMS[-1])
+    threads = team if is_few else max(team, 128)
+    return RowSchedule(threads, team=team, lanes=lanes if length >= 2 * WARP else 1)
+
+
+def check_teams(schedule: RowSchedule, length: Size) -> None:
+    if schedule.team and not schedule.across_rows:
+        room = _capacity(length) * (schedule.threads // schedule.team)
+        require(room <= CHUNK, f"a block's rows have room for {CHUNK} elements: take a larger team")
+
+
+def _capacity(length: Size) -> int:
+    return min(-(-max(length, 1) // WARP) * WARP, CHUNK) if isinstance(length, int) else CHUNK
+
+
+@dataclass(frozen=True)
+class Team:
+    b: LoopBuilder
+    grid: Grid
+    row: Size
+    exists: Size  # negative in a team past the last row, which repeats that and must not write
+    size: Size
+    member: Size
+    in_warp: Size  # this thread's number in its warp
+    first_tile: Size  # of 32 elements, that it has in each shared buffer
+    room: int  # the elements of a buffer, for all the block's teams
+    lanes: int
+
+    @staticmethod
+    def form(b: LoopBuilder, schedule: RowSchedule, rows: Size, length: Size) -> Team:
+        size: Size
+        teams: Size
+        tiles: Size
+        if schedule.team:
+            size, teams = schedule.team, schedule.threads // schedule.team
+            tiles, room = _capacity(length) // WARP, _capacity(length) * teams
+        else:  # one, two or four rows, as many as fit
+            half, quarter = (
+                sizes.minimum(sizes.maximum(CHUNK // parts + 1 - length, 0), 1) for parts in (2, 4)
+            )
+            teams, quarters, room = 1 + half + 2 * quarter, 4 - 2 * half - quarter, CHUNK
+        blocks = sizes.ceildiv(rows, teams)
+        (block,) = b.split(TASK, block=blocks)
+        warp, in_warp = b.split(THREAD, warp=schedule.threads // WARP, member=WARP)
+        if not schedule.team:
+            teams, quarters = b.let("teams", teams, 1, 4), b.let("quarters", quarters, 1, 4)
+            size, tiles = schedule.threads // 4 * quarters, CHUNK // WARP // 4 * quarters
+        warps = size // WARP
+        place = b.let("team", warp // warps, 0, teams - 1)
+        member = b.let("rank", warp % warps, 0, warps - 1) * WARP + in_warp
+        number = block * teams + place
+        return Team(
+            b,
+            Grid(blocks, schedule.threads),
+            clamped(b, "row", number, rows),
+            rows - 1 - number,
+            size,
+            member,
+            in_warp,
+            place * tiles,
+            room,
+            schedule.lanes,
+        )
+
+    def allocate(self, element: Element, name: str) -> Buffer:
+        return self.b.alloc(self.room, element, name, "shared")
+
+    def slot(self, k: Size) -> Size:
+        return self.first_tile * WARP + k
+
+    def chunks(self, count: Size, carry: list[Var]) -> Iterator[tuple[Size, Size]]:
+        """(first element, number of elements) of each."""
+        if self.b.ranges.nonnegative(CHUNK - count):
+            yield 0, count
+            return
+        for chunk in self.b.range(sizes.ceildiv(count, CHUNK), carry=carry, hint="chunk"):
+            filled = sizes.minimum(CHUNK, count - CHUNK * chunk)
+            yield CHUNK * chunk, self.b.let("filled", filled, 1, CHUNK)
+
+    def elements(self, count: Size) -> Iterator[Size]:
+        """This thread's share of `count` steps."""
+        return shared_out(self.b, count, self.member, self.size)
+
+    def packets(self, count: Size) -> Iterator[tuple[Size, Shape]]:
+        """This thread's share of `count` elements: the index of each packet, and its tail."""
+        for packet in self.elements(sizes.ceildiv(count, self.lanes)):
+            yield self._packet(packet), (count - 1 - self._packet(packet),) * (self.lanes > 1)
+
+    def _packet(self, number: Size) -> Size:
+        return run_from(number * self.lanes, self.lanes)
+
+    def fill(
+        self, buffer: Buffer, count: Size, compute: Callable[[Size, Shape], Var], together: int = 1
+    ) -> None:
+        """Stores `compute(k, tail)` in slot k. A thread loads packets `together`, then waits."""
+        b, packets = self.b, sizes.ceildiv(count, self.lanes)
+        if isinstance(steps := sizes.ceildiv(packets, self.size), int) and steps > 0:
+            together = -(-steps // -(-steps // together))
+        if together == 1:
+            for k, tail in self.packets(count):
+                b.store(buffer, self.slot(k), compute(k, tail), self.lanes)
+            return
+        for step in b.range(sizes.ceildiv(packets, self.size * together), hint="step"):
+            numbers = [(step * together + at) * self.size + self.member for at in range(together)]
+            values = [
+                compute(
+                    self._packet(clamped(b, "packet", number, packets)),
+                    (count - 1 - self._packet(number),) * (self.lanes > 1),
+                )
+                for number in numbers
+            ]
+            for number, value in zip(numbers, values, strict=True):
+                at = self.slot(self._packet(number))
+                b.store(buffer, at, value, self.lanes, (packets - 1 - number,))
+
+    def chain(
+        self, reduction: Reduction, total: Var, count: Size, term: Callable[[Size], Var]
+    ) -> Var:
+        """Joins each term to its lane's total. Every warp does, so none has to wait to be told."""
+        carry = [total]
+        for k in shared_out(self.b, count, self.in_warp, WARP, carry):
+            carry[0] = reduction.join(carry[0], term(k))
+        return carry[0]
+
+    def pair_off(self, reduction: Reduction, buffer: Buffer, count: Size) -> Callable[[Size], Var]:
+        """Joins a chunk pairwise, in place, and gives the reduction of its first so many elements.
+
+        This is Fenwick's tree: slot j - 1 ends up with the subtree of the elements before j that
+        j's lowest set bit counts.
+        """
+        b = self.b
+        width = [b.constant(1, I64)]
+        for again in b.repeat(width):
+            half = b.let("half", width[0], 1, CHUNK)
+            for pair in self.elements(count // (2 * half)):
+                last = self.slot(2 * half * (pair + 1) - 1)
+                b.store(
+                    buffer, last, reduction.join(b.load(buffer, last - half), b.load(buffer, last))
+                )
+            barrier(b)
+            width[0] *= 2
+            again(width[0] * 2 <= b.index(sizes.minimum(count, CHUNK)))
+
+        def prefix(end: Size) -> Var:
+            state = [b.index(end), reduction.identity(1)]
+            for _ in b.when(end - 1, carry=state):
+                for more in b.repeat(state):
+                    j, total = state
+                    subtree = b.load(buffer, self.slot(b.let("end", j, 1, CHUNK) - 1))
+                    state[:] = j & (j - 1), reduction.join(subtree, total)
+                    more(state[0].ne(0))
+            return state[1]
+
+        return prefix

@@ -1,0 +1,143 @@
+"""Kernels with a scan. A team takes a row, or a piece of one, a chunk at a time.
+
+Its warps scan the chunk's tiles side by side, and only the tiles' last elements form a chain. Where
+neighbouring rows are contiguous instead, each thread takes a row of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.gpu.threads import (
+    WARP,
+    across_warp,
+    barrier,
+    exchange,
+    grid_for,
+    own_item,
+    shared_out,
+)
+from tensmith.kernel.point import Frame
+from tensmith.kernel.recipe import Grid, Recipe
+from tensmith.loop.builder import Var
+from tensmith.recipes.reduction.gpu.teams import CHUNK, RowSchedule, Team, check_teams, row_schedule
+from tensmith.targets import Gpu
+from tensmith_dialect import sizes
+from tensmith_dialect.sizes import Shape, Size
+
+from .order import DISTANCES, Scan, pieces_of
+
+
+def _pieces(kernel: Kernel) -> tuple[Size, Size]:
+    return pieces_of(kernel.regroup(r=kernel.row_axes(), k=kernel.summed))
+
+
+def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
+    pieces, longest = _pieces(kernel)
+    return row_schedule(kernel, longest, pieces)
+
+
+def _check(kernel: Kernel, target: Gpu, schedule: RowSchedule) -> None:
+    check_teams(schedule, _pieces(kernel)[1])
+
+
+def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
+    frame = frame.regroup(r=frame.kernel.row_axes(), k=frame.kernel.summed)
+    b, rows, (pieces, longest) = frame.b, frame.kernel.extents["$r"], pieces_of(frame.kernel)
+
+    def scan_of(job: Size) -> Scan:
+        piece, r = sizes.delinearize(job, [pieces, rows])
+        return Scan.of(frame.at(r=b.let("row", r, 0, rows - 1)), b.let("at", piece, 0, pieces - 1))
+
+    if not schedule.across_rows:
+        team = Team.form(b, schedule, rows * pieces, longest)
+        scan = scan_of(team.row)
+        (_in_pairs if scan.op["block"] == 1 else _in_tiles)(scan, team)
+        return team.grid
+    for job in own_item(b, rows * pieces, schedule.threads):
+        scan_of(job).serially()
+    return grid_for(rows * pieces, schedule.threads)
+
+
+def _in_tiles(scan: Scan, team: Team) -> None:
+    b, reduction, lanes = scan.b, scan.reduction, team.lanes
+    nothing, join = reduction.identity(1), reduction.join
+    chunk = team.allocate(reduction.element, "chunk")
+    # The last element of each tile, and then the chain of those before it.
+    ends = b.alloc(team.room // WARP, reduction.element, "ends", "shared")
+
+    def scan_tile(tile: Size, count: Size) -> None:
+        """Each round doubles the run that `whole` covers, and so the scan's last element."""
+        k, x = tile * WARP + team.in_warp, [nothing]
+        for _ in b.when(count - 1 - k, carry=x):
+            x[0] = b.load(chunk, team.slot(k))
+        inside, whole = nothing if scan.op["exclusive"] else x[0], x[0]
+        for d in DISTANCES:
+            other = exchange(whole, d)
+            inside = b.select((b.index(team.in_warp) & d).ne(0), join(other, inside), inside)
+            whole = join(whole, other)
+        b.store(chunk, team.slot(k), inside)
+        b.store(ends, team.first_tile + tile, whole, where=(-team.in_warp,))
+
+    def scan_chunk(start: Size, count: Size, blocks: Var, tiles: Var, total: Var) -> list[Var]:
+        def term(k: Size, tail: Shape) -> Var:
+            return scan.at(start + k).vector(lanes, tail)[scan.op.operands[0]]
+
+        team.fill(chunk, count, term, together=2 if lanes > 1 else 1)
+        barrier(b)
+        if not b.ranges.nonnegative(reduction.block - reduction.length):  # a later block needs it
+            total = team.chain(reduction, total, count, lambda k: b.load(chunk, team.slot(k)))
+            barrier(b)
+        warps, warp = team.size // WARP, (team.member - team.in_warp) // WARP
+        for tile in shared_out(b, sizes.ceildiv(count, WARP), warp, warps):
+            scan_tile(tile, count)
+        barrier(b)
+        chain = [tiles]
+        for _ in b.when(-team.member, carry=chain):
+            for tile in b.range(sizes.ceildiv(count, WARP), carry=chain, hint="tile"):
+                last = b.load(ends, team.first_tile + tile)
+                b.store(ends, team.first_tile + tile, chain[0])
+                chain[0] = join(chain[0], last)
+        barrier(b)
+        for _ in b.when(team.exists):
+            for k, tail in team.packets(count):
+                before = b.load(ends, team.first_tile + k // WARP, lanes)
+                point = scan.at(start + k).vector(lanes, tail)
+                scan.write(point, blocks, before, b.load(chunk, team.slot(k), lanes))
+        barrier(b)
+        return [chain[0], total]
+
+    def scan_block(start: Size, count: Size, blocks: Var) -> Var:
+        carry = [nothing, nothing]
+        for first, filled in team.chunks(count, carry):
+            carry[:] = scan_chunk(start + first, filled, blocks, *carry)
+        return across_warp(reduction, carry[1], team.in_warp)
+
+    scan.over_blocks(scan_block)
+
+
+def _in_pairs(scan: Scan, team: Team) -> None:
+    """Blocks of one element, as the totals of a long scan's blocks are."""
+    b, reduction, (operand,) = scan.b, replace(scan.reduction, block=CHUNK), scan.op.operands
+    nothing, chunk = reduction.identity(1), team.allocate(reduction.element, "chunk")
+
+    def scan_chunk(start: Size, count: Size, after_earlier: Callable[[Var], Var]) -> Var:
+        for k in team.elements(count):
+            b.store(chunk, team.slot(k), reduction.join(nothing, scan.at(start + k)[operand]))
+        barrier(b)
+        prefix = team.pair_off(reduction, chunk, count)
+        for _ in b.when(team.exists):
+            for k in team.elements(count):
+                point = scan.at(start + k)
+                inside = nothing if scan.op["exclusive"] else point[operand]
+                scan.write(point, after_earlier(prefix(k)), nothing, inside)
+        total = prefix(count)
+        barrier(b)
+        return total
+
+    reduction.with_prefixes(scan_chunk)
+
+
+RECIPE = Recipe(_default_schedule, _lower, _check)

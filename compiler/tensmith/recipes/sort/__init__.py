@@ -1,0 +1,1 @@
+"""Sorts of runs, and their merges."""

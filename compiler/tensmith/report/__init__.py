@@ -1,0 +1,1 @@
+"""The plan as data, for `program.plan` and the commands."""

@@ -1,0 +1,69 @@
+"""Which instruction multiplies matrices on a GPU. Capsules, recipes and schedules all ask here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensmith_dialect.types import BF16, F16, F32, NARROW, Element
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """It adds the product of a (rows x depth) and a (depth x columns) tile to accumulators."""
+
+    format: str  # of the operands as it multiplies them
+    operand: Element  # as they lie in memory
+    accumulator: Element
+    rows: int = 1
+    columns: int = 1
+    depth: int = 1
+    capability: int = 75  # the lowest that has it
+    setting: str = "off"  # the strictest value of `tensor-cores` that allows it
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.rows > 1
+
+    @property
+    def limits(self) -> tuple[float, float, float]:
+        """The unit roundoff of its format, the least positive number, and the greatest."""
+        fraction, exponent = {"f16": (10, 15), "bf16": (7, 127), "tf32": (10, 127)}[self.format]
+        last = 2.0**-fraction
+        return last / 2, last * 2.0 ** (1 - exponent), (2 - last) * 2.0**exponent
+
+    @property
+    def name(self) -> str:
+        if not self.on_tensor_cores:
+            return f"{'fma' if self.accumulator.is_float else 'mad'}.{self.accumulator}"
+        return f"mma.m{self.rows}n{self.columns}k{self.depth}.{self.format}"
+
+
+# On tensor cores, online softmax takes the keys in blocks whose scores fit in registers.
+KEY_BLOCK = 64
+_SETTINGS = ("off", "half", "tf32")
+# The fastest first.
+MATRIX_INSTRUCTIONS = (
+    MatrixInstruction("f16", F16, F32, 16, 8, 16, 80, "half"),
+    MatrixInstruction("f16", F16, F32, 16, 8, 8, 75, "half"),
+    MatrixInstruction("bf16", BF16, F32, 16, 8, 16, 80, "half"),
+    MatrixInstruction("tf32", F32, F32, 16, 8, 8, 80, "tf32"),
+)
+BY_NAME = {instruction.name: instruction for instruction in MATRIX_INSTRUCTIONS}
+
+
+def scalar_instruction(element: Element) -> MatrixInstruction:
+    """The multiply-add that serves where no tensor core does."""
+    wide = F32 if element in NARROW else element
+    return MatrixInstruction(wide.name, wide, wide)
+
+
+def matrix_instruction(operand: Element, tensor_cores: str, capability: int) -> MatrixInstruction:
+    """For operands of one type, the value of the `tensor-cores` setting, and a card such as 80."""
+    allowed = _SETTINGS[: _SETTINGS.index(tensor_cores) + 1]
+    fitting = (
+        instruction
+        for instruction in MATRIX_INSTRUCTIONS
+        if instruction.operand is operand and instruction.setting in allowed
+        if instruction.capability <= capability
+    )
+    return next(fitting, scalar_instruction(operand))

@@ -1,0 +1,129 @@
+"""An ONNX model, opened: its graph, its weights by name, and the types of its inputs."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from mmap import mmap
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+
+from tensmith.weights.paging import evict_pages
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import fresh_name
+from tensmith_dialect.support.lazy import cached_property
+
+from .files import Contents, MappedFile
+from .tensors import Weights
+from .wire import skeleton_of
+
+
+def opsets_of(owner: ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def domain_of(spelled: str) -> str:
+    return "" if spelled == "ai.onnx" else spelled
+
+
+class Model:
+    """It takes `proto` over: each tensor in it gets a name of its own."""
+
+    # All that an import takes from the model, but the weights. A model in memory holds those too.
+    identity: tuple[str, ...] | None = None
+
+    def __init__(self, proto: ModelProto, name: str, file: Contents | None = None) -> None:
+        if not proto.HasField("graph") or not proto.opset_import:
+            raise CompileError(f"{name} is not a whole ONNX model: it lacks a graph or an opset")
+        self.proto, self.name, self.opsets = proto, name, opsets_of(proto)
+        self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in proto.functions}
+        self.weights = Weights(file)
+        sparse = (tensor.values for tensor in proto.graph.sparse_initializer)
+        self.initializers = {tensor.name for tensor in (*proto.graph.initializer, *sparse)}
+        self.inputs = {info.name: info for info in proto.graph.input}
+        # Protobuf gives bytes for a string that is not UTF-8.
+        names = (*self.inputs, *self.initializers, *(info.name for info in proto.graph.output))
+        if not all(isinstance(each, str) for each in (*names, *self.opsets)):
+            raise CompileError(f"{name} is damaged: a name in it is not UTF-8")
+        try:
+            _make_dense(proto.graph, self.weights)
+            for tensor in proto.graph.initializer:
+                self.weights.add(tensor)
+            for owner in (proto.graph, *proto.functions):
+                for stem, tensor in _tensors_in(owner.node, self.weights):
+                    tensor.name = fresh_name(stem, self.weights, self.inputs)
+                    self.weights.add(tensor)
+        except CompileError as error:
+            raise CompileError(f"{name}: {error.message}") from None
+
+    @staticmethod
+    def of(proto: ModelProto) -> Model:
+        """A model in memory. It is copied, so the caller may go on changing it."""
+        copy = ModelProto()
+        copy.CopyFrom(proto)
+        return Model(copy, f"the model '{proto.graph.name}'")
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> Model:
+        name = os.fspath(path)
+        try:
+            file = MappedFile(Path(name))
+        except OSError as error:
+            cause = "Is a directory" if os.path.isdir(name) else error.strerror
+            raise CompileError(f"cannot read {name}: {cause}") from None
+        except ValueError as error:
+            raise _no_model(name, error) from None
+        return Model.parse(file, name)
+
+    @staticmethod
+    def parse(file: Contents, name: str) -> Model:
+        try:
+            proto = ModelProto.FromString(skeleton := skeleton_of(file.data))
+        except (ValueError, DecodeError, RecursionError) as error:
+            raise _no_model(name, error) from None
+        if isinstance(file.data, mmap):
+            evict_pages(file.data, 0, len(file.data))
+        model = Model(proto, name, file)
+        model.identity = name, hashlib.sha256(skeleton).hexdigest(), onnx.__version__
+        return model
+
+    @cached_property
+    def inferred(self) -> dict[str, ValueInfoProto]:
+        """What ONNX's own inference says of the graph's values. Only a failure needs it."""
+        try:
+            graph = onnx.shape_inference.infer_shapes(self.proto).graph
+        except Exception:  # it has error types of its own, and the model is refused anyway
+            graph = self.proto.graph
+        return {info.name: info for info in (*graph.value_info, *graph.output)}
+
+
+def _no_model(name: str, cause: Exception) -> CompileError:
+    return CompileError(f"{name} is truncated, or is not an ONNX model: {cause}")
+
+
+def _make_dense(graph: GraphProto, weights: Weights) -> None:
+    graph.initializer.extend(map(weights.dense, graph.sparse_initializer))
+    del graph.sparse_initializer[:]
+
+
+def _tensors_in(nodes: Iterable[NodeProto], weights: Weights) -> Iterator[tuple[str, TensorProto]]:
+    """The tensors inside nodes and their subgraphs, each with the name that it goes by there."""
+    for node in nodes:
+        for attribute in node.attribute:
+            if node.op_type == "Constant" and attribute.HasField("sparse_tensor"):
+                dense = weights.dense(attribute.sparse_tensor)
+                attribute.CopyFrom(onnx.helper.make_attribute("value", dense))
+            if attribute.type == AttributeProto.GRAPH:
+                _make_dense(attribute.g, weights)
+                # A subgraph's nodes know an initializer by its name, which may not be unique.
+                for tensor in reversed(attribute.g.initializer):
+                    constant = onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+                    attribute.g.node.insert(0, constant)
+                del attribute.g.initializer[:]
+                yield from _tensors_in(attribute.g.node, weights)
+            elif attribute.HasField("t"):
+                yield str(next(iter(node.output), attribute.name)), attribute.t

@@ -1,0 +1,147 @@
+"""A model's tensors as arrays. Those in a file are mapped."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, numpy_helper
+
+from tensmith.weights.sharing import Held
+from tensmith.weights.snapshot import snapshot
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.types import Array
+
+from .files import Contents, MappedFile, external_file
+from .types import ELEMENT_OF_CODE, element_coded, type_of
+from .wire import OWN_FILE
+
+
+class Weights(Mapping[str, Array]):
+    """The tensors that were added, by name. `file` is the model's own, if it came from one."""
+
+    def __init__(self, file: Contents | None) -> None:
+        self.files = {} if file is None else {OWN_FILE: file}
+        self.tensors: dict[str, TensorProto] = {}
+        self._places: dict[str, tuple[Contents, int, int]] = {}
+        self._decoded: dict[str, Array] = {}
+
+    def add(self, tensor: TensorProto) -> None:
+        self.tensors[tensor.name] = tensor
+        if tensor.data_location == TensorProto.EXTERNAL and tensor.raw_data:
+            tensor.data_location = TensorProto.DEFAULT  # its data has been loaded into it
+        if tensor.data_location == TensorProto.EXTERNAL and tensor.data_type in ELEMENT_OF_CODE:
+            try:
+                self._locate(tensor)
+            except (OSError, ValueError) as error:
+                cause = getattr(error, "strerror", None) or error
+                where = {e.key: e.value for e in tensor.external_data}.get("location", "")
+                place = "" if where == OWN_FILE else f" from '{where}'"
+                raise CompileError(f"cannot read '{tensor.name}'{place}: {cause}") from None
+
+    def dense(self, sparse: SparseTensorProto) -> TensorProto:
+        """A tensor under the name of the sparse one's values."""
+        name, shape, values = sparse.values.name, tuple(sparse.dims), self._read(sparse.values)
+        indices = self._read(sparse.indices) if sparse.HasField("indices") else np.zeros(0, int)
+        try:
+            dense = _scattered(values, indices, shape)
+        except (ValueError, MemoryError) as error:
+            raise CompileError(f"cannot read the sparse tensor '{name}': {error}") from None
+        code = sparse.values.data_type
+        return TensorProto(name=name, dims=shape, data_type=code, raw_data=dense.tobytes())
+
+    def _read(self, tensor: TensorProto) -> Array:
+        """A tensor that is not one of the weights, and may have the name of one."""
+        alone = Weights(None)
+        alone.files = self.files
+        alone.add(tensor)
+        return alone[tensor.name]
+
+    def keep(self, held: Held, needed: Collection[str]) -> None:
+        """Lets go of the files, after a snapshot of the tensors that are still `needed`."""
+        if self.files:
+            self._decoded |= snapshot({n: self[n] for n in self._places if n in needed}, held)
+            # In place, since what `without` gave has the same dictionaries.
+            self._places.clear()
+            self.files.clear()
+
+    def without(self, names: Collection[str]) -> Weights:
+        fewer = copy.copy(self)
+        fewer.tensors = {name: each for name, each in self.tensors.items() if name not in names}
+        return fewer
+
+    def _locate(self, tensor: TensorProto) -> None:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        if not all(isinstance(value, str) for value in entries.values()):
+            raise ValueError("its place is not given in UTF-8")
+        type = type_of(tensor)
+        needed = math.prod(tensor.dims) * type.element.bytes
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
+        if length != needed:
+            raise ValueError(f"a {type} has {needed} bytes, not {length}")
+        if not needed:
+            self._decoded[tensor.name] = np.empty(tuple(tensor.dims), type.element.dtype)
+            return
+        file = self._open(entries.get("location", ""))
+        if not 0 <= offset <= len(file.data) - length:
+            wanted = f"bytes {offset} to {offset + length}"
+            raise ValueError(f"the file has {len(file.data)} bytes, and the tensor is {wanted}")
+        if (stated := entries.get("checksum", "").lower()) and stated != file.checksum:
+            raise ValueError(f"the file's SHA-1 is {file.checksum}, and the model says {stated}")
+        self._places[tensor.name] = file, offset, length
+
+    def _open(self, location: str) -> Contents:
+        if location not in self.files:
+            if not isinstance(model := self.files.get(OWN_FILE), MappedFile):
+                raise ValueError("external data needs the model's path, or to be loaded first")
+            self.files[location] = external_file(model.path, location)
+        return self.files[location]
+
+    def __getitem__(self, name: str) -> Array:
+        tensor = self.tensors[name]
+        if name in self._places:
+            file, offset, length = self._places[name]
+            dtype = element_coded(tensor.data_type).dtype
+            return file.view(offset, length).view(dtype).reshape(tuple(tensor.dims))
+        if name not in self._decoded:
+            self._decoded[name] = decode(tensor)
+        return self._decoded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+
+def _scattered(values: Array, indices: Array, shape: tuple[int, ...]) -> Array:
+    """Each value has an index into the flat tensor, or a row with an index for each axis."""
+    count, dense = values.size, np.zeros(shape, values.dtype)
+    if values.ndim != 1 or indices.shape not in ((count,), (count, len(shape))):
+        raise ValueError(f"its values have the shape {values.shape}, its indices {indices.shape}")
+    if indices.dtype.kind not in "iu":
+        raise ValueError(f"its indices are {indices.dtype}, not integers")
+    target = dense.reshape(-1) if indices.ndim == 1 else dense
+    rows = indices.reshape(count, target.ndim)
+    if ((rows < 0) | (rows >= target.shape)).any():
+        raise ValueError(f"an index lies outside its shape {shape}")
+    target[*rows.T] = values
+    return dense
+
+
+def decode(tensor: TensorProto) -> Array:
+    """A tensor that holds its own elements."""
+    type = type_of(tensor)
+    try:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            raise ValueError("only an initializer or a Constant's value can be external")
+        if tensor.HasField("raw_data"):
+            return np.frombuffer(tensor.raw_data, type.element.dtype).reshape(tuple(tensor.dims))
+        return np.asarray(numpy_helper.to_array(tensor))
+    except ValueError as error:
+        raise CompileError(f"the tensor '{tensor.name}' is no {type}: {error}") from None

@@ -1,0 +1,264 @@
+"""Ops that compute each element from the same element of their broadcast operands.
+
+An op with a `formula` needs nothing else to be compiled: the formula is traced with the code
+generator's scalars, and `m` offers every other pointwise op by name.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensmith_dialect.attributes import BOOL, ELEMENT, SIZE, choice
+from tensmith_dialect.definition import (
+    BITS,
+    FLOATS,
+    INTEGRAL,
+    NUMBERS,
+    ORDERED,
+    Concrete,
+    Definition,
+    Site,
+)
+from tensmith_dialect.errors import CompileError, InputError
+from tensmith_dialect.ir import Value
+from tensmith_dialect.ops import arithmetic
+from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.types import F32, I1, I64, NARROW, Array, Element, Kind, TensorType
+
+from .complex import COMPLEX, COMPLEX_ULPS
+
+COMPARISONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+_EXACT_ON_COMPLEX = ("add", "sub", "neg", "compare", "is_nan", "is_inf")
+
+
+def _op(
+    name: str,
+    operands: str,
+    kinds: tuple[Kind, ...],
+    summary: str,
+    compute: Callable[..., Any],
+    *,
+    result: Element | None = None,
+    ulps: float = 0,
+    aliases: str = "",
+    **more: Any,
+) -> Definition:
+    """Declares a pointwise op. With `ulps` it is inexact, and `compute` gets floats as float64."""
+    if name in _EXACT_ON_COMPLEX or f"graph.{name}" in COMPLEX_ULPS:
+        kinds += COMPLEX
+
+    def infer(site: Site) -> TensorType:
+        element = site.element(site.tensors, kinds)
+        if element.is_complex and site.attributes.get("kind", "eq") not in ("eq", "ne"):
+            raise CompileError("complex numbers have no order: compare their abs or their parts")
+        element = element.part if name == "abs" else element
+        return TensorType(site.broadcast(*(t.shape for t in site.tensors)), result or element)
+
+    def reference(op: Concrete, *arrays: Array) -> Array:
+        if (ulps and op.element.is_float) or np.iscomplexobj(arrays[0]):
+            arrays = tuple(map(widen, arrays))
+        return convert(compute(*arrays, **op.attributes), op.element)
+
+    return Definition(
+        f"graph.{name}",
+        summary,
+        tuple(operands.split()),
+        infer,
+        reference,
+        aliases=tuple(f"graph.{alias}" for alias in aliases.split()),
+        exact=not ulps,
+        pointwise=True,
+        ulps=ulps,
+        **more,
+    )
+
+
+def _function(
+    name: str, summary: str, compute: Callable[..., Any], ulps: float, **more: Any
+) -> Definition:
+    return _op(name, "x", FLOATS, summary, compute, ulps=ulps, **more)
+
+
+def _fold(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: functools.reduce(function, operands)
+
+
+def _whole(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x: x if x.dtype.kind in "iu" else function(x)
+
+
+def _clamp(x: Array, low: Array, high: Array | None = None) -> Array:
+    x = arithmetic.maximum(x, low)
+    return x if high is None else arithmetic.minimum(x, high)
+
+
+def _mod(a: Array, b: Array, fmod: bool) -> Array:
+    rest = arithmetic.remainder(a, b)
+    return rest if fmod else np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+def _mod_formula(m: Any, a: Any, b: Any, fmod: bool) -> Any:
+    rest = m.rem(a, b)
+    return rest if fmod else m.select(rest.ne(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+def _infer_select(site: Site) -> TensorType:
+    condition, *values = site.tensors
+    if condition.element is not I1:
+        raise CompileError(f"its condition must be i1, not {condition.element}")
+    return TensorType(site.broadcast(*(t.shape for t in site.tensors)), site.element(values))
+
+
+def _infer_cast(site: Site) -> TensorType:
+    result = TensorType(site.tensors[0].shape, site["to"])
+    if site.tensors[0].element.is_complex and not result.element.is_complex:
+        raise CompileError("it would drop the imaginary part: take graph.real or graph.abs first")
+    for type in (site.tensors[0], result):
+        site.element([type], ORDERED + COMPLEX)
+    return result
+
+
+def narrow_source(value: Value) -> Value | None:
+    """The f16 or bf16 value that this f32 one is a cast of, in a graph or in a kernel."""
+    op = value.op
+    is_cast = op is not None and op.name == "graph.cast" and op["to"] is F32
+    return op.operands[0] if op and is_cast and op.operands[0].tensor.element in NARROW else None
+
+
+def _infer_bitcast(site: Site) -> TensorType:
+    result, source = (
+        TensorType(site.tensors[0].shape, site["to"]),
+        site.element(site.tensors, NUMBERS),
+    )
+    if site.element([result], NUMBERS).bits != source.bits:
+        raise CompileError(f"{source} and {result.element} differ in width")
+    return result
+
+
+def _infer_check_index(site: Site) -> TensorType:
+    site.element(site.tensors, INTEGRAL)
+    site.at_least(site["span"], 0, "a span cannot be negative")
+    return TensorType(site.tensors[0].shape, I64)
+
+
+def out_of_range(size: object, span: object) -> str:
+    of = "" if span == 1 else f"{span} elements of "
+    return f"is out of range for {of}an axis of size {size}"
+
+
+def checked_index(index: Array, size: int, span: int = 1) -> Array:
+    bad = (index < -size) | (index > size - span) | ((index < 0) & (index > -span))
+    if bad.any():
+        raise InputError(f"index {index[bad].flat[0]} {out_of_range(size, span)}")
+    wide = index.astype(np.int64)
+    return np.where(wide < 0, wide + size, wide)
+
+
+# fmt: off
+OPS = (
+    _op("add", "a b", NUMBERS, "a + b. Integers wrap.", np.add),
+    _op("sub", "a b", NUMBERS, "a - b.", np.subtract, aliases="subtract"),
+    _op("mul", "a b", NUMBERS, "a * b.", np.multiply, aliases="multiply"),
+    _op("div", "a b", NUMBERS, "a / b. Integer division truncates, and x / 0 is 0.",
+        arithmetic.divide, aliases="divide"),
+    _op("rem", "a b", NUMBERS, "The exact remainder, with the sign of a. Integer x rem 0 is 0.",
+        arithmetic.remainder, aliases="fmod"),
+    _op("mod", "a b", NUMBERS, "The remainder with the sign of b, or of a under `fmod`.", _mod,
+        attributes={"fmod": BOOL.optional(False)}, formula=_mod_formula),
+    _op("fma", "a b c", NUMBERS, "a * b + c, rounded once.", arithmetic.fma),
+    _op("neg", "x", NUMBERS, "-x.", np.negative, aliases="negative"),
+    _op("abs", "x", NUMBERS, "The magnitude. The least integer stays itself.", np.abs),
+    _op("sign", "x", NUMBERS, "-1, 0 or 1. Zeros and NaN stay as they are.",
+        lambda x: np.where(x == 0, x, np.sign(x)),
+        formula=lambda m, x: m.select(x > 0, x.like(1), m.select(x < 0, -x.like(1), x))),
+    _op("max", "a b more*", ORDERED, "The greatest. NaN propagates, and -0 is below +0.",
+        _fold(arithmetic.maximum), aliases="maximum"),
+    _op("min", "a b more*", ORDERED, "The least. NaN propagates, and -0 is below +0.",
+        _fold(arithmetic.minimum), aliases="minimum"),
+    _op("clamp", "x low high?", NUMBERS, "min(max(x, low), high).", _clamp, aliases="clip",
+        formula=lambda m, x, low, *high: m.min(m.max(x, low), *high)),
+    _op("relu", "x", NUMBERS, "max(x, 0).", lambda x: arithmetic.maximum(x, np.zeros_like(x)),
+        formula=lambda m, x: m.select(x <= 0, x.like(0), x)),
+    _op("floor", "x", NUMBERS, "Rounds down.", _whole(np.floor)),
+    _op("ceil", "x", NUMBERS, "Rounds up.", _whole(np.ceil)),
+    _op("trunc", "x", NUMBERS, "Rounds toward zero.", _whole(np.trunc)),
+    _op("round", "x", NUMBERS, "Rounds to nearest, ties to even.", _whole(np.rint), aliases="rint"),
+    _op("sqrt", "x", FLOATS, "The square root, correctly rounded.", np.sqrt),
+    _op("reciprocal", "x", FLOATS, "1 / x.", np.reciprocal, formula=lambda m, x: 1 / x),
+    _op("pow", "a b", NUMBERS, "a to the power b, with C's special cases. Integers wrap.",
+        arithmetic.power, ulps=4, aliases="power"),
+    _function("rsqrt", "1 / sqrt(x).", lambda x: 1 / np.sqrt(x), 2,
+              formula=lambda m, x: 1 / m.sqrt(x)),
+    _function("exp", "e to the power x.", np.exp, 2),
+    _function("expm1", "exp(x) - 1, accurate near 0.", np.expm1, 4),
+    _function("log", "The natural logarithm.", np.log, 2),
+    _function("log1p", "log(1 + x), accurate near 0.", np.log1p, 4),
+    _function("sin", "The sine.", np.sin, 2),
+    _function("cos", "The cosine.", np.cos, 2),
+    _function("tan", "The tangent.", np.tan, 4),
+    _function("asin", "The inverse sine.", np.arcsin, 4, aliases="arcsin"),
+    _function("acos", "The inverse cosine.", np.arccos, 4, aliases="arccos"),
+    _function("atan", "The inverse tangent.", np.arctan, 4, aliases="arctan"),
+    _op("atan2", "y x", FLOATS, "The angle of the point (x, y).", np.arctan2, ulps=4,
+        aliases="arctan2"),
+    _function("sinh", "The hyperbolic sine.", np.sinh, 4),
+    _function("cosh", "The hyperbolic cosine.", np.cosh, 4),
+    _function("tanh", "The hyperbolic tangent.", np.tanh, 2),
+    _function("asinh", "The inverse hyperbolic sine.", np.arcsinh, 4, aliases="arcsinh"),
+    _function("acosh", "The inverse hyperbolic cosine.", np.arccosh, 4, aliases="arccosh"),
+    _function("atanh", "The inverse hyperbolic tangent.", np.arctanh, 4, aliases="arctanh"),
+    _function("erf", "The error function.", lambda x: arithmetic.scalar_function(math.erf, x), 2),
+    _function("sigmoid", "1 / (1 + exp(-x)).", arithmetic.sigmoid, 4),
+    _function("silu", "x * sigmoid(x).", lambda x: arithmetic.gated(x, arithmetic.sigmoid(x)), 4),
+    _function("softplus", "log(1 + exp(x)).", lambda x: np.logaddexp(x, 0), 4),
+    _function("gelu", "x times the normal distribution function, or its tanh approximation.",
+              arithmetic.gelu, 8,
+              attributes={"approximate": choice("none", "tanh").optional("none")}),
+    _op("compare", "a b", ORDERED, "Compares. With a NaN, only `ne` is true.",
+        lambda a, b, kind: COMPARISONS[kind](a, b), result=I1,
+        attributes={"kind": choice(*COMPARISONS)}),
+    _op("is_nan", "x", FLOATS, "Whether x is NaN.", np.isnan, result=I1, aliases="isnan",
+        formula=lambda m, x: x.ne(x)),
+    _op("is_inf", "x", FLOATS, "Whether x is infinite.", np.isinf, result=I1, aliases="isinf",
+        formula=lambda m, x: m.abs(x).eq(math.inf)),
+    _op("and", "a b", BITS, "Logical or bitwise and.", np.bitwise_and,
+        aliases="logical_and bitwise_and"),
+    _op("or", "a b", BITS, "Logical or bitwise or.", np.bitwise_or,
+        aliases="logical_or bitwise_or"),
+    _op("xor", "a b", BITS, "Logical or bitwise exclusive or.", np.bitwise_xor,
+        aliases="logical_xor bitwise_xor"),
+    _op("not", "x", BITS, "Logical or bitwise not.", np.invert, aliases="logical_not bitwise_not",
+        formula=lambda m, x: ~x),
+    _op("left_shift", "a b", INTEGRAL, "a << b. A count outside [0, bits) shifts everything out.",
+        np.left_shift),
+    _op("right_shift", "a b", INTEGRAL, "a >> b, keeping the sign of a signed type.",
+        np.right_shift),
+    Definition("graph.select", "a where the condition holds, else b.", ("condition", "a", "b"),
+               _infer_select, lambda op, condition, a, b: np.where(condition, a, b),
+               aliases=("graph.where",), pointwise=True, literals={0: I1}),
+    Definition("graph.cast", "Converts. Float to integer truncates and saturates; NaN becomes 0.",
+               ("x",), _infer_cast, lambda op, x: convert(x, op.element), {"to": ELEMENT},
+               pointwise=True),
+    Definition("graph.bitcast", "The same bits, as another type of the same width.", ("x",),
+               _infer_bitcast, lambda op, x: x.view(op.element.dtype), {"to": ELEMENT},
+               pointwise=True),
+    Definition("graph.check_index",
+               "Counts negative indices from the end. One that `span` elements do not follow "
+               "inside the axis fails the call.",
+               ("index",), _infer_check_index,
+               lambda op, index: checked_index(index, op["size"], op["span"]),
+               {"size": SIZE, "span": SIZE.optional(1)}, pointwise=True),
+)
+# fmt: on

@@ -1,0 +1,215 @@
+"""Ops that slide a window over the axes after the batch and the channels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import INTEGERS, POSITIVE, SIZES, choice, list_of
+from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.ranges import Ranges
+from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import Array, TensorType
+
+
+@dataclass(frozen=True)
+class Window:
+    """For each spatial axis: output o and tap t read input o * stride + t * dilation - before."""
+
+    taps: Sequence[Any]
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    before: Sequence[Any]
+    after: Sequence[Any]
+
+    @staticmethod
+    def of(attributes: Attributes, shape: Sequence[Size], filters: Sequence[Size]) -> Window:
+        taps, rank = tuple(filters[2:]), len(shape) - 2
+        strides = attributes["strides"] or (1,) * rank
+        dilations = attributes["dilations"] or (1,) * rank
+        pads = attributes["pads"] or (0,) * 2 * rank
+        if not len(strides) == len(dilations) == rank or len(pads) != 2 * rank or min(pads) < 0:
+            raise CompileError(
+                f"it needs {rank} strides, {rank} dilations and {2 * rank} pads from 0"
+            )
+        mode = attributes["auto_pad"]
+        if mode != "NOTSET" and any(pads):
+            raise CompileError("it takes either 'pads' or 'auto_pad'")
+        if not mode.startswith("SAME"):
+            return Window(taps, strides, dilations, pads[:rank], pads[rank:])
+        totals = [
+            Ranges().simplify(sizes.maximum((sizes.ceildiv(n, s) - 1) * s + (t - 1) * d + 1 - n, 0))
+            for n, t, s, d in zip(shape[2:], taps, strides, dilations, strict=True)
+        ]
+        less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        before, after = (less, more) if mode == "SAME_UPPER" else (more, less)
+        return Window(taps, strides, dilations, before, after)
+
+    @property
+    def spans(self) -> tuple[Any, ...]:
+        """How many elements lie between the first tap and the last, both included."""
+        return tuple((t - 1) * d + 1 for t, d in zip(self.taps, self.dilations, strict=True))
+
+    def room(self, shape: Sequence[Size]) -> Shape:
+        """How far the window can move along each padded axis."""
+        axes = zip(shape[2:], self.spans, self.before, self.after, strict=True)
+        return tuple(n + before + after - span for n, span, before, after in axes)
+
+    def reach(self, tap: Sequence[int], counts: Sequence[int]) -> list[slice]:
+        """The part of a padded image that one tap passes over, in `counts` moves."""
+        axes = zip(tap, self.dilations, self.strides, counts, strict=True)
+        return [slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes]
+
+
+def _check_filters(site: Site, outputs: Size) -> None:
+    x, filters, *bias = site.tensors
+    if bias and bias[0].rank != 1:
+        raise CompileError("its bias must have rank 1")
+    for vector in bias:
+        site.unify(vector.shape[0], outputs, "the bias needs one element for each output channel")
+    site.unify(filters.shape[0] % site["group"], 0, "the groups must share the filters evenly")
+    stated = site["kernel_shape"] or filters.shape[2:]
+    if len(stated) != x.rank - 2:
+        raise CompileError("'kernel_shape' must be the filters' own")
+    for taps, wanted in zip(filters.shape[2:], stated, strict=True):
+        site.unify(taps, wanted, "'kernel_shape' must be the filters' own")
+        site.at_least(taps, 1, "a filter needs at least one tap")
+
+
+def _images_and_filters(site: Site) -> list[TensorType]:
+    x, filters = site.tensors[:2]
+    site.element(site.tensors, NUMBERS)
+    if not 3 <= x.rank == filters.rank <= 5:
+        raise CompileError("it takes a batch of 1-D to 3-D images, and filters of the same rank")
+    return [x, filters]
+
+
+def _infer_conv(site: Site) -> TensorType:
+    x, filters = _images_and_filters(site)
+    channels = filters.shape[1] * site["group"]
+    site.unify(x.shape[1], channels, f"{x} and {filters} must agree in channels")
+    _check_filters(site, filters.shape[0])
+    window, moves = Window.of(site.attributes, x.shape, filters.shape), []
+    for room, stride in zip(window.room(x.shape), window.strides, strict=True):
+        site.at_least(room, 0, "the filter must fit in the padded image")
+        moves.append(room // stride + 1)
+    return x.with_shape((x.shape[0], filters.shape[0], *moves))
+
+
+def _conv(op: Concrete, x: Array, filters: Array, bias: Array | None = None) -> Array:
+    if op.element.is_float:
+        x, filters = widen(x), widen(filters)
+    window, groups = Window.of(op.attributes, x.shape, filters.shape), op["group"]
+    x = np.pad(x, [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)])
+    batch, outputs, *spatial = op.shape
+    total = np.zeros((batch, groups, outputs // groups, int(np.prod(spatial))), x.dtype)
+    for tap in itertools.product(*map(range, window.taps)):
+        seen = x[:, :, *window.reach(tap, spatial)]
+        weights = filters[:, :, *(slice(t, t + 1) for t in tap)].reshape(
+            groups, outputs // groups, filters.shape[1]
+        )
+        total += weights @ seen.reshape(batch, groups, filters.shape[1], total.shape[-1])
+    result = total.reshape(op.shape)
+    if bias is not None:
+        result = result + bias.astype(x.dtype).reshape(-1, *[1] * len(spatial))
+    return convert(result, op.element)
+
+
+def transposed_window(
+    attributes: Attributes, shape: Sequence[Size], filters: Sequence[Size]
+) -> Window:
+    """Input i and tap t add to output i * stride + t * dilation - before.
+
+    `before` and `after` crop all that the taps reach. Where they are negative, they add zeros.
+    """
+    window, mode = Window.of(attributes, shape, filters), attributes["auto_pad"]
+    extra = attributes["output_padding"] or (0,) * len(window.taps)
+    wanted = attributes["output_shape"]
+    if len(extra) != len(window.taps) or len(wanted or extra) != len(extra) or min(extra) < 0:
+        raise CompileError(
+            f"'output_padding' and 'output_shape' need {len(window.taps)} sizes from 0"
+        )
+    before, after = list(window.before), list(window.after)
+    for axis, (n, s, span) in enumerate(zip(shape[2:], window.strides, window.spans, strict=True)):
+        if wanted or mode.startswith("SAME"):
+            total = (n - 1) * s + span + extra[axis] - (wanted[axis] if wanted else n * s)
+            half = total // 2 if mode == "SAME_UPPER" else total - total // 2
+            before[axis] = Ranges().simplify(sizes.maximum(half, 0))
+            after[axis] = total - before[axis]
+        after[axis] -= extra[axis]
+    return replace(window, before=before, after=after)
+
+
+def _infer_conv_transpose(site: Site) -> TensorType:
+    x, filters = _images_and_filters(site)
+    site.unify(x.shape[1], filters.shape[0], f"{x} and {filters} must agree in channels")
+    shape = [x.shape[0], filters.shape[1] * site["group"]]
+    _check_filters(site, shape[1])
+    w = transposed_window(site.attributes, x.shape, filters.shape)
+    for n, stride, span, *crops in zip(
+        x.shape[2:], w.strides, w.spans, w.before, w.after, strict=True
+    ):
+        shape.append((n - 1) * stride + span - sizes.total(crops))
+        site.at_least(n, 1, "an image cannot be empty")
+        site.at_least(shape[-1], 0, "the pads cannot remove more than there is")
+    return x.with_shape(tuple(shape))
+
+
+def _conv_transpose(op: Concrete, x: Array, filters: Array, bias: Array | None = None) -> Array:
+    if op.element.is_float:
+        x, filters = widen(x), widen(filters)
+    window, groups = transposed_window(op.attributes, x.shape, filters.shape), op["group"]
+    (batch, channels, *spatial), (_, outputs, *wanted) = x.shape, op.shape
+    room = zip(window.before, wanted, window.after, strict=True)
+    total = np.zeros((batch, outputs, *(a + n + max(z, 0) for a, n, z in room)), x.dtype)
+    x = x.reshape(batch, groups, channels // groups, int(np.prod(spatial)))
+    for tap in itertools.product(*map(range, window.taps)):
+        weights = filters[:, :, *(slice(t, t + 1) for t in tap)]
+        weights = weights.reshape(groups, channels // groups, outputs // groups)
+        added = (weights.swapaxes(1, 2) @ x).reshape(batch, outputs, *spatial)
+        total[:, :, *window.reach(tap, spatial)] += added
+    result = total[:, :, *(slice(a, a + n) for a, n in zip(window.before, wanted, strict=True))]
+    if bias is not None:
+        result = result + bias.astype(x.dtype).reshape(-1, *[1] * len(spatial))
+    return convert(result, op.element)
+
+
+_STEPS = list_of(POSITIVE, "a list of positive integers").optional()
+SLIDING = {
+    "strides": _STEPS,
+    "dilations": _STEPS,
+    "pads": INTEGERS.optional(),
+    "auto_pad": choice("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID").optional("NOTSET"),
+}
+_FILTERING = {**SLIDING, "group": POSITIVE.optional(1), "kernel_shape": _STEPS}
+
+OPS = (
+    Definition(
+        "graph.conv",
+        "Convolution of images [N, C, ...] with filters [M, C / group, ...], as ONNX defines it. "
+        "`pads` lists all the starts, then all the ends.",
+        ("x", "filters", "bias?"),
+        _infer_conv,
+        _conv,
+        _FILTERING,
+        exact=False,
+    ),
+    Definition(
+        "graph.conv_transpose",
+        "The transpose of a convolution, with filters [C, M / group, ...], as ONNX defines it. "
+        "A filter that is not finite may make any element of its output channel NaN.",
+        ("x", "filters", "bias?"),
+        _infer_conv_transpose,
+        _conv_transpose,
+        {**_FILTERING, "output_padding": INTEGERS.optional(), "output_shape": SIZES.optional()},
+        exact=False,
+    ),
+)

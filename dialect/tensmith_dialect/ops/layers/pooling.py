@@ -1,0 +1,140 @@
+"""Pooling, and batch norm: the ops on images that treat each channel by itself."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import BOOL, FLOAT, POSITIVE, list_of
+from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.ops.reductions.reduction import identity, reduce_rows
+from tensmith_dialect.ranges import Ranges
+from tensmith_dialect.sizes import Shape
+from tensmith_dialect.types import F32, NARROW, Array, Kind, TensorType
+
+from .convolution import SLIDING, Window
+
+
+def pool_window(attributes: Attributes, shape: Shape) -> Window:
+    if len(attributes["kernel_shape"]) != len(shape) - 2:
+        raise CompileError(f"'kernel_shape' needs {len(shape) - 2} sizes")
+    return Window.of(attributes, shape, (0, 0, *attributes["kernel_shape"]))
+
+
+def rounds_up(attributes: Attributes) -> bool:
+    return bool(attributes["ceil_mode"]) and attributes["auto_pad"] == "NOTSET"
+
+
+def _infer_pool(site: Site) -> TensorType:
+    (x,) = site.tensors
+    site.element([x], FLOATS if "count_include_pad" in site.attributes else NUMBERS)
+    if not 3 <= x.rank <= 5:
+        raise CompileError("it takes a batch of 1-D to 3-D images")
+    window, counts = pool_window(site.attributes, x.shape), []
+    if site["pads"] and any(
+        pad >= n for pad, n in zip(site["pads"], window.spans * 2, strict=True)
+    ):
+        raise CompileError("a pad must be shorter than the window")
+    axes = zip(x.shape[2:], window.room(x.shape), window.strides, window.before, strict=True)
+    for n, room, stride, before in axes:
+        overhang = stride - 1 if rounds_up(site.attributes) else 0
+        site.at_least(n, 1, "an image cannot be empty")
+        site.at_least(room + overhang, 0, "the window must fit in the padded image")
+        # No window starts in the padding at the end.
+        last = sizes.minimum(room + overhang, n + before - 1) if overhang else room
+        counts.append(last // stride + 1)
+    return x.with_shape((*x.shape[:2], *map(Ranges().simplify, counts)))
+
+
+def _windows(op: Concrete, x: Array, window: Window, fill: float) -> Array:
+    """Each result's taps, along a last axis."""
+    ends = [after + stride for after, stride in zip(window.after, window.strides, strict=True)]
+    widths = [(0, 0), (0, 0), *zip(window.before, ends, strict=True)]
+    x = np.pad(x, widths, constant_values=np.array(fill, x.dtype))
+    taps = itertools.product(*map(range, window.taps))
+    return np.stack([x[:, :, *window.reach(tap, op.shape[2:])] for tap in taps], -1)
+
+
+def _max_pool(op: Concrete, x: Array) -> Array:
+    rows = _windows(op, x, pool_window(op.attributes, x.shape), identity("max", op.element))
+    return convert(reduce_rows("max", rows, op.element), op.element)
+
+
+def _average_pool(op: Concrete, x: Array) -> Array:
+    window, counted = pool_window(op.attributes, x.shape), np.ones((1, 1, *x.shape[2:]))
+    total = _windows(op, widen(x), window, 0).sum(-1)
+    if op["count_include_pad"]:
+        widths = [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)]
+        counted, zeros = np.pad(counted, widths, constant_values=1), (0,) * len(window.taps)
+        window = replace(window, before=zeros, after=zeros)
+    return convert(total / _windows(op, counted, window, 0).sum(-1), op.element)
+
+
+def _infer_global_pool(site: Site, kinds: tuple[Kind, ...]) -> TensorType:
+    (x,) = site.tensors
+    site.element([x], kinds)
+    if x.rank < 3:
+        raise CompileError("it takes a batch of images")
+    return x.with_shape((*x.shape[:2], *[1] * (x.rank - 2)))
+
+
+def _global_pool(op: Concrete, x: Array, kind: str) -> Array:
+    length = math.prod(x.shape[2:])
+    total = reduce_rows(kind, x.reshape(*op.shape, length), op.element)
+    return convert(total / np.float64(length) if kind == "sum" else total, op.element)
+
+
+def _infer_batch_norm(site: Site) -> TensorType:
+    x, *vectors = site.tensors
+    site.element(site.tensors, FLOATS)
+    if x.rank < 2 or any(vector.rank != 1 for vector in vectors):
+        raise CompileError("it takes a batch with channels, and four vectors")
+    for vector in vectors:
+        site.unify(vector.shape[0], x.shape[1], f"{vector} needs one element for each channel")
+    return x
+
+
+def _batch_norm(op: Concrete, x: Array, *vectors: Array) -> Array:
+    scale, bias, mean, variance = (widen(v).reshape(-1, *[1] * (x.ndim - 2)) for v in vectors)
+    epsilon = widen(convert(np.array(op["epsilon"]), F32 if op.element in NARROW else op.element))
+    return convert((widen(x) - mean) * (scale / np.sqrt(variance + epsilon)) + bias, op.element)
+
+
+_POOLING = {
+    "kernel_shape": list_of(POSITIVE, "a list of positive integers"),
+    **SLIDING,
+    "ceil_mode": BOOL.optional(False),
+}
+
+# fmt: off
+OPS = (
+    Definition("graph.max_pool",
+               "The greatest element of each window over images [N, C, ...]. With `ceil_mode` a "
+               "last window may overhang the end, if it starts before the padding there.",
+               ("x",), _infer_pool, _max_pool, _POOLING),
+    Definition("graph.average_pool",
+               "The mean of each window. Padding counts only with `count_include_pad`, and what "
+               "overhangs it never does.",
+               ("x",), _infer_pool, _average_pool,
+               {**_POOLING, "count_include_pad": BOOL.optional(False)}, exact=False),
+    Definition("graph.global_max_pool", "The greatest element of each channel of each image.",
+               ("x",), lambda site: _infer_global_pool(site, NUMBERS),
+               lambda op, x: _global_pool(op, x, "max")),
+    Definition("graph.global_average_pool", "The mean of each channel of each image.",
+               ("x",), lambda site: _infer_global_pool(site, FLOATS),
+               lambda op, x: _global_pool(op, x, "sum"), exact=False),
+    Definition("graph.batch_norm",
+               "(x - mean) * (scale / sqrt(variance + epsilon)) + bias, with one of each for every "
+               "channel along axis 1: batch normalization for inference.",
+               ("x", "scale", "bias", "mean", "variance"), _infer_batch_norm, _batch_norm,
+               {"epsilon": FLOAT.optional(1e-5)},
+               aliases=("graph.batch_normalization",), exact=False),
+)
+# fmt: on

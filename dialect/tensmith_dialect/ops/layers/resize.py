@@ -1,0 +1,288 @@
+"""Resampling, as ONNX's Resize defines it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import BOOL, FLOAT, INTEGERS, SIZES, choice, list_of
+from tensmith_dialect.definition import Concrete, Definition, Site, normal_axes
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.ranges import Ranges
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import Array, TensorType
+
+# How far from a sample its filter reaches.
+RADIUS = {"linear": 1, "cubic": 2}
+# An interpolated integer is rounded to this many steps first, so that a tie stays a tie in
+# whatever order the taps are summed.
+TIE_STEPS = 4096.0
+# By convention: a coordinate that is so near to a half counts as one.
+TIE_WIDTH = {"exact": 0.0, "pytorch": 0.0, "onnxruntime": 1e-6}
+# Within these, a scale's numerator and denominator times a size fit an i64.
+_SCALES = (2.0**-16, 2.0**24)
+
+
+@dataclass(frozen=True)
+class Resized:
+    """One axis, whose `before` elements become `after`.
+
+    The scale is a fraction, so that a coordinate that is whole, or a half, comes out so. Under an
+    aspect policy it is the least or the greatest of several.
+    """
+
+    axis: int
+    before: Any
+    after: Any
+    scales: Sequence[tuple[Any, Any]]
+    window: tuple[float, float]  # the part of the axis that is sampled, under tf_crop_and_resize
+    step: float | None  # the reciprocal of a given scale, before that is rounded
+    growth: Any = 1  # where this size is 0, the axis is copied, whatever its scale
+
+    @property
+    def is_unchanged(self) -> bool:
+        is_whole = all(up == down for up, down in self.scales) and self.window == (0, 1)
+        return bool(self.growth == 0 or (is_whole and self.before == self.after))
+
+
+def _convention(attributes: Attributes) -> str:
+    """The ops of a pickled module may lack the attribute."""
+    return str(attributes.get("convention", "exact"))
+
+
+def check_scales(factors: Sequence[float], count: int) -> None:
+    if len(factors) != count:
+        raise CompileError(f"it needs {count} 'scales'")
+    if not all(_SCALES[0] <= factor <= _SCALES[1] for factor in factors):
+        raise CompileError("a scale must lie between 2^-16 and 2^24")
+
+
+def resized_axes(attributes: Attributes, shape: Sequence[Size]) -> list[Resized]:
+    """Those that change, in the order of the work. The last axis is the costly one, so it goes
+    first, while the tensor is small, or last if antialiasing says that the tensor shrinks."""
+    axes = normal_axes(attributes["axes"] or range(len(shape)), len(shape))
+    factors, wanted, count = attributes["scales"], attributes["sizes"], len(axes)
+    lengths = [len(each) for each in (factors, wanted) if each is not None]
+    if {*lengths} != {count} or (len(lengths) == 2 and _convention(attributes) == "exact"):
+        raise CompileError(f"it needs either {count} 'scales' or {count} 'sizes'")
+    roi = (0.0,) * count + (1.0,) * count
+    if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
+        roi = attributes["roi"] or roi
+    if len(roi) != 2 * count or not all(abs(end) <= _SCALES[1] for end in roi):
+        raise CompileError(f"'roi' needs {2 * count} finite numbers: the starts, then the ends")
+    if factors:
+        check_scales(factors, count)
+    policy, found = attributes["keep_aspect_ratio_policy"], []
+    ratios = [(size, shape[axis]) for size, axis in zip(wanted or (), axes, strict=False)]
+    for at, axis in enumerate(axes):
+        n = shape[axis]
+        scales: Sequence[tuple[Any, Any]]
+        if factors:
+            scales = [float(np.float32(factors[at])).as_integer_ratio()]
+            after = wanted[at] if wanted else n * scales[0][0] // scales[0][1]
+        elif policy == "stretch":
+            scales, after = [ratios[at]], wanted[at]
+        else:
+            rounded = (
+                up if down == n else sizes.floordiv(2 * up * n + down, 2 * down)
+                for up, down in ratios
+            )
+            extreme = sizes.minimum if policy == "not_larger" else sizes.maximum
+            scales, after = ratios, Ranges().simplify(functools.reduce(extreme, rounded))
+        step = 1 / factors[at] if factors else None
+        found.append(Resized(axis, n, after, scales, (roi[at], roi[count + at]), step))
+    changed = (x for x in _with_growth(attributes, found) if not x.is_unchanged)
+    return sorted(changed, key=lambda x: x.axis, reverse=not attributes["antialias"])
+
+
+def _with_growth(attributes: Attributes, axes: list[Resized]) -> list[Resized]:
+    """A scale just above 1 adds no element. ONNX Runtime then copies the tensor, if no axis changes
+    its size, and PyTorch copies that axis, unless its filter is a wide one."""
+    convention, crops = _convention(attributes), any(each.window != (0, 1) for each in axes)
+    is_wide = attributes["mode"] == "cubic" or attributes["antialias"]
+    if not attributes["scales"] or crops or convention == "exact":
+        return axes
+    growths = [sizes.maximum(x.after - x.before, x.before - x.after) for x in axes]
+    if convention == "onnxruntime":
+        growths = [sum(growths)] * len(axes)
+    elif is_wide:
+        return axes
+    return [replace(each, growth=growth) for each, growth in zip(axes, growths, strict=True)]
+
+
+def _infer_resize(site: Site) -> TensorType:
+    (x,) = site.tensors
+    element, shape = x.element, list(x.shape)
+    if site["mode"] == "nearest" and site["antialias"]:
+        raise CompileError('\'antialias\' goes with the modes "linear" and "cubic"')
+    if site["mode"] != "nearest" and not (
+        element.is_float or (element.is_integer and element.bits <= 32)
+    ):
+        raise CompileError(f"it interpolates floats, or integers of up to 32 bits, not {element}")
+    keeps_aspect = site["scales"] is None and site["keep_aspect_ratio_policy"] != "stretch"
+    for size in site["sizes"] or ():
+        site.at_least(size, 0, "a size cannot be negative")
+    for each in resized_axes(site.attributes, x.shape):
+        least = 1 if keeps_aspect else sizes.minimum(each.after, 1)
+        site.at_least(each.before, least, "an empty axis has no element to sample")
+        shape[each.axis] = each.after
+    return x.with_shape(tuple(shape))
+
+
+def _scale(attributes: Attributes, each: Resized) -> tuple[int, int]:
+    extreme = min if attributes["keep_aspect_ratio_policy"] == "not_larger" else max
+    return extreme(each.scales, key=lambda ratio: ratio[0] / ratio[1])
+
+
+def rounding_convention(attributes: Attributes) -> str:
+    """Only the choice of a nearest element turns on a coordinate's last bit."""
+    return _convention(attributes) if attributes["mode"] == "nearest" else "exact"
+
+
+def _coordinates(attributes: Attributes, each: Resized) -> Array:
+    """Where on the operand's axis each element of the result lies."""
+    y, (up, down) = np.arange(each.after, dtype=np.float64), _scale(attributes, each)
+    n, m, (start, end) = each.before, each.after, each.window
+    convention = rounding_convention(attributes)
+
+    def rounded(x: Array | float) -> Array:
+        """An operation on f32 that is done in f64, and then rounded, gives what it would in f32."""
+        return np.asarray(x, np.float64 if convention == "exact" else np.float32).astype(np.float64)
+
+    def shrunk(y: Array) -> Array:
+        match convention:
+            case "onnxruntime":
+                return rounded(y / rounded(up / down))
+            case "pytorch":
+                return rounded(y * rounded(each.step or down / up))
+        return np.asarray(y * down / up)
+
+    match attributes["coordinate_transformation_mode"]:
+        case "asymmetric":
+            return shrunk(y)
+        case "tf_half_pixel_for_nn":
+            return shrunk(y + 0.5)
+        case "align_corners":
+            return np.asarray(y * (n - 1) / max(m - 1, 1))
+        case "half_pixel_symmetric" if convention != "exact":
+            scale = rounded(up / down)
+            offset = rounded(rounded(1 - rounded(m / rounded(scale * n))) * n / 2)
+            return rounded((y + 0.5) / scale + offset - 0.5)
+        case "half_pixel_symmetric":
+            return np.asarray((y + 0.5 - m / 2) * down / up + (n - 1) / 2)
+        case "tf_crop_and_resize":
+            steps = y if m > 1 else y + 0.5
+            spread = rounded(rounded(steps * rounded(end - start)) * (n - 1))
+            return rounded(rounded(spread / max(m - 1, 1)) + rounded(start * (n - 1)))
+        case "pytorch_half_pixel" if m == 1:
+            return y
+    return shrunk(y + 0.5) - 0.5
+
+
+def _nearest(x: Array, mode: str, tie_width: float) -> Array:
+    below = np.floor(x)
+    rounds_up = {
+        "floor": False,
+        "ceil": x > below,
+        "round_prefer_floor": x - below > 0.5 + tie_width,
+        "round_prefer_ceil": x - below >= 0.5 - tie_width,
+    }
+    return np.asarray(below + rounds_up[mode])
+
+
+def _taps(attributes: Attributes, each: Resized, x: Array) -> tuple[Array, Array]:
+    """For each coordinate, a row of positions and a row of their weights."""
+    up, down = _scale(attributes, each)
+    up, down = (up, down) if attributes["antialias"] and up < down else (1, 1)
+    reach = -(-RADIUS[attributes["mode"]] * down // up)
+    positions = np.floor(x)[:, None] + np.arange(1 - reach, 1 + reach)
+    d, a = np.abs(positions - x[:, None]) * up / down, attributes["cubic_coeff_a"]
+    if attributes["mode"] == "linear":
+        weights = np.maximum(1 - d, 0)
+    else:
+        near, far = (d - 1) * ((a + 2) * d * d - d - 1), a * (d - 1) * (d - 2) * (d - 2)
+        weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
+    if attributes["exclude_outside"]:
+        weights = np.where((positions < 0) | (positions >= each.before), 0, weights)
+    if attributes["exclude_outside"] or attributes["antialias"]:
+        total = weights.sum(1, keepdims=True)
+        weights = weights / np.where(total == 0, 1, total)
+    return positions, weights
+
+
+def resample(attributes: Attributes, x: Array, weigh: Any = np.positive) -> tuple[Array, Array]:
+    """The result before any rounding, with `weigh` applied to the weights, and where it lies
+    outside the operand."""
+    outside = np.zeros((1,) * x.ndim, bool)
+    for each in resized_axes(attributes, x.shape):
+        column = (-1, *[1] * (x.ndim - each.axis - 1))
+        if each.after == 0:
+            x = np.take(x, np.zeros(0, int), each.axis)
+            continue
+        at = _coordinates(attributes, each)
+        if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
+            outside = outside | ((at < 0) | (at > each.before - 1)).reshape(column)
+        if attributes["mode"] == "nearest":
+            nearest = _nearest(at, attributes["nearest_mode"], TIE_WIDTH[_convention(attributes)])
+            x = np.take(x, nearest.astype(np.int64), each.axis, mode="clip")
+            continue
+        total = np.array(-0.0)
+        for positions, weights in zip(*(y.T for y in _taps(attributes, each, at)), strict=True):
+            seen = np.take(widen(x), positions.astype(np.int64), each.axis, mode="clip")
+            weights = weights.reshape(column)
+            total = total + np.where(weights == 0, -0.0, weigh(weights) * seen)
+        x = total
+    return x, outside
+
+
+def _resize(op: Concrete, x: Array) -> Array:
+    y, outside = resample(op.attributes, x)
+    if op.element.is_integer and y.dtype.kind == "f":
+        y = np.rint(np.rint(y * TIE_STEPS) / TIE_STEPS)
+    fill = convert(np.array(op["extrapolation_value"]), op.element)
+    return np.where(outside, fill, convert(y, op.element))
+
+
+_FLOATS = list_of(FLOAT, "a list of numbers").optional()
+_TRANSFORMS = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),
+    *("align_corners", "asymmetric", "tf_crop_and_resize", "tf_half_pixel_for_nn"),
+)
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+_POLICIES = ("stretch", "not_larger", "not_smaller")
+
+OPS = (
+    Definition(
+        "graph.resize",
+        "Resamples to `sizes`, or by `scales`, which are rounded to f32, as ONNX defines it. A "
+        "sample whose weight is 0 contributes nothing, even if it is not finite. Interpolated "
+        "integers are rounded to nearest even, and saturate. A `convention` other than "
+        '"exact" takes the pixels that that library does, and allows `sizes` beside `scales`.',
+        ("x",),
+        _infer_resize,
+        _resize,
+        {
+            "scales": _FLOATS,
+            "sizes": SIZES.optional(),
+            "axes": INTEGERS.optional(),
+            "mode": choice("nearest", *RADIUS).optional("nearest"),
+            "coordinate_transformation_mode": choice(*_TRANSFORMS).optional("half_pixel"),
+            "nearest_mode": choice(*_ROUNDINGS).optional("round_prefer_floor"),
+            "antialias": BOOL.optional(False),
+            "exclude_outside": BOOL.optional(False),
+            "cubic_coeff_a": FLOAT.optional(-0.75),
+            "roi": _FLOATS,
+            "extrapolation_value": FLOAT.optional(0.0),
+            "keep_aspect_ratio_policy": choice(*_POLICIES).optional("stretch"),
+            "convention": choice(*TIE_WIDTH).optional("exact"),
+        },
+        exact=False,
+    ),
+)

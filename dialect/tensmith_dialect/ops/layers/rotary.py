@@ -1,0 +1,97 @@
+"""Rotary position embeddings: pair j of a vector turns by position * base^(-2j / width)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tensmith_dialect.attributes import FLOAT, INTEGER, POSITIVE, choice
+from tensmith_dialect.definition import FLOATS, INTEGRAL, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.sizes import Shape
+from tensmith_dialect.types import I64, Array, TensorType
+
+
+def rotated_width(attributes: Attributes, shape: Shape) -> int:
+    width = attributes["width"] or shape[-1]
+    if not isinstance(width, int):
+        raise CompileError(f"the last axis has the size {width}, so it needs a 'width'")
+    if width % 2:
+        raise CompileError(f"it turns pairs, so its width cannot be {width}")
+    return width
+
+
+def pairing(attributes: Attributes, width: int) -> tuple[slice, slice]:
+    """Where the first elements of the pairs lie, and the second."""
+    if attributes["pairs"] == "half":
+        return slice(0, width // 2), slice(width // 2, width)
+    return slice(0, width, 2), slice(1, width, 2)
+
+
+def frequencies(attributes: Attributes, width: int) -> Array:
+    """Each pair's radians for one position, in f64."""
+    base, scale = attributes["base"], attributes["scale"]
+    return np.array([scale * base ** (-2 * pair / width) for pair in range(width // 2)], float)
+
+
+def position_shape(attributes: Attributes, rank: int, shape: Shape) -> tuple[Any, ...]:
+    """Positions of this shape as they broadcast against a tensor of this rank."""
+    axis = attributes["axis"] % rank
+    return (*shape[:-1], *[1] * (axis + 1 - len(shape)), shape[-1], *[1] * (rank - 1 - axis))
+
+
+def _infer(site: Site) -> TensorType:
+    x, position = site.tensors
+    site.element([x], FLOATS)
+    if position.element.kind not in INTEGRAL:
+        raise CompileError(f"its positions must be integers, not {position.element}")
+    if (axis := normal_axis(site["axis"], x.rank)) == x.rank - 1:
+        raise CompileError("the last axis holds the pairs, so positions cannot run along it")
+    if not (1e-100 < site["base"] < math.inf and math.isfinite(site["scale"])):
+        raise CompileError("'base' must be positive, and like 'scale' finite")
+    site.at_least(x.shape[-1], rotated_width(site.attributes, x.shape), "'width' must fit")
+    if position.rank > axis + 1:
+        raise CompileError(f"positions along axis {axis} have at most {axis + 1} axes")
+    spread = position_shape(site.attributes, x.rank, position.shape or (1,))
+    for given, size in zip(spread, x.shape, strict=True):
+        if given != 1:
+            site.unify(given, size, f"the positions {position} must match {x}")
+    return x
+
+
+def _rope(op: Concrete, x: Array, position: Array) -> Array:
+    width, steps = rotated_width(op.attributes, x.shape), position.astype(float)
+    steps = steps if steps.ndim else steps + np.arange(x.shape[op["axis"]])
+    angles = steps.reshape(position_shape(op.attributes, x.ndim, steps.shape))
+    angles = angles * frequencies(op.attributes, width)
+    (first, second), turned = pairing(op.attributes, width), widen(x).copy()
+    a, b = widen(x[..., first]), widen(x[..., second])
+    turned[..., first] = a * np.cos(angles) - b * np.sin(angles)
+    turned[..., second] = b * np.cos(angles) + a * np.sin(angles)
+    return convert(turned, op.element)
+
+
+OPS = (
+    Definition(
+        "graph.rope",
+        "Turns pair j of the last axis's first `width` elements by position * scale * "
+        "base^(-2j / width). `position` is that of the first element along `axis`, or a tensor "
+        "of positions whose last axis runs along it and whose others are x's leading axes.",
+        ("x", "position"),
+        _infer,
+        _rope,
+        {
+            "base": FLOAT.optional(10000.0),
+            "pairs": choice("half", "interleaved").optional("half"),
+            "width": POSITIVE.optional(),
+            "axis": INTEGER.optional(-2),
+            "scale": FLOAT.optional(1.0),
+        },
+        exact=False,
+        literals={1: I64},
+    ),
+)

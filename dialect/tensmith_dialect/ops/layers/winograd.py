@@ -1,0 +1,103 @@
+"""3x3 convolution by Winograd's minimal filtering, F(m x m, 3 x 3).
+
+A patch d of (m + 2)^2 inputs and a filter g give a tile of m^2 outputs as
+
+    A^T [(G g G^T) * (B^T d B)] A
+
+where * multiplies element by element, and the channels are summed inside the brackets. It is
+Toom-Cook multiplication, transposed: G and A evaluate polynomials at m + 1 points and at infinity,
+and B interpolates.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tensmith_dialect.attributes import Attribute
+from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.types import Array, TensorType
+
+# Besides 0, each tile's points are these and their negatives. Every power of them is exact in f32.
+# Points whose product is near 1 keep the transforms' entries small: the customary 1 and 2 give
+# several times the error.
+POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+TILE = Attribute("2 or 4", lambda value: value if type(value) is int and value in POINTS else None)
+
+
+@dataclass(frozen=True)
+class Transforms:
+    input: Array  # B^T
+    filter: Array  # G
+    output: Array  # A^T
+
+    @staticmethod
+    def of(tile: int) -> Transforms:
+        points = np.array([0, *(sign * point for point in POINTS[tile] for sign in (1, -1))])
+        others = [np.delete(points, at) for at in range(len(points))]
+
+        def evaluation(terms: int) -> Array:
+            """At infinity, a polynomial's value is its leading coefficient."""
+            return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+        basis = [np.append(np.poly(roots)[::-1], 0) for roots in others]
+        scales = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
+        return Transforms(
+            np.vstack([*basis, np.poly(points)[::-1]]),
+            evaluation(3) / np.array([*scales, 1])[:, None],
+            evaluation(tile).T,
+        )
+
+    def magnitudes(self) -> Transforms:
+        return Transforms(np.abs(self.input), np.abs(self.filter), np.abs(self.output))
+
+    def convolve(self, images: Array, filters: Array) -> Array:
+        """[..., C, H, W] and transformed [..., side^2, C] give [..., H - 2, W - 2], in float64."""
+        (tile, side), (height, width) = self.output.shape, (n - 2 for n in images.shape[-2:])
+        to_whole_tiles = [(0, 0)] * (images.ndim - 2) + [(0, -height % tile), (0, -width % tile)]
+        windows = sliding_window_view(np.pad(widen(images), to_whole_tiles), (side, side), (-2, -1))
+        patches = self.input @ windows[..., ::tile, ::tile, :, :] @ self.input.T
+        filters = widen(filters).reshape(*filters.shape[:-2], side, side, filters.shape[-1])
+        sums = np.einsum("...cyxij,...ijc->...yxij", patches, filters)
+        tiles = (self.output @ sums @ self.output.T).swapaxes(-2, -3)
+        *batch, down, _, across, _ = tiles.shape
+        return np.asarray(tiles.reshape(*batch, down * tile, across * tile)[..., :height, :width])
+
+    def convolve_batch(self, x: Array, filters: Array) -> Array:
+        """With the operands of `graph.winograd`."""
+        return self.convolve(x[:, None], np.moveaxis(filters, -1, 0))
+
+
+def _infer(site: Site) -> TensorType:
+    x, filters = site.tensors
+    element, products = site.element(site.tensors, FLOATS), (site["tile"] + 2) ** 2
+    if x.rank != 4 or filters.rank != 3:
+        raise CompileError("it takes a batch of 2-D images, and transformed filters of rank 3")
+    site.unify(filters.shape[0], products, f"a transformed filter has {products} elements")
+    site.unify(x.shape[1], filters.shape[1], f"{x} and {filters} must agree in channels")
+    for size in x.shape[2:]:
+        site.at_least(size - 3, 0, "the filter must fit in the padded image")
+    return TensorType((x.shape[0], filters.shape[2], x.shape[2] - 2, x.shape[3] - 2), element)
+
+
+def _reference(op: Concrete, x: Array, filters: Array) -> Array:
+    return convert(Transforms.of(op["tile"]).convolve_batch(x, filters), op.element)
+
+
+OPS = (
+    Definition(
+        "graph.winograd",
+        "3x3 convolution of images [N, C, H, W] without padding, by Winograd's F(tile x tile, "
+        "3 x 3), with filters that are already transformed to [(tile + 2)^2, C, M]. A NaN or an "
+        "infinity may spread over a tile.",
+        ("x", "filters"),
+        _infer,
+        _reference,
+        {"tile": TILE},
+        exact=False,
+    ),
+)

@@ -1,0 +1,1 @@
+"""Ops that make or move elements, and compute none."""

@@ -1,0 +1,205 @@
+"""Scatters, and the gathers whose index has more than one component or follows the result's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import BOOL, INTEGER, SIZE, choice
+from tensmith_dialect.definition import (
+    INTEGRAL,
+    NUMBERS,
+    ORDERED,
+    Concrete,
+    Definition,
+    Site,
+    normal_axis,
+)
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ops.arithmetic import convert
+from tensmith_dialect.ops.elementwise.pointwise import checked_index
+from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import I64, NARROW, UI64, Array, Element, TensorType
+
+_JOINS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_REDUCTION = choice("none", *_JOINS, "mean").optional("none")
+
+
+def scatter_kind(attributes: Attributes) -> str:
+    """A scatter's `kind`, which ONNX's ops spell as `reduction`."""
+    kind: str = attributes.get("kind") or attributes["reduction"]
+    return "replace" if kind == "none" else kind
+
+
+def mean_element(element: Element) -> Element:
+    """What the sum of a mean is taken in."""
+    return {"signed": I64, "unsigned": UI64}.get(element.kind, element)
+
+
+def check_indices(site: Site, index: TensorType, extents: Sequence[Size]) -> None:
+    """They are integers, and there is something to point at along axes of these extents."""
+    if index.element.kind not in INTEGRAL:
+        raise CompileError(f"its indices must be integers, not {index.element}")
+    for extent in extents:
+        reason = "no index is in range for an empty axis"
+        site.at_least(extent, sizes.minimum(index.count, 1), reason)
+
+
+def _check_updates(site: Site, wanted: Shape) -> TensorType:
+    """Gives the result's type."""
+    x, _, updates = site.tensors
+    kind = scatter_kind(site.attributes)
+    site.element([x, updates], NUMBERS if kind in ("add", "mul", "mean") else ORDERED)
+    reason = f"its updates must have the shape {list(wanted)}, unlike {updates}"
+    if updates.rank != len(wanted):
+        raise CompileError(reason)
+    for size, other in zip(updates.shape, wanted, strict=True):
+        site.unify(size, other, reason)
+    return x
+
+
+def _infer_scatter(site: Site) -> TensorType:
+    x, index, _ = site.tensors
+    axis = normal_axis(site["axis"], x.rank)
+    check_indices(site, index, [x.shape[axis]])
+    return _check_updates(site, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
+
+
+def _infer_elements(site: Site) -> TensorType:
+    x, index = site.tensors[:2]
+    axis = normal_axis(site["axis"], x.rank)
+    check_indices(site, index, [x.shape[axis]])
+    if index.rank != x.rank:
+        raise CompileError(f"{x} and its indices, a {index}, differ in rank")
+    for other in set(range(x.rank)) - {axis}:
+        reason = f"along axis {other} there cannot be more indices than elements"
+        site.at_least(x.shape[other], index.shape[other], reason)
+    return x.with_shape(index.shape)
+
+
+def _infer_tuples(site: Site) -> TensorType:
+    (x, index), first = site.tensors[:2], site.attributes.get("batch_dims", 0)
+    if not 0 <= first < min(x.rank, index.rank):
+        raise CompileError(f"{x} and its indices, a {index}, each need an axis after the batch's")
+    *outer, length = index.shape
+    if not isinstance(length, int) or not 1 <= length <= x.rank - first:
+        raise CompileError(
+            f"the indices' last axis must have a fixed size from 1 to {x.rank - first}, "
+            f"not {length}"
+        )
+    check_indices(site, index, x.shape[first : first + length])
+    for axis in range(first):
+        outer[axis] = site.unify(outer[axis], x.shape[axis], "the batch axes must agree")
+    return x.with_shape((*outer, *x.shape[first + length :]))
+
+
+def _infer_scatter_rows(site: Site) -> TensorType:
+    x, index, updates = site.tensors
+    if index.rank != 2 or updates.rank != 3:
+        raise CompileError("its indices need two axes, and its updates three")
+    check_indices(site, index, [site["rows"]])
+    batch, _, width = updates.shape
+    if index.shape[0] != 1:
+        site.unify(index.shape[0], batch, "it needs one list of indices, or one for each matrix")
+    reason = f"{x} must hold {batch} matrices of {site['rows']} x {width}"
+    site.unify(x.count, batch * site["rows"] * width, reason)
+    return _check_updates(site, (batch, index.shape[1], width))
+
+
+def take(op: Concrete, x: Array, index: Array) -> Array:
+    return np.asarray(np.take(x, checked_index(index, x.shape[op["axis"]]), op["axis"]))
+
+
+def _elements(op: Concrete, x: Array, index: Array) -> Array:
+    where: list[Array] = list(np.indices(index.shape, sparse=True))
+    where[op["axis"]] = checked_index(index, x.shape[op["axis"]])
+    return np.asarray(x[tuple(where)])
+
+
+def _tuples(op: Concrete, x: Array, index: Array) -> Array:
+    first = op.attributes.get("batch_dims", 0)
+    batch = np.indices(index.shape[:-1], sparse=True)[:first]
+    parts = (checked_index(index[..., n], x.shape[first + n]) for n in range(index.shape[-1]))
+    return np.asarray(x[*batch, *parts])
+
+
+def _scattered(op: Concrete, x: Array, targets: Array, updates: Array) -> Array:
+    """Each update goes to the element of x whose row-major number is its target."""
+    kind, targets, updates = scatter_kind(op.attributes), targets.ravel(), updates.ravel()
+    wide = np.dtype(np.float32) if op.element in NARROW and kind != "replace" else x.dtype
+    if kind == "mean" and op.element.is_integer:
+        wide = mean_element(op.element).dtype
+    result, updates = x.astype(wide).flatten(), updates.astype(wide)
+    if kind == "replace":
+        written, from_the_end = np.unique(targets[::-1], return_index=True)
+        result[written] = updates[::-1][from_the_end]
+    elif kind == "mean":
+        np.add.at(result, targets, updates)
+        counts = (1 + np.bincount(targets, minlength=x.size)).astype(wide)
+        result = result / counts if op.element.is_float else result // counts
+    elif kind in ("max", "min") and op.element.is_float:
+        # NumPy leaves open which of two zeros wins.
+        winner = np.array(0.0 if kind == "max" else -0.0, wide)
+        has_winner, wins = (
+            (y == 0) & (np.signbit(y) == np.signbit(winner)) for y in (result, updates)
+        )
+        has_winner[targets[wins]] = True
+        _JOINS[kind].at(result, targets, updates)
+        result = np.where(result == 0, np.where(has_winner, winner, -winner), result)
+    else:
+        _JOINS[kind].at(result, targets, updates)
+    return convert(result.reshape(x.shape), op.element)
+
+
+def _numbered(x: Array) -> Array:
+    return np.arange(x.size).reshape(x.shape)
+
+
+def _scatter_rows(op: Concrete, x: Array, index: Array, updates: Array) -> Array:
+    batch, _, width = updates.shape
+    matrices = _numbered(x).reshape(batch, op["rows"], width)
+    targets = matrices[np.arange(batch)[:, None], checked_index(index, op["rows"])]
+    return _scattered(op, x, targets, updates)
+
+
+_SCATTERING = ("x", "index", "updates")
+
+# fmt: off
+OPS = (
+    Definition("graph.gather_elements",
+               "For each index, the element at its own position, but for `axis`, where the index "
+               "says. NumPy's taketake, without broadcasting.",
+               ("x", "index"), _infer_elements, _elements, {"axis": INTEGER.optional(0)}),
+    Definition("graph.gather_nd",
+               "The slices that the tuples along the indices' last axis point at. The first "
+               "`batch_dims` axes are shared, and a tuple indexes the axes after them.",
+               ("x", "index"), _infer_tuples, _tuples, {"batch_dims": INTEGER.optional(0)}),
+    Definition("graph.scatter",
+               "x, with the updates joined to the slices that graph.gather would take. Repeated "
+               "indices apply in their order. A mean counts x's own element, and rounds integers "
+               "down.",
+               _SCATTERING, _infer_scatter,
+               lambda op, x, i, new: _scattered(op, x, take(op, _numbered(x), i), new),
+               {"kind": choice(*_JOINS, "replace", "mean"), "axis": INTEGER.optional(0)},
+               literals={1: I64}),
+    Definition("graph.scatter_elements",
+               "As graph.scatter, at the elements that graph.gather_elements would take.",
+               _SCATTERING, lambda site: _check_updates(site, _infer_elements(site).shape),
+               lambda op, x, i, new: _scattered(op, x, _elements(op, _numbered(x), i), new),
+               {"axis": INTEGER.optional(0), "reduction": _REDUCTION}),
+    Definition("graph.scatter_nd",
+               "As graph.scatter, at the slices that graph.gather_nd would take.",
+               _SCATTERING, lambda site: _check_updates(site, _infer_tuples(site).shape),
+               lambda op, x, i, new: _scattered(op, x, _tuples(op, _numbered(x), i), new),
+               {"reduction": _REDUCTION}),
+    Definition("routine.scatter",
+               "What every scatter becomes. x, of any shape, is taken as B matrices of `rows` x W, "
+               "the indices are [B, E] or [1, E], and the updates [B, E, W]. `sorted` promises "
+               "that each list of indices ascends from 0.",
+               _SCATTERING, _infer_scatter_rows, _scatter_rows,
+               {"kind": choice(*_JOINS, "replace"), "rows": SIZE, "sorted": BOOL.optional(False)}),
+)
+# fmt: on

@@ -1,0 +1,59 @@
+"""Ops that make a tensor from no operand."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensmith_dialect.attributes import DENSE, INTEGER, SIZE, STRING
+from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.ops.arithmetic import convert
+from tensmith_dialect.types import I64, Array, TensorType
+
+
+def _infer_iota(site: Site) -> TensorType:
+    type = site.declared_tensor()
+    site.element([type], NUMBERS)
+    normal_axis(site["axis"], type.rank)
+    return type
+
+
+def _iota(op: Concrete) -> Array:
+    shape = [1] * len(op.shape)
+    shape[op["axis"]] = -1
+    counts = convert(np.arange(op.shape[op["axis"]], dtype=np.int64), op.element)
+    return np.broadcast_to(counts.reshape(shape), op.shape)
+
+
+OPS = (
+    Definition(
+        "graph.constant",
+        "A literal, written `graph.constant dense<...> : type`.",
+        (),
+        lambda site: site["value"].type,
+        lambda op: op["value"].array(),
+        {"value": DENSE},
+    ),
+    Definition(
+        "graph.parameter",
+        "The tensor of this name among the program's `constants`.",
+        (),
+        Site.declared_tensor,
+        attributes={"name": STRING},
+    ),
+    Definition(
+        "graph.iota",
+        "Each element's index along an axis.",
+        (),
+        _infer_iota,
+        _iota,
+        {"axis": INTEGER.optional(0)},
+    ),
+    Definition(
+        "graph.size",
+        "The value of a size, as a `tensor<i64>`.",
+        (),
+        lambda site: TensorType((), I64),
+        lambda op: np.array(op["of"], np.int64),
+        {"of": SIZE},
+    ),
+)

@@ -1,0 +1,319 @@
+"""Ops that move elements without computing. In a kernel they become index arithmetic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import BOOL, INTEGER, INTEGERS, POSITIVE, SIZES, choice
+from tensmith_dialect.definition import Concrete, Definition, Site, normal_axes, normal_axis
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Attributes
+from tensmith_dialect.limits import MAX_RESULTS, MAX_SLICE_CLAMPS
+from tensmith_dialect.ranges import Ranges
+from tensmith_dialect.sizes import Call, Shape, Size
+from tensmith_dialect.types import I64, Array, TensorType
+
+from .indexing import check_indices, take
+
+RESHAPES = ("graph.reshape", "graph.squeeze", "graph.unsqueeze", "graph.flatten")
+# Each element of the operand is in the result exactly once.
+BIJECTIONS = (*RESHAPES, "graph.transpose")
+# Each element of the result is one of the only operand's, at an index that no data decides.
+VIEWS = (*BIJECTIONS, "graph.broadcast", "graph.slice", "graph.frame")
+# Exporters write "to the end" as a huge bound. From here on a bound lies outside any axis.
+_ENDLESS = 2**62
+
+
+def _infer_reshape(site: Site) -> TensorType:
+    (x,) = site.tensors
+    shape: list[Size] = list(site["shape"])
+    declared = site.declared_tensor().shape if site.declared else ()
+    for axis, size in enumerate(shape):
+        # As in ONNX, 0 copies the operand's size. A result type that says 0 means 0.
+        if size == 0 and not site["allowzero"] and declared[axis : axis + 1] != (0,):
+            shape[axis] = x.shape[normal_axis(axis, x.rank)]
+    if shape.count(-1) > 1:
+        raise CompileError("only one size can be -1")
+    if -1 in shape:
+        known = sizes.product(size for size in shape if size != -1)
+        if known == 0:
+            raise CompileError("-1 is ambiguous beside a size of 0")
+        shape[shape.index(-1)] = sizes.floordiv(x.count, known)
+    for size in shape:
+        site.at_least(size, 0, "a size cannot be negative")
+    reason = f"{list(x.shape)} and {shape} must have as many elements"
+    site.unify(x.count, sizes.product(shape), reason)
+    return x.with_shape(tuple(shape))
+
+
+def _infer_squeeze(site: Site) -> TensorType:
+    (x,) = site.tensors
+    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
+    axes = ones if site["axes"] is None else normal_axes(site["axes"], x.rank)
+    for axis in axes:
+        site.unify(x.shape[axis], 1, f"axis {axis} must have size 1")
+    return x.with_shape(tuple(size for axis, size in enumerate(x.shape) if axis not in axes))
+
+
+def _infer_unsqueeze(site: Site) -> TensorType:
+    (x,) = site.tensors
+    rank = x.rank + len(site["axes"])
+    axes, rest = normal_axes(site["axes"], rank), iter(x.shape)
+    return x.with_shape(tuple(1 if axis in axes else next(rest) for axis in range(rank)))
+
+
+def _infer_flatten(site: Site) -> TensorType:
+    (x,) = site.tensors
+    axis = x.rank if site["axis"] == x.rank else normal_axis(site["axis"], x.rank)
+    return x.with_shape((sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:])))
+
+
+def permutation(attributes: Attributes, rank: int) -> tuple[int, ...]:
+    if attributes["perm"] is None:
+        return tuple(reversed(range(rank)))
+    if len(attributes["perm"]) != rank:
+        raise CompileError(f"'perm' must list all {rank} axes")
+    return normal_axes(attributes["perm"], rank)
+
+
+def _infer_transpose(site: Site) -> TensorType:
+    (x,) = site.tensors
+    return x.with_shape(tuple(x.shape[axis] for axis in permutation(site.attributes, x.rank)))
+
+
+def _infer_broadcast(site: Site) -> TensorType:
+    (x,) = site.tensors
+    shape = site.declared_tensor().shape if site["shape"] is None else site["shape"]
+    for size in shape:
+        site.at_least(size, 0, "a size cannot be negative")
+    return x.with_shape(site.broadcast(shape, x.shape))
+
+
+@dataclass(frozen=True)
+class Stride:
+    """What a slice takes from one axis."""
+
+    start: Size
+    step: int
+    count: Size
+
+
+def _slice_axes(attributes: Attributes) -> list[tuple[int, Any, Any, int]]:
+    count = len(attributes["starts"])
+    axes = range(count) if attributes["axes"] is None else attributes["axes"]
+    steps = (1,) * count if attributes["steps"] is None else attributes["steps"]
+    if not len(axes) == len(attributes["ends"]) == len(steps) == count:
+        raise CompileError("'starts', 'ends', 'axes' and 'steps' must be equally long")
+    if 0 in steps:
+        raise CompileError("a step cannot be 0")
+    return list(zip(axes, attributes["starts"], attributes["ends"], steps, strict=True))
+
+
+def _slice_bound(site: Site, bound: Size, size: Size, step: int, is_start: bool) -> Size:
+    """A number counts from the end if negative and is clamped; a symbolic bound has to fit.
+
+    A bound that has crossed the other one gives an empty slice anyway, so on a symbolic axis each
+    is clamped on one side only. Then `1:-1` has `max(N-2, 0)` elements, and sizes stay short.
+    """
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    if not isinstance(bound, int):
+        site.at_least(bound, 0, "a symbolic slice bound cannot be negative")
+        site.at_least(size, bound, "a symbolic slice bound must lie inside its axis")
+        return bound if step > 0 else sizes.minimum(bound, high)
+    if abs(bound) >= _ENDLESS:
+        return high if bound > 0 else low
+    is_lower, is_fixed = is_start == (step > 0), isinstance(size, int)
+    if bound < 0:
+        return sizes.maximum(size + bound, low) if is_lower or is_fixed else size + bound
+    return bound if is_lower and not is_fixed else sizes.minimum(bound, high)
+
+
+def _at_least_0(size: Size) -> Size:
+    """max(size, 0). Along a chain of slices, max(max(a, 0) - k, 0) is max(a - k, 0)."""
+    offset = sizes.constant_term(size)
+    inner = sizes.as_atom(size - offset)
+    if isinstance(inner, Call) and inner.function == "max" and inner.left == 0 and offset <= 0:
+        size = inner.right + offset
+    return sizes.maximum(size, 0)
+
+
+def slice_strides(site: Site) -> list[Stride]:
+    (x,) = site.tensors
+    strides, ranges = [Stride(0, 1, size) for size in x.shape], Ranges()
+    entries = _slice_axes(site.attributes)
+    axes = normal_axes([entry[0] for entry in entries], x.rank)
+    for axis, (_, start, end, step) in zip(axes, entries, strict=True):
+        first = ranges.simplify(_slice_bound(site, start, x.shape[axis], step, True))
+        last = ranges.simplify(_slice_bound(site, end, x.shape[axis], step, False))
+        span = _at_least_0(last - first if step > 0 else first - last)
+        if str(span).count("(") > MAX_SLICE_CLAMPS:
+            raise CompileError(
+                "its size is too involved: give the slices before it symbolic bounds"
+            )
+        strides[axis] = Stride(first, step, sizes.ceildiv(ranges.simplify(span), abs(step)))
+    return strides
+
+
+def _slice(op: Concrete, x: Array) -> Array:
+    index = [slice(None)] * x.ndim
+    for axis, start, end, step in _slice_axes(op.attributes):
+        index[axis] = slice(start, end, step)
+    return x[tuple(index)]
+
+
+def _infer_split(site: Site) -> list[TensorType]:
+    (x,) = site.tensors
+    axis = normal_axis(site["axis"], x.rank)
+    parts, count = site["split"], site["num_outputs"]
+    if (parts is None) == (count is None) or not (parts or (count or 0) > 0):
+        raise CompileError("it needs either the sizes in 'split' or a positive 'num_outputs'")
+    if parts is None:
+        if count > MAX_RESULTS:
+            raise CompileError(f"it gives at most {MAX_RESULTS} results")
+        each = sizes.ceildiv(x.shape[axis], count)
+        parts = [each] * (count - 1) + [x.shape[axis] - each * (count - 1)]
+    for part in parts:
+        site.at_least(part, 0, "a part cannot have a negative size")
+    site.unify(sizes.total(parts), x.shape[axis], "the parts must add up to the axis")
+    return [x.with_shape((*x.shape[:axis], part, *x.shape[axis + 1 :])) for part in parts]
+
+
+def _split(op: Concrete, x: Array) -> list[Array]:
+    ends = np.cumsum([type.concrete_shape()[op["axis"]] for type in op.types])
+    return np.split(x, ends[:-1], op["axis"])
+
+
+def _infer_concat(site: Site) -> TensorType:
+    first, *rest = site.tensors
+    site.element(site.tensors)
+    axis, shape = normal_axis(site["axis"], first.rank), list(first.shape)
+    for other in rest:
+        if other.rank != first.rank:
+            raise CompileError(f"{first} and {other} differ in rank")
+        reason = f"{first} and {other} may differ only along axis {axis}"
+        shape = [
+            a + b if position == axis else site.unify(a, b, reason)
+            for position, (a, b) in enumerate(zip(shape, other.shape, strict=True))
+        ]
+    return first.with_shape(tuple(shape))
+
+
+def pad_widths(attributes: Attributes, rank: int) -> list[tuple[Any, Any]]:
+    """(before, after) for every axis."""
+    axes = range(rank) if attributes["axes"] is None else normal_axes(attributes["axes"], rank)
+    pads = attributes["pads"]
+    if len(pads) != 2 * len(axes):
+        raise CompileError(f"'pads' needs {2 * len(axes)} sizes: all the starts, then all the ends")
+    widths = [(0, 0)] * rank
+    for position, axis in enumerate(axes):
+        widths[axis] = (pads[position], pads[position + len(axes)])
+    return widths
+
+
+def _infer_pad(site: Site) -> TensorType:
+    x, *fill = site.tensors
+    site.element(site.tensors)
+    if fill and (fill[0].rank != 0 or site["mode"] != "constant"):
+        raise CompileError('a fill value must have rank 0, and goes only with mode = "constant"')
+    shape = []
+    for size, (before, after) in zip(x.shape, pad_widths(site.attributes, x.rank), strict=True):
+        shape.append(before + size + after)
+        site.at_least(shape[-1], 0, "negative pads cannot remove more than there is")
+        if site["mode"] != "constant" and (before, after) != (0, 0):
+            least = 0 if before + after == 0 else 1
+            site.at_least(size, least, "an empty axis has no element to repeat")
+    return x.with_shape(tuple(shape))
+
+
+def _pad(op: Concrete, x: Array, fill: Array | None = None) -> Array:
+    widths = pad_widths(op.attributes, x.ndim)
+    if not widths:
+        return x
+    grown = [(max(before, 0), max(after, 0)) for before, after in widths]
+    if op["mode"] == "constant" or not x.size:
+        shape = [size + sum(width) for size, width in zip(x.shape, grown, strict=True)]
+        padded = np.full(shape, np.zeros((), x.dtype) if fill is None else fill)
+        padded[tuple(slice(w[0], w[0] + n) for w, n in zip(grown, x.shape, strict=True))] = x
+    else:
+        padded = np.pad(x, grown, op["mode"])
+    starts = [max(-before, 0) for before, _ in widths]
+    return padded[tuple(slice(at, at + n) for at, n in zip(starts, op.shape, strict=True))]
+
+
+def _infer_frame(site: Site) -> TensorType:
+    (x,) = site.tensors
+    axis = normal_axis(site["axis"], x.rank)
+    room = x.shape[axis] - (site["size"] - 1) * site["dilation"] - 1
+    site.at_least(room, 0, "a frame must fit in its axis")
+    frames = room // site["step"] + 1
+    return x.with_shape((*x.shape[:axis], frames, site["size"], *x.shape[axis + 1 :]))
+
+
+def _frame(op: Concrete, x: Array) -> Array:
+    axis = op["axis"] % x.ndim
+    frame, tap = np.indices(op.shape[axis : axis + 2])
+    return np.asarray(np.take(x, frame * op["step"] + tap * op["dilation"], axis))
+
+
+def _infer_gather(site: Site) -> TensorType:
+    x, index = site.tensors
+    axis = normal_axis(site["axis"], x.rank)
+    check_indices(site, index, [x.shape[axis]])
+    shape: Shape = (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
+    return x.with_shape(shape)
+
+
+def _reshaped(op: Concrete, x: Array) -> Array:
+    return x.reshape(op.shape)
+
+
+_AXES = INTEGERS.optional()
+
+# fmt: off
+OPS = (
+    Definition("graph.reshape", "The same elements in another shape. -1 is inferred; 0 copies.",
+               ("x",), _infer_reshape, _reshaped,
+               {"shape": SIZES, "allowzero": BOOL.optional(False)}),
+    Definition("graph.squeeze", "Drops axes of size 1.", ("x",), _infer_squeeze, _reshaped,
+               {"axes": _AXES}),
+    Definition("graph.unsqueeze", "Inserts axes of size 1.", ("x",), _infer_unsqueeze, _reshaped,
+               {"axes": INTEGERS}),
+    Definition("graph.flatten", "A matrix whose rows are the axes before `axis`.", ("x",),
+               _infer_flatten, _reshaped, {"axis": INTEGER.optional(1)}),
+    Definition("graph.transpose", "Permutes the axes; by default it reverses them.", ("x",),
+               _infer_transpose, lambda op, x: np.transpose(x, op["perm"]), {"perm": _AXES}),
+    Definition("graph.broadcast", "Repeats along new leading axes and axes of size 1.", ("x",),
+               _infer_broadcast, lambda op, x: np.broadcast_to(x, op.shape),
+               {"shape": SIZES.optional()}, aliases=("graph.expand", "graph.broadcast_to")),
+    Definition("graph.slice",
+               "Python's slices. Numbers are clamped; a symbolic bound must lie inside its axis.",
+               ("x",),
+               lambda site: site.tensors[0].with_shape(tuple(s.count for s in slice_strides(site))),
+               _slice, {"starts": SIZES, "ends": SIZES, "axes": _AXES, "steps": _AXES}),
+    Definition("graph.split", "Cuts an axis into parts, one result each.", ("x",), _infer_split,
+               _split, {"axis": INTEGER.optional(0), "split": SIZES.optional(),
+                        "num_outputs": INTEGER.optional()}),
+    Definition("graph.concat", "Joins tensors along an axis.", ("first", "rest*"), _infer_concat,
+               lambda op, *parts: np.concatenate(parts, op["axis"]), {"axis": INTEGER},
+               aliases=("graph.concatenate",)),
+    Definition("graph.pad", "Pads by all the starts, then all the ends. A negative pad crops.",
+               ("x", "fill?"), _infer_pad, _pad,
+               {"pads": SIZES, "axes": _AXES,
+                "mode": choice("constant", "edge", "reflect", "wrap").optional("constant")}),
+    Definition("graph.frame",
+               "Overlapping windows: an axis becomes [frames, size], and frame f has the elements "
+               "f * step + t * dilation.",
+               ("x",), _infer_frame, _frame,
+               {"axis": INTEGER.optional(-1), "size": POSITIVE, "step": POSITIVE.optional(1),
+                "dilation": POSITIVE.optional(1)}),
+    Definition("graph.gather", "NumPy's take. An index out of range fails the call.",
+               ("x", "index"), _infer_gather, take, {"axis": INTEGER.optional(0)},
+               aliases=("graph.take",), literals={1: I64}),
+    Definition("graph.materialize", "Its operand, stored in memory: fusion stops here.", ("x",),
+               lambda site: site.tensors[0], lambda op, x: x),
+)
+# fmt: on

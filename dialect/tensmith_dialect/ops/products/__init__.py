@@ -1,0 +1,1 @@
+"""Sums of products, of floats and of quantized numbers."""

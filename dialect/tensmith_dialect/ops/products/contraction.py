@@ -1,0 +1,114 @@
+"""Sums of products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tensmith_dialect.attributes import BOOL
+from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.ops.elementwise.complex import COMPLEX, joined
+from tensmith_dialect.types import I1, I32, Array, TensorType
+
+ZERO_NAN_ROWS = {"zero_nan_rows": BOOL.optional(False)}
+
+
+def _infer_matmul(site: Site) -> TensorType:
+    a, b = site.tensors[:2]
+    element = site.element([a, b], NUMBERS + COMPLEX)
+    if not a.rank or not b.rank:
+        raise CompileError("its operands need at least one axis; graph.mul scales by a scalar")
+    depth = b.shape[-2] if b.rank > 1 else b.shape[0]
+    site.unify(a.shape[-1], depth, f"the inner sizes of {a} and {b} must agree")
+    columns = b.shape[-1:] if b.rank > 1 else ()
+    batch = site.broadcast(a.shape[:-2], b.shape[:-2])
+    return TensorType((*batch, *a.shape[-2:-1], *columns), element)
+
+
+def _matmul(op: Concrete, a: Array, b: Array) -> Array:
+    if not op.element.is_integer:
+        a, b = widen(a), widen(b)
+    if op.element.is_complex:  # BLAS would scale by 1 + 0i, which makes NaN of an infinity
+        return joined(op, a.real @ b.real - a.imag @ b.imag, a.real @ b.imag + a.imag @ b.real)
+    return convert(np.matmul(a, b), op.element)
+
+
+def _infer_pairs(site: Site) -> TensorType:
+    if site.element(site.tensors) is not I32:
+        raise CompileError("pairs are held in i32")
+    return _infer_matmul(site)
+
+
+def by_halves(multiply: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """The sum of two products, where each i32 holds a pair of i16."""
+    return np.asarray(multiply(a << 16 >> 16, b << 16 >> 16) + multiply(a >> 16, b >> 16))
+
+
+def _infer_attend(site: Site) -> TensorType:
+    scores, values, *mask = site.tensors
+    site.element([scores, values], FLOATS)
+    if scores.rank < 2 or values.rank < 2:
+        raise CompileError("its scores and values need at least two axes")
+    for each in mask:
+        grown = site.broadcast(scores.shape, each.shape)
+        grows = len(grown) != scores.rank or any(
+            a == 1 != b for a, b in zip(scores.shape, grown, strict=True)
+        )
+        if each.element is not I1 or grows:
+            raise CompileError(f"its mask must be i1 and broadcast to {scores}, unlike {each}")
+    return _infer_matmul(site)
+
+
+def attention_weights(scores: Array, mask: Array | bool = True) -> Array:
+    """Softmax along the last axis, in float64, over the keys that the mask admits."""
+    scores = np.where(mask, widen(scores), -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+def _attend(op: Concrete, scores: Array, values: Array, mask: Array | bool = True) -> Array:
+    weights, finite = attention_weights(scores, mask), np.isfinite(values)
+    result = weights @ np.where(finite, widen(values), 0)
+    admitted = np.broadcast_to(mask, weights.shape)
+    for key in np.flatnonzero(~finite.all((*range(values.ndim - 2), -1))):
+        odd = np.where(finite, 0, widen(values))[..., key : key + 1, :]
+        result += np.where(admitted[..., key, None], weights[..., key, None] * odd, 0)
+    if op["zero_nan_rows"]:
+        result = np.where(np.isnan(weights).any(-1, keepdims=True), 0, result)
+    return convert(result, op.element)
+
+
+OPS = (
+    Definition(
+        "graph.attend",
+        "softmax(scores) times values, by online softmax over blocks of 256 keys. A key that the "
+        "mask excludes contributes nothing, even if its values are not finite. With "
+        "`zero_nan_rows`, a row whose softmax is NaN gives zeros.",
+        ("scores", "values", "mask?"),
+        _infer_attend,
+        _attend,
+        ZERO_NAN_ROWS,
+        exact=False,
+        literals={2: I1},
+    ),
+    Definition(
+        "graph.matmul",
+        "The matrix product, with NumPy's rules for batches and vectors.",
+        ("a", "b"),
+        _infer_matmul,
+        _matmul,
+        aliases=("graph.mat_mul",),
+        exact=False,
+    ),
+    Definition(
+        "routine.matmul_pairs",
+        "graph.matmul where each i32 holds two i16: the product of the low halves plus that of "
+        "the high halves.",
+        ("a", "b"),
+        _infer_pairs,
+        lambda op, a, b: by_halves(np.matmul, a, b),
+    ),
+)

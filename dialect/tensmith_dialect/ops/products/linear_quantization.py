@@ -1,0 +1,241 @@
+"""ONNX's linear quantization, where an integer q stands for (q - zero_point) * scale."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import BOOL, ELEMENT, INTEGER
+from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.ops.layers import convolution
+from tensmith_dialect.sizes import Shape
+from tensmith_dialect.types import (
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    NARROW,
+    UI8,
+    UI16,
+    Array,
+    Element,
+    TensorType,
+    element_of,
+)
+
+from . import contraction
+
+_BYTES = (I8, UI8)
+_QUANTIZED = (*_BYTES, I16, UI16)
+_MATMUL, _CONV = (
+    next(op for op in (*contraction.OPS, *convolution.OPS) if op.name == name)
+    for name in ("graph.matmul", "graph.conv")
+)
+# For each factor of a product: the axis along which a vector of zero points runs.
+ZERO_POINT_AXES = {"graph.matmul_integer": (-2, -1), "graph.conv_integer": (1, 0)}
+
+
+def is_per_tensor(parameter: TensorType) -> bool:
+    """Whether a scale or a zero point is one number."""
+    return parameter.shape in ((), (1,))
+
+
+def product_element(scale: Element, result: Element) -> Element:
+    """What dequantization multiplies in."""
+    return F64 if F64 in (scale, result) else F32
+
+
+def _one_of(what: str, element: Element, allowed: Sequence[Element]) -> Element:
+    if element not in allowed:
+        raise CompileError(f"{what} must be {' or '.join(map(str, allowed))}, not {element}")
+    return element
+
+
+def _float(what: str, element: Element) -> Element:
+    if not element.is_float:
+        raise CompileError(f"{what} must be a float type, not {element}")
+    return element
+
+
+def _check_granularity(site: Site) -> None:
+    x, *parameters = site.tensors
+    if site["block_size"] < 0:
+        raise CompileError("'block_size' cannot be negative")
+    for what, parameter in zip(("scale", "zero point"), parameters, strict=False):
+        if is_per_tensor(parameter):
+            continue
+        axis = normal_axis(site["axis"], x.rank)
+        wanted = x.shape[axis : axis + 1]
+        if site["block_size"]:
+            blocks = sizes.ceildiv(x.shape[axis], site["block_size"])
+            wanted = (*x.shape[:axis], blocks, *x.shape[axis + 1 :])
+        reason = f"its {what} must be one number or have the shape {list(wanted)}"
+        if parameter.rank != len(wanted):
+            raise CompileError(f"{reason}, unlike {parameter}")
+        for size, other in zip(parameter.shape, wanted, strict=True):
+            site.unify(size, other, reason)
+
+
+def _infer_quantize(site: Site) -> TensorType:
+    x, scale, *zero = site.tensors
+    site.element([x], NUMBERS)
+    site.element([scale], FLOATS)
+    _float("'precision'", site["precision"] or F32)
+    _check_granularity(site)
+    element = site["output_dtype"] or (zero[0].element if zero else UI8)
+    for each in zero:
+        _one_of("its zero point", each.element, [element])
+    return TensorType(x.shape, _one_of("its result", element, _QUANTIZED))
+
+
+def _infer_dequantize(site: Site) -> TensorType:
+    x, scale, *zero = site.tensors
+    _one_of("its operand", site.element([x, *zero]), (*_QUANTIZED, I32))
+    site.element([scale], FLOATS)
+    _check_granularity(site)
+    return TensorType(x.shape, _float("'output_dtype'", site["output_dtype"] or scale.element))
+
+
+def _for_each_element(op: Concrete, parameter: Array) -> Array:
+    if parameter.shape in ((), (1,)):
+        return parameter.reshape(())
+    axis = op["axis"] % len(op.shape)
+    if op["block_size"]:
+        return np.asarray(parameter.take(np.arange(op.shape[axis]) // op["block_size"], axis))
+    return parameter.reshape(-1, *[1] * (len(op.shape) - axis - 1))
+
+
+def _quantize(op: Concrete, x: Array, scale: Array, zero: Array | None = None) -> Array:
+    precision = op["precision"] or _element_of(scale)
+    steps = convert(x, precision) / convert(_for_each_element(op, scale), precision)
+    offset = 0 if zero is None else _for_each_element(op, zero)
+    return convert(np.rint(widen(steps)) + offset, op.element)
+
+
+def _dequantize(op: Concrete, x: Array, scale: Array, zero: Array | None = None) -> Array:
+    wide = product_element(_element_of(scale), op.element)
+    steps = x.astype(np.int32) - (0 if zero is None else _for_each_element(op, zero))
+    product = convert(steps, wide) * convert(_for_each_element(op, scale), wide)
+    return convert(product, op.element)
+
+
+def _element_of(x: Array) -> Element:
+    element = element_of(x.dtype)
+    assert element is not None
+    return element
+
+
+def _infer_dynamic(site: Site) -> list[TensorType]:
+    (x,) = site.tensors
+    _one_of("its operand", x.element, [F32, *NARROW])
+    return [TensorType(x.shape, UI8), TensorType((), F32), TensorType((), UI8)]
+
+
+def _dynamic_quantize(op: Concrete, x: Array) -> list[Array]:
+    x = convert(x, F32)
+    low, high = x.min(initial=0), x.max(initial=0)
+    scale = np.where(high == low, np.float32(1), (high - low) / np.float32(255))
+    zero = convert(np.rint(-low / scale), UI8)
+    return [convert(np.rint(x / scale) + zero, UI8), scale, zero]
+
+
+def _infer_on_integers(site: Site, plain: Definition) -> TensorType:
+    """The type of the `plain` op's result, in i32."""
+    for at in (0, 1):
+        _one_of("each factor", site.element(site.tensors[at::2]), _BYTES)
+    factors = [TensorType(x.shape, I32) for x in site.tensors[:2]]
+    result = plain.infer(replace(site, types=factors))  # its conditions join the site's
+    assert isinstance(result, TensorType)
+    return result
+
+
+def zero_point_shape(zero: Shape, factor: Shape, axis: int) -> Shape:
+    """A zero point's shape as it broadcasts over its factor. A vector runs along `axis`."""
+    if zero in ((), (1,)):
+        return ()
+    return (*zero, *[1] * (len(factor) - axis % len(factor) - 1)) if len(zero) == 1 else zero
+
+
+def _infer_matmul(site: Site) -> TensorType:
+    result = _infer_on_integers(site, _MATMUL)
+    axes = ZERO_POINT_AXES["graph.matmul_integer"]
+    for x, zero, axis in zip(site.tensors, site.tensors[2:], axes, strict=False):
+        if is_per_tensor(zero):
+            continue
+        what, summed = ("row", -1) if axis == -2 else ("column", -2)
+        reason = f"{zero} must be one zero point, or one for each {what} of {x}"
+        if x.rank < max(zero.rank, 2) or (zero.rank > 1 and zero.shape[summed] != 1):
+            raise CompileError(reason)
+        shape = zero_point_shape(zero.shape, x.shape, axis)
+        for size, other in zip(shape[::-1], x.shape[::-1], strict=False):
+            if size != 1:
+                site.unify(size, other, reason)
+    return result
+
+
+def _infer_conv(site: Site) -> TensorType:
+    result = _infer_on_integers(site, _CONV)
+    if not all(map(is_per_tensor, site.tensors[2:3])):
+        raise CompileError("the images have one zero point")
+    for zero in site.tensors[3:]:
+        reason = "the filters have one zero point, or one for each output channel"
+        if zero.rank > 1:
+            raise CompileError(reason)
+        if not is_per_tensor(zero):
+            site.unify(zero.shape[0], result.shape[1], reason)
+    return result
+
+
+def _on_integers(name: str, plain: Definition) -> Callable[..., Array]:
+    def reference(op: Concrete, *arrays: Array) -> Array:
+        factors = [x.astype(np.int32) for x in arrays[:2]]
+        for x, zero, axis in zip(factors, arrays[2:], ZERO_POINT_AXES[name], strict=False):
+            shape = zero_point_shape(zero.shape, x.shape, axis)
+            x -= zero.reshape([sizes.evaluate(size, {}) for size in shape])
+        assert plain.reference is not None
+        return np.asarray(plain.reference(op, *factors))
+
+    return reference
+
+
+_GRANULARITY = {
+    "axis": INTEGER.optional(1),
+    "block_size": INTEGER.optional(0),
+    "output_dtype": ELEMENT.optional(),
+}
+_SCALED = ("x", "scale", "zero_point?")
+
+# fmt: off
+OPS = (
+    Definition("graph.quantize_linear",
+               "round(x / scale) + zero_point, saturated to 8 or 16 bits; NaN becomes 0. The scale "
+               "is one number, one for each index along `axis`, or one for each `block_size` "
+               "elements along it. It divides in `precision`, by default the scale's type. "
+               "`saturate` changes nothing for integers.",
+               _SCALED, _infer_quantize, _quantize,
+               {**_GRANULARITY, "precision": ELEMENT.optional(), "saturate": BOOL.optional(True)}),
+    Definition("graph.dequantize_linear",
+               "(x - zero_point) * scale, in at least f32, with scales as graph.quantize_linear's.",
+               _SCALED, _infer_dequantize, _dequantize, _GRANULARITY),
+    Definition("graph.dynamic_quantize_linear",
+               "Quantizes to ui8 over the range of x and 0. It gives the integers, the f32 scale "
+               "(1 if x is all zeros) and the zero point.",
+               ("x",), _infer_dynamic, _dynamic_quantize),
+    Definition("graph.matmul_integer",
+               "The matrix product in i32 of 8-bit integers less their zero points, of which there "
+               "may be one for each row of a and one for each column of b.",
+               ("a", "b", "a_zero_point?", "b_zero_point?"), _infer_matmul,
+               _on_integers("graph.matmul_integer", _MATMUL)),
+    Definition("graph.conv_integer",
+               "graph.conv in i32 of 8-bit integers less their zero points, of which the filters "
+               "may have one for each output channel.",
+               ("x", "filters", "x_zero_point?", "filters_zero_point?"), _infer_conv,
+               _on_integers("graph.conv_integer", _CONV), _CONV.attributes),
+)
+# fmt: on

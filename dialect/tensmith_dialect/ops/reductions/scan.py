@@ -1,0 +1,78 @@
+"""Running sums, products and extremes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensmith_dialect.attributes import BOOL, INTEGER, choice
+from tensmith_dialect.definition import NUMBERS, ORDERED, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.ops.elementwise.complex import by_parts
+from tensmith_dialect.types import Array, Element, TensorType
+
+from .reduction import BLOCK, identity
+
+SCAN_KINDS = ("sum", "prod", "max", "min")
+# What `graph.scan` and `kernel.scan` share: everything but the axis.
+SCANNING = {
+    "kind": choice(*SCAN_KINDS),
+    "exclusive": BOOL.optional(False),
+    "reverse": BOOL.optional(False),
+    "block": BLOCK,
+    "restart": BOOL.optional(False),
+}
+
+
+def scanned_element(site: Site) -> Element:
+    return site.element(site.tensors, NUMBERS if site["kind"] in ("sum", "prod") else ORDERED)
+
+
+def _infer_scan(site: Site) -> TensorType:
+    (x,) = site.tensors
+    if not (x.element.is_complex and site["kind"] == "sum"):
+        scanned_element(site)
+    normal_axis(site["axis"], x.rank)
+    return x
+
+
+def _running(kind: str, rows: Array) -> Array:
+    """The inclusive scan along the last axis."""
+    function = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[kind]
+    running = np.asarray(function.accumulate(rows, -1, rows.dtype))
+    if kind in ("sum", "prod") or rows.dtype.kind != "f":
+        return running
+    winner = -0.0 if kind == "min" else 0.0
+    seen = np.logical_or.accumulate((rows == 0) & (np.signbit(rows) == np.signbit(winner)), -1)
+    return np.where(running == 0, np.where(seen, winner, -winner), running)
+
+
+def scan_along(x: Array, axis: int, attributes: Attributes, element: Element) -> Array:
+    kind, order = attributes["kind"], slice(None, None, -1 if attributes["reverse"] else 1)
+    rows = np.moveaxis(widen(x) if element.is_float else x, axis, -1)[..., order]
+    start = np.full((*rows.shape[:-1], 1), identity(kind, element), rows.dtype)
+    cuts = range(0, rows.shape[-1], attributes["block"])[1:] if attributes["restart"] else ()
+    ends = slice(None, -1) if attributes["exclusive"] else slice(1, None)
+    parts = [
+        _running(kind, np.concatenate([start, part], -1))[..., ends]
+        for part in np.split(rows, list(cuts), -1)
+    ]
+    return convert(np.moveaxis(np.concatenate(parts, -1)[..., order], -1, axis), element)
+
+
+def _scan(op: Concrete, x: Array) -> Array:
+    if op.element.is_complex:
+        return by_parts(_scan, op, x)
+    return scan_along(x, op["axis"], op.attributes, op.element)
+
+
+# fmt: off
+OPS = (
+    Definition("graph.scan",
+               "Each element reduced with all those before it along an axis: without itself if "
+               "`exclusive`, and counting from the end if `reverse`. `block` is the length of the "
+               "blocks in the fixed order. With `restart`, each block is scanned on its own.",
+               ("x",), _infer_scan, _scan,
+               {"kind": SCANNING["kind"], "axis": INTEGER.optional(0), **SCANNING}, exact=False),
+)
+# fmt: on

@@ -1,0 +1,1 @@
+"""Ops with an algorithm of their own: transforms, sorts and searches."""

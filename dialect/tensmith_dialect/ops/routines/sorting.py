@@ -1,0 +1,111 @@
+"""Stable sorts and selections. NaN is greater than every number, and -0 equals +0.
+
+The `routine` ops are the steps that `decompose` makes of them. They cut an axis into runs, and
+their results hold what is kept of each run, one run after the other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, SIZE
+from tensmith_dialect.definition import ORDERED, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ops.arithmetic import widen
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I64, Array, TensorType
+
+# No axis is this long, so a run of this length is the whole axis, and a position fits 32 bits.
+WHOLE = 2**32
+
+
+def kept_of(length: Size, run: int, keep: Size) -> Size:
+    """How many of `length` elements are left when each run keeps at most `keep`."""
+    if run >= WHOLE or keep == length:
+        return keep
+    full = length // run
+    return full * sizes.minimum(keep, run) + sizes.minimum(length - full * run, keep)
+
+
+def _length(site: Site) -> Size:
+    x = site.tensors[0]
+    site.element([x], ORDERED)
+    return x.shape[normal_axis(site["axis"], x.rank)]
+
+
+def _results(site: Site, length: Size, keep: Size, run: int = WHOLE) -> Sequence[TensorType]:
+    site.at_least(keep, 0, "k cannot be negative")
+    site.at_least(length, keep, "k cannot exceed the length of the axis")
+    site.at_least(WHOLE - 1, length, "a sorted axis must be shorter than 2^32")
+    x = site.tensors[0]
+    shape = list(x.shape)
+    shape[site["axis"]] = kept_of(length, run, keep)
+    return [x.with_shape(tuple(shape)), TensorType(tuple(shape), I64)]
+
+
+def _infer_merge(site: Site) -> Sequence[TensorType]:
+    (values, indices), reason = site.tensors, "its operands must hold the sorted runs"
+    if indices != TensorType(values.shape, I64):
+        raise CompileError("it needs an i64 index for each value")
+    if site["run"] % site["sorted"]:
+        raise CompileError("`run` must be a multiple of `sorted`")
+    site.unify(_length(site), kept_of(site["length"], site["sorted"], site["keep"]), reason)
+    return _results(site, site["length"], site["keep"], site["run"])
+
+
+def _order(op: Concrete, x: Array, descending: bool, run: int, keep: int) -> Array:
+    """The positions that each run along the axis keeps, in order."""
+    rows = np.moveaxis(x if x.dtype.kind in "iub" else widen(x), op["axis"], -1)
+    kept = []
+    for start in range(0, max(rows.shape[-1], 1), max(run, 1)):
+        part = rows[..., start : start + run]
+        if descending:  # ties have to come out by lower index once the order is read backwards
+            order = part.shape[-1] - 1 - np.argsort(part[..., ::-1], stable=True)[..., ::-1]
+        else:
+            order = np.argsort(part, stable=True)
+        kept.append(start + order[..., :keep].astype(np.int64))
+    return np.moveaxis(np.concatenate(kept, -1), -1, op["axis"])
+
+
+def _first(op: Concrete, x: Array, descending: bool, keep: int, run: int = WHOLE) -> list[Array]:
+    order = _order(op, x, descending, run, keep)
+    return [np.take_along_axis(x, order, op["axis"]), order]
+
+
+def _merge(op: Concrete, values: Array, indices: Array) -> list[Array]:
+    run = op["run"] // op["sorted"] * min(op["keep"], op["sorted"])
+    values, order = _first(op, values, op["descending"], op["keep"], run)
+    return [values, np.take_along_axis(indices, order, op["axis"])]
+
+
+_ALONG = {"axis": INTEGER.optional(-1)}
+_RUNS = {**_ALONG, "descending": BOOL.optional(False), "keep": SIZE, "run": POSITIVE}
+
+# fmt: off
+OPS = (
+    Definition("graph.sort",
+               "The elements along an axis in order, and the i64 index that each had. Equal ones "
+               "come by lower index, whether it is `descending` or not.",
+               ("x",), lambda site: _results(site, _length(site), _length(site)),
+               lambda op, x: _first(op, x, op["descending"], WHOLE),
+               {**_ALONG, "descending": BOOL.optional(False)}),
+    Definition("graph.top_k",
+               "The first `k` values and indices of graph.sort: descending if `largest`.",
+               ("x",), lambda site: _results(site, _length(site), site["k"]),
+               lambda op, x: _first(op, x, op["largest"], op["k"]),
+               {"k": SIZE, **_ALONG, "largest": BOOL.optional(True)}, aliases=("graph.topk",)),
+    Definition("routine.sort_runs",
+               "Sorts each `run` elements of an axis, and gives the first `keep` values and "
+               "indices of each.",
+               ("x",), lambda site: _results(site, _length(site), site["keep"], site["run"]),
+               lambda op, x: _first(op, x, op["descending"], op["keep"], op["run"]), _RUNS),
+    Definition("routine.merge_runs",
+               "What routine.sort_runs gives for an axis of `length`, from what it gave for "
+               "shorter runs of `sorted` elements.",
+               ("values", "indices"), _infer_merge, _merge,
+               {**_RUNS, "length": SIZE, "sorted": POSITIVE}),
+)
+# fmt: on

@@ -1,0 +1,1 @@
+"""Python's own plumbing, which knows nothing of the IR."""

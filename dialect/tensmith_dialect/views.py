@@ -1,0 +1,52 @@
+"""Short spellings of the views that layouts and decompositions are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .builder import Builder
+from .ir import Op, Value
+from .sizes import Size
+from .types import I64, Element
+
+
+def with_shape(b: Builder, x: Value, shape: Sequence[Size]) -> Value:
+    if x.tensor.shape == tuple(shape):
+        return x
+    return b.graph("reshape", x, shape=shape, allowzero=0 in shape)
+
+
+def reshaped(b: Builder, x: Value, start: int, stop: int, *parts: Size) -> Value:
+    """With `parts` in place of the axes from `start` to `stop`."""
+    return with_shape(b, x, (*x.tensor.shape[:start], *parts, *x.tensor.shape[stop:]))
+
+
+def moved(b: Builder, x: Value, axis: int, to: int) -> Value:
+    """NumPy's moveaxis."""
+    order = [other for other in range(x.tensor.rank) if other != axis % x.tensor.rank]
+    order.insert(to % x.tensor.rank, axis % x.tensor.rank)
+    return b.graph("transpose", x, perm=order)
+
+
+def resized(b: Builder, x: Value, axis: int, size: Size) -> Value:
+    """Cut off at the end of an axis, or continued with zeros."""
+    more = size - x.tensor.shape[axis]
+    return x if more == 0 else b.graph("pad", x, axes=[axis], pads=[0, more])
+
+
+def flipped(b: Builder, x: Value, axis: int) -> Value:
+    return b.graph("slice", x, axes=[axis], starts=[-1], ends=[I64.limits[0]], steps=[-1])
+
+
+def per_channel(b: Builder, vector: Value, rank: int) -> Value:
+    """A vector as it broadcasts along axis 1 of a tensor of that rank."""
+    return b.graph("unsqueeze", vector, axes=list(range(1, rank - 1)))
+
+
+def cast(b: Builder, x: Value, element: Element) -> Value:
+    return x if x.tensor.element is element else b.graph("cast", x, to=element)
+
+
+def bytes_of(b: Builder, parameter: Op) -> Value:
+    """A quantized parameter as the bytes that it is stored in."""
+    return b.graph("parameter", name=parameter["name"], type=parameter.result.tensor.stored)

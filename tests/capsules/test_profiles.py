@@ -1,0 +1,34 @@
+import pytest
+
+import tensmith
+from tests.support.planning import chain
+
+ALGEBRA = ["contraction", "reassociation", "reciprocals"]
+SETTINGS = ["online-softmax", "winograd", "prefix-scan", "integer-dots", *ALGEBRA, "tensor-cores"]
+
+
+def licensed(profile, **changes):
+    changes = {name.replace("_", "-"): value for name, value in changes.items()}
+    plan = tensmith.compile(chain("relu {}"), profile=profile, settings=changes).plan
+    assert list(plan["policy"]["settings"]) == SETTINGS
+    return {name: value for name, value in plan["policy"]["settings"].items() if value != "off"}
+
+
+def test_each_profile_has_its_settings():
+    assert licensed("reproducible") == {}
+    assert licensed("default") == {"online-softmax": "on", "tensor-cores": "half"}
+    assert licensed("approximate") == dict.fromkeys(SETTINGS, "on") | {"tensor-cores": "tf32"}
+
+
+def test_a_setting_changes_on_top_of_a_profile():
+    changed = licensed(
+        "default", reciprocals=False, fp_algebra="on", online_softmax="off", tensor_cores=False
+    )
+    assert changed == {"contraction": "on", "reassociation": "on"}
+
+
+@pytest.mark.parametrize("setting", [*SETTINGS, "fp-algebra"])
+def test_reproducible_pins_every_setting_off(setting):
+    assert licensed("reproducible", **{setting: False}) == {}
+    with pytest.raises(tensmith.CompileError, match=f"'reproducible' pins {setting} off"):
+        licensed("reproducible", **{setting: True})

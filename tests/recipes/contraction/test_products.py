@@ -1,0 +1,47 @@
+"""Each way through a CPU's product has the fixed order's bits, and stays inside its buffers."""
+
+import pytest
+
+import tensmith
+from tests.support.graphs import Graph
+from tests.support.programs import assert_computes, module_of
+
+PLAIN = "%p = graph.matmul %a, %b"
+FLIPPED_A = "%t = graph.transpose %a; %p = graph.matmul %t, %b"
+FLIPPED_B = "%t = graph.transpose %b; %p = graph.matmul %a, %t"
+PARTS = " {schedule = {block_rows = 40, part_rows = 12}}"
+
+
+@pytest.mark.parametrize(
+    ("product", "a", "b", "epilogue", "expected"),
+    [
+        (PLAIN, "[M]x259", "259x35", "relu", {"write_tiles": True, "pack_a": False}),
+        (PLAIN, "[M]x259", "259x35", "tanh", {"write_tiles": False}),
+        (PLAIN, "[M]x67", "67x3", "relu", {"tile_vectors": 1, "tile_rows": 8}),
+        (PLAIN + PARTS, "[M]x259", "259x[N]", "relu", {"part_rows": 12}),
+        (FLIPPED_A + PARTS, "259x[M]", "259x35", "relu", {"pack_a": True}),
+        (FLIPPED_B, "[M]x1024", "19x1024", "relu", {"write_tiles": True}),
+    ],
+)
+def test_a_product_at_awkward_sizes(product, a, b, epilogue, expected):
+    body = f"{product}; %y = graph.{epilogue} %p; return %y"
+    module = module_of(body, "?x?xf32", a=f"{a}xf32", b=f"{b}xf32")
+    program = tensmith.compile(module)
+    (launch,) = program.plan["launches"]
+    assert expected.items() <= launch["schedule"].items()
+    for rows in 1, 5, 43:
+        assert_computes(program, Graph(module, {}, 0), {"M": rows, "N": 21})
+
+
+def test_a_gathered_matrix_of_long_rows_is_packed():
+    body = "%at = graph.constant dense<[1]> : tensor<1xi64>; %b = graph.gather %all, %at"
+    module = module_of(f"{body}; {PLAIN}; return %p", "?x?x?xf32", a="7x3xf32", all="2x3x[N]xf32")
+    assert_computes(tensmith.compile(module), Graph(module, {}, 0), {"N": 21})
+
+
+def test_narrow_weights_are_packed_for_the_narrow_tile():
+    module = module_of(f"{PLAIN}; return %p", "?x?xf32", a="[M]x64xf32", b="64x3xf32")
+    weights = Graph(module, {}, 0).inputs({"M": 1})["b"]
+    program = tensmith.compile(module, constants={"b": weights})
+    (packed,), (launch,) = program.executable.constants, program.plan["launches"]
+    assert packed.nbytes == 64 * launch["schedule"]["lanes"] * 4

@@ -1,0 +1,156 @@
+"""Which matrix instruction serves, what the plan says of it, and what its capsules promise."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tensmith
+from tensmith.audit.certify import certify
+from tensmith.audit.probes import probes_of
+from tensmith.capsules.operations import OPERATIONS
+from tensmith.capsules.providers.generated import PTX
+from tensmith.options import Options
+from tensmith.targets.matrix_instructions import BY_NAME, matrix_instruction
+from tensmith_dialect.types import BF16, F16, F32, F64, I8
+from tests.recipes.gpu_programs import attention, inputs_of, matmul, scheduled, simulated, workload
+from tests.support.bits import assert_same_bits
+
+CAPSULES = [capsule for capsule in PTX.capsules if capsule.numerics.instruction]
+GPUS = ["cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize(
+    ("operand", "setting", "capability", "name"),
+    [
+        (F16, "half", 75, "mma.m16n8k8.f16"),
+        (F16, "half", 80, "mma.m16n8k16.f16"),
+        (F16, "tf32", 120, "mma.m16n8k16.f16"),
+        (F16, "off", 90, "fma.f32"),
+        (BF16, "half", 75, "fma.f32"),
+        (BF16, "half", 86, "mma.m16n8k16.bf16"),
+        (F32, "half", 90, "fma.f32"),
+        (F32, "tf32", 75, "fma.f32"),
+        (F32, "tf32", 80, "mma.m16n8k8.tf32"),
+        (F64, "tf32", 90, "fma.f64"),
+        (I8, "tf32", 90, "mad.i8"),
+    ],
+)
+def test_the_plan_and_the_code_have_the_chosen_instruction(operand, setting, capability, name):
+    assert matrix_instruction(operand, setting, capability).name == name
+    options = {"target": f"sm_{capability}", "settings": {"tensor-cores": setting}}
+    program = simulated(matmul(16, 32, 16, operand), **options)
+    (launch,), (group,) = program.plan["launches"], program.plan["groups"]
+    assert launch["instructions"] == [name]
+    assert group["capsule"].endswith(name if name in BY_NAME else "contraction")
+    shape, code = name.split(".")[1], program.executable.code.decode()
+    assert (f"mma.sync.aligned.{shape}" in code) == ("mma.sync" in code) == (name in BY_NAME)
+    assert "cp.async" not in code or capability >= 80
+
+
+def test_the_plan_shows_a_scalar_fallback():
+    depthwise = """
+    func.func @main(%x: tensor<1x8x6x6xf16>, %w: tensor<8x1x3x3xf16>) -> tensor<1x8x4x4xf16> {
+      %y = graph.conv %x, %w {group = 8}
+      return %y
+    }"""
+    launches = simulated(depthwise).plan["launches"]
+    assert [name for launch in launches for name in launch["instructions"]] == ["fma.f32"]
+
+
+def test_text_for_tensor_cores_is_refused_where_they_may_not_or_cannot_run():
+    passes = "select-capsules,group-kernels"
+    planned = tensmith.run_passes(tensmith.parse(matmul(16, 32, 16, "f16")), passes, target="sm_80")
+    with pytest.raises(tensmith.CompileError, match="'reproducible' forbids"):
+        simulated(str(planned), profile="reproducible")
+    with pytest.raises(tensmith.CompileError, match=r"on sm_75, f16 takes mma\.m16n8k8\.f16"):
+        simulated(str(planned), target="sm_75")
+
+
+@pytest.mark.parametrize(
+    ("op", "message"),
+    [
+        ("loop.commit", "sm_75 has no asynchronous copies"),
+        (
+            '%d:4 = loop.mma %w, %w, %w, %w, %w, %w, %x, %x, %x, %x {format = "bf16", depth = 16}',
+            r"mma\.m16n8k16\.bf16 needs sm_80",
+        ),
+        ('%d:4 = loop.mma %w, %w, %x {format = "f16", depth = 8}', "2 i32 of A, 1 of B, and 4 f32"),
+    ],
+)
+def test_loop_ops_that_the_card_lacks_never_reach_llvm(op, message):
+    text = f"""
+    func.func @k(%out: !loop.buffer<1xf32>) attributes {{loop.tasks = 1, loop.threads = 32}} {{
+      %w = loop.constant {{value = dense<0> : tensor<i32>}} : i32
+      %x = loop.constant {{value = dense<0.0> : tensor<f32>}} : f32
+      {op}
+      loop.store %out, %x {{at = 0, where = ["-$thread"]}}
+      return
+    }}
+    func.func @main() -> tensor<f32> {{
+      %y = loop.launch {{kernel = @k}} : tensor<f32>
+      return %y
+    }}"""
+    with pytest.raises(tensmith.CompileError, match=message):
+        simulated(text, target="sm_75")
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize(
+    "capsule",
+    # A convolution differs from a matmul only in its indices, so one instruction will do.
+    [c for c in CAPSULES if "conv" not in c.operation or c.name.endswith("k16.f16")],
+    ids=lambda capsule: f"{capsule.operation}-{capsule.name}",
+)
+def test_capsules_keep_their_bounds(capsule, device, request, monkeypatch):
+    if device == "cuda":
+        request.getfixturevalue("gpu")
+    else:  # the simulator takes one probe, at its last sizes
+        probes = probes_of(OPERATIONS[capsule.operation])
+        probe = probes[-1 if capsule.operation == "attend" else 0]
+        one = [replace(probe, runs=probe.runs[-1:])]
+        monkeypatch.setattr("tensmith.audit.certify.probes_of", lambda operation: one)
+    instruction = BY_NAME[capsule.name]
+    options = Options(machine=f"sm_{instruction.capability}", settings={"tensor-cores": "tf32"})
+    entry = certify(capsule, [instruction.operand], options, device)
+    assert entry["holds"], entry["elements"]
+
+
+@pytest.mark.parametrize(
+    ("text", "dims", "settings"),
+    [
+        (
+            matmul("[M]", 72, 40, "f16"),
+            {"M": 35},
+            {"block_rows": 64, "block_columns": 16, "warp_columns": 16, "slab": 16, "stages": 2},
+        ),
+        (matmul(40, 72, 40, "f32", transposed=True), {}, {"slab": 8, "asynchronous": False}),
+        (attention("f16", 32), {"S": 70}, {"warps": 1, "warp_rows": 32, "resident": False}),
+    ],
+    ids=["f16", "tf32", "attention"],
+)
+def test_schedules_change_no_bit(text, dims, settings):
+    plain, other = (
+        simulated(x, profile="approximate") for x in (text, scheduled(text, **settings))
+    )
+    assert settings.items() <= other.plan["launches"][0]["schedule"].items()
+    inputs = inputs_of(plain, **dims)
+    assert_same_bits(other.run(inputs), plain.run(inputs))
+
+
+@pytest.mark.parametrize("element", ["f16", "f32"])
+def test_an_excluded_key_contributes_nothing_on_tensor_cores(element):
+    program = simulated(attention(element, 16), profile="approximate")
+    assert all(name in BY_NAME for name in program.plan["launches"][0]["instructions"])
+    inputs = inputs_of(program, S=70)
+    expected = program.run(inputs)
+    inputs["v"][..., 40, 3], inputs["v"][..., 66, 5] = -np.inf, np.nan
+    expected[..., 40:, 3], expected[..., 66:, 5] = -np.inf, np.nan
+    assert_same_bits(program.run(inputs), expected)
+
+
+def test_winograd_gives_way_to_tensor_cores():
+    plan = simulated(workload("conv3x3", "128", "16", "56", "6"), profile="approximate").plan
+    (remark,) = (each for each in plan["rewrites"] if each["name"] == "winograd")
+    assert not remark["applied"] and "tensor cores" in remark["reason"]
+    assert ["mma.m16n8k8.tf32"] in [launch["instructions"] for launch in plan["launches"]]

@@ -1,0 +1,91 @@
+"""Runs CPU code with guard pages around all that the runtime would pack together: each tensor of
+the workspace, each constant, and each buffer in a task's scratch.
+
+Memory starts out as NaN, and tasks run in a random order, so neither can be relied on.
+"""
+
+import ctypes
+from contextlib import contextmanager
+from random import Random
+from unittest import mock
+
+import numpy as np
+
+from tensmith.backends.cpu.emitter import scratch_layout
+from tensmith_dialect import sizes
+from tensmith_dialect.ops.loop import WORKERS
+from tensmith_runtime import Program
+from tensmith_runtime.linker import link
+from tests.support.guard_pages import GUARD, guarded, mapped
+
+# Scratch buffer n lies in stretch n, of which a guard takes the end. One more guard precedes all.
+_STRETCH = 32 << 20
+_ROOM = _STRETCH - GUARD
+_SPOILED = 64 << 10  # bytes of a scratch buffer
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+
+
+@contextmanager
+def fenced_scratch(at_end):
+    """Kernels that are compiled meanwhile have each scratch buffer at one end of its stretch."""
+
+    def layout(function):
+        offsets = {}
+        for at, op in enumerate(scratch_layout(function)[0]):
+            length = op.result.type.count * op.result.type.element.bytes
+            offsets[op] = at * _STRETCH + (_ROOM - length if at_end else 0)
+        return offsets, len(offsets) * _STRETCH
+
+    with (
+        mock.patch("tensmith.backends.cpu.emitter.scratch_layout", layout),
+        mock.patch("tensmith.backends.executable.scratch_layout", layout),
+    ):
+        yield
+
+
+class FencedProgram(Program):
+    """Of an executable that was compiled under `fenced_scratch`, with the same `at_end`."""
+
+    def __init__(self, executable, threads, at_end):
+        super().__init__(executable)
+        self._library, self._threads, self._at_end = link(executable), threads, at_end
+        self._constants = [guarded(array, at_end) for array in executable.constants]
+        longest = max((launch.scratch_bytes for launch in executable.launches), default=0)
+        self._scratch = mapped(GUARD + longest, range(0, GUARD + longest, _STRETCH))[GUARD:]
+        self.scratch_address = self._scratch.ctypes.data
+
+    def _spoiled(self, length):
+        return guarded(np.full(length, 0xFF, np.uint8), self._at_end)
+
+    def _execute(self, arguments, out):
+        executable, status = self.executable, guarded(np.zeros(1, np.int32), self._at_end)
+        arguments = [np.require(x, requirements="C") for x in arguments]
+        bound = {**executable.signature.bind(arguments), WORKERS: self._threads}
+        if out is None:
+            out = [np.empty(x.type.concrete_shape(bound), x.dtype) for x in self.outputs]
+        given = {"input": arguments, "output": out, "constant": self._constants, "status": [status]}
+        arrays = {x: self._spoiled(sizes.evaluate(x.bytes, bound)) for x in executable.temporaries}
+        named = [buffer for launch in executable.launches for buffer in launch.buffers]
+        for buffer in (*named, *(loop.count for loop in executable.loops)):
+            if buffer.kind in given:
+                arrays[buffer] = given[buffer.kind][buffer.index]
+        addresses = {buffer: array.ctypes.data for buffer, array in arrays.items()}
+        for at in executable.walk(addresses, lambda at: ctypes.c_int64.from_address(at).value):
+            self._launch(executable.launches[at], addresses, bound)
+            if status[0]:
+                raise executable.failure(int(status[0]))
+        return out
+
+    def _launch(self, launch, addresses, bound):
+        kernel = _KERNEL(self._library.addresses[launch.kernel])
+        buffers = np.array([addresses[buffer] for buffer in launch.buffers], np.uint64)
+        given = np.array([sizes.evaluate(size, bound) for size in launch.sizes], np.int64)
+        for stretch in range(0, launch.scratch_bytes, _STRETCH):
+            start = stretch + (_ROOM - _SPOILED if self._at_end else 0)
+            self._scratch[start : start + _SPOILED] = 0xFF
+        tasks = list(range(sizes.evaluate(launch.tasks, bound)))
+        if sizes.evaluate(launch.cycles, bound):  # or else it keeps to one thread
+            Random(len(tasks)).shuffle(tasks)
+        tables = buffers.ctypes.data, given.ctypes.data
+        for task in tasks:
+            kernel(*tables, task, self.scratch_address)

@@ -1,0 +1,153 @@
+"""How far the tests let an op's result lie from the reference's. The compiler has no say in it.
+
+A result has to pass twice. The audit's formulas judge it under the figures here, whatever its
+capsule declares. And in case a formula is loosened, so does a limit that uses none of them.
+"""
+
+import ml_dtypes
+import numpy as np
+
+from tensmith.audit.verdicts import judge
+from tensmith.capsules import Numerics
+from tensmith.capsules.operations import operation_of
+from tensmith.passes.discardable import is_node
+from tensmith_dialect.attributes import substitute_in
+from tensmith_dialect.interpreter import evaluate
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.arithmetic import widen
+from tensmith_dialect.types import F32, F64, NARROW
+from tests.support.bits import assert_none, assert_same_bits
+
+
+def _by_name(rows):
+    return {name: value for value, names in rows for name in names.split()}
+
+
+# The error of each elementary function, in units in the last place.
+ULPS = _by_name(
+    [
+        (2, "rsqrt exp log sin cos tanh erf"),
+        (4, "pow expm1 log1p tan asin acos atan atan2 sinh cosh asinh acosh atanh"),
+        (4, "sigmoid silu softplus"),
+        (8, "gelu"),
+    ]
+)
+# By operation. One that is not here has to give the reference's bits.
+NUMERICS = {name: Numerics(ulps=ulps) for name, ulps in ULPS.items() if name not in ("pow", "gelu")}
+NUMERICS |= _by_name(
+    [
+        (Numerics(ulps=ULPS["pow"]), "pow.real"),
+        (Numerics(ulps=ULPS["gelu"]), "gelu.erf gelu.tanh"),
+        (Numerics(ulps=2), "rope abs.complex"),
+        (Numerics(ulps=3), "mul.complex"),
+        (Numerics(ulps=4), "stencil reciprocal.complex sqrt.complex"),
+        (Numerics(ulps=5), "batch_norm"),
+        (Numerics(ulps=6), "div.complex"),
+        (Numerics(ulps=8), "exp.complex"),
+        (Numerics("lanes"), "reduce.sum reduce.prod reduce.mean reduce.l2 matvec"),
+        (Numerics("lanes"), "average_pool global_average_pool resize.linear resize.cubic"),
+        (Numerics("lanes", ulps=2), "softmax log_softmax layer_norm rms_norm"),
+        (Numerics("prefix"), "scan.sum scan.prod"),
+        (Numerics("blocks"), "matmul conv conv_transpose winograd einsum"),
+        (Numerics("blocks", ulps=2), "attend"),
+        (Numerics("stages"), "fft rfft irfft"),
+        (Numerics("groups"), "quantized_matmul"),
+    ]
+)
+# A sum may err by this many roundings of its scale: half of the longest chain, which has 256 terms.
+_ROUNDINGS = 128
+# What an op rounds its operands to before it multiplies them, as a unit of roundoff.
+_OPERAND_UNITS = {"f16": 2.0**-11, "tf32": 2.0**-11, "bf16": 2.0**-8, "groups": 2.0**-8}
+# Up to here, a product of a few operands does not overflow in f32, nor underflow from its inverse.
+_TAME = 2.0**20
+
+
+def roundoff(element):
+    """The unit roundoff, and the least positive number."""
+    info = ml_dtypes.finfo(element.dtype)
+    return float(info.eps) / 2, float(info.smallest_subnormal)
+
+
+def numerics_of(op, instruction=""):
+    numerics = NUMERICS.get(operation_of(op).name, Numerics()) if is_node(op) else Numerics()
+    if instruction:
+        return Numerics("tiles", "f32", numerics.ulps, instruction=instruction)
+    return numerics
+
+
+def is_exact(op):
+    if not op.results[0].tensor.element.part.is_float:
+        return True
+    return numerics_of(op) == Numerics() and op.attributes.get("kind") != "fmax"  # either zero
+
+
+def _pointwise_limit(op, operands, expected):
+    element = op.result.tensor.element
+    ulps, (unit, tiny) = numerics_of(op).ulps, roundoff(element)
+    if element in NARROW:  # the error in f32 can only tip the rounding
+        ulps = 2
+    if element is F64:  # the reference rounds too, and gelu magnifies the rounding of its argument
+        x = np.clip(-operands[0], 0, 40) * (op.name == "graph.gelu")
+        ulps = ulps + 2 + x * x + x**3 / 4
+    return ulps * np.maximum(np.ldexp(unit, np.frexp(expected)[1]) * (expected != 0), tiny)
+
+
+def _sensitivity(op, operands, sizes, expected):
+    """The most that a result moves when each operand moves, per unit of relative change."""
+    rng, step, most = np.random.default_rng(0), 2.0**-6, 0
+    for _ in range(8):
+        moved = [
+            (x * rng.uniform(1 - step, 1 + step, x.shape)).astype(x.dtype)
+            if value.tensor.element.part.is_float
+            else x
+            for x, value in zip(operands, op.operands, strict=True)
+        ]
+        most = max(most, _peak(widen(evaluate(op, moved, sizes)[0]) - expected) / step)
+    return most
+
+
+def _peak(x):
+    return np.abs(x[np.isfinite(x)]).max(initial=0)
+
+
+def _outside_normwise_limit(op, operands, sizes, got, expected, instruction):
+    """A stable algorithm errs by some roundings of the result's size, or where terms cancel, of
+    its sensitivity to the operands. Overflow and special values are left to the audit's bounds."""
+    element = op.result.tensor.element
+    magnitudes = [np.abs(widen(x)) for x in operands]
+    if any(((x > _TAME) | (x > 0) & (x < 1 / _TAME**2) | np.isnan(x)).any() for x in magnitudes):
+        return np.zeros(got.shape, bool)
+    (unit, tiny), (summed, _) = roundoff(element), roundoff(F32 if element in NARROW else element)
+    format = instruction.rpartition(".")[2] or numerics_of(op).order
+    share = _ROUNDINGS * summed + 4 * _OPERAND_UNITS.get(format, 0)
+    is_judged = np.abs(expected) < float(ml_dtypes.finfo(element.dtype).max) / 2
+    error = np.where(is_judged, np.abs(got - expected), 0) - 2 * unit * np.abs(expected) - tiny
+    error[~is_judged], scale = 0, _peak(expected)
+    if not (error <= share * scale).all():
+        scale += _sensitivity(op, operands, sizes, expected)
+    return ~(error <= share * scale)
+
+
+@np.errstate(all="ignore")
+def _assert_within_own_limit(op, operands, sizes, got, expected, instruction, label):
+    element, (got, expected) = op.result.tensor.element, np.atleast_1d(widen(got), widen(expected))
+    if op.name.removeprefix("graph.") in ULPS and element.is_float:
+        huge = float(ml_dtypes.finfo(element.dtype).max)  # one step from infinity
+        a, b = np.clip(got, -huge, huge), np.clip(expected, -huge, huge)
+        is_near = np.abs(a - b) <= _pointwise_limit(op, operands, b)
+        wrong = ~(is_near | (a == b) | np.isnan(a) & np.isnan(b))
+    else:
+        wrong = _outside_normwise_limit(op, operands, sizes, got, expected, instruction)
+    assert_none(wrong, got, expected, f"outside the tests' own limit: {label}")
+
+
+def assert_within_limits(op, operands, sizes, got, expected, instruction="", label=None):
+    """`instruction` names the tensor cores' one, if they computed `got`."""
+    label = label or op.name
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape), label
+    if is_exact(op):
+        return assert_same_bits(got, expected, label)
+    _assert_within_own_limit(op, operands, sizes, got, expected, instruction, label)
+    rule = definition_of(op.name), substitute_in(op.meaning, sizes), numerics_of(op, instruction)
+    verdict = judge(*rule, operands, got, expected)
+    assert verdict.holds, f"{verdict}\n{label}"
