@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gpu`: races PyTorch, and through it cuBLAS and cuDNN, on a real card."""
+"""`python -m benchmarks.gpu`: races PyTorch, and through it cuBLAS and cuDNN, on a real device."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tensmith_runtime.cuda.program import CudaProgram
 
 from .suite import WORKLOADS
 
-# Filling this much evicts every card's L2 cache. A few fills also keep the GPU busy until the
+# Filling this much evicts every device's L2 cache. A few fills also keep the GPU busy until the
 # launches behind them are queued, so that the host's time stays out of the events.
 _FILLED_BYTES, _FILLS = 256 << 20, 8
 # Of the largest result in f64.
@@ -71,7 +71,7 @@ class Result:
     is_right: bool
     seconds: float
     peer_seconds: float
-    copy_share: float | None  # its compulsory bytes in its time, over the card's rate of copying
+    copy_share: float | None  # its compulsory bytes in its time, over the device's rate of copying
     aim_is_met: bool | None
 
 
@@ -146,7 +146,7 @@ class Bench:
 
 
 def open_bench(rounds: int) -> tuple[Bench, str]:
-    """The bench, and the card's name."""
+    """The bench, and the device's name."""
     try:
         import torch
     except ImportError:
@@ -185,8 +185,8 @@ def main(names: Sequence[str], rounds: int, json_file: TextIO | None) -> None:
     for name in names:
         if name not in known:
             raise click.UsageError(f"unknown case '{name}'{did_you_mean(name, known)}")
-    (bench, card), results = open_bench(rounds), []
-    click.echo(f"{card}, which copies {bench.copy_rate / 1e9:.0f} GB/s\n")
+    (bench, device), results = open_bench(rounds), []
+    click.echo(f"{device}, which copies {bench.copy_rate / 1e9:.0f} GB/s\n")
     for name in names or known:
         try:
             results.append(bench.race(known[name]))
@@ -197,7 +197,7 @@ def main(names: Sequence[str], rounds: int, json_file: TextIO | None) -> None:
             click.echo(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
         click.echo(f"| {' | '.join(row.values())} |")
     if json_file:
-        report = {"version": 1, "card": card, "copy_bytes_per_second": bench.copy_rate}
+        report = {"version": 1, "card": device, "copy_bytes_per_second": bench.copy_rate}
         click.echo(json.dumps(report | {"cases": list(map(asdict, results))}, indent=2), json_file)
     if not all(result.is_right for result in results):
         raise SystemExit(1)

@@ -20,10 +20,10 @@ import tensmith.cli
 import tensmith_runtime
 from tensmith.pipeline import PASSES, PIPELINE
 from tensmith_dialect.attributes import REQUIRED, Attribute
-from tensmith_dialect.definition import NOTES, Definition
+from tensmith_dialect.definition import DISCARDABLE, Definition
 from tensmith_dialect.ops import FAMILIES
 from tensmith_dialect.ops.shorthands import SHORTHANDS
-from tensmith_dialect.types import Element
+from tensmith_dialect.types import DType
 
 DOCS = Path(__file__).parents[1] / "docs"
 _NOTICE = "<!-- tools/write_reference.py generates the rest of this page from the code. -->\n"
@@ -48,7 +48,7 @@ def _attribute(name: str, kind: Attribute) -> str:
         return f"`{name}`: {kind.description}"
     if kind.default is None:
         return f"`{name}`: {kind.description}, optional"
-    default = kind.default if isinstance(kind.default, Element) else json.dumps(kind.default)
+    default = kind.default if isinstance(kind.default, DType) else json.dumps(kind.default)
     return f"`{name} = {default}`: {kind.description}"
 
 
@@ -66,7 +66,7 @@ def _op_row(op: Definition) -> list[str]:
 
 
 def _ops() -> Iterator[str]:
-    yield f"Any op can carry the compiler's notes, which change no result: {_code(NOTES)}.\n"
+    yield f"Any op can carry these discardable attributes: {_code(DISCARDABLE)}.\n"
     for family in FAMILIES:
         name = family.__name__.rpartition(".")[2]
         summary = (inspect.getdoc(family) or "").partition("\n")[0]

@@ -34,10 +34,10 @@ def target_for(device: str, target: str | None) -> str | None:
         return _SIMULATED_GPU
     from tensmith_runtime.cuda.native import default_target
 
-    # The driver compiles PTX for any later card, so the newest that is not above it will do.
-    card = default_target()
-    older = [t for t in TARGETS.values() if isinstance(t, Gpu) and t.capability <= int(card[3:])]
-    return older[-1].name if older else card
+    # The driver compiles PTX for any later device, so the newest that is not above it will do.
+    gpu = default_target()
+    older = [t for t in TARGETS.values() if isinstance(t, Gpu) and t.capability <= int(gpu[3:])]
+    return older[-1].name if older else gpu
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,7 @@ from .graph.simplify.fold import fold
 from .graph.simplify.hoist_constants import hoist_constants
 from .graph.simplify.inline import inline
 from .graph.simplify.redundancy import cse, dce
-from .graph.simplify.slice_pushdown import crop
+from .graph.simplify.slice_pushdown import push_down_slices
 from .graph.split.concats import split_concats
 from .graph.split.reductions import split_reductions
 from .graph.split.scans import split_scans
@@ -42,7 +42,7 @@ _SIMPLIFYING = tuple(map(Step, (fold, canonicalize, cse, dce)))
 REWRITTEN = (*FRONT, *_SIMPLIFYING, Step(rewrite))
 PLANNED = (*REWRITTEN, Step(select_capsules), Step(group_kernels))
 _FUSING = (
-    crop,
+    push_down_slices,
     widen,
     split_complex,
     expand_transforms,

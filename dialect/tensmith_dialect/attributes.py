@@ -16,7 +16,7 @@ from . import sizes
 from .errors import CompileError, did_you_mean
 from .sizes import Expr, Size
 from .text.size_syntax import parse_size
-from .types import Array, Element, TensorType, element_of
+from .types import Array, DType, TensorType, element_of
 
 
 class Symbol(str):
@@ -41,7 +41,7 @@ class Dense:
         )
 
     @staticmethod
-    def scalar(number: float, element: Element) -> Dense:
+    def scalar(number: float, element: DType) -> Dense:
         """As in the text, a float that is too large for its type is infinite."""
         try:
             if element.is_integer and not element.limits[0] <= number <= element.limits[1]:
@@ -145,7 +145,7 @@ STRING = Attribute("a string", lambda v: v if _is_text(v) else None)
 STRINGS = list_of(STRING, "a list of strings")
 SIZE = Attribute("a size", _size)
 SIZES = list_of(SIZE, "a list of sizes")
-ELEMENT = instance("an element type", Element)
+ELEMENT = instance("an element type", DType)
 DENSE = instance("a dense literal", Dense)
 SYMBOL = instance("a function's @name", Symbol)
 

@@ -11,7 +11,7 @@ from .errors import CompileError, Location, counted
 from .ir import Attributes, Block, Function, Module, Op, Value
 from .ops import definition_of
 from .ops.flow import FOR
-from .types import Element, TensorType, Type
+from .types import DType, TensorType, Type
 
 _TAKING_BLOCKS = ("graph.dequantize", "loop.launch")
 
@@ -71,13 +71,22 @@ def origin_of_conditions(op: Op) -> Location | None:
 
 
 class Builder:
-    """Appends ops to a list. They take `location` and `notes` from the op being replaced."""
+    """Appends ops to a list. They take `location` and `discardable` from the op being replaced."""
 
     def __init__(self, functions: Mapping[str, Function] | None = None) -> None:
         self.functions = {} if functions is None else functions
         self.ops: list[Op] = []
         self.location: Location | None = None
-        self.notes: Attributes = {}
+        self.discardable: Attributes = {}
+
+    @property
+    def notes(self) -> Attributes:
+        """`discardable`, by its name in the first release."""
+        return self.discardable
+
+    @notes.setter
+    def notes(self, attributes: Attributes) -> None:
+        self.discardable = attributes
 
     def create(
         self,
@@ -87,7 +96,7 @@ class Builder:
         types: Sequence[Type] | None = None,
         regions: Sequence[Block] = (),
     ) -> Op:
-        given = {**self.notes, **(attributes or {})}
+        given = {**self.discardable, **(attributes or {})}
         site = Site([value.type for value in operands], given, types, regions, self.functions)
         results = infer(name, site, self.location)
         op = Op(
@@ -112,7 +121,7 @@ class Builder:
         ]
         return self.create(f"graph.{name}", typed, attributes, declared).result
 
-    def scalar(self, number: float, element: Element) -> Value:
+    def scalar(self, number: float, element: DType) -> Value:
         return self.graph("constant", value=Dense.scalar(number, element))
 
     def require(self, condition: Condition) -> None:
@@ -145,7 +154,7 @@ def rewrite(
     """Offers each op, with its rewritten operands, to `rule`: it gives new results, or None."""
     builder, renamed = Builder(functions), dict[Value, Value]()
     for op in function.body.ops:
-        builder.location, builder.notes = op.location, op.notes
+        builder.location, builder.discardable = op.location, op.discardable
         operands = [renamed.get(operand, operand) for operand in op.operands]
         made = len(builder.ops)
         results = rule(builder, op, operands)

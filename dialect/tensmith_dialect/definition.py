@@ -13,7 +13,7 @@ from .ir import Attributes, Block, Function
 from .ranges import Ranges
 from .sizes import Shape, Size
 from .support.lazy import cached_property
-from .types import Array, Element, Kind, TensorType, Type
+from .types import Array, DType, Kind, TensorType, Type
 
 FLOATS: tuple[Kind, ...] = ("float",)
 INTEGRAL: tuple[Kind, ...] = ("signed", "unsigned")
@@ -24,7 +24,7 @@ ORDERED: tuple[Kind, ...] = (*NUMBERS, "bool")
 _SETTING = Attribute("", lambda value: value if isinstance(value, int | str) else None)
 SETTINGS = table_of(_SETTING, "a record of settings")
 # What any op may carry beside its own attributes.
-NOTES: Mapping[str, Attribute] = {
+DISCARDABLE: Mapping[str, Attribute] = {
     "plan.nodes": INTEGERS,  # the numbers of the graph nodes that it computes, or is a part of
     "plan.capsule": STRING,  # the capsule that computes this very op
     "plan.slots": INTEGERS,  # where its results lie in the workspace; -1 for a program's result
@@ -137,7 +137,7 @@ class Site:
                     )
         return tuple(result)
 
-    def element(self, types: Sequence[TensorType], kinds: Collection[Kind] = ()) -> Element:
+    def element(self, types: Sequence[TensorType], kinds: Collection[Kind] = ()) -> DType:
         """The element type that `types` share."""
         element = types[0].element
         for other in types[1:]:
@@ -179,7 +179,7 @@ class Concrete:
         return self.types[0].concrete_shape()
 
     @property
-    def element(self) -> Element:
+    def element(self) -> DType:
         return self.types[0].element
 
 
@@ -210,7 +210,7 @@ class Definition:
     effects: bool = False
     regions: int = 0
     # The type of a number that stands as this operand, where it is not the other operands'.
-    literals: Mapping[int, Element] = field(default_factory=dict)
+    literals: Mapping[int, DType] = field(default_factory=dict)
 
     @cached_property
     def _arity(self) -> tuple[int, float]:
@@ -235,10 +235,10 @@ class Definition:
     def check_attribute(self, name: str, value: Any) -> Any:
         if name in self.attributes:
             return self.attributes[name].check(name, value)
-        if (note := self._spelled_out(name)) not in NOTES:
+        if (full := self._spelled_out(name)) not in DISCARDABLE:
             hint = hint_among(name, self.attributes)
             raise CompileError(f"it has no attribute '{name}'{hint}")
-        return NOTES[note].check(name, value)
+        return DISCARDABLE[full].check(name, value)
 
     def normalize(self, given: Attributes) -> dict[str, Any]:
         """`given`, checked, in the declared order and with defaults filled in."""

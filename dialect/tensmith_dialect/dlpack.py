@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .types import BF16, Array, Element
+from .types import BF16, Array, DType
 
 VERSION = (1, 0)
 _READ_ONLY, _COPIED = 1, 2
@@ -53,7 +53,7 @@ _pointer_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
 )
 
 
-def type_of(element: Element) -> tuple[int, int, int]:
+def type_of(element: DType) -> tuple[int, int, int]:
     return _BFLOAT if element is BF16 else _TYPE_CODES[element.kind], 8 * element.bytes, 1
 
 

@@ -39,7 +39,7 @@ class Value:
 
 
 class Op:
-    """Attributes with a dot in their name are notes: they say nothing about the results.
+    """Attributes with a dot in their name are discardable: they change no result.
 
     An op never changes, so it remembers two answers: the `conditions` that its shape rule gave,
     once that has accepted it, and the `size_names` in its attributes and result types.
@@ -86,13 +86,15 @@ class Op:
         return result
 
     @property
-    def notes(self) -> dict[str, Any]:
-        """The notes that pass on to the ops that replace this one."""
+    def discardable(self) -> dict[str, Any]:
+        """Those of its discardable attributes that pass on to the ops that replace it."""
         return {"plan.nodes": self["plan.nodes"]} if "plan.nodes" in self.attributes else {}
+
+    notes = discardable  # its name in the first release
 
     @property
     def meaning(self) -> dict[str, Any]:
-        """Its attributes without the notes."""
+        """Its attributes without the discardable ones."""
         return {name: value for name, value in self.attributes.items() if "." not in name}
 
 

@@ -1,4 +1,4 @@
-"""Element, tensor, vector and buffer types."""
+"""Dtypes, and tensor, vector and buffer types."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Kind: TypeAlias = Literal["float", "signed", "unsigned", "bool", "complex", "qua
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Element:
+class DType:
     """The type of one element, and of a scalar in the loop dialect. Compare with `is`."""
 
     name: str
@@ -56,7 +56,7 @@ class Element:
         return self.kind == "complex"
 
     @property
-    def part(self) -> Element:
+    def part(self) -> DType:
         """The type of a complex number's real and imaginary parts. Any other is its own."""
         return ELEMENTS[f"f{self.bits // 2}"] if self.is_complex else self
 
@@ -76,21 +76,21 @@ class Element:
         return np.dtype(self.numpy_name)
 
 
-F64 = Element("f64", "float", 64, "float64")
-F32 = Element("f32", "float", 32, "float32")
-F16 = Element("f16", "float", 16, "float16")
-BF16 = Element("bf16", "float", 16, "bfloat16")
-I64, I32, I16, I8 = (Element(f"i{n}", "signed", n, f"int{n}") for n in (64, 32, 16, 8))
-UI64, UI32, UI16, UI8 = (Element(f"ui{n}", "unsigned", n, f"uint{n}") for n in (64, 32, 16, 8))
-I1 = Element("i1", "bool", 1, "bool")
-C64 = Element("complex<f32>", "complex", 64, "complex64")
-C128 = Element("complex<f64>", "complex", 128, "complex128")
-COMPLEX_OF: Mapping[Element, Element] = {F32: C64, F64: C128}
+F64 = DType("f64", "float", 64, "float64")
+F32 = DType("f32", "float", 32, "float32")
+F16 = DType("f16", "float", 16, "float16")
+BF16 = DType("bf16", "float", 16, "bfloat16")
+I64, I32, I16, I8 = (DType(f"i{n}", "signed", n, f"int{n}") for n in (64, 32, 16, 8))
+UI64, UI32, UI16, UI8 = (DType(f"ui{n}", "unsigned", n, f"uint{n}") for n in (64, 32, 16, 8))
+I1 = DType("i1", "bool", 1, "bool")
+C64 = DType("complex<f32>", "complex", 64, "complex64")
+C128 = DType("complex<f64>", "complex", 128, "complex128")
+COMPLEX_OF: Mapping[DType, DType] = {F32: C64, F64: C128}
 # Floats for storage: an op on them computes in f32.
 NARROW = (F16, BF16)
 # GGUF's block formats. Blocks run along the last axis, and an array holds their bytes.
-QUANTIZED: Mapping[str, Element] = {
-    name: Element(f"!graph.{name}", "quantized", 8 * size, "uint8", block)
+QUANTIZED: Mapping[str, DType] = {
+    name: DType(f"!graph.{name}", "quantized", 8 * size, "uint8", block)
     for name, block, size in (
         ("q8_0", 32, 34),
         ("q4_0", 32, 18),
@@ -100,39 +100,42 @@ QUANTIZED: Mapping[str, Element] = {
     )
 }
 
-ELEMENTS: Mapping[str, Element] = {
+ELEMENTS: Mapping[str, DType] = {
     e.name: e
     for e in (F64, F32, F16, BF16, I64, I32, I16, I8, UI64, UI32, UI16, UI8, I1, C64, C128)
 }
 _BY_NUMPY_NAME = {e.numpy_name: e for e in ELEMENTS.values()}
-TENSOR_ELEMENTS: Mapping[str, Element] = {**ELEMENTS, **{e.name: e for e in QUANTIZED.values()}}
+TENSOR_ELEMENTS: Mapping[str, DType] = {**ELEMENTS, **{e.name: e for e in QUANTIZED.values()}}
 
 
-def _element_named(name: str) -> Element:
+Element = DType  # its name in the first release
+
+
+def _element_named(name: str) -> DType:
     return TENSOR_ELEMENTS[name]
 
 
-def element_of(dtype: np.dtype[Any]) -> Element | None:
+def element_of(dtype: np.dtype[Any]) -> DType | None:
     return _BY_NUMPY_NAME.get(dtype.name)
 
 
-def labelled_bytes(element: Element) -> np.dtype[Any]:
+def labelled_bytes(element: DType) -> np.dtype[Any]:
     """uint8, marked with the format of its blocks. Lengths alone do not tell q4_0 from q4_k."""
     return np.dtype(np.uint8, metadata={"blocks": element.name})
 
 
-def label_of(dtype: np.dtype[Any]) -> Element | None:
+def label_of(dtype: np.dtype[Any]) -> DType | None:
     return TENSOR_ELEMENTS.get(dtype.metadata.get("blocks", "")) if dtype.metadata else None
 
 
-def _spell(shape: Shape, element: Element) -> str:
+def _spell(shape: Shape, element: DType) -> str:
     return "".join(f"{s}x" if isinstance(s, int) else f"[{s}]x" for s in shape) + element.name
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class TensorType:
     shape: Shape
-    element: Element
+    element: DType
 
     def __repr__(self) -> str:
         return f"tensor<{_spell(self.shape, self.element)}>"
@@ -192,7 +195,7 @@ class TensorType:
 @dataclass(frozen=True, slots=True, repr=False)
 class VectorType:
     lanes: int
-    element: Element
+    element: DType
 
     def __repr__(self) -> str:
         return f"vector<{self.lanes}x{self.element}>"
@@ -208,7 +211,7 @@ class BufferType:
     """Flat memory of `count` elements."""
 
     count: Size
-    element: Element
+    element: DType
     space: str = "global"
 
     @staticmethod
@@ -225,11 +228,11 @@ class BufferType:
         return BufferType(parts * self.count, self.element.part, self.space)
 
 
-Type: TypeAlias = Element | TensorType | VectorType | BufferType
+Type: TypeAlias = DType | TensorType | VectorType | BufferType
 
 
-def element_in(type: Type) -> Element:
-    return type if isinstance(type, Element) else type.element
+def element_in(type: Type) -> DType:
+    return type if isinstance(type, DType) else type.element
 
 
 def lanes_in(type: Type) -> int:
@@ -237,7 +240,7 @@ def lanes_in(type: Type) -> int:
 
 
 @cache
-def with_lanes(element: Element, lanes: int) -> Element | VectorType:
+def with_lanes(element: DType, lanes: int) -> DType | VectorType:
     return element if lanes == 1 else VectorType(lanes, element)
 
 

@@ -12,7 +12,7 @@ from .ir import Block, Function, Module, Op, Value
 from .nesting import enclosing_loops
 from .ops import definition_of
 from .ops.flow import FOR, YIELD
-from .ops.kernel import SUMS, is_routine
+from .ops.kernel import OVER_AXES, is_routine
 from .ops.loop import FAULT, LANE, TASK, THREAD, WORKERS, passed_to
 from .signature import Signature
 from .types import I64, BufferType, TensorType, VectorType, size_names
@@ -171,7 +171,7 @@ def _verify_dependences(kernel: Op) -> None:
         own = frozenset[str]().union(*(axes.get(name, ()) for name in size_names_in(op)))
         along = own.union(*(varies[operand] for operand in op.operands))
         match op.name:
-            case name if name in SUMS:
+            case name if name in OVER_AXES:
                 if len(set(op["axes"]).intersection(kernel["axes"])) != len(op["axes"]):
                     raise CompileError(
                         f"{op.name}: it needs distinct axes of its kernel", op.location
@@ -210,7 +210,7 @@ def _verify_names(op: Op, names: set[str], functions: Mapping[str, Function]) ->
         used -= {LANE} if on_vectors else set()
     bound: Collection[str] = ()
     match op.name:
-        case name if name in SUMS:
+        case name if name in OVER_AXES:
             used |= set(op["axes"])
         case "loop.launch":
             kernel = functions[op["kernel"]]

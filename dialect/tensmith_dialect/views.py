@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from .builder import Builder
 from .ir import Op, Value
 from .sizes import Size
-from .types import I64, Element
+from .types import I64, DType
 
 
 def with_shape(b: Builder, x: Value, shape: Sequence[Size]) -> Value:
@@ -43,7 +43,7 @@ def per_channel(b: Builder, vector: Value, rank: int) -> Value:
     return b.graph("unsqueeze", vector, axes=list(range(1, rank - 1)))
 
 
-def cast(b: Builder, x: Value, element: Element) -> Value:
+def cast(b: Builder, x: Value, element: DType) -> Value:
     return x if x.tensor.element is element else b.graph("cast", x, to=element)
 
 

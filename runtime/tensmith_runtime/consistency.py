@@ -19,7 +19,7 @@ from tensmith_dialect.limits import MAX_NESTING
 from tensmith_dialect.ops.loop import WORKERS
 from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I64, Element, TensorType
+from tensmith_dialect.types import I64, DType, TensorType
 
 from .executable import Buffer, Executable, Loop
 
@@ -30,7 +30,7 @@ def _conforms(value: Any, hint: Any) -> bool:
     if isinstance(hint, type) and hint is not Any:
         if type(value) is not hint:
             return False
-        if hint is Element or not dataclasses.is_dataclass(hint):
+        if hint is DType or not dataclasses.is_dataclass(hint):
             return not isinstance(value, int) or -(2**63) <= value < 2**63
         for name, wanted in _hints_of(hint).items():
             _need(_conforms(getattr(value, name), wanted), f"{hint.__name__}.{name} is malformed")

@@ -21,7 +21,7 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import Location
 from tensmith_dialect.sizes import Call, Expr
-from tensmith_dialect.types import TENSOR_ELEMENTS, Array, Element, element_of
+from tensmith_dialect.types import TENSOR_ELEMENTS, Array, DType, element_of
 
 _T = TypeVar("_T")
 _SHARED_FROM = 64  # characters
@@ -94,7 +94,7 @@ class _Encoder:
                 section = self.section(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
                 layout = {"element": self(element), "shape": list(value.shape)}
                 return {"@": "array", **layout, "section": section}
-            case Element():
+            case DType():
                 return {"@": "element", "of": value.name}
             case Location() if len(value.source) > _LONGEST_SOURCE:
                 return self(dataclasses.replace(value, source=""))

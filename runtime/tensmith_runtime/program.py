@@ -204,10 +204,10 @@ def _on_device(
 
             return CpuProgram(executable, threads, siblings)
         case "cuda", "cuda":
-            from .cuda.native import current_card
+            from .cuda.native import current_device
             from .cuda.program import CudaProgram
 
-            return CudaProgram(executable, current_card(), siblings)
+            return CudaProgram(executable, current_device(), siblings)
         case "cuda", "cuda-sim":
             from .cuda.program import CudaProgram
             from .cuda.sim import Simulator

@@ -10,13 +10,13 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Function, Module, Port, Value, default_outputs
 from tensmith_dialect.text.size_syntax import parse_size
-from tensmith_dialect.types import F32, Element, TensorType
+from tensmith_dialect.types import F32, DType, TensorType
 
 
 @dataclass(frozen=True)
 class Operand:
     shape: str  # such as "2, N+1", or "" for a scalar
-    element: Element | None = None  # by default the use's
+    element: DType | None = None  # by default the use's
     transposed: bool = False  # it is passed with its axes reversed, and a transpose undoes that
     constant: bool = False
     indexes: str | None = None  # the size of the axis that its values point into
@@ -31,7 +31,7 @@ class Use:
     op: str
     operands: tuple[Operand, ...]
     attributes: dict
-    element: Element
+    element: DType
     domain: tuple[float, float] = (-2, 2)  # of ordinary floats
     declared: str | None = None  # the result's shape, where nothing else gives it
 

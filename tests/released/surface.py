@@ -15,7 +15,7 @@ from tensmith.options import DEVICES
 from tensmith.pipeline import PASSES
 from tensmith.targets import TARGETS
 from tensmith_dialect.attributes import REQUIRED
-from tensmith_dialect.definition import NOTES
+from tensmith_dialect.definition import DISCARDABLE
 from tensmith_dialect.ops import DEFINITIONS
 from tensmith_dialect.ops.shorthands import SHORTHANDS
 from tensmith_dialect.types import TENSOR_ELEMENTS
@@ -108,7 +108,7 @@ def _ops():
     for name, shorthand in SHORTHANDS.items():
         yield f"op {name}"
         yield from _attributes(f"op {name}", shorthand.attributes)
-    yield from (f"note {name}" for name in NOTES)
+    yield from (f"note {name}" for name in DISCARDABLE)
     yield from (f"element {name}" for name in TENSOR_ELEMENTS)
 
 

@@ -38,7 +38,7 @@ SHARES = {
     "fences": 0.4,  # on the CPU, intermediates, constants and scratch have guard pages too
 }
 
-# ptxas may fuse what states no rounding, and a card approximates where the simulator does not.
+# ptxas may fuse what states no rounding, and a device approximates where the simulator does not.
 _LOOSE = re.compile(rb"\s((add|sub|mul)\.b?f\d+|(?!ex2)\w+\.(approx|full|ftz))\S*")
 
 
@@ -99,7 +99,7 @@ class Trial:
         except tensmith.InputError as error:  # from an index among the constants
             assert _fails(graph.module, arguments, weights), error
             return {"rewrites": []}
-        assert not (loose := _LOOSE.search(executable.code)), f"a card may round {loose[0]} apart"
+        assert not (loose := _LOOSE.search(executable.code)), f"a device may round {loose[0]} apart"
         if not self.can_run:
             return executable.plan
         if is_fenced:

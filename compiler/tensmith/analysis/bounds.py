@@ -16,7 +16,7 @@ from tensmith_dialect.ops.movement.views import VIEWS
 from tensmith_dialect.ops.reductions.reduction import identity, reduced_axes
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I64, UI8, Element, element_in
+from tensmith_dialect.types import I64, UI8, DType, element_in
 from tensmith_dialect.verifier import size_names_in
 
 from .intervals import Arithmetic, Interval
@@ -163,7 +163,7 @@ class Bounds:
                     return Interval.everything(I64)
         return Interval(low, high)
 
-    def _of_reduction(self, op: Op, x: Interval, element: Element) -> Interval:
+    def _of_reduction(self, op: Op, x: Interval, element: DType) -> Interval:
         length: Size = 0
         if op.name == "graph.reduce":
             shape = op.operands[0].tensor.shape

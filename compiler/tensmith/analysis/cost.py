@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.kernel import SUMS
+from tensmith_dialect.ops.kernel import OVER_AXES
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 
@@ -43,7 +43,7 @@ def kernel_cost(kernel: Kernel) -> Cost:
             count = ROUTINES[op.name].operations(op)
             operations += count
             instructions += count
-        elif op.name in SUMS:
+        elif op.name in OVER_AXES:
             count = kernel.count(kernel.depends[op].union(kernel.over[op]))
             if op.name == "kernel.winograd":  # a tile's outputs share its products
                 products = kernel.depends[op].union(kernel.over[op][:2])

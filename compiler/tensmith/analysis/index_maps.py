@@ -18,7 +18,7 @@ PIECEWISE = ("graph.concat", "graph.pad")
 
 
 @dataclass(frozen=True)
-class Element:
+class IndexedValue:
     """`value[index]`, which exists only where no size in `where` is negative."""
 
     value: Value
@@ -35,24 +35,24 @@ def shifted(index: Shape, axis: int, offset: Size) -> Shape:
     return tuple(at + offset * (own == axis % len(index)) for own, at in enumerate(index))
 
 
-def view_source(op: Op, index: Shape) -> Element:
+def view_source(op: Op, index: Shape) -> IndexedValue:
     (x,) = op.operands
     if op.name in RESHAPES:
         # [A, W] and [B, W] have as many elements if W is 0, and then the rows do not correspond.
         count = op.result.tensor.count
         where = () if count in (0, x.tensor.count) else (count - 1,)
-        return Element(x, reshape_index(index, op.result.tensor.shape, x.tensor.shape), where)
+        return IndexedValue(x, reshape_index(index, op.result.tensor.shape, x.tensor.shape), where)
     if op.name == "graph.transpose":
         order = permutation(op.attributes, len(index))
-        return Element(x, tuple(index[order.index(axis)] for axis in range(len(index))))
+        return IndexedValue(x, tuple(index[order.index(axis)] for axis in range(len(index))))
     if op.name == "graph.slice":
         strides = zip(slice_strides(site_of(op)), index, strict=True)
-        return Element(x, tuple(stride.start + stride.step * at for stride, at in strides))
+        return IndexedValue(x, tuple(stride.start + stride.step * at for stride, at in strides))
     if op.name == "graph.frame":
         axis = op["axis"] % x.tensor.rank
         at = index[axis] * op["step"] + index[axis + 1] * op["dilation"]
-        return Element(x, (*index[:axis], at, *index[axis + 2 :]))
-    return Element(x, broadcast_index(index, x.tensor.shape))
+        return IndexedValue(x, (*index[:axis], at, *index[axis + 2 :]))
+    return IndexedValue(x, broadcast_index(index, x.tensor.shape))
 
 
 def reshape_index(index: Shape, shape: Shape, other: Shape) -> Shape:
@@ -66,7 +66,7 @@ def reshape_index(index: Shape, shape: Shape, other: Shape) -> Shape:
     return sizes.delinearize(sizes.linearize(index, shape), other)
 
 
-def pieces(op: Op, index: Shape) -> list[Element]:
+def pieces(op: Op, index: Shape) -> list[IndexedValue]:
     """The element is the first of these that exists, or else zero."""
     if op.name == "graph.concat":
         axis, found = op["axis"] % len(index), []
@@ -74,7 +74,7 @@ def pieces(op: Op, index: Shape) -> list[Element]:
         for part in op.operands:
             size = part.tensor.shape[axis]
             found.append(
-                Element(part, (*index[:axis], at, *index[axis + 1 :]), (at, size - 1 - at))
+                IndexedValue(part, (*index[:axis], at, *index[axis + 1 :]), (at, size - 1 - at))
             )
             at = at - size
         return found
@@ -89,7 +89,10 @@ def pieces(op: Op, index: Shape) -> list[Element]:
             else:
                 at = _folded(at, size, op["mode"])
         source.append(at)
-    return [Element(x, tuple(source), tuple(where)), *(Element(value, ()) for value in fill)]
+    return [
+        IndexedValue(x, tuple(source), tuple(where)),
+        *(IndexedValue(value, ()) for value in fill),
+    ]
 
 
 def _folded(at: Size, size: Size, mode: str) -> Size:
@@ -109,19 +112,19 @@ def contracted_extents(op: Op) -> Shape:
     return (*b.shape[2:], b.shape[1]) if op.name == "graph.conv" else a.shape[-1:]
 
 
-def contraction_sources(op: Op, index: Shape, summed: Shape) -> list[Element]:
+def contraction_sources(op: Op, index: Shape, summed: Shape) -> list[IndexedValue]:
     if op.name == "graph.winograd":
         (x, filters), (product, channel, *pixel) = op.operands, summed
         return [
-            Element(x, (index[0], channel, *pixel)),
-            Element(filters, (product, channel, index[1])),
+            IndexedValue(x, (index[0], channel, *pixel)),
+            IndexedValue(filters, (product, channel, index[1])),
         ]
     if op.name != "graph.conv":
         a, b = _matmul_sources(op, index, *summed)
         return [
             a,
             b,
-            *(Element(x, broadcast_index(a.index, x.tensor.shape)) for x in op.operands[2:]),
+            *(IndexedValue(x, broadcast_index(a.index, x.tensor.shape)) for x in op.operands[2:]),
         ]
     x, filters = op.operands
     (image, output, *position), (*tap, channel) = index, summed
@@ -130,15 +133,18 @@ def contraction_sources(op: Op, index: Shape, summed: Shape) -> list[Element]:
     first = 0 if op["group"] == 1 else output // (outputs // op["group"]) * channels
     axes = zip(position, tap, window.strides, window.dilations, strict=True)
     seen = (at * stride + t * dilation for at, t, stride, dilation in axes)
-    return [Element(x, (image, first + channel, *seen)), Element(filters, (output, channel, *tap))]
+    return [
+        IndexedValue(x, (image, first + channel, *seen)),
+        IndexedValue(filters, (output, channel, *tap)),
+    ]
 
 
-def _matmul_sources(op: Op, index: Shape, depth: Size) -> tuple[Element, Element]:
+def _matmul_sources(op: Op, index: Shape, depth: Size) -> tuple[IndexedValue, IndexedValue]:
     a, b = op.operands[:2]
     rows, columns = int(a.tensor.rank > 1), int(b.tensor.rank > 1)
     batch = index[: len(index) - rows - columns]
     row, column = index[len(batch) : len(batch) + rows], index[len(batch) + rows :]
     return (
-        Element(a, (*broadcast_index(batch, a.tensor.shape[:-2]), *row, depth)),
-        Element(b, (*broadcast_index(batch, b.tensor.shape[:-2]), depth, *column)),
+        IndexedValue(a, (*broadcast_index(batch, a.tensor.shape[:-2]), *row, depth)),
+        IndexedValue(b, (*broadcast_index(batch, b.tensor.shape[:-2]), depth, *column)),
     )

@@ -19,7 +19,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I1, Array, Element
+from tensmith_dialect.types import I1, Array, DType
 
 # Symbolic bounds can double in length with each op.
 _MAX_LENGTH = 200
@@ -44,13 +44,13 @@ class Interval:
     nan: bool = False
 
     @staticmethod
-    def everything(element: Element) -> Interval:
+    def everything(element: DType) -> Interval:
         if element.is_integer or element is I1:
             return Interval(*element.limits)
         return Interval(-math.inf, math.inf, nan=True)
 
     @staticmethod
-    def of(array: Array, element: Element) -> Interval:
+    def of(array: Array, element: DType) -> Interval:
         if not array.size or element.kind == "complex":
             return Interval.everything(element)
         if not element.is_float:
@@ -90,12 +90,12 @@ class Arithmetic:
         low, high = self.least(*(p.low for p in parts)), self.greatest(*(p.high for p in parts))
         return Interval(low, high, any(part.nan for part in parts))
 
-    def fitted(self, low: Size, high: Size, element: Element) -> Interval:
+    def fitted(self, low: Size, high: Size, element: DType) -> Interval:
         least, most = element.limits
         fits = self.at_most(least, low) and self.at_most(high, most)
         return Interval(low, high) if fits else Interval.everything(element)
 
-    def apply(self, name: str, operands: Sequence[Interval], element: Element) -> Interval:
+    def apply(self, name: str, operands: Sequence[Interval], element: DType) -> Interval:
         """The bounds of a pointwise op whose result, and operands but for a condition, have one
         element type."""
         zero = Interval(0.0, 0.0) if element.is_float else Interval(0, 0)
@@ -128,7 +128,7 @@ class Arithmetic:
             found if len(f"{found.low}{found.high}") < _MAX_LENGTH else Interval.everything(element)
         )
 
-    def _on_integers(self, name: str, operands: Sequence[Interval], element: Element) -> Interval:
+    def _on_integers(self, name: str, operands: Sequence[Interval], element: DType) -> Interval:
         natural = [self.at_most(0, x.low) for x in operands]
         match name, operands:
             case "add", [a, b]:
@@ -155,7 +155,7 @@ class Arithmetic:
                     return Interval(a.low // 2**high, a.high // 2**low)
         return Interval.everything(element)
 
-    def _on_floats(self, name: str, operands: Sequence[Interval], element: Element) -> Interval:
+    def _on_floats(self, name: str, operands: Sequence[Interval], element: DType) -> Interval:
         nan, finite = any(x.nan for x in operands), all(x.is_finite for x in operands)
         match name, operands:
             case "add", [a, b]:
@@ -177,7 +177,7 @@ class Arithmetic:
         # Rounding is monotonic. Only an infinity makes NaN of numbers: inf - inf, or 0 * inf.
         return replace(_converted(np.array(ends), element), nan=nan or not finite)
 
-    def cast(self, x: Interval, source: Element, element: Element) -> Interval:
+    def cast(self, x: Interval, source: DType, element: DType) -> Interval:
         if element is I1 or source.kind == "complex":
             return Interval.everything(element)
         if source.is_float:
@@ -195,6 +195,6 @@ class Arithmetic:
         return _converted(np.array(ends, source.dtype), element)
 
 
-def _converted(ends: Array, element: Element) -> Interval:
+def _converted(ends: Array, element: DType) -> Interval:
     with np.errstate(all="ignore"):
         return Interval.of(convert(ends, element), element)

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.kernel import SUMS, is_routine
+from tensmith_dialect.ops.kernel import OVER_AXES, is_routine
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.types import NARROW, Element
+from tensmith_dialect.types import NARROW, DType
 
 from .families import family_of, has_recipe
 
 # The ops whose values a recipe supplies.
-_GIVEN = (*SUMS, "kernel.element")
+_GIVEN = (*OVER_AXES, "kernel.element")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def axes_that_may_be_empty(kernel: Op) -> frozenset[str]:
     tabulated, nor of one result among several."""
     if len(kernel.results) > 1:
         return frozenset(kernel["axes"])
-    sums = (op for op in kernel.regions[0].ops if op.name in (*SUMS, "kernel.tabulate"))
+    sums = (op for op in kernel.regions[0].ops if op.name in (*OVER_AXES, "kernel.tabulate"))
     return frozenset(axis for op in sums for axis in op["axes"])
 
 
@@ -75,7 +75,7 @@ class Kernel:
     def of(op: Op) -> Kernel:
         ops = op.regions[0].ops
         accesses = {inner: a for inner in ops if (a := _access_of(inner, op))}
-        over = {inner: inner["axes"] for inner in ops if inner.name in SUMS}
+        over = {inner: inner["axes"] for inner in ops if inner.name in OVER_AXES}
         kernel = Kernel(op, dict(zip(op["axes"], op["extents"], strict=True)), accesses, over)
         for inner in kernel.sums:
             rounds = inner.attributes.get("kind") in ("sum", "prod")
@@ -144,7 +144,7 @@ class Kernel:
 
     @cached_property
     def sums(self) -> list[Op]:
-        return [op for op in self.ops if op.name in SUMS]
+        return [op for op in self.ops if op.name in OVER_AXES]
 
     @cached_property
     def multiplies_pairs(self) -> bool:
@@ -166,7 +166,7 @@ class Kernel:
         return ranges
 
     @cached_property
-    def widest(self) -> Element:
+    def widest(self) -> DType:
         """The widest element that it loads or stores, apart from gathered positions."""
         positions = {op.operands[0] for op in self.ops if op.name == "kernel.let"}
         values = [self.root, *(op.result for op in self.ops if op.name == "kernel.read")]

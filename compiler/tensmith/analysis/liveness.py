@@ -1,6 +1,6 @@
 """Which tensors share memory, and whether they are never needed at the same time.
 
-A result can take over an operand's memory. That of a kernel with `into` does, a carried tensor
+A result can alias an operand's memory. That of a kernel with `into` does, a carried tensor
 takes its initial value's, and a loop's result the carried tensor's. Such a chain is named by its
 first value, the owner.
 """
@@ -18,8 +18,8 @@ from tensmith_dialect.ops.flow import BEGIN, END
 from tensmith_dialect.support.lazy import cached_property
 
 
-def takeovers(op: Op) -> dict[int, Value]:
-    """The positions of the operands whose memory `op` takes over, and the result that gets it."""
+def aliases(op: Op) -> dict[int, Value]:
+    """The positions of the operands whose memory `op` reuses, and the result that aliases each."""
     if op.name == BEGIN:
         return dict(enumerate(op.results[1:], 1))
     into = op.attributes.get("into") if op.name in ("kernel.compute", "loop.launch") else None
@@ -48,7 +48,7 @@ class Lifetimes:
                 self.last_read[operand] = max(
                     self.last_read.get(operand, 0), self.until(op, operand)
                 )
-            for position, result in takeovers(op).items():
+            for position, result in aliases(op).items():
                 self._owners[result] = self.owner(op.operands[position])
             if op.name == END:
                 carried = map(self.owner, begin_of(op).results[1:])
@@ -130,7 +130,7 @@ def loop_extents(lifetimes: Lifetimes) -> Iterator[tuple[Op, range, int]]:
 
 def given_up(op: Op) -> Sequence[int]:
     """The positions of the operands that `op` has to have for itself."""
-    return range(1, len(op.operands)) if op.name == END else list(takeovers(op))
+    return range(1, len(op.operands)) if op.name == END else list(aliases(op))
 
 
 def check_places(lifetimes: Lifetimes, places: Mapping[Value, Hashable]) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import sizes_in
 from tensmith_dialect.ir import Block, Function, Op, Value
-from tensmith_dialect.ops.block import PACKET_BYTES
+from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import LANE, TASK, THREAD, WORKERS
 from tensmith_dialect.sizes import Call, Shape, Size
 from tensmith_dialect.types import I64, element_in, lanes_in
@@ -114,17 +114,17 @@ class _Touch:
 def _touches(op: Op) -> list[_Touch]:
     """A copy counts where it starts. That it ends before anything reads it is not followed."""
     buffer, lane = op.operands[0], sizes.symbol(LANE)
-    packet = PACKET_BYTES // element_in(buffer.type).bytes
+    vector = VECTOR_BYTES // element_in(buffer.type).bytes
     match op.name:
         case "loop.load":
             return [_Touch(buffer, op["at"], lanes_in(op.result.type), op["where"])]
         case "loop.store":
             return [_Touch(buffer, op["at"], lanes_in(op.operands[1].type), op["where"], True)]
         case "loop.load_matrices":
-            return [_Touch(buffer, op["at"] + lane, packet)]
+            return [_Touch(buffer, op["at"] + lane, vector)]
     return [
-        _Touch(buffer, op["origin"] + lane, packet, (*op["where"], op["count"] - 1 - lane)),
-        _Touch(op.operands[1], op["at"] + lane, packet, writes=True),
+        _Touch(buffer, op["origin"] + lane, vector, (*op["where"], op["count"] - 1 - lane)),
+        _Touch(op.operands[1], op["at"] + lane, vector, writes=True),
     ]
 
 

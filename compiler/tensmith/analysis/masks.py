@@ -13,7 +13,7 @@ from typing import TypeAlias
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I1, Element
+from tensmith_dialect.types import I1, DType
 
 from .kernel import Kernel
 
@@ -128,7 +128,7 @@ def _all_of(conditions: Shape, wanted: bool) -> _Alternatives:
     return (conditions,) if wanted else tuple((-1 - size,) for size in conditions)
 
 
-def _fits(size: Size, element: Element) -> list[Size]:
+def _fits(size: Size, element: DType) -> list[Size]:
     names = sorted(name for name in sizes.names(size) if name[0] != "$")
     low, high = element.limits
     ends = [size - low, high - size] if element.bits < 64 else [size] * (low == 0)

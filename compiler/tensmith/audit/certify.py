@@ -24,7 +24,7 @@ from tensmith_dialect.errors import CompileError, Error
 from tensmith_dialect.interpreter import evaluate
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.text.size_syntax import parse_size
-from tensmith_dialect.types import Element, TensorType
+from tensmith_dialect.types import DType, TensorType
 from tensmith_runtime import Program, load
 
 from .inputs import inputs_for
@@ -34,7 +34,7 @@ from .verdicts import Verdict, judge
 
 FORMAT_VERSION = 1
 # Capsules, each with the element types to try it on.
-Subjects = dict[Capsule, list[Element]]
+Subjects = dict[Capsule, list[DType]]
 
 
 def admitted(options: Options) -> Subjects:
@@ -74,12 +74,12 @@ def named_in(plan: Mapping[str, Any], options: Options) -> Subjects:
 
 
 def _program(
-    capsule: Capsule, probe: Probe, element: Element, sizes: dict[str, int]
+    capsule: Capsule, probe: Probe, element: DType, sizes: dict[str, int]
 ) -> tuple[Module, Op] | None:
     """The probe as a module, if the op and the capsule take this element type."""
     operation, builder = OPERATIONS[capsule.operation], Builder()
 
-    def type_of(shape: str, element: Element) -> TensorType:
+    def type_of(shape: str, element: DType) -> TensorType:
         return TensorType(tuple(map(parse_size, shape.split())), element).substitute(sizes)
 
     arguments = [
@@ -104,7 +104,7 @@ def _program(
 
 
 def _programs(
-    capsule: Capsule, element: Element
+    capsule: Capsule, element: DType
 ) -> Iterator[tuple[Module, Op, Sequence[Mapping[str, int]]]]:
     """Each probe with its sizes. One module serves all, unless the capsule needs them fixed."""
     for probe in probes_of(OPERATIONS[capsule.operation]):
@@ -129,7 +129,7 @@ def _trials(
 
 def certify(
     capsule: Capsule,
-    elements: Sequence[Element],
+    elements: Sequence[DType],
     options: Options,
     device: str,
     threads: int | None = None,

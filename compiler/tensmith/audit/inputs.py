@@ -8,10 +8,10 @@ import numpy as np
 
 from tensmith.capsules.operations import Operation
 from tensmith_dialect.ops.arithmetic import convert
-from tensmith_dialect.types import Array, Element
+from tensmith_dialect.types import Array, DType
 
 
-def _special_values(element: Element) -> Array:
+def _special_values(element: DType) -> Array:
     if element.is_complex:
         parts = _special_values(element.part)
         return np.stack(np.meshgrid(parts, parts), -1).view(element.dtype).ravel()
@@ -27,7 +27,7 @@ def _special_values(element: Element) -> Array:
 
 
 def _random(
-    rng: np.random.Generator, shape: tuple[int, ...], element: Element, spread: float
+    rng: np.random.Generator, shape: tuple[int, ...], element: DType, spread: float
 ) -> Array:
     if element.is_complex:
         return _random(rng, (*shape, 2), element.part, spread).view(element.dtype).reshape(shape)
@@ -46,7 +46,7 @@ def _random(
 
 
 def inputs_for(
-    operation: Operation, types: Sequence[tuple[tuple[int, ...], Element]], special: bool, seed: int
+    operation: Operation, types: Sequence[tuple[tuple[int, ...], DType]], special: bool, seed: int
 ) -> Iterator[list[Array]]:
     """Ordinary numbers, numbers of many magnitudes, and with `special` the edge cases too."""
     rng = np.random.default_rng(seed)

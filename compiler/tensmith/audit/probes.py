@@ -8,7 +8,7 @@ from typing import Any
 
 from tensmith.capsules.operations import Operation
 from tensmith_dialect.ops.products.quantized import CODES
-from tensmith_dialect.types import ELEMENTS, I1, I8, I64, QUANTIZED, UI8, Element
+from tensmith_dialect.types import ELEMENTS, I1, I8, I64, QUANTIZED, UI8, DType
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Probe:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     runs: Sequence[Mapping[str, int]] = ()
     # The operands whose element type is not the one under test.
-    elements: Mapping[int, Element] = field(default_factory=dict)
+    elements: Mapping[int, DType] = field(default_factory=dict)
     result: str | None = None  # the shape of an op that has no operand to give it
 
 

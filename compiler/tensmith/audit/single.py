@@ -24,7 +24,7 @@ from tensmith_runtime import Program, load
 
 def function_of(arguments: Sequence[Value], builder: Builder, results: Sequence[Value]) -> Module:
     """A module whose `@main` is the builder's ops."""
-    builder.notes = {}
+    builder.discardable = {}
     builder.create("func.return", results)
     ports = tuple(Port(f"x{at}") for at in range(len(arguments)))
     return Module.of(

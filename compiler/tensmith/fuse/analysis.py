@@ -39,9 +39,9 @@ UPDATE = "graph.dynamic_update"
 _GATHERS = ("graph.gather", "graph.dynamic_slice")
 GENERATED = ("graph.constant", "graph.iota", "graph.size")
 ALWAYS_STORED = ("graph.materialize", "graph.check_index", UPDATE)
-SUMS = (*CONTRACTIONS, "graph.reduce", "graph.scan")
+REDUCING = (*CONTRACTIONS, "graph.reduce", "graph.scan")
 _FUSIBLE = frozenset(
-    (*VIEWS, *PIECEWISE, *_GATHERS, *GENERATED, *ALWAYS_STORED, *SUMS, "graph.dequantize")
+    (*VIEWS, *PIECEWISE, *_GATHERS, *GENERATED, *ALWAYS_STORED, *REDUCING, "graph.dequantize")
 )
 _MAX_VALUE_COLUMNS = 256
 
@@ -70,7 +70,7 @@ def _is_decomposed(op: Op) -> bool:
     return op.name in _FUSIBLE or definition_of(op.name).pointwise
 
 
-class Survey:
+class FusionAnalysis:
     def __init__(self, function: Function) -> None:
         ops = function.body.ops
         self.users = Counter(v for op in ops for v in set(op.operands))
@@ -90,15 +90,15 @@ class Survey:
         self.summed: set[Value] = set()
         for op in ops:
             if not stays(op):
-                (self._note_routine if op.name in ROUTINES else self._note)(op)
+                (self._add_routine if op.name in ROUTINES else self._add)(op)
 
-    def _note_routine(self, op: Op) -> None:
+    def _add_routine(self, op: Op) -> None:
         routine = ROUTINES[op.name]
         self.in_memory.update(x for n, x in enumerate(op.operands) if n not in routine.prologues)
         self.summed.update(op.results)
         self.anchor |= dict.fromkeys(op.results if routine.epilogue else (), op.name)
 
-    def _note(self, op: Op) -> None:
+    def _add(self, op: Op) -> None:
         if not _is_decomposed(op):
             raise CompileError(f"{op.name} has to be decomposed before fusion", op.location)
         value, pointwise = op.result, definition_of(op.name).pointwise
@@ -106,9 +106,9 @@ class Survey:
             self.in_memory.add(op.operands[-1])
         if op.name == UPDATE:
             self.in_memory.add(op.operands[0])
-        if op.name in SUMS or not self.summed.isdisjoint(op.operands):
+        if op.name in REDUCING or not self.summed.isdisjoint(op.operands):
             self.summed.add(value)
-        if op.name in SUMS:
+        if op.name in REDUCING:
             self.anchor[value] = op.name
             if op.name == "graph.reduce" and "max" in op["kind"]:
                 self.softmaxes.add(value)

@@ -18,7 +18,7 @@ from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.index_maps import (
     CONTRACTIONS,
     PIECEWISE,
-    Element,
+    IndexedValue,
     broadcast_index,
     pieces,
     reshape_index,
@@ -39,8 +39,8 @@ from tensmith_dialect.limits import MAX_GPU_PARAMETERS
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, permutation
 
-from .analysis import ALWAYS_STORED, GENERATED, SUMS, UPDATE, Survey, is_given, stays
-from .group import Group, Step
+from .analysis import ALWAYS_STORED, GENERATED, REDUCING, UPDATE, FusionAnalysis, is_given, stays
+from .group import Computed, Group
 from .overwrites import Overwrites
 from .reductions import (
     contraction_fits,
@@ -125,11 +125,15 @@ class _Use:
 
 class _Fusion:
     def __init__(self, function: Function, max_cycles: int) -> None:
-        self.function, self.max_cycles, self.survey = function, max_cycles, Survey(function)
-        self.overwrites = Overwrites(function, self.survey.enclosing)
-        self.survey.in_memory |= self.overwrites.staged
+        self.function, self.max_cycles, self.analysis = (
+            function,
+            max_cycles,
+            FusionAnalysis(function),
+        )
+        self.overwrites = Overwrites(function, self.analysis.enclosing)
+        self.analysis.in_memory |= self.overwrites.staged
         self.results = set(function.results)
-        self.requests: dict[Value, dict[tuple[Group, Element], _Use]] = {}
+        self.requests: dict[Value, dict[tuple[Group, IndexedValue], _Use]] = {}
         self.groups: dict[Value, Group] = {}
         # What each kernel would read from memory if it grew no further.
         self.unplaced: dict[Group, set[Value]] = defaultdict(set)
@@ -156,24 +160,24 @@ class _Fusion:
         value = op.result
         requests = self.requests.pop(value, {})
         if _is_scalar_literal(op) and value not in self.results:
-            self.survey.in_memory.discard(
+            self.analysis.in_memory.discard(
                 value
             )  # it stays as it is for whoever reads it from memory
-        if value not in self.survey.in_memory and self.fits(op, requests):
+        if value not in self.analysis.in_memory and self.fits(op, requests):
             for (group, element), use in requests.items():
                 self.compute(group, element, use)
-        elif requests or value in self.survey.in_memory:
+        elif requests or value in self.analysis.in_memory:
             (self.open_update if op.name == UPDATE else self.open)(value)
 
     def place_routine(self, op: Op) -> None:
         """It joins the one kernel that asks for its results at one index, or else stores them."""
         asked = [key for value in op.results for key in self.requests.pop(value, {})]
-        stored = [x for x in op.results if x in self.survey.in_memory]
+        stored = [x for x in op.results if x in self.analysis.in_memory]
         if (
             ROUTINES[op.name].epilogue
             and not stored
             and len({(group, x.index, x.value.tensor.shape) for group, x in asked}) == 1
-            and all(routine_fits(*key) and self.survey.runs_as_often(op, key[0]) for key in asked)
+            and all(routine_fits(*key) and self.analysis.runs_as_often(op, key[0]) for key in asked)
         ):
             group, elements = asked[0][0], [element for _, element in asked]
         elif needed := [x for x in op.results if x in (*stored, *(y.value for _, y in asked))]:
@@ -190,7 +194,7 @@ class _Fusion:
         axes, sources = join_routine(group, op)
         for source in sources:
             self.request(group, source, _Use(group.axes_in(source.index), contracted=True))
-        group.steps += [Step(element, sources, axes) for element in elements]
+        group.steps += [Computed(element, sources, axes) for element in elements]
 
     def open(self, value: Value, peel: int = _MAX_PEELED_VIEWS) -> None:
         """Starts the kernel that stores `value`.
@@ -199,8 +203,8 @@ class _Fusion:
         after that become the index of its store, as far as threads are proved not to collide there.
         """
         group = self.groups[value] = Group(value)
-        while (op := value.op) and op.name in BIJECTIONS and value in self.survey.anchor:
-            if self.survey.users[op.operands[0]] > 1 or len(group.peeled) == peel:
+        while (op := value.op) and op.name in BIJECTIONS and value in self.analysis.anchor:
+            if self.analysis.users[op.operands[0]] > 1 or len(group.peeled) == peel:
                 break
             if value.tensor.count == 0:  # an empty reshape maps no index to another
                 break
@@ -231,14 +235,14 @@ class _Fusion:
         x, update, offset = op.operands
         group = self.groups[value] = Group(value, into=x, peeled=[op])
         group.root, axis = group.everywhere(update), op["axis"]
-        start = Element(offset, ())
+        start = IndexedValue(offset, ())
         room = x.tensor.shape[axis] - update.tensor.shape[axis]
         at = shifted(group.root.index, axis, group.position(start, room))
         group.at = tuple(map(group.ranges.simplify, at))
         for element in (group.root, start):
             self.request(group, element, _Use(frozenset(group.extents)))
 
-    def request(self, group: Group, element: Element, use: _Use) -> None:
+    def request(self, group: Group, element: IndexedValue, use: _Use) -> None:
         self.unplaced[group].add(element.value)
         uses = self.requests.setdefault(element.value, {})
         earlier = uses.get((group, element), use)
@@ -247,7 +251,7 @@ class _Fusion:
 
     # Whether to fuse
 
-    def is_full(self, group: Group, element: Element) -> bool:
+    def is_full(self, group: Group, element: IndexedValue) -> bool:
         """A cut between two transposes makes both real, so a kernel may run over to pass them."""
         if len(self.unplaced[group]) > _MAX_READS:
             return True
@@ -257,7 +261,7 @@ class _Fusion:
         is_turned = element.index != root and Counter(element.index) == Counter(root)
         return not is_turned or group.cycles > 2 * self.max_cycles
 
-    def fits(self, op: Op, requests: dict[tuple[Group, Element], _Use]) -> bool:
+    def fits(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
         value, asking = op.result, Counter(group for group, _ in requests)
         if not requests or op.name in ALWAYS_STORED:
             return False
@@ -271,14 +275,14 @@ class _Fusion:
             or any(len(str(element.index)) > _MAX_INDEX_LENGTH for _, element in requests)
         ):
             return False
-        if op.name in VIEWS or value in self.survey.generated or narrow_source(value):
+        if op.name in VIEWS or value in self.analysis.generated or narrow_source(value):
             return True
         if len(requests) > 1:
             return False
         (((group, element), use),) = requests.items()
-        if not self.survey.runs_as_often(op, group):
+        if not self.analysis.runs_as_often(op, group):
             return False
-        if (group.has_routine or group.into) and op.name in SUMS:
+        if (group.has_routine or group.into) and op.name in REDUCING:
             return False
         if op.name == "graph.winograd":
             return tiles_fit(group, element)
@@ -292,20 +296,22 @@ class _Fusion:
         if op.name == "graph.reduce":
             in_rows = use.weights == "graph.matmul" and not use.contracted
             return (in_rows or not group.contraction) and reduction_fits(group, op, element)
-        is_cheaper_later = value in self.survey.turned and op_cycles(op) == 1
-        if use.contracted and value in self.survey.anchor and not is_cheaper_later:
+        is_cheaper_later = value in self.analysis.turned and op_cycles(op) == 1
+        if use.contracted and value in self.analysis.anchor and not is_cheaper_later:
             return False  # an epilogue runs once, and a prologue once for each block of columns
         repeated = not group.axes_in(element.index) >= use.loops
-        return not repeated or op_cycles(op) == 1 or self.survey.anchor.get(value) == "graph.reduce"
+        return (
+            not repeated or op_cycles(op) == 1 or self.analysis.anchor.get(value) == "graph.reduce"
+        )
 
     # How to fuse
 
-    def compute(self, group: Group, element: Element, use: _Use) -> None:
+    def compute(self, group: Group, element: IndexedValue, use: _Use) -> None:
         op, index = element.value.op, element.index
         assert op is not None
         summed: tuple[str, ...] = ()
         uses = [use] * len(op.operands)
-        sources: Sequence[Element]
+        sources: Sequence[IndexedValue]
         if op.name in VIEWS:
             sources = [view_source(op, index)]
         elif op.name in PIECEWISE:
@@ -314,12 +320,12 @@ class _Fusion:
             sources = _gather_sources(group, op, element)
         elif op.name == "graph.dynamic_slice":
             (x, offset), axis = op.operands, op["axis"]
-            start = Element(offset, (), element.where)
+            start = IndexedValue(offset, (), element.where)
             position = group.position(start, x.tensor.shape[axis] - op["size"])
-            sources = [start, Element(x, shifted(index, axis, position))]
+            sources = [start, IndexedValue(x, shifted(index, axis, position))]
         elif op.name == "graph.dequantize":
             row = bytes_at(op["format"], index[-1])
-            sources = [Element(op.operands[0], (*index[:-1], at)) for at in row]
+            sources = [IndexedValue(op.operands[0], (*index[:-1], at)) for at in row]
             uses = [use] * len(sources)
         elif op.name == "graph.reduce":
             summed, sources = join_reduction(group, op, index)
@@ -331,10 +337,10 @@ class _Fusion:
             is_outer = not group.contraction
             summed, sources = join_contraction(group, op, index)
             uses = [_Use(group.axes_in(source.index), contracted=True) for source in sources]
-            if is_outer and (op.name == "graph.attend" or self.survey.weighs_by_softmax(op)):
+            if is_outer and (op.name == "graph.attend" or self.analysis.weighs_by_softmax(op)):
                 uses[0] = _Use(uses[0].loops, weights=op.name)
         else:
-            sources = [Element(x, broadcast_index(index, x.tensor.shape)) for x in op.operands]
+            sources = [IndexedValue(x, broadcast_index(index, x.tensor.shape)) for x in op.operands]
         existing = []
         for source, source_use in zip(sources, uses, strict=True):
             source = group.simplified(source, element.where)
@@ -345,14 +351,14 @@ class _Fusion:
                 existing.append(source)
                 self.request(group, source, source_use)
         self.unplaced[group].discard(element.value)
-        group.steps.append(Step(element, existing, summed))
+        group.steps.append(Computed(element, existing, summed))
         group.cycles += 0 if op.name in (*VIEWS, *GENERATED) else op_cycles(op)
 
 
-def _gather_sources(group: Group, op: Op, element: Element) -> list[Element]:
+def _gather_sources(group: Group, op: Op, element: IndexedValue) -> list[IndexedValue]:
     (x, positions), index = op.operands, element.index
     first = op["axis"] % x.tensor.rank
     end = first + positions.tensor.rank
-    position = Element(positions, index[first:end], element.where)
+    position = IndexedValue(positions, index[first:end], element.where)
     at = group.position(position, x.tensor.shape[first] - 1)
-    return [position, Element(x, (*index[:first], at, *index[end:]))]
+    return [position, IndexedValue(x, (*index[:first], at, *index[end:]))]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tensmith.analysis.affine import is_bijective
 from tensmith.analysis.blocks import LAYOUTS, Reader
-from tensmith.analysis.index_maps import CONTRACTIONS, PAIRS, PIECEWISE, Element
+from tensmith.analysis.index_maps import CONTRACTIONS, PAIRS, PIECEWISE, IndexedValue
 from tensmith.analysis.routines import ROUTINES
 from tensmith.analysis.space import Index, Reference, Space
 from tensmith.passes.discardable import COPY, NODES, nodes_of
@@ -23,11 +23,11 @@ from tensmith_dialect.types import I32, QUANTIZED
 
 
 @dataclass(frozen=True)
-class Step:
+class Computed:
     """`element` is computed in the kernel, from `sources`."""
 
-    element: Element
-    sources: Sequence[Element]
+    element: IndexedValue
+    sources: Sequence[IndexedValue]
     summed: tuple[str, ...] = ()  # the axes that it reduces over, or those of a routine's operands
 
 
@@ -36,16 +36,18 @@ class Group:
     """It stores `result`: `root` goes to the index `at`."""
 
     result: Value
-    root: Element = field(init=False)
+    root: IndexedValue = field(init=False)
     at: Shape = ()
     into: Value | None = None  # whose memory the result takes, with the cells that are not written
     extents: dict[str, Size] = field(default_factory=dict)
     ranges: Ranges = field(default_factory=Ranges)
-    siblings: list[Element] = field(default_factory=list)  # a routine's other results, stored too
-    steps: list[Step] = field(default_factory=list)
+    siblings: list[IndexedValue] = field(
+        default_factory=list
+    )  # a routine's other results, stored too
+    steps: list[Computed] = field(default_factory=list)
     peeled: list[Op] = field(default_factory=list)  # the ops between `root` and `result`
-    gathered: dict[str, Element] = field(default_factory=dict)  # the position behind each name
-    positions: dict[tuple[Element, Size], str] = field(default_factory=dict)  # and the reverse
+    gathered: dict[str, IndexedValue] = field(default_factory=dict)  # the position behind each name
+    positions: dict[tuple[IndexedValue, Size], str] = field(default_factory=dict)  # and the reverse
     # Set by the first reduction or contraction: the axes that it keeps, and those that it sums.
     kept: frozenset[str] = frozenset()
     summed: tuple[str, ...] = ()
@@ -63,12 +65,12 @@ class Group:
         self.ranges = ranges.between(name, 0, extent - 1) if summed else ranges.below(name, extent)
         return name
 
-    def everywhere(self, value: Value, may_be_empty: bool = False) -> Element:
+    def everywhere(self, value: Value, may_be_empty: bool = False) -> IndexedValue:
         """A value's element at new axes, one for each of its own."""
         axes = ("" if n == 1 else self.new_axis(n, may_be_empty) for n in value.tensor.shape)
-        return Element(value, tuple(sizes.symbol(axis) if axis else 0 for axis in axes))
+        return IndexedValue(value, tuple(sizes.symbol(axis) if axis else 0 for axis in axes))
 
-    def position(self, element: Element, most: Size) -> Size:
+    def position(self, element: IndexedValue, most: Size) -> Size:
         """A name for an index that data gives, and that lies in [0, most]."""
         element = self.simplified(element, element.where)  # as it will be asked for
         name = self.positions.setdefault((element, most), f"$g{len(self.gathered)}")
@@ -87,19 +89,19 @@ class Group:
         space = Space(tuple(Index(a, 0, n - 1) for a, n in self.extents.items() if a in axes))
         return is_bijective(Reference(space, index), count)
 
-    def simplified(self, element: Element, outer_where: Shape) -> Element:
+    def simplified(self, element: IndexedValue, outer_where: Shape) -> IndexedValue:
         own = (self.ranges.simplify(condition) for condition in element.where)
         undecided = (condition for condition in own if not self.ranges.nonnegative(condition))
         where = tuple(dict.fromkeys((*outer_where, *undecided)))
         return replace(element, index=tuple(map(self.ranges.simplify, element.index)), where=where)
 
-    def in_order(self) -> Iterator[Step]:
+    def in_order(self) -> Iterator[Computed]:
         """Depth first from the root, so that equal kernels come out equal wherever they stand."""
         waiting = {step.element: step for step in self.steps}
-        stack: list[Element | Step] = [*reversed(self.siblings), self.root]
+        stack: list[IndexedValue | Computed] = [*reversed(self.siblings), self.root]
         stack += [self.gathered[n] for n in sorted(sizes.names_of(self.at) & self.gathered.keys())]
         while stack:
-            if isinstance(top := stack.pop(), Step):
+            if isinstance(top := stack.pop(), Computed):
                 yield top
             elif step := waiting.pop(top, None):
                 stack += [step, *reversed(step.sources)]
@@ -125,8 +127,8 @@ class Group:
             into = max(at for at, (value, _) in enumerate(inputs) if value is self.into)
         ops = [*self.peeled, *filter(None, (step.element.value.op for step in self.steps))]
         nodes = tuple(sorted({node for op in ops for node in nodes_of(op)}))
-        notes = {NODES: nodes, COPY: _why_copied(ops)}
-        outer.notes = {name: note for name, note in notes.items() if note}
+        discardable = {NODES: nodes, COPY: _why_copied(ops)}
+        outer.discardable = {name: value for name, value in discardable.items() if value}
         kernel = outer.create(
             "kernel.compute",
             [stored[value] for value, _ in inputs],
@@ -149,11 +151,11 @@ def _why_copied(ops: Sequence[Op]) -> str | None:
 
 
 class _Body:
-    def __init__(self, gathered: Mapping[str, Element]) -> None:
+    def __init__(self, gathered: Mapping[str, IndexedValue]) -> None:
         self.builder = Builder()
         self.unnamed = dict(gathered)
         self.inputs: dict[Value, Value] = {}
-        self.scalars: dict[Element, Value] = {}
+        self.scalars: dict[IndexedValue, Value] = {}
         self.routine: Op | None = None
 
     def name_positions(self, indices: object) -> None:
@@ -167,7 +169,7 @@ class _Body:
         self.name_positions(attributes)
         return self.builder.create(name, operands, attributes).result
 
-    def scalar(self, element: Element) -> Value:
+    def scalar(self, element: IndexedValue) -> Value:
         if element not in self.scalars:
             input = self.inputs.setdefault(element.value, Value(element.value.type))
             self.scalars[element] = self.create(
@@ -175,7 +177,7 @@ class _Body:
             )
         return self.scalars[element]
 
-    def compute(self, step: Step) -> Value:
+    def compute(self, step: Computed) -> Value:
         op, index, b = step.element.value.op, step.element.index, self.builder
         assert op is not None
         b.location, element = op.location, step.element.value.tensor.element
@@ -209,19 +211,19 @@ class _Body:
                 over = {"axes": step.summed, "tile": op["tile"]}
                 return self.create("kernel.winograd", *operands, *position, **over)
             case "graph.attend":
-                how = {**op.meaning, **op.notes}
+                how = {**op.meaning, **op.discardable}
                 return self.create("kernel.attend", *operands, axes=step.summed, **how)
             case name if name == PAIRS:
                 return self.create("kernel.contract", *operands, axes=step.summed, pairs=True)
             case name if name in CONTRACTIONS:
-                return self.create("kernel.contract", *operands, axes=step.summed, **op.notes)
+                return self.create("kernel.contract", *operands, axes=step.summed, **op.discardable)
             case name if name in (*VIEWS, "graph.materialize"):
                 return operands[0]
             case name if name in PIECEWISE:
                 return self.first_existing(step, operands)
         return self.create(op.name, *operands, **op.meaning)
 
-    def whole(self, op: Op, step: Step) -> Op:
+    def whole(self, op: Op, step: Computed) -> Op:
         """The routine, which the elements of all its results share."""
         if self.routine is None:
             axes, tables = iter(step.summed), list[Value]()
@@ -241,7 +243,7 @@ class _Body:
         value: Value = layout.element(Reader(self.builder.graph, byte.__getitem__, index), k)
         return value
 
-    def first_existing(self, step: Step, pieces: Sequence[Value]) -> Value:
+    def first_existing(self, step: Computed, pieces: Sequence[Value]) -> Value:
         chosen = None
         for source, piece in reversed(list(zip(step.sources, pieces, strict=True))):
             own = source.where[len(step.element.where) :]

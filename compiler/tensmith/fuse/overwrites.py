@@ -12,14 +12,14 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
-from tensmith.analysis.liveness import donations, takeovers
+from tensmith.analysis.liveness import aliases, donations
 from tensmith.analysis.routines import ROUTINES
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.flow import BEGIN
 
-from .analysis import ALWAYS_STORED, SUMS, UPDATE, is_given, stays
+from .analysis import ALWAYS_STORED, REDUCING, UPDATE, is_given, stays
 
 # What an unknown size counts as: a tensor that is updated piece by piece is expected to be long.
 _LONG = 1 << 16
@@ -49,7 +49,7 @@ class Overwrites:
             gone = _union(self._gone, op.operands) | _union(self._bits, targets[op])
             self._gone |= dict.fromkeys(op.results, gone)
             if not (stays(op) or op.name in (*ALWAYS_STORED, *ROUTINES)):
-                read = (x for x in op.operands if not (x.op and x.op.name in SUMS))
+                read = (x for x in op.operands if not (x.op and x.op.name in REDUCING))
                 self._reads[op.result] = _union(self._reads, read) | _union(self._bits, op.operands)
             elif targets[op] and not stays(op):
                 self.staged.update(self._to_stage(op, *targets[op]))
@@ -100,7 +100,7 @@ def _union(masks: Mapping[Value, int], values: Iterable[Value]) -> int:
 
 def _overwritten(op: Op) -> Sequence[Value]:
     if stays(op):
-        return [op.operands[at] for at in takeovers(op)]
+        return [op.operands[at] for at in aliases(op)]
     into = 0 if op.name == UPDATE else ROUTINES[op.name].into if op.name in ROUTINES else None
     return [] if into is None else [op.operands[into]]
 

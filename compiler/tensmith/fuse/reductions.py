@@ -8,7 +8,7 @@ none of these.
 
 from __future__ import annotations
 
-from tensmith.analysis.index_maps import Element, contracted_extents, contraction_sources
+from tensmith.analysis.index_maps import IndexedValue, contracted_extents, contraction_sources
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.reductions.reduction import reduced_axes
@@ -17,11 +17,11 @@ from tensmith_dialect.sizes import Shape, Size
 from .group import Group
 
 
-def _is_plain(group: Group, element: Element) -> bool:
+def _is_plain(group: Group, element: IndexedValue) -> bool:
     return not element.where and sizes.names_of(element.index).isdisjoint(group.gathered)
 
 
-def _visits_once(group: Group, element: Element, axes: frozenset[str]) -> bool:
+def _visits_once(group: Group, element: IndexedValue, axes: frozenset[str]) -> bool:
     index, count = element.index, element.value.tensor.count
     return group.axes_in(index) == axes and group.pairs_off(axes, index, count)
 
@@ -33,7 +33,7 @@ def _is_apart(group: Group, index: Shape, position: int) -> bool:
     )
 
 
-def contraction_fits(group: Group, element: Element) -> bool:
+def contraction_fits(group: Group, element: IndexedValue) -> bool:
     """The kernel must visit each element of the product once, with rows and columns apart."""
     if group.summed or not _is_plain(group, element):
         return False
@@ -41,7 +41,7 @@ def contraction_fits(group: Group, element: Element) -> bool:
     return apart and _visits_once(group, element, frozenset(group.extents))
 
 
-def tiles_fit(group: Group, element: Element) -> bool:
+def tiles_fit(group: Group, element: IndexedValue) -> bool:
     """Winograd's tiles are cut from rows and columns, so each has to be an axis of the kernel."""
     index, axes = element.index, (0, *map(sizes.symbol, group.extents))
     is_image = all(at in axes for at in index[2:]) and all(
@@ -50,7 +50,7 @@ def tiles_fit(group: Group, element: Element) -> bool:
     return is_image and contraction_fits(group, element)
 
 
-def scores_fit(group: Group, op: Op, element: Element) -> bool:
+def scores_fit(group: Group, op: Op, element: IndexedValue) -> bool:
     """As the inner contraction, whose rows or columns alone run along the row of weights."""
     if group.inner or op.name != "graph.matmul" or not _is_plain(group, element):
         return False
@@ -64,7 +64,9 @@ def scores_fit(group: Group, op: Op, element: Element) -> bool:
     return fits and _visits_once(group, element, group.kept.union(group.summed))
 
 
-def join_contraction(group: Group, op: Op, index: Shape) -> tuple[tuple[str, ...], list[Element]]:
+def join_contraction(
+    group: Group, op: Op, index: Shape
+) -> tuple[tuple[str, ...], list[IndexedValue]]:
     """The axes that it sums over, and its operands' elements."""
     axes = tuple(group.new_axis(extent, summed=True) for extent in contracted_extents(op))
     sources = contraction_sources(op, index, tuple(map(sizes.symbol, axes)))
@@ -76,7 +78,7 @@ def join_contraction(group: Group, op: Op, index: Shape) -> tuple[tuple[str, ...
     return axes, sources
 
 
-def scan_fits(group: Group, op: Op, element: Element) -> bool:
+def scan_fits(group: Group, op: Op, element: IndexedValue) -> bool:
     """The kernel must visit each element once, and one of its axes must be the scanned one."""
     if group.summed or not _is_plain(group, element):
         return False
@@ -86,13 +88,13 @@ def scan_fits(group: Group, op: Op, element: Element) -> bool:
     return apart and _visits_once(group, element, frozenset(group.extents))
 
 
-def join_scan(group: Group, op: Op, index: Shape) -> tuple[tuple[str, ...], list[Element]]:
+def join_scan(group: Group, op: Op, index: Shape) -> tuple[tuple[str, ...], list[IndexedValue]]:
     axis = sizes.as_atom(index[op["axis"]]) or group.new_axis(1)
     group.kept, group.summed, group.has_scan = frozenset(group.extents) - {axis}, (axis,), True
-    return group.summed, [Element(op.operands[0], index)]
+    return group.summed, [IndexedValue(op.operands[0], index)]
 
 
-def routine_fits(group: Group, element: Element) -> bool:
+def routine_fits(group: Group, element: IndexedValue) -> bool:
     """Each axis of its result must be an axis of the kernel."""
     axes = [sizes.as_atom(at) or "" for at in element.index if at != 0]
     shape = [size for size in element.value.tensor.shape if size != 1]
@@ -100,12 +102,12 @@ def routine_fits(group: Group, element: Element) -> bool:
     return is_whole and not (group.summed or group.has_routine or element.where)
 
 
-def join_routine(group: Group, op: Op) -> tuple[tuple[str, ...], list[Element]]:
+def join_routine(group: Group, op: Op) -> tuple[tuple[str, ...], list[IndexedValue]]:
     """Each of its operands gets axes of its own."""
     group.has_routine = True
     axes = [[group.new_axis(n, summed=True) for n in x.tensor.shape] for x in op.operands]
     indices = (tuple(map(sizes.symbol, own)) for own in axes)
-    sources = [group.simplified(Element(x, next(indices)), ()) for x in op.operands]
+    sources = [group.simplified(IndexedValue(x, next(indices)), ()) for x in op.operands]
     return tuple(axis for own in axes for axis in own), sources
 
 
@@ -115,7 +117,7 @@ def _reduced_extents(op: Op) -> list[Size]:
     return [shape[axis] for axis in axes if shape[axis] != 1] or [1]
 
 
-def reduction_fits(group: Group, op: Op, element: Element) -> bool:
+def reduction_fits(group: Group, op: Op, element: IndexedValue) -> bool:
     """The axes along which its result is broadcast, if there are any, must be the reduced ones."""
     if group.has_scan:
         return False
@@ -125,7 +127,9 @@ def reduction_fits(group: Group, op: Op, element: Element) -> bool:
     return fits and _is_plain(group, element) and _visits_once(group, element, kept)
 
 
-def join_reduction(group: Group, op: Op, index: Shape) -> tuple[tuple[str, ...], list[Element]]:
+def join_reduction(
+    group: Group, op: Op, index: Shape
+) -> tuple[tuple[str, ...], list[IndexedValue]]:
     (x,) = op.operands
     if not group.summed:
         group.kept = group.axes_in(index)
@@ -138,4 +142,4 @@ def join_reduction(group: Group, op: Op, index: Shape) -> tuple[tuple[str, ...],
         next(kept) if axis not in axes else 0 if size == 1 else next(summed)
         for axis, size in enumerate(x.tensor.shape)
     )
-    return group.summed, [Element(x, tuple(source))]
+    return group.summed, [IndexedValue(x, tuple(source))]

@@ -17,7 +17,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import Element
+from tensmith_dialect.types import DType
 
 from .point import Point
 from .scalar import pointwise
@@ -39,7 +39,7 @@ class Reduction:
 
     b: LoopBuilder
     kind: str
-    element: Element
+    element: DType
     length: Size = 0
     block: int = 1
     width: int = 1

@@ -27,7 +27,7 @@ from tensmith_dialect.types import (
     I64,
     Array,
     BufferType,
-    Element,
+    DType,
     Type,
     element_in,
     lanes_in,
@@ -97,14 +97,14 @@ class Var:
     def like(self, number: float) -> Var:
         return self.b.constant(number, self.element, self.lanes)
 
-    def convert(self, element: Element) -> Var:
+    def convert(self, element: DType) -> Var:
         return self._as("convert", element)
 
-    def bitcast(self, element: Element) -> Var:
+    def bitcast(self, element: DType) -> Var:
         """Each lane's bits as an element of the same width."""
         return self._as("bitcast", element)
 
-    def _as(self, how: str, element: Element) -> Var:
+    def _as(self, how: str, element: DType) -> Var:
         same = element is self.element
         return self if same else self.b.pure(how, [self], with_lanes(element, self.lanes))
 
@@ -124,7 +124,7 @@ class Buffer:
     read_only: bool = False
 
     @property
-    def element(self) -> Element:
+    def element(self) -> DType:
         return element_in(self.value.type)
 
 
@@ -138,7 +138,7 @@ class _Scope:
 
 
 @lru_cache(maxsize=4096)
-def _literal(number: float, spelling: str, element: Element) -> Dense:
+def _literal(number: float, spelling: str, element: DType) -> Dense:
     """`spelling` tells -0.0 from 0.0 in the cache. Integers wrap."""
     if element.is_float:
         return Dense.scalar(number, element)
@@ -211,7 +211,7 @@ class LoopBuilder:
 
     # Arithmetic
 
-    def constant(self, number: float | Dense, element: Element, lanes: int = 1) -> Var:
+    def constant(self, number: float | Dense, element: DType, lanes: int = 1) -> Var:
         literal = number if isinstance(number, Dense) else _literal(number, repr(number), element)
         return self.pure("constant", [], with_lanes(element, lanes), value=literal)
 
@@ -268,7 +268,7 @@ class LoopBuilder:
     def varies(self, *indices: Size) -> bool:
         return not self._varying.isdisjoint(sizes.names_of(indices))
 
-    def index(self, size: Size, element: Element = I64, lanes: int = 1) -> Var:
+    def index(self, size: Size, element: DType = I64, lanes: int = 1) -> Var:
         size = self._ranges_with(lanes).simplify(size)
         if isinstance(size, int):
             return self.constant(size, element)
@@ -331,7 +331,7 @@ class LoopBuilder:
 
     # Memory
 
-    def alloc(self, count: Size, element: Element, name: str, space: str = "private") -> Buffer:
+    def alloc(self, count: Size, element: DType, name: str, space: str = "private") -> Buffer:
         op = Op("loop.alloc", (), {}, [BufferType(count, element, space)])
         op.result.name = name
         self._scopes[0].ops.append(op)

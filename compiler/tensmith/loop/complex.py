@@ -13,7 +13,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import COMPLEX_OF, BufferType, Element
+from tensmith_dialect.types import COMPLEX_OF, BufferType, DType
 
 from .builder import Buffer, LoopBuilder, Operand, Var, lane
 
@@ -76,7 +76,7 @@ class ComplexVar(Var):
 
 class _Interleaved(Buffer):
     @property
-    def element(self) -> Element:
+    def element(self) -> DType:
         return COMPLEX_OF[super().element]
 
 
@@ -108,12 +108,12 @@ class ComplexBuilder(LoopBuilder):
         buffer = super().argument(type.of_parts(), name, read_only)
         return _Interleaved(buffer.value, read_only) if type.element.is_complex else buffer
 
-    def alloc(self, count: Size, element: Element, name: str, space: str = "private") -> Buffer:
+    def alloc(self, count: Size, element: DType, name: str, space: str = "private") -> Buffer:
         if not element.is_complex:
             return super().alloc(count, element, name, space)
         return _Interleaved(super().alloc(2 * count, element.part, name, space).value)
 
-    def constant(self, number: float | Dense, element: Element, lanes: int = 1) -> Var:
+    def constant(self, number: float | Dense, element: DType, lanes: int = 1) -> Var:
         if not element.is_complex:
             return super().constant(number, element, lanes)
         z = complex(number.elements[0] if isinstance(number, Dense) else number)

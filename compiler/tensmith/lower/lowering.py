@@ -47,7 +47,7 @@ def lower(module: Module, options: Options) -> Module:
             function = _lower_kernel(name, kernel, options.target, parallel)
             functions[name] = made[key] = _deriving(function, derived)
         attributes: dict[str, Any] = {"kernel": Symbol(made[key].name), "into": op["into"]}
-        attributes |= {note: op[note] for note in (COPY, TUNED) if note in op.attributes}
+        attributes |= {name: op[name] for name in (COPY, TUNED) if name in op.attributes}
         if check := _index_check(op):
             b.location = check.location or op.location
             attributes["fault"] = f"an index {out_of_range(check['size'], check['span'])}"
@@ -101,7 +101,7 @@ def _lower_kernel(name: str, kernel: Kernel, target: Target, parallel: bool) -> 
     cycles = cost.cycles if parallel else 0  # a launch that costs nothing keeps to one thread
     shape = {"cycles": cycles} if grid.threads is None else {"threads": grid.threads}
     function = b.finish(name, grid.tasks, **shape, operations=cost.operations, bytes=cost.bytes)
-    notes: dict[str, Any] = {"loop.schedule": asdict(settings)}
+    discardable: dict[str, Any] = {"loop.schedule": asdict(settings)}
     if grid.instructions:
-        notes["loop.instructions"] = grid.instructions
-    return replace(function, attributes={**function.attributes, **notes})
+        discardable["loop.instructions"] = grid.instructions
+    return replace(function, attributes={**function.attributes, **discardable})

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tensmith.analysis.legality import may_overwrite
-from tensmith.analysis.liveness import Lifetimes, donations, given_up, takeovers
+from tensmith.analysis.liveness import Lifetimes, aliases, donations, given_up
 from tensmith.options import Options
 from tensmith.passes.discardable import COPY
 from tensmith.passes.manager import define_pass
@@ -40,7 +40,7 @@ def _readers_first(function: Function) -> Function:
     for op in ops:
         for operand in op.operands:
             readers.setdefault(operand, []).append(op)
-    for update in reversed([op for op in ops if op.name != BEGIN and takeovers(op)]):
+    for update in reversed([op for op in ops if op.name != BEGIN and aliases(op)]):
         others = readers[update.operands[update["into"]]]
         if len(others) == 1:
             continue
@@ -70,7 +70,7 @@ def _still_needed(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
 def _misplaced_arguments(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
     """A donated argument's memory holds no other result, and stays out of rotations."""
     copies = {}
-    for at in (at for at in takeovers(op) if op.operands[at].op is None):
+    for at in (at for at in aliases(op) if op.operands[at].op is None):
         argument = op.operands[at]
         if argument in lifetimes.rotating:
             copies[at] = f"{_named(argument)} enters a loop whose buffers rotate"
@@ -110,7 +110,7 @@ def _with_copies(
     def rule(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
         given, step = list(operands), steps.get(lifetimes.loop_reading(op), ())
         for at, reason in sorted(copied(lifetimes, op).items()):
-            b.notes = {COPY: reason}
+            b.discardable = {COPY: reason}
             given[at] = _copy(b, given[at], step)
         results = b.keep(op, given)
         if op.name == BEGIN:
@@ -144,7 +144,7 @@ def _overwriting(function: Function) -> Function:
         homes |= dict.fromkeys(end.operands[1:], tuple(map(lifetimes.owner, begin.results[1:])))
 
     def rule(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        if op.name != "kernel.compute" or takeovers(op):
+        if op.name != "kernel.compute" or aliases(op):
             return None
         for at, operand in enumerate(op.operands):
             if (

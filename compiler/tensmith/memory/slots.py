@@ -46,7 +46,7 @@ def plan_memory(module: Module, options: Options) -> Module:
                     freed.setdefault(lifetimes.last_use[value], []).append(slots[value])
         for slot in freed.pop(lifetimes.time[op], ()):
             free.setdefault(lengths[slot], []).append(slot)
-        notes = {SLOTS: tuple(slots.get(value, -1) for value in owners)}
-        return builder.keep(op, operands, True, **notes) if is_launch(op) else None
+        discardable = {SLOTS: tuple(slots.get(value, -1) for value in owners)}
+        return builder.keep(op, operands, True, **discardable) if is_launch(op) else None
 
     return module.with_functions(rewrite(module.entry, place))

@@ -14,15 +14,15 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range
-from tensmith_dialect.ops.kernel import SUMS
+from tensmith_dialect.ops.kernel import OVER_AXES
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I1, I64, Element, TensorType
+from tensmith_dialect.types import I1, I64, DType, TensorType
 
 from .scalars import Scalar, apply, m
 from .writer import Writer, listed, scalar_type, tensor_type
 
-_INDEXED = ("kernel.read", "kernel.element", "kernel.index", "kernel.holds", *SUMS)
+_INDEXED = ("kernel.read", "kernel.element", "kernel.index", "kernel.holds", *OVER_AXES)
 _Scalars = dict[Value, Scalar]
 
 
@@ -228,7 +228,7 @@ class KernelWriter:
                 known[op.result] = self.compute(op, list(map(operand, op.operands)))
         return operand(value)
 
-    def read(self, op: Op, element: Element) -> Scalar:
+    def read(self, op: Op, element: DType) -> Scalar:
         if not op["where"]:
             return self.extract(*self.elements[op.result])
         w, type, result = self.w, scalar_type(element), self.w.fresh()

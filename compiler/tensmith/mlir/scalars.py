@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.types import C64, C128, F32, F64, I1, NARROW, Element
+from tensmith_dialect.types import C64, C128, F32, F64, I1, NARROW, DType
 
 from .writer import Writer, listed, scalar_type
 
@@ -47,7 +47,7 @@ class Scalar:
 
     w: Writer
     text: str
-    element: Element
+    element: DType
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -67,11 +67,11 @@ class Scalar:
     def like(self, number: float) -> Scalar:
         return Scalar(self.w, self.w.constant(number, self.element), self.element)
 
-    def op(self, name: str, *others: Scalar, result: Element | None = None) -> Scalar:
+    def op(self, name: str, *others: Scalar, result: DType | None = None) -> Scalar:
         text = f"{name} {listed([self, *others])} : {scalar_type(self.element)}"
         return Scalar(self.w, self.w.value(text), result or self.element)
 
-    def to(self, name: str, element: Element) -> Scalar:
+    def to(self, name: str, element: DType) -> Scalar:
         types = scalar_type(self.element), scalar_type(element)
         text = f"arith.{name} {self} : {types[0]} to {types[1]}"
         return Scalar(self.w, self.text if types[0] == types[1] else self.w.value(text), element)
@@ -114,17 +114,17 @@ def apply(name: str, /, *given: Operand, **attributes: Any) -> Scalar:
     return formula(m, *operands, **attributes)
 
 
-def _sign(element: Element) -> str:
+def _sign(element: DType) -> str:
     return "s" if element.kind == "signed" else "u"
 
 
-def _comparison(kind: str, element: Element) -> str:
+def _comparison(kind: str, element: DType) -> str:
     if element.is_float:
         return f"arith.cmpf {'u' if kind == 'ne' else 'o'}{kind}"
     return f"arith.cmpi {'' if kind in ('eq', 'ne') else _sign(element)}{kind}"
 
 
-def _cast(x: Scalar, to: Element) -> Scalar:
+def _cast(x: Scalar, to: DType) -> Scalar:
     source = x.element
     if to is source:
         return x

@@ -12,10 +12,10 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.sizes import Call, Shape, Size
 from tensmith_dialect.text.literals import print_scalar, print_string
-from tensmith_dialect.types import I1, Element, TensorType
+from tensmith_dialect.types import I1, DType, TensorType
 
 
-def scalar_type(element: Element) -> str:
+def scalar_type(element: DType) -> str:
     """The `arith` dialect's integers have no sign: each op says how it reads them."""
     return element.name.removeprefix("u")
 
@@ -58,7 +58,7 @@ class Writer:
         self.depth, self.known = self.depth - 1, self.known.parents
         self.line(f"}} {tail}".rstrip())
 
-    def constant(self, number: float | Dense, element: Element) -> str:
+    def constant(self, number: float | Dense, element: DType) -> str:
         literal = number if isinstance(number, Dense) else Dense.scalar(number, element)
         if element.is_complex:
             parts = literal.array().real, literal.array().imag

@@ -1,4 +1,4 @@
-"""How the plan shows in the IR: each node's number and capsule are notes on its op."""
+"""The discardable attributes that hold the plan, such as each node's number and capsule."""
 
 from __future__ import annotations
 

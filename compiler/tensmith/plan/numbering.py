@@ -29,7 +29,7 @@ def number_nodes(module: Module, options: Options) -> Module:
         results = builder.keep(op, operands, True)
         builder.ops[-1].attributes = {**attributes, NODES: nodes}
         if STATED in op.attributes:
-            builder.notes = {}
+            builder.discardable = {}
             builder.create(SCHEDULE, (), {"nodes": nodes, "settings": op[STATED]})
         return results
 

@@ -124,7 +124,7 @@ def _unaudited(module: Module) -> list[Op]:
 
 
 def with_capsules(module: Module, options: Options) -> tuple[Module, list[str]]:
-    """The module with a capsule noted on each node that has one, and why the others have none."""
+    """The module with a capsule stated on each node that has one, and why the others have none."""
     module, registry = number_nodes.run(module, options), options.registry
     policies, chosen, failures = _Policies(module, options.policy), {}, []
     for op in _unaudited(module):
@@ -136,10 +136,10 @@ def with_capsules(module: Module, options: Options) -> tuple[Module, list[str]]:
             reasons = "".join(f"\n    {reason}" for reason in found)
             failures.append(f"\n  node {nodes_of(op)[0]}, {operation_of(op).name}{where}{reasons}")
 
-    def note(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+    def annotate(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         return builder.keep(op, operands, True, **{CAPSULE: chosen[op]}) if op in chosen else None
 
-    return module.with_functions(rewrite(module.entry, note)), failures
+    return module.with_functions(rewrite(module.entry, annotate)), failures
 
 
 @define_pass("select-capsules")

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TypeAlias
 
 from tensmith_dialect.errors import CompileError, hint_among
-from tensmith_dialect.types import Element
+from tensmith_dialect.types import DType
 
 CACHE_LINE = 64
 
@@ -17,7 +17,7 @@ class VectorFile:
     bytes: int
     registers: int
 
-    def lanes(self, element: Element) -> int:
+    def lanes(self, element: DType) -> int:
         """Narrow integers take f32's lanes: CPUs have no masked accesses for more of them."""
         return self.bytes // max(4, element.part.bytes)
 
@@ -97,7 +97,7 @@ class Gpu:
 
     @property
     def portable_shared_bytes(self) -> int:
-        """What every later card has too, on which the driver may run the same PTX."""
+        """What every later device has too, on which the driver may run the same PTX."""
         return min(self.shared_bytes, _KIB * _USUAL_SHARED_KIB)
 
     @property

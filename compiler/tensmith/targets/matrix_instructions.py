@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensmith_dialect.types import BF16, F16, F32, NARROW, Element
+from tensmith_dialect.types import BF16, F16, F32, NARROW, DType
 
 
 @dataclass(frozen=True)
@@ -12,8 +12,8 @@ class MatrixInstruction:
     """It adds the product of a (rows x depth) and a (depth x columns) tile to accumulators."""
 
     format: str  # of the operands as it multiplies them
-    operand: Element  # as they lie in memory
-    accumulator: Element
+    operand: DType  # as they lie in memory
+    accumulator: DType
     rows: int = 1
     columns: int = 1
     depth: int = 1
@@ -51,14 +51,14 @@ MATRIX_INSTRUCTIONS = (
 BY_NAME = {instruction.name: instruction for instruction in MATRIX_INSTRUCTIONS}
 
 
-def scalar_instruction(element: Element) -> MatrixInstruction:
+def scalar_instruction(element: DType) -> MatrixInstruction:
     """The multiply-add that serves where no tensor core does."""
     wide = F32 if element in NARROW else element
     return MatrixInstruction(wide.name, wide, wide)
 
 
-def matrix_instruction(operand: Element, tensor_cores: str, capability: int) -> MatrixInstruction:
-    """For operands of one type, the value of the `tensor-cores` setting, and a card such as 80."""
+def matrix_instruction(operand: DType, tensor_cores: str, capability: int) -> MatrixInstruction:
+    """For operands of one type, the value of `tensor-cores`, and a capability like 80."""
     allowed = _SETTINGS[: _SETTINGS.index(tensor_cores) + 1]
     fitting = (
         instruction

@@ -20,7 +20,7 @@ from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Function, Module, Port, Value, default_outputs
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import C128, F32, F64, I32, BufferType, Element, TensorType
+from tensmith_dialect.types import C128, F32, F64, I32, BufferType, DType, TensorType
 from tensmith_runtime.arrays import aligned_copy
 from tensmith_runtime.program import make_program
 
@@ -42,7 +42,7 @@ class Peaks:
     def bandwidth(self, footprint: int) -> float:
         return float(2 ** np.interp(np.log2(max(footprint, 1)), *np.log2(self.bandwidths).T))
 
-    def arithmetic_seconds(self, operations: float, element: Element = F32) -> float:
+    def arithmetic_seconds(self, operations: float, element: DType = F32) -> float:
         return operations * (2 if element in (F64, C128) else 1) / (self.flops * self.threads)
 
     def memory_seconds(self, moved: int) -> float:

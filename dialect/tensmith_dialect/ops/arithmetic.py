@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith_dialect.types import F64, NARROW, Array, Element
+from tensmith_dialect.types import F64, NARROW, Array, DType
 
 
 def widen(x: Array) -> Array:
@@ -27,7 +27,7 @@ def _to_odd(rounded: Array, error: Array) -> Array:
     return np.where(even & inexact, np.nextafter(rounded, toward), rounded)
 
 
-def convert(x: Array, to: Element) -> Array:
+def convert(x: Array, to: DType) -> Array:
     """One rounding to a float; truncation and saturation from a float to an integer."""
     x = np.asarray(x)
     if x.dtype == to.dtype:

@@ -16,7 +16,7 @@ from tensmith_dialect.types import F32, I32, BufferType, Type
 
 from .kernel import WHERE
 
-PACKET_BYTES = 16
+VECTOR_BYTES = 16
 # For each format and depth of `mma`: the words of B that a thread holds. A has twice as many.
 MMA_WORDS = {("f16", 8): 1, ("f16", 16): 2, ("bf16", 16): 2, ("tf32", 8): 2}
 

@@ -43,7 +43,7 @@ from .reductions.reduction import BLOCK, PRIMITIVE_KINDS
 from .reductions.scan import SCANNING, scanned_element
 
 # The ops that run along the kernel's axes that they name.
-SUMS = ("kernel.reduce", "kernel.scan", "kernel.contract", "kernel.attend", "kernel.winograd")
+OVER_AXES = ("kernel.reduce", "kernel.scan", "kernel.contract", "kernel.attend", "kernel.winograd")
 # Sizes that all have to be at least 0 for something to hold.
 WHERE = SIZES.optional(())
 

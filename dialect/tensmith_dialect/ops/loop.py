@@ -47,7 +47,7 @@ from tensmith_dialect.types import (
     I32,
     I64,
     BufferType,
-    Element,
+    DType,
     Kind,
     TensorType,
     Type,
@@ -83,7 +83,7 @@ STATUS = BufferType(1, I32)
 
 
 def _register(type: Type, kinds: Collection[Kind] = ORDERED) -> Type:
-    if not isinstance(type, Element | VectorType):
+    if not isinstance(type, DType | VectorType):
         raise CompileError(f"it takes scalars or vectors, not {type}")
     if element_in(type).kind not in kinds:
         raise CompileError(f"it takes {describe_kinds(kinds)}, not {type}")

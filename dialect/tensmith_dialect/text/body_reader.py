@@ -19,7 +19,7 @@ from tensmith_dialect.limits import MAX_NESTING
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.shorthands import SHORTHANDS
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I64, Element, TensorType, Type, element_in
+from tensmith_dialect.types import I64, DType, TensorType, Type, element_in
 
 from . import literals
 from .attribute_reader import AttributeReader
@@ -137,7 +137,7 @@ class BodyReader:
         self,
         statement: Statement,
         definition: Definition,
-        fixed: Mapping[int, Element],
+        fixed: Mapping[int, DType],
         declared: Sequence[Type | OpenTensor] = (),
     ) -> list[Value]:
         """A number has the type that `fixed` gives, else another operand's, else the result's."""
@@ -152,7 +152,7 @@ class BodyReader:
                 raise self.text.error(
                     token, f"nothing gives {token} a type: add ': type' to the op"
                 )
-            element = like if isinstance(like, Element) else like.element
+            element = like if isinstance(like, DType) else like.element
             data = self.text.at(token, literals.parse_scalar, token, element)
             literal = {"value": Dense(TensorType((), element), data)}
             if definition.name.startswith("loop.") and not isinstance(like, OpenTensor):

@@ -11,7 +11,7 @@ import numpy as np
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops.arithmetic import convert
-from tensmith_dialect.types import I1, Array, Element, TensorType
+from tensmith_dialect.types import I1, Array, DType, TensorType
 
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
 _ESCAPES = {b"n": b"\n", b"t": b"\t", b'"': b'"', b"\\": b"\\"}
@@ -64,7 +64,7 @@ def parse_count(text: str) -> int:
     return count
 
 
-def parse_scalar(text: str, element: Element, signless: bool = False) -> bytes:
+def parse_scalar(text: str, element: DType, signless: bool = False) -> bytes:
     """One element's bytes. With `signless`, an i8 can also be written as 128 to 255, as in MLIR."""
     if element.is_complex:  # a real number
         return parse_scalar(text, element.part) + bytes(element.part.bytes)
@@ -80,7 +80,7 @@ def parse_scalar(text: str, element: Element, signless: bool = False) -> bytes:
     return integer.to_bytes(element.bytes, "little", signed=integer < 0)
 
 
-def parse_number(text: str, element: Element | None) -> bool | int | float:
+def parse_number(text: str, element: DType | None) -> bool | int | float:
     """An attribute's number, with the type after its colon if it has one."""
     if element is not None and element.is_complex:
         raise CompileError(f"an attribute cannot be a {element}")
@@ -152,7 +152,7 @@ def parse_dense(token: str, type: TensorType) -> Dense:
     return Dense(type, Dense.of(np.frombuffer(data, type.element.dtype)).data)
 
 
-def print_scalar(number: Array, element: Element) -> str:
+def print_scalar(number: Array, element: DType) -> str:
     """The shortest decimal that reads back to the same bits, or else the bits in hex."""
     if element.is_complex:
         part = element.part
@@ -170,7 +170,7 @@ def print_scalar(number: Array, element: Element) -> str:
     return "0x" + number.tobytes()[::-1].hex().upper()
 
 
-def _print_nested(array: Array, element: Element) -> str:
+def _print_nested(array: Array, element: DType) -> str:
     if array.ndim == 0:
         return print_scalar(array, element)
     return "[" + ", ".join(_print_nested(array[i, ...], element) for i in range(len(array))) + "]"

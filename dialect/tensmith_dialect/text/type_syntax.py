@@ -15,7 +15,7 @@ from tensmith_dialect.types import (
     SPACES,
     TENSOR_ELEMENTS,
     BufferType,
-    Element,
+    DType,
     TensorType,
     Type,
     VectorType,
@@ -35,10 +35,10 @@ class OpenTensor:
     """A tensor type with a `?`, which stands as None until the parser knows what it is."""
 
     shape: tuple[Size | None, ...]
-    element: Element
+    element: DType
 
 
-def parse_element(text: str) -> Element:
+def parse_element(text: str) -> DType:
     name = text.replace(" ", "")
     if name in TENSOR_ELEMENTS:
         return TENSOR_ELEMENTS[name]

@@ -8,26 +8,26 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect.errors import InputError
-from tensmith_dialect.types import Array, Element
+from tensmith_dialect.types import Array, DType
 
 from . import dlpack
 from .memory import Allocation
-from .native import STREAM, Card
+from .native import STREAM, Device
 
 
 class DeviceArray:
     """`torch.from_dlpack` and `cupy.from_dlpack` take it without a copy. `numpy()` makes one."""
 
-    def __init__(self, card: Card, view: dlpack.View) -> None:
-        self._card, self.view = card, view
+    def __init__(self, gpu: Device, view: dlpack.View) -> None:
+        self._gpu, self.view = gpu, view
 
     @staticmethod
-    def empty(card: Card, element: Element, shape: tuple[int, ...]) -> DeviceArray:
-        memory = Allocation(card, math.prod(shape) * element.bytes)
-        return DeviceArray(card, dlpack.View(memory, memory.address, element, shape))
+    def empty(gpu: Device, element: DType, shape: tuple[int, ...]) -> DeviceArray:
+        memory = Allocation(gpu, math.prod(shape) * element.bytes)
+        return DeviceArray(gpu, dlpack.View(memory, memory.address, element, shape))
 
     def __repr__(self) -> str:
-        return f"<tensmith.DeviceArray {self.dtype} {self.shape} on GPU {self._card.ordinal}>"
+        return f"<tensmith.DeviceArray {self.dtype} {self.shape} on GPU {self._gpu.ordinal}>"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,7 +69,7 @@ class DeviceArray:
         """A row-major copy in host memory."""
         view, (start, end) = self.view, self._bounds()
         span = np.empty(end - start, np.uint8)
-        self._card.download(span, start)
+        self._gpu.download(span, start)
         if view.strides is None or self.nbytes == 0:
             return span.view(self.dtype).reshape(view.shape)
         strides = [stride * view.element.bytes for stride in view.strides]
@@ -77,10 +77,10 @@ class DeviceArray:
 
     def copy_to(self, address: int) -> None:
         """Copies a dense array's bytes to another place on its GPU."""
-        self._card.move(address, self.view.address, self.nbytes)
+        self._gpu.move(address, self.view.address, self.nbytes)
 
     def fill_from(self, address: int) -> None:
-        self._card.move(self.view.address, address, self.nbytes)
+        self._gpu.move(self.view.address, address, self.nbytes)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -91,7 +91,7 @@ class DeviceArray:
         return int(self.numpy())
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, self._card.ordinal
+        return dlpack.CUDA, self._gpu.ordinal
 
     def __dlpack__(
         self,
@@ -111,21 +111,21 @@ class DeviceArray:
             raise BufferError("a result is exported where it lies, or as a copy on the CPU")
         if not copy:
             return dlpack.export(self.view, here, max_version)
-        other = DeviceArray.empty(self._card, element, self.shape)
+        other = DeviceArray.empty(self._gpu, element, self.shape)
         self.copy_to(other.view.address)
         return dlpack.export(other.view, here, max_version, is_copy=True)
 
 
-def device_array(card: Card | None, value: Any, role: str) -> DeviceArray | None:
+def device_array(gpu: Device | None, value: Any, role: str) -> DeviceArray | None:
     """`value` where it lies, or None if that is not on a GPU, or the program has none."""
-    if card is None or isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+    if gpu is None or isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return None
     try:
         kind, ordinal = value.__dlpack_device__()
         if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
             return None
-        if kind == dlpack.CUDA and ordinal != card.ordinal:
-            raise InputError(f"{role} is on GPU {ordinal}, and the program on GPU {card.ordinal}")
-        return DeviceArray(card, dlpack.borrow(value, STREAM))
+        if kind == dlpack.CUDA and ordinal != gpu.ordinal:
+            raise InputError(f"{role} is on GPU {ordinal}, and the program on GPU {gpu.ordinal}")
+        return DeviceArray(gpu, dlpack.borrow(value, STREAM))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{role} cannot be read: {error}") from error

@@ -15,7 +15,7 @@ MAX_BLOCKS = 2**31 - 1  # along a grid's x, on every architecture
 
 
 @dataclass(frozen=True)
-class Step:
+class ReadyLaunch:
     """A launch that has work to do. `position` is its place among the Executable's launches."""
 
     position: int
@@ -25,7 +25,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Call:
-    steps: tuple[Step, ...]
+    steps: tuple[ReadyLaunch, ...]
     output_shapes: tuple[tuple[int, ...], ...]
     workspace_bytes: int
     # The offset and the length of each tensor in the workspace.
@@ -52,7 +52,7 @@ def resolve(executable: Executable, bound: Mapping[str, int]) -> Call:
                 launch.location,
             )
         if blocks > 0:
-            steps.append(Step(position, blocks, tuple(map(number, launch.sizes))))
+            steps.append(ReadyLaunch(position, blocks, tuple(map(number, launch.sizes))))
     return Call(
         tuple(steps),
         tuple(tuple(map(number, output.type.shape)) for output in executable.signature.outputs),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect.dlpack import capsule_of, mark_as_copy, open_capsule, type_of
-from tensmith_dialect.types import BF16, ELEMENTS, Element
+from tensmith_dialect.types import BF16, ELEMENTS, DType
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 _ELEMENTS = {type_of(element): element for element in ELEMENTS.values()}
@@ -21,7 +21,7 @@ class View:
 
     owner: object
     address: int
-    element: Element
+    element: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None  # in elements; None is row-major
     writable: bool = True

@@ -91,7 +91,7 @@ class _Module:
     kernels: dict[str, Any] = field(default_factory=dict)
 
 
-class Card:
+class Device:
     """One GPU's primary context, which PyTorch and CuPy use too.
 
     The context is current only during a call, so each thread keeps the one that it had. It is never
@@ -195,7 +195,7 @@ class Card:
                 )
                 try:
                     self._call("cuFuncSetAttribute", function, limit, dynamic_shared_bytes)
-                except ResourceError as error:  # a later card may have less than the target
+                except ResourceError as error:  # a later device may have less than the target
                     if "INVALID_VALUE" not in error.message:
                         raise
                     raise ResourceError(
@@ -233,17 +233,17 @@ class Card:
         return milliseconds.value / 1000
 
 
-_card = functools.cache(Card)
+_gpu = functools.cache(Device)
 
 
-def current_card() -> Card:
+def current_device() -> Device:
     """The GPU of the calling thread's current context, or else the first."""
     api = _bindings()
     _call(api, "cuInit", 0)
     has_context = int(_call(api, "cuCtxGetCurrent")) != 0
-    return _card(api, int(_call(api, "cuCtxGetDevice")) if has_context else 0)
+    return _gpu(api, int(_call(api, "cuCtxGetDevice")) if has_context else 0)
 
 
 def default_target() -> str:
     """The architecture of the GPU that a program would be loaded on, such as `sm_86`."""
-    return f"sm_{current_card().capability}"
+    return f"sm_{current_device().capability}"

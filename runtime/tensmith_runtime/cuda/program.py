@@ -20,7 +20,7 @@ from .array import DeviceArray, device_array
 from .call import Call, resolve
 from .driver import TENSOR_ALIGNMENT, Driver, dynamic_part
 from .memory import Allocation, Arena, Fenced, release_with
-from .native import Card
+from .native import Device
 
 Operand: TypeAlias = Array | DeviceArray
 
@@ -38,8 +38,8 @@ class CudaProgram(Program):
     ) -> None:
         super().__init__(executable)
         self.driver = driver
-        self._card = driver if isinstance(driver, Card) else None
-        self._temporaries = Arena(driver) if self._card else Fenced(driver)
+        self._gpu = driver if isinstance(driver, Device) else None
+        self._temporaries = Arena(driver) if self._gpu else Fenced(driver)
         self._can_fail = any(_STATUS in launch.buffers for launch in executable.launches)
         self._resolve = functools.lru_cache(_REMEMBERED_SIZES)(
             lambda *bound: resolve(executable, dict(bound))
@@ -71,7 +71,7 @@ class CudaProgram(Program):
     def _measure(
         self, inputs: Mapping[str, Any], work: Callable[[], None] = lambda: None
     ) -> Sequence[tuple[float, int]]:
-        if self._card is None:
+        if self._gpu is None:
             return super()._measure(inputs)
         call, arrays, results = self._prepare(self._by_name(inputs), None)
         timings = [(0.0, 0)] * len(self.executable.launches)
@@ -79,7 +79,7 @@ class CudaProgram(Program):
             # A loop may need its count from a launch before it, so nothing is prepared ahead.
             for batch in ([x] for x in launches) if self.executable.loops else [[*launches]]:
                 work()
-                times = self._card.time([launch for _, launch in batch])
+                times = self._gpu.time([launch for _, launch in batch])
                 for (position, _), time in zip(batch, times, strict=True):
                     seconds, runs = timings[position]
                     timings[position] = seconds + time, runs + 1
@@ -125,7 +125,7 @@ class CudaProgram(Program):
         return call, arrays, results
 
     def _input(self, input: Tensor, value: Any) -> Operand:
-        array = device_array(self._card, value, f"argument '{input.name}'")
+        array = device_array(self._gpu, value, f"argument '{input.name}'")
         if array is None:
             return input.accept(value)
         if array.dtype != input.dtype or len(array.shape) != input.type.rank:
@@ -136,7 +136,7 @@ class CudaProgram(Program):
 
     def _output(self, output: Tensor, value: Any, sizes: Mapping[str, int]) -> Operand:
         role, shape = f"out '{output.name}'", output.type.concrete_shape(sizes)
-        array = device_array(self._card, value, role)
+        array = device_array(self._gpu, value, role)
         if array is None:
             return writable(self.executable.signature, output, value, sizes)
         if array.dtype != output.dtype or array.shape != shape:
@@ -149,8 +149,8 @@ class CudaProgram(Program):
         return array
 
     def _empty(self, output: Tensor, shape: tuple[int, ...], on_device: bool) -> Operand:
-        if self._card and on_device:
-            return DeviceArray.empty(self._card, output.type.element, shape)
+        if self._gpu and on_device:
+            return DeviceArray.empty(self._gpu, output.type.element, shape)
         try:
             return np.empty(shape, output.dtype)
         except (MemoryError, ValueError):

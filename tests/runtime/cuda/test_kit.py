@@ -39,9 +39,9 @@ def test_wrong(double):
     assert double(np.float32([1])) == 3
 
 def test_fault(double):
-    (launch,), card = double.executable.launches, double.driver
-    module = card.load(double.executable.code.decode())
-    card.launch(module, launch.kernel, (1, 1, 1), (launch.threads, 1, 1), [256, 256])
+    (launch,), device = double.executable.launches, double.driver
+    module = device.load(double.executable.code.decode())
+    device.launch(module, launch.kernel, (1, 1, 1), (launch.threads, 1, 1), [256, 256])
 
 def test_after_the_fault(double):
     assert double(np.float32([1])) == 2

@@ -81,13 +81,15 @@ def test_the_drivers_complaint_about_ptx_is_passed_on(cuda):
 def test_every_return_code_is_checked(monkeypatch):
     def session(cuda):
         monkeypatch.setattr(native, "_bindings", lambda: cuda)
-        card, word = native.current_card(), np.zeros(1, np.uint32)
-        module, address = card.load(NARROW), card.allocate(4)
-        card.upload(address, word)
-        card.time([lambda: card.launch(module, "store", (1,) * 3, (1,) * 3, [7, address], 50_000)])
-        card.download(word, address)
-        card.free(address)
-        card.unload(module)
+        device, word = native.current_device(), np.zeros(1, np.uint32)
+        module, address = device.load(NARROW), device.allocate(4)
+        device.upload(address, word)
+        device.time(
+            [lambda: device.launch(module, "store", (1,) * 3, (1,) * 3, [7, address], 50_000)]
+        )
+        device.download(word, address)
+        device.free(address)
+        device.unload(module)
         return word[0]
 
     complete = FakeCuda()
@@ -104,7 +106,7 @@ def test_after_a_fault_in_any_call_nothing_has_leaked_and_the_next_call_works(cu
         assert_embeds(load(executable)(*inputs), *inputs)
 
     executable, inputs = compiled(EMBED), embed_inputs(2)
-    session()  # the first also opens the card
+    session()  # the first also opens the device
     start, held = len(cuda.calls), tensmith.allocation_census()["device"].live
     session()
     # What gives a resource back, or leads to that, cannot fail without a leak.
@@ -130,12 +132,12 @@ def test_a_program_goes_quietly_once_the_driver_refuses_everything(cuda):
 
 
 def test_a_card_with_less_shared_memory_than_the_target_is_named(cuda):
-    card = native.current_card()
+    device = native.current_device()
     cuda.fail = lambda function: (
         function == "cuFuncSetAttribute" and Result.CUDA_ERROR_INVALID_VALUE
     )
     with pytest.raises(tensmith.ResourceError, match=r"needs 160000 bytes .* compile for sm_86"):
-        card.launch(card.load(NARROW), "store", (1,) * 3, (1,) * 3, [7, 0], 160_000)
+        device.launch(device.load(NARROW), "store", (1,) * 3, (1,) * 3, [7, 0], 160_000)
 
 
 def test_a_call_that_runs_out_of_memory_leaves_the_program_usable(cuda):
@@ -187,7 +189,7 @@ THROUGH_THE_BINDINGS = f"""
 import numpy as np
 import tensmith
 from tensmith_runtime import load
-from tensmith_runtime.cuda.native import current_card, default_target
+from tensmith_runtime.cuda.native import current_device, default_target
 from tests.runtime.cuda.programs import EMBED, assert_embeds, compiled, embed_inputs
 
 try:
@@ -199,12 +201,12 @@ assert_embeds(embed(ids, scale), ids, scale)
 print(default_target(), min(embed.time_launches(dict(ids=ids, scale=scale))) > 0)
 del embed
 
-card, word = current_card(), np.zeros(1, np.int32)
-address = card.allocate(4)
-card.launch(card.load({NARROW!r}), "store", (1, 1, 1), (1, 1, 1), [-7, address], 50_000)
-card.move(address, address, 4)
-card.download(word, address)
-card.free(address)
+device, word = current_device(), np.zeros(1, np.int32)
+address = device.allocate(4)
+device.launch(device.load({NARROW!r}), "store", (1, 1, 1), (1, 1, 1), [-7, address], 50_000)
+device.move(address, address, 4)
+device.download(word, address)
+device.free(address)
 print(word[0])
 """
 
@@ -213,7 +215,7 @@ def test_a_driver_that_the_bindings_cannot_reach_is_named(bindings, tmp_path):
     source, library = tmp_path / "old.c", tmp_path / "libcuda.so.1"
     source.write_text("int cuDriverGetVersion(int *version) { *version = 11080; return 0; }")
     succeeds(cc("-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library))
-    script = f"from {native.__name__} import current_card; current_card()"
+    script = f"from {native.__name__} import current_device; current_device()"
     _, output = run_on_mock([sys.executable, "-c", script], library, FakeCuda())
     assert "it is for CUDA 11.8, and Tensmith needs 12.0 (driver 525)" in output.splitlines()[-1]
 

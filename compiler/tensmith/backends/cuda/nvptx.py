@@ -15,7 +15,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op
 from tensmith_dialect.limits import MAX_GPU_PARAMETERS
-from tensmith_dialect.ops.block import PACKET_BYTES
+from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import BF16, F32, I32, BufferType, element_in, lanes_in
@@ -144,7 +144,7 @@ class PtxEmitter(FunctionEmitter):
         type = (op.results or op.operands)[-1].type
         lanes, size = lanes_in(type), element_in(type).bytes
         offset, *conditions = map(self.indices.line_of, (op["at"], *where))
-        unit = min(lanes & -lanes, PACKET_BYTES // size)
+        unit = min(lanes & -lanes, VECTOR_BYTES // size)
         if unit == 1 or offset is None or abs(offset[1]) != 1 or None in conditions:
             return access(where, 0)
 
@@ -162,7 +162,7 @@ class PtxEmitter(FunctionEmitter):
     def copy(self, op: Op) -> None:
         body, (source, target) = self.body, op.operands
         size = element_in(source.type).bytes
-        count = sizes.minimum(sizes.maximum(op["count"], 0), PACKET_BYTES // size)
+        count = sizes.minimum(sizes.maximum(op["count"], 0), VECTOR_BYTES // size)
         length = self.indices.narrowed(count * size, I32, 1)
         if op["where"]:
             admitted = self.indices.mask(op["where"], 1)

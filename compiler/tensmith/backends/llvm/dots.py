@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from tensmith.targets import Cpu
 from tensmith_dialect.ir import Op
-from tensmith_dialect.types import I8, I16, I32, Element, Type, lanes_in, with_lanes
+from tensmith_dialect.types import I8, I16, I32, DType, Type, lanes_in, with_lanes
 
 from .text import Body, llvm_type, splat_literal, vector_literal
 
@@ -24,10 +24,10 @@ def native_dot(body: Body, op: Op, operands: Sequence[str], target: Cpu) -> str 
     (a, b, sums), lanes, kind = operands, lanes_in(op.result.type), op["a"]
     bits = 32 * lanes
 
-    def type(element: Element) -> str:
+    def type(element: DType) -> str:
         return llvm_type(with_lanes(element, bits // element.bits))
 
-    def call(result: Element, name: str, *arguments: tuple[Element, str]) -> str:
+    def call(result: DType, name: str, *arguments: tuple[DType, str]) -> str:
         typed = ((type(element), x) for element, x in arguments)
         return body.value(body.call(type(result), f"llvm.{name}", *typed))
 

@@ -12,7 +12,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Call, Monomial, Size
-from tensmith_dialect.types import I1, I32, I64, Element, with_lanes
+from tensmith_dialect.types import I1, I32, I64, DType, with_lanes
 
 from .text import Body, Scope, llvm_type, mangled, splat_literal, vector_literal
 
@@ -58,7 +58,7 @@ class Indices:
         step, first = sizes.linear_in(size, LANE) or (None, 0)
         return (first, step) if isinstance(step, int) and not self.varies(first) else None
 
-    def splat(self, text: str, depth: int, element: Element, lanes: int) -> str:
+    def splat(self, text: str, depth: int, element: DType, lanes: int) -> str:
         type = with_lanes(element, lanes)
         if lanes == 1 or not text.startswith("%"):
             return splat_literal(text, type)
@@ -139,7 +139,7 @@ class Indices:
         terms = sorted(self._terms(size, lanes), key=_PLACE)
         return (self._fold("add", list(group)) for _, group in itertools.groupby(terms, key=_PLACE))
 
-    def narrowed(self, size: Size, element: Element, lanes: int) -> str:
+    def narrowed(self, size: Size, element: DType, lanes: int) -> str:
         """`size` in every lane, wrapped to an integer type."""
         first, step = self.line_of(size) or (size, 0)
         index, type = self.value(first, lanes), llvm_type(with_lanes(element, lanes))

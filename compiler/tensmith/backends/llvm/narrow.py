@@ -7,7 +7,7 @@ spelled out in integer arithmetic, with the same results.
 from __future__ import annotations
 
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.types import BF16, F32, I1, I16, I32, Element, Type, element_in, lanes_in
+from tensmith_dialect.types import BF16, F32, I1, I16, I32, DType, Type, element_in, lanes_in
 
 from .text import Body
 
@@ -23,7 +23,7 @@ class _Lanes:
     def __init__(self, body: Body, count: int) -> None:
         self.body, self.count = body, count
 
-    def type(self, scalar: str | Element) -> str:
+    def type(self, scalar: str | DType) -> str:
         name = "float" if scalar is F32 else str(scalar)
         return name if self.count == 1 else f"<{self.count} x {name}>"
 
@@ -33,7 +33,7 @@ class _Lanes:
     def __call__(self, opcode: str, a: str | int, b: str | int) -> str:
         return self.body.value(f"{opcode} {self.type(I32)} {self.text(a)}, {self.text(b)}")
 
-    def cast(self, opcode: str, x: str | int, source: str | Element, to: str | Element) -> str:
+    def cast(self, opcode: str, x: str | int, source: str | DType, to: str | DType) -> str:
         return self.body.value(f"{opcode} {self.type(source)} {self.text(x)} to {self.type(to)}")
 
     def select(self, condition: str, a: str | int, b: str | int) -> str:

@@ -10,7 +10,7 @@ import struct
 from dataclasses import dataclass, field
 from functools import cache
 
-from tensmith_dialect.types import F32, F64, I1, I8, Element, Type, element_in, lanes_in, with_lanes
+from tensmith_dialect.types import F32, F64, I1, I8, DType, Type, element_in, lanes_in, with_lanes
 
 _FLOATS = {F32: "float", F64: "double"}  # f16 and bf16 are only bits, until they are converted
 
@@ -34,7 +34,7 @@ def in_memory(type: Type) -> Type:
     return with_lanes(I8, lanes_in(type)) if element_in(type) is I1 else type
 
 
-def scalar_literal(data: bytes, element: Element) -> str:
+def scalar_literal(data: bytes, element: DType) -> str:
     bits = int.from_bytes(data, "little", signed=element not in _FLOATS)
     if element is I1:
         return "true" if bits else "false"

@@ -23,7 +23,7 @@ from tensmith_dialect.interpreter import evaluate
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I64, Array, Element, TensorType
+from tensmith_dialect.types import I64, Array, DType, TensorType
 from tensmith_dialect.verifier import size_names_in
 from tensmith_dialect.views import cast, with_shape
 
@@ -123,7 +123,7 @@ class Graph(Builder):
             self.known[value] = array
         return self._shared[dense]
 
-    def scalar(self, number: float, element: Element) -> Value:
+    def scalar(self, number: float, element: DType) -> Value:
         with np.errstate(over="ignore"):
             return self.literal(np.array(number).astype(element.dtype))
 
@@ -157,7 +157,7 @@ class Graph(Builder):
     def shaped(self, x: Value, shape: Sequence[Size]) -> Value:
         return with_shape(self, x, shape)
 
-    def to(self, x: Value, element: Element) -> Value:
+    def to(self, x: Value, element: DType) -> Value:
         return cast(self, x, element)
 
     def along(self, x: Value, axis: int, rank: int) -> Value:

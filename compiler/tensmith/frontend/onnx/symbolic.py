@@ -21,7 +21,7 @@ from tensmith_dialect.ops.movement.views import BIJECTIONS
 from tensmith_dialect.ops.reductions.reduction import reduced_axes
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Expr, Size
-from tensmith_dialect.types import Array, Element
+from tensmith_dialect.types import Array, DType
 
 _MOVES = (*BIJECTIONS, "graph.broadcast", "graph.slice", "graph.split", "graph.concat")
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -52,7 +52,7 @@ def as_objects(many: Sequence[Size]) -> Array:
     return array
 
 
-def settled(array: Array, element: Element) -> Array:
+def settled(array: Array, element: DType) -> Array:
     """An ordinary array, if no element is symbolic any more."""
     if any(isinstance(item, Expr) for item in array.flat):
         return array

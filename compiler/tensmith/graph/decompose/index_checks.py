@@ -47,9 +47,9 @@ def with_safe_indices(module: Module) -> Module:
         fits = Condition(size, "ge", known.low + span, f"an offset {out_of_range(size, span)}")
         is_size = known.low == known.high and Ranges().nonnegative(known.low)
         if is_size and fits.decide() is not False:  # the call checks it before anything runs
-            notes, b.notes = b.notes, {}
+            discardable, b.discardable = b.discardable, {}
             b.require(fits)
-            b.notes = notes
+            b.discardable = discardable
             if known.low not in offsets:
                 offsets[known.low] = b.graph("size", of=known.low)
             offset = offsets[known.low]

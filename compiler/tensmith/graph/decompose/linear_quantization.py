@@ -16,7 +16,7 @@ from tensmith_dialect.ops.products.linear_quantization import (
     product_element,
     zero_point_shape,
 )
-from tensmith_dialect.types import F32, I32, UI8, Element
+from tensmith_dialect.types import F32, I32, UI8, DType
 from tensmith_dialect.views import cast, resized, with_shape
 
 
@@ -35,7 +35,7 @@ def _for_each_element(b: Builder, op: Op, parameter: Value) -> Value:
     return resized(b, x, axis, shape[axis])
 
 
-def _saturated(b: Builder, steps: Value, zero: Sequence[Value], element: Element) -> Value:
+def _saturated(b: Builder, steps: Value, zero: Sequence[Value], element: DType) -> Value:
     """Whatever f32 rounds here is far outside 16 bits."""
     whole = cast(b, b.graph("round", steps), F32)
     return cast(b, b.graph("add", whole, cast(b, zero[0], F32)) if zero else whole, element)

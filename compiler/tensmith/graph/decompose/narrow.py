@@ -78,5 +78,5 @@ def _cast_last(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         return None
     type = TensorType(op.result.tensor.shape, source.tensor.element)
     moved = b.create(op.name, [source, *rest], op.meaning, [type]).result
-    b.notes = wide.op.notes
+    b.discardable = wide.op.discardable
     return b.graph("cast", moved, to=F32)

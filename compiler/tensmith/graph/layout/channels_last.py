@@ -70,12 +70,12 @@ def channels_last(module: Module, options: Options) -> Module:
         given = list(operands)
         for at, old in enumerate(op.operands):
             if old in stored and old not in done:
-                b.notes = stored[old].notes
+                b.discardable = stored[old].discardable
                 groups = _groups(stored[old], options.target) if ends[stored[old]] is old else 1
                 done[old] = _through_channels_last(b, given[at], groups)
             given[at] = done.get(old, given[at])
         if op in ends and op.name == "graph.conv" and not _is_laid_out(given[1]):
-            b.notes = op.notes
+            b.discardable = op.discardable
             given[1] = _through_matrices(b, given[1], _groups(op, options.target), options.target)
         return b.keep(op, given)
 

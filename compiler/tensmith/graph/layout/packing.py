@@ -98,12 +98,12 @@ def pack_weights(module: Module, options: Options) -> Module:
 
 def _blocks_in_panels(b: Builder, chain: Sequence[Op], width: int) -> Value:
     """A row of a panel has one byte of each column's blocks, so a vector decodes side by side."""
-    notes, b.notes = b.notes, chain[1].notes
+    discardable, b.discardable = b.discardable, chain[1].discardable
     x = moved(b, through_panels(b, moved(b, bytes_of(b, chain[0]), -1, -2), width), -1, -2)
     for op in chain[1:]:
-        b.notes = op.notes
+        b.discardable = op.discardable
         x = b.create(op.name, [x], op.meaning).result
-    b.notes = notes
+    b.discardable = discardable
     return x
 
 

@@ -63,7 +63,7 @@ def fold(module: Module, options: Options, *, max_elements: int = 1024) -> Modul
     def fold_op(builder: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
         if (literals := folded(op, operands, max_elements)) is None:
             return None
-        builder.notes = {}
+        builder.discardable = {}
         return [builder.graph("constant", value=literal) for literal in literals]
 
     return rewrite_graphs(module, fold_op)

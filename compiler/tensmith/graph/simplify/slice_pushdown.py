@@ -106,7 +106,7 @@ def _axes_along(op: Op, axis: int) -> _Axes | None:
     return axes if is_free else None
 
 
-def _cropped(function: Function) -> dict[Value, tuple[_Cut, _Axes]]:
+def _narrowed(function: Function) -> dict[Value, tuple[_Cut, _Axes]]:
     """The values that can be computed already cut, and that are stored or come from such a one."""
     ops, constant = function.body.ops, constant_values(function)
     stated = {node for op in ops if op.name == SCHEDULE for node in op["nodes"]}
@@ -123,31 +123,31 @@ def _cropped(function: Function) -> dict[Value, tuple[_Cut, _Axes]]:
                 cuts = [None if axis is None else replace(cut, axis=axis) for axis in axes]
         for x, own in zip(op.operands, cuts, strict=False):
             wanted[x] = own if wanted.get(x, own) == own else None
-    cropped: dict[Value, tuple[_Cut, _Axes]] = {}
+    narrowed: dict[Value, tuple[_Cut, _Axes]] = {}
     for value, how in reversed(possible.items()):
         assert value.op is not None
-        if value.op.name in _STORED or any(x in cropped for x in value.op.operands):
-            cropped[value] = how
-    return cropped
+        if value.op.name in _STORED or any(x in narrowed for x in value.op.operands):
+            narrowed[value] = how
+    return narrowed
 
 
 @define_pass("crop")
-def crop(module: Module, options: Options) -> Module:
+def push_down_slices(module: Module, options: Options) -> Module:
     """Computes only those rows of products and norms that a slice takes, for a CPU target."""
     # On a GPU the rows decide which matrix instruction is used, and with it the bits.
     if not isinstance(options.target, Cpu) or not any(map(_cut_by, module.entry.body.ops)):
         return module
-    cropped = _cropped(module.entry)
+    narrowed = _narrowed(module.entry)
 
     def rebuild(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-        if len(op.results) != 1 or cropped.keys().isdisjoint((op.result, *op.operands)):
+        if len(op.results) != 1 or narrowed.keys().isdisjoint((op.result, *op.operands)):
             return None
         shape = list(op.result.tensor.shape)
-        if op.result not in cropped:  # it is the cut itself
+        if op.result not in narrowed:  # it is the cut itself
             return b.graph("reshape", operands[0], shape=shape, allowzero=True)
-        cut, axes = cropped[op.result]
+        cut, axes = narrowed[op.result]
         parts = [
-            x if axis is None or old in cropped else replace(cut, axis=axis).apply(b, x)
+            x if axis is None or old in narrowed else replace(cut, axis=axis).apply(b, x)
             for old, x, axis in zip(op.operands, operands, axes, strict=True)
         ]
         if op.name not in RESHAPES:

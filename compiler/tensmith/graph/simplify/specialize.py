@@ -49,7 +49,7 @@ def specialize(
     The conditions come from the op as it was written. Once a size has become a literal 1 it would
     broadcast, and a negative slice bound would count from the end.
     """
-    builder.location, builder.notes = op.location, {}
+    builder.location, builder.discardable = op.location, {}
     for condition in conditions_of(op, builder.functions):
         require_under(builder, condition, values, pins)
     if op.name == "graph.require":

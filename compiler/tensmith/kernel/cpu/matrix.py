@@ -8,7 +8,7 @@ from tensmith.loop.builder import Buffer, LoopBuilder, Var, run_from
 from tensmith.targets import CACHE_LINE
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import Element
+from tensmith_dialect.types import DType
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Matrix:
     corner: Size = 0
 
     @staticmethod
-    def allocate(b: LoopBuilder, rows: Size, columns: Size, element: Element, name: str) -> Matrix:
+    def allocate(b: LoopBuilder, rows: Size, columns: Size, element: DType, name: str) -> Matrix:
         """An extra cache line keeps the rows out of each other's sets."""
         pitch = columns + (0 if rows == 1 else CACHE_LINE // element.bytes)
         return Matrix(b, b.alloc(rows * pitch, element, name), pitch)

@@ -11,10 +11,10 @@ from tensmith.loop.builder import Buffer, LoopBuilder, Var
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import BufferType, Element
+from tensmith_dialect.types import BufferType, DType
 
 WARP = 32
-# The blocks that it takes to occupy a large card. An A100 has 108 multiprocessors.
+# The blocks that it takes to occupy a large device. An A100 has 108 multiprocessors.
 FILLING_BLOCKS = 108
 
 
@@ -59,7 +59,7 @@ def grid_for(count: Size, threads: int) -> Grid:
     return Grid(sizes.ceildiv(count, threads), threads)
 
 
-def view(b: LoopBuilder, memory: Buffer, count: int, element: Element) -> Buffer:
+def view(b: LoopBuilder, memory: Buffer, count: int, element: DType) -> Buffer:
     return Buffer(b.effect("view", [memory], BufferType(count, element, "shared"))[0].value)
 
 

@@ -1,4 +1,4 @@
-"""The packets of 16 bytes that a thread moves at once."""
+"""The vectors of 16 bytes that a thread moves at once."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensmith.loop.builder import Var, lane
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.block import PACKET_BYTES
+from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Shape, Size
 
@@ -22,7 +22,7 @@ _MEMORY_BOUND_CYCLES = 100
 _MOST_LANES = 8
 
 
-def check_packet(lanes: int) -> None:
+def check_access_lanes(lanes: int) -> None:
     require(lanes in (1, 2, 4, 8, 16), "lanes is 1, 2, 4, 8 or 16")
 
 
@@ -41,7 +41,7 @@ def packed(elements: Sequence[Var]) -> Var:
 
 
 def tail_of(first: Size, lanes: int, count: Size) -> Shape:
-    """The condition on a packet's lanes, unless every packet is whole."""
+    """The condition on a vector's lanes, unless every vector is whole."""
     return () if count % lanes == 0 else (count - 1 - first - lane,)
 
 
@@ -49,8 +49,8 @@ def cycles_of(ops: Iterable[Op]) -> int:
     return sum(op_cycles(op) for op in ops if definition_of(op.name).pointwise)
 
 
-def comes_in_packets(kernel: Kernel, op: Op, axis: str, lanes: int) -> bool:
-    """Whether an aligned run along `axis` is one element, or a packet that may well be aligned."""
+def is_vectorizable(kernel: Kernel, op: Op, axis: str, lanes: int) -> bool:
+    """Whether an aligned run along `axis` is one element, or a vector that may well be aligned."""
     if any(axis in kernel.depends[need] for need in kernel.positions_in(op)):
         return False
     run = {axis: lanes * sizes.symbol(axis) + lane}
@@ -63,11 +63,11 @@ def comes_in_packets(kernel: Kernel, op: Op, axis: str, lanes: int) -> bool:
     return offset[0] == 0 or start % lanes == 0 or is_open
 
 
-def packet_lanes(kernel: Kernel, axis: str, ops: Iterable[Op] = ()) -> int:
+def access_lanes(kernel: Kernel, axis: str, ops: Iterable[Op] = ()) -> int:
     """The neighbours along `axis` that one thread had better take, for these ops or for all."""
-    lanes = min(PACKET_BYTES // kernel.widest.bytes, _MOST_LANES)
+    lanes = min(VECTOR_BYTES // kernel.widest.bytes, _MOST_LANES)
     moving = [op for op in ops or kernel.ops if axis in kernel.depends[op]]
     accesses = (op for op in moving if op.name in ("kernel.read", "kernel.write"))
     if cycles_of(moving) > _MEMORY_BOUND_CYCLES:
         return 1
-    return lanes if all(comes_in_packets(kernel, op, axis, lanes) for op in accesses) else 1
+    return lanes if all(is_vectorizable(kernel, op, axis, lanes) for op in accesses) else 1

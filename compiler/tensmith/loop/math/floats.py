@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from tensmith.loop.builder import Var
-from tensmith_dialect.types import F32, F64, I32, I64, UI32, UI64, Element
+from tensmith_dialect.types import F32, F64, I32, I64, UI32, UI64, DType
 
 
 @dataclass(frozen=True)
 class Format:
-    signed: Element
-    unsigned: Element
+    signed: DType
+    unsigned: DType
     fraction_bits: int
     bias: int
 

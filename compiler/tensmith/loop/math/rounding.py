@@ -7,7 +7,7 @@ odd: its last bit then records whether anything was lost, and the second roundin
 from __future__ import annotations
 
 from tensmith.loop.builder import Var
-from tensmith_dialect.types import BF16, F32, F64, NARROW, UI32, Element
+from tensmith_dialect.types import BF16, F32, F64, NARROW, UI32, DType
 
 from .floats import magnitude
 
@@ -15,7 +15,7 @@ from .floats import magnitude
 _LOST_BITS = 0x7FF
 
 
-def cast(x: Var, to: Element) -> Var:
+def cast(x: Var, to: DType) -> Var:
     if x.element is to:
         return x
     if x.element in NARROW:

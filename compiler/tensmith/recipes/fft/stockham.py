@@ -42,7 +42,7 @@ Stores: TypeAlias = list[tuple[Size, Complex]]
 
 
 @dataclass(frozen=True)
-class Loop:
+class Phase:
     """Independent steps over a rectangle. Along `inner`, each slot moves by one or minus one."""
 
     outer: int
@@ -51,7 +51,7 @@ class Loop:
 
 
 # Loops that read the slots as the sweep before left them, and together fill them anew.
-Sweep: TypeAlias = Sequence[Loop]
+Sweep: TypeAlias = Sequence[Phase]
 
 
 @dataclass(frozen=True)
@@ -181,21 +181,21 @@ class Algorithm:
         if transform.kind == "rfft" and transform.is_paired:
             sweep(self._to_half_spectrum())
 
-    def _times(self, factors: Array) -> Loop:
+    def _times(self, factors: Array) -> Phase:
         factor = self._table(factors)
 
         def step(load: Load, outer: Size, k: Size) -> Stores:
             z = load(k)
             return [(k, z * factor(k, z.real.lanes))]
 
-        return Loop(1, len(factors), step)
+        return Phase(1, len(factors), step)
 
-    def _zeros(self) -> Loop:
+    def _zeros(self) -> Phase:
         rows, zero = (
             self.rows,
             Complex.of(self.tensors.frame.b.constant(0, self.rows.transform.part)),
         )
-        return Loop(1, rows.padded - rows.points, lambda load, outer, k: [(rows.points + k, zero)])
+        return Phase(1, rows.padded - rows.points, lambda load, outer, k: [(rows.points + k, zero)])
 
     def _table(self, numbers: Array) -> Callable[[Size, int], Complex]:
         """Looks up one number, or a vector of consecutive ones."""
@@ -221,7 +221,7 @@ class Algorithm:
                 (slot(k + done * q, c, done * radix), y) for q, y in enumerate(dft(xs, inverse))
             ]
 
-        return [Loop(rest, done, step) if by_columns else Loop(done, rest, step)]
+        return [Phase(rest, done, step) if by_columns else Phase(done, rest, step)]
 
     def _from_half_spectrum(self) -> Sweep:
         """From half of a real signal's spectrum to the points of the complex transform."""
@@ -238,8 +238,8 @@ class Algorithm:
             x = load(k + 1)
             return [(k + 1, x), (points - 1 - k, x.conjugate())]
 
-        between = self._folding() if transform.is_paired else Loop(1, points // 2, mirror)
-        return [Loop(1, 1, ends), between]
+        between = self._folding() if transform.is_paired else Phase(1, points // 2, mirror)
+        return [Phase(1, 1, ends), between]
 
     def _to_half_spectrum(self) -> Sweep:
         """From the transform of a real signal's pairs to half of its spectrum."""
@@ -251,9 +251,9 @@ class Algorithm:
                 (self.rows.points, Complex.of(z.real - z.imag)),
             ]
 
-        return [Loop(1, 1, ends), self._folding()]
+        return [Phase(1, 1, ends), self._folding()]
 
-    def _folding(self) -> Loop:
+    def _folding(self) -> Phase:
         transform = self.rows.transform
         factor = self._table(folding_factors(transform.length, transform.inverse))
 
@@ -263,4 +263,4 @@ class Algorithm:
             twice = (z + partner) + (z - partner) * factor(k, z.real.lanes)
             return [(k, twice if transform.inverse else twice.scaled(0.5))]
 
-        return Loop(1, transform.points - 1, step)
+        return Phase(1, transform.points - 1, step)

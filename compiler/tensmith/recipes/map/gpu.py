@@ -1,6 +1,6 @@
 """Kernels with no reduction. Threads take the elements in the result's order.
 
-A thread takes a packet of neighbours where every tensor allows that. Otherwise its few elements lie
+A thread takes a vector of neighbours where every tensor allows that. Otherwise its few elements lie
 a block apart, so that each of a warp's accesses is still contiguous. A read that runs across the
 result's rows goes through a square tile in shared memory.
 """
@@ -21,7 +21,7 @@ from tensmith.kernel.gpu.threads import (
     grid_for,
     own_item,
 )
-from tensmith.kernel.gpu.vector_access import check_packet, cycles_of, packet_lanes, tail_of
+from tensmith.kernel.gpu.vector_access import access_lanes, check_access_lanes, cycles_of, tail_of
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, one_of, require
 from tensmith.loop.builder import lane, run_from
@@ -31,7 +31,7 @@ from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 
-# "packets" of the whole tensor, packets inside "rows", elements that lie "apart", or "tiles".
+# "packets" of the whole tensor, vectors inside "rows", elements that lie "apart", or "tiles".
 _LAYOUTS = ("packets", "rows", "apart", "tiles")
 # A tile with a shorter side would leave most of each warp idle.
 _SHORTEST_SIDE = 12
@@ -47,7 +47,7 @@ class MapSchedule(BlockSchedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_packet(self.lanes)
+        check_access_lanes(self.lanes)
         require(self.layout in _LAYOUTS, f"layout is one of {', '.join(_LAYOUTS)}")
         require(self.layout != "tiles" or is_power_of_two(self.threads), "tiles take 2^n threads")
 
@@ -78,7 +78,7 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> MapSchedule:
         return MapSchedule()
     for layout, split in (("packets", 0), ("rows", -1))[: len(axes)]:
         grouped = kernel.regroup(**_in_rows(kernel, split))
-        lanes, length = packet_lanes(grouped, "$i"), kernel.count(axes[split:])
+        lanes, length = access_lanes(grouped, "$i"), kernel.count(axes[split:])
         if lanes > 1 and (length % lanes == 0 or sizes.estimate(length) >= WARP):
             return MapSchedule(lanes=lanes, layout=layout)
     is_light = cycles_of(kernel.ops) <= _LIGHT_CYCLES and sizes.estimate(count) > 4 * many
@@ -116,9 +116,9 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
     b, lanes, (rows, length) = frame.b, schedule.lanes, frame.kernel.extents.values()
     counts = [rows, sizes.ceildiv(length, lanes)]
     for number in own_item(b, sizes.product(counts), schedule.threads):
-        row, packet = b.digits(number, counts)
-        point = frame.at(r=row, i=run_from(packet * lanes, lanes))
-        write(point.vector(lanes, tail_of(packet * lanes, lanes, length)))
+        row, vector = b.digits(number, counts)
+        point = frame.at(r=row, i=run_from(vector * lanes, lanes))
+        write(point.vector(lanes, tail_of(vector * lanes, lanes, length)))
     return grid_for(sizes.product(counts), schedule.threads)
 
 

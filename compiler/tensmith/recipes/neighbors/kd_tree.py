@@ -18,7 +18,7 @@ from tensmith.recipes.sort.entries import NOWHERE
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.routines.neighbors import LEAF
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I64, Element
+from tensmith_dialect.types import I64, DType
 
 
 def depth_for(b: LoopBuilder, count: Size) -> Var:
@@ -58,7 +58,7 @@ class Box:
     parts: list[Var]
 
     @staticmethod
-    def empty(b: LoopBuilder, dimensions: int, element: Element, lanes: int = 1) -> Box:
+    def empty(b: LoopBuilder, dimensions: int, element: DType, lanes: int = 1) -> Box:
         ends = [b.constant(end, element, lanes) for end in (math.inf, -math.inf)]
         lowest = b.constant(NOWHERE, I64, lanes)
         return Box([*[ends[0]] * dimensions, *[ends[1]] * dimensions, lowest])

@@ -16,7 +16,7 @@ from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane
 from tensmith.recipes.sort.entries import NOWHERE, Entries, Entry, key_element, true_lanes
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import Element
+from tensmith_dialect.types import DType
 
 _MOST_IN_A_VECTOR = 32
 
@@ -52,7 +52,7 @@ class Ranking:
         return k
 
     @property
-    def element(self) -> Element:
+    def element(self) -> DType:
         return self.tensors.op.results[0].tensor.element
 
     def start(self) -> None:

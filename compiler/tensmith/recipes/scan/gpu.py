@@ -102,7 +102,7 @@ def _in_tiles(scan: Scan, team: Team) -> None:
                 chain[0] = join(chain[0], last)
         barrier(b)
         for _ in b.when(team.exists):
-            for k, tail in team.packets(count):
+            for k, tail in team.vectors(count):
                 before = b.load(ends, team.first_tile + k // WARP, lanes)
                 point = scan.at(start + k).vector(lanes, tail)
                 scan.write(point, blocks, before, b.load(chunk, team.slot(k), lanes))

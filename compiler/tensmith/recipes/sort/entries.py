@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 from tensmith.loop.builder import Buffer, LoopBuilder, Var
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I32, I64, UI8, UI16, UI32, Element
+from tensmith_dialect.types import I32, I64, UI8, UI16, UI32, DType
 
 NOWHERE = 2**32 - 1  # the position of the entry that comes after all others
 
 
-def key_element(element: Element) -> Element:
+def key_element(element: DType) -> DType:
     return I64 if element.bits == 64 else I32
 
 
@@ -82,7 +82,7 @@ class Entries:
     words: Sequence[Buffer]
 
     @staticmethod
-    def allocate(b: LoopBuilder, count: Size, element: Element, space: str = "private") -> Entries:
+    def allocate(b: LoopBuilder, count: Size, element: DType, space: str = "private") -> Entries:
         """For the keys of values of `element`."""
         names = ("keys", "positions") if key_element(element) is I64 else ("entries",)
         return Entries(b, [b.alloc(count, I64, name, space) for name in names])

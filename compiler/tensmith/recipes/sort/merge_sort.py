@@ -15,7 +15,7 @@ from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I64, Element
+from tensmith_dialect.types import I64, DType
 
 from .entries import Entries, Entry, key_element
 
@@ -35,7 +35,7 @@ class SortSchedule:
         return self.lanes * self.registers
 
     @staticmethod
-    def of(target: Cpu, element: Element, count: Size) -> SortSchedule:
+    def of(target: Cpu, element: DType, count: Size) -> SortSchedule:
         """Four registers hide a network's latency, if they fit and there is that much to sort."""
         lanes, typical = target.vectors.lanes(I64), sizes.estimate(count)
         while lanes > 2 and lanes >= typical:
@@ -100,7 +100,7 @@ class Sorter:
 
     @staticmethod
     def allocate(
-        b: LoopBuilder, most: Size, element: Element, schedule: SortSchedule, spare: int = 0
+        b: LoopBuilder, most: Size, element: DType, schedule: SortSchedule, spare: int = 0
     ) -> Sorter:
         """For up to `most` entries. Another `spare` can be stored after them."""
         half = sizes.round_up(most + schedule.chunk + spare, schedule.chunk)

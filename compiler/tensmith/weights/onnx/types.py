@@ -12,7 +12,7 @@ from tensmith_dialect.ir import fresh_name
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.text.size_syntax import is_size_name
-from tensmith_dialect.types import ELEMENTS, Element, TensorType
+from tensmith_dialect.types import ELEMENTS, DType, TensorType
 
 _NAMES = {
     "DOUBLE": "f64",
@@ -27,7 +27,7 @@ ELEMENT_OF_CODE = {TensorProto.DataType.Value(theirs): ELEMENTS[e] for theirs, e
 CODE_OF_ELEMENT = {element: code for code, element in ELEMENT_OF_CODE.items()}
 
 
-def element_coded(code: int) -> Element:
+def element_coded(code: int) -> DType:
     if code not in ELEMENT_OF_CODE:
         name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
         raise CompileError(f"the element type {str(name).lower()} is not supported")

@@ -10,7 +10,7 @@ import numpy as np
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op
-from tensmith_dialect.types import COMPLEX_OF, Array, Element, Kind, TensorType
+from tensmith_dialect.types import COMPLEX_OF, Array, DType, Kind, TensorType
 
 COMPLEX: tuple[Kind, ...] = ("complex",)
 # The pointwise ops that round more than once on complex numbers, and their error bounds in units
@@ -30,7 +30,7 @@ def is_complex_formula(op: Op) -> bool:
     return op.name in COMPLEX_ULPS and op.operands[0].tensor.element.is_complex
 
 
-def complex_element(site: Site) -> Element:
+def complex_element(site: Site) -> DType:
     """The complex type whose parts have the operands' type."""
     part = site.element(site.tensors, FLOATS)
     if part not in COMPLEX_OF:

@@ -28,7 +28,7 @@ from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops import arithmetic
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.types import F32, I1, I64, NARROW, Array, Element, Kind, TensorType
+from tensmith_dialect.types import F32, I1, I64, NARROW, Array, DType, Kind, TensorType
 
 from .complex import COMPLEX, COMPLEX_ULPS
 
@@ -50,7 +50,7 @@ def _op(
     summary: str,
     compute: Callable[..., Any],
     *,
-    result: Element | None = None,
+    result: DType | None = None,
     ulps: float = 0,
     aliases: str = "",
     **more: Any,

@@ -22,7 +22,7 @@ from tensmith_dialect.ir import Attributes
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.ops.elementwise.pointwise import checked_index
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I64, NARROW, UI64, Array, Element, TensorType
+from tensmith_dialect.types import I64, NARROW, UI64, Array, DType, TensorType
 
 _JOINS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _REDUCTION = choice("none", *_JOINS, "mean").optional("none")
@@ -34,7 +34,7 @@ def scatter_kind(attributes: Attributes) -> str:
     return "replace" if kind == "none" else kind
 
 
-def mean_element(element: Element) -> Element:
+def mean_element(element: DType) -> DType:
     """What the sum of a mean is taken in."""
     return {"signed": I64, "unsigned": UI64}.get(element.kind, element)
 

@@ -24,7 +24,7 @@ from tensmith_dialect.types import (
     UI8,
     UI16,
     Array,
-    Element,
+    DType,
     TensorType,
     element_of,
 )
@@ -46,18 +46,18 @@ def is_per_tensor(parameter: TensorType) -> bool:
     return parameter.shape in ((), (1,))
 
 
-def product_element(scale: Element, result: Element) -> Element:
+def product_element(scale: DType, result: DType) -> DType:
     """What dequantization multiplies in."""
     return F64 if F64 in (scale, result) else F32
 
 
-def _one_of(what: str, element: Element, allowed: Sequence[Element]) -> Element:
+def _one_of(what: str, element: DType, allowed: Sequence[DType]) -> DType:
     if element not in allowed:
         raise CompileError(f"{what} must be {' or '.join(map(str, allowed))}, not {element}")
     return element
 
 
-def _float(what: str, element: Element) -> Element:
+def _float(what: str, element: DType) -> DType:
     if not element.is_float:
         raise CompileError(f"{what} must be a float type, not {element}")
     return element
@@ -125,7 +125,7 @@ def _dequantize(op: Concrete, x: Array, scale: Array, zero: Array | None = None)
     return convert(product, op.element)
 
 
-def _element_of(x: Array) -> Element:
+def _element_of(x: Array) -> DType:
     element = element_of(x.dtype)
     assert element is not None
     return element

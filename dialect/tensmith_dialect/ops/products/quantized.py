@@ -14,7 +14,7 @@ from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.types import F32, F64, QUANTIZED, UI8, Array, Element, TensorType
+from tensmith_dialect.types import F32, F64, QUANTIZED, UI8, Array, DType, TensorType
 
 FORMAT = choice(*QUANTIZED)
 # The bytes of a block that hold its codes. The others, on one side of them, hold its scales.
@@ -81,7 +81,7 @@ def decoded(data: Array, format: str) -> Array:
     return values.reshape(*data.shape[:-1], blocks * element.block)
 
 
-def format_of(element: Element) -> str:
+def format_of(element: DType) -> str:
     return element.name.removeprefix("!graph.")
 
 

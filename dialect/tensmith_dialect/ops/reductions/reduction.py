@@ -22,7 +22,7 @@ from tensmith_dialect.ir import Attributes
 from tensmith_dialect.ops import arithmetic
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, by_parts
-from tensmith_dialect.types import I64, Array, Element, TensorType
+from tensmith_dialect.types import I64, Array, DType, TensorType
 
 # The kinds that code is generated for. The others are written in terms of these.
 PRIMITIVE_KINDS = ("sum", "prod", "max", "min", "fmax")
@@ -42,7 +42,7 @@ _ACCEPTS = {
 }
 
 
-def identity(kind: str, element: Element) -> float:
+def identity(kind: str, element: DType) -> float:
     """The result of a primitive reduction over nothing."""
     if kind in ("sum", "prod"):
         return int(kind == "prod")
@@ -72,7 +72,7 @@ def _infer_reduce(site: Site) -> TensorType:
     return TensorType(tuple(1 if axis in axes else size for axis, size in kept), element)
 
 
-def reduce_rows(kind: str, rows: Array, element: Element) -> Array:
+def reduce_rows(kind: str, rows: Array, element: DType) -> Array:
     """A primitive reduction along the last axis. Float sums and products come back as float64."""
     start = identity(kind, element)
     if kind in ("sum", "prod"):

@@ -9,7 +9,7 @@ from tensmith_dialect.definition import NUMBERS, ORDERED, Concrete, Definition, 
 from tensmith_dialect.ir import Attributes
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import by_parts
-from tensmith_dialect.types import Array, Element, TensorType
+from tensmith_dialect.types import Array, DType, TensorType
 
 from .reduction import BLOCK, identity
 
@@ -24,7 +24,7 @@ SCANNING = {
 }
 
 
-def scanned_element(site: Site) -> Element:
+def scanned_element(site: Site) -> DType:
     return site.element(site.tensors, NUMBERS if site["kind"] in ("sum", "prod") else ORDERED)
 
 
@@ -47,7 +47,7 @@ def _running(kind: str, rows: Array) -> Array:
     return np.where(running == 0, np.where(seen, winner, -winner), running)
 
 
-def scan_along(x: Array, axis: int, attributes: Attributes, element: Element) -> Array:
+def scan_along(x: Array, axis: int, attributes: Attributes, element: DType) -> Array:
     kind, order = attributes["kind"], slice(None, None, -1 if attributes["reverse"] else 1)
     rows = np.moveaxis(widen(x) if element.is_float else x, axis, -1)[..., order]
     start = np.full((*rows.shape[:-1], 1), identity(kind, element), rows.dtype)

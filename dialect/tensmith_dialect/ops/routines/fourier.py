@@ -13,7 +13,7 @@ from tensmith_dialect.ir import Attributes
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, complex_element
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import Array, Element, TensorType
+from tensmith_dialect.types import Array, DType, TensorType
 
 TRANSFORMS = ("graph.fft", "graph.rfft", "graph.irfft")
 
@@ -46,7 +46,7 @@ def scale_of(name: str, attributes: Attributes, length: int) -> float:
     return 1 / (math.sqrt(length) if power == 0.5 else length if power else 1)
 
 
-def _transform(name: str, summary: str, element_of: Callable[[Site], Element]) -> Definition:
+def _transform(name: str, summary: str, element_of: Callable[[Site], DType]) -> Definition:
     def infer(site: Site) -> TensorType:
         element, shape = element_of(site), list(site.tensors[0].shape)
         length = signal_length(f"graph.{name}", site.attributes, tuple(shape))

@@ -18,7 +18,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import Array, Element
+from tensmith_dialect.types import Array, DType
 
 from .fourier import is_inverse, operand_length, scale_of, signal_length
 
@@ -62,7 +62,7 @@ def padded_length(n: int) -> int:
     return min(odd << (-(-(2 * n - 1) // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9))
 
 
-def fits_one_kernel(points: int, part: Element) -> bool:
+def fits_one_kernel(points: int, part: DType) -> bool:
     return 2 * part.bytes * padded_length(points) <= _MAX_ROW_BYTES
 
 
@@ -141,7 +141,7 @@ class Transform:
     length: int
     inverse: bool
     scale: float
-    part: Element
+    part: DType
 
     @staticmethod
     def of(op: Op) -> Transform:

@@ -33,4 +33,4 @@ class Batch:
         self.registers[slot] = value
 
 
-Step = Callable[[Batch], None]
+ReadyLaunch = Callable[[Batch], None]

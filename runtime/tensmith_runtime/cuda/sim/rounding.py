@@ -105,7 +105,7 @@ def narrow(x: Array, type: Type) -> Array:
 
 
 def without_payload(x: Array, type: Type) -> Array:
-    """PTX leaves a NaN's bits open below f64. A card sets all but the sign, which NumPy never does,
+    """PTX leaves a NaN's bits open below f64. A GPU sets all but the sign, which NumPy never does,
     so code that counts on a NaN's sign or low bits shows."""
     is_nan = np.isnan(widen(x, type))
     if type.bits == 64 or not some(is_nan):

@@ -35,11 +35,11 @@ class ExcludedValues:
         b, values, operand = self.b, self.values, self.values.operand
         for _ in b.when(*values.takes_part) if self.attention.mask else ():
             slots = list(values.slots(operand.tile))
-            packets = [b.load(values.buffer, slot, operand.lanes) for slot in slots]
-            for is_odd in b.branch(_any_beyond(packets)):
+            vectors = [b.load(values.buffer, slot, operand.lanes) for slot in slots]
+            for is_odd in b.branch(_any_beyond(vectors)):
                 if is_odd:
                     b.store(self.found, 0, b.constant(1, I32))
-                    for slot, x in zip(slots, packets, strict=True):
+                    for slot, x in zip(slots, vectors, strict=True):
                         b.store(values.buffer, slot, b.select(_is_finite(x.convert(F32)), x, 0))
 
     def restore(self, point: Point, result: Var) -> Var:
@@ -72,17 +72,17 @@ def _is_finite(x: Var) -> Var:
     return x.b.apply("abs", x) < math.inf
 
 
-def _any_beyond(packets: list[Var]) -> Var:
+def _any_beyond(vectors: list[Var]) -> Var:
     """Adding 1 to an exponent of all ones carries into the sign, for two 16-bit floats at once."""
-    b, element, lanes = packets[0].b, packets[0].element, packets[0].lanes
+    b, element, lanes = vectors[0].b, vectors[0].element, vectors[0].lanes
     if element is F32:
         exponents, ones, signs = 0x7F800000, 0x00800000, 0x80000000
     else:
         half = (0x7C00, 0x0400, 0x8000) if element is F16 else (0x7F80, 0x0080, 0x8000)
         exponents, ones, signs = (0x10001 * bits for bits in half)
     if count := lanes * element.bytes // 4:
-        vectors = [b.pure("bitcast", [x], with_lanes(UI32, count)) for x in packets]
+        words = [b.pure("bitcast", [x], with_lanes(UI32, count)) for x in vectors]
     else:
-        vectors = [x.bitcast(UI16).convert(UI32) for x in packets]
-    carried = ((word & exponents) + ones for x in vectors for word in unpacked(x))
+        words = [x.bitcast(UI16).convert(UI32) for x in vectors]
+    carried = ((word & exponents) + ones for x in words for word in unpacked(x))
     return (reduce(lambda x, y: x | y, carried) & signs).ne(0)

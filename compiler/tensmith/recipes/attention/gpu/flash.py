@@ -29,7 +29,7 @@ from tensmith.recipes.contraction.gpu.block_product import (
     wait_for_copies,
 )
 from tensmith.recipes.contraction.gpu.outlet import Outlet
-from tensmith.recipes.contraction.gpu.resources import check_card, instruction_of
+from tensmith.recipes.contraction.gpu.resources import check_resources, instruction_of
 from tensmith.recipes.contraction.gpu.tiles import GuardedPoint, Operand, Staging, Tile
 from tensmith.recipes.contraction.gpu.warp_tile import Fragment, WarpTile
 from tensmith.targets import Gpu
@@ -135,7 +135,7 @@ def check(kernel: Kernel, attention: Attention, target: Gpu, schedule: FlashSche
     )
     shared = _Plan.of(kernel, attention, schedule).shared_bytes
     sums = schedule.warp_rows * (KEY_BLOCK + schedule.block_columns) // WARP
-    check_card(target, kernel, schedule.asynchronous, schedule.threads, sums, shared)
+    check_resources(target, kernel, schedule.asynchronous, schedule.threads, sums, shared)
 
 
 class Block:

@@ -34,7 +34,11 @@ from tensmith.recipes.contraction.gpu.block_product import (
     shared_memory,
 )
 from tensmith.recipes.contraction.gpu.outlet import Outlet
-from tensmith.recipes.contraction.gpu.resources import check_card, instruction_of, instructions_in
+from tensmith.recipes.contraction.gpu.resources import (
+    check_resources,
+    instruction_of,
+    instructions_in,
+)
 from tensmith.recipes.contraction.gpu.tiles import Operand, Tile
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
@@ -143,7 +147,9 @@ def check(kernel: Kernel, attention: Attention, target: Gpu, schedule: ScoreRows
         is_whole = not product.instruction.on_tensor_cores or schedule.block_rows >= 16
         require(is_whole and product.threads == _THREADS, "its tiles are too small for 4 warps")
     sums = sum(product.registers for product in plan.products) + plan.weighing.registers
-    check_card(target, kernel, schedule.asynchronous, _THREADS, sums, plan.shared_bytes(kernel))
+    check_resources(
+        target, kernel, schedule.asynchronous, _THREADS, sums, plan.shared_bytes(kernel)
+    )
 
 
 class Block:

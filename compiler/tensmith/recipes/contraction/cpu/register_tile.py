@@ -8,7 +8,7 @@ from tensmith.kernel.point import Frame
 from tensmith.loop.builder import Var
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import Element
+from tensmith_dialect.types import DType
 
 # Counting, branching and prefetching are four instructions for each turn of the loop. A core that
 # shares its front end with another thread has no room for them beside every dozen FMAs.
@@ -23,7 +23,7 @@ def steps_per_turn(tile: RegisterTile) -> int:
 def multiply(
     frame: Frame,
     tile: RegisterTile,
-    element: Element,
+    element: DType,
     depth: Size,
     left: Callable[[int, Size], Var],
     right: Callable[[Size, int], Var],

@@ -16,7 +16,7 @@ from tensmith.loop.builder import Var, run_from
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops.block import PACKET_BYTES
+from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 
@@ -43,7 +43,7 @@ class MatrixVector:
         wanted, lanes = -(-depth // matrices.contraction["block"]), 1
         is_many = batches * n * wanted >= 8 * WARP * FILLING_BLOCKS
         if is_many and not runs_along(kernel, matrices.b, "k", "n"):
-            lanes = widest_run(kernel, matrices.b, "n", _packet(kernel, matrices.b, 4))
+            lanes = widest_run(kernel, matrices.b, "n", _vector(kernel, matrices.b, 4))
         least = max(_LINE_BYTES // 4 // lanes, 8)
         chains = power_of_two_for(wanted, 1, max(threads // least, 1))
         return MatrixVector(matrices, chains, threads // chains, lanes)
@@ -57,8 +57,8 @@ class MatrixVector:
         (_, _, n, depth), block = frame.kernel.extents.values(), op["block"]
         g, strip = b.split(TASK, **self.blocks(frame.kernel))
         y, x = b.split(THREAD, y=self.chains, x=self.side)
-        packet, packets = strip * self.side + x, sizes.ceildiv(n, lanes)
-        first = clamped(b, "packet", packet, packets) * lanes
+        vector, vectors = strip * self.side + x, sizes.ceildiv(n, lanes)
+        first = clamped(b, "vector", vector, vectors) * lanes
         point = frame.at(g=g, m=0, n=run_from(first, lanes)).vector(lanes, tail_of(first, lanes, n))
         element, chains = op.result.tensor.element, sizes.maximum(sizes.ceildiv(depth, block), 1)
         ends = b.alloc(self.chains * self.side * lanes, element, "chains", "shared")
@@ -78,7 +78,7 @@ class MatrixVector:
                 for at in b.range(made, carry=total, hint="chain"):
                     total[0] += b.load(ends, place(at), lanes)
             barrier(b)
-        for _ in b.when(-y, packets - 1 - packet):
+        for _ in b.when(-y, vectors - 1 - vector):
             point.values[op.result] = total[0]
             point.write()
 
@@ -89,10 +89,10 @@ class MatrixVector:
         def steps(value: Value, first: Size, count: int) -> list[Var]:
             if self.lanes > 1 and "$n" in kernel.axes_of(value):
                 return [point.at(k=first + at)[value] for at in range(count)]
-            lanes = widest_run(kernel, value, "k", _packet(kernel, value, count))
+            lanes = widest_run(kernel, value, "k", _vector(kernel, value, count))
             scalar = point.frame.at(g=point.names["$g"], m=0, n=point.names["$n"]).vector(lanes)
-            packets = (scalar.at(k=run_from(first + at, lanes)) for at in range(0, count, lanes))
-            return [x for packet in packets for x in unpacked(packet[value].widened(lanes))]
+            vectors = (scalar.at(k=run_from(first + at, lanes)) for at in range(0, count, lanes))
+            return [x for vector in vectors for x in unpacked(vector[value].widened(lanes))]
 
         def extend(first: Size, count: int) -> None:
             for x, y in zip(*(steps(value, first, count) for value in operands), strict=True):
@@ -106,6 +106,6 @@ class MatrixVector:
         return chain[0]
 
 
-def _packet(kernel: Kernel, value: Value, most: int) -> int:
+def _vector(kernel: Kernel, value: Value, most: int) -> int:
     widths = (read.result.tensor.element.bytes for read in kernel.reads(value))
-    return min(PACKET_BYTES // max(widths, default=1), most)
+    return min(VECTOR_BYTES // max(widths, default=1), most)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensmith.kernel.gpu.threads import barrier, shared_out, view
-from tensmith.kernel.gpu.vector_access import packet_lanes, tail_of
+from tensmith.kernel.gpu.vector_access import access_lanes, tail_of
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var, run_from
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import Element
+from tensmith_dialect.types import DType
 
 from .block_product import BlockTile
 
@@ -22,15 +22,15 @@ from .block_product import BlockTile
 @dataclass(frozen=True)
 class Outlet:
     """Sums leave through shared memory, a band of warps at a time. The epilogue's code then stands
-    once, and stores whole packets."""
+    once, and stores whole vectors."""
 
-    element: Element
+    element: DType
     rows: int
     columns: int
     band: int
 
     @staticmethod
-    def within(size: int, element: Element, rows: int, columns: int, warp_rows: int) -> Outlet:
+    def within(size: int, element: DType, rows: int, columns: int, warp_rows: int) -> Outlet:
         outlet = Outlet(element, rows, columns, rows)
         while outlet.bytes > size and outlet.band > warp_rows:
             outlet = Outlet(element, rows, columns, outlet.band // 2)
@@ -59,17 +59,17 @@ class Outlet:
         b, kernel = warp.b, origin.frame.kernel
         m, n, thread = kernel.extents["$m"], kernel.extents["$n"], sizes.symbol(THREAD)
         buffer = view(b, place.memory, self.band * self.pitch, self.element)
-        lanes = min(packet_lanes(kernel, "$n", [*kernel.cone(kernel.root), kernel.write]), 4)
-        packets = self.columns // lanes
+        lanes = min(access_lanes(kernel, "$n", [*kernel.cone(kernel.root), kernel.write]), 4)
+        vectors = self.columns // lanes
         for number in b.range(self.rows // self.band, hint="band"):
             first = number * self.band
             for _ in b.when(warp.top - first, first + self.band - 1 - warp.top):
                 warp.store(buffer, partial(self._slot, first), sums)
             barrier(b)
-            count = sizes.minimum(self.band, m - top - first) * packets
+            count = sizes.minimum(self.band, m - top - first) * vectors
             for at in shared_out(b, count, thread, threads):
-                row = b.let("row", at // packets, 0, self.band - 1)
-                column = b.let("packet", at % packets, 0, packets - 1) * lanes
+                row = b.let("row", at // vectors, 0, self.band - 1)
+                column = b.let("vector", at % vectors, 0, vectors - 1) * lanes
                 for _ in b.when(n - 1 - left - column):
                     point = origin.at(m=top + first + row, n=run_from(left + column, lanes))
                     point = point.vector(lanes, tail_of(left + column, lanes, n))

@@ -16,14 +16,14 @@ from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import MatrixInstruction
 from tensmith_dialect import sizes
-from tensmith_dialect.ops.block import PACKET_BYTES
+from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 
 from .block_product import BlockTile, Product, among_warps, shared_memory
 from .matrix_vector import MatrixVector
 from .outlet import Outlet
-from .resources import check_card, instruction_of
+from .resources import check_resources, instruction_of
 from .tiles import Operand
 from .warp_tile import smallest_warp_tile
 
@@ -88,7 +88,7 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
     slab = max(64 // size, 16 * (size < 8))
     probe = _product(kernel, matrices, ContractionSchedule(16, 16, 16, 16, slab))
     # Elements that are read one by one each take a register and a line of code.
-    is_plain = size < 8 and all(x.lanes * size >= PACKET_BYTES // 2 for x in probe.staged)
+    is_plain = size < 8 and all(x.lanes * size >= VECTOR_BYTES // 2 for x in probe.staged)
     most = 128 if is_plain else 64
     rows, columns = (power_of_two_for(x, 16, most) for x in (m, n))
     least = 512 if m <= 16 else 2048  # few rows only stream the other operand
@@ -115,7 +115,7 @@ def _check(kernel: Kernel, target: Gpu, schedule: ContractionSchedule) -> None:
     instruction, (rows, columns) = product.instruction, smallest_warp_tile(product.instruction)
     is_whole = schedule.warp_rows >= rows and schedule.warp_columns >= columns
     require(is_whole, f"with {instruction.name}, a warp's tile is at least {rows} x {columns}")
-    least = product.right.tile.packet * (1 + instruction.on_tensor_cores)
+    least = product.right.tile.vector * (1 + instruction.on_tensor_cores)
     require(schedule.slab >= least, f"with {instruction.name}, slab is at least {least}")
     is_one_chain = instruction.on_tensor_cores or kernel.ranges.nonnegative(
         op["block"] - kernel.extents["$k"]
@@ -124,7 +124,7 @@ def _check(kernel: Kernel, target: Gpu, schedule: ContractionSchedule) -> None:
     if _has_one_row_path(kernel, matrices):
         shared += 4 * product.threads * instruction.accumulator.bytes
     sums = product.registers * (1 if is_one_chain else 2)
-    check_card(target, kernel, schedule.asynchronous, product.threads, sums, shared)
+    check_resources(target, kernel, schedule.asynchronous, product.threads, sums, shared)
 
 
 def _has_one_row_path(kernel: Kernel, matrices: Matrices) -> bool:

@@ -1,4 +1,4 @@
-"""The instructions that a kernel's products use, and whether a card has them and room for them."""
+"""The instructions that a kernel's products use, and whether a device has them, and room."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def instructions_in(kernel: Kernel) -> list[MatrixInstruction]:
     return [instruction_of(op) for op in kernel.sums if op.name != "kernel.reduce"]
 
 
-def check_card(
+def check_resources(
     target: Gpu, kernel: Kernel, asynchronous: bool, threads: int, sums: int, shared: int
 ) -> None:
     """`sums` counts the registers that a thread keeps sums in, and `shared` a block's bytes."""

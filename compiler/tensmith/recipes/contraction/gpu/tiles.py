@@ -1,7 +1,7 @@
 """An operand's tiles in shared memory, and how a block's threads fill them.
 
-A tile lies as its operand does, so it is filled in whole packets. Its pitch is an odd number of
-packets: eight rows then start in eight different groups of banks, and a column of packets is read
+A tile lies as its operand does, so it is filled in whole vectors. Its pitch is an odd number of
+vectors: eight rows then start in eight different groups of banks, and a column of vectors is read
 in one pass.
 """
 
@@ -13,17 +13,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.vector_access import comes_in_packets
+from tensmith.kernel.gpu.vector_access import is_vectorizable
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Buffer, LoopBuilder, run_from
 from tensmith.targets.matrix_instructions import MatrixInstruction
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.block import PACKET_BYTES
+from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.loop import LANE, THREAD
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import NARROW, Element
+from tensmith_dialect.types import NARROW, DType
 
 _BANK_GROUPS = 8  # of 16 bytes each
 
@@ -32,28 +32,28 @@ _BANK_GROUPS = 8  # of 16 bytes each
 class Tile:
     """`positions` rows of A or columns of B, and `depth` steps of the sum."""
 
-    element: Element
+    element: DType
     positions: int
     depth: int
     along_depth: bool  # whether those steps are what is contiguous
-    # A warp takes words of four rows at once, which then have to start two packets apart.
+    # A warp takes words of four rows at once, which then have to start two vectors apart.
     by_words: bool = False
     start: Size = 0
 
     @property
-    def packet(self) -> int:
-        return PACKET_BYTES // self.element.bytes
+    def vector(self) -> int:
+        return VECTOR_BYTES // self.element.bytes
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Its rows in memory, and the packets in each."""
+        """Its rows in memory, and the vectors in each."""
         rows, length = (self.positions, self.depth)[:: 1 if self.along_depth else -1]
-        return rows, -(-length // self.packet)
+        return rows, -(-length // self.vector)
 
     @property
     def pitch(self) -> int:
-        packets = self.shape[1]
-        return self.packet * (packets + (2 - packets) % 4 if self.by_words else packets | 1)
+        vectors = self.shape[1]
+        return self.vector * (vectors + (2 - vectors) % 4 if self.by_words else vectors | 1)
 
     @property
     def count(self) -> int:
@@ -85,7 +85,7 @@ class Operand:
     @property
     def is_copied(self) -> bool:
         """Whether it can go to shared memory without passing through registers."""
-        return self.read is not None and self.lanes == self.tile.packet
+        return self.read is not None and self.lanes == self.tile.vector
 
     @staticmethod
     def of(
@@ -108,7 +108,7 @@ class Operand:
             along_depth = runs_along(kernel, value, depth, position)
         by_words = instruction.format == "tf32" and not along_depth
         tile = Tile(element, positions, steps, along_depth, by_words)
-        lanes = widest_run(kernel, value, depth if along_depth else position, tile.packet)
+        lanes = widest_run(kernel, value, depth if along_depth else position, tile.vector)
         return Operand(value, position, depth, tile, lanes, read)
 
 
@@ -125,7 +125,7 @@ def runs_along(kernel: Kernel, value: Value, axis: str, other: str) -> bool:
 def widest_run(kernel: Kernel, value: Value, axis: str, most: int) -> int:
     """The most neighbours along `axis`, in halves of `most`, that each read gets at once."""
     reads = kernel.reads(value)
-    while most > 1 and not all(comes_in_packets(kernel, op, f"${axis}", most) for op in reads):
+    while most > 1 and not all(is_vectorizable(kernel, op, f"${axis}", most) for op in reads):
         most //= 2
     return most
 
@@ -160,7 +160,7 @@ class GuardedPoint(Point):
 class Staging:
     """One thread's part in filling an operand's tiles.
 
-    Eight neighbouring packets have to reach all the banks. Where a row has only g of them to give,
+    Eight neighbouring vectors have to reach all the banks. Where a row has only g of them to give,
     they come from rows that lie g apart.
     """
 
@@ -169,12 +169,12 @@ class Staging:
     ) -> None:
         self.origin, self.operand, self.buffer = origin, operand, buffer
         self.b, self.asynchronous = origin.frame.b, asynchronous and operand.is_copied
-        (rows, packets), packet, lanes = operand.tile.shape, operand.tile.packet, operand.lanes
-        g = math.gcd(packets, _BANK_GROUPS)
+        (rows, vectors), vector, lanes = operand.tile.shape, operand.tile.vector, operand.lanes
+        g = math.gcd(vectors, _BANK_GROUPS)
         digits = (  # from the fastest: (count, rows, columns) for each step
-            (g * packet // lanes, 0, lanes),
+            (g * vector // lanes, 0, lanes),
             (_BANK_GROUPS // g, g, 0),
-            (packets // g, 0, g * packet),
+            (vectors // g, 0, g * vector),
             (g, 1, 0),
             (rows // _BANK_GROUPS, _BANK_GROUPS, 0),
         )
@@ -223,7 +223,7 @@ class Staging:
         return finish
 
     def _copy(self, point: GuardedPoint, slot: Size) -> bool:
-        """Copies a packet, unless it is no prefix of 16 contiguous bytes."""
+        """Copies a vector, unless it is no prefix of 16 contiguous bytes."""
         b, lanes, read = self.b, self.operand.lanes, self.operand.read
         assert read is not None
         ranges, (offset, where) = b.ranges.below(LANE, lanes), point.access(read)

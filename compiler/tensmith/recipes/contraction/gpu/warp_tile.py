@@ -16,10 +16,10 @@ from tensmith_dialect.types import F32, I32
 from .tiles import Tile
 
 # Without tensor cores a warp is 4 x 8 threads. The eight that share a pass of shared memory then
-# read one packet of A, and eight neighbouring ones of B.
+# read one vector of A, and eight neighbouring ones of B.
 _DOWN, _ACROSS = 4, 8
 _RUN = 4
-# A thread's words of 16 positions and two packets of depth, by (which 8 positions, which packet).
+# A thread's words of 16 positions and two vectors of depth, by (which 8 positions, which vector).
 Fragment: TypeAlias = dict[tuple[int, int], Var]
 Shared: TypeAlias = tuple[Buffer, Tile]
 
@@ -40,7 +40,7 @@ class Places:
     @staticmethod
     def among(threads: int, own: Size, start: Size, extent: int, tile: Tile) -> Places:
         count = extent // threads
-        run = 1 if tile.along_depth else min(count & -count, tile.packet, _RUN)
+        run = 1 if tile.along_depth else min(count & -count, tile.vector, _RUN)
         return Places(start + own * run, count, run, threads * run)
 
     def runs(self) -> Iterator[Size]:
@@ -96,8 +96,8 @@ class WarpTile:
         run = self.columns.run
         for row, values in zip(self.rows, self.by_rows(sums), strict=True):
             for at, column in enumerate(self.columns.runs()):
-                packet = packed(values[at * run : (at + 1) * run])
-                self.b.store(buffer, place(row, run_from(column, run)), packet)
+                vector = packed(values[at * run : (at + 1) * run])
+                self.b.store(buffer, place(row, run_from(column, run)), vector)
 
     # Multiply-adds
 
@@ -118,9 +118,9 @@ class WarpTile:
     def add_chains(
         self, a: Shared, b: Shared, count: Size, is_whole: bool, sums: list[Var], skips: bool
     ) -> None:
-        """Extends each sum's chain by exactly `count` steps, which `is_whole` packets may make.
+        """Extends each sum's chain by exactly `count` steps, which `is_whole` vectors may make.
         With `skips`, a negative element of A stands for no step at all."""
-        builder, packet = self.b, min(a[1].packet, _RUN)
+        builder, vector = self.b, min(a[1].vector, _RUN)
 
         def extend(k: Size, steps: int) -> None:
             columns = self._steps(b, self.columns, k, steps)
@@ -129,10 +129,10 @@ class WarpTile:
                     longer = builder.fma(x, y, sums[at])
                     sums[at] = builder.select(x < 0, sums[at], longer) if skips else longer
 
-        for step in builder.range(count // packet, carry=sums, hint="k"):
-            extend(step * packet, packet)
+        for step in builder.range(count // vector, carry=sums, hint="k"):
+            extend(step * vector, vector)
         if not is_whole:
-            for k in builder.range(count, count // packet * packet, carry=sums, hint="k"):
+            for k in builder.range(count, count // vector * vector, carry=sums, hint="k"):
                 extend(k, 1)
 
     # Tensor cores
@@ -146,8 +146,8 @@ class WarpTile:
             own, other = (member % 4, 4) if tile.by_words else (member % 4 * 2, 1)
             places = (tile.at(first + 8 * h + member // 4, k + own + other * c) for h, c in order)
             return dict(zip(order, (b.load(buffer, at).bitcast(I32) for at in places), strict=True))
-        half, packet = (member // 8 % 2, member // 16)[:: 1 if is_left else -1]
-        position, step = first + 8 * half, k + tile.packet * packet
+        half, vector = (member // 8 % 2, member // 16)[:: 1 if is_left else -1]
+        position, step = first + 8 * half, k + tile.vector * vector
         at = tile.at(position, step) + member % 8 * tile.pitch
         how = {"at": at, "count": 4, "transposed": not tile.along_depth}
         return dict(zip(order, b.effect("load_matrices", [buffer], *[I32] * 4, **how), strict=True))
@@ -160,17 +160,17 @@ class WarpTile:
         sums: list[Var],
     ) -> None:
         """Adds the product over all the depth of B's tile. A may give its own (16 rows, k)."""
-        packet, width = b[1].packet, self.columns.count
-        packets = [(0, 1)] if instruction.depth > packet else [(0,), (1,)]
+        vector, width = b[1].vector, self.columns.count
+        vectors = [(0, 1)] if instruction.depth > vector else [(0,), (1,)]
         how = {"format": instruction.format, "depth": instruction.depth}
-        for k in range(0, b[1].depth, 2 * packet):
+        for k in range(0, b[1].depth, 2 * vector):
             lefts = [
                 a(i, k) if callable(a) else self.fragment(a, self.top + 16 * i, k, is_left=True)
                 for i in range(self.rows.count // 2)
             ]
             for j in range(width // 4):
                 right = self.fragment(b, self.left + 16 * j, k, is_left=False)
-                for used, half, (i, left) in itertools.product(packets, (0, 1), enumerate(lefts)):
+                for used, half, (i, left) in itertools.product(vectors, (0, 1), enumerate(lefts)):
                     first = 2 * i * width + 4 * j + 2 * half
                     cells = (first, first + 1, first + width, first + width + 1)
                     words = [left[h, c] for c in used for h in (0, 1)]

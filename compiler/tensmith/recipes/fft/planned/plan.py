@@ -22,7 +22,7 @@ from tensmith.recipes.fft.butterflies import dft
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.routines.fourier_factors import cosine_and_sine
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import F32, F64, I32, I64, Element
+from tensmith_dialect.types import F32, F64, I32, I64, DType
 
 _PRIMES = (2, 3, 5, 7)
 _RADICES = (8, 4, *_PRIMES)
@@ -154,7 +154,7 @@ class _Matrix:
         return self.places + RUN * self.height + run * sizes.round_up(self.height, RUN)
 
 
-def _root(power: Var, n: Var, part: Element) -> Complex:
+def _root(power: Var, n: Var, part: DType) -> Complex:
     """exp(-2 pi i * power / n), computed in f64."""
     b, turns, whole = power.b, 4 * power, n.convert(F64)
     quarters = b.apply("round", turns * (1 / whole))
@@ -193,7 +193,7 @@ def _convolution_length(n: Var) -> Var:
 class Plan:
     """For a team with so many `rows` to transform."""
 
-    def __init__(self, team: Team, n: Size, part: Element, rows: Size) -> None:
+    def __init__(self, team: Team, n: Size, part: DType, rows: Size) -> None:
         b, lanes = team.b, team.lanes
         self.team, self.b, self.n, self.part = team, b, n, part
         self.size = _matrix_size(n)  # the two matrices start at 0 and here

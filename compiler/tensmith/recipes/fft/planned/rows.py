@@ -11,7 +11,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.routines.fourier import is_inverse, scale_power
 from tensmith_dialect.ops.routines.fourier_factors import length_of
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import F64, I64, Element
+from tensmith_dialect.types import F64, I64, DType
 
 from .plan import Lines, Plan, Team
 
@@ -28,7 +28,7 @@ class PlannedRows:
         return length_of(self.tensors.op)
 
     @property
-    def part(self) -> Element:
+    def part(self) -> DType:
         return self.tensors.op.result.tensor.element.part
 
     @property

@@ -20,7 +20,7 @@ from tensmith.targets import CACHE_LINE
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import Element
+from tensmith_dialect.types import DType
 
 # Elements between a prefetch and its use. The hardware does not follow a jump to another page.
 _FETCHED_AHEAD = 1024
@@ -57,7 +57,7 @@ class Strip:
     def b(self) -> LoopBuilder:
         return self.origin.frame.b
 
-    def lines(self, count: Size, element: Element, name: str) -> Matrix:
+    def lines(self, count: Size, element: DType, name: str) -> Matrix:
         return Matrix.allocate(self.b, count, self.rows.most, element, name)
 
     def columns(self) -> Iterator[Size]:

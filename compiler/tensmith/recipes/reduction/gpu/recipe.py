@@ -15,7 +15,7 @@ from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.fixed_order import HALVES, LANES, Reduction, compute_serially
 from tensmith.kernel.gpu.threads import across_warp, barrier, clamped, shared_out, view
-from tensmith.kernel.gpu.vector_access import cycles_of, packet_lanes, tail_of
+from tensmith.kernel.gpu.vector_access import access_lanes, cycles_of, tail_of
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import Buffer, Var, run_from
@@ -43,7 +43,7 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
     schedule = row_schedule(kernel, kernel.count(kernel.summed))
     if not schedule.across_rows or _is_short(kernel):
         return schedule
-    lanes = packet_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$r")
+    lanes = access_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$r")
     return replace(schedule, threads=256, lanes=lanes)
 
 
@@ -139,15 +139,15 @@ class _Row:
             return
         kept = self.passes[-1].after if self.keeps else {}
         for _ in b.when(team.exists):
-            for k, tail in team.packets(self.length):
+            for k, tail in team.vectors(self.length):
                 self.recalled(kept, self.kernel.root, 0, k, tail).write()
 
     def recalled(
         self, kept: Mapping[Value, int], wanted: Value, start: Size, k: Size, tail: Shape
     ) -> Point:
-        """A packet with the kept values that `wanted` needs. A longer row computes them again."""
+        """A vector with the kept values that `wanted` needs. A longer row computes them again."""
         b, lanes = self.b, self.team.lanes
-        point = self.row.at(k=start + k).vector(lanes, () if self.is_in_packets else tail)
+        point = self.row.at(k=start + k).vector(lanes, () if self.is_vectorized else tail)
         used = {wanted, *(x for op in self.kernel.cone(wanted, kept) for x in op.operands)}
         needed, found = [value for value in kept if value in used], list[Var]()
         for fits in b.branch(b.holds(self.spare), found) if needed else ():
@@ -162,7 +162,7 @@ class _Row:
         return point
 
     @property
-    def is_in_packets(self) -> bool:
+    def is_vectorized(self) -> bool:
         counts = (self.length, *(op["block"] for op in self.kernel.sums))
         return all(count % self.team.lanes == 0 for count in counts)
 
@@ -216,10 +216,10 @@ class _Row:
 def _down_columns(frame: Frame, schedule: RowSchedule) -> Grid:
     b, kernel, lanes = frame.b, frame.kernel, schedule.lanes
     (rows, length), side = kernel.extents.values(), schedule.threads // LANES
-    packets = sizes.ceildiv(rows, lanes)
-    blocks = sizes.ceildiv(packets, side)
+    vectors = sizes.ceildiv(rows, lanes)
+    blocks = sizes.ceildiv(vectors, side)
     (block,), (y, x) = b.split(TASK, block=blocks), b.split(THREAD, y=LANES, x=side)
-    first, own = clamped(b, "packet", block * side + x, packets) * lanes, run_from(0, lanes)
+    first, own = clamped(b, "vector", block * side + x, vectors) * lanes, run_from(0, lanes)
     row = frame.at(r=first + own).vector(lanes, tail_of(first, lanes, rows))
     trees = {
         element: b.alloc(schedule.threads * lanes, element, "tree", "shared")
@@ -248,7 +248,7 @@ def _down_columns(frame: Frame, schedule: RowSchedule) -> Grid:
         reduction = Reduction.of(b, op, length, lanes)
         row.values[op.result] = reduction.over_blocks(partial(reduce_block, op, reduction))
     written = length if kernel.writes_summed_axes else 1
-    for _ in b.when(packets - 1 - block * side - x):
+    for _ in b.when(vectors - 1 - block * side - x):
         for k in shared_out(b, written, y, LANES):
             row.at(k=k).write()
     return Grid(blocks, schedule.threads)

@@ -1,7 +1,7 @@
 """A team of warps for each row of a reduction or a scan.
 
-The fixed order gives neighbouring elements to different lanes, and memory is fastest in packets of
-neighbours. So a team first computes a chunk of its row in packets, into shared memory, and the
+The fixed order gives neighbouring elements to different lanes, and memory is fastest in vectors of
+neighbours. So a team first computes a chunk of its row in vectors, into shared memory, and the
 order is applied from there.
 """
 
@@ -20,13 +20,13 @@ from tensmith.kernel.gpu.threads import (
     clamped,
     shared_out,
 )
-from tensmith.kernel.gpu.vector_access import check_packet, packet_lanes
+from tensmith.kernel.gpu.vector_access import access_lanes, check_access_lanes
 from tensmith.kernel.recipe import Grid, one_of, require
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, run_from
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I64, Element
+from tensmith_dialect.types import I64, DType
 
 CHUNK = 4096  # a power of two, so that chunks pair off as their elements do
 # With 16 elements for each thread, a multiprocessor has enough of its rows' loads in flight.
@@ -44,7 +44,7 @@ class RowSchedule(BlockSchedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_packet(self.lanes)
+        check_access_lanes(self.lanes)
         if self.team:
             fits = self.team % WARP == 0 and self.team > 0 and self.threads % self.team == 0
             require(fits, "team is 0, or a multiple of 32 that divides threads")
@@ -57,7 +57,7 @@ def row_schedule(kernel: Kernel, length: Size, pieces: Size = 1) -> RowSchedule:
     if prefers_across_rows(kernel, WARP):
         return RowSchedule(across_rows=True)
     rows = kernel.count(kernel.row_axes()) * pieces
-    lanes = packet_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$k")
+    lanes = access_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$k")
     if not isinstance(length, int):
         return RowSchedule(lanes=lanes)
     is_few = isinstance(rows, int) and rows < 4 * FILLING_BLOCKS
@@ -126,7 +126,7 @@ class Team:
             schedule.lanes,
         )
 
-    def allocate(self, element: Element, name: str) -> Buffer:
+    def allocate(self, element: DType, name: str) -> Buffer:
         return self.b.alloc(self.room, element, name, "shared")
 
     def slot(self, k: Size) -> Size:
@@ -145,37 +145,37 @@ class Team:
         """This thread's share of `count` steps."""
         return shared_out(self.b, count, self.member, self.size)
 
-    def packets(self, count: Size) -> Iterator[tuple[Size, Shape]]:
-        """This thread's share of `count` elements: the index of each packet, and its tail."""
-        for packet in self.elements(sizes.ceildiv(count, self.lanes)):
-            yield self._packet(packet), (count - 1 - self._packet(packet),) * (self.lanes > 1)
+    def vectors(self, count: Size) -> Iterator[tuple[Size, Shape]]:
+        """This thread's share of `count` elements: the index of each vector, and its tail."""
+        for vector in self.elements(sizes.ceildiv(count, self.lanes)):
+            yield self._vector(vector), (count - 1 - self._vector(vector),) * (self.lanes > 1)
 
-    def _packet(self, number: Size) -> Size:
+    def _vector(self, number: Size) -> Size:
         return run_from(number * self.lanes, self.lanes)
 
     def fill(
         self, buffer: Buffer, count: Size, compute: Callable[[Size, Shape], Var], together: int = 1
     ) -> None:
-        """Stores `compute(k, tail)` in slot k. A thread loads packets `together`, then waits."""
-        b, packets = self.b, sizes.ceildiv(count, self.lanes)
-        if isinstance(steps := sizes.ceildiv(packets, self.size), int) and steps > 0:
+        """Stores `compute(k, tail)` in slot k. A thread loads vectors `together`, then waits."""
+        b, vectors = self.b, sizes.ceildiv(count, self.lanes)
+        if isinstance(steps := sizes.ceildiv(vectors, self.size), int) and steps > 0:
             together = -(-steps // -(-steps // together))
         if together == 1:
-            for k, tail in self.packets(count):
+            for k, tail in self.vectors(count):
                 b.store(buffer, self.slot(k), compute(k, tail), self.lanes)
             return
-        for step in b.range(sizes.ceildiv(packets, self.size * together), hint="step"):
+        for step in b.range(sizes.ceildiv(vectors, self.size * together), hint="step"):
             numbers = [(step * together + at) * self.size + self.member for at in range(together)]
             values = [
                 compute(
-                    self._packet(clamped(b, "packet", number, packets)),
-                    (count - 1 - self._packet(number),) * (self.lanes > 1),
+                    self._vector(clamped(b, "vector", number, vectors)),
+                    (count - 1 - self._vector(number),) * (self.lanes > 1),
                 )
                 for number in numbers
             ]
             for number, value in zip(numbers, values, strict=True):
-                at = self.slot(self._packet(number))
-                b.store(buffer, at, value, self.lanes, (packets - 1 - number,))
+                at = self.slot(self._vector(number))
+                b.store(buffer, at, value, self.lanes, (vectors - 1 - number,))
 
     def chain(
         self, reduction: Reduction, total: Var, count: Size, term: Callable[[Size], Var]
