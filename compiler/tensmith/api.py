@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from tensmith_dialect.errors import CompileError, InputError
+from tensmith_dialect.flat_loops import with_regions
 from tensmith_dialect.interpreter import Interpreter
 from tensmith_dialect.ir import Module
 from tensmith_dialect.parameters import fit_parameter
@@ -84,6 +85,7 @@ def _open(
     if model:
         source = import_model(model, options, arguments)
     module = source if isinstance(source, Module) else load(source)
+    module = module.with_functions(*map(with_regions, module.functions.values()))
     module = module if entry is None else module.with_entry(entry.removeprefix("@"))
     return module, with_weights(options, module)
 

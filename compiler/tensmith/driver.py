@@ -154,7 +154,7 @@ def _blueprint_of(module: Module, options: Options, timing: Timing) -> Blueprint
 
 def _check_complete(module: Module, constants: Mapping[str, Array]) -> None:
     parameters = (
-        op for f in module.functions.values() for op in f.body.ops if op.name == "graph.parameter"
+        op for f in module.functions.values() for op in f.ops if op.name == "graph.parameter"
     )
     missing = {op["name"]: op for op in parameters if op["name"] not in constants}
     if missing:
@@ -169,7 +169,7 @@ def _check_complete(module: Module, constants: Mapping[str, Array]) -> None:
 
 
 def _given_ops(lowered: Module) -> list[Op]:
-    ops = lowered.entry.body.ops
+    ops = lowered.entry.ops
     used = {operand for op in ops for operand in op.operands}
     return [op for op in ops if op.name in _GIVEN and not used.isdisjoint(op.results)]
 
@@ -204,5 +204,5 @@ def _lower_setup(
     with timing.stage("inline"):
         setup = inline.run(module.with_entry(call["callee"]), options)
     # Hoisted nodes were planned with the rest. A function that a user wrote still has to be.
-    is_planned = all(nodes_of(op) for op in setup.entry.body.ops if is_node(op))
+    is_planned = all(nodes_of(op) for op in setup.entry.ops if is_node(op))
     return run_pipeline(setup, BACK if is_planned else PIPELINE, options, timing), options

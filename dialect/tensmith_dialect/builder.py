@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypeVar
 
 from .attributes import Dense
 from .definition import Condition, Site
@@ -13,6 +14,7 @@ from .ops import definition_of
 from .ops.flow import FOR
 from .types import DType, TensorType, Type
 
+_T = TypeVar("_T")
 _TAKING_BLOCKS = ("graph.dequantize", "loop.launch")
 
 
@@ -78,6 +80,10 @@ class Builder:
         self.ops: list[Op] = []
         self.location: Location | None = None
         self.discardable: Attributes = {}
+        # During a rewrite: what stands for each old value, and each control-flow op's new regions.
+        self.renamed: dict[Value, Value] = {}
+        self.regions: dict[Op, tuple[Block, ...]] = {}
+        self._shared: dict[Hashable, Any] = {}
 
     @property
     def notes(self) -> Attributes:
@@ -87,6 +93,27 @@ class Builder:
     @notes.setter
     def notes(self, attributes: Attributes) -> None:
         self.discardable = attributes
+
+    def current(self, value: Value) -> Value:
+        return self.renamed.get(value, value)
+
+    def shared(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """What `make` built for this key, if that is still in scope, or else builds here."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        found: _T = self._shared[key]
+        return found
+
+    @contextmanager
+    def nested(self) -> Iterator[list[Op]]:
+        """Meanwhile it builds the ops of a region."""
+        outer, known, self.ops = self.ops, len(self._shared), []
+        try:
+            yield self.ops
+        finally:
+            self.ops = outer
+            while len(self._shared) > known:
+                self._shared.popitem()
 
     def create(
         self,
@@ -132,14 +159,16 @@ class Builder:
         self, op: Op, operands: Sequence[Value], /, fresh: bool = False, **changes: Any
     ) -> Sequence[Value]:
         """`op` again, on operands of the same types. Unless `fresh`, an unchanged op is shared."""
-        if fresh or changes or tuple(operands) != op.operands:
+        regions = self.regions.get(op, op.regions)
+        if fresh or changes or tuple(operands) != op.operands or regions != op.regions:
             old, types = op, [result.type for result in op.results]
-            op = Op(op.name, operands, {**op.attributes, **changes}, types, op.regions, op.location)
+            op = Op(op.name, operands, {**op.attributes, **changes}, types, regions, op.location)
             for result, original in zip(op.results, old.results, strict=True):
                 result.name = original.name
             if not changes:
                 op.size_names = old.size_names
-                if [value.type for value in operands] == [value.type for value in old.operands]:
+                is_alike = [x.type for x in operands] == [x.type for x in old.operands]
+                if is_alike and regions == old.regions:
                     op.conditions = old.conditions
         self.ops.append(op)
         return op.results
@@ -152,28 +181,38 @@ def rewrite(
     function: Function, rule: Rule, functions: Mapping[str, Function] | None = None
 ) -> Function:
     """Offers each op, with its rewritten operands, to `rule`: it gives new results, or None."""
-    builder, renamed = Builder(functions), dict[Value, Value]()
-    for op in function.body.ops:
-        builder.location, builder.discardable = op.location, op.discardable
-        operands = [renamed.get(operand, operand) for operand in op.operands]
-        made = len(builder.ops)
-        results = rule(builder, op, operands)
-        if results is None:
-            if (results := builder.keep(op, operands)) is not op.results:
-                renamed.update(zip(op.results, results, strict=True))
-            continue
-        if isinstance(results, Value):
-            results = [results]
-        if not isinstance(results, Sequence) or [*map(type, results)] != [Value] * len(op.results):
-            wanted = counted(len(op.results), "value")
-            raise CompileError(f"a rule for {op.name} must give {wanted} or None", op.location)
-        new_ops = set(builder.ops[made:])
-        for old, new in zip(op.results, results, strict=True):
-            renamed[old] = new
-            if new.name is None and new.op in new_ops:
-                new.name = old.name
-    unchanged = builder.ops == list(function.body.ops)
-    return function if unchanged else function.with_ops(builder.ops)
+    return function.with_body(rewrite_block(Builder(functions), function.body, rule))
+
+
+def rewrite_block(builder: Builder, block: Block, rule: Rule) -> Block:
+    """A control-flow op comes after the ops in its regions, and `keep` gives it the new ones."""
+    renamed = builder.renamed
+    with builder.nested() as ops:
+        for op in block.ops:
+            if op.regions and op.is_control_flow:
+                builder.regions[op] = tuple(rewrite_block(builder, x, rule) for x in op.regions)
+            builder.location, builder.discardable = op.location, op.discardable
+            operands = [renamed.get(operand, operand) for operand in op.operands]
+            made = len(ops)
+            results = rule(builder, op, operands)
+            if results is None:
+                if (results := builder.keep(op, operands)) is not op.results:
+                    renamed.update(zip(op.results, results, strict=True))
+                continue
+            results, new_ops = _as_results(op, results), set(ops[made:])
+            for old, new in zip(op.results, results, strict=True):
+                renamed[old] = new
+                if new.name is None and new.op in new_ops:
+                    new.name = old.name
+    return block if ops == list(block.ops) else Block(block.arguments, ops)
+
+
+def _as_results(op: Op, given: Value | Sequence[Value]) -> Sequence[Value]:
+    results = [given] if isinstance(given, Value) else given
+    if not isinstance(results, Sequence) or [*map(type, results)] != [Value] * len(op.results):
+        wanted = counted(len(op.results), "value")
+        raise CompileError(f"a rule for {op.name} must give {wanted} or None", op.location)
+    return results
 
 
 def rewrite_graphs(module: Module, rule: Rule) -> Module:

@@ -14,11 +14,10 @@ from .attributes import substitute_in
 from .builder import conditions_of, origin_of_conditions
 from .definition import Concrete
 from .errors import CompileError, InputError, ResourceError, counted
-from .ir import Block, Function, Module, Op, Value
-from .nesting import Loop, in_order, nest
+from .ir import Function, Module, Op, Value
 from .ops import definition_of
 from .ops.arithmetic import convert, widen
-from .ops.flow import BEGIN, FOR
+from .ops.flow import FOR
 from .ops.kernel import is_routine
 from .ops.layers.winograd import Transforms
 from .ops.products.contraction import by_halves
@@ -127,38 +126,28 @@ class Interpreter:
         self, function: Function, arguments: Sequence[Array], bound: Mapping[str, int], prefix: str
     ) -> list[Array]:
         values = dict(zip(function.arguments, arguments, strict=True))
-        items = nest(function.body.ops)
-        last_use = {operand: item for item in items for operand in _read_by(item)}
-        for item in items[:-1]:
-            self._step(item, values, bound, prefix)
-            for operand in _read_by(item):
-                if last_use[operand] is item:
-                    values.pop(operand, None)
+        last_use = {value: op for op in function.body.ops for value in op.reads}
+        for op in function.body.ops[:-1]:
+            self._step(op, values, bound, prefix)
+            for value in op.reads:
+                if last_use[value] is op:
+                    del values[value]
         return [values[result] for result in function.results]
 
     def _step(
-        self, item: Op | Loop, values: dict[Value, Array], bound: Mapping[str, int], prefix: str
+        self, op: Op, values: dict[Value, Array], bound: Mapping[str, int], prefix: str
     ) -> None:
-        first, last = (item.begin, item.end) if isinstance(item, Loop) else (item, item)
-        operands = [values[operand] for operand in first.operands]
-        if first.name not in (FOR, BEGIN):
-            values.update(zip(last.results, self._run(first, operands, bound, prefix), strict=True))
+        operands = [values[operand] for operand in op.operands]
+        if op.name != FOR:
+            values.update(zip(op.results, self._run(op, operands, bound, prefix), strict=True))
             return
-        count, *carried = operands
-        body: Sequence[Op | Loop]
-        taken: Sequence[Value]
-        if isinstance(item, Loop):
-            taken, body, yielded = first.results, item.body, last.operands[1:]
-        else:
-            taken, (*body, end) = item.regions[0].arguments, item.regions[0].ops
-            yielded = end.operands
+        (count, *carried), (body,) = operands, op.regions
         for number in range(int(count)):
-            step = np.array(number, np.int64) if first.name == FOR else np.zeros(0, bool)
-            values.update(zip(taken, (step, *carried), strict=True))
-            for inner in body:
+            values.update(zip(body.arguments, (np.array(number, np.int64), *carried), strict=True))
+            for inner in body.ops[:-1]:
                 self._step(inner, values, bound, prefix)
-            carried = [values[value] for value in yielded]
-        values.update(zip(last.results, carried, strict=True))
+            carried = [values[value] for value in body.ops[-1].operands]
+        values.update(zip(op.results, carried, strict=True))
 
     def _run(
         self, op: Op, operands: Sequence[Array], bound: Mapping[str, int], prefix: str
@@ -171,10 +160,6 @@ class Interpreter:
             callee, bound = self._callee(op, bound)
             return self._call(callee, operands, bound, prefix + op["prefix"])
         return self.evaluator(op, operands, bound)
-
-
-def _read_by(item: Op | Loop) -> set[Value]:
-    return {x for op in Block((), [*in_order([item])]).walk() for x in op.operands}
 
 
 class _Kernel:

@@ -6,6 +6,7 @@ leaves alone with its input.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -86,6 +87,20 @@ class Op:
         return result
 
     @property
+    def is_control_flow(self) -> bool:
+        """Whether its regions hold ops on whole tensors, which may read the values around it."""
+        return bool(self.regions) and self.name.startswith("graph.")
+
+    @property
+    def reads(self) -> set[Value]:
+        """Its operands, and the values from outside that its regions use."""
+        found = set(self.operands)
+        for region in self.regions if self.is_control_flow else ():
+            inside = {*region.arguments, *(x for op in region.ops for x in op.results)}
+            found.update(*(op.reads - inside for op in region.ops))
+        return found
+
+    @property
     def discardable(self) -> dict[str, Any]:
         """Those of its discardable attributes that pass on to the ops that replace it."""
         return {"plan.nodes": self["plan.nodes"]} if "plan.nodes" in self.attributes else {}
@@ -111,6 +126,14 @@ class Block:
             yield op
             for region in op.regions:
                 yield from region.walk()
+
+    def tensor_ops(self) -> Iterator[Op]:
+        """As `walk`, but only into control flow, and not into a kernel's scalar region."""
+        for op in self.ops:
+            yield op
+            if op.regions and op.is_control_flow:
+                for region in op.regions:
+                    yield from region.tensor_ops()
 
 
 @dataclass(frozen=True)
@@ -141,12 +164,32 @@ class Function:
         return self.body.ops[-1].operands
 
     @property
+    def ops(self) -> list[Op]:
+        """Its ops, each followed by those that it runs as control flow."""
+        return list(self.body.tensor_ops())
+
+    def use_counts(self) -> Counter[Value]:
+        """How many ops use each value, at any depth."""
+        return Counter(value for op in self.ops for value in set(op.operands))
+
+    def parents(self) -> dict[Op | Value, Op]:
+        """For each op and argument of a control-flow region, the op that has that region."""
+        regions = ((op, region) for op in self.ops if op.is_control_flow for region in op.regions)
+        parents: dict[Op | Value, Op] = {}
+        for op, region in regions:
+            parents |= dict.fromkeys(region.arguments, op) | dict.fromkeys(region.ops, op)
+        return parents
+
+    @property
     def is_kernel(self) -> bool:
         """Whether this is loop IR that a `loop.launch` starts."""
         return "loop.tasks" in self.attributes
 
+    def with_body(self, body: Block) -> Function:
+        return self if body is self.body else replace(self, body=body)
+
     def with_ops(self, ops: Sequence[Op]) -> Function:
-        return replace(self, body=Block(self.arguments, ops))
+        return self.with_body(Block(self.arguments, ops))
 
 
 def default_outputs(count: int) -> tuple[Port, ...]:

@@ -9,7 +9,6 @@ from .attributes import Symbol, sizes_in
 from .builder import infer, is_inferred, site_of
 from .errors import CompileError, Location, did_you_mean
 from .ir import Block, Function, Module, Op, Value
-from .nesting import enclosing_loops
 from .ops import definition_of
 from .ops.flow import FOR, YIELD
 from .ops.kernel import OVER_AXES, is_routine
@@ -48,7 +47,6 @@ def verify_function(function: Function, functions: Mapping[str, Function]) -> No
         raise CompileError(f"@{function.name}: {error.message}", function.location) from None
     place = "loop" if function.is_kernel else "graph"
     _verify_block(function.body, place, set(), names, functions)
-    enclosing_loops(function.body.ops)
 
 
 def _check_shape_of(function: Function) -> None:

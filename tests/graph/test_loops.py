@@ -283,3 +283,55 @@ def test_ctrl_c_stops_a_long_run_of_launches_before_its_last(ctrl_c):
         program(x, y)
     assert not y.any()
     assert program(x[:2, :2], y[:2, :2].copy()).tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_loop_keeps_its_region_through_every_pass():
+    current = NESTED
+    for step in PIPELINE:
+        current = tensmith.run_passes(current, step.transform.name)
+        (outer,) = (op for op in current.entry.body.ops if op.name == "graph.for")
+        assert [op.name for op in outer.regions[0].ops].count("graph.for") == 1
+    assert "loop.launch" in {op.name for op in outer.regions[0].ops}
+
+
+def test_a_users_rule_sees_inside_loops():
+    def subtract(b, op, operands):
+        return b.graph("sub", *operands) if op.name == "graph.add" else None
+
+    given = {"a": ramp(5), "b": 3 * ramp(5), "n": 4}
+    expected = module_of(ARGUMENTS, RESULTS, LOOPS["nested"][0].replace("graph.add", "graph.sub"))
+    rewritten = tensmith.rewrite_graphs(module_of(ARGUMENTS, RESULTS, LOOPS["nested"][0]), subtract)
+    np.testing.assert_array_equal(*(tensmith.interpret(x, given) for x in (rewritten, expected)))
+
+
+def test_loops_that_share_a_weight_share_its_packing():
+    step = "{ %p = graph.matmul %h, %w; graph.yield %p }; "
+    module = module_of(
+        "%x: <4x32xf32>, %w: <32x32xf32>, %n: <i64>",
+        "<4x32xf32>",
+        f"%y = graph.for %i to %n iter_args(%h = %x) {step}"
+        f"%z = graph.for %i to %n iter_args(%h = %y) {step}%r = graph.matmul %z, %w; return %r",
+    )
+    constants = {"w": np.roll(np.eye(32, dtype=np.float32), 1, 0)}
+    program = tensmith.compile(module, constants=constants)
+    np.testing.assert_array_equal(program(ramp(4, 32), 2), np.roll(ramp(4, 32), -5, 1))
+    assert sum(constant.size >= 32 * 32 for constant in program.executable.constants) == 1
+
+
+def test_an_inner_loop_that_no_step_changes_is_not_run_for_no_steps():
+    inner = f"%c = graph.for %j to {2**62} iter_args(%x = %a) {{ {ROLL} graph.yield %rolled }}; "
+    body = loop(inner + "graph.yield %c, %v", "%n iter_args(%u = %a, %v = %b)")
+    module = module_of(ARGUMENTS, RESULTS, body)
+    assert_like_interpreter(module, tensmith.compile(module), ramp(3), -ramp(3), 0)
+
+
+def test_the_first_releases_flat_loops_are_read_as_regions():
+    flat = (
+        "%step, %x = flow.begin %n, %a; %once = graph.neg %b; %next = graph.add %x, %once; "
+        "%r = flow.end %step, %next; %s = graph.for %i to 2 iter_args(%y = %b) { "
+        "%sum = graph.add %y, %r; graph.yield %sum }; return %s, %once"
+    )
+    module = module_of(ARGUMENTS, RESULTS, flat)
+    assert "flow." not in str(module)
+    s, once = tensmith.compile(module)(ramp(3), ramp(3), 4)
+    assert s.tolist() == [-5, -10, -15] and once.tolist() == [-1, -2, -3]

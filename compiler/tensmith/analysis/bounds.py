@@ -34,7 +34,7 @@ _LOOP_ARITHMETIC = ("add", "sub", "mul", "min", "max", "and", "select")
 def given_by(function: Function) -> Space:
     """What holds of the sizes in any call that gets as far as running a kernel."""
     facts = [size for argument in function.arguments for size in argument.tensor.shape]
-    for op in function.body.ops:
+    for op in function.ops:
         if op.name == "graph.require":
             gap = op["left"] - op["right"]
             facts += {"eq": [gap, -gap], "ge": [gap]}[op["relation"]]
@@ -90,6 +90,9 @@ class Bounds:
         """Whether an integer is proved to lie in [low, high] wherever no fact is negative."""
         found, ranges = self[value], self.given.ranges.assuming(*facts)
         return ranges.nonnegative(found.low - low) and ranges.nonnegative(high - found.high)
+
+    def is_positive(self, count: Value) -> bool:
+        return self.lies_in(count, 1, I64.limits[1])
 
     def _of(self, value: Value, operands: Sequence[Interval]) -> Interval:
         op, element = value.op, element_in(value.type)

@@ -8,6 +8,8 @@ from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.limits import MAX_STORED_SPLAT_BYTES
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.flow import YIELD
 from tensmith_dialect.ops.movement.views import VIEWS, permutation
 from tensmith_dialect.verifier import size_names_in
 
@@ -26,14 +28,17 @@ def _is_huge_splat(op: Op) -> bool:
 
 
 def constant_values(function: Function) -> set[Value]:
-    """The values that are the same in every call, and can be computed ahead of them."""
-    constant: set[Value] = set()
-    for op in function.body.ops:
+    """The values that are the same in every call, and can be computed ahead of them. What can fail
+    is not taken out of a region, which may never run."""
+    constant, parents = set[Value](), function.parents()
+    for op in function.ops:
         if (
             op.name.startswith(("graph.", "routine."))
             and constant.issuperset(op.operands)
             and not size_names_in(op)
             and not _is_huge_splat(op)
+            and not op.is_control_flow
+            and not (op in parents and definition_of(op.name).index_operand is not None)
         ):
             constant.update(op.results)
     return constant
@@ -44,7 +49,7 @@ def worth_storing(function: Function) -> list[Value]:
     constant = constant_values(function)
     stored: dict[Value, None] = {}
     source_bytes: dict[Value, int] = {}
-    for op in function.body.ops:
+    for op in function.ops:
         for value in filter(constant.__contains__, op.results):
             size = sizes.evaluate(value.tensor.bytes, {})
             sources = sum(source_bytes[operand] for operand in op.operands)
@@ -53,8 +58,14 @@ def worth_storing(function: Function) -> list[Value]:
             elif op.name in _LAYOUTS or (op.name not in _LEFT and size <= sources):
                 stored[value] = None
             source_bytes[value] = min(size, sources)
-    needed = _needed(function, function.results, stored)
+    needed = _needed(function, _outcomes(function), stored)
     return [value for value in stored if value in needed] if function.arguments else []
+
+
+def _outcomes(function: Function) -> list[Value]:
+    """What the function returns, and what its loops start from and yield."""
+    ends = (op for op in function.ops if op.is_control_flow or op.name in (YIELD, "func.return"))
+    return [value for op in ends for value in op.operands]
 
 
 def _needed(
@@ -62,7 +73,7 @@ def _needed(
 ) -> set[Value]:
     """The values that computing `results` takes, where the `given` ones need no computing."""
     needed = set(results)
-    for op in reversed(function.body.ops):
+    for op in reversed(function.ops):
         if any(value in needed and value not in given for value in op.results):
             needed.update(op.operands)
     return needed
@@ -71,7 +82,7 @@ def _needed(
 def ops_run_once(function: Function) -> set[Op]:
     """The ops that `hoist-constants` takes out of the function altogether."""
     stored = set(worth_storing(function))
-    staying = _needed(function, function.results, stored) - stored
+    staying = _needed(function, _outcomes(function), stored) - stored
     moved = {value.op for value in _needed(function, stored) if value.op}
     return {op for op in moved if staying.isdisjoint(op.results)}
 

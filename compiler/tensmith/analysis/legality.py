@@ -177,7 +177,7 @@ def _races(nest: LoopNest, space: str, accesses: Sequence[LoopAccess]) -> Iterat
 
 def findings_in(module: Module) -> Iterator[tuple[Op, Iterator[Finding]]]:
     """For each kernel in the entry function, and each loop function that it launches."""
-    kernels = [op for op in module.entry.body.ops if op.name in ("kernel.compute", "loop.launch")]
+    kernels = [op for op in module.entry.ops if op.name in ("kernel.compute", "loop.launch")]
     if not kernels:
         return
     bounds, seen = Bounds.of(module), set[tuple[str, int]]()

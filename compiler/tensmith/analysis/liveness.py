@@ -13,15 +13,23 @@ from itertools import accumulate
 from tensmith.passes.discardable import is_launch
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op, Value
-from tensmith_dialect.nesting import begin_of, enclosing_loops
-from tensmith_dialect.ops.flow import BEGIN, END
+from tensmith_dialect.ops.flow import FOR, YIELD
 from tensmith_dialect.support.lazy import cached_property
 
 
+def carried_by(loop: Op) -> Sequence[Value]:
+    """The carried tensors as a step sees them."""
+    return loop.regions[0].arguments[1:]
+
+
+def yield_of(loop: Op) -> Op:
+    return loop.regions[0].ops[-1]
+
+
 def aliases(op: Op) -> dict[int, Value]:
-    """The positions of the operands whose memory `op` reuses, and the result that aliases each."""
-    if op.name == BEGIN:
-        return dict(enumerate(op.results[1:], 1))
+    """The positions of the operands whose memory `op` reuses, and the value that aliases each."""
+    if op.name == FOR:
+        return dict(enumerate(carried_by(op), 1))
     into = op.attributes.get("into") if op.name in ("kernel.compute", "loop.launch") else None
     return {} if into is None else {into: op.results[0]}
 
@@ -33,14 +41,14 @@ def donations(function: Function) -> dict[Value, int]:
 
 
 class Lifetimes:
-    """Times are positions among the function's ops, which stand in the order in which they run."""
+    """Times are positions among the function's ops, which stand in the order in which they run.
+    A loop starts at its own op, and ends at its yield."""
 
     def __init__(self, function: Function) -> None:
-        self.function, ops = function, function.body.ops
-        self.donated = donations(function)
+        self.function, ops = function, function.ops
+        self.donated, self.parents = donations(function), function.parents()
         self.time = {op: at for at, op in enumerate(ops)}
-        self.enclosing = enclosing_loops(ops)
-        self.ends = {begin_of(op): op for op in ops if op.name == END}
+        self.loops = [op for op in ops if op.name == FOR]
         self.last_read: dict[Value, int] = {}
         self._owners: dict[Value, Value] = {}
         for op in ops:
@@ -48,14 +56,13 @@ class Lifetimes:
                 self.last_read[operand] = max(
                     self.last_read.get(operand, 0), self.until(op, operand)
                 )
-            for position, result in aliases(op).items():
-                self._owners[result] = self.owner(op.operands[position])
-            if op.name == END:
-                carried = map(self.owner, begin_of(op).results[1:])
-                self._owners.update(zip(op.results, carried, strict=True))
+            for position, alias in aliases(op).items():
+                self._owners[alias] = self.owner(op.operands[position])
+            if op.name == FOR:
+                self._owners.update(zip(op.results, map(self.owner, carried_by(op)), strict=True))
         # When an owner's memory is needed for the last time.
         self.last_use = dict.fromkeys(function.arguments, -1)
-        for value in (*function.arguments, *(result for op in ops for result in op.results)):
+        for value in (*function.arguments, *self._owners, *(x for op in ops for x in op.results)):
             needed = self.last_read.get(value, self.birth(value))
             self.last_use[self.owner(value)] = max(self.last_use.get(self.owner(value), -1), needed)
 
@@ -63,23 +70,19 @@ class Lifetimes:
         return self._owners.get(value, value)
 
     def birth(self, value: Value) -> int:
-        return -1 if value.op is None else self.time[value.op]
+        if value.op is None:
+            return self.time[self.parents[value]] if value in self.parents else -1
+        return self.time[yield_of(value.op) if value.op.name == FOR else value.op]
 
     def loop_of(self, value: Value) -> Op | None:
         """The loop in each of whose steps it is new."""
-        if value.op is None or value.op.name == BEGIN:
-            return value.op
-        return self.enclosing.get(value.op)
-
-    def loop_reading(self, op: Op) -> Op | None:
-        """The loop in each of whose steps `op` reads its operands."""
-        return begin_of(op) if op.name == END else self.enclosing.get(op)
+        return self.parents.get(value.op or value)
 
     def until(self, op: Op, operand: Value) -> int:
         """What a loop reads of the outside is needed until that loop has ended."""
-        loop, home = self.loop_reading(op), self.loop_of(operand)
+        loop, home = self.parents.get(op), self.loop_of(operand)
         while loop is not None and loop is not home:
-            op, loop = self.ends[loop], self.enclosing.get(loop)
+            op, loop = yield_of(loop), self.parents.get(loop)
         return self.time[op]
 
     def obstacle(self, op: Op, position: int, copied: Collection[int] = ()) -> str | None:
@@ -87,11 +90,11 @@ class Lifetimes:
         it gets copies."""
         value = op.operands[position]
         if (maker := value.op) is None:
-            if value not in self.donated:
+            if value not in self.donated and value not in self.parents:
                 return "it is an argument that is not donated"
-        elif not (is_launch(maker) or maker.name in ("kernel.compute", BEGIN, END)):
+        elif not (is_launch(maker) or maker.name in ("kernel.compute", FOR)):
             return "it is a constant"
-        if self.loop_of(value) is not self.loop_reading(op):
+        if self.loop_of(value) is not self.parents.get(op):
             return "it comes from outside the loop, and each step needs it"
         if self.last_read[value] != self.time[op]:
             return "its old value is read later"
@@ -99,10 +102,10 @@ class Lifetimes:
             return "it is needed there twice"
         return None
 
-    def rotations(self, begin: Op) -> list[list[Value]]:
+    def rotations(self, loop: Op) -> list[list[Value]]:
         """Owners that trade memory after each step, each taking the next one's. A carried tensor
         takes that of its yield, and a yield in memory of its own takes what is left over."""
-        pairs = zip(begin.results[1:], self.ends[begin].operands[1:], strict=True)
+        pairs = zip(carried_by(loop), yield_of(loop).operands, strict=True)
         takes = {self.owner(carried): self.owner(yielded) for carried, yielded in pairs}
         firsts = [owner for owner in takes if owner not in takes.values()]
         rotations = []
@@ -115,22 +118,22 @@ class Lifetimes:
 
     @cached_property
     def rotating(self) -> set[Value]:
-        return {x for begin in self.ends for rotation in self.rotations(begin) for x in rotation}
+        return {x for loop in self.loops for rotation in self.rotations(loop) for x in rotation}
 
 
 def loop_extents(lifetimes: Lifetimes) -> Iterator[tuple[Op, range, int]]:
     """Each loop as it begins, with the launches that it repeats and the number of loops inside."""
-    ops = lifetimes.function.body.ops
+    ops = lifetimes.function.ops
     launches = list(accumulate(map(is_launch, ops), initial=0))  # before each op
-    loops = list(accumulate((op.name == BEGIN for op in ops), initial=0))
-    for begin in (op for op in ops if op.name == BEGIN):
-        first, end = lifetimes.time[begin] + 1, lifetimes.time[lifetimes.ends[begin]]
-        yield begin, range(launches[first], launches[end]), loops[end] - loops[first]
+    loops = list(accumulate((op.name == FOR for op in ops), initial=0))
+    for loop in lifetimes.loops:
+        first, end = lifetimes.time[loop] + 1, lifetimes.time[yield_of(loop)]
+        yield loop, range(launches[first], launches[end]), loops[end] - loops[first]
 
 
 def given_up(op: Op) -> Sequence[int]:
     """The positions of the operands that `op` has to have for itself."""
-    return range(1, len(op.operands)) if op.name == END else list(aliases(op))
+    return range(len(op.operands)) if op.name == YIELD else list(aliases(op))
 
 
 def check_places(lifetimes: Lifetimes, places: Mapping[Value, Hashable]) -> None:

@@ -50,7 +50,7 @@ def admitted(options: Options) -> Subjects:
 def used_by(module: Module, options: Options) -> Subjects:
     planned = run_pipeline(module, PLANNED, options)
     subjects: Subjects = {}
-    for op in planned.entry.body.ops:
+    for op in planned.entry.ops:
         if op.name == AUDIT:
             subjects.setdefault(options.registry.capsules[op["capsule"]], [])
         elif CAPSULE in op.attributes:

@@ -35,7 +35,7 @@ def signature_of(entry: Function) -> Signature:
         (op["left"], op["relation"], op["right"]): Guard(
             stated_condition(op.attributes), op.location
         )
-        for op in reversed(entry.body.ops)
+        for op in reversed(entry.ops)
         if op.name == "graph.require"
     }
     return Signature.of(entry, list(guards.values())[::-1], pins_in(entry).values())
@@ -52,10 +52,8 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
     for at, value in enumerate(entry.results):
         buffers[lifetimes.owner(value)] = donors.get(at, Buffer("output", at))
     buffers |= {v: Buffer("workspace", 0, offset, v.tensor.bytes) for v, offset in offsets.items()}
-    # A step holds nothing, and so lies anywhere.
-    buffers |= {begin.results[0]: Buffer("workspace") for begin in lifetimes.ends}
     launches: list[Launch] = []
-    for op in filter(is_launch, entry.body.ops):
+    for op in filter(is_launch, entry.ops):
         tensors = tuple(buffers[lifetimes.owner(value)] for value in (*op.operands, *op.results))
         if is_external(op):
             launches.append(_external_launch(op, tensors, options.registry.capsules[op[CAPSULE]]))
@@ -92,10 +90,10 @@ def _unless_empty(tasks: Size, op: Op, lifetimes: Lifetimes) -> Size:
 
 
 def _loops(lifetimes: Lifetimes, buffers: Mapping[Value, Buffer]) -> Iterator[Loop]:
-    for begin, launches, inner in loop_extents(lifetimes):
-        rotations = (r for r in lifetimes.rotations(begin) if all(x.tensor.bytes != 0 for x in r))
+    for loop, launches, inner in loop_extents(lifetimes):
+        rotations = (r for r in lifetimes.rotations(loop) if all(x.tensor.bytes != 0 for x in r))
         yield Loop(
-            buffers[lifetimes.owner(begin.operands[0])],
+            buffers[lifetimes.owner(loop.operands[0])],
             launches.start,
             launches.stop,
             inner,

@@ -13,7 +13,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError, InputError, printable
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.arithmetic import convert
-from tensmith_dialect.ops.flow import BEGIN, COUNT, FOR
+from tensmith_dialect.ops.flow import COUNT, FOR
 from tensmith_dialect.ops.products.quantized import random_blocks
 from tensmith_dialect.signature import Signature, Tensor, solve_sizes
 from tensmith_dialect.support.arguments import check_choice
@@ -82,7 +82,7 @@ def _takes_indices(job: Job) -> bool:
 def _has_loops(job: Job) -> bool:
     if job.is_saved:
         return bool(job.executable.loops)
-    return any(op.name in (FOR, BEGIN) for f in job.module.functions.values() for op in f.body.ops)
+    return any(op.name == FOR for f in job.module.functions.values() for op in f.ops)
 
 
 def gather_inputs(

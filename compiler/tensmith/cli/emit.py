@@ -79,7 +79,7 @@ def command(job: Job, kind: str | None, cubin: bool, output: str | None, name: s
         for path in publish(files, Path(str(output))):
             click.echo(path)
         return
-    if keys := {op[CAPSULE] for op in lowered.entry.body.ops if is_external(op)}:
+    if keys := {op[CAPSULE] for op in lowered.entry.ops if is_external(op)}:
         click.echo(f"note: the code leaves out what these run: {', '.join(sorted(keys))}", err=True)
     ir = llvm_ir(lowered, target)
     code = ir if kind == "llvm" else generate(ir, target, assembly=True)

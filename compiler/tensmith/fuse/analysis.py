@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.index_maps import CONTRACTIONS, PIECEWISE
 from tensmith.analysis.routines import ROUTINES
@@ -12,9 +10,8 @@ from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op, Value
-from tensmith_dialect.nesting import enclosing_loops
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.flow import BEGIN, END
+from tensmith_dialect.ops.flow import FOR, YIELD
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, permutation
 from tensmith_dialect.ops.reductions.reduction import PRIMITIVE_KINDS
 
@@ -32,8 +29,8 @@ _UNFUSED = (
     "func.return",
     "kernel.compute",
     "loop.launch",
-    BEGIN,
-    END,
+    FOR,
+    YIELD,
 )
 UPDATE = "graph.dynamic_update"
 _GATHERS = ("graph.gather", "graph.dynamic_slice")
@@ -72,12 +69,12 @@ def _is_decomposed(op: Op) -> bool:
 
 class FusionAnalysis:
     def __init__(self, function: Function) -> None:
-        ops = function.body.ops
-        self.users = Counter(v for op in ops for v in set(op.operands))
+        ops = function.ops
+        self.users = function.use_counts()
         self.in_memory = {v for op in ops if stays(op) for v in op.operands}
         # Indices are checked even if no element of their gather is asked for.
         self.in_memory |= {op.result for op in ops if op.name == "graph.check_index"}
-        self.enclosing = enclosing_loops(ops)
+        self.parents = function.parents()
         # The values that could end the kernel of a sum or a routine before them, and its op's name.
         self.anchor: dict[Value, str] = {}
         # Of those, the ones past a transpose that moved the last axis. Storing them is slow.
@@ -141,4 +138,4 @@ class FusionAnalysis:
     def runs_as_often(self, op: Op, group: Group) -> bool:
         """What is computed once before a loop does not move into each step."""
         last = group.result.op
-        return last is not None and self.enclosing.get(op) is self.enclosing.get(last)
+        return last is not None and self.parents.get(op) is self.parents.get(last)

@@ -66,7 +66,7 @@ _MAX_READS = MAX_GPU_PARAMETERS // 2  # the rest is for one more op's operands, 
 @define_pass("fuse")
 def fuse(module: Module, options: Options, *, max_cycles: int = 400) -> Module:
     """Groups the entry function's ops into kernels of at most about `max-cycles` per element."""
-    if all(map(stays, module.entry.body.ops)) and not _needs_copies(module.entry):
+    if all(map(stays, module.entry.ops)) and not _needs_copies(module.entry):
         return module
     function = with_safe_indices(module).entry
     function = rewrite(function, functools.partial(_copy_results, _needs_copies(function)))
@@ -130,7 +130,7 @@ class _Fusion:
             max_cycles,
             FusionAnalysis(function),
         )
-        self.overwrites = Overwrites(function, self.analysis.enclosing)
+        self.overwrites = Overwrites(function)
         self.analysis.in_memory |= self.overwrites.staged
         self.results = set(function.results)
         self.requests: dict[Value, dict[tuple[Group, IndexedValue], _Use]] = {}
@@ -139,22 +139,21 @@ class _Fusion:
         self.unplaced: dict[Group, set[Value]] = defaultdict(set)
 
     def run(self) -> Function:
-        for op in from_results(self.function.body.ops):
+        for op in from_results(self.function.ops):
             if op.name in ROUTINES and not stays(op):
                 self.place_routine(op)
             elif not stays(op):
                 self.place(op)
-        builder = Builder()
-        stored = {argument: argument for argument in self.function.arguments}
-        for op in self.function.body.ops:
-            builder.location = op.location
-            if stays(op) or (_is_scalar_literal(op) and op.result not in self.groups):
-                results = builder.keep(op, [stored[operand] for operand in op.operands])
-                stored.update(zip(op.results, results, strict=True))
-            else:
-                for group in filter(None, map(self.groups.get, op.results)):
-                    stored |= group.build(builder, stored)
-        return without_dead_ops(self.function.with_ops(builder.ops))
+        return without_dead_ops(rewrite(self.function, self.build))
+
+    def build(self, b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        """An op that was fused leaves nothing behind."""
+        if stays(op) or (_is_scalar_literal(op) and op.result not in self.groups):
+            return None
+        stored: dict[Value, Value] = {}
+        for group in filter(None, map(self.groups.get, op.results)):
+            stored |= group.build(b)
+        return [stored.get(result, result) for result in op.results]
 
     def place(self, op: Op) -> None:
         value = op.result

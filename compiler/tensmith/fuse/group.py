@@ -106,9 +106,8 @@ class Group:
             elif step := waiting.pop(top, None):
                 stack += [step, *reversed(step.sources)]
 
-    def build(self, outer: Builder, stored: Mapping[Value, Value]) -> dict[Value, Value]:
-        """Appends the kernel. `stored` gives the new value of each tensor that is in memory, and
-        so does the result for those that the kernel stores."""
+    def build(self, outer: Builder) -> dict[Value, Value]:
+        """Appends the kernel, and gives the new value of each tensor that it stores."""
         body = _Body(self.gathered)
         for step in self.in_order():
             body.scalars[step.element] = body.compute(step)
@@ -131,7 +130,7 @@ class Group:
         outer.discardable = {name: value for name, value in discardable.items() if value}
         kernel = outer.create(
             "kernel.compute",
-            [stored[value] for value, _ in inputs],
+            [outer.current(value) for value, _ in inputs],
             {"axes": tuple(self.extents), "extents": tuple(self.extents.values()), "into": into},
             [result.type for result in results],
             [Block([argument for _, argument in inputs], body.builder.ops)],

@@ -17,7 +17,7 @@ from tensmith.analysis.routines import ROUTINES
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.flow import BEGIN
+from tensmith_dialect.ops.flow import YIELD
 
 from .analysis import ALWAYS_STORED, REDUCING, UPDATE, is_given, stays
 
@@ -26,14 +26,12 @@ _LONG = 1 << 16
 
 
 class Overwrites:
-    """`enclosing` gives the loop that repeats each op."""
-
-    def __init__(self, function: Function, enclosing: Mapping[Op, Op]) -> None:
-        ops, donated = function.body.ops, donations(function)
+    def __init__(self, function: Function) -> None:
+        ops, donated, parents = function.ops, donations(function), function.parents()
 
         def is_reusable(x: Value, op: Op) -> bool:
-            home = x.op if x.op is None or x.op.name == BEGIN else enclosing.get(x.op)
-            return (x in donated or not is_given(x)) and home is enclosing.get(op)
+            is_writable = x in donated or x in parents or not is_given(x)
+            return is_writable and parents.get(x.op or x) is parents.get(op)
 
         targets = {op: [x for x in _overwritten(op) if is_reusable(x, op)] for op in ops}
         # Sets of these tensors are bit masks.
@@ -47,7 +45,9 @@ class Overwrites:
         self.staged: set[Value] = set()
         for op in ops if tensors else ():
             gone = _union(self._gone, op.operands) | _union(self._bits, targets[op])
-            self._gone |= dict.fromkeys(op.results, gone)
+            self._gone |= dict.fromkeys((*op.results, *aliases(op).values()), gone)
+            if op.name == YIELD:
+                self._gone |= {x: self._gone[x] | gone for x in parents[op].results}
             if not (stays(op) or op.name in (*ALWAYS_STORED, *ROUTINES)):
                 read = (x for x in op.operands if not (x.op and x.op.name in REDUCING))
                 self._reads[op.result] = _union(self._reads, read) | _union(self._bits, op.operands)

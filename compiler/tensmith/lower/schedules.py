@@ -74,9 +74,9 @@ def schedule_of(kernel: Kernel, target: Target, stated: Settings | None = None) 
 def stated_schedules(function: Function, target: Target) -> dict[Op, Settings]:
     """Gives a node's settings to each kernel that computes the node and has them all."""
     stated: dict[Op, Settings] = {}
-    for statement in (op for op in function.body.ops if op.name == SCHEDULE):
+    for statement in (op for op in function.ops if op.name == SCHEDULE):
         nodes, settings = set(statement["nodes"]), statement["settings"]
-        holders = [op for op in function.body.ops if not nodes.isdisjoint(nodes_of(op))]
+        holders = [op for op in function.ops if not nodes.isdisjoint(nodes_of(op))]
         kernels = [Kernel.of(op) for op in holders if op.name == "kernel.compute"]
         takers = [x for x in kernels if settings.keys() <= vars(default_schedule(x, target)).keys()]
         try:

@@ -10,56 +10,60 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tensmith.analysis.legality import may_overwrite
-from tensmith.analysis.liveness import Lifetimes, aliases, donations, given_up
+from tensmith.analysis.liveness import Lifetimes, aliases, donations, given_up, yield_of
 from tensmith.options import Options
 from tensmith.passes.discardable import COPY
 from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Block, Function, Module, Op, Value
-from tensmith_dialect.nesting import in_order, nest
-from tensmith_dialect.ops.flow import BEGIN, END
+from tensmith_dialect.ops.flow import FOR, YIELD
 
 
 @define_pass("write-in-place")
 def write_in_place(module: Module, options: Options) -> Module:
     """Lets updates, loops and donated results overwrite dead tensors, and copies live ones."""
     entry = module.entry
-    if not donations(entry) and not any(map(given_up, entry.body.ops)):
+    if not donations(entry) and not any(map(given_up, entry.ops)):
         return module
-    entry = _readers_first(entry.with_ops([*in_order(nest(entry.body.ops))]))
+    entry = rewrite(entry.with_body(_readers_first(entry.body)), _reorder_regions)
     entry = _overwriting(_with_copies(entry, _still_needed))
     entry = _with_copies(entry, _misplaced_arguments)
     return module.with_functions(_with_copies(entry, _misplaced_results))
 
 
-def _readers_first(function: Function) -> Function:
-    """An update waits for those who read the old value, unless they need the new one as well."""
-    ops = list(function.body.ops)
-    readers: dict[Value, list[Op]] = {}
+def _reorder_regions(b: Builder, op: Op, operands: Sequence[Value]) -> None:
+    if op.is_control_flow:
+        b.regions[op] = tuple(map(_readers_first, b.regions[op]))
+
+
+def _readers_first(block: Block) -> Block:
+    """An update or a loop waits for those who read the old value, unless they need the new one as
+    well."""
+    *ops, end = block.ops
+    reads, readers = {op: op.reads for op in ops}, dict[Value, list[Op]]()
     for op in ops:
-        for operand in op.operands:
-            readers.setdefault(operand, []).append(op)
-    for update in reversed([op for op in ops if op.name != BEGIN and aliases(op)]):
-        others = readers[update.operands[update["into"]]]
+        for value in reads[op]:
+            readers.setdefault(value, []).append(op)
+    for update, at in reversed([(op, at) for op in ops for at in aliases(op)]):
+        others = readers[update.operands[at]]
         if len(others) == 1:
             continue
         start, stop = ops.index(update), max(map(ops.index, others)) + 1
-        new, later = set(update.results), [update]
+        new, later = set(update.results), {update: None}
         for op in ops[start + 1 : stop]:
-            if not new.isdisjoint(op.operands):
+            if not new.isdisjoint(reads[op]):
                 new.update(op.results)
-                later.append(op)
-        is_plain = all(op.name not in (BEGIN, END, "func.return") for op in ops[start:stop])
-        if is_plain and set(later[1:]).isdisjoint(others):
+                later[op] = None
+        if later.keys() & others == {update}:
             ops[start:stop] = [*(op for op in ops[start:stop] if op not in later), *later]
-    return function.with_ops(ops)
+    return Block(block.arguments, [*ops, end])
 
 
 def _still_needed(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
     """Of a value that is given several times, the last can be the original."""
     positions = given_up(op)
-    role = {BEGIN: "starts a loop", END: "is yielded"}.get(op.name, "is updated")
+    role = {FOR: "starts a loop", YIELD: "is yielded"}.get(op.name, "is updated")
     return {
         at: f"{_named(op.operands[at])} {role}, but {obstacle}"
         for at in positions
@@ -70,7 +74,7 @@ def _still_needed(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
 def _misplaced_arguments(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
     """A donated argument's memory holds no other result, and stays out of rotations."""
     copies = {}
-    for at in (at for at in aliases(op) if op.operands[at].op is None):
+    for at in (at for at in aliases(op) if op.operands[at] in lifetimes.donated):
         argument = op.operands[at]
         if argument in lifetimes.rotating:
             copies[at] = f"{_named(argument)} enters a loop whose buffers rotate"
@@ -105,32 +109,25 @@ def _with_copies(
     function: Function, copied: Callable[[Lifetimes, Op], Mapping[int, str]]
 ) -> Function:
     """`copied` gives the reason for each operand of an op that has to be a copy."""
-    lifetimes, steps = Lifetimes(function), dict[Op | None, Sequence[Value]]()
+    lifetimes = Lifetimes(function)
 
     def rule(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
-        given, step = list(operands), steps.get(lifetimes.loop_reading(op), ())
+        given = list(operands)
         for at, reason in sorted(copied(lifetimes, op).items()):
             b.discardable = {COPY: reason}
-            given[at] = _copy(b, given[at], step)
-        results = b.keep(op, given)
-        if op.name == BEGIN:
-            steps[op] = results[:1]
-        return results
+            given[at] = _copy(b, given[at])
+        return b.keep(op, given)
 
     return rewrite(function, rule)
 
 
-def _copy(b: Builder, value: Value, step: Sequence[Value]) -> Value:
-    """In a loop it takes the step too, or the copy of an outer value would be made only once."""
-    type, body = value.tensor, Builder()
-    inputs = [Value(x.type) for x in (value, *step)]
+def _copy(b: Builder, value: Value) -> Value:
+    type, body, inputs = value.tensor, Builder(), [Value(value.type)]
     axes = tuple(f"$i{axis}" for axis in range(type.rank))
     at = {"at": tuple(map(sizes.symbol, axes))}
-    body.create("kernel.write", body.create("kernel.read", inputs[:1], at).results, at)
+    body.create("kernel.write", body.create("kernel.read", inputs, at).results, at)
     space = {"axes": axes, "extents": type.shape}
-    return b.create(
-        "kernel.compute", [value, *step], space, [type], [Block(inputs, body.ops)]
-    ).result
+    return b.create("kernel.compute", [value], space, [type], [Block(inputs, body.ops)]).result
 
 
 def _overwriting(function: Function) -> Function:
@@ -140,8 +137,8 @@ def _overwriting(function: Function) -> Function:
     homes: dict[Value, Collection[Value]] = {
         function.results[at]: [donor] for donor, at in lifetimes.donated.items()
     }
-    for begin, end in lifetimes.ends.items():
-        homes |= dict.fromkeys(end.operands[1:], tuple(map(lifetimes.owner, begin.results[1:])))
+    for loop in lifetimes.loops:
+        homes |= dict.fromkeys(yield_of(loop).operands, tuple(map(lifetimes.owner, loop.results)))
 
     def rule(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.name != "kernel.compute" or aliases(op):

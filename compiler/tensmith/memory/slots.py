@@ -37,16 +37,17 @@ def plan_memory(module: Module, options: Options) -> Module:
         lengths[slot] = max(lengths[slot], length)
         return slot
 
-    def place(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        owners = [*map(lifetimes.owner, op.results)] if is_launch(op) else []
-        for value in owners:
+    for op, time in lifetimes.time.items():
+        for value in map(lifetimes.owner, op.results if is_launch(op) else ()):
             if value not in slots and value not in outside:
                 slots[value] = take_slot(value)
                 if value not in lifetimes.rotating:
                     freed.setdefault(lifetimes.last_use[value], []).append(slots[value])
-        for slot in freed.pop(lifetimes.time[op], ()):
+        for slot in freed.pop(time, ()):
             free.setdefault(lengths[slot], []).append(slot)
-        discardable = {SLOTS: tuple(slots.get(value, -1) for value in owners)}
-        return builder.keep(op, operands, True, **discardable) if is_launch(op) else None
+
+    def place(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        stated = {SLOTS: tuple(slots.get(lifetimes.owner(value), -1) for value in op.results)}
+        return builder.keep(op, operands, True, **stated) if is_launch(op) else None
 
     return module.with_functions(rewrite(module.entry, place))

@@ -26,7 +26,7 @@ def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
     lifetimes, tenants = Lifetimes(function), dict[int, list[Value]]()
     results = {lifetimes.owner(x): at for at, x in enumerate(function.results)}
     places = {donor: f"result {at}" for donor, at in lifetimes.donated.items()}
-    for op in filter(is_launch, function.body.ops):
+    for op in filter(is_launch, function.ops):
         for value, slot in zip(op.results, op[SLOTS], strict=True):
             if lifetimes.owner(value) is value and slot >= 0:
                 tenants.setdefault(slot, []).append(value)

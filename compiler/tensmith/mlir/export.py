@@ -17,6 +17,7 @@ from tensmith.graph.decompose.composite import decompose
 from tensmith.graph.decompose.layers import expand_layers
 from tensmith.graph.decompose.narrow import widen
 from tensmith.graph.simplify.canonicalize import canonicalize
+from tensmith.graph.simplify.hoist_invariants import hoist_invariants
 from tensmith.graph.simplify.redundancy import cse, dce
 from tensmith.options import Options
 from tensmith.passes.manager import Step, run_pipeline
@@ -24,7 +25,7 @@ from tensmith.pipeline import FRONT
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.nesting import Loop, nest
+from tensmith_dialect.ops.flow import FOR
 from tensmith_dialect.signature import Signature, observed_name
 from tensmith_dialect.text.literals import print_dense, print_string
 from tensmith_dialect.types import TensorType
@@ -33,7 +34,8 @@ from .definitions import spell_out
 from .kernels import KernelWriter
 from .writer import Writer, listed, tensor_type
 
-_STEPS = (canonicalize, cse, dce, widen, spell_out, split_complex, expand_layers, decompose, fuse)
+_EXPANDING = (widen, spell_out, split_complex, expand_layers, decompose)
+_STEPS = (canonicalize, cse, dce, *_EXPANDING, hoist_invariants, fuse)
 # It has no instruction that a decomposition would aim for.
 _PLAIN_TARGET = "cortex-a72"
 
@@ -51,7 +53,7 @@ def export(module: Module, options: Options) -> Export:
     options = replace(options, machine=_PLAIN_TARGET)
     entry = run_pipeline(module, (*FRONT, *map(Step, _STEPS)), options).entry
     signature, w = signature_of(entry), Writer()
-    reads = [op for op in entry.body.ops if op.name == "graph.parameter"]
+    reads = [op for op in entry.ops if op.name == "graph.parameter"]
     names = [port.name for port in entry.inputs] + [op["name"] for op in reads]
     tensors = {
         x: f"%arg{at}" for at, x in enumerate([*entry.arguments, *(x.result for x in reads)])
@@ -63,7 +65,7 @@ def export(module: Module, options: Options) -> Export:
     types = listed(tensor_type(result.tensor) for result in entry.results)
     with w.region(f"func.func @main({listed(arguments)}) -> ({types})"):
         _bind_sizes(w, signature)
-        _write(w, nest(entry.body.ops[:-1]), tensors)
+        _write(w, entry.body.ops[:-1], tensors)
         w.line(f"return {listed(map(tensors.get, entry.results))} : {types}" if types else "return")
     text = "\n".join(["module {", *w.lines, "}", ""])
     return Export(text, signature, {op["name"]: op.result.tensor for op in reads})
@@ -90,17 +92,16 @@ def _bind_sizes(w: Writer, signature: Signature) -> None:
         w.check(w.holds([gap, -gap] if check.relation == "eq" else [gap]), check.reason)
 
 
-def _write(w: Writer, items: Sequence[Op | Loop], tensors: dict[Value, str]) -> None:
-    for op in items:
-        if isinstance(op, Loop):
-            count, *carried = (tensors[operand] for operand in op.begin.operands)
-            types = [tensor_type(result.tensor) for result in op.end.results]
+def _write(w: Writer, ops: Sequence[Op], tensors: dict[Value, str]) -> None:
+    for op in ops:
+        if op.name == FOR:
+            (count, *carried), (body,) = (tensors[operand] for operand in op.operands), op.regions
+            types = [tensor_type(result.tensor) for result in op.results]
             for _ in w.loop(w.value(_as_index(w, count)), carried, types):
-                step, *inside = op.begin.results
-                tensors |= {step: w.empty(step.tensor), **dict(zip(inside, carried, strict=True))}
-                _write(w, op.body, tensors)
-                carried[:] = [tensors[operand] for operand in op.end.operands[1:]]
-            tensors.update(zip(op.end.results, carried, strict=True))
+                tensors.update(zip(body.arguments[1:], carried, strict=True))
+                _write(w, body.ops, tensors)
+                carried[:] = [tensors[operand] for operand in body.ops[-1].operands]
+            tensors.update(zip(op.results, carried, strict=True))
         elif op.name == "kernel.compute":
             results = KernelWriter(w, op, [tensors[operand] for operand in op.operands]).results()
             tensors.update(zip(op.results, results, strict=True))

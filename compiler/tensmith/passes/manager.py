@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensmith.graph.simplify.flat_loops import with_flat_loops
 from tensmith.options import Options
 from tensmith_dialect.errors import CompileError, did_you_mean, hint_among
 from tensmith_dialect.ir import Module
@@ -119,7 +118,7 @@ def run_steps(
     module: Module, steps: Sequence[Step], options: Options, timing: Timing | None = None
 ) -> Iterator[Outcome]:
     """The verified module after each step."""
-    timing, module = timing or Timing(), with_flat_loops(module) if steps else module
+    timing = timing or Timing()
     for step in steps:
         name = step.transform.name
         with timing.stage(name), ieee_arithmetic(), rare_collections():

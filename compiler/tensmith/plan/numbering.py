@@ -16,7 +16,7 @@ from tensmith_dialect.ir import Module, Op, Value
 @define_pass("number-nodes")
 def number_nodes(module: Module, options: Options) -> Module:
     """Numbers the entry function's nodes in graph order, and sets their schedules apart."""
-    taken = (n for f in module.functions.values() for op in f.body.ops for n in nodes_of(op))
+    taken = (n for f in module.functions.values() for op in f.ops for n in nodes_of(op))
     numbers = itertools.count(max(taken, default=-1) + 1)
 
     def number(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:

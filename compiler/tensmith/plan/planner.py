@@ -17,7 +17,6 @@ from tensmith.passes.manager import define_pass
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
 from tensmith_dialect.ir import Function, Module, Op, Value
-from tensmith_dialect.ops.flow import BEGIN
 from tensmith_dialect.verifier import size_names_in, verify_function
 
 from .numbering import number_nodes
@@ -81,11 +80,11 @@ class _Policies:
 
     def __init__(self, module: Module, policy: Policy) -> None:
         once = ops_run_once(module.entry)
-        self.each_call = {n for op in module.entry.body.ops if op not in once for n in nodes_of(op)}
+        self.each_call = {n for op in module.entry.ops if op not in once for n in nodes_of(op)}
         # Once such a node is expanded or hoisted, the views that it ends in stay in the entry. One
         # that reads an argument may have hoisted parts too, such as the layout of its weights.
-        setups = (module.functions[op["callee"]] for op in module.entry.body.ops if _is_setup(op))
-        hoisted = (*once, *(op for setup in setups for op in setup.body.ops))
+        setups = (module.functions[op["callee"]] for op in module.entry.ops if _is_setup(op))
+        hoisted = (*once, *(op for setup in setups for op in setup.ops))
         self.hoisted = {node for op in hoisted for node in nodes_of(op)}
         self.hoisted -= {node for op in _varying_ops(module.entry) for node in nodes_of(op)}
         self.policy, self.on_host = policy, replace(policy, device="cpu")
@@ -104,9 +103,9 @@ def _is_setup(op: Op) -> bool:
 def _varying_ops(function: Function) -> Iterator[Op]:
     """The ops that depend on a call's arguments or sizes, or on a loop's step."""
     varying = set(function.arguments)
-    for op in function.body.ops:
-        if op.name == BEGIN or size_names_in(op) or not varying.isdisjoint(op.operands):
-            varying.update(op.results)
+    for op in function.ops:
+        if op.is_control_flow or size_names_in(op) or not varying.isdisjoint(op.operands):
+            varying.update(op.results, *(region.arguments for region in op.regions))
             yield op
 
 
@@ -118,7 +117,7 @@ def nodes_on_host(module: Module, options: Options) -> set[int]:
 
 def _unaudited(module: Module) -> list[Op]:
     """The nodes that no audit row accounts for yet."""
-    ops = module.entry.body.ops
+    ops = module.entry.ops
     audited = {node for op in ops if op.name == AUDIT for node in op["nodes"]}
     return [op for op in ops if is_node(op) and audited.isdisjoint(nodes_of(op))]
 
@@ -177,7 +176,7 @@ def group_kernels(module: Module, options: Options) -> Module:
 def audit_rows(module: Module, registry: Registry) -> list[Row]:
     return [
         Row(op["nodes"], _capsule_named(op["capsule"], registry, op.location), op.location)
-        for op in module.entry.body.ops
+        for op in module.entry.ops
         if op.name == AUDIT
     ]
 
@@ -189,7 +188,7 @@ def check_contracts(module: Module, options: Options) -> None:
     """
     registry, policies, breaches = options.registry, _Policies(module, options.policy), []
     claimed: dict[int, Row] = {}
-    stated = (op["op"] for op in module.entry.body.ops if op.name == AUDIT)
+    stated = (op["op"] for op in module.entry.ops if op.name == AUDIT)
     for row, operation in zip(audit_rows(module, registry), stated, strict=True):
         reason = _refusal(row.capsule, policies.of(row.nodes, row.capsule), registry)
         if operation != row.capsule.operation:
@@ -199,7 +198,7 @@ def check_contracts(module: Module, options: Options) -> None:
         claimed |= dict.fromkeys(row.nodes, row)
         if reason is not None:
             breaches.append(f"\n  nodes {list(row.nodes)}, {row.capsule.key}: {reason}")
-    for op in (op for function in module.functions.values() for op in function.body.ops):
+    for op in (op for function in module.functions.values() for op in function.ops):
         for node in nodes_of(op):
             if reason := _breach(op, claimed.get(node)):
                 breaches.append(f"\n  node {node}: {reason}")

@@ -21,7 +21,6 @@ from tensmith.passes.discardable import (
 )
 from tensmith.plan.planner import audit_rows
 from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.ops.flow import BEGIN, END
 from tensmith_dialect.sizes import Size, total
 
 FORMAT_VERSION = 1
@@ -41,12 +40,12 @@ def _nodes(planned: Module) -> list[dict[str, Any]]:
     names = {value: port.name for value, port in zip(entry.arguments, entry.inputs, strict=True)}
 
     def source(value: Value) -> dict[str, Any]:
-        if value.op is None:
+        if value in names:
             return {"argument": names[value]}
+        if value.op is None or value.op.is_control_flow:
+            return {"carried": value.name or str(value.type)}
         if value.op.name == "graph.parameter":
             return {"parameter": value.op["name"]}
-        if value.op.name in (BEGIN, END):
-            return {"carried": value.name or str(value.type)}
         nodes = nodes_of(value.op)
         return {"node": nodes[-1]} if nodes else {"constant": str(value.type)}
 
@@ -59,7 +58,7 @@ def _nodes(planned: Module) -> list[dict[str, Any]]:
             "operands": list(map(source, op.operands)),
             "location": _place(op),
         }
-        for op in entry.body.ops
+        for op in entry.ops
         if is_node(op) and CAPSULE in op.attributes
     ]
 
@@ -93,13 +92,13 @@ def _launch(op: Op, lowered: Module, symbols: dict[str, str]) -> dict[str, Any]:
 
 def launches_of(lowered: Module) -> list[dict[str, Any]]:
     symbols = symbols_of(lowered)
-    return [_launch(op, lowered, symbols) for op in lowered.entry.body.ops if is_launch(op)]
+    return [_launch(op, lowered, symbols) for op in lowered.entry.ops if is_launch(op)]
 
 
 def _once(lowered: Module) -> list[int]:
     """The nodes with work that depends only on constants, and is done when the program is built."""
     setups = (function for function in lowered.functions.values() if function is not lowered.entry)
-    return sorted({node for setup in setups for op in setup.body.ops for node in nodes_of(op)})
+    return sorted({node for setup in setups for op in setup.ops for node in nodes_of(op)})
 
 
 def remarks_in(module: Module) -> list[dict[str, Any]]:
@@ -111,7 +110,7 @@ def remarks_in(module: Module) -> list[dict[str, Any]]:
             "nodes": list(op["nodes"]),
             "location": _place(op),
         }
-        for op in module.entry.body.ops
+        for op in module.entry.ops
         if op.name == REMARK
     ]
 
@@ -136,11 +135,11 @@ def plan_of(planned: Module, lowered: Module, options: Options) -> dict[str, Any
         "loops": [
             {
                 "launches": list(launches),
-                "carried": [str(value.type) for value in begin.results[1:]],
-                "rotating": sum(map(len, lifetimes.rotations(begin))),
-                "location": _place(begin),
+                "carried": [str(value.type) for value in loop.results],
+                "rotating": sum(map(len, lifetimes.rotations(loop))),
+                "location": _place(loop),
             }
-            for begin, launches, _ in loop_extents(lifetimes)
+            for loop, launches, _ in loop_extents(lifetimes)
         ],
         "once": _once(lowered),
         "rewrites": remarks_in(lowered),

@@ -24,7 +24,6 @@ from tensmith.pipeline import PIPELINE
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module, Op, Value, default_outputs
-from tensmith_dialect.ops.flow import BEGIN, END
 from tensmith_dialect.types import Array
 from tensmith_runtime import Program
 from tensmith_runtime.arrays import aligned_copy
@@ -73,7 +72,7 @@ class Tuner:
         self.clock, self.patience = clock, patience
         fused = run_pipeline(module, PIPELINE[:_SCHEDULING], self.options)
         stated = stated_schedules(fused.entry, options.target)
-        launches = [x for x in fused.entry.body.ops if x.name == "kernel.compute" or is_launch(x)]
+        launches = [x for x in fused.entry.ops if x.name == "kernel.compute" or is_launch(x)]
         self.positions: dict[str, list[int]] = {}
         for at, op in enumerate(launches):
             if op.name == "kernel.compute" and op not in stated and op["schedule"] is None:
@@ -183,10 +182,9 @@ def _showing(module: Module, kernels: Sequence[Op]) -> Module:
 
     That leaves out the tensors of loops, and those whose memory another one takes over.
     """
-    entry, depth, fleeting = module.entry, 0, set(module.entry.results)
-    for op in entry.body.ops:
-        depth += (op.name == BEGIN) - (op.name == END)
-        if depth or op.attributes.get("into") is not None:
+    entry, parents, fleeting = module.entry, module.entry.parents(), set(module.entry.results)
+    for op in entry.ops:
+        if op in parents or op.is_control_flow or op.attributes.get("into") is not None:
             fleeting.update(op.operands, op.results)
     hidden = [x for kernel in kernels for x in kernel.results if x not in fleeting]
 

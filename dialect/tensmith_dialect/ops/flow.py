@@ -1,9 +1,4 @@
-"""Counted loops over tensors, as they are written and as passes see them.
-
-`graph.for` has a region. A pass gets the same loop as ops in the function's one list, between a
-`flow.begin` and a `flow.end`, so it sees inside without knowing of loops. What is repeated follows
-from the dataflow alone: see `nesting.py`.
-"""
+"""Counted loops over tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +8,7 @@ from tensmith_dialect.types import I1, I64, TensorType
 
 FOR, YIELD, BEGIN, END = "graph.for", "graph.yield", "flow.begin", "flow.end"
 COUNT = TensorType((), I64)
-# It holds nothing. An op that takes it belongs to the loop.
+# What `flow.begin` gives first. It holds nothing, and an op that takes it belongs to the loop.
 STEP = TensorType((0,), I1)
 
 
@@ -52,11 +47,11 @@ OPS = (
     Definition(YIELD, "Ends a step of graph.for with the next carried tensors.", ("values*",),
                lambda site: site.tensors[:0], effects=True),
     Definition(BEGIN,
-               "Opens a graph.for that has no region. It gives an empty tensor that stands for the "
-               "step, and the carried tensors. Whatever depends on these is repeated.",
+               "The start of a loop in the first release's text, which is read as a graph.for. It "
+               "gives an empty tensor that stands for the step, and the carried tensors.",
                ("count", "initial*"), lambda site: [STEP, *_carried(site)], literals={0: I64}),
     Definition(END,
-               "Closes the loop of a step with the next carried tensors, and gives the last ones.",
+               "The end of such a loop: it takes the next carried tensors, and gives the last.",
                ("step", "values*"), lambda site: site.tensors[1:], effects=True),
 )
 # fmt: on

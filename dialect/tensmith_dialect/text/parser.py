@@ -14,6 +14,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import INTEGER, POSITIVE, STRING, Symbol
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
+from tensmith_dialect.flat_loops import with_regions
 from tensmith_dialect.ir import Block, Function, Module, Port
 from tensmith_dialect.limits import MAX_NESTING, MAX_OPS, MAX_TEXT_BYTES, too_long
 from tensmith_dialect.ops import definition_of
@@ -153,7 +154,7 @@ class _ModuleReader:
             function = self.read_function(name, self.headers[name])
             verify_function(function, self.functions)
             self.count_ops(function)
-            self.functions[self.reading.pop()] = function
+            self.functions[self.reading.pop()] = with_regions(function)
         return self.functions[name]
 
     def count_ops(self, function: Function) -> None:

@@ -8,22 +8,20 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
 
 from tensmith.graph.simplify.fold import literal_of, made_by
-from tensmith_dialect.builder import Builder
-from tensmith_dialect.ir import Block, Function, Op, Value
+from tensmith_dialect.builder import Builder, rewrite
+from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops.reductions.reduction import reduced_axes
 
-_Rule: TypeAlias = Callable[[Builder, Op, Sequence[Value]], Value | None]
 # The norms that can take over each op after them.
 _AFFINE = {"graph.mul": ("layer_norm", "rms_norm"), "graph.add": ("layer_norm",)}
 
 
 def recognize(function: Function) -> Function:
-    ops = _replaced(function.body.ops, _named, {})
-    users = Counter(value for op in Block((), ops).walk() for value in op.operands)
+    function = rewrite(function, _named)
+    users = Counter(value for op in function.ops for value in op.operands)
     alone: set[Value] = set()
 
     def absorb(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
@@ -38,22 +36,7 @@ def recognize(function: Function) -> Function:
                 return b.create(norm.name, [*norm.operands, other], norm.attributes).result
         return None
 
-    return function.with_ops(_replaced(ops, absorb, {}))
-
-
-def _replaced(ops: Sequence[Op], rule: _Rule, renamed: dict[Value, Value]) -> list[Op]:
-    """As the dialect's `rewrite`, but into loops too, whose bodies read outer values."""
-    b = Builder()
-    for op in ops:
-        b.location, operands = op.location, [renamed.get(x, x) for x in op.operands]
-        if op.regions:
-            bodies = [Block(r.arguments, _replaced(r.ops, rule, renamed)) for r in op.regions]
-            results: Sequence[Value] = b.create(op.name, operands, regions=bodies).results
-        else:
-            results = [found] if (found := rule(b, op, operands)) else b.keep(op, operands)
-        for old, new in zip(op.results, results, strict=True):
-            renamed[old], new.name = new, old.name
-    return b.ops
+    return rewrite(function, absorb)
 
 
 def _is_weight(value: Value) -> bool:

@@ -11,16 +11,16 @@ from dataclasses import dataclass, field, replace
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
-from tensmith.graph.simplify.redundancy import without_dead_ops
+from tensmith.graph.simplify.redundancy import dead_ops, without_dead_ops
 from tensmith.weights.onnx.model import Model, domain_of, opsets_of
 from tensmith.weights.onnx.tensors import decode
 from tensmith.weights.onnx.types import declared_type, type_of
 from tensmith.weights.reads import outline_of
 from tensmith_dialect import sizes
-from tensmith_dialect.builder import Builder, conditions_of
+from tensmith_dialect.builder import Builder, conditions_of, rewrite
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, Location, counted
-from tensmith_dialect.ir import Block, Function, Port, Value, fresh_name
+from tensmith_dialect.ir import Block, Function, Op, Port, Value, fresh_name
 from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
 from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.types import Array, TensorType
@@ -297,15 +297,16 @@ class _Translation:
 
 def _pruned(function: Function) -> Function:
     """An op may have been built only for its shape, which is right only under its conditions."""
-    alive, b = set(without_dead_ops(function).body.ops), Builder()
-    for op in function.body.ops:
-        b.location = op.location
-        if op in alive:
-            b.ops.append(op)
-        else:
-            for condition in conditions_of(op, {}):
-                b.require(condition)
-    return function.with_ops(b.ops)
+    dead = dead_ops(function)
+
+    def prune(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        if op not in dead:
+            return None
+        for condition in conditions_of(op, {}):
+            b.require(condition)
+        return op.results
+
+    return rewrite(function, prune)
 
 
 def _resolved(attributes: Iterable[AttributeProto], scope: _Scope) -> dict[str, AttributeProto]:

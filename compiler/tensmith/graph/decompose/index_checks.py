@@ -28,31 +28,35 @@ INDEXING = (
 
 
 def with_safe_indices(module: Module) -> Module:
-    if not any(op.name in INDEXING for op in module.entry.body.ops):
+    if not any(op.name in INDEXING for op in module.entry.ops):
         return module
-    bounds = Bounds.of(module)
-    made: dict[tuple[Value, Size, Size], Value] = {}
-    offsets: dict[Size, Value] = {}  # shared, so that equal offsets show as equal
+    bounds, parents = Bounds.of(module), module.entry.parents()
+
+    def always_runs(op: Op) -> bool:
+        loop = parents.get(op)
+        return loop is None or (bounds.is_positive(loop.operands[0]) and always_runs(loop))
 
     def safe(b: Builder, index: Value, size: Size, span: Size) -> Value:
         """The op requires that its span fits in its axis, unless it has no index."""
-        if (key := (index, size, span)) not in made:
-            found = _unchecked(b, bounds, index, size, span, size - span)
-            made[key] = found or b.graph("check_index", index, size=size, span=span)
-        return made[key]
+        return b.shared(
+            (index, size, span),
+            lambda: (
+                _unchecked(b, bounds, index, size, span, size - span)
+                or b.graph("check_index", index, size=size, span=span)
+            ),
+        )
 
     def at_offset(b: Builder, op: Op, operands: Sequence[Value], span: Size) -> Value:
         (x, *update, offset), axis = operands, op["axis"]
         size, known = x.tensor.shape[axis], bounds[op.operands[-1]]
         fits = Condition(size, "ge", known.low + span, f"an offset {out_of_range(size, span)}")
         is_size = known.low == known.high and Ranges().nonnegative(known.low)
-        if is_size and fits.decide() is not False:  # the call checks it before anything runs
+        # Such an offset is checked before anything runs, which must not fail a loop of no steps.
+        if is_size and (fits.decide() or (fits.decide() is None and always_runs(op))):
             discardable, b.discardable = b.discardable, {}
             b.require(fits)
             b.discardable = discardable
-            if known.low not in offsets:
-                offsets[known.low] = b.graph("size", of=known.low)
-            offset = offsets[known.low]
+            offset = b.shared(known.low, lambda: b.graph("size", of=known.low))
         else:
             offset = safe(b, offset, size, span)
         return b.graph(op.name.removeprefix("graph."), x, *update, offset, **op.meaning)

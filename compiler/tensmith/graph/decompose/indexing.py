@@ -49,7 +49,7 @@ def with_plain_indexing(module: Module, device: str) -> Module:
             return _gather(b, op, *operands)
         return _scatter(b, op, operands, device) if op.name in SCATTERS else None
 
-    has_any = any(op.name in (*_GATHERS, *SCATTERS) for op in module.entry.body.ops)
+    has_any = any(op.name in (*_GATHERS, *SCATTERS) for op in module.entry.ops)
     return rewrite_generated(module, expand) if has_any else module
 
 

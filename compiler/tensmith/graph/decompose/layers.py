@@ -22,7 +22,7 @@ from tensmith_dialect.views import per_channel
 from .einsum import einsum
 from .linear_quantization import dequantize, dynamic_quantize, integer_product, quantize
 from .resize import resize
-from .rotary import Rotations
+from .rotary import rope
 from .transposed import transposed_convolution
 from .windows import bare_convolution, is_padded
 
@@ -37,15 +37,15 @@ _CHECKS_PER_COPY = 9
 @define_pass("expand-layers")
 def expand_layers(module: Module, options: Options) -> Module:
     """Expands batch norm, global pools, transposed convolutions, rope, einsum, resize and so on."""
-    return rewrite_generated(module, functools.partial(_expand, options.target, Rotations()))
+    return rewrite_generated(module, functools.partial(_expand, options.target))
 
 
 def _expand(
-    target: Target, rotations: Rotations, b: Builder, op: Op, operands: Sequence[Value]
+    target: Target, b: Builder, op: Op, operands: Sequence[Value]
 ) -> Value | list[Value] | None:
     match op.name, operands:
         case "graph.rope", [x, position]:
-            return rotations.rope(b, op, x, position)
+            return rope(b, op, x, position)
         case "graph.batch_norm", [x, scale, bias, mean, variance]:
             factor = batch_norm_factor(b, scale, variance, op["epsilon"])
             for name, vector in ("sub", mean), ("mul", factor), ("add", bias):

@@ -22,7 +22,7 @@ _FEW = 512
 @define_pass("expand-searches")
 def expand_searches(module: Module, options: Options) -> Module:
     """Splits a neighbour search into the work on the points, and that on the queries."""
-    if all(op.name != "graph.neighbor" for op in module.entry.body.ops):
+    if all(op.name != "graph.neighbor" for op in module.entry.ops):
         return module
     constant = constant_values(module.entry)
 

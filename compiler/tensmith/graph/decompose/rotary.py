@@ -6,8 +6,6 @@ their sines are computed in f64: in f32 an angle at position 100,000 is off by 0
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
 from tensmith_dialect import sizes
@@ -19,43 +17,39 @@ from tensmith_dialect.types import F64, I32, TensorType
 from tensmith_dialect.views import reshaped, resized
 
 
-@dataclass(frozen=True)
-class Rotations:
-    tables: dict[object, list[Value]] = field(default_factory=dict)
+def rope(b: Builder, op: Op, x: Value, position: Value) -> Value:
+    type, width = x.tensor, rotated_width(op.attributes, x.tensor.shape)
+    if type.count == 0:
+        return x
+    pairs = resized(b, x, -1, width)
+    tables = _tables(b, op, type, position, width)
+    spread = position_shape(op.attributes, type.rank, tables[0].tensor.shape[:-1])
+    cosines, sines = (b.graph("reshape", t, shape=(*spread[:-1], width)) for t in tables)
+    partners = _partners(b, pairs, width, op["pairs"])
+    turned = b.graph("add", b.graph("mul", pairs, cosines), b.graph("mul", partners, sines))
+    if width == type.shape[-1]:
+        return turned
+    return b.graph("concat", turned, b.graph("pad", x, axes=[-1], pads=[-width, 0]), axis=-1)
 
-    def rope(self, b: Builder, op: Op, x: Value, position: Value) -> Value:
-        type, width = x.tensor, rotated_width(op.attributes, x.tensor.shape)
-        if type.count == 0:
-            return x
-        pairs = resized(b, x, -1, width)
-        tables = self.tables_for(b, op, type, position, width)
-        spread = position_shape(op.attributes, type.rank, tables[0].tensor.shape[:-1])
-        cosines, sines = (b.graph("reshape", t, shape=(*spread[:-1], width)) for t in tables)
-        partners = _partners(b, pairs, width, op["pairs"])
-        turned = b.graph("add", b.graph("mul", pairs, cosines), b.graph("mul", partners, sines))
-        if width == type.shape[-1]:
-            return turned
-        return b.graph("concat", turned, b.graph("pad", x, axes=[-1], pads=[-width, 0]), axis=-1)
 
-    def tables_for(
-        self, b: Builder, op: Op, type: TensorType, position: Value, width: int
-    ) -> list[Value]:
-        rates, (first, second) = np.empty(width), pairing(op.attributes, width)
-        rates[second] = frequencies(op.attributes, width)
-        rates[first] = -rates[second]
-        length = type.shape[op["axis"]]
-        key = (position, length, type.element, Dense.of(rates))
-        if key not in self.tables:
-            steps = b.graph("cast", position, to=F64)
-            if not position.tensor.rank:
-                steps = b.graph("add", steps, b.graph("iota", type=TensorType((length,), F64)))
-            steps = b.graph("unsqueeze", steps, axes=[-1])
-            rate = b.graph("constant", value=Dense.of(rates))
-            self.tables[key] = [
-                b.graph("materialize", b.graph("cast", wave, to=type.element))
-                for wave in (b.graph(name, b.graph("mul", steps, rate)) for name in ("cos", "sin"))
-            ]
-        return self.tables[key]
+def _tables(b: Builder, op: Op, type: TensorType, position: Value, width: int) -> list[Value]:
+    rates, (first, second) = np.empty(width), pairing(op.attributes, width)
+    rates[second] = frequencies(op.attributes, width)
+    rates[first] = -rates[second]
+    length = type.shape[op["axis"]]
+
+    def build() -> list[Value]:
+        steps = b.graph("cast", position, to=F64)
+        if not position.tensor.rank:
+            steps = b.graph("add", steps, b.graph("iota", type=TensorType((length,), F64)))
+        steps = b.graph("unsqueeze", steps, axes=[-1])
+        rate = b.graph("constant", value=Dense.of(rates))
+        return [
+            b.graph("materialize", b.graph("cast", wave, to=type.element))
+            for wave in (b.graph(name, b.graph("mul", steps, rate)) for name in ("cos", "sin"))
+        ]
+
+    return b.shared((position, length, type.element, Dense.of(rates)), build)
 
 
 def _partners(b: Builder, x: Value, width: int, pairs: str) -> Value:

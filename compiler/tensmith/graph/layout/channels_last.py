@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.families import MAX_POOLED
@@ -46,7 +47,7 @@ _CHEAP_OPS = 3  # as in a cast, a shift and a scale
 def channels_last(module: Module, options: Options) -> Module:
     """Lays out the images of convolutions and pools with the channels last, and packs filters."""
     entry, users = module.entry, defaultdict[Value, list[Op]](list)
-    for op in entry.body.ops:
+    for op in entry.ops:
         for operand in dict.fromkeys(op.operands):
             users[operand].append(op)
     ends = _kernel_ends(entry, users)
@@ -64,16 +65,17 @@ def channels_last(module: Module, options: Options) -> Module:
     for op, end in ends.items():
         if not all(_moves_channels(user, 1, -1) for user in users[end]):
             stored[end] = op
-    done: dict[Value, Value] = {}
+
+    def converted(b: Builder, old: Value) -> Value:
+        b.discardable = stored[old].discardable
+        groups = _groups(stored[old], options.target) if ends[stored[old]] is old else 1
+        return _through_channels_last(b, b.current(old), groups)
 
     def lay_out(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        given = list(operands)
-        for at, old in enumerate(op.operands):
-            if old in stored and old not in done:
-                b.discardable = stored[old].discardable
-                groups = _groups(stored[old], options.target) if ends[stored[old]] is old else 1
-                done[old] = _through_channels_last(b, given[at], groups)
-            given[at] = done.get(old, given[at])
+        given = [
+            b.shared(old, partial(converted, b, old)) if old in stored else new
+            for old, new in zip(op.operands, operands, strict=True)
+        ]
         if op in ends and op.name == "graph.conv" and not _is_laid_out(given[1]):
             b.discardable = op.discardable
             given[1] = _through_matrices(b, given[1], _groups(op, options.target), options.target)
@@ -90,7 +92,7 @@ def _kernel_ends(function: Function, users: dict[Value, list[Op]]) -> dict[Op, V
     """For each window op, the last pointwise value that fusion can compute in its kernel."""
     end_of: dict[Value, Value] = {}
     ends: dict[Op, Value] = {}
-    for op in reversed(function.body.ops):
+    for op in reversed(function.ops):
         is_window = op.name in (*_WINDOWS, _WINOGRAD) and op.result.tensor.count != 0
         if is_external(op) or not (is_window or definition_of(op.name).pointwise):
             continue

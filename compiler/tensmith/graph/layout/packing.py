@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from tensmith.analysis.constants import constant_values, dequantized_rows
 from tensmith.analysis.index_maps import PAIRS
@@ -36,14 +37,13 @@ def pack_weights(module: Module, options: Options) -> Module:
     constant = constant_values(module.entry)
     # Only weights that exist in memory: a mask made from iotas is cheaper to compute.
     weights: set[Value] = set()
-    for op in module.entry.body.ops:
+    for op in module.entry.ops:
         is_data = op.name == "graph.parameter" or (
             op.name == "graph.constant" and not op["value"].is_splat
         )
         if is_data or (op.name not in _LAID_OUT and not weights.isdisjoint(op.operands)):
             weights.update(constant.intersection(op.results))
-    packed: dict[tuple[Value, int], Value] = {}
-    statements = (op for op in module.entry.body.ops if op.name == SCHEDULE)
+    statements = (op for op in module.entry.ops if op.name == SCHEDULE)
     stated = {node: op["settings"] for op in statements for node in op["nodes"]}
 
     def panel_width(op: Op, target: Cpu) -> int:
@@ -58,7 +58,7 @@ def pack_weights(module: Module, options: Options) -> Module:
     # A table that is also a matmul's transposed weight, as a language model's embedding is.
     tied = {
         turned.operands[0]: op
-        for op in module.entry.body.ops
+        for op in module.entry.ops
         if op.name == "graph.matmul" and op.result not in constant and not is_external(op)
         if (turned := op.operands[1].op) and turned.name == "graph.transpose"
         if turned.operands[0] in weights and turned.result.tensor.rank == 2
@@ -69,10 +69,12 @@ def pack_weights(module: Module, options: Options) -> Module:
     def pack(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         product = tied.get(op.operands[0]) if op.name == "graph.gather" else None
         if product and isinstance(options.target, Cpu) and op.result not in constant:
-            key = (product.operands[1], panel_width(product, options.target))
-            if key not in packed:
-                packed[key] = through_panels(b, b.graph("transpose", operands[0]), key[1])
-            return b.graph("gather", b.graph("transpose", packed[key]), operands[1], **op.meaning)
+            width = panel_width(product, options.target)
+            table = b.shared(
+                (product.operands[1], width),
+                lambda: through_panels(b, b.graph("transpose", operands[0]), width),
+            )
+            return b.graph("gather", b.graph("transpose", table), operands[1], **op.meaning)
         if op.name not in _PRODUCTS or op.result in constant:
             return None
         (x, weight), chain = operands, dequantized_rows(operands[1])
@@ -86,12 +88,12 @@ def pack_weights(module: Module, options: Options) -> Module:
             return b.graph("winograd", x, b.graph("materialize", weight), **op.meaning)
         if not isinstance(target, Cpu) or (op.name == "graph.matmul" and type.shape[-1] == 1):
             return None  # with one column, the vectors run along the other operand's rows
-        key = (op.operands[1], panel_width(op, target))
-        if key not in packed:
-            packed[key] = (
-                _blocks_in_panels(b, chain, key[1]) if chain else through_panels(b, weight, key[1])
-            )
-        return b.create(op.name, [x, packed[key]], op.meaning).result
+        width = panel_width(op, target)
+        lay_out = (
+            partial(_blocks_in_panels, b, chain) if chain else partial(through_panels, b, weight)
+        )
+        packed = b.shared((op.operands[1], width), lambda: lay_out(width))
+        return b.create(op.name, [x, packed], op.meaning).result
 
     return rewrite_generated(module, pack)
 

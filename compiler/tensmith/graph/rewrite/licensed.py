@@ -7,7 +7,7 @@ and nothing is kept unless the policy admits a capsule for every op that it made
 
 from __future__ import annotations
 
-from collections import Counter
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -20,7 +20,7 @@ from tensmith.passes.discardable import AUDIT, CAPSULE, NODES, REMARK, SCHEDULE,
 from tensmith.passes.manager import Pass
 from tensmith.plan.numbering import number_nodes
 from tensmith.plan.planner import capsule_for
-from tensmith_dialect.builder import Builder
+from tensmith_dialect.builder import Builder, rewrite, rewrite_block
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.support.lazy import cached_property
 
@@ -30,7 +30,7 @@ class Graph:
 
     def __init__(self, function: Function, options: Options) -> None:
         self.function, self.options = function, options
-        self.users = Counter(value for op in function.body.ops for value in set(op.operands))
+        self.users = function.use_counts()
         self.replaced: set[Value] = set()  # in this walk: a pattern over them waits for the next
 
     @cached_property
@@ -54,13 +54,6 @@ class Graph:
 
 class Rebuilder(Builder):
     """A builder whose operands may be values of the graph as it was. It folds literals."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.renamed: dict[Value, Value] = {}
-
-    def current(self, value: Value) -> Value:
-        return self.renamed.get(value, value)
 
     def graph(self, name: str, /, *operands: Value | float, **attributes: object) -> Value:
         now = (self.current(x) if isinstance(x, Value) else x for x in operands)
@@ -94,7 +87,7 @@ def define_rewrite(name: str, summary: str, *rules: Rule, last: Sequence[Rule] =
     """
 
     def run(module: Module, options: Options) -> Module:
-        if any(op.name == AUDIT for op in module.entry.body.ops):
+        if any(op.name == AUDIT for op in module.entry.ops):
             return module  # it is planned, and what was planned is what runs
         module = number_nodes.run(module, options)
         phases = [rules, (*rules, *last)] if last else [rules]
@@ -111,59 +104,56 @@ def define_rewrite(name: str, summary: str, *rules: Rule, last: Sequence[Rule] =
 
 def _round(name: str, rules: Sequence[Rule], graph: Graph) -> tuple[Function, bool]:
     """One walk over the graph. It replaces the remarks on what earlier walks declined."""
-    ops, b = graph.function.body.ops, Rebuilder()
-    taken = (n for op in ops for n in op.attributes.get("nodes", nodes_of(op)))
-    number, heirs = max(taken, default=-1), dict[int, list[int]]()
-    for op in ops:
+    taken = (n for op in graph.function.ops for n in op.attributes.get("nodes", nodes_of(op)))
+    numbers, heirs = itertools.count(max(taken, default=-1) + 1), dict[int, list[int]]()
+    b = Rebuilder()
+
+    def offer(_: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.name == REMARK and op["rewrite"] == name and not op["applied"]:
-            continue
+            return ()
         if op.name == SCHEDULE and not heirs.keys().isdisjoint(op["nodes"]):
-            b.keep(op, (), nodes=tuple(n for old in op["nodes"] for n in heirs.get(old, [old])))
-            continue
-        b.location, start = op.location, len(b.ops)
-        found = (
-            [rule(graph, op) for rule in rules]
-            if is_node(op) and CAPSULE not in op.attributes
-            else []
-        )
-        outcomes = [outcome for outcome in found if outcome is not None]
+            nodes = tuple(n for old in op["nodes"] for n in heirs.get(old, [old]))
+            return b.keep(op, (), nodes=nodes)
+        if not is_node(op) or CAPSULE in op.attributes:
+            return None
+        b.discardable, start = {}, len(b.ops)
+        outcomes = [rule(graph, op) for rule in rules]
         reasons = [outcome.reason for outcome in outcomes if isinstance(outcome, Declined)]
         for match in (outcome for outcome in outcomes if isinstance(outcome, Match)):
             result = _attempt(match, b, graph.options)
             if isinstance(result, Value):
                 for made in filter(is_node, b.ops[start:]):
-                    number += 1
-                    made.attributes = {**made.attributes, NODES: (number,)}
-                    heirs.setdefault(nodes_of(op)[-1], []).append(number)
-                result.name, b.renamed[op.result] = result.name or op.result.name, result
+                    made.attributes = {**made.attributes, NODES: (next(numbers),)}
+                    heirs.setdefault(nodes_of(op)[-1], []).extend(nodes_of(made))
+                result.name = result.name or op.result.name
                 _remark(b, name, op, True, match.reason)
                 graph.replaced.add(op.result)
-                break
+                return [result]
             reasons.insert(0, result.reason)
-        else:
-            b.renamed.update(
-                zip(op.results, b.keep(op, list(map(b.current, op.operands))), strict=True)
-            )
-            if reasons:
-                _remark(b, name, op, False, reasons[0])
-    merged, changed = _with_merged_remarks(b.ops), bool(graph.replaced)
-    function = graph.function if merged == list(ops) else graph.function.with_ops(merged)
+        if not reasons:
+            return None
+        results = b.keep(op, operands)
+        _remark(b, name, op, False, reasons[0])
+        return results
+
+    body = rewrite_block(b, graph.function.body, offer)
+    function, changed = _with_merged_remarks(graph.function.with_body(body)), bool(graph.replaced)
     return without_dead_ops(function) if changed else function, changed
 
 
-def _with_merged_remarks(ops: Sequence[Op]) -> list[Op]:
+def _with_merged_remarks(function: Function) -> Function:
     """Remarks that say the same become one, which lists all their nodes and stands at the first."""
-    equal: dict[tuple[str, bool, str] | Op, list[Op]] = {}
-    for op in ops:
-        key = (op["rewrite"], op["applied"], op["reason"]) if op.name == REMARK else op
-        equal.setdefault(key, []).append(op)
-    b = Builder()
-    for first, *others in equal.values():
-        if others:
-            b.keep(first, (), nodes=tuple(n for op in (first, *others) for n in op["nodes"]))
-        else:
-            b.ops.append(first)
-    return b.ops
+    equal: dict[tuple[str, bool, str], list[Op]] = {}
+    for op in (op for op in function.ops if op.name == REMARK):
+        equal.setdefault((op["rewrite"], op["applied"], op["reason"]), []).append(op)
+    merged = {op: alike for alike in equal.values() if alike[1:] for op in alike}
+
+    def merge(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        if op in merged and op is merged[op][0]:
+            b.keep(op, (), nodes=tuple(n for each in merged[op] for n in each["nodes"]))
+        return () if op in merged else None
+
+    return rewrite(function, merge) if merged else function
 
 
 def _attempt(match: Match, b: Rebuilder, options: Options) -> Value | Declined:

@@ -20,9 +20,7 @@ ALGEBRAIC = (fp_algebra, winograd)
 
 
 def _applied(module: Module) -> int:
-    return sum(
-        len(op["nodes"]) for op in module.entry.body.ops if op.name == REMARK and op["applied"]
-    )
+    return sum(len(op["nodes"]) for op in module.entry.ops if op.name == REMARK and op["applied"])
 
 
 @define_pass("rewrite")

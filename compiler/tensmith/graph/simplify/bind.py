@@ -6,23 +6,24 @@ Sizes that have to agree get one name, so that fusion sees equal extents. What i
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tensmith.options import Options
 from tensmith.passes.manager import define_pass
 from tensmith.weights.reads import outline_of
 from tensmith_dialect import sizes
-from tensmith_dialect.builder import Builder, conditions_of
+from tensmith_dialect.builder import Builder, conditions_of, origin_of_conditions
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.ir import Block, Function, Module, Op, Value
+from tensmith_dialect.ops.flow import FOR, YIELD
 from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.pins import PIN, Pin, explain, pins_in
 from tensmith_dialect.signature import Guard, Signature
 from tensmith_dialect.types import Array, TensorType
 
-from .specialize import as_type, require_under, specialize
+from .specialize import as_type, require_under, specialize, specialize_ops
 from .unify import placed, solve
 
 
@@ -76,19 +77,21 @@ def bind(module: Module, options: Options) -> Module:
             renamed[argument] = Value(type, argument.name)
             ports.append(port)
             arguments.append(renamed[argument])
-    for op in entry.body.ops:
+
+    def copy(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
         if op.name == "graph.parameter" and op["name"] in constants:
             builder.location, type = op.location, op.result.tensor.substitute(values)
-            renamed[op.result] = _parameter(builder, op["name"], constants, type)
-            renamed[op.result].name = op.result.name
-            continue
+            parameter = _parameter(builder, op["name"], constants, type)
+            parameter.name = op.result.name
+            return [parameter]
         try:
-            results = specialize(builder, op, [renamed[x] for x in op.operands], values, pins)
+            return specialize(builder, op, operands, values, pins)
         except CompileError as error:
             shapes = (size for x in (*op.operands, *op.results) for size in x.tensor.shape)
             error.notes = error.notes or (*explain(pins, sorted(sizes.names_of(shapes))),)
             raise
-        renamed.update(zip(op.results, results, strict=True))
+
+    specialize_ops(builder, entry.body.ops, renamed, copy, values, pins)
     *ops, end = builder.ops
     ops += [_stated(pins[name]) for name in found if name not in earlier]
     body = Block(arguments, [*ops, end])
@@ -102,10 +105,12 @@ def _stated(pin: Pin) -> Op:
 
 
 def _needed(entry: Function, functions: Mapping[str, Function]) -> Iterator[Guard]:
-    for op in entry.body.ops:
-        label = "" if op.name == "graph.require" else f"{op.name}: "
+    for op in entry.ops:
+        label = {"graph.require": "", FOR: f"{YIELD}: "}.get(op.name, f"{op.name}: ")
         for condition in conditions_of(op, functions):
-            yield Guard(replace(condition, reason=label + condition.reason), op.location)
+            yield Guard(
+                replace(condition, reason=label + condition.reason), origin_of_conditions(op)
+            )
 
 
 def _parameter(
@@ -123,9 +128,7 @@ def _constant_sizes(entry: Function, constants: Mapping[str, Array]) -> Iterator
         for port, value in zip(entry.inputs, entry.arguments, strict=True)
     ]
     bound += [
-        (op["name"], op.result, op.location)
-        for op in entry.body.ops
-        if op.name == "graph.parameter"
+        (op["name"], op.result, op.location) for op in entry.ops if op.name == "graph.parameter"
     ]
     for name, value, location in bound:
         if name in constants:

@@ -26,7 +26,7 @@ def hoist_constants(module: Module, options: Options) -> Module:
     if not stored:
         return module
     constant, copier, copies = constant_values(entry), Builder(), dict[Value, Value]()
-    for op in entry.body.ops:
+    for op in entry.ops:
         if not constant.isdisjoint(op.results):
             operands = [copies[operand] for operand in op.operands]
             copies.update(zip(op.results, copier.keep(op, operands, True), strict=True))

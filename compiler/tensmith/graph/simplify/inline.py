@@ -15,7 +15,7 @@ from tensmith_dialect.ops.structure import call_note, callee_sizes
 from tensmith_dialect.pins import PIN
 from tensmith_dialect.sizes import Size
 
-from .specialize import as_type, specialize
+from .specialize import as_type, specialize, specialize_ops
 
 
 @define_pass("inline")
@@ -27,7 +27,7 @@ def inline(module: Module, options: Options, *, max_ops: int = MAX_OPS) -> Modul
     kept = {entry.name: rewrite(entry, _inline_call, module.functions)}
     pending = [entry.name]
     while pending:
-        for op in kept[pending.pop()].body.ops:
+        for op in kept[pending.pop()].ops:
             for name in op.attributes.values():
                 if isinstance(name, Symbol) and name not in kept:
                     kept[name] = rewrite(module.functions[name], _inline_call, module.functions)
@@ -47,7 +47,7 @@ def _inlined_ops(
     if function.name not in known:
         known[function.name] = sum(
             _inlined_ops(functions[op["callee"]], functions, known) if _is_inlined(op) else 1
-            for op in function.body.ops
+            for op in function.ops
         )
     return known[function.name]
 
@@ -74,16 +74,18 @@ def _copy_body(
         argument: as_type(builder, operand, argument.tensor.substitute(values))
         for argument, operand in zip(callee.arguments, operands, strict=True)
     }
-    for op in callee.body.ops[:-1]:
+
+    def copy(op: Op, inner: Sequence[Value]) -> Sequence[Value]:
         if op.name == PIN:  # it speaks of the callee's own names
-            continue
+            return ()
         prefixed = {"graph.parameter": "name", "func.call": "prefix"}.get(op.name)
         changes = {prefixed: call["prefix"] + op[prefixed]} if prefixed else {}
-        inner = [renamed[operand] for operand in op.operands]
         results = specialize(builder, op, inner, values, **changes)
         if _is_inlined(op):
-            results = _inline_call(builder, builder.ops.pop(), inner) or ()
-        renamed.update(zip(op.results, results, strict=True))
+            return _inline_call(builder, builder.ops.pop(), inner) or ()
+        return results
+
+    specialize_ops(builder, callee.body.ops[:-1], renamed, copy, values)
     return [
         as_type(builder, renamed[result], original.tensor)
         for result, original in zip(callee.results, call.results, strict=True)

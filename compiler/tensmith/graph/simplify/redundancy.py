@@ -9,24 +9,19 @@ from tensmith.passes.discardable import CAPSULE
 from tensmith.passes.manager import define_pass
 from tensmith_dialect.attributes import identity
 from tensmith_dialect.builder import Builder, rewrite
-from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ir import Block, Function, Module, Op, Value
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.flow import BEGIN
 
 
-def _share(function: Function) -> Function:
-    seen: dict[object, Sequence[Value]] = {}
-
+def without_repeats(function: Function) -> Function:
     def share(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        if op.regions or op.name == BEGIN:
+        if op.regions:
             return None
         meaning = op.meaning | {CAPSULE: op.attributes.get(CAPSULE)}
         if op.name == "graph.require":
             del meaning["reason"], meaning["pinned"]
         key = (op.name, *operands, identity(meaning), *(result.type for result in op.results))
-        if key not in seen:
-            seen[key] = builder.keep(op, operands)
-        return seen[key]
+        return builder.shared(key, lambda: builder.keep(op, operands))
 
     return rewrite(function, share)
 
@@ -34,29 +29,43 @@ def _share(function: Function) -> Function:
 @define_pass("cse")
 def cse(module: Module, options: Options) -> Module:
     """Replaces an op by an earlier one with the same operands and attributes."""
-    return module.with_functions(*(_share(f) for f in module.functions.values() if not f.is_kernel))
+    graphs = (function for function in module.functions.values() if not function.is_kernel)
+    return module.with_functions(*map(without_repeats, graphs))
 
 
-def _checks_index(op: Op) -> bool:
+def checks_index(op: Op) -> bool:
     """A check outlives its gather, which fusion may have found to be read nowhere."""
     if op.name == "loop.launch":
         return op["fault"] is not None
     return op.name == "graph.check_index" or any(
-        _checks_index(inner) for region in op.regions for inner in region.ops
+        checks_index(inner) for region in op.regions for inner in region.ops
     )
 
 
+def dead_ops(function: Function) -> set[Op]:
+    live, dead = set[Value](), set[Op]()
+
+    def visit(block: Block) -> None:
+        for op in reversed(block.ops):
+            if live.isdisjoint(op.results) and not (
+                definition_of(op.name).effects or checks_index(op)
+            ):
+                dead.add(op)
+            elif op.is_control_flow:
+                live.update(op.operands)
+                for region in op.regions:
+                    visit(region)
+            else:
+                live.update(op.operands, *(x.operands for r in op.regions for x in r.walk()))
+
+    visit(function.body)
+    return dead
+
+
 def without_dead_ops(function: Function) -> Function:
-    live: set[Value] = set()
-    kept = []
-    for op in reversed(function.body.ops):
-        if not live.isdisjoint(op.results) or definition_of(op.name).effects or _checks_index(op):
-            kept.append(op)
-            live.update(op.operands)
-            live.update(
-                v for region in op.regions for inner in region.walk() for v in inner.operands
-            )
-    return function if len(kept) == len(function.body.ops) else function.with_ops(kept[::-1])
+    if not (dead := dead_ops(function)):
+        return function
+    return rewrite(function, lambda b, op, operands: op.results if op in dead else None)
 
 
 @define_pass("dce")

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from tensmith.analysis.constants import constant_values
 from tensmith.options import Options
-from tensmith.passes.discardable import SCHEDULE, is_external, nodes_of
+from tensmith.passes.discardable import SCHEDULE, is_external, is_node, nodes_of
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
@@ -108,14 +108,14 @@ def _axes_along(op: Op, axis: int) -> _Axes | None:
 
 def _narrowed(function: Function) -> dict[Value, tuple[_Cut, _Axes]]:
     """The values that can be computed already cut, and that are stored or come from such a one."""
-    ops, constant = function.body.ops, constant_values(function)
+    ops, constant = function.ops, constant_values(function)
     stated = {node for op in ops if op.name == SCHEDULE for node in op["nodes"]}
     wanted: dict[Value, _Cut | None] = {}  # None for the whole
     possible: dict[Value, tuple[_Cut, _Axes]] = {}
     for op in reversed(ops):
         cuts: list[_Cut | None] = [_cut_by(op), *[None] * len(op.operands)]
         cut = wanted.get(op.result) if len(op.results) == 1 else None
-        is_ours = op.name.startswith("graph.") and not is_external(op)
+        is_ours = is_node(op) and not is_external(op)
         if cut and is_ours and op.result not in constant and stated.isdisjoint(nodes_of(op)):
             axes = _axes_along(op, cut.axis)
             if axes is not None and any(axis is not None for axis in axes):
@@ -135,7 +135,7 @@ def _narrowed(function: Function) -> dict[Value, tuple[_Cut, _Axes]]:
 def push_down_slices(module: Module, options: Options) -> Module:
     """Computes only those rows of products and norms that a slice takes, for a CPU target."""
     # On a GPU the rows decide which matrix instruction is used, and with it the bits.
-    if not isinstance(options.target, Cpu) or not any(map(_cut_by, module.entry.body.ops)):
+    if not isinstance(options.target, Cpu) or not any(map(_cut_by, module.entry.ops)):
         return module
     narrowed = _narrowed(module.entry)
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import substitute_in
-from tensmith_dialect.builder import Builder, conditions_of
+from tensmith_dialect.builder import Builder, conditions_of, origin_of_conditions
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Op, Value
-from tensmith_dialect.ops.flow import END
+from tensmith_dialect.ops.flow import COUNT, YIELD
 from tensmith_dialect.ops.loop import passed_to
 from tensmith_dialect.pins import Pin, explain
 from tensmith_dialect.sizes import Size
@@ -36,6 +36,45 @@ def require_under(
     builder.require(changed)
 
 
+def specialize_ops(
+    builder: Builder,
+    ops: Sequence[Op],
+    renamed: dict[Value, Value],
+    copy: Callable[[Op, Sequence[Value]], Sequence[Value]],
+    values: Mapping[str, Size],
+    pins: Mapping[str, Pin] | None = None,
+) -> None:
+    """Copies loops itself, and hands each other op, with its new operands, to `copy`."""
+    for op in ops:
+        operands = [renamed[operand] for operand in op.operands]
+        if not op.is_control_flow:
+            renamed.update(zip(op.results, copy(op, operands), strict=True))
+            continue
+        _require_conditions(builder, op, values, pins)
+        (body,), types = op.regions, [COUNT, *(x.tensor for x in operands[1:])]
+        arguments = [Value(type, old.name) for type, old in zip(types, body.arguments, strict=True)]
+        renamed.update(zip(body.arguments, arguments, strict=True))
+        with builder.nested() as inner:
+            specialize_ops(builder, body.ops[:-1], renamed, copy, values, pins)
+            builder.location, yielded = body.ops[-1].location, body.ops[-1].operands
+            pairs = zip(yielded, types[1:], strict=True)
+            builder.create(YIELD, [as_type(builder, renamed[x], type) for x, type in pairs])
+        builder.location = op.location
+        loop = builder.create(op.name, operands, op.attributes, regions=[Block(arguments, inner)])
+        for old, new in zip(op.results, loop.results, strict=True):
+            renamed[old], new.name = new, old.name
+
+
+def _require_conditions(
+    builder: Builder, op: Op, values: Mapping[str, Size], pins: Mapping[str, Pin] | None
+) -> None:
+    """They come from the op as it was written. Once a size has become a literal 1 it would
+    broadcast, and a negative slice bound would count from the end."""
+    builder.location, builder.discardable = origin_of_conditions(op), {}
+    for condition in conditions_of(op, builder.functions):
+        require_under(builder, condition, values, pins)
+
+
 def specialize(
     builder: Builder,
     op: Op,
@@ -44,19 +83,10 @@ def specialize(
     pins: Mapping[str, Pin] | None = None,
     **changes: Any,
 ) -> Sequence[Value]:
-    """`op` under a substitution, after its conditions.
-
-    The conditions come from the op as it was written. Once a size has become a literal 1 it would
-    broadcast, and a negative slice bound would count from the end.
-    """
-    builder.location, builder.discardable = op.location, {}
-    for condition in conditions_of(op, builder.functions):
-        require_under(builder, condition, values, pins)
+    """`op` under a substitution, after its conditions."""
+    _require_conditions(builder, op, values, pins)
     if op.name == "graph.require":
         return ()
-    if op.name == END and (begin := operands[0].op):
-        pairs = zip(operands, begin.results, strict=True)
-        operands = [as_type(builder, yielded, carried.tensor) for yielded, carried in pairs]
     is_lowered = op.name == "loop.launch"
     if is_lowered and not values.keys().isdisjoint(_names_in_launch(builder, op)):
         raise CompileError("sizes cannot be fixed or renamed after lowering", op.location)
