@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 from tensmith_dialect.errors import ResourceError
 
-from . import _native, forks  # noqa: F401 (forks registers its hooks)
+from . import _native, llvm_internals  # noqa: F401 (it registers the hooks for forks)
 from .executable import ENTRY_POINT, Executable
 from .finalizers import on_collection
 

@@ -23,7 +23,7 @@ from tensmith.backends.codegen import Job, Machine, llvm_ir
 from tensmith.capsules import CapsuleModule
 from tensmith.targets import host_cpu
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_runtime import forks
+from tensmith_runtime import llvm_internals
 from tests.runtime.test_threads import TEXT, X, build
 from tests.support.planning import capsule, chain
 
@@ -41,7 +41,7 @@ def succeeds_in_a_child(action):
     return os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.parametrize("hold", [lambda: ffi.lib._lock, forks.outside_llvmlites_lock])
+@pytest.mark.parametrize("hold", [lambda: ffi.lib._lock, llvm_internals.outside_llvmlites_lock])
 def test_a_fork_waits_for_a_thread_that_is_inside_llvm(hold):
     entered, left = threading.Event(), []
 

@@ -7,7 +7,6 @@ is to, and the pipeline would triple the time for the same code.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import threading
 from collections.abc import Mapping
 from functools import cache
@@ -32,12 +31,17 @@ def llvm_ir(module: Module, target: Target, symbols: Mapping[str, str] | None = 
     return "\n".join([f'target triple = "{target.triple}"', *declarations, *functions, ""])
 
 
+def _internals() -> Any:
+    from tensmith_runtime import llvm_internals  # late: it loads LLVM
+
+    return llvm_internals
+
+
 @cache
 def _llvm() -> Any:
     import llvmlite.binding as llvm  # late: passes over the graph need no LLVM
 
-    import tensmith_runtime.forks  # noqa: F401 (it registers its hooks)
-
+    _internals()  # it registers the hooks that make a fork safe
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm
@@ -71,45 +75,20 @@ class Job:
         self._assembly, self._buffer, self._held = assembly, None, contextlib.ExitStack()
         # An interrupt may come before anybody can close the job, or while a thread still runs it.
         self._release, self._in_use = on_collection(self, self._held.close), threading.Lock()
-        # A context of its own gives all its memory back, and deletes its module. That stays a bare
-        # pointer: llvmlite's wrapper would delete it again, if an interrupt let it live longer.
-        ffi, context = _llvm().ffi, self._held.enter_context(_llvm().create_context())
-        with ffi.OutputString() as error:
-            self._module = ffi.lib.LLVMPY_ParseAssembly(context, ir.encode(), error)
-            if error:
-                raise RuntimeError(f"LLVM cannot parse the IR: {error}")
-        ffi.lib.LLVMPY_SetDataLayout(self._module, layout.encode())
-        with ffi.OutputString() as error:
-            if ffi.lib.LLVMPY_VerifyModule(self._module, error):
-                raise RuntimeError(str(error))
+        # A context of its own gives all its memory back.
+        self._module = _internals().parse(
+            self._held.enter_context(_llvm().create_context()), ir, layout
+        )
 
     def run(self, machine: Machine) -> None:
         """Does nothing the second time, or once the job is closed."""
         with self._in_use:
             if not self._buffer and self._module:
-                self._emit(machine)
-
-    def _emit(self, machine: Machine) -> None:
-        # llvmlite has one lock for all of LLVM, but LLVM itself needs none between threads that
-        # share no context and no machine. So this one call goes to the function under the lock.
-        from tensmith_runtime.forks import outside_llvmlites_lock  # late: it loads LLVM
-
-        ffi = _llvm().ffi
-        with ffi.OutputString() as error:
-            emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
-            with outside_llvmlites_lock():
-                self._buffer = emit(machine.handle, self._module, int(not self._assembly), error)
-            if not self._buffer:
-                raise RuntimeError(str(error))
-        self._held.callback(ffi.lib.LLVMPY_DisposeMemoryBuffer, self._buffer)
+                emit = _internals().emit
+                self._buffer = emit(machine.handle, self._module, self._assembly, self._held)
 
     def code(self) -> bytes:
-        lib = _llvm().ffi.lib
-        start, size = (
-            lib.LLVMPY_GetBufferStart(self._buffer),
-            lib.LLVMPY_GetBufferSize(self._buffer),
-        )
-        return ctypes.string_at(start, size)
+        return bytes(_internals().bytes_of(self._buffer))
 
     def close(self) -> None:
         with self._in_use:
