@@ -125,6 +125,19 @@ def test_a_kernel_is_not_passed_every_length_of_a_concat(part):
     assert max(len(kernel.attributes["loop.sizes"]) for kernel in kernels) <= 17
 
 
+def test_a_concat_that_is_written_pairwise_is_cut_too():
+    count = 40
+    lines = ["%c0 = graph.neg %x0"]
+    for n in range(1, count):
+        lines += [f"%c{n} = graph.concat %c{n - 1}, %x{n} {{axis = 0}}"]
+    lines += [f"%y = graph.neg %c{count - 1}"]
+    module = function(named("x", ["tensor<3xf32>"] * count), lines, {"y": "tensor<120xf32>"})
+    program, given = tensmith.compile(module), RANDOM.random((count, 3), "f")
+    assert max(len(launch.buffers) for launch in program.executable.launches) <= 20
+    expected = tensmith.interpret(module, {f"x{n}": x for n, x in enumerate(given)})
+    np.testing.assert_array_equal(program(*given), expected)
+
+
 @pytest.mark.parametrize("then", ["neg %all", "softmax %all", 'scan %all {kind = "max", axis = 1}'])
 def test_kernels_with_derived_sizes(device, then, tmp_path):
     module = ragged_concat(15, then=then)

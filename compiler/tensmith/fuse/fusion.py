@@ -60,6 +60,8 @@ from .walk import from_results
 _MAX_REQUESTS_PER_KERNEL = 16
 _MAX_INDEX_LENGTH = 400
 _MAX_PEELED_VIEWS = 4
+# Each concat or pad around a value adds a condition to all that is read for it.
+_MAX_CONDITIONS = 16
 _MAX_READS = MAX_GPU_PARAMETERS // 2  # the rest is for one more op's operands, and for sizes
 
 
@@ -273,6 +275,8 @@ class _Fusion:
             or any(self.is_full(group, element) for group, element in requests)
             or any(len(str(element.index)) > _MAX_INDEX_LENGTH for _, element in requests)
         ):
+            return False
+        if op.name in PIECEWISE and any(len(x.where) >= _MAX_CONDITIONS for _, x in requests):
             return False
         if op.name in VIEWS or value in self.analysis.generated or narrow_source(value):
             return True
