@@ -42,6 +42,19 @@ def test_a_fault_fails_though_the_audit_allows_anything(
             limits.assert_within_limits(op, operands, {}, got, expected)
 
 
+@pytest.mark.parametrize("extreme", [-np.inf, np.nan, 1e-13, 1e30])
+def test_an_extreme_element_excuses_only_the_results_that_it_reaches(extreme, monkeypatch):
+    monkeypatch.setattr(limits, "judge", lambda *_: Verdict())
+    op = module_of("%y = graph.softmax %x; return %y", "4x50xf32", x="4x50xf32").entry.results[0].op
+    x = np.random.default_rng(0).standard_normal((4, 50), np.float32)
+    x[0, 0] = extreme
+    (expected,) = evaluate(op, [x], {})
+    got = expected.copy()
+    got[3] *= 1.001
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        limits.assert_within_limits(op, [x], {}, got, expected)
+
+
 def test_no_capsule_promises_less_than_the_tests_demand():
     for capsule in (*CPU.capsules, *PTX.capsules):
         stated, limit = capsule.numerics, limits.NUMERICS.get(capsule.operation, limits.Numerics())

@@ -110,17 +110,26 @@ def _peak(x):
     return np.abs(x[np.isfinite(x)]).max(initial=0)
 
 
+def _tamed(x):
+    size = np.abs(widen(x))
+    is_extreme = (size > _TAME) | (size > 0) & (size < 1 / _TAME**2) | np.isnan(size)
+    return np.where(is_extreme, np.ones_like(x), x) if is_extreme.any() else x
+
+
 def _outside_normwise_limit(op, operands, sizes, got, expected, instruction):
     """A stable algorithm errs by some roundings of the result's size, or where terms cancel, of
-    its sensitivity to the operands. Overflow and special values are left to the audit's bounds."""
+    its sensitivity to the operands. What extreme values reach is left to the audit's bounds."""
     element = op.result.tensor.element
-    magnitudes = [np.abs(widen(x)) for x in operands]
-    if any(((x > _TAME) | (x > 0) & (x < 1 / _TAME**2) | np.isnan(x)).any() for x in magnitudes):
-        return np.zeros(got.shape, bool)
+    tamed = [*map(_tamed, operands)]
+    is_plain = np.ones(got.shape, bool)
+    if any(new is not old for new, old in zip(tamed, operands, strict=True)):
+        # A result that is the same without the extreme elements does not depend on them.
+        without = np.atleast_1d(widen(evaluate(op, tamed, sizes)[0]))
+        operands, expected, is_plain = tamed, without, without == expected
     (unit, tiny), (summed, _) = roundoff(element), roundoff(F32 if element in NARROW else element)
     format = instruction.rpartition(".")[2] or numerics_of(op).order
     share = _ROUNDINGS * summed + 4 * _OPERAND_UNITS.get(format, 0)
-    is_judged = np.abs(expected) < float(ml_dtypes.finfo(element.dtype).max) / 2
+    is_judged = is_plain & (np.abs(expected) < float(ml_dtypes.finfo(element.dtype).max) / 2)
     error = np.where(is_judged, np.abs(got - expected), 0) - 2 * unit * np.abs(expected) - tiny
     error[~is_judged], scale = 0, _peak(expected)
     if not (error <= share * scale).all():
