@@ -23,6 +23,7 @@ from .analysis import ALWAYS_STORED, REDUCING, UPDATE, is_given, stays
 
 # What an unknown size counts as: a tensor that is updated piece by piece is expected to be long.
 _LONG = 1 << 16
+_QUICK_COPY = 16 << 10  # bytes: about the time of a launch
 
 
 class Overwrites:
@@ -43,11 +44,15 @@ class Overwrites:
         self._reads: dict[Value, int] = {}
         # The operands of updates that are stored before the update runs.
         self.staged: set[Value] = set()
+        # What outlives a call or a step. Nothing has paid for its size, as for a computed tensor.
+        self._state = {*donated, *(x for x in parents if isinstance(x, Value))}
         for op in ops if tensors else ():
             gone = _union(self._gone, op.operands) | _union(self._bits, targets[op])
             self._gone |= dict.fromkeys((*op.results, *aliases(op).values()), gone)
             if op.name == YIELD:
                 self._gone |= {x: self._gone[x] | gone for x in parents[op].results}
+            if not self._state.isdisjoint(targets[op]):
+                self._state.update(op.results)
             if not (stays(op) or op.name in (*ALWAYS_STORED, *ROUTINES)):
                 read = (x for x in op.operands if not (x.op and x.op.name in REDUCING))
                 self._reads[op.result] = _union(self._reads, read) | _union(self._bits, op.operands)
@@ -59,10 +64,18 @@ class Overwrites:
 
     def _to_stage(self, op: Op, x: Value) -> list[Value]:
         if op.name != UPDATE:
-            return [y for y in op.operands if self._uses(y, x) and _is_part(y, x)]
+            read = (y for y in op.operands if y is not x and self._uses(y, x))
+            return [y for y in read if _is_part(y, x) or self._may_be_few(y, x)]
         _, update, offset = op.operands
         needed = {update: not self._reads_own_cells(op), offset: True}
         return [y for y in needed if needed[y] and self._uses(y, x)]
+
+    def _may_be_few(self, updates: Value, x: Value) -> bool:
+        """Storing a scatter's updates at worst doubles its work, where a copy of a large table
+        has no such bound."""
+        is_small = isinstance(size := x.tensor.bytes, int) and size <= _QUICK_COPY
+        is_unrelated = sizes.names(updates.tensor.count) - sizes.names(x.tensor.count)
+        return x in self._state and not is_small and bool(is_unrelated)
 
     def _reads_own_cells(self, op: Op) -> bool:
         """Whether an update is a pointwise function of the slice that it replaces."""
