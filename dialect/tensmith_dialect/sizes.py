@@ -335,9 +335,34 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     return result
 
 
-def estimate(size: Size, typical: int = 128) -> int:
-    """A stand-in for a size that is not known yet. It may steer speed, never results."""
-    return evaluate(size, dict.fromkeys(names(size), typical))
+def at_most(size: Size, bound: int) -> bool:
+    """Whether it is so whatever its names stand for."""
+    if isinstance(atom := as_atom(size), Call) and atom.function == "min":
+        return at_most(atom.left, bound) or at_most(atom.right, bound)
+    return isinstance(size, int) and size <= bound
+
+
+def limit(size: Size) -> int:
+    """What it comes to as all its names grow. They outgrow every coefficient here, so limits
+    compare as polynomials do: by degree, and then by coefficients."""
+    return evaluate(size, dict.fromkeys(names(size), 1 << 64))
+
+
+def smallest(size: Size) -> int:
+    """What it comes to for the smallest tensors that are not empty."""
+    return evaluate(size, dict.fromkeys(names(size), 1))
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def complexity(size: Size) -> int:
+    """The number of its terms and atoms, at every depth."""
+    nested = (complexity(a.left) + complexity(a.right) for a in atoms(size) if isinstance(a, Call))
+    return len(terms(size)) + len(atoms(size)) + sum(nested)
+
+
+def rough_log2(size: Size) -> Size:
+    """A staircase that stays within 2 of the logarithm, up to 2**24."""
+    return 2 + 4 * total(minimum(size // 16**step, 1) for step in range(1, 6))
 
 
 def linearize(index: Sequence[Size], shape: Sequence[Size]) -> Size:

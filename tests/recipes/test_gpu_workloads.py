@@ -30,7 +30,7 @@ def reduced(name):
     random, inputs = np.random.default_rng(0), {}
     for port, argument in zip(module.entry.inputs, module.entry.arguments, strict=True):
         type = argument.tensor
-        shape = [sizes.estimate(size, 37) for size in type.shape]
+        shape = [sizes.evaluate(size, dict.fromkeys(sizes.names(size), 37)) for size in type.shape]
         x = random.integers(0, 50, shape) if type.element.is_integer else random.normal(size=shape)
         inputs[port.name] = x.astype(type.element.dtype)
     return module, inputs

@@ -152,8 +152,8 @@ def _digits(read: Reference, write: Reference, free: Sequence[Index]) -> Iterato
         strides = {n: line[0] for n, line in lines.items() if line}
         strides = {n: s for n, s in strides.items() if write.space.names.isdisjoint(sizes.names(s))}
         rest = wanted - sizes.substitute(at, dict.fromkeys((i.name for i in free), 0))
-        for name in sorted(strides, key=lambda n: -abs(sizes.estimate(strides[n]))):
-            sign = -1 if sizes.estimate(strides[name]) < 0 else 1
+        for name in sorted(strides, key=lambda n: -abs(sizes.limit(strides[n]))):
+            sign = -1 if sizes.limit(strides[name]) < 0 else 1
             digit = read.space.ranges.simplify(sign * rest // (sign * strides[name]))
             rest = rest - digit * strides[name]
             left.remove(name)

@@ -96,7 +96,7 @@ def _is_direct(kernel: Kernel) -> bool:
     """Whether its one sum is over a few taps, and runs best along the result's last axis."""
     (op,), last = kernel.sums, kernel.written_axes()[-1:]
     lengths = [kernel.extents[axis] for axis in kernel.summed]
-    taps = sizes.estimate(sizes.product(lengths))
+    taps = sizes.limit(sizes.product(lengths))
     if not last or not all(isinstance(n, int) for n in lengths) or not 0 < taps <= op["block"]:
         return False
     reads = [read for operand in op.operands for read in kernel.reads(operand)]

@@ -15,9 +15,6 @@ from tensmith_dialect.sizes import Call, Size
 
 from .kernel import Access, Kernel
 
-# A signal of unknown length is taken to be much longer than its padding.
-_LONG = 1 << 16
-
 
 @dataclass(frozen=True)
 class Interior:
@@ -41,9 +38,9 @@ def mostly_holds(kernel: Kernel, condition: Size, axis: str) -> bool:
     """Whether it fails on at most a quarter of the axis."""
     if (line := _line(condition, axis)) is None:
         return False
-    last = sizes.estimate(kernel.extents[axis]) - 1
+    last = sizes.limit(kernel.extents[axis]) - 1
     margin = (last + 1) // 4
-    return line[0] * (margin if line[0] > 0 else last - margin) + sizes.estimate(line[1]) >= 0
+    return line[0] * (margin if line[0] > 0 else last - margin) + sizes.limit(line[1]) >= 0
 
 
 def _unfolded(
@@ -75,11 +72,11 @@ def _estimate(kernel: Kernel, size: Size, rising: int, falling: int) -> int | No
     for axis in sorted(sizes.names(size).intersection(kernel.extents)):
         if (line := sizes.linear_in(size, axis)) is None:
             return None
-        quarters = rising if sizes.estimate(line[0], _LONG) > 0 else falling
-        last = sizes.estimate(kernel.extents[axis], _LONG) - 1
+        quarters = rising if sizes.limit(line[0]) > 0 else falling
+        last = sizes.limit(kernel.extents[axis]) - 1
         size = line[0] * (last * quarters // 4) + line[1]
     is_known = not any(name[0] == "$" for name in sizes.names(size))
-    return sizes.estimate(size, _LONG) if is_known else None
+    return sizes.limit(size) if is_known else None
 
 
 def holds_in_the_middle(kernel: Kernel, condition: Size) -> bool:
@@ -103,7 +100,7 @@ def straightened(kernel: Kernel, offset: Size) -> Access:
 
     def quotient(a: Size, b: Size) -> int | None:
         middle = _estimate(kernel, a, 2, 2) if axes.isdisjoint(sizes.names(b)) else None
-        return None if middle is None else middle // max(sizes.estimate(b, _LONG), 1)
+        return None if middle is None else middle // max(sizes.limit(b), 1)
 
     return Access(_unfolded(offset, axes, assume, quotient), tuple(dict.fromkeys(assumed)))
 
@@ -120,7 +117,7 @@ def interior(kernel: Kernel, axis: str) -> Interior:
         if axis in sizes.names(b) or not _line(a, axis):
             return None
         middle = sizes.substitute(a, {axis: kernel.extents[axis] // 2})
-        return sizes.estimate(middle) // max(sizes.estimate(b), 1)
+        return sizes.limit(middle) // max(sizes.limit(b), 1)
 
     def inside(access: Access) -> Access:
         where = [c for c in access.where if not assume(c)]

@@ -250,7 +250,7 @@ class Kernel:
             if isinstance(atom, sizes.Call) and atom.function == "floordiv"
             if atom.left == sizes.symbol(axis) and sizes.names(atom.right).isdisjoint(self.extents)
         }
-        shortest = min(sorted(divisors, key=str), key=sizes.estimate, default=None)
+        shortest = min(sorted(divisors, key=str), key=sizes.limit, default=None)
         fits = shortest is not None and all(sizes.divide(d, shortest)[1] == 0 for d in divisors)
         return shortest if fits else None
 

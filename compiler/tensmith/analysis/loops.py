@@ -86,9 +86,7 @@ def _in_digits(scope: _Scope, name: str, count: Size, body: Block) -> _Scope:
     outer = scope.space.ranges
     counts: list[Size] = []
     stride: Size = 1
-    for divisor in sorted(
-        divisors, key=lambda d: (len(str(d)) * (type(d) is not int), sizes.estimate(d), str(d))
-    ):
+    for divisor in sorted(divisors, key=lambda d: (sizes.complexity(d), sizes.limit(d), str(d))):
         digit, uneven = sizes.divide(divisor, stride)
         fixed = all(n[0] != "$" or n == WORKERS for n in sizes.names(divisor))
         divides = isinstance(divisor, int) or sizes.divide(count, divisor)[1] == 0

@@ -146,8 +146,8 @@ class _Digits:
         for name in self.unknown & sizes.names(equation[0]):
             line = sizes.linear_in(equation[0], name)
             if line and self.known_part(line[0]) == line[0]:
-                found.add(line[0] if sizes.estimate(line[0]) >= 0 else -line[0])
-        return sorted(found - {0, 1}, key=lambda radix: (-sizes.estimate(radix), str(radix)))
+                found.add(line[0] if sizes.limit(line[0]) >= 0 else -line[0])
+        return sorted(found - {0, 1}, key=lambda radix: (-sizes.limit(radix), str(radix)))
 
     def split(self, equation: Shape, radix: Size) -> list[Shape]:
         least = self.least(sizes.divide(equation[0], radix)[1])
@@ -176,7 +176,5 @@ class _Digits:
         """A guess at its least value in the first space, in terms of what is known."""
         for index in reversed(self.spaces[0].indices):
             if index.name in self.unknown and (line := sizes.linear_in(size, index.name)):
-                size = line[1] + line[0] * (
-                    index.high if sizes.estimate(line[0]) < 0 else index.low
-                )
+                size = line[1] + line[0] * (index.high if sizes.limit(line[0]) < 0 else index.low)
         return self.known_part(size)

@@ -15,9 +15,6 @@ from tensmith_dialect.ops.routines.fourier import TRANSFORMS
 from tensmith_dialect.ops.routines.fourier_factors import transform_family, transform_operations
 from tensmith_dialect.sizes import Size
 
-# What a block of threads sorts at once: entries of 16 bytes, in 48 KiB of shared memory.
-LONGEST_GPU_RUN = 2048
-
 
 @dataclass(frozen=True)
 class Routine:
@@ -42,8 +39,9 @@ def _multiply_adds(op: Op) -> Size:
 
 def _sorting(op: Op) -> Size:
     """A network compares each element about 8 times for each doubling of what is kept of a run."""
-    kept = min(sizes.estimate(op["keep"]), op["run"])
-    return op.operands[0].tensor.count * 8 * kept.bit_length()
+    kept = sizes.minimum(op["keep"], op["run"])
+    doublings = kept.bit_length() if isinstance(kept, int) else sizes.rough_log2(kept)
+    return op.operands[0].tensor.count * 8 * doublings
 
 
 def _measuring(op: Op) -> Size:

@@ -129,11 +129,11 @@ class FusionAnalysis:
 
     def weighs_by_softmax(self, op: Op) -> bool:
         """Whether a matmul ends attention as it is written, which then runs a block of rows at a
-        time. The recipe packs the values for each block, so they have to be narrow."""
+        time. The recipe packs the values for each block, so they must not be known as wide."""
         if op.name != "graph.matmul" or op.operands[0] not in self.softmaxes:
             return False
         values = op.operands[1].tensor
-        return values.rank >= 2 and sizes.estimate(values.shape[-1]) <= _MAX_VALUE_COLUMNS
+        return values.rank >= 2 and sizes.smallest(values.shape[-1]) <= _MAX_VALUE_COLUMNS
 
     def runs_as_often(self, op: Op, group: Group) -> bool:
         """What is computed once before a loop does not move into each step."""

@@ -33,6 +33,7 @@ from tensmith.options import Options
 from tensmith.passes.discardable import COPY, NODES, nodes_of
 from tensmith.passes.manager import define_pass
 from tensmith.plan.planner import nodes_on_host
+from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.limits import MAX_GPU_PARAMETERS
@@ -58,7 +59,7 @@ from .walk import from_results
 
 # Views of views can double the requests, and the length of an index, at every level.
 _MAX_REQUESTS_PER_KERNEL = 16
-_MAX_INDEX_LENGTH = 400
+_MAX_INDEX_TERMS = 96
 _MAX_PEELED_VIEWS = 4
 # Each concat or pad around a value adds a condition to all that is read for it.
 _MAX_CONDITIONS = 16
@@ -273,7 +274,7 @@ class _Fusion:
         if (
             max(asking.values()) > _MAX_REQUESTS_PER_KERNEL
             or any(self.is_full(group, element) for group, element in requests)
-            or any(len(str(element.index)) > _MAX_INDEX_LENGTH for _, element in requests)
+            or any(sum(map(sizes.complexity, at.index)) > _MAX_INDEX_TERMS for _, at in requests)
         ):
             return False
         if op.name in PIECEWISE and any(len(x.where) >= _MAX_CONDITIONS for _, x in requests):

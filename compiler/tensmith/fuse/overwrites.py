@@ -21,8 +21,6 @@ from tensmith_dialect.ops.flow import YIELD
 
 from .analysis import ALWAYS_STORED, REDUCING, UPDATE, is_given, stays
 
-# What an unknown size counts as: a tensor that is updated piece by piece is expected to be long.
-_LONG = 1 << 16
 _QUICK_COPY = 16 << 10  # bytes: about the time of a launch
 
 
@@ -122,6 +120,4 @@ def _is_part(value: Value, whole: Value) -> bool:
     """Whether storing it is clearly cheaper than copying `whole`."""
     if value.op is not None and value.op.name == "graph.dynamic_slice":
         return True
-    return 2 * sizes.estimate(value.tensor.count, _LONG) <= sizes.estimate(
-        whole.tensor.count, _LONG
-    )
+    return 2 * sizes.limit(value.tensor.count) <= sizes.limit(whole.tensor.count)

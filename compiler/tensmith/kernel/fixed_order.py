@@ -181,5 +181,5 @@ def prefers_across_rows(kernel: Kernel, lanes: int) -> bool:
     def strided(axis: str) -> int:
         return sum(not kernel.is_dense(op, axis, lanes) for op in inner)
 
-    is_short = sizes.estimate(kernel.count(kernel.summed)) < _SHORT_ROW
+    is_short = sizes.at_most(kernel.count(kernel.summed), _SHORT_ROW - 1)
     return is_short or strided(rows[-1]) < strided(kernel.summed[-1])

@@ -25,7 +25,7 @@ def plan_memory(module: Module, options: Options) -> Module:
     freed: dict[int, list[int]] = {}  # by the time of the last use
 
     def take_slot(value: Value) -> int:
-        length = sizes.estimate(value.tensor.bytes)
+        length = sizes.limit(value.tensor.bytes)
         if not free or value in lifetimes.rotating:  # its memory moves, so it shares with nothing
             lengths.append(length)
             return len(lengths) - 1

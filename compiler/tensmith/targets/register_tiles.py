@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import DType
 
-from . import Cpu
+from .description import Target
 
 # Two FMA units with a latency of four need eight chains, and a set of L1 has room for eight rows.
 _NARROW_ROWS = 8
@@ -29,7 +29,7 @@ class RegisterTile:
         return self.columns in (2, 4, 8, 16, 32, 64)
 
 
-def register_tile(target: Cpu, element: DType, columns: Size | None = None) -> RegisterTile:
+def register_tile(target: Target, element: DType, columns: Size | None = None) -> RegisterTile:
     """The tile with the most FMAs for each load, unless a few `columns` fill another better.
 
     A step holds rows * vectors accumulators, a row of B and one element of A, and loads

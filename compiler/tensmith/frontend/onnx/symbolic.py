@@ -112,12 +112,18 @@ def equal(a: Size, b: Size, at_least: AtLeast) -> bool:
     return not at_least(distance, 1, isinstance(a, int) or isinstance(b, int))
 
 
+def is_likely_nonnegative(size: Size) -> bool:
+    """A model compares a size with a small number to single out short inputs, and with a large one
+    as its capacity. The line between them decides which inputs a saved program accepts."""
+    return sizes.evaluate(size, dict.fromkeys(sizes.names(size), 128)) >= 0
+
+
 def _compare(kind: str, a: Size, b: Size, at_least: AtLeast) -> bool:
     if kind in ("eq", "ne"):
         return equal(a, b, at_least) == (kind == "eq")
     high, low = (a, b) if kind in ("gt", "ge") else (b, a)
     low += kind in ("gt", "lt")
-    return at_least(high, low, sizes.estimate(high - low) >= 0)
+    return at_least(high, low, is_likely_nonnegative(high - low))
 
 
 def _divide(name: str, a: Size, b: Size, exactly: bool, at_least: AtLeast) -> Size:

@@ -25,8 +25,8 @@ from .windows import bare_convolution, is_bare_convolution, pool
 @define_pass("decompose")
 def decompose(module: Module, options: Options) -> Module:
     """Expands composite ops, such as softmax, pools and sorts, and checks gathers' indices."""
-    module = with_plain_indexing(module, options.policy.device)
-    module = with_sorts_in_runs(module, options.policy.device)
+    module = with_plain_indexing(module, options.target)
+    module = with_sorts_in_runs(module, options.target)
     return with_safe_indices(rewrite_generated(module, _decompose))
 
 

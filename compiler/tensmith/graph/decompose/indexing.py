@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.passes.discardable import rewrite_generated
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
@@ -23,15 +24,13 @@ from .index_checks import shown_below
 
 _GATHERS = ("graph.gather_elements", "graph.gather_nd")
 SCATTERS = ("graph.scatter", "graph.scatter_elements", "graph.scatter_nd")
-# Updates for each private table: a core's share of a call, or what a GPU block sorts at once.
-_TABLE_UPDATES = {"cpu": 32768, "cuda": 2048}
-# Filling and joining a private table is worth it where each row gets this many updates,
+# Updates for each private table: a task's share of a call, unless it cannot sort so many at once.
+_TABLE_UPDATES = 32768
+# Filling and joining a private table is worth it where each row gets this many updates.
 _UPDATES_PER_ROW = 8
-# and the table stays in the first cache or two.
-_MAX_TABLE_BYTES = {"cpu": 1024 * 1024, "cuda": 256 * 1024}
-# A GPU needs no sort if one thread can take every update in about the time of a launch, or if the
-# columns alone give each multiprocessor a block of threads.
-_FEW_UPDATES, _MANY_COLUMNS = 16, 32768
+# Updates need no sort if one thread can take them all in about the time of a launch, or if the
+# columns alone give every task a block of threads.
+_FEW_UPDATES, _TASK_COLUMNS = 16, 256
 
 
 @dataclass(frozen=True)
@@ -43,11 +42,11 @@ class _Positions:
     stop: int
 
 
-def with_plain_indexing(module: Module, device: str) -> Module:
+def with_plain_indexing(module: Module, target: Target) -> Module:
     def expand(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if op.name in _GATHERS:
             return _gather(b, op, *operands)
-        return _scatter(b, op, operands, device) if op.name in SCATTERS else None
+        return _scatter(b, op, operands, target) if op.name in SCATTERS else None
 
     has_any = any(op.name in (*_GATHERS, *SCATTERS) for op in module.entry.ops)
     return rewrite_generated(module, expand) if has_any else module
@@ -62,7 +61,7 @@ def _gather(b: Builder, op: Op, x: Value, index: Value) -> Value:
     return with_shape(b, b.graph("gather", rows, at.index), op.result.tensor.shape)
 
 
-def _scatter(b: Builder, op: Op, operands: Sequence[Value], device: str) -> Value:
+def _scatter(b: Builder, op: Op, operands: Sequence[Value], target: Target) -> Value:
     x, index, updates = operands
     shape, kind = x.tensor.shape, scatter_kind(op.attributes)
     lists: Size = 1
@@ -82,7 +81,7 @@ def _scatter(b: Builder, op: Op, operands: Sequence[Value], device: str) -> Valu
     count = sizes.product(at.index.tensor.shape[at.start if lists != 1 else 0 :])
     index = with_shape(b, at.index, (lists, count))
     updates = with_shape(b, updates, (batch, count, width))
-    rowwise = _RowScatter(b, index, rows, device)
+    rowwise = _RowScatter(b, index, rows, target)
     return rowwise.mean(x, updates) if kind == "mean" else rowwise.apply(x, updates, kind)
 
 
@@ -131,7 +130,7 @@ class _RowScatter:
     b: Builder
     index: Value
     rows: Size
-    device: str
+    target: Target
 
     def apply(self, x: Value, updates: Value, kind: str) -> Value:
         """Few rows, as a histogram has, cannot be shared among threads. Where the order changes no
@@ -139,20 +138,20 @@ class _RowScatter:
         (batch, count, width), element = updates.tensor.shape, x.tensor.element
         table = self.rows * width * element.bytes
         commutes = kind in ("max", "min") or (kind != "replace" and element.is_integer)
-        is_small = isinstance(table, int) and 0 < table <= _MAX_TABLE_BYTES[self.device]
+        is_small = isinstance(table, int) and 0 < table <= self.target.private_cache_bytes
         if commutes and batch == 1 and is_small:
             least = _UPDATES_PER_ROW * sizes.evaluate(self.rows, {})
-            share = max(_TABLE_UPDATES[self.device], least)
+            share = max(self.target.longest_sort or _TABLE_UPDATES, least)
             if not isinstance(count, int) or count > share:
                 return self.through_tables(x, updates, kind, share)
         return self.in_order(x, updates, kind)
 
     def in_order(self, x: Value, updates: Value, kind: str) -> Value:
-        """On a GPU, a stable sort makes each row's updates one run, still in their order."""
+        """For threads in lock step, a stable sort makes each row's updates one run, in order."""
         b, how = self.b, {"kind": kind, "rows": self.rows}
         batch, count, width = updates.tensor.shape
-        is_short = isinstance(count, int) and count <= _FEW_UPDATES
-        if self.device == "cpu" or is_short or sizes.estimate(batch * width, 1) >= _MANY_COLUMNS:
+        is_wide = sizes.smallest(batch * width) >= self.target.parallel_tasks * _TASK_COLUMNS
+        if not self.target.is_simt or is_wide or sizes.at_most(count, _FEW_UPDATES):
             return b.create("routine.scatter", [x, self.index, updates], how).result
         index, order = b.create("graph.sort", [self.index], {"axis": 1}).results
         if index.tensor.shape[0] == 1:
@@ -169,7 +168,7 @@ class _RowScatter:
         reduction = next(name for name, join in JOINS.items() if join == kind)
         nothing = b.scalar(identity(reduction, element), element)
         tables = sizes.ceildiv(count, share)
-        if self.device == "cpu":  # a GPU sorts rows of a fixed length in fewer launches
+        if not self.target.longest_sort:  # rows of a fixed length are sorted in fewer launches
             share = sizes.ceildiv(count, tables)
         # The last share is filled up with updates that change nothing, and make no long run.
         spare, rows = tables * share - count, sizes.evaluate(self.rows, {})

@@ -12,7 +12,7 @@ from tensmith.graph.rewrite.batch_norm import batch_norm_factor
 from tensmith.options import Options
 from tensmith.passes.discardable import rewrite_generated
 from tensmith.passes.manager import define_pass
-from tensmith.targets import Cpu, Target
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
@@ -77,10 +77,10 @@ def _expand(
 def _stores_padding(conv: Op, target: Target) -> bool:
     x, filters = (operand.tensor.shape for operand in conv.operands[:2])
     if conv["group"] == 1:
-        return sizes.estimate(x[1]) < _FEW_CHANNELS
+        return sizes.at_most(x[1], _FEW_CHANNELS - 1)
     window = Window.of(conv.attributes, x, filters)
     inside = 1.0  # the share of the windows that meet no padding
     for size, before, after in zip(x[2:], window.before, window.after, strict=True):
-        inside *= max(1 - sizes.estimate(before + after) / max(sizes.estimate(size), 1), 0)
-    checked = (1 - inside) * sizes.estimate(sizes.product(window.taps))
-    return isinstance(target, Cpu) and filters[1] == 1 and checked > _CHECKS_PER_COPY
+        inside *= max(1 - sizes.limit(before + after) / max(sizes.limit(size), 1), 0)
+    checked = (1 - inside) * sizes.limit(sizes.product(window.taps))
+    return not target.is_simt and filters[1] == 1 and checked > _CHECKS_PER_COPY

@@ -72,8 +72,7 @@ def integer_product(b: Builder, op: Op, operands: Sequence[Value], target: Targe
         shape = zero_point_shape(zero.tensor.shape, factors[at].tensor.shape, axis)
         zeros[at] = cast(b, with_shape(b, zero, shape), I32)
     name = op.name.removeprefix("graph.").removesuffix("_integer")
-    # x86 multiplies two pairs of i16 in the time of one FMA, or less than that of one i32.
-    if name == "matmul" and target.architecture == "x86_64" and factors[1].tensor.rank > 1:
+    if name == "matmul" and target.has_pair_dots and factors[1].tensor.rank > 1:
         return b.create(
             PAIRS, [*map(functools.partial(_in_pairs, b), factors, zeros, (-1, -2))]
         ).result

@@ -1,43 +1,43 @@
 """A sort or a top-k is a sort of short runs, and then merges. Threads share both, even in one row.
 
-The number of launches cannot follow a symbolic length. So a CPU merges all runs at once, and a GPU
-takes as many rounds as the longest axis would need. A merge that finds one run is a copy.
+The number of launches cannot follow a symbolic length. So all runs merge at once where a task has
+the scratch memory for that, and else in as many rounds as the longest axis would need. A merge that
+finds one run is a copy.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensmith.analysis.routines import LONGEST_GPU_RUN
 from tensmith.passes.discardable import rewrite_generated
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops.routines.sorting import WHOLE
 from tensmith_dialect.sizes import Size
 
-# A CPU's run fills half a MiB of scratch. Picking a few from a run is ten times as quick.
-_CPU_RUN, _CPU_PICKING_RUN, _FEW_KEPT = 1 << 15, 1 << 17, 256
-_MANY_ROWS = 64
-# A GPU's merge searches every other run for each element, so it takes few at a time.
-_GPU_RUNS = (LONGEST_GPU_RUN, 1 << 15, 1 << 19, 1 << 23, 1 << 27)
+# A run fills half a MiB of scratch. Picking a few from a run is ten times as quick.
+_RUN, _PICKING_RUN, _FEW_KEPT = 1 << 15, 1 << 17, 256
+# A merge without scratch searches every other run for each element, so it takes few at a time.
+_MERGED_RUNS, _ROUNDS = 16, 5
 
 
-def with_sorts_in_runs(module: Module, device: str) -> Module:
+def with_sorts_in_runs(module: Module, target: Target) -> Module:
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         is_sort = op.name in ("graph.sort", "graph.top_k")
-        return _in_runs(b, op, operands[0], device) if is_sort else None
+        return _in_runs(b, op, operands[0], target) if is_sort else None
 
     return rewrite_generated(module, split)
 
 
-def _in_runs(b: Builder, op: Op, x: Value, device: str) -> Sequence[Value]:
+def _in_runs(b: Builder, op: Op, x: Value, target: Target) -> Sequence[Value]:
     shape, axis = x.tensor.shape, op["axis"] % x.tensor.rank
     length, rows = shape[axis], sizes.product((*shape[:axis], *shape[axis + 1 :]))
     keep, descending = (
         (length, op["descending"]) if op.name == "graph.sort" else (op["k"], op["largest"])
     )
-    runs = _cpu_runs(rows, keep) if device == "cpu" else _GPU_RUNS
+    runs = _runs(rows, keep, target)
     runs = [*(run for run in runs if not isinstance(length, int) or run < length), WHOLE]
     how = {"axis": axis, "descending": descending, "keep": keep}
     step = b.create("routine.sort_runs", [x], {**how, "run": runs[0]})
@@ -47,7 +47,9 @@ def _in_runs(b: Builder, op: Op, x: Value, device: str) -> Sequence[Value]:
     return step.results
 
 
-def _cpu_runs(rows: Size, keep: Size) -> Sequence[int]:
-    if isinstance(rows, int) and rows >= _MANY_ROWS:
+def _runs(rows: Size, keep: Size, target: Target) -> Sequence[int]:
+    if target.longest_sort:
+        return [target.longest_sort * _MERGED_RUNS**step for step in range(_ROUNDS)]
+    if isinstance(rows, int) and rows >= 4 * target.parallel_tasks:  # whole rows share out evenly
         return []
-    return [_CPU_PICKING_RUN if isinstance(keep, int) and keep <= _FEW_KEPT else _CPU_RUN]
+    return [_PICKING_RUN if isinstance(keep, int) and keep <= _FEW_KEPT else _RUN]

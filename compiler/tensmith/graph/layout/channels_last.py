@@ -18,7 +18,7 @@ from tensmith.analysis.families import MAX_POOLED
 from tensmith.options import Options
 from tensmith.passes.discardable import is_external
 from tensmith.passes.manager import define_pass
-from tensmith.targets import AVX2, AVX512, Cpu, Target
+from tensmith.targets import Target
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
@@ -35,11 +35,10 @@ _WINDOWS = ("graph.conv", "graph.max_pool", "graph.average_pool")
 _WINOGRAD = "graph.winograd"
 # A group with fewer filters would leave most of a register tile empty, so it is summed directly.
 _FEW_FILTERS = 4
-# On a CPU so is a group whose filters fill half a panel at most, where vectors hold whole groups.
+# So is a group whose filters fill half a panel at most, where vectors hold whole groups.
 _GROUPS_IN_VECTORS = (4, 8)
 # Vectors along fewer pixels than these lose more to their tails and edges than converting costs.
-_WIDE_LINE, _LARGE_IMAGE = 24, 512
-_WIDE_LINE_WITHOUT_MASKS = 96  # an edge's loads then take a branch for each lane
+_WIDE_LINE, _WIDE_LINE_WITHOUT_MASKS, _LARGE_IMAGE = 24, 96, 512
 _CHEAP_OPS = 3  # as in a cast, a shift and a scale
 
 
@@ -120,7 +119,7 @@ def _is_large_matmul(op: Op) -> bool:
     return (
         set(filters.tensor.shape[2:]) == {1}
         and x.tensor.shape[2:] == op.result.tensor.shape[2:]
-        and sizes.estimate(sizes.product(x.tensor.shape[2:]), _LARGE_IMAGE) >= _LARGE_IMAGE
+        and sizes.limit(sizes.product(x.tensor.shape[2:])) >= _LARGE_IMAGE
         and not any(source and source.name in VIEWS for source in sources)
     )
 
@@ -134,12 +133,12 @@ def _runs_along_lines(op: Op, users: Sequence[Op], target: Target) -> bool:
         taps, most = op.operands[1].tensor.shape[2:], CHAIN
     else:
         return False
-    has_masks = not isinstance(target, Cpu) or target.vectors in (AVX2, AVX512)
+    wide = _WIDE_LINE if target.vectors.masked_loads else _WIDE_LINE_WITHOUT_MASKS
     return (
         all(isinstance(n, int) for n in taps)
         and 1 < math.prod(taps) <= most
         and (op["strides"] or [1])[-1] <= 2
-        and sizes.estimate(width) >= (_WIDE_LINE if has_masks else _WIDE_LINE_WITHOUT_MASKS)
+        and sizes.limit(width) >= wide
         and not any(user.name == "graph.transpose" for user in users)
         and _is_cheap_to_read(op.operands[0])
     )
@@ -173,8 +172,8 @@ def _groups(op: Op, target: Target) -> int:
     groups: int = op["group"] if op.name == "graph.conv" else 1
     if groups == 1:
         return 1
-    count, *depth = map(sizes.estimate, op.operands[1].tensor.shape)
-    is_chain = isinstance(target, Cpu) and math.prod(depth) <= CHAIN
+    count, *depth = map(sizes.limit, op.operands[1].tensor.shape)
+    is_chain = target.packs_panels and math.prod(depth) <= CHAIN
     is_narrow = count // groups < _FEW_FILTERS or (
         is_chain and count // groups in _GROUPS_IN_VECTORS
     )
@@ -202,7 +201,7 @@ def _through_matrices(b: Builder, filters: Value, groups: int, target: Target) -
         b, x, 0, type.rank, groups_or_one, count // groups_or_one, sizes.product(type.shape[1:])
     )
     x = moved(b, x, 1, 2)
-    if groups and isinstance(target, Cpu) and count != 1:
+    if groups and target.packs_panels and count != 1:
         x = through_panels(b, x, register_tile(target, type.element, count // groups).columns)
     else:
         x = b.graph("materialize", x)

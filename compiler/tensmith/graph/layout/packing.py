@@ -15,7 +15,6 @@ from tensmith.analysis.index_maps import PAIRS
 from tensmith.options import Options
 from tensmith.passes.discardable import SCHEDULE, is_external, nodes_of, rewrite_generated
 from tensmith.passes.manager import define_pass
-from tensmith.targets import Cpu
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
@@ -34,7 +33,7 @@ _WORTH_TYING = 4 << 20
 @define_pass("pack-weights")
 def pack_weights(module: Module, options: Options) -> Module:
     """Lays constant matmul weights out in column panels, for a CPU target."""
-    constant = constant_values(module.entry)
+    constant, target = constant_values(module.entry), options.target
     # Only weights that exist in memory: a mask made from iotas is cheaper to compute.
     weights: set[Value] = set()
     for op in module.entry.ops:
@@ -46,7 +45,7 @@ def pack_weights(module: Module, options: Options) -> Module:
     statements = (op for op in module.entry.ops if op.name == SCHEDULE)
     stated = {node: op["settings"] for op in statements for node in op["nodes"]}
 
-    def panel_width(op: Op, target: Cpu) -> int:
+    def panel_width(op: Op) -> int:
         """That of the node's own register tile. A setting that is no width is refused later."""
         weight = op.operands[1].tensor
         tile = register_tile(target, weight.element, weight.shape[-1])
@@ -68,8 +67,8 @@ def pack_weights(module: Module, options: Options) -> Module:
 
     def pack(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         product = tied.get(op.operands[0]) if op.name == "graph.gather" else None
-        if product and isinstance(options.target, Cpu) and op.result not in constant:
-            width = panel_width(product, options.target)
+        if product and target.packs_panels and op.result not in constant:
+            width = panel_width(product)
             table = b.shared(
                 (product.operands[1], width),
                 lambda: through_panels(b, b.graph("transpose", operands[0]), width),
@@ -80,15 +79,15 @@ def pack_weights(module: Module, options: Options) -> Module:
         (x, weight), chain = operands, dequantized_rows(operands[1])
         if op.operands[1] not in weights and not chain:
             return None
-        type, target = weight.tensor, options.target
+        type = weight.tensor
         if not 2 <= type.rank < MAX_RANK or type.count == 0:
             return None
-        if op.name == "graph.winograd" and not isinstance(target, Cpu):
+        if op.name == "graph.winograd" and not target.packs_panels:
             # Transformed filters are larger than their source, so they are stored only on request.
             return b.graph("winograd", x, b.graph("materialize", weight), **op.meaning)
-        if not isinstance(target, Cpu) or (op.name == "graph.matmul" and type.shape[-1] == 1):
+        if not target.packs_panels or (op.name == "graph.matmul" and type.shape[-1] == 1):
             return None  # with one column, the vectors run along the other operand's rows
-        width = panel_width(op, target)
+        width = panel_width(op)
         lay_out = (
             partial(_blocks_in_panels, b, chain) if chain else partial(through_panels, b, weight)
         )

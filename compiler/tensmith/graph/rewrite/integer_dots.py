@@ -47,7 +47,7 @@ def _product(graph: Graph, op: Op) -> Match | Declined | None:
         return Declined("the weights are not one matrix whose blocks run along the summed axis")
     if not (chain := dequantized_rows(weight)):
         return Declined("the weights are not a constant, and would be laid out in every call")
-    if graph.options.policy.device != "cpu":
+    if not graph.options.target.packs_panels:
         return Declined("it is for a CPU")
     if x.tensor.element is F64:
         return Declined("it sums in f32, and the product is f64")

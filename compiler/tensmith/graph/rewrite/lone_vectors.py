@@ -14,8 +14,6 @@ from .licensed import Graph, Match, Rebuilder
 
 # Shorter rows would leave lanes of the reduction empty.
 _LEAST_DEPTH = 32
-# A larger matrix comes from memory, which gives the contraction's several streams sooner than one.
-_MOST_BYTES = 32 << 20
 
 
 def _before_transposing(graph: Graph, matrix: Value) -> Value | None:
@@ -44,7 +42,9 @@ def lone_vector(graph: Graph, op: Op) -> Match | None:
     if not (found := _matrix_and_vector(graph, *op.operands)):
         return None
     matrix, vector = found
-    if isinstance(stored := matrix.tensor.bytes, int) and stored > _MOST_BYTES:
+    # Memory gives the contraction's several streams sooner than one.
+    stored = matrix.tensor.bytes
+    if isinstance(stored, int) and stored > graph.options.target.last_level_bytes:
         return None
 
     def build(b: Rebuilder) -> Value:

@@ -27,7 +27,7 @@ _TILES_PER_FILTER_LOAD = 12
 # With fewer channels or filters the transforms take most of the time, and those of the larger
 # tile are no cheaper for each output.
 _MIN_CHANNELS_OF_LARGE_TILE = 16
-# What a symbolic size counts as. It decides bits, which `sizes.estimate` must never do.
+# What a symbolic size counts as. It decides bits, so it stays whatever schedules assume.
 _TYPICAL_SIZE = 128
 
 

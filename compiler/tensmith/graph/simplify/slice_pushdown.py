@@ -15,7 +15,6 @@ from tensmith.analysis.constants import constant_values
 from tensmith.options import Options
 from tensmith.passes.discardable import SCHEDULE, is_external, is_node, nodes_of
 from tensmith.passes.manager import define_pass
-from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.builder import Builder, rewrite
@@ -134,8 +133,8 @@ def _narrowed(function: Function) -> dict[Value, tuple[_Cut, _Axes]]:
 @define_pass("crop")
 def push_down_slices(module: Module, options: Options) -> Module:
     """Computes only those rows of products and norms that a slice takes, for a CPU target."""
-    # On a GPU the rows decide which matrix instruction is used, and with it the bits.
-    if not isinstance(options.target, Cpu) or not any(map(_cut_by, module.entry.ops)):
+    # The rows decide which matrix instruction is used, and with it the bits.
+    if options.target.has_matrix_units or not any(map(_cut_by, module.entry.ops)):
         return module
     narrowed = _narrowed(module.entry)
 

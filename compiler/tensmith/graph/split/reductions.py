@@ -16,8 +16,6 @@ from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops.reductions.reduction import PRIMITIVE_KINDS, identity, reduced_axes
 
-# A row occupies a core, or a GPU's block.
-_FEW_RESULTS = {"cpu": 16, "cuda": 128}
 # The last block is padded to its full length, however short the tensor turns out to be.
 _MAX_PADDED_BLOCK = 65536
 
@@ -25,8 +23,6 @@ _MAX_PADDED_BLOCK = 65536
 @define_pass("split-reductions")
 def split_reductions(module: Module, options: Options, *, min_length: int = 65536) -> Module:
     """Splits a long reduction with few results in two, so that threads share its blocks."""
-
-    few = _FEW_RESULTS[options.policy.device]
 
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if op.name != "graph.reduce" or op["kind"] not in PRIMITIVE_KINDS or op["block"] == 1:
@@ -38,7 +34,7 @@ def split_reductions(module: Module, options: Options, *, min_length: int = 6553
             is_long = length >= max(min_length, block + 1)
         else:  # a row of unknown length is usually short, unless it is the whole tensor
             is_long = len(axes) == x.tensor.rank and block <= _MAX_PADDED_BLOCK
-        if not is_long or not isinstance(rows, int) or not 0 < rows < few:
+        if not is_long or not isinstance(rows, int) or not 0 < rows < options.target.parallel_tasks:
             return None
         kept = [axis for axis in range(x.tensor.rank) if axis not in axes]
         x = b.graph("reshape", b.graph("transpose", x, perm=[*kept, *axes]), shape=[rows, length])

@@ -19,9 +19,10 @@ from tensmith_dialect.ops.reductions.reduction import JOINS
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.views import flipped, resized
 
-# A row occupies a core or a warp. Rows that lie side by side share one, about 32 to each.
-_FEW_TEAMS = {"cpu": 16, "cuda": 256}
+# A row occupies a subgroup. Rows that lie side by side share one, about 32 to each.
 _SIDE_BY_SIDE = 32
+# A row of unknown length is usually short, unless there are as few as this.
+_FEW_OF_UNKNOWN_LENGTH = 16
 
 
 @define_pass("split-scans")
@@ -35,9 +36,9 @@ def split_scans(module: Module, options: Options, *, min_length: int = 65536) ->
         before, length, after = shape[:axis], shape[axis], shape[axis + 1 :]
         teams = sizes.product(before) * sizes.ceildiv(sizes.product(after), _SIDE_BY_SIDE)
         if isinstance(length, int):
-            few = _FEW_TEAMS[options.policy.device] * (length >= max(min_length, op["block"] + 1))
-        else:  # a row of unknown length is usually short, unless there is little else
-            few = _FEW_TEAMS["cpu"]
+            few = options.target.parallel_subgroups * (length >= max(min_length, op["block"] + 1))
+        else:
+            few = _FEW_OF_UNKNOWN_LENGTH
         if not isinstance(teams, int) or not 0 < teams < few:
             return None
         (x,) = operands

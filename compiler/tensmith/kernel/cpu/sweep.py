@@ -81,7 +81,7 @@ def sweep(
     ops = [*kernel.cone(value), *([kernel.write] if value is kernel.root else [])]
     period = None if flipped or unroll > 1 else kernel.period(ops, f"${columns.axis}")
     if period is not None and (
-        period % lanes == 0 or (not aligned and 2 * sizes.estimate(period) > lanes)
+        period % lanes == 0 or (not aligned and 2 * sizes.limit(period) > lanes)
     ):
         _sweep_runs(origin, ops, rows, columns, lanes, period, visit)
         return

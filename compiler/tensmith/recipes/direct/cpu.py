@@ -87,7 +87,7 @@ def _lower(frame: Frame, schedule: DirectSchedule) -> Grid:
     starts = (-(at // slope) for slope, at in margins.values() if slope > 0 and isinstance(at, int))
     shift = -max(starts, default=0) % pixels
     groups = sizes.ceildiv(height + shift, pixels)
-    per_task = max(_TASK_ELEMENTS // max(pixels * sizes.estimate(width), 1), 1)
+    per_task = sizes.maximum(sizes.floordiv(_TASK_ELEMENTS // pixels, width), 1)
     counts = {
         "g": batches,
         "block": sizes.ceildiv(groups, per_task),

@@ -29,7 +29,7 @@ def with_taps(frame: Frame, **groups: Sequence[str]) -> Frame:
 
 
 def is_unrolled(kernel: Kernel) -> bool:
-    return sizes.estimate(kernel.count(kernel.summed)) <= _UNROLLED_TERMS
+    return sizes.at_most(kernel.count(kernel.summed), _UNROLLED_TERMS)
 
 
 def write_directly(points: Sequence[Point]) -> None:

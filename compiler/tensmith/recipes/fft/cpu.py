@@ -73,7 +73,7 @@ def _turning_point(rows: Rows, lanes: int) -> tuple[int, int]:
 def _side(rows: Rows, lanes: int) -> int:
     """The first of the trailing axes of `rows.shape` that lanes count through."""
     first = len(rows.shape)
-    while first and (count := sizes.estimate(sizes.product(rows.shape[first:]))) < _SIDE_ROWS:
+    while first and (count := sizes.limit(sizes.product(rows.shape[first:]))) < _SIDE_ROWS:
         if first == rows.transform.axis and 2 * count >= lanes and count > 1:
             break
         first -= 1
@@ -83,7 +83,7 @@ def _side(rows: Rows, lanes: int) -> int:
 def _default_schedule(kernel: Kernel, target: Cpu) -> FftSchedule:
     rows = Rows(kernel)
     lanes = target.vectors.lanes(rows.transform.part)
-    count = sizes.estimate(sizes.product(rows.shape[_side(rows, lanes) :]))
+    count = sizes.limit(sizes.product(rows.shape[_side(rows, lanes) :]))
     if any(rows.lie_side_by_side) and count > 1:
         lanes = _width(2 * count - 1, lanes)
         run = _RUN_BYTES // (2 * rows.transform.part.bytes * lanes)

@@ -42,7 +42,7 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> FftSchedule:
     fitting = _BLOCK_BYTES[any(rows.lie_side_by_side)] // (
         2 * rows.transform.part.bytes * rows.slots
     )
-    count = max(min(fitting, sizes.estimate(sizes.product(rows.shape), fitting)), 1)
+    count = max(min(fitting, sizes.limit(sizes.product(rows.shape))), 1)
     return FftSchedule(-(-count * rows.padded // (_POINTS_PER_THREAD * WARP)) * WARP, count)
 
 

@@ -93,7 +93,7 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
     down = [axis for axis in outer if any(kernel.stride(op, axis) == 1 for op in strided)][-1:]
     rows = contiguous_run(kernel, outer[: outer.index(down[0]) + 1]) if down else outer
     batch = [axis for axis in outer if axis not in rows]
-    if down and 2 * sizes.estimate(kernel.count(columns)) < lanes:
+    if down and 2 * sizes.limit(kernel.count(columns)) < lanes:
         # Tiles would be mostly empty, as with an image's three colours: load along, store apart.
         rows, columns, down = columns, rows, []
     groups, plane = {"g": batch, "r": rows, "c": columns}, contiguous_run(kernel, outer)

@@ -63,7 +63,7 @@ def _crossing(kernel: Kernel) -> tuple[int, list[Op]]:
     strided = [op for op in reads if axes and not kernel.is_dense(op, axes[-1], WARP)]
     for split in range(len(axes) - 1, 0, -1) if strided else ():
         found = [op for op in strided if kernel.stride(op, axes[split - 1]) in (1, -1)]
-        sides = (sizes.estimate(kernel.count(part)) for part in (axes[:split], axes[split:]))
+        sides = (sizes.limit(kernel.count(part)) for part in (axes[:split], axes[split:]))
         if found and min(sides) >= _SHORTEST_SIDE:
             return split, found[:_MOST_TILES]
     return -1, []
@@ -79,9 +79,9 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> MapSchedule:
     for layout, split in (("packets", 0), ("rows", -1))[: len(axes)]:
         grouped = kernel.regroup(**_in_rows(kernel, split))
         lanes, length = access_lanes(grouped, "$i"), kernel.count(axes[split:])
-        if lanes > 1 and (length % lanes == 0 or sizes.estimate(length) >= WARP):
+        if lanes > 1 and (length % lanes == 0 or sizes.limit(length) >= WARP):
             return MapSchedule(lanes=lanes, layout=layout)
-    is_light = cycles_of(kernel.ops) <= _LIGHT_CYCLES and sizes.estimate(count) > 4 * many
+    is_light = cycles_of(kernel.ops) <= _LIGHT_CYCLES and sizes.limit(count) > 4 * many
     return MapSchedule(lanes=4 if is_light else 1)
 
 

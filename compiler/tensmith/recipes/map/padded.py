@@ -55,7 +55,7 @@ class Padding:
 
     @staticmethod
     def of(kernel: Kernel, groups: dict[str, list[str]], lanes: int) -> Padding | None:
-        if sizes.estimate(kernel.count(groups["c"])) < 2 * lanes or all(
+        if sizes.at_most(kernel.count(groups["c"]), 2 * lanes - 1) or all(
             interior(kernel, axis).kernel.accesses == kernel.accesses for axis in kernel.extents
         ):
             return None

@@ -129,7 +129,7 @@ def _panel_schedule(kernel: Kernel, target: Cpu) -> PanelSchedule:
     assert kernel.routine is not None
     found = kernel.routine.results[0].tensor
     rows = target.vectors.registers // 2 * target.vectors.lanes(found.element) // LEAF
-    return PanelSchedule(max(min(rows, sizes.estimate(found.shape[0])), 1))
+    return PanelSchedule(max(min(rows, sizes.limit(found.shape[0])), 1))
 
 
 def _queries_of_task(frame: Frame, most: int) -> tuple[Size, Size, Grid]:

@@ -61,10 +61,8 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ScatterSchedule:
     )
     line = CACHE_LINE // element.bytes
     # Picking an index costs as much as applying a narrow row to a matrix that is in cache.
-    is_cached = (
-        sizes.estimate(kernel.routine["rows"] * width, 1 << 20) * element.bytes <= target.l2_bytes
-    )
-    split_rows = not is_cached or 2 * sizes.estimate(width) > line
+    is_cached = sizes.at_most(kernel.routine["rows"] * width * element.bytes, target.l2_bytes)
+    split_rows = not is_cached or 2 * sizes.limit(width) > line
     return ScatterSchedule(target.vectors.lanes(element), 64 * line, 8 * line, split_rows, 32768)
 
 
@@ -153,7 +151,8 @@ class _Task:
     def fetch(self, number: Size, row: Size) -> None:
         """The hardware cannot foresee which updates are picked, nor where they go."""
         s, line = self.scatter, CACHE_LINE // self.scatter.result.element.bytes
-        for column in range(0, min(sizes.estimate(s.width, 2 * line), _FETCHED_LINES * line), line):
+        reach = s.width if isinstance(s.width, int) else 2 * line  # which starts the prefetcher
+        for column in range(0, min(reach, _FETCHED_LINES * line), line):
             self.b.prefetch(s.result, s.offset(self.matrix, row, self.first_column + column))
             if s.width != 1:
                 s.prefetch_update(self.matrix, number, self.first_column + column)
@@ -169,7 +168,8 @@ def _lower(frame: Frame, schedule: ScatterSchedule) -> Grid:
         parts = b.ranges.simplify(sizes.maximum(sizes.minimum(idle, worth), 1))
     counts = {"matrix": s.batch, "column_block": column_blocks, "part": parts}
     matrix, column_block, part = b.split(TASK, **counts)
-    block_rows = max(schedule.block_elements // max(sizes.estimate(s.width, 16), 1), 1)
+    width = s.width if isinstance(s.width, int) else schedule.lanes  # a row takes a vector at least
+    block_rows = max(schedule.block_elements // max(width, 1), 1)
     task = _Task(
         b,
         s,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.analysis.routines import LONGEST_GPU_RUN
 from tensmith.kernel.gpu.threads import WARP, BlockSchedule, barrier, grid_for, own_item, shared_out
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
@@ -68,8 +67,8 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> BlockSchedule:
 def _sort_runs(frame: Frame, schedule: BlockSchedule) -> Grid:
     b, tensors, team = frame.b, Tensors(frame), schedule.threads
     runs = Runs.made_by(tensors.op)
-    if _capacity(runs) > LONGEST_GPU_RUN:
-        cause = f"a GPU sorts runs of at most {LONGEST_GPU_RUN} elements"
+    if _capacity(runs) > Gpu.longest_sort:
+        cause = f"a GPU sorts runs of at most {Gpu.longest_sort} elements"
         raise CompileError(cause, tensors.op.location)
     entries = Entries.allocate(b, _capacity(runs), tensors.op.operands[0].tensor.element, "shared")
     counts = {"rows": rows_of(tensors.op), "run": runs.count}

@@ -37,10 +37,10 @@ class SortSchedule:
     @staticmethod
     def of(target: Cpu, element: DType, count: Size) -> SortSchedule:
         """Four registers hide a network's latency, if they fit and there is that much to sort."""
-        lanes, typical = target.vectors.lanes(I64), sizes.estimate(count)
-        while lanes > 2 and lanes >= typical:
+        lanes, most = target.vectors.lanes(I64), sizes.limit(count)
+        while lanes > 2 and lanes >= most:
             lanes //= 2
-        is_wide = key_element(element) is not I64 and typical > 2 * lanes
+        is_wide = key_element(element) is not I64 and most > 2 * lanes
         return SortSchedule(lanes, 4 if is_wide else 2)
 
 

@@ -61,7 +61,7 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> WinogradSchedule:
     convolution = Convolution.of(kernel)
     element = convolution.image.tensor.element
     tile = register_tile(target, element, convolution.extents["m"])
-    channels, filters = (sizes.estimate(convolution.extents[axis]) for axis in "cm")
+    channels, filters = (sizes.limit(convolution.extents[axis]) for axis in "cm")
     patch_bytes = convolution.side**2 * max(channels, filters, tile.lanes) * element.bytes
     fitting = target.l2_bytes // 2 // patch_bytes // tile.rows
     rows = tile.rows * min(max(fitting, _FEWEST_TILES_PER_PANEL), _MOST_TILES_PER_PANEL)
@@ -275,7 +275,7 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
     block.transform_patches(patches)
     depth, chain = Span("c", 0, extents["c"]), convolution.op["block"]
     # An even share may be a register tile short of the limit.
-    fetching = max(min(sizes.estimate(count, typical=1), schedule.block_rows) // tile.rows - 1, 2)
+    fetching = max(min(sizes.smallest(count), schedule.block_rows) // tile.rows - 1, 2)
     for t in b.range(products, hint="product"):
         BlockProduct(
             frame.at(t=t),

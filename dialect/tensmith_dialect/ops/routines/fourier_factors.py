@@ -177,6 +177,9 @@ def transform_family(op: Op) -> str:
 def transform_operations(op: Op) -> Size:
     """The customary count, 5 n log2(n), and half of that for a real signal."""
     length, shape = length_of(op), list(op.result.tensor.shape)
-    bits = math.log2(max(sizes.estimate(length, 1024), 1))
-    shape[op["axis"]] = length * math.ceil(bits * (5 if op.name == "graph.fft" else 2.5))
+    halves = 10 if op.name == "graph.fft" else 5
+    if isinstance(length, int):
+        shape[op["axis"]] = length * math.ceil(math.log2(max(length, 1)) * halves / 2)
+    else:
+        shape[op["axis"]] = length * (sizes.rough_log2(length) * halves // 2)
     return sizes.product(shape)

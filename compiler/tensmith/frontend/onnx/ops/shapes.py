@@ -10,6 +10,7 @@ import numpy as np
 
 from tensmith.frontend.onnx.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
+from tensmith.frontend.onnx.symbolic import is_likely_nonnegative
 from tensmith.weights.onnx.tensors import decode
 from tensmith.weights.onnx.types import element_coded
 from tensmith_dialect import sizes
@@ -177,7 +178,7 @@ def _bound(g: Graph, bound: Size, size: Size, step: int, is_start: bool) -> Size
         # Backwards, ONNX clamps the start to the first element, where Python gives nothing.
         is_before = bound < 0 and step < 0 and is_start and not g.at_least(size + bound, 0, True)
         return 0 if is_before else bound
-    if not g.at_least(bound, 0, sizes.estimate(bound) >= 0):
+    if not g.at_least(bound, 0, is_likely_nonnegative(bound)):
         bound += size
         if not g.at_least(bound, 0, True):
             return 0 if step > 0 or is_start else -(2**62)

@@ -83,7 +83,7 @@ class _Plan:
         if attention.inner and attention.queries and attention.keys:
             inner, depth = instruction_of(attention.inner), kernel.extents["$d"]
             unit = 32 // inner.operand.bytes
-            slab = sizes.estimate(sizes.round_up(depth, unit)) if schedule.resident else 2 * unit
+            slab = sizes.limit(sizes.round_up(depth, unit)) if schedule.resident else 2 * unit
             scoring = Product(
                 inner,
                 Operand.of(kernel, attention.queries, inner, m=rows, d=max(slab, 8)),
@@ -118,7 +118,7 @@ def _may_be_resident(kernel: Kernel, attention: Attention) -> bool:
 
 def default_schedule(kernel: Kernel, attention: Attention, target: Gpu) -> FlashSchedule:
     """32 rows to a warp would halve the reads of shared memory, but may spill under a mask."""
-    n = sizes.estimate(kernel.extents["$n"])
+    n = sizes.limit(kernel.extents["$n"])
     strips = max(-(-n // _MOST_COLUMNS), 1)
     columns, resident = max(-(-n // (16 * strips)), 1) * 16, _may_be_resident(kernel, attention)
     schedule = FlashSchedule(4, 16, columns, resident, target.copies_asynchronously)

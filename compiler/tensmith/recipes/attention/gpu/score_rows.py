@@ -127,7 +127,7 @@ class _Plan:
 
 
 def default_schedule(kernel: Kernel, attention: Attention, target: Gpu) -> ScoreRowsSchedule:
-    _, m, n, keys, _ = map(sizes.estimate, kernel.extents.values())
+    _, m, n, keys, _ = map(sizes.limit, kernel.extents.values())
     products = instructions_in(kernel)
     least = 16 if any(instruction.on_tensor_cores for instruction in products) else 8
     columns = power_of_two_for(n, 64 if products[-1].on_tensor_cores else 16, 128)

@@ -139,7 +139,7 @@ class FewRows:
         frame, depth = self.origin.frame, self.origin.frame.kernel.extents[f"${self.depth_axis}"]
         for read in flipped:
             buffer = frame.inputs[read.operands[0]]
-            is_short = sizes.estimate(depth, _SHORT_BYTES) * buffer.element.bytes < _SHORT_BYTES
+            is_short = sizes.at_most(depth * buffer.element.bytes, _SHORT_BYTES - 1)
             if is_short and not frame.kernel.positions_in(read):
                 for at in range(_STRIPS_AHEAD * width, (_STRIPS_AHEAD + 1) * width):
                     self.b.prefetch(buffer, self._point(k, first + at, 1, ()).access(read)[0])

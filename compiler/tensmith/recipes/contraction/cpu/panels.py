@@ -100,7 +100,7 @@ def is_worth_packing(
     if isinstance(kernel.stride(read, f"${rows}"), int):
         return False
     # Rows at an unknown distance cost the inner loop an addition each. Four panels repay a copy.
-    return sizes.estimate(kernel.extents[f"${columns}"], typical=1024) > 4 * tile.columns
+    return sizes.limit(kernel.extents[f"${columns}"]) > 4 * tile.columns
 
 
 def lies_pages_apart(kernel: Kernel, a: Value, rows: str) -> bool:
@@ -124,7 +124,7 @@ def pack(
     b, kernel, read = origin.frame.b, origin.frame.kernel, plain_read(value)
     pitch = kernel.stride(read, f"${rows.axis}") if read and not kernel.positions_in(read) else None
     # The hardware's prefetcher has to start afresh on each short run of a wide matrix.
-    is_wide = pitch is not None and sizes.estimate(pitch, _PAGE) * buffer.element.bytes >= _PAGE
+    is_wide = pitch is not None and sizes.limit(pitch) * buffer.element.bytes >= _PAGE
 
     def put(row: Size, column: Size, points: Sequence[Point]) -> None:
         for at, point in enumerate(points):

@@ -81,7 +81,7 @@ def _tile_for(kernel: Kernel, right: Value, target: Cpu) -> RegisterTile:
 
 
 def _is_short(kernel: Kernel) -> bool:
-    return sizes.estimate(kernel.extents["$k"], _SHORT_DEPTH + 1) <= _SHORT_DEPTH
+    return sizes.at_most(kernel.extents["$k"], _SHORT_DEPTH)
 
 
 def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
@@ -98,17 +98,17 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
         rows, columns = few, _STREAMED_COLUMNS
     elif _is_short(kernel):
         columns = _WRITTEN_COLUMNS
-        rows = part = _WRITTEN_ROWS * max(columns // max(sizes.estimate(n, columns), 32), 1)
+        rows = part = _WRITTEN_ROWS * max(columns // max(sizes.limit(n), 32), 1)
     elif comes_from_panels(kernel, matrices.b, tile.columns, "n"):
         rows = part = part + part // 4
         columns = _WEIGHT_COLUMNS
-    elif sizes.estimate(m, part + 1) <= part and not pack_a:
+    elif sizes.at_most(m, part) and not pack_a:
         # A stays in L2 for all the tasks, so B is packed in blocks that are still near when read.
         is_flipped = transposed_reads(kernel, matrices.b, "k", "n", tile.lanes)
         rows, columns = part, max(room // (16 if is_flipped else 4), tile.columns)
     else:  # B's block takes half of L2, and four parts of A repay its packing
         rows, columns = 4 * part, max(room // 2, tile.columns)
-        is_reused = sizes.estimate(n, columns) >= columns // 2
+        is_reused = sizes.limit(n) >= columns // 2
         pack_a = pack_a or (is_reused and lies_pages_apart(kernel, matrices.a, "m"))
     return ContractionSchedule(
         tile.rows, tile.vectors, tile.lanes, rows, columns, part, pack_a, suits_tiles(kernel)

@@ -126,13 +126,13 @@ class Windows:
 
     def saves_copying(self, rows: int) -> bool:
         """Whether the strip of so many rows is usually smaller than the rows."""
-        windows = sizes.estimate(sizes.product(slide.windows for slide in self.slides))
-        area = sizes.estimate(sizes.product(self.shape))
-        reach, width = sizes.estimate(self.reach), sizes.estimate(self.shape[-1])
+        windows = sizes.limit(sizes.product(slide.windows for slide in self.slides))
+        area = sizes.limit(sizes.product(self.shape))
+        reach, width = sizes.limit(self.reach), sizes.limit(self.shape[-1])
         along, taps = self.slides[-1], math.prod(slide.taps for slide in self.slides)
         narrow = (reach // width + 1) * (along.stride * rows + along.reach)
         pixels = min(reach + rows * area // max(windows, 1), narrow)
-        return pixels * (1 + (sizes.estimate(self.channels) >= _MANY_CHANNELS)) <= rows * taps
+        return pixels * (1 + (sizes.limit(self.channels) >= _MANY_CHANNELS)) <= rows * taps
 
     def stage(self, origin: Point, rows: Span, lanes: int) -> Callable[[Size, Size], Var]:
         """Copies the rows' strip, and gives A's element at any of them and any k."""

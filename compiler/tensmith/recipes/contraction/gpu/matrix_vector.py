@@ -39,13 +39,13 @@ class MatrixVector:
     @staticmethod
     def of(kernel: Kernel, matrices: Matrices, threads: int) -> MatrixVector:
         """`kernel` has the axes of `matrices`."""
-        batches, _, n, depth = (sizes.estimate(size, 1024) for size in kernel.extents.values())
-        wanted, lanes = -(-depth // matrices.contraction["block"]), 1
-        is_many = batches * n * wanted >= 8 * WARP * FILLING_BLOCKS
+        batches, _, n, depth = kernel.extents.values()
+        wanted, lanes = sizes.ceildiv(depth, matrices.contraction["block"]), 1
+        is_many = sizes.limit(batches * n) * sizes.smallest(wanted) >= 8 * WARP * FILLING_BLOCKS
         if is_many and not runs_along(kernel, matrices.b, "k", "n"):
             lanes = widest_run(kernel, matrices.b, "n", _vector(kernel, matrices.b, 4))
         least = max(_LINE_BYTES // 4 // lanes, 8)
-        chains = power_of_two_for(wanted, 1, max(threads // least, 1))
+        chains = power_of_two_for(sizes.limit(wanted), 1, max(threads // least, 1))
         return MatrixVector(matrices, chains, threads // chains, lanes)
 
     def blocks(self, kernel: Kernel) -> dict[str, Size]:

@@ -84,7 +84,7 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
     kernel, matrices = _as_matrices(kernel)
     instruction = instruction_of(matrices.contraction)
     m, n = (_likely(kernel.extents[axis], instruction) for axis in ("$m", "$n"))
-    batches, size = sizes.estimate(kernel.extents["$g"], 1), instruction.operand.bytes
+    batches, size = sizes.smallest(kernel.extents["$g"]), instruction.operand.bytes
     slab = max(64 // size, 16 * (size < 8))
     probe = _product(kernel, matrices, ContractionSchedule(16, 16, 16, 16, slab))
     # Elements that are read one by one each take a register and a line of code.

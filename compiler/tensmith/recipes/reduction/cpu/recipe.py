@@ -84,7 +84,7 @@ def _is_worth_unrolling(strip: Strip, op: Op) -> bool:
 
 
 def _reduce_unrolled(strip: Strip, op: Op) -> None:
-    (operand,), length = op.operands, sizes.estimate(strip.origin.frame.kernel.extents["$k"])
+    (operand,), length = op.operands, sizes.limit(strip.origin.frame.kernel.extents["$k"])
     reduction = Reduction.of(strip.b, op, length, strip.lanes)
     result = strip.lines(1, reduction.element, "sum")
     for at in strip.columns():

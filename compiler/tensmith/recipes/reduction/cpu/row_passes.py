@@ -46,7 +46,7 @@ def worth_keeping(kernel: Kernel, op: Op, known: Collection[Value]) -> list[Valu
 def run_length(kernel: Kernel, ops: Sequence[Op]) -> Size | None:
     """The length of a row's runs in memory, if a vector could not just step through them."""
     period = kernel.period(ops, "$k")
-    if period is None or period % LANES == 0 or sizes.estimate(period) < _LEAST_RUN:
+    if period is None or period % LANES == 0 or sizes.at_most(period, _LEAST_RUN - 1):
         return None
     return period
 

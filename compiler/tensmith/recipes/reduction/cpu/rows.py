@@ -46,9 +46,9 @@ def row_schedule(kernel: Kernel, target: Cpu, unrolls: bool = False) -> RowSched
         widest = max((x.tensor.element for x in terms), key=lambda e: e.part.bytes, default=widest)
     lanes, rows = target.vectors.lanes(widest), kernel.row_axes()
     across, element = prefers_across_rows(kernel, lanes), max(4, widest.bytes)
-    width = _TURNED_ELEMENTS // max(sizes.estimate(kernel.count(kernel.summed)), 1)
+    width = _TURNED_ELEMENTS // max(sizes.limit(kernel.count(kernel.summed)), 1)
     if across and all(kernel.is_dense(op, rows[-1], lanes) for op in kernel.accesses):
-        side_by_side = sizes.estimate(kernel.count(contiguous_run(kernel, rows)))
+        side_by_side = sizes.limit(kernel.count(contiguous_run(kernel, rows)))
         lanes, width = 2 * CACHE_LINE // element if unrolls else lanes, _STRIP_BYTES // element
         while lanes > 2 and lanes // 2 >= side_by_side:
             lanes //= 2

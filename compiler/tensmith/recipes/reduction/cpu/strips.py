@@ -79,7 +79,7 @@ class Strip:
         kernel, k = step.frame.kernel, step.names.get("$k", 0)
         ops = [*kernel.cone(value, self.kept), *[kernel.write] * (writes and not self.result)]
         moving = [op for op in ops if direction and "$k" in kernel.depends[op]]
-        ahead = direction * -(-_FETCHED_AHEAD // sizes.estimate(self.rows.most))
+        ahead = direction * -(-_FETCHED_AHEAD // sizes.limit(self.rows.most))
         for at, tail in vectors(self.b, self.rows.count, self.lanes):
             fetch(step.at(r=self.rows.start + at, k=k + ahead), moving, "r", self.lanes)
             yield at, self.point(step, value, at, tail)
@@ -99,13 +99,13 @@ class Strip:
     def is_short(self) -> bool:
         """Whether a line for each step stays in the cache."""
         length = self.origin.frame.kernel.extents["$k"]
-        return isinstance(length, int) and length * sizes.estimate(self.rows.most) <= _KEPT_ELEMENTS
+        return isinstance(length, int) and length * sizes.limit(self.rows.most) <= _KEPT_ELEMENTS
 
     def turned(self) -> Strip:
         """Short rows that are contiguous in memory are read now, and written by `finish`, as square
         tiles. Else each vector would be a gather or a scatter."""
         kernel, length = self.origin.frame.kernel, self.origin.frame.kernel.extents["$k"]
-        if not self.is_short or sizes.estimate(length) < 2:
+        if not self.is_short or sizes.limit(length) < 2:
             return self
         kept, result = dict(self.kept), None
         for op in kernel.accesses:
@@ -123,7 +123,7 @@ class Strip:
 
     def _tiles(self, op: Op) -> Iterator[tuple[Size, Size, list[Point]]]:
         """(column, k, a vector along each row). The last tiles overlap, or repeat the last row."""
-        b, length = self.b, sizes.estimate(self.origin.frame.kernel.extents["$k"])
+        b, length = self.b, sizes.limit(self.origin.frame.kernel.extents["$k"])
         side = min(self.lanes, MAX_TILE, 1 << length.bit_length() - 1)
         for column in b.range(sizes.ceildiv(self.rows.count, side), hint="column"):
             rows = [sizes.minimum(column * side + n, self.rows.count - 1) for n in range(side)]

@@ -1,0 +1,73 @@
+"""What a pass may ask of any target. None asks which device it is.
+
+These facts steer speed. No result under the `reproducible` profile depends on them.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tensmith_dialect.types import DType
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class VectorFile:
+    """The vector registers of one thread."""
+
+    bytes: int
+    registers: int
+    masked_loads: bool  # without them, a partial vector takes a branch for each lane
+
+    def lanes(self, element: DType) -> int:
+        """Narrow integers take f32's lanes: CPUs have no masked accesses for more of them."""
+        return self.bytes // max(4, element.part.bytes)
+
+
+class Target(ABC):
+    device: ClassVar[str]
+    name: str
+    architecture: str
+    vectors: VectorFile
+    # What a machine must have to run the code, of the features in the runtime's features.c.
+    requires: tuple[str, ...] = ()
+    features: str  # as LLVM spells them
+    # The threads that run in lock step and exchange values in registers: a warp, or a wave.
+    subgroup: int = 1
+    # It takes so many tasks, or so many subgroups, to occupy a large machine of its kind.
+    parallel_tasks: int
+    parallel_subgroups: int
+    # The cache that all tasks share. What is larger comes from memory in every call.
+    last_level_bytes: int = 32 * MIB
+    # The longest run that a task sorts at once, if its scratch memory sets a limit.
+    longest_sort: ClassVar[int | None] = None
+    # Whether products read their right operand from packed panels, as wide as a register tile.
+    packs_panels: bool = False
+    # Whether a product's shape chooses among matrix instructions, and with that its bits.
+    has_matrix_units: bool = False
+
+    @property
+    def is_simt(self) -> bool:
+        """Lanes are then threads: a check predicates a load, and a serial loop idles the rest."""
+        return self.subgroup > 1
+
+    @property
+    @abstractmethod
+    def private_cache_bytes(self) -> int:
+        """The fast memory that a task has to itself."""
+
+    @property
+    @abstractmethod
+    def triple(self) -> str: ...
+
+    @property
+    def converts_f16(self) -> bool:
+        return True
+
+    @property
+    def has_pair_dots(self) -> bool:
+        """Whether it multiplies two pairs of i16 in the time of one FMA."""
+        return False
