@@ -70,6 +70,13 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def ptxas():
+    from tensmith.backends.cuda.ptxas import find_ptxas
+
+    return find_ptxas() or pytest.skip("needs ptxas: pip install nvidia-cuda-nvcc")
+
+
+@pytest.fixture(scope="session")
 def gpu():
     """Skips the test where no GPU can be opened. Mark the test `gpu` too."""
     import tensmith

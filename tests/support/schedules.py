@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import tensmith
 from tensmith.analysis.kernel import Kernel
-from tensmith.graph.simplify.flat_loops import with_flat_loops
 from tensmith.lower.schedules import schedule_of
 from tensmith.passes.discardable import STATED, is_node
 from tensmith_dialect.builder import rewrite_graphs
@@ -48,8 +47,7 @@ def rescheduled(module, target, random):
 
 def with_stated_schedule(module, random):
     """One of the entry's nodes states a setting, which its kernel may well not have."""
-    module = with_flat_loops(module)
-    nodes = [op for op in module.entry.body.ops if is_node(op)]
+    nodes = [op for op in module.entry.ops if is_node(op)]
     chosen = random.choice(nodes[-3:] or [None])
     name = random.choice(("lanes", "lanes", "lanes", "task_elements", "threads", "tile_rows"))
     stated = {STATED: {name: random.choice(SETTINGS[name])}}

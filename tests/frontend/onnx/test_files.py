@@ -291,7 +291,7 @@ def test_a_damaged_file_is_refused_or_read_but_crashes_nothing(path):
 
 
 def test_a_missing_package_gives_its_install_command(path, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("tensmith.onnx")]:
+    for name in [name for name in sys.modules if name.startswith("tensmith.") and ".onnx" in name]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(tensmith.ResourceError, match="pip install onnx"):

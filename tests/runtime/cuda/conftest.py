@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from tensmith.backends.cuda.ptxas import find_ptxas
 from tensmith_runtime.cuda import native
 from tests.runtime.cuda.fake import FakeCuda
 
@@ -45,8 +44,3 @@ def mock_libcuda(cuda_include, tmp_path_factory):
     flags = ["-std=gnu++17", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{cuda_include}"]
     subprocess.run([compiler, *flags, source, "-o", library, "-ldl"], check=True)
     return library
-
-
-@pytest.fixture(scope="session")
-def ptxas():
-    return find_ptxas() or pytest.skip("needs ptxas: pip install nvidia-cuda-nvcc")

@@ -17,7 +17,7 @@ from tensmith_dialect.builder import Builder, conditions_of, origin_of_condition
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.ir import Block, Function, Module, Op, Value
-from tensmith_dialect.ops.flow import FOR, YIELD
+from tensmith_dialect.ops.flow import FOR
 from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.pins import PIN, Pin, explain, pins_in
 from tensmith_dialect.signature import Guard, Signature
@@ -106,7 +106,7 @@ def _stated(pin: Pin) -> Op:
 
 def _needed(entry: Function, functions: Mapping[str, Function]) -> Iterator[Guard]:
     for op in entry.ops:
-        label = {"graph.require": "", FOR: f"{YIELD}: "}.get(op.name, f"{op.name}: ")
+        label = "" if op.name in ("graph.require", FOR) else f"{op.name}: "  # theirs name the op
         for condition in conditions_of(op, functions):
             yield Guard(
                 replace(condition, reason=label + condition.reason), origin_of_conditions(op)
