@@ -44,7 +44,8 @@ def _tensmith(workload: Workload, source: Any, data: Data, profile: str) -> Prep
     for name in ("tensmith.api", "tensmith_runtime.cpu", "platformdirs", "safetensors"):
         import_module(name)
     is_model = isinstance(source, ModelFile)
-    import_module("tensmith.frontend.onnx.program" if is_model else "tensmith_dialect.text.parser")
+    for name in ("onnx.source", "onnx.translate") if is_model else ("text",):
+        import_module(f"tensmith.frontend.{name}")
     return Prepared(
         f"{version('tensmith')}, {profile}",
         lambda: tensmith.compile(program, profile=profile, constants=data.constants),

@@ -127,7 +127,8 @@ def _commands() -> Iterator[str]:
 def _name_row(name: str, value: Any) -> list[str]:
     doc = _paragraph(value.__doc__)
     if dataclasses.is_dataclass(value):
-        return [f"`{name}`", f"{doc} Fields: {_code(f.name for f in dataclasses.fields(value))}."]
+        public = (f.name for f in dataclasses.fields(value) if not f.name.startswith("_"))
+        return [f"`{name}`", f"{doc} Fields: {_code(public)}."]
     if inspect.isclass(value):
         return [f"`{name}`", doc]
     parameters = inspect.signature(value).parameters.values()

@@ -2,43 +2,27 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from tensmith_dialect.errors import CompileError, InputError
-from tensmith_dialect.flat_loops import with_regions
 from tensmith_dialect.interpreter import Interpreter
 from tensmith_dialect.ir import Module
 from tensmith_dialect.parameters import fit_parameter
-from tensmith_dialect.support.arguments import check_choice, check_type, listed
+from tensmith_dialect.support.arguments import check_choice, listed
 from tensmith_dialect.support.collector import rare_collections
 from tensmith_runtime import Program, Timing
 from tensmith_runtime.finalizers import interruptible
-from tensmith_runtime.program import make_program
 
 from .capsules.registry import CapsuleModule
-from .driver import compile_program, recall
-from .frontend.importing import (
-    compile_model,
-    detached,
-    import_model,
-    keep_weights,
-    model_in,
-    with_weights,
-)
+from .frontend.specialize import import_variant
+from .frontend.table import Constants, Foreign, open_constants, open_source
+from .frontend.variants import Compilation
 from .options import Options, target_for
 from .passes.manager import Pass, parse_pipeline, registry, run_pipeline
 from .pipeline import PASSES
-from .weights.sources import Bytes, Constants, FilePath, open_constants, read_text
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
-    from .weights.onnx.model import Model
-
-Source: TypeAlias = "Module | FilePath | Bytes | ModelProto"
+from .weights.sharing import Held
 
 
 class PolicyOptions(TypedDict, total=False):
@@ -51,43 +35,22 @@ class PolicyOptions(TypedDict, total=False):
     modules: Sequence[CapsuleModule | str]  # to enable, such as "torch"
 
 
-def _parse(text: str, *file: str) -> Module:
-    from tensmith_dialect.text import parser  # late: an ONNX model needs no Lark
-
-    return parser.parse(text, *file)
-
-
 def parse(text: str) -> Module:
     """The module that IR text spells."""
     if not isinstance(text, str):
         raise CompileError(f"parse takes IR text as a str, not {type(text).__name__}")
-    return _parse(text)
+    from tensmith_dialect.text import parser  # late: other sources need no Lark
+
+    return parser.parse(text)
 
 
-def load(path: FilePath | Bytes | ModelProto) -> Module:
-    """The module in a file of IR text, or an ONNX model's, which brings its weights along."""
-    if model := model_in(path):
-        return detached(import_model(model, Options(), {}), model)
-    if not isinstance(path, str | os.PathLike):
-        raise CompileError(f"expected a module or a path, not {type(path).__name__}")
-    return _parse(read_text(path), os.fspath(path))
-
-
-def _open(
-    source: Source,
-    entry: str | None,
-    options: Options,
-    model: Model | None = None,
-    arguments: Mapping[str, Any] = {},
-) -> tuple[Module, Options]:
-    """The module, and the options with the weights that came with it. `model` is the source's."""
-    check_type("the entry", entry, str | None, "a function's name")
-    if model:
-        source = import_model(model, options, arguments)
-    module = source if isinstance(source, Module) else load(source)
-    module = module.with_functions(*map(with_regions, module.functions.values()))
-    module = module if entry is None else module.with_entry(entry.removeprefix("@"))
-    return module, with_weights(options, module)
+def load(path: Foreign) -> Module:
+    """The module in a file of IR text, or a model's, which brings its weights along."""
+    source = open_source(path)
+    module = import_variant(source, Options()).module
+    source.weights.keep(Held(()), source.weights)
+    is_model = source.inputs or source.weights  # then other options or calls import it anew
+    return replace(module, _origin=(source, module.functions)) if is_model else module
 
 
 def _options(
@@ -109,7 +72,7 @@ def _options(
 
 @interruptible
 def compile(
-    source: Source,
+    source: Module | Foreign,
     *,
     profile: str = "default",
     device: str = "cpu",
@@ -128,29 +91,12 @@ def compile(
     """
     options = _options(profile, target_for(device, target), dims, constants, policy)
     timing = Timing()
-
-    def build(source: Source, options: Options, siblings: Sequence[Program] = ()) -> Program:
-        with timing.stage("parse"):
-            module, options = _open(source, entry, options)
-        return compile_program(module, options, device, threads, timing, siblings)
-
-    def rebuild(module_digest: str, options: Options) -> Program | None:
-        executable = recall(module_digest, options, timing) if entry is None else None
-        return None if executable is None else make_program(executable, device, threads, timing)
-
     with rare_collections(), timing.stage("parse"):  # an import counts as parsing
-        if not (model := model_in(source)):
-            return build(source, options)
-        known: dict[str, object] = {"timing": timing}
-        if device == "cpu":
-            from tensmith_runtime.cpu import thread_count  # late: it loads LLVM
-
-            known["threads"] = thread_count(threads)
-        return compile_model(model, options, build, rebuild, known)
+        return Compilation(open_source(source), options, entry, device, threads, timing).program()
 
 
 def run_passes(
-    source: Source,
+    source: Module | Foreign,
     pipeline: str,
     *,
     passes: Iterable[Pass] = (),
@@ -165,13 +111,14 @@ def run_passes(
     options = _options(profile, target, dims, constants, policy)
     added = listed("the passes", passes, object, "a pass")
     steps = parse_pipeline(pipeline, registry(PASSES.values(), added))
-    model = model_in(source)
-    module, options = _open(source, entry, options, model)
-    return detached(keep_weights(module, run_pipeline(module, steps, options)), model)
+    variant = import_variant(opened := open_source(source), options, entry=entry)
+    module = run_pipeline(variant.module, steps, variant.options)
+    opened.weights.keep(Held(()), opened.weights)
+    return module
 
 
 def interpret(
-    source: Source,
+    source: Module | Foreign,
     inputs: Mapping[str, Any],
     *,
     constants: Constants | None = None,
@@ -181,8 +128,8 @@ def interpret(
     if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
         raise InputError("interpret takes its inputs as a mapping of names to arrays")
     options = Options(constants=open_constants(constants))
-    module, options = _open(source, entry, options, model_in(source), inputs)
-    arrays = options.constants
+    variant = import_variant(open_source(source), options, inputs, entry)
+    module, arrays = variant.module, variant.options.constants
     bound = {
         port.name: fit_parameter(port.name, arrays[port.name], argument.tensor, None)
         for port, argument in zip(module.entry.inputs, module.entry.arguments, strict=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .errors import CompileError, Location, did_you_mean
-from .types import TensorType, Type
+from .types import Array, TensorType, Type
 
 if TYPE_CHECKING:
     from .definition import Condition
@@ -202,6 +202,10 @@ class Module:
 
     functions: Mapping[str, Function]
     attributes: Attributes = field(default_factory=dict)
+    # The values that it brings for its parameters. Its text leaves them out.
+    weights: Mapping[str, Array] | None = field(default=None, repr=False)
+    # A front end's source, and the functions that were imported from it.
+    _origin: tuple[Any, Mapping[str, Function]] | None = field(default=None, repr=False)
 
     @staticmethod
     def of(*functions: Function) -> Module:

@@ -16,6 +16,7 @@ from click.testing import CliRunner
 import tensmith
 from tensmith.backends.artifacts import folder
 from tensmith.cli import main
+from tensmith.cli.job import read_array
 from tensmith_dialect.text.literals import print_string
 from tests.runtime.test_native import cc, succeeds
 
@@ -145,7 +146,7 @@ def test_arrays_that_cannot_be_read():
         "header.npy": "",
     }.items():
         with pytest.raises(tensmith.InputError, match=f"cannot read argument 'x'.*{cause}"):
-            tensmith.weights.sources.read_array("x", name)
+            read_array("x", name)
 
 
 def test_an_object_file_never_stands_beside_another_programs_header(monkeypatch):

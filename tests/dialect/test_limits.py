@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith.frontend import table
 from tensmith_dialect import limits
 from tensmith_dialect.text import parser
 
@@ -87,7 +88,7 @@ def test_fusion_keeps_within_a_gpu_kernels_parameters():
 
 
 def test_text_that_is_too_long(monkeypatch, tmp_path):
-    for module in (parser, tensmith.weights.sources):
+    for module in (parser, table):
         monkeypatch.setattr(module, "MAX_TEXT_BYTES", 1000)
     (tmp_path / "long.mlir").write_text(" " * 1001)
     for read, source in (

@@ -98,7 +98,11 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
     [
         (None, "cannot read .*No such file"),
         (b"", "holds no function"),
-        (b'// caf\xe9\n"// caf\xe9"', r"not UTF-8 text \(line 2\)"),
+        (b'// caf\xe9\n"// caf\xe9"', r"f.mlir:2:"),
+        (b'func.func @main(%x: tensor<f32> {tensmith.name = "\xe9"}) { return }', "not UTF-8"),
+        (b"func.func @caf\xe9() { return }", r"f.mlir:1:15: "),
+        ("func.func".encode("utf-16")[:-1], "not whole utf-16"),
+        (b"\0\0\0\0\xff", "binary"),
         (b"ML\0\0", "binary file"),
     ],
 )

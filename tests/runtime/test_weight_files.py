@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.weights.sources import open_constants
+from tensmith.frontend.table import open_constants
 
 
 def safetensors(tmp_path, header, data):

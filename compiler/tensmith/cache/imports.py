@@ -1,4 +1,4 @@
-"""Which module a model became, so that finding its program again needs no import."""
+"""Which module a source became, so that finding its program again needs no import."""
 
 from __future__ import annotations
 

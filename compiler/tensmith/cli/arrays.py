@@ -8,7 +8,6 @@ from typing import Any
 import click
 import numpy as np
 
-from tensmith.weights.sources import read_array
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError, InputError, printable
 from tensmith_dialect.ops import definition_of
@@ -19,7 +18,7 @@ from tensmith_dialect.signature import Signature, Tensor, solve_sizes
 from tensmith_dialect.support.arguments import check_choice
 from tensmith_dialect.types import Array
 
-from .job import Job, pairs
+from .job import Job, pairs, read_array
 
 _FREE_SIZE = 64
 

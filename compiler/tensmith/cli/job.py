@@ -3,42 +3,35 @@
 from __future__ import annotations
 
 import functools
+import io
 import runpy
 import sys
+import zipfile
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+import numpy as np
 from click.core import ParameterSource
 
 from tensmith.capsules.policy import ASSURANCES, FALLBACKS
 from tensmith.capsules.profiles import PROFILES
 from tensmith.capsules.registry import CapsuleModule
-from tensmith.frontend.importing import import_model, with_weights
+from tensmith.frontend.specialize import Variant, import_variant
+from tensmith.frontend.table import WEIGHT_FILES, open_constants, open_source, open_stream, start_of
 from tensmith.options import DEVICES, Options, target_for
 from tensmith.passes.manager import Pass, Step, parse_pipeline, registry
-from tensmith.weights.sources import (
-    decode,
-    is_onnx_data,
-    is_saved_path,
-    open_constants,
-    open_model,
-    read_array,
-    read_stream,
-    read_text,
-)
-from tensmith_dialect.errors import CompileError, Error
+from tensmith.weights.archives import cause_of
+from tensmith_dialect.errors import CompileError, Error, InputError
 from tensmith_dialect.ir import Module
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.text.parser import parse
+from tensmith_dialect.types import Array
 from tensmith_runtime import Executable, Program, Timing
+from tensmith_runtime.executable import MAGIC
 from tensmith_runtime.program import make_program
 
 from .output import print_timing
-
-if TYPE_CHECKING:
-    from tensmith.weights.onnx.model import Model
 
 
 def pairs(context: click.Context, flag: click.Parameter, given: Iterable[str]) -> dict[str, str]:
@@ -69,12 +62,7 @@ _FLAGS = (
     click.option(
         "--dim", "dims", multiple=True, metavar="NAME=SIZE", callback=size_pairs, help="Fix a size."
     ),
-    click.option(
-        "--constants",
-        multiple=True,
-        metavar="FILE",
-        help="Weights: .safetensors, .npz, .gguf or .onnx.",
-    ),
+    click.option("--constants", multiple=True, metavar="FILE", help=f"Weights: {WEIGHT_FILES}."),
     click.option("--device", type=click.Choice(list(DEVICES)), help="By default, the target's."),
     click.option("--target", metavar="NAME", help="An LLVM CPU name, or sm_80 and the like."),
     click.option("--threads", type=click.IntRange(1), help="By default, all that the process has."),
@@ -165,20 +153,12 @@ class Job:
 
     @cached_property
     def is_saved(self) -> bool:
-        return self.file not in (None, "-") and is_saved_path(str(self.file))
+        """By its suffix, or else by its first bytes."""
+        path = self.file or "-"
+        return path != "-" and (path.lower().endswith(".tsm") or start_of(path).startswith(MAGIC))
 
     @cached_property
-    def piped(self) -> bytes:
-        return read_stream(sys.stdin.buffer, "<stdin>")
-
-    @cached_property
-    def model(self) -> Model | None:
-        if self.file == "-":
-            return open_model(self.piped, "<stdin>") if is_onnx_data(self.piped) else None
-        return open_model(self.file)
-
-    @cached_property
-    def module(self) -> Module:
+    def variant(self) -> Variant:
         if self.file is None:
             raise click.UsageError("Missing argument 'FILE'.")
         if self.is_saved:
@@ -186,14 +166,16 @@ class Job:
                 f"{self.file} is a saved program, which holds no IR: give its source"
             )
         with self.timing.stage("parse"):
-            if self.model:
-                arguments = {name: read_array(name, path) for name, path in self.inputs.items()}
-                module = import_model(self.model, self.given_options, arguments)
-            elif self.file == "-":
-                module = parse(decode(self.piped, "<stdin>"), "<stdin>")
+            if self.file == "-":
+                source = open_stream(sys.stdin.buffer, "<stdin>")
             else:
-                module = parse(read_text(self.file), self.file)
-        return module if self.entry is None else module.with_entry(self.entry.removeprefix("@"))
+                source = open_source(self.file)
+            arguments = {n: read_array(n, x) for n, x in self.inputs.items() if n in source.inputs}
+            return import_variant(source, self.given_options, arguments, self.entry)
+
+    @property
+    def module(self) -> Module:
+        return self.variant.module
 
     @cached_property
     def executable(self) -> Executable:
@@ -239,8 +221,7 @@ class Job:
     def options(self) -> Options:
         if self.is_saved:
             return self.original.options
-        given = self.given_options
-        return with_weights(given, self.module) if self.model else given
+        return self.variant.options if self.file else self.given_options
 
     @cached_property
     def given_options(self) -> Options:
@@ -272,6 +253,24 @@ class Job:
 
     def compile(self) -> Program:
         return make_program(self.executable, self.runs_on, self.threads, self.timing)
+
+
+def read_array(name: str, path: str) -> Array:
+    """An argument, from a .npy file or by its name from a .npz file."""
+    try:
+        with open(path, "rb") as opened:
+            file = opened if opened.seekable() else io.BytesIO(opened.read())
+            if file.read(6) != b"\x93NUMPY" and not zipfile.is_zipfile(file):
+                raise ValueError("it is not a .npy or .npz file")
+            file.seek(0)
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            if name not in loaded:
+                raise ValueError(f"it has no array of that name, only {', '.join(loaded)}")
+            return np.asarray(loaded[name])
+    except Exception as error:  # NumPy, zipfile and zlib have error types of their own
+        raise InputError(f"cannot read argument '{name}' from {path}: {cause_of(error)}") from None
 
 
 def _refuse_flags(file: str | None, names: Collection[str]) -> None:

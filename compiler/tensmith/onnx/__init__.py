@@ -1,6 +1,6 @@
 """Tensmith behind ONNX's own interfaces. Importing this needs the `onnx` package."""
 
-import tensmith.weights.onnx  # noqa: F401 (it says what to install)
+import tensmith.frontend.onnx  # noqa: F401 (it says what to install)
 
 from . import backend
 

@@ -11,9 +11,9 @@ from onnx import ModelProto, NodeProto, helper
 from onnx.backend import base
 
 from tensmith import api
-from tensmith.frontend.onnx.specialize import NeedsArguments, import_variant
+from tensmith.frontend.specialize import NeedsArguments, import_variant
+from tensmith.frontend.table import open_source
 from tensmith.options import Options, target_for
-from tensmith.weights.onnx.model import Model
 from tensmith_dialect.errors import CompileError, Error, ResourceError
 from tensmith_runtime import Program
 
@@ -50,7 +50,7 @@ class Backend(base.Backend):
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         try:
-            import_variant(Model.of(model), Options(), {})
+            import_variant(open_source(model), Options())
         except Error as error:
             return isinstance(error, NeedsArguments)
         return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensmith.options import Options
@@ -132,7 +132,8 @@ def run_steps(
             raise CompileError(
                 f"after the pass '{name}': {error.message}", error.location
             ) from None
-        module = result
+        is_whole = result.weights or not module.weights  # a pass may build a module anew
+        module = result if is_whole else replace(result, weights=module.weights)
         yield Outcome(name, module)
 
 

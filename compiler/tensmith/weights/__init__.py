@@ -1,1 +1,1 @@
-"""A program's constants: read from users' files, and filled into compiled programs."""
+"""A program's constants: read from users' arrays and files, and filled into compiled programs."""

@@ -15,7 +15,7 @@ from tensmith.cli import main
 from tensmith_runtime.mapping import map_file
 from tests.frontend.onnx.texts import model, normal, onnx
 
-specialize = pytest.importorskip("tensmith.frontend.onnx.specialize")
+importer = pytest.importorskip("tensmith.frontend.onnx.translate")
 
 W, X = normal(24, 40), normal(3, 24)
 
@@ -54,7 +54,7 @@ def test_a_model_loads_in_a_process_that_locks_its_memory(path, monkeypatch):
             pytest.skip("this process may lock no memory")
         return mapping
 
-    monkeypatch.setattr("tensmith.weights.onnx.files.map_file", locked)
+    monkeypatch.setattr("tensmith.frontend.onnx.files.map_file", locked)
     assert_dense(tensmith.compile(path)(X))
 
 
@@ -62,8 +62,8 @@ def test_a_warm_cache_spares_the_import_until_something_that_it_read_changes(
     tmp_path, cache, monkeypatch
 ):
     graph = "(float[N, 24] x) => (float[N, 40] y) { p = MatMul(x, w)  y = Add(p, b) }"
-    path, imports, translate = tmp_path / "dense.onnx", [], specialize.translate
-    monkeypatch.setattr(specialize, "translate", lambda *x: imports.append(x) or translate(*x))
+    path, imports, translate = tmp_path / "dense.onnx", [], importer.translate
+    monkeypatch.setattr(importer, "translate", lambda *x: imports.append(x) or translate(*x))
 
     def imports_for(w, b, graph=graph, **options):
         """Only the file of weights changes with `w` and `b`."""
@@ -110,8 +110,8 @@ def test_constants_replace_weights_of_any_size(path):
 
 
 def test_a_file_that_is_written_to_during_a_compilation_stops_it(path, monkeypatch):
-    translate = specialize.translate
-    monkeypatch.setattr(specialize, "translate", lambda *x: (translate(*x), path.write_text(""))[0])
+    translate = importer.translate
+    monkeypatch.setattr(importer, "translate", lambda *x: (translate(*x), path.write_text(""))[0])
     with pytest.raises(tensmith.CompileError, match="has changed while the model was being read"):
         tensmith.compile(path)
 

@@ -212,7 +212,7 @@ def test_a_refusal_says_why_no_variant_was_compiled(monkeypatch):
         raise tensmith.CompileError("the real cause")
 
     program = tensmith.compile(product())
-    monkeypatch.setattr("tensmith.api.compile_program", fail)
+    monkeypatch.setattr("tensmith.frontend.variants.compile_program", fail)
     with pytest.raises(tensmith.InputError, match="the real cause") as raised:
         program(X, np.zeros((1, 520), "f"))
     assert isinstance(raised.value.__cause__, tensmith.CompileError)

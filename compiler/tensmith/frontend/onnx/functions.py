@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto
 
-from tensmith.weights.onnx.types import CODE_OF_ELEMENT
+from tensmith.frontend.source import Undecided
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 
-from .graph import Undecided
 from .node import Item, Schema, schema_of
+from .types import CODE_OF_ELEMENT
 
 # These got their body in a later opset, which computes the same from the same attributes.
 _LATER_BODIES = {

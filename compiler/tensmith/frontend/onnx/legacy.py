@@ -13,12 +13,12 @@ from typing import Any
 
 from onnx import TensorProto
 
+from tensmith.frontend.graph import Graph
 from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import I64
 
-from .graph import Graph
 from .node import Item, Node
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections import ChainMap
@@ -11,41 +12,24 @@ from dataclasses import dataclass, field, replace
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
-from tensmith.graph.simplify.redundancy import dead_ops, without_dead_ops
-from tensmith.weights.onnx.model import Model, domain_of, opsets_of
-from tensmith.weights.onnx.tensors import decode
-from tensmith.weights.onnx.types import declared_type, type_of
+from tensmith.frontend.graph import Graph, Missing
+from tensmith.frontend.source import Facts, Undecided
 from tensmith.weights.reads import outline_of
-from tensmith_dialect import sizes
-from tensmith_dialect.builder import Builder, conditions_of, rewrite
-from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, Location, counted
-from tensmith_dialect.ir import Block, Function, Op, Port, Value, fresh_name
+from tensmith_dialect.ir import Module, Value
 from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
 from tensmith_dialect.parameters import check_parameter
-from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.types import TensorType
 
 from . import ops
 from .functions import body_of, schema_with_body
-from .graph import Graph, Missing, Undecided
 from .legacy import upgraded
+from .model import Model, domain_of, opsets_of
 from .node import IMPORTERS, Item, Node, Tensors, attribute_value, schema_of
 from .ops.sequences import TAKE_SEQUENCES
 from .order import dependency_order
-from .recognize import recognize
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What one import may rely on, beyond the model."""
-
-    # The weights, and the inputs that the caller has bound.
-    constants: Mapping[str, Array]
-    # The inputs and their types, in the order of a call's arguments.
-    inputs: Mapping[str, TensorType]
-    fixed: Mapping[str, int] = field(default_factory=dict)
-    values: Mapping[str, Array] = field(default_factory=dict)  # of inputs that decide a shape
-    example: Mapping[str, int] | None = None
+from .tensors import decode
+from .types import stated_type, type_of
 
 
 @dataclass(frozen=True)
@@ -63,17 +47,9 @@ def refusal(model: Model, problems: Sequence[str]) -> CompileError:
     )
 
 
-def translate(model: Model, facts: Facts, problems: Sequence[str] = ()) -> Function:
+def translate(model: Model, facts: Facts) -> Module:
     """Raises one error for all that is unsupported, or else `Undecided` for all that it lacks."""
-    return _Translation(model, facts, [*problems]).function()
-
-
-def output_names(graph: GraphProto) -> list[str]:
-    """An output that is listed again gets a name of its own: `y`, then `y_1`."""
-    stated, names = {info.name for info in graph.output}, dict[str, None]()
-    for info in graph.output:
-        names[fresh_name(info.name, stated, names) if info.name in names else info.name] = None
-    return [*names]
+    return _Translation(model, facts).module()
 
 
 def _inlined_nodes(
@@ -93,22 +69,29 @@ def _inlined_nodes(
 
 
 class _Translation:
-    def __init__(self, model: Model, facts: Facts, problems: list[str]) -> None:
-        self.model, self.facts, self.problems = model, facts, problems
-        self.g = Graph(facts.constants, facts.example)
+    def __init__(self, model: Model, facts: Facts) -> None:
+        self.model, self.facts, self.problems = model, facts, list[str]()
+        self.g = Graph(facts)
         self.undecided: list[Undecided] = []
         self.scope = _Scope({}, model.opsets)
         # The names that failures left without a value.
         self.lost = model.inputs.keys() - facts.inputs.keys()
 
-    def function(self) -> Function:
+    def module(self) -> Module:
         graph, g = self.model.proto.graph, self.g
         if (opset := self.model.opsets.get("", 0)) > (newest := onnx.defs.onnx_opset_version()):
             known = f"the package onnx knows only those up to {newest}: pip install --upgrade onnx"
             raise CompileError(f"{self.model.name} uses opset {opset}, and {known}")
         if _inlined_nodes(self.model, graph.node, {}, 0) > MAX_OPS:
             raise CompileError(f"{self.model.name} has more than {MAX_OPS} nodes once inlined")
-        arguments = [self._argument(name, type) for name, type in self.facts.inputs.items()]
+        for name, info in self.model.inputs.items():
+            if name in self.facts.inputs:
+                self.scope.values[name] = g.argument(name, _readable(name))
+            elif name not in self.model.initializers:
+                try:
+                    stated_type(info, {})
+                except CompileError as error:
+                    self.problems.append(f"input '{name}': {error.message}")
         try:
             order = dependency_order(graph.node, self.model.inputs, self.model.initializers)
         except CompileError as error:
@@ -118,7 +101,7 @@ class _Translation:
             where = f"{self.model.name}({node.name})" if node.name else self.model.name
             g.location = Location(where, number, 1)
             self._attempt(node, number)
-        results = [self._result(info) for info in graph.output]
+        results = {name: self._result(info) for name, info in self.model.outputs.items()}
         if self.problems:
             raise refusal(self.model, self.problems)
         if self.undecided:
@@ -126,30 +109,7 @@ class _Translation:
                 (name for each in self.undecided for name in each.inputs),
                 (name for each in self.undecided for name in each.names),
             )
-        g.create("func.return", [result for result in results if result])
-        function = Function(
-            "main",
-            Block(arguments, g.ops),
-            tuple(map(Port, self.facts.inputs)),
-            tuple(map(Port, output_names(graph))),
-        )
-        return without_dead_ops(recognize(_pruned(function)))
-
-    def _argument(self, name: str, type: TensorType) -> Value:
-        """The argument keeps its declared type, so that every variant has the same signature."""
-        g, facts = self.g, self.facts
-        argument = Value(type, _readable(name))
-        for size in sorted(sizes.names_of(type.shape) & facts.fixed.keys()):
-            g.require(Condition(sizes.symbol(size), "eq", facts.fixed[size], f"{size} is fixed"))
-        value = argument
-        if (fixed := type.substitute(facts.fixed)) != type:
-            shape = {"shape": fixed.shape, "allowzero": 0 in fixed.shape}
-            value = g.create("graph.reshape", [argument], shape).result
-        g.inputs[value] = name
-        if name in facts.values:
-            value = g.literal(facts.values[name])
-        self.scope.values[name] = value
-        return argument
+        return g.module({name: result for name, result in results.items() if result})
 
     def _result(self, info: ValueInfoProto) -> Value | None:
         try:
@@ -177,13 +137,11 @@ class _Translation:
             pass
         inferred = self.model.inferred if self.problems else {}
         for name in filter(None, node.output):
-            try:
-                type = declared_type(inferred[name], {})
-            except (KeyError, CompileError):
-                self.lost.add(name)
-            else:
-                self.scope.values[name] = stand_in = Value(type)
-                self.g.stand_ins.add(stand_in)
+            self.lost.add(name)
+            with contextlib.suppress(KeyError, CompileError):
+                if isinstance(type := stated_type(inferred[name], {}), TensorType):
+                    self.scope.values[name] = stand_in = Value(type)
+                    self.g.stand_ins.add(stand_in)
 
     def _value(self, scope: _Scope, name: str) -> Item:
         if name and name not in scope.values:
@@ -293,20 +251,6 @@ class _Translation:
                 if scope.depth < 4:  # the way through a recursion says nothing more
                     error.message = f"in its {node.name or node.op_type}: {error.message}"
                 raise
-
-
-def _pruned(function: Function) -> Function:
-    """An op may have been built only for its shape, which is right only under its conditions."""
-    dead = dead_ops(function)
-
-    def prune(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        if op not in dead:
-            return None
-        for condition in conditions_of(op, {}):
-            b.require(condition)
-        return op.results
-
-    return rewrite(function, prune)
 
 
 def _resolved(attributes: Iterable[AttributeProto], scope: _Scope) -> dict[str, AttributeProto]:

@@ -7,8 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensmith.frontend.onnx.graph import DataDependent, Graph, Undecided
+from tensmith.frontend.graph import DataDependent, Graph
 from tensmith.frontend.onnx.node import Node, imports
+from tensmith.frontend.source import Undecided
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError

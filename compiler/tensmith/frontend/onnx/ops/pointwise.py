@@ -6,9 +6,9 @@ import functools
 import math
 from typing import Any
 
-from tensmith.frontend.onnx.graph import Graph
+from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
-from tensmith.weights.onnx.types import element_coded
+from tensmith.frontend.onnx.types import element_coded
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import F64, I1, I64, UI8, TensorType

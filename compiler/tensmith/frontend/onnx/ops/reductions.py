@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tensmith.frontend.onnx.graph import Graph
+from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import normal_axis

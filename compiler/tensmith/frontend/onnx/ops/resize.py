@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.frontend.onnx.graph import Graph
+from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import normal_axes

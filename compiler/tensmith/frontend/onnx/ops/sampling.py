@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensmith.frontend.onnx.graph import Graph
+from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensmith.frontend.onnx.graph import Graph
+from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, Tensors, imports
 from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError

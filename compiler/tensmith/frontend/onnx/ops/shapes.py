@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensmith.frontend.onnx.graph import Graph
+from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
-from tensmith.frontend.onnx.symbolic import is_likely_nonnegative
-from tensmith.weights.onnx.tensors import decode
-from tensmith.weights.onnx.types import element_coded
+from tensmith.frontend.onnx.tensors import decode
+from tensmith.frontend.onnx.types import element_coded
+from tensmith.frontend.symbolic import is_likely_nonnegative
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition, normal_axes, normal_axis
 from tensmith_dialect.errors import CompileError

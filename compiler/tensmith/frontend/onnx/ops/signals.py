@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tensmith.frontend.onnx.graph import Graph
+from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
-from tensmith.weights.onnx.types import element_coded
+from tensmith.frontend.onnx.types import element_coded
 from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value

@@ -8,38 +8,34 @@ call for which it is false is noticed, and gets a variant of its own.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from tensmith.graph.simplify.redundancy import dead_ops, without_dead_ops
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
-from tensmith_dialect.builder import Builder, conditions_of
+from tensmith_dialect.builder import Builder, conditions_of, rewrite
 from tensmith_dialect.definition import Condition, normal_axis
 from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.interpreter import evaluate
-from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64, Array, DType, TensorType
 from tensmith_dialect.verifier import size_names_in
 from tensmith_dialect.views import cast, with_shape
 
+from .recognize import recognize
+from .source import Facts, Undecided
 from .symbolic import AtLeast, NotSymbolic, as_objects, equal, evaluate_symbolic, is_symbolic
 
 # A tensor up to this many elements is a literal in the text. A larger one is a parameter.
 SMALL = 32
 # An input that decides a shape has no more elements. A variant for each image would be no service.
 _MAX_DECIDING = 64
-
-
-class Undecided(Exception):
-    """The graph depends on the values of these inputs, or on these sizes being numbers."""
-
-    def __init__(self, inputs: Iterable[str] = (), names: Iterable[str] = ()) -> None:
-        self.inputs, self.names = frozenset(inputs), frozenset(names)
 
 
 class Missing(Exception):
@@ -54,12 +50,27 @@ def _is_small(type: TensorType, limit: int = SMALL) -> bool:
     return isinstance(count := type.count, int) and count <= limit
 
 
-class Graph(Builder):
-    """`g.add(x, 1.0)` builds `graph.add`. `example` gives the sizes of a call to decide by."""
+def _pruned(function: Function) -> Function:
+    """An op may have been built only for its shape, which is right only under its conditions."""
+    dead = dead_ops(function)
 
-    def __init__(self, weights: Mapping[str, Array], example: Mapping[str, int] | None) -> None:
+    def prune(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        if op not in dead:
+            return None
+        for condition in conditions_of(op, {}):
+            b.require(condition)
+        return op.results
+
+    return rewrite(function, prune)
+
+
+class Graph(Builder):
+    """`g.add(x, 1.0)` builds `graph.add`."""
+
+    def __init__(self, facts: Facts) -> None:
         super().__init__()
-        self.weights, self.example = weights, example
+        self.facts, self.weights, self.example = facts, facts.constants, facts.example
+        self.arguments: dict[str, Value] = {}
         self.inputs: dict[Value, str] = {}
         self.stand_ins: set[Value] = set()  # for the results of nodes that were refused
         self.known: dict[Value, Array] = {}
@@ -67,6 +78,25 @@ class Graph(Builder):
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
         return functools.partial(self.graph, name.removesuffix("_"))
+
+    def argument(self, name: str, hint: str | None = None) -> Value:
+        """The next input. It keeps its declared type, so every variant has the same signature."""
+        type, fixed = self.facts.inputs[name], self.facts.fixed
+        value = self.arguments[name] = Value(type, hint)
+        for size in sorted(sizes.names_of(type.shape) & fixed.keys()):
+            self.require(Condition(sizes.symbol(size), "eq", fixed[size], f"{size} is fixed"))
+        if (shape := type.substitute(fixed).shape) != type.shape:
+            attributes = {"shape": shape, "allowzero": 0 in shape}
+            value = self.create("graph.reshape", [value], attributes).result
+        self.inputs[value] = name
+        return self.literal(self.facts.values[name]) if name in self.facts.values else value
+
+    def module(self, results: Mapping[str, Value]) -> Module:
+        """Ends the graph, and names the ops that it spells out."""
+        self.create("func.return", [*results.values()])
+        body = Block([*self.arguments.values()], self.ops)
+        ports = tuple(map(Port, self.arguments)), tuple(map(Port, results))
+        return Module.of(without_dead_ops(recognize(_pruned(Function("main", body, *ports)))))
 
     def graph(self, name: str, /, *operands: Value | float, **attributes: Any) -> Value:
         result = super().graph(name, *operands, **attributes)

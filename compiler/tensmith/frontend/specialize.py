@@ -1,4 +1,4 @@
-"""Imports a model with as little fixed as it allows: for every call, or else for calls like one."""
+"""Imports a source with as little fixed as it allows: for every call, or for calls like one."""
 
 from __future__ import annotations
 
@@ -7,32 +7,29 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from onnx import ValueInfoProto
 
 from tensmith.options import Options
-from tensmith.weights.onnx.model import Model
-from tensmith.weights.onnx.types import declared_type, has_no_rank
+from tensmith.weights.named import merged
 from tensmith.weights.reads import Reads, Watched
-from tensmith.weights.sources import open_constants
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Function, fresh_name
+from tensmith_dialect.ir import Module, fresh_name
 from tensmith_dialect.parameters import fit_parameter
 from tensmith_dialect.signature import Tensor
-from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.support.arguments import check_type
+from tensmith_dialect.types import Array, DType, TensorType
 
-from .graph import Undecided
-from .translate import Facts, translate
+from .source import Facts, Source, Undecided, size_name
 
 
 class NeedsArguments(CompileError):
-    """The model has no graph that serves every call."""
+    """The source has no graph that serves every call."""
 
 
 @dataclass(frozen=True)
 class Variant:
-    function: Function
-    weights: Mapping[str, Array]
+    module: Module
+    options: Options  # with the module's weights under the caller's constants
     values: Mapping[str, Array]  # of the inputs that it was specialized on
     reads: Reads  # what the import has learned of the weights and the caller's constants
 
@@ -41,64 +38,55 @@ def shape_of(argument: Any) -> tuple[int, ...]:
     return tuple(getattr(argument, "shape", ()))
 
 
-def import_variant(model: Model, options: Options, arguments: Mapping[str, Any]) -> Variant:
-    """The model under the options' `constants` and `dims`, such that it takes `arguments`.
+def import_variant(
+    source: Source, options: Options, arguments: Mapping[str, Any] = {}, entry: str | None = None
+) -> Variant:
+    """The source under the options' `constants` and `dims`, such that it takes `arguments`.
 
-    These may be some of a call's or none. An initializer that is also an input stays a weight
-    unless it is among them.
+    These may be some of a call's or none. A default stays a weight unless it is among them.
     """
-    weights = model.weights.without(arguments)
-    bound = {name: options.constants[name] for name in model.inputs if name in options.constants}
-    shown = {name: x for name, x in bound.items() if name not in model.initializers} | {**arguments}
-    types, problems = _input_types(model, shown)
+    check_type("the entry", entry, str | None, "a function's name")
+    weights = merged([source.weights], without=source.defaults & arguments.keys())
+    bound = {name: options.constants[name] for name in source.inputs if name in options.constants}
+    shown = {name: x for name, x in bound.items() if name not in source.defaults} | {**arguments}
+    types = _input_types(source, shown)
     example = _example(types, shown)
-    constants = Watched(open_constants([weights, options.constants]))
-    facts = Facts(
-        constants,
-        types,
-        {name: int(size) for name, size in options.dims.items()},
-        example={**example, **options.dims} if shown else None,
-    )
+    options = replace(options, constants=merged([weights, options.constants]))
+    constants, fixed = Watched(options.constants), {n: int(x) for n, x in options.dims.items()}
+    facts = Facts(constants, types, fixed, example | fixed if shown else None)
     while True:
         try:
-            function = translate(model, facts, problems)
-            return Variant(function, weights, facts.values, constants.reads)
+            module = replace(source.module(facts), weights=weights or None)
+            module = module if entry is None else module.with_entry(entry.removeprefix("@"))
+            return Variant(module, options, facts.values, constants.reads)
         except Undecided as undecided:
             inputs = undecided.inputs & shown.keys()
             names = undecided.names | sizes.names_of(n for i in inputs for n in types[i].shape)
             if not inputs and names.isdisjoint(example):
-                raise _needs(model, undecided) from None
+                raise _needs(source, undecided) from None
         values = {name: _value(name, types[name], shown[name], name in bound) for name in inputs}
         fixed = {name: example[name] for name in names & example.keys()}
         facts = replace(facts, fixed={**fixed, **facts.fixed}, values={**facts.values, **values})
 
 
-def _input_types(model: Model, shown: Mapping[str, Any]) -> tuple[dict[str, TensorType], list[str]]:
-    types, problems, names = {}, [], dict[str, str]()
-    for name, info in model.inputs.items():
-        if name in model.initializers and name not in shown:
+def _input_types(source: Source, shown: Mapping[str, Any]) -> dict[str, TensorType]:
+    ranked = (type for type in source.inputs.values() if isinstance(type, TensorType))
+    types, taken = {}, {*sizes.names_of(size for type in ranked for size in type.shape)}
+    for name, type in source.inputs.items():
+        if name in source.defaults and name not in shown:
             continue
-        if has_no_rank(info):
+        if isinstance(type, DType):
             if name not in shown:
-                raise _needs(model, Undecided([name]), "does not state the rank of")
-            info = _with_rank(info, len(shape_of(shown[name])))
-        try:
-            types[name] = declared_type(info, names)
-        except CompileError as error:
-            problems.append(f"input '{name}': {error.message}")
-    return types, problems
-
-
-def _with_rank(info: ValueInfoProto, rank: int) -> ValueInfoProto:
-    ranked = ValueInfoProto(name=info.name, type=info.type)
-    ranked.type.tensor_type.shape.SetInParent()
-    for _ in range(rank):
-        ranked.type.tensor_type.shape.dim.add()
-    return ranked
+                raise _needs(source, Undecided([name]), "does not state the rank of")
+            axes = [size_name(f"{name} {n}", taken) for n in range(len(shape_of(shown[name])))]
+            taken.update(axes)
+            type = TensorType(tuple(map(sizes.symbol, axes)), type)
+        types[name] = type
+    return types
 
 
 def _example(types: dict[str, TensorType], shown: Mapping[str, Any]) -> dict[str, int]:
-    """The sizes that arguments give. ONNX does not hold a model to the names of its dimensions,
+    """The sizes that arguments give. A source is not held to the names of its dimensions,
     so where two arguments disagree, the later one's axis is renamed in `types`."""
     example: dict[str, int] = {}
     for input, type in types.items():
@@ -121,7 +109,7 @@ def _value(name: str, type: TensorType, argument: Any, is_constant: bool) -> Arr
 
 
 def _needs(
-    model: Model, undecided: Undecided, why: str = "depends on the value of"
+    source: Source, undecided: Undecided, why: str = "depends on the value of"
 ) -> CompileError:
     if undecided.inputs:
         what = f"{why} " + ", ".join(f"'{name}'" for name in sorted(undecided.inputs))
@@ -129,5 +117,5 @@ def _needs(
     else:
         what, fix = f"depends on {', '.join(sorted(undecided.names))}", "fix it with dims or --dim"
     return NeedsArguments(
-        f"the graph of {model.name} {what}: {fix}. Only calls of a compiled program can do without"
+        f"the graph of {source.name} {what}: {fix}. Only calls of a compiled program can do without"
     )

@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
-from tensmith.weights.sharing import Held
-from tensmith.weights.snapshot import snapshot
+from tensmith.weights.named import Weights
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.types import Array
+from tensmith_dialect.types import Array, TensorType
 
 from .files import Contents, MappedFile, external_file
-from .types import ELEMENT_OF_CODE, element_coded, type_of
+from .types import ELEMENT_OF_CODE, type_of
 from .wire import OWN_FILE
 
 
-class Weights(Mapping[str, Array]):
+class Stored(Weights):
     """The tensors that were added, by name. `file` is the model's own, if it came from one."""
 
     def __init__(self, file: Contents | None) -> None:
+        super().__init__()
         self.files = {} if file is None else {OWN_FILE: file}
         self.tensors: dict[str, TensorProto] = {}
-        self._places: dict[str, tuple[Contents, int, int]] = {}
-        self._decoded: dict[str, Array] = {}
 
     def add(self, tensor: TensorProto) -> None:
-        self.tensors[tensor.name] = tensor
+        self.tensors[tensor.name], self.readers[tensor.name] = tensor, partial(decode, tensor)
+        self.private.add(tensor.name)
         if tensor.data_location == TensorProto.EXTERNAL and tensor.raw_data:
             tensor.data_location = TensorProto.DEFAULT  # its data has been loaded into it
         if tensor.data_location == TensorProto.EXTERNAL and tensor.data_type in ELEMENT_OF_CODE:
@@ -54,23 +52,10 @@ class Weights(Mapping[str, Array]):
 
     def _read(self, tensor: TensorProto) -> Array:
         """A tensor that is not one of the weights, and may have the name of one."""
-        alone = Weights(None)
+        alone = Stored(None)
         alone.files = self.files
         alone.add(tensor)
         return alone[tensor.name]
-
-    def keep(self, held: Held, needed: Collection[str]) -> None:
-        """Lets go of the files, after a snapshot of the tensors that are still `needed`."""
-        if self.files:
-            self._decoded |= snapshot({n: self[n] for n in self._places if n in needed}, held)
-            # In place, since what `without` gave has the same dictionaries.
-            self._places.clear()
-            self.files.clear()
-
-    def without(self, names: Collection[str]) -> Weights:
-        fewer = copy.copy(self)
-        fewer.tensors = {name: each for name, each in self.tensors.items() if name not in names}
-        return fewer
 
     def _locate(self, tensor: TensorProto) -> None:
         entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -82,7 +67,7 @@ class Weights(Mapping[str, Array]):
         if length != needed:
             raise ValueError(f"a {type} has {needed} bytes, not {length}")
         if not needed:
-            self._decoded[tensor.name] = np.empty(tuple(tensor.dims), type.element.dtype)
+            self.readers[tensor.name] = partial(np.empty, tuple(tensor.dims), type.element.dtype)
             return
         file = self._open(entries.get("location", ""))
         if not 0 <= offset <= len(file.data) - length:
@@ -90,7 +75,8 @@ class Weights(Mapping[str, Array]):
             raise ValueError(f"the file has {len(file.data)} bytes, and the tensor is {wanted}")
         if (stated := entries.get("checksum", "").lower()) and stated != file.checksum:
             raise ValueError(f"the file's SHA-1 is {file.checksum}, and the model says {stated}")
-        self._places[tensor.name] = file, offset, length
+        self.readers[tensor.name] = partial(_mapped, file, offset, length, type)
+        self.private.remove(tensor.name)
 
     def _open(self, location: str) -> Contents:
         if location not in self.files:
@@ -99,24 +85,9 @@ class Weights(Mapping[str, Array]):
             self.files[location] = external_file(model.path, location)
         return self.files[location]
 
-    def __getitem__(self, name: str) -> Array:
-        tensor = self.tensors[name]
-        if name in self._places:
-            file, offset, length = self._places[name]
-            dtype = element_coded(tensor.data_type).dtype
-            return file.view(offset, length).view(dtype).reshape(tuple(tensor.dims))
-        if name not in self._decoded:
-            self._decoded[name] = decode(tensor)
-        return self._decoded[name]
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.tensors
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.tensors)
-
-    def __len__(self) -> int:
-        return len(self.tensors)
+def _mapped(file: Contents, offset: int, length: int, type: TensorType) -> Array:
+    return file.view(offset, length).view(type.element.dtype).reshape(type.concrete_shape())
 
 
 def _scattered(values: Array, indices: Array, shape: tuple[int, ...]) -> Array:

@@ -1,6 +1,6 @@
 """Names the ops that exporters spell out: norms, GELU, SiLU and log-softmax.
 
-A model means the op, so it gets the op's kernel and numerics whichever opset it was exported to.
+A model means the op, so it gets the op's kernel and numerics however it was exported.
 IR text is never read this way: there, each `+ - * / sqrt` keeps its own rounding.
 """
 

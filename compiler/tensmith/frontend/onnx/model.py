@@ -18,7 +18,7 @@ from tensmith_dialect.ir import fresh_name
 from tensmith_dialect.support.lazy import cached_property
 
 from .files import Contents, MappedFile
-from .tensors import Weights
+from .tensors import Stored
 from .wire import skeleton_of
 
 
@@ -33,15 +33,14 @@ def domain_of(spelled: str) -> str:
 class Model:
     """It takes `proto` over: each tensor in it gets a name of its own."""
 
-    # All that an import takes from the model, but the weights. A model in memory holds those too.
-    identity: tuple[str, ...] | None = None
+    identity: tuple[str, ...] | None = None  # a model in memory has its weights inside
 
     def __init__(self, proto: ModelProto, name: str, file: Contents | None = None) -> None:
         if not proto.HasField("graph") or not proto.opset_import:
             raise CompileError(f"{name} is not a whole ONNX model: it lacks a graph or an opset")
         self.proto, self.name, self.opsets = proto, name, opsets_of(proto)
         self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in proto.functions}
-        self.weights = Weights(file)
+        self.weights = Stored(file)
         sparse = (tensor.values for tensor in proto.graph.sparse_initializer)
         self.initializers = {tensor.name for tensor in (*proto.graph.initializer, *sparse)}
         self.inputs = {info.name: info for info in proto.graph.input}
@@ -59,6 +58,15 @@ class Model:
                     self.weights.add(tensor)
         except CompileError as error:
             raise CompileError(f"{name}: {error.message}") from None
+        self.weights.files.clear()  # a file stays open only for the tensors in it
+
+    @property
+    def outputs(self) -> dict[str, ValueInfoProto]:
+        """An output that is listed again gets a name of its own: `y`, then `y_1`."""
+        stated, found = {x.name for x in self.proto.graph.output}, dict[str, ValueInfoProto]()
+        for info in self.proto.graph.output:
+            found[fresh_name(info.name, stated, found) if info.name in found else info.name] = info
+        return found
 
     @staticmethod
     def of(proto: ModelProto) -> Model:
@@ -68,8 +76,7 @@ class Model:
         return Model(copy, f"the model '{proto.graph.name}'")
 
     @staticmethod
-    def read(path: str | os.PathLike[str]) -> Model:
-        name = os.fspath(path)
+    def read(name: str) -> Model:
         try:
             file = MappedFile(Path(name))
         except OSError as error:
@@ -105,12 +112,12 @@ def _no_model(name: str, cause: Exception) -> CompileError:
     return CompileError(f"{name} is truncated, or is not an ONNX model: {cause}")
 
 
-def _make_dense(graph: GraphProto, weights: Weights) -> None:
+def _make_dense(graph: GraphProto, weights: Stored) -> None:
     graph.initializer.extend(map(weights.dense, graph.sparse_initializer))
     del graph.sparse_initializer[:]
 
 
-def _tensors_in(nodes: Iterable[NodeProto], weights: Weights) -> Iterator[tuple[str, TensorProto]]:
+def _tensors_in(nodes: Iterable[NodeProto], weights: Stored) -> Iterator[tuple[str, TensorProto]]:
     """The tensors inside nodes and their subgraphs, each with the name that it goes by there."""
     for node in nodes:
         for attribute in node.attribute:

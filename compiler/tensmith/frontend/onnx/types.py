@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import re
-
 from onnx import TensorProto, ValueInfoProto
 
+from tensmith.frontend.source import size_name
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import fresh_name
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.text.size_syntax import is_size_name
 from tensmith_dialect.types import ELEMENTS, DType, TensorType
 
 _NAMES = {
@@ -40,25 +37,15 @@ def type_of(tensor: TensorProto) -> TensorType:
     return TensorType(tuple(tensor.dims), element_coded(tensor.data_type))
 
 
-def _size_name(text: str) -> str:
-    """A dimension's name as the IR spells it. `past + 1` is a name too, `past_1`."""
-    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
-    return name if is_size_name(name) else f"n_{name}"
-
-
-def has_no_rank(info: ValueInfoProto) -> bool:
-    return info.type.HasField("tensor_type") and not info.type.tensor_type.HasField("shape")
-
-
-def declared_type(info: ValueInfoProto, names: dict[str, str]) -> TensorType:
+def stated_type(info: ValueInfoProto, names: dict[str, str]) -> TensorType | DType:
     """`names` gives each dimension's name in the IR, and grows. An unnamed one is its own size."""
     kind = info.type.WhichOneof("value") or "untyped value"
     if kind != "tensor_type":
         raise CompileError(f"it is no tensor, but of the kind {kind.removesuffix('_type')}")
     tensor = info.type.tensor_type
     element = element_coded(tensor.elem_type)
-    if has_no_rank(info):
-        raise CompileError("the model does not state its rank")
+    if not tensor.HasField("shape"):
+        return element
     if len(tensor.shape.dim) > MAX_RANK:
         raise CompileError(f"it has more than {MAX_RANK} axes")
     shape: list[Size] = []
@@ -68,6 +55,6 @@ def declared_type(info: ValueInfoProto, names: dict[str, str]) -> TensorType:
             continue
         text = str(dimension.dim_param).strip("?") or f"{info.name} {axis}"
         if text not in names:
-            names[text] = fresh_name(_size_name(text), names.values())
+            names[text] = size_name(text, names.values())
         shape.append(sizes.symbol(names[text]))
     return TensorType(tuple(shape), element)

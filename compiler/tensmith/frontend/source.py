@@ -1,0 +1,76 @@
+"""The protocol of the front ends: a source gives a module, weights and guards.
+
+A front end opens what a user brings as a `Source`. One that builds its module on a `Graph` gets
+shape arithmetic, recognition and variants. Its guards are the `graph.require` ops that the graph
+leaves, and the values that it asks for by raising `Undecided`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tensmith.weights.named import Weights, merged
+from tensmith_dialect.flat_loops import with_regions
+from tensmith_dialect.ir import Module, fresh_name
+from tensmith_dialect.text.size_syntax import is_size_name
+from tensmith_dialect.types import Array, DType, TensorType
+
+# Tensors by name, in order. One whose rank is not stated has only its element type.
+Declared: TypeAlias = Mapping[str, TensorType | DType]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What one import may rely on, beyond the source."""
+
+    constants: Mapping[str, Array]  # the weights, and the inputs that the caller has bound
+    inputs: Mapping[str, TensorType]  # in the order of a call's arguments
+    fixed: Mapping[str, int]
+    example: Mapping[str, int] | None  # the sizes of a call to decide by
+    values: Mapping[str, Array] = field(default_factory=dict)  # of inputs that decide a shape
+
+
+class Undecided(Exception):
+    """The graph depends on the values of these inputs, or on these sizes being numbers."""
+
+    def __init__(self, inputs: Iterable[str] = (), names: Iterable[str] = ()) -> None:
+        self.inputs, self.names = frozenset(inputs), frozenset(names)
+
+
+class Source:
+    """`inputs` are those that the module may depend on. A weight of the same name is a default."""
+
+    # All that an import takes from the source but the weights. With it, imports are cached.
+    identity: tuple[str, ...] | None = None
+
+    def __init__(self, name: str, weights: Weights, inputs: Declared) -> None:
+        self.name, self.weights, self.inputs = name, weights, inputs
+        self.defaults = inputs.keys() & weights.keys()
+
+    def module(self, facts: Facts) -> Module:
+        """Raises `Undecided` to be asked again with more facts."""
+        raise NotImplementedError
+
+    def outputs(self) -> Declared:
+        """What is known of the results while no module has been built."""
+        return {}
+
+
+class Finished(Source):
+    """A module that is the same for every call."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__("the module", merged([module.weights or {}]), {})
+        self._module = module.with_functions(*map(with_regions, module.functions.values()))
+
+    def module(self, facts: Facts) -> Module:
+        return self._module
+
+
+def size_name(text: str, taken: Iterable[str]) -> str:
+    """A new name for a dimension, as the IR spells it. `past + 1` is a name too, `past_1`."""
+    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
+    return fresh_name(name if is_size_name(name) else f"n_{name}", taken)

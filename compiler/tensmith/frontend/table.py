@@ -1,0 +1,119 @@
+"""Finds the front end for what a user brings, and imports it only then."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
+
+from tensmith.weights.archives import ARCHIVES, open_archive
+from tensmith.weights.named import Weights, merged
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Module
+from tensmith_dialect.limits import MAX_TEXT_BYTES, too_long
+
+from .source import Finished, Source
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+Foreign: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto"
+Constants: TypeAlias = "Mapping[str, Any] | Foreign | Sequence[Mapping[str, Any] | Foreign]"
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    module: str  # its `read(given, name)` makes a source of a path, a stream's bytes or an object
+    classes: tuple[str, ...] = ()  # of its objects, by name, so that nothing has to be imported
+    suffixes: tuple[str, ...] = ()
+    start: bytes | None = None  # a pattern for the first bytes of its files
+    has_weights: bool = True
+
+    def read(self, given: object, name: str) -> Source:
+        source: Source = import_module(self.module).read(given, name)
+        return source
+
+
+# The first that fits is taken.
+FRONT_ENDS = [
+    FrontEnd(
+        "tensmith.frontend.onnx.source",
+        ("ModelProto", "bytes", "bytearray", "memoryview"),
+        (".onnx",),
+        # A model's first field is its IR version, and the tag of another follows.
+        rb"\x08[\x00-\x7f][\x12\x1a\x22\x28\x32\x3a\x42\x72]",
+    ),
+    FrontEnd("tensmith.frontend.text", start=b"", has_weights=False),
+]
+_WEIGHT_FILES = [*ARCHIVES, *(x for each in FRONT_ENDS if each.has_weights for x in each.suffixes)]
+WEIGHT_FILES = f"{', '.join(_WEIGHT_FILES[:-1])} or {_WEIGHT_FILES[-1]}"
+
+
+def start_of(path: str) -> bytes:
+    """A file's first bytes, or none. Looking into a pipe would take them."""
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(64)
+    return b""
+
+
+def read_stream(file: BinaryIO, name: str) -> bytes:
+    """A pipe or a device may never end."""
+    data = bytearray()
+    while piece := file.read(1 << 24):
+        data += piece
+        if len(data) > MAX_TEXT_BYTES:
+            raise too_long(name)
+    return bytes(data)
+
+
+def _by_content(data: bytes) -> FrontEnd:
+    return next(x for x in FRONT_ENDS if x.start is not None and re.match(x.start, data))
+
+
+def _find(given: object) -> tuple[FrontEnd | None, str]:
+    """The front end, and the name that errors call `given` by."""
+    if isinstance(given, str | os.PathLike):
+        name = os.fsdecode(given)
+        by_suffix = (each for each in FRONT_ENDS if name.lower().endswith(each.suffixes))
+        return next(by_suffix, None) or _by_content(start_of(name)), name
+    classes = {each.__name__ for each in type(given).__mro__}
+    return next((x for x in FRONT_ENDS if classes & {*x.classes}), None), "<bytes>"
+
+
+def open_source(given: object) -> Source:
+    """A module that `tensmith.load` gave stands for its source, until it is changed."""
+    if isinstance(given, Module):
+        source, functions = given._origin or (None, None)
+        is_unchanged = functions == given.functions and not given.attributes
+        return source if source and is_unchanged else Finished(given)
+    front_end, name = _find(given)
+    if front_end is None:
+        raise CompileError(f"expected a module or a path, not {type(given).__name__}")
+    return front_end.read(given, name)
+
+
+def open_stream(file: BinaryIO, name: str) -> Source:
+    return _by_content(data := read_stream(file, name)).read(data, name)
+
+
+def _open_weights(given: object) -> Mapping[str, Any]:
+    if isinstance(given, Mapping):
+        return given
+    front_end, name = _find(given)
+    if front_end is None:
+        raise CompileError(f"constants must be a mapping or a path, not {type(given).__name__}")
+    if name.lower().endswith(ARCHIVES):
+        return open_archive(name)
+    if not front_end.has_weights:
+        raise CompileError(f"cannot read constants from {name}: it must be {WEIGHT_FILES}")
+    return front_end.read(given, name).weights
+
+
+def open_constants(constants: Constants | None) -> Weights:
+    given = constants if isinstance(constants, list | tuple) else [constants]
+    return merged([] if constants is None else map(_open_weights, given))

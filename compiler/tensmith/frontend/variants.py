@@ -1,0 +1,276 @@
+"""Compiles a source, and later a variant of it for each call that no earlier variant takes."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensmith.cache.imports import ImportSlot
+from tensmith.driver import compile_program, recall
+from tensmith.options import Options
+from tensmith.weights.named import merged
+from tensmith.weights.sharing import Held
+from tensmith_dialect import sizes
+from tensmith_dialect.errors import CompileError, InputError
+from tensmith_dialect.signature import Signature, Tensor, as_array
+from tensmith_dialect.support.lazy import cached_property
+from tensmith_dialect.types import Array, DType, TensorType
+from tensmith_runtime import Executable, Program, Timing
+from tensmith_runtime.program import make_program
+
+from .source import Declared, Source
+from .specialize import NeedsArguments, Variant, import_variant, shape_of
+
+# Each variant has code of its own, and may have weights in a new layout. The oldest makes room.
+_MAX_VARIANTS = 16
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """What all the variants of one program have in common."""
+
+    source: Source
+    options: Options
+    entry: str | None
+    device: str
+    threads: int | None
+    timing: Timing
+
+    def program(self) -> Program:
+        source = self.source
+        try:
+            general = self._general()
+        except NeedsArguments as need:
+            return SpecializingProgram(self._detached(Held(())), need.message)
+        is_fixed = all(x.type.is_static for x in general.inputs if x.name in source.inputs)
+        if is_fixed and not source.defaults:
+            return general
+        if not source.defaults and self._takes_any_sizes(general):
+            source.weights.keep(Held(()), ())
+            bare = replace(self, options=replace(self.options, constants={}))
+            return SpecializingProgram(bare, general, is_complete=True)
+        with self.timing.stage("weights"):
+            return SpecializingProgram(self._detached(Held(general.executable.constants)), general)
+
+    def build(self, variant: Variant, siblings: Sequence[Program] = ()) -> Program:
+        return compile_program(
+            variant.module, variant.options, self.device, self.threads, self.timing, siblings
+        )
+
+    def _general(self) -> Program:
+        source, options, slot = self.source, self.options, None
+        if source.identity and not options.constants and self.entry is None:  # they may decide
+            slot = ImportSlot.of(source.weights, source.identity, dict(options.dims))
+        if slot and (digest := slot.load()):
+            weighted = replace(options, constants=source.weights)
+            if executable := recall(digest, weighted, self.timing):
+                return make_program(executable, self.device, self.threads, self.timing)
+        variant = import_variant(source, options, entry=self.entry)
+        if slot:
+            slot.store(variant.module, variant.reads)
+        return self.build(variant)
+
+    def _detached(self, held: Held) -> Compilation:
+        """Cuts the ties to the caller's arrays and files, and keeps what a variant may read."""
+        weights, constants = self.source.weights, merged([self.options.constants])
+        constants.keep(held, {*weights, *self.source.inputs})
+        weights.keep(held, weights.keys() - constants.keys())
+        return replace(self, options=replace(self.options, constants=constants))
+
+    def _takes_any_sizes(self, general: Program) -> bool:
+        """Whether it refuses only calls that contradict the source's types, as any variant would.
+
+        That is so without guards, if every axis that the source leaves open has a size of its own.
+        """
+        stated = {name: x for name, x in self.source.inputs.items() if isinstance(x, TensorType)}
+        is_bound = any(name in self.options.constants for name in self.source.inputs)
+        if general.executable.signature.guards or is_bound:
+            return False
+        open_axes = [
+            sizes.as_atom(size)
+            for input in general.inputs
+            for size, declared in zip(input.type.shape, stated[input.name].shape, strict=True)
+            if not isinstance(declared, int)
+        ]
+        return all(open_axes) and len(set(open_axes)) == len(open_axes)
+
+
+@dataclass(frozen=True)
+class _Shaped:
+    """All that a signature asks of an argument to bind its sizes."""
+
+    shape: tuple[int, ...]
+    dtype: object = None
+
+
+def _takes(program: Program, values: Mapping[str, Array], arguments: Mapping[str, Any]) -> bool:
+    """Whether the names, sizes and deciding values are those that a variant was compiled for."""
+    if {input.name for input in program.inputs} != arguments.keys():
+        return False
+    shaped = [_Shaped(shape_of(arguments[input.name])) for input in program.inputs]
+    if [len(each.shape) for each in shaped] != [input.type.rank for input in program.inputs]:
+        return False
+    try:
+        program.executable.signature.bind(shaped)
+    except InputError:
+        return False
+    return all(
+        input.accept(arguments[input.name]).astype(input.dtype).tobytes() == value.tobytes()
+        for input in program.inputs
+        if (value := values.get(input.name)) is not None
+    )
+
+
+class SpecializingProgram(Program):
+    """Calls go to the general variant, if there is one, and to others where that refuses."""
+
+    def __init__(
+        self, compilation: Compilation, general: Program | str, is_complete: bool = False
+    ) -> None:
+        """`is_complete` if no variant could take a call that the general one refuses."""
+        self._compilation, self._is_complete = compilation, is_complete
+        self._source, self._options = compilation.source, compilation.options
+        self.timing = compilation.timing
+        self._general = general if isinstance(general, Program) else None
+        self._why_none = general
+        self._variants: list[tuple[Program, Mapping[str, Array]]] = []
+        # By process, since a forked child may inherit one that is held.
+        self._compiling: dict[int, threading.Lock] = {}
+
+    def __repr__(self) -> str:
+        if self._general is not None:
+            return repr(self._general)
+        return f"<tensmith.Program for {self._source.name}, compiled at each new kind of call>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """As in a saved file, only the general variant travels: the others need a compiler."""
+        if self._general is None:
+            raise CompileError(str(self._why_none))
+        return self._general.__reduce__()
+
+    def __getattr__(self, name: str) -> Any:
+        """What a device's programs have besides, such as `threads`."""
+        if not name.startswith("_") and self.variants:
+            return getattr(self._general or self.variants[-1], name)
+        if name != "threads" or self._compilation.device != "cpu":
+            raise AttributeError(name)
+        from tensmith_runtime.cpu import thread_count  # late: it loads LLVM
+
+        return thread_count(self._compilation.threads)
+
+    @property
+    def plan(self) -> Mapping[str, Any]:
+        """The general variant's, or else the newest one's."""
+        return (self.variants[-1] if self._variants and not self._general else self.executable).plan
+
+    @property
+    def executable(self) -> Executable:  # type: ignore[override]
+        if self._general is None:
+            raise CompileError(str(self._why_none))
+        return self._general.executable
+
+    @property
+    def variants(self) -> tuple[Program, ...]:
+        """What has been compiled so far, the general variant first."""
+        special = (program for program, _ in self._variants)
+        return (*([] if self._general is None else [self._general]), *special)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        if self._general is not None:
+            return self._general.inputs
+        given = {*self._source.defaults, *self._options.constants}
+        return self._declared({n: x for n, x in self._source.inputs.items() if n not in given})
+
+    @cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        if self._general is not None:
+            return self._general.outputs
+        return self._declared(self._source.outputs())
+
+    def _declared(self, stated: Declared) -> tuple[Tensor, ...]:
+        types = (TensorType((), x) if isinstance(x, DType) else x for x in stated.values())
+        return tuple(map(Tensor, stated, (type.substitute(self._options.dims) for type in types)))
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        refusal = None
+        if self._general is not None:
+            try:
+                return self._general(*positional, **named)
+            except InputError as error:
+                refusal = error
+        arguments = self._arranged(positional, named)
+        return self._variant(arguments, refusal).run(arguments)
+
+    def run(self, inputs: Mapping[str, Any], out: Any = None) -> Any:
+        return self._by_variant(inputs, lambda program: program.run(inputs, out))
+
+    def _measure(self, inputs: Mapping[str, Any]) -> Sequence[tuple[float, int]]:
+        return list(self._by_variant(inputs, lambda program: program._measure(inputs)))
+
+    def _by_variant(self, inputs: Mapping[str, Any], call: Callable[[Program], Any]) -> Any:
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"expected a mapping of names to arrays, not {type(inputs).__name__}")
+        refusal = None
+        if self._general is not None:
+            try:
+                return call(self._general)
+            except InputError as error:
+                refusal = error
+        return call(self._variant(self._arranged((), inputs), refusal))
+
+    def _arranged(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name. Those that replace a default are optional."""
+        optional = self._source.defaults.intersection(named) - {*self._options.constants}
+        needed = {name: value for name, value in named.items() if name not in optional}
+        values = Signature(self.inputs).arrange(positional, needed)
+        arguments = {input.name: value for input, value in zip(self.inputs, values, strict=True)}
+        for input in self.inputs:
+            value, stated = arguments[input.name], self._source.inputs[input.name]
+            if isinstance(value, np.ndarray) and isinstance(stated, TensorType):
+                input.accept(value)
+            elif not hasattr(value, "shape"):
+                arguments[input.name] = as_array(value, f"argument '{input.name}'", input.type)
+        return arguments | {name: named[name] for name in optional}
+
+    def _variant(self, arguments: Mapping[str, Any], refusal: InputError | None) -> Program:
+        general, compilation = self._general, self._compilation
+        if refusal and general and (self._is_complete or _takes(general, {}, arguments)):
+            raise refusal  # its cause is not the sizes, or is one that the source states
+        if program := self._cached(arguments):
+            return program
+        with self._compiling.setdefault(os.getpid(), threading.Lock()):
+            if program := self._cached(arguments):
+                return program
+            try:
+                variant = import_variant(self._source, self._options, arguments, compilation.entry)
+                _check_declared(variant, arguments)
+                program = compilation.build(variant, self.variants)
+            except InputError as error:  # the arguments do not have the source's own types
+                raise refusal or error from None
+            except CompileError as error:
+                if refusal is None:
+                    raise InputError(error.message, error.location, error.notes) from error
+                cause = CompileError(error.message, error.location)  # its notes come last
+                message = f"{refusal.message}\ncompiling a variant for this call failed: {cause}"
+                raise InputError(message, refusal.location, refusal.notes + error.notes) from error
+            self._variants = [*self._variants[1 - _MAX_VARIANTS :], (program, variant.values)]
+            return program
+
+    def _cached(self, arguments: Mapping[str, Any]) -> Program | None:
+        return next((p for p, values in self._variants if _takes(p, values, arguments)), None)
+
+
+def _check_declared(variant: Variant, arguments: Mapping[str, Any]) -> None:
+    """No variant mends a size that the source states as a number, so none is compiled for it."""
+    for input in Signature.of(variant.module.entry).inputs:
+        if input.name in arguments:
+            shape = shape_of(arguments[input.name])
+            stated = zip(input.type.shape, shape, strict=False)
+            if len(shape) != input.type.rank or any(type(n) is int and n != m for n, m in stated):
+                raise input.mismatch(getattr(arguments[input.name], "dtype", input.dtype), shape)

@@ -1,0 +1,69 @@
+"""Arrays by name that are read when they are asked for, wherever they lie."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensmith_dialect.errors import CompileError, InputError
+from tensmith_dialect.signature import as_array
+from tensmith_dialect.types import Array
+
+from .sharing import Held
+from .snapshot import snapshot
+
+
+class Weights(Mapping[str, Array]):
+    """Nobody else can change the `private` ones. The others lie in a user's array or file."""
+
+    def __init__(self) -> None:
+        self.readers: dict[str, Callable[[], Array]] = {}
+        self.private: set[str] = set()
+        self._arrays: dict[str, Array] = {}
+
+    def keep(self, held: Held, needed: Collection[str]) -> None:
+        """Lets go of the user's arrays and files, after a snapshot of what is still `needed`."""
+        kept = snapshot({n: self[n] for n in self if n in needed and n not in self.private}, held)
+        private = {n: read for n, read in self.readers.items() if n in self.private}
+        self.readers = private | {name: array.view for name, array in kept.items()}
+        self.private = set(self.readers)
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self.private:
+            return self.readers[name]()
+        if name not in self._arrays:
+            self._arrays[name] = self.readers[name]()
+        return self._arrays[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.readers)
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+
+def merged(mappings: Iterable[Mapping[str, Any]], without: Collection[str] = ()) -> Weights:
+    """A later mapping overrides an earlier one."""
+    weights = Weights()
+    for name, mapping in {n: x for x in mappings for n in x if n not in without}.items():
+        if not isinstance(name, str):
+            raise CompileError(f"a constant's name must be a string, not {name!r}")
+        weights.readers[name] = partial(_array_in, mapping, name)
+        if isinstance(mapping, Weights) and name in mapping.private:
+            weights.private.add(name)
+    return weights
+
+
+def _array_in(mapping: Mapping[str, Any], name: str) -> Array:
+    if isinstance(value := mapping[name], int | float):
+        return np.asarray(value)
+    try:
+        return as_array(value, f"the constant '{name}'")
+    except InputError as error:
+        raise CompileError(error.message) from None
