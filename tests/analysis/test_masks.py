@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tensmith
 from tensmith.analysis.kernel import Kernel
-from tensmith.analysis.masks import support_of
+from tensmith.analysis.masks import diagonals_of, support_of
 from tensmith_dialect import sizes
 from tests.support.bits import assert_same_bits
 from tests.support.programs import module_of
@@ -23,8 +23,8 @@ def iotas(type):
 
 @st.composite
 def masks(draw):
-    """Statements that make %m from 8-bit iotas, which wrap within a few steps."""
-    element, count = draw(st.sampled_from(["i8", "ui8"])), itertools.count()
+    """Statements that make %m from narrow iotas, which wrap or round within a few steps."""
+    element, count = draw(st.sampled_from(["i8", "ui8", "f16"])), itertools.count()
     lines = [iotas(f"tensor<7x9x{element}>")]
 
     def new(text):
@@ -37,9 +37,9 @@ def masks(draw):
         return new(f"cast {name} {{to = i32}}") if widened else name
 
     def mask(depth):
-        op = draw(st.sampled_from(["compare", "and", "or", "xor", "not"][: 5 if depth else 1]))
-        if op != "compare":
-            return new(f"{op} {', '.join(mask(depth - 1) for _ in range(1 + (op != 'not')))}")
+        operands = {"not": 1, "and": 2, "or": 2, "xor": 2, "select": 3}
+        if (op := draw(st.sampled_from(["compare", *operands][: 6 if depth else 1]))) in operands:
+            return new(f"{op} {', '.join(mask(depth - 1) for _ in range(operands[op]))}")
         kind, wide = (
             draw(st.sampled_from(["lt", "le", "gt", "ge", "eq", "ne"])),
             draw(st.booleans()),
@@ -55,7 +55,11 @@ def masks(draw):
 def test_the_conditions_hold_wherever_the_mask_does(module):
     kernel = Kernel.of(tensmith.run_passes(module, "fuse").entry.results[0].op)
     support = support_of(kernel, kernel.root, "$i1")
+    diagonals = diagonals_of(module.entry.results[0])
     for (row, column), admitted in np.ndenumerate(tensmith.interpret(module, {})):
+        if diagonals:
+            values = [value for start, value in diagonals.runs(-2, 8) if start <= row - column]
+            assert values[-1] == admitted
 
         def hold(conditions, point={"$i0": row, "$i1": column}):  # noqa: B006
             return all(sizes.evaluate(size, point) >= 0 for size in conditions)
@@ -74,6 +78,23 @@ def attention(mask, element="i32"):
 CAUSAL = 'graph.compare %c, %r {kind = "le"}'
 WINDOW = f"""%a = {CAUSAL}; %f = graph.add %c, 40; %b = graph.compare %f, %r {{kind = "le"}}
     %n = graph.not %b; %m = graph.and %a, %n"""
+BIASED = f"""%a = {CAUSAL}; %z = graph.constant dense<0.0> : tensor<f32>
+    %b = graph.select %a, %z, -inf; %m = graph.greater %b, -1.0"""
+NOT_AHEAD = f"%a = {CAUSAL}; %t = graph.constant dense<true> : tensor<i1>; %n = graph.xor %a, %t;"
+NOT_AHEAD += "%m = graph.not %n"
+
+
+@pytest.mark.parametrize(
+    ("mask", "element"),
+    [(f"%m = {CAUSAL}", "f64"), (BIASED, "i32"), (NOT_AHEAD, "i64")],
+    ids=["floats", "bias", "xor"],
+)
+def test_a_spelling_gives_the_same_triangle_in_the_graph_and_in_a_kernel(mask, element):
+    module = module_of(f"{iotas(f'tensor<9x9x{element}>')}; {mask}; return %m", "9x9xi1")
+    assert diagonals_of(module.entry.results[0]).runs(-2, 8) == [(-8, False), (0, True)]
+    kernel = Kernel.of(tensmith.run_passes(module, "fuse").entry.results[0].op)
+    support = support_of(kernel, kernel.root, "$i1")
+    assert support.exact and support.alternatives == ((sizes.symbol("$i0") - sizes.symbol("$i1"),),)
 
 
 @pytest.mark.parametrize(
@@ -84,8 +105,23 @@ WINDOW = f"""%a = {CAUSAL}; %f = graph.add %c, 40; %b = graph.compare %f, %r {{k
         (WINDOW, "i64"),
         (f"%a = {CAUSAL}; %m = graph.and %a, %d", "i32"),
         (f'%f = graph.add %c, {2**31 - 300}; %m = graph.compare %f, %r {{kind = "le"}}', "i32"),
+        (f"%m = {CAUSAL}", "f32"),
+        (
+            "%f = graph.add %c, 1900.0; %g = graph.add %r, 1900.0; %m = graph.less_equal %f, %g",
+            "f16",
+        ),
+        (BIASED, "i32"),
     ],
-    ids=["causal", "wrapped-i8", "window", "causal-and-data", "wrapped-i32"],
+    ids=[
+        "causal",
+        "wrapped-i8",
+        "window",
+        "causal-and-data",
+        "wrapped-i32",
+        "floats",
+        "rounded",
+        "bias",
+    ],
 )
 def test_skipping_by_conditions_keeps_the_bits_of_a_mask_that_is_data(mask, element):
     rng, rows, keys = np.random.default_rng(0), 330, 530

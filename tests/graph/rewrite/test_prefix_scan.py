@@ -122,6 +122,47 @@ def test_each_form_in_each_direction(body, kind, comparison):
             True,
             False,
         ),
+        (
+            iotas() + "%a = graph.neg %r; %b = graph.neg %c; %m = graph.less %a, %b;" + ONES,
+            True,
+            True,
+        ),
+        (
+            iotas() + "%a = graph.mul %r, 2; %b = graph.mul 2, %c; %m = graph.less %a, %b;" + ONES,
+            True,
+            False,
+        ),
+        (
+            compared("le", "9x9xi8") + '%s = graph.slice %m {starts = [0, 0], ends = ["N", "N"]};'
+            "%w = graph.cast %s {to = f32} : tensor<[N]x[N]xf32>;",
+            False,
+            False,
+        ),
+        # The sums wrap, and their difference does not.
+        (
+            iotas("6x6xi8") + "%a = graph.add %r, 125; %b = graph.add %c, 125;"
+            "%s = graph.sub %b, %a; %m = graph.greater %s, 0;" + ONES,
+            True,
+            False,
+        ),
+        (
+            literal(np.triu(np.ones((9, 9)), 3)).replace("%w", "%l")
+            + "%w = graph.slice %l {starts = [0, 3], ends = [6, 9]};",
+            False,
+            False,
+        ),
+        (
+            literal(UPPER).replace("%w", "%l")
+            + "%w = graph.slice %l {starts = [5, 5], ends = [-7, -7], steps = [-1, -1]};",
+            False,
+            True,
+        ),
+        (
+            compared() + '%b = graph.reshape %m {shape = [1, "N", "N", 1]};'
+            '%s = graph.reshape %b {shape = ["N", "N"]}; %w = graph.cast %s {to = f32};',
+            False,
+            False,
+        ),
     ],
 )
 def test_each_spelling_of_a_mask(mask, exclusive, reverse):
@@ -179,6 +220,11 @@ SELECTED = "%t = graph.select %m, %u, 0.0"
             iotas() + "%s = graph.add %c, 1; %m = graph.less_equal %r, %s;" + ONES + PRODUCT,
             None,
             "shifted",
+        ),
+        (
+            compared() + "%o = graph.cast %m {to = f32}; %w = graph.mul %o, 0.0;" + PRODUCT,
+            None,
+            "uniform",
         ),
         (literal(2 * UPPER) + PRODUCT, None, "holds 2.0"),
         (literal(UPPER[:, :4]) + PRODUCT, "3x4xf32", "not square"),

@@ -10,15 +10,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
-import numpy as np
-
+from tensmith.analysis.masks import MAX_SIDE, Diagonals, diagonals_of
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.reductions.reduction import identity, reduced_axes
 from tensmith_dialect.ops.reductions.scan import SCAN_KINDS
 from tensmith_dialect.sizes import Shape
 
-from .diagonals import Diagonals, diagonals_of
 from .licensed import Declined, Graph, Match, Rebuilder, define_rewrite
 
 _SETTING = "prefix-scan"
@@ -44,27 +43,18 @@ def _triangle(
     side, other = (shape[axis] for axis in mask.axes)
     if side != other:
         return Declined(f"the mask is {side} by {other}, not square")
-    d = np.unique(np.r_[mask.steps - 1, mask.steps, -1:2])
-    if isinstance(side, int):
-        d = d[abs(d) < max(side, 2)]
-    # From here on d is the summed index less the result's.
-    values, d = (mask.at(d), d) if summed == mask.axes[0] else (mask.at(d)[::-1], -d[::-1])
-    kept = values == keep
-    if (odd := values[~kept & (values != drop)]).size:
+    # Along the summed index less the result's.
+    runs = mask.runs(summed, max(side - 1, 1) if isinstance(side, int) else MAX_SIDE)
+    if odd := [value for _, value in runs if value not in (keep, drop)]:
         return Declined(f"the mask holds {odd[0]}, not only {keep:g} and {drop:g}")
-    changes = np.flatnonzero(kept[1:] != kept[:-1])
-    if changes.size != 1:
-        return Declined(f"the mask is {'a band' if changes.size else 'uniform'}, not a triangle")
-    reverse = bool(kept[-1])
-    edge = int(d[changes[0] + 1] if reverse else -d[changes[0]])
+    changes = [start for (_, before), (start, value) in pairwise(runs) if value != before]
+    if len(changes) != 1:
+        return Declined(f"the mask is {'a band' if changes else 'uniform'}, not a triangle")
+    reverse = bool(runs[-1][1] == keep)
+    edge = changes[0] if reverse else 1 - changes[0]
     if edge not in (0, 1):
         return Declined("the triangle is shifted off the main diagonal")
     return _Triangle(exclusive=edge == 1, reverse=reverse)
-
-
-def _mask_in(value: Value) -> Diagonals | None:
-    found = diagonals_of(value)
-    return found if found and found.axes else None
 
 
 def _broadcast_as(b: Rebuilder, y: Value, like: Value) -> Value:
@@ -76,7 +66,7 @@ def _matmul(graph: Graph, op: Op) -> Match | Declined | None:
         return None
     declined = None
     for (x, ones), summed in ((op.operands, -2), (op.operands[::-1], -1)):
-        if not (mask := _mask_in(ones)):
+        if not (mask := diagonals_of(ones)):
             continue
         axis = -2 if summed == -1 and x.tensor.rank > 1 else -1
         found = _triangle(mask, ones.tensor.shape, summed, 1, 0)
@@ -127,7 +117,7 @@ def _neutral_values(
 
 
 def _masked(graph: Graph, op: Op, masking: Op, mask_at: int, x_at: int) -> Match | Declined | None:
-    if not (mask := _mask_in(masking.operands[mask_at])):
+    if not (mask := diagonals_of(masking.operands[mask_at])):
         return None
     x, shape, kind = masking.operands[x_at], masking.result.tensor.shape, op["kind"]
     while view := graph.made_by(x, "broadcast"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensmith.analysis.masks import Support, admitted_keys
+from tensmith.analysis.masks import Support, admitted_range
 from tensmith.kernel.cpu.sweep import Span
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var
@@ -21,7 +21,7 @@ def reach(origin: Point, support: Support, rows: Span, keys: Span, run: int) -> 
         )
         end = b.constant(0, I64)
         for conditions in support.alternatives:
-            start, stop, steady = admitted_keys(conditions, first, second, keys.count)
+            start, stop, steady = admitted_range(conditions, first, second, keys.count)
             further = b.apply("max", end, b.index(stop))
             end = b.select(b.holds(*steady, stop - 1 - start), further, end)
         provided = (sizes.substitute(x, at) for x in support.provided for at in (first, last))

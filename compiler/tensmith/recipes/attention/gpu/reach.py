@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensmith.analysis.masks import admitted_keys, support_of
+from tensmith.analysis.masks import admitted_range, support_of
 from tensmith.kernel.fixed_order import Reduction
 from tensmith.kernel.gpu.threads import WARP, across_warp, clamped
 from tensmith.kernel.point import Point
@@ -57,6 +57,6 @@ class Reach:
 
 def _admitted(row: Point, conditions: Shape) -> list[Var]:
     b, length = row.frame.b, row.frame.kernel.extents["$k"]
-    start, end, steady = admitted_keys(conditions, row.at(k=0).names, row.at(k=1).names, length)
+    start, end, steady = admitted_range(conditions, row.at(k=0).names, row.at(k=1).names, length)
     last = b.select(b.holds(*steady), b.index(sizes.maximum(end, 0)), 0)
     return [b.index(sizes.minimum(start, length)), last]
