@@ -1,7 +1,7 @@
 # Needs Python 3.11 or later, make and a C compiler. Everything else goes into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := pyproject.toml CMakeLists.txt $(wildcard runtime/native/*)
+NATIVE := pyproject.toml CMakeLists.txt $(wildcard runtime/native/*.[ch] runtime/native/*/*)
 # The tests start many processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -27,7 +27,6 @@ for _ in range(3):
     call()
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
-_NOTHING = "call = lambda: None"
 _TENSMITH = """
 import tensmith
 program = tensmith.compile(path, profile="approximate", threads=threads)
@@ -42,7 +41,7 @@ call = lambda: session.run(None, inputs)
 """
 
 
-def _peak(code: str, cache: str = "", path: str = "", **inputs: Array) -> int:
+def _peak(code: str, cache: str, path: str, **inputs: Array) -> int:
     done = subprocess.run(
         [sys.executable, "-c", _PROCESS.format(code)],
         input=pickle.dumps((path, thread_count(None), inputs)),
@@ -52,11 +51,6 @@ def _peak(code: str, cache: str = "", path: str = "", **inputs: Array) -> int:
     if done.returncode:
         raise NoTime("failed", done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
     return 1024 * int(done.stdout)
-
-
-def llvmlite_bytes() -> int:
-    """What importing it adds."""
-    return _peak(f"import llvmlite.binding\n{_NOTHING}") - _peak(_NOTHING)
 
 
 def peaks(workload: Workload) -> Iterator[int]:

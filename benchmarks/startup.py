@@ -26,7 +26,7 @@ from tensmith.backends.code_cache import KERNELS
 
 from .engines import ENGINES
 from .graphs import GRAPHS
-from .memory import llvmlite_bytes, peaks
+from .memory import peaks
 from .race import NoTime, Worker
 from .report import machine, table
 from .suite import WORKLOADS
@@ -95,13 +95,15 @@ def models(names: Sequence[str], rounds: int) -> str:
 def memory(names: Sequence[str], rounds: int) -> str:
     if sys.platform != "linux":
         return ""
-    rows, llvmlite = [], llvmlite_bytes()
+    rows = []
     for w in filter(_is_model, _workloads(names)):
         peer, cold, warm = _medians(rounds, partial(peaks, w))
-        mib = (f"{each / 2**20:.0f}" for each in (peer, llvmlite, cold, warm))
-        rows.append([w.name, *mib, _ratio((max(cold, warm) - llvmlite) / peer, 1)])
-    engines = ["ONNX Runtime", "import llvmlite", "Empty cache", "Warm cache"]
-    return table(["Peak memory, MiB", *engines, "Ratio, without llvmlite"], rows) if rows else ""
+        mib = (f"{each / 2**20:.0f}" for each in (peer, cold, warm))
+        rows.append([w.name, *mib, f"{cold / peer:.2f}", f"{warm / peer:.2f}"])
+    engines = ["ONNX Runtime", "Empty cache", "Warm cache"]
+    return (
+        table(["Peak memory, MiB", *engines, "Ratio, empty", "Ratio, warm"], rows) if rows else ""
+    )
 
 
 def new_size(names: Sequence[str], rounds: int) -> str:

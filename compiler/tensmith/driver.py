@@ -14,7 +14,6 @@ from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.types import Array
 from tensmith_runtime import Executable, Program, Timing
 from tensmith_runtime.finalizers import interruptible
-from tensmith_runtime.footprint import LARGE_WEIGHTS, shed_tools
 from tensmith_runtime.program import make_program
 
 from .backends.backlog import Backlog
@@ -131,14 +130,6 @@ def results_of(program: Program, arguments: Sequence[Array]) -> list[Array]:
 
 
 def _compile(module: Module, options: Options, timing: Timing) -> Blueprint:
-    blueprint = _blueprint_of(module, options, timing)
-    if blueprint.weight_bytes >= LARGE_WEIGHTS:
-        with timing.stage("weights"):
-            shed_tools()
-    return blueprint
-
-
-def _blueprint_of(module: Module, options: Options, timing: Timing) -> Blueprint:
     from tensmith_runtime.cpu import thread_count  # late: it loads LLVM
 
     planned = run_pipeline(module, PLANNED, options, timing)

@@ -67,11 +67,6 @@ def open_capsule(capsule: Any) -> tuple[Tensor, bool]:
     return managed.tensor, not managed.flags & (_READ_ONLY | _COPIED)
 
 
-def mark_as_copy(capsule: Any) -> None:
-    if (name := _name_of(capsule)) != b"dltensor":  # which has no flags
-        _Versioned.from_address(_pointer_of(capsule, name)).flags |= _COPIED
-
-
 def capsule_of(array: Any, **where: Any) -> Any:
     # PyTorch negates some views lazily, and exports them without their sign.
     if callable(is_negated := getattr(array, "is_neg", None)) and is_negated():

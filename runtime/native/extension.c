@@ -11,8 +11,10 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include "extension/dlpack.h"
+#include "extension/interrupts.h"
+#include "extension/mapping.h"
 #include "internal.h"
-#include "interrupts.h"
 
 /* Under this many cycles, releasing the GIL would cost more than it lets other threads gain. */
 #define TINY_CYCLES 20000
@@ -124,8 +126,34 @@ static void call_python(void *const *buffers, const int64_t *sizes, int64_t Py_U
     PyGILState_Release(state);
 }
 
+static int run_whole(const tsm_program *program, const int64_t *registers, void **inputs,
+                     void **outputs, void *workspace, tsm_timing *timings) {
+    const int is_tiny = registers[program->cycles] < TINY_CYCLES && !program->loop_count;
+    const int is_polled = !is_tiny && on_main_thread();
+    PyThreadState *state = is_tiny ? NULL : PyEval_SaveThread();
+    const int status = tsm_run_until(program, registers, inputs, outputs, workspace, timings,
+                                     is_polled ? handler_raised : NULL, state);
+    if (state) PyEval_RestoreThread(state);
+    return status;
+}
+
+/* Runs a program without loops a launch at a time, and calls `after` with the position of each. */
+static int run_in_pieces(const tsm_program *program, const int64_t *registers, void **inputs,
+                         void **outputs, void *workspace, PyObject *after) {
+    tsm_program piece = *program;
+    piece.launch_count = 1;
+    for (long at = 0; at < program->launch_count; at++, piece.launches++) {
+        const int status = run_whole(&piece, registers, inputs, outputs, workspace, NULL);
+        if (status != TSM_OK) return status;
+        PyObject *done = PyObject_CallFunction(after, "l", at);
+        if (!done) return TSM_STOPPED;
+        Py_DECREF(done);
+    }
+    return TSM_OK;
+}
+
 static PyObject *run_with(Caller *self, int64_t *registers, PyObject *arguments, PyObject *given,
-                          tsm_timing *timings) {
+                          tsm_timing *timings, PyObject *after) {
     const tsm_program *program = self->program;
     const int64_t *shapes[program->input_count + 1];
     void *inputs[program->input_count + 1], *outputs[program->output_count + 1];
@@ -143,14 +171,11 @@ static PyObject *run_with(Caller *self, int64_t *registers, PyObject *arguments,
         if (results && (workspace || !bytes)) {
             for (int64_t i = 0; i < program->output_count; i++)
                 outputs[i] = PyArray_DATA((PyArrayObject *)PyTuple_GET_ITEM(results, i));
-            const int is_tiny = registers[program->cycles] < TINY_CYCLES && !program->loop_count;
             add_to(WORKSPACE, bytes);
-            const int is_polled = !is_tiny && on_main_thread();
-            PyThreadState *state = is_tiny ? NULL : PyEval_SaveThread();
-            status = tsm_run_until(program, registers, inputs, outputs, workspace, timings,
-                                   is_polled ? handler_raised : NULL, state);
+            status = after && !program->loop_count
+                         ? run_in_pieces(program, registers, inputs, outputs, workspace, after)
+                         : run_whole(program, registers, inputs, outputs, workspace, timings);
             tsm_release(workspace);
-            if (state) PyEval_RestoreThread(state);
             add_to(WORKSPACE, -bytes);
         }
         if (status == TSM_OK) return results;
@@ -162,12 +187,13 @@ static PyObject *run_with(Caller *self, int64_t *registers, PyObject *arguments,
 }
 
 /* The tuple of results. `given` is a checked tuple of arrays to write into, or None. */
-static PyObject *run(Caller *self, PyObject *arguments, PyObject *given, tsm_timing *timings) {
+static PyObject *run(Caller *self, PyObject *arguments, PyObject *given, tsm_timing *timings,
+                     PyObject *after) {
     int64_t few[TSM_STACK_REGISTERS], *registers = few;
     if (self->program->register_count > TSM_STACK_REGISTERS &&
         !(registers = PyMem_New(int64_t, self->program->register_count)))
         return PyObject_CallMethod((PyObject *)self, "_fail", "iO", TSM_NO_MEMORY, arguments);
-    PyObject *results = run_with(self, registers, arguments, given, timings);
+    PyObject *results = run_with(self, registers, arguments, given, timings, after);
     if (registers != few) PyMem_Free(registers);
     return results;
 }
@@ -176,19 +202,20 @@ static PyObject *caller_call(PyObject *object, PyObject *arguments, PyObject *na
     Caller *self = (Caller *)object;
     if ((named && PyDict_GET_SIZE(named)) || !are_ready(self, arguments))
         return PyObject_CallMethod(object, "_call_converted", "OO", arguments, named ? named : Py_None);
-    PyObject *results = run(self, arguments, Py_None, NULL);
+    PyObject *results = run(self, arguments, Py_None, NULL, NULL);
     if (results && PyTuple_GET_SIZE(results) == 1)
         Py_SETREF(results, Py_NewRef(PyTuple_GET_ITEM(results, 0)));
     return results;
 }
 
 static PyObject *caller_run(PyObject *object, PyObject *arguments) {
-    PyObject *inputs, *outputs;
+    PyObject *inputs, *outputs, *after = NULL;
     unsigned long long timings;
-    if (!PyArg_ParseTuple(arguments, "O!OK", &PyTuple_Type, &inputs, &outputs, &timings)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "O!OK|O", &PyTuple_Type, &inputs, &outputs, &timings, &after))
+        return NULL;
     if (!are_ready((Caller *)object, inputs))
         return PyErr_Format(PyExc_TypeError, "the inputs were not converted");
-    return run((Caller *)object, inputs, outputs, (tsm_timing *)(uintptr_t)timings);
+    return run((Caller *)object, inputs, outputs, (tsm_timing *)(uintptr_t)timings, after);
 }
 
 /* The positions of the arguments that have to be converted. */
@@ -293,6 +320,7 @@ static PyMethodDef module_methods[] = {
     {"allocate", allocate, METH_O, NULL},
     {"call_interruptibly", call_interruptibly, METH_VARARGS, NULL},
     {"call_as_finalizer", call_as_finalizer, METH_O, NULL},
+    {"dlpack_capsule", dlpack_capsule, METH_VARARGS, NULL},
     {"release", release, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -308,6 +336,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     import_array();
     PyObject *module = PyModule_Create(&module_definition);
     if (module && (find_main_thread() < 0 || PyModule_AddType(module, &caller_type) < 0 ||
+                   PyModule_AddType(module, &mapping_type) < 0 ||
                    PyModule_AddIntConstant(module, "CALL_PYTHON", (long)(intptr_t)call_python) < 0 ||
                    PyModule_AddIntConstant(module, "MAX_THREADS", TSM_MAX_THREADS) < 0))
         Py_CLEAR(module);

@@ -16,7 +16,6 @@ from tensmith_dialect.types import Array
 from . import _native, external
 from .allocations import count_while_alive
 from .executable import Executable
-from .footprint import LARGE_WEIGHTS, shed_tools
 from .linker import link
 from .program import Program, contiguous, writable
 from .tables import OVERFLOW, describe
@@ -57,8 +56,6 @@ class CpuProgram(_native.Caller, Program):
         self._table = describe(described, addresses, self.threads)
         count_while_alive(self._library, "code", sum(map(len, executable.objects.values())))
         self._count_constants(siblings)
-        if sum(array.nbytes for array in executable.constants) >= LARGE_WEIGHTS:
-            shed_tools()
         inputs, outputs = (tuple(t.dtype for t in side) for side in (self.inputs, self.outputs))
         self._attach(ctypes.addressof(self._table), inputs, outputs)
 

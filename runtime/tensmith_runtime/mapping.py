@@ -6,28 +6,16 @@ than a process may have descriptors.
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 import os
 from typing import BinaryIO
 
-import numpy as np
+from ._native import Mapping
 
-_FIXED = 0x10  # MAP_FIXED, on Linux and macOS alike
-_map = ctypes.CFUNCTYPE(
-    ctypes.c_ssize_t,
-    *(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64),
-    use_errno=True,
-)(("mmap", ctypes.CDLL(None)))
+__all__ = ["Mapping", "map_file"]
 
 
-def map_file(file: BinaryIO) -> mmap.mmap:
+def map_file(file: BinaryIO) -> memoryview:
     """All of it, read-only. Raises an OSError, or a ValueError if it is empty."""
     if not (size := os.fstat(file.fileno()).st_size):
         raise ValueError("the file has 0 bytes")
-    # Python reserves the addresses and later gives them back, and the file takes their place.
-    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
-    address = np.frombuffer(mapping, np.uint8).ctypes.data
-    if _map(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _FIXED, file.fileno(), 0) == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return mapping
+    return memoryview(Mapping(file.fileno(), size))

@@ -1,6 +1,7 @@
 """Weights that are mapped from a file do not stay resident beside their packed copies."""
 
 import mmap
+import os
 import re
 from pathlib import Path
 
@@ -8,11 +9,12 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.backends.code_cache import KERNELS
-from tensmith.driver import compile_module
-from tensmith.options import Options
-from tensmith_runtime.program import make_program
+from tensmith.weights import blueprint
+from tensmith.weights.paging import evict
+from tensmith_runtime.mapping import map_file
 
+needs_linux = pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="it needs Linux")
+SQUARE = "tensor<1024x1024xf32>"
 MODULE = tensmith.parse("""
 func.func @main(%x: tensor<1x512xf32>, %packed: tensor<512x512xf32>, %copied: tensor<512x512xf32>)
     -> tensor<512x512xf32> {
@@ -43,19 +45,40 @@ def test_only_a_read_only_mapping_is_evicted(tmp_path, access):
     assert (program(np.ones((1, 512), "f")) == 513 * value).all() and (weights == value).all()
 
 
-@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="it needs Linux")
-def test_the_compiler_leaves_memory_before_large_weights_and_still_compiles(monkeypatch):
-    def llvm_kib():
-        text = Path("/proc/self/smaps").read_text()
-        return sum(map(int, re.findall(r"lib(?:llvmlite|LLVM).*\n(?:.*\n)*?Rss: *(\d+)", text)))
+@needs_linux
+def test_each_weight_leaves_before_the_next_is_packed(tmp_path, monkeypatch):
+    names, path = "abcdefgh", tmp_path / "weights"
+    module = tensmith.parse(f"""
+    func.func @main(%x: tensor<1x1024xf32>, {", ".join(f"%{w}: {SQUARE}" for w in names)})
+        -> ({", ".join(["tensor<1x1024xf32>"] * len(names))}) {{
+      {" ".join(f"%y{w} = graph.matmul %x, %{w}" for w in names)}
+      return {", ".join(f"%y{w}" for w in names)}
+    }}""")
+    np.arange(8, dtype="f").repeat(1 << 20).tofile(path)
+    with path.open("rb") as file:
+        weights = np.frombuffer(map_file(file), "f").reshape(8, 1024, 1024)
+    seen = []
+    monkeypatch.setattr(blueprint, "evict", lambda w: (seen.append(resident_kib(path)), evict(w)))
+    program = tensmith.compile(module, constants=dict(zip(names, weights, strict=True)))
+    assert len(seen) == 8 and max(seen) <= 8 << 10
+    assert [y.max() for y in program(np.ones((1, 1024), "f"))] == [1024 * n for n in range(8)]
 
-    weights = dict.fromkeys(("packed", "copied"), np.ones((512, 512), "f"))
-    KERNELS.clear()
-    compile_module(MODULE, Options(constants=weights))
-    before = llvm_kib()
-    monkeypatch.setattr("tensmith_runtime.cpu.LARGE_WEIGHTS", 1 << 20)
-    for _ in range(2):
-        KERNELS.clear()
-        program = make_program(compile_module(MODULE, Options(constants=weights)))
-        assert llvm_kib() < before / 4
-        assert (program(np.ones((1, 512), "f")) == 513).all()
+
+@needs_linux
+def test_a_mapping_keeps_no_descriptor_and_goes_with_its_last_array(tmp_path):
+    (path := tmp_path / "weights").write_bytes(b"abcdefgh")
+    descriptors = os.listdir("/proc/self/fd")
+    with path.open("rb") as file:
+        array = np.frombuffer(map_file(file), np.uint8)[2:]
+    assert len(os.listdir("/proc/self/fd")) <= len(descriptors)
+    assert array.tobytes() == b"cdefgh" and str(path) in Path("/proc/self/maps").read_text()
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        array.flags.writeable = True
+    del array
+    assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_file_that_cannot_be_mapped_raises_the_systems_error(tmp_path):
+    (path := tmp_path / "weights").write_bytes(b"abcdefgh")
+    with path.open("ab") as file, pytest.raises(PermissionError):
+        map_file(file)

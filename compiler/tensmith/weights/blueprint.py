@@ -8,7 +8,6 @@ from itertools import starmap
 
 import numpy as np
 
-from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import Location, ResourceError
 from tensmith_dialect.parameters import check_parameter
@@ -16,8 +15,10 @@ from tensmith_dialect.types import Array, TensorType
 from tensmith_runtime import Executable, Timing
 from tensmith_runtime.arrays import empty_together
 
-from .paging import copy_evicting, with_evictions
+from .paging import copy_evicting, evict
 from .sharing import Held
+
+_WORTH_EVICTING = 256 << 10  # bytes
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,6 @@ class Blueprint:
             if isinstance(source, Blueprint):
                 yield from source.walk()
 
-    @property
-    def _types(self) -> list[TensorType]:
-        return [type.stored for source in self.sources for type in _types_of(source)]
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(sizes.evaluate(type.bytes, {}) for type in self._types)
-
     def filled(
         self, constants: Mapping[str, Array], timing: Timing, held: Sequence[Array] = ()
     ) -> Executable:
@@ -64,7 +57,8 @@ class Blueprint:
 
     def _filled(self, constants: Mapping[str, Array], timing: Timing, borrow: bool) -> Executable:
         """Every call streams the weights, so they lie together, for the sake of the TLB."""
-        outlines = [(type.concrete_shape(), type.element.dtype) for type in self._types]
+        types = (type.stored for source in self.sources for type in _types_of(source))
+        outlines = [(type.concrete_shape(), type.element.dtype) for type in types]
         # What is borrowed leaves its pages untouched. The runtime would keep the others as spares.
         unfilled = iter(starmap(np.empty, outlines) if borrow else empty_together(outlines))
         arrays: list[Array] = []
@@ -84,11 +78,19 @@ class Blueprint:
 
 
 def _run_into(setup: Executable, results: list[Array], timing: Timing) -> None:
+    """A mapped weight leaves memory as soon as it is packed, so that no model is there twice."""
     from tensmith_runtime.cpu import CpuProgram  # late: it loads LLVM
 
+    large = {at for at, array in enumerate(setup.constants) if array.nbytes >= _WORTH_EVICTING}
+
+    def evict_read(position: int) -> None:
+        for buffer in setup.launches[position].buffers:
+            if buffer.kind == "constant" and buffer.index in large:
+                evict(setup.constants[buffer.index])
+
     with timing.stage("link"):
-        program = CpuProgram(with_evictions(setup))
-    program._run((), tuple(results), 0)  # `run` would test each pair of them for an overlap
+        program = CpuProgram(setup)
+    program._run((), tuple(results), 0, evict_read)  # `run` would test each pair for an overlap
 
 
 def _types_of(source: Dense | Parameter | Blueprint) -> list[TensorType]:

@@ -31,7 +31,7 @@ class GgufFile:
         self.formats = {kind.value: kind.name for kind in GGMLQuantizationType}
         with open(path, "rb") as file:
             self.data, self.at = map_file(file), 4
-        if self.data[:4] != b"GGUF":
+        if bytes(self.data[:4]) != b"GGUF":
             raise ValueError("it is not a GGUF file")
         version, tensors, settings = self._read("IQQ")
         if version and not version & 0xFFFF:
@@ -65,7 +65,7 @@ class GgufFile:
         return struct.unpack_from(f"<{layout}", self.data, self._advance(size))
 
     def _string(self) -> bytes:
-        return self.data[self._advance(*self._read("Q")) : self.at]
+        return bytes(self.data[self._advance(*self._read("Q")) : self.at])
 
     def _skip(self, kind: int, count: int) -> None:
         if kind in _VALUE_BYTES:

@@ -20,7 +20,7 @@ class SafetensorsFile:
         with open(path, "rb") as file, safe_open(path, "numpy"):  # the library checks the header
             self.data = map_file(file)
         self.start = 8 + int.from_bytes(self.data[:8], "little")
-        self.tensors = json.loads(self.data[8 : self.start])
+        self.tensors = json.loads(bytes(self.data[8 : self.start]))
         self.tensors.pop("__metadata__", None)
 
     def keys(self) -> Iterable[str]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from tensmith_dialect.dlpack import capsule_of, mark_as_copy, open_capsule, type_of
-from tensmith_dialect.types import BF16, ELEMENTS, DType
+from tensmith_dialect.dlpack import capsule_of, open_capsule, type_of
+from tensmith_dialect.types import ELEMENTS, DType
+from tensmith_runtime._native import dlpack_capsule
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 _ELEMENTS = {type_of(element): element for element in ELEMENTS.values()}
@@ -51,28 +52,9 @@ def borrow(array: Any, stream: int) -> View:
 def export(
     view: View, device: tuple[int, int], max_version: tuple[int, int] | None, is_copy: bool = False
 ) -> Any:
-    """A capsule for a row-major view.
-
-    A consumer may call the deleter from any thread, while an exception is pending, or after Python
-    has shut down, so it has to be C. NumPy's is: NumPy exports an array that it never reads, and
-    the capsule is then told where the memory really is.
-    """
-    interface = {
-        "version": 3,
-        "data": (view.address, False),
-        "shape": view.shape,
-        "typestr": "<u2" if view.element is BF16 else view.element.dtype.str,
-    }
-    carrier = np.asarray(SimpleNamespace(__array_interface__=interface, owner=view.owner))
-    try:
-        capsule = carrier.__dlpack__(max_version=max_version)
-    except TypeError:  # NumPy 2.0
-        capsule = carrier.__dlpack__()
-    tensor, _ = open_capsule(capsule)
-    tensor.device_type, tensor.device_id = device
-    tensor.code = type_of(view.element)[0]
-    if 0 in view.shape:
-        tensor.data = 0
-    if is_copy:
-        mark_as_copy(capsule)
-    return capsule
+    """A capsule for a row-major view."""
+    strides = [math.prod(view.shape[axis + 1 :]) for axis in range(len(view.shape))]
+    axes = np.array([view.shape, strides], np.int64).tobytes()
+    address, type = 0 if 0 in view.shape else view.address, type_of(view.element)
+    is_versioned = max_version is not None and max_version[0] >= 1
+    return dlpack_capsule(view.owner, address, device, type, axes, is_versioned, is_copy)

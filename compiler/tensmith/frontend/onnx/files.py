@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import hashlib
 import os
-from mmap import mmap
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,7 @@ from tensmith_runtime.mapping import map_file
 class Contents:
     """The bytes of a model or of its external data."""
 
-    def __init__(self, data: mmap | bytes) -> None:
+    def __init__(self, data: memoryview | bytes) -> None:
         self.data = data
 
     @cached_property

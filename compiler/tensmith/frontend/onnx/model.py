@@ -5,14 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from mmap import mmap
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from tensmith.weights.paging import evict_pages
+from tensmith.weights.paging import evict
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import fresh_name
 from tensmith_dialect.support.lazy import cached_property
@@ -92,8 +91,7 @@ class Model:
             proto = ModelProto.FromString(skeleton := skeleton_of(file.data))
         except (ValueError, DecodeError, RecursionError) as error:
             raise _no_model(name, error) from None
-        if isinstance(file.data, mmap):
-            evict_pages(file.data, 0, len(file.data))
+        evict(file.view(0, len(file.data)))
         model = Model(proto, name, file)
         model.identity = name, hashlib.sha256(skeleton).hexdigest(), onnx.__version__
         return model

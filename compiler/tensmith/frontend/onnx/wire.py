@@ -7,7 +7,6 @@ tensor's payload is replaced by an external-data entry that points back into the
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from mmap import mmap
 
 from onnx import TensorProto
 
@@ -27,12 +26,12 @@ _FIXED_BYTES = {1: 8, 5: 4}
 _WORTH_LEAVING = 1024  # bytes
 
 
-def skeleton_of(data: mmap | bytes) -> bytes:
+def skeleton_of(data: memoryview | bytes) -> bytes:
     """The model without its large payloads. Raises a ValueError if `data` is no whole message."""
     return _without_payloads(data, 0, len(data), "model")
 
 
-def _without_payloads(data: mmap | bytes, begin: int, end: int, message: str) -> bytes:
+def _without_payloads(data: memoryview | bytes, begin: int, end: int, message: str) -> bytes:
     if message == "tensor":
         return _tensor_without_payload(data, begin, end)
     parts, copied, fields = [], begin, _FIELDS[message]
@@ -49,18 +48,18 @@ def _without_payloads(data: mmap | bytes, begin: int, end: int, message: str) ->
     return b"".join([*parts, data[copied:end]])
 
 
-def _tensor_without_payload(data: mmap | bytes, begin: int, end: int) -> bytes:
+def _tensor_without_payload(data: memoryview | bytes, begin: int, end: int) -> bytes:
     """A tensor that once was external may still say where, and states its `data_location`. So the
     reference replaces those entries and comes last, since a field's last value counts."""
     fields = list(_fields_in(data, begin, end))
     payloads = [(start, stop - start) for number, _, start, stop in fields if number == _PAYLOAD]
     if not payloads or payloads[-1][1] < _WORTH_LEAVING:
-        return data[begin:end]
+        return bytes(data[begin:end])
     kept = (data[at:stop] for number, at, _, stop in fields if number not in (_PAYLOAD, _PLACE))
     return b"".join([*kept, _reference(*payloads[-1])])
 
 
-def _fields_in(data: mmap | bytes, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def _fields_in(data: memoryview | bytes, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """Each field's number, where it begins, and where the bytes after its varints begin and end."""
     while at < end:
         field = at
@@ -88,7 +87,7 @@ def _reference(offset: int, length: int) -> bytes:
     return bytes(tensor.SerializeToString())
 
 
-def _read_varint(data: mmap | bytes, at: int, end: int) -> tuple[int, int]:
+def _read_varint(data: memoryview | bytes, at: int, end: int) -> tuple[int, int]:
     if at < end and (first := data[at]) < 0x80:
         return first, at + 1
     number = 0
