@@ -1,15 +1,16 @@
-"""How an op is declared: operands, attributes, shape rule and NumPy reference, in one place."""
+"""How an op is declared: one record, from which every table of ops is derived."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from .attributes import BOOL, INTEGERS, REQUIRED, STRING, Attribute, table_of
 from .errors import CompileError, counted, hint_among
-from .ir import Attributes, Block, Function
+from .ir import Attributes, Block, Function, Op
+from .numerics import ErrorModel, Normwise, Probe, Promise
 from .ranges import Ranges
 from .sizes import Shape, Size
 from .support.lazy import cached_property
@@ -185,10 +186,30 @@ class Concrete:
 
 ShapeRule: TypeAlias = Callable[[Site], Type | Sequence[Type]]
 Reference: TypeAlias = Callable[..., Array | Sequence[Array]]
+# What a graph op is to fusion.
+Form: TypeAlias = Literal[
+    "structure",  # it has no kernel: data, control flow, a condition or a line of the plan
+    "generator",  # a function of the index alone
+    "pointwise",
+    "reshape",
+    "transpose",
+    "view",  # any other choice of its operand's elements, at indices that no data decides
+    "piecewise",  # views of several operands, side by side
+    "gather",
+    "blocks",  # an element is decoded from a block of bytes
+    "store",  # its result always lies in memory
+    "reduction",  # or a scan
+    "contraction",
+    "routine",  # it stays whole inside a kernel, and has a recipe of its own
+    "composite",  # fusion sees only its parts
+    "layer",  # a composite whose parts need a layout, or may run once on constants
+]
 
 
 @dataclass(frozen=True)
 class Definition:
+    """An op. One on tensors is refused unless it states every fact that its form calls for."""
+
     name: str
     summary: str
     # Names; a trailing `?` marks an optional operand and `*` any number of them.
@@ -197,13 +218,14 @@ class Definition:
     # (Concrete, *arrays) -> results. It shares nothing with the code generator.
     reference: Reference | None = None
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    _: KW_ONLY
+    form: Form | None = None
+    promises: Sequence[Promise] = ()
+    # How far each element may lie from the reference's, where a promise is not exact.
+    bound: Callable[[ErrorModel], Array] | Normwise | None = None
+    probes: Sequence[Probe] = ()
     # ONNX's and NumPy's other names for it, which the parser accepts.
     aliases: tuple[str, ...] = ()
-    # Whether IEEE 754 or integer arithmetic fixes every bit. If not, the reference is an oracle.
-    exact: bool = True
-    pointwise: bool = False
-    # A pointwise op's error bound in units in the last place, where it is not exact.
-    ulps: float = 0
     # A pointwise op in terms of others: (ops, *operands, **attributes) -> result.
     formula: Callable[..., Any] | None = None
     # Whether it has to stay even when nothing uses its results.
@@ -211,6 +233,39 @@ class Definition:
     regions: int = 0
     # The type of a number that stands as this operand, where it is not the other operands'.
     literals: Mapping[int, DType] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        computes = self.name.startswith(("graph.", "routine.")) and self.form != "structure"
+        if computes and (missing := [fact for fact, is_stated in self._facts() if not is_stated]):
+            raise TypeError(f"the declaration of {self.name} lacks {', '.join(missing)}")
+
+    def _facts(self) -> Iterator[tuple[str, object]]:
+        yield "a form", self.form in get_args(Form)
+        yield "a reference", self.reference
+        yield "promises", self.promises
+        yield "a bound", self.bound or all(promise.is_exact for promise in self.promises)
+        yield "probes", self.probes or self.name.startswith("routine.")  # it has no capsule
+        for name, attribute in self.attributes.items():
+            for word in attribute.choices if self.promises else ():
+                covered = (each.attributes.get(name, word) == word for each in self.promises)
+                yield f'a promise for {name} = "{word}"', any(covered)
+
+    def promise_for(self, op: Op) -> Promise:
+        return next(promise for promise in reversed(self.promises) if promise.covers(op))
+
+    @cached_property
+    def pointwise(self) -> bool:
+        return self.form == "pointwise"
+
+    @cached_property
+    def exact(self) -> bool:
+        """Whether every bit is fixed, on real numbers. If not, the reference is an oracle."""
+        return all(each.is_exact or each.operation.endswith(".complex") for each in self.promises)
+
+    @property
+    def ulps(self) -> float:
+        """A pointwise op's error bound on floats, in units in the last place."""
+        return self.promises[0].ulps if self.pointwise else 0
 
     @cached_property
     def _arity(self) -> tuple[int, float]:

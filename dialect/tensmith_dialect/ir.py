@@ -75,6 +75,15 @@ class Op:
         self.conditions: Sequence[Condition] | None = None
         self.size_names: frozenset[str] | None = None
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """An older version's pickle lacks the attributes that were declared since."""
+        from .ops import definition_of
+
+        for slot, value in state[1].items():
+            setattr(self, slot, value)
+        declared = definition_of(self.name).attributes
+        self.attributes = {**{name: x.default for name, x in declared.items()}, **self.attributes}
+
     def __repr__(self) -> str:
         return f"<{self.name} at {self.location}>"
 

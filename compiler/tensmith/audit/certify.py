@@ -23,12 +23,12 @@ from tensmith_dialect.builder import Builder
 from tensmith_dialect.errors import CompileError, Error
 from tensmith_dialect.interpreter import evaluate
 from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.numerics import Probe
 from tensmith_dialect.text.size_syntax import parse_size
-from tensmith_dialect.types import DType, TensorType
+from tensmith_dialect.types import ELEMENTS, DType, TensorType
 from tensmith_runtime import Program, load
 
 from .inputs import inputs_for
-from .probes import PROBED, Probe, probes_of
 from .single import function_of
 from .verdicts import Verdict, judge
 
@@ -41,7 +41,7 @@ def admitted(options: Options) -> Subjects:
     """Every capsule that the policy admits."""
     registry = options.registry
     return {
-        capsule: [element for element in PROBED if element.name in capsule.elements]
+        capsule: [element for element in ELEMENTS.values() if element.name in capsule.elements]
         for capsule in registry.capsules.values()
         if capsule.key not in registry.unavailable and options.policy.refusal(capsule) is None
     }
@@ -90,7 +90,7 @@ def _program(
     declared = [type_of(probe.result, element)] if probe.result else None
     try:
         normal = operation.definition.normalize(
-            {**operation.attributes, **probe.attributes, CAPSULE: capsule.key}
+            {**operation.promise.attributes, **probe.attributes, CAPSULE: capsule.key}
         )
         op = builder.create(
             operation.definition.name, operands, substitute_in(normal, sizes), declared
@@ -107,7 +107,7 @@ def _programs(
     capsule: Capsule, element: DType
 ) -> Iterator[tuple[Module, Op, Sequence[Mapping[str, int]]]]:
     """Each probe with its sizes. One module serves all, unless the capsule needs them fixed."""
-    for probe in probes_of(OPERATIONS[capsule.operation]):
+    for probe in OPERATIONS[capsule.operation].definition.probes:
         for runs in ([run] for run in probe.runs) if capsule.shapes.fixed else [probe.runs]:
             fixed = dict(runs[0]) if capsule.shapes.fixed else {}
             if made := _program(capsule, probe, element, fixed):

@@ -32,9 +32,8 @@ from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import Array, element_in
 from tensmith_runtime import load
 
-from .bounds import limits_of
 from .single import SingleOps
-from .verdicts import Verdict, compare_bits, judge, worst_of
+from .verdicts import Verdict, compare_bits, judge, limits_of, worst_of
 
 # Of the largest result. The least accurate rewrite, Winograd F(4x4), errs by a hundredth of this.
 _NEAR = 1e-3

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tensmith.capsules.capsule import Numerics
-from tensmith_dialect.definition import Definition
+from tensmith.targets.matrix_instructions import BY_NAME, KEY_BLOCK
+from tensmith_dialect.definition import Concrete, Definition
+from tensmith_dialect.ir import Attributes
+from tensmith_dialect.numerics import ErrorModel, Normwise
 from tensmith_dialect.ops.arithmetic import widen
-from tensmith_dialect.ops.routines.fourier import TRANSFORMS
-from tensmith_dialect.types import NARROW, Array, element_of
+from tensmith_dialect.types import F32, F64, NARROW, Array, TensorType, element_of
 
-from .bounds import ErrorModel, limits_of, narrow_allowance
-from .complex_bounds import formula_errors, real_problems, transform_errors
+from .complex_bounds import formula_errors, real_problems
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,15 @@ def compare_bits(got: Array, expected: Array) -> Verdict:
 @np.errstate(all="ignore")
 def _judge_complex(
     definition: Definition,
-    attributes: Mapping[str, Any],
+    attributes: Attributes,
     numerics: Numerics,
     inputs: Sequence[Array],
     got: Array,
     expected: Array,
 ) -> Verdict:
     name = definition.name
-    if name in TRANSFORMS:
-        share, ulps = transform_errors(name, attributes, inputs[0], got, expected)
+    if isinstance(definition.bound, Normwise):
+        share, ulps = definition.bound.errors(attributes, inputs[0], got, expected)
     elif definition.pointwise:
         share, ulps = formula_errors(name, numerics.ulps, inputs, got, expected)
     else:
@@ -82,9 +83,46 @@ def _judge_complex(
     return worst_of(share, float(ulps.max(initial=0)), got, expected)
 
 
+def limits_of(dtype: np.dtype[Any]) -> tuple[float, float, float]:
+    """The unit roundoff, the least positive number and the greatest."""
+    finfo: Any = np.finfo
+    if dtype.name == "bfloat16":
+        from ml_dtypes import finfo
+    info = finfo(dtype)
+    return float(info.eps) / 2, float(info.smallest_subnormal), float(info.max)
+
+
+def _model(
+    op: Definition, attributes: Attributes, numerics: Numerics, inputs: Sequence[Array], y: Array
+) -> ErrorModel:
+    def reference(*arrays: Array) -> Array:
+        assert op.reference is not None
+        return np.asarray(op.reference(Concrete(attributes, [TensorType(y.shape, F64)]), *arrays))
+
+    stated = numerics.order, numerics.ulps, numerics.relative_to_operand
+    unit, tiny, huge = limits_of(y.dtype)
+    # The largest float and infinity are one step apart.
+    expected, wide = np.clip(widen(y), -huge, huge), [*map(widen, inputs)]
+    model = ErrorModel(attributes, wide, expected, reference, *stated, unit, tiny, huge)
+    if not (used := BY_NAME.get(numerics.instruction)):
+        return model
+    rounds = used.format != used.operand.name
+    return replace(model, multiplied=used.limits, rounds_operands=rounds, key_block=KEY_BLOCK)
+
+
+def _allowance(definition: Definition, model: ErrorModel, is_narrow: bool) -> Array:
+    """A narrow op errs as in f32. Then it and the reference each round, by half a last place."""
+    bound = definition.bound if callable(definition.bound) else ErrorModel.in_ulps
+    if not is_narrow:
+        return bound(model)
+    unit, tiny, huge = limits_of(F32.dtype)
+    allowed = bound(replace(model, unit=unit, tiny=tiny, huge=huge))
+    return np.asarray(allowed + model.spacing(np.abs(model.expected) + allowed))
+
+
 def judge(
     definition: Definition,
-    attributes: Mapping[str, Any],
+    attributes: Attributes,
     numerics: Numerics,
     inputs: Sequence[Array],
     got: Array,
@@ -100,15 +138,10 @@ def judge(
         return _judge_complex(definition, attributes, numerics, inputs, got, expected)
     if element is None or not element.is_float or is_exact or is_selection:
         return compare_bits(got, expected)
-    limits = limits_of(expected.dtype)
     with np.errstate(all="ignore"):
-        model = ErrorModel(
-            definition, attributes, numerics, list(map(widen, inputs)), widen(expected), *limits
-        )
-        # The largest float and infinity are one step apart.
-        a, b = (np.clip(x, -limits[2], limits[2]) for x in (widen(got), model.expected))
-        model = replace(model, expected=b)
-        allowed = narrow_allowance(model) if element in NARROW else model.allowance()
+        model = _model(definition, attributes, numerics, inputs, expected)
+        a, b = np.clip(widen(got), -model.huge, model.huge), model.expected
+        allowed = _allowance(definition, model, element in NARROW)
         error, allowed = np.abs(a - b), np.broadcast_to(allowed, b.shape)
         agree = (error == 0) | (np.isnan(a) & np.isnan(b)) | np.isposinf(allowed)
         share = np.where(agree, 0, np.nan_to_num(error / allowed, nan=np.inf, posinf=np.inf))

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 from tensmith.targets.matrix_instructions import BY_NAME
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.limits import MAX_RANK
+from tensmith_dialect.numerics import Order
 from tensmith_dialect.support.arguments import check_choice, check_type, listed
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS, Array, TensorType
 
@@ -56,12 +57,9 @@ class Contract:
 
 @dataclass(frozen=True)
 class Numerics:
-    """How a result may differ from the reference's. `audit/bounds.py` turns it into numbers."""
+    """How a result may differ from the reference's. The op's bound turns it into numbers."""
 
-    # One of ORDERS.
-    order: Literal[
-        "none", "lanes", "blocks", "prefix", "stages", "tiles", "groups", "unspecified"
-    ] = "none"
+    order: Order = "none"
     # "operands" for the operands' own type, or an element type's name.
     accumulator: str = "operands"
     # The error of its elementary functions, in units in the last place. 0 is correctly rounded.

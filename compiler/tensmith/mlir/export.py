@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.backends.executable import signature_of
-from tensmith.capsules.operations import NO_KERNEL
 from tensmith.fuse.fusion import fuse
 from tensmith.graph.decompose.complex_sums import split_complex
 from tensmith.graph.decompose.composite import decompose
@@ -25,6 +24,7 @@ from tensmith.pipeline import FRONT
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.flow import FOR
 from tensmith_dialect.signature import Signature, observed_name
 from tensmith_dialect.text.literals import print_dense, print_string
@@ -110,5 +110,5 @@ def _write(w: Writer, ops: Sequence[Op], tensors: dict[Value, str]) -> None:
             tensors[op.result] = w.value(
                 f"arith.constant {print_dense(literal)} : {tensor_type(literal.type)}"
             )
-        elif op.name not in NO_KERNEL:
+        elif definition_of(op.name).form != "structure":
             raise CompileError(f"{op.name} has no form in MLIR", op.location)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensmith.capsules.capsule import GENERATED, provider_in
-from tensmith.capsules.operations import NO_KERNEL
 from tensmith_dialect.builder import Builder, Rule, rewrite
 from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.ops import definition_of
 
 NODES, CAPSULE, SLOTS = "plan.nodes", "plan.capsule", "plan.slots"
 COPY = "plan.copy"  # on a kernel that only copies: why it is needed
@@ -21,7 +21,7 @@ def nodes_of(op: Op) -> tuple[int, ...]:
 
 def is_node(op: Op) -> bool:
     """Whether a graph op computes something."""
-    return op.name.startswith("graph.") and op.name not in NO_KERNEL
+    return op.name.startswith("graph.") and definition_of(op.name).form != "structure"
 
 
 def is_external(op: Op) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensmith_dialect.definition import Definition
+from tensmith_dialect.definition import Definition, Form
 from tensmith_dialect.errors import CompileError, did_you_mean
 
 from . import block, flow, kernel, loop, structure
@@ -12,7 +12,7 @@ from .elementwise import complex, pointwise
 from .layers import convolution, pooling, resize, rotary, stencil, winograd
 from .movement import dynamic, indexing, sources, views
 from .products import contraction, einsum, linear_quantization, quantized
-from .reductions import reduction, scan
+from .reductions import normalization, reduction, scan
 from .routines import fourier, neighbors, sorting
 from .shorthands import SHORTHANDS
 
@@ -22,6 +22,7 @@ FAMILIES = (
     complex,
     views,
     reduction,
+    normalization,
     scan,
     contraction,
     convolution,
@@ -45,16 +46,21 @@ FAMILIES = (
     block,
 )
 DEFINITIONS: Mapping[str, Definition] = {op.name: op for family in FAMILIES for op in family.OPS}
-_SPELLINGS = {name: op for op in DEFINITIONS.values() for name in (op.name, *op.aliases)}
+_ALIASES = {alias: op for op in DEFINITIONS.values() for alias in op.aliases}
+
+
+def names_of(*forms: Form) -> tuple[str, ...]:
+    return tuple(name for name, op in DEFINITIONS.items() if op.form in forms)
 
 
 def definition_of(name: str) -> Definition:
-    if name in _SPELLINGS:
-        return _SPELLINGS[name]
+    if found := DEFINITIONS.get(name) or _ALIASES.get(name):
+        return found
     # Compare the part after the dot: the dialect alone would make every op look close.
     dialect, _, short = name.rpartition(".")
     dialects = {spelling.partition(".")[0] for spelling in DEFINITIONS}
     prefix = f"{dialect if dialect in dialects else 'graph'}."
-    known = (s.removeprefix(prefix) for s in (*_SPELLINGS, *SHORTHANDS) if s.startswith(prefix))
+    spellings = (*DEFINITIONS, *_ALIASES, *SHORTHANDS)
+    known = (s.removeprefix(prefix) for s in spellings if s.startswith(prefix))
     hint = did_you_mean(short, known).replace("'", f"'{prefix}", 1)
     raise CompileError(f"unknown op '{name}'{hint}")

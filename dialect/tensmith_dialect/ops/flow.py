@@ -43,9 +43,9 @@ OPS = (
     Definition(FOR,
                "Runs its region `count` times, written `graph.for %i to %n iter_args(%x = %x0) "
                "{ ... }`. Its results are the carried tensors after the last step.",
-               ("count", "initial*"), _infer_for, regions=1, literals={0: I64}),
+               ("count", "initial*"), _infer_for, regions=1, literals={0: I64}, form="structure"),
     Definition(YIELD, "Ends a step of graph.for with the next carried tensors.", ("values*",),
-               lambda site: site.tensors[:0], effects=True),
+               lambda site: site.tensors[:0], effects=True, form="structure"),
     Definition(BEGIN,
                "The start of a loop in the first release's text, which is read as a graph.for. It "
                "gives an empty tensor that stands for the step, and the carried tensors.",

@@ -121,6 +121,7 @@ OPS = (
             "pinned": STRINGS.optional(()),
         },
         effects=True,
+        form="structure",
     ),
     Definition(
         PIN,
@@ -138,6 +139,7 @@ OPS = (
             "axes": INTEGERS.optional(()),
         },
         effects=True,
+        form="structure",
     ),
     Definition(
         "graph.audit",
@@ -147,6 +149,7 @@ OPS = (
         lambda op: [],
         {"nodes": INTEGERS, "op": STRING, "capsule": STRING},
         effects=True,
+        form="structure",
     ),
     Definition(
         "graph.schedule",
@@ -156,6 +159,7 @@ OPS = (
         lambda op: [],
         {"nodes": INTEGERS, "settings": SETTINGS},
         effects=True,
+        form="structure",
     ),
     Definition(
         "graph.remark",
@@ -165,5 +169,6 @@ OPS = (
         lambda op: [],
         {"rewrite": STRING, "applied": BOOL, "nodes": INTEGERS, "reason": STRING},
         effects=True,
+        form="structure",
     ),
 )

@@ -1,6 +1,7 @@
 """Resize gives the sizes and the pixels of ONNX Runtime, or of PyTorch if that wrote the model."""
 
 import io
+import pickle
 import warnings
 
 import numpy as np
@@ -108,4 +109,4 @@ def test_the_graph_op_alone_takes_a_scale_as_f32_holds_it():
     assert tensmith.interpret(module, {"x": x}).tolist() == [0, 2, 3, 5, 6, 7]
     op = module.entry.body.ops[0]  # as a pickle from before there were conventions holds it
     op.attributes = {name: value for name, value in op.attributes.items() if name != "convention"}
-    assert tensmith.compile(module)(x).tolist() == [0, 2, 3, 5, 6, 7]
+    assert tensmith.compile(pickle.loads(pickle.dumps(module)))(x).tolist() == [0, 2, 3, 5, 6, 7]

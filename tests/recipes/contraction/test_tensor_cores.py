@@ -7,7 +7,6 @@ import pytest
 
 import tensmith
 from tensmith.audit.certify import certify
-from tensmith.audit.probes import probes_of
 from tensmith.capsules.operations import OPERATIONS
 from tensmith.capsules.providers.generated import PTX
 from tensmith.options import Options
@@ -106,10 +105,10 @@ def test_capsules_keep_their_bounds(capsule, device, request, monkeypatch):
     if device == "cuda":
         request.getfixturevalue("gpu")
     else:  # the simulator takes one probe, at its last sizes
-        probes = probes_of(OPERATIONS[capsule.operation])
-        probe = probes[-1 if capsule.operation == "attend" else 0]
-        one = [replace(probe, runs=probe.runs[-1:])]
-        monkeypatch.setattr("tensmith.audit.certify.probes_of", lambda operation: one)
+        operation = OPERATIONS[capsule.operation]
+        probe = operation.definition.probes[-1 if capsule.operation == "attend" else 0]
+        one = replace(operation.definition, probes=[probe._replace(runs=probe.runs[-1:])])
+        monkeypatch.setitem(OPERATIONS, operation.name, replace(operation, definition=one))
     instruction = BY_NAME[capsule.name]
     options = Options(machine=f"sm_{instruction.capability}", settings={"tensor-cores": "tf32"})
     entry = certify(capsule, [instruction.operand], options, device)

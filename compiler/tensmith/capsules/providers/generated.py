@@ -3,14 +3,11 @@ so they make the same promises, on evidence of their own."""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Literal
 
 from tensmith.capsules.capsule import GENERATED, Capsule, Contract, Evidence, Numerics
 from tensmith.capsules.operations import OPERATIONS, Operation
 from tensmith.capsules.registry import CapsuleModule
-from tensmith_dialect.ops import DEFINITIONS
-from tensmith_dialect.ops.elementwise.complex import COMPLEX_ULPS
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS
 
 from .tensor_cores import tensor_core_capsules
@@ -65,54 +62,9 @@ _SAME_BITS = {
 }
 
 
-_EXP, _RSQRT = DEFINITIONS["graph.exp"].ulps, DEFINITIONS["graph.rsqrt"].ulps
-# Operations, the name of their capsule, and their order of summation and ulps.
-_PROMISES: tuple[tuple[str, str, Numerics], ...] = (
-    ("matmul conv conv_transpose einsum", "contraction", Numerics("blocks")),
-    ("matmul_integer conv_integer", "contraction", Numerics()),
-    ("quantized_matmul", "integers", Numerics("groups")),
-    ("winograd", "tiles", Numerics("blocks")),
-    ("attend", "online", Numerics("blocks", ulps=_EXP)),
-    ("softmax log_softmax", "reduction", Numerics("lanes", ulps=_EXP)),
-    ("layer_norm rms_norm", "reduction", Numerics("lanes", ulps=_RSQRT)),
-    ("reduce.sum reduce.prod reduce.mean reduce.l2 matvec", "reduction", Numerics("lanes")),
-    ("reduce.max reduce.min reduce.fmax reduce.argmax reduce.argmin", "reduction", Numerics()),
-    ("average_pool global_average_pool", "reduction", Numerics("lanes")),
-    ("max_pool global_max_pool", "reduction", Numerics()),
-    ("scan.sum scan.prod", "scan", Numerics("prefix")),
-    ("scan.max scan.min", "scan", Numerics()),
-    ("fft rfft irfft", "stockham", Numerics("stages")),
-    ("scatter scatter_elements scatter_nd", "in_order", Numerics()),
-    ("sort top_k", "merges", Numerics()),
-    ("neighbor", "search", Numerics()),
-    ("resize.linear resize.cubic", "separable", Numerics("lanes")),
-    ("quantize_linear dequantize_linear dynamic_quantize_linear", "map", Numerics()),
-    ("batch_norm", "map", Numerics(ulps=5)),  # of the product, before the bias
-    ("rope", "tables", Numerics(ulps=2)),  # of its two products' magnitudes
-    ("stencil", "map", Numerics(ulps=4)),  # of the terms' magnitudes, beside one for each term
-)
-_BY_OPERATION = {
-    operation: (name, numerics)
-    for operations, name, numerics in _PROMISES
-    for operation in operations.split()
-}
-
-
-def _name_and_numerics(operation: Operation) -> tuple[str, Numerics]:
-    """A pointwise op declares its own error. Any other that has no row only moves elements."""
-    if operation.name in _BY_OPERATION:
-        return _BY_OPERATION[operation.name]
-    if operation.is_complex:
-        return "parts", Numerics(ulps=COMPLEX_ULPS[operation.definition.name])
-    if operation.definition.pointwise:
-        ulps = 0 if operation.floats is False else operation.definition.ulps
-        return "polynomial" if ulps else "map", Numerics(ulps=ulps)
-    return "index", Numerics()
-
-
 def _capsule(operation: Operation, device: Literal["cpu", "cuda"]) -> Capsule:
-    name, numerics = _name_and_numerics(operation)
-    numerics = replace(numerics, portable=True)
+    name, promise = operation.promise.method, operation.promise
+    numerics = Numerics(promise.order, ulps=promise.ulps, portable=True)
     same_bits = (
         _tested(
             "value", f"The bits are the same {where}.", f"tests/plan/test_reproducible.py::{test}"

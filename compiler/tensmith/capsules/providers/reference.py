@@ -39,7 +39,7 @@ def _capsule(operation: Operation) -> Capsule:
         ):
             output[...] = result
 
-    if definition.exact and not operation.is_complex:
+    if definition.exact and operation.promise.is_exact:
         numerics = Numerics(portable=True)
     else:  # NumPy's own functions and sums differ between machines
         numerics = Numerics("none" if definition.pointwise else "unspecified", "f64", ulps=1)

@@ -17,7 +17,6 @@ from tensmith_dialect.errors import InputError
 from tensmith_dialect.interpreter import evaluate
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.elementwise.complex import is_complex_formula
 from tensmith_dialect.verifier import size_names_in
 
 
@@ -43,7 +42,7 @@ def folded(op: Op, operands: Sequence[Value], max_elements: int = 1024) -> list[
         len(literals) < len(operands)
         or not (operands or op.name == "graph.size")
         or not (definition.exact and definition.reference)
-        or is_complex_formula(op)
+        or not definition.promise_for(op).is_exact
         or op.name == "graph.materialize"
         or CAPSULE in op.attributes
         or size_names_in(op)

@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Op
+from tensmith_dialect.numerics import ErrorModel, Probe, exact
 from tensmith_dialect.types import COMPLEX_OF, Array, DType, Kind, TensorType
 
 COMPLEX: tuple[Kind, ...] = ("complex",)
-# The pointwise ops that round more than once on complex numbers, and their error bounds in units
-# in the last place of the result's magnitude.
-COMPLEX_ULPS: Mapping[str, float] = {
-    "graph.mul": 3,
-    "graph.div": 6,
-    "graph.reciprocal": 4,
-    "graph.abs": 2,
-    "graph.sqrt": 4,
-    "graph.exp": 8,
-}
+EXACT = (exact("map"),)
 
 
-def is_complex_formula(op: Op) -> bool:
-    """Whether it is one of those, on complex numbers."""
-    return op.name in COMPLEX_ULPS and op.operands[0].tensor.element.is_complex
+def pointwise_op(name: str, summary: str, operands: str, *rules: Any, **more: Any) -> Definition:
+    """Unless it says otherwise, it is probed on operands that broadcast against each other."""
+    shapes = ("M N", "N", "M 1")[: sum(each[-1] != "*" for each in operands.split())]
+    more = {"form": "pointwise", "bound": ErrorModel.in_ulps, "probes": [Probe(shapes)], **more}
+    return Definition(f"graph.{name}", summary, tuple(operands.split()), *rules, **more)
 
 
 def complex_element(site: Site) -> DType:
@@ -62,15 +55,13 @@ def _unary(name: str, summary: str, compute: Callable[[Array], Any], *aliases: s
     def reference(op: Concrete, z: Array) -> Array:
         return np.array(compute(z))
 
-    return Definition(
-        f"graph.{name}", summary, ("z",), infer, reference, aliases=aliases, pointwise=True
-    )
+    return pointwise_op(name, summary, "z", infer, reference, aliases=aliases, promises=EXACT)
 
 
 # fmt: off
 OPS = (
-    Definition("graph.complex", "real + i * imag.", ("real", "imag"), _infer_complex, joined,
-               pointwise=True),
+    pointwise_op("complex", "real + i * imag.", "real imag", _infer_complex, joined,
+                 promises=EXACT),
     _unary("real", "The real part.", np.real),
     _unary("imag", "The imaginary part.", np.imag),
     _unary("conj", "The complex conjugate.", np.conj, "graph.conjugate"),

@@ -25,13 +25,15 @@ from tensmith_dialect.definition import (
     Site,
 )
 from tensmith_dialect.errors import CompileError, InputError
-from tensmith_dialect.ir import Value
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.numerics import ErrorModel, Probe, Promise, by_choice
 from tensmith_dialect.ops import arithmetic
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.types import F32, I1, I64, NARROW, Array, DType, Kind, TensorType
+from tensmith_dialect.types import ELEMENTS, F32, I1, I64, NARROW, Array, DType, Kind, TensorType
 
-from .complex import COMPLEX, COMPLEX_ULPS
+from .complex import COMPLEX, EXACT, pointwise_op
 
+EXP_ULPS = RSQRT_ULPS = 2
 COMPARISONS = {
     "eq": np.equal,
     "ne": np.not_equal,
@@ -40,7 +42,6 @@ COMPARISONS = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-_EXACT_ON_COMPLEX = ("add", "sub", "neg", "compare", "is_nan", "is_inf")
 
 
 def _op(
@@ -49,15 +50,19 @@ def _op(
     kinds: tuple[Kind, ...],
     summary: str,
     compute: Callable[..., Any],
+    ulps: float,
     *,
     result: DType | None = None,
-    ulps: float = 0,
+    complex_ulps: float = 0,
     aliases: str = "",
     **more: Any,
 ) -> Definition:
-    """Declares a pointwise op. With `ulps` it is inexact, and `compute` gets floats as float64."""
-    if name in _EXACT_ON_COMPLEX or f"graph.{name}" in COMPLEX_ULPS:
+    """Declares a pointwise op. Where `ulps` is not 0, `compute` gets floats as float64. With
+    `complex_ulps`, of the result's magnitude, it also takes complex numbers, inexactly."""
+    promises = more.pop("promises", [_within(ulps)])
+    if complex_ulps:
         kinds += COMPLEX
+        promises += [Promise("parts", "none", complex_ulps, f"{name}.complex", when=_on_complex)]
 
     def infer(site: Site) -> TensorType:
         element = site.element(site.tensors, kinds)
@@ -71,24 +76,32 @@ def _op(
             arrays = tuple(map(widen, arrays))
         return convert(compute(*arrays, **op.attributes), op.element)
 
-    return Definition(
-        f"graph.{name}",
-        summary,
-        tuple(operands.split()),
-        infer,
-        reference,
-        aliases=tuple(f"graph.{alias}" for alias in aliases.split()),
-        exact=not ulps,
-        pointwise=True,
-        ulps=ulps,
-        **more,
-    )
+    more |= {"promises": promises, "aliases": tuple(f"graph.{each}" for each in aliases.split())}
+    return pointwise_op(name, summary, operands, infer, reference, **more)
+
+
+def _within(ulps: float, operation: str = "", **selecting: Any) -> Promise:
+    return Promise("polynomial" if ulps else "map", "none", ulps, operation, **selecting)
+
+
+def _on_complex(op: Op) -> bool:
+    return op.operands[0].tensor.element.is_complex
+
+
+def _on_integers(operation: str) -> Promise:
+    return _within(0, operation, when=lambda op: op.result.tensor.element.is_integer)
+
+
+def _gelu_bound(e: ErrorModel) -> Array:
+    """It magnifies the rounding of its argument."""
+    x = np.minimum(np.maximum(-e.inputs[0], 0), 40)
+    return e.in_ulps(x * x + x**3 / 4)
 
 
 def _function(
     name: str, summary: str, compute: Callable[..., Any], ulps: float, **more: Any
 ) -> Definition:
-    return _op(name, "x", FLOATS, summary, compute, ulps=ulps, **more)
+    return _op(name, "x", FLOATS, summary, compute, ulps, **more)
 
 
 def _fold(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -166,42 +179,50 @@ def checked_index(index: Array, size: int, span: int = 1) -> Array:
     return np.where(wide < 0, wide + size, wide)
 
 
+_TO_EACH = [Probe(["M N"], {"to": element}) for element in ELEMENTS.values()]
+
 # fmt: off
 OPS = (
-    _op("add", "a b", NUMBERS, "a + b. Integers wrap.", np.add),
-    _op("sub", "a b", NUMBERS, "a - b.", np.subtract, aliases="subtract"),
-    _op("mul", "a b", NUMBERS, "a * b.", np.multiply, aliases="multiply"),
+    _op("add", "a b", NUMBERS + COMPLEX, "a + b. Integers wrap.", np.add, 0),
+    _op("sub", "a b", NUMBERS + COMPLEX, "a - b.", np.subtract, 0, aliases="subtract"),
+    _op("mul", "a b", NUMBERS, "a * b.", np.multiply, 0, complex_ulps=3, aliases="multiply"),
     _op("div", "a b", NUMBERS, "a / b. Integer division truncates, and x / 0 is 0.",
-        arithmetic.divide, aliases="divide"),
+        arithmetic.divide, 0, complex_ulps=6, aliases="divide",
+        promises=[_within(0, "div.true"), _on_integers("div.truncating")]),
     _op("rem", "a b", NUMBERS, "The exact remainder, with the sign of a. Integer x rem 0 is 0.",
-        arithmetic.remainder, aliases="fmod"),
-    _op("mod", "a b", NUMBERS, "The remainder with the sign of b, or of a under `fmod`.", _mod,
-        attributes={"fmod": BOOL.optional(False)}, formula=_mod_formula),
-    _op("fma", "a b c", NUMBERS, "a * b + c, rounded once.", arithmetic.fma),
-    _op("neg", "x", NUMBERS, "-x.", np.negative, aliases="negative"),
-    _op("abs", "x", NUMBERS, "The magnitude. The least integer stays itself.", np.abs),
+        arithmetic.remainder, 0, aliases="fmod"),
+    _op("mod", "a b", NUMBERS, "The remainder with the sign of b, or of a under `fmod`.", _mod, 0,
+        attributes={"fmod": BOOL.optional(False)}, formula=_mod_formula,
+        promises=[*EXACT, _within(0, "rem", attributes={"fmod": True})]),
+    _op("fma", "a b c", NUMBERS, "a * b + c, rounded once.", arithmetic.fma, 0),
+    _op("neg", "x", NUMBERS + COMPLEX, "-x.", np.negative, 0, aliases="negative"),
+    _op("abs", "x", NUMBERS, "The magnitude. The least integer stays itself.", np.abs, 0,
+        complex_ulps=2),
     _op("sign", "x", NUMBERS, "-1, 0 or 1. Zeros and NaN stay as they are.",
-        lambda x: np.where(x == 0, x, np.sign(x)),
+        lambda x: np.where(x == 0, x, np.sign(x)), 0,
         formula=lambda m, x: m.select(x > 0, x.like(1), m.select(x < 0, -x.like(1), x))),
     _op("max", "a b more*", ORDERED, "The greatest. NaN propagates, and -0 is below +0.",
-        _fold(arithmetic.maximum), aliases="maximum"),
+        _fold(arithmetic.maximum), 0, aliases="maximum"),
     _op("min", "a b more*", ORDERED, "The least. NaN propagates, and -0 is below +0.",
-        _fold(arithmetic.minimum), aliases="minimum"),
-    _op("clamp", "x low high?", NUMBERS, "min(max(x, low), high).", _clamp, aliases="clip",
+        _fold(arithmetic.minimum), 0, aliases="minimum"),
+    _op("clamp", "x low high?", NUMBERS, "min(max(x, low), high).", _clamp, 0, aliases="clip",
         formula=lambda m, x, low, *high: m.min(m.max(x, low), *high)),
-    _op("relu", "x", NUMBERS, "max(x, 0).", lambda x: arithmetic.maximum(x, np.zeros_like(x)),
+    _op("relu", "x", NUMBERS, "max(x, 0).", lambda x: arithmetic.maximum(x, np.zeros_like(x)), 0,
         formula=lambda m, x: m.select(x <= 0, x.like(0), x)),
-    _op("floor", "x", NUMBERS, "Rounds down.", _whole(np.floor)),
-    _op("ceil", "x", NUMBERS, "Rounds up.", _whole(np.ceil)),
-    _op("trunc", "x", NUMBERS, "Rounds toward zero.", _whole(np.trunc)),
-    _op("round", "x", NUMBERS, "Rounds to nearest, ties to even.", _whole(np.rint), aliases="rint"),
-    _op("sqrt", "x", FLOATS, "The square root, correctly rounded.", np.sqrt),
-    _op("reciprocal", "x", FLOATS, "1 / x.", np.reciprocal, formula=lambda m, x: 1 / x),
+    _op("floor", "x", NUMBERS, "Rounds down.", _whole(np.floor), 0),
+    _op("ceil", "x", NUMBERS, "Rounds up.", _whole(np.ceil), 0),
+    _op("trunc", "x", NUMBERS, "Rounds toward zero.", _whole(np.trunc), 0),
+    _op("round", "x", NUMBERS, "Rounds to nearest, ties to even.", _whole(np.rint), 0,
+        aliases="rint"),
+    _op("sqrt", "x", FLOATS, "The square root, correctly rounded.", np.sqrt, 0, complex_ulps=4),
+    _op("reciprocal", "x", FLOATS, "1 / x.", np.reciprocal, 0, complex_ulps=4,
+        formula=lambda m, x: 1 / x),
     _op("pow", "a b", NUMBERS, "a to the power b, with C's special cases. Integers wrap.",
-        arithmetic.power, ulps=4, aliases="power"),
-    _function("rsqrt", "1 / sqrt(x).", lambda x: 1 / np.sqrt(x), 2,
+        arithmetic.power, 4, aliases="power",
+        promises=[_within(4, "pow.real"), _on_integers("pow.integer")]),
+    _function("rsqrt", "1 / sqrt(x).", lambda x: 1 / np.sqrt(x), RSQRT_ULPS,
               formula=lambda m, x: 1 / m.sqrt(x)),
-    _function("exp", "e to the power x.", np.exp, 2),
+    _function("exp", "e to the power x.", np.exp, EXP_ULPS, complex_ulps=8),
     _function("expm1", "exp(x) - 1, accurate near 0.", np.expm1, 4),
     _function("log", "The natural logarithm.", np.log, 2),
     _function("log1p", "log(1 + x), accurate near 0.", np.log1p, 4),
@@ -211,7 +232,7 @@ OPS = (
     _function("asin", "The inverse sine.", np.arcsin, 4, aliases="arcsin"),
     _function("acos", "The inverse cosine.", np.arccos, 4, aliases="arccos"),
     _function("atan", "The inverse tangent.", np.arctan, 4, aliases="arctan"),
-    _op("atan2", "y x", FLOATS, "The angle of the point (x, y).", np.arctan2, ulps=4,
+    _op("atan2", "y x", FLOATS, "The angle of the point (x, y).", np.arctan2, 4,
         aliases="arctan2"),
     _function("sinh", "The hyperbolic sine.", np.sinh, 4),
     _function("cosh", "The hyperbolic cosine.", np.cosh, 4),
@@ -224,41 +245,45 @@ OPS = (
     _function("silu", "x * sigmoid(x).", lambda x: arithmetic.gated(x, arithmetic.sigmoid(x)), 4),
     _function("softplus", "log(1 + exp(x)).", lambda x: np.logaddexp(x, 0), 4),
     _function("gelu", "x times the normal distribution function, or its tanh approximation.",
-              arithmetic.gelu, 8,
+              arithmetic.gelu, 8, bound=_gelu_bound,
+              promises=by_choice("approximate",
+                                 {"none": _within(8, "gelu.erf"), "tanh": _within(8)}),
               attributes={"approximate": choice("none", "tanh").optional("none")}),
-    _op("compare", "a b", ORDERED, "Compares. With a NaN, only `ne` is true.",
-        lambda a, b, kind: COMPARISONS[kind](a, b), result=I1,
-        attributes={"kind": choice(*COMPARISONS)}),
-    _op("is_nan", "x", FLOATS, "Whether x is NaN.", np.isnan, result=I1, aliases="isnan",
-        formula=lambda m, x: x.ne(x)),
-    _op("is_inf", "x", FLOATS, "Whether x is infinite.", np.isinf, result=I1, aliases="isinf",
-        formula=lambda m, x: m.abs(x).eq(math.inf)),
-    _op("and", "a b", BITS, "Logical or bitwise and.", np.bitwise_and,
+    _op("compare", "a b", ORDERED + COMPLEX, "Compares. With a NaN, only `ne` is true.",
+        lambda a, b, kind: COMPARISONS[kind](a, b), 0, result=I1,
+        attributes={"kind": choice(*COMPARISONS)},
+        promises=by_choice("kind", dict.fromkeys(COMPARISONS, _within(0)))),
+    _op("is_nan", "x", FLOATS + COMPLEX, "Whether x is NaN.", np.isnan, 0, result=I1,
+        aliases="isnan", formula=lambda m, x: x.ne(x)),
+    _op("is_inf", "x", FLOATS + COMPLEX, "Whether x is infinite.", np.isinf, 0, result=I1,
+        aliases="isinf", formula=lambda m, x: m.abs(x).eq(math.inf)),
+    _op("and", "a b", BITS, "Logical or bitwise and.", np.bitwise_and, 0,
         aliases="logical_and bitwise_and"),
-    _op("or", "a b", BITS, "Logical or bitwise or.", np.bitwise_or,
+    _op("or", "a b", BITS, "Logical or bitwise or.", np.bitwise_or, 0,
         aliases="logical_or bitwise_or"),
-    _op("xor", "a b", BITS, "Logical or bitwise exclusive or.", np.bitwise_xor,
+    _op("xor", "a b", BITS, "Logical or bitwise exclusive or.", np.bitwise_xor, 0,
         aliases="logical_xor bitwise_xor"),
-    _op("not", "x", BITS, "Logical or bitwise not.", np.invert, aliases="logical_not bitwise_not",
-        formula=lambda m, x: ~x),
+    _op("not", "x", BITS, "Logical or bitwise not.", np.invert, 0,
+        aliases="logical_not bitwise_not", formula=lambda m, x: ~x),
     _op("left_shift", "a b", INTEGRAL, "a << b. A count outside [0, bits) shifts everything out.",
-        np.left_shift),
+        np.left_shift, 0),
     _op("right_shift", "a b", INTEGRAL, "a >> b, keeping the sign of a signed type.",
-        np.right_shift),
-    Definition("graph.select", "a where the condition holds, else b.", ("condition", "a", "b"),
-               _infer_select, lambda op, condition, a, b: np.where(condition, a, b),
-               aliases=("graph.where",), pointwise=True, literals={0: I1}),
-    Definition("graph.cast", "Converts. Float to integer truncates and saturates; NaN becomes 0.",
-               ("x",), _infer_cast, lambda op, x: convert(x, op.element), {"to": ELEMENT},
-               pointwise=True),
-    Definition("graph.bitcast", "The same bits, as another type of the same width.", ("x",),
-               _infer_bitcast, lambda op, x: x.view(op.element.dtype), {"to": ELEMENT},
-               pointwise=True),
-    Definition("graph.check_index",
-               "Counts negative indices from the end. One that `span` elements do not follow "
-               "inside the axis fails the call.",
-               ("index",), _infer_check_index,
-               lambda op, index: checked_index(index, op["size"], op["span"]),
-               {"size": SIZE, "span": SIZE.optional(1)}, pointwise=True),
+        np.right_shift, 0),
+    pointwise_op("select", "a where the condition holds, else b.", "condition a b", _infer_select,
+                 lambda op, condition, a, b: np.where(condition, a, b), aliases=("graph.where",),
+                 literals={0: I1}, promises=EXACT,
+                 probes=[Probe(["M N", "N", "M 1"], elements={0: I1})]),
+    pointwise_op("cast", "Converts. Float to integer truncates and saturates; NaN becomes 0.", "x",
+                 _infer_cast, lambda op, x: convert(x, op.element), {"to": ELEMENT},
+                 promises=EXACT, probes=_TO_EACH),
+    pointwise_op("bitcast", "The same bits, as another type of the same width.", "x",
+                 _infer_bitcast, lambda op, x: x.view(op.element.dtype), {"to": ELEMENT},
+                 promises=EXACT, probes=_TO_EACH),
+    pointwise_op("check_index",
+                 "Counts negative indices from the end. One that `span` elements do not follow "
+                 "inside the axis fails the call.", "index", _infer_check_index,
+                 lambda op, index: checked_index(index, op["size"], op["span"]),
+                 {"size": SIZE, "span": SIZE.optional(1)}, promises=EXACT,
+                 probes=[Probe(["M N"], {"size": 3})]),
 )
 # fmt: on

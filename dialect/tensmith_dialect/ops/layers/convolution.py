@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,9 @@ from tensmith_dialect.attributes import INTEGERS, POSITIVE, SIZES, choice, list_
 from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes
+from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.ops.products.contraction import IN_BLOCKS
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import Array, TensorType
@@ -182,6 +185,19 @@ def _conv_transpose(op: Concrete, x: Array, filters: Array, bias: Array | None =
     return convert(result, op.element)
 
 
+def _bound(e: ErrorModel) -> Array:
+    x, filters = e.inputs[:2]
+    return e.products(x.shape[1] // e.attributes["group"] * math.prod(filters.shape[2:]))
+
+
+def _transposed_bound(e: ErrorModel) -> Array:
+    """An output channel with a weight that is not finite is not judged."""
+    filters, groups = e.inputs[1], e.attributes["group"]
+    odd = (~np.isfinite(filters)).any(tuple(range(2, filters.ndim)))
+    odd = odd.reshape(groups, len(filters) // groups, filters.shape[1]).any(1)
+    return np.where(np.reshape(odd, (-1, *[1] * (filters.ndim - 2))), np.inf, _bound(e))
+
+
 _STEPS = list_of(POSITIVE, "a list of positive integers").optional()
 SLIDING = {
     "strides": _STEPS,
@@ -191,25 +207,23 @@ SLIDING = {
 }
 _FILTERING = {**SLIDING, "group": POSITIVE.optional(1), "kernel_shape": _STEPS}
 
+# fmt: off
 OPS = (
-    Definition(
-        "graph.conv",
-        "Convolution of images [N, C, ...] with filters [M, C / group, ...], as ONNX defines it. "
-        "`pads` lists all the starts, then all the ends.",
-        ("x", "filters", "bias?"),
-        _infer_conv,
-        _conv,
-        _FILTERING,
-        exact=False,
-    ),
-    Definition(
-        "graph.conv_transpose",
-        "The transpose of a convolution, with filters [C, M / group, ...], as ONNX defines it. "
-        "A filter that is not finite may make any element of its output channel NaN.",
-        ("x", "filters", "bias?"),
-        _infer_conv_transpose,
-        _conv_transpose,
-        {**_FILTERING, "output_padding": INTEGERS.optional(), "output_shape": SIZES.optional()},
-        exact=False,
-    ),
+    Definition("graph.conv",
+               "Convolution of images [N, C, ...] with filters [M, C / group, ...], as ONNX "
+               "defines it. `pads` lists all the starts, then all the ends.",
+               ("x", "filters", "bias?"), _infer_conv, _conv, _FILTERING, form="contraction",
+               promises=[IN_BLOCKS], bound=_bound,
+               probes=[Probe(["N 4 H W", "6 2 3 3", "6"],
+                             {"group": 2, "pads": [1, 0, 2, 1], "strides": [2, 1]}, IMAGES)]),
+    Definition("graph.conv_transpose",
+               "The transpose of a convolution, with filters [C, M / group, ...], as ONNX defines "
+               "it. A filter that is not finite may make any element of its output channel NaN.",
+               ("x", "filters", "bias?"), _infer_conv_transpose, _conv_transpose,
+               {**_FILTERING, "output_padding": INTEGERS.optional(),
+                "output_shape": SIZES.optional()},
+               form="layer", promises=[IN_BLOCKS], bound=_transposed_bound,
+               probes=[Probe(["N 4 H W", "4 3 4 3", "6"], {"group": 2, "strides": [2, 2]},
+                             IMAGES)]),
 )
+# fmt: on

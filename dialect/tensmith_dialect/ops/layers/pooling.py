@@ -13,6 +13,7 @@ from tensmith_dialect.attributes import BOOL, FLOAT, POSITIVE, list_of
 from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes
+from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe, Promise, exact, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.reductions.reduction import identity, reduce_rows
 from tensmith_dialect.ranges import Ranges
@@ -107,34 +108,61 @@ def _batch_norm(op: Concrete, x: Array, *vectors: Array) -> Array:
     return convert((widen(x) - mean) * (scale / np.sqrt(variance + epsilon)) + bias, op.element)
 
 
+def _average_bound(e: ErrorModel) -> Array:
+    length = math.prod(e.attributes.get("kernel_shape") or e.inputs[0].shape[2:])
+    mean = e.on_magnitudes()
+    allowed = (e.summing(length) + 3) * e.unit * mean + e.tiny
+    return e.unless_overflow(allowed, mean * length)
+
+
+def _batch_norm_bound(e: ErrorModel) -> Array:
+    """The ulps are of the product, before the bias."""
+    x, *vectors = e.inputs
+    scale, _, mean, variance = (v.reshape(-1, *[1] * (x.ndim - 2)) for v in vectors)
+    factor = finite_magnitude(scale / np.sqrt(variance + e.attributes["epsilon"]))
+    centred = finite_magnitude(x - mean)
+    error = centred * (e.ulps * e.unit * factor + e.tiny) + e.tiny
+    reach = np.maximum(np.maximum(centred, factor), centred * factor)
+    return e.unless_overflow(error + 2 * e.spacing(e.expected), reach)
+
+
 _POOLING = {
     "kernel_shape": list_of(POSITIVE, "a list of positive integers"),
     **SLIDING,
     "ceil_mode": BOOL.optional(False),
 }
+_GREATEST, _MEAN = [exact("reduction")], [Promise("reduction", "lanes", 0)]
+_WINDOW = {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1], "ceil_mode": True}
+_WINDOWS, _WHOLE = [Probe(["N 3 H W"], _WINDOW, IMAGES)], [Probe(["N 3 H W"], {}, IMAGES)]
 
 # fmt: off
 OPS = (
     Definition("graph.max_pool",
                "The greatest element of each window over images [N, C, ...]. With `ceil_mode` a "
                "last window may overhang the end, if it starts before the padding there.",
-               ("x",), _infer_pool, _max_pool, _POOLING),
+               ("x",), _infer_pool, _max_pool, _POOLING, form="composite", promises=_GREATEST,
+               probes=_WINDOWS),
     Definition("graph.average_pool",
                "The mean of each window. Padding counts only with `count_include_pad`, and what "
                "overhangs it never does.",
                ("x",), _infer_pool, _average_pool,
-               {**_POOLING, "count_include_pad": BOOL.optional(False)}, exact=False),
+               {**_POOLING, "count_include_pad": BOOL.optional(False)}, form="composite",
+               promises=_MEAN, bound=_average_bound, probes=_WINDOWS),
     Definition("graph.global_max_pool", "The greatest element of each channel of each image.",
                ("x",), lambda site: _infer_global_pool(site, NUMBERS),
-               lambda op, x: _global_pool(op, x, "max")),
+               lambda op, x: _global_pool(op, x, "max"), form="layer", promises=_GREATEST,
+               probes=_WHOLE),
     Definition("graph.global_average_pool", "The mean of each channel of each image.",
                ("x",), lambda site: _infer_global_pool(site, FLOATS),
-               lambda op, x: _global_pool(op, x, "sum"), exact=False),
+               lambda op, x: _global_pool(op, x, "sum"), form="layer", promises=_MEAN,
+               bound=_average_bound, probes=_WHOLE),
     Definition("graph.batch_norm",
                "(x - mean) * (scale / sqrt(variance + epsilon)) + bias, with one of each for every "
                "channel along axis 1: batch normalization for inference.",
                ("x", "scale", "bias", "mean", "variance"), _infer_batch_norm, _batch_norm,
                {"epsilon": FLOAT.optional(1e-5)},
-               aliases=("graph.batch_normalization",), exact=False),
+               aliases=("graph.batch_normalization",), form="layer",
+               promises=[Promise("map", "none", 5)], bound=_batch_norm_bound,
+               probes=[Probe(["M N 2", "N", "N", "N", "N"])]),
 )
 # fmt: on

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,7 @@ from tensmith_dialect.attributes import BOOL, FLOAT, INTEGERS, SIZES, choice, li
 from tensmith_dialect.definition import Concrete, Definition, Site, normal_axes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes
+from tensmith_dialect.numerics import MOVES, ErrorModel, Probe, Promise, by_choice, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
@@ -52,11 +54,6 @@ class Resized:
         return bool(self.growth == 0 or (is_whole and self.before == self.after))
 
 
-def _convention(attributes: Attributes) -> str:
-    """The ops of a pickled module may lack the attribute."""
-    return str(attributes.get("convention", "exact"))
-
-
 def check_scales(factors: Sequence[float], count: int) -> None:
     if len(factors) != count:
         raise CompileError(f"it needs {count} 'scales'")
@@ -70,7 +67,7 @@ def resized_axes(attributes: Attributes, shape: Sequence[Size]) -> list[Resized]
     axes = normal_axes(attributes["axes"] or range(len(shape)), len(shape))
     factors, wanted, count = attributes["scales"], attributes["sizes"], len(axes)
     lengths = [len(each) for each in (factors, wanted) if each is not None]
-    if {*lengths} != {count} or (len(lengths) == 2 and _convention(attributes) == "exact"):
+    if {*lengths} != {count} or (len(lengths) == 2 and attributes["convention"] == "exact"):
         raise CompileError(f"it needs either {count} 'scales' or {count} 'sizes'")
     roi = (0.0,) * count + (1.0,) * count
     if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
@@ -105,7 +102,7 @@ def resized_axes(attributes: Attributes, shape: Sequence[Size]) -> list[Resized]
 def _with_growth(attributes: Attributes, axes: list[Resized]) -> list[Resized]:
     """A scale just above 1 adds no element. ONNX Runtime then copies the tensor, if no axis changes
     its size, and PyTorch copies that axis, unless its filter is a wide one."""
-    convention, crops = _convention(attributes), any(each.window != (0, 1) for each in axes)
+    convention, crops = attributes["convention"], any(each.window != (0, 1) for each in axes)
     is_wide = attributes["mode"] == "cubic" or attributes["antialias"]
     if not attributes["scales"] or crops or convention == "exact":
         return axes
@@ -143,7 +140,7 @@ def _scale(attributes: Attributes, each: Resized) -> tuple[int, int]:
 
 def rounding_convention(attributes: Attributes) -> str:
     """Only the choice of a nearest element turns on a coordinate's last bit."""
-    return _convention(attributes) if attributes["mode"] == "nearest" else "exact"
+    return str(attributes["convention"]) if attributes["mode"] == "nearest" else "exact"
 
 
 def _coordinates(attributes: Attributes, each: Resized) -> Array:
@@ -230,7 +227,7 @@ def resample(attributes: Attributes, x: Array, weigh: Any = np.positive) -> tupl
         if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
             outside = outside | ((at < 0) | (at > each.before - 1)).reshape(column)
         if attributes["mode"] == "nearest":
-            nearest = _nearest(at, attributes["nearest_mode"], TIE_WIDTH[_convention(attributes)])
+            nearest = _nearest(at, attributes["nearest_mode"], TIE_WIDTH[attributes["convention"]])
             x = np.take(x, nearest.astype(np.int64), each.axis, mode="clip")
             continue
         total = np.array(-0.0)
@@ -250,6 +247,21 @@ def _resize(op: Concrete, x: Array) -> Array:
     return np.where(outside, fill, convert(y, op.element))
 
 
+def _bound(e: ErrorModel) -> Array:
+    """Along each axis the weights round, and so do the products and their sum."""
+    (x,), radius = e.inputs, RADIUS.get(e.attributes["mode"], 0)
+    steps = 0.0
+    for each in resized_axes(e.attributes, x.shape):
+        shrinking = max(down / max(up, 1) for up, down in each.scales)
+        taps = 2 * math.ceil(radius * (max(shrinking, 1) if e.attributes["antialias"] else 1))
+        steps += 2 * e.summing(taps) + 3
+    faint = e.tiny / e.unit
+    reach, _ = resample(e.attributes, finite_magnitude(x) + faint, np.abs)
+    # A cubic can overflow along one axis, where the next has only a small weight for it.
+    whole, _ = resample(e.attributes, finite_magnitude(x), np.ones_like)
+    return e.unless_overflow(steps * e.unit * (reach + faint), np.maximum(reach, whole))
+
+
 _FLOATS = list_of(FLOAT, "a list of numbers").optional()
 _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),
@@ -257,32 +269,26 @@ _TRANSFORMS = (
 )
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 _POLICIES = ("stretch", "not_larger", "not_smaller")
+_PROMISES = {"nearest": MOVES} | dict.fromkeys(RADIUS, Promise("separable", "lanes", 0))
 
+# fmt: off
 OPS = (
-    Definition(
-        "graph.resize",
-        "Resamples to `sizes`, or by `scales`, which are rounded to f32, as ONNX defines it. A "
-        "sample whose weight is 0 contributes nothing, even if it is not finite. Interpolated "
-        "integers are rounded to nearest even, and saturate. A `convention` other than "
-        '"exact" takes the pixels that that library does, and allows `sizes` beside `scales`.',
-        ("x",),
-        _infer_resize,
-        _resize,
-        {
-            "scales": _FLOATS,
-            "sizes": SIZES.optional(),
-            "axes": INTEGERS.optional(),
-            "mode": choice("nearest", *RADIUS).optional("nearest"),
-            "coordinate_transformation_mode": choice(*_TRANSFORMS).optional("half_pixel"),
-            "nearest_mode": choice(*_ROUNDINGS).optional("round_prefer_floor"),
-            "antialias": BOOL.optional(False),
-            "exclude_outside": BOOL.optional(False),
-            "cubic_coeff_a": FLOAT.optional(-0.75),
-            "roi": _FLOATS,
-            "extrapolation_value": FLOAT.optional(0.0),
-            "keep_aspect_ratio_policy": choice(*_POLICIES).optional("stretch"),
-            "convention": choice(*TIE_WIDTH).optional("exact"),
-        },
-        exact=False,
-    ),
+    Definition("graph.resize",
+               "Resamples to `sizes`, or by `scales`, which are rounded to f32, as ONNX defines "
+               "it. A sample whose weight is 0 contributes nothing, even if it is not finite. "
+               "Interpolated integers are rounded to nearest even, and saturate. A `convention` "
+               'other than "exact" takes the pixels that that library does, and allows `sizes` '
+               "beside `scales`.", ("x",), _infer_resize, _resize,
+               {"scales": _FLOATS, "sizes": SIZES.optional(), "axes": INTEGERS.optional(),
+                "mode": choice("nearest", *RADIUS).optional("nearest"),
+                "coordinate_transformation_mode": choice(*_TRANSFORMS).optional("half_pixel"),
+                "nearest_mode": choice(*_ROUNDINGS).optional("round_prefer_floor"),
+                "antialias": BOOL.optional(False), "exclude_outside": BOOL.optional(False),
+                "cubic_coeff_a": FLOAT.optional(-0.75), "roi": _FLOATS,
+                "extrapolation_value": FLOAT.optional(0.0),
+                "keep_aspect_ratio_policy": choice(*_POLICIES).optional("stretch"),
+                "convention": choice(*TIE_WIDTH).optional("exact")}, form="layer",
+               promises=by_choice("mode", _PROMISES), bound=_bound,
+               probes=[Probe(["M N"], {"scales": [1.5, 0.4]})]),
 )
+# fmt: on

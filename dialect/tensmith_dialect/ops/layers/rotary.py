@@ -11,6 +11,7 @@ from tensmith_dialect.attributes import FLOAT, INTEGER, POSITIVE, choice
 from tensmith_dialect.definition import FLOATS, INTEGRAL, Concrete, Definition, Site, normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes
+from tensmith_dialect.numerics import PLAIN, ErrorModel, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import I64, Array, TensorType
@@ -75,23 +76,29 @@ def _rope(op: Concrete, x: Array, position: Array) -> Array:
     return convert(turned, op.element)
 
 
+def _bound(e: ErrorModel) -> Array:
+    """Each product errs by its own rounding and by the table's, whose f64 sine has 2 ulps."""
+    x, reach = finite_magnitude(e.inputs[0]), np.zeros(e.expected.shape)
+    first, second = pairing(e.attributes, rotated_width(e.attributes, x.shape))
+    reach[..., first] = reach[..., second] = x[..., first] + x[..., second]
+    ulps = e.ulps * (3 if e.is_double else 1)
+    return e.unless_overflow(2 * ulps * e.unit * reach + 2 * e.tiny, reach)
+
+
+# fmt: off
 OPS = (
-    Definition(
-        "graph.rope",
-        "Turns pair j of the last axis's first `width` elements by position * scale * "
-        "base^(-2j / width). `position` is that of the first element along `axis`, or a tensor "
-        "of positions whose last axis runs along it and whose others are x's leading axes.",
-        ("x", "position"),
-        _infer,
-        _rope,
-        {
-            "base": FLOAT.optional(10000.0),
-            "pairs": choice("half", "interleaved").optional("half"),
-            "width": POSITIVE.optional(),
-            "axis": INTEGER.optional(-2),
-            "scale": FLOAT.optional(1.0),
-        },
-        exact=False,
-        literals={1: I64},
-    ),
+    Definition("graph.rope",
+               "Turns pair j of the last axis's first `width` elements by position * scale * "
+               "base^(-2j / width). `position` is that of the first element along `axis`, or a "
+               "tensor of positions whose last axis runs along it and whose others are x's "
+               "leading axes.", ("x", "position"), _infer, _rope,
+               {"base": FLOAT.optional(10000.0),
+                "pairs": choice("half", "interleaved").optional("half"),
+                "width": POSITIVE.optional(), "axis": INTEGER.optional(-2),
+                "scale": FLOAT.optional(1.0)}, literals={1: I64}, form="layer",
+               promises=[Promise("tables", "none", 2)], bound=_bound,
+               probes=[Probe(["M N 8", ""], elements={1: I64}),
+                       Probe(["M N 9", "M N"], {"pairs": "interleaved", "width": 6},
+                             PLAIN, {1: I64})]),
 )
+# fmt: on

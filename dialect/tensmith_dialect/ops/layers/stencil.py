@@ -13,6 +13,7 @@ from tensmith_dialect.attributes import FLOAT, INTEGERS, Attribute, choice, list
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site, normal_axes
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Attributes
+from tensmith_dialect.numerics import ErrorModel, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.types import Array, TensorType
 
@@ -127,23 +128,35 @@ def _stencil(op: Concrete, *arrays: Array) -> Array:
     return convert(weighted_sums(op.attributes, [*map(widen, arrays)], np.multiply), op.element)
 
 
+def _bound(e: ErrorModel) -> Array:
+    """The ulps are of the terms' magnitudes, beside one for each term."""
+
+    def magnitudes(least: float) -> Array:
+        return weighted_sums(
+            e.attributes,
+            e.inputs,
+            lambda w, x: np.maximum(finite_magnitude(w), least) * finite_magnitude(x),
+        )
+
+    terms = len(e.attributes["weights"] or ()) + e.expected.ndim
+    steps = (e.ulps + terms) * (4 if e.is_double else 2)
+    faint = e.tiny * (steps + sum(finite_magnitude(v).sum(0) for v in e.inputs[1:]))
+    return e.unless_overflow(steps * e.unit * magnitudes(0) + faint, magnitudes(1))
+
+
+# fmt: off
 OPS = (
-    Definition(
-        "graph.stencil",
-        "Finite differences along `axes`: the Laplacian, the central gradient (components on a new "
-        "leading axis) and divergence (of such a field), upwind advection v . grad x, or the sum "
-        "of `weights` times the cells at `offsets`.",
-        ("x", "velocity?"),
-        _infer,
-        _stencil,
-        {
-            "kind": choice("laplacian", "gradient", "divergence", "advection", "custom"),
-            "axes": INTEGERS.optional(),
-            "boundary": choice(*PAD_MODES).optional("zero"),
-            "spacing": _SPACING.optional(),
-            "offsets": _OFFSETS.optional(),
-            "weights": _NUMBERS.optional(),
-        },
-        exact=False,
-    ),
+    Definition("graph.stencil",
+               "Finite differences along `axes`: the Laplacian, the central gradient (components "
+               "on a new leading axis) and divergence (of such a field), upwind advection v . "
+               "grad x, or the sum of `weights` times the cells at `offsets`.", ("x", "velocity?"),
+               _infer, _stencil,
+               {"kind": choice("laplacian", "gradient", "divergence", "advection", "custom"),
+                "axes": INTEGERS.optional(), "boundary": choice(*PAD_MODES).optional("zero"),
+                "spacing": _SPACING.optional(), "offsets": _OFFSETS.optional(),
+                "weights": _NUMBERS.optional()}, form="composite",
+               promises=[Promise("map", "none", 4)], bound=_bound,
+               probes=[Probe(["M N"], {"kind": "laplacian", "spacing": [0.3, 2]}),
+                       Probe(["M N", "2 1 N"], {"kind": "advection", "boundary": "periodic"})]),
 )
+# fmt: on

@@ -19,6 +19,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tensmith_dialect.attributes import Attribute
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe, Promise
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.types import Array, TensorType
 
@@ -88,16 +89,28 @@ def _reference(op: Concrete, x: Array, filters: Array) -> Array:
     return convert(Transforms.of(op["tile"]).convolve_batch(x, filters), op.element)
 
 
+def _bound(e: ErrorModel) -> Array:
+    """As a sum of products, of the magnitudes that the transforms can reach. Along each of its
+    two axes a tile of m has m / 2 roundings on the way in, and m / 2 + 1 on the way out."""
+    (x, filters), tile = map(np.abs, e.inputs), e.attributes["tile"]
+    reach = Transforms.of(tile).magnitudes().convolve_batch
+    steps = e.summing(x.shape[1]) + (2 * tile + 2) * (2 if e.is_double else 1) + 2
+    faint = e.tiny / e.unit
+    allowed = steps * e.unit * (reach(x + faint, filters) + 64 * (x.shape[1] + 1) * faint)
+    # No entry of A^T x A^T is below 1/32. What is not finite may spread over its tile.
+    largest = 32 * reach(x, filters + 1)
+    return e.unless_overflow(allowed, np.where(np.isnan(largest), np.inf, largest))
+
+
+# fmt: off
 OPS = (
-    Definition(
-        "graph.winograd",
-        "3x3 convolution of images [N, C, H, W] without padding, by Winograd's F(tile x tile, "
-        "3 x 3), with filters that are already transformed to [(tile + 2)^2, C, M]. A NaN or an "
-        "infinity may spread over a tile.",
-        ("x", "filters"),
-        _infer,
-        _reference,
-        {"tile": TILE},
-        exact=False,
-    ),
+    Definition("graph.winograd",
+               "3x3 convolution of images [N, C, H, W] without padding, by Winograd's F(tile x "
+               "tile, 3 x 3), with filters that are already transformed to [(tile + 2)^2, C, M]. "
+               "A NaN or an infinity may spread over a tile.", ("x", "filters"), _infer,
+               _reference, {"tile": TILE}, form="contraction",
+               promises=[Promise("tiles", "blocks", 0)], bound=_bound,
+               probes=[Probe(["N 5 H W", f"{(m + 2) ** 2} 5 3"], {"tile": m}, IMAGES)
+                       for m in POINTS]),
 )
+# fmt: on

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensmith_dialect.attributes import INTEGER, SIZE
 from tensmith_dialect.definition import INTEGRAL, Concrete, Definition, Site, normal_axis
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.numerics import MOVES, Probe
 from tensmith_dialect.ops.elementwise.pointwise import checked_index
 from tensmith_dialect.types import I64, Array, TensorType
 
@@ -48,24 +49,19 @@ def _update(op: Concrete, x: Array, update: Array, offset: Array) -> Array:
     return result
 
 
+# fmt: off
 OPS = (
-    Definition(
-        "graph.dynamic_slice",
-        "`size` elements of an axis from an offset, which counts from the end if it is negative. "
-        "A part that does not lie inside the axis fails the call.",
-        ("x", "offset"),
-        _infer_slice,
-        lambda op, x, offset: x[_part(op, x, offset, op["size"])],
-        {"axis": INTEGER.optional(0), "size": SIZE},
-        literals={1: I64},
-    ),
-    Definition(
-        "graph.dynamic_update",
-        "`x` with `update` in place of the part that graph.dynamic_slice takes at this offset.",
-        ("x", "update", "offset"),
-        _infer_update,
-        _update,
-        {"axis": INTEGER.optional(0)},
-        literals={2: I64},
-    ),
+    Definition("graph.dynamic_slice",
+               "`size` elements of an axis from an offset, which counts from the end if it is "
+               "negative. A part that does not lie inside the axis fails the call.",
+               ("x", "offset"), _infer_slice,
+               lambda op, x, offset: x[_part(op, x, offset, op["size"])],
+               {"axis": INTEGER.optional(0), "size": SIZE}, literals={1: I64}, form="gather",
+               promises=[MOVES], probes=[Probe(["M+3 N", ""], {"size": 1}, elements={1: I64})]),
+    Definition("graph.dynamic_update",
+               "`x` with `update` in place of the part that graph.dynamic_slice takes at this "
+               "offset.", ("x", "update", "offset"), _infer_update, _update,
+               {"axis": INTEGER.optional(0)}, literals={2: I64}, form="store", promises=[MOVES],
+               probes=[Probe(["M+3 N", "1 N", ""], elements={2: I64})]),
 )
+# fmt: on

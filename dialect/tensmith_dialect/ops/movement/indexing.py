@@ -19,6 +19,7 @@ from tensmith_dialect.definition import (
 )
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes
+from tensmith_dialect.numerics import MOVES, Probe, exact
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.ops.elementwise.pointwise import checked_index
 from tensmith_dialect.sizes import Shape, Size
@@ -166,17 +167,22 @@ def _scatter_rows(op: Concrete, x: Array, index: Array, updates: Array) -> Array
 
 
 _SCATTERING = ("x", "index", "updates")
+_IN_ORDER, _INDEX = [exact("in_order")], {1: I64}
 
 # fmt: off
 OPS = (
     Definition("graph.gather_elements",
                "For each index, the element at its own position, but for `axis`, where the index "
-               "says. NumPy's taketake, without broadcasting.",
-               ("x", "index"), _infer_elements, _elements, {"axis": INTEGER.optional(0)}),
+               "says. NumPy's take_along_axis, without broadcasting.",
+               ("x", "index"), _infer_elements, _elements, {"axis": INTEGER.optional(0)},
+               form="composite", promises=[MOVES],
+               probes=[Probe(["M+3 N", "M N"], elements=_INDEX)]),
     Definition("graph.gather_nd",
                "The slices that the tuples along the indices' last axis point at. The first "
                "`batch_dims` axes are shared, and a tuple indexes the axes after them.",
-               ("x", "index"), _infer_tuples, _tuples, {"batch_dims": INTEGER.optional(0)}),
+               ("x", "index"), _infer_tuples, _tuples, {"batch_dims": INTEGER.optional(0)},
+               form="composite", promises=[MOVES],
+               probes=[Probe(["M+3 3 2", "N 2"], elements=_INDEX)]),
     Definition("graph.scatter",
                "x, with the updates joined to the slices that graph.gather would take. Repeated "
                "indices apply in their order. A mean counts x's own element, and rounds integers "
@@ -184,22 +190,28 @@ OPS = (
                _SCATTERING, _infer_scatter,
                lambda op, x, i, new: _scattered(op, x, take(op, _numbered(x), i), new),
                {"kind": choice(*_JOINS, "replace", "mean"), "axis": INTEGER.optional(0)},
-               literals={1: I64}),
+               literals={1: I64}, form="composite", promises=_IN_ORDER,
+               probes=[Probe(["4 N", "M", "M N"], {"kind": kind}, elements=_INDEX)
+                       for kind in ("add", "max")]),
     Definition("graph.scatter_elements",
                "As graph.scatter, at the elements that graph.gather_elements would take.",
                _SCATTERING, lambda site: _check_updates(site, _infer_elements(site).shape),
                lambda op, x, i, new: _scattered(op, x, _elements(op, _numbered(x), i), new),
-               {"axis": INTEGER.optional(0), "reduction": _REDUCTION}),
+               {"axis": INTEGER.optional(0), "reduction": _REDUCTION}, form="composite",
+               promises=_IN_ORDER,
+               probes=[Probe(["M 3", "M N", "M N"], {"axis": 1}, elements=_INDEX)]),
     Definition("graph.scatter_nd",
                "As graph.scatter, at the slices that graph.gather_nd would take.",
                _SCATTERING, lambda site: _check_updates(site, _infer_tuples(site).shape),
                lambda op, x, i, new: _scattered(op, x, _tuples(op, _numbered(x), i), new),
-               {"reduction": _REDUCTION}),
+               {"reduction": _REDUCTION}, form="composite", promises=_IN_ORDER,
+               probes=[Probe(["3 4 N", "M 2", "M N"], {"reduction": "mul"}, elements=_INDEX)]),
     Definition("routine.scatter",
                "What every scatter becomes. x, of any shape, is taken as B matrices of `rows` x W, "
                "the indices are [B, E] or [1, E], and the updates [B, E, W]. `sorted` promises "
                "that each list of indices ascends from 0.",
                _SCATTERING, _infer_scatter_rows, _scatter_rows,
-               {"kind": choice(*_JOINS, "replace"), "rows": SIZE, "sorted": BOOL.optional(False)}),
+               {"kind": choice(*_JOINS, "replace"), "rows": SIZE, "sorted": BOOL.optional(False)},
+               form="routine", promises=_IN_ORDER),
 )
 # fmt: on

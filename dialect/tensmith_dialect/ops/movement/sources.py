@@ -6,6 +6,7 @@ import numpy as np
 
 from tensmith_dialect.attributes import DENSE, INTEGER, SIZE, STRING
 from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.numerics import MOVES, Probe
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.types import I64, Array, TensorType
 
@@ -24,36 +25,19 @@ def _iota(op: Concrete) -> Array:
     return np.broadcast_to(counts.reshape(shape), op.shape)
 
 
+# fmt: off
 OPS = (
-    Definition(
-        "graph.constant",
-        "A literal, written `graph.constant dense<...> : type`.",
-        (),
-        lambda site: site["value"].type,
-        lambda op: op["value"].array(),
-        {"value": DENSE},
-    ),
-    Definition(
-        "graph.parameter",
-        "The tensor of this name among the program's `constants`.",
-        (),
-        Site.declared_tensor,
-        attributes={"name": STRING},
-    ),
-    Definition(
-        "graph.iota",
-        "Each element's index along an axis.",
-        (),
-        _infer_iota,
-        _iota,
-        {"axis": INTEGER.optional(0)},
-    ),
-    Definition(
-        "graph.size",
-        "The value of a size, as a `tensor<i64>`.",
-        (),
-        lambda site: TensorType((), I64),
-        lambda op: np.array(op["of"], np.int64),
-        {"of": SIZE},
-    ),
+    Definition("graph.constant", "A literal, written `graph.constant dense<...> : type`.", (),
+               lambda site: site["value"].type, lambda op: op["value"].array(), {"value": DENSE},
+               form="structure"),
+    Definition("graph.parameter", "The tensor of this name among the program's `constants`.", (),
+               Site.declared_tensor, attributes={"name": STRING}, form="structure"),
+    Definition("graph.iota", "Each element's index along an axis.", (), _infer_iota, _iota,
+               {"axis": INTEGER.optional(0)}, form="generator", promises=[MOVES],
+               probes=[Probe(["M N"], {"axis": 1}, result="M N")]),
+    Definition("graph.size", "The value of a size, as a `tensor<i64>`.", (),
+               lambda site: TensorType((), I64), lambda op: np.array(op["of"], np.int64),
+               {"of": SIZE}, form="generator", promises=[MOVES],
+               probes=[Probe(["M N"], {"of": "M*N+1"}, result="")]),
 )
+# fmt: on

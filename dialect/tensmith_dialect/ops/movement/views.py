@@ -13,17 +13,13 @@ from tensmith_dialect.definition import Concrete, Definition, Site, normal_axes,
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes
 from tensmith_dialect.limits import MAX_RESULTS, MAX_SLICE_CLAMPS
+from tensmith_dialect.numerics import MOVES, PLAIN, Probe, by_choice
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Call, Shape, Size
 from tensmith_dialect.types import I64, Array, TensorType
 
 from .indexing import check_indices, take
 
-RESHAPES = ("graph.reshape", "graph.squeeze", "graph.unsqueeze", "graph.flatten")
-# Each element of the operand is in the result exactly once.
-BIJECTIONS = (*RESHAPES, "graph.transpose")
-# Each element of the result is one of the only operand's, at an index that no data decides.
-VIEWS = (*BIJECTIONS, "graph.broadcast", "graph.slice", "graph.frame")
 # Exporters write "to the end" as a huge bound. From here on a bound lies outside any axis.
 _ENDLESS = 2**62
 
@@ -272,48 +268,67 @@ def _reshaped(op: Concrete, x: Array) -> Array:
 
 
 _AXES = INTEGERS.optional()
+_MODES = dict.fromkeys(("constant", "edge", "reflect", "wrap"), MOVES)
 
 # fmt: off
 OPS = (
     Definition("graph.reshape", "The same elements in another shape. -1 is inferred; 0 copies.",
                ("x",), _infer_reshape, _reshaped,
-               {"shape": SIZES, "allowzero": BOOL.optional(False)}),
+               {"shape": SIZES, "allowzero": BOOL.optional(False)}, form="reshape",
+               promises=[MOVES], probes=[Probe(["M N"], {"shape": ["N", "M"]})]),
     Definition("graph.squeeze", "Drops axes of size 1.", ("x",), _infer_squeeze, _reshaped,
-               {"axes": _AXES}),
+               {"axes": _AXES}, form="reshape", promises=[MOVES],
+               probes=[Probe(["M 1 N"], {"axes": [1]})]),
     Definition("graph.unsqueeze", "Inserts axes of size 1.", ("x",), _infer_unsqueeze, _reshaped,
-               {"axes": INTEGERS}),
+               {"axes": INTEGERS}, form="reshape", promises=[MOVES],
+               probes=[Probe(["M N"], {"axes": [1]})]),
     Definition("graph.flatten", "A matrix whose rows are the axes before `axis`.", ("x",),
-               _infer_flatten, _reshaped, {"axis": INTEGER.optional(1)}),
+               _infer_flatten, _reshaped, {"axis": INTEGER.optional(1)}, form="reshape",
+               promises=[MOVES], probes=[Probe(["M N 2"])]),
     Definition("graph.transpose", "Permutes the axes; by default it reverses them.", ("x",),
-               _infer_transpose, lambda op, x: np.transpose(x, op["perm"]), {"perm": _AXES}),
+               _infer_transpose, lambda op, x: np.transpose(x, op["perm"]), {"perm": _AXES},
+               form="transpose", promises=[MOVES], probes=[Probe(["M N"])]),
     Definition("graph.broadcast", "Repeats along new leading axes and axes of size 1.", ("x",),
                _infer_broadcast, lambda op, x: np.broadcast_to(x, op.shape),
-               {"shape": SIZES.optional()}, aliases=("graph.expand", "graph.broadcast_to")),
+               {"shape": SIZES.optional()}, aliases=("graph.expand", "graph.broadcast_to"),
+               form="view", promises=[MOVES], probes=[Probe(["M 1 N"], {"shape": ["M", 3, "N"]})]),
     Definition("graph.slice",
                "Python's slices. Numbers are clamped; a symbolic bound must lie inside its axis.",
                ("x",),
                lambda site: site.tensors[0].with_shape(tuple(s.count for s in slice_strides(site))),
-               _slice, {"starts": SIZES, "ends": SIZES, "axes": _AXES, "steps": _AXES}),
+               _slice, {"starts": SIZES, "ends": SIZES, "axes": _AXES, "steps": _AXES},
+               form="view", promises=[MOVES],
+               probes=[Probe(["M N"], {"starts": [1, -1], "ends": [99, -99], "steps": [2, -3]})]),
     Definition("graph.split", "Cuts an axis into parts, one result each.", ("x",), _infer_split,
                _split, {"axis": INTEGER.optional(0), "split": SIZES.optional(),
-                        "num_outputs": INTEGER.optional()}),
+                        "num_outputs": INTEGER.optional()}, form="composite", promises=[MOVES],
+               probes=[Probe(["M N+2"], {"axis": 1, "split": [2, "N"]})]),
     Definition("graph.concat", "Joins tensors along an axis.", ("first", "rest*"), _infer_concat,
                lambda op, *parts: np.concatenate(parts, op["axis"]), {"axis": INTEGER},
-               aliases=("graph.concatenate",)),
+               aliases=("graph.concatenate",), form="piecewise", promises=[MOVES],
+               probes=[Probe(["M N", "M 3", "M N"], {"axis": 1})]),
     Definition("graph.pad", "Pads by all the starts, then all the ends. A negative pad crops.",
                ("x", "fill?"), _infer_pad, _pad,
-               {"pads": SIZES, "axes": _AXES,
-                "mode": choice("constant", "edge", "reflect", "wrap").optional("constant")}),
+               {"pads": SIZES, "axes": _AXES, "mode": choice(*_MODES).optional("constant")},
+               form="piecewise", promises=by_choice("mode", _MODES),
+               probes=[Probe(["M N"], {"pads": [1, 9, 2, 0]}, PLAIN[1:])]),
     Definition("graph.frame",
                "Overlapping windows: an axis becomes [frames, size], and frame f has the elements "
                "f * step + t * dilation.",
                ("x",), _infer_frame, _frame,
                {"axis": INTEGER.optional(-1), "size": POSITIVE, "step": POSITIVE.optional(1),
-                "dilation": POSITIVE.optional(1)}),
+                "dilation": POSITIVE.optional(1)}, form="view", promises=[MOVES],
+               probes=[Probe(["M N+4"], {"size": 3, "step": 2, "dilation": 2})]),
     Definition("graph.gather", "NumPy's take. An index out of range fails the call.",
                ("x", "index"), _infer_gather, take, {"axis": INTEGER.optional(0)},
-               aliases=("graph.take",), literals={1: I64}),
+               aliases=("graph.take",), literals={1: I64}, form="gather", promises=[MOVES],
+               probes=[Probe(["M+3 N", "N"], elements={1: I64})]),
     Definition("graph.materialize", "Its operand, stored in memory: fusion stops here.", ("x",),
-               lambda site: site.tensors[0], lambda op, x: x),
+               lambda site: site.tensors[0], lambda op, x: x, form="store", promises=[MOVES],
+               probes=[Probe(["M N"])]),
 )
 # fmt: on
+RESHAPES = tuple(op.name for op in OPS if op.form == "reshape")
+# Each element of the operand is in the result exactly once.
+BIJECTIONS = (*RESHAPES, *(op.name for op in OPS if op.form == "transpose"))
+VIEWS = (*BIJECTIONS, *(op.name for op in OPS if op.form == "view"))

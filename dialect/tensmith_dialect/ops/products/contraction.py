@@ -9,8 +9,10 @@ import numpy as np
 from tensmith_dialect.attributes import BOOL
 from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.numerics import PRODUCTS, ErrorModel, Probe, Promise, exact, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, joined
+from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS
 from tensmith_dialect.types import I1, I32, Array, TensorType
 
 ZERO_NAN_ROWS = {"zero_nan_rows": BOOL.optional(False)}
@@ -81,34 +83,57 @@ def _attend(op: Concrete, scores: Array, values: Array, mask: Array | bool = Tru
     return convert(result, op.element)
 
 
-OPS = (
-    Definition(
-        "graph.attend",
-        "softmax(scores) times values, by online softmax over blocks of 256 keys. A key that the "
-        "mask excludes contributes nothing, even if its values are not finite. With "
-        "`zero_nan_rows`, a row whose softmax is NaN gives zeros.",
-        ("scores", "values", "mask?"),
-        _infer_attend,
-        _attend,
-        ZERO_NAN_ROWS,
-        exact=False,
-        literals={2: I1},
-    ),
-    Definition(
-        "graph.matmul",
-        "The matrix product, with NumPy's rules for batches and vectors.",
-        ("a", "b"),
-        _infer_matmul,
-        _matmul,
-        aliases=("graph.mat_mul",),
-        exact=False,
-    ),
-    Definition(
-        "routine.matmul_pairs",
-        "graph.matmul where each i32 holds two i16: the product of the low halves plus that of "
-        "the high halves.",
-        ("a", "b"),
-        _infer_pairs,
-        lambda op, a, b: by_halves(np.matmul, a, b),
-    ),
+def _attend_bound(e: ErrorModel) -> Array:
+    """Each weight errs as in softmax, once more for each later block that rescales it."""
+    scores, values, *mask = e.inputs
+    weights = np.nan_to_num(attention_weights(scores, *(each != 0 for each in mask)))
+    shift = finite_magnitude(np.log(weights / weights.max(-1, keepdims=True, initial=0)))
+    length, sizes = scores.shape[-1], finite_magnitude(values)
+    steps = shift + (weights * shift).sum(-1, keepdims=True) + 2 * e.summing(length)
+    block, faint, huge = e.key_block, e.tiny, e.huge
+    if e.multiplied:
+        # The weights, and tf32's values, are rounded. The exponential flushes subnormals to 0.
+        unit, faint, huge = e.multiplied
+        faint, steps = max(faint, 2.0**-126), 3 * steps + 2 * unit / e.unit
+    steps += (4 * e.ulps + 4) * (length / block + 2)
+    allowed = (weights * steps * e.unit + 4 * faint) @ sizes + (length + 2) * e.tiny
+    if e.rounds_operands:
+        allowed = np.where((sizes > huge).any(-2, keepdims=True), np.inf, allowed + faint)
+    # Whether a weight underflows to 0 decides between an infinity and NaN.
+    odd = np.isinf(values).any(-2, keepdims=True)
+    is_faint = (
+        (weights < max(e.tiny / e.unit, faint))
+        & np.isfinite(scores)
+        & (mask[0] != 0 if mask else True)
+    ).any(-1, keepdims=True)
+    return e.unless_overflow(
+        np.where(odd & is_faint, np.inf, allowed), sizes.sum(-2, keepdims=True)
+    )
+
+
+IN_BLOCKS = Promise("contraction", "blocks", 0)
+_MATVEC = Promise(
+    "reduction", "lanes", 0, "matvec", when=lambda op: op.operands[1].tensor.rank == 1
 )
+
+# fmt: off
+OPS = (
+    Definition("graph.attend",
+               "softmax(scores) times values, by online softmax over blocks of 256 keys. A key "
+               "that the mask excludes contributes nothing, even if its values are not finite. "
+               "With `zero_nan_rows`, a row whose softmax is NaN gives zeros.",
+               ("scores", "values", "mask?"), _infer_attend, _attend, ZERO_NAN_ROWS,
+               literals={2: I1}, form="contraction",
+               promises=[Promise("online", "blocks", EXP_ULPS)], bound=_attend_bound,
+               probes=[Probe(["M K", "K N", "M K"][:n], {}, PRODUCTS, {2: I1}) for n in (2, 3)]),
+    Definition("graph.matmul", "The matrix product, with NumPy's rules for batches and vectors.",
+               ("a", "b"), _infer_matmul, _matmul, aliases=("graph.mat_mul",), form="contraction",
+               promises=[IN_BLOCKS, _MATVEC], bound=lambda e: e.products(e.inputs[0].shape[-1]),
+               probes=[Probe(["M K", "K N"], {}, PRODUCTS), Probe(["2 M K", "K"], {}, PRODUCTS)]),
+    Definition("routine.matmul_pairs",
+               "graph.matmul where each i32 holds two i16: the product of the low halves plus "
+               "that of the high halves.", ("a", "b"), _infer_pairs,
+               lambda op, a, b: by_halves(np.matmul, a, b), form="contraction",
+               promises=[exact("contraction")]),
+)
+# fmt: on

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import string
 from collections import Counter
@@ -13,9 +14,12 @@ import numpy as np
 from tensmith_dialect.attributes import STRING
 from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.numerics import PRODUCTS, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import Array, TensorType
+
+from .contraction import IN_BLOCKS
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -88,15 +92,29 @@ def _einsum(op: Concrete, *arrays: Array) -> Array:
     return convert(result, op.element)
 
 
+def _bound(e: ErrorModel) -> Array:
+    """No step sums more terms than the whole does. Where it takes several, one may overflow or
+    underflow before a later factor, and an infinity may meet a sum instead of its terms."""
+    equation = Equation.parse(e.attributes["equation"], [x.ndim for x in e.inputs])
+    extents: dict[str, int] = {}
+    for labels, x in zip(equation.operands, e.inputs, strict=True):
+        extents |= {at: n for at, n in zip(labels, x.shape, strict=True) if n != 1}
+    length = math.prod(n for label, n in extents.items() if label not in equation.result)
+    steps = (2 * len(e.inputs) - 1) * (e.summing(length) + 2)
+    reach = e.reference(*(np.maximum(np.abs(x), 1) for x in e.inputs))
+    if not length and not all(np.isfinite(x).all() for x in e.inputs):
+        reach = np.array(np.inf)
+    allowed = steps * (e.unit * e.on_magnitudes() + e.tiny * reach)
+    return e.unless_overflow(allowed, np.where(np.isnan(reach), np.inf, reach))
+
+
+# fmt: off
 OPS = (
-    Definition(
-        "graph.einsum",
-        "NumPy's einsum. Operands are joined two at a time, in an order that follows from the "
-        "equation, and each axis is summed as early as it can be.",
-        ("first", "rest*"),
-        _infer_einsum,
-        _einsum,
-        {"equation": STRING},
-        exact=False,
-    ),
+    Definition("graph.einsum",
+               "NumPy's einsum. Operands are joined two at a time, in an order that follows from "
+               "the equation, and each axis is summed as early as it can be.", ("first", "rest*"),
+               _infer_einsum, _einsum, {"equation": STRING}, form="layer", promises=[IN_BLOCKS],
+               bound=_bound,
+               probes=[Probe(["M K", "N K", "M 2"], {"equation": "ik,jk,il->ji"}, PRODUCTS)]),
 )
+# fmt: on

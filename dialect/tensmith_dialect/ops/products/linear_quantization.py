@@ -11,6 +11,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, ELEMENT, INTEGER
 from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site, normal_axis
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.numerics import IMAGES, PRODUCTS, Probe, exact
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.layers import convolution
 from tensmith_dialect.sizes import Shape
@@ -210,6 +211,7 @@ _GRANULARITY = {
     "output_dtype": ELEMENT.optional(),
 }
 _SCALED = ("x", "scale", "zero_point?")
+_MIXED = {0: UI8, 1: I8, 2: UI8, 3: I8}
 
 # fmt: off
 OPS = (
@@ -219,23 +221,32 @@ OPS = (
                "elements along it. It divides in `precision`, by default the scale's type. "
                "`saturate` changes nothing for integers.",
                _SCALED, _infer_quantize, _quantize,
-               {**_GRANULARITY, "precision": ELEMENT.optional(), "saturate": BOOL.optional(True)}),
+               {**_GRANULARITY, "precision": ELEMENT.optional(), "saturate": BOOL.optional(True)},
+               form="layer", promises=[exact("map")],
+               probes=[Probe(["M N", "N", "N"], elements={2: I8})]),
     Definition("graph.dequantize_linear",
                "(x - zero_point) * scale, in at least f32, with scales as graph.quantize_linear's.",
-               _SCALED, _infer_dequantize, _dequantize, _GRANULARITY),
+               _SCALED, _infer_dequantize, _dequantize, _GRANULARITY, form="layer",
+               promises=[exact("map")],
+               probes=[Probe(["M N", "N", "N"], elements={0: UI8, 2: UI8})]),
     Definition("graph.dynamic_quantize_linear",
                "Quantizes to ui8 over the range of x and 0. It gives the integers, the f32 scale "
                "(1 if x is all zeros) and the zero point.",
-               ("x",), _infer_dynamic, _dynamic_quantize),
+               ("x",), _infer_dynamic, _dynamic_quantize, form="layer", promises=[exact("map")],
+               probes=[Probe(["M N"])]),
     Definition("graph.matmul_integer",
                "The matrix product in i32 of 8-bit integers less their zero points, of which there "
                "may be one for each row of a and one for each column of b.",
                ("a", "b", "a_zero_point?", "b_zero_point?"), _infer_matmul,
-               _on_integers("graph.matmul_integer", _MATMUL)),
+               _on_integers("graph.matmul_integer", _MATMUL), form="layer",
+               promises=[exact("contraction")],
+               probes=[Probe(["M K", "K N", "", "N"], {}, PRODUCTS, _MIXED)]),
     Definition("graph.conv_integer",
                "graph.conv in i32 of 8-bit integers less their zero points, of which the filters "
                "may have one for each output channel.",
                ("x", "filters", "x_zero_point?", "filters_zero_point?"), _infer_conv,
-               _on_integers("graph.conv_integer", _CONV), _CONV.attributes),
+               _on_integers("graph.conv_integer", _CONV), _CONV.attributes, form="layer",
+               promises=[exact("contraction")],
+               probes=[Probe(["N 4 H W", "6 4 3 3", "", "6"], {"pads": [1] * 4}, IMAGES, _MIXED)]),
 )
 # fmt: on

@@ -13,6 +13,7 @@ from tensmith_dialect.attributes import ELEMENT, POSITIVE, choice
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes
+from tensmith_dialect.numerics import MOVES, ErrorModel, Probe, Promise, sizes_of
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.types import F32, F64, QUANTIZED, UI8, Array, DType, TensorType
 
@@ -28,6 +29,7 @@ CODES: Mapping[str, range] = {
 # For graph.quantized_matmul: a panel's columns, a word's bytes, and the activations that share a
 # step. Their peak counts as at least LEAST_PEAK, so that its reciprocal is finite.
 PANEL, WORD, RUN, LEAST_PEAK = 32, 4, 32, 2.0**-80
+_LARGEST_SCALE = 65504 * 128
 
 
 def _half(blocks: Array, at: int) -> Array:
@@ -150,25 +152,46 @@ def _product(op: Concrete, x: Array, codes: Array, scales: Array) -> Array:
     return convert(widen(x) @ weights_in_panels(codes, scales, op.attributes).T, op.element)
 
 
+def _bound(e: ErrorModel) -> Array:
+    """An activation moves by half a step, and by four roundings of 127 steps. Then a chain adds a
+    term or two for each 16. A group's offset, which a code of 0 shows, cancels in its terms."""
+    x, *panels = e.inputs
+    codes, scales = (each.astype(np.uint8) for each in panels)
+    weights, offsets = (
+        np.abs(weights_in_panels(c, scales, e.attributes)).T for c in (codes, 0 * codes)
+    )
+    runs = np.abs(x).reshape(*x.shape[:-1], x.shape[-1] // RUN, RUN)
+    steps = (runs.max(-1, initial=LEAST_PEAK) / 127).repeat(RUN, -1)
+    reach = (np.abs(x) + steps) @ (weights + 2 * offsets)
+    allowed = (0.5 + 4 * 127 * e.unit) * steps @ weights + (x.shape[-1] / 16 + 4) * e.unit * reach
+    reach = np.maximum(reach, steps.max(-1, keepdims=True, initial=0) * _LARGEST_SCALE)
+    return e.unless_overflow(allowed + e.tiny, np.where(np.isnan(reach), np.inf, reach))
+
+
+def _product_probe(format: str, element: DType) -> Probe:
+    size, rows = len(CODES[format]), "M" if format == "q8_0" else 1
+    shapes = f"{rows} {element.block}*N", f"2 N {size // 4} 32 4", f"2 N {element.bytes - size} 32"
+    runs = sizes_of("MN", (0, 1), (1, 0), (7, 2))
+    return Probe(shapes, {"format": format, "columns": 37}, runs, {1: UI8, 2: UI8})
+
+
+# fmt: off
 OPS = (
-    Definition(
-        "graph.dequantize",
-        "The values of quantized blocks, in f32 and then cast. It also takes their bytes as ui8, "
-        "with a `format`.",
-        ("blocks",),
-        _infer_dequantize,
-        _dequantize,
-        {"to": ELEMENT.optional(F32), "format": FORMAT.optional()},
-    ),
-    Definition(
-        "graph.quantized_matmul",
-        "x times the transpose of a quantized matrix of `columns` rows, with each 32 elements of "
-        "x rounded to 127ths of their peak. The matrix comes in panels of 32 rows: its code bytes "
-        "as [panel, block, word, row, 4], and its other bytes as [panel, block, byte, row].",
-        ("x", "codes", "scales"),
-        _infer_product,
-        _product,
-        {"format": FORMAT, "columns": POSITIVE},
-        exact=False,
-    ),
+    Definition("graph.dequantize",
+               "The values of quantized blocks, in f32 and then cast. It also takes their bytes "
+               "as ui8, with a `format`.", ("blocks",), _infer_dequantize, _dequantize,
+               {"to": ELEMENT.optional(F32), "format": FORMAT.optional()}, form="blocks",
+               promises=[MOVES],
+               probes=[Probe([f"M {element.bytes}*N"], {"format": name},
+                             sizes_of("MN", (0, 1), (3, 2)), {0: UI8})
+                       for name, element in QUANTIZED.items()]),
+    Definition("graph.quantized_matmul",
+               "x times the transpose of a quantized matrix of `columns` rows, with each 32 "
+               "elements of x rounded to 127ths of their peak. The matrix comes in panels of 32 "
+               "rows: its code bytes as [panel, block, word, row, 4], and its other bytes as "
+               "[panel, block, byte, row].", ("x", "codes", "scales"), _infer_product, _product,
+               {"format": FORMAT, "columns": POSITIVE}, form="routine",
+               promises=[Promise("integers", "groups", 0)], bound=_bound,
+               probes=[_product_probe(*each) for each in QUANTIZED.items()]),
 )
+# fmt: on

@@ -1,13 +1,15 @@
-"""Reductions, and the composite ops that are built around one."""
+"""Reductions over axes."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from tensmith_dialect import sizes
-from tensmith_dialect.attributes import BOOL, FLOAT, INTEGER, INTEGERS, POSITIVE, choice
+from tensmith_dialect.attributes import BOOL, INTEGERS, POSITIVE, choice
 from tensmith_dialect.definition import (
     FLOATS,
     NUMBERS,
@@ -19,6 +21,7 @@ from tensmith_dialect.definition import (
 )
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes
+from tensmith_dialect.numerics import ROWS, ErrorModel, Probe, Promise, by_choice, finite_magnitude
 from tensmith_dialect.ops import arithmetic
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, by_parts
@@ -109,51 +112,38 @@ def _reduce(op: Concrete, x: Array) -> Array:
     return convert(result, op.element)
 
 
-def _infer_normalization(site: Site) -> TensorType:
-    x, *others = site.tensors
-    site.element(site.tensors, FLOATS)
-    normal_axes([site["axis"]], x.rank)
-    for other in others:
-        grown = site.broadcast(x.shape, other.shape)
-        if len(grown) != x.rank or any(a == 1 != b for a, b in zip(x.shape, grown, strict=True)):
-            raise CompileError(f"{other} does not broadcast to {x}")
-    return x
+def accumulation_bound(e: ErrorModel, length: int, over: Callable[[Any, Array], Array]) -> Array:
+    """`over` applies `np.sum` or `np.prod` to the terms of each result."""
+    kind, magnitude = e.attributes["kind"], np.abs(e.expected)
+    sizes = finite_magnitude(e.inputs[0])
+    if kind == "prod":
+        least = over(np.prod, np.where(sizes == 0, 1, np.minimum(sizes, 1)))
+        allowed = np.where(least < e.tiny / e.unit, np.inf, 2 * length * e.unit * magnitude)
+        return e.unless_overflow(allowed, over(np.prod, np.maximum(sizes, 1)))
+    steps = (e.summing(length) + 3) * e.unit
+    if kind == "l2":
+        allowed = steps * magnitude + math.sqrt(length * e.tiny)
+        return e.unless_overflow(allowed, over(np.sum, sizes * sizes))
+    reach = over(np.sum, sizes)
+    return e.unless_overflow(
+        steps * reach / (max(length, 1) if kind == "mean" else 1) + e.tiny, reach
+    )
 
 
-def _shifted(op: Concrete, x: Array) -> Array:
-    return np.asarray(widen(x) - np.max(widen(x), op["axis"], keepdims=True, initial=-np.inf))
+def _bound(e: ErrorModel) -> Array:
+    (x,) = e.inputs
+    axes = reduced_axes(e.attributes, x.ndim)
+
+    def over(function: Any, values: Array) -> Array:
+        return np.asarray(function(values, axes)).reshape(e.expected.shape)
+
+    return accumulation_bound(e, math.prod(x.shape[axis] for axis in axes), over)
 
 
-def _softmax(op: Concrete, x: Array) -> Array:
-    weights = np.exp(_shifted(op, x))
-    return convert(weights / weights.sum(op["axis"], keepdims=True), op.element)
-
-
-def _log_softmax(op: Concrete, x: Array) -> Array:
-    shifted = _shifted(op, x)
-    ties = (shifted == 0).sum(op["axis"], keepdims=True) - 1
-    rest = np.exp(np.where(shifted == 0, -np.inf, shifted)).sum(op["axis"], keepdims=True)
-    return convert(shifted - np.log1p(rest + ties), op.element)
-
-
-def _trailing_mean(x: Array, axis: int) -> Array:
-    axes = tuple(range(axis % x.ndim, x.ndim))
-    return np.asarray(x.sum(axes, keepdims=True) / math.prod(x.shape[axis:]))
-
-
-def _rms_norm(op: Concrete, x: Array, *affine: Array) -> Array:
-    y = widen(x) / np.sqrt(_trailing_mean(widen(x) ** 2, op["axis"]) + op["epsilon"])
-    for apply, operand in zip((np.multiply, np.add), affine, strict=False):
-        y = apply(y, widen(operand))
-    return convert(y, op.element)
-
-
-def _layer_norm(op: Concrete, x: Array, *affine: Array) -> Array:
-    return _rms_norm(op, widen(x) - _trailing_mean(widen(x), op["axis"]), *affine)
-
-
-_ALONG = {"axis": INTEGER.optional(-1)}
-_FROM = {**_ALONG, "epsilon": FLOAT.optional(1e-5)}
+_PROMISES = {
+    kind: Promise("reduction", "lanes" if kind in ("sum", "prod", "mean", "l2") else "none", 0)
+    for kind in _ACCEPTS
+}
 
 # fmt: off
 OPS = (
@@ -164,18 +154,9 @@ OPS = (
                ("x",), _infer_reduce, _reduce,
                {"kind": choice(*_ACCEPTS), "axes": INTEGERS.optional(()),
                 "keepdims": BOOL.optional(True), "noop_with_empty_axes": BOOL.optional(False),
-                "select_last_index": BOOL.optional(False), "block": BLOCK}, exact=False),
-    Definition("graph.softmax", "exp(x) over its sum along an axis.", ("x",),
-               _infer_normalization, _softmax, _ALONG, exact=False),
-    Definition("graph.log_softmax", "The logarithm of softmax.", ("x",),
-               _infer_normalization, _log_softmax, _ALONG, exact=False),
-    Definition("graph.layer_norm",
-               "(x - mean) / sqrt(variance + epsilon) * scale + bias, over the axes from `axis`.",
-               ("x", "scale?", "bias?"), _infer_normalization, _layer_norm, _FROM,
-               aliases=("graph.layer_normalization",), exact=False),
-    Definition("graph.rms_norm",
-               "x / sqrt(mean(x * x) + epsilon) * scale, over the axes from `axis`.",
-               ("x", "scale?"), _infer_normalization, _rms_norm, _FROM,
-               aliases=("graph.rms_normalization",), exact=False),
+                "select_last_index": BOOL.optional(False), "block": BLOCK}, form="reduction",
+               promises=by_choice("kind", _PROMISES), bound=_bound,
+               probes=[Probe(["M N"], {"kind": kind, "axes": [axis]}, ROWS[2 * ("arg" in kind) :])
+                       for kind in _ACCEPTS for axis in (0, 1)]),
 )
 # fmt: on

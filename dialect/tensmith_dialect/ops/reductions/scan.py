@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from tensmith_dialect.attributes import BOOL, INTEGER, choice
 from tensmith_dialect.definition import NUMBERS, ORDERED, Concrete, Definition, Site, normal_axis
 from tensmith_dialect.ir import Attributes
+from tensmith_dialect.numerics import ROWS, ErrorModel, Probe, Promise, by_choice, exact
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import by_parts
-from tensmith_dialect.types import Array, DType, TensorType
+from tensmith_dialect.types import F64, Array, DType, TensorType
 
-from .reduction import BLOCK, identity
+from .reduction import BLOCK, accumulation_bound, identity
 
-SCAN_KINDS = ("sum", "prod", "max", "min")
+_IN_TILES, _EXACT = Promise("scan", "prefix", 0), exact("scan")
+_PROMISES = {"sum": _IN_TILES, "prod": _IN_TILES, "max": _EXACT, "min": _EXACT}
+SCAN_KINDS = tuple(_PROMISES)
 # What `graph.scan` and `kernel.scan` share: everything but the axis.
 SCANNING = {
     "kind": choice(*SCAN_KINDS),
@@ -66,6 +71,16 @@ def _scan(op: Concrete, x: Array) -> Array:
     return scan_along(x, op["axis"], op.attributes, op.element)
 
 
+def _bound(e: ErrorModel) -> Array:
+    """Each result is a reduction of its prefix, by no longer a chain than the whole row's."""
+    axis = e.attributes["axis"]
+
+    def over(function: Any, values: Array) -> Array:
+        return scan_along(values, axis, {**e.attributes, "kind": function.__name__}, F64)
+
+    return accumulation_bound(e, e.inputs[0].shape[axis], over)
+
+
 # fmt: off
 OPS = (
     Definition("graph.scan",
@@ -73,6 +88,10 @@ OPS = (
                "`exclusive`, and counting from the end if `reverse`. `block` is the length of the "
                "blocks in the fixed order. With `restart`, each block is scanned on its own.",
                ("x",), _infer_scan, _scan,
-               {"kind": SCANNING["kind"], "axis": INTEGER.optional(0), **SCANNING}, exact=False),
+               {"kind": SCANNING["kind"], "axis": INTEGER.optional(0), **SCANNING},
+               form="reduction", promises=by_choice("kind", _PROMISES), bound=_bound,
+               probes=[Probe(["M N"], {"axis": 1}, ROWS[:-1]),
+                       Probe(["M N"], {"exclusive": True, "reverse": True, "block": 33},
+                             ROWS[:-2])]),
 )
 # fmt: on

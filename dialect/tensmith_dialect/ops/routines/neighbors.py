@@ -14,6 +14,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import SIZE, Attribute, choice
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.numerics import Probe, exact
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, Array, TensorType
@@ -139,18 +140,21 @@ OPS = (
                "finite distance of at most `radius` counts, and places left over have inf and -1. "
                'Kind "radius" also gives the number of places filled.',
                ("points", "queries"), _infer_neighbor, _neighbor,
-               {"kind": choice("knn", "radius").optional("knn"), **_WANTED}),
+               {"kind": choice("knn", "radius").optional("knn"), **_WANTED}, form="composite",
+               promises=[exact("search")],
+               probes=[Probe([f"N {d}", f"M {d}"], {"k": 5}) for d in (3, 4)]),
     Definition("routine.build_tree",
                "A balanced k-d tree: the points' coordinates and indices in the leaves' order, and "
                "the box and the lowest index of each node's finite points. Node n has the children "
                "2n and 2n + 1. Node 0, and what lies beyond the last node or point, is zero.",
-               ("points",), lambda site: _tree(site, site.tensors[0]), _build_tree),
+               ("points",), lambda site: _tree(site, site.tensors[0]), _build_tree, form="routine",
+               promises=[exact("search")]),
     Definition("routine.search_tree", "As graph.neighbor without the count, in such a tree.",
                ("coordinates", "indices", "boxes", "lowest", "queries"), _infer_search_tree,
-               _search_tree, _WANTED),
+               _search_tree, _WANTED, form="routine", promises=[exact("search")]),
     Definition("routine.search_panels",
                f"The same by measuring every distance, to points in transposed panels of {LEAF}.",
                ("panels", "queries"), _infer_search_panels, _search_panels,
-               {"points": SIZE, **_WANTED}),
+               {"points": SIZE, **_WANTED}, form="routine", promises=[exact("search")]),
 )
 # fmt: on

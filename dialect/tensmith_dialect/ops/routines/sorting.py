@@ -14,6 +14,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, SIZE
 from tensmith_dialect.definition import ORDERED, Concrete, Definition, Site, normal_axis
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.numerics import ROWS, Probe, exact, sizes_of
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, Array, TensorType
@@ -91,21 +92,27 @@ OPS = (
                "come by lower index, whether it is `descending` or not.",
                ("x",), lambda site: _results(site, _length(site), _length(site)),
                lambda op, x: _first(op, x, op["descending"], WHOLE),
-               {**_ALONG, "descending": BOOL.optional(False)}),
+               {**_ALONG, "descending": BOOL.optional(False)}, form="composite",
+               promises=[exact("merges")], probes=[Probe(["M N"], {}, ROWS[:-2])]),
     Definition("graph.top_k",
                "The first `k` values and indices of graph.sort: descending if `largest`.",
                ("x",), lambda site: _results(site, _length(site), site["k"]),
                lambda op, x: _first(op, x, op["largest"], op["k"]),
-               {"k": SIZE, **_ALONG, "largest": BOOL.optional(True)}, aliases=("graph.topk",)),
+               {"k": SIZE, **_ALONG, "largest": BOOL.optional(True)}, aliases=("graph.topk",),
+               form="composite", promises=[exact("merges")],
+               probes=[Probe(["N+3 M"], {"axis": 0, "k": 3},
+                             sizes_of("MN", (0, 2), (1, 0), (3, 300)))]),
     Definition("routine.sort_runs",
                "Sorts each `run` elements of an axis, and gives the first `keep` values and "
                "indices of each.",
                ("x",), lambda site: _results(site, _length(site), site["keep"], site["run"]),
-               lambda op, x: _first(op, x, op["descending"], op["keep"], op["run"]), _RUNS),
+               lambda op, x: _first(op, x, op["descending"], op["keep"], op["run"]), _RUNS,
+               form="routine", promises=[exact("merges")]),
     Definition("routine.merge_runs",
                "What routine.sort_runs gives for an axis of `length`, from what it gave for "
                "shorter runs of `sorted` elements.",
                ("values", "indices"), _infer_merge, _merge,
-               {**_RUNS, "length": SIZE, "sorted": POSITIVE}),
+               {**_RUNS, "length": SIZE, "sorted": POSITIVE}, form="routine",
+               promises=[exact("merges")]),
 )
 # fmt: on
