@@ -8,6 +8,7 @@ import pytest
 import tensmith
 from tensmith.report.plan import remarks_in
 from tensmith_dialect.ops.layers.winograd import Transforms
+from tests.support.bits import assert_same_bits
 from tests.support.guard_pages import run_guarded
 from tests.support.programs import launches, module_of
 
@@ -154,6 +155,37 @@ def test_a_layer_is_one_launch_within_the_bound_in_either_layout(orders, x, r, d
     assert launches(layer) == 1 and layer.plan["workspace_bytes"] == 0
     # The usual error, which is far inside the capsule's bound.
     assert np.abs(layer(**inputs) - expected).max() < 4e-6 * expected.max()
+
+
+@pytest.mark.parametrize(
+    ("x", "filters", "tile", "element", "tiles", "target"),
+    [
+        ("2x5x9x8", "16x5x3", 2, "f32", 2, "sm_80"),
+        ("1x261x4x7", "16x261x18", 2, "f32", 4, "sm_80"),  # two chains
+        ("1x9x13x15", "36x9x21", 4, "f32", 8, "sm_75"),
+        ("[N]x[C]x[H]x11", "36x[C]x[M]", 4, "f32", 16, "sm_86"),
+        ("1x3x7x7", "36x3x9", 4, "f64", 8, "sm_75"),
+        ("1x0x5x5", "16x0x2", 2, "f32", 8, "sm_80"),
+    ],
+)
+def test_a_gpu_gives_the_bits_of_a_cpu_with_any_schedule(x, filters, tile, element, tiles, target):
+    def module(schedule):
+        body = f"%u = graph.add %w, 1.0; %y = graph.winograd %x, %u {{tile = {tile}{schedule}}};"
+        return program(body, *(f"{shape}x{element}" for shape in (x, filters, "?x?x?x?")))
+
+    arrays = inputs_of(module(""), N=2, C=10, H=12, M=17)
+    inputs = {name: array.astype(element.replace("f", "float")) for name, array in arrays.items()}
+    scheduled = module(f", schedule = {{tiles = {tiles}}}")
+    simulated = tensmith.compile(scheduled, device="cuda-sim", target=target)
+    assert_same_bits(simulated.run(inputs), tensmith.compile(module("")).run(inputs))
+
+
+def test_a_block_of_threads_reads_each_transformed_filter_once():
+    module = program("%y = graph.winograd %x, %w {tile = 4};", "1x8x18x18xf32", "36x8x32xf32")
+    simulated = tensmith.compile(module, device="cuda-sim")
+    simulated.run(inputs_of(module))
+    # Each of two blocks takes half of the filters, and 16 patches with a sector for each pixel.
+    assert simulated.driver.launches[-1].total.load_sectors <= 36 * 8 * 32 // 8 + 2 * 16 * 36 * 8
 
 
 def test_a_nan_stays_inside_its_tiles():

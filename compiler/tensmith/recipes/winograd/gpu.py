@@ -1,33 +1,73 @@
-"""Winograd convolution: a thread owns one tile of one filter, and a sum for each of its products.
+"""Winograd convolution: a block takes some tiles and filters through all of a patch's products.
 
-For each slab of channels, every thread of a block first transforms one patch into shared memory,
-from where all the block's filters read it.
+Stacked along the rows and the columns, those products are the diagonal blocks of one larger product,
+and a few threads own each block. So the matrix product's pipeline runs them all at once: the input
+transform fills its left slabs, and the output transform takes its sums from shared memory.
 """
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tensmith.kernel.gpu.threads import barrier, clamped
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.gpu.threads import barrier, clamped, power_of_two_for, shared_out, view
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
-from tensmith.loop.builder import Var
+from tensmith.loop.builder import Buffer, Var
+from tensmith.recipes.contraction.gpu.block_product import BlockTile, Product, shared_memory
+from tensmith.recipes.contraction.gpu.tiles import Operand, Tile
+from tensmith.recipes.contraction.gpu.warp_tile import Places, WarpTile
+from tensmith.targets import Gpu
+from tensmith.targets.matrix_instructions import scalar_instruction
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 
 from .transforms import Convolution, transform_input, transform_output
 
-_FILTERS = 16  # of a block, and the channels of a slab
+_FILTERS, _SLAB, _STAGES = 16, 8, 2
+_DOWN, _ACROSS = 2, 4  # the threads of one product, which share a pass of shared memory
 
 
 @dataclass(frozen=True)
 class WinogradSchedule:
-    tiles: int = 8  # of a block
+    tiles: int  # of a block. In f64 it takes half of these and of the filters: as many bytes.
 
     def __post_init__(self) -> None:
-        require(self.tiles in (2, 4, 8), "tiles is 2, 4 or 8")
+        require(self.tiles in (2, 4, 8, 16), "tiles is 2, 4, 8 or 16")
+
+
+def _product(kernel: Kernel, schedule: WinogradSchedule) -> tuple[Kernel, Product]:
+    """In its kernel, `$column` counts the filters of the block `$run` for each product in turn."""
+    convolution = Convolution.of(kernel)
+    element, products = convolution.image.tensor.element, convolution.side**2
+    words, instruction = -(-element.bytes // 4), scalar_instruction(element)
+    rows, columns = max(schedule.tiles // words, _DOWN), _FILTERS // words
+    kernel = kernel.regroup(**convolution.groups).in_runs("$m", columns, "$run")
+    inside = convolution.extents["m"] - 1 - sizes.symbol("$run") * columns - sizes.symbol("$m")
+    guarded = {
+        op: replace(kernel.accesses[op], where=(*kernel.accesses[op].where, inside))
+        for op in kernel.reads(convolution.filters)
+    }
+    kernel = replace(kernel, accesses={**kernel.accesses, **guarded})
+    kernel = kernel.regroup(run=["$run"], column=["$t", "$m"], c=["$c"])
+    patches = Tile(element, products * rows, _SLAB, along_depth=False)
+    left = Operand(convolution.image, "row", "c", patches, 1, None)
+    extents = {"column": products * columns, "c": _SLAB}
+    right = Operand.of(kernel, convolution.filters, instruction, False, **extents)
+    return kernel, Product(instruction, left, right, (rows, columns), _STAGES, False)
+
+
+def _default_schedule(kernel: Kernel, target: Gpu) -> WinogradSchedule:
+    tiles = sizes.limit(sizes.product(Convolution.of(kernel).tile_counts))
+    _, largest = _product(kernel, WinogradSchedule(16))
+    most = 16 if largest.bytes <= target.portable_shared_bytes else 8
+    return WinogradSchedule(power_of_two_for(tiles, 2, most))
+
+
+def _check(kernel: Kernel, target: Gpu, schedule: WinogradSchedule) -> None:
+    fits = _product(kernel, schedule)[1].bytes <= target.shared_bytes
+    require(fits, f"{target.name} has too little shared memory for {schedule.tiles} tiles")
 
 
 def _pixel(origin: Point, convolution: Convolution, i: Size, j: Size) -> Var:
@@ -39,66 +79,69 @@ def _pixel(origin: Point, convolution: Convolution, i: Size, j: Size) -> Var:
     return value[0]
 
 
-def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
-    convolution = Convolution.of(frame.kernel)
-    frame = frame.regroup(**convolution.groups)
-    b, element, block = frame.b, convolution.image.tensor.element, convolution.op["block"]
-    tile, side, extents = convolution.tile, convolution.side, convolution.extents
-    counts, depth, slab = convolution.tile_counts, extents["c"], math.gcd(block, _FILTERS)
-    tiles = sizes.product(counts)
-    blocks = {
-        "tile_block": sizes.ceildiv(tiles, schedule.tiles),
-        "filter_block": sizes.ceildiv(extents["m"], _FILTERS),
-    }
-    tile_block, filter_block = b.split(TASK, **blocks)
-    own, column = b.split(THREAD, own=schedule.tiles, column=_FILTERS)
-    number, filter = tile_block * schedule.tiles + own, filter_block * _FILTERS + column
-    n, down, across = b.digits(clamped(b, "tile", number, tiles), counts)
-    m = clamped(b, "filter", filter, extents["m"])
-    origin, y, x = frame.at(n=n, m=m), down * tile, across * tile
-    patches = b.alloc(side**2 * schedule.tiles * _FILTERS, element, "patches", "shared")
-
-    def place(t: int, channel: Size) -> Size:
-        return (t * schedule.tiles + own) * _FILTERS + channel
-
-    def stage(channel: Size) -> None:
-        for _ in b.when(depth - 1 - channel):
-            transform_input(
-                side,
-                lambda i, j: _pixel(origin.at(c=channel), convolution, y + i, x + j),
-                lambda i, j, value: b.store(patches, place(i * side + j, column), value),
-            )
-
-    # -0 is the one number that adding leaves everything as it is.
-    totals = [b.constant(-0.0, element)] * side**2
-    for chain in b.range(sizes.maximum(sizes.ceildiv(depth, block), 1), carry=totals, hint="chain"):
-        sums = [b.constant(0, element)] * side**2
-        slabs = sizes.ceildiv(sizes.minimum(block, depth - chain * block), slab)
-        for step in b.range(slabs, carry=sums, hint="slab"):
-            first = chain * block + step * slab
-            stage(first + column)
-            barrier(b)
-            for k in b.range(sizes.minimum(slab, depth - first), carry=sums, hint="k"):
-                for t, total in enumerate(sums):
-                    weight = origin.at(t=t, c=first + k)[convolution.filters]
-                    sums[t] = b.fma(b.load(patches, place(t, k)), weight, total)
-            barrier(b)
-        totals[:] = [total + part for total, part in zip(totals, sums, strict=True)]
-
-    # The epilogue is a loop over the tile, so that its code stands once.
-    results = b.alloc(tile**2, element, "results")
+def _write_tile(origin: Point, convolution: Convolution, y: Size, x: Size, sums: list[Var]) -> None:
+    """The epilogue is a loop over the tile, so that its code stands once."""
+    b, tile, side, extents = origin.frame.b, convolution.tile, convolution.side, convolution.extents
+    results = b.alloc(tile**2, sums[0].element, "results")
     transform_output(
         side,
-        lambda i, j: totals[i * side + j],
+        lambda i, j: sums[i * side + j],
         lambda i, j, value: b.store(results, i * tile + j, value),
     )
-    for _ in b.when(tiles - 1 - number, extents["m"] - 1 - filter):
-        for i in b.range(sizes.minimum(tile, extents["y"] - y), hint="i"):
-            for j in b.range(sizes.minimum(tile, extents["x"] - x), hint="j"):
-                point = origin.at(y=y + i, x=x + j)
-                point.values[convolution.op.result] = b.load(results, i * tile + j)
-                point.write()
-    return Grid(sizes.product(blocks.values()), schedule.tiles * _FILTERS)
+    for i in b.range(sizes.minimum(tile, extents["y"] - y), hint="i"):
+        for j in b.range(sizes.minimum(tile, extents["x"] - x), hint="j"):
+            point = origin.at(y=y + i, x=x + j)
+            point.values[convolution.op.result] = b.load(results, i * tile + j)
+            point.write()
 
 
-RECIPE = Recipe(lambda kernel, target: WinogradSchedule(), _lower)
+def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
+    convolution, (stacked, product) = Convolution.of(frame.kernel), _product(frame.kernel, schedule)
+    frame, extents = frame.regroup(**convolution.groups), convolution.extents
+    b, tile, side, thread = frame.b, convolution.tile, convolution.side, sizes.symbol(THREAD)
+    (rows, columns), threads = product.warp_shape, side**2 * _DOWN * _ACROSS
+    tiles = sizes.product(convolution.tile_counts)
+    blocks = {"tile_block": sizes.ceildiv(tiles, rows), "run": stacked.extents["$run"]}
+    tile_block, run = b.split(TASK, **blocks)
+    top = tile_block * rows
+
+    def corner(row: Size) -> tuple[Point, Size, Size]:
+        n, y, x = b.digits(clamped(b, "tile", top + row, tiles), convolution.tile_counts)
+        return frame.at(n=n), y * tile, x * tile
+
+    def transform(ring: Buffer, slab: Tile, row: Size, k: Size, channel: Size) -> None:
+        image, y, x = corner(row)
+        transform_input(
+            side,
+            lambda i, j: _pixel(image.at(c=channel), convolution, y + i, x + j),
+            lambda i, j, value: b.store(ring, slab.at((i * side + j) * rows + row, k), value),
+        )
+
+    def fill(ring: Buffer, slab: Tile, first: Size, end: Size) -> None:
+        for at in shared_out(b, rows * _SLAB, thread, threads):
+            row, k = b.digits(at, (rows, _SLAB))
+            for _ in b.when(end - 1 - first - k):
+                transform(ring, slab, row, k, first + k)
+
+    t, down, across = b.split(THREAD, product=side**2, down=_DOWN, across=_ACROSS)
+    (left, right), memory = product.tiles, shared_memory(b, product.bytes)
+    own_rows = Places.among(_DOWN, down, t * rows, rows, left)
+    own_columns = Places.among(_ACROSS, across, t * columns, columns, right)
+    own = WarpTile(b, t * rows, t * columns, down * _ACROSS + across, own_rows, own_columns)
+    place = BlockTile(replace(frame, kernel=stacked).at(run=run), (0, 0), threads, own, memory)
+    product = replace(product, left=replace(product.staged[0], fill=fill))
+    sums = product.run(place, (0, extents["c"]), convolution.op["block"])
+
+    totals = view(b, memory, side**2 * rows * columns, left.element)
+    own.store(totals, lambda row, column: row * columns + column - own.left, sums)
+    barrier(b)
+    for at in shared_out(b, rows * columns, thread, threads):
+        row, column = b.digits(at, (rows, columns))
+        for _ in b.when(tiles - 1 - top - row, extents["m"] - 1 - run * columns - column):
+            image, y, x = corner(row)
+            sums = [b.load(totals, each * rows * columns + at) for each in range(side**2)]
+            _write_tile(image.at(m=run * columns + column), convolution, y, x, sums)
+    return Grid(sizes.product(blocks.values()), threads)
+
+
+RECIPE = Recipe(_default_schedule, _lower, _check)

@@ -125,7 +125,7 @@ class Product:
         b, (k_first, count), size = warp.b, depth, sum(x.tile.count for x in self.staged)
         ring = view(b, place.memory, self.stages * size, instruction.operand)
         firsts = place.corner[-len(self.staged) :]
-        stagings = [Staging(origin, x, ring, self.threads, self.asynchronous) for x in self.staged]
+        stagings = [Staging(origin, x, ring, place.threads, self.asynchronous) for x in self.staged]
         copies, ahead = any(each.asynchronous for each in stagings), self.stages - 1
         slab = self.right.tile.depth
         is_one_chain = instruction.on_tensor_cores or b.ranges.nonnegative(block - count)

@@ -81,6 +81,8 @@ class Operand:
     tile: Tile
     lanes: int  # that a thread takes at once
     read: Op | None  # if it is just that read
+    # For one that is not made an element at a time: fills a tile with the steps in [first, end).
+    fill: Callable[[Buffer, Tile, Size, Size], None] | None = None
 
     @property
     def is_copied(self) -> bool:
@@ -199,6 +201,8 @@ class Staging:
         """Starts to read a tile, and gives what finishes the job. Steps from `k_end` on are 0.
         Positions from `end` on, or past the last, are not read and may be anything."""
         b, operand, kernel = self.b, self.operand, self.origin.frame.kernel
+        if fill := operand.fill:
+            return lambda: fill(self.buffer, tile, k_first, k_end)
         end, pending = kernel.extents[f"${operand.position}"] if end is None else end, []
         for (row, column), slot in zip(self.places, self.slots(tile), strict=True):
             run = run_from(column, operand.lanes)
