@@ -73,6 +73,18 @@ def enter(kit: Path) -> Path:
     return home
 
 
+def driver_fault(deadline: float) -> str | None:
+    """Why no test could reach a GPU. Another process asks, since a driver may hang or crash."""
+    probe = "from tensmith_runtime.cuda.native import current_device; current_device()"
+    seconds = deadline - time.monotonic()
+    try:
+        done = subprocess.run([sys.executable, "-c", probe], capture_output=True, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        return "it does not answer"
+    last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return (last_line or f"it ended with status {done.returncode}") if done.returncode else None
+
+
 def in_rounds(tests: Sequence[Test]) -> list[tuple[int, Test]]:
     """One case of every function, then a second of each, and so on: each with its round."""
     seen, rounds = Counter[str](), []
@@ -172,6 +184,9 @@ def main() -> None:
     report = Report(options.report.resolve(), describe_machine())
     print(f"The source is in {enter(Path(sys.argv[0]).resolve()) / 'source'}", flush=True)
     run = Run(report, options.test_seconds, start + options.seconds)
+    if fault := driver_fault(run.deadline):
+        report.add(Result("the driver", "not collected", 0, fault))
+        sys.exit(f"the driver cannot be opened: {fault}")
     run.all(run.collect(for_pytest), options.workers)
     print(f"{report.summary}: see {report.folder / 'report.md'}")
     sys.exit(set(report.counts) != {"passed"})

@@ -1,6 +1,7 @@
 """The kit, on the mock driver. It holds a small project here, and uses this Python's packages."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -111,8 +112,8 @@ def test_it_goes_on_after_a_fault_and_a_crash(packed, on_mock, tmp_path):
     assert "| ms |\n|---|\n| 1.0 |" in (tmp_path / "report/report.md").read_text()
 
 
-def test_it_goes_on_after_a_hang(packed, tmp_path):
-    subprocess.run([*packed(), "-k", "hang or crash", "--test-seconds=2"], cwd=tmp_path)
+def test_it_goes_on_after_a_hang(packed, on_mock, tmp_path):
+    subprocess.run([*packed(), "-k", "hang or crash", "--test-seconds=2"], **on_mock)
     results = results_in(tmp_path / "report")
     assert results["hang"]["outcome"] == "hung" and "in test_hang" in results["hang"]["detail"]
     assert "crash" in results
@@ -132,10 +133,18 @@ def test_a_run_that_is_killed_leaves_its_report(packed, on_mock, tmp_path):
     assert results_in(report.parent)["right[1]"]["outcome"] == "passed"
 
 
-def test_it_ends_when_its_time_is_up(packed, tmp_path):
-    done = subprocess.run([*packed(), "-k", "hang", "--seconds=3"], cwd=tmp_path)
+def test_it_ends_when_its_time_is_up(packed, on_mock, tmp_path):
+    done = subprocess.run([*packed(), "-k", "hang", "--seconds=3"], **on_mock)
     outcomes = {result["outcome"] for result in results_in(tmp_path / "report").values()}
     assert done.returncode == 1 and outcomes <= {"cut off", "not collected"}
+
+
+def test_it_stops_at_once_where_no_driver_opens(packed, tmp_path):
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(packed(), cwd=tmp_path, env=hidden, capture_output=True, text=True)
+    assert done.returncode == 1 and "the driver cannot be opened" in done.stderr
+    (result,) = results_in(tmp_path / "report").values()
+    assert "ResourceError" in result["detail"] and result["detail"] in done.stderr
 
 
 def test_it_names_the_python_that_it_is_for(packed, tmp_path):
