@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -69,14 +68,14 @@ def link(executable: Executable) -> Library:
     if not executable.objects:
         return Library({})
     addresses: dict[str, int] = {}
-    library, held = Library(addresses), contextlib.ExitStack()
-    on_collection(library, held.close)
+    library, held = Library(addresses), list[object]()
+    on_collection(library, held.clear)  # an interrupt in llvmlite's `close` could free them twice
     try:
         # An engine of its own: a shared one never gives all of a library's memory back.
-        engine = held.enter_context(llvm.create_lljit_compiler())
+        held.append(engine := llvm.create_lljit_compiler())
         for kernel, code in executable.objects.items():
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            linked = held.enter_context(builder.export_symbol(ENTRY_POINT).link(engine, kernel))
+            held.append(linked := builder.export_symbol(ENTRY_POINT).link(engine, kernel))
             addresses[kernel] = linked[ENTRY_POINT]
     except RuntimeError as error:  # damaged code, or no executable memory
         raise ResourceError(f"code for {executable.target} cannot be linked: {error}") from None

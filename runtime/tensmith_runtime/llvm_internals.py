@@ -19,6 +19,12 @@ from llvmlite.binding import ffi
 
 from ._native import call_as_finalizer
 
+# llvmlite takes and releases its lock in two Python methods. Ctrl-C in either would leave it held,
+# and every other thread waiting. The lock's own methods are C, which no handler interrupts. They
+# lack only the callbacks with which a profiler may time the lock.
+_lock, _wrapper = ffi.lib._lock._lock, type(ffi.lib._lock)
+_wrapper.__enter__, _wrapper.__exit__ = _lock.__enter__, _lock.__exit__
+
 # These are reentrant, since a signal handler can fork on a thread that holds them.
 _entrance = threading.RLock()
 _inside: set[threading.RLock] = set()
@@ -72,11 +78,11 @@ def _hold() -> None:
     for lock in list(_inside):
         with lock:
             pass
-    ffi.lib._lock.__enter__()
+    _lock.acquire()
 
 
 def _release() -> None:
-    ffi.lib._lock.__exit__()
+    _lock.release()
     _entrance.release()
 
 

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from llvmlite.binding import ffi
 
 import tensmith
 import tensmith_runtime
@@ -121,6 +122,20 @@ def test_nor_one_that_a_failed_compilation_leaves_to_its_error(monkeypatch):
 
     monkeypatch.setattr(Job, "code", lambda job: 1 / 0)
     assert interrupt_each_frame(fail, lambda f: f.f_code.co_name in FINALIZERS) > 0
+
+
+def test_an_interrupt_in_llvmlite_leaves_its_lock_free_and_frees_nothing_twice():
+    def is_chosen(frame):
+        code = frame.f_code
+        return code.co_filename == ffi.__file__ and code.co_name in ("__exit__", "detach")
+
+    def prepare():
+        assert not ffi.lib._lock._lock._is_owned()
+        return build
+
+    build()
+    assert interrupt_each_frame(prepare, is_chosen) > 5
+    gc.collect()
 
 
 def test_no_finalizer_of_loading_swallows_an_interrupt(tmp_path):

@@ -75,10 +75,11 @@ class Job:
         self._assembly, self._buffer, self._held = assembly, None, contextlib.ExitStack()
         # An interrupt may come before anybody can close the job, or while a thread still runs it.
         self._release, self._in_use = on_collection(self, self._held.close), threading.Lock()
-        # A context of its own gives all its memory back.
-        self._module = _internals().parse(
-            self._held.enter_context(_llvm().create_context()), ir, layout
-        )
+        # A context of its own gives all its memory back. It is dropped rather than closed: after an
+        # interrupt in llvmlite's `close`, its finalizer would free the context a second time.
+        context = [_llvm().create_context()]
+        self._held.callback(context.clear)
+        self._module = _internals().parse(context[0], ir, layout)
 
     def run(self, machine: Machine) -> None:
         """Does nothing the second time, or once the job is closed."""
