@@ -18,7 +18,7 @@ from tensmith.backends.artifacts import folder
 from tensmith.cli import main
 from tensmith.cli.job import read_array
 from tensmith_dialect.text.literals import print_string
-from tests.runtime.test_native import cc, succeeds
+from tests.support.native import cc, succeeds
 
 NAME = '../é\x1b]0;title\x07\x9b2J\u202e [bold red]"; */ &amp; %s {0}\n#error ??/\\'
 QUOTED = print_string(NAME)

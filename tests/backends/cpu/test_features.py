@@ -16,7 +16,7 @@ from tensmith.targets import TARGETS, Cpu
 from tensmith_runtime import linker, load
 from tests.cli.test_commands import tensmith_
 from tests.graph.rewrite.test_integer_dots import blocks, layer
-from tests.runtime.test_native import LIBRARY, NATIVE, run, succeeds
+from tests.support.native import LIBRARY, NATIVE, run, succeeds
 
 CPUS = [target for target in TARGETS.values() if isinstance(target, Cpu)]
 # What each of qemu's models lacks of `max`.

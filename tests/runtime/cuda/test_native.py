@@ -12,7 +12,7 @@ from tensmith_runtime.cuda import native
 from tests.runtime.cuda.fake import PRIMARY_CONTEXT, FakeCuda, Result
 from tests.runtime.cuda.programs import DOUBLE, EMBED, assert_embeds, compiled, embed_inputs
 from tests.runtime.cuda.remote import run_on_mock
-from tests.runtime.test_native import cc, succeeds
+from tests.support.native import cc, succeeds
 
 NARROW = """
 .version 6.5

@@ -11,7 +11,7 @@ import pytest
 import tensmith
 from tests.cli.test_commands import tensmith_
 from tests.runtime.saved.programs import SOURCE, WEIGHTS, expected
-from tests.runtime.test_native import LIBRARY, cc, run, succeeds
+from tests.support.native import LIBRARY, cc, run, succeeds
 from tests.support.planning import ROOT
 
 EXAMPLE = ROOT / "examples/c_host"
