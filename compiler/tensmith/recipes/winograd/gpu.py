@@ -1,7 +1,7 @@
 """Winograd convolution: a block takes some tiles and filters through all of a patch's products.
 
-Stacked along the rows and the columns, those products are the diagonal blocks of one larger product,
-and a few threads own each block. So the matrix product's pipeline runs them all at once: the input
+Stacked along the rows and the columns, those products are the diagonal blocks of a larger one, and
+a few threads own each block. So the matrix product's pipeline runs them all at once: the input
 transform fills its left slabs, and the output transform takes its sums from shared memory.
 """
 
