@@ -23,8 +23,8 @@ from tensmith.options import Options
 from tensmith.passes.manager import Step
 from tensmith.targets import host_cpu, target_named
 from tensmith_runtime import container
-from tests.cli.test_commands import tensmith_
 from tests.runtime.saved.programs import SOURCE, WEIGHTS, assert_runs
+from tests.support.command import tensmith_
 from tests.support.planning import capsule, chain
 
 pytestmark = pytest.mark.usefixtures("cache")

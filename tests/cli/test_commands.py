@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import tensmith
 from tensmith.backends.cuda.ptxas import find_ptxas
-from tensmith.cli import main
+from tests.support.command import tensmith_
 from tests.support.planning import DENSE, ROOT, dense_inputs
 
 COMMANDS = ["run", "opt", "plan", "emit", "check", "certify", "bench", "tune"]
@@ -32,12 +31,6 @@ def files(tmp_path, monkeypatch):
     Path("plugin.py").write_text(PLUGIN)
     np.save("x.npy", dense_inputs()["x"])
     np.savez("weights.npz", w=dense_inputs()["w"])
-
-
-def tensmith_(line, status=0, stdin=None):
-    result = CliRunner().invoke(main, line.split(), input=stdin, catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def test_the_command_runs_as_a_process():

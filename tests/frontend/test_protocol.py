@@ -14,7 +14,7 @@ from tensmith.frontend.source import Source
 from tensmith.weights.named import merged
 from tensmith_dialect.sizes import symbol
 from tensmith_dialect.types import F32, I64, TensorType
-from tests.cli.test_commands import tensmith_
+from tests.support.command import tensmith_
 
 W = np.arange(48, dtype="f").reshape(8, 6) / 48
 X = np.linspace(-1, 1, 32, dtype="f").reshape(4, 8)

@@ -6,11 +6,16 @@ from functools import cached_property
 import numpy as np
 
 import tensmith
+from tensmith.capsules.operations import operation_of
+from tensmith.capsules.providers.generated import PTX
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
+from tensmith_dialect.interpreter import Interpreter, evaluate
 from tensmith_dialect.ir import Block, Function, Module, Port, Value, default_outputs
 from tensmith_dialect.text.size_syntax import parse_size
 from tensmith_dialect.types import F32, DType, TensorType
+from tests.support.bits import as_tuple
+from tests.support.limits import assert_within_limits, is_exact
 
 
 @dataclass(frozen=True)
@@ -167,3 +172,29 @@ class Case:
     def in_first_element(self):
         uses = tuple(use for use in self.uses if use.element is self.uses[0].element)
         return replace(self, uses=uses)
+
+
+ON_TENSOR_CORES = {(c.operation, c.elements[0]): c.name for c in PTX.capsules if "k16" in c.name}
+
+
+def instruction_of(op, program):
+    if program.executable.device != "cuda" or is_exact(op):
+        return ""
+    return ON_TENSOR_CORES.get((operation_of(op).name, op.results[0].tensor.element.name), "")
+
+
+def assert_agrees(case, program, inputs):
+    """Each result against the interpreter's, to the limits of the op that computed it."""
+    calls = {}
+
+    def recorded(op, arrays, sizes):
+        calls[op] = (op, arrays, sizes)
+        return evaluate(op, arrays, sizes)
+
+    actual, uses = as_tuple(program.run(inputs)), case.use_of_each_result
+    expected = Interpreter(case.module, {}, recorded)(**inputs, **case.constants)
+    for use, value, got, wanted in zip(
+        uses, case.module.entry.results, actual, expected, strict=True
+    ):
+        instruction = instruction_of(value.op, program)
+        assert_within_limits(*calls[value.op], got, wanted, instruction, label=use)

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from tensmith_dialect.types import C64, C128, F32, F64, I1, I32
 from tests.ops.case import Operand
 from tests.ops.rows import at, row, transposed, use
@@ -32,3 +34,8 @@ CASES = (
         use("irfft", "M, 2", n=1, norm="forward")),
 )
 # fmt: on
+
+
+def random_complex(*shape, dtype=np.complex64):
+    parts = np.random.default_rng(shape).standard_normal((*shape, 2))
+    return parts.view(np.complex128).reshape(shape).astype(dtype)

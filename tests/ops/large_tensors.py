@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.ops.test_numerics import reduce, runner
+from tests.support.statements import reduce, runner
 
 _ROWS, _COLUMNS = 2**15 + 1, 2**16 + 1
 

@@ -8,19 +8,15 @@ from tensmith.backends.codegen import llvm_ir
 from tensmith.driver import lower_module
 from tensmith.options import Options
 from tensmith_dialect.types import C64, C128
+from tests.ops.case import assert_agrees
+from tests.ops.complex_cases import random_complex
 from tests.ops.rows import at, constant, index, row, use
-from tests.ops.test_ops import assert_agrees
 from tests.support.bits import assert_same_bits
 from tests.support.guard_pages import run_guarded
 from tests.support.programs import launches, module_of
 
 inf, nan = np.inf, np.nan
 VECTOR = "[N]xcomplex<f32>"
-
-
-def random_complex(*shape, dtype=np.complex64):
-    parts = np.random.default_rng(shape).standard_normal((*shape, 2))
-    return parts.view(np.complex128).reshape(shape).astype(dtype)
 
 
 def test_the_ends_of_the_range(device):

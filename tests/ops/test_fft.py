@@ -12,7 +12,7 @@ from tensmith.options import Options
 from tensmith_dialect.ops import DEFINITIONS
 from tensmith_dialect.ops.routines.fourier_factors import roots
 from tensmith_dialect.types import TensorType, element_of
-from tests.ops.test_complex import random_complex
+from tests.ops.complex_cases import random_complex
 from tests.support.bits import assert_same_bits
 from tests.support.programs import launches, module_of
 

@@ -5,10 +5,10 @@ import pytest
 from numpy import inf, nan
 
 import tensmith
-from tests.backends.cpu.test_assembly import assembly
-from tests.ops.test_numerics import runner
 from tests.support.bits import assert_same_bits
+from tests.support.machine_code import assembly
 from tests.support.programs import module_of
+from tests.support.statements import runner
 
 f32, i8, u8, i32 = np.float32, np.int8, np.uint8, np.int32
 RAMP = f32([0, 4, 8, 12])

@@ -13,9 +13,9 @@ from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.types import BF16, F16, F32, F64, I8, I32, NARROW, UI64
 from tests.ops.case import Case
 from tests.ops.cases import CASES
-from tests.ops.test_numerics import module_of, runner
-from tests.ops.test_targets import undefined_symbols
 from tests.support.bits import as_tuple, assert_same_bits
+from tests.support.machine_code import undefined_symbols
+from tests.support.statements import module_of, runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered in cast")
 

@@ -6,33 +6,13 @@ from numpy import inf, nan
 
 import tensmith
 from tensmith.capsules.profiles import PROFILES
-from tensmith_dialect.types import BF16, TensorType, element_of
+from tensmith_dialect.types import BF16
 from tests.support.bits import assert_same_bits
 from tests.support.orders import matmul_in_order, reduce_in_order
+from tests.support.statements import module_of, reduce, runner
 
 f16, f32, f64, i8, i32, i64 = np.float16, np.float32, np.float64, np.int8, np.int32, np.int64
 LARGEST, MINIMUM = np.finfo(f32).max, -(2**31)
-
-
-def module_of(body, result, arrays):
-    """`body` is statements, apart by `;`, on %a, %b, ... The last, a bare op, is returned."""
-    types = [TensorType(x.shape, element_of(x.dtype)) for x in (*arrays, result)]
-    arguments = ", ".join(
-        f"%{name}: {type}" for name, type in zip("abcd", types[:-1], strict=False)
-    )
-    *statements, last = body.split(";")
-    lines = "\n".join([*statements, f"%result = {last}", "return %result"])
-    return tensmith.parse(f"func.func @main({arguments}) -> {types[-1]} {{\n{lines}\n}}")
-
-
-def runner(engine, **options):
-    def run(body, like, *arrays):
-        module, inputs = module_of(body, like, arrays), dict(zip("abcd", arrays, strict=False))
-        if engine == "interpreter":
-            return tensmith.interpret(module, inputs)
-        return tensmith.compile(module, device=engine, **options).run(inputs)
-
-    return run
 
 
 @pytest.fixture(
@@ -42,10 +22,6 @@ def engine(request):
     if request.param == "cuda":
         request.getfixturevalue("gpu")
     return request.param
-
-
-def reduce(kind):
-    return f'graph.reduce %a {{kind = "{kind}", axes = [-1], keepdims = false}}'
 
 
 def through(element):

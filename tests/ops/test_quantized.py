@@ -4,21 +4,13 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith_dialect.ops.products.quantized import decoded, random_blocks
-from tensmith_dialect.types import QUANTIZED, TensorType
+from tensmith_dialect.ops.products.quantized import decoded
+from tensmith_dialect.types import QUANTIZED
 from tests.support.bits import assert_same_bits
 from tests.support.orders import matmul_in_order
+from tests.support.quantized import DEPTH, ROWS, activations, blocks
 
-ROWS, DEPTH = 70, 512
 formats = pytest.mark.parametrize("format", QUANTIZED)
-
-
-def blocks(format, shape=(ROWS, DEPTH)):
-    return random_blocks(np.random.default_rng(0), TensorType(shape, QUANTIZED[format]))
-
-
-def activations(rows, depth=DEPTH):
-    return np.random.default_rng(1).standard_normal((rows, depth), "f")
 
 
 def tied(format, depth=DEPTH):

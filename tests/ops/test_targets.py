@@ -1,33 +1,18 @@
 """Every row of the table compiles for machines that the tests may not be running on."""
 
-import struct
-
 import pytest
 
 from tensmith.backends.cuda.ptxas import assemble, find_ptxas
 from tensmith.driver import compile_module
 from tensmith.options import Options
 from tests.ops.cases import CASES
+from tests.support.machine_code import undefined_symbols
 
 
 def compiled_for(case, target):
     """Types matter to pointwise ops and loops to the others, so each is compiled for just that."""
     case, dims = (case, {"N": 3}) if case.pointwise else (case.in_first_element(), {})
     return compile_module(case.module, Options("default", target, dims, case.constants))
-
-
-def undefined_symbols(executable):
-    return set().union(*map(_undefined_in, executable.objects.values()))
-
-
-def _undefined_in(elf):
-    """Of a little-endian ELF64 object."""
-    (table,), (count,) = struct.unpack_from("<Q", elf, 0x28), struct.unpack_from("<H", elf, 0x3C)
-    sections = [struct.unpack_from("<4xI16xQQI", elf, table + 64 * at) for at in range(count)]
-    ((_, start, size, link),) = (section for section in sections if section[0] == 2)  # SHT_SYMTAB
-    strings = elf[sections[link][1] :]
-    symbols = struct.iter_unpack("<I2xH16x", elf[start : start + size])
-    return {strings[at : strings.index(0, at)].decode() for at, home in symbols if at and not home}
 
 
 def test_a_cpu_without_fma_calls_the_library():

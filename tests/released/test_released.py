@@ -15,11 +15,11 @@ import pytest
 
 import tensmith
 import tensmith_runtime
-from tests.cli.test_commands import tensmith_
 from tests.released.programs import EXAMPLES, FILES, PICKLED, SAVED, STAGED, X86, device_of
 from tests.released.spread import GROUPS, digests
 from tests.released.surface import HAS_ONNX, NEEDS, surface
 from tests.support.bits import assert_same_bits
+from tests.support.command import tensmith_
 
 RUNS_X86 = (platform.machine(), sys.platform) == ("x86_64", "linux")
 

@@ -21,8 +21,8 @@ from tensmith.backends import codegen
 from tensmith.backends.code_cache import KERNELS
 from tensmith_runtime import _native, container, cpu
 from tensmith_runtime.cuda.sim import Simulator
+from tests.runtime.process import succeeds_in_a_child
 from tests.runtime.saved.programs import assert_runs, compiled
-from tests.runtime.test_lifetime import succeeds_in_a_child
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 NO_SPACE = OSError(errno.ENOSPC, "No space left on device")

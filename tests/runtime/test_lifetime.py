@@ -24,21 +24,10 @@ from tensmith.capsules import CapsuleModule
 from tensmith.targets import host_cpu
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_runtime import llvm_internals
-from tests.runtime.test_threads import TEXT, X, build
+from tests.runtime.process import TEXT, X, build, succeeds_in_a_child
 from tests.support.planning import capsule, chain
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
-
-
-def succeeds_in_a_child(action):
-    if not (child := os.fork()):
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(60)
-        try:
-            os._exit(0 if action() else 1)
-        finally:
-            os._exit(2)
-    return os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize("hold", [lambda: ffi.lib._lock, llvm_internals.outside_llvmlites_lock])

@@ -10,22 +10,7 @@ import numpy as np
 import pytest
 
 import tensmith
-
-# Two launches that are large enough for the pool, with workspace between them.
-TEXT = """
-func.func @main(%x: tensor<[N]x512xf32>) -> tensor<[N]x512xf32> {
-  %tiny = graph.constant dense<1e-40> : tensor<f32>
-  %folded = graph.mul %tiny, 2.0
-  %0 = graph.add %x, %folded
-  %1 = graph.materialize %0
-  %y = graph.add %1, %x
-  return %y
-}"""
-X = np.random.default_rng(0).standard_normal((512, 512), np.float32)
-
-
-def build(**options):
-    return tensmith.compile(tensmith.parse(TEXT), **options)
+from tests.runtime.process import TEXT, X, build
 
 
 @pytest.fixture(scope="module")

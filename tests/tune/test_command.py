@@ -16,8 +16,7 @@ from tensmith.targets import host_cpu
 from tensmith.tune import peaks
 from tensmith.tune.tuner import Tuner
 from tensmith_runtime.cpu import CpuProgram
-
-from .test_search import NEGATION, PEAKS
+from tests.tune.samples import NEGATION, PEAKS
 
 X = np.ones((3, 40), "f")
 MEASURE, TIME_LAUNCHES = peaks._measure, CpuProgram.time_launches

@@ -16,22 +16,16 @@ from tensmith.analysis.kernel import Kernel
 from tensmith.lower.recipes import RECIPES
 from tensmith.options import Options, target_for
 from tensmith.targets import TARGETS
-from tensmith.tune.peaks import Peaks
 from tensmith.tune.search import TOO_LARGE, TOO_SLOW, Search, Space
 from tensmith.tune.spaces import space_of
 from tensmith.tune.tuner import Tuner
 from tensmith_runtime import allocation_census
+from tests.tune.samples import NEGATION, PEAKS
 
-PEAKS = Peaks(threads=2, flops=96e9, loads=6e9, bandwidths=((2**20, 1e11), (2**28, 2e10)))
 DENSE = tensmith.parse("""
 func.func @main(%x: tensor<[T]x40xf32>, %w: tensor<40x72xf32>) -> tensor<[T]xi64> {
   %h = graph.matmul %x, %w
   %y = graph.reduce %h {kind = "argmax", axes = [1], keepdims = false}
-  return %y
-}""")
-NEGATION = tensmith.parse("""
-func.func @main(%x: tensor<[T]x40xf32>) -> tensor<[T]x40xf32> {
-  %y = graph.neg %x
   return %y
 }""")
 

@@ -8,6 +8,7 @@ import tensmith
 from tensmith.backends.codegen import generate, llvm_ir
 from tensmith.driver import lower_module
 from tensmith.options import Options
+from tests.support.machine_code import assembly
 
 PRODUCTS = {
     "fixed": """
@@ -36,12 +37,6 @@ VECTOR_FILES = {
     "x86-64-v4": (r"vfmadd\d+ps\s.*%zmm\d+$", 24, r"\(%rsp"),
     "neoverse-n1": (r"fmla\sv\d+\.4s", 24, r"\[sp"),
 }
-
-
-def assembly(text, target):
-    options = Options(machine=target)
-    ir = llvm_ir(lower_module(tensmith.parse(text), options), options.target)
-    return generate(ir, options.target, assembly=True).decode()
 
 
 def innermost_loops(text):

@@ -14,9 +14,9 @@ from tensmith.driver import compile_module, lower_module
 from tensmith.options import Options
 from tensmith.targets import TARGETS, Cpu
 from tensmith_runtime import linker, load
-from tests.cli.test_commands import tensmith_
-from tests.graph.rewrite.test_integer_dots import blocks, layer
+from tests.support.command import tensmith_
 from tests.support.native import LIBRARY, NATIVE, run, succeeds
+from tests.support.quantized import blocks, layer
 
 CPUS = [target for target in TARGETS.values() if isinstance(target, Cpu)]
 # What each of qemu's models lacks of `max`.

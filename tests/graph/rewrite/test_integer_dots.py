@@ -11,20 +11,8 @@ from tensmith.options import Options
 from tensmith.report.plan import remarks_in
 from tensmith_dialect.ops.products.quantized import decoded
 from tensmith_dialect.types import QUANTIZED
-from tests.ops.test_quantized import DEPTH, ROWS, activations, blocks
 from tests.support.bits import assert_same_bits
-
-
-def layer(format, element="f32", perm="[1, 0]", rows=ROWS):
-    return tensmith.parse(f"""
-    func.func @main(%x: tensor<2x[M]x{DEPTH}x{element}>, %w: tensor<{rows}x{DEPTH}x!graph.{format}>)
-        -> tensor<2x[M]x{rows}x{element}> {{
-      %values = graph.dequantize %w {{to = {element}}}
-      %wt = graph.transpose %values {{perm = {perm}}}
-      %product = graph.matmul %x, %wt
-      %y = graph.neg %product
-      return %y
-    }}""")
+from tests.support.quantized import DEPTH, activations, blocks, layer
 
 
 @pytest.mark.parametrize("format", QUANTIZED)

@@ -10,8 +10,8 @@ from tensmith.backends.codegen import llvm_ir
 from tensmith.targets import TARGETS
 from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.types import F64, I8, I32
+from tests.ops.case import assert_agrees
 from tests.ops.cases import at, row, use
-from tests.ops.test_ops import assert_agrees
 from tests.support.bits import assert_same_bits
 from tests.support.guard_pages import run_guarded
 from tests.support.orders import matmul_in_order, reduce_in_order

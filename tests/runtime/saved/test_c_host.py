@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import tensmith
-from tests.cli.test_commands import tensmith_
 from tests.runtime.saved.programs import SOURCE, WEIGHTS, expected
+from tests.support.command import tensmith_
 from tests.support.native import LIBRARY, cc, run, succeeds
 from tests.support.planning import ROOT
 

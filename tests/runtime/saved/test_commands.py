@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensmith
-from tests.cli.test_commands import tensmith_
+from tests.support.command import tensmith_
 from tests.support.planning import DENSE, dense_inputs
 
 

@@ -13,8 +13,8 @@ from tensmith.cli import plan as command
 from tensmith.cli.roofline import with_roofline
 from tensmith.report.format import check_plan
 from tensmith_runtime import saved
-from tests.cli.test_commands import tensmith_
 from tests.runtime.saved.programs import assert_runs, compiled
+from tests.support.command import tensmith_
 
 MISSING = object()
 
