@@ -76,7 +76,7 @@ def test_generated_code_for_any_width(node, opset, profile):
     program, theirs = tensmith.compile(source, profile=profile), onnx_runtime(source)
     for width in range(4, 101):
         assert_same(program(x := normal(1, 1, 2, width)), theirs(x=x))
-    assert len(program.variants) <= 2  # in f32, 90 * 1.3 is less than 117
+    assert len(program.variants) == 1  # though in f32, 90 * 1.3 is less than 117
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
@@ -99,6 +99,53 @@ def test_an_export_gives_what_pytorch_gave(mode):
         theirs = [y.numpy() for y in Resizes()(torch.from_numpy(x))]
         assert_same(tensmith.interpret(source, {"x": x}), theirs)
         assert_same(program(x), theirs)
+
+
+def exported(call, rank):
+    """PyTorch's function on arrays, and its export with every size open."""
+    torch = pytest.importorskip("torch")
+    module = type("Resizes", (torch.nn.Module,), {"forward": lambda self, x: call(torch, x)})()
+    file, axes = io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": [*range(2, rank)]}}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            module, (torch.zeros(1, 3, *[9] * (rank - 2)),), file, dynamo=False, **axes
+        )
+    return lambda x: module(torch.from_numpy(x)).numpy(), file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(4, 8), (4, 104), (4, 105), (224, 4)], [(4,)], [(4, 4, 16)]], ids=str
+)
+def test_pytorch_copies_an_axis_that_gains_no_pixel_only_in_a_small_image(shapes):
+    theirs, source = exported(
+        lambda torch, x: torch.nn.functional.interpolate(x, scale_factor=1.2), 2 + len(shapes[0])
+    )
+    program = tensmith.compile(source)
+    for x in (normal(1, 3, *shape) for shape in shapes):
+        assert_same([program(x), tensmith.interpret(source, {"x": x})], [theirs(x)] * 2)
+
+
+@pytest.mark.parametrize("scale", [0.7, 2.3])
+def test_a_saved_program_takes_the_sizes_at_which_the_product_falls_short(scale):
+    theirs, source = exported(
+        lambda torch, x: torch.nn.functional.interpolate(x, scale_factor=scale), 3
+    )
+    program = pickle.loads(pickle.dumps(tensmith.compile(source)))
+    for x in (normal(1, 3, width) for width in range(2, 2049)):
+        assert program(x).shape == theirs(x).shape
+
+
+def test_a_chain_of_resizes_gives_pytorchs_sizes():
+    def pyramid(torch, x):
+        for _ in range(4):
+            x = torch.nn.functional.interpolate(x, scale_factor=0.7, mode="linear")
+        return x
+
+    theirs, source = exported(pyramid, 3)
+    program = tensmith.compile(source)
+    for x in (normal(1, 3, width) for width in (90, 129, 186, 360)):
+        assert_same([program(x)], [theirs(x)])
 
 
 def test_the_graph_op_alone_takes_a_scale_as_f32_holds_it():

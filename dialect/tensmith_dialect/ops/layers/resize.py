@@ -30,6 +30,7 @@ TIE_STEPS = 4096.0
 TIE_WIDTH = {"exact": 0.0, "pytorch": 0.0, "onnxruntime": 1e-6}
 # Within these, a scale's numerator and denominator times a size fit an i64.
 _SCALES = (2.0**-16, 2.0**24)
+_SMALL_IMAGE = 128  # PyTorch has another kernel up to this sum of a result's height and width
 
 
 @dataclass(frozen=True)
@@ -95,21 +96,27 @@ def resized_axes(attributes: Attributes, shape: Sequence[Size]) -> list[Resized]
             scales, after = ratios, Ranges().simplify(functools.reduce(extreme, rounded))
         step = 1 / factors[at] if factors else None
         found.append(Resized(axis, n, after, scales, (roi[at], roi[count + at]), step))
-    changed = (x for x in _with_growth(attributes, found) if not x.is_unchanged)
+    changed = (x for x in _with_growth(attributes, found, shape) if not x.is_unchanged)
     return sorted(changed, key=lambda x: x.axis, reverse=not attributes["antialias"])
 
 
-def _with_growth(attributes: Attributes, axes: list[Resized]) -> list[Resized]:
+def _with_growth(
+    attributes: Attributes, axes: list[Resized], shape: Sequence[Size]
+) -> list[Resized]:
     """A scale just above 1 adds no element. ONNX Runtime then copies the tensor, if no axis changes
-    its size, and PyTorch copies that axis, unless its filter is a wide one."""
+    its size, and PyTorch that axis, in its linear filter and its `nearest` for small images."""
     convention, crops = attributes["convention"], any(each.window != (0, 1) for each in axes)
-    is_wide = attributes["mode"] == "cubic" or attributes["antialias"]
     if not attributes["scales"] or crops or convention == "exact":
         return axes
     growths = [sizes.maximum(x.after - x.before, x.before - x.after) for x in axes]
     if convention == "onnxruntime":
         growths = [sum(growths)] * len(axes)
-    elif is_wide:
+    elif attributes["mode"] == "nearest":
+        if len(shape) != 4 or attributes["coordinate_transformation_mode"] != "asymmetric":
+            return axes
+        after = dict(enumerate(shape)) | {each.axis: each.after for each in axes}
+        growths = [sizes.maximum(x, after[2] + after[3] - _SMALL_IMAGE) for x in growths]
+    elif attributes["mode"] == "cubic" or attributes["antialias"]:
         return axes
     return [replace(each, growth=growth) for each, growth in zip(axes, growths, strict=True)]
 

@@ -27,6 +27,9 @@ from tensmith_dialect.ops.layers.resize import check_scales
 from tensmith_dialect.sizes import Size
 
 _WHOLE_BITS = 24  # f32 holds every integer of so many bits
+# A size with shortfalls repeats its operand some 30 times, so a chain of them grows exponentially.
+# One of more characters than this is decided by a guard instead.
+_LONGEST = 5000
 
 
 def _simplest_between(low: Fraction, high: Fraction) -> Fraction:
@@ -67,16 +70,15 @@ class _Scale:
                 yield ks[at], ks[-1]
 
     def times(self, g: Graph, n: Size) -> Size:
-        """A symbolic size is multiplied by the fraction. Where that differs, it takes a variant."""
+        """Where the product falls short, (n p - 1) // q is its floor, whole or not."""
         if isinstance(n, int):
             return self.rounded(n)
         p, q = self.meant.as_integer_ratio()
         gaps = [sizes.maximum(low * q - n, n - high * q) for low, high in self.shortfalls()]
-        if gaps:
-            distance = sizes.maximum(functools.reduce(sizes.minimum, gaps), n - n // q * q)
-            if not g.at_least(distance, 1, True):
-                return n * p // q - 1
-        return n * p // q
+        gap = functools.reduce(sizes.minimum, [*gaps, 1])  # positive outside the ranges
+        if len(str(gap)) <= _LONGEST:
+            return (n * p + sizes.maximum(gap, 0) - 1) // q
+        return n * p // q - (not g.at_least(sizes.maximum(gap, n - n // q * q), 1, True))
 
 
 def _by_scales(g: Graph, x: Value, numbers: Sequence[float], **attributes: Any) -> Value:
