@@ -121,6 +121,13 @@ def test_text_without_a_byte_order_mark(encoding):
     assert str(tensmith.load("saved.mlir")) == str(tensmith.parse(PLAIN))
 
 
+def test_a_program_with_an_8_bit_comment_is_saved_and_cached(cache):
+    Path("old.mlir").write_bytes(PLAIN.replace("{", "{ // café\n", 1).encode("cp1252"))
+    for _ in "12":
+        tensmith.compile("old.mlir").save("old.tsm")
+        tensmith_("run", "old.tsm")
+
+
 def test_tabs_and_paths_with_spaces_and_accents():
     source, x, y = (str(Path.cwd() / name) for name in ("mon modèle.mlir", "é 1.npy", "à 2.npy"))
     Path(source).write_text(PLAIN.replace(" ", "\t"))

@@ -8,8 +8,7 @@ call for which it is false is noticed, and gets a variant of its own.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,7 +73,6 @@ class Graph(Builder):
         self.inputs: dict[Value, str] = {}
         self.stand_ins: set[Value] = set()  # for the results of nodes that were refused
         self.known: dict[Value, Array] = {}
-        self._shared: dict[object, Value] = {}
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
         return functools.partial(self.graph, name.removesuffix("_"))
@@ -135,23 +133,12 @@ class Graph(Builder):
                 ones = (side for side, n in zip(sides, (left, right), strict=True) if n == 1)
                 raise Undecided(names=sizes.names_of(ones) or sizes.names_of(sides))
 
-    @contextmanager
-    def region(self) -> Iterator[list[Op]]:
-        """Collects the ops that are built meanwhile. Nothing outside may use them."""
-        outer, self.ops, self._shared = (self.ops, self._shared), [], {**self._shared}
-        try:
-            yield self.ops
-        finally:
-            self.ops, self._shared = outer
-
     # Constants
 
     def literal(self, array: Array) -> Value:
-        dense = Dense.of(array)
-        if dense not in self._shared:
-            self._shared[dense] = value = super().graph("constant", value=dense)
-            self.known[value] = array
-        return self._shared[dense]
+        value = self.shared(dense := Dense.of(array), lambda: self.graph("constant", value=dense))
+        self.known.setdefault(value, array)
+        return value
 
     def scalar(self, number: float, element: DType) -> Value:
         with np.errstate(over="ignore"):
@@ -161,26 +148,21 @@ class Graph(Builder):
         """One of the weights."""
         if _is_small(type):
             return self.literal(np.array(self.weights[name], type.element.dtype))
-        if name not in self._shared:
-            self._shared[name] = self.graph("parameter", name=name, type=type)
-        return self._shared[name]
+        return self.shared(name, lambda: self.graph("parameter", name=name, type=type))
 
     def size(self, size: Size) -> Value:
         if isinstance(size, int):
             return self.scalar(size, I64)
-        if size not in self._shared:
-            self._shared[size] = value = self.graph("size", of=size)
-            self.known[value] = as_objects([size]).reshape(())
-        return self._shared[size]
+        value = self.shared(size, lambda: self.graph("size", of=size))
+        self.known[value] = as_objects([size]).reshape(())
+        return value
 
     def vector(self, shape: Shape) -> Value:
         """Sizes as a tensor."""
         if not sizes.names_of(shape):
             return self.literal(np.array(shape, np.int64))
-        if shape not in self._shared:
-            parts = [self.shaped(self.size(size), (1,)) for size in shape]
-            self._shared[shape] = self.graph("concat", *parts, axis=0)
-        return self._shared[shape]
+        parts = (self.shaped(self.size(size), (1,)) for size in shape)
+        return self.shared(shape, lambda: self.graph("concat", *parts, axis=0))
 
     # What many ops are built from
 

@@ -40,7 +40,7 @@ def _copies(arrays: Mapping[str, Array]) -> dict[str, Array]:
             with contextlib.suppress(OSError):
                 return _in_a_file(arrays, folder)
     try:
-        return {name: array.copy() for name, array in arrays.items()}
+        return {n: np.broadcast_to(x.copy(), x.shape) for n, x in arrays.items()}  # read-only
     except MemoryError:
         raise ResourceError("a copy of the weights fits neither on disk nor in memory") from None
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith_dialect.errors import Note
 from tests.frontend.onnx.texts import model, normal, onnx
 
 # Enough bytes for a snapshot to be a file.
@@ -207,15 +208,36 @@ def test_a_forked_child_and_a_pickle_have_the_weights(tmp_path):
     assert_a_variant_has_w(program)
 
 
-def test_a_refusal_says_why_no_variant_was_compiled(monkeypatch):
+@GRAPHS
+def test_a_refusal_says_why_no_variant_was_compiled(graph, monkeypatch):
     def fail(*arguments):
-        raise tensmith.CompileError("the real cause")
+        raise tensmith.CompileError("the real cause", notes=[Note("and its note")])
 
-    program = tensmith.compile(product())
+    program = tensmith.compile(product(graph))
     monkeypatch.setattr("tensmith.frontend.variants.compile_program", fail)
-    with pytest.raises(tensmith.InputError, match="the real cause") as raised:
-        program(X, np.zeros((1, 520), "f"))
+    with pytest.raises(tensmith.InputError, match=r"(?s)the real cause.*and its note") as raised:
+        assert_a_variant_has_w(program)
     assert isinstance(raised.value.__cause__, tensmith.CompileError)
+
+
+def test_a_refusal_keeps_its_notes():
+    program = tensmith.compile(model("(float[N, K] x) => (y) { y = MatMul(x, w) }", w=W))
+    with pytest.raises(tensmith.InputError, match="is pinned"):
+        program(X[:, :5])
+
+
+def test_an_output_that_is_listed_again_has_its_name_before_any_variant():
+    program = tensmith.compile(
+        model("(float[6] x, int64[1] to) => (float[?] y, float[?] y) { y = Reshape(x, to) }")
+    )
+    assert [output.name for output in program.outputs] == ["y", "y_1"]
+
+
+def test_a_modules_weights_cannot_be_changed(tmp_path):
+    for w in W, W[:, :8]:
+        onnx.save(model("(float[N, 512] x) => (y) { y = MatMul(x, w) }", w=w), tmp_path / "m.onnx")
+        with pytest.raises(ValueError, match="read-only"):
+            tensmith.load(tmp_path / "m.onnx").weights["w"][:] = 2
 
 
 def test_timing_and_threads_before_any_variant():

@@ -113,6 +113,6 @@ def decode(tensor: TensorProto) -> Array:
             raise ValueError("only an initializer or a Constant's value can be external")
         if tensor.HasField("raw_data"):
             return np.frombuffer(tensor.raw_data, type.element.dtype).reshape(tuple(tensor.dims))
-        return np.asarray(numpy_helper.to_array(tensor))
+        return np.broadcast_to(numpy_helper.to_array(tensor), tuple(tensor.dims))  # read-only
     except ValueError as error:
         raise CompileError(f"the tensor '{tensor.name}' is no {type}: {error}") from None

@@ -58,7 +58,7 @@ def repeat(g: Graph, count: Size | Value, initial: Sequence[Value], step: Step) 
 
 def _counted(g: Graph, count: Size | Value, initial: Sequence[Value], step: Step) -> list[Value]:
     number, carried = Value(TensorType((), I64)), [Value(value.type) for value in initial]
-    with g.region() as ops:
+    with g.nested() as ops:
         results = step(number, carried)
         following, rows = list(results[: len(carried)]), results[len(carried) :]
         if [value.type for value in following] != [value.type for value in carried]:
@@ -95,7 +95,7 @@ def _unrolled(
         carried = list(results[: len(carried)])
         rows.append([g.unsqueeze(row, axes=[0]) for row in results[len(carried) :]])
     if not rows:
-        with g.region():
+        with g.nested():
             unused = step(g.size(0), carried)[len(carried) :]
         return [*carried, *(g.filled(0, x.tensor.with_shape((0, *x.tensor.shape))) for x in unused)]
     return [*carried, *(g.concat(*stack, axis=0) for stack in zip(*rows, strict=True))]
