@@ -182,3 +182,27 @@ def test_the_tour_against_numpy(runner):
     np.testing.assert_allclose(scaled, low * [0.5, 0, np.nan, 0], atol=1e-5)
     assert count == 1
     np.testing.assert_array_equal(chosen, np.array([1.5, np.nan]), strict=True)
+
+
+def test_an_unknown_size_is_short_only_if_a_minimum_bounds_it():
+    n = sizes.symbol("N")
+    assert sizes.at_most(8, 8) and sizes.at_most(sizes.minimum(n, 8), 8)
+    for size in 9, n, 8 - n // 2 + n, sizes.minimum(n, 9), sizes.maximum(n, 1):
+        assert not sizes.at_most(size, 8)
+
+
+def test_limits_compare_by_degree_and_then_by_coefficients():
+    m, n = sizes.symbol("M"), sizes.symbol("N")
+    rising = [2**62 - n, sizes.minimum(n, 5), 2**62, n // 2, n + 2**62, 2 * m, 2**40 * n, m * n]
+    assert all(sizes.limit(a) < sizes.limit(b) for a, b in itertools.pairwise(rising))
+
+
+def test_complexity_does_not_count_the_letters_of_names():
+    short, long = (sizes.symbol(name) for name in ("N", "sequence_length" * 40))
+    assert sizes.complexity(long // 3) == sizes.complexity(short // 3) > sizes.complexity(long)
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 255, 256, 5000, 2**24])
+def test_the_rough_logarithm_is_within_two(length):
+    rough = sizes.evaluate(sizes.rough_log2(sizes.symbol("N")), {"N": length})
+    assert abs(rough - np.log2(length)) <= 2

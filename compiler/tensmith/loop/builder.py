@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.ir import Block, Function, Op, Port, Value
@@ -147,7 +148,8 @@ def _literal(number: float, spelling: str, element: DType) -> Dense:
 
 
 class LoopBuilder:
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self._scopes = [_Scope(Ranges())]
         self._arguments: list[Value] = []
         self._depths: dict[str, int] = {}  # where each index name is bound

@@ -79,7 +79,7 @@ def _index_check(op: Op) -> Op | None:
 
 
 def _lower_kernel(name: str, kernel: Kernel, target: Target, parallel: bool) -> Function:
-    b, results = ComplexBuilder(), [result.tensor for result in kernel.op.results]
+    b, results = ComplexBuilder(target), [result.tensor for result in kernel.op.results]
     inputs = {
         value: b.argument(BufferType.of(value.tensor), f"in{at}", read_only=True)
         for at, value in enumerate(kernel.inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensmith_dialect.errors import CompileError, hint_among
 
-from .cpus import AVX2, AVX512, CACHE_LINE, CPUS, NEON, SSE, Cpu, host_cpu
+from .cpus import AVX2, AVX512, CPUS, NEON, SSE, Cpu, host_cpu
 from .description import Target, VectorFile
 from .gpus import GPUS, Gpu
 
@@ -13,6 +13,7 @@ __all__ = [
     "Cpu", "Gpu", "Target", "VectorFile", "host_cpu", "target_named",
 ]  # fmt: skip
 
+CACHE_LINE = Cpu.line_bytes
 TARGETS: dict[str, Target] = {**CPUS, **GPUS}
 
 

@@ -7,7 +7,6 @@ from functools import cache
 
 from .description import KIB, Target, VectorFile
 
-CACHE_LINE = 64
 SSE, NEON = VectorFile(16, 16, masked_loads=False), VectorFile(16, 32, masked_loads=False)
 AVX2, AVX512 = VectorFile(32, 16, masked_loads=True), VectorFile(64, 32, masked_loads=True)
 
@@ -25,7 +24,7 @@ class Cpu(Target):
     system_triple: str = ""
 
     device = "cpu"
-    parallel_tasks = parallel_subgroups = 16
+    parallel_tasks = parallel_subgroups = filling_threads = 16
     packs_panels = True
 
     @property

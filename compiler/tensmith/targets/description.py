@@ -40,10 +40,16 @@ class Target(ABC):
     # It takes so many tasks, or so many subgroups, to occupy a large machine of its kind.
     parallel_tasks: int
     parallel_subgroups: int
+    filling_threads: int  # the threads that hide memory's latency on all of it
+    # A cache fetches whole lines, and its prefetcher stops at the end of a page.
+    line_bytes: int = 64
+    page_bytes: int = 4 * KIB
+    # The least first-level cache among machines of its kind.
+    l1_bytes: int = 32 * KIB
     # The cache that all tasks share. What is larger comes from memory in every call.
     last_level_bytes: int = 32 * MIB
     # The longest run that a task sorts at once, if its scratch memory sets a limit.
-    longest_sort: ClassVar[int | None] = None
+    longest_sort: int | None = None
     # Whether products read their right operand from packed panels, as wide as a register tile.
     packs_panels: bool = False
     # Whether a product's shape chooses among matrix instructions, and with that its bits.

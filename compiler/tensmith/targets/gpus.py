@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from .description import KIB, Target, VectorFile
 
@@ -13,16 +12,19 @@ class Gpu(Target):
     name: str
     features: str
     subgroup: int = 32
-    multiprocessors: int = 108  # an A100's: devices of one architecture differ in this
 
     device = "cuda"
     architecture = "nvptx64"
     triple = "nvptx64-nvidia-cuda"
     vectors = VectorFile(16, 63, masked_loads=True)
+    multiprocessors = 108  # an A100's: devices of one architecture differ in this
+    filling_threads = 256 * multiprocessors
     # A block for each multiprocessor, or two warps, with a margin for larger devices.
     parallel_tasks, parallel_subgroups = 128, 256
     private_cache_bytes = 256 * KIB  # a multiprocessor's L1
-    longest_sort: ClassVar[int] = 2048  # entries of 16 bytes, in 48 KiB of shared memory
+    longest_sort = 2048  # entries of 16 bytes, in 48 KiB of shared memory
+    line_bytes = 128
+    block_registers, thread_registers = 65536, 255
     has_matrix_units = True
 
     @property

@@ -96,7 +96,7 @@ def _copy(b: LoopBuilder, target: Cpu, x: Buffer, output: Buffer, first: Size) -
 
 def _timer(loop: _Loop, threads: int) -> Callable[[int, int], float]:
     """(bytes of input, samples) -> the least time that the loop takes."""
-    b, type = LoopBuilder(), TensorType((_N, _TASK_ELEMENTS), I32)
+    b, type = LoopBuilder(host_cpu()), TensorType((_N, _TASK_ELEMENTS), I32)
     source, output = (b.argument(BufferType(type.count, I32), name) for name in ("in", "out"))
     (task,) = b.split(TASK, block=_N)
     loop(b, host_cpu(), source, output, task * _TASK_ELEMENTS)

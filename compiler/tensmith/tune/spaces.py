@@ -82,7 +82,7 @@ def _of_product(
 ) -> Space:
     """The bound counts what a core must issue: the tiles' FMAs and loads, and packing's loads."""
     matrices = Matrices.of(kernel)
-    copies_rows = Windows.of(kernel, matrices) is None  # a strip is too small to count
+    copies_rows = Windows.of(kernel, matrices, target) is None  # a strip is too small to count
     kernel = kernel.regroup(**matrices.groups)
     g, m, n, k = (sizes.evaluate(extent, bound) for extent in kernel.extents.values())
     lanes, element = int(space.default["lanes"]), matrices.a.tensor.element

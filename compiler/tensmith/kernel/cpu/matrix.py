@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, run_from
-from tensmith.targets import CACHE_LINE
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import DType
@@ -21,7 +20,7 @@ class Matrix:
     @staticmethod
     def allocate(b: LoopBuilder, rows: Size, columns: Size, element: DType, name: str) -> Matrix:
         """An extra cache line keeps the rows out of each other's sets."""
-        pitch = columns + (0 if rows == 1 else CACHE_LINE // element.bytes)
+        pitch = columns + (0 if rows == 1 else b.target.line_bytes // element.bytes)
         return Matrix(b, b.alloc(rows * pitch, element, name), pitch)
 
     def moved(self, row: Size, column: Size) -> Matrix:

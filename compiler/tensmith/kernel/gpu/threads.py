@@ -1,25 +1,40 @@
-"""What the threads of a block do together."""
+"""What the threads of a block do together.
+
+Three widths are apart. The target's `subgroup` runs in lock step. A cluster is `LANES` neighbouring
+threads of a subgroup, one for each lane of the fixed order. A `WARP` holds a tile of a product.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensmith.kernel.fixed_order import HALVES, Reduction
+from tensmith.kernel.fixed_order import HALVES, LANES, Reduction
 from tensmith.kernel.recipe import Grid, require
 from tensmith.loop.builder import Buffer, LoopBuilder, Var
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import BufferType, DType
 
 WARP = 32
-# The blocks that it takes to occupy a large device. An A100 has 108 multiprocessors.
-FILLING_BLOCKS = 108
 
 
 def check_threads(threads: int) -> None:
-    require(0 < threads <= 1024 and threads % WARP == 0, "threads is a multiple of 32 up to 1024")
+    require(0 < threads <= 1024 and threads % LANES == 0, "threads is a multiple of 32 up to 1024")
+
+
+def check_clusters(target: Target) -> None:
+    """For a recipe that exchanges values within clusters."""
+    rule = f"it needs subgroups of a multiple of {LANES} threads, not {target.subgroup}"
+    require(target.subgroup % LANES == 0, rule)
+
+
+def whole_subgroups(target: Target, threads: int) -> int:
+    """At least so many threads, in whole subgroups and whole clusters."""
+    unit = max(target.subgroup, LANES)
+    return -(-threads // unit) * unit
 
 
 @dataclass(frozen=True)
@@ -67,8 +82,8 @@ def exchange(x: Var, mask: int) -> Var:
     return x.b.effect("exchange", [x], x.element, mask=mask)[0]
 
 
-def across_warp(reduction: Reduction, x: Var, member: Size) -> Var:
-    """The tree over a warp's 32 values, in every thread."""
+def across_cluster(reduction: Reduction, x: Var, member: Size) -> Var:
+    """The tree over a cluster's values, in every thread."""
     b = reduction.b
     for half in HALVES:
         other = exchange(x, half)

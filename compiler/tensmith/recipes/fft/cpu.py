@@ -91,7 +91,7 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> FftSchedule:
     # Across rows, each stage loads every point, and so does a transposition at either end. Scratch
     # that is several times the first-level cache costs about as much again.
     loads = (len(rows.stages) + 2) * rows.padded * -(-count // lanes)
-    loads *= 2 if rows.padded * target.vectors.bytes > 16 * 1024 else 1
+    loads *= 2 if 2 * rows.padded * target.vectors.bytes > target.l1_bytes else 1
     return FftSchedule(lanes, across=loads < count * _turning_point(rows, lanes)[0])
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.threads import WARP, barrier, check_threads, clamped
+from tensmith.kernel.gpu.threads import barrier, check_threads, clamped, whole_subgroups
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.kernel.routine import Tensors
@@ -43,7 +43,9 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> FftSchedule:
         2 * rows.transform.part.bytes * rows.slots
     )
     count = max(min(fitting, sizes.limit(sizes.product(rows.shape))), 1)
-    return FftSchedule(-(-count * rows.padded // (_POINTS_PER_THREAD * WARP)) * WARP, count)
+    return FftSchedule(
+        whole_subgroups(target, -(-count * rows.padded // _POINTS_PER_THREAD)), count
+    )
 
 
 def _lower(frame: Frame, schedule: FftSchedule) -> Grid:

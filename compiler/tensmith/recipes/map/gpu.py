@@ -13,8 +13,6 @@ from dataclasses import dataclass, replace
 from tensmith.analysis.interior import without_padding
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.gpu.threads import (
-    FILLING_BLOCKS,
-    WARP,
     BlockSchedule,
     barrier,
     clamped,
@@ -33,8 +31,8 @@ from tensmith_dialect.sizes import Size
 
 # "packets" of the whole tensor, vectors inside "rows", elements that lie "apart", or "tiles".
 _LAYOUTS = ("packets", "rows", "apart", "tiles")
-# A tile with a shorter side would leave most of each warp idle.
-_SHORTEST_SIDE = 12
+# A tile is as wide as shared memory has banks. A shorter side would leave most threads idle.
+_SIDE, _SHORTEST_SIDE = 32, 12
 _MOST_TILES = 4  # 33 KiB of f64
 # Up to this much arithmetic, one load for each thread would leave the memory idle.
 _LIGHT_CYCLES = 16
@@ -60,7 +58,7 @@ def _in_rows(kernel: Kernel, split: int) -> dict[str, list[str]]:
 def _crossing(kernel: Kernel) -> tuple[int, list[Op]]:
     """Where to split the result's axes into rows and columns, and the reads that run down these."""
     axes, reads = kernel.written_axes(), kernel.reads(kernel.root)
-    strided = [op for op in reads if axes and not kernel.is_dense(op, axes[-1], WARP)]
+    strided = [op for op in reads if axes and not kernel.is_dense(op, axes[-1], _SIDE)]
     for split in range(len(axes) - 1, 0, -1) if strided else ():
         found = [op for op in strided if kernel.stride(op, axes[split - 1]) in (1, -1)]
         sides = (sizes.limit(kernel.count(part)) for part in (axes[:split], axes[split:]))
@@ -72,14 +70,14 @@ def _crossing(kernel: Kernel) -> tuple[int, list[Op]]:
 def _default_schedule(kernel: Kernel, target: Gpu) -> MapSchedule:
     if _crossing(kernel)[1]:
         return MapSchedule(layout="tiles")
-    axes, many = kernel.written_axes(), FILLING_BLOCKS * MapSchedule.threads
+    axes, many = kernel.written_axes(), target.filling_threads
     count = kernel.count(axes)
     if isinstance(count, int) and count <= many:
         return MapSchedule()
     for layout, split in (("packets", 0), ("rows", -1))[: len(axes)]:
         grouped = kernel.regroup(**_in_rows(kernel, split))
         lanes, length = access_lanes(grouped, "$i"), kernel.count(axes[split:])
-        if lanes > 1 and (length % lanes == 0 or sizes.limit(length) >= WARP):
+        if lanes > 1 and (length % lanes == 0 or sizes.limit(length) >= target.subgroup):
             return MapSchedule(lanes=lanes, layout=layout)
     is_light = cycles_of(kernel.ops) <= _LIGHT_CYCLES and sizes.limit(count) > 4 * many
     return MapSchedule(lanes=4 if is_light else 1)
@@ -139,20 +137,20 @@ def for_each_element(
 def _in_tiles(frame: Frame, threads: int) -> Grid:
     split, reads = _crossing(frame.kernel)
     frame = frame.regroup(**_in_rows(frame.kernel, split))
-    b, (rows, columns), warps = frame.b, frame.kernel.extents.values(), threads // WARP
-    counts = {"down": sizes.ceildiv(rows, WARP), "across": sizes.ceildiv(columns, WARP)}
-    top, left = (WARP * tile for tile in b.split(TASK, **counts))
-    y, x = b.split(THREAD, y=warps, x=WARP)
-    pitch = WARP + 1  # odd, so that a column lies in all the banks
-    tiles = {op: b.alloc(WARP * pitch, op.result.tensor.element, "tile", "shared") for op in reads}
-    row, steps = clamped(b, "row", top + x, rows), [y + at for at in range(0, WARP, warps)]
+    b, (rows, columns), height = frame.b, frame.kernel.extents.values(), threads // _SIDE
+    counts = {"down": sizes.ceildiv(rows, _SIDE), "across": sizes.ceildiv(columns, _SIDE)}
+    top, left = (_SIDE * tile for tile in b.split(TASK, **counts))
+    y, x = b.split(THREAD, y=height, x=_SIDE)
+    pitch = _SIDE + 1  # odd, so that a column lies in all the banks
+    tiles = {op: b.alloc(_SIDE * pitch, op.result.tensor.element, "tile", "shared") for op in reads}
+    row, steps = clamped(b, "row", top + x, rows), [y + at for at in range(0, _SIDE, height)]
     points = [frame.at(r=row, i=clamped(b, "column", left + at, columns)) for at in steps]
     for op, tile in tiles.items():
         for at, element in zip(steps, [point[op.result] for point in points], strict=True):
             b.store(tile, at * pitch + x, element)
     barrier(b)
-    for step in b.range(WARP // warps, hint="step"):
-        at = step * warps + y
+    for step in b.range(_SIDE // height, hint="step"):
+        at = step * height + y
         for _ in b.when(rows - 1 - top - at, columns - 1 - left - x):
             point = frame.at(r=top + at, i=left + x)
             point.values.update({op.result: b.load(tiles[op], x * pitch + at) for op in reads})

@@ -1,7 +1,7 @@
 """Kernels with a scan. A team takes a row, or a piece of one, a chunk at a time.
 
-Its warps scan the chunk's tiles side by side, and only the tiles' last elements form a chain. Where
-neighbouring rows are contiguous instead, each thread takes a row of its own.
+Its clusters scan the chunk's tiles side by side, and only the tiles' last elements form a chain.
+Where neighbouring rows are contiguous instead, each thread takes a row of its own.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.fixed_order import LANES
 from tensmith.kernel.gpu.threads import (
-    WARP,
-    across_warp,
+    across_cluster,
     barrier,
     exchange,
     grid_for,
@@ -36,11 +36,11 @@ def _pieces(kernel: Kernel) -> tuple[Size, Size]:
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
     pieces, longest = _pieces(kernel)
-    return row_schedule(kernel, longest, pieces)
+    return row_schedule(kernel, target, longest, pieces)
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: RowSchedule) -> None:
-    check_teams(schedule, _pieces(kernel)[1])
+    check_teams(schedule, target, _pieces(kernel)[1])
 
 
 def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
@@ -66,20 +66,20 @@ def _in_tiles(scan: Scan, team: Team) -> None:
     nothing, join = reduction.identity(1), reduction.join
     chunk = team.allocate(reduction.element, "chunk")
     # The last element of each tile, and then the chain of those before it.
-    ends = b.alloc(team.room // WARP, reduction.element, "ends", "shared")
+    ends = b.alloc(team.room // LANES, reduction.element, "ends", "shared")
 
     def scan_tile(tile: Size, count: Size) -> None:
         """Each round doubles the run that `whole` covers, and so the scan's last element."""
-        k, x = tile * WARP + team.in_warp, [nothing]
+        k, x = tile * LANES + team.in_cluster, [nothing]
         for _ in b.when(count - 1 - k, carry=x):
             x[0] = b.load(chunk, team.slot(k))
         inside, whole = nothing if scan.op["exclusive"] else x[0], x[0]
         for d in DISTANCES:
             other = exchange(whole, d)
-            inside = b.select((b.index(team.in_warp) & d).ne(0), join(other, inside), inside)
+            inside = b.select((b.index(team.in_cluster) & d).ne(0), join(other, inside), inside)
             whole = join(whole, other)
         b.store(chunk, team.slot(k), inside)
-        b.store(ends, team.first_tile + tile, whole, where=(-team.in_warp,))
+        b.store(ends, team.first_tile + tile, whole, where=(-team.in_cluster,))
 
     def scan_chunk(start: Size, count: Size, blocks: Var, tiles: Var, total: Var) -> list[Var]:
         def term(k: Size, tail: Shape) -> Var:
@@ -90,20 +90,20 @@ def _in_tiles(scan: Scan, team: Team) -> None:
         if not b.ranges.nonnegative(reduction.block - reduction.length):  # a later block needs it
             total = team.chain(reduction, total, count, lambda k: b.load(chunk, team.slot(k)))
             barrier(b)
-        warps, warp = team.size // WARP, (team.member - team.in_warp) // WARP
-        for tile in shared_out(b, sizes.ceildiv(count, WARP), warp, warps):
+        clusters, cluster = team.size // LANES, (team.member - team.in_cluster) // LANES
+        for tile in shared_out(b, sizes.ceildiv(count, LANES), cluster, clusters):
             scan_tile(tile, count)
         barrier(b)
         chain = [tiles]
         for _ in b.when(-team.member, carry=chain):
-            for tile in b.range(sizes.ceildiv(count, WARP), carry=chain, hint="tile"):
+            for tile in b.range(sizes.ceildiv(count, LANES), carry=chain, hint="tile"):
                 last = b.load(ends, team.first_tile + tile)
                 b.store(ends, team.first_tile + tile, chain[0])
                 chain[0] = join(chain[0], last)
         barrier(b)
         for _ in b.when(team.exists):
             for k, tail in team.vectors(count):
-                before = b.load(ends, team.first_tile + k // WARP, lanes)
+                before = b.load(ends, team.first_tile + k // LANES, lanes)
                 point = scan.at(start + k).vector(lanes, tail)
                 scan.write(point, blocks, before, b.load(chunk, team.slot(k), lanes))
         barrier(b)
@@ -113,7 +113,7 @@ def _in_tiles(scan: Scan, team: Team) -> None:
         carry = [nothing, nothing]
         for first, filled in team.chunks(count, carry):
             carry[:] = scan_chunk(start + first, filled, blocks, *carry)
-        return across_warp(reduction, carry[1], team.in_warp)
+        return across_cluster(reduction, carry[1], team.in_cluster)
 
     scan.over_blocks(scan_block)
 

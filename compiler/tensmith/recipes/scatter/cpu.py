@@ -17,7 +17,7 @@ from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, check_lanes, require
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane
-from tensmith.targets import CACHE_LINE, Cpu
+from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Shape, Size
@@ -25,9 +25,9 @@ from tensmith_dialect.types import I32, I64, UI32
 
 from .operands import Scatter
 
-# The indices that a task takes in at a time. Lists to pick from stay in L1. Without picking, the
-# hardware's prefetcher gets the next ones while these are applied.
-_PICKED_CHUNK, _PLAIN_CHUNK = 2048, 256
+# The indices that a task takes in at a time. Without picking, the hardware's prefetcher gets the
+# next ones while these are applied. Lists to pick from stay in L1, with so many bytes for each.
+_PLAIN_CHUNK, _PICK_BYTES = 256, 16
 # 2^32 over the golden ratio: the high bits of its multiples spread consecutive numbers evenly.
 _GOLDEN = 0x9E3779B9
 _HASH_BITS = 16
@@ -59,7 +59,7 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ScatterSchedule:
         kernel.op.result.tensor.element,
         kernel.routine.operands[2].tensor.shape,
     )
-    line = CACHE_LINE // element.bytes
+    line = target.line_bytes // element.bytes
     # Picking an index costs as much as applying a narrow row to a matrix that is in cache.
     is_cached = sizes.at_most(kernel.routine["rows"] * width * element.bytes, target.l2_bytes)
     split_rows = not is_cached or 2 * sizes.limit(width) > line
@@ -102,7 +102,7 @@ class _Task:
     def apply_updates(self) -> None:
         """Whatever was fused into the indices, or into rows of one element, runs in vectors."""
         b, s, lanes = self.b, self.scatter, min(self.lanes, 16)
-        most = _PLAIN_CHUNK if self.parts == 1 else _PICKED_CHUNK
+        most = _PLAIN_CHUNK if self.parts == 1 else self.b.target.l1_bytes // _PICK_BYTES
         targets = b.alloc(most, I64, "targets")
         values = b.alloc(most, s.result.element, "values") if s.width == 1 else None
         owned = b.alloc(most, I32, "owned") if self.parts != 1 else None
@@ -135,7 +135,7 @@ class _Task:
         """A loop over the positions whose flag is set. Each position is written to the end of a
         list, which grows past it only then."""
         b = self.b
-        picks, end = b.alloc(_PICKED_CHUNK, I32, "picks"), [b.constant(0, I64)]
+        picks, end = b.alloc(b.target.l1_bytes // _PICK_BYTES, I32, "picks"), [b.constant(0, I64)]
         for at in b.range(count, carry=end, hint="at"):
             b.store(picks, b.let("end", end[0], 0, at), b.index(at, I32))
             end[0] += b.load(owned, at).convert(I64)
@@ -150,7 +150,7 @@ class _Task:
 
     def fetch(self, number: Size, row: Size) -> None:
         """The hardware cannot foresee which updates are picked, nor where they go."""
-        s, line = self.scatter, CACHE_LINE // self.scatter.result.element.bytes
+        s, line = self.scatter, self.b.target.line_bytes // self.scatter.result.element.bytes
         reach = s.width if isinstance(s.width, int) else 2 * line  # which starts the prefetcher
         for column in range(0, min(reach, _FETCHED_LINES * line), line):
             self.b.prefetch(s.result, s.offset(self.matrix, row, self.first_column + column))

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.threads import WARP, BlockSchedule, barrier, grid_for, own_item, shared_out
+from tensmith.kernel.gpu.threads import (
+    BlockSchedule,
+    barrier,
+    grid_for,
+    own_item,
+    shared_out,
+    whole_subgroups,
+)
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.kernel.routine import Tensors
@@ -61,15 +68,14 @@ def _capacity(runs: Runs) -> int:
 def _default_schedule(kernel: Kernel, target: Gpu) -> BlockSchedule:
     assert kernel.routine is not None
     pairs = _capacity(Runs.made_by(kernel.routine)) // 2
-    return BlockSchedule(min(max(pairs // WARP, 1) * WARP, 256))
+    return BlockSchedule(whole_subgroups(target, min(max(pairs - pairs % target.subgroup, 1), 256)))
 
 
 def _sort_runs(frame: Frame, schedule: BlockSchedule) -> Grid:
     b, tensors, team = frame.b, Tensors(frame), schedule.threads
     runs = Runs.made_by(tensors.op)
-    if _capacity(runs) > Gpu.longest_sort:
-        cause = f"a GPU sorts runs of at most {Gpu.longest_sort} elements"
-        raise CompileError(cause, tensors.op.location)
+    if (most := b.target.longest_sort) and _capacity(runs) > most:
+        raise CompileError(f"a GPU sorts runs of at most {most} elements", tensors.op.location)
     entries = Entries.allocate(b, _capacity(runs), tensors.op.operands[0].tensor.element, "shared")
     counts = {"rows": rows_of(tensors.op), "run": runs.count}
     (r, number), (member,) = b.split(TASK, **counts), b.split(THREAD, member=team)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensmith.analysis.masks import admitted_range, support_of
-from tensmith.kernel.fixed_order import Reduction
-from tensmith.kernel.gpu.threads import WARP, across_warp, clamped
+from tensmith.kernel.fixed_order import LANES, Reduction
+from tensmith.kernel.gpu.threads import across_cluster, clamped
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var
 from tensmith.recipes.attention.online import Attention
@@ -37,8 +37,8 @@ class Reach:
         nothing, everything = [b.index(length), b.index(0)], [b.index(0), b.index(length)]
         joins = [Reduction(b, kind, I64) for kind in ("min", "max", "max", "min")]
         bounds = [*nothing, *everything]
-        for step in b.range(-(-rows // WARP), carry=bounds, hint="rows"):
-            own = top + sizes.minimum(step * WARP + member, rows - 1)
+        for step in b.range(-(-rows // LANES), carry=bounds, hint="rows"):
+            own = top + sizes.minimum(step * LANES + member, rows - 1)
             row = origin.at(m=clamped(b, "row", own, kernel.extents["$m"]))
             runs = [_admitted(row, conditions) for conditions in support.alternatives]
             ends = (row.at(k=k).names for k in (0, length - 1))
@@ -51,7 +51,7 @@ class Reach:
             found = zip((*seen, *sure), (*everything, *nothing), strict=True)
             news = (b.select(is_known, known, unknown) for known, unknown in found)
             bounds[:] = [x.join(old, new) for x, old, new in zip(joins, bounds, news, strict=True)]
-        totals = (across_warp(x, bound, member) for x, bound in zip(joins, bounds, strict=True))
+        totals = (across_cluster(x, bound, member) for x, bound in zip(joins, bounds, strict=True))
         return Reach(*(b.let("key", total, 0, length) for total in totals))
 
 

@@ -1,6 +1,6 @@
 """Attention with the CPU's bits: a block of queries, whose scores pass through shared memory.
 
-Two matrix products stand around a softmax in which a warp takes a row, and its threads are the
+Two matrix products stand around a softmax in which a cluster takes a row, and its threads are the
 fixed order's lanes. Online softmax needs one pass over the keys. The plain one computes the scores
 again for each of its reductions, which is the price of keeping no buffer of them all.
 """
@@ -13,11 +13,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import Reduction
+from tensmith.kernel.fixed_order import LANES, Reduction
 from tensmith.kernel.gpu.threads import (
     WARP,
-    across_warp,
+    across_cluster,
     barrier,
+    check_clusters,
     clamped,
     power_of_two_for,
     shared_out,
@@ -51,6 +52,7 @@ from .reach import Reach
 
 _WARPS = 4
 _THREADS = _WARPS * WARP
+_CLUSTERS = _THREADS // LANES
 # What stands for the weight of an excluded key, whose values must not even be multiplied by 0.
 _EXCLUDED = -1
 
@@ -122,7 +124,7 @@ class _Plan:
         """Equal tiles are one. Each reduction has its lanes and two numbers for each row."""
         tiles = {self.weights, self.scores or self.weights}
         rows = (op.result.tensor.element.bytes for op in kernel.sums if op.name == "kernel.reduce")
-        numbers = sum(rows) * (WARP + 2) + 3 * self.outlet.element.bytes
+        numbers = sum(rows) * (LANES + 2) + 3 * self.outlet.element.bytes
         return self.memory_bytes + sum(tile.bytes for tile in tiles) + numbers * self.outlet.rows
 
 
@@ -142,6 +144,7 @@ def default_schedule(kernel: Kernel, attention: Attention, target: Gpu) -> Score
 
 
 def check(kernel: Kernel, attention: Attention, target: Gpu, schedule: ScoreRowsSchedule) -> None:
+    check_clusters(target)
     plan = _Plan.of(kernel, attention, schedule)
     for product in plan.products:
         is_whole = not product.instruction.on_tensor_cores or schedule.block_rows >= 16
@@ -173,7 +176,7 @@ class Block:
             for tile in dict.fromkeys(filter(None, (plan.scores, plan.weights)))
         }
         self.weights = self.tiles[plan.weights]
-        self.warp, self.member = b.split(THREAD, warp=_WARPS, member=WARP)
+        self.cluster, self.member = b.split(THREAD, cluster=_CLUSTERS, member=LANES)
         self.own = b.let("own", sizes.symbol(THREAD) % self.rows, 0, self.rows - 1)
         self.outer = plan.weighing.warp_tile(b)
         self.place = BlockTile(origin, corner, _THREADS, self.outer, memory)
@@ -193,16 +196,16 @@ class Block:
         self.b.store(buffer, self.own, x, where=(self.rows - 1 - sizes.symbol(THREAD),))
 
     def each_row(self) -> Iterator[tuple[Size, Point]]:
-        """This warp's rows, each with its reductions so far."""
+        """This cluster's rows, each with its reductions so far."""
         b = self.b
-        for step in b.range(self.rows // _WARPS, hint="row"):
-            r = step * _WARPS + self.warp
+        for step in b.range(self.rows // _CLUSTERS, hint="row"):
+            r = step * _CLUSTERS + self.cluster
             row = self.origin.at(m=clamped(b, "row", self.top + r, self.kernel.extents["$m"]))
             row.values.update({op.result: b.load(x, r) for op, x in self.reduced.items()})
             yield r, row
 
     def each_key(self, count: Size, carry: list[Var]) -> Iterator[Size]:
-        return shared_out(self.b, count, self.member, WARP, carry)
+        return shared_out(self.b, count, self.member, LANES, carry)
 
     def spans(
         self, start: Size, end: Size, span: int, carry: list[Var]
@@ -252,7 +255,9 @@ class Block:
                     score = b.select(admitted(point), point[attention.weights], -math.inf)
                     b.store(self.weights, at(r, k), score)
                     own[0] = maximum.join(own[0], score)
-                b.store(parts, r, across_warp(maximum, own[0], self.member), where=(-self.member,))
+                b.store(
+                    parts, r, across_cluster(maximum, own[0], self.member), where=(-self.member,)
+                )
             barrier(b)
             peak, shift, factor = advance(peak, b.load(parts, self.own))
             self.publish(shifts, shift)
@@ -265,7 +270,9 @@ class Block:
                     marked = b.select(admitted(row.at(k=first + k)), weight, _EXCLUDED)
                     b.store(self.weights, at(r, k), marked)
                     own[0] += weight
-                b.store(parts, r, across_warp(summing, own[0], self.member), where=(-self.member,))
+                b.store(
+                    parts, r, across_cluster(summing, own[0], self.member), where=(-self.member,)
+                )
             chains = self.weigh(first, count, mask is not None, [])
             total = total * factor + b.load(parts, self.own)
             scales = self.for_each_sum(factors)
@@ -311,18 +318,18 @@ class Block:
     def reduce(self, op: Op, reduction: Reduction, start: Size, count: Size) -> Var:
         """One block of a reduction, for the row whose state this thread keeps."""
         b, parts = self.b, self.per_row("parts", op)
-        lanes = b.alloc(self.rows * WARP, reduction.element, "lanes", "shared")
+        lanes = b.alloc(self.rows * LANES, reduction.element, "lanes", "shared")
         for r, _ in self.each_row():
-            b.store(lanes, r * WARP + self.member, reduction.identity(1))
+            b.store(lanes, r * LANES + self.member, reduction.identity(1))
         for first, filled in self.spans(start, start + count, self.plan.weights.depth, []):
             for r, row in self.each_row():
-                own = [b.load(lanes, r * WARP + self.member)]
+                own = [b.load(lanes, r * LANES + self.member)]
                 for k in self.each_key(filled, own):
                     own[0] = reduction.join(own[0], self.key(row, r, first, k)[op.operands[0]])
-                b.store(lanes, r * WARP + self.member, own[0])
+                b.store(lanes, r * LANES + self.member, own[0])
         barrier(b)
         for r, _ in self.each_row():
-            total = across_warp(reduction, b.load(lanes, r * WARP + self.member), self.member)
+            total = across_cluster(reduction, b.load(lanes, r * LANES + self.member), self.member)
             b.store(parts, r, total, where=(-self.member,))
         barrier(b)
         return b.load(parts, self.own)

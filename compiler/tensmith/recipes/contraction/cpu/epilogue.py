@@ -15,7 +15,6 @@ from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, sweep
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var
-from tensmith.targets import CACHE_LINE
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
@@ -96,6 +95,8 @@ class Epilogue:
             by_rows = kernel.stride(op, "$n") == 1 and kernel.stride(op, "$m") not in (0, None)
             if by_rows and not is_gathered:
                 buffer = frame.output if op is kernel.write else frame.inputs[op.operands[0]]
-                for at in range(0, self.tile.columns, CACHE_LINE // buffer.element.bytes):
+                for at in range(
+                    0, self.tile.columns, frame.b.target.line_bytes // buffer.element.bytes
+                ):
                     point = self.origin.at(m=row, n=self.columns.start + column + at)
                     frame.b.prefetch(buffer, point.access(op)[0], level=2, write=op is kernel.write)

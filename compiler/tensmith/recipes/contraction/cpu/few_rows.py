@@ -113,7 +113,7 @@ class FewRows:
     def _down_columns(self, flipped: Sequence[Op]) -> None:
         """Square tiles of the reads that run along k are transposed in registers."""
         b, kernel = self.b, self.origin.frame.kernel
-        collides = lies_pages_apart(kernel, self.right, self.columns.axis)
+        collides = lies_pages_apart(kernel, self.right, self.columns.axis, self.b.target.page_bytes)
         width = math.gcd(_COLLIDING_COLUMNS if collides else _TRANSPOSED_COLUMNS, self.tile.columns)
         lanes = min(self.tile.lanes, width)
         for first, partial in vectors(b, self.columns.count, width, hint="strip"):

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from tensmith.kernel.cpu.sweep import Span
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Buffer, LoopBuilder, Var
-from tensmith.targets import CACHE_LINE
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
 
@@ -27,7 +26,9 @@ class NextPanel:
         pace = -(-self.width // (shares * streams))
         for stream in range(streams):
             at = self.start + ((stream * shares + share) * self.depth + k) * pace
-            for line in range(0, steps * pace, CACHE_LINE // self.memory.element.bytes):
+            for line in range(
+                0, steps * pace, self.b.target.line_bytes // self.memory.element.bytes
+            ):
                 self.b.prefetch(self.memory, at + line, level=2)
 
 

@@ -15,14 +15,12 @@ from tensmith.kernel.cpu.sweep import MAX_TILE, Span, sweep, transposed_reads
 from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Buffer, Var, lane
-from tensmith.targets import CACHE_LINE
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.sizes import Size
 
-_PAGE = 4096
 _ROWS_AHEAD = 4
 # Decoding fills the core's window with too few loads to hide memory's latency. So it prefetches.
 _DECODED_AHEAD = 3072
@@ -103,11 +101,11 @@ def is_worth_packing(
     return sizes.limit(kernel.extents[f"${columns}"]) > 4 * tile.columns
 
 
-def lies_pages_apart(kernel: Kernel, a: Value, rows: str) -> bool:
+def lies_pages_apart(kernel: Kernel, a: Value, rows: str, page: int) -> bool:
     """Whether its rows compete for the same few sets of the cache."""
     read = plain_read(a)
     pitch = kernel.stride(read, f"${rows}") if read else None
-    return isinstance(pitch, int) and pitch != 0 and pitch * a.tensor.element.bytes % _PAGE == 0
+    return isinstance(pitch, int) and pitch != 0 and pitch * a.tensor.element.bytes % page == 0
 
 
 def pack(
@@ -124,13 +122,13 @@ def pack(
     b, kernel, read = origin.frame.b, origin.frame.kernel, plain_read(value)
     pitch = kernel.stride(read, f"${rows.axis}") if read and not kernel.positions_in(read) else None
     # The hardware's prefetcher has to start afresh on each short run of a wide matrix.
-    is_wide = pitch is not None and sizes.limit(pitch) * buffer.element.bytes >= _PAGE
+    is_wide = sizes.limit(pitch or 0) * buffer.element.bytes >= b.target.page_bytes
 
     def put(row: Size, column: Size, points: Sequence[Point]) -> None:
         for at, point in enumerate(points):
             if read and is_wide and kernel.stride(read, f"${columns.axis}") == 1:
                 memory, down = origin.frame.inputs[read.operands[0]], rows.start + row + at
-                for line in range(0, point.lanes, CACHE_LINE // memory.element.bytes):
+                for line in range(0, point.lanes, b.target.line_bytes // memory.element.bytes):
                     ahead = {
                         rows.axis: down + _ROWS_AHEAD,
                         columns.axis: columns.start + column + line,
@@ -163,7 +161,8 @@ def _rows_side_by_side(
     origin: Point, value: Value, rows: Span, depth: Span, side: int
 ) -> Callable[[Size, Size], Var]:
     """The tile broadcasts A's elements one by one, so a transposed A can stay so, in panels."""
-    b, length = origin.frame.b, (depth.most + CACHE_LINE // side) * side
+    b = origin.frame.b
+    length = (depth.most + b.target.line_bytes // side) * side
     buffer = b.alloc(sizes.ceildiv(rows.most, side) * length, value.tensor.element, "packed_a")
 
     def place(k: Size, row: Size) -> Size:

@@ -109,7 +109,9 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
     else:  # B's block takes half of L2, and four parts of A repay its packing
         rows, columns = 4 * part, max(room // 2, tile.columns)
         is_reused = sizes.limit(n) >= columns // 2
-        pack_a = pack_a or (is_reused and lies_pages_apart(kernel, matrices.a, "m"))
+        pack_a = pack_a or (
+            is_reused and lies_pages_apart(kernel, matrices.a, "m", target.page_bytes)
+        )
     return ContractionSchedule(
         tile.rows, tile.vectors, tile.lanes, rows, columns, part, pack_a, suits_tiles(kernel)
     )
@@ -137,7 +139,7 @@ def _blocks(
 
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     matrices = Matrices.of(frame.kernel)
-    windows = Windows.of(frame.kernel, matrices) if schedule.pack_a else None
+    windows = Windows.of(frame.kernel, matrices, frame.b.target) if schedule.pack_a else None
     frame = frame.regroup(**matrices.groups)
     b, tile, contraction = frame.b, schedule.tile, matrices.contraction
     batches, m, n, k = frame.kernel.extents.values()

@@ -21,7 +21,7 @@ from tensmith.kernel.cpu.sweep import Span, sweep
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane
 from tensmith.recipes.contraction.matrices import Matrices
-from tensmith.targets import CACHE_LINE
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape, Size
@@ -60,9 +60,10 @@ class Windows:
     kernel: Kernel  # gives `image` at `$line` and `$column`, which counts pixels and channels
     slides: Sequence[_Slide]  # one for each axis of the rows, a batch of images included
     channels: Size
+    target: Target
 
     @staticmethod
-    def of(kernel: Kernel, matrices: Matrices) -> Windows | None:
+    def of(kernel: Kernel, matrices: Matrices, target: Target) -> Windows | None:
         """None unless A slides over an image."""
         image, extents = matrices.a, dict(kernel.extents)
         accesses = {op: kernel.accesses[op] for op in kernel.cone(image) if op in kernel.accesses}
@@ -91,7 +92,7 @@ class Windows:
         by_pixel = replace(kernel, extents=extents, accesses=accesses).regroup(
             g=matrices.groups["g"], line=lines, column=[pixel, *summed]
         )
-        return Windows(image, by_pixel, [*slides.values()], kernel.count(summed))
+        return Windows(image, by_pixel, [*slides.values()], kernel.count(summed), target)
 
     @property
     def shape(self) -> Shape:
@@ -106,7 +107,7 @@ class Windows:
     def pitch(self) -> Size:
         size = self.image.tensor.element.bytes
         aliases = sizes.divide(self.channels * size, _ALIASING_BYTES)[1] == 0
-        return self.channels + aliases * CACHE_LINE // size
+        return self.channels + aliases * self.target.line_bytes // size
 
     def position(self, row: Size) -> Size:
         """Of the first pixel in a row's window."""

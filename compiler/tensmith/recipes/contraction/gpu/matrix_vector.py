@@ -9,11 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.threads import FILLING_BLOCKS, WARP, barrier, clamped, power_of_two_for
+from tensmith.kernel.gpu.threads import barrier, clamped, power_of_two_for
 from tensmith.kernel.gpu.vector_access import tail_of, unpacked
 from tensmith.kernel.point import Frame, Point
 from tensmith.loop.builder import Var, run_from
 from tensmith.recipes.contraction.matrices import Matrices
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.block import VECTOR_BYTES
@@ -24,7 +25,6 @@ from .tiles import runs_along, widest_run
 
 # The steps that a thread loads before it waits for the first.
 _STEPS = 8
-_LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class MatrixVector:
     lanes: int
 
     @staticmethod
-    def of(kernel: Kernel, matrices: Matrices, threads: int) -> MatrixVector:
+    def of(kernel: Kernel, matrices: Matrices, threads: int, target: Target) -> MatrixVector:
         """`kernel` has the axes of `matrices`."""
         batches, _, n, depth = kernel.extents.values()
         wanted, lanes = sizes.ceildiv(depth, matrices.contraction["block"]), 1
-        is_many = sizes.limit(batches * n) * sizes.smallest(wanted) >= 8 * WARP * FILLING_BLOCKS
+        is_many = sizes.limit(batches * n) * sizes.smallest(wanted) >= target.filling_threads
         if is_many and not runs_along(kernel, matrices.b, "k", "n"):
             lanes = widest_run(kernel, matrices.b, "n", _vector(kernel, matrices.b, 4))
-        least = max(_LINE_BYTES // 4 // lanes, 8)
+        least = max(target.line_bytes // 4 // lanes, 8)
         chains = power_of_two_for(sizes.limit(wanted), 1, max(threads // least, 1))
         return MatrixVector(matrices, chains, threads // chains, lanes)
 

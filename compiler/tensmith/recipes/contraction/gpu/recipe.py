@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.threads import FILLING_BLOCKS, WARP, check_threads, power_of_two_for
+from tensmith.kernel.gpu.threads import WARP, check_threads, power_of_two_for
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, require
 from tensmith.recipes.contraction.matrices import Matrices
@@ -92,7 +92,10 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
     most = 128 if is_plain else 64
     rows, columns = (power_of_two_for(x, 16, most) for x in (m, n))
     least = 512 if m <= 16 else 2048  # few rows only stream the other operand
-    while batches * -(-m // rows) * -(-n // columns) < FILLING_BLOCKS and rows * columns > least:
+    while (
+        batches * -(-m // rows) * -(-n // columns) < target.multiprocessors
+        and rows * columns > least
+    ):
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
     warps = 4 if instruction.on_tensor_cores or rows * columns < 4096 else 8
     is_copied = target.copies_asynchronously and all(x.is_copied for x in probe.staged)
@@ -143,7 +146,7 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
         "row_block": sizes.ceildiv(m, schedule.block_rows),
         "column_block": sizes.ceildiv(n, schedule.block_columns),
     }
-    vector = MatrixVector.of(kernel, matrices, product.threads)
+    vector = MatrixVector.of(kernel, matrices, product.threads, b.target)
     # 1 for one row and 0 for more. With none, there are no blocks either way.
     one_row = sizes.minimum(m, 1) - sizes.minimum(sizes.maximum(m - 1, 0), 1)
     one_row *= _has_one_row_path(kernel, matrices)

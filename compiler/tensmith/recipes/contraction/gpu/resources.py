@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.gpu.threads import WARP
 from tensmith.kernel.recipe import require
 from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import BY_NAME, MatrixInstruction, scalar_instruction
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op
 
-_REGISTERS, _THREAD_REGISTERS = 65536, 255  # of a multiprocessor, and the most for one thread
 # What ptxas takes beside the sums: fragments, addresses and counters.
 _OTHER_REGISTERS = 64
 
@@ -34,8 +34,12 @@ def check_resources(
     for instruction in instructions_in(kernel):
         if instruction.capability > target.capability:
             raise CompileError(f"{instruction.name} needs sm_{instruction.capability}")
+        if instruction.on_tensor_cores and target.subgroup != WARP:
+            cause = f"spreads its fragments over {WARP} threads, and not {target.subgroup}"
+            raise CompileError(f"{instruction.name} {cause}")
     require(target.copies_asynchronously or not asynchronous, "asynchronous copies need sm_80")
-    room = min(_REGISTERS // threads, _THREAD_REGISTERS) - _OTHER_REGISTERS // (1 + (sums < 32))
+    room = min(target.block_registers // threads, target.thread_registers)
+    room -= _OTHER_REGISTERS // (1 + (sums < 32))
     require(sums <= room, f"a thread has {room} registers for sums, and these tiles need {sums}")
     limit = target.shared_bytes
     require(

@@ -27,9 +27,9 @@ from .row_passes import RowPasses, run_length, worth_keeping
 from .rows import RowSchedule, deal_strips, row_schedule, side_by_side
 from .strips import Strip
 
-# Short rows take each pass together, as many as make up this length. A row's passes wait for each
-# other, and so the core has several rows to work on. Their data stays in the first-level cache.
-_TILE_ELEMENTS = 1024
+# Short rows take each pass together, with an element for so many bytes of L1. A row's
+# passes wait for each other, and so the core has several rows to work on.
+_L1_PER_ELEMENT = 32
 # Rows that lie in runs do so too, as far as that leaves each thread a few tiles. Neighbours' runs
 # then make one stretch of memory, of two pages.
 _RUN_ELEMENTS, _TILES_PER_THREAD = 2048, 2
@@ -131,7 +131,7 @@ def _across_rows(strip: Strip) -> None:
 def _along_rows(frame: Frame, schedule: RowSchedule) -> Grid:
     b, kernel = frame.b, frame.kernel
     rows, length = kernel.extents.values()
-    tile = _TILE_ELEMENTS // sizes.maximum(sizes.round_up(length, LANES), 1)
+    tile = b.target.l1_bytes // _L1_PER_ELEMENT // sizes.maximum(sizes.round_up(length, LANES), 1)
     if (run := run_length(kernel, kernel.ops)) is not None:
         share = rows // (_TILES_PER_THREAD * sizes.symbol(WORKERS))
         tile = sizes.minimum(_RUN_ELEMENTS // sizes.maximum(run, 1), share)

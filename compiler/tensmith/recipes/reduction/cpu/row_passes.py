@@ -21,8 +21,6 @@ from tensmith_dialect.sizes import Shape, Size
 
 from .strips import fetch
 
-# Of a longer row, what was prefetched would leave the second-level cache before its use.
-_LONGEST_FETCHED = 32768
 # A gather is as fast as a vector for each run that is shorter than this.
 _LEAST_RUN = 8
 
@@ -159,7 +157,9 @@ class RowPasses:
         """While the core computes, memory brings this row's result and the next tile's row."""
         kernel, axis = self.kernel, self.rows.axis
         plain = {"$r", "$k"} | sizes.names_of(kernel.extents.values())
-        is_short = sizes.minimum(sizes.maximum(_LONGEST_FETCHED - self.length, 0), 1)
+        # Two rows of f32 and their results have to stay in the cache until they are used.
+        longest = self.b.target.private_cache_bytes // 16
+        is_short = sizes.minimum(sizes.maximum(longest - self.length, 0), 1)
         for op, access in kernel.accesses.items() if is_short != 0 else ():
             if "$r" in access.names and access.names <= plain:
                 row = self.rows.start + r + (0 if op is kernel.write else self.rows.most)

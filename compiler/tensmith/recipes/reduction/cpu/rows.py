@@ -10,15 +10,13 @@ from tensmith.kernel.fixed_order import prefers_across_rows
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, check_lanes, require
 from tensmith.recipes.map.cpu import contiguous_run
-from tensmith.targets import CACHE_LINE, Cpu
+from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 
 from .strips import Strip
 
-# Half a page of each step: longer runs are read no faster.
-_STRIP_BYTES = 2048
 # A strip of rows that each lie contiguous in memory has about this many elements.
 _TURNED_ELEMENTS = 2048
 # Two threads' strips lie this far apart, so that they share few cache lines.
@@ -49,7 +47,8 @@ def row_schedule(kernel: Kernel, target: Cpu, unrolls: bool = False) -> RowSched
     width = _TURNED_ELEMENTS // max(sizes.limit(kernel.count(kernel.summed)), 1)
     if across and all(kernel.is_dense(op, rows[-1], lanes) for op in kernel.accesses):
         side_by_side = sizes.limit(kernel.count(contiguous_run(kernel, rows)))
-        lanes, width = 2 * CACHE_LINE // element if unrolls else lanes, _STRIP_BYTES // element
+        lanes = 2 * target.line_bytes // element if unrolls else lanes
+        width = target.page_bytes // 2 // element  # longer runs are read no faster
         while lanes > 2 and lanes // 2 >= side_by_side:
             lanes //= 2
     elif across and isinstance(kernel.count(kernel.summed), int):

@@ -16,7 +16,6 @@ from tensmith.kernel.fixed_order import LANES, Reduction
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith.loop.transpose import transpose
-from tensmith.targets import CACHE_LINE
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Shape, Size
@@ -24,8 +23,6 @@ from tensmith_dialect.types import DType
 
 # Elements between a prefetch and its use. The hardware does not follow a jump to another page.
 _FETCHED_AHEAD = 1024
-# What a strip may keep of a value, in a second-level cache.
-_KEPT_ELEMENTS = 32768
 # The chains' tree is unrolled, for a register's worth of rows at a time.
 _TREE_LANES = 8
 
@@ -38,7 +35,7 @@ def fetch(point: Point, ops: Iterable[Op], axis: str, lanes: int) -> None:
         is_moved = (is_read or op is kernel.write) and not kernel.positions_in(op)
         if is_moved and kernel.stride(op, f"${axis}") == 1:
             buffer = frame.inputs[op.operands[0]] if is_read else frame.output
-            for at in range(0, lanes, CACHE_LINE // buffer.element.bytes):
+            for at in range(0, lanes, frame.b.target.line_bytes // buffer.element.bytes):
                 frame.b.prefetch(buffer, point.access(op)[0] + at)
 
 
@@ -97,9 +94,9 @@ class Strip:
 
     @property
     def is_short(self) -> bool:
-        """Whether a line for each step stays in the cache."""
-        length = self.origin.frame.kernel.extents["$k"]
-        return isinstance(length, int) and length * sizes.limit(self.rows.most) <= _KEPT_ELEMENTS
+        """Whether a line of f32 for each step takes a quarter of the cache at most."""
+        length, room = self.origin.frame.kernel.extents["$k"], self.b.target.private_cache_bytes
+        return isinstance(length, int) and 4 * length * sizes.limit(self.rows.most) <= room // 4
 
     def turned(self) -> Strip:
         """Short rows that are contiguous in memory are read now, and written by `finish`, as square
@@ -129,7 +126,7 @@ class Strip:
             rows = [sizes.minimum(column * side + n, self.rows.count - 1) for n in range(side)]
             for step in b.range(-(-length // side), hint="step"):
                 k = b.let("k", sizes.minimum(step * side, length - side), 0, length - side)
-                for r in rows[:: max(CACHE_LINE // (4 * length), 1)]:  # of the next strip
+                for r in rows[:: max(b.target.line_bytes // (4 * length), 1)]:  # of the next strip
                     fetch(self.origin.at(r=self.rows.start + self.rows.most + r, k=k), [op], "k", 1)
                 points = [self.origin.at(r=self.rows.start + r, k=k + lane) for r in rows]
                 yield column * side, k, [point.vector(side) for point in points]

@@ -1,7 +1,7 @@
-"""Kernels with reductions. A team takes each row, and a warp's threads are the fixed order's lanes.
+"""Kernels with reductions. A team takes each row, and a cluster's threads are its lanes.
 
 A row of up to one chunk stays in shared memory between its passes, so it is read only once. Where
-neighbouring rows are contiguous instead, a block takes a few of them, with a warp's worth of
+neighbouring rows are contiguous instead, a block takes a few of them, with a cluster's worth of
 threads down each.
 """
 
@@ -14,7 +14,7 @@ from functools import partial
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.fixed_order import HALVES, LANES, Reduction, compute_serially
-from tensmith.kernel.gpu.threads import across_warp, barrier, clamped, shared_out, view
+from tensmith.kernel.gpu.threads import across_cluster, barrier, clamped, shared_out, view
 from tensmith.kernel.gpu.vector_access import access_lanes, cycles_of, tail_of
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
@@ -40,7 +40,7 @@ def _is_short(kernel: Kernel) -> bool:
 
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
-    schedule = row_schedule(kernel, kernel.count(kernel.summed))
+    schedule = row_schedule(kernel, target, kernel.count(kernel.summed))
     if not schedule.across_rows or _is_short(kernel):
         return schedule
     lanes = access_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$r")
@@ -48,7 +48,7 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: RowSchedule) -> None:
-    check_teams(schedule, kernel.count(kernel.summed))
+    check_teams(schedule, target, kernel.count(kernel.summed))
     is_small = not schedule.across_rows or schedule.threads * schedule.lanes <= CHUNK // 2
     require(is_small, f"across rows, threads times lanes is at most {CHUNK // 2}")
 
@@ -200,7 +200,7 @@ class _Row:
                 self.stage(each, buffer, start + first, filled)
                 total[0] = team.chain(reduction, total[0], filled, partial(term, start + first))
                 barrier(b)
-            return across_warp(reduction, total[0], team.in_warp)
+            return across_cluster(reduction, total[0], team.in_cluster)
 
         def in_pairs(start: Size, count: Size) -> Var:
             self.stage(each, buffer, start, count)

@@ -1,4 +1,4 @@
-"""A team of warps for each row of a reduction or a scan.
+"""A team of clusters for each row of a reduction or a scan.
 
 The fixed order gives neighbouring elements to different lanes, and memory is fastest in vectors of
 neighbours. So a team first computes a chunk of its row in vectors, into shared memory, and the
@@ -11,18 +11,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import Reduction, prefers_across_rows
+from tensmith.kernel.fixed_order import LANES, Reduction, prefers_across_rows
 from tensmith.kernel.gpu.threads import (
-    FILLING_BLOCKS,
-    WARP,
     BlockSchedule,
     barrier,
+    check_clusters,
     clamped,
     shared_out,
+    whole_subgroups,
 )
 from tensmith.kernel.gpu.vector_access import access_lanes, check_access_lanes
 from tensmith.kernel.recipe import Grid, one_of, require
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, run_from
+from tensmith.targets import Gpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Shape, Size
@@ -46,35 +47,37 @@ class RowSchedule(BlockSchedule):
         super().__post_init__()
         check_access_lanes(self.lanes)
         if self.team:
-            fits = self.team % WARP == 0 and self.team > 0 and self.threads % self.team == 0
+            fits = self.team % LANES == 0 and self.team > 0 and self.threads % self.team == 0
             require(fits, "team is 0, or a multiple of 32 that divides threads")
         elif not self.across_rows:
-            require(self.threads % (4 * WARP) == 0, "with a team of 0, 128 divides threads")
+            require(self.threads % (4 * LANES) == 0, "with a team of 0, 128 divides threads")
 
 
-def row_schedule(kernel: Kernel, length: Size, pieces: Size = 1) -> RowSchedule:
+def row_schedule(kernel: Kernel, target: Gpu, length: Size, pieces: Size = 1) -> RowSchedule:
     """For rows that come in independent pieces of at most `length` elements."""
-    if prefers_across_rows(kernel, WARP):
+    if prefers_across_rows(kernel, target.subgroup):
         return RowSchedule(across_rows=True)
     rows = kernel.count(kernel.row_axes()) * pieces
     lanes = access_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$k")
     if not isinstance(length, int):
         return RowSchedule(lanes=lanes)
-    is_few = isinstance(rows, int) and rows < 4 * FILLING_BLOCKS
+    is_few = isinstance(rows, int) and rows < 4 * target.multiprocessors
     wanted = length // (lanes if is_few else _THREAD_ELEMENTS)
     team = next((team for team in _TEAMS if wanted <= team), _TEAMS[-1])
-    threads = team if is_few else max(team, 128)
-    return RowSchedule(threads, team=team, lanes=lanes if length >= 2 * WARP else 1)
+    threads = whole_subgroups(target, team if is_few else max(team, 128))
+    return RowSchedule(threads, team=team, lanes=lanes if length >= 2 * LANES else 1)
 
 
-def check_teams(schedule: RowSchedule, length: Size) -> None:
+def check_teams(schedule: RowSchedule, target: Gpu, length: Size) -> None:
+    if not schedule.across_rows:
+        check_clusters(target)
     if schedule.team and not schedule.across_rows:
         room = _capacity(length) * (schedule.threads // schedule.team)
         require(room <= CHUNK, f"a block's rows have room for {CHUNK} elements: take a larger team")
 
 
 def _capacity(length: Size) -> int:
-    return min(-(-max(length, 1) // WARP) * WARP, CHUNK) if isinstance(length, int) else CHUNK
+    return min(-(-max(length, 1) // LANES) * LANES, CHUNK) if isinstance(length, int) else CHUNK
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Team:
     exists: Size  # negative in a team past the last row, which repeats that and must not write
     size: Size
     member: Size
-    in_warp: Size  # this thread's number in its warp
+    in_cluster: Size  # this thread's number in its cluster
     first_tile: Size  # of 32 elements, that it has in each shared buffer
     room: int  # the elements of a buffer, for all the block's teams
     lanes: int
@@ -97,7 +100,7 @@ class Team:
         tiles: Size
         if schedule.team:
             size, teams = schedule.team, schedule.threads // schedule.team
-            tiles, room = _capacity(length) // WARP, _capacity(length) * teams
+            tiles, room = _capacity(length) // LANES, _capacity(length) * teams
         else:  # one, two or four rows, as many as fit
             half, quarter = (
                 sizes.minimum(sizes.maximum(CHUNK // parts + 1 - length, 0), 1) for parts in (2, 4)
@@ -105,13 +108,13 @@ class Team:
             teams, quarters, room = 1 + half + 2 * quarter, 4 - 2 * half - quarter, CHUNK
         blocks = sizes.ceildiv(rows, teams)
         (block,) = b.split(TASK, block=blocks)
-        warp, in_warp = b.split(THREAD, warp=schedule.threads // WARP, member=WARP)
+        cluster, in_cluster = b.split(THREAD, cluster=schedule.threads // LANES, member=LANES)
         if not schedule.team:
             teams, quarters = b.let("teams", teams, 1, 4), b.let("quarters", quarters, 1, 4)
-            size, tiles = schedule.threads // 4 * quarters, CHUNK // WARP // 4 * quarters
-        warps = size // WARP
-        place = b.let("team", warp // warps, 0, teams - 1)
-        member = b.let("rank", warp % warps, 0, warps - 1) * WARP + in_warp
+            size, tiles = schedule.threads // 4 * quarters, CHUNK // LANES // 4 * quarters
+        clusters = size // LANES
+        place = b.let("team", cluster // clusters, 0, teams - 1)
+        member = b.let("rank", cluster % clusters, 0, clusters - 1) * LANES + in_cluster
         number = block * teams + place
         return Team(
             b,
@@ -120,7 +123,7 @@ class Team:
             rows - 1 - number,
             size,
             member,
-            in_warp,
+            in_cluster,
             place * tiles,
             room,
             schedule.lanes,
@@ -130,7 +133,7 @@ class Team:
         return self.b.alloc(self.room, element, name, "shared")
 
     def slot(self, k: Size) -> Size:
-        return self.first_tile * WARP + k
+        return self.first_tile * LANES + k
 
     def chunks(self, count: Size, carry: list[Var]) -> Iterator[tuple[Size, Size]]:
         """(first element, number of elements) of each."""
@@ -180,9 +183,9 @@ class Team:
     def chain(
         self, reduction: Reduction, total: Var, count: Size, term: Callable[[Size], Var]
     ) -> Var:
-        """Joins each term to its lane's total. Every warp does, so none has to wait to be told."""
+        """Joins each term to its lane's total. Every cluster does, so none waits to be told."""
         carry = [total]
-        for k in shared_out(self.b, count, self.in_warp, WARP, carry):
+        for k in shared_out(self.b, count, self.in_cluster, LANES, carry):
             carry[0] = reduction.join(carry[0], term(k))
         return carry[0]
 

@@ -1,0 +1,82 @@
+"""Passes and recipes follow a target's properties, which made-up targets vary one at a time."""
+
+from dataclasses import replace
+
+import pytest
+
+import tensmith
+from tensmith.analysis import legality
+from tensmith.kernel.fixed_order import HALVES
+from tensmith.targets import TARGETS, Cpu
+from tests.recipes.gpu_programs import attention, matmul
+from tests.support.programs import checked_program, module_of
+
+ROWS = {
+    "sum": 'graph.reduce %x {kind = "sum", axes = [1]}',
+    "softmax": "graph.softmax %x",
+    "scan": 'graph.scan %x {kind = "sum", axis = 1}',
+}
+HISTOGRAM = """
+func.func @main(%x: tensor<100000xi32>, %i: tensor<2000000xi64>, %u: tensor<2000000xi32>)
+    -> tensor<100000xi32> {
+  %y = graph.scatter_elements %x, %i, %u {reduction = "add"}
+  return %y
+}"""
+
+
+def rows(op, shape):
+    return module_of(f"%y = {ROWS[op]}; return %y", "?x?xf32", x=f"{shape}xf32")
+
+
+@pytest.fixture
+def made_up(monkeypatch):
+    def listed(like, **changes):
+        monkeypatch.setitem(TARGETS, like, replace(TARGETS[like], **changes))
+        return like
+
+    return listed
+
+
+@pytest.mark.parametrize("shape", ["5x20", "3x700", "5x[N]"])
+@pytest.mark.parametrize("op", ROWS)
+def test_rows_keep_their_bits_in_waves_of_64(made_up, op, shape):
+    module, options = rows(op, shape), {"target": made_up("sm_80", subgroup=64)}
+    options["profile"] = "reproducible"
+    lowered = tensmith.run_passes(module, "decompose,canonicalize,fuse,schedule,lower", **options)
+    findings = [x for _, found in legality.findings_in(lowered) for x in found]
+    assert findings and not any(x.is_fault for x in findings)
+    (kernel,) = (x for x in lowered.functions.values() if "loop.threads" in x.attributes)
+    assert kernel.attributes["loop.threads"] % 64 == 0
+    assert {x["mask"] for x in kernel.body.walk() if x.name == "loop.exchange"} == {*HALVES}
+    if op != "softmax":  # which the interpreter does not round alike
+        checked_program(module, {"N": 77}, device="cuda-sim", **options)
+
+
+@pytest.mark.parametrize("module", [rows("sum", "5x700"), rows("scan", "5x700"), attention()])
+def test_a_subgroup_that_holds_no_cluster_is_refused(made_up, module):
+    module = tensmith.parse(str(module))
+    with pytest.raises(tensmith.CompileError, match="multiple of 32 threads, not 16"):
+        tensmith.compile(module, device="cuda-sim", target=made_up("sm_80", subgroup=16))
+
+
+@pytest.mark.parametrize("text", [matmul(64, 64, 64, "f16"), attention("f16")])
+def test_tensor_cores_are_refused_in_waves_of_64(made_up, text):
+    target = made_up("sm_80", subgroup=64)
+    with pytest.raises(tensmith.CompileError, match="fragments over 32 threads, and not 64"):
+        tensmith.compile(tensmith.parse(text), device="cuda-sim", target=target)
+
+
+def test_a_histogram_has_private_tables_only_if_they_fit_in_the_cache(made_up):
+    def has_tables(l2_bytes):
+        target = made_up("x86-64-v3", l2_bytes=l2_bytes)
+        module = tensmith.run_passes(tensmith.parse(HISTOGRAM), "decompose", target=target)
+        return any(op.name == "graph.reduce" for op in module.entry.ops)
+
+    assert has_tables(400_000) and not has_tables(399_999)
+
+
+def test_a_long_reduction_is_split_if_its_rows_leave_tasks_idle(monkeypatch):
+    module = rows("sum", "20x65536")
+    assert "graph.pad" not in str(tensmith.run_passes(module, "split-reductions"))
+    monkeypatch.setattr(Cpu, "parallel_tasks", 32)
+    assert "graph.pad" in str(tensmith.run_passes(module, "split-reductions"))
