@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import click
 
 import tensmith
-from tensmith.backends.codegen import generate, llvm_ir
 from tensmith.backends.cuda.ptxas import Resources, assemble
+from tensmith.backends.llvm.codegen import generate
+from tensmith.backends.registry import source_of
 from tensmith.capsules.profiles import PROFILES
 from tensmith.pipeline import PIPELINE
 from tensmith.targets import TARGETS
@@ -23,7 +24,7 @@ _MAY_NOT_SPILL = ("tsm_contraction", "tsm_attention")
 def resources_of(module: tensmith.Module, target: str, profile: str) -> dict[str, Resources]:
     """By kernel. The constants are not needed, so none is computed."""
     lowered = tensmith.run_passes(module, _EVERY_PASS, target=target, profile=profile)
-    ptx = generate(llvm_ir(lowered, TARGETS[target]), TARGETS[target], assembly=True)
+    ptx = generate(source_of(lowered, TARGETS[target]), TARGETS[target], assembly=True)
     return dict(assemble(ptx.decode(), target).resources)
 
 

@@ -22,7 +22,7 @@ import click
 import numpy as np
 
 import tensmith
-from tensmith.backends.code_cache import KERNELS
+from tensmith.backends.llvm.code_cache import KERNELS
 
 from .engines import ENGINES
 from .graphs import GRAPHS

@@ -104,13 +104,14 @@ def read_text(data: bytes) -> None:
 
 
 def lower_text(data: bytes) -> None:
-    from tensmith.backends.codegen import generate, llvm_ir
+    from tensmith.backends.llvm.codegen import generate
+    from tensmith.backends.registry import source_of
     from tensmith.driver import lower_module
     from tensmith.options import Options
 
     options = Options("default", "sm_80" if len(data) % 4 == 0 else None)
     lowered = lower_module(parse(data.decode(errors="surrogateescape")), options)
-    generate(llvm_ir(lowered, options.target), options.target, assembly=True)
+    generate(source_of(lowered, options.target), options.target, assembly=True)
 
 
 def saved_seeds() -> Iterator[bytes]:

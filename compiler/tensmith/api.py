@@ -13,13 +13,15 @@ from tensmith_dialect.parameters import fit_parameter
 from tensmith_dialect.support.arguments import check_choice, listed
 from tensmith_dialect.support.collector import rare_collections
 from tensmith_runtime import Program, Timing
+from tensmith_runtime.devices import HOST
 from tensmith_runtime.finalizers import interruptible
 
+from .backends.registry import target_for
 from .capsules.registry import CapsuleModule
 from .frontend.specialize import import_variant
 from .frontend.table import Constants, Foreign, open_constants, open_source
 from .frontend.variants import Compilation
-from .options import Options, target_for
+from .options import Options
 from .passes.manager import Pass, parse_pipeline, registry, run_pipeline
 from .pipeline import PASSES
 from .weights.sharing import Held
@@ -75,7 +77,7 @@ def compile(
     source: Module | Foreign,
     *,
     profile: str = "default",
-    device: str = "cpu",
+    device: str = HOST,
     target: str | None = None,
     threads: int | None = None,
     constants: Constants | None = None,

@@ -16,8 +16,9 @@ from tensmith_runtime import Executable, Program, Timing
 from tensmith_runtime.finalizers import interruptible
 from tensmith_runtime.program import make_program
 
-from .backends.backlog import Backlog
 from .backends.executable import build_executable
+from .backends.llvm.backlog import Backlog
+from .backends.registry import backend_for
 from .cache.programs import Slot
 from .cache.tuning import with_tuning
 from .graph.simplify.inline import inline
@@ -116,7 +117,7 @@ def compile_variant(lowered: Module, options: Options, original: Executable) -> 
     """`original` under other schedules. It shares the constants, and has no plan but launches."""
     timing = Timing()
     with Backlog(1, timing) as backlog:
-        code = backlog.add(lowered, options.target)
+        code = backend_for(options.target).generate(lowered, options.target, backlog)
         given = [value for op in _given_ops(lowered) for value in op.results]
         executable = build_executable(lowered, options, given)
         plan = {"launches": launches_of(lowered)}
@@ -169,7 +170,7 @@ def _draft(
     lowered: Module, options: Options, backlog: Backlog, timing: Timing
 ) -> Callable[[], Blueprint]:
     """Does all that needs no machine code yet. The result waits for that."""
-    code = backlog.add(lowered, options.target)
+    code = backend_for(options.target).generate(lowered, options.target, backlog)
     given = _given_ops(lowered)
     setups = {
         op: _draft(*_lower_setup(lowered, op, options, timing), backlog, timing)

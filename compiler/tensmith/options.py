@@ -7,37 +7,18 @@ from dataclasses import dataclass, field
 from numbers import Integral
 
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.support.arguments import check_choice, check_type
+from tensmith_dialect.support.arguments import check_type
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import Array
+from tensmith_runtime.devices import DEVICES, HOST
 
 from .capsules.policy import Policy
 from .capsules.profiles import resolve_settings
 from .capsules.providers import registry_with
 from .capsules.registry import CapsuleModule, Registry
-from .targets import TARGETS, Gpu, Target, target_named
+from .targets import Target, target_named
 
-# Each device, and the kind of target that it runs.
-DEVICES = {"cpu": "cpu", "cuda": "cuda", "cuda-sim": "cuda"}
-_SIMULATED_GPU = "sm_80"
-
-
-def target_for(device: str, target: str | None) -> str | None:
-    """`target`, checked against the device, or else the device's own."""
-    check_choice("device", device, list(DEVICES))
-    check_type("the target", target, str | None, "a name")
-    if target is not None and target_named(target).device != DEVICES[device]:
-        raise CompileError(f"the target {target} is not one for the device '{device}'")
-    if target is not None or device == "cpu":
-        return target
-    if device == "cuda-sim":
-        return _SIMULATED_GPU
-    from tensmith_runtime.cuda.native import default_target
-
-    # The driver compiles PTX for any later device, so the newest that is not above it will do.
-    gpu = default_target()
-    older = [t for t in TARGETS.values() if isinstance(t, Gpu) and t.capability <= int(gpu[3:])]
-    return older[-1].name if older else gpu
+__all__ = ["DEVICES", "Options"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +53,9 @@ class Options:
 
     @cached_property
     def policy(self) -> Policy:
-        device = "cpu" if self.machine is None else self.target.device
+        target = None if self.machine is None else self.target
+        device, capability = (target.device, target.capability) if target else (HOST, 0)
         settings = resolve_settings(self.profile, self.settings)
-        capability = (
-            self.target.capability if device != "cpu" and isinstance(self.target, Gpu) else 0
-        )
         choices = (self.provider, self.assurance, self.fallback, self.profile)
         return Policy(device, *choices, settings, capability)
 

@@ -28,6 +28,7 @@ from .graph.simplify.slice_pushdown import push_down_slices
 from .graph.split.concats import split_concats
 from .graph.split.reductions import split_reductions
 from .graph.split.scans import split_scans
+from .lower.legalize import legalize
 from .lower.lowering import lower
 from .lower.schedules import schedule
 from .lower.verify import verify_legality
@@ -66,4 +67,4 @@ _FUSING = (
 )
 BACK = tuple(map(Step, (verify_legality, *_FUSING, schedule, lower, plan_memory)))
 PIPELINE = (*PLANNED, *BACK)
-PASSES = registry((step.transform for step in PIPELINE), STRUCTURAL, ALGEBRAIC)
+PASSES = registry((step.transform for step in PIPELINE), STRUCTURAL, ALGEBRAIC, [legalize])

@@ -228,7 +228,20 @@ class BufferType:
         return BufferType(parts * self.count, self.element.part, self.space)
 
 
-Type: TypeAlias = DType | TensorType | VectorType | BufferType
+@dataclass(frozen=True, slots=True, repr=False)
+class PointerType:
+    """A place in a buffer, or one for each lane."""
+
+    lanes: int
+    element: DType
+    space: str = "global"
+
+    def __repr__(self) -> str:
+        space = "" if self.space == "global" else f", {self.space}"
+        return f"!loop.pointer<{self.lanes}x{self.element}{space}>"
+
+
+Type: TypeAlias = DType | TensorType | VectorType | BufferType | PointerType
 
 
 def element_in(type: Type) -> DType:

@@ -214,6 +214,8 @@ def _verify_names(op: Op, names: set[str], functions: Mapping[str, Function]) ->
             kernel = functions[op["kernel"]]
             derived = kernel.attributes.get("loop.derived", {}).values()
             used |= sizes.names_of((*passed_to(kernel), *derived)) - {WORKERS, FAULT}
+        case "loop.size":
+            used |= {op["name"]}
         case "kernel.compute":
             bound = op["axes"]
         case "loop.for":

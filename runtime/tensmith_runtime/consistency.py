@@ -21,6 +21,7 @@ from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, DType, TensorType
 
+from .devices import HOST, backend_names
 from .executable import Buffer, Executable, Loop
 
 _hints_of = cache(typing.get_type_hints)
@@ -96,16 +97,13 @@ def _sizes_in(executable: Executable, buffers: Sequence[Buffer]) -> Iterator[Siz
 def check_consistent(executable: Executable) -> None:
     """Raises a CompileError that says what does not fit."""
     _conforms(executable, Executable)
-    signature, launches, is_cpu = (
-        executable.signature,
-        executable.launches,
-        executable.device == "cpu",
-    )
+    signature, launches = executable.signature, executable.launches
+    _need(executable.device in backend_names(), "it is for an unknown device")
     _check_signature(signature)
     _check_loops(executable.loops, 0, len(launches), 0)
     _need(executable.code.isascii(), "its PTX is not text")
-    for launch in launches:
-        _need(not is_cpu or launch.kernel in executable.objects, f"{launch.kernel} has no code")
+    for launch in launches if executable.device == HOST else ():
+        _need(launch.kernel in executable.objects, f"{launch.kernel} has no code")
     counts = {
         "input": len(signature.inputs),
         "output": len(signature.outputs),
@@ -115,6 +113,6 @@ def check_consistent(executable: Executable) -> None:
     for buffer in buffers:
         is_there = 0 <= buffer.index < counts.get(buffer.kind, 1)
         _need(is_there, f"it has no {buffer.kind} {buffer.index}")
-    known = {*signature.derivations, *[WORKERS] * is_cpu}
+    known = {*signature.derivations, *[WORKERS] * (executable.device == HOST)}
     unknown = sizes.names_of(_sizes_in(executable, [*buffers, *executable.temporaries])) - known
     _need(not unknown, f"nothing gives the size {min(unknown, default='')}")

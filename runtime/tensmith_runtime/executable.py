@@ -74,7 +74,7 @@ class Loop:
 class Executable:
     """A compiled program as data, which `load` makes callable."""
 
-    device: Literal["cpu", "cuda"]
+    device: str  # the name of its back end
     target: str
     architecture: str  # "x86_64", "aarch64" or "nvptx64"
     features: tuple[str, ...]  # that the CPU must have

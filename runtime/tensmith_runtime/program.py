@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from tensmith_dialect.signature import Signature, Tensor, as_array
 from tensmith_dialect.types import Array
 
 from .allocations import count_while_alive
+from .devices import DEVICES
 from .executable import Executable
 from .finalizers import interruptible
 from .timing import Timing
@@ -198,20 +200,8 @@ def _unpickled(
 def _on_device(
     executable: Executable, device: str | None, threads: int | None, siblings: Sequence[Program]
 ) -> Program:
-    match executable.device, device or executable.device:
-        case "cpu", "cpu":
-            from .cpu import CpuProgram
-
-            return CpuProgram(executable, threads, siblings)
-        case "cuda", "cuda":
-            from .cuda.native import current_device
-            from .cuda.program import CudaProgram
-
-            return CudaProgram(executable, current_device(), siblings)
-        case "cuda", "cuda-sim":
-            from .cuda.program import CudaProgram
-            from .cuda.sim import Simulator
-
-            drivers = (other.driver for other in siblings if isinstance(other, CudaProgram))
-            return CudaProgram(executable, next(drivers, None) or Simulator(), siblings)
-    raise CompileError(f"code for {executable.target} cannot run on the device '{device}'")
+    found = DEVICES.get(device or executable.device)
+    if found is None or found.backend != executable.device:
+        raise CompileError(f"code for {executable.target} cannot run on the device '{device}'")
+    program: Program = pkgutil.resolve_name(found.loader)(executable, threads, siblings)
+    return program

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from tensmith.audit.certify import admitted, certify, used_by
+from tensmith.backends.registry import target_for
 from tensmith.capsules import CapsuleModule, Numerics, Shapes
 from tensmith.capsules.operations import OPERATIONS
-from tensmith.options import Options, target_for
+from tensmith.options import Options
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.types import C64, F32, F64, I32
 from tests.support.planning import capsule, chain

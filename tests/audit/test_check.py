@@ -3,9 +3,10 @@ import pytest
 
 import tensmith
 from tensmith.audit.check import check, nearness
+from tensmith.backends.registry import target_for
 from tensmith.capsules import CapsuleModule
 from tensmith.kernel import point
-from tensmith.options import Options, target_for
+from tensmith.options import Options
 from tensmith.passes.discardable import nodes_of
 from tensmith.passes.manager import Step
 from tensmith.pipeline import PIPELINE

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.backends.code_cache import KERNELS, KernelCache
+from tensmith.backends.llvm.code_cache import KERNELS, KernelCache
 from tensmith_runtime import timing
 from tests.support.planning import DENSE, chain, dense_inputs
 

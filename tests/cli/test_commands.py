@@ -80,7 +80,7 @@ def test_run_says_what_it_made_up_and_repeats_it():
         ("run dense.mlir --device cpu --target sm_80", "not one for the device 'cpu'"),
         ("run dense.mlir -o dense.mlir/out.npz", "cannot write dense.mlir/out.npz"),
         ("emit dense.mlir --target sm_70 -o out", "unknown GPU architecture 'sm_70'"),
-        ("emit dense.mlir --format ptx", "PTX needs --target"),
+        ("emit dense.mlir --format ptx", "ptx needs --target sm_75"),
         ("opt dense.mlir --passes fuze", "unknown pass 'fuze'; did you mean 'fuse'?"),
         ("opt dense.mlir --passes fold{max=1}", "no option 'max'"),
         ("opt dense.mlir --load dense.mlir", "cannot load dense.mlir: SyntaxError"),

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 import tensmith
+from tensmith.backends.cuda.capsules import MODULE as PTX
 from tensmith.capsules.operations import operation_of
-from tensmith.capsules.providers.generated import PTX
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.interpreter import Interpreter, evaluate

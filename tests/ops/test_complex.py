@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.backends.codegen import llvm_ir
+from tensmith.backends.registry import source_of
 from tensmith.driver import lower_module
 from tensmith.options import Options
 from tensmith_dialect.types import C64, C128
@@ -62,7 +62,7 @@ def test_pairs_of_floats_become_complex_numbers_and_back():
         expected = x[:, ::-1] * np.float32([-1, 1])
         assert_same_bits(run_guarded(program, {"x": x}, [expected], at_end)[0], expected)
     options = Options("default", "x86-64-v3", {"N": 64})
-    code = llvm_ir(
+    code = source_of(
         lower_module(module_of(body, "[N]x2xf32", x="[N]x2xf32"), options), options.target
     )
     assert "gather" not in code and "scatter" not in code
@@ -72,7 +72,7 @@ def test_parts_are_shuffled_and_not_gathered():
     body = "%y = graph.mul %x, %x; %t = graph.transpose %y; return %t"
     module = module_of(body, "64x128xcomplex<f32>", x="128x64xcomplex<f32>")
     options = Options("default", "x86-64-v3")
-    code = llvm_ir(lower_module(module, options), options.target)
+    code = source_of(lower_module(module, options), options.target)
     assert "load <16 x float>" in code and "store <16 x float>" in code
     assert "gather" not in code and "scatter" not in code
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tensmith.audit.verdicts import Verdict
-from tensmith.capsules.providers.generated import CPU, PTX
+from tensmith.backends.cpu.capsules import MODULE as CPU
+from tensmith.backends.cuda.capsules import MODULE as PTX
 from tensmith_dialect.interpreter import evaluate
 from tests.support import limits
 from tests.support.graphs import Graph

@@ -17,8 +17,8 @@ import pytest
 
 import tensmith
 import tensmith_runtime
-from tensmith.backends import codegen
-from tensmith.backends.code_cache import KERNELS
+from tensmith.backends.llvm import codegen
+from tensmith.backends.llvm.code_cache import KERNELS
 from tensmith_runtime import _native, container, cpu
 from tensmith_runtime.cuda.sim import Simulator
 from tests.runtime.process import succeeds_in_a_child

@@ -14,8 +14,8 @@ from llvmlite.binding import ffi
 
 import tensmith
 import tensmith_runtime
-from tensmith.backends.code_cache import KERNELS
-from tensmith.backends.codegen import Job
+from tensmith.backends.llvm.code_cache import KERNELS
+from tensmith.backends.llvm.codegen import Job
 from tensmith_dialect.types import F32
 from tensmith_runtime.allocations import allocation_census
 from tensmith_runtime.cuda.array import DeviceArray

@@ -19,7 +19,8 @@ from llvmlite.binding import ffi
 
 import tensmith
 import tensmith_runtime
-from tensmith.backends.codegen import Job, Machine, llvm_ir
+from tensmith.backends.llvm.codegen import Job, Machine
+from tensmith.backends.registry import source_of
 from tensmith.capsules import CapsuleModule
 from tensmith.targets import host_cpu
 from tensmith_dialect.support.lazy import cached_property
@@ -106,7 +107,7 @@ def test_ctrl_c_just_before_a_provider_runs_is_not_lost():
 
 def test_a_job_that_an_interrupt_closed_is_not_run():
     machine = Machine(host_cpu())
-    job = Job(llvm_ir(tensmith.parse(TEXT), host_cpu()), machine.layout, assembly=False)
+    job = Job(source_of(tensmith.parse(TEXT), host_cpu()), machine.layout, assembly=False)
     job.close()
     job.run(machine)
     assert job._buffer is None

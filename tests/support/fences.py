@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 
-from tensmith.backends.cpu.emitter import scratch_layout
+from tensmith.backends.cpu.legality import scratch_layout
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import WORKERS
 from tensmith_runtime import Program
@@ -37,8 +37,8 @@ def fenced_scratch(at_end):
         return offsets, len(offsets) * _STRETCH
 
     with (
-        mock.patch("tensmith.backends.cpu.emitter.scratch_layout", layout),
-        mock.patch("tensmith.backends.executable.scratch_layout", layout),
+        mock.patch("tensmith.backends.cpu.legality.scratch_layout", layout),
+        mock.patch("tensmith.backends.cpu.backend.scratch_layout", layout),
     ):
         yield
 

@@ -3,14 +3,15 @@
 import struct
 
 import tensmith
-from tensmith.backends.codegen import generate, llvm_ir
+from tensmith.backends.llvm.codegen import generate
+from tensmith.backends.registry import source_of
 from tensmith.driver import lower_module
 from tensmith.options import Options
 
 
 def assembly(text, target):
     options = Options(machine=target)
-    ir = llvm_ir(lower_module(tensmith.parse(text), options), options.target)
+    ir = source_of(lower_module(tensmith.parse(text), options), options.target)
     return generate(ir, options.target, assembly=True).decode()
 
 

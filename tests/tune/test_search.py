@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 import tensmith
 from tensmith.analysis.kernel import Kernel
-from tensmith.lower.recipes import RECIPES
-from tensmith.options import Options, target_for
+from tensmith.backends.cpu.backend import BACKEND
+from tensmith.backends.registry import target_for
+from tensmith.options import Options
 from tensmith.targets import TARGETS
 from tensmith.tune.search import TOO_LARGE, TOO_SLOW, Search, Space
 from tensmith.tune.spaces import space_of
@@ -141,7 +142,7 @@ def test_candidates_keep_the_bits_and_one_that_gains_nothing_is_not_kept(device)
 
 
 def test_a_candidate_that_changes_a_bit_is_dropped_though_the_result_hides_it(monkeypatch):
-    recipe = RECIPES["cpu", "contraction"]
+    recipe = BACKEND.recipes["contraction"]
 
     def lower(frame, schedule):
         (product,) = frame.kernel.sums
@@ -152,7 +153,7 @@ def test_a_candidate_that_changes_a_bit_is_dropped_though_the_result_hides_it(mo
         finally:
             product.attributes = meant
 
-    monkeypatch.setitem(RECIPES, ("cpu", "contraction"), replace(recipe, lower=lower))
+    monkeypatch.setitem(BACKEND.recipes, "contraction", replace(recipe, lower=lower))
     clock = itertools.count(1)
     tuning = tuner(DENSE, lambda schedule: 1 / next(clock))
     next(tuning.rounds())

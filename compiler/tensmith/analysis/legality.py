@@ -25,6 +25,7 @@ _FAULTS = {
     COVERED: "is not written in full",
     INITIALIZED: "reads what nothing has written",
 }
+_THROUGH_POINTERS = ("loop.offset", "loop.read", "loop.write", "loop.copy_bytes", "loop.range")
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,10 @@ def may_overwrite(op: Op, position: int) -> bool:
 
 def loop_findings(function: Function, given: Space, results: Sequence[Value]) -> Iterator[Finding]:
     """Bounds, races and initialization, for each buffer. `results` are the arguments to fill."""
+    if any(op.name in _THROUGH_POINTERS for op in function.body.walk()):
+        verdict: Verdict = Declined("it is legalized, so its indices are not symbolic")
+        yield Finding(f"@{function.name}", IN_BOUNDS, verdict, function.location)
+        return
     if WORKERS in function.attributes.get("loop.sizes", ()):
         given = given.where(sizes.symbol(WORKERS) - 1)
     nest = LoopNest.of(function, given)

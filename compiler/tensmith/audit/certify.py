@@ -27,6 +27,7 @@ from tensmith_dialect.numerics import Probe
 from tensmith_dialect.text.size_syntax import parse_size
 from tensmith_dialect.types import ELEMENTS, DType, TensorType
 from tensmith_runtime import Program, load
+from tensmith_runtime.devices import HOST
 
 from .inputs import inputs_for
 from .single import function_of
@@ -136,8 +137,8 @@ def certify(
 ) -> dict[str, Any]:
     """One capsule's entry in the report. It does not hold if nothing could be tried."""
     options = replace(options, dims={}, constants={})
-    if capsule.device == "cpu" and device != "cpu":  # it ran once, on this machine
-        options, device = replace(options, machine=None), "cpu"
+    if capsule.device == HOST and device != HOST:  # it ran once, on this machine
+        options, device = replace(options, machine=None), HOST
     code, errors = hashlib.sha256(), {}
     for element in elements:
         verdicts: list[Verdict] = []

@@ -20,6 +20,7 @@ from tensmith_dialect.ops.routines.fourier_factors import length_of
 from tensmith_dialect.sizes import names_of, symbol
 from tensmith_dialect.types import I1, Array, TensorType
 from tensmith_runtime import Program, load
+from tensmith_runtime.devices import HOST
 
 
 def function_of(arguments: Sequence[Value], builder: Builder, results: Sequence[Value]) -> Module:
@@ -63,7 +64,7 @@ class SingleOps:
             if is_node(op) and isinstance(capsule_for(op, options.policy, options.registry), list):
                 return list(evaluate(op, operands, sizes))
         elif options.registry.capsules[stated[CAPSULE]].device != options.policy.device:
-            device, options = "cpu", replace(options, machine=None)  # it runs once, on this machine
+            device, options = HOST, replace(options, machine=None)  # it runs once, on this machine
         types = [result.type for result in op.results]
         alone = Op(op.name, op.operands, stated, types, op.regions, op.location)
         carriers = [Value(TensorType((symbol(name), 0), I1)) for name in kept]

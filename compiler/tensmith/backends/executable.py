@@ -10,7 +10,7 @@ from tensmith.capsules.capsule import Capsule
 from tensmith.memory.workspace import workspace_layout
 from tensmith.options import Options
 from tensmith.passes.discardable import CAPSULE, is_external, is_launch
-from tensmith.targets import Cpu, Target
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops.loop import FAULT, at_launch, passed_to
@@ -23,8 +23,7 @@ from tensmith_dialect.verifier import size_names_in
 from tensmith_runtime.executable import Buffer, Executable, External, Launch, Loop
 
 from .artifacts.symbols import symbols_of
-from .cpu.emitter import scratch_layout
-from .cuda.nvptx import shared_bytes
+from .registry import backend_for
 
 # Where nothing says what a launch costs, it is taken to be worth the threads and releasing the GIL.
 _UNKNOWN_CYCLES = 2**32
@@ -61,9 +60,8 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
             kernel = module.functions[op["kernel"]]
             launch = _launch(op, len(launches) + 1, kernel, symbols[kernel.name], tensors, target)
             launches.append(replace(launch, tasks=_unless_empty(launch.tasks, op, lifetimes)))
-    is_cpu = isinstance(target, Cpu)
     return Executable(
-        device="cpu" if is_cpu else "cuda",
+        device=target.device,
         target=target.name,
         architecture=target.architecture,
         features=target.requires,
@@ -109,7 +107,7 @@ def _launch(
     tensors: tuple[Buffer, ...],
     target: Target,
 ) -> Launch:
-    attributes, is_cpu = kernel.attributes, isinstance(target, Cpu)
+    attributes, (scratch, shared) = kernel.attributes, backend_for(target).memory(kernel)
     status = () if op["fault"] is None else (Buffer("status"),)
     return Launch(
         kernel=symbol,
@@ -118,8 +116,8 @@ def _launch(
         tasks=at_launch(kernel, attributes["loop.tasks"]),
         threads=attributes.get("loop.threads", 1),
         cycles=at_launch(kernel, attributes.get("loop.cycles", _UNKNOWN_CYCLES)),
-        scratch_bytes=at_launch(kernel, scratch_layout(kernel)[1]) if is_cpu else 0,
-        shared_bytes=0 if is_cpu else shared_bytes(kernel),
+        scratch_bytes=at_launch(kernel, scratch),
+        shared_bytes=shared,
         fault=op["fault"],
         location=op.location,
     )

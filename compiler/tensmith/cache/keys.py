@@ -13,7 +13,7 @@ import numpy as np
 
 import tensmith_dialect
 import tensmith_runtime
-from tensmith.backends.codegen import generator_version
+from tensmith.backends.llvm.codegen import generator_version
 from tensmith.options import Options
 from tensmith.targets import host_cpu
 from tensmith_dialect.attributes import identity

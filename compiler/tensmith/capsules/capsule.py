@@ -13,6 +13,7 @@ from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.numerics import Order
 from tensmith_dialect.support.arguments import check_choice, check_type, listed
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS, Array, TensorType
+from tensmith_runtime.devices import backend_names
 
 GENERATED, REFERENCE = "generated", "reference"
 # The orders in which a capsule may sum, in a few words. docs/numerics.md has them whole.
@@ -94,7 +95,7 @@ class Capsule:
     name: str
     operation: str
     provider: str
-    device: Literal["cpu", "cuda"]
+    device: str  # the name of a back end
     elements: tuple[str, ...]  # of its operands and results
     trust: Literal["checked", "external"]
     numerics: Numerics
@@ -107,7 +108,7 @@ class Capsule:
         for part in (self.name, self.operation, self.provider):
             if not isinstance(part, str) or not re.fullmatch(r"[\w.+-]+", part):
                 raise CompileError(f"a capsule's names have letters, digits and '._+-': {part!r}")
-        check_choice("device", self.device, ("cpu", "cuda"))
+        check_choice("device", self.device, backend_names())
         check_choice("trust level", self.trust, ("checked", "external"))
         check_type("a capsule's numerics", self.numerics, Numerics, "a Numerics")
         check_type("a capsule's shapes", self.shapes, Shapes, "a Shapes")

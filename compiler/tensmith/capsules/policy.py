@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tensmith.targets.matrix_instructions import BY_NAME, matrix_instruction
 from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.support.arguments import check_choice, check_type
+from tensmith_runtime.devices import HOST
 
 from .capsule import GENERATED, REFERENCE, Capsule
 from .registry import Registry
@@ -18,7 +19,7 @@ FALLBACKS = ("none", REFERENCE)
 
 @dataclass(frozen=True)
 class Policy:
-    device: str = "cpu"
+    device: str = HOST
     provider: str = "auto"  # or "prefer:NAME", or "only:NAME"
     assurance: str = "checked"  # "trusted" also admits capsules that are not checked here
     fallback: str = "none"  # "reference" lets NumPy compute what nothing else can

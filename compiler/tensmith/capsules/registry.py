@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tensmith_dialect.errors import CompileError, did_you_mean
 from tensmith_dialect.support.arguments import check_type, listed
 from tensmith_dialect.support.lazy import cached_property
+from tensmith_runtime.devices import HOST
 
 from .capsule import GENERATED, Capsule
 from .operations import OPERATIONS
@@ -83,5 +84,5 @@ def _validate(capsule: Capsule) -> None:
         raise CompileError(
             f"the capsule {capsule.key}: every provider but '{GENERATED}' needs a run function"
         )
-    if capsule.run is not None and capsule.device != "cpu":
+    if capsule.run is not None and capsule.device != HOST:
         raise CompileError(f"the capsule {capsule.key}: a run function works on the CPU only")

@@ -4,20 +4,22 @@ from pathlib import Path
 
 import click
 
-from tensmith.backends.artifacts.folder import publish
-from tensmith.backends.codegen import generate, llvm_ir
-from tensmith.backends.cuda.bundle import resources_in, write_bundle
-from tensmith.backends.image import check_name, header, object_file
+from tensmith.backends.artifacts.symbols import check_name
+from tensmith.backends.backend import Format
+from tensmith.backends.registry import backend_for, backend_named
 from tensmith.cache.tuning import with_tuning
 from tensmith.driver import lower_module
 from tensmith.mlir.export import export
 from tensmith.passes.discardable import CAPSULE, is_external
+from tensmith.targets import TARGETS, Target
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Module
+from tensmith_runtime.devices import backend_names
 
 from .job import Job, subcommand, timing_flag
 from .output import print_table, write_file
 
-_SUFFIXES = {"ptx": ".ptx", "llvm": ".ll", "asm": ".s", "obj": ".o", "mlir": ".mlir"}
+_FORMATS = dict.fromkeys(kind for name in backend_names() for kind in backend_named(name).formats)
 
 
 @subcommand()
@@ -25,7 +27,7 @@ _SUFFIXES = {"ptx": ".ptx", "llvm": ".ll", "asm": ".s", "obj": ".o", "mlir": ".m
 @click.option(
     "--format",
     "kind",
-    type=click.Choice(list(_SUFFIXES)),
+    type=click.Choice([*_FORMATS, "mlir"]),
     help="By default, ptx for a GPU and asm for a CPU.",
 )
 @click.option(
@@ -42,48 +44,42 @@ def command(job: Job, kind: str | None, cubin: bool, output: str | None, name: s
     an object file with the constants, and a C header. As mlir: the graph in upstream dialects."""
     check_name(name)
     target, output = job.options.target, None if output == "-" else output
-    is_gpu = target.device == "cuda"
-    kind = "ptx" if is_gpu and kind in (None, "asm") else kind or "asm"
-    if kind == ("obj" if is_gpu else "ptx") or (cubin and kind != "ptx"):
-        fix = (
-            "--cubin gives a GPU's machine code, beside the PTX"
-            if is_gpu
-            else "PTX needs --target sm_80 or the like"
-        )
-        raise CompileError(f"{target.name} has no such output: {fix}")
-    if output is None and (cubin or kind == "obj"):
-        raise click.UsageError("machine code needs a folder: add -o DIR")
-    if kind == "ptx" and output is not None:
-        for path in write_bundle(job.executable, Path(output), cubin):
-            click.echo(path)
-        if cubin:
-            rows = (
-                (name, used.registers, used.spill_store_bytes, used.stack_bytes, used.shared_bytes)
-                for name, used in resources_in(Path(output)).items()
-            )
-            print_table(
-                "Kernels",
-                ("kernel", ">registers", ">spilled bytes", ">stack bytes", ">shared bytes"),
-                rows,
-            )
-        return
+    if cubin:
+        if kind not in (None, "ptx", "asm", "cubin"):
+            raise CompileError(f"{target.name} has no such output: --cubin goes with the PTX")
+        kind = "cubin"
     if kind == "mlir":
-        _write(export(job.module, job.options).text, output, name + _SUFFIXES[kind])
+        _write(export(job.module, job.options).text, output, f"{name}.mlir")
         return
-    lowered = lower_module(job.module, with_tuning(job.options), job.timing)
-    if kind == "obj":
-        files = {
-            f"{name}.o": [memoryview(object_file(lowered, job.executable, target, name))],
-            f"{name}.h": [memoryview(header(job.executable, name).encode())],
-        }
-        for path in publish(files, Path(str(output))):
+
+    def lower() -> Module:
+        return lower_module(job.module, with_tuning(job.options), job.timing)
+
+    format = _format_of(target, kind)
+    if format.files and output is not None:
+        for path in format.files(job.executable, lower, target, Path(output), name):
             click.echo(path)
+        if format.report:
+            headings, *rows = format.report(Path(output))
+            print_table("Kernels", headings, rows)
         return
+    if format.text is None:
+        raise click.UsageError("machine code needs a folder: add -o DIR")
+    lowered = lower()
     if keys := {op[CAPSULE] for op in lowered.entry.ops if is_external(op)}:
         click.echo(f"note: the code leaves out what these run: {', '.join(sorted(keys))}", err=True)
-    ir = llvm_ir(lowered, target)
-    code = ir if kind == "llvm" else generate(ir, target, assembly=True)
-    _write(code, output, name + _SUFFIXES[kind])
+    _write(format.text(lowered, target), output, name + format.suffix)
+
+
+def _format_of(target: Target, kind: str | None) -> Format:
+    formats = backend_for(target).formats
+    if kind is None or kind in formats:
+        return formats[kind or next(iter(formats))]
+    other = next(x.name for x in TARGETS.values() if kind in backend_for(x).formats)
+    raise CompileError(
+        f"{target.name} has no such output: it has {', '.join(formats)}, "
+        f"and {kind} needs --target {other} or the like"
+    )
 
 
 def _write(code: str | bytes, folder: str | None, name: str) -> None:

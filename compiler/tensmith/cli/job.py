@@ -15,12 +15,13 @@ import click
 import numpy as np
 from click.core import ParameterSource
 
+from tensmith.backends.registry import target_for
 from tensmith.capsules.policy import ASSURANCES, FALLBACKS
 from tensmith.capsules.profiles import PROFILES
 from tensmith.capsules.registry import CapsuleModule
 from tensmith.frontend.specialize import Variant, import_variant
 from tensmith.frontend.table import WEIGHT_FILES, open_constants, open_source, open_stream, start_of
-from tensmith.options import DEVICES, Options, target_for
+from tensmith.options import DEVICES, Options
 from tensmith.passes.manager import Pass, Step, parse_pipeline, registry
 from tensmith.weights.archives import cause_of
 from tensmith_dialect.errors import CompileError, Error, InputError

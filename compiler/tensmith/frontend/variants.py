@@ -21,6 +21,7 @@ from tensmith_dialect.signature import Signature, Tensor, as_array
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import Array, DType, TensorType
 from tensmith_runtime import Executable, Program, Timing
+from tensmith_runtime.devices import HOST
 from tensmith_runtime.program import make_program
 
 from .source import Declared, Source
@@ -157,7 +158,7 @@ class SpecializingProgram(Program):
         """What a device's programs have besides, such as `threads`."""
         if not name.startswith("_") and self.variants:
             return getattr(self._general or self.variants[-1], name)
-        if name != "threads" or self._compilation.device != "cpu":
+        if name != "threads" or self._compilation.device != HOST:
             raise AttributeError(name)
         from tensmith_runtime.cpu import thread_count  # late: it loads LLVM
 

@@ -10,8 +10,8 @@ from tensmith.analysis.bounds import Bounds
 from tensmith.analysis.cost import kernel_cost
 from tensmith.analysis.kernel import Kernel
 from tensmith.analysis.legality import NO_RACE, doubts, kernel_findings
+from tensmith.backends.registry import backend_for
 from tensmith.kernel.point import Frame
-from tensmith.kernel.recipe import Grid
 from tensmith.loop.complex import ComplexBuilder
 from tensmith.options import Options
 from tensmith.passes.discardable import COPY, TUNED
@@ -26,7 +26,6 @@ from tensmith_dialect.sizes import Size, substitute
 from tensmith_dialect.types import BufferType, TensorType
 
 from .long_sizes import with_short_sizes
-from .recipes import RECIPES
 from .schedules import schedule_of, structure_of
 
 
@@ -93,10 +92,12 @@ def _lower_kernel(name: str, kernel: Kernel, target: Target, parallel: bool) -> 
     status = b.argument(STATUS, "status") if _index_check(kernel.op) else None
     settings, cost = schedule_of(kernel, target), kernel_cost(kernel)
     if all(result.count == 0 for result in results):
-        grid = Grid(0, None if target.device == "cpu" else 1)
+        grid = backend_for(target).empty_grid
     else:
-        grid = RECIPES[target.device, kernel.family].lower(
-            Frame(b, kernel, inputs, outputs, status), settings
+        grid = (
+            backend_for(target)
+            .recipes[kernel.family]
+            .lower(Frame(b, kernel, inputs, outputs, status), settings)
         )
     cycles = cost.cycles if parallel else 0  # a launch that costs nothing keeps to one thread
     shape = {"cycles": cycles} if grid.threads is None else {"threads": grid.threads}

@@ -13,6 +13,7 @@ from dataclasses import asdict, replace
 from typing import Any, TypeAlias
 
 from tensmith.analysis.kernel import Kernel
+from tensmith.backends.registry import backend_for
 from tensmith.options import Options
 from tensmith.passes.discardable import SCHEDULE, TUNED, nodes_of
 from tensmith.passes.manager import define_pass
@@ -21,8 +22,6 @@ from tensmith_dialect.attributes import identity
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.ir import Function, Module, Op, Value
-
-from .recipes import RECIPES
 
 Settings: TypeAlias = Mapping[str, int | str]
 
@@ -44,7 +43,7 @@ def fingerprint(op: Op, target: Target) -> str:
 
 
 def default_schedule(kernel: Kernel, target: Target) -> Any:
-    return RECIPES[target.device, kernel.family].default_schedule(kernel, target)
+    return backend_for(target).recipes[kernel.family].default_schedule(kernel, target)
 
 
 def schedule_of(kernel: Kernel, target: Target, stated: Settings | None = None) -> Any:
@@ -62,10 +61,8 @@ def schedule_of(kernel: Kernel, target: Target, stated: Settings | None = None) 
                 raise CompileError(
                     f"the setting '{name}' must be like {settings[name]}, not {value!r}"
                 )
-        if kernel.multiplies_pairs and target.device != "cpu":
-            raise CompileError("only a CPU multiplies pairs")
         chosen = replace(default, **stated)
-        RECIPES[target.device, kernel.family].check(kernel, target, chosen)
+        backend_for(target).recipes[kernel.family].check(kernel, target, chosen)
         return chosen
     except CompileError as error:
         raise CompileError(error.message, kernel.op.location) from None

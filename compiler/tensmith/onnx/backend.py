@@ -11,9 +11,10 @@ from onnx import ModelProto, NodeProto, helper
 from onnx.backend import base
 
 from tensmith import api
+from tensmith.backends.registry import target_for
 from tensmith.frontend.specialize import NeedsArguments, import_variant
 from tensmith.frontend.table import open_source
-from tensmith.options import Options, target_for
+from tensmith.options import Options
 from tensmith_dialect.errors import CompileError, Error, ResourceError
 from tensmith_runtime import Program
 

@@ -18,6 +18,7 @@ from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.verifier import size_names_in, verify_function
+from tensmith_runtime.devices import HOST
 
 from .numbering import number_nodes
 
@@ -87,7 +88,7 @@ class _Policies:
         hoisted = (*once, *(op for setup in setups for op in setup.ops))
         self.hoisted = {node for op in hoisted for node in nodes_of(op)}
         self.hoisted -= {node for op in _varying_ops(module.entry) for node in nodes_of(op)}
-        self.policy, self.on_host = policy, replace(policy, device="cpu")
+        self.policy, self.on_host = policy, replace(policy, device=HOST)
 
     def of(self, nodes: Sequence[int], capsule: Capsule | None = None) -> Policy:
         # A node that runs neither now nor then was shared with an equal one.

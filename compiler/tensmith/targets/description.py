@@ -70,6 +70,11 @@ class Target(ABC):
     def triple(self) -> str: ...
 
     @property
+    def capability(self) -> int:
+        """The generation of its matrix units, which a capsule may ask for."""
+        return 0
+
+    @property
     def converts_f16(self) -> bool:
         return True
 

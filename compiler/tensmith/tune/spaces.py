@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
+from typing import cast
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.recipe import choices_of
@@ -14,6 +15,7 @@ from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.targets import Cpu, Target
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
+from tensmith_runtime.devices import HOST
 
 from .peaks import Peaks
 from .search import Space
@@ -43,8 +45,9 @@ def space_of(
         return True
 
     space = Space(default, choices, is_legal)
-    if not isinstance(target, Cpu) or peaks is None:
+    if target.device != HOST or peaks is None:
         return space
+    target = cast(Cpu, target)
     if "tile_rows" in default:
         space = _with_register_tiles(space, target)
     if kernel.family == "contraction":

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from tensmith_dialect.definition import Definition, Form
 from tensmith_dialect.errors import CompileError, did_you_mean
 
-from . import block, flow, kernel, loop, structure
+from . import block, flow, kernel, legal, loop, structure
 from .elementwise import complex, pointwise
 from .layers import convolution, pooling, resize, rotary, stencil, winograd
 from .movement import dynamic, indexing, sources, views
@@ -44,6 +44,7 @@ FAMILIES = (
     kernel,
     loop,
     block,
+    legal,
 )
 DEFINITIONS: Mapping[str, Definition] = {op.name: op for family in FAMILIES for op in family.OPS}
 _ALIASES = {alias: op for op in DEFINITIONS.values() for alias in op.aliases}

@@ -15,6 +15,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.types import F32, I32, BufferType, Type
 
 from .kernel import WHERE
+from .loop import addressed
 
 VECTOR_BYTES = 16
 # For each format and depth of `mma`: the words of B that a thread holds. A has twice as many.
@@ -49,7 +50,8 @@ def _infer_wait(site: Site) -> Sequence[Type]:
 
 
 def _infer_load_matrices(site: Site) -> Sequence[Type]:
-    _buffer_in("shared", site.types[0])
+    if addressed(site).space != "shared":
+        raise CompileError(f"expected a shared buffer, not {site.types[0]}")
     if site["count"] not in (1, 2, 4):
         raise CompileError("it loads 1, 2 or 4 tiles")
     return [I32] * site["count"]

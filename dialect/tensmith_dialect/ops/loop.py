@@ -1,6 +1,6 @@
 """The loop dialect: loops with carried values, flat buffers, and scalar and vector arithmetic.
 
-Indices stay symbolic, so analyses read them as they stand and the emitter places their arithmetic.
+Indices stay symbolic, so analyses read them as they stand and `legalize` places their arithmetic.
 In an op on vectors, `$lane` counts the lanes. A kernel is a function with the attribute
 `loop.tasks`: it runs once for each `$task` below that count, in any order and in parallel. On a
 GPU a task is a block of `loop.threads` threads, told apart by `$thread`.
@@ -49,6 +49,7 @@ from tensmith_dialect.types import (
     BufferType,
     DType,
     Kind,
+    PointerType,
     TensorType,
     Type,
     VectorType,
@@ -82,7 +83,7 @@ _MASKS: tuple[Kind, ...] = ("bool",)
 STATUS = BufferType(1, I32)
 
 
-def _register(type: Type, kinds: Collection[Kind] = ORDERED) -> Type:
+def register(type: Type, kinds: Collection[Kind] = ORDERED) -> Type:
     if not isinstance(type, DType | VectorType):
         raise CompileError(f"it takes scalars or vectors, not {type}")
     if element_in(type).kind not in kinds:
@@ -90,18 +91,18 @@ def _register(type: Type, kinds: Collection[Kind] = ORDERED) -> Type:
     return type
 
 
-def _same(types: Sequence[Type], kinds: Collection[Kind] = ORDERED) -> Type:
+def same(types: Sequence[Type], kinds: Collection[Kind] = ORDERED) -> Type:
     if any(type != types[0] for type in types):
         raise CompileError(f"its operands differ in type: {', '.join(map(str, types))}")
-    return _register(types[0], kinds)
+    return register(types[0], kinds)
 
 
-def _expect(holds: bool, cause: str) -> None:
+def expect(holds: bool, cause: str) -> None:
     if not holds:
         raise CompileError(cause)
 
 
-def _op(
+def op(
     name: str, operands: str, summary: str, infer: Callable[[Site], Any], /, **more: Any
 ) -> Definition:
     flags = {key: more.pop(key) for key in ("effects", "regions", "literals") if key in more}
@@ -109,56 +110,56 @@ def _op(
 
 
 def _arithmetic(name: str, operands: str, kinds: Collection[Kind], summary: str) -> Definition:
-    return _op(name, operands, summary, lambda site: _same(site.types, kinds))
+    return op(name, operands, summary, lambda site: same(site.types, kinds))
 
 
 def _infer_constant(site: Site) -> Type:
     literal: TensorType = site["value"].type
-    type = _register(site.declared_type())
-    _expect(literal == TensorType((), element_in(type)), f"a {literal} does not fill a {type}")
+    type = register(site.declared_type())
+    expect(literal == TensorType((), element_in(type)), f"a {literal} does not fill a {type}")
     return type
 
 
 def _infer_dot_pairs(site: Site) -> Type:
-    _expect(element_in(_same(site.types)) is I32, "it takes i32")
+    expect(element_in(same(site.types)) is I32, "it takes i32")
     return site.types[0]
 
 
 def _infer_select(site: Site) -> Type:
-    type = _same(site.types[1:])
-    _expect(site.types[0] == with_lanes(I1, lanes_in(type)), "it needs an i1 for each lane")
+    type = same(site.types[1:])
+    expect(site.types[0] == with_lanes(I1, lanes_in(type)), "it needs an i1 for each lane")
     return type
 
 
 def _infer_dot(site: Site) -> Type:
-    _expect(element_in(type := _same(site.types)) is I32, "it takes i32, each of four bytes")
+    expect(element_in(type := same(site.types)) is I32, "it takes i32, each of four bytes")
     return type
 
 
 def _infer_convert(site: Site) -> Type:
-    source, result = _register(site.types[0]), _register(site.declared_type())
-    _expect(lanes_in(source) == lanes_in(result), "it cannot change the number of lanes")
+    source, result = register(site.types[0]), register(site.declared_type())
+    expect(lanes_in(source) == lanes_in(result), "it cannot change the number of lanes")
     return result
 
 
 def _infer_bitcast(site: Site) -> Type:
-    types = _register(site.types[0]), _register(site.declared_type())
+    types = register(site.types[0]), register(site.declared_type())
     source, result = (lanes_in(type) * element_in(type).bits for type in types)
-    _expect(source == result, "it cannot change the number of bits")
+    expect(source == result, "it cannot change the number of bits")
     return types[1]
 
 
 def _infer_splat(site: Site) -> Type:
     result = site.declared_type()
-    _expect(isinstance(result, VectorType), "its result must be a vector")
-    _expect(site.types[0] is element_in(result), f"it needs a scalar {element_in(result)}")
+    expect(isinstance(result, VectorType), "its result must be a vector")
+    expect(site.types[0] is element_in(result), f"it needs a scalar {element_in(result)}")
     return result
 
 
 def _infer_shuffle(site: Site) -> Type:
-    type = _same(site.types)
-    _expect(isinstance(type, VectorType) and bool(site["lanes"]), "it picks lanes of vectors")
-    _expect(all(0 <= lane < 2 * lanes_in(type) for lane in site["lanes"]), "a lane is out of range")
+    type = same(site.types)
+    expect(isinstance(type, VectorType) and bool(site["lanes"]), "it picks lanes of vectors")
+    expect(all(0 <= lane < 2 * lanes_in(type) for lane in site["lanes"]), "a lane is out of range")
     return with_lanes(element_in(type), len(site["lanes"]))
 
 
@@ -168,6 +169,12 @@ def _buffer(type: Type) -> BufferType:
     return type
 
 
+def addressed(site: Site) -> BufferType | PointerType:
+    """The first operand: a buffer, or in legal IR one pointer."""
+    type = site.types[0]
+    return type if isinstance(type, PointerType) and type.lanes == 1 else _buffer(type)
+
+
 def _infer_load(site: Site) -> Type:
     element = _buffer(site.types[0]).element
     return with_lanes(element, lanes_in(site.declared_type()) if site.declared else 1)
@@ -175,19 +182,20 @@ def _infer_load(site: Site) -> Type:
 
 def _infer_store(site: Site) -> Sequence[Type]:
     buffer = _buffer(site.types[0])
-    _expect(element_in(_register(site.types[1])) is buffer.element, f"it stores {buffer.element}")
-    _expect(buffer.space != "table", "a table cannot be written")
+    expect(element_in(register(site.types[1])) is buffer.element, f"it stores {buffer.element}")
+    expect(buffer.space != "table", "a table cannot be written")
     return []
 
 
 def _infer_prefetch(site: Site) -> Sequence[Type]:
-    _buffer(site.types[0])
+    addressed(site)
     return []
 
 
 def _infer_alloc(site: Site) -> Type:
     buffer = _buffer(site.declared_type())
-    _expect(buffer.space in ("private", "shared"), "it makes private or shared buffers")
+    expect(buffer.space in ("private", "shared"), "it makes private or shared buffers")
+    expect(all(place in (I32, I64) for place in site.types), "its place is an index")
     return buffer
 
 
@@ -197,31 +205,31 @@ def _infer_table(site: Site) -> Type:
 
 
 def _infer_let(site: Site) -> Sequence[Type]:
-    _expect(element_in(_register(site.types[0])) is I64, "an index must be i64")
+    expect(element_in(register(site.types[0])) is I64, "an index must be i64")
     return []
 
 
-def _yielded(region: Block, arguments: Sequence[Type]) -> list[Type]:
-    _expect([a.type for a in region.arguments] == list(arguments), "its region's arguments differ")
-    _expect(bool(region.ops) and region.ops[-1].name == "loop.yield", "a region ends in loop.yield")
-    return [_register(value.type) for value in region.ops[-1].operands]
+def yielded(region: Block, arguments: Sequence[Type]) -> list[Type]:
+    expect([a.type for a in region.arguments] == list(arguments), "its region's arguments differ")
+    expect(bool(region.ops) and region.ops[-1].name == "loop.yield", "a region ends in loop.yield")
+    return [register(value.type) for value in region.ops[-1].operands]
 
 
 def _infer_for(site: Site) -> Sequence[Type]:
-    _expect(_yielded(site.regions[0], site.types) == list(site.types), "a carried type changes")
+    expect(yielded(site.regions[0], site.types) == list(site.types), "a carried type changes")
     return site.types
 
 
 def _infer_repeat(site: Site) -> Sequence[Type]:
-    yielded = _yielded(site.regions[0], site.types)
-    _expect(yielded == [I1, *site.types], "it must yield an i1 and then the carried values")
+    given = yielded(site.regions[0], site.types)
+    expect(given == [I1, *site.types], "it must yield an i1 and then the carried values")
     return site.types
 
 
 def _infer_if(site: Site) -> Sequence[Type]:
-    _expect(site.types[0] is I1, "its condition must be a scalar i1")
-    then, otherwise = (_yielded(region, ()) for region in site.regions)
-    _expect(then == otherwise, "its branches yield different types")
+    expect(site.types[0] is I1, "its condition must be a scalar i1")
+    then, otherwise = (yielded(region, ()) for region in site.regions)
+    expect(then == otherwise, "its branches yield different types")
     return then
 
 
@@ -237,7 +245,7 @@ def passed_to(kernel: Function) -> list[Size]:
 
 def _infer_launch(site: Site) -> Sequence[Type]:
     kernel = function_named(site, site["kernel"])
-    _expect(kernel.is_kernel, f"@{kernel.name} is not a kernel: it lacks loop.tasks")
+    expect(kernel.is_kernel, f"@{kernel.name} is not a kernel: it lacks loop.tasks")
     check_into(site, results := site.declared_tensors())
     passed = [BufferType.of(x).of_parts() for x in (*site.tensors, *results)]
     passed += [STATUS] * (site["fault"] is not None)
@@ -245,23 +253,23 @@ def _infer_launch(site: Site) -> Sequence[Type]:
         replace(type, count=at_launch(kernel, type.count)) if isinstance(type, BufferType) else type
         for type in (argument.type for argument in kernel.arguments)
     ]
-    _expect(passed == taken, f"@{kernel.name} takes {taken}, not {passed}")
+    expect(passed == taken, f"@{kernel.name} takes {taken}, not {passed}")
     return results
 
 
 # fmt: off
 OPS = (
-    _op("launch", "inputs*",
+    op("launch", "inputs*",
         "Runs a kernel on the inputs' buffers and the results'. With `fault`, the message for a "
         "failure, the status word follows. With `into`, "
         "the first result has that operand's buffer.",
         _infer_launch, kernel=SYMBOL, fault=STRING.optional(), into=INTEGER.optional()),
-    _op("constant", "", "A number in every lane.", _infer_constant, value=DENSE),
-    _op("index", "", "The value of an index expression, wrapped to the result type.",
-        lambda site: _register(site.declared_type(), INTEGRAL), of=SIZE),
-    _op("holds", "", "Whether no size in `where` is negative.",
-        lambda site: _register(site.declared_type(), _MASKS), where=SIZES),
-    _op("let", "index", "Names a value, so that later indices can use it.", _infer_let,
+    op("constant", "", "A number in every lane.", _infer_constant, value=DENSE),
+    op("index", "", "The value of an index expression, wrapped to the result type.",
+        lambda site: register(site.declared_type(), INTEGRAL), of=SIZE),
+    op("holds", "", "Whether no size in `where` is negative.",
+        lambda site: register(site.declared_type(), _MASKS), where=SIZES),
+    op("let", "index", "Names a value, so that later indices can use it.", _infer_let,
         name=STRING, effects=True, literals={0: I64}),
     _arithmetic("add", "a b", NUMBERS, "a + b."),
     _arithmetic("sub", "a b", NUMBERS, "a - b."),
@@ -269,7 +277,7 @@ OPS = (
     _arithmetic("div", "a b", NUMBERS, "a / b. Integers must neither divide by 0 nor overflow."),
     _arithmetic("rem", "a b", INTEGRAL, "The remainder of loop.div."),
     _arithmetic("fma", "a b c", FLOATS, "a * b + c, rounded once."),
-    _op("dot_pairs", "a b", "The sum of two products: an i32's halves each count as an i16.",
+    op("dot_pairs", "a b", "The sum of two products: an i32's halves each count as an i16.",
         _infer_dot_pairs),
     _arithmetic("max", "a b", NUMBERS, "As graph.max."),
     _arithmetic("min", "a b", NUMBERS, "As graph.min."),
@@ -286,41 +294,42 @@ OPS = (
     _arithmetic("shl", "a b", INTEGRAL, "a << b, for b in [0, bits)."),
     _arithmetic("shr", "a b", INTEGRAL, "a >> b, for b in [0, bits); arithmetic if signed."),
     _arithmetic("popcount", "x", INTEGRAL, "The number of set bits."),
-    _op("dot", "a b sums",
+    op("dot", "a b sums",
         "Adds the four products of a's and b's bytes to each i32. Those of b are signed, and not "
         "-128. `a` says what its own are: a small one is from 0 to 127.",
         _infer_dot, a=choice("signed", "unsigned", "small")),
-    _op("compare", "a b", "As graph.compare.",
-        lambda site: with_lanes(I1, lanes_in(_same(site.types))), kind=choice(*COMPARISONS)),
-    _op("select", "condition a b", "a where the condition holds, else b.", _infer_select,
+    op("compare", "a b", "As graph.compare.",
+        lambda site: with_lanes(I1, lanes_in(same(site.types))), kind=choice(*COMPARISONS)),
+    op("select", "condition a b", "a where the condition holds, else b.", _infer_select,
         literals={0: I1}),
-    _op("any", "mask", "Whether any lane is true.",
-        lambda site: element_in(_register(site.types[0], _MASKS))),
-    _op("convert", "x", "As graph.cast.", _infer_convert),
-    _op("bitcast", "x", "The same bits as another type.", _infer_bitcast),
-    _op("splat", "x", "A scalar in every lane.", _infer_splat),
-    _op("shuffle", "a b", "The listed lanes of a and b joined; a scalar for one lane.",
+    op("any", "mask", "Whether any lane is true.",
+        lambda site: element_in(register(site.types[0], _MASKS))),
+    op("convert", "x", "As graph.cast.", _infer_convert),
+    op("bitcast", "x", "The same bits as another type.", _infer_bitcast),
+    op("splat", "x", "A scalar in every lane.", _infer_splat),
+    op("shuffle", "a b", "The listed lanes of a and b joined; a scalar for one lane.",
         _infer_shuffle, lanes=INTEGERS),
-    _op("alloc", "", "Uninitialized memory that lasts for the task.", _infer_alloc, effects=True),
-    _op("table", "", "A read-only buffer in the code.", _infer_table, value=DENSE),
-    _op("load", "buffer", "Reads at an offset; 0 for lanes where some size in `where` is negative.",
+    op("alloc", "place?", "Uninitialized memory that lasts for the task. `legalize` may give "
+        "it a place in the task's scratch, in bytes.", _infer_alloc, effects=True),
+    op("table", "", "A read-only buffer in the code.", _infer_table, value=DENSE),
+    op("load", "buffer", "Reads at an offset; 0 for lanes where some size in `where` is negative.",
         _infer_load, at=SIZE, where=WHERE),
-    _op("store", "buffer value", "Writes at an offset, in the lanes that `where` admits.",
+    op("store", "buffer value", "Writes at an offset, in the lanes that `where` admits.",
         _infer_store, at=SIZE, where=WHERE, effects=True),
-    _op("prefetch", "buffer", "Starts to fetch a cache line, which may lie outside the buffer. "
+    op("prefetch", "buffer", "Starts to fetch a cache line, which may lie outside the buffer. "
         "With `write`, other cores give up their copies.",
         _infer_prefetch, at=SIZE, level=INTEGER.optional(1), write=BOOL.optional(False),
         effects=True),
-    _op("for", "carried*", "Runs its region for index = start, start + step, ... below stop.",
+    op("for", "carried*", "Runs its region for index = start, start + step, ... below stop.",
         _infer_for, index=STRING, start=SIZE.optional(0), stop=SIZE, step=POSITIVE.optional(1),
         regions=1, effects=True),
-    _op("repeat", "carried*", "Runs its region, and again while the first yielded value is true.",
+    op("repeat", "carried*", "Runs its region, and again while the first yielded value is true.",
         _infer_repeat, regions=1, effects=True),
-    _op("if", "condition", "Runs one of its two regions.", _infer_if, regions=2, effects=True),
-    _op("yield", "values*", "Ends a region.", lambda site: [], effects=True),
-    _op("barrier", "", "Waits for the block's threads, and for their writes to shared memory.",
+    op("if", "condition", "Runs one of its two regions.", _infer_if, regions=2, effects=True),
+    op("yield", "values*", "Ends a region.", lambda site: [], effects=True),
+    op("barrier", "", "Waits for the block's threads, and for their writes to shared memory.",
         lambda site: [], effects=True),
-    _op("exchange", "x", "x from the thread of the warp whose number differs by xor with `mask`.",
-        lambda site: element_in(_register(site.types[0])), mask=INTEGER, effects=True),
+    op("exchange", "x", "x from the thread of the warp whose number differs by xor with `mask`.",
+        lambda site: element_in(register(site.types[0])), mask=INTEGER, effects=True),
 )
 # fmt: on

@@ -16,6 +16,7 @@ from tensmith_dialect.types import (
     TENSOR_ELEMENTS,
     BufferType,
     DType,
+    PointerType,
     TensorType,
     Type,
     VectorType,
@@ -24,7 +25,7 @@ from tensmith_dialect.types import (
 from .literals import parse_string
 from .size_syntax import parse_size
 
-_SHAPED = re.compile(r"(tensor|vector|!loop\.buffer)<(.*)>")
+_SHAPED = re.compile(r"(tensor|vector|!loop\.buffer|!loop\.pointer)<(.*)>")
 _DIMENSION = re.compile(r"\s*(?:([0-9]+)|\?|\[([^\]]*)\])\s*x")
 _ENTRY = re.compile(r'("[^"]*")|([0-9]+)(?:\s*:\s*i64)?')
 _NUMPY_NAMES = {element.numpy_name: element for element in ELEMENTS.values()}
@@ -112,6 +113,8 @@ def parse_type(text: str) -> Type | OpenTensor:
             return VectorType(lanes, element)
         case "!loop.buffer", [count] if count is not None and (extra or "global") in SPACES:
             return BufferType(count, element, extra or "global")
+        case "!loop.pointer", [int(n)] if 0 < n <= MAX_LANES and (extra or "global") in SPACES:
+            return PointerType(n, element, extra or "global")
     raise CompileError(f"{text} is not a valid {family} type")
 
 

@@ -5,7 +5,8 @@ import re
 import pytest
 
 import tensmith
-from tensmith.backends.codegen import generate, llvm_ir
+from tensmith.backends.llvm.codegen import generate
+from tensmith.backends.registry import source_of
 from tensmith.driver import lower_module
 from tensmith.options import Options
 from tests.support.machine_code import assembly
@@ -103,7 +104,7 @@ def test_llvm_is_shown_one_pointer_for_many_addresses_that_differ_by_constants(t
         ]
     )
     options = Options(machine="x86-64-v3")
-    ir = llvm_ir(lower_module(tensmith.parse(text), options), options.target)
+    ir = source_of(lower_module(tensmith.parse(text), options), options.target)
     assert ir.count("freeze ptr") == hidden
     (loop,) = innermost_loops(generate(ir, options.target, assembly=True).decode())
     assert sum(not line.startswith("v") for line in loop) <= 4  # the constants are displacements

@@ -9,7 +9,8 @@ import pytest
 
 import tensmith
 from tensmith import targets
-from tensmith.backends.codegen import generate, llvm_ir
+from tensmith.backends.llvm.codegen import generate
+from tensmith.backends.registry import source_of
 from tensmith.driver import compile_module, lower_module
 from tensmith.options import Options
 from tensmith.targets import TARGETS, Cpu
@@ -35,7 +36,7 @@ EMULATED = {
 
 def quantized_layer(target):
     options = Options("approximate", target, {"M": 1}, {"w": blocks("q8_0")})
-    return llvm_ir(lower_module(layer("q8_0"), options), options.target)
+    return source_of(lower_module(layer("q8_0"), options), options.target)
 
 
 def test_the_runtime_agrees_with_llvm_about_this_machine():
@@ -58,7 +59,7 @@ def test_a_models_name_gives_llvm_no_feature(name, feature, instruction):
     whole, lowered = TARGETS[name], lower_module(tensmith.parse(text), Options(machine=name))
     less = replace(whole, requires=tuple(x for x in whole.requires if x != feature))
     for target in (whole, less):
-        code = generate(llvm_ir(lowered, target), target, assembly=True).decode()
+        code = generate(source_of(lowered, target), target, assembly=True).decode()
         assert (instruction in code) == (target is whole)
 
 

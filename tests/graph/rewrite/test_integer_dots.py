@@ -5,7 +5,8 @@ import pytest
 
 import tensmith
 from tensmith.audit.check import check
-from tensmith.backends.codegen import generate, llvm_ir
+from tensmith.backends.llvm.codegen import generate
+from tensmith.backends.registry import source_of
 from tensmith.driver import lower_module
 from tensmith.options import Options
 from tensmith.report.plan import remarks_in
@@ -58,7 +59,7 @@ def test_it_says_why_it_declines(module, options, reason):
 )
 def test_each_target_uses_its_instruction(target, instruction):
     options = Options("approximate", target, {"M": 1}, {"w": blocks("q8_0")})
-    code = llvm_ir(lower_module(layer("q8_0"), options), options.target)
+    code = source_of(lower_module(layer("q8_0"), options), options.target)
     assert instruction in generate(code, options.target, assembly=True).decode()
 
 

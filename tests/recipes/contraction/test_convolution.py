@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.backends.codegen import llvm_ir
+from tensmith.backends.registry import source_of
 from tensmith.targets import TARGETS
 from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.types import F64, I8, I32
@@ -96,7 +96,7 @@ def test_a_narrow_group_broadcasts_its_channels(filters, target):
     assert_same_bits(program(x), conv_in_order(x, w, **attributes))
     lowered = tensmith.run_passes(module, LOWERED, target=target)
     (direct,) = (name for name in lowered.functions if name.startswith("direct"))
-    assert "gather" not in llvm_ir(lowered, TARGETS[target], {direct: direct})
+    assert "gather" not in source_of(lowered, TARGETS[target], {direct: direct})
 
 
 @pytest.mark.parametrize("name", LAYERS)

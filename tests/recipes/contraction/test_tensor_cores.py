@@ -7,8 +7,8 @@ import pytest
 
 import tensmith
 from tensmith.audit.certify import certify
+from tensmith.backends.cuda.capsules import MODULE as PTX
 from tensmith.capsules.operations import OPERATIONS
-from tensmith.capsules.providers.generated import PTX
 from tensmith.options import Options
 from tensmith.targets.matrix_instructions import BY_NAME, matrix_instruction
 from tensmith_dialect.types import BF16, F16, F32, F64, I8

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.backends.codegen import llvm_ir
+from tensmith.backends.registry import source_of
 from tensmith.driver import lower_module
 from tensmith.options import Options
 from tests.support.programs import checked_program, module_of
@@ -14,7 +14,7 @@ from tests.support.programs import checked_program, module_of
 
 def llvm_of(module):
     options = Options("default", "x86-64-v3")
-    return llvm_ir(lower_module(module, options), options.target)
+    return source_of(lower_module(module, options), options.target)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module
 
 
@@ -15,3 +16,12 @@ def symbols_of(module: Module) -> dict[str, str]:
         name: f"tsm_{plain[name]}" + ("" if plain[name] == name else f"_{at}")
         for at, name in enumerate(kernels)
     }
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name.lower().startswith(
+        ("tsm_", "tensmith")
+    ):
+        raise CompileError(
+            f"the name '{name}' must be a C identifier that starts with neither tsm_ nor tensmith"
+        )

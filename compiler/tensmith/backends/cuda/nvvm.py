@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensmith.backends.llvm.function import Pointer
 from tensmith.backends.llvm.text import Body, llvm_type
 from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import MATRIX_INSTRUCTIONS
@@ -44,10 +43,10 @@ def _results(
     return [body.value(f"extractvalue {record} {value}, {at}") for at in range(count)]
 
 
-def load_matrices(body: Body, op: Op, row: Pointer) -> list[str]:
+def load_matrices(body: Body, op: Op, row: tuple[str, str]) -> list[str]:
     form = f"x{op['count']}" + ".trans" * op["transposed"]
-    intrinsic = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.{form}.b16.{row.mangled}"
-    return _results(body, "i32", op["count"], intrinsic, (row.type, row.text))
+    intrinsic = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.{form}.b16.p3"
+    return _results(body, "i32", op["count"], intrinsic, row)
 
 
 def mma(body: Body, op: Op, operands: Sequence[str], gpu: Gpu) -> list[str]:
@@ -58,10 +57,10 @@ def mma(body: Body, op: Op, operands: Sequence[str], gpu: Gpu) -> list[str]:
 
     def fragment(word: str) -> tuple[str, str]:
         if format == "f16":
-            return "<2 x half>", body.hoisted(body.depth, f"bitcast i32 {word} to <2 x half>")
+            return "<2 x half>", body.shared(f"bitcast i32 {word} to <2 x half>")
         if format == "tf32":
-            x = body.hoisted(body.depth, f"bitcast i32 {word} to float")
-            word = body.hoisted(body.depth, body.call("i32", "llvm.nvvm.f2tf32.rna", ("float", x)))
+            x = body.shared(f"bitcast i32 {word} to float")
+            word = body.shared(body.call("i32", "llvm.nvvm.f2tf32.rna", ("float", x)))
         return "i32", word
 
     words = 3 * MMA_WORDS[format, depth]

@@ -1,1 +1,1 @@
-"""Loop IR as LLVM text, as far as every target shares it."""
+"""Legal loop IR to LLVM text, and that to machine code, as far as every target shares it."""

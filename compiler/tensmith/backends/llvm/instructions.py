@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op
-from tensmith_dialect.types import I1, I32, NARROW, Type, element_in, lanes_in, with_lanes
+from tensmith_dialect.types import BF16, I1, I32, NARROW, Type, element_in, lanes_in, with_lanes
 
-from .dots import byte_by_byte, dot_pairs
 from .text import Body, llvm_type, mangled, scalar_literal, splat_literal, vector_literal
 
 # (float, signed, unsigned). A name with a dot is an intrinsic.
@@ -69,6 +68,11 @@ def _saturate(body: Body, x: str, source: Type, result: Type) -> str:
 def _convert(body: Body, x: str, source: Type, result: Type) -> str:
     old, new = element_in(source), element_in(result)
     operand, to = f"{llvm_type(source)} {x}", llvm_type(result)
+    if new in NARROW or old in NARROW:
+        floats = llvm_type(source if new in NARROW else result)
+        half = floats.replace("float", "bfloat" if BF16 in (old, new) else "half")
+        first, second = ("fptrunc", "bitcast") if new in NARROW else ("bitcast", "fpext")
+        return f"{second} {half} {body.value(f'{first} {operand} to {half}')} to {to}"
     if new is I1:
         return f"{_predicate('ne', source)} {operand}, zeroinitializer"
     if old.is_float and not new.is_float:
@@ -91,19 +95,19 @@ def instruction(body: Body, op: Op, operands: Sequence[str]) -> str:
     typed = [
         f"{llvm_type(value.type)} {text}" for value, text in zip(op.operands, operands, strict=True)
     ]
-    if element_in(source) in NARROW and name not in ("bitcast", "shuffle"):
+    if element_in(source) in NARROW and name not in ("bitcast", "shuffle", "splat", "convert"):
         raise CompileError(f"{element_in(source)} has no arithmetic: convert it to f32")
     match name:
         case "compare":
             return f"{_predicate(op['kind'], source)} {typed[0]}, {operands[1]}"
         case "select":
             return f"select {', '.join(typed)}"
-        case "dot":
-            return byte_by_byte(body, op, operands)
+        case "splat":
+            first = body.value(f"insertelement {llvm_type(result)} poison, {typed[0]}, i64 0")
+            both = f"{llvm_type(result)} {first}, {llvm_type(result)} poison"
+            return f"shufflevector {both}, <{lanes_in(result)} x i32> zeroinitializer"
         case "convert":
             return _convert(body, operands[0], source, result)
-        case "dot_pairs":
-            return dot_pairs(body, operands[0], operands[1], result)
         case "any" if lanes_in(source) > 1:
             return body.call(
                 "i1", f"llvm.vector.reduce.or.{mangled(source)}", (llvm_type(source), operands[0])
@@ -116,6 +120,8 @@ def instruction(body: Body, op: Op, operands: Sequence[str]) -> str:
         case "shuffle":
             picked = f"<{lanes_in(result)} x i32> {vector_literal(op['lanes'], 32)}"
             return f"shufflevector {', '.join(typed)}, {picked}"
+    if name not in _ARITHMETIC:
+        raise CompileError("this target has no such instruction")
     opcode, type = _ARITHMETIC[name][_family(source)], llvm_type(source)
     if "." in opcode:
         return body.call(type, f"{opcode}.{mangled(source)}", *((type, x) for x in operands))

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
+from importlib import import_module
 
 from tensmith.capsules.capsule import GENERATED, REFERENCE
 from tensmith.capsules.registry import CapsuleModule, Registry
 from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.support.arguments import listed
+from tensmith_runtime.devices import backend_names
 
-from . import generated, libtorch, reference
+from . import libtorch, reference
 
 ENTRY_POINTS = "tensmith.capsules"
-_MAINTAINED = (generated.CPU, generated.PTX, reference.MODULE)
 _OPTIONAL = {libtorch.MODULE.name: libtorch.MODULE}
-_DEFAULT = Registry.of(_MAINTAINED)
+
+
+@cache
+def _registry_of(backends: tuple[str, ...]) -> Registry:
+    """Each back end's folder states its capsules, apart from all that generates its code."""
+    stated = (import_module(f"tensmith.backends.{name}.capsules").MODULE for name in backends)
+    return Registry.of([*stated, reference.MODULE])
 
 
 def registry_with(modules: Iterable[CapsuleModule | str]) -> Registry:
     """The maintained modules, then the caller's. Nothing else is imported unless it is named."""
     given = listed("the modules", modules, CapsuleModule | str, "a CapsuleModule or a name")
     extra = [module if isinstance(module, CapsuleModule) else _named(module) for module in given]
-    registry = Registry.of([*_MAINTAINED, *extra]) if extra else _DEFAULT
+    maintained = _registry_of(backend_names())
+    registry = Registry.of([*maintained.modules, *extra]) if extra else maintained
     # Otherwise an audit could credit generated code with promises that it never made.
     for capsule in (capsule for module in extra for capsule in module.capsules):
         if capsule.provider in (GENERATED, REFERENCE):

@@ -1,16 +1,14 @@
-"""The capsules of generated code. CPU code and PTX come from the same kernels and the same math,
+"""The capsules of generated code. Every back end's comes from the same kernels and the same math,
 so they make the same promises, on evidence of their own."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Literal
 
 from tensmith.capsules.capsule import GENERATED, Capsule, Contract, Evidence, Numerics
 from tensmith.capsules.operations import OPERATIONS, Operation
-from tensmith.capsules.registry import CapsuleModule
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS
-
-from .tensor_cores import tensor_core_capsules
 
 SIZES_GUARDED = Contract(
     "shape",
@@ -52,24 +50,16 @@ _SPREADS = _tested(
     "A NaN or an infinity in the image may spread over the tiles whose patches hold it.",
     "tests/graph/rewrite/test_winograd.py::test_a_nan_stays_inside_its_tiles",
 )
-_SAME_BITS = {
-    "cpu": [
-        ("for any number of threads", "test_threads_change_no_bit"),
-        ("for a row in any batch", "test_batch_changes_no_bit"),
-        ("on every CPU target", "test_cpu_target_changes_no_bit"),
-    ],
-    "cuda": [("as the CPU's, on the PTX interpreter", "test_ptx_has_the_bits_of_the_cpu")],
-}
 
 
-def _capsule(operation: Operation, device: Literal["cpu", "cuda"]) -> Capsule:
+def _capsule(operation: Operation, device: str, tests: Mapping[str, str]) -> Capsule:
     name, promise = operation.promise.method, operation.promise
     numerics = Numerics(promise.order, ulps=promise.ulps, portable=True)
     same_bits = (
         _tested(
             "value", f"The bits are the same {where}.", f"tests/plan/test_reproducible.py::{test}"
         )
-        for where, test in _SAME_BITS[device]
+        for where, test in tests.items()
     )
     indexed = [_INDEXED] * (operation.definition.index_operand is not None)
     contracts = (*_SHARED, *same_bits, *indexed, *[_SPREADS] * (operation.name == "winograd"))
@@ -79,11 +69,6 @@ def _capsule(operation: Operation, device: Literal["cpu", "cuda"]) -> Capsule:
     )
 
 
-CPU = CapsuleModule("cpu", [_capsule(operation, "cpu") for operation in OPERATIONS.values()])
-PTX = CapsuleModule(
-    "ptx",
-    [
-        *tensor_core_capsules((SIZES_GUARDED, CONTIGUOUS)),  # first, where the policy admits them
-        *(_capsule(operation, "cuda") for operation in OPERATIONS.values()),
-    ],
-)
+def generated_capsules(device: str, same_bits: Mapping[str, str]) -> list[Capsule]:
+    """One for each operation. `same_bits` says where they are the same, and which test shows it."""
+    return [_capsule(operation, device, same_bits) for operation in OPERATIONS.values()]

@@ -14,6 +14,7 @@ from tensmith.capsules.capsule import Capsule, Contract, Evidence, Numerics, Sha
 from tensmith.capsules.registry import CapsuleModule
 from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.types import Array
+from tensmith_runtime.devices import HOST
 
 from .generated import SIZES_GUARDED
 
@@ -58,7 +59,7 @@ def _capsule(
         "aten",
         operation,
         "torch",
-        "cpu",
+        HOST,
         ("f32", "f64"),
         "external",
         numerics,

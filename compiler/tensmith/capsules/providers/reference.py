@@ -12,6 +12,7 @@ from tensmith.capsules.operations import OPERATIONS, Operation
 from tensmith.capsules.registry import CapsuleModule
 from tensmith_dialect.definition import Concrete
 from tensmith_dialect.types import TENSOR_ELEMENTS, Array, TensorType, element_of
+from tensmith_runtime.devices import HOST
 
 from .generated import CONTIGUOUS, SIZES_GUARDED
 
@@ -48,7 +49,7 @@ def _capsule(operation: Operation) -> Capsule:
         "numpy",
         operation.name,
         REFERENCE,
-        "cpu",
+        HOST,
         tuple(TENSOR_ELEMENTS),
         "checked",
         numerics,

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import Self
 
-from tensmith.targets import Cpu, Target
-from tensmith_dialect.ir import Module
+from tensmith.targets import Target
 from tensmith_runtime import Timing
-from tensmith_runtime.executable import ENTRY_POINT
 
-from .artifacts.symbols import symbols_of
 from .code_cache import KERNELS, kernel_key
-from .codegen import Job, Machine, llvm_ir
+from .codegen import Job, Machine
 
 # Printing a kernel takes about a quarter of LLVM's time for it, so more threads would only wait.
 _MAX_THREADS = 6
@@ -41,25 +38,19 @@ class Backlog:
             job.close()
         del self._pool  # its threads have finalizers, and an error's traceback may keep this value
 
-    def add(self, module: Module, target: Target) -> Callable[[], dict[str, Any]]:
-        """Starts on a module's kernels. The result waits, and gives the Executable's fields."""
-        symbols = symbols_of(module)
-        if not isinstance(target, Cpu):
-            ptx = self._start(module, symbols, target)
-            return lambda: {"code": self._code(ptx)}
-        keys = {s: self._start(module, {name: ENTRY_POINT}, target) for name, s in symbols.items()}
-        return lambda: {"objects": {symbol: self._code(key) for symbol, key in keys.items()}}
-
-    def _start(self, module: Module, symbols: dict[str, str], target: Target) -> bytes:
+    def add(
+        self, render: Callable[[], str], target: Target, kernels: int = 1, assembly: bool = False
+    ) -> Callable[[], bytes]:
+        """Starts on the IR that `render` gives. The result waits for its code."""
         with self._timing.stage("emit"):
-            ir = llvm_ir(module, target, symbols)
+            ir = render()
         key = kernel_key(ir, target)
         if (code := KERNELS.get(key)) is not None:
             self._done[key] = code
         if key in self._done or key in self._waiting:
-            self._timing.kernels_reused += len(symbols)
-            return key
-        self._timing.kernels_compiled += len(symbols)
+            self._timing.kernels_reused += kernels
+            return lambda: self._code(key)
+        self._timing.kernels_compiled += kernels
         for finished in [k for k, (_, run) in self._waiting.items() if run is None or run.done()]:
             self._code(finished)
         if len(self._waiting) == _MAX_WAITING:
@@ -68,14 +59,14 @@ class Backlog:
             if target not in self._layouts:
                 self._idle[target].append(Machine(target))
                 self._layouts[target] = self._idle[target][0].layout
-            job = Job(ir, self._layouts[target], assembly=not isinstance(target, Cpu))
+            job = Job(ir, self._layouts[target], assembly)
             try:
                 self._waiting[key] = job, self._pool.submit(self._run, job, target)
             except RuntimeError:  # no thread can start: a limit is reached, or Python is exiting
                 self._pool.shutdown()
                 self._waiting[key] = job, None
                 self._run(job, target)
-        return key
+        return lambda: self._code(key)
 
     def _run(self, job: Job, target: Target) -> None:
         try:

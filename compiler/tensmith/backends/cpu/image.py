@@ -9,6 +9,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tensmith.backends.artifacts.constants import laid_out
+from tensmith.backends.artifacts.symbols import symbols_of
+from tensmith.backends.llvm.codegen import generate
+from tensmith.backends.llvm.text import bytes_literal
+from tensmith.backends.registry import source_of
 from tensmith.targets import Target
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module
@@ -17,11 +22,6 @@ from tensmith_runtime import Executable
 from tensmith_runtime.executable import ALIGNMENT
 from tensmith_runtime.saved import check_savable
 from tensmith_runtime.tables import THREADS_REGISTER, describe
-
-from .artifacts.constants import laid_out
-from .artifacts.symbols import symbols_of
-from .codegen import generate, llvm_ir
-from .llvm.text import bytes_literal
 
 VERSION = 1  # TSM_IMAGE_VERSION
 # Code reaches the host's other data by 32-bit offsets, across the constants.
@@ -71,15 +71,6 @@ class _Data:
                 before = field
 
 
-def check_name(name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name.lower().startswith(
-        ("tsm_", "tensmith")
-    ):
-        raise CompileError(
-            f"the name '{name}' must be a C identifier that starts with neither tsm_ nor tensmith"
-        )
-
-
 def object_file(lowered: Module, executable: Executable, target: Target, name: str) -> bytearray:
     check_savable(executable)
     offsets, length = laid_out(executable.constants)
@@ -101,7 +92,7 @@ def object_file(lowered: Module, executable: Executable, target: Target, name: s
     ]
     # Private kernels let several programs link into one host.
     code = re.sub(
-        r"^define (?!internal|private)", "define internal ", llvm_ir(lowered, target), flags=re.M
+        r"^define (?!internal|private)", "define internal ", source_of(lowered, target), flags=re.M
     )
     # Constants never enter LLVM IR. It leaves room for them, after a mark that finds the room.
     mark = hashlib.sha512("".join([code, *data.lines]).encode()).digest()

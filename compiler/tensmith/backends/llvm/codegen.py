@@ -1,4 +1,4 @@
-"""A module's kernels to LLVM IR, and from there to assembly, PTX or an object file.
+"""LLVM IR to assembly, PTX or an object file.
 
 No optimization pipeline runs. The recipes have already vectorized, hoisted and shared what there
 is to, and the pipeline would triple the time for the same code.
@@ -8,27 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from tensmith.targets import Cpu, Target
-from tensmith_dialect.ir import Module
+from tensmith.targets import Target
 from tensmith_runtime.finalizers import interruptible, on_collection
-
-from .artifacts.symbols import symbols_of
-from .cpu.emitter import CpuEmitter
-from .cuda.nvptx import PtxEmitter
-
-
-def llvm_ir(module: Module, target: Target, symbols: Mapping[str, str] | None = None) -> str:
-    """The kernels that `symbols` names, by default all."""
-    emitter, declarations = CpuEmitter if isinstance(target, Cpu) else PtxEmitter, dict[str, None]()
-    functions = [
-        emitter(module.functions[name], symbol, target, declarations).text()
-        for name, symbol in (symbols_of(module) if symbols is None else symbols).items()
-    ]
-    return "\n".join([f'target triple = "{target.triple}"', *declarations, *functions, ""])
 
 
 def _internals() -> Any:

@@ -1,0 +1,51 @@
+"""What a back end is. Its numbers, such as the sizes of caches, are its targets'."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensmith.kernel.recipe import Grid, Recipe
+from tensmith.targets import Target
+from tensmith_dialect.ir import Function, Module
+from tensmith_dialect.sizes import Size
+from tensmith_runtime import Executable
+
+from .artifacts.symbols import symbols_of
+from .legalize.kernel import Legality, legalized
+from .llvm.backlog import Backlog
+
+
+@dataclass(frozen=True)
+class Format:
+    """Something that `tensmith emit` writes. Given a folder, it prefers `files` to `text`."""
+
+    suffix: str = ""
+    text: Callable[[Module, Target], str | bytes] | None = None
+    # (the program, what makes its lowered module, target, folder, name) -> the files written
+    files: Callable[[Executable, Callable[[], Module], Target, Path, str], list[Path]] | None = None
+    # A table about the kernels in that folder, with its headings first.
+    report: Callable[[Path], Sequence[Sequence[Any]]] | None = None
+
+
+@dataclass(frozen=True)
+class Backend:
+    recipes: Mapping[str, Recipe[Any]]  # by family of kernels
+    empty_grid: Grid  # of a kernel whose results have no elements
+    legality: Callable[[Any], Legality]  # of a target
+    # Prints legal kernels, each under its symbol.
+    render: Callable[[Iterable[tuple[str, Function]], Target], str]
+    # Starts on a module's code. The result waits for it, and gives the Executable's fields.
+    generate: Callable[[Module, Target, Backlog], Callable[[], dict[str, Any]]]
+    # The memory that a kernel needs of its launch: the `scratch_bytes` and the `shared_bytes`.
+    memory: Callable[[Function], tuple[Size, int]]
+    formats: Mapping[str, Format]  # the first is the default
+    default_target: Callable[[str], str | None]  # of one of its devices
+
+    def source(self, module: Module, target: Target, symbols: Mapping[str, str] | None) -> str:
+        """The text of the kernels that `symbols` names, by default all."""
+        legality, named = self.legality(target), symbols_of(module) if symbols is None else symbols
+        kernels = ((named[name], legalized(module.functions[name], legality)) for name in named)
+        return self.render(kernels, target)

@@ -1,0 +1,64 @@
+"""`loop.dot` as the target's instruction where it has one that fits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensmith.backends.llvm.text import Body, llvm_type, splat_literal
+from tensmith.targets import Cpu
+from tensmith_dialect.ir import Op
+from tensmith_dialect.types import I8, I16, I32, DType, lanes_in, with_lanes
+
+# x86's older pair of instructions, by the bits of a vector: the feature and the intrinsics.
+_PAIRS = {
+    128: ("sse4.2", "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+    256: ("avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+    512: ("avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+}
+_SIGNS = {128: "ssse3.psign.b.128", 256: "avx2.psign.b"}
+
+
+def dot_instruction(op: Op, target: Cpu) -> str | None:
+    bits, kind = 32 * lanes_in(op.result.type), op["a"]
+    if target.byte_dots == "sdot" and bits == 128 and kind != "unsigned":
+        return "sdot"
+    if bits not in _PAIRS or _PAIRS[bits][0] not in target.requires:
+        return None
+    has_vnni = target.byte_dots == "vnni" and (bits < 512 or "avx512vnni" in target.requires)
+    if has_vnni and kind != "signed":
+        return "vnni"
+    return "pairs" if kind != "unsigned" else None  # a pair of products has to fit in 16 bits
+
+
+def native_dot(body: Body, op: Op, operands: Sequence[str], target: Cpu) -> str:
+    (a, b, sums), lanes, kind = operands, lanes_in(op.result.type), op["a"]
+    bits = 32 * lanes
+
+    def type(element: DType) -> str:
+        return llvm_type(with_lanes(element, bits // element.bits))
+
+    def call(result: DType, name: str, *arguments: tuple[DType, str]) -> str:
+        typed = ((type(element), x) for element, x in arguments)
+        return body.value(body.call(type(result), f"llvm.{name}", *typed))
+
+    def as_bytes(x: str) -> str:
+        return body.value(f"bitcast {type(I32)} {x} to {type(I8)}")
+
+    def times_sign(x: str, sign: str) -> str:
+        if bits in _SIGNS:
+            return call(I8, f"x86.{_SIGNS[bits]}", (I8, x), (I8, sign))
+        negative = body.value(f"icmp slt {type(I8)} {sign}, zeroinitializer")
+        negated = body.value(f"sub {type(I8)} zeroinitializer, {x}")
+        return body.value(f"select <64 x i1> {negative}, {type(I8)} {negated}, {type(I8)} {x}")
+
+    if (instruction := dot_instruction(op, target)) == "vnni":
+        return call(I32, f"x86.avx512.vpdpbusd.{bits}", (I32, sums), (I32, a), (I32, b))
+    x, y = as_bytes(a), as_bytes(b)
+    if instruction == "sdot":
+        return call(I32, "aarch64.neon.sdot.v4i32.v16i8", (I32, sums), (I8, x), (I8, y))
+    if kind == "signed":  # the sign moves from a to b
+        x, y = (times_sign(z, x) for z in (x, y))
+    pairs = call(I16, f"x86.{_PAIRS[bits][1]}", (I8, x), (I8, y))
+    ones = splat_literal("1", with_lanes(I16, 2 * lanes))
+    fours = call(I32, f"x86.{_PAIRS[bits][2]}", (I16, pairs), (I16, ones))
+    return body.value(f"add {type(I32)} {sums}, {fours}")

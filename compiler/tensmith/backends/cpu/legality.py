@@ -1,0 +1,108 @@
+"""How a CPU's kernels are legalized, with the ways around what LLVM does wrongly or slowly."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tensmith.backends.legalize.accesses import Accesses
+from tensmith.backends.legalize.kernel import Legality
+from tensmith.backends.legalize.masks import Masks
+from tensmith.backends.legalize.scopes import Placed
+from tensmith.targets import Cpu
+from tensmith_dialect import sizes
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Function, Op, Value
+from tensmith_dialect.ops.loop import LANE
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.lazy import cached_property
+from tensmith_dialect.types import F16, F32, I32, BufferType, DType, element_in, lanes_in
+from tensmith_runtime.executable import ALIGNMENT
+
+from .dots import dot_instruction
+
+# LLVM's loop strength reduction takes more than quadratic time in a loop's addresses, and was a
+# third of its time for a model. So it is shown one pointer in place of this many or more that
+# differ by constants. Fewer may do better with an index register that they share with others.
+_MANY_DISPLACEMENTS = 6
+
+_FEWEST_LANES = 8  # in a part of a vector that is too wide for one AVX-512 register
+
+
+def legality(target: Cpu) -> Legality:
+    def is_native(op: Op) -> bool:
+        if op.name == "loop.dot":
+            return dot_instruction(op, target) is not None
+        # Without the instruction, LLVM would call a helper that the process lacks.
+        return target.converts_f16 and F16 in (
+            element_in(x.type) for x in (*op.operands, op.result)
+        )
+
+    return Legality(
+        is_native,
+        scratch=lambda kernel: scratch_layout(kernel)[0],
+        masks=_Masks,
+        accesses=_Accesses,
+    )
+
+
+def scratch_layout(function: Function) -> tuple[dict[Op, Size], Size]:
+    """Where each `loop.alloc` lies in a thread's scratch, and the scratch's length in bytes."""
+    if "loop.threads" in function.attributes:
+        raise CompileError(f"@{function.name} was lowered for a GPU", function.location)
+    offsets: dict[Op, Size] = {}
+    end: Size = 0
+    for op in function.body.walk():
+        if op.name == "loop.alloc" and isinstance(type := op.result.type, BufferType):
+            if type.space != "private" or not sizes.names(type.count) <= set(
+                function.attributes.get("loop.sizes", ())
+            ):
+                raise CompileError(
+                    "a CPU buffer must be private, with a size that the kernel is passed",
+                    op.location,
+                )
+            offsets[op], end = end, end + sizes.round_up(type.count * type.element.bytes, ALIGNMENT)
+    return offsets, end
+
+
+def _origin(buffer: Value, offset: Size) -> object:
+    """What accesses have in common whose first lanes lie a constant apart."""
+    return buffer, *(term for term in sizes.terms(offset) if term[0] not in ((), (LANE,)))
+
+
+class _Masks(Masks):
+    def at_least(self, bound: Placed, floors: Sequence[int]) -> Placed:
+        """Where LLVM 22 can tell that a part of a computed mask is false, its x86 back end may load
+        that part with no mask at all. So the bound is hidden."""
+        return super().at_least(self.scopes.hoisted("loop.opaque", [bound], I32, 1), floors)
+
+    def may_be_constant(self, admitted: Sequence[bool], stored: DType | None) -> bool:
+        """If LLVM 22 sees that a truncating store has one lane of a register, its x86 back end
+        stores that lane at its old width."""
+        parts = (admitted[at : at + _FEWEST_LANES] for at in range(0, len(admitted), _FEWEST_LANES))
+        may_truncate = stored is not None and stored.bits < 64 and stored is not F32
+        return not (may_truncate and any(sum(part) == 1 for part in parts))
+
+
+class _Accesses(Accesses):
+    @cached_property
+    def counts(self) -> Counter[object]:
+        ops = (op for op in self.function.body.walk() if "at" in op.attributes)
+        return Counter(_origin(op.operands[0], op["at"]) for op in ops)
+
+    def base(self, buffer: Value, offset: Size, pointer: Placed) -> Placed:
+        is_moving = pointer.depth > 0 and pointer.lanes == 1 and isinstance(buffer.type, BufferType)
+        if not is_moving or self.counts[_origin(buffer, offset)] < _MANY_DISPLACEMENTS:
+            return pointer
+        return self.scopes.hoisted("loop.opaque", [pointer], pointer.value.type, 1)
+
+    def write(self, op: Op, value: Value, where: Sequence[Size], align: int) -> Sequence[Value]:
+        """Lanes that lie evenly apart need no vector of addresses, which LLVM would take apart."""
+        lanes, (first, step) = lanes_in(value.type), self.indices.line_of(op["at"]) or (0, 0)
+        if where or abs(step) <= 1 or lanes == 1:
+            return super().write(op, value, where, align)
+        for at in range(lanes):
+            lane = self.scopes.add("loop.shuffle", [value] * 2, element_in(value.type), lanes=(at,))
+            place = self.address(op.operands[0], first + step * at)
+            self.scopes.add("loop.write", (place, lane.result), align=align)
+        return ()

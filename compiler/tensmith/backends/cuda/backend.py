@@ -1,0 +1,120 @@
+"""The back end for NVIDIA's GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.backends.artifacts.symbols import symbols_of
+from tensmith.backends.backend import Backend, Format
+from tensmith.backends.legalize.kernel import Legality
+from tensmith.backends.llvm.backlog import Backlog
+from tensmith.backends.llvm.codegen import generate
+from tensmith.backends.registry import source_of
+from tensmith.kernel.recipe import Grid, Recipe
+from tensmith.recipes.attention.gpu import recipe as attention
+from tensmith.recipes.contraction.gpu import recipe as contraction
+from tensmith.recipes.direct import gpu as direct
+from tensmith.recipes.fft import gpu as fft
+from tensmith.recipes.fft.planned import gpu as planned_fft
+from tensmith.recipes.map import gpu as maps
+from tensmith.recipes.neighbors import gpu as neighbors
+from tensmith.recipes.quantized import gpu as quantized
+from tensmith.recipes.reduction.gpu import recipe as reduction
+from tensmith.recipes.scan import gpu as scan
+from tensmith.recipes.scatter import gpu as scatter
+from tensmith.recipes.sort import gpu as sort
+from tensmith.recipes.winograd import gpu as winograd
+from tensmith.targets import TARGETS, Gpu, Target
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Module, Op
+from tensmith_dialect.ops.block import VECTOR_BYTES
+from tensmith_dialect.types import BF16, F16, element_in
+
+from .bundle import resources_in, write_bundle
+from .nvptx import PtxEmitter, shared_bytes
+
+
+def _without_pairs(recipe: Recipe[Any]) -> Recipe[Any]:
+    def check(kernel: Kernel, target: Gpu, schedule: Any) -> None:
+        if kernel.multiplies_pairs:
+            raise CompileError("only a CPU multiplies pairs")
+        recipe.check(kernel, target, schedule)
+
+    return replace(recipe, check=check)
+
+
+def _legality(target: Gpu) -> Legality:
+    def is_native(op: Op) -> bool:
+        old, new = element_in(op.operands[0].type), element_in(op.result.type)
+        return F16 in (old, new) or (new is BF16 and target.capability >= 80)
+
+    return Legality(is_native, aligned_bytes=VECTOR_BYTES)
+
+
+def _generate(module: Module, target: Target, backlog: Backlog) -> Callable[[], dict[str, Any]]:
+    kernels = len(symbols_of(module))
+    ptx = backlog.add(partial(source_of, module, target), target, kernels, assembly=True)
+    return lambda: {"code": ptx()}
+
+
+def _resources(folder: Path) -> Sequence[Sequence[Any]]:
+    rows = (
+        (name, used.registers, used.spill_store_bytes, used.stack_bytes, used.shared_bytes)
+        for name, used in resources_in(folder).items()
+    )
+    return [("kernel", ">registers", ">spilled bytes", ">stack bytes", ">shared bytes"), *rows]
+
+
+def _default_target(device: str) -> str:
+    if device == "cuda-sim":
+        return "sm_80"
+    from tensmith_runtime.cuda.native import default_target
+
+    # The driver compiles PTX for any later device, so the newest that is not above it will do.
+    gpu = default_target()
+    older = [t for t in TARGETS.values() if isinstance(t, Gpu) and t.capability <= int(gpu[3:])]
+    return older[-1].name if older else gpu
+
+
+_RECIPES: dict[str, Recipe[Any]] = {
+    "map": maps.RECIPE,
+    "reduction": reduction.RECIPE,
+    "scan": scan.RECIPE,
+    "contraction": contraction.RECIPE,
+    "direct": direct.RECIPE,
+    "attention": attention.RECIPE,
+    "winograd": winograd.RECIPE,
+    "quantized_matmul": quantized.RECIPE,
+    "scatter": scatter.RECIPE,
+    "sort_runs": sort.SORT_RUNS,
+    "merge_runs": sort.MERGE_RUNS,
+    "build_tree": neighbors.BUILD_TREE,
+    "search_tree": neighbors.SEARCH_TREE,
+    "search_panels": neighbors.SEARCH_PANELS,
+    "fft": fft.RECIPE,
+    "planned_fft": planned_fft.RECIPE,
+}
+_PTX = Format(
+    ".ptx",
+    lambda module, gpu: generate(source_of(module, gpu), gpu, assembly=True),
+    lambda program, lower, gpu, folder, name: write_bundle(program, folder),
+)
+_CUBIN = Format(
+    files=lambda program, lower, gpu, folder, name: write_bundle(program, folder, cubin=True),
+    report=_resources,
+)
+BACKEND = Backend(
+    recipes={family: _without_pairs(recipe) for family, recipe in _RECIPES.items()},
+    empty_grid=Grid(0, 1),
+    legality=_legality,
+    render=PtxEmitter.render,
+    generate=_generate,
+    memory=lambda kernel: (0, shared_bytes(kernel)),
+    formats={"ptx": _PTX, "asm": _PTX, "llvm": Format(".ll", source_of), "cubin": _CUBIN},
+    default_target=_default_target,
+)

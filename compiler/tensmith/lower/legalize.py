@@ -1,0 +1,17 @@
+"""Shows what a renderer is given. A compilation legalizes each kernel just before it prints it."""
+
+from __future__ import annotations
+
+from tensmith.backends.legalize.kernel import legalized
+from tensmith.backends.registry import backend_for
+from tensmith.options import Options
+from tensmith.passes.manager import define_pass
+from tensmith_dialect.ir import Module
+
+
+@define_pass("legalize")
+def legalize(module: Module, options: Options) -> Module:
+    """Turns the indices, masks and vector accesses of loop IR into ops on integers and pointers."""
+    legality = backend_for(options.target).legality(options.target)
+    kernels = (function for function in module.functions.values() if function.is_kernel)
+    return module.with_functions(*(legalized(kernel, legality) for kernel in kernels))

@@ -1,0 +1,23 @@
+"""Every device: whose code it runs, and what loads that code."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+HOST = "cpu"  # the device, and the back end, of the machine that this process runs on
+
+
+class Device(NamedTuple):
+    backend: str  # the `device` of its targets, executables and capsules
+    loader: str  # of (executable, threads, siblings) -> Program, imported when it is used
+
+
+DEVICES = {
+    HOST: Device(HOST, "tensmith_runtime.cpu:CpuProgram"),
+    "cuda": Device("cuda", "tensmith_runtime.cuda.loaders:on_gpu"),
+    "cuda-sim": Device("cuda", "tensmith_runtime.cuda.loaders:on_simulator"),
+}
+
+
+def backend_names() -> tuple[str, ...]:
+    return tuple(dict.fromkeys(device.backend for device in DEVICES.values()))
