@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import tensmith
+from tests.released.folders import path_of
 from tests.released.programs import EXAMPLES, FILES, PICKLED, SAVED, STAGED, X86
 from tests.released.spread import GROUPS, digests
 from tests.released.surface import surface
@@ -21,7 +22,8 @@ from tests.released.surface import surface
 
 def store(name, data):
     data = data.encode() if isinstance(data, str) else data
-    with open(FILES / name, "xb") as file:
+    path_of(name).parent.mkdir(exist_ok=True)
+    with open(path_of(name), "xb") as file:
         file.write(lzma.compress(data) if name.endswith(".xz") else data)
 
 

@@ -8,6 +8,7 @@ import platform
 import re
 import sys
 from collections import Counter
+from pathlib import Path
 
 import jsonschema
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 
 import tensmith
 import tensmith_runtime
+from tests.released.folders import path_of
 from tests.released.programs import EXAMPLES, FILES, PICKLED, SAVED, STAGED, X86, device_of
 from tests.released.spread import GROUPS, digests
 from tests.released.surface import HAS_ONNX, NEEDS, surface
@@ -25,7 +27,7 @@ RUNS_X86 = (platform.machine(), sys.platform) == ("x86_64", "linux")
 
 
 def stored(name):
-    return lzma.decompress((FILES / f"{name}.xz").read_bytes())
+    return lzma.decompress(path_of(f"{name}.xz").read_bytes())
 
 
 def stages_of(name, target):
@@ -82,7 +84,7 @@ def layout_of(data, path=""):
 
 def test_the_files_never_change():
     whole = hashlib.sha256()
-    for path in sorted(FILES.iterdir()):
+    for path in sorted(filter(Path.is_file, FILES.rglob("*")), key=lambda path: path.name):
         whole.update(path.name.encode() + path.read_bytes())
     assert whole.hexdigest() == "b6d4c0128f39e178438a1f5816af02a7938358577d0417b219a33fe75c279940"
 
@@ -172,7 +174,7 @@ def command(line, name, target, folder):
 def test_tuning_records_are_found_and_applied(name, target, cache, tmp_path):
     """A record's key is its kernel's structure, so the kernels have to stay as they were too."""
     cache.path.mkdir(0o700, parents=True)
-    for path in FILES.glob("*.tuning"):
+    for path in FILES.glob("tuning/*.tuning"):
         (cache.path / path.name).touch(0o600)
         (cache.path / path.name).write_bytes(path.read_bytes())
     launches = json.loads(command("plan --json", name, target, tmp_path))["launches"]
