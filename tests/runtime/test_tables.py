@@ -2,7 +2,7 @@
 
 import ctypes
 
-from tensmith.backends.image import VERSION
+from tensmith.backends.cpu.image import VERSION
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_runtime import tables
 from tensmith_runtime.executable import ALIGNMENT
