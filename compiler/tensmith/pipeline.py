@@ -7,12 +7,15 @@ compiles from the top again.
 from __future__ import annotations
 
 from .fuse.fusion import fuse
-from .graph.decompose.complex_sums import split_complex
-from .graph.decompose.composite import decompose
-from .graph.decompose.fourier import expand_transforms
-from .graph.decompose.layers import expand_layers
-from .graph.decompose.narrow import store_narrow, widen
-from .graph.decompose.neighbors import expand_searches
+from .graph.decompose.expansion import (
+    decompose,
+    expand_layers,
+    expand_searches,
+    expand_transforms,
+    split_complex,
+    widen,
+)
+from .graph.decompose.narrow import store_narrow
 from .graph.layout.channels_last import channels_last
 from .graph.layout.packing import pack_weights
 from .graph.rewrite.tier import ALGEBRAIC, STRUCTURAL, rewrite

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from .attributes import BOOL, INTEGERS, REQUIRED, STRING, Attribute, table_of
 from .errors import CompileError, counted, hint_among
-from .ir import Attributes, Block, Function, Op
+from .ir import Attributes, Block, Function, Op, Value
 from .numerics import ErrorModel, Normwise, Probe, Promise
 from .ranges import Ranges
 from .sizes import Shape, Size
@@ -186,6 +186,8 @@ class Concrete:
 
 ShapeRule: TypeAlias = Callable[[Site], Type | Sequence[Type]]
 Reference: TypeAlias = Callable[..., Array | Sequence[Array]]
+# (builder, op, *operands) -> its results, or None where the op stays as it is.
+Expansion: TypeAlias = Callable[..., Value | Sequence[Value] | None]
 # What a graph op is to fusion.
 Form: TypeAlias = Literal[
     "structure",  # it has no kernel: data, control flow, a condition or a line of the plan
@@ -206,6 +208,24 @@ Form: TypeAlias = Literal[
 ]
 
 
+class Routine(NamedTuple):
+    """All that fusion and the cost model know of an op with an algorithm of its own."""
+
+    operations: Callable[[Op], Size]
+    # The operands whose elements it reads about once, so that their producers may fuse into it.
+    # It finds each of the others in memory.
+    prologues: tuple[int, ...] = ()
+    # Whether it writes each element of its results once and never reads it back, and gives all
+    # results at an index together. Its consumers may then fuse into it.
+    epilogue: bool = False
+    # The operand of which its first result is a changed copy. The recipe finds that operand's
+    # elements in the result's buffer, which is the operand's own wherever that is dead. It is not
+    # among the prologues, and there is no epilogue.
+    into: int | None = None
+    # Which recipe it needs, where its name does not say.
+    family: Callable[[Op], str] = lambda op: op.name.partition(".")[2]
+
+
 @dataclass(frozen=True)
 class Definition:
     """An op. One on tensors is refused unless it states every fact that its form calls for."""
@@ -224,6 +244,13 @@ class Definition:
     # How far each element may lie from the reference's, where a promise is not exact.
     bound: Callable[[ErrorModel], Array] | Normwise | None = None
     probes: Sequence[Probe] = ()
+    # The op in terms of others, for any target. The compiler may have a faster way for its own.
+    decompose: Expansion | None = None
+    routine: Routine | None = None
+    # The axes that a row runs along, if it treats each row by itself. Slices then move past it.
+    row_axes: Callable[[Op], Collection[int]] | None = None
+    # Whether it takes f16 and bf16 as they are, though it does more than move elements.
+    keeps_narrow: Callable[[Op], bool] = lambda op: False
     # ONNX's and NumPy's other names for it, which the parser accepts.
     aliases: tuple[str, ...] = ()
     # A pointwise op in terms of others: (ops, *operands, **attributes) -> result.
@@ -245,6 +272,8 @@ class Definition:
         yield "promises", self.promises
         yield "a bound", self.bound or all(promise.is_exact for promise in self.promises)
         yield "probes", self.probes or self.name.startswith("routine.")  # it has no capsule
+        yield "a decomposition", self.decompose or self.form not in ("composite", "layer")
+        yield "a routine", self.routine or self.form != "routine"
         for name, attribute in self.attributes.items():
             for word in attribute.choices if self.promises else ():
                 covered = (each.attributes.get(name, word) == word for each in self.promises)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from .builder import Builder
 from .ir import Op, Value
-from .sizes import Size
-from .types import I64, DType
+from .sizes import Shape, Size
+from .types import I64, DType, TensorType
+
+if TYPE_CHECKING:
+    from .builder import Builder
 
 
 def with_shape(b: Builder, x: Value, shape: Sequence[Size]) -> Value:
@@ -50,3 +53,23 @@ def cast(b: Builder, x: Value, element: DType) -> Value:
 def bytes_of(b: Builder, parameter: Op) -> Value:
     """A quantized parameter as the bytes that it is stored in."""
     return b.graph("parameter", name=parameter["name"], type=parameter.result.tensor.stored)
+
+
+def padded(b: Builder, x: Value, pads: Sequence[Size], fill: float = 0) -> Value:
+    """Along the axes after the channels."""
+    if all(pad == 0 for pad in pads):
+        return x
+    return b.graph("pad", x, *([fill] if fill else []), axes=[*range(2, x.tensor.rank)], pads=pads)
+
+
+def shown_below(b: Builder, index: Value, size: Size) -> Value:
+    """An index that is known to lie in [0, size), in a form whose bounds show it."""
+    return b.graph("clamp", index, 0, b.graph("size", of=size - 1))
+
+
+def iota(b: Builder, shape: Shape, axis: int) -> Value:
+    return b.graph("iota", axis=axis, type=TensorType(shape, I64))
+
+
+def row_sums(b: Builder, x: Value) -> Value:
+    return b.graph("reduce", x, kind="sum", axes=[-1], keepdims=False)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Module, Op, Value
-from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops import definition_of, names_of
 from tensmith_dialect.ops.movement.views import VIEWS
 from tensmith_dialect.ops.reductions.reduction import identity, reduced_axes
 from tensmith_dialect.ranges import Ranges
@@ -24,8 +24,8 @@ from .space import Space
 
 # Every element of their results is an element of their first operand.
 _COPIES = (
-    *(name.removeprefix("graph.") for name in VIEWS),
-    *("split", "gather", "dynamic_slice", "materialize", "splat", "element"),
+    *(name.removeprefix("graph.") for name in (*VIEWS, *names_of("gather"))),
+    *("split", "materialize", "splat", "element"),
 )
 _OTHERS = ("concat", "pad", "reduce", "read", "compute", "call", "convert")
 _LOOP_ARITHMETIC = ("add", "sub", "mul", "min", "max", "and", "select")

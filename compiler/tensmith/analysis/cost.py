@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops import ROUTINES, definition_of
 from tensmith_dialect.ops.kernel import OVER_AXES
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 
 from .kernel import Kernel
-from .routines import ROUTINES
 
 _DIVISIONS = ("graph.div", "graph.rem", "graph.mod", "graph.sqrt", "graph.reciprocal")
 # What a core gets through in a cycle, in round numbers that suit every target.

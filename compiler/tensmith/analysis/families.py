@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tensmith_dialect import sizes
+from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.kernel import is_routine
-
-from .routines import ROUTINES
 
 if TYPE_CHECKING:
     from .kernel import Kernel

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import site_of
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops import names_of
 from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.ops.movement.views import RESHAPES, pad_widths, permutation, slice_strides
 from tensmith_dialect.sizes import Shape, Size
 
 PAIRS = "routine.matmul_pairs"
-CONTRACTIONS = ("graph.matmul", PAIRS, "graph.conv", "graph.attend", "graph.winograd")
-PIECEWISE = ("graph.concat", "graph.pad")
+CONTRACTIONS, PIECEWISE = names_of("contraction"), names_of("piecewise")
 
 
 @dataclass(frozen=True)

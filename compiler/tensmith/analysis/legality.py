@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError, Location
 from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.loop import FAULT, WORKERS
 from tensmith_dialect.types import BufferType
 
@@ -15,7 +16,6 @@ from . import affine
 from .bounds import Bounds
 from .kernel import Kernel, axes_that_may_be_empty
 from .loops import LoopAccess, LoopNest, in_epoch
-from .routines import ROUTINES
 from .space import PROVED, Conflict, Declined, Index, Reference, Space, Verdict
 
 IN_BOUNDS, NO_RACE, COVERED, INITIALIZED = "in bounds", "free of races", "covered", "initialized"

@@ -3,49 +3,29 @@
 from __future__ import annotations
 
 from tensmith.analysis.cost import op_cycles
-from tensmith.analysis.index_maps import CONTRACTIONS, PIECEWISE
-from tensmith.analysis.routines import ROUTINES
-from tensmith.graph.decompose.windows import is_bare_convolution
 from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op, Value
-from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.flow import FOR, YIELD
+from tensmith_dialect.ops import ROUTINES, definition_of, names_of
+from tensmith_dialect.ops.layers.convolution import is_bare_convolution
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, permutation
 from tensmith_dialect.ops.reductions.reduction import PRIMITIVE_KINDS
 
 from .group import Group
 
-# Ops that stay in the graph: they read and write whole tensors in memory, or nothing.
-_UNFUSED = (
-    "graph.parameter",
-    "graph.require",
-    "graph.pin",
-    "graph.audit",
-    "graph.remark",
-    "graph.schedule",
-    "func.call",
-    "func.return",
-    "kernel.compute",
-    "loop.launch",
-    FOR,
-    YIELD,
-)
 UPDATE = "graph.dynamic_update"
-_GATHERS = ("graph.gather", "graph.dynamic_slice")
-GENERATED = ("graph.constant", "graph.iota", "graph.size")
-ALWAYS_STORED = ("graph.materialize", "graph.check_index", UPDATE)
-REDUCING = (*CONTRACTIONS, "graph.reduce", "graph.scan")
-_FUSIBLE = frozenset(
-    (*VIEWS, *PIECEWISE, *_GATHERS, *GENERATED, *ALWAYS_STORED, *REDUCING, "graph.dequantize")
-)
+_GATHERS = names_of("gather")
+GENERATED = ("graph.constant", *names_of("generator"))
+ALWAYS_STORED = ("graph.check_index", *names_of("store"))
+REDUCING = names_of("contraction", "reduction")
 _MAX_VALUE_COLUMNS = 256
 
 
 def stays(op: Op) -> bool:
-    is_data = op.name == "graph.constant" and not op["value"].is_splat
-    return op.name in _UNFUSED or is_data or is_external(op)
+    """Whether it stays in the graph: it reads and writes whole tensors in memory, or nothing."""
+    is_splat = op.name == "graph.constant" and op["value"].is_splat
+    return (definition_of(op.name).form in (None, "structure") and not is_splat) or is_external(op)
 
 
 def is_given(value: Value) -> bool:
@@ -64,7 +44,7 @@ def _is_decomposed(op: Op) -> bool:
         return is_bare_convolution(op)
     if op.name == "graph.reduce":
         return op["kind"] in PRIMITIVE_KINDS
-    return op.name in _FUSIBLE or definition_of(op.name).pointwise
+    return definition_of(op.name).form not in ("composite", "layer")
 
 
 class FusionAnalysis:

@@ -26,7 +26,6 @@ from tensmith.analysis.index_maps import (
     view_source,
 )
 from tensmith.analysis.liveness import donations
-from tensmith.analysis.routines import ROUTINES
 from tensmith.graph.decompose.index_checks import with_safe_indices
 from tensmith.graph.simplify.redundancy import without_dead_ops
 from tensmith.options import Options
@@ -37,6 +36,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.limits import MAX_GPU_PARAMETERS
+from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, permutation
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from tensmith.analysis.affine import is_bijective
 from tensmith.analysis.blocks import LAYOUTS, Reader
 from tensmith.analysis.index_maps import CONTRACTIONS, PAIRS, PIECEWISE, IndexedValue
-from tensmith.analysis.routines import ROUTINES
 from tensmith.analysis.space import Index, Reference, Space
 from tensmith.passes.discardable import COPY, NODES, nodes_of
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense, sizes_in
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Op, Value
+from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS
 from tensmith_dialect.ops.reductions.scan import SCANNING
 from tensmith_dialect.ranges import Ranges

@@ -13,10 +13,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
 from tensmith.analysis.liveness import aliases, donations
-from tensmith.analysis.routines import ROUTINES
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Op, Value
-from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops import ROUTINES, definition_of
 from tensmith_dialect.ops.flow import YIELD
 
 from .analysis import ALWAYS_STORED, REDUCING, UPDATE, is_given, stays

@@ -11,15 +11,13 @@ from dataclasses import dataclass, replace
 
 from tensmith.backends.executable import signature_of
 from tensmith.fuse.fusion import fuse
-from tensmith.graph.decompose.complex_sums import split_complex
-from tensmith.graph.decompose.composite import decompose
-from tensmith.graph.decompose.layers import expand_layers
-from tensmith.graph.decompose.narrow import widen
+from tensmith.graph.decompose.expansion import Stage, expand
+from tensmith.graph.decompose.index_checks import with_safe_indices
 from tensmith.graph.simplify.canonicalize import canonicalize
 from tensmith.graph.simplify.hoist_invariants import hoist_invariants
 from tensmith.graph.simplify.redundancy import cse, dce
 from tensmith.options import Options
-from tensmith.passes.manager import Step, run_pipeline
+from tensmith.passes.manager import Step, define_pass, run_pipeline
 from tensmith.pipeline import FRONT
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
@@ -30,13 +28,17 @@ from tensmith_dialect.signature import Signature, observed_name
 from tensmith_dialect.text.literals import print_dense, print_string
 from tensmith_dialect.types import TensorType
 
-from .definitions import spell_out
 from .kernels import KernelWriter
 from .writer import Writer, listed, tensor_type
 
-_EXPANDING = (widen, spell_out, split_complex, expand_layers, decompose)
-_STEPS = (canonicalize, cse, dce, *_EXPANDING, hoist_invariants, fuse)
-# It has no instruction that a decomposition would aim for.
+
+@define_pass("spell-out")
+def _spell_out(module: Module, options: Options) -> Module:
+    return with_safe_indices(expand(module, [*Stage], target=None))
+
+
+_STEPS = (canonicalize, cse, dce, _spell_out, hoist_invariants, fuse)
+# So that the text is the same on every machine.
 _PLAIN_TARGET = "cortex-a72"
 
 

@@ -47,6 +47,7 @@ FAMILIES = (
     legal,
 )
 DEFINITIONS: Mapping[str, Definition] = {op.name: op for family in FAMILIES for op in family.OPS}
+ROUTINES = {name: op.routine for name, op in DEFINITIONS.items() if op.routine}
 _ALIASES = {alias: op for op in DEFINITIONS.values() for alias in op.aliases}
 
 

@@ -6,31 +6,22 @@ packed once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from tensmith.options import Options
-from tensmith.passes.discardable import rewrite_generated
-from tensmith.passes.manager import define_pass
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops import definition_of
 
 
-@define_pass("split-complex")
-def split_complex(module: Module, options: Options) -> Module:
-    """Writes complex reductions, scans and matrix products in terms of real ones."""
-    return rewrite_generated(module, _split)
+def is_complex_sum(op: Op) -> bool:
+    is_sum = definition_of(op.name).form in ("reduction", "contraction")
+    return is_sum and op.result.tensor.element.is_complex
 
 
-def _split(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-    name = op.name.removeprefix("graph.")
-    if name not in ("reduce", "scan", "matmul") or not op.result.tensor.element.is_complex:
-        return None
-
+def by_parts(b: Builder, op: Op, *operands: Value) -> Value:
     def on(*parts: str) -> Value:
         taken = (b.graph(part, x) for part, x in zip(parts, operands, strict=True))
-        return b.graph(name, *taken, **op.meaning)
+        return b.create(op.name, [*taken], op.meaning).result
 
-    if name != "matmul":
+    if len(operands) == 1:
         return b.graph("complex", on("real"), on("imag"))
     real = b.graph("sub", on("real", "real"), on("imag", "imag"))
     return b.graph("complex", real, b.graph("add", on("real", "imag"), on("imag", "real")))

@@ -8,20 +8,15 @@ writes.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from tensmith.options import Options
-from tensmith.passes.discardable import rewrite_generated
-from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.ops.routines.fourier import TRANSFORMS, operand_length
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.routines.fourier_factors import (
     Transform,
     chirp_and_filter,
@@ -29,6 +24,7 @@ from tensmith_dialect.ops.routines.fourier_factors import (
     halves,
     is_smooth,
     length_of,
+    operand_length,
     roots,
 )
 from tensmith_dialect.types import I64, Array, TensorType
@@ -41,21 +37,13 @@ _TWIDDLE_RUN = 64
 _MAX_SMOOTH, _MAX_ROUGH = 2**31, 2**24
 
 
-@define_pass("expand-transforms")
-def expand_transforms(module: Module, options: Options) -> Module:
-    """Expands Fourier transforms that are long, or have a large prime factor."""
-    return rewrite_generated(module, _expand)
-
-
-def _expand(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-    if op.name not in TRANSFORMS:
-        return None
-    length, shape = length_of(op), operands[0].tensor.shape
+def in_kernels(b: Builder, op: Op, given: Value) -> Value | None:
+    length, shape = length_of(op), given.tensor.shape
     axis = op["axis"] % len(shape)
-    x = resized(b, operands[0], axis, operand_length(op.name, length))
+    x = resized(b, given, axis, operand_length(op.name, length))
     transform = Transform.of(op) if isinstance(length, int) else None
     if transform is None or fits_one_kernel(transform.points, transform.part):
-        return None if x is operands[0] else b.create(op.name, [x], op.meaning).result
+        return None if x is given else b.create(op.name, [x], op.meaning).result
     if transform.length > (most := _MAX_SMOOTH if is_smooth(transform.length) else _MAX_ROUGH):
         raise CompileError(
             f"{op.name}: the tables for a length of {length} are too large. A fixed length with "

@@ -17,6 +17,7 @@ from tensmith_dialect.ops.elementwise.pointwise import out_of_range
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
+from tensmith_dialect.views import shown_below
 
 INDEXING = (
     "graph.gather",
@@ -90,8 +91,3 @@ def _unchecked(
     negative = b.graph("compare", wide, 0, kind="lt")
     counted = b.graph("select", negative, b.graph("add", wide, b.graph("size", of=size)), wide)
     return shown_below(b, counted, size)
-
-
-def shown_below(b: Builder, index: Value, size: Size) -> Value:
-    """An index that is known to lie in [0, size), in a form whose bounds show it."""
-    return b.graph("clamp", index, 0, b.graph("size", of=size - 1))

@@ -9,51 +9,30 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensmith.analysis.index_maps import PIECEWISE
 from tensmith.options import Options
 from tensmith.passes.discardable import is_node, rewrite_generated
 from tensmith.passes.manager import define_pass
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.numerics import MOVES
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
-from tensmith_dialect.ops.movement.indexing import scatter_kind
 from tensmith_dialect.ops.movement.views import VIEWS
 from tensmith_dialect.types import F32, NARROW, TensorType
 
-from .indexing import SCATTERS
-
 # Every element of their result is one of their first operand's, or a zero.
-_MOVES = (*VIEWS, "graph.materialize", "graph.gather", "graph.pad")
-_NO_ARITHMETIC = (
-    *_MOVES,
-    *PIECEWISE,
-    "graph.split",
-    "graph.gather_elements",
-    "graph.gather_nd",
-    "graph.iota",
-    "graph.dynamic_slice",
-    "graph.dynamic_update",
-)
-# They state the types that they compute in.
-_OWN_PRECISION = ("graph.quantize_linear", "graph.dequantize_linear")
+_COPIES = (*VIEWS, "graph.materialize", "graph.gather", "graph.pad")
 
 
-@define_pass("widen")
-def widen(module: Module, options: Options) -> Module:
-    """Puts each sum and composite op on f16 or bf16 between casts to f32 and back."""
-    return rewrite_generated(module, _in_f32)
+def needs_f32(op: Op) -> bool:
+    if not is_node(op) or all(x.tensor.element not in NARROW for x in op.operands):
+        return False
+    definition = definition_of(op.name)
+    moves = all(promise.method == MOVES.method for promise in definition.promises)
+    return not (moves or definition.pointwise or definition.keeps_narrow(op))
 
 
-def _in_f32(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-    if not is_node(op) or op.regions or op.name in _NO_ARITHMETIC:
-        return None
-    if op.name in _OWN_PRECISION or (
-        op.name in SCATTERS and scatter_kind(op.attributes) == "replace"
-    ):
-        return None
-    if definition_of(op.name).pointwise or all(x.tensor.element not in NARROW for x in operands):
-        return None
+def in_f32(b: Builder, op: Op, *operands: Value) -> Sequence[Value]:
     wide = {x: b.graph("cast", x, to=F32) for x in operands if x.tensor.element in NARROW}
     old = [result.tensor for result in op.results]
     types = [TensorType(t.shape, F32) if t.element in NARROW else t for t in old]
@@ -71,7 +50,7 @@ def store_narrow(module: Module, options: Options) -> Module:
 
 
 def _cast_last(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-    if op.name not in _MOVES or (op.name == "graph.pad" and len(operands) > 1):
+    if op.name not in _COPIES or (op.name == "graph.pad" and len(operands) > 1):
         return None
     (wide, *rest), source = operands, narrow_source(operands[0])
     if source is None or wide.op is None:

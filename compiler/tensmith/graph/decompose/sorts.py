@@ -9,12 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensmith.passes.discardable import rewrite_generated
 from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.ops.routines.sorting import WHOLE
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.routines.sorting import WHOLE, selection_of
 from tensmith_dialect.sizes import Size
 
 # A run fills half a MiB of scratch. Picking a few from a run is ten times as quick.
@@ -23,20 +22,10 @@ _RUN, _PICKING_RUN, _FEW_KEPT = 1 << 15, 1 << 17, 256
 _MERGED_RUNS, _ROUNDS = 16, 5
 
 
-def with_sorts_in_runs(module: Module, target: Target) -> Module:
-    def split(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        is_sort = op.name in ("graph.sort", "graph.top_k")
-        return _in_runs(b, op, operands[0], target) if is_sort else None
-
-    return rewrite_generated(module, split)
-
-
-def _in_runs(b: Builder, op: Op, x: Value, target: Target) -> Sequence[Value]:
+def in_runs(target: Target, b: Builder, op: Op, x: Value) -> Sequence[Value]:
     shape, axis = x.tensor.shape, op["axis"] % x.tensor.rank
     length, rows = shape[axis], sizes.product((*shape[:axis], *shape[axis + 1 :]))
-    keep, descending = (
-        (length, op["descending"]) if op.name == "graph.sort" else (op["k"], op["largest"])
-    )
+    descending, keep = selection_of(op)
     runs = _runs(rows, keep, target)
     runs = [*(run for run in runs if not isinstance(length, int) or run < length), WHOLE]
     how = {"axis": axis, "descending": descending, "keep": keep}

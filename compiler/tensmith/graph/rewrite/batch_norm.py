@@ -7,15 +7,11 @@ with f = scale / sqrt(variance + epsilon). The new filters and bias are computed
 
 from __future__ import annotations
 
-from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.layers.pooling import batch_norm_factor
 from tensmith_dialect.views import per_channel
 
 from .licensed import Declined, Graph, Match, Rebuilder
-
-
-def batch_norm_factor(b: Builder, scale: Value, variance: Value, epsilon: float) -> Value:
-    return b.graph("div", scale, b.graph("sqrt", b.graph("add", variance, epsilon)))
 
 
 def _into_convolution(graph: Graph, op: Op) -> Match | Declined | None:

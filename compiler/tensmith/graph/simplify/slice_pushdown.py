@@ -21,16 +21,12 @@ from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.movement.views import RESHAPES, permutation
-from tensmith_dialect.ops.reductions.reduction import reduced_axes
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import I64
 
 from .fold import literal_of
 
 _PRODUCTS = ("graph.matmul", "graph.attend")
-_SOFTMAXES = ("graph.softmax", "graph.log_softmax")
-_NORMS = ("graph.layer_norm", "graph.rms_norm")
-_STORED = (*_PRODUCTS, *_SOFTMAXES, *_NORMS, "graph.reduce")
 
 # For each operand, its axis that one of the result's runs along, if it has one.
 _Axes = Sequence[int | None]
@@ -94,12 +90,8 @@ def _axes_along(op: Op, axis: int) -> _Axes | None:
         if axis == rank - 1 or min(map(len, shapes[:2])) < 2:
             return None
         is_free, axes[1] = True, None if axis == rank - 2 else axes[1]
-    elif op.name in _SOFTMAXES:
-        is_free = axis != op["axis"] % rank
-    elif op.name in _NORMS:
-        is_free = axis < op["axis"] % rank
-    elif op.name == "graph.reduce":
-        is_free = op["keepdims"] and axis not in reduced_axes(op.attributes, rank)
+    elif row_axes := definition_of(op.name).row_axes:
+        is_free = axis not in row_axes(op)
     else:  # an index that is out of range fails the call, whether it is read or not
         is_free = bool(definition_of(op.name).pointwise) and op.name != "graph.check_index"
     return axes if is_free else None
@@ -125,7 +117,8 @@ def _narrowed(function: Function) -> dict[Value, tuple[_Cut, _Axes]]:
     narrowed: dict[Value, tuple[_Cut, _Axes]] = {}
     for value, how in reversed(possible.items()):
         assert value.op is not None
-        if value.op.name in _STORED or any(x in narrowed for x in value.op.operands):
+        is_stored = value.op.name in _PRODUCTS or definition_of(value.op.name).row_axes
+        if is_stored or any(x in narrowed for x in value.op.operands):
             narrowed[value] = how
     return narrowed
 

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,13 +14,17 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import INTEGERS, POSITIVE, SIZES, choice, list_of
 from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.products.contraction import IN_BLOCKS
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.views import flipped, moved, padded, per_channel, reshaped, resized
+
+if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -198,6 +202,76 @@ def _transposed_bound(e: ErrorModel) -> Array:
     return np.where(np.reshape(odd, (-1, *[1] * (filters.ndim - 2))), np.inf, _bound(e))
 
 
+def is_padded(op: Op) -> bool:
+    return any(op["pads"] or ()) or op["auto_pad"] != "NOTSET"
+
+
+def is_bare_convolution(op: Op) -> bool:
+    return len(op.operands) == 2 and not is_padded(op)
+
+
+def _as_bare(b: Builder, op: Op, x: Value, filters: Value, *bias: Value) -> Value | None:
+    if is_bare_convolution(op):
+        return None
+    window = Window.of(op.attributes, x.tensor.shape, filters.tensor.shape)
+    x = padded(b, x, [*window.before, *window.after])
+    y = b.graph("conv", x, filters, **op.meaning | {"pads": None, "auto_pad": None})
+    return b.graph("add", y, per_channel(b, bias[0], y.tensor.rank)) if bias else y
+
+
+def _by_phases(b: Builder, op: Op, x: Value, filters: Value, *bias: Value) -> Value:
+    """A transposed convolution as plain ones, with the filters reversed.
+
+    Along an axis of stride s, output q * s + p is the sum over j of x[q - j] * filter[j * s + p].
+    So each phase p is a filter of its own, and the phases' results interleave. Where s does not
+    divide the taps, the first phases have one tap more than the others, and the two kinds are two
+    convolutions.
+    """
+    rank, groups = x.tensor.rank, op["group"]
+    window = transposed_window(op.attributes, x.tensor.shape, filters.tensor.shape)
+
+    def convolve(x: Value, filters: Value) -> Value:
+        """At stride 1, over all that the taps reach. Filters are [group, M, C, ...]."""
+        filters = reshaped(b, filters, 0, 2, groups * filters.tensor.shape[1])
+        for axis in range(2, rank):
+            filters = flipped(b, filters, axis)
+        taps = zip(filters.tensor.shape[2:], window.dilations, strict=True)
+        pads = [(t - 1) * d for t, d in taps] * 2
+        if not all(isinstance(pad, int) for pad in pads):
+            x, pads = padded(b, x, pads), []
+        return b.graph("conv", x, filters, pads=pads, dilations=window.dilations, group=groups)
+
+    def along(axis: int, x: Value, filters: Value) -> Value:
+        """With the strides of the axes from this one on."""
+        if axis == rank:
+            return convolve(x, filters)
+        n, stride, taps = x.tensor.shape[axis], window.strides[axis - 2], window.taps[axis - 2]
+        if stride == 1:
+            return along(axis + 1, x, filters)
+        if window.dilations[axis - 2] > 1 or not isinstance(taps, int):
+            # The phases take no simple share of the taps, so the image is spread out with zeros.
+            x = resized(b, reshaped(b, x, axis, axis + 1, n, 1), axis + 1, stride)
+            x = resized(b, reshaped(b, x, axis, axis + 2, n * stride), axis, (n - 1) * stride + 1)
+            return along(axis + 1, x, filters)
+        outputs, length, parts = filters.tensor.shape[1], n + (taps - 1) // stride, []
+        for first, end in (0, taps % stride), (taps % stride, min(stride, taps)):
+            if (phases := end - first) > 0:
+                own = b.graph("slice", filters, axes=[axis + 1], starts=[first], ends=[taps])
+                own = b.graph("frame", own, axis=axis + 1, size=phases, step=stride)
+                own = reshaped(b, moved(b, own, axis + 2, 1), 1, 3, phases * outputs)
+                y = reshaped(b, along(axis + 1, x, own), 1, 2, groups, phases, outputs)
+                y = reshaped(b, moved(b, y, 2, axis + 2), 1, 3, groups * outputs)
+                parts.append(resized(b, y, axis, length))
+        y = b.graph("concat", *parts, axis=axis + 1) if len(parts) > 1 else parts[0]
+        y = reshaped(b, resized(b, y, axis + 1, stride), axis, axis + 2, length * stride)
+        return resized(b, y, axis, (n - 1) * stride + taps)
+
+    filters = reshaped(b, filters, 0, 1, groups, filters.tensor.shape[0] // groups)
+    y = along(2, x, moved(b, filters, 2, 1))
+    y = padded(b, y, [-crop for crop in (*window.before, *window.after)])
+    return b.graph("add", y, per_channel(b, bias[0], rank)) if bias else y
+
+
 _STEPS = list_of(POSITIVE, "a list of positive integers").optional()
 SLIDING = {
     "strides": _STEPS,
@@ -215,7 +289,8 @@ OPS = (
                ("x", "filters", "bias?"), _infer_conv, _conv, _FILTERING, form="contraction",
                promises=[IN_BLOCKS], bound=_bound,
                probes=[Probe(["N 4 H W", "6 2 3 3", "6"],
-                             {"group": 2, "pads": [1, 0, 2, 1], "strides": [2, 1]}, IMAGES)]),
+                             {"group": 2, "pads": [1, 0, 2, 1], "strides": [2, 1]}, IMAGES)],
+               decompose=_as_bare),
     Definition("graph.conv_transpose",
                "The transpose of a convolution, with filters [C, M / group, ...], as ONNX defines "
                "it. A filter that is not finite may make any element of its output channel NaN.",
@@ -224,6 +299,6 @@ OPS = (
                 "output_shape": SIZES.optional()},
                form="layer", promises=[IN_BLOCKS], bound=_transposed_bound,
                probes=[Probe(["N 4 H W", "4 3 4 3", "6"], {"group": 2, "strides": [2, 2]},
-                             IMAGES)]),
+                             IMAGES)], decompose=_by_phases),
 )
 # fmt: on

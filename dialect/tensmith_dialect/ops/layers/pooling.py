@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,15 +14,19 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, FLOAT, POSITIVE, list_of
 from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe, Promise, exact, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.reductions.reduction import identity, reduce_rows
 from tensmith_dialect.ranges import Ranges
-from tensmith_dialect.sizes import Shape
+from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import F32, NARROW, Array, Kind, TensorType
+from tensmith_dialect.views import padded, per_channel
 
 from .convolution import SLIDING, Window
+
+if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder
 
 
 def pool_window(attributes: Attributes, shape: Shape) -> Window:
@@ -126,6 +132,54 @@ def _batch_norm_bound(e: ErrorModel) -> Array:
     return e.unless_overflow(error + 2 * e.spacing(e.expected), reach)
 
 
+def _by_frames(b: Builder, op: Op, x: Value) -> Value:
+    shape, element = x.tensor.shape, x.tensor.element
+    window = pool_window(op.attributes, shape)
+    overhang: list[Size] = [0] * len(window.taps)
+    if rounds_up(op.attributes):
+        axes = zip(op.result.tensor.shape[2:], window.strides, window.room(shape), strict=True)
+        overhang = [(count - 1) * stride - room for count, stride, room in axes]
+    pads = [*window.before, *(a + z for a, z in zip(window.after, overhang, strict=True))]
+
+    def reduce(x: Value, pads: Sequence[Size], kind: str) -> Value:
+        x = padded(b, x, pads, identity(kind, element))
+        axes = zip(window.taps, window.strides, window.dilations, strict=True)
+        for at, (size, step, dilation) in enumerate(axes):
+            x = b.graph("frame", x, axis=2 + 2 * at, size=size, step=step, dilation=dilation)
+        return b.graph("reduce", x, kind=kind, axes=[*range(3, x.tensor.rank, 2)], keepdims=False)
+
+    if op.name == "graph.max_pool":
+        return reduce(x, pads, "max")
+    # The divisor is the same sum over an image of ones, as large as what counts.
+    counted, uncounted = shape[2:], pads
+    if op["count_include_pad"]:
+        counted = tuple(map(sizes.total, zip(counted, window.before, window.after, strict=True)))
+        uncounted = [*[0] * len(overhang), *overhang]
+    if all(isinstance(pad, int) and pad <= 0 for pad in uncounted):
+        count = b.scalar(math.prod(window.taps), element)
+    else:
+        ones = b.graph("broadcast", b.scalar(1, element), shape=[1, 1, *counted])
+        count = reduce(ones, uncounted, "sum")
+    return b.graph("div", reduce(x, pads, "sum"), count)
+
+
+def _over_images(b: Builder, op: Op, x: Value) -> Value:
+    kind = "max" if op.name == "graph.global_max_pool" else "mean"
+    return b.graph("reduce", x, kind=kind, axes=[*range(2, x.tensor.rank)])
+
+
+def batch_norm_factor(b: Builder, scale: Value, variance: Value, epsilon: float) -> Value:
+    return b.graph("div", scale, b.graph("sqrt", b.graph("add", variance, epsilon)))
+
+
+def _batch_norm_parts(b: Builder, op: Op, x: Value, *vectors: Value) -> Value:
+    scale, bias, mean, variance = vectors
+    factor = batch_norm_factor(b, scale, variance, op["epsilon"])
+    for name, vector in ("sub", mean), ("mul", factor), ("add", bias):
+        x = b.graph(name, x, per_channel(b, vector, x.tensor.rank))
+    return x
+
+
 _POOLING = {
     "kernel_shape": list_of(POSITIVE, "a list of positive integers"),
     **SLIDING,
@@ -141,21 +195,21 @@ OPS = (
                "The greatest element of each window over images [N, C, ...]. With `ceil_mode` a "
                "last window may overhang the end, if it starts before the padding there.",
                ("x",), _infer_pool, _max_pool, _POOLING, form="composite", promises=_GREATEST,
-               probes=_WINDOWS),
+               probes=_WINDOWS, decompose=_by_frames),
     Definition("graph.average_pool",
                "The mean of each window. Padding counts only with `count_include_pad`, and what "
                "overhangs it never does.",
                ("x",), _infer_pool, _average_pool,
                {**_POOLING, "count_include_pad": BOOL.optional(False)}, form="composite",
-               promises=_MEAN, bound=_average_bound, probes=_WINDOWS),
+               promises=_MEAN, bound=_average_bound, probes=_WINDOWS, decompose=_by_frames),
     Definition("graph.global_max_pool", "The greatest element of each channel of each image.",
                ("x",), lambda site: _infer_global_pool(site, NUMBERS),
                lambda op, x: _global_pool(op, x, "max"), form="layer", promises=_GREATEST,
-               probes=_WHOLE),
+               probes=_WHOLE, decompose=_over_images),
     Definition("graph.global_average_pool", "The mean of each channel of each image.",
                ("x",), lambda site: _infer_global_pool(site, FLOATS),
                lambda op, x: _global_pool(op, x, "sum"), form="layer", promises=_MEAN,
-               bound=_average_bound, probes=_WHOLE),
+               bound=_average_bound, probes=_WHOLE, decompose=_over_images),
     Definition("graph.batch_norm",
                "(x - mean) * (scale / sqrt(variance + epsilon)) + bias, with one of each for every "
                "channel along axis 1: batch normalization for inference.",
@@ -163,6 +217,6 @@ OPS = (
                {"epsilon": FLOAT.optional(1e-5)},
                aliases=("graph.batch_normalization",), form="layer",
                promises=[Promise("map", "none", 5)], bound=_batch_norm_bound,
-               probes=[Probe(["M N 2", "N", "N", "N", "N"])]),
+               probes=[Probe(["M N 2", "N", "N", "N", "N"])], decompose=_batch_norm_parts),
 )
 # fmt: on

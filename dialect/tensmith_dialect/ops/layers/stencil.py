@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensmith_dialect.attributes import FLOAT, INTEGERS, Attribute, choice, list_of
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site, normal_axes
 from tensmith_dialect.errors import CompileError, counted
-from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.types import Array, TensorType
+
+if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder
+
 
 # What lies beyond the grid, as a mode of graph.pad and of NumPy's.
 PAD_MODES = {"zero": "constant", "clamp": "edge", "reflect": "reflect", "periodic": "wrap"}
@@ -144,6 +149,53 @@ def _bound(e: ErrorModel) -> Array:
     return e.unless_overflow(steps * e.unit * magnitudes(0) + faint, magnitudes(1))
 
 
+def _decompose(b: Builder, op: Op, x: Value, *velocity: Value) -> Value:
+    """Arithmetic on shifted copies, each a pad that adds at one end what it crops at the other.
+    Fusion makes them one kernel, and the map recipe frees its interior of the padding."""
+    grid, kind = Grid.of(op.attributes, x.tensor.rank), op["kind"]
+    if x.tensor.count == 0:
+        return b.graph("reshape", x, shape=op.result.tensor.shape, allowzero=True)
+
+    def shifted(u: Value, steps: Mapping[int, int]) -> Value:
+        steps = {axis: step for axis, step in steps.items() if step}
+        pads = [*(-step for step in steps.values()), *steps.values()]
+        mode = PAD_MODES[op["boundary"]]
+        return b.graph("pad", u, axes=[*steps], pads=pads, mode=mode) if steps else u
+
+    def scaled(u: Value, factor: float) -> Value:
+        return u if factor == 1 else b.graph("mul", u, factor)
+
+    def total(terms: Iterable[Value]) -> Value:
+        return functools.reduce(functools.partial(b.graph, "add"), terms)
+
+    if kind == "custom":
+        return total(
+            scaled(shifted(x, dict(zip(grid.axes, offset, strict=True))), weight)
+            for offset, weight in zip(op["offsets"], op["weights"], strict=True)
+        )
+    parts = []
+    for at, (axis, h) in enumerate(zip(grid.axes, grid.spacing, strict=True)):
+        u = _component(b, x, at) if kind == "divergence" else x
+        behind, ahead = (shifted(u, {axis: step}) for step in (-1, 1))
+        if kind == "laplacian":
+            second = b.graph("sub", b.graph("add", behind, ahead), b.graph("add", u, u))
+            parts.append(scaled(second, h**-2))
+        elif kind == "advection":
+            speed = _component(b, velocity[0], at)
+            sides = b.graph("sub", u, behind), b.graph("sub", ahead, u)
+            upwind = b.graph("select", b.graph("compare", speed, 0, kind="gt"), *sides)
+            parts.append(b.graph("mul", speed, scaled(upwind, 1 / h)))
+        else:
+            parts.append(scaled(b.graph("sub", ahead, behind), 0.5 / h))
+    if kind == "gradient":
+        return b.graph("concat", *(b.graph("unsqueeze", x, axes=[0]) for x in parts), axis=0)
+    return total(parts)
+
+
+def _component(b: Builder, field: Value, at: int) -> Value:
+    return b.graph("squeeze", b.graph("slice", field, starts=[at], ends=[at + 1]), axes=[0])
+
+
 # fmt: off
 OPS = (
     Definition("graph.stencil",
@@ -157,6 +209,7 @@ OPS = (
                 "weights": _NUMBERS.optional()}, form="composite",
                promises=[Promise("map", "none", 4)], bound=_bound,
                probes=[Probe(["M N"], {"kind": "laplacian", "spacing": [0.3, 2]}),
-                       Probe(["M N", "2 1 N"], {"kind": "advection", "boundary": "periodic"})]),
+                       Probe(["M N", "2 1 N"], {"kind": "advection", "boundary": "periodic"})],
+               decompose=_decompose),
 )
 # fmt: on

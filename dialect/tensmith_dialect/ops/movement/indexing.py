@@ -14,30 +14,22 @@ from tensmith_dialect.definition import (
     ORDERED,
     Concrete,
     Definition,
+    Routine,
     Site,
     normal_axis,
 )
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ir import Op
 from tensmith_dialect.numerics import MOVES, Probe, exact
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.ops.elementwise.pointwise import checked_index
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I64, NARROW, UI64, Array, DType, TensorType
+from tensmith_dialect.types import I64, NARROW, Array, TensorType
+
+from .positions import gather_rows, mean_element, scatter_kind, scatter_rows
 
 _JOINS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _REDUCTION = choice("none", *_JOINS, "mean").optional("none")
-
-
-def scatter_kind(attributes: Attributes) -> str:
-    """A scatter's `kind`, which ONNX's ops spell as `reduction`."""
-    kind: str = attributes.get("kind") or attributes["reduction"]
-    return "replace" if kind == "none" else kind
-
-
-def mean_element(element: DType) -> DType:
-    """What the sum of a mean is taken in."""
-    return {"signed": I64, "unsigned": UI64}.get(element.kind, element)
 
 
 def check_indices(site: Site, index: TensorType, extents: Sequence[Size]) -> None:
@@ -166,6 +158,10 @@ def _scatter_rows(op: Concrete, x: Array, index: Array, updates: Array) -> Array
     return _scattered(op, x, targets, updates)
 
 
+def _only_replaces(op: Op) -> bool:
+    return scatter_kind(op.attributes) == "replace"
+
+
 _SCATTERING = ("x", "index", "updates")
 _IN_ORDER, _INDEX = [exact("in_order")], {1: I64}
 
@@ -176,13 +172,13 @@ OPS = (
                "says. NumPy's take_along_axis, without broadcasting.",
                ("x", "index"), _infer_elements, _elements, {"axis": INTEGER.optional(0)},
                form="composite", promises=[MOVES],
-               probes=[Probe(["M+3 N", "M N"], elements=_INDEX)]),
+               probes=[Probe(["M+3 N", "M N"], elements=_INDEX)], decompose=gather_rows),
     Definition("graph.gather_nd",
                "The slices that the tuples along the indices' last axis point at. The first "
                "`batch_dims` axes are shared, and a tuple indexes the axes after them.",
                ("x", "index"), _infer_tuples, _tuples, {"batch_dims": INTEGER.optional(0)},
                form="composite", promises=[MOVES],
-               probes=[Probe(["M+3 3 2", "N 2"], elements=_INDEX)]),
+               probes=[Probe(["M+3 3 2", "N 2"], elements=_INDEX)], decompose=gather_rows),
     Definition("graph.scatter",
                "x, with the updates joined to the slices that graph.gather would take. Repeated "
                "indices apply in their order. A mean counts x's own element, and rounds integers "
@@ -192,26 +188,30 @@ OPS = (
                {"kind": choice(*_JOINS, "replace", "mean"), "axis": INTEGER.optional(0)},
                literals={1: I64}, form="composite", promises=_IN_ORDER,
                probes=[Probe(["4 N", "M", "M N"], {"kind": kind}, elements=_INDEX)
-                       for kind in ("add", "max")]),
+                       for kind in ("add", "max")], decompose=scatter_rows,
+               keeps_narrow=_only_replaces),
     Definition("graph.scatter_elements",
                "As graph.scatter, at the elements that graph.gather_elements would take.",
                _SCATTERING, lambda site: _check_updates(site, _infer_elements(site).shape),
                lambda op, x, i, new: _scattered(op, x, _elements(op, _numbered(x), i), new),
                {"axis": INTEGER.optional(0), "reduction": _REDUCTION}, form="composite",
                promises=_IN_ORDER,
-               probes=[Probe(["M 3", "M N", "M N"], {"axis": 1}, elements=_INDEX)]),
+               probes=[Probe(["M 3", "M N", "M N"], {"axis": 1}, elements=_INDEX)],
+               decompose=scatter_rows, keeps_narrow=_only_replaces),
     Definition("graph.scatter_nd",
                "As graph.scatter, at the slices that graph.gather_nd would take.",
                _SCATTERING, lambda site: _check_updates(site, _infer_tuples(site).shape),
                lambda op, x, i, new: _scattered(op, x, _tuples(op, _numbered(x), i), new),
                {"reduction": _REDUCTION}, form="composite", promises=_IN_ORDER,
-               probes=[Probe(["3 4 N", "M 2", "M N"], {"reduction": "mul"}, elements=_INDEX)]),
+               probes=[Probe(["3 4 N", "M 2", "M N"], {"reduction": "mul"}, elements=_INDEX)],
+               decompose=scatter_rows, keeps_narrow=_only_replaces),
     Definition("routine.scatter",
                "What every scatter becomes. x, of any shape, is taken as B matrices of `rows` x W, "
                "the indices are [B, E] or [1, E], and the updates [B, E, W]. `sorted` promises "
                "that each list of indices ascends from 0.",
                _SCATTERING, _infer_scatter_rows, _scatter_rows,
                {"kind": choice(*_JOINS, "replace"), "rows": SIZE, "sorted": BOOL.optional(False)},
-               form="routine", promises=_IN_ORDER),
+               form="routine", promises=_IN_ORDER,
+               routine=Routine(lambda op: op.operands[2].tensor.count, prologues=(1, 2), into=0)),
 )
 # fmt: on

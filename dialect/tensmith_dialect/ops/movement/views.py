@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGER, INTEGERS, POSITIVE, SIZES, choice
 from tensmith_dialect.definition import Concrete, Definition, Site, normal_axes, normal_axis
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.limits import MAX_RESULTS, MAX_SLICE_CLAMPS
 from tensmith_dialect.numerics import MOVES, PLAIN, Probe, by_choice
 from tensmith_dialect.ranges import Ranges
@@ -19,6 +19,10 @@ from tensmith_dialect.sizes import Call, Shape, Size
 from tensmith_dialect.types import I64, Array, TensorType
 
 from .indexing import check_indices, take
+
+if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder
+
 
 # Exporters write "to the end" as a huge bound. From here on a bound lies outside any axis.
 _ENDLESS = 2**62
@@ -267,6 +271,18 @@ def _reshaped(op: Concrete, x: Array) -> Array:
     return x.reshape(op.shape)
 
 
+def _split_by_crops(b: Builder, op: Op, x: Value) -> list[Value]:
+    parts, axis = [], op["axis"] % x.tensor.rank
+    start: sizes.Size = 0
+    for result in op.results:
+        end = start + result.tensor.shape[axis]
+        # Negative pads crop, and keep the part's size as it is spelled.
+        pads = [-start, end - x.tensor.shape[axis]]
+        parts.append(b.graph("pad", x, axes=[axis], pads=pads))
+        start = end
+    return parts
+
+
 _AXES = INTEGERS.optional()
 _MODES = dict.fromkeys(("constant", "edge", "reflect", "wrap"), MOVES)
 
@@ -302,7 +318,8 @@ OPS = (
     Definition("graph.split", "Cuts an axis into parts, one result each.", ("x",), _infer_split,
                _split, {"axis": INTEGER.optional(0), "split": SIZES.optional(),
                         "num_outputs": INTEGER.optional()}, form="composite", promises=[MOVES],
-               probes=[Probe(["M N+2"], {"axis": 1, "split": [2, "N"]})]),
+               probes=[Probe(["M N+2"], {"axis": 1, "split": [2, "N"]})],
+               decompose=_split_by_crops),
     Definition("graph.concat", "Joins tensors along an axis.", ("first", "rest*"), _infer_concat,
                lambda op, *parts: np.concatenate(parts, op["axis"]), {"axis": INTEGER},
                aliases=("graph.concatenate",), form="piecewise", promises=[MOVES],

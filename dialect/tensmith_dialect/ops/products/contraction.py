@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensmith_dialect.attributes import BOOL
 from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import PRODUCTS, ErrorModel, Probe, Promise, exact, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, joined
 from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS
 from tensmith_dialect.types import I1, I32, Array, TensorType
+
+if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder
+
 
 ZERO_NAN_ROWS = {"zero_nan_rows": BOOL.optional(False)}
 
@@ -111,6 +118,21 @@ def _attend_bound(e: ErrorModel) -> Array:
     )
 
 
+def _by_rows(b: Builder, op: Op, x: Value, y: Value) -> Value | None:
+    """For a vector, a chain of FMAs would need the matrix transposed, to fill the lanes."""
+    if y.tensor.rank > 1:
+        return None
+    return b.graph("reduce", b.graph("mul", x, y), kind="sum", axes=[-1], keepdims=False)
+
+
+def _by_softmax(b: Builder, op: Op, scores: Value, values: Value, *mask: Value) -> Value:
+    scores = b.graph("select", mask[0], scores, -math.inf) if mask else scores
+    weights = b.graph("softmax", scores, axis=-1)
+    if op["zero_nan_rows"]:
+        weights = b.graph("select", b.graph("is_nan", weights), 0, weights)
+    return b.graph("matmul", weights, values)
+
+
 IN_BLOCKS = Promise("contraction", "blocks", 0)
 _MATVEC = Promise(
     "reduction", "lanes", 0, "matvec", when=lambda op: op.operands[1].tensor.rank == 1
@@ -125,11 +147,13 @@ OPS = (
                ("scores", "values", "mask?"), _infer_attend, _attend, ZERO_NAN_ROWS,
                literals={2: I1}, form="contraction",
                promises=[Promise("online", "blocks", EXP_ULPS)], bound=_attend_bound,
-               probes=[Probe(["M K", "K N", "M K"][:n], {}, PRODUCTS, {2: I1}) for n in (2, 3)]),
+               probes=[Probe(["M K", "K N", "M K"][:n], {}, PRODUCTS, {2: I1}) for n in (2, 3)],
+               decompose=_by_softmax),
     Definition("graph.matmul", "The matrix product, with NumPy's rules for batches and vectors.",
                ("a", "b"), _infer_matmul, _matmul, aliases=("graph.mat_mul",), form="contraction",
                promises=[IN_BLOCKS, _MATVEC], bound=lambda e: e.products(e.inputs[0].shape[-1]),
-               probes=[Probe(["M K", "K N"], {}, PRODUCTS), Probe(["2 M K", "K"], {}, PRODUCTS)]),
+               probes=[Probe(["M K", "K N"], {}, PRODUCTS), Probe(["2 M K", "K"], {}, PRODUCTS)],
+               decompose=_by_rows),
     Definition("routine.matmul_pairs",
                "graph.matmul where each i32 holds two i16: the product of the low halves plus "
                "that of the high halves.", ("a", "b"), _infer_pairs,

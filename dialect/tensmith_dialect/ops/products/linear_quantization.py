@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, ELEMENT, INTEGER
 from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site, normal_axis
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import IMAGES, PRODUCTS, Probe, exact
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.layers import convolution
@@ -29,8 +31,13 @@ from tensmith_dialect.types import (
     TensorType,
     element_of,
 )
+from tensmith_dialect.views import cast, resized, with_shape
 
 from . import contraction
+
+if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder
+
 
 _BYTES = (I8, UI8)
 _QUANTIZED = (*_BYTES, I16, UI16)
@@ -205,6 +212,67 @@ def _on_integers(name: str, plain: Definition) -> Callable[..., Array]:
     return reference
 
 
+def _spread(b: Builder, op: Op, parameter: Value) -> Value:
+    """A scale or a zero point, as it broadcasts over the result."""
+    if is_per_tensor(parameter.tensor):
+        return with_shape(b, parameter, ())
+    shape, own = op.result.tensor.shape, parameter.tensor.shape
+    axis, block = op["axis"] % len(shape), op["block_size"]
+    if not block:
+        return with_shape(b, parameter, (*own, *[1] * len(shape[axis + 1 :])))
+    outer, inner = sizes.product(own[:axis]), sizes.product(own[axis + 1 :])
+    x = with_shape(b, parameter, (outer, own[axis], 1, inner))
+    x = b.graph("broadcast", x, shape=[outer, own[axis], block, inner])
+    x = with_shape(b, x, (*own[:axis], own[axis] * block, *own[axis + 1 :]))
+    return resized(b, x, axis, shape[axis])
+
+
+def _saturated(b: Builder, steps: Value, zero: Sequence[Value], element: DType) -> Value:
+    """Whatever f32 rounds here is far outside 16 bits."""
+    whole = cast(b, b.graph("round", steps), F32)
+    return cast(b, b.graph("add", whole, cast(b, zero[0], F32)) if zero else whole, element)
+
+
+def _quantize_parts(b: Builder, op: Op, x: Value, *parameters: Value) -> Value:
+    scale, *zero = (_spread(b, op, each) for each in parameters)
+    precision = op["precision"] or scale.tensor.element
+    steps = b.graph("div", cast(b, x, precision), cast(b, scale, precision))
+    return _saturated(b, steps, zero, op.result.tensor.element)
+
+
+def _dequantize_parts(b: Builder, op: Op, x: Value, *parameters: Value) -> Value:
+    scale, *zero = (_spread(b, op, each) for each in parameters)
+    element = op.result.tensor.element
+    wide = product_element(scale.tensor.element, element)
+    steps = b.graph("sub", cast(b, x, I32), cast(b, zero[0], I32)) if zero else x
+    return cast(b, b.graph("mul", cast(b, steps, wide), cast(b, scale, wide)), element)
+
+
+def _dynamic_parts(b: Builder, op: Op, x: Value) -> list[Value]:
+    low, high = (
+        b.graph(kind, b.graph("reduce", x, kind=kind, keepdims=False), 0) for kind in ("min", "max")
+    )
+    step = b.graph("div", b.graph("sub", high, low), UI8.limits[1])
+    scale = b.graph("select", b.graph("compare", high, low, kind="eq"), 1, step)
+    zero = _saturated(b, b.graph("div", b.graph("neg", low), scale), (), UI8)
+    return [_saturated(b, b.graph("div", x, scale), [zero], UI8), scale, zero]
+
+
+def zero_points(b: Builder, op: Op, *operands: Value) -> list[Value]:
+    """Of an integer product: in i32, as each broadcasts over its factor."""
+    factors, zeros = operands[:2], [b.scalar(0, I32)] * 2
+    for at, (zero, axis) in enumerate(zip(operands[2:], ZERO_POINT_AXES[op.name], strict=False)):
+        shape = zero_point_shape(zero.tensor.shape, factors[at].tensor.shape, axis)
+        zeros[at] = cast(b, with_shape(b, zero, shape), I32)
+    return zeros
+
+
+def _product_in_i32(b: Builder, op: Op, *operands: Value) -> Value:
+    pairs = zip(operands, zero_points(b, op, *operands), strict=False)
+    centred = (b.graph("sub", cast(b, x, I32), zero) for x, zero in pairs)
+    return b.graph(op.name.removeprefix("graph.").removesuffix("_integer"), *centred, **op.meaning)
+
+
 _GRANULARITY = {
     "axis": INTEGER.optional(1),
     "block_size": INTEGER.optional(0),
@@ -223,30 +291,34 @@ OPS = (
                _SCALED, _infer_quantize, _quantize,
                {**_GRANULARITY, "precision": ELEMENT.optional(), "saturate": BOOL.optional(True)},
                form="layer", promises=[exact("map")],
-               probes=[Probe(["M N", "N", "N"], elements={2: I8})]),
+               probes=[Probe(["M N", "N", "N"], elements={2: I8})], decompose=_quantize_parts,
+               keeps_narrow=lambda op: True),
     Definition("graph.dequantize_linear",
                "(x - zero_point) * scale, in at least f32, with scales as graph.quantize_linear's.",
                _SCALED, _infer_dequantize, _dequantize, _GRANULARITY, form="layer",
                promises=[exact("map")],
-               probes=[Probe(["M N", "N", "N"], elements={0: UI8, 2: UI8})]),
+               probes=[Probe(["M N", "N", "N"], elements={0: UI8, 2: UI8})],
+               decompose=_dequantize_parts, keeps_narrow=lambda op: True),
     Definition("graph.dynamic_quantize_linear",
                "Quantizes to ui8 over the range of x and 0. It gives the integers, the f32 scale "
                "(1 if x is all zeros) and the zero point.",
                ("x",), _infer_dynamic, _dynamic_quantize, form="layer", promises=[exact("map")],
-               probes=[Probe(["M N"])]),
+               probes=[Probe(["M N"])], decompose=_dynamic_parts),
     Definition("graph.matmul_integer",
                "The matrix product in i32 of 8-bit integers less their zero points, of which there "
                "may be one for each row of a and one for each column of b.",
                ("a", "b", "a_zero_point?", "b_zero_point?"), _infer_matmul,
                _on_integers("graph.matmul_integer", _MATMUL), form="layer",
                promises=[exact("contraction")],
-               probes=[Probe(["M K", "K N", "", "N"], {}, PRODUCTS, _MIXED)]),
+               probes=[Probe(["M K", "K N", "", "N"], {}, PRODUCTS, _MIXED)],
+               decompose=_product_in_i32),
     Definition("graph.conv_integer",
                "graph.conv in i32 of 8-bit integers less their zero points, of which the filters "
                "may have one for each output channel.",
                ("x", "filters", "x_zero_point?", "filters_zero_point?"), _infer_conv,
                _on_integers("graph.conv_integer", _CONV), _CONV.attributes, form="layer",
                promises=[exact("contraction")],
-               probes=[Probe(["N 4 H W", "6 4 3 3", "", "6"], {"pads": [1] * 4}, IMAGES, _MIXED)]),
+               probes=[Probe(["N 4 H W", "6 4 3 3", "", "6"], {"pads": [1] * 4}, IMAGES, _MIXED)],
+               decompose=_product_in_i32),
 )
 # fmt: on

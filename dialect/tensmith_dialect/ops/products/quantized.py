@@ -10,11 +10,12 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tensmith_dialect.attributes import ELEMENT, POSITIVE, choice
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
+from tensmith_dialect.definition import FLOATS, Concrete, Definition, Routine, Site
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ir import Attributes, Op
 from tensmith_dialect.numerics import MOVES, ErrorModel, Probe, Promise, sizes_of
 from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, F64, QUANTIZED, UI8, Array, DType, TensorType
 
 FORMAT = choice(*QUANTIZED)
@@ -175,6 +176,10 @@ def _product_probe(format: str, element: DType) -> Probe:
     return Probe(shapes, {"format": format, "columns": 37}, runs, {1: UI8, 2: UI8})
 
 
+def _multiply_adds(op: Op) -> Size:
+    return 2 * op.result.tensor.count * op.operands[0].tensor.shape[-1]
+
+
 # fmt: off
 OPS = (
     Definition("graph.dequantize",
@@ -192,6 +197,7 @@ OPS = (
                "[panel, block, byte, row].", ("x", "codes", "scales"), _infer_product, _product,
                {"format": FORMAT, "columns": POSITIVE}, form="routine",
                promises=[Promise("integers", "groups", 0)], bound=_bound,
-               probes=[_product_probe(*each) for each in QUANTIZED.items()]),
+               probes=[_product_probe(*each) for each in QUANTIZED.items()],
+               routine=Routine(_multiply_adds, prologues=(0,), epilogue=True)),
 )
 # fmt: on

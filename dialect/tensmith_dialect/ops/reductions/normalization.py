@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensmith_dialect.attributes import FLOAT, INTEGER
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site, normal_axes
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import ROWS, ErrorModel, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS, RSQRT_ULPS
 from tensmith_dialect.types import Array, TensorType
+
+from .reduction import mean_of
+
+if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder
 
 
 def _infer_normalization(site: Site) -> TensorType:
@@ -90,6 +97,39 @@ def _norm_bound(e: ErrorModel, centres: bool = False) -> Array:
     return e.unless_overflow(allowed, 4 * reach.sum(axes, keepdims=True))
 
 
+def _softmax_parts(b: Builder, op: Op, x: Value) -> Value:
+    # A NaN reaches the whole row through the sum, so the cheaper maximum that skips it will do.
+    shifted = b.graph("sub", x, b.graph("reduce", x, kind="fmax", axes=[op["axis"]]))
+    weights = b.graph("exp", shifted)
+
+    def total(terms: Value) -> Value:
+        return b.graph("reduce", terms, kind="sum", axes=[op["axis"]])
+
+    if op.name == "graph.softmax":
+        return b.graph("mul", weights, b.graph("reciprocal", total(weights)))
+    # A maximum's weight of 1 would round the others away, so those ones are counted apart.
+    is_peak = b.graph("compare", shifted, 0, kind="eq")
+    ties = b.graph("sub", total(b.graph("cast", is_peak, to=x.tensor.element)), 1)
+    rest = b.graph("add", total(b.graph("select", is_peak, 0, weights)), ties)
+    return b.graph("sub", shifted, b.graph("log1p", rest))
+
+
+def _trailing_axes(op: Op) -> list[int]:
+    return [*range(op.result.tensor.rank)][op["axis"] :]
+
+
+def _rms_norm_parts(b: Builder, op: Op, x: Value, *affine: Value) -> Value:
+    variance = mean_of(b, b.graph("mul", x, x), _trailing_axes(op))
+    y = b.graph("mul", x, b.graph("rsqrt", b.graph("add", variance, op["epsilon"])))
+    for name, operand in zip(("mul", "add"), affine, strict=False):
+        y = b.graph(name, y, operand)
+    return y
+
+
+def _layer_norm_parts(b: Builder, op: Op, x: Value, *affine: Value) -> Value:
+    return _rms_norm_parts(b, op, b.graph("sub", x, mean_of(b, x, _trailing_axes(op))), *affine)
+
+
 _ALONG = {"axis": INTEGER.optional(-1)}
 _FROM = {**_ALONG, "epsilon": FLOAT.optional(1e-5)}
 _EXPONENTIAL = [Promise("reduction", "lanes", EXP_ULPS)]
@@ -100,20 +140,24 @@ _EITHER_AXIS = [Probe(["M N"], {"axis": axis}, ROWS) for axis in (0, 1)]
 OPS = (
     Definition("graph.softmax", "exp(x) over its sum along an axis.", ("x",),
                _infer_normalization, _softmax, _ALONG, form="composite", promises=_EXPONENTIAL,
-               bound=_softmax_bound, probes=_EITHER_AXIS),
+               bound=_softmax_bound, probes=_EITHER_AXIS, decompose=_softmax_parts,
+               row_axes=lambda op: _trailing_axes(op)[:1]),
     Definition("graph.log_softmax", "The logarithm of softmax.", ("x",),
                _infer_normalization, _log_softmax, _ALONG, form="composite", promises=_EXPONENTIAL,
-               bound=lambda e: _softmax_bound(e, is_log=True), probes=_EITHER_AXIS),
+               bound=lambda e: _softmax_bound(e, is_log=True), probes=_EITHER_AXIS,
+               decompose=_softmax_parts, row_axes=lambda op: _trailing_axes(op)[:1]),
     Definition("graph.layer_norm",
                "(x - mean) / sqrt(variance + epsilon) * scale + bias, over the axes from `axis`.",
                ("x", "scale?", "bias?"), _infer_normalization, _layer_norm, _FROM,
                aliases=("graph.layer_normalization",), form="composite", promises=_INVERSE_ROOT,
                bound=lambda e: _norm_bound(e, centres=True),
-               probes=[Probe(["M N", "N", "N"], {}, ROWS)]),
+               probes=[Probe(["M N", "N", "N"], {}, ROWS)], decompose=_layer_norm_parts,
+               row_axes=_trailing_axes),
     Definition("graph.rms_norm",
                "x / sqrt(mean(x * x) + epsilon) * scale, over the axes from `axis`.",
                ("x", "scale?"), _infer_normalization, _rms_norm, _FROM,
                aliases=("graph.rms_normalization",), form="composite", promises=_INVERSE_ROOT,
-               bound=_norm_bound, probes=[Probe(["M N", "N"], {}, ROWS)]),
+               bound=_norm_bound, probes=[Probe(["M N", "N"], {}, ROWS)],
+               decompose=_rms_norm_parts, row_axes=_trailing_axes),
 )
 # fmt: on

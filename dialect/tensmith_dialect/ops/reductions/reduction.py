@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,12 +20,17 @@ from tensmith_dialect.definition import (
     normal_axes,
 )
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import ROWS, ErrorModel, Probe, Promise, by_choice, finite_magnitude
 from tensmith_dialect.ops import arithmetic
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, by_parts
-from tensmith_dialect.types import I64, Array, DType, TensorType
+from tensmith_dialect.types import I32, I64, Array, DType, TensorType
+from tensmith_dialect.views import cast, shown_below
+
+if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder
+
 
 # The kinds that code is generated for. The others are written in terms of these.
 PRIMITIVE_KINDS = ("sum", "prod", "max", "min", "fmax")
@@ -140,6 +145,64 @@ def _bound(e: ErrorModel) -> Array:
     return accumulation_bound(e, math.prod(x.shape[axis] for axis in axes), over)
 
 
+def mean_of(b: Builder, x: Value, axes: Sequence[int], **over: Any) -> Value:
+    length = b.graph("size", of=sizes.product(x.tensor.shape[axis] for axis in axes))
+    total = b.graph("reduce", x, kind="sum", axes=axes, **over)
+    element = x.tensor.element
+    if element.is_float or element.bits == 64:
+        return b.graph("div", total, b.graph("cast", length, to=element))
+    # The length may not fit in a narrow integer.
+    return b.graph("cast", b.graph("div", b.graph("cast", total, to=I64), length), to=element)
+
+
+def _decompose(b: Builder, op: Op, x: Value) -> Value | None:
+    if op["kind"] in PRIMITIVE_KINDS:
+        return None
+    axes = reduced_axes(op.attributes, x.tensor.rank)
+    over = {"axes": axes, "noop_with_empty_axes": not axes, "block": op["block"]}
+    if op["kind"] == "mean":
+        return mean_of(b, x, keepdims=op["keepdims"], **over)
+    if op["kind"] == "l2":
+        squares = b.graph("mul", x, x)
+        return b.graph(
+            "sqrt", b.graph("reduce", squares, kind="sum", keepdims=op["keepdims"], **over)
+        )
+    return _position_of_extreme(b, op, x, over)
+
+
+def _position_of_extreme(b: Builder, op: Op, x: Value, over: dict[str, Any]) -> Value:
+    """One reduction finds the extreme, and another the first or last place that has it."""
+    shape = tuple(size if axis in over["axes"] else 1 for axis, size in enumerate(x.tensor.shape))
+    count, is_last = sizes.product(shape), op["select_last_index"]
+    element = I32 if isinstance(count, int) and 2 * count <= I32.limits[1] else I64
+    counted = b.graph("iota", type=TensorType((count,), element))
+    ranks, length = b.graph("reshape", counted, shape=shape), b.graph("size", of=count)
+    if x.tensor.element.is_float:
+        # The maximum that skips NaN is the cheap one. A NaN's rank is moved ahead of all others.
+        x = b.graph("neg", x) if op["kind"] == "argmin" else x
+        loses = b.graph("compare", x, b.graph("reduce", x, kind="fmax", **over), kind="lt")
+        wins = b.graph("not", loses)
+        ahead = b.graph("add" if is_last else "sub", ranks, cast(b, length, element))
+        ranks = b.graph("select", b.graph("is_nan", x), ahead, ranks)
+    else:
+        best = b.graph("reduce", x, kind=op["kind"].removeprefix("arg"), **over)
+        wins = b.graph("compare", x, best, kind="eq")
+    kind = "max" if is_last else "min"
+    candidates = b.graph("select", wins, ranks, identity(kind, element))
+    winner = cast(b, b.graph("reduce", candidates, kind=kind, keepdims=op["keepdims"], **over), I64)
+    if x.tensor.element.is_float:
+        edge, beyond = (length, "ge") if is_last else (0, "lt")
+        is_nan = b.graph("compare", winner, edge, kind=beyond)
+        back = b.graph("sub" if is_last else "add", winner, length)
+        winner = b.graph("select", is_nan, back, winner)
+    return shown_below(b, winner, count)
+
+
+def _row_axes(op: Op) -> Collection[int]:
+    rank = op.result.tensor.rank
+    return reduced_axes(op.attributes, rank) if op["keepdims"] else range(rank)
+
+
 _PROMISES = {
     kind: Promise("reduction", "lanes" if kind in ("sum", "prod", "mean", "l2") else "none", 0)
     for kind in _ACCEPTS
@@ -157,6 +220,7 @@ OPS = (
                 "select_last_index": BOOL.optional(False), "block": BLOCK}, form="reduction",
                promises=by_choice("kind", _PROMISES), bound=_bound,
                probes=[Probe(["M N"], {"kind": kind, "axes": [axis]}, ROWS[2 * ("arg" in kind) :])
-                       for kind in _ACCEPTS for axis in (0, 1)]),
+                       for kind in _ACCEPTS for axis in (0, 1)], decompose=_decompose,
+               row_axes=_row_axes),
 )
 # fmt: on

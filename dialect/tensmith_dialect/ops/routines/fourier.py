@@ -5,47 +5,36 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensmith_dialect.attributes import BOOL, INTEGER, SIZE, choice
-from tensmith_dialect.definition import Concrete, Definition, Site, normal_axis
-from tensmith_dialect.ir import Attributes
+from tensmith_dialect.definition import Concrete, Definition, Routine, Site
+from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import Normwise, Probe, Promise, share_of, sizes_of
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, complex_element
-from tensmith_dialect.sizes import Shape, Size, evaluate
-from tensmith_dialect.types import Array, DType, TensorType
+from tensmith_dialect.sizes import evaluate
+from tensmith_dialect.types import C128, F64, Array, DType, TensorType
+from tensmith_dialect.views import iota, moved, resized
+
+from .fourier_factors import (
+    is_inverse,
+    length_of,
+    operand_length,
+    scale_of,
+    scale_power,
+    signal_length,
+    transform_family,
+    transform_operations,
+)
+
+if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder
+
 
 TRANSFORMS = ("graph.fft", "graph.rfft", "graph.irfft")
-
-
-def signal_length(name: str, attributes: Attributes, shape: Shape) -> Size:
-    """The n of a transform whose operand has this shape."""
-    given = shape[normal_axis(attributes["axis"], len(shape))]
-    default = 2 * given - 2 if name == "graph.irfft" else given
-    return default if attributes["n"] is None else attributes["n"]
-
-
-def operand_length(name: str, length: Size) -> Size:
-    """How many elements of its operand a transform of this length takes."""
-    return length // 2 + 1 if name == "graph.irfft" else length
-
-
-def is_inverse(name: str, attributes: Attributes) -> bool:
-    return name == "graph.irfft" or bool(attributes.get("inverse"))
-
-
-def scale_power(name: str, attributes: Attributes) -> float:
-    """The sums are divided by n to this power."""
-    if attributes["norm"] == "ortho":
-        return 0.5
-    return int((attributes["norm"] == "backward") == is_inverse(name, attributes))
-
-
-def scale_of(name: str, attributes: Attributes, length: int) -> float:
-    power = scale_power(name, attributes)
-    return 1 / (math.sqrt(length) if power == 0.5 else length if power else 1)
 
 
 def _errors(
@@ -68,6 +57,26 @@ def _errors(
     units = share_of(norm(widen(got) - widen(expected)), unit, reach < float(info.max) / (8 * n))
     units = np.broadcast_to(units, got.shape)
     return units / (2 * math.log2(n) + 2), units
+
+
+def _by_matrix(b: Builder, op: Op, x: Value) -> Value:
+    """A product with the transform's matrix, in n^2 steps."""
+    length = length_of(op)
+    taken, given = operand_length(op.name, length), op.result.tensor.shape[op["axis"]]
+    rows = b.graph("cast", resized(b, moved(b, x, op["axis"], -1), -1, taken), to=C128)
+    j, k, n = iota(b, (taken, 1), 0), iota(b, (1, given), 1), b.graph("size", of=length)
+    turn = (2 if is_inverse(op.name, op.attributes) else -2) * math.pi
+    points = b.graph("cast", n, to=F64)
+    steps = b.graph("cast", b.graph("rem", b.graph("mul", j, k), n), to=F64)
+    angle = b.graph("div", b.graph("mul", steps, turn), points)
+    scale = b.graph("pow", points, -scale_power(op.name, op.attributes))
+    if op.name == "graph.irfft":  # every other frequency stands for its mirror image too
+        mirrored = b.graph("compare", b.graph("rem", b.graph("add", j, j), n), 0, kind="ne")
+        scale = b.graph("select", mirrored, b.graph("mul", scale, 2), scale)
+    parts = (b.graph("mul", b.graph(name, angle), scale) for name in ("cos", "sin"))
+    y = b.graph("matmul", rows, b.graph("complex", *parts))
+    y = b.graph("real", y) if op.name == "graph.irfft" else y
+    return moved(b, b.graph("cast", y, to=op.result.tensor.element), -1, op["axis"])
 
 
 def _transform(
@@ -95,7 +104,9 @@ def _transform(
     # fmt: off
     return Definition(f"graph.{name}", summary, ("x",), infer, reference, attributes,
                       form="routine", promises=[Promise("stockham", "stages", 0)], probes=probes,
-                      bound=Normwise(functools.partial(_errors, f"graph.{name}")))
+                      bound=Normwise(functools.partial(_errors, f"graph.{name}")),
+                      decompose=_by_matrix,
+                      routine=Routine(transform_operations, (0,), True, family=transform_family))
     # fmt: on
 
 

@@ -15,12 +15,11 @@ import numpy as np
 import numpy.typing as npt
 
 from tensmith_dialect import sizes
+from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Op
-from tensmith_dialect.sizes import Size
+from tensmith_dialect.ir import Attributes, Op
+from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import Array, DType
-
-from .fourier import is_inverse, operand_length, scale_of, signal_length
 
 # A butterfly for a prime p has about p * p instructions.
 _MAX_PRIME = 31
@@ -29,6 +28,34 @@ _MAX_RADIX = 16
 # One kernel holds a whole row in a GPU block's shared memory, or in a core's first-level cache.
 _MAX_ROW_BYTES = 32 * 1024
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420986")
+
+
+def signal_length(name: str, attributes: Attributes, shape: Shape) -> Size:
+    """The n of a transform whose operand has this shape."""
+    given = shape[normal_axis(attributes["axis"], len(shape))]
+    default = 2 * given - 2 if name == "graph.irfft" else given
+    return default if attributes["n"] is None else attributes["n"]
+
+
+def operand_length(name: str, length: Size) -> Size:
+    """How many elements of its operand a transform of this length takes."""
+    return length // 2 + 1 if name == "graph.irfft" else length
+
+
+def is_inverse(name: str, attributes: Attributes) -> bool:
+    return name == "graph.irfft" or bool(attributes.get("inverse"))
+
+
+def scale_power(name: str, attributes: Attributes) -> float:
+    """The sums are divided by n to this power."""
+    if attributes["norm"] == "ortho":
+        return 0.5
+    return int((attributes["norm"] == "backward") == is_inverse(name, attributes))
+
+
+def scale_of(name: str, attributes: Attributes, length: int) -> float:
+    power = scale_power(name, attributes)
+    return 1 / (math.sqrt(length) if power == 0.5 else length if power else 1)
 
 
 def is_smooth(n: int) -> bool:

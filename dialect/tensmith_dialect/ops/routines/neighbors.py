@@ -6,20 +6,28 @@ with every operation rounded. The `routine` ops are the steps that `expand-searc
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import SIZE, Attribute, choice
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
+from tensmith_dialect.definition import FLOATS, Concrete, Definition, Routine, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import Probe, exact
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, Array, TensorType
+from tensmith_dialect.views import row_sums
 
-from .sorting import WHOLE
+from .sorting import WHOLE, first_by_counting
+
+if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder
+
 
 LEAF = 32  # the most points in a leaf of the tree, and the points in a panel
 TREE_DIMENSIONS = (1, 2, 3)
@@ -126,11 +134,32 @@ def _search_panels(op: Concrete, panels: Array, queries: Array) -> list[Array]:
     return _nearest(op, points[: op["points"]], queries)
 
 
+def _by_every_distance(b: Builder, op: Op, points: Value, queries: Value) -> list[Value]:
+    gaps = b.graph("sub", points, b.graph("unsqueeze", queries, axes=[1]))
+    distances = b.graph("sqrt", row_sums(b, b.graph("mul", gaps, gaps)))
+    near = b.graph(
+        "compare", distances, math.inf if op["radius"] is None else op["radius"], kind="le"
+    )
+    distances = b.graph("select", near, distances, math.inf)
+    padded = b.graph("pad", distances, math.inf, axes=[1], pads=[0, op["k"]])
+    nearest, order = first_by_counting(b, padded, -1, False, op["k"])
+    found = b.graph("compare", nearest, math.inf, kind="lt")
+    counts = [row_sums(b, b.graph("cast", found, to=I64))] if op["kind"] == "radius" else []
+    return [nearest, b.graph("select", found, order, -1), *counts]
+
+
+def _measuring(op: Op) -> Size:
+    """Three operations for each coordinate of each pair."""
+    return 3 * op.operands[0].tensor.count * op.operands[1].tensor.shape[0]
+
+
 _RADIUS = Attribute(
     "a number that is at least 0",
     lambda value: abs(float(value)) if type(value) in (int, float) and value >= 0 else None,
 )
 _WANTED = {"k": SIZE, "radius": _RADIUS.optional()}
+# For a point or a query in a tree of a million: 100 rounds of merges, or 40 boxes and 4 leaves.
+_BUILDING, _WALKING = 800, 2000
 
 # fmt: off
 OPS = (
@@ -142,19 +171,23 @@ OPS = (
                ("points", "queries"), _infer_neighbor, _neighbor,
                {"kind": choice("knn", "radius").optional("knn"), **_WANTED}, form="composite",
                promises=[exact("search")],
-               probes=[Probe([f"N {d}", f"M {d}"], {"k": 5}) for d in (3, 4)]),
+               probes=[Probe([f"N {d}", f"M {d}"], {"k": 5}) for d in (3, 4)],
+               decompose=_by_every_distance),
     Definition("routine.build_tree",
                "A balanced k-d tree: the points' coordinates and indices in the leaves' order, and "
                "the box and the lowest index of each node's finite points. Node n has the children "
                "2n and 2n + 1. Node 0, and what lies beyond the last node or point, is zero.",
                ("points",), lambda site: _tree(site, site.tensors[0]), _build_tree, form="routine",
-               promises=[exact("search")]),
+               promises=[exact("search")],
+               routine=Routine(lambda op: _BUILDING * op.operands[0].tensor.shape[0])),
     Definition("routine.search_tree", "As graph.neighbor without the count, in such a tree.",
                ("coordinates", "indices", "boxes", "lowest", "queries"), _infer_search_tree,
-               _search_tree, _WANTED, form="routine", promises=[exact("search")]),
+               _search_tree, _WANTED, form="routine", promises=[exact("search")],
+               routine=Routine(lambda op: _WALKING * op.operands[4].tensor.shape[0], (4,))),
     Definition("routine.search_panels",
                f"The same by measuring every distance, to points in transposed panels of {LEAF}.",
                ("panels", "queries"), _infer_search_panels, _search_panels,
-               {"points": SIZE, **_WANTED}, form="routine", promises=[exact("search")]),
+               {"points": SIZE, **_WANTED}, form="routine", promises=[exact("search")],
+               routine=Routine(_measuring)),
 )
 # fmt: on

@@ -7,17 +7,24 @@ their results hold what is kept of each run, one run after the other.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, SIZE
-from tensmith_dialect.definition import ORDERED, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.definition import ORDERED, Concrete, Definition, Routine, Site, normal_axis
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import ROWS, Probe, exact, sizes_of
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, Array, TensorType
+from tensmith_dialect.views import iota, moved, row_sums
+
+if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder
+
 
 # No axis is this long, so a run of this length is the whole axis, and a position fits 32 bits.
 WHOLE = 2**32
@@ -82,6 +89,47 @@ def _merge(op: Concrete, values: Array, indices: Array) -> list[Array]:
     return [values, np.take_along_axis(indices, order, op["axis"])]
 
 
+def first_by_counting(b: Builder, x: Value, axis: int, descending: bool, keep: Size) -> list[Value]:
+    """An element's place is the number of those that go before it. That takes n^2 steps."""
+    rows = moved(b, x, axis, -1)
+    length = rows.tensor.shape[-1]
+    own, other = (b.graph("unsqueeze", rows, axes=[at]) for at in (-1, -2))
+    low, high = (own, other) if descending else (other, own)
+
+    def below(p: Value, q: Value) -> Value:
+        less = b.graph("compare", p, q, kind="lt")
+        if not x.tensor.element.is_float:
+            return less
+        is_number = b.graph("not", b.graph("is_nan", p))
+        return b.graph("or", less, b.graph("and", is_number, b.graph("is_nan", q)))
+
+    earlier = b.graph("compare", iota(b, (1, length), 1), iota(b, (length, 1), 0), kind="lt")
+    before = b.graph("select", earlier, b.graph("not", below(high, low)), below(low, high))
+    rank = b.graph("unsqueeze", row_sums(b, b.graph("cast", before, to=I64)), axes=[-2])
+    is_there = b.graph("compare", rank, iota(b, (keep, 1), 0), kind="eq")
+    order = row_sums(b, b.graph("select", is_there, iota(b, (length,), 0), 0))
+    return [
+        moved(b, y, -1, axis) for y in (b.graph("gather_elements", rows, order, axis=-1), order)
+    ]
+
+
+def selection_of(op: Op) -> tuple[bool, Size]:
+    """Of a sort or a top-k: whether it descends, and how many elements it keeps."""
+    descending = op["descending" if op.name == "graph.sort" else "largest"]
+    return descending, op.results[0].tensor.shape[op["axis"]]
+
+
+def _decompose(b: Builder, op: Op, x: Value) -> list[Value]:
+    return first_by_counting(b, x, op["axis"], *selection_of(op))
+
+
+def _comparisons(op: Op) -> Size:
+    """A network compares each element about 8 times for each doubling of what is kept of a run."""
+    kept = sizes.minimum(op["keep"], op["run"])
+    doublings = kept.bit_length() if isinstance(kept, int) else sizes.rough_log2(kept)
+    return op.operands[0].tensor.count * 8 * doublings
+
+
 _ALONG = {"axis": INTEGER.optional(-1)}
 _RUNS = {**_ALONG, "descending": BOOL.optional(False), "keep": SIZE, "run": POSITIVE}
 
@@ -93,7 +141,8 @@ OPS = (
                ("x",), lambda site: _results(site, _length(site), _length(site)),
                lambda op, x: _first(op, x, op["descending"], WHOLE),
                {**_ALONG, "descending": BOOL.optional(False)}, form="composite",
-               promises=[exact("merges")], probes=[Probe(["M N"], {}, ROWS[:-2])]),
+               promises=[exact("merges")], probes=[Probe(["M N"], {}, ROWS[:-2])],
+               decompose=_decompose),
     Definition("graph.top_k",
                "The first `k` values and indices of graph.sort: descending if `largest`.",
                ("x",), lambda site: _results(site, _length(site), site["k"]),
@@ -101,18 +150,19 @@ OPS = (
                {"k": SIZE, **_ALONG, "largest": BOOL.optional(True)}, aliases=("graph.topk",),
                form="composite", promises=[exact("merges")],
                probes=[Probe(["N+3 M"], {"axis": 0, "k": 3},
-                             sizes_of("MN", (0, 2), (1, 0), (3, 300)))]),
+                             sizes_of("MN", (0, 2), (1, 0), (3, 300)))], decompose=_decompose),
     Definition("routine.sort_runs",
                "Sorts each `run` elements of an axis, and gives the first `keep` values and "
                "indices of each.",
                ("x",), lambda site: _results(site, _length(site), site["keep"], site["run"]),
                lambda op, x: _first(op, x, op["descending"], op["keep"], op["run"]), _RUNS,
-               form="routine", promises=[exact("merges")]),
+               form="routine", promises=[exact("merges")],
+               routine=Routine(_comparisons, prologues=(0,), epilogue=True)),
     Definition("routine.merge_runs",
                "What routine.sort_runs gives for an axis of `length`, from what it gave for "
                "shorter runs of `sorted` elements.",
                ("values", "indices"), _infer_merge, _merge,
                {**_RUNS, "length": SIZE, "sorted": POSITIVE}, form="routine",
-               promises=[exact("merges")]),
+               promises=[exact("merges")], routine=Routine(_comparisons, epilogue=True)),
 )
 # fmt: on

@@ -23,7 +23,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.definition import normal_axes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops.layers.resize import check_scales
+from tensmith_dialect.ops.layers.resize_axes import check_scales
 from tensmith_dialect.sizes import Size
 
 _WHOLE_BITS = 24  # f32 holds every integer of so many bits

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.complex import Complex, ComplexVar
 from tensmith_dialect import sizes
-from tensmith_dialect.ops.routines.fourier import is_inverse, scale_power
-from tensmith_dialect.ops.routines.fourier_factors import length_of
+from tensmith_dialect.ops.routines.fourier_factors import is_inverse, length_of, scale_power
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import F64, I64, DType
 

@@ -1,0 +1,140 @@
+"""The one way from an op to its parts, and the passes that take it.
+
+An op's record has a decomposition that suits any target. A lowering is a faster way for the target
+at hand, and takes its place. The passes differ only in which ops' turn it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum, auto
+from functools import cache, partial
+
+from tensmith.analysis.constants import constant_values
+from tensmith.options import Options
+from tensmith.passes.discardable import rewrite_generated
+from tensmith.passes.manager import define_pass
+from tensmith.targets import Target
+from tensmith_dialect.builder import Builder
+from tensmith_dialect.definition import Expansion
+from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.ops import definition_of
+
+from .complex_sums import by_parts, is_complex_sum
+from .fourier import in_kernels
+from .index_checks import with_safe_indices
+from .integer_pairs import in_pairs
+from .layers import stores_padding
+from .narrow import in_f32, needs_f32
+from .neighbors import search
+from .scatters import shared_scatter
+from .sorts import in_runs
+
+
+class Stage(IntEnum):
+    NARROW = auto()
+    COMPLEX = auto()
+    TRANSFORMS = auto()
+    SEARCHES = auto()
+    LAYERS = auto()  # before layouts are chosen, and work on constants is hoisted
+    REST = auto()
+
+
+def expand(module: Module, stages: Sequence[Stage], target: Target | None) -> Module:
+    """Expands the ops of these stages, and then their parts, unless those have a turn to come.
+    Without a target, every op is written as its record says."""
+    due = [stage for stage in Stage if stage <= max(stages)]
+    constant = cache(lambda: constant_values(module.entry))
+
+    def way(op: Op, stages: Sequence[Stage]) -> Expansion | None:
+        if Stage.NARROW in stages and needs_f32(op):
+            return in_f32
+        if Stage.COMPLEX in stages and is_complex_sum(op):
+            return by_parts
+        definition = definition_of(op.name)
+        own = Stage.LAYERS if definition.form == "layer" else Stage.REST
+        stage, expansion = (target and _lowering(op, target, constant)) or (
+            own,
+            definition.decompose,
+        )
+        return expansion if stage in stages else None
+
+    def expanded(
+        b: Builder, op: Op, operands: Sequence[Value], expansion: Expansion | None
+    ) -> Sequence[Value] | None:
+        made = len(b.ops)
+        if expansion is None or (results := expansion(b, op, *operands)) is None:
+            return None
+        parts, b.ops[made:] = b.ops[made:], []
+        for part in parts:
+            given = [*map(b.current, part.operands)]
+            new = expanded(b, part, given, way(part, due)) or b.keep(part, given)
+            b.renamed.update(zip(part.results, new, strict=True))
+        return [*map(b.current, [results] if isinstance(results, Value) else results)]
+
+    ways = {op: found for op in module.entry.ops if (found := way(op, stages))}
+    if target and Stage.LAYERS in stages:  # a pad that is to be stored needs a layout too
+        convolutions = (op for op in module.entry.ops if op.name == "graph.conv")
+        ways |= {
+            op: found
+            for op in convolutions
+            if stores_padding(op, target) and (found := way(op, [Stage.REST]))
+        }
+    if not ways:
+        return module
+    return rewrite_generated(module, lambda b, op, given: expanded(b, op, given, ways.get(op)))
+
+
+def _lowering(
+    op: Op, target: Target, constant: Callable[[], set[Value]]
+) -> tuple[Stage, Expansion | None] | None:
+    match op.name.removeprefix("graph."):
+        case "fft" | "rfft" | "irfft":
+            return Stage.TRANSFORMS, in_kernels
+        case "neighbor":
+            return Stage.SEARCHES, partial(search, constant())
+        case "matmul_integer" if target.has_pair_dots and op.operands[1].tensor.rank > 1:
+            return Stage.LAYERS, in_pairs
+        case "scatter" | "scatter_elements" | "scatter_nd":
+            return Stage.REST, partial(shared_scatter, target)
+        case "sort" | "top_k":
+            return Stage.REST, partial(in_runs, target)
+        case "attend":  # it has recipes of its own
+            return Stage.REST, None
+    return None
+
+
+@define_pass("widen")
+def widen(module: Module, options: Options) -> Module:
+    """Puts each sum and composite op on f16 or bf16 between casts to f32 and back."""
+    return expand(module, [Stage.NARROW], options.target)
+
+
+@define_pass("split-complex")
+def split_complex(module: Module, options: Options) -> Module:
+    """Writes complex reductions, scans and matrix products in terms of real ones."""
+    return expand(module, [Stage.COMPLEX], options.target)
+
+
+@define_pass("expand-transforms")
+def expand_transforms(module: Module, options: Options) -> Module:
+    """Expands Fourier transforms that are long, or have a large prime factor."""
+    return expand(module, [Stage.TRANSFORMS], options.target)
+
+
+@define_pass("expand-searches")
+def expand_searches(module: Module, options: Options) -> Module:
+    """Splits a neighbour search into the work on the points, and that on the queries."""
+    return expand(module, [Stage.SEARCHES], options.target)
+
+
+@define_pass("expand-layers")
+def expand_layers(module: Module, options: Options) -> Module:
+    """Expands batch norm, global pools, transposed convolutions, rope, einsum, resize and so on."""
+    return expand(module, [Stage.LAYERS], options.target)
+
+
+@define_pass("decompose")
+def decompose(module: Module, options: Options) -> Module:
+    """Expands composite ops, such as softmax, pools and sorts, and checks gathers' indices."""
+    return with_safe_indices(expand(module, [Stage.REST], options.target))

@@ -1,0 +1,89 @@
+"""Spreads a scatter over threads: by a table for each, or by sorting its updates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tensmith.targets import Target
+from tensmith_dialect import sizes
+from tensmith_dialect.builder import Builder
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.movement.positions import counter, row_major, scatter_rows
+from tensmith_dialect.ops.reductions.reduction import JOINS, identity
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.views import shown_below, with_shape
+
+# Updates for each private table: a task's share of a call, unless it cannot sort so many at once.
+_TABLE_UPDATES = 32768
+# Filling and joining a private table is worth it where each row gets this many updates.
+_UPDATES_PER_ROW = 8
+# Updates need no sort if one thread can take them all in about the time of a launch, or if the
+# columns alone give every task a block of threads.
+_FEW_UPDATES, _TASK_COLUMNS = 16, 256
+
+
+def shared_scatter(target: Target, b: Builder, op: Op, *operands: Value) -> Value:
+    def apply(b: Builder, x: Value, index: Value, updates: Value, kind: str, rows: Size) -> Value:
+        return _RowScatter(b, index, rows, target).apply(x, updates, kind)
+
+    return scatter_rows(b, op, *operands, apply=apply)
+
+
+@dataclass(frozen=True)
+class _RowScatter:
+    """Scatters of updates [B, E, W] by checked indices, as `routine.scatter` takes them."""
+
+    b: Builder
+    index: Value
+    rows: Size
+    target: Target
+
+    def apply(self, x: Value, updates: Value, kind: str) -> Value:
+        """Few rows, as a histogram has, cannot be shared among threads. Where the order changes no
+        bit, the updates can: each share fills a table of its own."""
+        (batch, count, width), element = updates.tensor.shape, x.tensor.element
+        table = self.rows * width * element.bytes
+        commutes = kind in ("max", "min") or (kind != "replace" and element.is_integer)
+        is_small = isinstance(table, int) and 0 < table <= self.target.private_cache_bytes
+        if commutes and batch == 1 and is_small:
+            least = _UPDATES_PER_ROW * sizes.evaluate(self.rows, {})
+            share = max(self.target.longest_sort or _TABLE_UPDATES, least)
+            if not isinstance(count, int) or count > share:
+                return self.through_tables(x, updates, kind, share)
+        return self.in_order(x, updates, kind)
+
+    def in_order(self, x: Value, updates: Value, kind: str) -> Value:
+        """For threads in lock step, a stable sort makes each row's updates one run, in order."""
+        b, how = self.b, {"kind": kind, "rows": self.rows}
+        batch, count, width = updates.tensor.shape
+        is_wide = sizes.smallest(batch * width) >= self.target.parallel_tasks * _TASK_COLUMNS
+        if not self.target.is_simt or is_wide or sizes.at_most(count, _FEW_UPDATES):
+            return b.create("routine.scatter", [x, self.index, updates], how).result
+        index, order = b.create("graph.sort", [self.index], {"axis": 1}).results
+        if index.tensor.shape[0] == 1:
+            order = shown_below(b, with_shape(b, order, (count,)), count)
+            updates = b.graph("gather", updates, order, axis=1)
+        else:
+            order = row_major(b, [counter(b, (batch, count), 0), order], (batch, count))
+            updates = b.graph("gather", with_shape(b, updates, (batch * count, width)), order)
+        operands = [x, shown_below(b, index, self.rows), updates]
+        return b.create("routine.scatter", operands, how | {"sorted": True}).result
+
+    def through_tables(self, x: Value, updates: Value, kind: str, share: Size) -> Value:
+        b, element, (_, count, width) = self.b, x.tensor.element, updates.tensor.shape
+        reduction = next(name for name, join in JOINS.items() if join == kind)
+        nothing = b.scalar(identity(reduction, element), element)
+        tables = sizes.ceildiv(count, share)
+        if not self.target.longest_sort:  # rows of a fixed length are sorted in fewer launches
+            share = sizes.ceildiv(count, tables)
+        # The last share is filled up with updates that change nothing, and make no long run.
+        spare, rows = tables * share - count, sizes.evaluate(self.rows, {})
+        spread = b.graph("and", counter(b, (spare,), 0), (1 << rows.bit_length() - 1) - 1)
+        spread = with_shape(b, shown_below(b, spread, self.rows), (1, spare))
+        index = with_shape(b, b.graph("concat", self.index, spread, axis=1), (tables, share))
+        updates = b.graph("pad", updates, nothing, axes=[1], pads=[0, spare])
+        updates = with_shape(b, updates, (tables, share, width))
+        empty = b.graph("broadcast", nothing, shape=[tables, self.rows * width])
+        filled = replace(self, index=index).in_order(empty, updates, kind)
+        joined = b.graph("reduce", filled, kind=reduction, axes=[0])
+        return b.graph(kind, x, with_shape(b, joined, x.tensor.shape))
