@@ -1,21 +1,17 @@
 """Many uses of ops as one program, with inputs for it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 import tensmith
-from tensmith.backends.cuda.capsules import MODULE as PTX
-from tensmith.capsules.operations import operation_of
+from tensmith.capsules import Numerics
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.interpreter import Interpreter, evaluate
 from tensmith_dialect.ir import Block, Function, Module, Port, Value, default_outputs
 from tensmith_dialect.text.size_syntax import parse_size
 from tensmith_dialect.types import F32, DType, TensorType
-from tests.support.bits import as_tuple
-from tests.support.limits import assert_within_limits, is_exact
 
 
 @dataclass(frozen=True)
@@ -103,6 +99,8 @@ class Case:
     uses: tuple[Use, ...]
     dims: tuple[dict[str, int], ...]  # the sizes to run it at
     pointwise: bool = False
+    # By operation, how far the tests let it err, whatever it promises. Any other has to be exact.
+    limits: dict[str, Numerics] = field(default_factory=dict)
 
     def __repr__(self):
         return self.name
@@ -172,29 +170,3 @@ class Case:
     def in_first_element(self):
         uses = tuple(use for use in self.uses if use.element is self.uses[0].element)
         return replace(self, uses=uses)
-
-
-ON_TENSOR_CORES = {(c.operation, c.elements[0]): c.name for c in PTX.capsules if "k16" in c.name}
-
-
-def instruction_of(op, program):
-    if program.executable.device != "cuda" or is_exact(op):
-        return ""
-    return ON_TENSOR_CORES.get((operation_of(op).name, op.results[0].tensor.element.name), "")
-
-
-def assert_agrees(case, program, inputs):
-    """Each result against the interpreter's, to the limits of the op that computed it."""
-    calls = {}
-
-    def recorded(op, arrays, sizes):
-        calls[op] = (op, arrays, sizes)
-        return evaluate(op, arrays, sizes)
-
-    actual, uses = as_tuple(program.run(inputs)), case.use_of_each_result
-    expected = Interpreter(case.module, {}, recorded)(**inputs, **case.constants)
-    for use, value, got, wanted in zip(
-        uses, case.module.entry.results, actual, expected, strict=True
-    ):
-        instruction = instruction_of(value.op, program)
-        assert_within_limits(*calls[value.op], got, wanted, instruction, label=use)

@@ -25,7 +25,7 @@ from tensmith_dialect.types import (
 )
 from tests.ops import complex_cases, indexing_cases, quantized_cases, search_cases
 from tests.ops.case import Case, Operand
-from tests.ops.rows import at, constant, index, row, transposed, use
+from tests.ops.rows import at, constant, index, row, transposed, use, within
 
 FLOATS = (F32, F64)
 INTEGERS = (I32, I64, I16, I8, UI64, UI32, UI16, UI8)
@@ -47,24 +47,24 @@ def _accepts(op, count, element):
 _LENGTHS = at("N", 0, 1, 17, 1031)
 
 
-def pointwise(op, *variants, domain=(-2, 2), operands=None, elements=None):
-    """An op in each type that it accepts, with each variant of its attributes."""
+def pointwise(op, *variants, domain=(-2, 2), operands=None, elements=None, ulps=0, of=None):
+    """An op in each type that it accepts, with each variant of its attributes. It may err by
+    `ulps`, and `of` names the operations that may, where they are not named as the op is."""
     required = sum(name[-1] not in "?*" for name in definition_of(f"graph.{op}").operands)
     operands = operands or ["N"] * required
     elements = elements or [e for e in EVERY if _accepts(op, len(operands), e)]
     uses = [
         use(op, *operands, domain=domain, **a)(e) for e, a in product(elements, variants or [{}])
     ]
-    return Case(
-        f"{op}{len(operands)}" if len(operands) > required else op, tuple(uses), _LENGTHS, True
-    )
+    name = f"{op}{len(operands)}" if len(operands) > required else op
+    return Case(name, tuple(uses), _LENGTHS, True, within(of or op, ulps=ulps) if ulps else {})
 
 
-def reduce(kind, elements, shortest=0, **more):
+def reduce(kind, elements, shortest=0, order="none", **more):
     """Along rows, across rows and over everything, one past a vector and one past a block."""
     dims = at("MN", (3, shortest), (shortest, 3), (1, 1), (2, 4097), (37, 33))
     uses = [use("reduce", "M, N", kind=kind, axes=axes, **more) for axes in ([1], [0], [])]
-    return row(f"reduce-{kind}", elements, dims, *uses)
+    return row(f"reduce-{kind}", elements, dims, *uses, limits=within(f"reduce.{kind}", order))
 
 
 def literal(values, element):
@@ -84,15 +84,20 @@ _SMALL_PRODUCTS = at("MKN", (3, 0, 2), (1, 5, 3), (7, 9, 17))
 CASES = (
     *map(pointwise, ["add", "sub", "mul", "div", "fma", "neg", "abs", "sign", "max", "min"]),
     *map(pointwise, ["clamp", "relu", "reciprocal", "is_nan", "is_inf", "and", "or", "xor"]),
-    *map(pointwise, ["not", "left_shift", "right_shift", "atan2"]),
+    *map(pointwise, ["not", "left_shift", "right_shift"]),
     *(pointwise(op, domain=(-50, 50)) for op in ["rem", "floor", "ceil", "trunc", "round"]),
-    *(pointwise(op, domain=(0, 100)) for op in ["sqrt", "rsqrt", "log", "acosh"]),
-    *(pointwise(op, domain=(-1, 1)) for op in ["asin", "acos", "atanh", "log1p"]),
-    *(pointwise(op, domain=(-100, 100)) for op in ["exp", "sin", "cos", "tan", "sinh", "cosh"]),
-    *(pointwise(op, domain=(-9, 9)) for op in ["expm1", "atan", "tanh", "asinh", "erf"]),
-    *(pointwise(op, domain=(-30, 30)) for op in ["sigmoid", "silu", "softplus"]),
-    pointwise("pow", domain=(0, 9)),
-    pointwise("gelu", {}, {"approximate": "tanh"}),
+    pointwise("sqrt", domain=(0, 100)),
+    *(pointwise(op, domain=(0, 100), ulps=2) for op in ["rsqrt", "log"]),
+    pointwise("acosh", domain=(0, 100), ulps=4),
+    *(pointwise(op, domain=(-1, 1), ulps=4) for op in ["asin", "acos", "atanh", "log1p"]),
+    *(pointwise(op, domain=(-100, 100), ulps=2) for op in ["exp", "sin", "cos"]),
+    *(pointwise(op, domain=(-100, 100), ulps=4) for op in ["tan", "sinh", "cosh"]),
+    *(pointwise(op, domain=(-9, 9), ulps=2) for op in ["tanh", "erf"]),
+    *(pointwise(op, domain=(-9, 9), ulps=4) for op in ["expm1", "atan", "asinh"]),
+    *(pointwise(op, domain=(-30, 30), ulps=4) for op in ["sigmoid", "silu", "softplus"]),
+    pointwise("atan2", ulps=4),
+    pointwise("pow", domain=(0, 9), ulps=4, of="pow.real"),
+    pointwise("gelu", {}, {"approximate": "tanh"}, ulps=8, of="gelu.erf gelu.tanh"),
     pointwise("mod", {}, {"fmod": True}, domain=(-50, 50)),
     pointwise("max", operands=["N", "", "N"], elements=[F32, I1]),
     pointwise("min", operands=["N", "", "N"], elements=[F32, I1]),
@@ -119,14 +124,15 @@ CASES = (
     row("rope", FLOATS, at("MN", (0, 3), (3, 0), (1, 1), (3, 7)),
         use("rope", "M, N, 64", Operand("", I32)),
         use("rope", "M, 2, N, 38", Operand("M, N", I16), pairs="interleaved", base=500.0),
-        use("rope", "N, M, 13", Operand("N", UI8), axis=0, width=6, scale=0.25)),
+        use("rope", "N, M, 13", Operand("N", UI8), axis=0, width=6, scale=0.25),
+        limits=within("rope", ulps=2)),
     row("stencil", FLOATS, at("MN", (0, 3), (3, 0), (1, 1), (2, 2), (5, 37)),
         use("stencil", "M, N", kind="laplacian"),
         use("stencil", "2, M, N", kind="gradient", axes=[1, -1], boundary="clamp", spacing=0.5),
         use("stencil", "3, M, 2, N", kind="divergence", boundary="reflect", spacing=[1, 2, 0.3]),
         use("stencil", "M, N", "2, M, 1", kind="advection", boundary="periodic"),
         use("stencil", "N", kind="custom", offsets=[-2, 0, 5], weights=[1, -0.3, 2],
-            boundary="periodic")),
+            boundary="periodic"), limits=within("stencil", ulps=4)),
     row("broadcasting", [F32], _PLANES,
         use("sub", "M, 1", "N"), use("sub", "", "M, N"), use("sub", "", ""),
         use("sub", "2, 1, N", "M, 1"), use("sub", transposed("M, N"), "M, N"),
@@ -181,8 +187,9 @@ CASES = (
         use("gather", "2, M, 3", index("N", "M", UI8), axis=1),
         use("gather", "M", index("N", "M", UI64))),
 
-    reduce("sum", NUMBERS), reduce("prod", SUMMED, domain=(0.99, 1.01)),
-    reduce("mean", (*SUMMED, I64)), reduce("l2", FLOATS),
+    reduce("sum", NUMBERS, order="lanes"),
+    reduce("prod", SUMMED, order="lanes", domain=(0.99, 1.01)),
+    reduce("mean", (*SUMMED, I64), order="lanes"), reduce("l2", FLOATS, order="lanes"),
     reduce("max", EVERY), reduce("min", (*SUMMED, I1)), reduce("fmax", FLOATS),
     reduce("argmax", (F32, I8, I1), shortest=1), reduce("argmin", (F64, UI32), shortest=1),
     row("reduce-axes", [F32], at("MN", (0, 2), (1, 1), (5, 37)),
@@ -197,24 +204,31 @@ CASES = (
     row("scan-sum", SUMMED, at("MN", (3, 0), (0, 3), (1, 1), (2, 4097), (37, 33)),
         use("scan", "M, N", kind="sum", axis=1), use("scan", "N", kind="sum", reverse=True),
         use("scan", "M, N", kind="sum", exclusive=True, reverse=True, block=7),
-        use("scan", "M, N", kind="sum", axis=-1, block=20, restart=True)),
+        use("scan", "M, N", kind="sum", axis=-1, block=20, restart=True),
+        limits=within("scan.sum", "prefix")),
     row("scan-kinds", [F32, I8, I1], at("MN", (3, 0), (1, 1), (37, 33)),
         use("scan", "M, N", kind="max", axis=1, exclusive=True), use("scan", "M, N", kind="min"),
-        use("scan", "M, N", kind="prod", axis=1, domain=(0.9, 1.1))),
-    *(row(op, FLOATS, _ROWS, use(op, "M, N", domain=(-9, 9)), use(op, "M, N", axis=0))
+        use("scan", "M, N", kind="prod", axis=1, domain=(0.9, 1.1)),
+        limits=within("scan.prod", "prefix")),
+    *(row(op, FLOATS, _ROWS, use(op, "M, N", domain=(-9, 9)), use(op, "M, N", axis=0),
+          limits=within(op, "lanes", ulps=2))
       for op in ["softmax", "log_softmax"]),
     row("layer_norm", FLOATS, _ROWS,
-        use("layer_norm", "M, N", "N", "N"), use("layer_norm", "M, 2, N", axis=1, epsilon=0.5)),
+        use("layer_norm", "M, N", "N", "N"), use("layer_norm", "M, 2, N", axis=1, epsilon=0.5),
+        limits=within("layer_norm", "lanes", ulps=2)),
     row("rms_norm", FLOATS, _ROWS,
-        use("rms_norm", "M, N", "N"), use("rms_norm", "M, N", axis=0, epsilon=0.5)),
+        use("rms_norm", "M, N", "N"), use("rms_norm", "M, N", axis=0, epsilon=0.5),
+        limits=within("rms_norm", "lanes", ulps=2)),
 
-    row("matmul", SUMMED, _PRODUCTS, use("matmul", "M, K", "K, N")),
+    row("matmul", SUMMED, _PRODUCTS, use("matmul", "M, K", "K, N"),
+        limits=within("matmul", "blocks")),
     row("matmul-integers", (I8, I16, I64, UI16, UI32, UI64), _SMALL_PRODUCTS[-1:],
         use("matmul", "M, K", "K, N")),
     row("matmul-transposed", [F32], _PRODUCTS,
         use("matmul", "M, K", transposed("K, N")), use("matmul", transposed("M, K"), "K, N")),
     row("matmul-vectors", [F32], _PRODUCTS,
-        use("matmul", "K", "K, N"), use("matmul", "M, K", "K"), use("matmul", "K", "K")),
+        use("matmul", "K", "K, N"), use("matmul", "M, K", "K"), use("matmul", "K", "K"),
+        limits=within("matvec", "lanes")),
     row("matmul-batched", [F32], _SMALL_PRODUCTS,
         use("matmul", "2, 1, M, K", "3, K, N"), use("matmul", "2, M, K", transposed("2, K, N")),
         use("matmul", "K", "2, K, N")),
@@ -229,32 +243,37 @@ CASES = (
         use("conv", "N, 4, H, W", constant("6, 2, 2, 1"), group=2, dilations=[2, 1]),
         use("conv", "N, 2, W", "2, 1, 2", group=2, auto_pad="SAME_UPPER", kernel_shape=[2]),
         use("conv", "N, 2, W", "1, 2, 2", auto_pad="SAME_LOWER", strides=[2]),
-        use("conv", "N, 1, 2, H, W", "2, 1, 2, 2, 2", auto_pad="VALID")),
+        use("conv", "N, 1, 2, H, W", "2, 1, 2, 2, 2", auto_pad="VALID"),
+        limits=within("conv", "blocks")),
     row("conv_transpose", (F32,), at("NW", (0, 3), (1, 1), (2, 7)),
         use("conv_transpose", "N, 2, W", "2, 1, 2", "2", group=2, strides=[2], pads=[1, 0],
             output_padding=[1]),
         use("conv_transpose", "N, 2, 3", "2, 1, 1", group=2, auto_pad="VALID", output_shape=[4]),
         use("conv_transpose", "N, 2, 3", "2, 1, 1", group=2, auto_pad="SAME_UPPER",
             kernel_shape=[1]),
-        use("conv_transpose", "N, 2, 3", "2, 1, 2", group=2, auto_pad="SAME_LOWER", dilations=[3])),
+        use("conv_transpose", "N, 2, 3", "2, 1, 2", group=2, auto_pad="SAME_LOWER", dilations=[3]),
+        limits=within("conv_transpose", "blocks")),
     *(row(pool, (F32,), at("NW", (0, 3), (1, 3), (2, 10)),
           use(pool, "N, 3, W", kernel_shape=[3], strides=[2], pads=[1, 1], ceil_mode=True, **more),
           use(pool, "N, 3, 4", kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER"),
           use(pool, "N, 3, 4", kernel_shape=[2], auto_pad="SAME_LOWER"),
           use(pool, "N, 3, 4", kernel_shape=[2], auto_pad="VALID"),
-          use(f"global_{pool}", "N, 3, W"))
+          use(f"global_{pool}", "N, 3, W"),
+          limits=within("average_pool global_average_pool", "lanes"))
       for pool, more in (("max_pool", {}), ("average_pool", {"count_include_pad": True}))),
     row("batch_norm", FLOATS, at("MN", (0, 3), (1, 1), (3, 17)),
         use("batch_norm", "M, N, 3", "N", "N", "N", "N", epsilon=2.5),
-        use("batch_norm", "M, 5", *[constant("5")] * 4, domain=(0, 2))),
+        use("batch_norm", "M, 5", *[constant("5")] * 4, domain=(0, 2)),
+        limits=within("batch_norm", ulps=5)),
     row("frame", (F32, UI8), at("MN", (0, 5), (1, 5), (5, 37)),
         use("frame", "M, N", size=4, step=3), use("frame", "N, M", axis=0, size=3, dilation=2)),
     row("winograd", FLOATS, at("NHW", (0, 3, 3), (1, 3, 3), (2, 9, 19)),
         use("winograd", "N, 9, H, W", constant("16, 9, 10"), tile=2),
-        use("winograd", "N, 2, H, W", "36, 2, 3", tile=4)),
+        use("winograd", "N, 2, H, W", "36, 2, 3", tile=4), limits=within("winograd", "blocks")),
     row("attend", FLOATS, at("MKN", (0, 3, 2), (2, 0, 3), (1, 257, 17), (7, 300, 33)),
         use("attend", "M, K", "K, N", Operand("M, K", I1)),
-        use("attend", "2, M, K", "K, N", zero_nan_rows=True)),
+        use("attend", "2, M, K", "K, N", zero_nan_rows=True),
+        limits=within("attend", "blocks", ulps=2)),
 
     *indexing_cases.CASES,
     *complex_cases.CASES,

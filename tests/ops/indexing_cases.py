@@ -2,7 +2,7 @@
 
 from tensmith_dialect.types import F16, F32, F64, I1, I8, I16, I32, I64, UI8, UI16
 from tests.ops.case import Operand
-from tests.ops.rows import at, constant, index, row, transposed, use
+from tests.ops.rows import at, constant, index, row, transposed, use, within
 
 _UPDATES = at("SEW", (3, 0, 1), (2, 3, 0), (1, 1, 1), (5, 67, 19))
 _PLANES = at("MN", (1, 1), (2, 3), (9, 17))
@@ -62,17 +62,19 @@ CASES = (
         _resize("H, W", "tf_crop_and_resize", sizes=[4, "H"], roi=[0.4, -0.2, 1.3, 0.9],
                 extrapolation_value=10, mode="linear"),
         _resize("H, W", sizes=[2, 3], keep_aspect_ratio_policy="not_smaller", mode="linear",
-                antialias=True)),
+                antialias=True), limits=within("resize.linear", "lanes")),
     row("resize-cubic", [F64], _IMAGES,
         _resize("H, W", "half_pixel_symmetric", scales=[1.7], axes=[1], mode="cubic",
                 cubic_coeff_a=-0.5, exclude_outside=True),
-        _resize("W, H", scales=[0.4, 1], mode="cubic", antialias=True)),
+        _resize("W, H", scales=[0.4, 1], mode="cubic", antialias=True),
+        limits=within("resize.cubic", "lanes")),
 
     row("einsum", (F32, I32), _PRODUCTS,
         _einsum("...ik, ...jk", "2, 1, M, K", "3, N, K"),
         _einsum("ik,kj,j->i", "M, K", "K, N", "N"),
         _einsum("ik,kj->ji", "M, K", "K, 5"), _einsum("ibi->bi", "M, 2, M"), _einsum("kk", "K, K"),
-        _einsum("ik,j->ij", "M, K", "N"), _einsum("k,kj", "K", "K, N")),
+        _einsum("ik,j->ij", "M, K", "N"), _einsum("k,kj", "K", "K, N"),
+        limits=within("einsum", "blocks")),
 
     row("quantize_linear", (F32, F16), _PLANES,
         use("quantize_linear", "M, N", "N", Operand("N", I8), axis=-1),

@@ -3,6 +3,7 @@
 from tensmith_dialect.ops.products.quantized import CODES
 from tensmith_dialect.types import F32, F64, QUANTIZED, UI8
 from tests.ops.case import Case, Operand, Use
+from tests.ops.rows import within
 
 
 def _dequantize(format, element):
@@ -21,6 +22,9 @@ def _product(format, element):
 
 _SIZES = ({"M": 0, "N": 1}, {"M": 2, "N": 0}, {"M": 7, "N": 2})
 CASES = tuple(
-    Case(name, tuple(make(*format) for format in QUANTIZED.items()), _SIZES)
-    for name, make in (("dequantize", _dequantize), ("quantized_matmul", _product))
+    Case(name, tuple(make(*format) for format in QUANTIZED.items()), _SIZES, limits=limits)
+    for name, make, limits in (
+        ("dequantize", _dequantize, {}),
+        ("quantized_matmul", _product, within("quantized_matmul", "groups")),
+    )
 )

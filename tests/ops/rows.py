@@ -1,5 +1,6 @@
 """How a row of the op table is spelled."""
 
+from tensmith.capsules import Numerics
 from tensmith_dialect.types import I64
 from tests.ops.case import Case, Operand, Use
 
@@ -16,10 +17,15 @@ def use(op, *operands, domain=(-2, 2), declared=None, **attributes):
     return lambda element: Use(op, given, attributes, element, domain, declared)
 
 
-def row(name, elements, dims, *uses):
+def row(name, elements, dims, *uses, limits=None):
     """The first use runs in every element type, and the others in the first."""
     made = (*map(uses[0], elements), *(make(elements[0]) for make in uses[1:]))
-    return Case(name, made, dims)
+    return Case(name, made, dims, limits=limits or {})
+
+
+def within(operations, order="none", ulps=0):
+    """A row's `limits`: an order of summation, and the ulps of elementary functions."""
+    return dict.fromkeys(operations.split(), Numerics(order, ulps=ulps))
 
 
 def transposed(shape, **more):

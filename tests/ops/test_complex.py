@@ -8,7 +8,7 @@ from tensmith.backends.registry import source_of
 from tensmith.driver import lower_module
 from tensmith.options import Options
 from tensmith_dialect.types import C64, C128
-from tests.ops.case import assert_agrees
+from tests.ops.agreement import assert_agrees
 from tests.ops.complex_cases import random_complex
 from tests.ops.rows import at, constant, index, row, use
 from tests.support.bits import assert_same_bits

@@ -3,7 +3,7 @@
 import pytest
 
 from tensmith_dialect.ops import DEFINITIONS
-from tests.ops.case import assert_agrees
+from tests.ops.agreement import assert_agrees
 from tests.ops.cases import CASES
 
 

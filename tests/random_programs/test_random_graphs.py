@@ -1,5 +1,6 @@
 """Fusion, schedules and printing change no bit of any graph. tools/random_programs.py runs more."""
 
+from functools import partial
 from random import Random
 
 import pytest
@@ -13,10 +14,11 @@ from tensmith.pipeline import REWRITTEN
 from tensmith.report.plan import remarks_in
 from tensmith_dialect.ir import Block
 from tensmith_dialect.ops import DEFINITIONS
+from tensmith_dialect.pins import PIN
 from tensmith_dialect.types import F32
 from tests.support.draft import Draft
 from tests.support.graphs import STEPS, random_graph
-from tests.support.steps import patterns
+from tests.support.steps import patterns, table
 from tests.support.steps.pointwise import any_function, unary
 from tests.support.trial import SHARES, Trial
 
@@ -29,8 +31,9 @@ ON_DEVICES = settings(
 
 
 def test_the_generator_has_every_op():
-    drawn = {AUDIT, REMARK, SCHEDULE}  # only passes write these
-    for step in dict.fromkeys(STEPS):
+    drawn = {AUDIT, REMARK, SCHEDULE, PIN}  # only the compiler writes these
+    rows = {use.op: partial(table.composite, use=use) for use in table.USES[::-1]}
+    for step in dict.fromkeys((*STEPS, *rows.values())):
         for seed in range(600 if step is any_function else 24):
             g = Draft(Random(seed), [unary])
             g.values.append(g.argument([2, g.choose(1, 4), 4, 4], F32))

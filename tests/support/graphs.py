@@ -15,12 +15,13 @@ from tests.support.steps import (
     quantized,
     routines,
     sums,
+    table,
     views,
 )
 
 # Views and pointwise ops count double: they are what fuses into all the others.
 _FAMILIES = (pointwise, pointwise, views, views, indexing, sums, images, routines, quantized, flow)
-STEPS = tuple(step for family in (*_FAMILIES, patterns) for step in family.STEPS)
+STEPS = tuple(step for family in (*_FAMILIES, patterns, table) for step in family.STEPS)
 REWRITABLE = (*patterns.STEPS * 4, *pointwise.STEPS, *views.STEPS, flow.loop)
 
 

@@ -1,6 +1,6 @@
 """How far the tests let an op's result lie from the reference's. The compiler has no say in it.
 
-A result has to pass twice. The audit's formulas judge it under the figures here, whatever its
+A result has to pass twice. The audit's formulas judge it under the figures in its row, whatever its
 capsule declares. And in case a formula is loosened, so does a limit that uses none of them.
 """
 
@@ -16,44 +16,18 @@ from tensmith_dialect.interpreter import evaluate
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import F32, F64, NARROW
+from tests.ops.cases import CASES
 from tests.support.bits import assert_none, assert_same_bits
 
-
-def _by_name(rows):
-    return {name: value for value, names in rows for name in names.split()}
-
-
-# The error of each elementary function, in units in the last place.
-ULPS = _by_name(
-    [
-        (2, "rsqrt exp log sin cos tanh erf"),
-        (4, "pow expm1 log1p tan asin acos atan atan2 sinh cosh asinh acosh atanh"),
-        (4, "sigmoid silu softplus"),
-        (8, "gelu"),
-    ]
-)
-# By operation. One that is not here has to give the reference's bits.
-NUMERICS = {name: Numerics(ulps=ulps) for name, ulps in ULPS.items() if name not in ("pow", "gelu")}
-NUMERICS |= _by_name(
-    [
-        (Numerics(ulps=ULPS["pow"]), "pow.real"),
-        (Numerics(ulps=ULPS["gelu"]), "gelu.erf gelu.tanh"),
-        (Numerics(ulps=2), "rope abs.complex"),
-        (Numerics(ulps=3), "mul.complex"),
-        (Numerics(ulps=4), "stencil reciprocal.complex sqrt.complex"),
-        (Numerics(ulps=5), "batch_norm"),
-        (Numerics(ulps=6), "div.complex"),
-        (Numerics(ulps=8), "exp.complex"),
-        (Numerics("lanes"), "reduce.sum reduce.prod reduce.mean reduce.l2 matvec"),
-        (Numerics("lanes"), "average_pool global_average_pool resize.linear resize.cubic"),
-        (Numerics("lanes", ulps=2), "softmax log_softmax layer_norm rms_norm"),
-        (Numerics("prefix"), "scan.sum scan.prod"),
-        (Numerics("blocks"), "matmul conv conv_transpose winograd einsum"),
-        (Numerics("blocks", ulps=2), "attend"),
-        (Numerics("stages"), "fft rfft irfft"),
-        (Numerics("groups"), "quantized_matmul"),
-    ]
-)
+# By operation. One that no row gives a limit has to give the reference's bits.
+NUMERICS = {name: limit for case in CASES for name, limit in case.limits.items()}
+# By op: the error of each elementary function of real numbers, in units in the last place.
+ULPS = {
+    case.uses[0].op: limit.ulps
+    for case in CASES
+    for limit in case.limits.values()
+    if case.pointwise and case.uses[0].element.is_float
+}
 # A sum may err by this many roundings of its scale: half of the longest chain, which has 256 terms.
 _ROUNDINGS = 128
 # What an op rounds its operands to before it multiplies them, as a unit of roundoff.

@@ -10,7 +10,7 @@ from tensmith.backends.registry import source_of
 from tensmith.targets import TARGETS
 from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.types import F64, I8, I32
-from tests.ops.case import assert_agrees
+from tests.ops.agreement import assert_agrees
 from tests.ops.cases import at, row, use
 from tests.support.bits import assert_same_bits
 from tests.support.guard_pages import run_guarded
