@@ -52,11 +52,9 @@ def expand(module: Module, stages: Sequence[Stage], target: Target | None) -> Mo
         if Stage.COMPLEX in stages and is_complex_sum(op):
             return by_parts
         definition = definition_of(op.name)
-        own = Stage.LAYERS if definition.form == "layer" else Stage.REST
-        stage, expansion = (target and _lowering(op, target, constant)) or (
-            own,
-            definition.decompose,
-        )
+        stage = Stage.LAYERS if definition.form == "layer" else Stage.REST
+        lowering = _lowering(op, target, constant) if target else None
+        stage, expansion = lowering or (stage, definition.decompose)
         return expansion if stage in stages else None
 
     def expanded(
@@ -72,17 +70,15 @@ def expand(module: Module, stages: Sequence[Stage], target: Target | None) -> Mo
             b.renamed.update(zip(part.results, new, strict=True))
         return [*map(b.current, [results] if isinstance(results, Value) else results)]
 
-    ways = {op: found for op in module.entry.ops if (found := way(op, stages))}
-    if target and Stage.LAYERS in stages:  # a pad that is to be stored needs a layout too
-        convolutions = (op for op in module.entry.ops if op.name == "graph.conv")
-        ways |= {
-            op: found
-            for op in convolutions
-            if stores_padding(op, target) and (found := way(op, [Stage.REST]))
-        }
-    if not ways:
+    def is_early(op: Op) -> bool:
+        """A convolution's pad needs a layout, if it is to be stored."""
+        is_due = Stage.LAYERS in stages and op.name == "graph.conv"
+        return is_due and target is not None and stores_padding(op, target)
+
+    ways = {op: way(op, [Stage.REST] if is_early(op) else stages) for op in module.entry.ops}
+    if not any(ways.values()):
         return module
-    return rewrite_generated(module, lambda b, op, given: expanded(b, op, given, ways.get(op)))
+    return rewrite_generated(module, lambda b, op, given: expanded(b, op, given, ways[op]))
 
 
 def _lowering(

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +21,7 @@ from tensmith_dialect.ops.products.contraction import IN_BLOCKS
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import Array, TensorType
-from tensmith_dialect.views import flipped, moved, padded, per_channel, reshaped, resized
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
+from tensmith_dialect.views import OpBuilder, flipped, moved, padded, per_channel, reshaped, resized
 
 
 @dataclass(frozen=True)
@@ -210,7 +207,7 @@ def is_bare_convolution(op: Op) -> bool:
     return len(op.operands) == 2 and not is_padded(op)
 
 
-def _as_bare(b: Builder, op: Op, x: Value, filters: Value, *bias: Value) -> Value | None:
+def _as_bare(b: OpBuilder, op: Op, x: Value, filters: Value, *bias: Value) -> Value | None:
     if is_bare_convolution(op):
         return None
     window = Window.of(op.attributes, x.tensor.shape, filters.tensor.shape)
@@ -219,7 +216,7 @@ def _as_bare(b: Builder, op: Op, x: Value, filters: Value, *bias: Value) -> Valu
     return b.graph("add", y, per_channel(b, bias[0], y.tensor.rank)) if bias else y
 
 
-def _by_phases(b: Builder, op: Op, x: Value, filters: Value, *bias: Value) -> Value:
+def _by_phases(b: OpBuilder, op: Op, x: Value, filters: Value, *bias: Value) -> Value:
     """A transposed convolution as plain ones, with the filters reversed.
 
     Along an axis of stride s, output q * s + p is the sum over j of x[q - j] * filter[j * s + p].

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,12 +20,9 @@ from tensmith_dialect.ops.reductions.reduction import identity, reduce_rows
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import F32, NARROW, Array, Kind, TensorType
-from tensmith_dialect.views import padded, per_channel
+from tensmith_dialect.views import OpBuilder, padded, per_channel
 
 from .convolution import SLIDING, Window
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
 
 
 def pool_window(attributes: Attributes, shape: Shape) -> Window:
@@ -132,7 +128,7 @@ def _batch_norm_bound(e: ErrorModel) -> Array:
     return e.unless_overflow(error + 2 * e.spacing(e.expected), reach)
 
 
-def _by_frames(b: Builder, op: Op, x: Value) -> Value:
+def _by_frames(b: OpBuilder, op: Op, x: Value) -> Value:
     shape, element = x.tensor.shape, x.tensor.element
     window = pool_window(op.attributes, shape)
     overhang: list[Size] = [0] * len(window.taps)
@@ -163,16 +159,16 @@ def _by_frames(b: Builder, op: Op, x: Value) -> Value:
     return b.graph("div", reduce(x, pads, "sum"), count)
 
 
-def _over_images(b: Builder, op: Op, x: Value) -> Value:
+def _over_images(b: OpBuilder, op: Op, x: Value) -> Value:
     kind = "max" if op.name == "graph.global_max_pool" else "mean"
     return b.graph("reduce", x, kind=kind, axes=[*range(2, x.tensor.rank)])
 
 
-def batch_norm_factor(b: Builder, scale: Value, variance: Value, epsilon: float) -> Value:
+def batch_norm_factor(b: OpBuilder, scale: Value, variance: Value, epsilon: float) -> Value:
     return b.graph("div", scale, b.graph("sqrt", b.graph("add", variance, epsilon)))
 
 
-def _batch_norm_parts(b: Builder, op: Op, x: Value, *vectors: Value) -> Value:
+def _batch_norm_parts(b: OpBuilder, op: Op, x: Value, *vectors: Value) -> Value:
     scale, bias, mean, variance = vectors
     factor = batch_norm_factor(b, scale, variance, op["epsilon"])
     for name, vector in ("sub", mean), ("mul", factor), ("add", bias):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,15 +16,12 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, F64, I64, TensorType
-from tensmith_dialect.views import cast, shown_below, with_shape
+from tensmith_dialect.views import OpBuilder, cast, shown_below, with_shape
 
 from .resize_axes import RADIUS, TIE_STEPS, TIE_WIDTH, Resized, resized_axes, rounding_convention
 
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
 
-
-def by_gathers(b: Builder, op: Op, x: Value) -> Value:
+def by_gathers(b: OpBuilder, op: Op, x: Value) -> Value:
     result = op.result.tensor
     axes = [_Axis(b, op, each) for each in resized_axes(op.attributes, x.tensor.shape)]
     if op["mode"] == "nearest":
@@ -48,7 +44,7 @@ def by_gathers(b: Builder, op: Op, x: Value) -> Value:
 
 @dataclass(frozen=True)
 class _Axis:
-    b: Builder
+    b: OpBuilder
     op: Op
     resized: Resized
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +16,7 @@ from tensmith_dialect.numerics import PLAIN, ErrorModel, Probe, Promise, finite_
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import F64, I32, I64, Array, TensorType
-from tensmith_dialect.views import reshaped, resized
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
+from tensmith_dialect.views import OpBuilder, reshaped, resized
 
 
 def rotated_width(attributes: Attributes, shape: Shape) -> int:
@@ -90,7 +87,7 @@ def _bound(e: ErrorModel) -> Array:
     return e.unless_overflow(2 * ulps * e.unit * reach + 2 * e.tiny, reach)
 
 
-def _decompose(b: Builder, op: Op, x: Value, position: Value) -> Value:
+def _decompose(b: OpBuilder, op: Op, x: Value, position: Value) -> Value:
     """x * cos + partner(x) * sin, with tables that every layer at a position shares."""
     type, width = x.tensor, rotated_width(op.attributes, x.tensor.shape)
     if type.count == 0:
@@ -106,7 +103,7 @@ def _decompose(b: Builder, op: Op, x: Value, position: Value) -> Value:
     return b.graph("concat", turned, b.graph("pad", x, axes=[-1], pads=[-width, 0]), axis=-1)
 
 
-def _tables(b: Builder, op: Op, type: TensorType, position: Value, width: int) -> list[Value]:
+def _tables(b: OpBuilder, op: Op, type: TensorType, position: Value, width: int) -> list[Value]:
     """The first element of a pair turns by the negative angle, which gives the sine its sign. They
     are computed in f64: in f32 an angle at position 100,000 is off by 0.004."""
     rates, (first, second) = np.empty(width), pairing(op.attributes, width)
@@ -128,7 +125,7 @@ def _tables(b: Builder, op: Op, type: TensorType, position: Value, width: int) -
     return b.shared((position, length, type.element, Dense.of(rates)), build)
 
 
-def _partners(b: Builder, x: Value, width: int, pairs: str) -> Value:
+def _partners(b: OpBuilder, x: Value, width: int, pairs: str) -> Value:
     """In each element's place the other one of its pair. Both forms read runs of memory."""
     if pairs == "half":
         rank = x.tensor.rank

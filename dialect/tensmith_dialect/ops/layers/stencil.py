@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +17,7 @@ from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.types import Array, TensorType
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
-
+from tensmith_dialect.views import OpBuilder
 
 # What lies beyond the grid, as a mode of graph.pad and of NumPy's.
 PAD_MODES = {"zero": "constant", "clamp": "edge", "reflect": "reflect", "periodic": "wrap"}
@@ -149,7 +146,7 @@ def _bound(e: ErrorModel) -> Array:
     return e.unless_overflow(steps * e.unit * magnitudes(0) + faint, magnitudes(1))
 
 
-def _decompose(b: Builder, op: Op, x: Value, *velocity: Value) -> Value:
+def _decompose(b: OpBuilder, op: Op, x: Value, *velocity: Value) -> Value:
     """Arithmetic on shifted copies, each a pad that adds at one end what it crops at the other.
     Fusion makes them one kernel, and the map recipe frees its interior of the padding."""
     grid, kind = Grid.of(op.attributes, x.tensor.rank), op["kind"]
@@ -192,7 +189,7 @@ def _decompose(b: Builder, op: Op, x: Value, *velocity: Value) -> Value:
     return total(parts)
 
 
-def _component(b: Builder, field: Value, at: int) -> Value:
+def _component(b: OpBuilder, field: Value, at: int) -> Value:
     return b.graph("squeeze", b.graph("slice", field, starts=[at], ends=[at + 1]), axes=[0])
 
 

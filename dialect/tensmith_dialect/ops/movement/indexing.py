@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -19,7 +20,6 @@ from tensmith_dialect.definition import (
     normal_axis,
 )
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Op
 from tensmith_dialect.numerics import MOVES, Probe, exact
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.ops.elementwise.pointwise import checked_index
@@ -158,14 +158,12 @@ def _scatter_rows(op: Concrete, x: Array, index: Array, updates: Array) -> Array
     return _scattered(op, x, targets, updates)
 
 
-def _only_replaces(op: Op) -> bool:
-    return scatter_kind(op.attributes) == "replace"
-
-
 _SCATTERING = ("x", "index", "updates")
 _IN_ORDER, _INDEX = [exact("in_order")], {1: I64}
 
 # fmt: off
+_scatter = partial(Definition, form="composite", promises=_IN_ORDER, decompose=scatter_rows,
+                   keeps_narrow=lambda op: scatter_kind(op.attributes) == "replace")
 OPS = (
     Definition("graph.gather_elements",
                "For each index, the element at its own position, but for `axis`, where the index "
@@ -179,32 +177,27 @@ OPS = (
                ("x", "index"), _infer_tuples, _tuples, {"batch_dims": INTEGER.optional(0)},
                form="composite", promises=[MOVES],
                probes=[Probe(["M+3 3 2", "N 2"], elements=_INDEX)], decompose=gather_rows),
-    Definition("graph.scatter",
-               "x, with the updates joined to the slices that graph.gather would take. Repeated "
-               "indices apply in their order. A mean counts x's own element, and rounds integers "
-               "down.",
-               _SCATTERING, _infer_scatter,
-               lambda op, x, i, new: _scattered(op, x, take(op, _numbered(x), i), new),
-               {"kind": choice(*_JOINS, "replace", "mean"), "axis": INTEGER.optional(0)},
-               literals={1: I64}, form="composite", promises=_IN_ORDER,
-               probes=[Probe(["4 N", "M", "M N"], {"kind": kind}, elements=_INDEX)
-                       for kind in ("add", "max")], decompose=scatter_rows,
-               keeps_narrow=_only_replaces),
-    Definition("graph.scatter_elements",
-               "As graph.scatter, at the elements that graph.gather_elements would take.",
-               _SCATTERING, lambda site: _check_updates(site, _infer_elements(site).shape),
-               lambda op, x, i, new: _scattered(op, x, _elements(op, _numbered(x), i), new),
-               {"axis": INTEGER.optional(0), "reduction": _REDUCTION}, form="composite",
-               promises=_IN_ORDER,
-               probes=[Probe(["M 3", "M N", "M N"], {"axis": 1}, elements=_INDEX)],
-               decompose=scatter_rows, keeps_narrow=_only_replaces),
-    Definition("graph.scatter_nd",
-               "As graph.scatter, at the slices that graph.gather_nd would take.",
-               _SCATTERING, lambda site: _check_updates(site, _infer_tuples(site).shape),
-               lambda op, x, i, new: _scattered(op, x, _tuples(op, _numbered(x), i), new),
-               {"reduction": _REDUCTION}, form="composite", promises=_IN_ORDER,
-               probes=[Probe(["3 4 N", "M 2", "M N"], {"reduction": "mul"}, elements=_INDEX)],
-               decompose=scatter_rows, keeps_narrow=_only_replaces),
+    _scatter("graph.scatter",
+             "x, with the updates joined to the slices that graph.gather would take. Repeated "
+             "indices apply in their order. A mean counts x's own element, and rounds integers "
+             "down.", _SCATTERING, _infer_scatter,
+             lambda op, x, i, new: _scattered(op, x, take(op, _numbered(x), i), new),
+             {"kind": choice(*_JOINS, "replace", "mean"), "axis": INTEGER.optional(0)},
+             literals={1: I64},
+             probes=[Probe(["4 N", "M", "M N"], {"kind": kind}, elements=_INDEX)
+                     for kind in ("add", "max")]),
+    _scatter("graph.scatter_elements",
+             "As graph.scatter, at the elements that graph.gather_elements would take.",
+             _SCATTERING, lambda site: _check_updates(site, _infer_elements(site).shape),
+             lambda op, x, i, new: _scattered(op, x, _elements(op, _numbered(x), i), new),
+             {"axis": INTEGER.optional(0), "reduction": _REDUCTION},
+             probes=[Probe(["M 3", "M N", "M N"], {"axis": 1}, elements=_INDEX)]),
+    _scatter("graph.scatter_nd",
+             "As graph.scatter, at the slices that graph.gather_nd would take.", _SCATTERING,
+             lambda site: _check_updates(site, _infer_tuples(site).shape),
+             lambda op, x, i, new: _scattered(op, x, _tuples(op, _numbered(x), i), new),
+             {"reduction": _REDUCTION},
+             probes=[Probe(["3 4 N", "M 2", "M N"], {"reduction": "mul"}, elements=_INDEX)]),
     Definition("routine.scatter",
                "What every scatter becomes. x, of any shape, is taken as B matrices of `rows` x W, "
                "the indices are [B, E] or [1, E], and the updates [B, E, W]. `sorted` promises "

@@ -7,17 +7,13 @@ one row-major position, which is in range because they are.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64, UI64, DType, TensorType
-from tensmith_dialect.views import cast, reshaped, shown_below, with_shape
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
-
+from tensmith_dialect.views import OpBuilder, cast, reshaped, shown_below, with_shape
 
 # What gives the result of a `routine.scatter`, as `in_order` does.
 Apply: TypeAlias = Callable[..., Value]
@@ -42,7 +38,7 @@ class _Positions(NamedTuple):
     stop: int
 
 
-def gather_rows(b: Builder, op: Op, x: Value, index: Value) -> Value:
+def gather_rows(b: OpBuilder, op: Op, x: Value, index: Value) -> Value:
     if op.name == "graph.gather_nd":
         at = _of_tuples(b, x.tensor.shape, index, op["batch_dims"])
     else:
@@ -51,11 +47,11 @@ def gather_rows(b: Builder, op: Op, x: Value, index: Value) -> Value:
     return with_shape(b, b.graph("gather", rows, at.flat), op.result.tensor.shape)
 
 
-def in_order(b: Builder, x: Value, index: Value, updates: Value, **how: Any) -> Value:
+def in_order(b: OpBuilder, x: Value, index: Value, updates: Value, **how: Any) -> Value:
     return b.create("routine.scatter", [x, index, updates], how).result
 
 
-def scatter_rows(b: Builder, op: Op, *operands: Value, apply: Apply = in_order) -> Value:
+def scatter_rows(b: OpBuilder, op: Op, *operands: Value, apply: Apply = in_order) -> Value:
     x, index, updates = operands
     shape, kind = x.tensor.shape, scatter_kind(op.attributes)
     lists: Size = 1
@@ -80,19 +76,19 @@ def scatter_rows(b: Builder, op: Op, *operands: Value, apply: Apply = in_order) 
     return apply(b, x, index, updates, kind=kind, rows=rows)
 
 
-def counter(b: Builder, shape: Shape, axis: int) -> Value:
+def counter(b: OpBuilder, shape: Shape, axis: int) -> Value:
     """The index along one axis of this shape, as it broadcasts over the others."""
     return b.graph("iota", type=TensorType((shape[axis], *[1] * len(shape[axis + 1 :])), I64))
 
 
-def row_major(b: Builder, components: Sequence[Value], extents: Shape) -> Value:
+def row_major(b: OpBuilder, components: Sequence[Value], extents: Shape) -> Value:
     position, *rest = components
     for component, extent in zip(rest, extents[1:], strict=True):
         position = b.graph("add", b.graph("mul", position, b.graph("size", of=extent)), component)
     return shown_below(b, position, sizes.product(extents)) if rest else position
 
 
-def _of_tuples(b: Builder, shape: Shape, index: Value, batch_dims: int) -> _Positions:
+def _of_tuples(b: OpBuilder, shape: Shape, index: Value, batch_dims: int) -> _Positions:
     *outer, length = index.tensor.shape
     stop = batch_dims + sizes.evaluate(length, {})
     components = [counter(b, tuple(outer), axis) for axis in range(batch_dims)]
@@ -102,7 +98,7 @@ def _of_tuples(b: Builder, shape: Shape, index: Value, batch_dims: int) -> _Posi
     return _Positions(row_major(b, components, shape[:stop]), 0, stop)
 
 
-def _of_elements(b: Builder, shape: Shape, index: Value, axis: int, start: int) -> _Positions:
+def _of_elements(b: OpBuilder, shape: Shape, index: Value, axis: int, start: int) -> _Positions:
     """An index that is only broadcast along whole trailing axes points at rows."""
     own, stop = index.tensor.shape, len(shape)
     if index.op is not None and index.op.name == "graph.broadcast":
@@ -118,7 +114,7 @@ def _of_elements(b: Builder, shape: Shape, index: Value, axis: int, start: int) 
     return _Positions(row_major(b, components, shape[start:stop]), start, stop)
 
 
-def _mean(b: Builder, x: Value, index: Value, updates: Value, rows: Size, apply: Apply) -> Value:
+def _mean(b: OpBuilder, x: Value, index: Value, updates: Value, rows: Size, apply: Apply) -> Value:
     wide, (lists, count) = mean_element(x.tensor.element), index.tensor.shape
     batch, _, width = updates.tensor.shape
     total = apply(b, cast(b, x, wide), index, cast(b, updates, wide), kind="add", rows=rows)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +18,9 @@ from tensmith_dialect.numerics import MOVES, PLAIN, Probe, by_choice
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Call, Shape, Size
 from tensmith_dialect.types import I64, Array, TensorType
+from tensmith_dialect.views import OpBuilder
 
 from .indexing import check_indices, take
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
-
 
 # Exporters write "to the end" as a huge bound. From here on a bound lies outside any axis.
 _ENDLESS = 2**62
@@ -271,7 +269,7 @@ def _reshaped(op: Concrete, x: Array) -> Array:
     return x.reshape(op.shape)
 
 
-def _split_by_crops(b: Builder, op: Op, x: Value) -> list[Value]:
+def _split_by_crops(b: OpBuilder, op: Op, x: Value) -> list[Value]:
     parts, axis = [], op["axis"] % x.tensor.rank
     start: sizes.Size = 0
     for result in op.results:
@@ -285,64 +283,58 @@ def _split_by_crops(b: Builder, op: Op, x: Value) -> list[Value]:
 
 _AXES = INTEGERS.optional()
 _MODES = dict.fromkeys(("constant", "edge", "reflect", "wrap"), MOVES)
+_moving = partial(Definition, promises=[MOVES])
 
 # fmt: off
 OPS = (
-    Definition("graph.reshape", "The same elements in another shape. -1 is inferred; 0 copies.",
-               ("x",), _infer_reshape, _reshaped,
-               {"shape": SIZES, "allowzero": BOOL.optional(False)}, form="reshape",
-               promises=[MOVES], probes=[Probe(["M N"], {"shape": ["N", "M"]})]),
-    Definition("graph.squeeze", "Drops axes of size 1.", ("x",), _infer_squeeze, _reshaped,
-               {"axes": _AXES}, form="reshape", promises=[MOVES],
-               probes=[Probe(["M 1 N"], {"axes": [1]})]),
-    Definition("graph.unsqueeze", "Inserts axes of size 1.", ("x",), _infer_unsqueeze, _reshaped,
-               {"axes": INTEGERS}, form="reshape", promises=[MOVES],
-               probes=[Probe(["M N"], {"axes": [1]})]),
-    Definition("graph.flatten", "A matrix whose rows are the axes before `axis`.", ("x",),
-               _infer_flatten, _reshaped, {"axis": INTEGER.optional(1)}, form="reshape",
-               promises=[MOVES], probes=[Probe(["M N 2"])]),
-    Definition("graph.transpose", "Permutes the axes; by default it reverses them.", ("x",),
-               _infer_transpose, lambda op, x: np.transpose(x, op["perm"]), {"perm": _AXES},
-               form="transpose", promises=[MOVES], probes=[Probe(["M N"])]),
-    Definition("graph.broadcast", "Repeats along new leading axes and axes of size 1.", ("x",),
-               _infer_broadcast, lambda op, x: np.broadcast_to(x, op.shape),
-               {"shape": SIZES.optional()}, aliases=("graph.expand", "graph.broadcast_to"),
-               form="view", promises=[MOVES], probes=[Probe(["M 1 N"], {"shape": ["M", 3, "N"]})]),
-    Definition("graph.slice",
-               "Python's slices. Numbers are clamped; a symbolic bound must lie inside its axis.",
-               ("x",),
-               lambda site: site.tensors[0].with_shape(tuple(s.count for s in slice_strides(site))),
-               _slice, {"starts": SIZES, "ends": SIZES, "axes": _AXES, "steps": _AXES},
-               form="view", promises=[MOVES],
-               probes=[Probe(["M N"], {"starts": [1, -1], "ends": [99, -99], "steps": [2, -3]})]),
-    Definition("graph.split", "Cuts an axis into parts, one result each.", ("x",), _infer_split,
-               _split, {"axis": INTEGER.optional(0), "split": SIZES.optional(),
-                        "num_outputs": INTEGER.optional()}, form="composite", promises=[MOVES],
-               probes=[Probe(["M N+2"], {"axis": 1, "split": [2, "N"]})],
-               decompose=_split_by_crops),
-    Definition("graph.concat", "Joins tensors along an axis.", ("first", "rest*"), _infer_concat,
-               lambda op, *parts: np.concatenate(parts, op["axis"]), {"axis": INTEGER},
-               aliases=("graph.concatenate",), form="piecewise", promises=[MOVES],
-               probes=[Probe(["M N", "M 3", "M N"], {"axis": 1})]),
+    _moving("graph.reshape", "The same elements in another shape. -1 is inferred; 0 copies.",
+            ("x",), _infer_reshape, _reshaped, {"shape": SIZES, "allowzero": BOOL.optional(False)},
+            form="reshape", probes=[Probe(["M N"], {"shape": ["N", "M"]})]),
+    _moving("graph.squeeze", "Drops axes of size 1.", ("x",), _infer_squeeze, _reshaped,
+            {"axes": _AXES}, form="reshape", probes=[Probe(["M 1 N"], {"axes": [1]})]),
+    _moving("graph.unsqueeze", "Inserts axes of size 1.", ("x",), _infer_unsqueeze, _reshaped,
+            {"axes": INTEGERS}, form="reshape", probes=[Probe(["M N"], {"axes": [1]})]),
+    _moving("graph.flatten", "A matrix whose rows are the axes before `axis`.", ("x",),
+            _infer_flatten, _reshaped, {"axis": INTEGER.optional(1)}, form="reshape",
+            probes=[Probe(["M N 2"])]),
+    _moving("graph.transpose", "Permutes the axes; by default it reverses them.", ("x",),
+            _infer_transpose, lambda op, x: np.transpose(x, op["perm"]), {"perm": _AXES},
+            form="transpose", probes=[Probe(["M N"])]),
+    _moving("graph.broadcast", "Repeats along new leading axes and axes of size 1.", ("x",),
+            _infer_broadcast, lambda op, x: np.broadcast_to(x, op.shape),
+            {"shape": SIZES.optional()}, aliases=("graph.expand", "graph.broadcast_to"),
+            form="view", probes=[Probe(["M 1 N"], {"shape": ["M", 3, "N"]})]),
+    _moving("graph.slice",
+            "Python's slices. Numbers are clamped; a symbolic bound must lie inside its axis.",
+            ("x",),
+            lambda site: site.tensors[0].with_shape(tuple(s.count for s in slice_strides(site))),
+            _slice, {"starts": SIZES, "ends": SIZES, "axes": _AXES, "steps": _AXES}, form="view",
+            probes=[Probe(["M N"], {"starts": [1, -1], "ends": [99, -99], "steps": [2, -3]})]),
+    _moving("graph.split", "Cuts an axis into parts, one result each.", ("x",), _infer_split,
+            _split,
+            {"axis": INTEGER.optional(0), "split": SIZES.optional(),
+                     "num_outputs": INTEGER.optional()}, form="composite",
+            probes=[Probe(["M N+2"], {"axis": 1, "split": [2, "N"]})], decompose=_split_by_crops),
+    _moving("graph.concat", "Joins tensors along an axis.", ("first", "rest*"), _infer_concat,
+            lambda op, *parts: np.concatenate(parts, op["axis"]), {"axis": INTEGER},
+            aliases=("graph.concatenate",), form="piecewise",
+            probes=[Probe(["M N", "M 3", "M N"], {"axis": 1})]),
     Definition("graph.pad", "Pads by all the starts, then all the ends. A negative pad crops.",
                ("x", "fill?"), _infer_pad, _pad,
                {"pads": SIZES, "axes": _AXES, "mode": choice(*_MODES).optional("constant")},
                form="piecewise", promises=by_choice("mode", _MODES),
                probes=[Probe(["M N"], {"pads": [1, 9, 2, 0]}, PLAIN[1:])]),
-    Definition("graph.frame",
-               "Overlapping windows: an axis becomes [frames, size], and frame f has the elements "
-               "f * step + t * dilation.",
-               ("x",), _infer_frame, _frame,
-               {"axis": INTEGER.optional(-1), "size": POSITIVE, "step": POSITIVE.optional(1),
-                "dilation": POSITIVE.optional(1)}, form="view", promises=[MOVES],
-               probes=[Probe(["M N+4"], {"size": 3, "step": 2, "dilation": 2})]),
-    Definition("graph.gather", "NumPy's take. An index out of range fails the call.",
-               ("x", "index"), _infer_gather, take, {"axis": INTEGER.optional(0)},
-               aliases=("graph.take",), literals={1: I64}, form="gather", promises=[MOVES],
-               probes=[Probe(["M+3 N", "N"], elements={1: I64})]),
-    Definition("graph.materialize", "Its operand, stored in memory: fusion stops here.", ("x",),
-               lambda site: site.tensors[0], lambda op, x: x, form="store", promises=[MOVES],
-               probes=[Probe(["M N"])]),
+    _moving("graph.frame",
+            "Overlapping windows: an axis becomes [frames, size], and frame f has the elements "
+            "f * step + t * dilation.", ("x",), _infer_frame, _frame,
+            {"axis": INTEGER.optional(-1), "size": POSITIVE, "step": POSITIVE.optional(1),
+             "dilation": POSITIVE.optional(1)}, form="view",
+            probes=[Probe(["M N+4"], {"size": 3, "step": 2, "dilation": 2})]),
+    _moving("graph.gather", "NumPy's take. An index out of range fails the call.", ("x", "index"),
+            _infer_gather, take, {"axis": INTEGER.optional(0)}, aliases=("graph.take",),
+            literals={1: I64}, form="gather", probes=[Probe(["M+3 N", "N"], elements={1: I64})]),
+    _moving("graph.materialize", "Its operand, stored in memory: fusion stops here.", ("x",),
+            lambda site: site.tensors[0], lambda op, x: x, form="store", probes=[Probe(["M N"])]),
 )
 # fmt: on
 RESHAPES = tuple(op.name for op in OPS if op.form == "reshape")

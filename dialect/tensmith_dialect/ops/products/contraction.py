@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,10 +16,7 @@ from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, joined
 from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS
 from tensmith_dialect.types import I1, I32, Array, TensorType
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
-
+from tensmith_dialect.views import OpBuilder
 
 ZERO_NAN_ROWS = {"zero_nan_rows": BOOL.optional(False)}
 
@@ -118,14 +114,14 @@ def _attend_bound(e: ErrorModel) -> Array:
     )
 
 
-def _by_rows(b: Builder, op: Op, x: Value, y: Value) -> Value | None:
+def _by_rows(b: OpBuilder, op: Op, x: Value, y: Value) -> Value | None:
     """For a vector, a chain of FMAs would need the matrix transposed, to fill the lanes."""
     if y.tensor.rank > 1:
         return None
     return b.graph("reduce", b.graph("mul", x, y), kind="sum", axes=[-1], keepdims=False)
 
 
-def _by_softmax(b: Builder, op: Op, scores: Value, values: Value, *mask: Value) -> Value:
+def _by_softmax(b: OpBuilder, op: Op, scores: Value, values: Value, *mask: Value) -> Value:
     scores = b.graph("select", mask[0], scores, -math.inf) if mask else scores
     weights = b.graph("softmax", scores, axis=-1)
     if op["zero_nan_rows"]:

@@ -9,7 +9,7 @@ import string
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,13 +23,9 @@ from tensmith_dialect.numerics import PRODUCTS, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import Array, TensorType
-from tensmith_dialect.views import moved, reshaped, resized, with_shape
+from tensmith_dialect.views import OpBuilder, moved, reshaped, resized, with_shape
 
 from .contraction import IN_BLOCKS
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
-
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -127,13 +123,13 @@ class _Term(NamedTuple):
         own = dict(zip(self.labels, self.value.tensor.shape, strict=True))
         return [own.get(label, 1) for label in labels]
 
-    def grouped(self, b: Builder, groups: Sequence[str]) -> Value:
+    def grouped(self, b: OpBuilder, groups: Sequence[str]) -> Value:
         """With one axis for each group of labels."""
         order = [self.labels.index(label) for label in _among("".join(groups), self.labels)]
         x = self.value if order == sorted(order) else b.graph("transpose", self.value, perm=order)
         return with_shape(b, x, [sizes.product(self.shape(group)) for group in groups])
 
-    def summed_to(self, b: Builder, wanted: Collection[str]) -> _Term:
+    def summed_to(self, b: OpBuilder, wanted: Collection[str]) -> _Term:
         axes = [at for at, label in enumerate(self.labels) if label not in wanted]
         if not axes:
             return self
@@ -145,7 +141,7 @@ def _among(labels: str, others: Collection[str]) -> str:
     return "".join(label for label in labels if label in others)
 
 
-def _decompose(b: Builder, op: Op, *operands: Value) -> Value:
+def _decompose(b: OpBuilder, op: Op, *operands: Value) -> Value:
     """The order of the products follows from the labels, so that no size changes a row's bits."""
     equation = Equation.parse(op["equation"], [x.tensor.rank for x in operands])
     extents, terms = label_extents(Site([x.type for x in operands], op.attributes), equation), []
@@ -171,7 +167,7 @@ def _decompose(b: Builder, op: Op, *operands: Value) -> Value:
     return terms[0].grouped(b, equation.result)
 
 
-def _diagonal(b: Builder, term: _Term) -> _Term:
+def _diagonal(b: OpBuilder, term: _Term) -> _Term:
     """In rows of n + 1, the diagonal of an n x n matrix is the first column."""
     x, labels = term.value, term.labels
     while twice := next((label for label in labels if labels.count(label) > 1), None):
@@ -183,7 +179,7 @@ def _diagonal(b: Builder, term: _Term) -> _Term:
     return _Term(x, labels)
 
 
-def _product(b: Builder, left: _Term, right: _Term, kept: str) -> _Term:
+def _product(b: OpBuilder, left: _Term, right: _Term, kept: str) -> _Term:
     """Summed over the labels that are not `kept`, whose order is the preferred one."""
     shared = set(left.labels) & set(right.labels)
     batch, summed = _among(kept, shared), _among(left.labels, shared - set(kept))

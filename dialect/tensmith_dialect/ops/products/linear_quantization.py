@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -31,13 +30,9 @@ from tensmith_dialect.types import (
     TensorType,
     element_of,
 )
-from tensmith_dialect.views import cast, resized, with_shape
+from tensmith_dialect.views import OpBuilder, cast, resized, with_shape
 
 from . import contraction
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
-
 
 _BYTES = (I8, UI8)
 _QUANTIZED = (*_BYTES, I16, UI16)
@@ -212,7 +207,7 @@ def _on_integers(name: str, plain: Definition) -> Callable[..., Array]:
     return reference
 
 
-def _spread(b: Builder, op: Op, parameter: Value) -> Value:
+def _spread(b: OpBuilder, op: Op, parameter: Value) -> Value:
     """A scale or a zero point, as it broadcasts over the result."""
     if is_per_tensor(parameter.tensor):
         return with_shape(b, parameter, ())
@@ -227,20 +222,20 @@ def _spread(b: Builder, op: Op, parameter: Value) -> Value:
     return resized(b, x, axis, shape[axis])
 
 
-def _saturated(b: Builder, steps: Value, zero: Sequence[Value], element: DType) -> Value:
+def _saturated(b: OpBuilder, steps: Value, zero: Sequence[Value], element: DType) -> Value:
     """Whatever f32 rounds here is far outside 16 bits."""
     whole = cast(b, b.graph("round", steps), F32)
     return cast(b, b.graph("add", whole, cast(b, zero[0], F32)) if zero else whole, element)
 
 
-def _quantize_parts(b: Builder, op: Op, x: Value, *parameters: Value) -> Value:
+def _quantize_parts(b: OpBuilder, op: Op, x: Value, *parameters: Value) -> Value:
     scale, *zero = (_spread(b, op, each) for each in parameters)
     precision = op["precision"] or scale.tensor.element
     steps = b.graph("div", cast(b, x, precision), cast(b, scale, precision))
     return _saturated(b, steps, zero, op.result.tensor.element)
 
 
-def _dequantize_parts(b: Builder, op: Op, x: Value, *parameters: Value) -> Value:
+def _dequantize_parts(b: OpBuilder, op: Op, x: Value, *parameters: Value) -> Value:
     scale, *zero = (_spread(b, op, each) for each in parameters)
     element = op.result.tensor.element
     wide = product_element(scale.tensor.element, element)
@@ -248,7 +243,7 @@ def _dequantize_parts(b: Builder, op: Op, x: Value, *parameters: Value) -> Value
     return cast(b, b.graph("mul", cast(b, steps, wide), cast(b, scale, wide)), element)
 
 
-def _dynamic_parts(b: Builder, op: Op, x: Value) -> list[Value]:
+def _dynamic_parts(b: OpBuilder, op: Op, x: Value) -> list[Value]:
     low, high = (
         b.graph(kind, b.graph("reduce", x, kind=kind, keepdims=False), 0) for kind in ("min", "max")
     )
@@ -258,7 +253,7 @@ def _dynamic_parts(b: Builder, op: Op, x: Value) -> list[Value]:
     return [_saturated(b, b.graph("div", x, scale), [zero], UI8), scale, zero]
 
 
-def zero_points(b: Builder, op: Op, *operands: Value) -> list[Value]:
+def zero_points(b: OpBuilder, op: Op, *operands: Value) -> list[Value]:
     """Of an integer product: in i32, as each broadcasts over its factor."""
     factors, zeros = operands[:2], [b.scalar(0, I32)] * 2
     for at, (zero, axis) in enumerate(zip(operands[2:], ZERO_POINT_AXES[op.name], strict=False)):
@@ -267,7 +262,7 @@ def zero_points(b: Builder, op: Op, *operands: Value) -> list[Value]:
     return zeros
 
 
-def _product_in_i32(b: Builder, op: Op, *operands: Value) -> Value:
+def _product_in_i32(b: OpBuilder, op: Op, *operands: Value) -> Value:
     pairs = zip(operands, zero_points(b, op, *operands), strict=False)
     centred = (b.graph("sub", cast(b, x, I32), zero) for x, zero in pairs)
     return b.graph(op.name.removeprefix("graph.").removesuffix("_integer"), *centred, **op.meaning)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from functools import partial
 
 import numpy as np
 
@@ -15,11 +15,9 @@ from tensmith_dialect.numerics import ROWS, ErrorModel, Probe, Promise, finite_m
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS, RSQRT_ULPS
 from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.views import OpBuilder
 
 from .reduction import mean_of
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
 
 
 def _infer_normalization(site: Site) -> TensorType:
@@ -97,7 +95,7 @@ def _norm_bound(e: ErrorModel, centres: bool = False) -> Array:
     return e.unless_overflow(allowed, 4 * reach.sum(axes, keepdims=True))
 
 
-def _softmax_parts(b: Builder, op: Op, x: Value) -> Value:
+def _softmax_parts(b: OpBuilder, op: Op, x: Value) -> Value:
     # A NaN reaches the whole row through the sum, so the cheaper maximum that skips it will do.
     shifted = b.graph("sub", x, b.graph("reduce", x, kind="fmax", axes=[op["axis"]]))
     weights = b.graph("exp", shifted)
@@ -118,7 +116,7 @@ def _trailing_axes(op: Op) -> list[int]:
     return [*range(op.result.tensor.rank)][op["axis"] :]
 
 
-def _rms_norm_parts(b: Builder, op: Op, x: Value, *affine: Value) -> Value:
+def _rms_norm_parts(b: OpBuilder, op: Op, x: Value, *affine: Value) -> Value:
     variance = mean_of(b, b.graph("mul", x, x), _trailing_axes(op))
     y = b.graph("mul", x, b.graph("rsqrt", b.graph("add", variance, op["epsilon"])))
     for name, operand in zip(("mul", "add"), affine, strict=False):
@@ -126,38 +124,32 @@ def _rms_norm_parts(b: Builder, op: Op, x: Value, *affine: Value) -> Value:
     return y
 
 
-def _layer_norm_parts(b: Builder, op: Op, x: Value, *affine: Value) -> Value:
+def _layer_norm_parts(b: OpBuilder, op: Op, x: Value, *affine: Value) -> Value:
     return _rms_norm_parts(b, op, b.graph("sub", x, mean_of(b, x, _trailing_axes(op))), *affine)
 
 
 _ALONG = {"axis": INTEGER.optional(-1)}
 _FROM = {**_ALONG, "epsilon": FLOAT.optional(1e-5)}
-_EXPONENTIAL = [Promise("reduction", "lanes", EXP_ULPS)]
-_INVERSE_ROOT = [Promise("reduction", "lanes", RSQRT_ULPS)]
-_EITHER_AXIS = [Probe(["M N"], {"axis": axis}, ROWS) for axis in (0, 1)]
 
 # fmt: off
+_along = partial(Definition, form="composite", promises=[Promise("reduction", "lanes", EXP_ULPS)],
+                 probes=[Probe(["M N"], {"axis": axis}, ROWS) for axis in (0, 1)],
+                 decompose=_softmax_parts, row_axes=lambda op: _trailing_axes(op)[:1])
+_norm = partial(Definition, form="composite", promises=[Promise("reduction", "lanes", RSQRT_ULPS)],
+                row_axes=_trailing_axes)
 OPS = (
-    Definition("graph.softmax", "exp(x) over its sum along an axis.", ("x",),
-               _infer_normalization, _softmax, _ALONG, form="composite", promises=_EXPONENTIAL,
-               bound=_softmax_bound, probes=_EITHER_AXIS, decompose=_softmax_parts,
-               row_axes=lambda op: _trailing_axes(op)[:1]),
-    Definition("graph.log_softmax", "The logarithm of softmax.", ("x",),
-               _infer_normalization, _log_softmax, _ALONG, form="composite", promises=_EXPONENTIAL,
-               bound=lambda e: _softmax_bound(e, is_log=True), probes=_EITHER_AXIS,
-               decompose=_softmax_parts, row_axes=lambda op: _trailing_axes(op)[:1]),
-    Definition("graph.layer_norm",
-               "(x - mean) / sqrt(variance + epsilon) * scale + bias, over the axes from `axis`.",
-               ("x", "scale?", "bias?"), _infer_normalization, _layer_norm, _FROM,
-               aliases=("graph.layer_normalization",), form="composite", promises=_INVERSE_ROOT,
-               bound=lambda e: _norm_bound(e, centres=True),
-               probes=[Probe(["M N", "N", "N"], {}, ROWS)], decompose=_layer_norm_parts,
-               row_axes=_trailing_axes),
-    Definition("graph.rms_norm",
-               "x / sqrt(mean(x * x) + epsilon) * scale, over the axes from `axis`.",
-               ("x", "scale?"), _infer_normalization, _rms_norm, _FROM,
-               aliases=("graph.rms_normalization",), form="composite", promises=_INVERSE_ROOT,
-               bound=_norm_bound, probes=[Probe(["M N", "N"], {}, ROWS)],
-               decompose=_rms_norm_parts, row_axes=_trailing_axes),
+    _along("graph.softmax", "exp(x) over its sum along an axis.", ("x",), _infer_normalization,
+           _softmax, _ALONG, bound=_softmax_bound),
+    _along("graph.log_softmax", "The logarithm of softmax.", ("x",), _infer_normalization,
+           _log_softmax, _ALONG, bound=lambda e: _softmax_bound(e, is_log=True)),
+    _norm("graph.layer_norm",
+          "(x - mean) / sqrt(variance + epsilon) * scale + bias, over the axes from `axis`.",
+          ("x", "scale?", "bias?"), _infer_normalization, _layer_norm, _FROM,
+          aliases=("graph.layer_normalization",), bound=lambda e: _norm_bound(e, centres=True),
+          probes=[Probe(["M N", "N", "N"], {}, ROWS)], decompose=_layer_norm_parts),
+    _norm("graph.rms_norm", "x / sqrt(mean(x * x) + epsilon) * scale, over the axes from `axis`.",
+          ("x", "scale?"), _infer_normalization, _rms_norm, _FROM,
+          aliases=("graph.rms_normalization",), bound=_norm_bound,
+          probes=[Probe(["M N", "N"], {}, ROWS)], decompose=_rms_norm_parts),
 )
 # fmt: on

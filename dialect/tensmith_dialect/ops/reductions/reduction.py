@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -26,11 +26,7 @@ from tensmith_dialect.ops import arithmetic
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, by_parts
 from tensmith_dialect.types import I32, I64, Array, DType, TensorType
-from tensmith_dialect.views import cast, shown_below
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
-
+from tensmith_dialect.views import OpBuilder, cast, shown_below
 
 # The kinds that code is generated for. The others are written in terms of these.
 PRIMITIVE_KINDS = ("sum", "prod", "max", "min", "fmax")
@@ -145,7 +141,7 @@ def _bound(e: ErrorModel) -> Array:
     return accumulation_bound(e, math.prod(x.shape[axis] for axis in axes), over)
 
 
-def mean_of(b: Builder, x: Value, axes: Sequence[int], **over: Any) -> Value:
+def mean_of(b: OpBuilder, x: Value, axes: Sequence[int], **over: Any) -> Value:
     length = b.graph("size", of=sizes.product(x.tensor.shape[axis] for axis in axes))
     total = b.graph("reduce", x, kind="sum", axes=axes, **over)
     element = x.tensor.element
@@ -155,7 +151,7 @@ def mean_of(b: Builder, x: Value, axes: Sequence[int], **over: Any) -> Value:
     return b.graph("cast", b.graph("div", b.graph("cast", total, to=I64), length), to=element)
 
 
-def _decompose(b: Builder, op: Op, x: Value) -> Value | None:
+def _decompose(b: OpBuilder, op: Op, x: Value) -> Value | None:
     if op["kind"] in PRIMITIVE_KINDS:
         return None
     axes = reduced_axes(op.attributes, x.tensor.rank)
@@ -170,7 +166,7 @@ def _decompose(b: Builder, op: Op, x: Value) -> Value | None:
     return _position_of_extreme(b, op, x, over)
 
 
-def _position_of_extreme(b: Builder, op: Op, x: Value, over: dict[str, Any]) -> Value:
+def _position_of_extreme(b: OpBuilder, op: Op, x: Value, over: dict[str, Any]) -> Value:
     """One reduction finds the extreme, and another the first or last place that has it."""
     shape = tuple(size if axis in over["axes"] else 1 for axis, size in enumerate(x.tensor.shape))
     count, is_last = sizes.product(shape), op["select_last_index"]

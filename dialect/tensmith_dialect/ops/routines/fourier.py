@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, complex_element
 from tensmith_dialect.sizes import evaluate
 from tensmith_dialect.types import C128, F64, Array, DType, TensorType
-from tensmith_dialect.views import iota, moved, resized
+from tensmith_dialect.views import OpBuilder, iota, moved, resized
 
 from .fourier_factors import (
     is_inverse,
@@ -29,10 +28,6 @@ from .fourier_factors import (
     transform_family,
     transform_operations,
 )
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
-
 
 TRANSFORMS = ("graph.fft", "graph.rfft", "graph.irfft")
 
@@ -59,7 +54,7 @@ def _errors(
     return units / (2 * math.log2(n) + 2), units
 
 
-def _by_matrix(b: Builder, op: Op, x: Value) -> Value:
+def _by_matrix(b: OpBuilder, op: Op, x: Value) -> Value:
     """A product with the transform's matrix, in n^2 steps."""
     length = length_of(op)
     taken, given = operand_length(op.name, length), op.result.tensor.shape[op["axis"]]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,13 +20,9 @@ from tensmith_dialect.numerics import Probe, exact
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, Array, TensorType
-from tensmith_dialect.views import row_sums
+from tensmith_dialect.views import OpBuilder, row_sums
 
 from .sorting import WHOLE, first_by_counting
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
-
 
 LEAF = 32  # the most points in a leaf of the tree, and the points in a panel
 TREE_DIMENSIONS = (1, 2, 3)
@@ -134,7 +129,7 @@ def _search_panels(op: Concrete, panels: Array, queries: Array) -> list[Array]:
     return _nearest(op, points[: op["points"]], queries)
 
 
-def _by_every_distance(b: Builder, op: Op, points: Value, queries: Value) -> list[Value]:
+def _by_every_distance(b: OpBuilder, op: Op, points: Value, queries: Value) -> list[Value]:
     gaps = b.graph("sub", points, b.graph("unsqueeze", queries, axes=[1]))
     distances = b.graph("sqrt", row_sums(b, b.graph("mul", gaps, gaps)))
     near = b.graph(

@@ -7,7 +7,6 @@ their results hold what is kept of each run, one run after the other.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,11 +19,7 @@ from tensmith_dialect.numerics import ROWS, Probe, exact, sizes_of
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, Array, TensorType
-from tensmith_dialect.views import iota, moved, row_sums
-
-if TYPE_CHECKING:
-    from tensmith_dialect.builder import Builder
-
+from tensmith_dialect.views import OpBuilder, iota, moved, row_sums
 
 # No axis is this long, so a run of this length is the whole axis, and a position fits 32 bits.
 WHOLE = 2**32
@@ -89,7 +84,9 @@ def _merge(op: Concrete, values: Array, indices: Array) -> list[Array]:
     return [values, np.take_along_axis(indices, order, op["axis"])]
 
 
-def first_by_counting(b: Builder, x: Value, axis: int, descending: bool, keep: Size) -> list[Value]:
+def first_by_counting(
+    b: OpBuilder, x: Value, axis: int, descending: bool, keep: Size
+) -> list[Value]:
     """An element's place is the number of those that go before it. That takes n^2 steps."""
     rows = moved(b, x, axis, -1)
     length = rows.tensor.shape[-1]
@@ -119,7 +116,7 @@ def selection_of(op: Op) -> tuple[bool, Size]:
     return descending, op.results[0].tensor.shape[op["axis"]]
 
 
-def _decompose(b: Builder, op: Op, x: Value) -> list[Value]:
+def _decompose(b: OpBuilder, op: Op, x: Value) -> list[Value]:
     return first_by_counting(b, x, op["axis"], *selection_of(op))
 
 
