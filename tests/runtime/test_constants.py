@@ -149,3 +149,22 @@ def test_dims():
 def test_wrong_dims(dims, cause):
     with pytest.raises(tensmith.CompileError, match=cause):
         build(weights(), dims=dims)
+
+
+@pytest.mark.parametrize(("wrong", "line"), [("i", 5), ("j", 6)])
+def test_a_bad_index_among_the_constants_names_its_op(wrong, line):
+    module = tensmith.parse("""
+    func.func @main(%x: tensor<2xf32>, %w: tensor<8xf32>, %i: tensor<2xi64>, %j: tensor<2xi64>)
+        -> tensor<2xf32> {
+      %s = graph.softmax %w {axis = 0}
+      %a = graph.gather %s, %i {axis = 0}
+      %b = graph.gather %s, %j {axis = 0}
+      %c = graph.add %a, %b
+      %y = graph.mul %c, %x
+      return %y
+    }""")
+    constants = {"w": np.ones(8, "f"), "i": np.arange(2), "j": np.arange(2)}
+    assert tensmith.compile(module, constants=constants)(np.ones(2, "f")).tolist() == [0.25, 0.25]
+    with pytest.raises(tensmith.InputError, match="out of range") as raised:
+        tensmith.compile(module, constants={**constants, wrong: np.array([0, 9])})
+    assert raised.value.location.line == line
