@@ -14,8 +14,8 @@ class Device(NamedTuple):
 
 DEVICES = {
     HOST: Device(HOST, "tensmith_runtime.cpu:CpuProgram"),
-    "cuda": Device("cuda", "tensmith_runtime.cuda.loaders:on_gpu"),
-    "cuda-sim": Device("cuda", "tensmith_runtime.cuda.loaders:on_simulator"),
+    "cuda": Device("cuda", "tensmith_runtime.cuda.program:on_gpu"),
+    "cuda-sim": Device("cuda", "tensmith_runtime.cuda.program:on_simulator"),
 }
 
 

@@ -27,7 +27,7 @@ _FORMATS = dict.fromkeys(kind for name in backend_names() for kind in backend_na
 @click.option(
     "--format",
     "kind",
-    type=click.Choice([*_FORMATS, "mlir"]),
+    type=click.Choice([*(kind for kind in _FORMATS if kind != "cubin"), "mlir"]),
     help="By default, ptx for a GPU and asm for a CPU.",
 )
 @click.option(
@@ -45,7 +45,7 @@ def command(job: Job, kind: str | None, cubin: bool, output: str | None, name: s
     check_name(name)
     target, output = job.options.target, None if output == "-" else output
     if cubin:
-        if kind not in (None, "ptx", "asm", "cubin"):
+        if kind not in (None, "ptx", "asm"):
             raise CompileError(f"{target.name} has no such output: --cubin goes with the PTX")
         kind = "cubin"
     if kind == "mlir":

@@ -237,3 +237,18 @@ def _overlap(a: Operand, b: Operand) -> bool:
     if isinstance(a, DeviceArray):
         return isinstance(b, DeviceArray) and a.overlaps(b)
     return not isinstance(b, DeviceArray) and np.shares_memory(a, b)
+
+
+def on_gpu(executable: Executable, threads: int | None, siblings: Sequence[Program]) -> Program:
+    from .native import current_device  # late: the interpreter needs no driver
+
+    return CudaProgram(executable, current_device(), siblings)
+
+
+def on_simulator(
+    executable: Executable, threads: int | None, siblings: Sequence[Program]
+) -> Program:
+    from .sim import Simulator  # late: a GPU needs no interpreter
+
+    drivers = (other.driver for other in siblings if isinstance(other, CudaProgram))
+    return CudaProgram(executable, next(drivers, None) or Simulator(), siblings)

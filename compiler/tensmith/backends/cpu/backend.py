@@ -14,19 +14,7 @@ from tensmith.backends.llvm.backlog import Backlog
 from tensmith.backends.llvm.codegen import generate
 from tensmith.backends.registry import source_of
 from tensmith.kernel.recipe import Grid
-from tensmith.recipes.attention.cpu import recipe as attention
-from tensmith.recipes.contraction.cpu import recipe as contraction
-from tensmith.recipes.direct import cpu as direct
-from tensmith.recipes.fft import cpu as fft
-from tensmith.recipes.fft.planned import cpu as planned_fft
-from tensmith.recipes.map import cpu as maps
-from tensmith.recipes.neighbors import cpu as neighbors
-from tensmith.recipes.quantized import cpu as quantized
-from tensmith.recipes.reduction.cpu import recipe as reduction
-from tensmith.recipes.scan import cpu as scan
-from tensmith.recipes.scatter import cpu as scatter
-from tensmith.recipes.sort import cpu as sort
-from tensmith.recipes.winograd import cpu as winograd
+from tensmith.recipes.families import recipes_for
 from tensmith.targets import Target
 from tensmith_dialect.ir import Module
 from tensmith_runtime import Executable
@@ -57,24 +45,7 @@ def _write_image(
 
 
 BACKEND = Backend(
-    recipes={
-        "map": maps.RECIPE,
-        "reduction": reduction.RECIPE,
-        "scan": scan.RECIPE,
-        "contraction": contraction.RECIPE,
-        "direct": direct.RECIPE,
-        "attention": attention.RECIPE,
-        "winograd": winograd.RECIPE,
-        "quantized_matmul": quantized.RECIPE,
-        "scatter": scatter.RECIPE,
-        "sort_runs": sort.SORT_RUNS,
-        "merge_runs": sort.MERGE_RUNS,
-        "build_tree": neighbors.BUILD_TREE,
-        "search_tree": neighbors.SEARCH_TREE,
-        "search_panels": neighbors.SEARCH_PANELS,
-        "fft": fft.RECIPE,
-        "planned_fft": planned_fft.RECIPE,
-    },
+    recipes=recipes_for("cpu"),
     empty_grid=Grid(0),
     legality=legality,
     render=CpuEmitter.render,

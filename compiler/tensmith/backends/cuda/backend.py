@@ -16,19 +16,7 @@ from tensmith.backends.llvm.backlog import Backlog
 from tensmith.backends.llvm.codegen import generate
 from tensmith.backends.registry import source_of
 from tensmith.kernel.recipe import Grid, Recipe
-from tensmith.recipes.attention.gpu import recipe as attention
-from tensmith.recipes.contraction.gpu import recipe as contraction
-from tensmith.recipes.direct import gpu as direct
-from tensmith.recipes.fft import gpu as fft
-from tensmith.recipes.fft.planned import gpu as planned_fft
-from tensmith.recipes.map import gpu as maps
-from tensmith.recipes.neighbors import gpu as neighbors
-from tensmith.recipes.quantized import gpu as quantized
-from tensmith.recipes.reduction.gpu import recipe as reduction
-from tensmith.recipes.scan import gpu as scan
-from tensmith.recipes.scatter import gpu as scatter
-from tensmith.recipes.sort import gpu as sort
-from tensmith.recipes.winograd import gpu as winograd
+from tensmith.recipes.families import recipes_for
 from tensmith.targets import TARGETS, Gpu, Target
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module, Op
@@ -81,24 +69,6 @@ def _default_target(device: str) -> str:
     return older[-1].name if older else gpu
 
 
-_RECIPES: dict[str, Recipe[Any]] = {
-    "map": maps.RECIPE,
-    "reduction": reduction.RECIPE,
-    "scan": scan.RECIPE,
-    "contraction": contraction.RECIPE,
-    "direct": direct.RECIPE,
-    "attention": attention.RECIPE,
-    "winograd": winograd.RECIPE,
-    "quantized_matmul": quantized.RECIPE,
-    "scatter": scatter.RECIPE,
-    "sort_runs": sort.SORT_RUNS,
-    "merge_runs": sort.MERGE_RUNS,
-    "build_tree": neighbors.BUILD_TREE,
-    "search_tree": neighbors.SEARCH_TREE,
-    "search_panels": neighbors.SEARCH_PANELS,
-    "fft": fft.RECIPE,
-    "planned_fft": planned_fft.RECIPE,
-}
 _PTX = Format(
     ".ptx",
     lambda module, gpu: generate(source_of(module, gpu), gpu, assembly=True),
@@ -109,7 +79,7 @@ _CUBIN = Format(
     report=_resources,
 )
 BACKEND = Backend(
-    recipes={family: _without_pairs(recipe) for family, recipe in _RECIPES.items()},
+    recipes={family: _without_pairs(recipe) for family, recipe in recipes_for("gpu").items()},
     empty_grid=Grid(0, 1),
     legality=_legality,
     render=PtxEmitter.render,

@@ -52,12 +52,13 @@ class Scopes:
     def hoisted(
         self, name: str, operands: Sequence[Placed], type: Type, lanes: int, **attributes: Any
     ) -> Placed:
-        """An op in the outermost loop that has its operands, unless an equal one is in scope."""
-        values, depths, _ = zip(*operands, strict=True)
-        key, depth = (name, values, type, *attributes.values()), max(depths)
+        """An op on one or two values, as far out as they allow, unless it is in scope already."""
+        first, last = operands[0], operands[-1]
+        key = name, first.value, last.value, element_in(type), lanes, *attributes.values()
         if found := self.known.get(key):
             return found
-        op = Op(name, values, attributes, (type,), (), self.location)
+        depth = max(first.depth, last.depth)
+        op = Op(name, [x.value for x in operands], attributes, (type,), (), self.location)
         self.blocks[max(depth, self._floor)].append(op)
         return self.remember(key, Placed(op.results[0], depth, lanes))
 

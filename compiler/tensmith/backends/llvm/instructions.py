@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
@@ -89,16 +90,35 @@ def _convert(body: Body, x: str, source: Type, result: Type) -> str:
     return f"{narrowing if new.bits < old.bits else widening} {operand} to {to}"
 
 
+@cache
+def _arithmetic(name: str, type: Type, count: int) -> tuple[str, tuple[str, ...]]:
+    """Most ops are these. Their text with a `{}` for each operand, and what that declares."""
+    _check_not_narrow(type)
+    body, spelled, opcode = Body({}), llvm_type(type), _ARITHMETIC[name][_family(type)]
+    if "." not in opcode:
+        return f"{opcode} {spelled} {', '.join(['{}'] * count)}", ()
+    call = body.call(spelled, f"{opcode}.{mangled(type)}", *[(spelled, "{}")] * count)
+    return call, tuple(body.declarations)
+
+
+def _check_not_narrow(type: Type) -> None:
+    if element_in(type) in NARROW:
+        raise CompileError(f"{element_in(type)} has no arithmetic: convert it to f32")
+
+
 def instruction(body: Body, op: Op, operands: Sequence[str]) -> str:
     """The instruction for an op that has operands, one result and no effect."""
     name, source, result = op.name.removeprefix("loop."), op.operands[0].type, op.result.type
+    if name in _ARITHMETIC:
+        template, declarations = _arithmetic(name, source, len(operands))
+        body.declarations.update(dict.fromkeys(declarations))
+        return template.format(*operands)
     typed = [
         f"{llvm_type(value.type)} {text}" for value, text in zip(op.operands, operands, strict=True)
     ]
-    if element_in(source) in NARROW and name not in ("bitcast", "shuffle", "splat", "convert"):
-        raise CompileError(f"{element_in(source)} has no arithmetic: convert it to f32")
     match name:
         case "compare":
+            _check_not_narrow(source)
             return f"{_predicate(op['kind'], source)} {typed[0]}, {operands[1]}"
         case "select":
             return f"select {', '.join(typed)}"
@@ -120,9 +140,4 @@ def instruction(body: Body, op: Op, operands: Sequence[str]) -> str:
         case "shuffle":
             picked = f"<{lanes_in(result)} x i32> {vector_literal(op['lanes'], 32)}"
             return f"shufflevector {', '.join(typed)}, {picked}"
-    if name not in _ARITHMETIC:
-        raise CompileError("this target has no such instruction")
-    opcode, type = _ARITHMETIC[name][_family(source)], llvm_type(source)
-    if "." in opcode:
-        return body.call(type, f"{opcode}.{mangled(source)}", *((type, x) for x in operands))
-    return f"{opcode} {type} {', '.join(operands)}"
+    raise CompileError("this target has no such instruction")

@@ -1,0 +1,33 @@
+"""Every family of kernels, and where its recipes are. Back ends of one kind share them."""
+
+from __future__ import annotations
+
+from pkgutil import resolve_name
+from typing import Any, Literal
+
+from tensmith.kernel.recipe import Recipe
+
+_PLACES = {
+    "map": "map.{}:RECIPE",
+    "reduction": "reduction.{}.recipe:RECIPE",
+    "scan": "scan.{}:RECIPE",
+    "contraction": "contraction.{}.recipe:RECIPE",
+    "direct": "direct.{}:RECIPE",
+    "attention": "attention.{}.recipe:RECIPE",
+    "winograd": "winograd.{}:RECIPE",
+    "quantized_matmul": "quantized.{}:RECIPE",
+    "scatter": "scatter.{}:RECIPE",
+    "sort_runs": "sort.{}:SORT_RUNS",
+    "merge_runs": "sort.{}:MERGE_RUNS",
+    "build_tree": "neighbors.{}:BUILD_TREE",
+    "search_tree": "neighbors.{}:SEARCH_TREE",
+    "search_panels": "neighbors.{}:SEARCH_PANELS",
+    "fft": "fft.{}:RECIPE",
+    "planned_fft": "fft.planned.{}:RECIPE",
+}
+
+
+def recipes_for(kind: Literal["cpu", "gpu"]) -> dict[str, Recipe[Any]]:
+    """It imports those of that kind alone."""
+    places = {family: f"{__package__}.{place.format(kind)}" for family, place in _PLACES.items()}
+    return {family: resolve_name(place) for family, place in places.items()}
