@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from .attributes import BOOL, INTEGERS, REQUIRED, STRING, Attribute, table_of
+from .attributes import BOOL, INTEGERS, REQUIRED, STRING, Attribute, choice, table_of
 from .errors import CompileError, counted, hint_among
 from .ir import Attributes, Block, Function, Op, Value
 from .numerics import ErrorModel, Normwise, Probe, Promise
@@ -32,6 +32,7 @@ DISCARDABLE: Mapping[str, Attribute] = {
     "plan.schedule": SETTINGS,  # for its kernel; a graph op may spell it `schedule`
     "plan.tuned": BOOL,  # whether a kernel's schedule is from a tuning record
     "plan.copy": STRING,  # why a kernel that only copies is needed
+    "plan.algorithm": choice("contraction", "direct"),  # the recipe chosen for a convolution
 }
 
 

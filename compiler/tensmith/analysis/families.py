@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tensmith.passes.discardable import ALGORITHM
 from tensmith_dialect import sizes
 from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.kernel import is_routine
@@ -92,12 +93,15 @@ def family_of(kernel: Kernel) -> str:
 
 
 def _is_direct(kernel: Kernel) -> bool:
-    """Whether its one sum is over a few taps, and runs best along the result's last axis."""
+    """Whether its one sum is over a few taps, and is either stated to be direct or runs best along
+    the result's last axis."""
     (op,), last = kernel.sums, kernel.written_axes()[-1:]
     lengths = [kernel.extents[axis] for axis in kernel.summed]
     taps = sizes.limit(sizes.product(lengths))
     if not last or not all(isinstance(n, int) for n in lengths) or not 0 < taps <= op["block"]:
         return False
+    if ALGORITHM in op.attributes:
+        return bool(op[ALGORITHM] == "direct")
     reads = [read for operand in op.operands for read in kernel.reads(operand)]
     # A window slides where one index has both a summed axis and another.
     mixed = [sizes.names(at).intersection(kernel.extents) for read in reads for at in read["at"]]

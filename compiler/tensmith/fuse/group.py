@@ -9,7 +9,7 @@ from tensmith.analysis.affine import is_bijective
 from tensmith.analysis.blocks import LAYOUTS, Reader
 from tensmith.analysis.index_maps import CONTRACTIONS, PAIRS, PIECEWISE, IndexedValue
 from tensmith.analysis.space import Index, Reference, Space
-from tensmith.passes.discardable import COPY, NODES, nodes_of
+from tensmith.passes.discardable import COPY, NODES, algorithm_of, nodes_of
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense, sizes_in
 from tensmith_dialect.builder import Builder
@@ -215,7 +215,8 @@ class _Body:
             case name if name == PAIRS:
                 return self.create("kernel.contract", *operands, axes=step.summed, pairs=True)
             case name if name in CONTRACTIONS:
-                return self.create("kernel.contract", *operands, axes=step.summed, **op.discardable)
+                how = {**op.discardable, **algorithm_of(op)}
+                return self.create("kernel.contract", *operands, axes=step.summed, **how)
             case name if name in (*VIEWS, "graph.materialize"):
                 return operands[0]
             case name if name in PIECEWISE:

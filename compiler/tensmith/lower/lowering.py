@@ -26,7 +26,7 @@ from tensmith_dialect.sizes import Size, substitute
 from tensmith_dialect.types import BufferType, TensorType
 
 from .long_sizes import with_short_sizes
-from .schedules import schedule_of, structure_of
+from .schedules import lowering_key, schedule_of
 
 
 @define_pass("lower")
@@ -38,7 +38,7 @@ def lower(module: Module, options: Options) -> Module:
     def launch(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.name != "kernel.compute":
             return None
-        if (key := structure_of(op)) not in made:
+        if (key := lowering_key(op)) not in made:
             short, derived = with_short_sizes(op)
             kernel = Kernel.of(short)
             name = fresh_name(f"{kernel.family}{len(made)}", functions)

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from tensmith.analysis.kernel import Kernel
 from tensmith.backends.registry import backend_for
 from tensmith.options import Options
-from tensmith.passes.discardable import SCHEDULE, TUNED, nodes_of
+from tensmith.passes.discardable import ALGORITHM, SCHEDULE, TUNED, nodes_of
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith_dialect.attributes import identity
@@ -35,6 +35,11 @@ def structure_of(op: Op) -> object:
     }
     ops = tuple((x.name, identity(x.meaning), *map(numbers.get, x.operands)) for x in body.ops)
     return ops, identity(op.meaning), *(value.type for value in (*op.operands, *op.results))
+
+
+def lowering_key(op: Op) -> object:
+    """Kernels of one structure still differ if their convolutions state different algorithms."""
+    return structure_of(op), *(x.attributes.get(ALGORITHM) for x in op.regions[0].ops)
 
 
 def fingerprint(op: Op, target: Target) -> str:
@@ -121,7 +126,7 @@ def schedule(module: Module, options: Options) -> Module:
     def choose(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.name != "kernel.compute":
             return [] if op.name == SCHEDULE else None
-        if (key := (structure_of(op), identity(stated.get(op)))) not in chosen:
+        if (key := (lowering_key(op), identity(stated.get(op)))) not in chosen:
             chosen[key] = settle(op)
         return b.keep(op, operands, **chosen[key])
 

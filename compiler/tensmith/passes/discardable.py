@@ -11,12 +11,18 @@ from tensmith_dialect.ops import definition_of
 
 NODES, CAPSULE, SLOTS = "plan.nodes", "plan.capsule", "plan.slots"
 COPY = "plan.copy"  # on a kernel that only copies: why it is needed
+ALGORITHM = "plan.algorithm"  # on a convolution and its contraction: the recipe chosen for it
 STATED, TUNED = "plan.schedule", "plan.tuned"
 AUDIT, REMARK, SCHEDULE = "graph.audit", "graph.remark", "graph.schedule"
 
 
 def nodes_of(op: Op) -> tuple[int, ...]:
     return tuple(op.attributes.get(NODES, ()))
+
+
+def algorithm_of(op: Op) -> dict[str, str]:
+    """The attribute, if it has it, for the op that goes on to compute the same sum."""
+    return {ALGORITHM: op[ALGORITHM]} if ALGORITHM in op.attributes else {}
 
 
 def is_node(op: Op) -> bool:

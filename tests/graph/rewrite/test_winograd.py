@@ -74,6 +74,7 @@ def test_the_shapes_choose_the_tile(x, w, tile):
         ("strides = [1, 2]", "1x2x9x9xf32", "2x2x3x3xf32", "strides are [1, 2]"),
         ("dilations = [2, 1]", "1x2x9x9xf32", "2x2x3x3xf32", "dilations are [2, 1]"),
         ("group = 2", "1x2x9x9xf32", "2x1x3x3xf32", "in groups"),
+        ("", "1x1x9x9xf32", "8x1x3x3xf32", "with one channel"),
     ],
 )
 def test_near_misses_decline(attributes, x, w, reason):
@@ -82,6 +83,13 @@ def test_near_misses_decline(attributes, x, w, reason):
     (remark,) = remarks_in(after)
     assert not tiles_in(after) and not remark["applied"] and reason in remark["reason"]
     assert str(rewritten(after)) == str(after)
+
+
+def test_a_stated_schedule_keeps_it_where_it_gains_nothing():
+    body = "%y = graph.conv %x, %w {schedule = {tiles = 4}};"
+    module = program(body, "1x1x9x9xf32", "2x1x3x3xf32")
+    simulated = tensmith.compile(module, device="cuda-sim", settings={"winograd": True})
+    assert simulated.plan["rewrites"][0]["applied"]
 
 
 def test_it_needs_its_licence():
@@ -189,7 +197,7 @@ def test_a_block_of_threads_reads_each_transformed_filter_once():
 
 
 def test_a_nan_stays_inside_its_tiles():
-    module = program("%y = graph.conv %x, %w;", "1x1x8x8xf32", "1x1x3x3xf32")
+    module = program("%y = graph.conv %x, %w;", "1x2x8x8xf32", "1x2x3x3xf32")
     inputs = inputs_of(module, integers=True)
     expected = tensmith.interpret(module, inputs)
     inputs["x"][0, 0, 2, 7] = np.nan

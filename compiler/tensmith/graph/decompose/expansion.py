@@ -11,6 +11,7 @@ from enum import IntEnum, auto
 from functools import cache, partial
 
 from tensmith.analysis.constants import constant_values
+from tensmith.graph.convolution import choose
 from tensmith.options import Options
 from tensmith.passes.discardable import rewrite_generated
 from tensmith.passes.manager import define_pass
@@ -24,7 +25,6 @@ from .complex_sums import by_parts, is_complex_sum
 from .fourier import in_kernels
 from .index_checks import with_safe_indices
 from .integer_pairs import in_pairs
-from .layers import stores_padding
 from .narrow import in_f32, needs_f32
 from .neighbors import search
 from .scatters import shared_scatter
@@ -73,7 +73,7 @@ def expand(module: Module, stages: Sequence[Stage], target: Target | None) -> Mo
     def is_early(op: Op) -> bool:
         """A convolution's pad needs a layout, if it is to be stored."""
         is_due = Stage.LAYERS in stages and op.name == "graph.conv"
-        return is_due and target is not None and stores_padding(op, target)
+        return is_due and target is not None and choose(op, target).stores_padding
 
     ways = {op: way(op, [Stage.REST] if is_early(op) else stages) for op in module.entry.ops}
     if not any(ways.values()):

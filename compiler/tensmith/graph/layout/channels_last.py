@@ -8,15 +8,15 @@ layers converts only at its two ends.
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from tensmith.analysis.cost import op_cycles
-from tensmith.analysis.families import MAX_POOLED
+from tensmith.graph.convolution import choose, runs_along_lines
 from tensmith.options import Options
-from tensmith.passes.discardable import is_external
+from tensmith.passes.discardable import ALGORITHM, algorithm_of, is_external
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith.targets.register_tiles import register_tile
@@ -25,7 +25,6 @@ from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
-from tensmith_dialect.ops.kernel import CHAIN
 from tensmith_dialect.ops.movement.views import VIEWS, permutation
 from tensmith_dialect.views import moved, reshaped
 
@@ -33,12 +32,6 @@ from .packing import through_panels
 
 _WINDOWS = ("graph.conv", "graph.max_pool", "graph.average_pool")
 _WINOGRAD = "graph.winograd"
-# A group with fewer filters would leave most of a register tile empty, so it is summed directly.
-_FEW_FILTERS = 4
-# So is a group whose filters fill half a panel at most, where vectors hold whole groups.
-_GROUPS_IN_VECTORS = (4, 8)
-# Vectors along fewer pixels than these lose more to their tails and edges than converting costs.
-_WIDE_LINE, _WIDE_LINE_WITHOUT_MASKS, _LARGE_IMAGE = 24, 96, 512
 _CHEAP_OPS = 3  # as in a cast, a shift and a scale
 
 
@@ -50,14 +43,15 @@ def channels_last(module: Module, options: Options) -> Module:
         for operand in dict.fromkeys(op.operands):
             users[operand].append(op)
     ends = _kernel_ends(entry, users)
+    choices = {op: choose(op, options.target) for op in ends if op.name == "graph.conv"}
     touching = Counter(value for op, end in ends.items() for value in (_image(op), end))
     for op, end in list(ends.items()):
         if op.name == _WINOGRAD:
             del ends[op]  # it reads and writes whatever layout its neighbours choose
-        elif touching[_image(op)] == touching[end] == 1 and (
-            _is_large_matmul(op) or _runs_along_lines(op, users[end], options.target)
-        ):
-            del ends[op]  # alone, it is not worth two conversions
+        elif touching[_image(op)] == touching[end] == 1 and _lies_channels_first(op, users[end]):
+            choice = choices.get(op)
+            if choice.channels_first if choice else runs_along_lines(op, options.target):
+                del ends[op]  # alone, it is not worth two conversions
 
     # For each image that is stored: the window op that it is stored for.
     stored = {_image(op): op for op in ends if not _moves_channels(_image(op).op, -1, 1)}
@@ -67,7 +61,8 @@ def channels_last(module: Module, options: Options) -> Module:
 
     def converted(b: Builder, old: Value) -> Value:
         b.discardable = stored[old].discardable
-        groups = _groups(stored[old], options.target) if ends[stored[old]] is old else 1
+        choice = choices.get(stored[old])
+        groups = choice.matrices if choice and ends[stored[old]] is old else 1
         return _through_channels_last(b, b.current(old), groups)
 
     def lay_out(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
@@ -75,10 +70,14 @@ def channels_last(module: Module, options: Options) -> Module:
             b.shared(old, partial(converted, b, old)) if old in stored else new
             for old, new in zip(op.operands, operands, strict=True)
         ]
-        if op in ends and op.name == "graph.conv" and not _is_laid_out(given[1]):
+        if op not in choices:
+            return b.keep(op, given)
+        if op in ends and not _is_laid_out(given[1]):
             b.discardable = op.discardable
-            given[1] = _through_matrices(b, given[1], _groups(op, options.target), options.target)
-        return b.keep(op, given)
+            given[1] = _through_matrices(b, given[1], choices[op].matrices, options.target)
+        algorithm = choices[op].algorithm if op in ends else choices[op].channels_first
+        stated: dict[str, Any] = {ALGORITHM: algorithm, **algorithm_of(op)}
+        return b.keep(op, given, **stated)
 
     return module.with_functions(rewrite(entry, lay_out))
 
@@ -110,38 +109,12 @@ def _kernel_ends(function: Function, users: dict[Value, list[Op]]) -> dict[Op, V
     return ends
 
 
-def _is_large_matmul(op: Op) -> bool:
-    """Whether it is a product of the filters and the image, both as they lie."""
-    if op.name != "graph.conv" or op["group"] > 1:
-        return False
-    x, filters = op.operands[:2]
-    sources = ((narrow_source(value) or value).op for value in (x, filters))
-    return (
-        set(filters.tensor.shape[2:]) == {1}
-        and x.tensor.shape[2:] == op.result.tensor.shape[2:]
-        and sizes.limit(sizes.product(x.tensor.shape[2:])) >= _LARGE_IMAGE
-        and not any(source and source.name in VIEWS for source in sources)
-    )
-
-
-def _runs_along_lines(op: Op, users: Sequence[Op], target: Target) -> bool:
-    """Whether it takes one channel at a time, of an image whose lines are long runs of memory."""
-    channels, (_, count, *_, width) = op.operands[0].tensor.shape[1], op.result.tensor.shape
-    if op.name != "graph.conv":
-        taps, most = op["kernel_shape"], MAX_POOLED
-    elif op["group"] == channels == count:
-        taps, most = op.operands[1].tensor.shape[2:], CHAIN
-    else:
-        return False
-    wide = _WIDE_LINE if target.vectors.masked_loads else _WIDE_LINE_WITHOUT_MASKS
-    return (
-        all(isinstance(n, int) for n in taps)
-        and 1 < math.prod(taps) <= most
-        and (op["strides"] or [1])[-1] <= 2
-        and sizes.limit(width) >= wide
-        and not any(user.name == "graph.transpose" for user in users)
-        and _is_cheap_to_read(op.operands[0])
-    )
+def _lies_channels_first(op: Op, users: Sequence[Op]) -> bool:
+    """Whether nothing around it stands against running it on its operands as they lie."""
+    if op.name == "graph.conv" and set(op.operands[1].tensor.shape[2:]) == {1}:
+        sources = ((narrow_source(value) or value).op for value in op.operands[:2])
+        return not any(source and source.name in VIEWS for source in sources)
+    return all(x.name != "graph.transpose" for x in users) and _is_cheap_to_read(op.operands[0])
 
 
 def _is_cheap_to_read(image: Value, depth: int = _CHEAP_OPS) -> bool:
@@ -165,19 +138,6 @@ def _is_laid_out(filters: Value) -> bool:
     while op is not None and op.name in VIEWS:
         op = op.operands[0].op
     return op is not None and op.name in ("graph.materialize", "func.call")
-
-
-def _groups(op: Op, target: Target) -> int:
-    """Those of a convolution that is a batch of matrix products, and 0 if it is summed directly."""
-    groups: int = op["group"] if op.name == "graph.conv" else 1
-    if groups == 1:
-        return 1
-    count, *depth = map(sizes.limit, op.operands[1].tensor.shape)
-    is_chain = target.packs_panels and math.prod(depth) <= CHAIN
-    is_narrow = count // groups < _FEW_FILTERS or (
-        is_chain and count // groups in _GROUPS_IN_VECTORS
-    )
-    return 0 if is_narrow else groups
 
 
 def _through_channels_last(b: Builder, x: Value, groups: int) -> Value:

@@ -38,6 +38,13 @@ class Graph:
         """The values that are the same in every call. What is computed from them runs once."""
         return constant_values(self.function)
 
+    def is_scheduled(self, op: Op) -> bool:
+        return not self._scheduled.isdisjoint(nodes_of(op))
+
+    @cached_property
+    def _scheduled(self) -> set[int]:
+        return {node for op in self.function.ops if op.name == SCHEDULE for node in op["nodes"]}
+
     def made_by(self, value: Value, *names: str) -> Op | None:
         """The `graph.<name>` that gives `value`. One whose capsule is stated has to stay."""
         op = None if value in self.replaced else made_by(value, *names)

@@ -212,7 +212,8 @@ def _as_bare(b: OpBuilder, op: Op, x: Value, filters: Value, *bias: Value) -> Va
         return None
     window = Window.of(op.attributes, x.tensor.shape, filters.tensor.shape)
     x = padded(b, x, [*window.before, *window.after])
-    y = b.graph("conv", x, filters, **op.meaning | {"pads": None, "auto_pad": None})
+    chosen = {name: op[name] for name in op.attributes.keys() & {"plan.algorithm"}}
+    y = b.graph("conv", x, filters, **op.meaning | {"pads": None, "auto_pad": None}, **chosen)
     return b.graph("add", y, per_channel(b, bias[0], y.tensor.rank)) if bias else y
 
 

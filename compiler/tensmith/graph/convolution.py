@@ -1,0 +1,135 @@
+"""Chooses how a convolution runs: its algorithm, its layout, and whether its padding is stored.
+
+The `winograd` rewrite, `expand-layers` and `channels-last` each carry out their part. The last one
+states the algorithm on the op, from where it reaches the kernel and selects its recipe.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tensmith.analysis.families import MAX_POOLED
+from tensmith.capsules.policy import Policy
+from tensmith.targets import Target
+from tensmith.targets.matrix_instructions import matrix_instruction
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op
+from tensmith_dialect.ops.kernel import CHAIN
+from tensmith_dialect.ops.layers.convolution import Window, is_padded
+from tensmith_dialect.sizes import Shape
+from tensmith_dialect.types import F32
+
+# With fewer tiles than this, the products wait for the transformed filters to come from memory.
+_TILES_PER_FILTER_LOAD = 12
+# With fewer channels or filters the transforms take most of the time, and those of the larger
+# tile are no cheaper for each output.
+_MIN_CHANNELS_OF_LARGE_TILE = 16
+# What a symbolic size counts as. It decides bits, so it stays whatever schedules assume.
+_TYPICAL_SIZE = 128
+# A group with fewer filters would leave most of a register tile empty, so it is summed directly.
+_FEW_FILTERS = 4
+# So is a group whose filters fill half a panel at most, where vectors hold whole groups.
+_GROUPS_IN_VECTORS = (4, 8)
+# Vectors along fewer pixels than these lose more to their tails and edges than converting costs.
+_WIDE_LINE, _WIDE_LINE_WITHOUT_MASKS, _LARGE_IMAGE = 24, 96, 512
+# With fewer channels, a tap is less than a vector or two. The image is then stored with its
+# padding, so that a whole row of taps is one run of memory.
+_FEW_CHANNELS = 16
+# A depthwise window at the edge checks each tap, and shares no load with its neighbours. So many
+# such taps for each pixel take as long as a launch that copies the image with its padding.
+_CHECKS_PER_COPY = 9
+
+
+@dataclass(frozen=True)
+class Choice:
+    algorithm: str  # "winograd", "contraction" or "direct": the recipe that runs it
+    reason: str  # for the rewrite's remark: what it becomes, or why Winograd does not apply
+    tile: int = 0  # Winograd's
+    matrices: int = 0  # its groups, if each is laid out as a matrix of its own
+    # It wants the channels last. If a recipe runs it as well on [N, C, ...], this is that recipe.
+    channels_first: str | None = None
+    stores_padding: bool = False
+
+
+def choose(conv: Op, target: Target, policy: Policy | None = None, stated: bool = False) -> Choice:
+    """Winograd changes bits, so it takes a `policy`, and never depends on the target. A schedule
+    that is `stated` for the node is one of Winograd's wherever that applies, gainful or not."""
+    image, filters = (operand.tensor.shape for operand in conv.operands[:2])
+    window, groups = Window.of(conv.attributes, image, filters), conv["group"]
+    reason = _against_winograd(conv, window, policy) if policy else "it needs a licence"
+    if reason is None and filters[1] == 1 and not stated:
+        reason = "with one channel, the transforms take longer than the products that they save"
+    if reason is None:
+        tile = _tile_for(conv)
+        return Choice("winograd", f"a convolution became F({tile}x{tile}, 3x3)", tile)
+    count, depth = sizes.limit(filters[0]) // groups, sizes.product(filters[1:])
+    (batch, _, *pixels), matrices = conv.result.tensor.shape, groups
+    is_chain = isinstance(depth, int) and 0 < depth <= CHAIN
+    if groups > 1:
+        fills_vectors = target.packs_panels and is_chain and count in _GROUPS_IN_VECTORS
+        matrices = 0 if count < _FEW_FILTERS or fills_vectors else groups
+        is_direct = not matrices or sizes.product([batch, *pixels]) == 1
+        is_stored = filters[1] == 1 and _checks_many_taps(image, window, target)
+    else:  # a lone filter's vectors run along the pixels, if those lie near enough
+        moving = [at for at, side in enumerate(pixels) if side != 1][-1:]
+        steps = (window.strides[at] * sizes.product([image[1], *image[3 + at :]]) for at in moving)
+        is_direct = count == 1 and next(steps, 0) in (1, 2)
+        is_stored = sizes.at_most(image[1], _FEW_CHANNELS - 1)
+    channels_first = None
+    if groups == 1 and set(window.taps) == {1} and [*image[2:]] == pixels:
+        if sizes.limit(sizes.product(pixels)) >= _LARGE_IMAGE:  # the filters times the image
+            channels_first = "direct" if count == 1 and is_chain else "contraction"
+    elif groups == image[1] == filters[0] and runs_along_lines(conv, target):
+        channels_first = "direct"
+    algorithm = "direct" if is_direct and is_chain else "contraction"
+    return Choice(algorithm, reason, 0, matrices, channels_first, is_stored and is_padded(conv))
+
+
+def runs_along_lines(op: Op, target: Target) -> bool:
+    """Whether vectors along a line of pixels suit a pool, or a convolution of single channels."""
+    is_conv = op.name == "graph.conv"
+    taps = sizes.product(op.operands[1].tensor.shape[2:] if is_conv else op["kernel_shape"])
+    wide = _WIDE_LINE if target.vectors.masked_loads else _WIDE_LINE_WITHOUT_MASKS
+    return (
+        1 < sizes.limit(taps) <= (CHAIN if is_conv else MAX_POOLED)
+        and (op["strides"] or [1])[-1] <= 2
+        and sizes.limit(op.result.tensor.shape[-1]) >= wide
+    )
+
+
+def _checks_many_taps(image: Shape, window: Window, target: Target) -> bool:
+    sides = zip(image[2:], window.before, window.after, strict=True)
+    edges = (sizes.limit(before + after) / max(sizes.limit(n), 1) for n, before, after in sides)
+    inside = math.prod(max(1 - share, 0) for share in edges)  # the windows that meet no padding
+    checked = (1 - inside) * sizes.limit(sizes.product(window.taps))
+    return not target.is_simt and checked > _CHECKS_PER_COPY
+
+
+def _against_winograd(conv: Op, window: Window, policy: Policy) -> str | None:
+    if (element := conv.result.tensor.element) is not F32:
+        return f"it is for f32, not {element}"
+    if tuple(window.taps) != (3, 3):
+        return f"the filters are {'x'.join(map(str, window.taps))}, not 3x3"
+    for name, steps in ("strides", window.strides), ("dilations", window.dilations):
+        if tuple(steps) != (1, 1):
+            return f"the {name} are {list(steps)}, not 1"
+    if conv["group"] != 1:
+        return "the channels are in groups, which share no transformed input"
+    if matrix_instruction(F32, policy.settings["tensor-cores"], policy.capability).on_tensor_cores:
+        return "the direct form runs on tensor cores, which gain more than it saves"
+    return None
+
+
+def _tile_for(conv: Op) -> int:
+    """A function of the shapes alone, and not of the batch: it decides the result's bits."""
+    filters, channels, height, width = (
+        sizes.evaluate(size, dict.fromkeys(sizes.names(size), _TYPICAL_SIZE))
+        for size in (*conv.operands[1].tensor.shape[:2], *conv.result.tensor.shape[2:])
+    )
+
+    def products(tile: int) -> int:
+        tiles = -(-height // tile) * -(-width // tile)
+        return (tile + 2) ** 2 * max(tiles, _TILES_PER_FILTER_LOAD)
+
+    return 2 if min(filters, channels) < _MIN_CHANNELS_OF_LARGE_TILE else min(2, 4, key=products)
