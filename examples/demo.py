@@ -63,7 +63,7 @@ def main() -> None:
     elapsed = perf_counter() - start
     print(f"Compiled for {program.plan['target']} in {elapsed:.2f} s, for every T. Its launches:")
     for number, launch in enumerate(program.plan["launches"], 1):
-        fused = ", ".join(module.entry.body.ops[node].name for node in launch["nodes"])
+        fused = ", ".join(module.entry.ops[node].name for node in launch["nodes"])
         print(f"  {number}. {fused} -> {launch['result']}")
 
     expected = tensmith.interpret(module, inputs, constants=constants)

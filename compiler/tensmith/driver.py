@@ -196,5 +196,5 @@ def _lower_setup(
     with timing.stage("inline"):
         setup = inline.run(module.with_entry(call["callee"]), options)
     # Hoisted nodes were planned with the rest. A function that a user wrote still has to be.
-    is_planned = all(nodes_of(op) for op in setup.entry.ops if is_node(op))
+    is_planned = all(nodes_of(op) for op in setup.entry.ops if is_node(op) or op.is_control_flow)
     return run_pipeline(setup, BACK if is_planned else PIPELINE, options, timing), options

@@ -80,9 +80,9 @@ class Builder:
         self.ops: list[Op] = []
         self.location: Location | None = None
         self.discardable: Attributes = {}
-        # During a rewrite: what stands for each old value, and each control-flow op's new regions.
+        # During a rewrite: what stands for each old value, and for each region of control flow.
         self.renamed: dict[Value, Value] = {}
-        self.regions: dict[Op, tuple[Block, ...]] = {}
+        self.regions: dict[Block, Block] = {}
         self._shared: dict[Hashable, Any] = {}
 
     @property
@@ -96,6 +96,9 @@ class Builder:
 
     def current(self, value: Value) -> Value:
         return self.renamed.get(value, value)
+
+    def regions_of(self, regions: Sequence[Block]) -> tuple[Block, ...]:
+        return tuple(self.regions.get(region, region) for region in regions)
 
     def shared(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """What `make` built for this key, if that is still in scope, or else builds here."""
@@ -123,6 +126,7 @@ class Builder:
         types: Sequence[Type] | None = None,
         regions: Sequence[Block] = (),
     ) -> Op:
+        regions = regions and self.regions_of(regions)
         given = {**self.discardable, **(attributes or {})}
         site = Site([value.type for value in operands], given, types, regions, self.functions)
         results = infer(name, site, self.location)
@@ -159,7 +163,7 @@ class Builder:
         self, op: Op, operands: Sequence[Value], /, fresh: bool = False, **changes: Any
     ) -> Sequence[Value]:
         """`op` again, on operands of the same types. Unless `fresh`, an unchanged op is shared."""
-        regions = self.regions.get(op, op.regions)
+        regions = op.regions and self.regions_of(op.regions)
         if fresh or changes or tuple(operands) != op.operands or regions != op.regions:
             old, types = op, [result.type for result in op.results]
             op = Op(op.name, operands, {**op.attributes, **changes}, types, regions, op.location)
@@ -185,12 +189,12 @@ def rewrite(
 
 
 def rewrite_block(builder: Builder, block: Block, rule: Rule) -> Block:
-    """A control-flow op comes after the ops in its regions, and `keep` gives it the new ones."""
+    """A control-flow op comes after its regions, and the builder gives it the new ones."""
     renamed = builder.renamed
     with builder.nested() as ops:
         for op in block.ops:
             if op.regions and op.is_control_flow:
-                builder.regions[op] = tuple(rewrite_block(builder, x, rule) for x in op.regions)
+                builder.regions |= {x: rewrite_block(builder, x, rule) for x in op.regions}
             builder.location, builder.discardable = op.location, op.discardable
             operands = [renamed.get(operand, operand) for operand in op.operands]
             made = len(ops)

@@ -27,7 +27,7 @@ def with_regions(function: Function) -> Function:
     def copy(op: Op) -> Sequence[Value]:
         if op.name != END:
             if op.is_control_flow:  # a graph.for may stand among flat loops, and read their results
-                b.regions[op] = tuple(rewrite_block(b, x, lambda *_: None) for x in op.regions)
+                b.regions |= {x: rewrite_block(b, x, lambda *_: None) for x in op.regions}
             return b.keep(op, [*map(b.current, op.operands)])
         begin = _begin_of(op)
         b.location, (step, *carried) = begin.location, begin.results

@@ -304,6 +304,30 @@ def test_a_users_rule_sees_inside_loops():
     np.testing.assert_array_equal(*(tensmith.interpret(x, given) for x in (rewritten, expected)))
 
 
+def test_a_users_rule_may_build_every_op_again():
+    def again(b, op, operands):
+        types = [result.type for result in op.results]
+        return b.create(op.name, operands, op.attributes, types, op.regions).results
+
+    rebuilt = tensmith.rewrite_graphs(NESTED, again)
+    assert_like_interpreter(NESTED, tensmith.compile(rebuilt), ramp(9), -ramp(9), 4)
+
+
+def test_a_loop_that_runs_once_may_give_its_step():
+    module = tensmith.parse("""
+    func.func @last() -> tensor<i64> {
+      %zero = graph.constant dense<0> : tensor<i64>
+      %r = graph.for %i to 8 iter_args(%x = %zero) { graph.yield %i }
+      return %r
+    }
+    func.func @main(%x: tensor<i64>) -> tensor<i64> {
+      %r = func.call @last() {once = true}
+      %y = graph.add %x, %r
+      return %y
+    }""")
+    assert tensmith.compile(module)(1) == 8
+
+
 def test_loops_that_share_a_weight_share_its_packing():
     step = "{ %p = graph.matmul %h, %w; graph.yield %p }; "
     module = module_of(

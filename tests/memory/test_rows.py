@@ -98,20 +98,21 @@ def test_a_row_that_is_its_own_function_takes_one_kernel(device):
 @pytest.mark.parametrize("rows", ["[N]", "50000"])
 def test_any_number_of_rows_is_updated_without_a_copy(rows):
     module = module_of(
-        f"%t: <{rows}x4xf32> {{graph.donate = 0}}, %from: <[B]xi64>, %to: <[B]xi64>",
+        f"%t: <{rows}x4xf32> {{graph.donate = 0}}, %at: <[B]xi64>",
         f"<{rows}x4xf32>",
-        "%a = graph.gather %t, %from; %v = graph.mul %a, 0.5; "
-        '%y = graph.scatter %t, %to, %v {kind = "replace"}; return %y',
+        "%a = graph.gather %t, %at; %v = graph.mul %a, 0.5; "
+        '%y = graph.scatter %t, %at, %v {kind = "replace"}; return %y',
     )
     program = tensmith.compile(module)
-    assert_like_interpreter(module, program, ramp(50000, 4), [1, 2, 3], [2, 3, 1])
+    assert_like_interpreter(module, program, ramp(50000, 4), [1, 3, 1])
     assert not any(launch["copy"] for launch in program.plan["launches"])
 
 
-def test_many_messages_are_not_stored_to_save_the_copy_of_a_small_table():
+@pytest.mark.parametrize("rows", ["[N]", "100"])
+def test_many_messages_are_not_stored_to_save_the_copy_of_a_table(rows):
     module = module_of(
-        "%h: <100x8xf32> {graph.donate = 0}, %from: <[E]xi64>, %to: <[E]xi64>",
-        "<100x8xf32>",
+        f"%h: <{rows}x8xf32> {{graph.donate = 0}}, %from: <[E]xi64>, %to: <[E]xi64>",
+        f"<{rows}x8xf32>",
         '%m = graph.gather %h, %from; %y = graph.scatter %h, %to, %m {kind = "add"}; return %y',
     )
     program = tensmith.compile(module)

@@ -17,10 +17,12 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import ROUTINES, definition_of
 from tensmith_dialect.ops.flow import YIELD
+from tensmith_dialect.ops.movement.views import RESHAPES
 
 from .analysis import ALWAYS_STORED, REDUCING, UPDATE, is_given, stays
 
-_QUICK_COPY = 16 << 10  # bytes: about the time of a launch
+# What decomposition puts around the index that the program gave.
+_AROUND_INDEX = ("graph.check_index", "graph.cast", "graph.reshape")
 
 
 class Overwrites:
@@ -41,15 +43,11 @@ class Overwrites:
         self._reads: dict[Value, int] = {}
         # The operands of updates that are stored before the update runs.
         self.staged: set[Value] = set()
-        # What outlives a call or a step. Nothing has paid for its size, as for a computed tensor.
-        self._state = {*donated, *(x for x in parents if isinstance(x, Value))}
         for op in ops if tensors else ():
             gone = _union(self._gone, op.operands) | _union(self._bits, targets[op])
             self._gone |= dict.fromkeys((*op.results, *aliases(op).values()), gone)
             if op.name == YIELD:
                 self._gone |= {x: self._gone[x] | gone for x in parents[op].results}
-            if not self._state.isdisjoint(targets[op]):
-                self._state.update(op.results)
             if not (stays(op) or op.name in (*ALWAYS_STORED, *ROUTINES)):
                 read = (x for x in op.operands if not (x.op and x.op.name in REDUCING))
                 self._reads[op.result] = _union(self._reads, read) | _union(self._bits, op.operands)
@@ -62,38 +60,45 @@ class Overwrites:
     def _to_stage(self, op: Op, x: Value) -> list[Value]:
         if op.name != UPDATE:
             read = (y for y in op.operands if y is not x and self._uses(y, x))
-            return [y for y in read if _is_part(y, x) or self._may_be_few(y, x)]
+            return [y for y in read if _is_part(y, x) or self._reads_own_rows(op, y)]
         _, update, offset = op.operands
         needed = {update: not self._reads_own_cells(op), offset: True}
         return [y for y in needed if needed[y] and self._uses(y, x)]
 
-    def _may_be_few(self, updates: Value, x: Value) -> bool:
-        """Storing a scatter's updates at worst doubles its work, where a copy of a large table
-        has no such bound."""
-        is_small = isinstance(size := x.tensor.bytes, int) and size <= _QUICK_COPY
-        is_unrelated = sizes.names(updates.tensor.count) - sizes.names(x.tensor.count)
-        return x in self._state and not is_small and bool(is_unrelated)
+    def _sources(self, value: Value, x: Value) -> set[Value]:
+        """The values through which `value` reads `x`, where pointwise ops and reshapes end."""
+        waiting, seen, found = [value], {value}, set[Value]()
+        while waiting:
+            op = (value := waiting.pop()).op
+            if (
+                value is x
+                or not op
+                or not (definition_of(op.name).pointwise or op.name in RESHAPES)
+            ):
+                found.add(value)
+                continue
+            waiting += [y for y in op.operands if y not in seen and self._uses(y, x)]
+            seen.update(op.operands)
+        return found
 
     def _reads_own_cells(self, op: Op) -> bool:
-        """Whether an update is a pointwise function of the slice that it replaces."""
-        x, update, offset = op.operands
-        waiting, seen = [update], {update}
-        while waiting:
-            value = waiting.pop()
-            if not self._uses(value, x):
-                continue
-            if value is x or value.op is None or value.tensor.shape != update.tensor.shape:
-                return False
-            if value.op.name == "graph.dynamic_slice":
-                axes = {each["axis"] % x.tensor.rank for each in (op, value.op)}
-                if value.op.operands != (x, offset) or len(axes) > 1:
-                    return False
-            elif definition_of(value.op.name).pointwise:
-                waiting += [y for y in value.op.operands if y not in seen]
-                seen.update(value.op.operands)
-            else:
-                return False
-        return True
+        """Whether an update is computed from the slice that it replaces, and no other."""
+        (x, update, offset), rank = op.operands, op.result.tensor.rank
+        return all(
+            (read := y.op)
+            and (read.name, *read.operands) == ("graph.dynamic_slice", x, offset)
+            and (read["axis"] % rank, y.tensor.shape) == (op["axis"] % rank, update.tensor.shape)
+            for y in self._sources(update, x)
+        )
+
+    def _reads_own_rows(self, scatter: Op, updates: Value) -> bool:
+        """Whether a scatter puts back rows that it took, which may be few whatever their symbolic
+        number. Other gathered rows, such as a graph's messages, may well outnumber the table."""
+        x, index, _ = scatter.operands
+        return all(
+            y.op and y.op.name == "graph.gather" and _given(y.op.operands[1]) is _given(index)
+            for y in self._sources(updates, x)
+        )
 
     def holds_back(self, value: Value, stored: Value) -> bool:
         """Whether `value` is a part of a tensor that is gone before `stored`'s kernel starts."""
@@ -113,6 +118,12 @@ def _overwritten(op: Op) -> Sequence[Value]:
         return [op.operands[at] for at in aliases(op)]
     into = 0 if op.name == UPDATE else ROUTINES[op.name].into if op.name in ROUTINES else None
     return [] if into is None else [op.operands[into]]
+
+
+def _given(index: Value) -> Value:
+    while index.op and index.op.name in _AROUND_INDEX:
+        index = index.op.operands[0]
+    return index
 
 
 def _is_part(value: Value, whole: Value) -> bool:

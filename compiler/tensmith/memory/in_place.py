@@ -34,7 +34,7 @@ def write_in_place(module: Module, options: Options) -> Module:
 
 def _reorder_regions(b: Builder, op: Op, operands: Sequence[Value]) -> None:
     if op.is_control_flow:
-        b.regions[op] = tuple(map(_readers_first, b.regions[op]))
+        b.regions |= {region: _readers_first(b.regions[region]) for region in op.regions}
 
 
 def _readers_first(block: Block) -> Block:

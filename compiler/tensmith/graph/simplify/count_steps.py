@@ -20,7 +20,7 @@ def count_steps(module: Module, options: Options) -> Module:
     def carry(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.name != FOR or not uses[op.regions[0].arguments[0]]:
             return None
-        (body,) = b.regions[op]
+        (body,) = b.regions_of(op.regions)
         (number, *carried), (*ops, end) = body.arguments, body.ops
         with b.nested() as last:
             b.create(YIELD, [*end.operands, b.graph("add", number, 1)])

@@ -39,7 +39,7 @@ def hoist_invariants(module: Module, options: Options) -> Module:
 
 
 def _hoist_from(b: Builder, loop: Op, count: Value, bounds: Bounds) -> None:
-    (body,), has_steps = b.regions[loop], bounds.is_positive(count)
+    (body,), has_steps = b.regions_of(loop.regions), bounds.is_positive(count)
     varying, invariant = set(body.arguments), set[Op]()
     for op in body.ops:
         if varying.isdisjoint(op.reads) and _is_movable(op, has_steps, bounds):
@@ -57,7 +57,7 @@ def _hoist_from(b: Builder, loop: Op, count: Value, bounds: Bounds) -> None:
         b.ops.append(inner.ops.pop())
         return results
 
-    b.regions[loop] = (rewrite_block(Builder(), body, move),)
+    b.regions[loop.regions[0]] = rewrite_block(Builder(), body, move)
 
 
 def _is_movable(op: Op, has_steps: bool, bounds: Bounds) -> bool:
