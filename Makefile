@@ -17,7 +17,7 @@ test: .venv/has-test
 test-large: .venv/has-test
 	$(BIN)/python -m pytest tests/ops/large_tensors.py $(PYTEST_FLAGS)
 
-# The same tests on a real device. Install a CUDA build of PyTorch and CuPy into .venv first.
+# The same tests on a real GPU. Install a CUDA build of PyTorch and CuPy into .venv first.
 test-gpu: .venv/has-test .venv/has-cuda
 	$(BIN)/python -m pytest -m gpu --require-gpu $(PYTEST_FLAGS)
 
