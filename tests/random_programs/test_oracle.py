@@ -101,8 +101,8 @@ def test_a_rounding_may_cross_a_threshold():
 
 def test_winograd_may_turn_an_infinity_into_nan():
     body = "%h = graph.conv %x, %w; %y = graph.relu %h; return %y"
-    module = module_of(body, "1x1x2x2xf32", x="1x1x4x4xf32", w="1x1x3x3xf32")
-    inputs = {"x": np.ones((1, 1, 4, 4), "f"), "w": np.ones((1, 1, 3, 3), "f")}
+    module = module_of(body, "1x1x2x2xf32", x="1x2x4x4xf32", w="1x2x3x3xf32")
+    inputs = {"x": np.ones((1, 2, 4, 4), "f"), "w": np.ones((1, 2, 3, 3), "f")}
     inputs["x"][0, 0, 1, 1] = -np.inf
     planned, applied = rewritten(module, {})
     assert "winograd" in applied
