@@ -84,22 +84,24 @@ def _peak(x):
     return np.abs(x[np.isfinite(x)]).max(initial=0)
 
 
-def _tamed(x):
+def _without_extremes(x, stand_in):
     size = np.abs(widen(x))
     is_extreme = (size > _TAME) | (size > 0) & (size < 1 / _TAME**2) | np.isnan(size)
-    return np.where(is_extreme, np.ones_like(x), x) if is_extreme.any() else x
+    if x.dtype.kind in "biu" or not is_extreme.any():
+        return x
+    return np.where(is_extreme, x.dtype.type(stand_in), x)
 
 
 def _outside_normwise_limit(op, operands, sizes, got, expected, instruction):
     """A stable algorithm errs by some roundings of the result's size, or where terms cancel, of
     its sensitivity to the operands. What extreme values reach is left to the audit's bounds."""
     element = op.result.tensor.element
-    tamed = [*map(_tamed, operands)]
+    tamed, marked = ([_without_extremes(x, n) for x in operands] for n in (1, np.nan))
     is_plain = np.ones(got.shape, bool)
     if any(new is not old for new, old in zip(tamed, operands, strict=True)):
-        # A result that is the same without the extreme elements does not depend on them.
-        without = np.atleast_1d(widen(evaluate(op, tamed, sizes)[0]))
-        operands, expected, is_plain = tamed, without, without == expected
+        # They do not reach a result that is the same with 1 or NaN in their place.
+        plain, spread = (np.atleast_1d(widen(evaluate(op, x, sizes)[0])) for x in (tamed, marked))
+        operands, expected, is_plain = tamed, plain, (plain == expected) & (spread == expected)
     (unit, tiny), (summed, _) = roundoff(element), roundoff(F32 if element in NARROW else element)
     format = instruction.rpartition(".")[2] or numerics_of(op).order
     share = _ROUNDINGS * summed + 4 * _OPERAND_UNITS.get(format, 0)
