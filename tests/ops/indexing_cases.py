@@ -54,6 +54,8 @@ CASES = (
     row("resize-nearest", (F32, I64), _IMAGES,
         _resize("B, H, W", scales=[1, 2, 0.6]),
         _resize("H, W", "asymmetric", sizes=["W", 7], nearest_mode="floor"),
+        _resize("W", "tf_half_pixel_for_nn", scales=[1.3], convention="onnxruntime"),
+        _resize("W", "asymmetric", scales=[1.3], nearest_mode="floor", convention="pytorch"),
         _resize("H, W", "align_corners", sizes=["H+3"], axes=[-1], nearest_mode="ceil"),
         _resize("H, W", sizes=[5, 6], keep_aspect_ratio_policy="not_larger",
                 nearest_mode="round_prefer_ceil")),

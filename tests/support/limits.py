@@ -92,12 +92,21 @@ def _without_extremes(x, stand_in):
     return np.where(is_extreme, x.dtype.type(stand_in), x)
 
 
+def _is_promised(op, operands):
+    """A transposed convolution's filter that is not finite may spoil its whole output channel."""
+    if op.name != "graph.conv_transpose":
+        return True
+    finite, groups = np.isfinite(widen(operands[1])), op["group"]
+    finite = finite.reshape(groups, len(finite) // groups, *finite.shape[1:])
+    return finite.all((1, *range(3, finite.ndim))).reshape(-1, *[1] * (finite.ndim - 3))
+
+
 def _outside_normwise_limit(op, operands, sizes, got, expected, instruction):
     """A stable algorithm errs by some roundings of the result's size, or where terms cancel, of
     its sensitivity to the operands. What extreme values reach is left to the audit's bounds."""
     element = op.result.tensor.element
     tamed, marked = ([_without_extremes(x, n) for x in operands] for n in (1, np.nan))
-    is_plain = np.ones(got.shape, bool)
+    is_plain, is_promised = np.ones(got.shape, bool), _is_promised(op, operands)
     if any(new is not old for new, old in zip(tamed, operands, strict=True)):
         # They do not reach a result that is the same with 1 or NaN in their place.
         plain, spread = (np.atleast_1d(widen(evaluate(op, x, sizes)[0])) for x in (tamed, marked))
@@ -105,7 +114,8 @@ def _outside_normwise_limit(op, operands, sizes, got, expected, instruction):
     (unit, tiny), (summed, _) = roundoff(element), roundoff(F32 if element in NARROW else element)
     format = instruction.rpartition(".")[2] or numerics_of(op).order
     share = _ROUNDINGS * summed + 4 * _OPERAND_UNITS.get(format, 0)
-    is_judged = is_plain & (np.abs(expected) < float(ml_dtypes.finfo(element.dtype).max) / 2)
+    is_judged = is_plain & is_promised
+    is_judged &= np.abs(expected) < float(ml_dtypes.finfo(element.dtype).max) / 2
     error = np.where(is_judged, np.abs(got - expected), 0) - 2 * unit * np.abs(expected) - tiny
     error[~is_judged], scale = 0, _peak(expected)
     if not (error <= share * scale).all():
