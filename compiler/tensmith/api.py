@@ -24,7 +24,6 @@ from .frontend.variants import Compilation
 from .options import Options
 from .passes.manager import Pass, parse_pipeline, registry, run_pipeline
 from .pipeline import PASSES
-from .weights.sharing import Held
 
 
 class PolicyOptions(TypedDict, total=False):
@@ -50,7 +49,7 @@ def load(path: Foreign) -> Module:
     """The module in a file of IR text, or a model's, which brings its weights along."""
     source = open_source(path)
     module = import_variant(source, Options()).module
-    source.weights.keep(Held(()), source.weights)
+    source.weights.keep(source.weights)
     is_model = source.inputs or source.weights  # then other options or calls import it anew
     return replace(module, _origin=(source, module.functions)) if is_model else module
 
@@ -115,7 +114,7 @@ def run_passes(
     steps = parse_pipeline(pipeline, registry(PASSES.values(), added))
     variant = import_variant(opened := open_source(source), options, entry=entry)
     module = run_pipeline(variant.module, steps, variant.options)
-    opened.weights.keep(Held(()), opened.weights)
+    opened.weights.keep(opened.weights)
     return module
 
 

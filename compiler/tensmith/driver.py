@@ -28,6 +28,7 @@ from .passes.manager import run_pipeline
 from .pipeline import BACK, PIPELINE, PLANNED
 from .report.plan import launches_of, plan_of
 from .weights.blueprint import Blueprint, Parameter
+from .weights.layouts import layout_of
 from .weights.reads import Watched
 
 _LISTED = 20
@@ -45,6 +46,7 @@ def plan_module(module: Module, options: Options) -> dict[str, Any]:
     return plan_of(planned, run_pipeline(planned, BACK, options), options)
 
 
+@interruptible
 def compile_program(
     module: Module,
     options: Options,
@@ -57,16 +59,14 @@ def compile_program(
     constant that one of its `siblings` has too."""
     timing = timing or Timing()
     held = [array for sibling in siblings for array in sibling.executable.constants]
-    executable = compile_cached(module, options, timing, held)
+    executable = blueprint_for(module, options, timing).filled(options.constants, timing, held)
     return make_program(executable, device, threads, timing, siblings)
 
 
 @interruptible
 @rare_collections()
 @ieee_arithmetic()
-def compile_cached(
-    module: Module, options: Options, timing: Timing, held: Sequence[Array] = ()
-) -> Executable:
+def blueprint_for(module: Module, options: Options, timing: Timing) -> Blueprint:
     """With what the disk holds: the tuning records, and the result of an equal compilation."""
     with timing.stage("cache"):
         options = with_tuning(options)
@@ -81,19 +81,17 @@ def compile_cached(
         blueprint = _compile(module, replace(options, constants=watched), timing)
         with timing.stage("cache"):
             slot.store(blueprint, watched.reads)
-    return blueprint.filled(options.constants, timing, held)
+    return blueprint
 
 
-@ieee_arithmetic()
-def recall(module_digest: str, options: Options, timing: Timing) -> Executable | None:
-    """What `compile_cached` would give for that module, if the disk holds it."""
+def recall(module_digest: str, options: Options, timing: Timing) -> Blueprint | None:
+    """What `blueprint_for` would give for that module, if the disk holds it."""
     with timing.stage("cache"):
         slot = Slot.of(module_digest, with_tuning(options))
         blueprint = None if slot is None else slot.load()
-    if blueprint is None:
-        return None
-    _count_hit(blueprint, timing)
-    return blueprint.filled(options.constants, timing)
+    if blueprint is not None:
+        _count_hit(blueprint, timing)
+    return blueprint
 
 
 def _count_hit(blueprint: Blueprint, timing: Timing) -> None:
@@ -185,7 +183,9 @@ def _draft(
             return Parameter(op["name"], op.result.tensor, op.location)
         return setups[op]() if op in setups else op["value"]
 
-    return lambda: Blueprint(replace(executable, **code()), tuple(map(source, given)))
+    makers = (lowered.functions[op["callee"]] if op in setups else op for op in given)
+    layouts = tuple(layout_of(value) for maker in makers for value in maker.results)
+    return lambda: Blueprint(replace(executable, **code()), tuple(map(source, given)), layouts)
 
 
 def _lower_setup(

@@ -192,9 +192,10 @@ class Job:
             except CompileError as error:
                 raise CompileError(f"{self.file} is damaged: {error.message}") from None
             return executable
-        from tensmith.driver import compile_cached  # late: printing IR needs none of the back end
+        from tensmith.driver import blueprint_for  # late: printing IR needs none of the back end
 
-        return compile_cached(self.module, self.options, self.timing)
+        blueprint = blueprint_for(self.module, self.options, self.timing)
+        return blueprint.filled(self.options.constants, self.timing)
 
     @cached_property
     def original(self) -> Job:

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from tensmith.cache.imports import ImportSlot
-from tensmith.driver import compile_program, recall
+from tensmith.driver import blueprint_for, compile_program, recall
 from tensmith.options import Options
+from tensmith.weights.blueprint import Blueprint
+from tensmith.weights.layouts import Layout
 from tensmith.weights.named import merged
-from tensmith.weights.sharing import Held
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.signature import Signature, Tensor, as_array
@@ -45,42 +46,39 @@ class Compilation:
     def program(self) -> Program:
         source = self.source
         try:
-            general = self._general()
+            blueprint = self._general()
         except NeedsArguments as need:
-            return SpecializingProgram(self._detached(Held(())), need.message)
+            return SpecializingProgram(self._detached(), need.message)
+        executable = blueprint.filled(merged([source.weights, self.options.constants]), self.timing)
+        general = make_program(executable, self.device, self.threads, self.timing)
         is_fixed = all(x.type.is_static for x in general.inputs if x.name in source.inputs)
         if is_fixed and not source.defaults:
             return general
         if not source.defaults and self._takes_any_sizes(general):
-            source.weights.keep(Held(()), ())
+            source.weights.keep(())
             bare = replace(self, options=replace(self.options, constants={}))
             return SpecializingProgram(bare, general, is_complete=True)
+        held = [(x, y) for x, y in zip(blueprint.layouts, executable.constants, strict=True) if x]
         with self.timing.stage("weights"):
-            return SpecializingProgram(self._detached(Held(general.executable.constants)), general)
+            return SpecializingProgram(self._detached(held), general)
 
-    def build(self, variant: Variant, siblings: Sequence[Program] = ()) -> Program:
-        return compile_program(
-            variant.module, variant.options, self.device, self.threads, self.timing, siblings
-        )
-
-    def _general(self) -> Program:
+    def _general(self) -> Blueprint:
         source, options, slot = self.source, self.options, None
         if source.identity and not options.constants and self.entry is None:  # they may decide
             slot = ImportSlot.of(source.weights, source.identity, dict(options.dims))
-        if slot and (digest := slot.load()):
-            weighted = replace(options, constants=source.weights)
-            if executable := recall(digest, weighted, self.timing):
-                return make_program(executable, self.device, self.threads, self.timing)
+        weighted = replace(options, constants=source.weights)
+        if slot and (digest := slot.load()) and (found := recall(digest, weighted, self.timing)):
+            return found
         variant = import_variant(source, options, entry=self.entry)
         if slot:
             slot.store(variant.module, variant.reads)
-        return self.build(variant)
+        return blueprint_for(variant.module, variant.options, self.timing)
 
-    def _detached(self, held: Held) -> Compilation:
+    def _detached(self, held: Sequence[tuple[Layout, Array]] = ()) -> Compilation:
         """Cuts the ties to the caller's arrays and files, and keeps what a variant may read."""
         weights, constants = self.source.weights, merged([self.options.constants])
-        constants.keep(held, {*weights, *self.source.inputs})
-        weights.keep(held, weights.keys() - constants.keys())
+        constants.keep({*weights, *self.source.inputs}, held)
+        weights.keep(weights.keys() - constants.keys(), held)
         return replace(self, options=replace(self.options, constants=constants))
 
     def _takes_any_sizes(self, general: Program) -> bool:
@@ -251,7 +249,8 @@ class SpecializingProgram(Program):
             try:
                 variant = import_variant(self._source, self._options, arguments, compilation.entry)
                 _check_declared(variant, arguments)
-                program = compilation.build(variant, self.variants)
+                where = compilation.device, compilation.threads, self.timing, self.variants
+                program = compile_program(variant.module, variant.options, *where)
             except InputError as error:  # the arguments do not have the source's own types
                 raise refusal or error from None
             except CompileError as error:

@@ -11,12 +11,14 @@ import numpy as np
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import Location, ResourceError
 from tensmith_dialect.parameters import check_parameter
+from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.types import Array, TensorType
 from tensmith_runtime import Executable, Timing
 from tensmith_runtime.arrays import empty_together
 
+from .layouts import Layout
 from .paging import copy_evicting, evict
-from .sharing import Held
+from .sharing import shared
 
 _WORTH_EVICTING = 256 << 10  # bytes
 
@@ -34,6 +36,7 @@ class Blueprint:
 
     executable: Executable
     sources: tuple[Dense | Parameter | Blueprint, ...]
+    layouts: tuple[Layout | None, ...]  # of each constant
 
     def walk(self) -> Iterator[Blueprint]:
         yield self
@@ -41,6 +44,7 @@ class Blueprint:
             if isinstance(source, Blueprint):
                 yield from source.walk()
 
+    @ieee_arithmetic()
     def filled(
         self, constants: Mapping[str, Array], timing: Timing, held: Sequence[Array] = ()
     ) -> Executable:
@@ -50,7 +54,7 @@ class Blueprint:
             with timing.stage("weights"):
                 executable = self._filled(constants, timing, borrow=bool(held))
                 if held:
-                    executable = self._with(Held(held).shared(executable.constants))
+                    executable = self._with(shared(executable.constants, held))
                 return executable
         except MemoryError:
             raise ResourceError("the program's constants do not fit in memory") from None

@@ -12,7 +12,7 @@ from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.signature import as_array
 from tensmith_dialect.types import Array
 
-from .sharing import Held
+from .layouts import Layout
 from .snapshot import snapshot
 
 
@@ -24,11 +24,15 @@ class Weights(Mapping[str, Array]):
         self.private: set[str] = set()
         self._arrays: dict[str, Array] = {}
 
-    def keep(self, held: Held, needed: Collection[str]) -> None:
-        """Lets go of the user's arrays and files, after a snapshot of what is still `needed`."""
-        kept = snapshot({n: self[n] for n in self if n in needed and n not in self.private}, held)
-        private = {n: read for n, read in self.readers.items() if n in self.private}
-        self.readers = private | {name: array.view for name, array in kept.items()}
+    def keep(self, needed: Collection[str], held: Iterable[tuple[Layout, Array]] = ()) -> None:
+        """Lets go of the user's arrays and files, after a snapshot of what is still `needed`.
+        What a program has `held` in some layout needs none until it is read."""
+        lent = {name: self[name] for name in self if name in needed and name not in self.private}
+        readers = {name: read for name, read in self.readers.items() if name in self.private}
+        for layout, constant in held:
+            if (array := lent.pop(layout.name, None)) is not None:
+                readers[layout.name] = partial(_unpacked, layout, constant, array.dtype)
+        self.readers = readers | {name: array.view for name, array in snapshot(lent).items()}
         self.private = set(self.readers)
 
     def __getitem__(self, name: str) -> Array:
@@ -46,6 +50,11 @@ class Weights(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self.readers)
+
+
+def _unpacked(layout: Layout, constant: Array, dtype: np.dtype[Any]) -> Array:
+    array = layout.undo(constant).astype(dtype, copy=False)  # a narrower float was widened
+    return snapshot({"": array})[""] if layout.steps else array
 
 
 def merged(mappings: Iterable[Mapping[str, Any]], without: Collection[str] = ()) -> Weights:

@@ -19,26 +19,20 @@ def _key(array: Array) -> object:
     return array.shape, array.dtype, array.flat[:_SAMPLES].tobytes()
 
 
-class Held:
-    """Arrays that never change. They are matched by their bits, so -0 is not 0 and NaN is NaN."""
+def _same(a: Array, b: Array) -> bool:
+    """By their bits, so -0 is not 0 and NaN is NaN."""
+    return all(map(np.array_equal, pieces_of(a), pieces_of(b)))
 
-    def __init__(self, arrays: Iterable[Array]) -> None:
-        self._alike: dict[object, list[Array]] = {}
-        for array in {id(array): array for array in arrays}.values():
-            self._alike.setdefault(_key(array), []).append(array)
 
-    def equal_to(self, array: Array) -> Array | None:
-        for held in self._alike.get(_key(array), ()):
-            if all(map(np.array_equal, pieces_of(array), pieces_of(held))):
-                return held
-        return None
-
-    def shared(self, arrays: Sequence[Array]) -> list[Array]:
-        """For each array the held one that equals it, or else a copy. The copies lie together."""
-        found = [self.equal_to(array) for array in arrays]
-        new = [array for array, held in zip(arrays, found, strict=True) if held is None]
-        copies = empty_together([(array.shape, array.dtype) for array in new])
-        for array, copy in zip(new, copies, strict=True):
-            copy_evicting(array, copy)
-        unused = iter(copies)
-        return [next(unused) if held is None else held for held in found]
+def shared(arrays: Sequence[Array], held: Iterable[Array]) -> list[Array]:
+    """For each array the held one with its bits, or else a copy. The copies lie together."""
+    alike: dict[object, list[Array]] = {}
+    for array in {id(array): array for array in held}.values():
+        alike.setdefault(_key(array), []).append(array)
+    found = [next((y for y in alike.get(_key(x), ()) if _same(x, y)), None) for x in arrays]
+    new = [array for array, equal in zip(arrays, found, strict=True) if equal is None]
+    copies = empty_together([(array.shape, array.dtype) for array in new])
+    for array, copy in zip(new, copies, strict=True):
+        copy_evicting(array, copy)
+    unused = iter(copies)
+    return [next(unused) if equal is None else equal for equal in found]

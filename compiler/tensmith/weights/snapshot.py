@@ -1,8 +1,7 @@
 """Private copies of weights, for compilations that come after the caller has moved on.
 
-Packed weights cannot stand in for them, since folding and Winograd's transform round. Most programs
-never compile again, so the copies lie in a file without a name, which takes no memory until it is
-read. Nobody else can change that file, and it goes away with the last array or with the process.
+Most programs never compile again, so the copies lie in a file without a name, which takes no memory
+until it is read. Nobody else can change it, and it goes away with the last array or the process.
 """
 
 from __future__ import annotations
@@ -20,19 +19,12 @@ from tensmith_dialect.types import Array
 from tensmith_runtime.mapping import map_file
 
 from .paging import pieces_of
-from .sharing import Held
 
 _WORTH_A_FILE = 1 << 20  # bytes
 
 
-def snapshot(arrays: Mapping[str, Array], held: Held) -> dict[str, Array]:
-    """Arrays that will always have today's values. One that is held as it is needs no copy."""
-    found = {name: held.equal_to(array) for name, array in arrays.items()}
-    kept = {name: x.view(arrays[name].dtype) for name, x in found.items() if x is not None}
-    return kept | _copies({name: array for name, array in arrays.items() if name not in kept})
-
-
-def _copies(arrays: Mapping[str, Array]) -> dict[str, Array]:
+def snapshot(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Arrays that will always have today's values."""
     is_plain = not any(array.dtype.hasobject for array in arrays.values())
     if is_plain and sum(array.nbytes for array in arrays.values()) >= _WORTH_A_FILE:
         # /tmp is often memory, and /var/tmp is a disk. None is Python's own choice.

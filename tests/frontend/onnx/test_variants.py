@@ -130,7 +130,7 @@ def temporary_files(monkeypatch):
 
 
 def test_without_a_disk_the_copy_is_in_memory(tmp_path, temporary_files):
-    onnx.save(product(), path := tmp_path / "m.onnx")
+    onnx.save(product(RESHAPING), path := tmp_path / "m.onnx")
     program = tensmith.compile(path)
     overwrite(path)
     assert temporary_files
@@ -157,6 +157,41 @@ def test_a_program_that_needs_no_copy_makes_none(graph, tmp_path, temporary_file
         np.testing.assert_allclose(program(X), X @ W, atol=1e-4)
         with pytest.raises(tensmith.InputError, match="512"):
             program(X[:, :5])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "w", "is_copied"),
+    [
+        ("p = MatMul(x, w)", W, False),
+        ("t = Transpose(w)  p = MatMul(x, t)", W.T, False),
+        ("t = Transpose<perm = [1, 2, 0]>(w)  r = Flatten(t)  p = MatMul(x, r)",
+         W.reshape(512, 20, 26).transpose(2, 0, 1), False),
+        ("h = Add(w, w)  p = MatMul(x, h)", W / 2, True),
+        ("r = Pad(w, crop)  p = MatMul(x, r)", np.c_[W, W], True),
+        ("r = Pad(w, shift)  p = MatMul(x, r)", np.c_[W[:, :1], W], True),
+    ],
+    ids=["packed", "transposed", "three axes", "computed", "cropped", "shifted"],
+)  # fmt: skip
+def test_a_weight_that_is_only_moved_is_copied_only_for_a_variant(
+    nodes, w, is_copied, tmp_path, temporary_files, cache
+):
+    pads = {"crop": [0, 0, 0, -520], "shift": [0, -1, 0, 0]}
+    onnx.save(model(BROADCASTING % nodes, w=w, **pads), path := tmp_path / "m.onnx")
+    cold, warm = tensmith.compile(path), tensmith.compile(path)
+    overwrite(path)
+    assert bool(temporary_files) == is_copied
+    assert_a_variant_has_w(cold)
+    assert_a_variant_has_w(warm)
+
+
+@pytest.mark.parametrize(("dtype", "given"), [("float16", "e"), ("float32", "e"), ("float32", "f")])
+def test_a_variant_has_a_packed_constants_very_bits(dtype, given):
+    w = W.astype(given)
+    graph = BROADCASTING.replace("float", "float16") if dtype == "float16" else BROADCASTING
+    program = tensmith.compile(product(graph, 0 * W.astype(dtype)), constants={"w": w})
+    w[:] = 2
+    ys = [program(X.astype(dtype), np.zeros((rows, 520), dtype)) for rows in (3, 1)]
+    assert len(program.variants) == 2 and ys[0].tobytes() == ys[1].tobytes()
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda-sim"])

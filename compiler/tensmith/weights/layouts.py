@@ -1,0 +1,42 @@
+"""Gets a weight back from a program's constant, where packing has only permuted and padded it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith_dialect.ir import Value
+from tensmith_dialect.ops.movement.views import RESHAPES, pad_widths, permutation
+from tensmith_dialect.types import Array
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str  # of the weight
+    steps: tuple[tuple[str, tuple[int, ...]], ...]  # from the constant back to the weight
+
+    def undo(self, x: Array) -> Array:
+        for step, numbers in self.steps:
+            x = x[*map(slice, numbers)] if step == "crop" else getattr(x, step)(numbers)
+        return x
+
+
+def layout_of(value: Value) -> Layout | None:
+    """None if it is anything but one whole parameter, moved."""
+    steps = []
+    while (op := value.op) and op.operands and (x := op.operands[0].tensor).is_static:
+        if op.name == "graph.transpose":
+            order = np.argsort(permutation(op.attributes, x.rank))
+            steps.append(("transpose", tuple(order.tolist())))
+        elif op.name in (*RESHAPES, "graph.materialize"):
+            steps.append(("reshape", x.concrete_shape()))
+        elif op.name == "graph.pad" and all(
+            a == 0 <= b for a, b in pad_widths(op.attributes, x.rank)
+        ):
+            steps.append(("crop", x.concrete_shape()))
+        else:
+            return None
+        value = op.operands[0]
+    is_plain = op and op.name == "graph.parameter" and value.tensor.element.block == 1
+    return Layout(op["name"], tuple(steps)) if op and is_plain else None
