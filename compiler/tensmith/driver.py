@@ -19,7 +19,7 @@ from tensmith_runtime.program import make_program
 from .backends.executable import build_executable
 from .backends.llvm.backlog import Backlog
 from .backends.registry import backend_for
-from .cache.programs import Slot
+from .cache.slots import Slot, program_slot
 from .cache.tuning import with_tuning
 from .graph.simplify.inline import inline
 from .options import Options
@@ -70,15 +70,14 @@ def blueprint_for(module: Module, options: Options, timing: Timing) -> Blueprint
     """With what the disk holds: the tuning records, and the result of an equal compilation."""
     with timing.stage("cache"):
         options = with_tuning(options)
-        slot = Slot.of(module, options)
-        blueprint = None if slot is None else slot.load()
+        slot = program_slot(module, options)
+        if found := _hit(slot, timing):
+            return found
     if slot is None:
-        blueprint = _compile(module, options, timing)
-    elif blueprint is not None:
-        _count_hit(blueprint, timing)
-    else:
-        timing.disk_cache, watched = "miss", Watched(options.constants)
-        blueprint = _compile(module, replace(options, constants=watched), timing)
+        return _compile(module, options, timing)
+    timing.disk_cache, watched = "miss", Watched(options.constants)
+    blueprint = _compile(module, replace(options, constants=watched), timing)
+    if not any(each.executable.externals for each in blueprint.walk()):
         with timing.stage("cache"):
             slot.store(blueprint, watched.reads)
     return blueprint
@@ -87,17 +86,15 @@ def blueprint_for(module: Module, options: Options, timing: Timing) -> Blueprint
 def recall(module_digest: str, options: Options, timing: Timing) -> Blueprint | None:
     """What `blueprint_for` would give for that module, if the disk holds it."""
     with timing.stage("cache"):
-        slot = Slot.of(module_digest, with_tuning(options))
-        blueprint = None if slot is None else slot.load()
-    if blueprint is not None:
-        _count_hit(blueprint, timing)
+        return _hit(program_slot(module_digest, with_tuning(options)), timing)
+
+
+def _hit(slot: Slot[Blueprint] | None, timing: Timing) -> Blueprint | None:
+    if blueprint := None if slot is None else slot.load():
+        kernels = ({x.kernel for x in each.executable.launches} for each in blueprint.walk())
+        timing.disk_cache = "hit"
+        timing.kernels_reused += sum(map(len, kernels))
     return blueprint
-
-
-def _count_hit(blueprint: Blueprint, timing: Timing) -> None:
-    kernels = ({x.kernel for x in each.executable.launches} for each in blueprint.walk())
-    timing.disk_cache = "hit"
-    timing.kernels_reused += sum(map(len, kernels))
 
 
 @interruptible

@@ -68,20 +68,13 @@ def _random(
     return np.asarray(rng.integers(low, high + 1, shape)).astype(element.dtype)
 
 
-def _takes_indices(job: Job) -> bool:
+def _indexes_and_loops(job: Job) -> tuple[bool, bool]:
     if job.is_saved:
-        return any(launch.fault for launch in job.executable.launches)
-    return any(
-        definition_of(op.name).index_operand is not None or op.attributes.get("fault")
-        for function in job.module.functions.values()
-        for op in function.body.walk()
-    )
-
-
-def _has_loops(job: Job) -> bool:
-    if job.is_saved:
-        return bool(job.executable.loops)
-    return any(op.name == FOR for f in job.module.functions.values() for op in f.ops)
+        return any(launch.fault for launch in job.executable.launches), bool(job.executable.loops)
+    ops = [op for function in job.module.functions.values() for op in function.body.walk()]
+    indexes = any(definition_of(op.name).index_operand is not None for op in ops)
+    is_checked = any(op.attributes.get("fault") for op in ops)
+    return indexes or is_checked, any(op.name == FOR for op in ops)
 
 
 def gather_inputs(
@@ -115,7 +108,7 @@ def gather_inputs(
             f"note: random values (seed {seed}) for {names}; --input gives real ones", err=True
         )
     rng = np.random.default_rng(seed)
-    hints = _takes_indices(job), _has_loops(job)
+    hints = _indexes_and_loops(job)
     try:
         return given | {input.name: _random(input, bound, rng, *hints) for input in missing}
     except ValueError as error:

@@ -29,7 +29,7 @@ from tensmith_dialect.views import cast, with_shape
 
 from .recognize import recognize
 from .source import Facts, Undecided
-from .symbolic import AtLeast, NotSymbolic, as_objects, equal, evaluate_symbolic, is_symbolic
+from .symbolic import AtLeast, NotSymbolic, equal, evaluate_symbolic, is_symbolic
 
 # A tensor up to this many elements is a literal in the text. A larger one is a parameter.
 SMALL = 32
@@ -98,9 +98,7 @@ class Graph(Builder):
 
     def graph(self, name: str, /, *operands: Value | float, **attributes: Any) -> Value:
         result = super().graph(name, *operands, **attributes)
-        op = self.ops[-1]
-        if self.example is not None:
-            self._check_example(op)
+        self._check_example(op := self.ops[-1])
         if not (op.operands and all(map(self.known.__contains__, op.operands))):
             return result
         is_exact = definition_of(op.name).exact or not result.tensor.element.is_float
@@ -118,14 +116,13 @@ class Graph(Builder):
 
     def results(self, name: str, /, *operands: Value, **attributes: Any) -> Sequence[Value]:
         """An op with several results."""
-        op = self.create(f"graph.{name}", operands, attributes)
-        if self.example is not None:
-            self._check_example(op)
+        self._check_example(op := self.create(f"graph.{name}", operands, attributes))
         return op.results
 
     def _check_example(self, op: Op) -> None:
         """An op may need a number where the example breaks its conditions: a 1 broadcasts."""
-        assert self.example is not None
+        if self.example is None:
+            return
         for condition in conditions_of(op, {}):
             sides = (condition.left, condition.right)
             left, right = (sizes.substitute(side, self.example) for side in sides)
@@ -154,7 +151,7 @@ class Graph(Builder):
         if isinstance(size, int):
             return self.scalar(size, I64)
         value = self.shared(size, lambda: self.graph("size", of=size))
-        self.known[value] = as_objects([size]).reshape(())
+        self.known[value] = np.array(size, object)
         return value
 
     def vector(self, shape: Shape) -> Value:
@@ -166,11 +163,7 @@ class Graph(Builder):
 
     # What many ops are built from
 
-    def shaped(self, x: Value, shape: Sequence[Size]) -> Value:
-        return with_shape(self, x, shape)
-
-    def to(self, x: Value, element: DType) -> Value:
-        return cast(self, x, element)
+    shaped, to = with_shape, cast
 
     def along(self, x: Value, axis: int, rank: int) -> Value:
         """A vector, shaped to broadcast along one axis of a tensor of this rank."""

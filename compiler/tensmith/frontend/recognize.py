@@ -32,15 +32,12 @@ def recognize(function: Function) -> Function:
         for y, other in (operands, operands[::-1]) if op.name in _AFFINE else ():
             norm = made_by(y, *_AFFINE[op.name])
             is_next = norm and len(norm.operands) == 1 + (op.name == "graph.add")
-            if norm and is_next and y in alone and y.type == op.result.type and _is_weight(other):
+            is_weight = made_by(other, "parameter", "constant")
+            if norm and is_next and y in alone and y.type == op.result.type and is_weight:
                 return b.create(norm.name, [*norm.operands, other], norm.attributes).result
         return None
 
     return rewrite(function, absorb)
-
-
-def _is_weight(value: Value) -> bool:
-    return made_by(value, "parameter", "constant") is not None
 
 
 def _number(value: Value) -> float | None:

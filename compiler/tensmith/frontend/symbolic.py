@@ -46,12 +46,6 @@ def is_symbolic(array: Array) -> bool:
     return array.dtype == object
 
 
-def as_objects(many: Sequence[Size]) -> Array:
-    array = np.empty(len(many), object)
-    array[:] = many
-    return array
-
-
 def settled(array: Array, element: DType) -> Array:
     """An ordinary array, if no element is symbolic any more."""
     if any(isinstance(item, Expr) for item in array.flat):
@@ -67,13 +61,11 @@ def _whole(array: Array) -> Array:
         return array
     if not (np.isfinite(array) & (array == np.trunc(array.astype(np.float64)))).all():
         raise NotSymbolic
-    return as_objects([int(item) for item in array.flat]).reshape(array.shape)
+    return _each(int, array)
 
 
 def _each(function: Callable[..., Any], *arrays: Array) -> Array:
-    shaped = np.broadcast_arrays(*arrays)
-    results = [function(*items) for items in zip(*(array.flat for array in shaped), strict=True)]
-    return as_objects(results).reshape(shaped[0].shape)
+    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 
 
 def evaluate_symbolic(op: Op, operands: Sequence[Array], at_least: AtLeast) -> list[Array]:

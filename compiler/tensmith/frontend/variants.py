@@ -6,11 +6,13 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from tensmith.cache.imports import ImportSlot
+from tensmith.cache.keys import module_digest
+from tensmith.cache.slots import import_slot
 from tensmith.driver import blueprint_for, compile_program, recall
 from tensmith.options import Options
 from tensmith.weights.blueprint import Blueprint
@@ -65,13 +67,13 @@ class Compilation:
     def _general(self) -> Blueprint:
         source, options, slot = self.source, self.options, None
         if source.identity and not options.constants and self.entry is None:  # they may decide
-            slot = ImportSlot.of(source.weights, source.identity, dict(options.dims))
+            slot = import_slot(source.weights, source.identity, dict(options.dims))
         weighted = replace(options, constants=source.weights)
         if slot and (digest := slot.load()) and (found := recall(digest, weighted, self.timing)):
             return found
         variant = import_variant(source, options, entry=self.entry)
         if slot:
-            slot.store(variant.module, variant.reads)
+            slot.store(module_digest(variant.module), variant.reads)
         return blueprint_for(variant.module, variant.options, self.timing)
 
     def _detached(self, held: Sequence[tuple[Layout, Array]] = ()) -> Compilation:
@@ -99,23 +101,15 @@ class Compilation:
         return all(open_axes) and len(set(open_axes)) == len(open_axes)
 
 
-@dataclass(frozen=True)
-class _Shaped:
-    """All that a signature asks of an argument to bind its sizes."""
-
-    shape: tuple[int, ...]
-    dtype: object = None
-
-
 def _takes(program: Program, values: Mapping[str, Array], arguments: Mapping[str, Any]) -> bool:
     """Whether the names, sizes and deciding values are those that a variant was compiled for."""
     if {input.name for input in program.inputs} != arguments.keys():
         return False
-    shaped = [_Shaped(shape_of(arguments[input.name])) for input in program.inputs]
-    if [len(each.shape) for each in shaped] != [input.type.rank for input in program.inputs]:
+    shapes = [shape_of(arguments[input.name]) for input in program.inputs]
+    if [*map(len, shapes)] != [input.type.rank for input in program.inputs]:
         return False
     try:
-        program.executable.signature.bind(shaped)
+        program.executable.signature.bind([SimpleNamespace(shape=x, dtype=None) for x in shapes])
     except InputError:
         return False
     return all(
@@ -135,6 +129,7 @@ class SpecializingProgram(Program):
         self._compilation, self._is_complete = compilation, is_complete
         self._source, self._options = compilation.source, compilation.options
         self.timing = compilation.timing
+        self._loaded_with = compilation.device, compilation.threads
         self._general = general if isinstance(general, Program) else None
         self._why_none = general
         self._variants: list[tuple[Program, Mapping[str, Array]]] = []
@@ -145,12 +140,6 @@ class SpecializingProgram(Program):
         if self._general is not None:
             return repr(self._general)
         return f"<tensmith.Program for {self._source.name}, compiled at each new kind of call>"
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """As in a saved file, only the general variant travels: the others need a compiler."""
-        if self._general is None:
-            raise CompileError(str(self._why_none))
-        return self._general.__reduce__()
 
     def __getattr__(self, name: str) -> Any:
         """What a device's programs have besides, such as `threads`."""
@@ -169,6 +158,7 @@ class SpecializingProgram(Program):
 
     @property
     def executable(self) -> Executable:  # type: ignore[override]
+        """Only the general variant is saved or pickled: the others need a compiler."""
         if self._general is None:
             raise CompileError(str(self._why_none))
         return self._general.executable

@@ -64,12 +64,6 @@ class Backend(base.Backend):
         return BackendRep(program, [output.name for output in model.graph.output])
 
     @classmethod
-    def run_model(
-        cls, model: ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
-    ) -> tuple[Any, ...]:
-        return cls.prepare(model, device, **kwargs).run(inputs)
-
-    @classmethod
     def run_node(
         cls,
         node: NodeProto,
@@ -92,7 +86,7 @@ class Backend(base.Backend):
             helper.make_graph([node], node.op_type, infos, outputs),
             opset_imports=[helper.make_opsetid("", opset)],
         )
-        return cls.run_model(model, arrays, device, **kwargs)
+        return cls.prepare(model, device, **kwargs).run(arrays)
 
 
 def _device(name: str) -> str:

@@ -40,7 +40,5 @@ def open_archive(path: str) -> Weights:
         except Exception as error:  # each library has error types of its own
             raise CompileError(f"cannot read constants from {path}: {cause_of(error)}") from error
 
-    file, weights = guarded(_FORMATS[path[path.rindex(".") :].lower()], path), Weights()
-    for name in list(file.keys()):
-        weights.readers[name] = cache(partial(guarded, file.__getitem__, name))
-    return weights
+    file = guarded(_FORMATS[path[path.rindex(".") :].lower()], path)
+    return Weights({name: cache(partial(guarded, file.__getitem__, name)) for name in file})

@@ -53,9 +53,7 @@ class Blueprint:
         try:
             with timing.stage("weights"):
                 executable = self._filled(constants, timing, borrow=bool(held))
-                if held:
-                    executable = self._with(shared(executable.constants, held))
-                return executable
+                return self._with(shared(executable.constants, held)) if held else executable
         except MemoryError:
             raise ResourceError("the program's constants do not fit in memory") from None
 
@@ -111,7 +109,7 @@ def _array_of(
     else:
         array = constants[source.name]
         check_parameter(source.name, array, source.type, source.location)
-    # An ONNX file aligns nothing. Neither x86-64 nor AArch64 minds that in the loads of a kernel.
+    # A mapped file may align nothing. Neither x86-64 nor AArch64 minds that in a kernel's loads.
     if borrow and array.dtype == copy.dtype and array.flags.c_contiguous:
         return array.view()
     copy_evicting(array, copy)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -80,8 +80,8 @@ class GgufFile:
                 else:
                     self._skip(*self._read("IQ"))
 
-    def keys(self) -> Iterable[str]:
-        return self.tensors
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
 
     def __getitem__(self, name: str) -> Array:
         shape, code, offset = self.tensors[name]

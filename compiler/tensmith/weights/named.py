@@ -19,8 +19,8 @@ from .snapshot import snapshot
 class Weights(Mapping[str, Array]):
     """Nobody else can change the `private` ones. The others lie in a user's array or file."""
 
-    def __init__(self) -> None:
-        self.readers: dict[str, Callable[[], Array]] = {}
+    def __init__(self, readers: Mapping[str, Callable[[], Array]] = {}) -> None:
+        self.readers = dict(readers)
         self.private: set[str] = set()
         self._arrays: dict[str, Array] = {}
 

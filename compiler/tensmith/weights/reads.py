@@ -9,10 +9,13 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tensmith_dialect.types import Array, label_of
+
+from .named import Weights
 
 
 def _layout(array: Array) -> object:
@@ -35,11 +38,11 @@ class Reads:
             yield name, _layout(array), hashlib.sha256(array.tobytes()).digest()
 
 
-class Watched(Mapping[str, Array]):
+class Watched(Weights):
     """Constants that note each read. Indexing counts as reading the values."""
 
     def __init__(self, constants: Mapping[str, Array]) -> None:
-        self.constants = constants
+        super().__init__({name: partial(constants.__getitem__, name) for name in constants})
         self.outlines: dict[str, None] = {}
         self.values_read: dict[str, None] = {}
 
@@ -48,24 +51,16 @@ class Watched(Mapping[str, Array]):
         return Reads(tuple(self.outlines), tuple(self.values_read))
 
     def __getitem__(self, name: str) -> Array:
-        array = self.constants[name]
+        array = super().__getitem__(name)
         self.values_read[name] = None
         return array
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.constants
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.constants)
-
-    def __len__(self) -> int:
-        return len(self.constants)
 
 
 def outline_of(constants: Mapping[str, Array], name: str) -> Array:
     """Zeros with a constant's shape and type, for a pass that does not need its values."""
     if isinstance(constants, Watched):
         constants.outlines[name] = None
-        constants = constants.constants
-    array = constants[name]
+        array = constants.readers[name]()
+    else:
+        array = constants[name]
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)

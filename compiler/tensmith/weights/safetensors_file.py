@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +21,11 @@ class SafetensorsFile:
         with open(path, "rb") as file, safe_open(path, "numpy"):  # the library checks the header
             self.data = map_file(file)
         self.start = 8 + int.from_bytes(self.data[:8], "little")
-        self.tensors = json.loads(bytes(self.data[8 : self.start]))
+        self.tensors: dict[str, Any] = json.loads(bytes(self.data[8 : self.start]))
         self.tensors.pop("__metadata__", None)
 
-    def keys(self) -> Iterable[str]:
-        return list(self.tensors)
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
 
     def __getitem__(self, name: str) -> Array:
         tensor = self.tensors[name]

@@ -15,7 +15,7 @@ from tensmith.cli import main
 from tensmith_runtime.mapping import map_file
 from tests.frontend.onnx.texts import model, normal, onnx
 
-importer = pytest.importorskip("tensmith.frontend.onnx.translate")
+Translation = pytest.importorskip("tensmith.frontend.onnx.translate").Translation
 
 W, X = normal(24, 40), normal(3, 24)
 
@@ -62,8 +62,8 @@ def test_a_warm_cache_spares_the_import_until_something_that_it_read_changes(
     tmp_path, cache, monkeypatch
 ):
     graph = "(float[N, 24] x) => (float[N, 40] y) { p = MatMul(x, w)  y = Add(p, b) }"
-    path, imports, translate = tmp_path / "dense.onnx", [], importer.translate
-    monkeypatch.setattr(importer, "translate", lambda *x: imports.append(x) or translate(*x))
+    path, imports, translate = tmp_path / "dense.onnx", [], Translation.module
+    monkeypatch.setattr(Translation, "module", lambda x: imports.append(x) or translate(x))
 
     def imports_for(w, b, graph=graph, **options):
         """Only the file of weights changes with `w` and `b`."""
@@ -110,8 +110,8 @@ def test_constants_replace_weights_of_any_size(path):
 
 
 def test_a_file_that_is_written_to_during_a_compilation_stops_it(path, monkeypatch):
-    translate = importer.translate
-    monkeypatch.setattr(importer, "translate", lambda *x: (translate(*x), path.write_text(""))[0])
+    translate = Translation.module
+    monkeypatch.setattr(Translation, "module", lambda x: (translate(x), path.write_text(""))[0])
     with pytest.raises(tensmith.CompileError, match="has changed while the model was being read"):
         tensmith.compile(path)
 

@@ -42,6 +42,15 @@ def test_in_a_subgraph_and_in_a_constant(indices):
         np.testing.assert_array_equal(y, wanted)
 
 
+def test_as_the_attribute_of_a_function():
+    function = """<domain: "local", opset_import: ["": 23]>
+        plus <t> (a) => (b) { c = Constant<sparse_value: sparse_tensor = @t>()  b = Add(a, c) }"""
+    proto = model("(float[30, 40] x) => (float[30, 40] y) { y = local.plus(x) }", 23, function)
+    tensor = sparse(DENSE[DENSE > 0], np.argwhere(DENSE))
+    proto.graph.node[0].attribute.append(onnx.helper.make_attribute("t", tensor))
+    np.testing.assert_array_equal(tensmith.interpret(proto, {"x": X}), X + DENSE)
+
+
 def test_one_without_values_is_zero():
     proto = adding(sparse(np.zeros(0, "f"), np.zeros(0, np.int64)))
     np.testing.assert_array_equal(tensmith.interpret(proto, {"x": X}), X)

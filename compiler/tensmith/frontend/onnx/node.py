@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import onnx
 from onnx import AttributeProto, GraphProto
@@ -15,19 +15,13 @@ from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Value
 
 
-class RunGraph(Protocol):
-    """Imports a subgraph in the node's scope, on these inputs."""
-
-    def __call__(self, graph: GraphProto, inputs: Sequence[Value], /) -> Sequence[Value]: ...
-
-
 @dataclass(frozen=True)
 class Node:
     op: str
     version: int  # the opset in which the op last changed, as far as the model's opset knows
     attributes: Mapping[str, Any]  # with the schema's defaults
     outputs: Sequence[str]  # an optional output that nothing wants has no name
-    run: RunGraph
+    run: Callable[[GraphProto, Sequence[Value]], Sequence[Value]]  # a subgraph, in its scope
     producer: str  # the tool that wrote the model
 
     def __getitem__(self, attribute: str) -> Any:
@@ -65,21 +59,20 @@ def imports(*ops: str) -> Callable[[_Function], _Function]:
     return register
 
 
-@dataclass(frozen=True)
 class Schema:
     """What ONNX says of an op in one opset. Reading it from the C++ object is slow."""
 
-    native: OpSchema
-    version: int
-    kinds: Mapping[str, int]
-    defaults: Mapping[str, AttributeProto]
-    required: frozenset[str]
-    optional: tuple[bool, ...]  # for each input; the last stands for all that follow
-    least_inputs: int
-    most_inputs: int
+    def __init__(self, native: OpSchema) -> None:
+        self.native, self.version, attributes = native, native.since_version, native.attributes
+        self.kinds = {name: int(attribute.type) for name, attribute in attributes.items()}
+        self.defaults = {n: x.default_value for n, x in attributes.items() if x.default_value.type}
+        self.required = {name for name, attribute in attributes.items() if attribute.required}
+        # For each input. The last stands for all that follow.
+        self.optional = [x.option != OpSchema.FormalParameterOption.Single for x in native.inputs]
+        self.input_counts = range(native.min_input, native.max_input + 1)
 
     def check(self, inputs: Sequence[Item], given: Mapping[str, AttributeProto]) -> None:
-        if not self.least_inputs <= len(inputs) <= self.most_inputs:
+        if len(inputs) not in self.input_counts:
             raise CompileError(f"it cannot take {counted(len(inputs), 'input')}")
         for position, input in enumerate(inputs):
             if input is None and not self.optional[min(position, len(self.optional) - 1)]:
@@ -95,21 +88,8 @@ class Schema:
 
 @functools.cache
 def schema_of(op: str, domain: str, opset: int) -> Schema | None:
-    if not onnx.defs.has(op, opset, domain):
-        return None
-    native = onnx.defs.get_schema(op, opset, domain)
-    attributes = native.attributes
-    defaults = {name: attribute.default_value for name, attribute in attributes.items()}
-    return Schema(
-        native,
-        native.since_version,
-        {name: int(attribute.type) for name, attribute in attributes.items()},
-        {name: default for name, default in defaults.items() if default.type},
-        frozenset(name for name, attribute in attributes.items() if attribute.required),
-        tuple(input.option != OpSchema.FormalParameterOption.Single for input in native.inputs),
-        native.min_input,
-        native.max_input,
-    )
+    is_defined = onnx.defs.has(op, opset, domain)
+    return Schema(onnx.defs.get_schema(op, opset, domain)) if is_defined else None
 
 
 def attribute_value(attribute: AttributeProto) -> Any:

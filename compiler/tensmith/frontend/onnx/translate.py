@@ -24,10 +24,10 @@ from tensmith_dialect.types import TensorType
 from . import ops
 from .functions import body_of, schema_with_body
 from .legacy import upgraded
-from .model import Model, domain_of, opsets_of
 from .node import IMPORTERS, Item, Node, Tensors, attribute_value, schema_of
 from .ops.sequences import TAKE_SEQUENCES
 from .order import dependency_order
+from .source import Model, domain_of, opsets_of
 from .tensors import decode
 from .types import stated_type, type_of
 
@@ -38,18 +38,6 @@ class _Scope:
     opsets: Mapping[str, int]
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     depth: int = 0
-
-
-def refusal(model: Model, problems: Sequence[str]) -> CompileError:
-    lines = "".join(f"\n  {problem}" for problem in problems)
-    return CompileError(
-        f"{model.name} cannot be compiled: {counted(len(problems), 'fault')}{lines}"
-    )
-
-
-def translate(model: Model, facts: Facts) -> Module:
-    """Raises one error for all that is unsupported, or else `Undecided` for all that it lacks."""
-    return _Translation(model, facts).module()
 
 
 def _inlined_nodes(
@@ -68,48 +56,46 @@ def _inlined_nodes(
     return count
 
 
-class _Translation:
+class Translation:
     def __init__(self, model: Model, facts: Facts) -> None:
-        self.model, self.facts, self.problems = model, facts, list[str]()
-        self.g = Graph(facts)
+        self.model, self.g, self.problems = model, Graph(facts), [*model.faults]
         self.undecided: list[Undecided] = []
         self.scope = _Scope({}, model.opsets)
         # The names that failures left without a value.
-        self.lost = model.inputs.keys() - facts.inputs.keys()
+        self.lost = model.input_infos.keys() - facts.inputs.keys()
 
     def module(self) -> Module:
+        """Raises one error for all that is unsupported, or else `Undecided` for what it lacks."""
         graph, g = self.model.proto.graph, self.g
         if (opset := self.model.opsets.get("", 0)) > (newest := onnx.defs.onnx_opset_version()):
             known = f"the package onnx knows only those up to {newest}: pip install --upgrade onnx"
             raise CompileError(f"{self.model.name} uses opset {opset}, and {known}")
         if _inlined_nodes(self.model, graph.node, {}, 0) > MAX_OPS:
             raise CompileError(f"{self.model.name} has more than {MAX_OPS} nodes once inlined")
-        for name, info in self.model.inputs.items():
-            if name in self.facts.inputs:
-                self.scope.values[name] = g.argument(name, _readable(name))
-            elif name not in self.model.initializers:
-                try:
-                    stated_type(info, {})
-                except CompileError as error:
-                    self.problems.append(f"input '{name}': {error.message}")
+        self.scope.values.update({x: g.argument(x, _readable(x)) for x in g.facts.inputs})
         try:
-            order = dependency_order(graph.node, self.model.inputs, self.model.initializers)
+            order = dependency_order(graph.node, self.model.input_infos, self.model.initializers)
         except CompileError as error:
-            raise refusal(self.model, [*self.problems, error.message]) from None
+            self.problems.append(error.message)
+            raise self._refusal() from None
         for at in order:
             node, number = graph.node[at], at + 1
             where = f"{self.model.name}({node.name})" if node.name else self.model.name
             g.location = Location(where, number, 1)
             self._attempt(node, number)
-        results = {name: self._result(info) for name, info in self.model.outputs.items()}
+        results = {name: self._result(info) for name, info in self.model.output_infos.items()}
         if self.problems:
-            raise refusal(self.model, self.problems)
+            raise self._refusal()
         if self.undecided:
             raise Undecided(
                 (name for each in self.undecided for name in each.inputs),
                 (name for each in self.undecided for name in each.names),
             )
         return g.module({name: result for name, result in results.items() if result})
+
+    def _refusal(self) -> CompileError:
+        lines = "\n  ".join([counted(len(self.problems), "fault"), *self.problems])
+        return CompileError(f"{self.model.name} cannot be compiled: {lines}")
 
     def _result(self, info: ValueInfoProto) -> Value | None:
         try:
@@ -147,7 +133,7 @@ class _Translation:
         if name and name not in scope.values:
             if name in self.model.initializers:
                 type = type_of(self.model.weights.tensors[name])
-                check_parameter(name, outline_of(self.facts.constants, name), type, None)
+                check_parameter(name, outline_of(self.g.weights, name), type, None)
                 value = self.g.stored(name, type)
                 value.name = value.name or _readable(name)
                 return value
@@ -207,10 +193,11 @@ class _Translation:
 
     def _attribute(self, attribute: AttributeProto) -> object:
         """Its Python value. A tensor becomes a value of the graph."""
+        if attribute.type == AttributeProto.SPARSE_TENSOR:  # a function was given it
+            return self.g.literal(decode(self.model.weights.dense(attribute.sparse_tensor)))
         if attribute.type != AttributeProto.TENSOR:
             return attribute_value(attribute)
-        tensor = attribute.t
-        name: str = tensor.name
+        tensor, name = attribute.t, attribute.t.name
         if self.model.weights.tensors.get(name) is tensor:
             return self.g.stored(name, type_of(tensor))
         return self.g.literal(decode(tensor))  # it stands in a schema's function body

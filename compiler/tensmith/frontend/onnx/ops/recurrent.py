@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
@@ -30,28 +31,24 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "sigmoid": (lambda g, x: g.sigmoid(x), ()),
     "softplus": (lambda g, x: g.softplus(x), ()),
     "softsign": (lambda g, x: g.div(x, g.add(g.abs(x), 1)), ()),
-    "leakyrelu": (lambda g, x, a: _where_above(g, x, 0, x, g.mul(x, a)), (0.01,)),
-    "thresholdedrelu": (lambda g, x, a: _where_above(g, x, a, x, 0), (1.0,)),
-    "elu": (lambda g, x, a: _where_above(g, x, 0, x, g.mul(g.expm1(x), a)), (1.0,)),
-    "affine": (lambda g, x, a, b: g.fma(x, a, b), (1.0, 0.0)),
-    "scaledtanh": (lambda g, x, a, b: g.mul(g.tanh(g.mul(x, b)), a), (1.0, 1.0)),
-    "hardsigmoid": (lambda g, x, a, b: g.clamp(g.fma(x, a, b), 0, 1), (0.2, 0.5)),
+    "leakyrelu": (lambda g, a, x: _where_above(g, x, 0, x, g.mul(x, a)), (0.01,)),
+    "thresholdedrelu": (lambda g, a, x: _where_above(g, x, a, x, 0), (1.0,)),
+    "elu": (lambda g, a, x: _where_above(g, x, 0, x, g.mul(g.expm1(x), a)), (1.0,)),
+    "affine": (lambda g, a, b, x: g.fma(x, a, b), (1.0, 0.0)),
+    "scaledtanh": (lambda g, a, b, x: g.mul(g.tanh(g.mul(x, b)), a), (1.0, 1.0)),
+    "hardsigmoid": (lambda g, a, b, x: g.clamp(g.fma(x, a, b), 0, 1), (0.2, 0.5)),
 }
 
 
 def _activations(g: Graph, n: Node, names: Sequence[str]) -> Iterator[_Activation]:
     """Those that take an alpha or a beta use up the node's lists in their order."""
     given = [iter(n[name] or ()) for name in ("activation_alpha", "activation_beta")]
-
-    def bound(function: Callable[..., Value], numbers: Sequence[float]) -> _Activation:
-        return lambda x: function(g, x, *numbers)
-
     for name in names:
         if name.lower() not in _ACTIVATIONS:
             raise CompileError(f"it has no activation '{name}'")
         function, defaults = _ACTIVATIONS[name.lower()]
         numbers = [next(each, default) for each, default in zip(given, defaults, strict=False)]
-        yield bound(function, numbers)
+        yield partial(function, g, *numbers)
 
 
 @dataclass(frozen=True)

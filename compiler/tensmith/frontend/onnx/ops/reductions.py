@@ -67,16 +67,10 @@ def _hardmax(g: Graph, x: Value, axis: int) -> Value:
     return g.to(g.compare(positions, winner, kind="eq"), x.tensor.element)
 
 
-_ALONG_ROWS: dict[str, Callable[[Graph, Value, int], Value]] = {
-    "Softmax": lambda g, x, axis: g.softmax(x, axis=axis),
-    "LogSoftmax": lambda g, x, axis: g.log_softmax(x, axis=axis),
-    "Hardmax": _hardmax,
-}
-
-
-@imports(*_ALONG_ROWS)
+@imports("Softmax", "LogSoftmax", "Hardmax")
 def _along_rows(g: Graph, n: Node, x: Value) -> Value:
     """Before opset 13, a row is everything from the axis on."""
     shape, axis = x.tensor.shape, normal_axis(n["axis"], x.tensor.rank)
     rows = x if n.version >= 13 else g.shaped(x, (*shape[:axis], sizes.product(shape[axis:])))
-    return g.shaped(_ALONG_ROWS[n.op](g, rows, axis), shape)
+    named = {"Softmax": g.softmax, "LogSoftmax": g.log_softmax}.get(n.op)
+    return g.shaped(named(rows, axis=axis) if named else _hardmax(g, rows, axis), shape)

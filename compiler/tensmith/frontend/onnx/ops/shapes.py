@@ -10,7 +10,6 @@ import numpy as np
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
-from tensmith.frontend.onnx.tensors import decode
 from tensmith.frontend.onnx.types import element_coded
 from tensmith.frontend.symbolic import is_likely_nonnegative
 from tensmith_dialect import sizes
@@ -43,14 +42,6 @@ def _constant(g: Graph, n: Node) -> Value:
     ((kind, value),) = n.attributes.items()
     if isinstance(value, Value):
         return value
-    if kind == "sparse_value":
-        values, indices = decode(value.values), decode(value.indices)
-        dense = np.zeros(tuple(value.dims), values.dtype)
-        try:
-            (dense.reshape(-1) if indices.ndim == 1 else dense)[*np.atleast_2d(indices.T)] = values
-        except (IndexError, ValueError) as error:
-            raise CompileError(f"its sparse tensor is malformed: {error}") from None
-        return g.literal(dense)
     if kind.startswith("value_string"):
         raise CompileError("there are no strings")
     return g.literal(np.array(value, np.float32 if kind.startswith("value_float") else np.int64))
