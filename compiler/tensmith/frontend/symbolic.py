@@ -34,6 +34,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "abs": lambda x: Ranges().simplify(sizes.maximum(x, -x)),
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda x: x),
 }
+# It chooses a guard, and no schedule. Any other number changes which calls a saved program takes.
+_NEITHER_SHORT_NOR_FULL = 128
 # Answers whether a >= b. Where that depends on the call, it may assume the third argument.
 AtLeast: TypeAlias = Callable[[Size, Size, bool], bool]
 
@@ -106,15 +108,15 @@ def equal(a: Size, b: Size, at_least: AtLeast) -> bool:
 
 def is_likely_nonnegative(size: Size) -> bool:
     """A model compares a size with a small number to single out short inputs, and with a large one
-    as its capacity. The line between them decides which inputs a saved program accepts."""
-    return sizes.evaluate(size, dict.fromkeys(sizes.names(size), 128)) >= 0
+    as its capacity. The general variant takes the outcome that sizes between the two give."""
+    return sizes.evaluate(size, dict.fromkeys(sizes.names(size), _NEITHER_SHORT_NOR_FULL)) >= 0
 
 
 def _compare(kind: str, a: Size, b: Size, at_least: AtLeast) -> bool:
     if kind in ("eq", "ne"):
         return equal(a, b, at_least) == (kind == "eq")
     high, low = (a, b) if kind in ("gt", "ge") else (b, a)
-    low += kind in ("gt", "lt")
+    low += int(kind in ("gt", "lt"))
     return at_least(high, low, is_likely_nonnegative(high - low))
 
 

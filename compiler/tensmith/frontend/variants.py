@@ -53,8 +53,8 @@ class Compilation:
             return SpecializingProgram(self._detached(), need.message)
         executable = blueprint.filled(merged([source.weights, self.options.constants]), self.timing)
         general = make_program(executable, self.device, self.threads, self.timing)
-        is_fixed = all(x.type.is_static for x in general.inputs if x.name in source.inputs)
-        if is_fixed and not source.defaults:
+        # The source's types count, since a broadcast may have pinned a size that can also be 1.
+        if not source.defaults and all(x.type.is_static for x in self.inputs()):
             return general
         if not source.defaults and self._takes_any_sizes(general):
             source.weights.keep(())
@@ -63,6 +63,15 @@ class Compilation:
         held = [(x, y) for x, y in zip(blueprint.layouts, executable.constants, strict=True) if x]
         with self.timing.stage("weights"):
             return SpecializingProgram(self._detached(held), general)
+
+    def inputs(self) -> tuple[Tensor, ...]:
+        """Those that a call has to give, as the source states them."""
+        given = {*self.source.defaults, *self.options.constants}
+        return self.declared({n: x for n, x in self.source.inputs.items() if n not in given})
+
+    def declared(self, stated: Declared) -> tuple[Tensor, ...]:
+        types = (TensorType((), x) if isinstance(x, DType) else x for x in stated.values())
+        return tuple(map(Tensor, stated, (type.substitute(self.options.dims) for type in types)))
 
     def _general(self) -> Blueprint:
         source, options, slot = self.source, self.options, None
@@ -171,20 +180,13 @@ class SpecializingProgram(Program):
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        if self._general is not None:
-            return self._general.inputs
-        given = {*self._source.defaults, *self._options.constants}
-        return self._declared({n: x for n, x in self._source.inputs.items() if n not in given})
+        return self._general.inputs if self._general else self._compilation.inputs()
 
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
         if self._general is not None:
             return self._general.outputs
-        return self._declared(self._source.outputs())
-
-    def _declared(self, stated: Declared) -> tuple[Tensor, ...]:
-        types = (TensorType((), x) if isinstance(x, DType) else x for x in stated.values())
-        return tuple(map(Tensor, stated, (type.substitute(self._options.dims) for type in types)))
+        return self._compilation.declared(self._source.outputs())
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         refusal = None

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensmith
+import tensmith_runtime
 from tests.frontend.onnx.texts import model, normal, onnx, onnx_runtime
 
 F = np.float32
@@ -134,6 +135,15 @@ def test_a_saved_program_takes_the_sizes_at_which_the_product_falls_short(scale)
     program = pickle.loads(pickle.dumps(tensmith.compile(source)))
     for x in (normal(1, 3, width) for width in range(2, 2049)):
         assert program(x).shape == theirs(x).shape
+
+
+def test_a_saved_program_takes_images_with_a_short_product_on_either_axis(tmp_path):
+    theirs, source = exported(
+        lambda torch, x: torch.nn.functional.interpolate(x, scale_factor=0.7), 4
+    )
+    tensmith.compile(source).save(path := tmp_path / "resize.tsm")
+    for x in normal(1, 3, 360, 640), normal(1, 3, 640, 360):
+        assert_same([tensmith_runtime.load(path)(x)], [theirs(x)])
 
 
 def test_a_chain_of_resizes_gives_pytorchs_sizes():

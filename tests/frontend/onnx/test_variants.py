@@ -53,6 +53,35 @@ def test_the_callers_array_changes(graph, kind):
     assert_a_variant_has_w(program)
 
 
+@pytest.mark.parametrize(
+    ("z", "options"),
+    [
+        ("", {}),
+        (", float[3, 512] z", {"constants": {"z": X}}),
+        (", float[M, 512] z", {"constants": {"z": X}}),
+        (", float[M, 512] z", {"constants": {"z": X}, "dims": {"M": 3}}),
+    ],
+)
+def test_a_size_that_a_broadcast_has_pinned_may_be_1(z, options):
+    proto = model(f"(float[N, 512] x{z}) => (y) {{ y = Add(x, z) }}", **({} if z else {"z": X}))
+    program = tensmith.compile(proto, **options)
+    for x in X, X[:1]:
+        np.testing.assert_array_equal(program(x), x + X)
+    with pytest.raises(tensmith.InputError, match="expected 3 on axis 0"):
+        program(X[:2])
+
+
+@pytest.mark.parametrize(("bound", "taken", "refused"), [(128, 128, 127), (129, 128, 129)])
+def test_which_side_of_a_comparison_a_saved_program_takes(bound, taken, refused):
+    graph = """(float[N] x) => (y) { n = Size(x)  short = Less(n, bound)
+        y = If(short) <then_branch = a() => (p) { p = Neg(x) },
+                       else_branch = b() => (q) { q = Abs(x) }> }"""
+    program = pickle.loads(pickle.dumps(tensmith.compile(model(graph, bound=bound))))
+    assert program(np.ones(taken, "f"))[0] == (-1 if taken < bound else 1)
+    with pytest.raises(tensmith.InputError, match=f"fails for N = {refused}"):
+        program(np.ones(refused, "f"))
+
+
 def test_a_bound_input_changes():
     to = np.array([-1, 260])
     proto = model(
@@ -192,6 +221,30 @@ def test_a_variant_has_a_packed_constants_very_bits(dtype, given):
     w[:] = 2
     ys = [program(X.astype(dtype), np.zeros((rows, 520), dtype)) for rows in (3, 1)]
     assert len(program.variants) == 2 and ys[0].tobytes() == ys[1].tobytes()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+@pytest.mark.parametrize(
+    ("node", "shape", "winograd"),
+    [
+        ("Conv<pads = [1, 1, 1, 1]>(x, w)", (18, 16, 3, 3), False),
+        ("Conv<pads = [1, 1, 1, 1]>(x, w)", (18, 16, 3, 3), True),
+        ("Conv<group = 16>(x, w)", (16, 1, 1, 1), False),
+        ("ConvTranspose(x, w)", (16, 5, 1, 1), False),
+        ("MatMul(x, w)", (16, 4, 4), False),
+        ("Mul(x, w)", (16, 4, 4), False),
+    ],
+    ids=["conv", "winograd", "depthwise", "transposed", "batched", "unpacked"],
+)
+def test_a_variant_has_the_weight_in_whatever_form_it_is_held(node, shape, winograd, device):
+    graph = f"(float[N, 16, 4, 4] x, float[M, 1, 4, 4] z) => (y) {{ p = {node}  y = Add(p, z) }}"
+    w, x, settings = normal(*shape), normal(2, 16, 4, 4), {"winograd": winograd}
+    proto = model(graph, w=0 * w)
+    program = tensmith.compile(proto, constants={"w": w}, device=device, settings=settings)
+    w[:] = 2
+    general, special = (program(x, np.zeros((rows, 1, 4, 4), "f")) for rows in (2, 1))
+    assert len(program.variants) == 2
+    np.testing.assert_array_equal(special, general)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda-sim"])

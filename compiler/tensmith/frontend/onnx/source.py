@@ -1,40 +1,29 @@
-"""An ONNX model as a source: its graph, its weights by name, and the types of its inputs."""
+"""Opens an ONNX model as a source."""
 
 from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import ModelProto
 
-from tensmith.frontend.source import Declared, Facts, Source
+from tensmith.frontend.source import Facts, Source
 from tensmith.weights.paging import evict
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Module, fresh_name
-from tensmith_dialect.support.lazy import cached_property
+from tensmith_dialect.ir import Module
 
 from .files import Contents, MappedFile
-from .tensors import Stored
-from .types import stated_type
+from .model import Model
 from .wire import skeleton_of
 
 
-def opsets_of(owner: ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
-
-
-def domain_of(spelled: str) -> str:
-    return "" if spelled == "ai.onnx" else spelled
-
-
-def read(given: Any, name: str) -> Model:
+def read(given: Any, name: str) -> Source:
     if isinstance(given, ModelProto):  # the caller may go on changing it
-        return Model(copy.deepcopy(given), f"the model '{given.graph.name}'")
+        return OnnxSource(copy.deepcopy(given), f"the model '{given.graph.name}'")
     try:
         is_data = isinstance(given, bytes | bytearray | memoryview)
         file = Contents(bytes(given)) if is_data else MappedFile(Path(name))
@@ -44,94 +33,13 @@ def read(given: Any, name: str) -> Model:
     except (ValueError, DecodeError, RecursionError) as error:
         raise CompileError(f"{name} is truncated, or is not an ONNX model: {error}") from None
     evict(file.view(0, len(file.data)))
-    model = Model(proto, name, file)
+    model = OnnxSource(proto, name, file)
     model.identity = name, hashlib.sha256(skeleton).hexdigest(), onnx.__version__
     return model
 
 
-class Model(Source):
-    """It takes `proto` over: each tensor in it gets a name of its own."""
-
-    weights: Stored
-
-    def __init__(self, proto: ModelProto, name: str, file: Contents | None = None) -> None:
-        if not proto.HasField("graph") or not proto.opset_import:
-            raise CompileError(f"{name} is not a whole ONNX model: it lacks a graph or an opset")
-        self.proto, self.opsets, weights = proto, opsets_of(proto), Stored(file)
-        self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in proto.functions}
-        sparse = (tensor.values for tensor in proto.graph.sparse_initializer)
-        self.initializers = {tensor.name for tensor in (*proto.graph.initializer, *sparse)}
-        self.input_infos = {info.name: info for info in proto.graph.input}
-        # Protobuf gives bytes for a string that is not UTF-8.
-        names = (*self.input_infos, *self.initializers, *(x.name for x in proto.graph.output))
-        if not all(isinstance(each, str) for each in (*names, *self.opsets)):
-            raise CompileError(f"{name} is damaged: a name in it is not UTF-8")
-        try:
-            _make_dense(proto.graph, weights)
-            for tensor in proto.graph.initializer:
-                weights.add(tensor)
-            for owner in (proto.graph, *proto.functions):
-                for stem, tensor in _tensors_in(owner.node, weights):
-                    tensor.name = fresh_name(stem, weights, self.input_infos)
-                    weights.add(tensor)
-        except CompileError as error:
-            raise CompileError(f"{name}: {error.message}") from None
-        weights.files.clear()  # a file stays open only for the tensors in it
-        inputs, size_names, self.faults = {}, dict[str, str](), list[str]()
-        for input, info in self.input_infos.items():
-            try:
-                inputs[input] = stated_type(info, size_names)
-            except CompileError as error:
-                if input not in self.initializers:
-                    self.faults.append(f"input '{input}': {error.message}")
-        super().__init__(name, weights, inputs)
-
+class OnnxSource(Model):
     def module(self, facts: Facts) -> Module:
         from .translate import Translation  # late: a warm cache needs no importer
 
         return Translation(self, facts).module()
-
-    def outputs(self) -> Declared:
-        names: dict[str, str] = {}
-        return {name: stated_type(info, names) for name, info in self.output_infos.items()}
-
-    @property
-    def output_infos(self) -> dict[str, ValueInfoProto]:
-        """An output that is listed again gets a name of its own: `y`, then `y_1`."""
-        stated, found = {x.name for x in self.proto.graph.output}, dict[str, ValueInfoProto]()
-        for info in self.proto.graph.output:
-            found[fresh_name(info.name, stated, found) if info.name in found else info.name] = info
-        return found
-
-    @cached_property
-    def inferred(self) -> dict[str, ValueInfoProto]:
-        """What ONNX's own inference says of the graph's values. Only a failure needs it."""
-        try:
-            graph = onnx.shape_inference.infer_shapes(self.proto).graph
-        except Exception:  # it has error types of its own, and the model is refused anyway
-            graph = self.proto.graph
-        return {info.name: info for info in (*graph.value_info, *graph.output)}
-
-
-def _make_dense(graph: GraphProto, weights: Stored) -> None:
-    graph.initializer.extend(map(weights.dense, graph.sparse_initializer))
-    del graph.sparse_initializer[:]
-
-
-def _tensors_in(nodes: Iterable[NodeProto], weights: Stored) -> Iterator[tuple[str, TensorProto]]:
-    """The tensors inside nodes and their subgraphs, each with the name that it goes by there."""
-    for node in nodes:
-        for attribute in node.attribute:
-            if node.op_type == "Constant" and attribute.HasField("sparse_tensor"):
-                dense = weights.dense(attribute.sparse_tensor)
-                attribute.CopyFrom(onnx.helper.make_attribute("value", dense))
-            if attribute.type == AttributeProto.GRAPH:
-                _make_dense(attribute.g, weights)
-                # A subgraph's nodes know an initializer by its name, which may not be unique.
-                for tensor in reversed(attribute.g.initializer):
-                    constant = onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
-                    attribute.g.node.insert(0, constant)
-                del attribute.g.initializer[:]
-                yield from _tensors_in(attribute.g.node, weights)
-            elif attribute.HasField("t"):
-                yield str(next(iter(node.output), attribute.name)), attribute.t

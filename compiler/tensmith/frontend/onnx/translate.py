@@ -24,10 +24,10 @@ from tensmith_dialect.types import TensorType
 from . import ops
 from .functions import body_of, schema_with_body
 from .legacy import upgraded
+from .model import Model, domain_of, opsets_of
 from .node import IMPORTERS, Item, Node, Tensors, attribute_value, schema_of
 from .ops.sequences import TAKE_SEQUENCES
 from .order import dependency_order
-from .source import Model, domain_of, opsets_of
 from .tensors import decode
 from .types import stated_type, type_of
 

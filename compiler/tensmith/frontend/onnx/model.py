@@ -1,0 +1,108 @@
+"""An ONNX model, opened: its graph, its weights by name, and the types of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+
+from tensmith.frontend.source import Declared, Source
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import fresh_name
+from tensmith_dialect.support.lazy import cached_property
+
+from .files import Contents
+from .tensors import Stored
+from .types import stated_type
+
+
+def opsets_of(owner: ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def domain_of(spelled: str) -> str:
+    return "" if spelled == "ai.onnx" else spelled
+
+
+class Model(Source):
+    """It takes `proto` over: each tensor in it gets a name of its own."""
+
+    weights: Stored
+
+    def __init__(self, proto: ModelProto, name: str, file: Contents | None = None) -> None:
+        if not proto.HasField("graph") or not proto.opset_import:
+            raise CompileError(f"{name} is not a whole ONNX model: it lacks a graph or an opset")
+        self.proto, self.opsets, weights = proto, opsets_of(proto), Stored(file)
+        self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in proto.functions}
+        sparse = (tensor.values for tensor in proto.graph.sparse_initializer)
+        self.initializers = {tensor.name for tensor in (*proto.graph.initializer, *sparse)}
+        self.input_infos = {info.name: info for info in proto.graph.input}
+        # Protobuf gives bytes for a string that is not UTF-8.
+        names = (*self.input_infos, *self.initializers, *(x.name for x in proto.graph.output))
+        if not all(isinstance(each, str) for each in (*names, *self.opsets)):
+            raise CompileError(f"{name} is damaged: a name in it is not UTF-8")
+        try:
+            _make_dense(proto.graph, weights)
+            for tensor in proto.graph.initializer:
+                weights.add(tensor)
+            for owner in (proto.graph, *proto.functions):
+                for stem, tensor in _tensors_in(owner.node, weights):
+                    tensor.name = fresh_name(stem, weights, self.input_infos)
+                    weights.add(tensor)
+        except CompileError as error:
+            raise CompileError(f"{name}: {error.message}") from None
+        weights.files.clear()  # a file stays open only for the tensors in it
+        inputs, size_names, self.faults = {}, dict[str, str](), list[str]()
+        for input, info in self.input_infos.items():
+            try:
+                inputs[input] = stated_type(info, size_names)
+            except CompileError as error:
+                if input not in self.initializers:
+                    self.faults.append(f"input '{input}': {error.message}")
+        super().__init__(name, weights, inputs)
+
+    def outputs(self) -> Declared:
+        names: dict[str, str] = {}
+        return {name: stated_type(info, names) for name, info in self.output_infos.items()}
+
+    @property
+    def output_infos(self) -> dict[str, ValueInfoProto]:
+        """An output that is listed again gets a name of its own: `y`, then `y_1`."""
+        stated, found = {x.name for x in self.proto.graph.output}, dict[str, ValueInfoProto]()
+        for info in self.proto.graph.output:
+            found[fresh_name(info.name, stated, found) if info.name in found else info.name] = info
+        return found
+
+    @cached_property
+    def inferred(self) -> dict[str, ValueInfoProto]:
+        """What ONNX's own inference says of the graph's values. Only a failure needs it."""
+        try:
+            graph = onnx.shape_inference.infer_shapes(self.proto).graph
+        except Exception:  # it has error types of its own, and the model is refused anyway
+            graph = self.proto.graph
+        return {info.name: info for info in (*graph.value_info, *graph.output)}
+
+
+def _make_dense(graph: GraphProto, weights: Stored) -> None:
+    graph.initializer.extend(map(weights.dense, graph.sparse_initializer))
+    del graph.sparse_initializer[:]
+
+
+def _tensors_in(nodes: Iterable[NodeProto], weights: Stored) -> Iterator[tuple[str, TensorProto]]:
+    """The tensors inside nodes and their subgraphs, each with the name that it goes by there."""
+    for node in nodes:
+        for attribute in node.attribute:
+            if node.op_type == "Constant" and attribute.HasField("sparse_tensor"):
+                dense = weights.dense(attribute.sparse_tensor)
+                attribute.CopyFrom(onnx.helper.make_attribute("value", dense))
+            if attribute.type == AttributeProto.GRAPH:
+                _make_dense(attribute.g, weights)
+                # A subgraph's nodes know an initializer by its name, which may not be unique.
+                for tensor in reversed(attribute.g.initializer):
+                    constant = onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+                    attribute.g.node.insert(0, constant)
+                del attribute.g.initializer[:]
+                yield from _tensors_in(attribute.g.node, weights)
+            elif attribute.HasField("t"):
+                yield str(next(iter(node.output), attribute.name)), attribute.t
