@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from tensmith_dialect.errors import CompileError
 
@@ -15,15 +14,7 @@ from .gguf_file import GgufFile
 from .named import Weights
 from .safetensors_file import SafetensorsFile
 
-
-def _npz_file(path: str) -> Any:
-    with open(path, "rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError("it is not a zip archive of arrays")
-    return np.load(path, allow_pickle=False)
-
-
-_FORMATS = {".safetensors": SafetensorsFile, ".npz": _npz_file, ".gguf": GgufFile}
+_FORMATS = {".safetensors": SafetensorsFile, ".npz": NpzFile, ".gguf": GgufFile}
 ARCHIVES = tuple(_FORMATS)
 
 
