@@ -18,6 +18,7 @@ import tensmith
 import tensmith.capsules
 import tensmith.cli
 import tensmith_runtime
+from tensmith.graph.rewrite.tier import ALGEBRAIC, STRUCTURAL
 from tensmith.pipeline import PASSES, PIPELINE
 from tensmith_dialect.attributes import REQUIRED, Attribute
 from tensmith_dialect.definition import DISCARDABLE, Definition
@@ -87,9 +88,10 @@ def _passes() -> Iterator[str]:
         for name, each in PASSES.items()
     )
     yield _table(["Pass", "Options", "What it does"], rows)
-    order = [step.transform.name for step in PIPELINE]
-    rest = _code(name for name in PASSES if name not in order)
-    yield f"A compilation runs those down to `{order[-1]}` in this order. `rewrite` runs {rest}.\n"
+    last, rewrites = PIPELINE[-1].transform, _code(x.name for x in (*STRUCTURAL, *ALGEBRAIC))
+    yield f"A compilation runs those down to `{last.name}` in this order."
+    yield f"`rewrite` runs {rewrites}."
+    yield "A back end runs `legalize` on each kernel before it prints it.\n"
 
 
 def _paragraph(doc: str | None) -> str:

@@ -248,6 +248,8 @@ class Definition:
     # The op in terms of others, for any target. The compiler may have a faster way for its own.
     decompose: Expansion | None = None
     routine: Routine | None = None
+    # A view's index function: where in its operand the result's element at an index lies.
+    source_index: Callable[[Op, Shape], Shape] | None = None
     # The axes that a row runs along, if it treats each row by itself. Slices then move past it.
     row_axes: Callable[[Op], Collection[int]] | None = None
     # Whether it takes f16 and bf16 as they are, though it does more than move elements.
@@ -275,10 +277,17 @@ class Definition:
         yield "probes", self.probes or self.name.startswith("routine.")  # it has no capsule
         yield "a decomposition", self.decompose or self.form not in ("composite", "layer")
         yield "a routine", self.routine or self.form != "routine"
+        yield "an index function", self.source_index or self.form not in ("transpose", "view")
+        operations = set(map(self.operation_for, self.promises))
+        yield "an operation for each promise", len(operations) == len(self.promises)
         for name, attribute in self.attributes.items():
             for word in attribute.choices if self.promises else ():
                 covered = (each.attributes.get(name, word) == word for each in self.promises)
                 yield f'a promise for {name} = "{word}"', any(covered)
+
+    def operation_for(self, promise: Promise) -> str:
+        short = self.name.removeprefix("graph.")
+        return promise.operation or ".".join((short, *promise.attributes.values()))
 
     def promise_for(self, op: Op) -> Promise:
         return next(promise for promise in reversed(self.promises) if promise.covers(op))

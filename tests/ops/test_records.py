@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith.capsules.operations import OPERATIONS
 from tensmith_dialect.definition import Definition
-from tensmith_dialect.ops import DEFINITIONS
+from tensmith_dialect.numerics import Promise, exact
+from tensmith_dialect.ops import DEFINITIONS, FAMILIES, names_of
+from tensmith_dialect.ops.movement.views import VIEWS
 from tensmith_dialect.types import I64
 from tests.support.programs import module_of
 
@@ -34,6 +37,13 @@ def test_nothing_is_exact_by_omission():
         ("softmax", {"probes": []}, "probes"),
         ("softmax", {"decompose": None}, "a decomposition"),
         ("fft", {"routine": None}, "a routine"),
+        ("frame", {"source_index": None}, "an index function"),
+        # Its capsule would make the first promise alone, and so claim to be exact.
+        (
+            "exp",
+            {"promises": [exact("map"), Promise("polynomial", "none", 2, when=lambda op: True)]},
+            "an operation for each promise",
+        ),
         (
             "scan",
             {"promises": DEFINITIONS["graph.scan"].promises[1:]},
@@ -44,6 +54,33 @@ def test_nothing_is_exact_by_omission():
 def test_an_incomplete_declaration_is_refused(name, change, lack):
     with pytest.raises(TypeError, match=f"graph.{name} lacks {lack}$"):
         replace(DEFINITIONS[f"graph.{name}"], **change)
+
+
+def test_no_declaration_hides_another():
+    assert len(DEFINITIONS) == sum(len(family.OPS) for family in FAMILIES)
+    assert set(VIEWS) == set(names_of("reshape", "transpose", "view"))
+    for op in (op for name, op in DEFINITIONS.items() if name.startswith("graph.")):
+        for promise in op.promises:
+            stated = OPERATIONS[op.operation_for(promise)].promise
+            assert (stated.order, stated.ulps) == (promise.order, promise.ulps), op.name
+
+
+def test_fusion_reads_a_view_by_its_record(monkeypatch):
+    def backwards(op, index):
+        return (2 - index[1],)
+
+    changed = replace(DEFINITIONS["graph.broadcast"], source_index=backwards)
+    monkeypatch.setitem(DEFINITIONS, changed.name, changed)
+    module = module_of("%y = graph.broadcast %x {shape = [2, 3]}; return %y", "2x3xf32", x="3xf32")
+    fused = tensmith.run_passes(module, "fuse")
+    assert tensmith.compile(fused)(np.float32([1, 2, 3])).tolist() == [[3, 2, 1]] * 2
+
+
+def test_a_routine_stays_whole_though_it_has_a_decomposition(monkeypatch):
+    changed = replace(DEFINITIONS["routine.sort_runs"], decompose=lambda *_: pytest.fail())
+    monkeypatch.setitem(DEFINITIONS, changed.name, changed)
+    module = module_of("%y, %at = graph.sort %x; return %y", "3xf32", x="3xf32")
+    assert changed.name in str(tensmith.run_passes(module, "decompose"))
 
 
 def test_a_new_op_is_one_declaration_and_one_row():

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensmith_dialect import sizes
-from tensmith_dialect.builder import site_of
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops import names_of
+from tensmith_dialect.ops import definition_of, names_of
 from tensmith_dialect.ops.layers.convolution import Window
-from tensmith_dialect.ops.movement.views import RESHAPES, pad_widths, permutation, slice_strides
+from tensmith_dialect.ops.movement.views import broadcast_index, pad_widths
 from tensmith_dialect.sizes import Shape, Size
 
 PAIRS = "routine.matmul_pairs"
@@ -26,33 +24,18 @@ class IndexedValue:
     where: Shape = ()
 
 
-def broadcast_index(index: Sequence[Size], shape: Shape) -> Shape:
-    trailing = index[len(index) - len(shape) :]
-    return tuple(0 if size == 1 else at for at, size in zip(trailing, shape, strict=True))
-
-
 def shifted(index: Shape, axis: int, offset: Size) -> Shape:
     return tuple(at + offset * (own == axis % len(index)) for own, at in enumerate(index))
 
 
 def view_source(op: Op, index: Shape) -> IndexedValue:
     (x,) = op.operands
-    if op.name in RESHAPES:
-        # [A, W] and [B, W] have as many elements if W is 0, and then the rows do not correspond.
-        count = op.result.tensor.count
-        where = () if count in (0, x.tensor.count) else (count - 1,)
-        return IndexedValue(x, reshape_index(index, op.result.tensor.shape, x.tensor.shape), where)
-    if op.name == "graph.transpose":
-        order = permutation(op.attributes, len(index))
-        return IndexedValue(x, tuple(index[order.index(axis)] for axis in range(len(index))))
-    if op.name == "graph.slice":
-        strides = zip(slice_strides(site_of(op)), index, strict=True)
-        return IndexedValue(x, tuple(stride.start + stride.step * at for stride, at in strides))
-    if op.name == "graph.frame":
-        axis = op["axis"] % x.tensor.rank
-        at = index[axis] * op["step"] + index[axis + 1] * op["dilation"]
-        return IndexedValue(x, (*index[:axis], at, *index[axis + 2 :]))
-    return IndexedValue(x, broadcast_index(index, x.tensor.shape))
+    if source_index := definition_of(op.name).source_index:
+        return IndexedValue(x, source_index(op, index))
+    # A reshape. [A, W] and [B, W] have as many elements if W is 0, and then no rows correspond.
+    count = op.result.tensor.count
+    where = () if count in (0, x.tensor.count) else (count - 1,)
+    return IndexedValue(x, reshape_index(index, op.result.tensor.shape, x.tensor.shape), where)
 
 
 def reshape_index(index: Shape, shape: Shape, other: Shape) -> Shape:
@@ -89,10 +72,8 @@ def pieces(op: Op, index: Shape) -> list[IndexedValue]:
             else:
                 at = _folded(at, size, op["mode"])
         source.append(at)
-    return [
-        IndexedValue(x, tuple(source), tuple(where)),
-        *(IndexedValue(value, ()) for value in fill),
-    ]
+    fills = (IndexedValue(value, ()) for value in fill)
+    return [IndexedValue(x, tuple(source), tuple(where)), *fills]
 
 
 def _folded(at: Size, size: Size, mode: str) -> Size:
@@ -121,11 +102,8 @@ def contraction_sources(op: Op, index: Shape, summed: Shape) -> list[IndexedValu
         ]
     if op.name != "graph.conv":
         a, b = _matmul_sources(op, index, *summed)
-        return [
-            a,
-            b,
-            *(IndexedValue(x, broadcast_index(a.index, x.tensor.shape)) for x in op.operands[2:]),
-        ]
+        masks = (IndexedValue(x, broadcast_index(a.index, x.tensor.shape)) for x in op.operands[2:])
+        return [a, b, *masks]
     x, filters = op.operands
     (image, output, *position), (*tap, channel) = index, summed
     window = Window.of(op.attributes, x.tensor.shape, filters.tensor.shape)

@@ -23,12 +23,12 @@ from tensmith_dialect import sizes
 from tensmith_dialect.definition import Concrete
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.movement.views import VIEWS
+from tensmith_dialect.ops.movement.views import VIEWS, broadcast_index
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import BF16, I1, Array, DType
 
-from .index_maps import broadcast_index, view_source
+from .index_maps import view_source
 from .kernel import Kernel
 
 # With these limits the conditions themselves can be evaluated in 64 bits.

@@ -21,17 +21,13 @@ class Operation:
     promise: Promise
 
 
-def _name(definition: Definition, promise: Promise) -> str:
-    short = definition.name.removeprefix("graph.")
-    return promise.operation or ".".join((short, *promise.attributes.values()))
-
-
 OPERATIONS: dict[str, Operation] = {}
 for _op in (op for name, op in DEFINITIONS.items() if name.startswith("graph.")):
     for _promise in _op.promises:  # one that names an earlier op's operation stands for that
-        OPERATIONS.setdefault(_name(_op, _promise), Operation(_name(_op, _promise), _op, _promise))
+        _name = _op.operation_for(_promise)
+        OPERATIONS.setdefault(_name, Operation(_name, _op, _promise))
 
 
 def operation_of(op: Op) -> Operation:
     definition = DEFINITIONS[op.name]
-    return OPERATIONS[_name(definition, definition.promise_for(op))]
+    return OPERATIONS[definition.operation_for(definition.promise_for(op))]

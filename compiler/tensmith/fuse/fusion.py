@@ -19,7 +19,6 @@ from tensmith.analysis.index_maps import (
     CONTRACTIONS,
     PIECEWISE,
     IndexedValue,
-    broadcast_index,
     pieces,
     reshape_index,
     shifted,
@@ -38,7 +37,7 @@ from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.limits import MAX_GPU_PARAMETERS
 from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
-from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, permutation
+from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, broadcast_index, permutation
 
 from .analysis import ALWAYS_STORED, GENERATED, REDUCING, UPDATE, FusionAnalysis, is_given, stays
 from .group import Computed, Group

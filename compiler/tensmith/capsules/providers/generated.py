@@ -63,7 +63,7 @@ def _capsule(operation: Operation, device: str, tests: Mapping[str, str]) -> Cap
     )
     indexed = [_INDEXED] * (operation.definition.index_operand is not None)
     contracts = (*_SHARED, *same_bits, *indexed, *[_SPREADS] * (operation.name == "winograd"))
-    elements = tuple(TENSOR_ELEMENTS if operation.name == "dequantize" else ELEMENTS)
+    elements = tuple(TENSOR_ELEMENTS if operation.definition.form == "blocks" else ELEMENTS)
     return Capsule(
         name, operation.name, GENERATED, device, elements, "checked", numerics, contracts
     )

@@ -95,7 +95,7 @@ def _lowering(
             return Stage.REST, partial(shared_scatter, target)
         case "sort" | "top_k":
             return Stage.REST, partial(in_runs, target)
-        case "attend":  # it has recipes of its own
+        case name if name == "attend" or definition_of(op.name).routine:  # it has recipes
             return Stage.REST, None
     return None
 

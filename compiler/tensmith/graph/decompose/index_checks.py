@@ -13,23 +13,16 @@ from tensmith.passes.discardable import rewrite_generated
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 from tensmith_dialect.views import shown_below
 
-INDEXING = (
-    "graph.gather",
-    "graph.check_index",
-    "graph.dynamic_slice",
-    "graph.dynamic_update",
-    "routine.scatter",
-)
-
 
 def with_safe_indices(module: Module) -> Module:
-    if not any(op.name in INDEXING for op in module.entry.ops):
+    if all(definition_of(op.name).index_operand is None for op in module.entry.ops):
         return module
     bounds, parents = Bounds.of(module), module.entry.parents()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -83,6 +84,16 @@ def _infer_transpose(site: Site) -> TensorType:
     return x.with_shape(tuple(x.shape[axis] for axis in permutation(site.attributes, x.rank)))
 
 
+def _transposed_index(op: Op, index: Shape) -> Shape:
+    order = permutation(op.attributes, len(index))
+    return tuple(index[order.index(axis)] for axis in range(len(index)))
+
+
+def broadcast_index(index: Sequence[Size], shape: Shape) -> Shape:
+    trailing = index[len(index) - len(shape) :]
+    return tuple(0 if size == 1 else at for at, size in zip(trailing, shape, strict=True))
+
+
 def _infer_broadcast(site: Site) -> TensorType:
     (x,) = site.tensors
     shape = site.declared_tensor().shape if site["shape"] is None else site["shape"]
@@ -154,6 +165,11 @@ def slice_strides(site: Site) -> list[Stride]:
             )
         strides[axis] = Stride(first, step, sizes.ceildiv(ranges.simplify(span), abs(step)))
     return strides
+
+
+def _sliced_index(op: Op, index: Shape) -> Shape:
+    strides = slice_strides(Site([op.operands[0].type], op.attributes))
+    return tuple(each.start + each.step * at for each, at in zip(strides, index, strict=True))
 
 
 def _slice(op: Concrete, x: Array) -> Array:
@@ -257,6 +273,12 @@ def _frame(op: Concrete, x: Array) -> Array:
     return np.asarray(np.take(x, frame * op["step"] + tap * op["dilation"], axis))
 
 
+def _framed_index(op: Op, index: Shape) -> Shape:
+    axis = op["axis"] % op.operands[0].tensor.rank
+    at = index[axis] * op["step"] + index[axis + 1] * op["dilation"]
+    return (*index[:axis], at, *index[axis + 2 :])
+
+
 def _infer_gather(site: Site) -> TensorType:
     x, index = site.tensors
     axis = normal_axis(site["axis"], x.rank)
@@ -299,20 +321,21 @@ OPS = (
             probes=[Probe(["M N 2"])]),
     _moving("graph.transpose", "Permutes the axes; by default it reverses them.", ("x",),
             _infer_transpose, lambda op, x: np.transpose(x, op["perm"]), {"perm": _AXES},
-            form="transpose", probes=[Probe(["M N"])]),
+            form="transpose", source_index=_transposed_index, probes=[Probe(["M N"])]),
     _moving("graph.broadcast", "Repeats along new leading axes and axes of size 1.", ("x",),
             _infer_broadcast, lambda op, x: np.broadcast_to(x, op.shape),
             {"shape": SIZES.optional()}, aliases=("graph.expand", "graph.broadcast_to"),
-            form="view", probes=[Probe(["M 1 N"], {"shape": ["M", 3, "N"]})]),
+            form="view", probes=[Probe(["M 1 N"], {"shape": ["M", 3, "N"]})],
+            source_index=lambda op, index: broadcast_index(index, op.operands[0].tensor.shape)),
     _moving("graph.slice",
             "Python's slices. Numbers are clamped; a symbolic bound must lie inside its axis.",
             ("x",),
             lambda site: site.tensors[0].with_shape(tuple(s.count for s in slice_strides(site))),
             _slice, {"starts": SIZES, "ends": SIZES, "axes": _AXES, "steps": _AXES}, form="view",
+            source_index=_sliced_index,
             probes=[Probe(["M N"], {"starts": [1, -1], "ends": [99, -99], "steps": [2, -3]})]),
     _moving("graph.split", "Cuts an axis into parts, one result each.", ("x",), _infer_split,
-            _split,
-            {"axis": INTEGER.optional(0), "split": SIZES.optional(),
+            _split, {"axis": INTEGER.optional(0), "split": SIZES.optional(),
                      "num_outputs": INTEGER.optional()}, form="composite",
             probes=[Probe(["M N+2"], {"axis": 1, "split": [2, "N"]})], decompose=_split_by_crops),
     _moving("graph.concat", "Joins tensors along an axis.", ("first", "rest*"), _infer_concat,
@@ -328,7 +351,7 @@ OPS = (
             "Overlapping windows: an axis becomes [frames, size], and frame f has the elements "
             "f * step + t * dilation.", ("x",), _infer_frame, _frame,
             {"axis": INTEGER.optional(-1), "size": POSITIVE, "step": POSITIVE.optional(1),
-             "dilation": POSITIVE.optional(1)}, form="view",
+             "dilation": POSITIVE.optional(1)}, form="view", source_index=_framed_index,
             probes=[Probe(["M N+4"], {"size": 3, "step": 2, "dilation": 2})]),
     _moving("graph.gather", "NumPy's take. An index out of range fails the call.", ("x", "index"),
             _infer_gather, take, {"axis": INTEGER.optional(0)}, aliases=("graph.take",),
