@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from tensmith_dialect import dlpack
 from tensmith_dialect.errors import InputError
 from tensmith_dialect.types import Array, DType
 
-from . import dlpack
+from .dlpack import export
 from .memory import Allocation
 from .native import STREAM, Device
 
@@ -106,14 +107,14 @@ class DeviceArray:
         if dl_device == (dlpack.CPU, 0) and copy is not False:
             host = self.numpy()
             view = dlpack.View(host, host.ctypes.data, element, self.shape)
-            return dlpack.export(view, dl_device, max_version, is_copy=True)
+            return export(view, dl_device, max_version, is_copy=True)
         if dl_device not in (None, here):
             raise BufferError("a result is exported where it lies, or as a copy on the CPU")
         if not copy:
-            return dlpack.export(self.view, here, max_version)
+            return export(self.view, here, max_version)
         other = DeviceArray.empty(self._gpu, element, self.shape)
         self.copy_to(other.view.address)
-        return dlpack.export(other.view, here, max_version, is_copy=True)
+        return export(other.view, here, max_version, is_copy=True)
 
 
 def device_array(gpu: Device | None, value: Any, role: str) -> DeviceArray | None:

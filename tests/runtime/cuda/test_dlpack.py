@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith_dialect import dlpack
 from tensmith_dialect.signature import as_array
 from tensmith_dialect.types import ELEMENTS
 from tensmith_runtime import load
-from tensmith_runtime.cuda import dlpack
+from tensmith_runtime.cuda.dlpack import export
 from tests.runtime.cuda.programs import (
     DOUBLE,
     EMBED,
@@ -218,7 +219,7 @@ def test_capsules_mean_the_same_to_pytorch(name):
     assert (view.address, view.element) == (theirs.data_ptr(), element)
     assert (view.shape, view.strides) == ((3, 2), (1, 3))
 
-    capsule = dlpack.export(dlpack.View(theirs, theirs.data_ptr(), element, (2, 3)), (2, 3), (1, 0))
+    capsule = export(dlpack.View(theirs, theirs.data_ptr(), element, (2, 3)), (2, 3), (1, 0))
     assert device_field(capsule)[:] == [2, 3]
     device_field(capsule)[:] = [1, 0]
     back = torch.from_dlpack(capsule)
@@ -247,3 +248,36 @@ def test_cupy_arrays_on_a_side_stream(gpu):
         x = cupy.asarray(matrix(300, 200)) + 1
         y = cupy.from_dlpack(load(compiled(DOUBLE))(x))
         np.testing.assert_array_equal(cupy.asnumpy(y), 2 * (matrix(300, 200) + 1))
+
+
+@pytest.mark.parametrize("element", ELEMENTS.values(), ids=str)
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+def test_the_host_reads_a_capsule_and_leaves_it_as_it_was(element, shape):
+    x = np.ones(shape, element.dtype)
+    capsule = export(dlpack.View(x, x.ctypes.data, element, shape), (dlpack.CPU, 0), (1, 0))
+    producer = SimpleNamespace(__dlpack__=lambda **_: capsule)
+    for _ in range(2):
+        seen = as_array(producer, "x")
+        assert (seen.dtype, seen.tolist()) == (x.dtype, x.tolist())
+        assert seen.flags.writeable and (np.shares_memory(seen, x) or not x.size)
+
+
+def test_a_host_view_keeps_its_producers_memory_until_it_dies():
+    x = np.arange(6.0)
+    seen, alive = dlpack.from_host(x[::-2]), weakref.ref(x)
+    del x
+    assert alive() is not None and seen.tolist() == [5, 3, 1]
+    del seen
+    assert alive() is None
+
+
+def test_a_host_capsule_without_flags_is_read_only():
+    x = np.zeros(3)
+    assert not dlpack.from_host(SimpleNamespace(__dlpack__=lambda: x.__dlpack__())).flags.writeable
+
+
+def test_the_host_refuses_a_gpus_memory():
+    x = np.zeros(3)
+    capsule = export(dlpack.View(x, x.ctypes.data, ELEMENTS["f64"], (3,)), (dlpack.CUDA, 0), None)
+    with pytest.raises(tensmith.InputError, match="x cannot be read: it is not in the host's"):
+        as_array(SimpleNamespace(__dlpack__=lambda **_: capsule), "x")
