@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from .attributes import BOOL, INTEGERS, REQUIRED, STRING, Attribute, choice, table_of
 from .errors import CompileError, counted, hint_among
 from .ir import Attributes, Block, Function, Op, Value
-from .numerics import ErrorModel, Normwise, Probe, Promise
+from .numerics import Bound, Normwise, Probe, Promise
 from .ranges import Ranges
 from .sizes import Shape, Size
 from .support.lazy import cached_property
@@ -133,11 +133,20 @@ class Site:
                 if result[axis] == 1:
                     result[axis] = size
                 elif size not in (1, result[axis]):
-                    spelled = " and ".join(str(list(shape)) for shape in shapes)
-                    result[axis] = self.unify(
-                        result[axis], size, f"shapes {spelled} must broadcast"
-                    )
+                    reason = f"shapes {' and '.join(str(list(x)) for x in shapes)} must broadcast"
+                    result[axis] = self.unify(result[axis], size, reason)
         return tuple(result)
+
+    def broadcasts_to(self, shape: Shape, other: Shape) -> bool:
+        """Whether `other` broadcasts against `shape`, and leaves it as it is."""
+        grown = self.broadcast(shape, other)
+        return [size == 1 for size in grown] == [size == 1 for size in shape]
+
+    def unify_shapes(self, a: Shape, b: Shape, reason: str) -> None:
+        if len(a) != len(b):
+            raise CompileError(reason)
+        for pair in zip(a, b, strict=True):
+            self.unify(*pair, reason)
 
     def element(self, types: Sequence[TensorType], kinds: Collection[Kind] = ()) -> DType:
         """The element type that `types` share."""
@@ -243,7 +252,7 @@ class Definition:
     form: Form | None = None
     promises: Sequence[Promise] = ()
     # How far each element may lie from the reference's, where a promise is not exact.
-    bound: Callable[[ErrorModel], Array] | Normwise | None = None
+    bound: Bound | Normwise | None = None
     probes: Sequence[Probe] = ()
     # The op in terms of others, for any target. The compiler may have a faster way for its own.
     decompose: Expansion | None = None

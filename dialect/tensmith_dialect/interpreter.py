@@ -206,13 +206,18 @@ class _Kernel:
             result[mask] = source[self.inside([at[mask] for at in index], source)]
         return result
 
+    def axes_of(self, op: Op) -> list[int]:
+        return [self.op["axes"].index(axis) for axis in op["axes"]]
+
+    def whole(self, value: Array, axes: Sequence[int]) -> Array:
+        """With its full extent along these axes, whether it varies along them or not."""
+        full = [self.extents[axis] if axis in axes else n for axis, n in enumerate(value.shape)]
+        return np.broadcast_to(value, full)
+
     def reduce(self, op: Op, kind: str, value: Array) -> Array:
-        axes = [self.op["axes"].index(axis) for axis in op["axes"]]
+        axes = self.axes_of(op)
         kept = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
-        full = [self.extents[axis] if axis in axes else size for axis, size in enumerate(kept)]
-        rows = np.moveaxis(
-            np.broadcast_to(value, full), axes, range(len(full) - len(axes), len(full))
-        )
+        rows = np.moveaxis(self.whole(value, axes), axes, range(-len(axes), 0))
         length = math.prod(self.extents[axis] for axis in axes)
         element = op.result.tensor.element
         return convert(reduce_rows(kind, rows.reshape([*kept, length]), element), element)
@@ -244,9 +249,8 @@ class _Kernel:
         return results
 
     def tabulate(self, op: Op, value: Array) -> Array:
-        axes = [self.op["axes"].index(axis) for axis in op["axes"]]
-        full = [extent if axis in axes else 1 for axis, extent in enumerate(self.extents)]
-        table = np.moveaxis(np.broadcast_to(value, full), axes, range(len(axes)))
+        axes = self.axes_of(op)
+        table = np.moveaxis(self.whole(value, axes), axes, range(len(axes)))
         return table.reshape(op.result.tensor.concrete_shape(self.bound))
 
     def scalar(self, op: Op, operands: Sequence[Array]) -> Array:
@@ -273,19 +277,16 @@ class _Kernel:
         return evaluate(op, operands, self.bound)[0]
 
     def scan(self, op: Op, value: Array) -> Array:
-        axis = self.op["axes"].index(*op["axes"])
-        full = [*value.shape[:axis], self.extents[axis], *value.shape[axis + 1 :]]
-        rows = np.broadcast_to(value, full)
-        return scan_along(rows, axis, op.attributes, op.result.tensor.element)
+        (axis,) = self.axes_of(op)
+        return scan_along(self.whole(value, [axis]), axis, op.attributes, op.result.tensor.element)
 
     def winograd(self, op: Op, image: Array, filters: Array, row: Array, column: Array) -> Array:
-        axes = [self.op["axes"].index(axis) for axis in op["axes"]]
+        axes = self.axes_of(op)
 
         def along(x: Array, own: Sequence[int]) -> Array:
             """`x` with these axes whole and last, and a size of 1 in their places."""
-            full = [self.extents[axis] if axis in own else n for axis, n in enumerate(x.shape)]
-            x = np.broadcast_to(x, full)[(..., *[None] * len(own))]
-            for place, axis in enumerate(own, len(full)):
+            x = self.whole(x, own)[(..., *[None] * len(own))]
+            for place, axis in enumerate(own, len(self.extents)):
                 x = x.swapaxes(axis, place)
             return x
 
@@ -295,9 +296,8 @@ class _Kernel:
         return convert(y[..., 0, 0], op.result.tensor.element)
 
     def attend(self, op: Op, score: Array, value: Array, mask: Array | bool = True) -> Array:
-        axes = tuple(self.op["axes"].index(axis) for axis in op["axes"])
-        span = [extent if axis in axes else 1 for axis, extent in enumerate(self.extents)]
-        score = np.where(mask, widen(score), -np.inf) + np.zeros(span)
+        axes = tuple(self.axes_of(op))
+        score = self.whole(np.where(mask, widen(score), -np.inf), axes)
         weights = np.exp(score - score.max(axes, keepdims=True, initial=-np.inf))
         total = weights.sum(axes, keepdims=True)
         counts = np.where(np.isnan(total), not op["zero_nan_rows"], mask)

@@ -133,9 +133,8 @@ class ErrorModel:
         scale = np.abs(self.expected)
         if self.relative_to_operand:
             scale = np.maximum(np.maximum(scale, np.abs(self.inputs[0])), 2 * self.unit)
-        return np.asarray(
-            (self.ulps + (2 + magnified if self.is_double else 0)) * self.spacing(scale)
-        )
+        ulps = self.ulps + (2 + magnified if self.is_double else 0)
+        return np.asarray(ulps * self.spacing(scale))
 
     def products(self, length: int) -> Array:
         """For sums of `length` products of the first two operands, and any bias."""
@@ -156,6 +155,9 @@ class ErrorModel:
         odd_a, odd_b = (1.0 * ((x > huge) | (x < tiny) & (x > 0)) for x in (a, b))
         is_exposed = product(odd_a, 1 + 0 * b) + product(1 + 0 * a, odd_b) > 0
         return np.where(is_exposed, np.inf, grown)
+
+
+Bound: TypeAlias = Callable[[ErrorModel], Array]
 
 
 class Normwise(NamedTuple):

@@ -34,10 +34,8 @@ def check_parameter(name: str, array: Array, type: TensorType, at: Location | No
     )
     is_whole = fits and type.held_by(array.shape).stored.shape == array.shape
     if not is_whole or not (element is wanted or widens) or is_other_format(array.dtype, type):
-        raise CompileError(
-            f"the constant '{name}': {describe_mismatch(type, array.dtype, array.shape)}",
-            at,
-        )
+        mismatch = describe_mismatch(type, array.dtype, array.shape)
+        raise CompileError(f"the constant '{name}': {mismatch}", at)
 
 
 def fit_parameter(name: str, array: Array, type: TensorType, at: Location | None) -> Array:

@@ -204,9 +204,8 @@ class Signature:
         """What the types say of each (argument, axis), and of each (argument, None) value."""
         declared: dict[tuple[int, int | None], Size] = {}
         for position, input in enumerate(self.inputs):
-            declared |= {
-                (position, axis): size for axis, size in enumerate(input.type.stored.shape)
-            }
+            for axis, size in enumerate(input.type.stored.shape):
+                declared[position, axis] = size
             if input.size is not None:
                 declared[position, None] = sizes.symbol(input.size)
         return declared
@@ -258,10 +257,8 @@ class Signature:
     def bind(self, arrays: Sequence[Any]) -> dict[str, int]:
         """The sizes that accepted arguments give, checked against every type and guard."""
         actual = {
-            (position, axis): int(
-                arrays[position] if axis is None else arrays[position].shape[axis]
-            )
-            for position, axis in self.observed
+            (at, axis): int(arrays[at] if axis is None else arrays[at].shape[axis])
+            for at, axis in self.observed
         }
         seen = {observed_name(*at): size for at, size in actual.items()}
         bound = {name: sizes.evaluate(size, seen) for name, size in self.derivations.items()}

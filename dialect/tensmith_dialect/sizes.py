@@ -209,10 +209,7 @@ def names_of(many: Iterable[Size]) -> frozenset[str]:
 
 
 def product(many: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in many:
-        result = result * size
-    return result
+    return math.prod(many)
 
 
 def total(many: Iterable[Size]) -> Size:

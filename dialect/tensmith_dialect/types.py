@@ -104,7 +104,7 @@ ELEMENTS: Mapping[str, DType] = {
     e.name: e
     for e in (F64, F32, F16, BF16, I64, I32, I16, I8, UI64, UI32, UI16, UI8, I1, C64, C128)
 }
-_BY_NUMPY_NAME = {e.numpy_name: e for e in ELEMENTS.values()}
+BY_NUMPY_NAME = {e.numpy_name: e for e in ELEMENTS.values()}
 TENSOR_ELEMENTS: Mapping[str, DType] = {**ELEMENTS, **{e.name: e for e in QUANTIZED.values()}}
 
 
@@ -116,7 +116,7 @@ def _element_named(name: str) -> DType:
 
 
 def element_of(dtype: np.dtype[Any]) -> DType | None:
-    return _BY_NUMPY_NAME.get(dtype.name)
+    return BY_NUMPY_NAME.get(dtype.name)
 
 
 def labelled_bytes(element: DType) -> np.dtype[Any]:

@@ -52,10 +52,8 @@ def verify_function(function: Function, functions: Mapping[str, Function]) -> No
 def _check_shape_of(function: Function) -> None:
     if not function.body.ops or function.body.ops[-1].name != "func.return":
         raise CompileError("it must end in a return")
-    for ports, values in (
-        (function.inputs, function.arguments),
-        (function.outputs, function.results),
-    ):
+    sides = (function.inputs, function.arguments), (function.outputs, function.results)
+    for ports, values in sides:
         names = [port.name for port in ports]
         if len(names) != len(values):
             raise CompileError("its arguments or results are not all named")
@@ -76,9 +74,8 @@ def _graph_names(function: Function) -> set[str]:
 def _kernel_names(function: Function) -> set[str]:
     _check_shape_of(function)
     buffers = [argument.type for argument in function.arguments]
-    if function.results or not all(
-        isinstance(b, BufferType) and b.space == "global" for b in buffers
-    ):
+    are_global = all(isinstance(b, BufferType) and b.space == "global" for b in buffers)
+    if function.results or not are_global:
         raise CompileError("a kernel takes global buffers and returns nothing")
     names = set(function.attributes.get("loop.sizes", ()))
     # The host evaluates the attributes, and also knows what the derived sizes are made of.
@@ -170,13 +167,11 @@ def _verify_dependences(kernel: Op) -> None:
         along = own.union(*(varies[operand] for operand in op.operands))
         match op.name:
             case name if name in OVER_AXES:
-                if len(set(op["axes"]).intersection(kernel["axes"])) != len(op["axes"]):
-                    raise CompileError(
-                        f"{op.name}: it needs distinct axes of its kernel", op.location
-                    )
-                along = (
-                    along | set(op["axes"]) if op.name == "kernel.scan" else along - set(op["axes"])
-                )
+                over = set(op["axes"]).intersection(kernel["axes"])
+                if len(over) != len(op["axes"]):
+                    cause = "it needs distinct axes of its kernel"
+                    raise CompileError(f"{op.name}: {cause}", op.location)
+                along = along | over if op.name == "kernel.scan" else along - over
             case "kernel.let":
                 axes[op["name"]] = along
             case "kernel.tabulate":

@@ -6,7 +6,7 @@ import pytest
 
 import tensmith
 from tensmith.audit.check import check
-from tensmith.audit.verdicts import judge
+from tensmith.audit.verdicts import Claim
 from tensmith.capsules import Numerics
 from tensmith.options import Options
 from tensmith_dialect.ops import DEFINITIONS
@@ -129,6 +129,6 @@ def test_the_bound_refuses_twiddles_from_f32_angles():
     x, k = signal("fft", 400), np.arange(400, dtype=np.float32)
     sloppy = (np.exp(np.outer(k, k) * np.float32(-2 * np.pi / 400) * 1j) @ x).astype(x.dtype)
     fft, expected = DEFINITIONS["graph.fft"], np.fft.fft(x.astype("D")).astype(x.dtype)
-    rule = (fft, fft.normalize({}), Numerics("stages"), [x])
-    assert judge(*rule, np.fft.fft(x), expected).holds
-    assert not judge(*rule, sloppy, expected).holds
+    claim = Claim(fft, fft.normalize({}), Numerics("stages"))
+    assert claim.judge([x], np.fft.fft(x), expected).holds
+    assert not claim.judge([x], sloppy, expected).holds

@@ -5,7 +5,8 @@ import pytest
 
 import tensmith
 from tensmith.capsules import CapsuleModule, Numerics, Shapes
-from tensmith.plan.planner import Selection, group
+from tensmith.capsules.registry import Registry
+from tensmith.plan.planner import Row, merged
 from tests.support.planning import DENSE, capsule, capsules_in, chain, dense_inputs
 
 GENERATED_RELU = "generated/cpu/relu/map"
@@ -61,7 +62,7 @@ def test_the_provider_comes_from_the_policy_and_not_from_module_order():
 
 
 def test_auto_takes_other_providers_by_name_where_nothing_is_generated(monkeypatch):
-    monkeypatch.setattr("tensmith.capsules.providers._MAINTAINED", ())
+    monkeypatch.setattr("tensmith.capsules.providers._registry_of", lambda _: Registry.of(()))
     a, b = (capsule(provider=name, elements=("f16",)) for name in "ab")
     for order in ((a, b), (b, a)):
         program = tensmith.compile(
@@ -150,7 +151,7 @@ def test_only_adjacent_nodes_share_a_row():
 def test_capsules_with_one_name_and_another_contract_do_not_share_a_row(change):
     one, other = capsule(), capsule(**change)
     assert one.key == other.key
-    rows = group([Selection(0, one), Selection(1, capsule()), Selection(2, other)])
+    rows = merged([Row((0,), one), Row((1,), capsule()), Row((2,), other)])
     assert [(row.nodes, row.capsule) for row in rows] == [((0, 1), one), ((2,), other)]
 
 

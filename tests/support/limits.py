@@ -7,13 +7,11 @@ capsule declares. And in case a formula is loosened, so does a limit that uses n
 import ml_dtypes
 import numpy as np
 
-from tensmith.audit.verdicts import judge
+from tensmith.audit.verdicts import Claim
 from tensmith.capsules import Numerics
 from tensmith.capsules.operations import operation_of
 from tensmith.passes.discardable import is_node
-from tensmith_dialect.attributes import substitute_in
 from tensmith_dialect.interpreter import evaluate
-from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import F32, F64, NARROW
 from tests.ops.cases import CASES
@@ -143,6 +141,5 @@ def assert_within_limits(op, operands, sizes, got, expected, instruction="", lab
     if is_exact(op):
         return assert_same_bits(got, expected, label)
     _assert_within_own_limit(op, operands, sizes, got, expected, instruction, label)
-    rule = definition_of(op.name), substitute_in(op.meaning, sizes), numerics_of(op, instruction)
-    verdict = judge(*rule, operands, got, expected)
+    verdict = Claim.of(op, sizes, numerics_of(op, instruction)).judge(operands, got, expected)
     assert verdict.holds, f"{verdict}\n{label}"

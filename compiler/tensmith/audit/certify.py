@@ -31,7 +31,7 @@ from tensmith_runtime.devices import HOST
 
 from .inputs import inputs_for
 from .single import function_of
-from .verdicts import Verdict, judge
+from .verdicts import Claim, Verdict, worst
 
 FORMAT_VERSION = 1
 # Capsules, each with the element types to try it on.
@@ -89,13 +89,11 @@ def _program(
     ]
     operands = arguments if probe.result is None else []
     declared = [type_of(probe.result, element)] if probe.result else None
+    definition = operation.definition
+    given = {**operation.promise.attributes, **probe.attributes, CAPSULE: capsule.key}
     try:
-        normal = operation.definition.normalize(
-            {**operation.promise.attributes, **probe.attributes, CAPSULE: capsule.key}
-        )
-        op = builder.create(
-            operation.definition.name, operands, substitute_in(normal, sizes), declared
-        )
+        attributes = substitute_in(definition.normalize(given), sizes)
+        op = builder.create(definition.name, operands, attributes, declared)
     except CompileError:
         return None
     refusal = capsule.refusal([x.tensor for x in operands], [x.tensor for x in op.results])
@@ -118,14 +116,13 @@ def _programs(
 def _trials(
     capsule: Capsule, op: Op, program: Program, runs: Sequence[Mapping[str, int]]
 ) -> Iterator[Verdict]:
-    operation, numerics = OPERATIONS[capsule.operation], capsule.numerics
     for seed, sizes in enumerate(runs):
         types = [(x.type.concrete_shape(sizes), x.type.element) for x in program.inputs]
-        rule = (operation.definition, substitute_in(dict(op.attributes), sizes), numerics)
-        for inputs in inputs_for(operation, types, numerics.special_values, seed):
+        claim = Claim.of(op, sizes, capsule.numerics)
+        for inputs in inputs_for(claim.definition, types, capsule.numerics.special_values, seed):
             operands = inputs[: len(op.operands)]
             pairs = zip(results_of(program, inputs), evaluate(op, operands, sizes), strict=True)
-            yield from (judge(*rule, operands, got, expected) for got, expected in pairs)
+            yield from (claim.judge(operands, *pair) for pair in pairs)
 
 
 def certify(
@@ -154,13 +151,13 @@ def certify(
             errors[element.name] = {"trials": 1, "holds": False, "failure": error.message}
             continue
         if verdicts:
-            worst = max(verdicts, key=lambda verdict: verdict.share)
+            furthest = worst(verdicts)
             errors[element.name] = {
                 "trials": len(verdicts),
-                "holds": worst.holds,
+                "holds": furthest.holds,
                 "worst_ulps": _finite(max(verdict.ulps for verdict in verdicts)),
-                "share_of_bound": _finite(worst.share),
-                "failure": None if worst.holds else str(worst),
+                "share_of_bound": _finite(furthest.share),
+                "failure": None if furthest.holds else str(furthest),
             }
     return {
         "capsule": capsule.key,

@@ -23,17 +23,15 @@ from tensmith.passes.manager import Step, run_pipeline, run_steps
 from tensmith.pipeline import FRONT, PIPELINE, PLANNED
 from tensmith.plan.planner import with_capsules
 from tensmith.report.plan import remarks_in
-from tensmith_dialect.attributes import substitute_in
 from tensmith_dialect.errors import Location
 from tensmith_dialect.interpreter import Evaluator, Interpreter, evaluate
 from tensmith_dialect.ir import Module, Op
-from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import Array, element_in
 from tensmith_runtime import load
 
 from .single import SingleOps
-from .verdicts import Verdict, compare_bits, judge, limits_of, worst_of
+from .verdicts import Claim, Verdict, compare_bits, limits_of, worst, worst_of
 
 # Of the largest result. The least accurate rewrite, Winograd F(4x4), errs by a hundredth of this.
 _NEAR = 1e-3
@@ -108,13 +106,11 @@ def check(
         pairs = zip(got, evaluate(op, operands, sizes), strict=True)
         if CAPSULE in op.attributes:
             seen.add(nodes_of(op))
-            rule = (definition_of(op.name), substitute_in(dict(op.attributes), sizes))
-            numerics = options.registry.capsules[op[CAPSULE]].numerics
-            verdicts = [judge(*rule, numerics, operands, *pair) for pair in pairs]
+            claim = Claim.of(op, sizes, options.registry.capsules[op[CAPSULE]].numerics)
+            verdicts = [claim.judge(operands, *pair) for pair in pairs]
         else:
             verdicts = [nearness(*pair, licensed=False, near=near) for pair in pairs]
-        worst = max(verdicts, key=lambda verdict: verdict.share)
-        findings.append(Finding(op, worst, op.attributes.get(CAPSULE, "")))
+        findings.append(Finding(op, worst(verdicts), op.attributes.get(CAPSULE, "")))
         return got
 
     baselines = [_trace(module, options, arguments, judged)]
@@ -144,14 +140,11 @@ def check(
             baseline = baselines[-1]
         trace = _trace(outcome.module, options, arguments, alone)
         if verdict := difference(trace.results, baseline.results):
-            if stage == "fuse" and not _far(
-                _trace(outcome.module, options, arguments, evaluate), baseline, near
-            ):
+            meant = stage == "fuse" and _trace(outcome.module, options, arguments, evaluate)
+            if meant and not _far(meant, baseline, near):
                 stage = "lower"  # the kernels mean the right thing, so their code is at fault
-            return Report(
-                findings,
-                _first_node(trace, baseline, nodes, stage) or Finding(None, verdict, stage=stage),
-            )
+            finding = _first_node(trace, baseline, nodes, stage)
+            return Report(findings, finding or Finding(None, verdict, stage=stage))
     return Report(findings, None if mismatch is None else Finding(None, mismatch))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensmith.capsules.operations import Operation
+from tensmith_dialect.definition import Definition
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.types import Array, DType
 
@@ -32,21 +32,16 @@ def _random(
     if element.is_complex:
         return _random(rng, (*shape, 2), element.part, spread).view(element.dtype).reshape(shape)
     if element.is_float:
-        return convert(
-            rng.standard_normal(shape) * np.exp(rng.uniform(-spread, spread, shape)), element
-        )
+        values = rng.standard_normal(shape) * np.exp(rng.uniform(-spread, spread, shape))
+        return convert(values, element)
     low, high = element.limits
-    return rng.integers(
-        max(low, -100) if spread < 1 else low,
-        min(high, 100) if spread < 1 else high,
-        shape,
-        element.dtype,
-        True,
-    )
+    if spread < 1:
+        low, high = max(low, -100), min(high, 100)
+    return rng.integers(low, high, shape, element.dtype, endpoint=True)
 
 
 def inputs_for(
-    operation: Operation, types: Sequence[tuple[tuple[int, ...], DType]], special: bool, seed: int
+    definition: Definition, types: Sequence[tuple[tuple[int, ...], DType]], special: bool, seed: int
 ) -> Iterator[list[Array]]:
     """Ordinary numbers, numbers of many magnitudes, and with `special` the edge cases too."""
     rng = np.random.default_rng(seed)
@@ -54,11 +49,10 @@ def inputs_for(
         arrays = [_random(rng, shape, element, (0.5, 5.0, 0.5)[round]) for shape, element in types]
         for array, (shape, element) in zip(arrays, types, strict=True) if round == 2 else ():
             # A sum needs most of its terms ordinary to say anything.
-            odd = rng.random(shape) < (
-                0.7 if operation.definition.pointwise else 1 / max((2, *shape[-1:]))
-            )
+            share = 0.7 if definition.pointwise else 1 / max((2, *shape[-1:]))
+            odd = rng.random(shape) < share
             array[odd] = rng.choice(_special_values(element), int(odd.sum()))
-        if (at := operation.definition.index_operand) is not None:
+        if (at := definition.index_operand) is not None:
             shape, element = types[at]
             arrays[at] = rng.integers(max(element.limits[0], -3), 3, shape).astype(element.dtype)
         yield arrays

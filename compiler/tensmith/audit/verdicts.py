@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +11,11 @@ import numpy as np
 
 from tensmith.capsules.capsule import Numerics
 from tensmith.targets.matrix_instructions import BY_NAME, KEY_BLOCK
+from tensmith_dialect.attributes import substitute_in
 from tensmith_dialect.definition import Concrete, Definition
-from tensmith_dialect.ir import Attributes
-from tensmith_dialect.numerics import ErrorModel, Normwise
+from tensmith_dialect.ir import Attributes, Op
+from tensmith_dialect.numerics import Bound, ErrorModel, Normwise, share_of
+from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import F32, F64, NARROW, Array, TensorType, element_of
 
@@ -55,32 +57,12 @@ def worst_of(share: Array, ulps: float, got: Array, expected: Array) -> Verdict:
     return Verdict(float(share[index]), ulps, index, got[index], expected[index])
 
 
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda verdict: verdict.share)
+
+
 def compare_bits(got: Array, expected: Array) -> Verdict:
     return worst_of(np.where(same_bits(got, expected), 0, np.inf), 0, got, expected)
-
-
-@np.errstate(all="ignore")
-def _judge_complex(
-    definition: Definition,
-    attributes: Attributes,
-    numerics: Numerics,
-    inputs: Sequence[Array],
-    got: Array,
-    expected: Array,
-) -> Verdict:
-    name = definition.name
-    if isinstance(definition.bound, Normwise):
-        share, ulps = definition.bound.errors(attributes, inputs[0], got, expected)
-    elif definition.pointwise:
-        share, ulps = formula_errors(name, numerics.ulps, inputs, got, expected)
-    else:
-        parts = zip(real_problems(name, inputs), (np.real, np.imag), strict=True)
-        verdicts = (
-            judge(definition, attributes, numerics, reals, part(got), part(expected))
-            for reals, part in parts
-        )
-        return max(verdicts, key=lambda verdict: verdict.share)
-    return worst_of(share, float(ulps.max(initial=0)), got, expected)
 
 
 def limits_of(dtype: np.dtype[Any]) -> tuple[float, float, float]:
@@ -92,62 +74,75 @@ def limits_of(dtype: np.dtype[Any]) -> tuple[float, float, float]:
     return float(info.eps) / 2, float(info.smallest_subnormal), float(info.max)
 
 
-def _model(
-    op: Definition, attributes: Attributes, numerics: Numerics, inputs: Sequence[Array], y: Array
-) -> ErrorModel:
-    def reference(*arrays: Array) -> Array:
-        assert op.reference is not None
-        return np.asarray(op.reference(Concrete(attributes, [TensorType(y.shape, F64)]), *arrays))
+@dataclass(frozen=True)
+class Claim:
+    """What a capsule with these `numerics` promises of one use of an op."""
 
-    stated = numerics.order, numerics.ulps, numerics.relative_to_operand
-    unit, tiny, huge = limits_of(y.dtype)
-    # The largest float and infinity are one step apart.
-    expected, wide = np.clip(widen(y), -huge, huge), [*map(widen, inputs)]
-    model = ErrorModel(attributes, wide, expected, reference, *stated, unit, tiny, huge)
-    if not (used := BY_NAME.get(numerics.instruction)):
-        return model
-    rounds = used.format != used.operand.name
-    return replace(model, multiplied=used.limits, rounds_operands=rounds, key_block=KEY_BLOCK)
+    definition: Definition
+    attributes: Attributes
+    numerics: Numerics
 
+    @staticmethod
+    def of(op: Op, sizes: Mapping[str, int], numerics: Numerics) -> Claim:
+        return Claim(definition_of(op.name), substitute_in(op.meaning, sizes), numerics)
 
-def _allowance(definition: Definition, model: ErrorModel, is_narrow: bool) -> Array:
-    """A narrow op errs as in f32. Then it and the reference each round, by half a last place."""
-    bound = definition.bound if callable(definition.bound) else ErrorModel.in_ulps
-    if not is_narrow:
-        return bound(model)
-    unit, tiny, huge = limits_of(F32.dtype)
-    allowed = bound(replace(model, unit=unit, tiny=tiny, huge=huge))
-    return np.asarray(allowed + model.spacing(np.abs(model.expected) + allowed))
+    @np.errstate(all="ignore")
+    def judge(self, inputs: Sequence[Array], got: Array, expected: Array) -> Verdict:
+        """One result against the reference's on the same inputs."""
+        element, kind = element_of(expected.dtype), self.attributes.get("kind")
+        if kind == "fmax":  # it may give either zero
+            return compare_bits(got + np.zeros_like(got), expected + np.zeros_like(expected))
+        if kind in ("max", "min") or (self.numerics.order == "none" and not self.numerics.ulps):
+            return compare_bits(got, expected)
+        name, bound = self.definition.name, self.definition.bound
+        is_complex = any(map(np.iscomplexobj, (*inputs, expected)))
+        if isinstance(bound, Normwise):
+            share, ulps = bound.errors(self.attributes, inputs[0], got, expected)
+        elif is_complex and self.definition.pointwise:
+            share, ulps = formula_errors(name, self.numerics.ulps, inputs, got, expected)
+        elif is_complex:
+            parts = zip(real_problems(name, inputs), (np.real, np.imag), strict=True)
+            return worst(self.judge(reals, part(got), part(expected)) for reals, part in parts)
+        elif element is None or not element.is_float:
+            return compare_bits(got, expected)
+        else:
+            share, ulps = self._errors(bound or ErrorModel.in_ulps, inputs, got, expected)
+        return worst_of(share, float(np.nanmax(ulps, initial=0)), got, expected)
 
+    def _model(self, inputs: Sequence[Array], y: Array) -> ErrorModel:
+        def reference(*arrays: Array) -> Array:
+            assert self.definition.reference is not None
+            in_f64 = Concrete(self.attributes, [TensorType(y.shape, F64)])
+            return np.asarray(self.definition.reference(in_f64, *arrays))
 
-def judge(
-    definition: Definition,
-    attributes: Attributes,
-    numerics: Numerics,
-    inputs: Sequence[Array],
-    got: Array,
-    expected: Array,
-) -> Verdict:
-    """One result of a capsule with these `numerics`, against the reference's on the same inputs."""
-    element = element_of(expected.dtype)
-    if attributes.get("kind") == "fmax":  # it may give either zero
-        return compare_bits(got + np.zeros_like(got), expected + np.zeros_like(expected))
-    is_selection = attributes.get("kind") in ("max", "min")
-    is_exact = numerics.order == "none" and not numerics.ulps
-    if not is_exact and any(map(np.iscomplexobj, (*inputs, expected))):
-        return _judge_complex(definition, attributes, numerics, inputs, got, expected)
-    if element is None or not element.is_float or is_exact or is_selection:
-        return compare_bits(got, expected)
-    with np.errstate(all="ignore"):
-        model = _model(definition, attributes, numerics, inputs, expected)
+        stated = self.numerics.order, self.numerics.ulps, self.numerics.relative_to_operand
+        unit, tiny, huge = limits_of(y.dtype)
+        # The largest float and infinity are one step apart.
+        expected, wide = np.clip(widen(y), -huge, huge), [*map(widen, inputs)]
+        model = ErrorModel(self.attributes, wide, expected, reference, *stated, unit, tiny, huge)
+        if not (used := BY_NAME.get(self.numerics.instruction)):
+            return model
+        rounds = used.format != used.operand.name
+        return replace(model, multiplied=used.limits, rounds_operands=rounds, key_block=KEY_BLOCK)
+
+    def _errors(
+        self, bound: Bound, inputs: Sequence[Array], got: Array, expected: Array
+    ) -> tuple[Array, Array]:
+        """Each real element's error as a share of its bound, and in units in the last place."""
+        model = self._model(inputs, expected)
         a, b = np.clip(widen(got), -model.huge, model.huge), model.expected
-        allowed = _allowance(definition, model, element in NARROW)
-        error, allowed = np.abs(a - b), np.broadcast_to(allowed, b.shape)
-        agree = (error == 0) | (np.isnan(a) & np.isnan(b)) | np.isposinf(allowed)
-        share = np.where(agree, 0, np.nan_to_num(error / allowed, nan=np.inf, posinf=np.inf))
-        if definition.pointwise and numerics.special_values:
+        if element_of(expected.dtype) in NARROW:
+            # It errs as in f32. Then it and the reference each round, by half a last place.
+            unit, tiny, huge = limits_of(F32.dtype)
+            allowed = bound(replace(model, unit=unit, tiny=tiny, huge=huge))
+            allowed = allowed + model.spacing(np.abs(b) + allowed)
+        else:
+            allowed = bound(model)
+        error = np.abs(a - b)
+        is_judged = (error != 0) & ~(np.isnan(a) & np.isnan(b)) & ~np.isposinf(allowed)
+        share = share_of(error, allowed, is_judged)
+        if self.definition.pointwise and self.numerics.special_values:
             # The sign of a zero is exact, and so is an infinity that the operands call for.
             is_edge = (a == 0) & (b == 0) | np.isinf(expected) & ~np.isfinite(sum(model.inputs))
             share = np.where(is_edge & ~same_bits(got, expected), np.inf, share)
-        ulps = np.where(agree, 0, error / model.spacing(b))
-    return worst_of(share, float(np.nanmax(ulps, initial=0)), got, expected)
+        return share, np.where(is_judged, error / model.spacing(b), 0)

@@ -55,7 +55,7 @@ class FusionAnalysis:
         # Indices are checked even if no element of their gather is asked for.
         self.in_memory |= {op.result for op in ops if op.name == "graph.check_index"}
         self.parents = function.parents()
-        # The values that could end the kernel of a sum or a routine before them, and its op's name.
+        # The values that could end the kernel of a reduction or a routine, and its op's name.
         self.anchor: dict[Value, str] = {}
         # Of those, the ones past a transpose that moved the last axis. Storing them is slow.
         self.turned: set[Value] = set()
@@ -63,8 +63,8 @@ class FusionAnalysis:
         self.generated: set[Value] = set()
         # The values that are pointwise functions of a maximum.
         self.softmaxes: set[Value] = set()
-        # The values that may bring a sum along, which no recipe allows in a gathered position.
-        self.summed: set[Value] = set()
+        # The values that may bring a reduction along, which no recipe allows in a gathered index.
+        self.reduced: set[Value] = set()
         for op in ops:
             if not stays(op):
                 (self._add_routine if op.name in ROUTINES else self._add)(op)
@@ -72,19 +72,19 @@ class FusionAnalysis:
     def _add_routine(self, op: Op) -> None:
         routine = ROUTINES[op.name]
         self.in_memory.update(x for n, x in enumerate(op.operands) if n not in routine.prologues)
-        self.summed.update(op.results)
+        self.reduced.update(op.results)
         self.anchor |= dict.fromkeys(op.results if routine.epilogue else (), op.name)
 
     def _add(self, op: Op) -> None:
         if not _is_decomposed(op):
             raise CompileError(f"{op.name} has to be decomposed before fusion", op.location)
         value, pointwise = op.result, definition_of(op.name).pointwise
-        if op.name in (*_GATHERS, UPDATE) and op.operands[-1] in self.summed:
+        if op.name in (*_GATHERS, UPDATE) and op.operands[-1] in self.reduced:
             self.in_memory.add(op.operands[-1])
         if op.name == UPDATE:
             self.in_memory.add(op.operands[0])
-        if op.name in REDUCING or not self.summed.isdisjoint(op.operands):
-            self.summed.add(value)
+        if op.name in REDUCING or not self.reduced.isdisjoint(op.operands):
+            self.reduced.add(value)
         if op.name in REDUCING:
             self.anchor[value] = op.name
             if op.name == "graph.reduce" and "max" in op["kind"]:

@@ -127,12 +127,8 @@ class _Use:
 
 class _Fusion:
     def __init__(self, function: Function, max_cycles: int) -> None:
-        self.function, self.max_cycles, self.analysis = (
-            function,
-            max_cycles,
-            FusionAnalysis(function),
-        )
-        self.overwrites = Overwrites(function)
+        self.function, self.max_cycles = function, max_cycles
+        self.analysis, self.overwrites = FusionAnalysis(function), Overwrites(function)
         self.analysis.in_memory |= self.overwrites.staged
         self.results = set(function.results)
         self.requests: dict[Value, dict[tuple[Group, IndexedValue], _Use]] = {}
@@ -161,9 +157,8 @@ class _Fusion:
         value = op.result
         requests = self.requests.pop(value, {})
         if _is_scalar_literal(op) and value not in self.results:
-            self.analysis.in_memory.discard(
-                value
-            )  # it stays as it is for whoever reads it from memory
+            # It stays as it is for whoever reads it from memory.
+            self.analysis.in_memory.discard(value)
         if value not in self.analysis.in_memory and self.fits(op, requests):
             for (group, element), use in requests.items():
                 self.compute(group, element, use)
@@ -215,9 +210,8 @@ class _Fusion:
         group.at = group.root.index
         for op in reversed(group.peeled):
             if op.name == "graph.transpose":
-                group.at = tuple(
-                    group.at[axis] for axis in permutation(op.attributes, len(group.at))
-                )
+                order = permutation(op.attributes, len(group.at))
+                group.at = tuple(group.at[axis] for axis in order)
             else:
                 moved = reshape_index(group.at, op.operands[0].tensor.shape, op.result.tensor.shape)
                 group.at = tuple(map(group.ranges.simplify, moved))
@@ -289,11 +283,10 @@ class _Fusion:
             return False
         if op.name == "graph.winograd":
             return tiles_fit(group, element)
+        if op.name in CONTRACTIONS and use.weights and not use.contracted:
+            return scores_fit(group, op, element)
         if op.name in CONTRACTIONS:
-            in_weights = use.weights and not use.contracted
-            return (
-                scores_fit(group, op, element) if in_weights else contraction_fits(group, element)
-            )
+            return contraction_fits(group, element)
         if op.name == "graph.scan":
             return scan_fits(group, op, element)
         if op.name == "graph.reduce":
@@ -312,7 +305,7 @@ class _Fusion:
     def compute(self, group: Group, element: IndexedValue, use: _Use) -> None:
         op, index = element.value.op, element.index
         assert op is not None
-        summed: tuple[str, ...] = ()
+        reduced: tuple[str, ...] = ()
         uses = [use] * len(op.operands)
         sources: Sequence[IndexedValue]
         if op.name in VIEWS:
@@ -331,14 +324,14 @@ class _Fusion:
             sources = [IndexedValue(op.operands[0], (*index[:-1], at)) for at in row]
             uses = [use] * len(sources)
         elif op.name == "graph.reduce":
-            summed, sources = join_reduction(group, op, index)
-            uses = [replace(use, loops=group.kept.union(summed))]
+            reduced, sources = join_reduction(group, op, index)
+            uses = [replace(use, loops=group.kept.union(reduced))]
         elif op.name == "graph.scan":
-            summed, sources = join_scan(group, op, index)
+            reduced, sources = join_scan(group, op, index)
             uses = [replace(use, contracted=True)]
         elif op.name in CONTRACTIONS:
             is_outer = not group.contraction
-            summed, sources = join_contraction(group, op, index)
+            reduced, sources = join_contraction(group, op, index)
             uses = [_Use(group.axes_in(source.index), contracted=True) for source in sources]
             if is_outer and (op.name == "graph.attend" or self.analysis.weighs_by_softmax(op)):
                 uses[0] = _Use(uses[0].loops, weights=op.name)
@@ -347,14 +340,12 @@ class _Fusion:
         existing = []
         for source, source_use in zip(sources, uses, strict=True):
             source = group.simplified(source, element.where)
-            if not any(
-                group.ranges.nonnegative(-1 - condition)
-                for condition in source.where[len(element.where) :]
-            ):
+            own = source.where[len(element.where) :]
+            if not any(group.ranges.nonnegative(-1 - condition) for condition in own):
                 existing.append(source)
                 self.request(group, source, source_use)
         self.unplaced[group].discard(element.value)
-        group.steps.append(Computed(element, existing, summed))
+        group.steps.append(Computed(element, existing, reduced))
         group.cycles += 0 if op.name in (*VIEWS, *GENERATED) else op_cycles(op)
 
 

@@ -19,7 +19,7 @@ from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS
 from tensmith_dialect.ops.reductions.scan import SCANNING
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I32, QUANTIZED
+from tensmith_dialect.types import I32, QUANTIZED, DType, TensorType
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Computed:
 
     element: IndexedValue
     sources: Sequence[IndexedValue]
-    summed: tuple[str, ...] = ()  # the axes that it reduces over, or those of a routine's operands
+    reduced: tuple[str, ...] = ()  # its reduced axes, or those of a routine's operands
 
 
 @dataclass(eq=False)
@@ -41,28 +41,29 @@ class Group:
     into: Value | None = None  # whose memory the result takes, with the cells that are not written
     extents: dict[str, Size] = field(default_factory=dict)
     ranges: Ranges = field(default_factory=Ranges)
-    siblings: list[IndexedValue] = field(
-        default_factory=list
-    )  # a routine's other results, stored too
+    # A routine's other results, which are stored too.
+    siblings: list[IndexedValue] = field(default_factory=list)
     steps: list[Computed] = field(default_factory=list)
     peeled: list[Op] = field(default_factory=list)  # the ops between `root` and `result`
     gathered: dict[str, IndexedValue] = field(default_factory=dict)  # the position behind each name
     positions: dict[tuple[IndexedValue, Size], str] = field(default_factory=dict)  # and the reverse
-    # Set by the first reduction or contraction: the axes that it keeps, and those that it sums.
+    # Set by the first reduction or contraction: the axes that it keeps, and those it reduces.
     kept: frozenset[str] = frozenset()
-    summed: tuple[str, ...] = ()
+    reduced: tuple[str, ...] = ()
     contraction: Op | None = None  # the outer one
     has_scan: bool = False
     has_routine: bool = False
     inner: tuple[str, ...] = ()  # the axes of a contraction inside that one
     cycles: int = 0
 
-    def new_axis(self, extent: Size, summed: bool = False) -> str:
-        """A kernel runs only when its result has elements, but a summed axis may be empty."""
+    def new_axis(self, extent: Size, may_be_empty: bool = False) -> str:
+        """A kernel runs only when its result has elements, but a reduced axis may be empty."""
         name = f"$i{len(self.extents)}"
         self.extents[name] = extent
-        ranges = self.ranges
-        self.ranges = ranges.between(name, 0, extent - 1) if summed else ranges.below(name, extent)
+        if may_be_empty:
+            self.ranges = self.ranges.between(name, 0, extent - 1)
+        else:
+            self.ranges = self.ranges.below(name, extent)
         return name
 
     def everywhere(self, value: Value, may_be_empty: bool = False) -> IndexedValue:
@@ -171,9 +172,8 @@ class _Body:
     def scalar(self, element: IndexedValue) -> Value:
         if element not in self.scalars:
             input = self.inputs.setdefault(element.value, Value(element.value.type))
-            self.scalars[element] = self.create(
-                "kernel.read", input, at=element.index, where=element.where
-            )
+            read = self.create("kernel.read", input, at=element.index, where=element.where)
+            self.scalars[element] = read
         return self.scalars[element]
 
     def compute(self, step: Computed) -> Value:
@@ -188,35 +188,31 @@ class _Body:
         operands = [self.scalar(source) for source in step.sources]
         match op.name:
             case "graph.constant":
-                return b.graph(
-                    "constant", value=Dense(op.result.tensor.with_shape(()), op["value"].data)
-                )
+                return b.graph("constant", value=Dense(TensorType((), element), op["value"].data))
             case "graph.size":
                 return self.create("kernel.index", of=op["of"])
             case "graph.iota":
-                return b.graph(
-                    "cast", self.create("kernel.index", of=index[op["axis"]]), to=element
-                )
+                return self.index(index[op["axis"]], element)
             case "graph.dequantize":
                 return b.graph("cast", self.decode(op["format"], index[-1], operands), to=element)
             case "graph.reduce":
-                over = {"kind": op["kind"], "axes": step.summed, "block": op["block"]}
+                over = {"kind": op["kind"], "axes": step.reduced, "block": op["block"]}
                 return self.create("kernel.reduce", *operands, **over)
             case "graph.scan":
                 how = {name: op[name] for name in SCANNING}
-                return self.create("kernel.scan", *operands, axes=step.summed, **how)
+                return self.create("kernel.scan", *operands, axes=step.reduced, **how)
             case "graph.winograd":
                 position = (self.create("kernel.index", of=at) for at in index[2:])
-                over = {"axes": step.summed, "tile": op["tile"]}
+                over = {"axes": step.reduced, "tile": op["tile"]}
                 return self.create("kernel.winograd", *operands, *position, **over)
             case "graph.attend":
                 how = {**op.meaning, **op.discardable}
-                return self.create("kernel.attend", *operands, axes=step.summed, **how)
+                return self.create("kernel.attend", *operands, axes=step.reduced, **how)
             case name if name == PAIRS:
-                return self.create("kernel.contract", *operands, axes=step.summed, pairs=True)
+                return self.create("kernel.contract", *operands, axes=step.reduced, pairs=True)
             case name if name in CONTRACTIONS:
                 how = {**op.discardable, **algorithm_of(op)}
-                return self.create("kernel.contract", *operands, axes=step.summed, **how)
+                return self.create("kernel.contract", *operands, axes=step.reduced, **how)
             case name if name in (*VIEWS, "graph.materialize"):
                 return operands[0]
             case name if name in PIECEWISE:
@@ -226,7 +222,7 @@ class _Body:
     def whole(self, op: Op, step: Computed) -> Op:
         """The routine, which the elements of all its results share."""
         if self.routine is None:
-            axes, tables = iter(step.summed), list[Value]()
+            axes, tables = iter(step.reduced), list[Value]()
             for source in step.sources:
                 over = {"axes": tuple(next(axes) for _ in source.index)}
                 scalar, type = self.scalar(source), source.value.type
@@ -234,13 +230,13 @@ class _Body:
             self.routine = self.builder.create(op.name, tables, op.meaning)
         return self.routine
 
-    def decode(self, format: str, position: Size, read: Sequence[Value]) -> Value:
-        def index(size: Size) -> Value:
-            return self.builder.graph("cast", self.create("kernel.index", of=size), to=I32)
+    def index(self, size: Size, element: DType = I32) -> Value:
+        return self.builder.graph("cast", self.create("kernel.index", of=size), to=element)
 
+    def decode(self, format: str, position: Size, read: Sequence[Value]) -> Value:
         layout, k = LAYOUTS[format], position % QUANTIZED[format].block
         byte = dict(zip(layout.offsets(k), read, strict=True))
-        value: Value = layout.element(Reader(self.builder.graph, byte.__getitem__, index), k)
+        value: Value = layout.element(Reader(self.builder.graph, byte.__getitem__, self.index), k)
         return value
 
     def first_existing(self, step: Computed, pieces: Sequence[Value]) -> Value:

@@ -70,11 +70,8 @@ class Overwrites:
         waiting, seen, found = [value], {value}, set[Value]()
         while waiting:
             op = (value := waiting.pop()).op
-            if (
-                value is x
-                or not op
-                or not (definition_of(op.name).pointwise or op.name in RESHAPES)
-            ):
+            passes = op and (definition_of(op.name).pointwise or op.name in RESHAPES)
+            if value is x or not op or not passes:
                 found.add(value)
                 continue
             waiting += [y for y in op.operands if y not in seen and self._uses(y, x)]

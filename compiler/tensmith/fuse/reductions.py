@@ -1,4 +1,4 @@
-"""When a reduction, a scan or a contraction fits into a kernel, and which axes it then sums over.
+"""When a reduction, a scan or a contraction fits into a kernel, and which axes it reduces.
 
 A kernel has reductions over one set of axes, or one contraction. Attention has both: its
 contraction weighs the values by a row of weights, which may come from reductions along that row,
@@ -16,6 +16,9 @@ from tensmith_dialect.sizes import Shape, Size
 
 from .group import Group
 
+# The axes that an op reduces over, and its operands' elements.
+_Joined = tuple[tuple[str, ...], list[IndexedValue]]
+
 
 def _is_plain(group: Group, element: IndexedValue) -> bool:
     return not element.where and sizes.names_of(element.index).isdisjoint(group.gathered)
@@ -27,15 +30,13 @@ def _visits_once(group: Group, element: IndexedValue, axes: frozenset[str]) -> b
 
 
 def _is_apart(group: Group, index: Shape, position: int) -> bool:
-    own = group.axes_in([index[position]])
-    return own.isdisjoint(
-        group.axes_in(at for n, at in enumerate(index) if n != position % len(index))
-    )
+    others = (at for n, at in enumerate(index) if n != position % len(index))
+    return group.axes_in([index[position]]).isdisjoint(group.axes_in(others))
 
 
 def contraction_fits(group: Group, element: IndexedValue) -> bool:
     """The kernel must visit each element of the product once, with rows and columns apart."""
-    if group.summed or not _is_plain(group, element):
+    if group.reduced or not _is_plain(group, element):
         return False
     apart = not element.index or _is_apart(group, element.index, -1)
     return apart and _visits_once(group, element, frozenset(group.extents))
@@ -44,10 +45,9 @@ def contraction_fits(group: Group, element: IndexedValue) -> bool:
 def tiles_fit(group: Group, element: IndexedValue) -> bool:
     """Winograd's tiles are cut from rows and columns, so each has to be an axis of the kernel."""
     index, axes = element.index, (0, *map(sizes.symbol, group.extents))
-    is_image = all(at in axes for at in index[2:]) and all(
-        _is_apart(group, index, n) for n in (1, 2)
-    )
-    return is_image and contraction_fits(group, element)
+    is_image = all(at in axes for at in index[2:])
+    apart = is_image and all(_is_apart(group, index, n) for n in (1, 2))
+    return apart and contraction_fits(group, element)
 
 
 def scores_fit(group: Group, op: Op, element: IndexedValue) -> bool:
@@ -59,28 +59,25 @@ def scores_fit(group: Group, op: Op, element: IndexedValue) -> bool:
     assert group.contraction is not None
     if op.result.tensor.element is not group.contraction.result.tensor.element:
         return False  # the scores become the weights in place
-    along = [sizes.symbol(group.summed[0]) == at for at in element.index[-2:]]
+    along = [sizes.symbol(group.reduced[0]) == at for at in element.index[-2:]]
     fits = any(along) and _is_apart(group, element.index, along.index(True) - 2)
-    return fits and _visits_once(group, element, group.kept.union(group.summed))
+    return fits and _visits_once(group, element, group.kept.union(group.reduced))
 
 
-def join_contraction(
-    group: Group, op: Op, index: Shape
-) -> tuple[tuple[str, ...], list[IndexedValue]]:
-    """The axes that it sums over, and its operands' elements."""
-    axes = tuple(group.new_axis(extent, summed=True) for extent in contracted_extents(op))
+def join_contraction(group: Group, op: Op, index: Shape) -> _Joined:
+    axes = tuple(group.new_axis(extent, may_be_empty=True) for extent in contracted_extents(op))
     sources = contraction_sources(op, index, tuple(map(sizes.symbol, axes)))
     if group.contraction:
         group.inner = axes
     else:
-        group.summed, group.contraction = axes, op
+        group.reduced, group.contraction = axes, op
         group.kept = group.axes_in(sources[0].index).difference(axes)
     return axes, sources
 
 
 def scan_fits(group: Group, op: Op, element: IndexedValue) -> bool:
     """The kernel must visit each element once, and one of its axes must be the scanned one."""
-    if group.summed or not _is_plain(group, element):
+    if group.reduced or not _is_plain(group, element):
         return False
     axis = sizes.as_atom(element.index[op["axis"]])
     is_whole = axis is not None and group.extents.get(axis) == op.result.tensor.shape[op["axis"]]
@@ -88,10 +85,10 @@ def scan_fits(group: Group, op: Op, element: IndexedValue) -> bool:
     return apart and _visits_once(group, element, frozenset(group.extents))
 
 
-def join_scan(group: Group, op: Op, index: Shape) -> tuple[tuple[str, ...], list[IndexedValue]]:
+def join_scan(group: Group, op: Op, index: Shape) -> _Joined:
     axis = sizes.as_atom(index[op["axis"]]) or group.new_axis(1)
-    group.kept, group.summed, group.has_scan = frozenset(group.extents) - {axis}, (axis,), True
-    return group.summed, [IndexedValue(op.operands[0], index)]
+    group.kept, group.reduced, group.has_scan = frozenset(group.extents) - {axis}, (axis,), True
+    return group.reduced, [IndexedValue(op.operands[0], index)]
 
 
 def routine_fits(group: Group, element: IndexedValue) -> bool:
@@ -99,13 +96,13 @@ def routine_fits(group: Group, element: IndexedValue) -> bool:
     axes = [sizes.as_atom(at) or "" for at in element.index if at != 0]
     shape = [size for size in element.value.tensor.shape if size != 1]
     is_whole = sorted(axes) == sorted(group.extents) and [*map(group.extents.get, axes)] == shape
-    return is_whole and not (group.summed or group.has_routine or element.where)
+    return is_whole and not (group.reduced or group.has_routine or element.where)
 
 
-def join_routine(group: Group, op: Op) -> tuple[tuple[str, ...], list[IndexedValue]]:
+def join_routine(group: Group, op: Op) -> _Joined:
     """Each of its operands gets axes of its own."""
     group.has_routine = True
-    axes = [[group.new_axis(n, summed=True) for n in x.tensor.shape] for x in op.operands]
+    axes = [[group.new_axis(n, may_be_empty=True) for n in x.tensor.shape] for x in op.operands]
     indices = (tuple(map(sizes.symbol, own)) for own in axes)
     sources = [group.simplified(IndexedValue(x, next(indices)), ()) for x in op.operands]
     return tuple(axis for own in axes for axis in own), sources
@@ -121,25 +118,24 @@ def reduction_fits(group: Group, op: Op, element: IndexedValue) -> bool:
     """The axes along which its result is broadcast, if there are any, must be the reduced ones."""
     if group.has_scan:
         return False
-    kept = group.kept if group.summed else group.axes_in(element.index)
-    others = group.summed or [axis for axis in group.extents if axis not in kept]
+    kept = group.kept if group.reduced else group.axes_in(element.index)
+    others = group.reduced or [axis for axis in group.extents if axis not in kept]
     fits = [group.extents[axis] for axis in others] in ([], _reduced_extents(op))
     return fits and _is_plain(group, element) and _visits_once(group, element, kept)
 
 
-def join_reduction(
-    group: Group, op: Op, index: Shape
-) -> tuple[tuple[str, ...], list[IndexedValue]]:
+def join_reduction(group: Group, op: Op, index: Shape) -> _Joined:
     (x,) = op.operands
-    if not group.summed:
+    if not group.reduced:
         group.kept = group.axes_in(index)
         others = tuple(axis for axis in group.extents if axis not in group.kept)
-        group.summed = others or tuple(group.new_axis(n, summed=True) for n in _reduced_extents(op))
+        new = (group.new_axis(n, may_be_empty=True) for n in _reduced_extents(op))
+        group.reduced = others or tuple(new)
     axes = reduced_axes(op.attributes, x.tensor.rank)
-    summed = map(sizes.symbol, group.summed)
+    reduced = map(sizes.symbol, group.reduced)
     kept = (at for axis, at in enumerate(index) if not op["keepdims"] or axis not in axes)
     source = (
-        next(kept) if axis not in axes else 0 if size == 1 else next(summed)
+        next(kept) if axis not in axes else 0 if size == 1 else next(reduced)
         for axis, size in enumerate(x.tensor.shape)
     )
-    return group.summed, [IndexedValue(x, tuple(source))]
+    return group.reduced, [IndexedValue(x, tuple(source))]

@@ -4,7 +4,7 @@ When a kernel is full, everything that it still asks for is stored by a kernel o
 sum of many terms in the order of the text could meet all the additions first, and leave every term
 outside. So pointwise ops and views are visited as soon as their users have been, short branches
 first, and a full kernel is cut where it is narrow. The other ops keep the order of the text, which
-decides which of two sums joins a kernel.
+decides which of two reductions joins a kernel.
 """
 
 from __future__ import annotations

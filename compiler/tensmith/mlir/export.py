@@ -19,7 +19,6 @@ from tensmith.graph.simplify.redundancy import cse, dce
 from tensmith.options import Options
 from tensmith.passes.manager import Step, define_pass, run_pipeline
 from tensmith.pipeline import FRONT
-from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops import definition_of
@@ -108,9 +107,7 @@ def _write(w: Writer, ops: Sequence[Op], tensors: dict[Value, str]) -> None:
             results = KernelWriter(w, op, [tensors[operand] for operand in op.operands]).results()
             tensors.update(zip(op.results, results, strict=True))
         elif op.name == "graph.constant":
-            literal: Dense = op["value"]
-            tensors[op.result] = w.value(
-                f"arith.constant {print_dense(literal)} : {tensor_type(literal.type)}"
-            )
+            literal = f"{print_dense(op['value'])} : {tensor_type(op.result.tensor)}"
+            tensors[op.result] = w.value(f"arith.constant {literal}")
         elif definition_of(op.name).form != "structure":
             raise CompileError(f"{op.name} has no form in MLIR", op.location)

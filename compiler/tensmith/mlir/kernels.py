@@ -1,4 +1,4 @@
-"""A kernel's index space as `linalg.generic` ops: one for each sum, and one for the result.
+"""A kernel's index space as `linalg.generic` ops: one for each reduction, and one for the result.
 
 A read whose indices are plain axes becomes an operand with an indexing map, so that MLIR sees a
 matmul or a transpose as such. Any other read is a `tensor.extract`. What has an order, or writes
@@ -45,7 +45,7 @@ class KernelWriter:
                 self.tensors[op.result] = self.scatter(op)
             elif op.name in ("kernel.reduce", "kernel.contract", "kernel.scan"):
                 axes = [axis for axis in kernel.extents if axis in kernel.depends[op]]
-                tensor = self.scan(op, axes) if op.name == "kernel.scan" else self.sum(op, axes)
+                tensor = self.scan(op, axes) if op.name == "kernel.scan" else self.reduce(op, axes)
                 self.elements[op.result] = tensor, self.type_over(axes, op.result), _symbols(axes)
             elif op is kernel.routine or op in kernel.sums:
                 raise CompileError(f"{op.name} has no form in MLIR", op.location)
@@ -103,11 +103,7 @@ class KernelWriter:
             arguments = [Scalar(w, w.fresh(), type.element) for _, type, _ in operands]
             w.line(f"^bb0({listed(f'{x}: {scalar_type(x.element)}' for x in arguments)}):")
             given = {k: x for k, x in zip(inputs, arguments, strict=False) if isinstance(k, Value)}
-            if any(
-                op.name in _INDEXED and op.result not in given
-                for op in kernel.ops
-                if op.results and op.result in needed
-            ):
+            if any(x.op and x.op.name in _INDEXED for x in needed - given.keys()):
                 w.known |= {a: w.value(f"linalg.index {at} : index") for at, a in enumerate(axes)}
             element = combine(arguments[-1], *(self.scalar(value, given) for value in values))
             w.line(f"linalg.yield {element} : {scalar_type(element.element)}")
@@ -117,7 +113,7 @@ class KernelWriter:
         type = self.type_over(axes, value)
         return self.generic(axes, (self.w.empty(type), type, axes), [value], lambda _, x: x)
 
-    def sum(self, op: Op, kept: Sequence[str]) -> str:
+    def reduce(self, op: Op, kept: Sequence[str]) -> str:
         w, type = self.w, self.type_over(kept, op.result)
         kind: str = op.attributes.get("kind", "sum")
         start, spelled = w.constant(identity(kind, type.element), type.element), tensor_type(type)
@@ -143,9 +139,8 @@ class KernelWriter:
                 w.known[axis] = w.index(length - 1 - step if op["reverse"] else step)
                 before = Scalar(w, state[1], element)
                 if op["restart"]:
-                    before = m.select(
-                        Scalar(w, w.holds([-(step % op["block"])]), I1), start, before
-                    )
+                    is_first = Scalar(w, w.holds([-(step % op["block"])]), I1)
+                    before = m.select(is_first, start, before)
                 join = JOINS.get(op["kind"], op["kind"])
                 after = apply(join, before, self.scalar(op.operands[0], {}))
                 written = before if op["exclusive"] else after

@@ -34,7 +34,7 @@ _ON_FLOATS = {
     "min": "arith.minimumf",
     "fmax": "arith.maxnumf",
 }
-_ON_COMPLEX = {"real": "re", "imag": "im", "complex": "create"}
+_ON_COMPLEX = {"real": "re", "imag": "im"}
 
 
 def _operator(name: str, swapped: bool = False, **attributes: str) -> Callable[..., Scalar]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.analysis.constants import ops_run_once
@@ -24,13 +24,6 @@ from .numbering import number_nodes
 
 
 @dataclass(frozen=True)
-class Selection:
-    node: int
-    capsule: Capsule
-    location: Location | None = None
-
-
-@dataclass(frozen=True)
 class Row:
     """Adjacent nodes with one operation and one complete capsule. It says nothing of launches."""
 
@@ -39,9 +32,9 @@ class Row:
     location: Location | None = None
 
 
-def group(selections: Sequence[Selection]) -> list[Row]:
-    runs = (list(run) for _, run in itertools.groupby(selections, key=lambda s: s.capsule))
-    return [Row(tuple(s.node for s in run), run[0].capsule, run[0].location) for run in runs]
+def merged(rows: Iterable[Row]) -> list[Row]:
+    runs = (list(run) for _, run in itertools.groupby(rows, key=lambda row: row.capsule))
+    return [replace(run[0], nodes=tuple(n for row in run for n in row.nodes)) for run in runs]
 
 
 def _refusal(capsule: Capsule, policy: Policy, registry: Registry) -> str | None:
@@ -157,14 +150,9 @@ def group_kernels(module: Module, options: Options) -> Module:
     """Writes the audit: one `graph.audit` row for each run of nodes with the same capsule."""
     if any(CAPSULE not in op.attributes for op in _unaudited(module)):
         module = select_capsules.run(module, options)
-    selections = [
-        Selection(
-            nodes_of(op)[0], _capsule_named(op[CAPSULE], options.registry, op.location), op.location
-        )
-        for op in _unaudited(module)
-    ]
-    builder = Builder()
-    for row in group(selections):
+    builder, registry = Builder(), options.registry
+    rows = (_row(nodes_of(op)[:1], op, CAPSULE, registry) for op in _unaudited(module))
+    for row in merged(rows):
         builder.location = row.location
         stated = {"nodes": row.nodes, "op": row.capsule.operation, "capsule": row.capsule.key}
         builder.create(AUDIT, (), stated)
@@ -174,12 +162,13 @@ def group_kernels(module: Module, options: Options) -> Module:
     return module
 
 
+def _row(nodes: tuple[int, ...], op: Op, attribute: str, registry: Registry) -> Row:
+    return Row(nodes, _capsule_named(op[attribute], registry, op.location), op.location)
+
+
 def audit_rows(module: Module, registry: Registry) -> list[Row]:
-    return [
-        Row(op["nodes"], _capsule_named(op["capsule"], registry, op.location), op.location)
-        for op in module.entry.ops
-        if op.name == AUDIT
-    ]
+    audits = (op for op in module.entry.ops if op.name == AUDIT)
+    return [_row(op["nodes"], op, "capsule", registry) for op in audits]
 
 
 def check_contracts(module: Module, options: Options) -> None:

@@ -98,6 +98,17 @@ def minimum(a: Array, b: Array) -> Array:
     return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
 
 
+def extremes(kind: str, apply: Callable[..., Any], *arrays: Array) -> Array:
+    """`apply(ufunc, *arrays)` for "max", "min" or "fmax", with -0 below +0. NumPy leaves open which
+    of two zeros wins, so a second run, on 1 and -1 in their places, gives a zero its sign."""
+    function = {"max": np.maximum, "min": np.minimum, "fmax": np.fmax}[kind]
+    best = np.asarray(apply(function, *arrays))
+    if best.dtype.kind in "iub":
+        return best
+    signed = (np.where(x == 0, np.copysign(np.ones_like(x), x), x) for x in arrays)
+    return np.where(best == 0, np.copysign(best, apply(function, *signed)), best)
+
+
 def sigmoid(x: Array) -> Array:
     small = np.exp(-np.abs(x))
     return np.asarray(np.where(x < 0, small, 1) / (1 + small))

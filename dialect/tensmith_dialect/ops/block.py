@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, SIZE, choice
-from tensmith_dialect.definition import Definition, Site
+from tensmith_dialect.definition import Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.types import F32, I32, BufferType, Type
 
 from .kernel import WHERE
-from .loop import addressed
+from .loop import addressed, expect, op
 
 VECTOR_BYTES = 16
 # For each format and depth of `mma`: the words of B that a thread holds. A has twice as many.
@@ -31,29 +31,24 @@ def _buffer_in(space: str, type: Type) -> BufferType:
 def _infer_view(site: Site) -> Type:
     source, result = (_buffer_in("shared", t) for t in (site.types[0], site.declared_type()))
     room = source.count * source.element.bytes - result.count * result.element.bytes
-    if not isinstance(room, int) or room < 0:
-        raise CompileError(f"a {result} does not fit in a {source}")
+    expect(isinstance(room, int) and room >= 0, f"a {result} does not fit in a {source}")
     return result
 
 
 def _infer_copy(site: Site) -> Sequence[Type]:
     source, target = _buffer_in("global", site.types[0]), _buffer_in("shared", site.types[1])
-    if source.element is not target.element:
-        raise CompileError(f"it cannot copy {source.element} to {target.element}")
+    expect(source.element is target.element, f"it cannot copy {source.element} to {target.element}")
     return []
 
 
 def _infer_wait(site: Site) -> Sequence[Type]:
-    if not 0 <= site["pending"] < 64:
-        raise CompileError("from 0 to 63 groups may stay pending")
+    expect(0 <= site["pending"] < 64, "from 0 to 63 groups may stay pending")
     return []
 
 
 def _infer_load_matrices(site: Site) -> Sequence[Type]:
-    if addressed(site).space != "shared":
-        raise CompileError(f"expected a shared buffer, not {site.types[0]}")
-    if site["count"] not in (1, 2, 4):
-        raise CompileError("it loads 1, 2 or 4 tiles")
+    expect(addressed(site).space == "shared", f"expected a shared buffer, not {site.types[0]}")
+    expect(site["count"] in (1, 2, 4), "it loads 1, 2 or 4 tiles")
     return [I32] * site["count"]
 
 
@@ -67,39 +62,31 @@ def _infer_mma(site: Site) -> Sequence[Type]:
 
 
 def _infer_exp2(site: Site) -> Type:
-    if site.types[0] is not F32:
-        raise CompileError(f"it takes an f32, not {site.types[0]}")
+    expect(site.types[0] is F32, f"it takes an f32, not {site.types[0]}")
     return F32
 
 
 # fmt: off
 OPS = (
-    Definition("loop.view", "The start of a shared buffer's memory, as another type.",
-               ("buffer",), _infer_view, effects=True),
-    Definition("loop.copy",
-               "Starts to copy 16 aligned bytes from `origin` to `at`. Zeros stand for the "
-               "elements after the first `count`, and for all if a size in `where` is negative.",
-               ("source", "target"), _infer_copy,
-               attributes={"origin": SIZE, "at": SIZE, "count": SIZE, "where": WHERE},
-               effects=True),
-    Definition("loop.commit", "Closes a group of the copies that this thread has started.",
-               (), lambda site: [], effects=True),
-    Definition("loop.wait", "Waits for this thread's groups of copies, but the `pending` newest.",
-               (), _infer_wait, attributes={"pending": INTEGER.optional(0)}, effects=True),
-    Definition("loop.load_matrices",
-               "Loads tiles, or their transposes as 16-bit elements. Threads 8i to 8i + 7 of the "
-               "warp say at which aligned offsets the rows of tile i are.",
-               ("buffer",), _infer_load_matrices,
-               attributes={"at": SIZE, "count": POSITIVE, "transposed": BOOL.optional(False)},
-               effects=True),
-    Definition("loop.mma",
-               "Adds A (16 x depth) times B (depth x 8) to sums. It takes the tiles of A going "
-               "down and then across, those of B's transpose, and two sums of each 8 rows. tf32 "
-               "operands are f32, which it rounds.",
-               ("fragments*",), _infer_mma,
-               attributes={"format": choice("f16", "bf16", "tf32"), "depth": POSITIVE},
-               effects=True),
-    Definition("loop.exp2", "2^x by the GPU's own approximation, with 0 for a subnormal.",
-               ("x",), _infer_exp2),
+    op("view", "buffer", "The start of a shared buffer's memory, as another type.", _infer_view,
+        effects=True),
+    op("copy", "source target",
+        "Starts to copy 16 aligned bytes from `origin` to `at`. Zeros stand for the elements after "
+        "the first `count`, and for all if a size in `where` is negative.",
+        _infer_copy, origin=SIZE, at=SIZE, count=SIZE, where=WHERE, effects=True),
+    op("commit", "", "Closes a group of the copies that this thread has started.",
+        lambda site: [], effects=True),
+    op("wait", "", "Waits for this thread's groups of copies, but the `pending` newest.",
+        _infer_wait, pending=INTEGER.optional(0), effects=True),
+    op("load_matrices", "buffer",
+        "Loads tiles, or their transposes as 16-bit elements. Threads 8i to 8i + 7 of the warp say "
+        "at which aligned offsets the rows of tile i are.", _infer_load_matrices,
+        at=SIZE, count=POSITIVE, transposed=BOOL.optional(False), effects=True),
+    op("mma", "fragments*",
+        "Adds A (16 x depth) times B (depth x 8) to sums. It takes the tiles of A going down and "
+        "then across, those of B's transpose, and two sums of each 8 rows. tf32 operands are f32, "
+        "which it rounds.",
+        _infer_mma, format=choice("f16", "bf16", "tf32"), depth=POSITIVE, effects=True),
+    op("exp2", "x", "2^x by the GPU's own approximation, with 0 for a subnormal.", _infer_exp2),
 )
 # fmt: on

@@ -26,15 +26,13 @@ def _infer_for(site: Site) -> list[TensorType]:
     if not body.ops or body.ops[-1].name != YIELD:
         raise CompileError(f"its region must end in {YIELD}")
     if len(yielded := body.ops[-1].operands) != len(carried):
-        raise CompileError(
-            f"it carries {counted(len(carried), 'tensor')}, but yields {len(yielded)}"
-        )
+        tensors = counted(len(carried), "tensor")
+        raise CompileError(f"it carries {tensors}, but yields {len(yielded)}")
     for type, value in zip(carried, yielded, strict=True):
         reason = f"a carried {type} cannot become a {value.type} at {YIELD}"
-        if (type.rank, type.element) != (value.tensor.rank, value.tensor.element):
+        if type.element is not value.tensor.element:
             raise CompileError(reason)
-        for before, after in zip(type.shape, value.tensor.shape, strict=True):
-            site.unify(before, after, reason)
+        site.unify_shapes(type.shape, value.tensor.shape, reason)
     return carried
 
 

@@ -2,14 +2,14 @@
 
 A kernel has named axes. Every value in its region is a scalar (a tensor of rank 0) that is a
 function of some of those axes: a read depends on the axes in its index, a pointwise graph op on
-those of its operands, and a reduction on its operand's less the ones that it sums over. Softmax is
+those of its operands, and a reduction on its operand's less the ones that it reduces. Softmax is
 
     %x = kernel.read %in {at = ["$i", "$j"]}
     %m = kernel.reduce %x {kind = "max", axes = ["$j"]}       // a function of $i alone
     ...
     kernel.write %y {at = ["$i", "$j"]}
 
-An op that is no sum over axes, such as a sort, stands in a kernel as it does in the graph. Its
+An op that reduces no axes, such as a sort, stands in a kernel as it does in the graph. Its
 operands are tabulated from scalars, and scalars are taken from its results. Neither kind of tensor
 is ever in memory. One that is only a step of a graph op has a name that starts with `routine.`.
 

@@ -120,11 +120,6 @@ def _infer_constant(site: Site) -> Type:
     return type
 
 
-def _infer_dot_pairs(site: Site) -> Type:
-    expect(element_in(same(site.types)) is I32, "it takes i32")
-    return site.types[0]
-
-
 def _infer_select(site: Site) -> Type:
     type = same(site.types[1:])
     expect(site.types[0] == with_lanes(I1, lanes_in(type)), "it needs an i1 for each lane")
@@ -132,7 +127,7 @@ def _infer_select(site: Site) -> Type:
 
 
 def _infer_dot(site: Site) -> Type:
-    expect(element_in(type := same(site.types)) is I32, "it takes i32, each of four bytes")
+    expect(element_in(type := same(site.types)) is I32, "it takes its numbers packed in i32")
     return type
 
 
@@ -278,7 +273,7 @@ OPS = (
     _arithmetic("rem", "a b", INTEGRAL, "The remainder of loop.div."),
     _arithmetic("fma", "a b c", FLOATS, "a * b + c, rounded once."),
     op("dot_pairs", "a b", "The sum of two products: an i32's halves each count as an i16.",
-        _infer_dot_pairs),
+        _infer_dot),
     _arithmetic("max", "a b", NUMBERS, "As graph.max."),
     _arithmetic("min", "a b", NUMBERS, "As graph.min."),
     _arithmetic("neg", "x", FLOATS, "Flips the sign."),

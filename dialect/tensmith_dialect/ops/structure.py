@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGERS, SIZE, SIZES, STRING, STRINGS, SYMBOL, choice
-from tensmith_dialect.definition import SETTINGS, Condition, Definition, Site
+from tensmith_dialect.definition import SETTINGS, Condition, Definition, ShapeRule, Site
 from tensmith_dialect.errors import CompileError, Note, counted, did_you_mean
 from tensmith_dialect.ir import Attributes, Function, Op
 from tensmith_dialect.pins import PIN
@@ -44,10 +45,8 @@ def callee_sizes(
 
 def call_note(call: Op, bound: Mapping[str, Size]) -> Note:
     """For an error inside the callee, whose sizes are `bound`."""
-    given = "".join(f", {name} = {size}" for name, size in bound.items())
-    return Note(
-        f"in this call of @{call['callee']}{given.replace(',', ', with', 1)}", call.location
-    )
+    given = ", ".join(f"{name} = {size}" for name, size in bound.items())
+    return Note(f"in this call of @{call['callee']}{given and f', with {given}'}", call.location)
 
 
 def _infer_call(site: Site) -> list[Type]:
@@ -62,9 +61,8 @@ def _infer_call(site: Site) -> list[Type]:
     for name, size in bound.items():
         site.at_least(size, 0, f"@{callee.name}'s size {name} cannot be negative")
     for port, argument, type in zip(callee.inputs, callee.arguments, site.tensors, strict=True):
-        for wanted, size in zip(argument.tensor.shape, type.shape, strict=True):
-            reason = f"@{callee.name} takes {argument.type} as '{port.name}', and got {type}"
-            site.unify(sizes.substitute(wanted, bound), size, reason)
+        reason = f"@{callee.name} takes {argument.type} as '{port.name}', and got {type}"
+        site.unify_shapes(argument.tensor.substitute(bound).shape, type.shape, reason)
     return [result.tensor.substitute(bound) for result in callee.results]
 
 
@@ -83,92 +81,43 @@ def _infer_pin(site: Site) -> list[Type]:
     return []
 
 
+def _statement(
+    name: str, summary: str, infer: ShapeRule = lambda site: [], /, **attributes: Any
+) -> Definition:
+    """It has no operands and no results, and stays for what its attributes say."""
+    return Definition(
+        name, summary, (), infer, lambda op: [], attributes, form="structure", effects=True
+    )
+
+
+# fmt: off
 OPS = (
-    Definition(
-        "func.call",
-        "Calls a function, with `prefix` in front of its parameters' names. "
-        "With `once` it runs when the program is built, and its results are constants. "
-        "The parser fills in `sizes`: the values of the operands that bind a size.",
-        ("arguments*",),
-        _infer_call,
-        attributes={
-            "callee": SYMBOL,
-            "prefix": STRING.optional(""),
-            "once": BOOL.optional(False),
-            "sizes": SIZES.optional(()),
-        },
-        aliases=("call",),
-    ),
-    Definition(
-        "func.return",
-        "Ends a function, written `return`.",
-        ("results*",),
-        lambda site: site.tensors[:0],
-        aliases=("return",),
-        effects=True,
-    ),
-    Definition(
-        "graph.require",
-        "A condition on sizes, checked at the call before anything runs.",
-        (),
-        _infer_require,
-        lambda op: [],
-        {
-            "left": SIZE,
-            "relation": choice("eq", "ge"),
-            "right": SIZE,
-            "reason": STRING.optional("the program requires it"),
-            "pinned": STRINGS.optional(()),
-        },
-        effects=True,
-        form="structure",
-    ),
-    Definition(
-        PIN,
-        "For error messages: the op at this location has pinned the size `name`, which stood on "
-        "these axes of these arguments and results. The pin rests on those of the sizes `through`.",
-        (),
-        _infer_pin,
-        lambda op: [],
-        {
-            "name": STRING,
-            "to": STRING,
-            "reason": STRING,
-            "through": STRINGS.optional(()),
-            "ports": STRINGS.optional(()),
-            "axes": INTEGERS.optional(()),
-        },
-        effects=True,
-        form="structure",
-    ),
-    Definition(
-        "graph.audit",
-        "A row of the plan: these adjacent nodes are this operation, and this capsule runs them.",
-        (),
-        lambda site: [],
-        lambda op: [],
-        {"nodes": INTEGERS, "op": STRING, "capsule": STRING},
-        effects=True,
-        form="structure",
-    ),
-    Definition(
-        "graph.schedule",
-        "The `schedule` that was written on a node, on its way to that node's kernel.",
-        (),
-        lambda site: [],
-        lambda op: [],
-        {"nodes": INTEGERS, "settings": SETTINGS},
-        effects=True,
-        form="structure",
-    ),
-    Definition(
-        "graph.remark",
-        "A line of the plan: a rewrite replaced these nodes, or declined to, for this reason.",
-        (),
-        lambda site: [],
-        lambda op: [],
-        {"rewrite": STRING, "applied": BOOL, "nodes": INTEGERS, "reason": STRING},
-        effects=True,
-        form="structure",
-    ),
+    Definition("func.call",
+               "Calls a function, with `prefix` in front of its parameters' names. "
+               "With `once` it runs when the program is built, and its results are constants. "
+               "The parser fills in `sizes`: the values of the operands that bind a size.",
+               ("arguments*",), _infer_call, aliases=("call",),
+               attributes={"callee": SYMBOL, "prefix": STRING.optional(""),
+                           "once": BOOL.optional(False), "sizes": SIZES.optional(())}),
+    Definition("func.return", "Ends a function, written `return`.", ("results*",),
+               lambda site: site.tensors[:0], aliases=("return",), effects=True),
+    _statement("graph.require", "A condition on sizes, checked at the call before anything runs.",
+               _infer_require, left=SIZE, relation=choice("eq", "ge"), right=SIZE,
+               reason=STRING.optional("the program requires it"), pinned=STRINGS.optional(())),
+    _statement(PIN,
+               "For error messages: the op at this location has pinned the size `name`, which "
+               "stood on these axes of these arguments and results. The pin rests on those of the "
+               "sizes `through`.",
+               _infer_pin, name=STRING, to=STRING, reason=STRING, through=STRINGS.optional(()),
+               ports=STRINGS.optional(()), axes=INTEGERS.optional(())),
+    _statement("graph.audit",
+               "A row of the plan: these adjacent nodes are this operation, and this capsule runs "
+               "them.", nodes=INTEGERS, op=STRING, capsule=STRING),
+    _statement("graph.schedule",
+               "The `schedule` that was written on a node, on its way to that node's kernel.",
+               nodes=INTEGERS, settings=SETTINGS),
+    _statement("graph.remark",
+               "A line of the plan: a rewrite replaced these nodes, or declined to, for this "
+               "reason.", rewrite=STRING, applied=BOOL, nodes=INTEGERS, reason=STRING),
 )
+# fmt: on

@@ -12,7 +12,7 @@ from lark import Token
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense, Symbol
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.definition import Definition, Site
+from tensmith_dialect.definition import Site
 from tensmith_dialect.errors import counted, did_you_mean
 from tensmith_dialect.ir import Block, Function, Value
 from tensmith_dialect.limits import MAX_NESTING
@@ -110,7 +110,7 @@ class BodyReader:
         if definition.name == "func.call" and "callee" in attributes:
             operands = self.call_operands(statement, attributes)
         else:
-            operands = self.operands(statement, definition, definition.literals, declared)
+            operands = self.operands(statement, definition.literals, declared)
         regions = [self.region(region, operands) for region in statement.regions]
         closed = [type for type in declared if not isinstance(type, OpenTensor)]
         types = closed if spelled is not None and len(closed) == len(declared) else None
@@ -134,14 +134,10 @@ class BodyReader:
         return None
 
     def operands(
-        self,
-        statement: Statement,
-        definition: Definition,
-        fixed: Mapping[int, DType],
-        declared: Sequence[Type | OpenTensor] = (),
+        self, op: Statement, fixed: Mapping[int, DType], declared: Sequence[Type | OpenTensor]
     ) -> list[Value]:
         """A number has the type that `fixed` gives, else another operand's, else the result's."""
-        tokens = statement.operands
+        tokens = op.operands
         values = {at: self.use(token) for at, token in enumerate(tokens) if token.type == "VALUE"}
         peers = [value.type for at, value in values.items() if at not in fixed]
         for at, token in enumerate(tokens):
@@ -155,7 +151,7 @@ class BodyReader:
             element = like if isinstance(like, DType) else like.element
             data = self.text.at(token, literals.parse_scalar, token, element)
             literal = {"value": Dense(TensorType((), element), data)}
-            if definition.name.startswith("loop.") and not isinstance(like, OpenTensor):
+            if op.name.startswith("loop.") and not isinstance(like, OpenTensor):
                 values[at] = self.builder.create("loop.constant", (), literal, [like]).result
             else:
                 values[at] = self.builder.create("graph.constant", (), literal).result
@@ -165,7 +161,7 @@ class BodyReader:
         """Also sets the call's `sizes`, from the operands that its callee binds by value."""
         callee = self.builder.functions[attributes["callee"]]
         taken = dict(enumerate(element_in(argument.type) for argument in callee.arguments))
-        operands = self.operands(statement, definition_of("func.call"), taken)
+        operands = self.operands(statement, taken, ())
         held = [
             (token, self.size_held_by(value))
             for port, token, value in zip(callee.inputs, statement.operands, operands, strict=False)

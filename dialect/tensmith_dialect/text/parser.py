@@ -29,15 +29,7 @@ from .attribute_reader import AttributeReader
 from .body_reader import BodyReader
 from .printer import FORMAT_VERSION
 from .size_syntax import is_size_name
-from .syntax import (
-    Alias,
-    Declaration,
-    FunctionHeader,
-    Statement,
-    Table,
-    Types,
-    parse_syntax,
-)
+from .syntax import Alias, Declaration, FunctionHeader, Statement, Table, Types, parse_syntax
 
 _MODULE_ATTRIBUTES = {"tensmith.version": POSITIVE, "tensmith.entry": STRING}
 _ARGUMENT_ATTRIBUTES = {"graph.size": STRING, "graph.donate": INTEGER}

@@ -138,16 +138,12 @@ class _ShortForm(_Form):
     def function_lines(self) -> Iterator[str]:
         function = self.function
         arguments = ", ".join(
-            _spaced(
-                f"{self.names[value]}: {value.type}", _table(_port(port, self.names[value][1:]))
-            )
-            for port, value in zip(function.inputs, function.arguments, strict=True)
+            _spaced(f"{self.names[x]}: {x.type}", _table(_port(port, self.names[x][1:])))
+            for port, x in zip(function.inputs, function.arguments, strict=True)
         )
         outputs = [
-            _spaced(str(value.type), _table(_port(port, f"output{position}")))
-            for position, (port, value) in enumerate(
-                zip(function.outputs, function.results, strict=True)
-            )
+            _spaced(str(value.type), _table(_port(function.outputs[at], f"output{at}")))
+            for at, value in enumerate(function.results)
         ]
         results = ", ".join(outputs)
         results = results if len(outputs) == 1 and "{" not in results else f"({results})"
@@ -171,15 +167,12 @@ class _ShortForm(_Form):
         for position, region in enumerate(op.regions):
             names = [self.define(argument) for argument in region.arguments]
             if op.name == FOR and not attributes:
-                carried = (
-                    f"{n} = {self.uses([x])}" for n, x in zip(names, op.operands, strict=True)
-                )
-                head = f"{names[0]} to {self.uses(op.operands[:1])}"
-                initial = ", ".join([*carried][1:])
-                yield f"{line.removesuffix(operands)}{head} iter_args({initial}) {{"
+                (number, *carried), (count, *initial) = names, op.operands
+                pairs = (f"{n} = {self.uses([x])}" for n, x in zip(carried, initial, strict=True))
+                head = f"{number} to {self.uses([count])} iter_args({', '.join(pairs)})"
+                yield f"{line.removesuffix(operands)}{head} {{"
             else:
-                pairs = zip(names, region.arguments, strict=True)
-                arguments = ", ".join(f"{name}: {argument.type}" for name, argument in pairs)
+                arguments = ", ".join(f"{self.names[x]}: {x.type}" for x in region.arguments)
                 keyword = "else" if position else "do"
                 yield f"{line} {keyword}({arguments}) {{" if arguments else f"{line} {keyword} {{"
             yield from self.block_lines(region)
@@ -220,10 +213,7 @@ class _GenericForm(_Form):
         yield from self.block_lines(block)
 
     def op_lines(self, op: Op) -> Iterator[str]:
-        if op.name == "func.call":
-            yield from self.call_lines(op)
-        else:
-            yield from self.plain_lines(op)
+        return self.call_lines(op) if op.name == "func.call" else self.plain_lines(op)
 
     def plain_lines(self, op: Op) -> Iterator[str]:
         line = _spaced(self.targets(op), f'"{op.name}"({self.uses(op.operands)})')

@@ -75,19 +75,11 @@ class Alias:
     value: Any
 
 
-def _keyed(key: str, token: Token, value: Any) -> tuple[Token, Any]:
-    return token.update("KEY", key), value
-
-
-def _as_list(children: list[Any]) -> list[Any]:
-    return children
-
-
 class _Trees(lark.Transformer[Token, Any]):
     """Runs inside the parser, so no Lark tree is ever built."""
 
-    items = ops = arguments = outputs = targets = operands = no_operands = staticmethod(_as_list)
-    regions = blocks = table = carried = staticmethod(_as_list)
+    items = ops = arguments = outputs = targets = operands = no_operands = staticmethod(list[Any])
+    regions = blocks = table = carried = staticmethod(list[Any])
     target = entry = array = initial = staticmethod(tuple)
 
     def start(self, children: list[Any]) -> Any:
@@ -126,12 +118,12 @@ class _Trees(lark.Transformer[Token, Any]):
 
     def call(self, children: list[Any]) -> Statement:
         name, callee, operands, table, types = children
-        table = [_keyed("callee", callee, callee), *(table or [])]
+        table = [(callee.update("KEY", "callee"), callee), *(table or [])]
         return Statement(name, operands or [], table, [], types)
 
     def literal(self, children: list[Any]) -> Statement:
         name, dense, table, type = children
-        table = [_keyed("value", dense, Typed(dense, type)), *(table or [])]
+        table = [(dense.update("KEY", "value"), Typed(dense, type)), *(table or [])]
         return Statement(name, [], table, [], Types([type]))
 
     def loop(self, children: list[Any]) -> Statement:

@@ -11,7 +11,7 @@ from tensmith_dialect.errors import CompileError, did_you_mean
 from tensmith_dialect.limits import MAX_LANES, MAX_RANK
 from tensmith_dialect.sizes import Call, Size
 from tensmith_dialect.types import (
-    ELEMENTS,
+    BY_NUMPY_NAME,
     SPACES,
     TENSOR_ELEMENTS,
     BufferType,
@@ -28,7 +28,6 @@ from .size_syntax import parse_size
 _SHAPED = re.compile(r"(tensor|vector|!loop\.buffer|!loop\.pointer)<(.*)>")
 _DIMENSION = re.compile(r"\s*(?:([0-9]+)|\?|\[([^\]]*)\])\s*x")
 _ENTRY = re.compile(r'("[^"]*")|([0-9]+)(?:\s*:\s*i64)?')
-_NUMPY_NAMES = {element.numpy_name: element for element in ELEMENTS.values()}
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,8 @@ def parse_element(text: str) -> DType:
         return TENSOR_ELEMENTS[name]
     if name.startswith("*x"):
         raise CompileError("a tensor needs a rank: write a size or '?' for each axis")
-    if name in _NUMPY_NAMES:
-        raise CompileError(f"unknown type '{name}'; did you mean '{_NUMPY_NAMES[name]}'?")
+    if name in BY_NUMPY_NAME:
+        raise CompileError(f"unknown type '{name}'; did you mean '{BY_NUMPY_NAME[name]}'?")
     if name.startswith("-"):
         raise CompileError("a size cannot be negative: write '?' for one that is not known")
     if not name.startswith("complex<") and (sized := re.fullmatch(r"([A-Za-z_]\w*?)x.+", name)):

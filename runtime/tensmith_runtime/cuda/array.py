@@ -10,8 +10,8 @@ import numpy as np
 from tensmith_dialect import dlpack
 from tensmith_dialect.errors import InputError
 from tensmith_dialect.types import Array, DType
+from tensmith_runtime._native import dlpack_capsule
 
-from .dlpack import export
 from .memory import Allocation
 from .native import STREAM, Device
 
@@ -115,6 +115,20 @@ class DeviceArray:
         other = DeviceArray.empty(self._gpu, element, self.shape)
         self.copy_to(other.view.address)
         return export(other.view, here, max_version, is_copy=True)
+
+
+def export(
+    view: dlpack.View,
+    device: tuple[int, int],
+    max_version: tuple[int, int] | None,
+    is_copy: bool = False,
+) -> Any:
+    """A capsule for a row-major view."""
+    strides = [math.prod(view.shape[axis + 1 :]) for axis in range(len(view.shape))]
+    axes = np.array([view.shape, strides], np.int64).tobytes()
+    address, type = 0 if 0 in view.shape else view.address, dlpack.type_of(view.element)
+    is_versioned = max_version is not None and max_version[0] >= 1
+    return dlpack_capsule(view.owner, address, device, type, axes, is_versioned, is_copy)
 
 
 def device_array(gpu: Device | None, value: Any, role: str) -> DeviceArray | None:

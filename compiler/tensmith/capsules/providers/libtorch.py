@@ -10,7 +10,7 @@ import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensmith.capsules.capsule import Capsule, Contract, Evidence, Numerics, Shapes
+from tensmith.capsules.capsule import Capsule, Contract, Evidence, Numerics
 from tensmith.capsules.registry import CapsuleModule
 from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.types import Array
@@ -43,9 +43,7 @@ _SUM = Numerics("unspecified", ulps=4, special_values=False)
 _Call = Callable[[Any, Sequence[Any], Any, Mapping[str, Any]], object]
 
 
-def _capsule(
-    operation: str, numerics: Numerics, call: _Call, shapes: Shapes | None = None
-) -> Capsule:
+def _capsule(operation: str, numerics: Numerics, call: _Call) -> Capsule:
     def run(
         inputs: Sequence[Array], outputs: Sequence[Array], attributes: Mapping[str, Any]
     ) -> None:
@@ -56,16 +54,7 @@ def _capsule(
             call(torch.ops.aten, tensors, torch.from_numpy(outputs[0]), attributes)
 
     return Capsule(
-        "aten",
-        operation,
-        "torch",
-        HOST,
-        ("f32", "f64"),
-        "external",
-        numerics,
-        _CONTRACTS,
-        shapes or Shapes(),
-        run,
+        "aten", operation, "torch", HOST, ("f32", "f64"), "external", numerics, _CONTRACTS, run=run
     )
 
 
@@ -88,9 +77,8 @@ def _convolution(aten: Any, operands: Sequence[Any], out: Any, at: Mapping[str, 
     window = Window.of(at, x.shape, weight.shape)
     before, after = window.before, window.after
     if before != after:  # LibTorch pads both ends alike
-        x = aten.constant_pad_nd(
-            x, [n for pair in zip(after, before, strict=True) for n in pair][::-1]
-        )
+        pads = [n for pair in zip(after, before, strict=True) for n in pair]
+        x = aten.constant_pad_nd(x, pads[::-1])
         before = [0] * len(before)
     settings = (window.strides, before, window.dilations, False, [0] * len(before), at["group"])
     aten.convolution.out(x, weight, bias[0] if bias else None, *settings, out=out)

@@ -23,6 +23,7 @@ _DEFINES = Contract(
         "test", "tests/capsules/test_providers.py::test_reference_runs_what_the_interpreter_does"
     ),
 )
+_CONTRACTS = (SIZES_GUARDED, CONTIGUOUS, _DEFINES)
 
 
 def _capsule(operation: Operation) -> Capsule:
@@ -44,17 +45,9 @@ def _capsule(operation: Operation) -> Capsule:
         numerics = Numerics(portable=True)
     else:  # NumPy's own functions and sums differ between machines
         numerics = Numerics("none" if definition.pointwise else "unspecified", "f64", ulps=1)
-    contracts = (SIZES_GUARDED, CONTIGUOUS, _DEFINES)
+    elements = tuple(TENSOR_ELEMENTS)
     return Capsule(
-        "numpy",
-        operation.name,
-        REFERENCE,
-        HOST,
-        tuple(TENSOR_ELEMENTS),
-        "checked",
-        numerics,
-        contracts,
-        run=run,
+        "numpy", operation.name, REFERENCE, HOST, elements, "checked", numerics, _CONTRACTS, run=run
     )
 
 

@@ -21,7 +21,7 @@ from tensmith_dialect.definition import Expansion
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops import definition_of
 
-from .complex_sums import by_parts, is_complex_sum
+from .complex_parts import by_parts, reduces_complex
 from .fourier import in_kernels
 from .index_checks import with_safe_indices
 from .integer_pairs import in_pairs
@@ -49,7 +49,7 @@ def expand(module: Module, stages: Sequence[Stage], target: Target | None) -> Mo
     def way(op: Op, stages: Sequence[Stage]) -> Expansion | None:
         if Stage.NARROW in stages and needs_f32(op):
             return in_f32
-        if Stage.COMPLEX in stages and is_complex_sum(op):
+        if Stage.COMPLEX in stages and reduces_complex(op):
             return by_parts
         definition = definition_of(op.name)
         stage = Stage.LAYERS if definition.form == "layer" else Stage.REST
@@ -102,7 +102,7 @@ def _lowering(
 
 @define_pass("widen")
 def widen(module: Module, options: Options) -> Module:
-    """Puts each sum and composite op on f16 or bf16 between casts to f32 and back."""
+    """Puts reductions, products and composite ops on f16 or bf16 between casts to f32 and back."""
     return expand(module, [Stage.NARROW], options.target)
 
 

@@ -83,12 +83,8 @@ def _times(b: Builder, x: Value, table: Array) -> Value:
 def _in_runs(b: Builder, x: Value, transform: Transform) -> Value:
     """A matrix with its columns in runs, as `_twiddled` takes it."""
     width = halves(transform.length)[1]
-    runs = (
-        range(max(_TWIDDLE_RUN, math.isqrt(width)), width)
-        if transform.length > _MAX_TWIDDLES
-        else ()
-    )
-    run = next((run for run in runs if width % run == 0), width)
+    least = max(_TWIDDLE_RUN, math.isqrt(width)) if transform.length > _MAX_TWIDDLES else width
+    run = next((run for run in range(least, width) if width % run == 0), width)
     return reshaped(b, x, 2, 3, width // run, run)
 
 

@@ -16,7 +16,7 @@ from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import F16, F64, Array
 
-from . import batch_norm
+from .batch_norm import fold_batch_norm
 from .licensed import Declined, Graph, Match, Rebuilder, define_rewrite
 from .lone_vectors import lone_vector
 
@@ -43,9 +43,7 @@ def _leaves_range(combine: Callable[..., Array], *constants: Value) -> bool:
     with np.errstate(all="ignore"):
         exact = combine(*arrays)
         rounded = np.abs(widen(convert(exact, element)))
-        vanishes = combine is np.multiply and np.any(
-            (exact == 0) & (arrays[0] != 0) & (arrays[1] != 0)
-        )
+        vanishes = combine is np.multiply and np.any((exact == 0) & np.logical_and(*arrays))
         return bool(vanishes or np.any(~np.isfinite(rounded) | ((rounded < least) & (exact != 0))))
 
 
@@ -55,11 +53,8 @@ def _division_by_constant(graph: Graph, op: Op) -> Match | Declined | None:
     x, divisor = op.operands
     if _leaves_range(np.reciprocal, divisor):
         return Declined("the divisor's reciprocal is out of range")
-    return Match(
-        "reciprocals",
-        "a division by a constant became a multiplication",
-        lambda b: b.graph("mul", x, b.graph("reciprocal", divisor)),
-    )
+    reason = "a division by a constant became a multiplication"
+    return Match("reciprocals", reason, lambda b: b.graph("mul", x, b.graph("reciprocal", divisor)))
 
 
 def _small_power(graph: Graph, op: Op) -> Match | None:
@@ -116,11 +111,8 @@ def _constants_together(graph: Graph, op: Op) -> Match | Declined | None:
         return Declined("the constants would broadcast to a larger one")
     if _leaves_range({"mul": np.multiply, "add": np.add, "sub": np.subtract}[name], c, d):
         return Declined("the constants combine to a number out of range")
-    return Match(
-        "reassociation",
-        "two constants were combined",
-        lambda b: b.graph(first, x, b.graph(name, c, d)),
-    )
+    reason = "two constants were combined"
+    return Match("reassociation", reason, lambda b: b.graph(first, x, b.graph(name, c, d)))
 
 
 def _scaled_weights(
@@ -142,9 +134,8 @@ def _scaled_weights(
     shape, is_conv = y.tensor.shape, op.name == "graph.conv"
     # The axis of the result that counts the weights' columns, or the filters.
     own = 1 if is_conv else len(shape) - 1 if weights.tensor.rank > 1 else None
-    if not _covers(
-        tuple(n if axis == own else 1 for axis, n in enumerate(shape)), scale.tensor.shape
-    ):
+    per_column = tuple(n if axis == own else 1 for axis, n in enumerate(shape))
+    if not _covers(per_column, scale.tensor.shape):
         return Declined("the scale changes along an axis that the weights lack")
     if graph.users[y] > 1:
         return Declined("the unscaled product has another user")
@@ -154,11 +145,8 @@ def _scaled_weights(
     def build(b: Rebuilder) -> Value:
         def times_scale(value: Value) -> Value:
             ones = (1,) * (value.tensor.rank - 1) if is_conv else ()
-            return b.graph(
-                "mul",
-                value,
-                b.graph("reshape", scale, shape=(scale.tensor.count, *ones), allowzero=True),
-            )
+            spread = b.graph("reshape", scale, shape=(scale.tensor.count, *ones), allowzero=True)
+            return b.graph("mul", value, spread)
 
         scaled = map(times_scale, (weights, *biases))
         return b.graph(op.name.removeprefix("graph."), x, *scaled, **op.meaning)
@@ -200,12 +188,8 @@ def _contraction(graph: Graph, op: Op) -> Match | None:
     for side, value in enumerate(op.operands):
         product, addend = graph.made_by(value, "mul"), op.operands[1 - side]
         # A product that something else needs is cheaper to add than to make again.
-        if (
-            product
-            and graph.users[value] == 1
-            and value not in graph.constants
-            and value is not addend
-        ):
+        is_spare = graph.users[value] == 1 and value is not addend
+        if product and is_spare and value not in graph.constants:
             break
     else:
         return None
@@ -224,7 +208,7 @@ fp_algebra = define_rewrite(
     "fp-algebra",
     "Combines constants, folds scales into weights, and replaces divisions and small powers by "
     "products and those by fused multiply-adds.",
-    *batch_norm.RULES,
+    fold_batch_norm,
     _division_by_constant,
     _small_power,
     _scale_after_weights,

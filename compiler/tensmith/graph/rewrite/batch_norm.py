@@ -14,7 +14,7 @@ from tensmith_dialect.views import per_channel
 from .licensed import Declined, Graph, Match, Rebuilder
 
 
-def _into_convolution(graph: Graph, op: Op) -> Match | Declined | None:
+def fold_batch_norm(graph: Graph, op: Op) -> Match | Declined | None:
     if op.name != "graph.batch_norm" or not (conv := graph.made_by(op.operands[0], "conv")):
         return None
     (x, filters, *own_bias), (y, scale, bias, mean, variance) = conv.operands, op.operands
@@ -32,6 +32,3 @@ def _into_convolution(graph: Graph, op: Op) -> Match | Declined | None:
         return b.graph("conv", x, scaled, b.graph("fma", centred, factor, bias), **conv.meaning)
 
     return Match("reassociation", "batch norm was folded into constant filters", build)
-
-
-RULES = (_into_convolution,)

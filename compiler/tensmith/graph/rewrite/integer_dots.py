@@ -19,21 +19,18 @@ from .licensed import Declined, Graph, Match, Rebuilder, define_rewrite
 _SETTING = "integer-dots"
 
 
-def _in_panels(b: Rebuilder, data: Value, format: str) -> tuple[Value, Value]:
+def _in_panels(b: Rebuilder, data: Value, format: str) -> list[Value]:
     (rows, length), size, codes = data.tensor.shape, QUANTIZED[format].bytes, CODES[format]
     panels = sizes.ceildiv(rows, PANEL)
-    blocks = reshaped(
-        b, resized(b, data, 0, panels * PANEL), 0, 2, panels, PANEL, length // size, size
-    )
+    padded = resized(b, data, 0, panels * PANEL)
+    blocks = reshaped(b, padded, 0, 2, panels, PANEL, length // size, size)
 
     def part(start: int, stop: int) -> Value:
         return b.graph("slice", blocks, axes=[3], starts=[start], ends=[stop])
 
     words = reshaped(b, part(codes.start, codes.stop), 3, 4, len(codes) // WORD, WORD)
     scales = part(0, codes.start) if codes.start else part(codes.stop, size)
-    return b.graph("materialize", moved(b, words, 1, 3)), b.graph(
-        "materialize", moved(b, scales, 1, 3)
-    )
+    return [b.graph("materialize", moved(b, x, 1, 3)) for x in (words, scales)]
 
 
 def _product(graph: Graph, op: Op) -> Match | Declined | None:

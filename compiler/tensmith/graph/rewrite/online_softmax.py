@@ -18,7 +18,6 @@ from tensmith_dialect.types import TensorType
 from .licensed import Declined, Graph, Match, Rebuilder, define_rewrite
 
 _SETTING = "online-softmax"
-_VIEWS = [name.removeprefix("graph.") for name in BIJECTIONS]
 
 
 def _row_reduction(graph: Graph, value: Value, of: Value, *kinds: str) -> int | None:
@@ -75,7 +74,7 @@ def _attention(graph: Graph, op: Op) -> Match | Declined | None:
     if op.name != "graph.matmul":
         return None
     (weights, values), views = op.operands, list[Op]()
-    while view := graph.made_by(weights, *_VIEWS):
+    while view := graph.made_by(weights, *BIJECTIONS):
         weights, views = view.operands[0], [view, *views]
     # Exporters guard against rows that see no key: they zero every NaN, or rows that they choose.
     zeroed = _zeroed(graph, weights)
@@ -104,12 +103,8 @@ def _attention(graph: Graph, op: Op) -> Match | Declined | None:
         if x.tensor.shape != weights.tensor.shape:
             x = b.graph("broadcast", x, shape=weights.tensor.shape)
         for view in views:
-            x = b.graph(
-                view.name.removeprefix("graph."),
-                x,
-                type=TensorType(view.result.tensor.shape, x.tensor.element),
-                **view.meaning,
-            )
+            type = TensorType(view.result.tensor.shape, x.tensor.element)
+            x = b.graph(view.name.removeprefix("graph."), x, type=type, **view.meaning)
         return x
 
     def build(b: Rebuilder) -> Value:

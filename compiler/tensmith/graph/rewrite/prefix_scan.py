@@ -147,15 +147,11 @@ def _masked(graph: Graph, op: Op, masking: Op, mask_at: int, x_at: int) -> Match
         # x is 1 long on the result's axis, so a transpose puts the scan there.
         order = list(range(rank))
         order[summed], order[result] = order[result], order[summed]
-        y = (
-            b.graph("unsqueeze", x, axes=list(range(rank - x.tensor.rank)))
-            if own != x.tensor.shape
-            else x
-        )
+        missing = [*range(rank - x.tensor.rank)]
+        y = b.graph("unsqueeze", x, axes=missing) if missing else x
         y = b.graph("transpose", triangle.scan(b, y, kind, summed), perm=order)
-        return _broadcast_as(
-            b, y if op["keepdims"] else b.graph("squeeze", y, axes=[summed]), op.result
-        )
+        y = y if op["keepdims"] else b.graph("squeeze", y, axes=[summed])
+        return _broadcast_as(b, y, op.result)
 
     return Match(_SETTING, triangle.remark(kind), build)
 

@@ -108,9 +108,8 @@ def _needed(entry: Function, functions: Mapping[str, Function]) -> Iterator[Guar
     for op in entry.ops:
         label = "" if op.name in ("graph.require", FOR) else f"{op.name}: "  # theirs name the op
         for condition in conditions_of(op, functions):
-            yield Guard(
-                replace(condition, reason=label + condition.reason), origin_of_conditions(op)
-            )
+            labelled = replace(condition, reason=label + condition.reason)
+            yield Guard(labelled, origin_of_conditions(op))
 
 
 def _parameter(
@@ -123,21 +122,16 @@ def _parameter(
 
 
 def _constant_sizes(entry: Function, constants: Mapping[str, Array]) -> Iterator[Guard]:
-    bound = [
-        (port.name, value, entry.location)
-        for port, value in zip(entry.inputs, entry.arguments, strict=True)
-    ]
-    bound += [
-        (op["name"], op.result, op.location) for op in entry.ops if op.name == "graph.parameter"
-    ]
+    inputs = zip(entry.inputs, entry.arguments, strict=True)
+    bound = [(port.name, value, entry.location) for port, value in inputs]
+    bound += [(x["name"], x.result, x.location) for x in entry.ops if x.name == "graph.parameter"]
     for name, value, location in bound:
         if name in constants:
             array = outline_of(constants, name)
             check_parameter(name, array, value.tensor, location)
             reason = f"the constant '{name}' has the shape {array.shape}"
-            for size, actual in zip(
-                value.tensor.shape, value.tensor.held_by(array.shape).shape, strict=True
-            ):
+            held = value.tensor.held_by(array.shape)
+            for size, actual in zip(value.tensor.shape, held.shape, strict=True):
                 yield Guard(Condition(size, "eq", actual, reason), location)
     for port in entry.inputs:
         if port.size is not None and port.name in constants:

@@ -34,11 +34,9 @@ def canonicalize(module: Module, options: Options) -> Module:
 
 
 def _is_splat_of(value: Value, number: float) -> bool:
-    literal = literal_of(value)
-    return (
-        literal is not None
-        and literal.data == np.array(number).astype(literal.elements.dtype).tobytes()
-    )
+    if (literal := literal_of(value)) is None:
+        return False
+    return literal.data == np.array(number).astype(literal.elements.dtype).tobytes()
 
 
 def _simplify(builder: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
@@ -82,7 +80,6 @@ def _equal_operand(op: Op, operands: Sequence[Value]) -> Value | None:
             return operands[1] if _is_splat_of(x, 1) else operands[2]
         case name if name in _NEUTRAL and not x.tensor.element.is_complex:
             number, positions = _NEUTRAL[name]
-            return next(
-                (operands[1 - at] for at in positions if _is_splat_of(operands[at], number)), None
-            )
+            others = (operands[1 - at] for at in positions if _is_splat_of(operands[at], number))
+            return next(others, None)
     return None

@@ -32,9 +32,8 @@ def hoist_constants(module: Module, options: Options) -> Module:
             copies.update(zip(op.results, copier.keep(op, operands, True), strict=True))
     copier.create("func.return", [copies[value] for value in stored])
     name = fresh_name("setup", module.functions)
-    setup = without_dead_ops(
-        Function(name, Block((), copier.ops), (), default_outputs(len(stored)))
-    )
+    setup = Function(name, Block((), copier.ops), (), default_outputs(len(stored)))
+    setup = without_dead_ops(setup)
 
     caller = Builder({name: setup})
     call = caller.create("func.call", (), {"callee": Symbol(name), "once": True})

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from tensmith.options import Options
 from tensmith.passes.manager import define_pass
 from tensmith_dialect.attributes import Symbol
 from tensmith_dialect.builder import Builder, conditions_of, rewrite
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.limits import MAX_OPS
 from tensmith_dialect.ops.structure import call_note, callee_sizes
 from tensmith_dialect.pins import PIN
@@ -21,8 +22,14 @@ from .specialize import as_type, specialize, specialize_ops
 @define_pass("inline")
 def inline(module: Module, options: Options, *, max_ops: int = MAX_OPS) -> Module:
     """Inlines every call into the entry function, and drops the functions left unused."""
+
+    @cache
+    def inlined_ops(name: str) -> int:
+        ops = module.functions[name].ops
+        return sum(inlined_ops(op["callee"]) if _is_inlined(op) else 1 for op in ops)
+
     entry = module.entry
-    if _inlined_ops(entry, module.functions, {}) > max_ops:
+    if inlined_ops(entry.name) > max_ops:
         raise CompileError(f"@{entry.name} would have over {max_ops} ops inlined", entry.location)
     kept = {entry.name: rewrite(entry, _inline_call, module.functions)}
     pending = [entry.name]
@@ -32,24 +39,12 @@ def inline(module: Module, options: Options, *, max_ops: int = MAX_OPS) -> Modul
                 if isinstance(name, Symbol) and name not in kept:
                     kept[name] = rewrite(module.functions[name], _inline_call, module.functions)
                     pending.append(name)
-    return Module(
-        {name: kept[name] for name in module.functions if name in kept}, module.attributes
-    )
+    in_order = {name: kept[name] for name in module.functions if name in kept}
+    return Module(in_order, module.attributes)
 
 
 def _is_inlined(op: Op) -> bool:
     return op.name == "func.call" and not op["once"]
-
-
-def _inlined_ops(
-    function: Function, functions: Mapping[str, Function], known: dict[str, int]
-) -> int:
-    if function.name not in known:
-        known[function.name] = sum(
-            _inlined_ops(functions[op["callee"]], functions, known) if _is_inlined(op) else 1
-            for op in function.ops
-        )
-    return known[function.name]
 
 
 def _inline_call(builder: Builder, call: Op, operands: Sequence[Value]) -> Sequence[Value] | None:

@@ -93,13 +93,9 @@ def specialize(
     if is_lowered or not values:
         return builder.keep(op, operands, fresh=True, **changes)
     types = [result.tensor.substitute(values) for result in op.results]
-    copy = builder.create(
-        op.name,
-        operands,
-        {**substitute_in(dict(op.attributes), values), **changes},
-        types,
-        [_specialize_region(region, values) for region in op.regions],
-    )
+    attributes = {**substitute_in(dict(op.attributes), values), **changes}
+    regions = [_specialize_region(region, values) for region in op.regions]
+    copy = builder.create(op.name, operands, attributes, types, regions)
     for result, original in zip(copy.results, op.results, strict=True):
         result.name = original.name
     # Inference may now see more: a squeeze without axes would drop a size that has become 1.

@@ -43,9 +43,8 @@ def split_scans(module: Module, options: Options, *, min_length: int = 65536) ->
             return None
         (x,) = operands
         earlier = _earlier_blocks(b, op, x, axis)
-        return b.graph(
-            JOINS[op["kind"]], earlier, b.graph("scan", x, **op.meaning | {"restart": True})
-        )
+        inside = b.graph("scan", x, **op.meaning | {"restart": True})
+        return b.graph(JOINS[op["kind"]], earlier, inside)
 
     return rewrite_generated(module, split)
 
@@ -61,9 +60,8 @@ def _earlier_blocks(b: Builder, scan: Op, x: Value, axis: int) -> Value:
     def in_order(x: Value) -> Value:
         return flipped(b, x, axis) if scan["reverse"] else x
 
-    blocks = b.graph(
-        "reshape", resized(b, in_order(x), axis, full * block), shape=along(full, block)
-    )
+    whole = resized(b, in_order(x), axis, full * block)
+    blocks = b.graph("reshape", whole, shape=along(full, block))
     totals = b.graph("reduce", blocks, kind=kind, axes=[axis + 1], block=block)
     # No block follows the partial one, so what stands for its total is never joined.
     totals = resized(b, totals, axis, full + 1)

@@ -151,10 +151,8 @@ def narrow_source(value: Value) -> Value | None:
 
 
 def _infer_bitcast(site: Site) -> TensorType:
-    result, source = (
-        TensorType(site.tensors[0].shape, site["to"]),
-        site.element(site.tensors, NUMBERS),
-    )
+    source = site.element(site.tensors, NUMBERS)
+    result = TensorType(site.tensors[0].shape, site["to"])
     if site.element([result], NUMBERS).bits != source.bits:
         raise CompileError(f"{source} and {result.element} differ in width")
     return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -108,23 +108,27 @@ def _infer_conv(site: Site) -> TensorType:
     return x.with_shape((x.shape[0], filters.shape[0], *moves))
 
 
-def _conv(op: Concrete, x: Array, filters: Array, bias: Array | None = None) -> Array:
-    if op.element.is_float:
-        x, filters = widen(x), widen(filters)
+def _with_bias(convolve: Callable[[Concrete, Array, Array], Array]) -> Callable[..., Array]:
+    def reference(op: Concrete, *arrays: Array) -> Array:
+        x, filters, *bias = map(widen, arrays) if op.element.is_float else arrays
+        y = convolve(op, x, filters)
+        return convert(y + bias[0].reshape(-1, *[1] * (y.ndim - 2)) if bias else y, op.element)
+
+    return reference
+
+
+@_with_bias
+def _conv(op: Concrete, x: Array, filters: Array) -> Array:
     window, groups = Window.of(op.attributes, x.shape, filters.shape), op["group"]
     x = np.pad(x, [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)])
     batch, outputs, *spatial = op.shape
     total = np.zeros((batch, groups, outputs // groups, int(np.prod(spatial))), x.dtype)
     for tap in itertools.product(*map(range, window.taps)):
         seen = x[:, :, *window.reach(tap, spatial)]
-        weights = filters[:, :, *(slice(t, t + 1) for t in tap)].reshape(
-            groups, outputs // groups, filters.shape[1]
-        )
+        weights = filters[:, :, *(slice(t, t + 1) for t in tap)]
+        weights = weights.reshape(groups, outputs // groups, filters.shape[1])
         total += weights @ seen.reshape(batch, groups, filters.shape[1], total.shape[-1])
-    result = total.reshape(op.shape)
-    if bias is not None:
-        result = result + bias.astype(x.dtype).reshape(-1, *[1] * len(spatial))
-    return convert(result, op.element)
+    return total.reshape(op.shape)
 
 
 def transposed_window(
@@ -158,18 +162,16 @@ def _infer_conv_transpose(site: Site) -> TensorType:
     shape = [x.shape[0], filters.shape[1] * site["group"]]
     _check_filters(site, shape[1])
     w = transposed_window(site.attributes, x.shape, filters.shape)
-    for n, stride, span, *crops in zip(
-        x.shape[2:], w.strides, w.spans, w.before, w.after, strict=True
-    ):
+    axes = zip(x.shape[2:], w.strides, w.spans, w.before, w.after, strict=True)
+    for n, stride, span, *crops in axes:
         shape.append((n - 1) * stride + span - sizes.total(crops))
         site.at_least(n, 1, "an image cannot be empty")
         site.at_least(shape[-1], 0, "the pads cannot remove more than there is")
     return x.with_shape(tuple(shape))
 
 
-def _conv_transpose(op: Concrete, x: Array, filters: Array, bias: Array | None = None) -> Array:
-    if op.element.is_float:
-        x, filters = widen(x), widen(filters)
+@_with_bias
+def _conv_transpose(op: Concrete, x: Array, filters: Array) -> Array:
     window, groups = transposed_window(op.attributes, x.shape, filters.shape), op["group"]
     (batch, channels, *spatial), (_, outputs, *wanted) = x.shape, op.shape
     room = zip(window.before, wanted, window.after, strict=True)
@@ -180,10 +182,7 @@ def _conv_transpose(op: Concrete, x: Array, filters: Array, bias: Array | None =
         weights = weights.reshape(groups, channels // groups, outputs // groups)
         added = (weights.swapaxes(1, 2) @ x).reshape(batch, outputs, *spatial)
         total[:, :, *window.reach(tap, spatial)] += added
-    result = total[:, :, *(slice(a, a + n) for a, n in zip(window.before, wanted, strict=True))]
-    if bias is not None:
-        result = result + bias.astype(x.dtype).reshape(-1, *[1] * len(spatial))
-    return convert(result, op.element)
+    return total[:, :, *(slice(a, a + n) for a, n in zip(window.before, wanted, strict=True))]
 
 
 def _bound(e: ErrorModel) -> Array:

@@ -41,9 +41,7 @@ def _infer_pool(site: Site) -> TensorType:
     if not 3 <= x.rank <= 5:
         raise CompileError("it takes a batch of 1-D to 3-D images")
     window, counts = pool_window(site.attributes, x.shape), []
-    if site["pads"] and any(
-        pad >= n for pad, n in zip(site["pads"], window.spans * 2, strict=True)
-    ):
+    if any(pad >= n for pad, n in zip(site["pads"] or (), window.spans * 2, strict=False)):
         raise CompileError("a pad must be shorter than the window")
     axes = zip(x.shape[2:], window.room(x.shape), window.strides, window.before, strict=True)
     for n, room, stride, before in axes:

@@ -25,9 +25,8 @@ def _infer_resize(site: Site) -> TensorType:
     element, shape = x.element, list(x.shape)
     if site["mode"] == "nearest" and site["antialias"]:
         raise CompileError('\'antialias\' goes with the modes "linear" and "cubic"')
-    if site["mode"] != "nearest" and not (
-        element.is_float or (element.is_integer and element.bits <= 32)
-    ):
+    interpolates = element.is_float or (element.is_integer and element.bits <= 32)
+    if site["mode"] != "nearest" and not interpolates:
         raise CompileError(f"it interpolates floats, or integers of up to 32 bits, not {element}")
     keeps_aspect = site["scales"] is None and site["keep_aspect_ratio_policy"] != "stretch"
     for size in site["sizes"] or ():

@@ -76,10 +76,8 @@ class _Axis:
         for other_up, other_down in others:
             crossed = b.graph("mul", other_up, down), b.graph("mul", up, other_down)
             wins = self.compare(crossed[0], "lt" if self.takes_least_scale else "gt", crossed[1])
-            up, down = (
-                b.graph("select", wins, other_up, up),
-                b.graph("select", wins, other_down, down),
-            )
+            up = b.graph("select", wins, other_up, up)
+            down = b.graph("select", wins, other_down, down)
         return up, down
 
     @property

@@ -134,11 +134,10 @@ def _bound(e: ErrorModel) -> Array:
     """The ulps are of the terms' magnitudes, beside one for each term."""
 
     def magnitudes(least: float) -> Array:
-        return weighted_sums(
-            e.attributes,
-            e.inputs,
-            lambda w, x: np.maximum(finite_magnitude(w), least) * finite_magnitude(x),
-        )
+        def term(weight: Array, x: Array) -> Any:
+            return np.maximum(finite_magnitude(weight), least) * finite_magnitude(x)
+
+        return weighted_sums(e.attributes, e.inputs, term)
 
     terms = len(e.attributes["weights"] or ()) + e.expected.ndim
     steps = (e.ulps + terms) * (4 if e.is_double else 2)

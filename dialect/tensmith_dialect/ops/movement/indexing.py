@@ -21,14 +21,14 @@ from tensmith_dialect.definition import (
 )
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.numerics import MOVES, Probe, exact
-from tensmith_dialect.ops.arithmetic import convert
+from tensmith_dialect.ops.arithmetic import convert, extremes
 from tensmith_dialect.ops.elementwise.pointwise import checked_index
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64, NARROW, Array, TensorType
 
 from .positions import gather_rows, mean_element, scatter_kind, scatter_rows
 
-_JOINS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_JOINS = ("add", "mul", "max", "min")
 _REDUCTION = choice("none", *_JOINS, "mean").optional("none")
 
 
@@ -47,10 +47,7 @@ def _check_updates(site: Site, wanted: Shape) -> TensorType:
     kind = scatter_kind(site.attributes)
     site.element([x, updates], NUMBERS if kind in ("add", "mul", "mean") else ORDERED)
     reason = f"its updates must have the shape {list(wanted)}, unlike {updates}"
-    if updates.rank != len(wanted):
-        raise CompileError(reason)
-    for size, other in zip(updates.shape, wanted, strict=True):
-        site.unify(size, other, reason)
+    site.unify_shapes(updates.shape, wanted, reason)
     return x
 
 
@@ -126,6 +123,11 @@ def _scattered(op: Concrete, x: Array, targets: Array, updates: Array) -> Array:
     if kind == "mean" and op.element.is_integer:
         wide = mean_element(op.element).dtype
     result, updates = x.astype(wide).flatten(), updates.astype(wide)
+
+    def joined(join: np.ufunc, table: Array, new: Array) -> Array:
+        join.at(table := table.copy(), targets, new)
+        return table
+
     if kind == "replace":
         written, from_the_end = np.unique(targets[::-1], return_index=True)
         result[written] = updates[::-1][from_the_end]
@@ -133,17 +135,10 @@ def _scattered(op: Concrete, x: Array, targets: Array, updates: Array) -> Array:
         np.add.at(result, targets, updates)
         counts = (1 + np.bincount(targets, minlength=x.size)).astype(wide)
         result = result / counts if op.element.is_float else result // counts
-    elif kind in ("max", "min") and op.element.is_float:
-        # NumPy leaves open which of two zeros wins.
-        winner = np.array(0.0 if kind == "max" else -0.0, wide)
-        has_winner, wins = (
-            (y == 0) & (np.signbit(y) == np.signbit(winner)) for y in (result, updates)
-        )
-        has_winner[targets[wins]] = True
-        _JOINS[kind].at(result, targets, updates)
-        result = np.where(result == 0, np.where(has_winner, winner, -winner), result)
+    elif kind in ("max", "min"):
+        result = extremes(kind, joined, result, updates)
     else:
-        _JOINS[kind].at(result, targets, updates)
+        result = joined(np.add if kind == "add" else np.multiply, result, updates)
     return convert(result.reshape(x.shape), op.element)
 
 

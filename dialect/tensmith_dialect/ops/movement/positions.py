@@ -62,9 +62,7 @@ def scatter_rows(b: OpBuilder, op: Op, *operands: Value, apply: Apply = in_order
         at = _Positions(b.graph("check_index", index, size=shape[axis]), axis, axis + 1)
     else:
         axis = op["axis"] % len(shape)
-        start = next(
-            n for n, size in enumerate(index.tensor.shape) if n == axis or size != shape[n]
-        )
+        start = next((n for n in range(axis) if index.tensor.shape[n] != shape[n]), axis)
         at, lists = _of_elements(b, shape, index, axis, start), sizes.product(shape[:start])
     parts = shape[: at.start], shape[at.start : at.stop], shape[at.stop :]
     batch, rows, width = map(sizes.product, parts)

@@ -16,7 +16,7 @@ from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, joined
 from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS
 from tensmith_dialect.types import I1, I32, Array, TensorType
-from tensmith_dialect.views import OpBuilder
+from tensmith_dialect.views import OpBuilder, row_sums
 
 ZERO_NAN_ROWS = {"zero_nan_rows": BOOL.optional(False)}
 
@@ -58,11 +58,7 @@ def _infer_attend(site: Site) -> TensorType:
     if scores.rank < 2 or values.rank < 2:
         raise CompileError("its scores and values need at least two axes")
     for each in mask:
-        grown = site.broadcast(scores.shape, each.shape)
-        grows = len(grown) != scores.rank or any(
-            a == 1 != b for a, b in zip(scores.shape, grown, strict=True)
-        )
-        if each.element is not I1 or grows:
+        if not site.broadcasts_to(scores.shape, each.shape) or each.element is not I1:
             raise CompileError(f"its mask must be i1 and broadcast to {scores}, unlike {each}")
     return _infer_matmul(site)
 
@@ -104,21 +100,15 @@ def _attend_bound(e: ErrorModel) -> Array:
         allowed = np.where((sizes > huge).any(-2, keepdims=True), np.inf, allowed + faint)
     # Whether a weight underflows to 0 decides between an infinity and NaN.
     odd = np.isinf(values).any(-2, keepdims=True)
-    is_faint = (
-        (weights < max(e.tiny / e.unit, faint))
-        & np.isfinite(scores)
-        & (mask[0] != 0 if mask else True)
-    ).any(-1, keepdims=True)
-    return e.unless_overflow(
-        np.where(odd & is_faint, np.inf, allowed), sizes.sum(-2, keepdims=True)
-    )
+    counts = np.isfinite(scores) & (mask[0] != 0 if mask else True)
+    is_faint = (counts & (weights < max(e.tiny / e.unit, faint))).any(-1, keepdims=True)
+    allowed = np.where(odd & is_faint, np.inf, allowed)
+    return e.unless_overflow(allowed, sizes.sum(-2, keepdims=True))
 
 
 def _by_rows(b: OpBuilder, op: Op, x: Value, y: Value) -> Value | None:
     """For a vector, a chain of FMAs would need the matrix transposed, to fill the lanes."""
-    if y.tensor.rank > 1:
-        return None
-    return b.graph("reduce", b.graph("mul", x, y), kind="sum", axes=[-1], keepdims=False)
+    return row_sums(b, b.graph("mul", x, y)) if y.tensor.rank == 1 else None
 
 
 def _by_softmax(b: OpBuilder, op: Op, scores: Value, values: Value, *mask: Value) -> Value:

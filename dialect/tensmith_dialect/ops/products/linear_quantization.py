@@ -17,6 +17,7 @@ from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.layers import convolution
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import (
+    BY_NUMPY_NAME,
     F32,
     F64,
     I8,
@@ -28,7 +29,6 @@ from tensmith_dialect.types import (
     Array,
     DType,
     TensorType,
-    element_of,
 )
 from tensmith_dialect.views import OpBuilder, cast, resized, with_shape
 
@@ -81,8 +81,7 @@ def _check_granularity(site: Site) -> None:
         reason = f"its {what} must be one number or have the shape {list(wanted)}"
         if parameter.rank != len(wanted):
             raise CompileError(f"{reason}, unlike {parameter}")
-        for size, other in zip(parameter.shape, wanted, strict=True):
-            site.unify(size, other, reason)
+        site.unify_shapes(parameter.shape, wanted, reason)
 
 
 def _infer_quantize(site: Site) -> TensorType:
@@ -115,23 +114,17 @@ def _for_each_element(op: Concrete, parameter: Array) -> Array:
 
 
 def _quantize(op: Concrete, x: Array, scale: Array, zero: Array | None = None) -> Array:
-    precision = op["precision"] or _element_of(scale)
+    precision = op["precision"] or BY_NUMPY_NAME[scale.dtype.name]
     steps = convert(x, precision) / convert(_for_each_element(op, scale), precision)
     offset = 0 if zero is None else _for_each_element(op, zero)
     return convert(np.rint(widen(steps)) + offset, op.element)
 
 
 def _dequantize(op: Concrete, x: Array, scale: Array, zero: Array | None = None) -> Array:
-    wide = product_element(_element_of(scale), op.element)
+    wide = product_element(BY_NUMPY_NAME[scale.dtype.name], op.element)
     steps = x.astype(np.int32) - (0 if zero is None else _for_each_element(op, zero))
     product = convert(steps, wide) * convert(_for_each_element(op, scale), wide)
     return convert(product, op.element)
-
-
-def _element_of(x: Array) -> DType:
-    element = element_of(x.dtype)
-    assert element is not None
-    return element
 
 
 def _infer_dynamic(site: Site) -> list[TensorType]:

@@ -127,15 +127,12 @@ def _infer_product(site: Site) -> TensorType:
     element, size = QUANTIZED[format], len(CODES[format])
     outer = -(-site["columns"] // PANEL), x.shape[-1] // element.block
     site.unify(x.shape[-1] % element.block, 0, f"a row of {x} has whole blocks")
-    for given, inner in (
-        (codes, (size // WORD, PANEL, WORD)),
-        (scales, (element.bytes - size, PANEL)),
-    ):
+    inners = (size // WORD, PANEL, WORD), (element.bytes - size, PANEL)
+    for given, inner in zip((codes, scales), inners, strict=True):
         wanted = TensorType((*outer, *inner), UI8)
         if (given.rank, given.element) != (wanted.rank, UI8):
             raise CompileError(f"it needs a {wanted} in place of the {given}")
-        for actual, needed in zip(given.shape, wanted.shape, strict=True):
-            site.unify(actual, needed, f"the {given} must be a {wanted}")
+        site.unify_shapes(given.shape, wanted.shape, f"the {given} must be a {wanted}")
     return x.with_shape((*x.shape[:-1], site["columns"]))
 
 

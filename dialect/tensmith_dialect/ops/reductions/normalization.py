@@ -25,8 +25,7 @@ def _infer_normalization(site: Site) -> TensorType:
     site.element(site.tensors, FLOATS)
     normal_axes([site["axis"]], x.rank)
     for other in others:
-        grown = site.broadcast(x.shape, other.shape)
-        if len(grown) != x.rank or any(a == 1 != b for a, b in zip(x.shape, grown, strict=True)):
+        if not site.broadcasts_to(x.shape, other.shape):
             raise CompileError(f"{other} does not broadcast to {x}")
     return x
 

@@ -70,25 +70,17 @@ def _infer_reduce(site: Site) -> TensorType:
         element = I64
     elif site["select_last_index"]:
         raise CompileError("'select_last_index' applies only to argmax and argmin")
-    kept = [
-        (axis, size) for axis, size in enumerate(x.shape) if site["keepdims"] or axis not in axes
-    ]
-    return TensorType(tuple(1 if axis in axes else size for axis, size in kept), element)
+    kept = (axis for axis in range(x.rank) if site["keepdims"] or axis not in axes)
+    return TensorType(tuple(1 if axis in axes else x.shape[axis] for axis in kept), element)
 
 
 def reduce_rows(kind: str, rows: Array, element: DType) -> Array:
     """A primitive reduction along the last axis. Float sums and products come back as float64."""
-    start = identity(kind, element)
     if kind in ("sum", "prod"):
         dtype = np.float64 if element.is_float else rows.dtype
         return np.asarray((np.sum if kind == "sum" else np.prod)(rows, -1, dtype))
-    function = {"max": np.maximum, "min": np.minimum, "fmax": np.fmax}[kind]
-    best = np.asarray(function.reduce(rows, -1, initial=start))
-    if not element.is_float:
-        return best
-    winner = np.array(-0.0 if kind == "min" else 0.0, rows.dtype)
-    present = ((rows == 0) & (np.signbit(rows) == np.signbit(winner))).any(-1)
-    return np.where(best == 0, np.where(present, winner, -winner), best)
+    start = identity(kind, element)
+    return arithmetic.extremes(kind, lambda join, x: join.reduce(x, -1, initial=start), rows)
 
 
 def _reduce(op: Concrete, x: Array) -> Array:
@@ -126,9 +118,8 @@ def accumulation_bound(e: ErrorModel, length: int, over: Callable[[Any, Array], 
         allowed = steps * magnitude + math.sqrt(length * e.tiny)
         return e.unless_overflow(allowed, over(np.sum, sizes * sizes))
     reach = over(np.sum, sizes)
-    return e.unless_overflow(
-        steps * reach / (max(length, 1) if kind == "mean" else 1) + e.tiny, reach
-    )
+    divisor = max(length, 1) if kind == "mean" else 1
+    return e.unless_overflow(steps * reach / divisor + e.tiny, reach)
 
 
 def _bound(e: ErrorModel) -> Array:
@@ -159,10 +150,8 @@ def _decompose(b: OpBuilder, op: Op, x: Value) -> Value | None:
     if op["kind"] == "mean":
         return mean_of(b, x, keepdims=op["keepdims"], **over)
     if op["kind"] == "l2":
-        squares = b.graph("mul", x, x)
-        return b.graph(
-            "sqrt", b.graph("reduce", squares, kind="sum", keepdims=op["keepdims"], **over)
-        )
+        total = b.graph("reduce", b.graph("mul", x, x), kind="sum", keepdims=op["keepdims"], **over)
+        return b.graph("sqrt", total)
     return _position_of_extreme(b, op, x, over)
 
 

@@ -10,7 +10,7 @@ from tensmith_dialect.attributes import BOOL, INTEGER, choice
 from tensmith_dialect.definition import NUMBERS, ORDERED, Concrete, Definition, Site, normal_axis
 from tensmith_dialect.ir import Attributes
 from tensmith_dialect.numerics import ROWS, ErrorModel, Probe, Promise, by_choice, exact
-from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.ops.arithmetic import convert, extremes, widen
 from tensmith_dialect.ops.elementwise.complex import by_parts
 from tensmith_dialect.types import F64, Array, DType, TensorType
 
@@ -43,13 +43,9 @@ def _infer_scan(site: Site) -> TensorType:
 
 def _running(kind: str, rows: Array) -> Array:
     """The inclusive scan along the last axis."""
-    function = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[kind]
-    running = np.asarray(function.accumulate(rows, -1, rows.dtype))
-    if kind in ("sum", "prod") or rows.dtype.kind != "f":
-        return running
-    winner = -0.0 if kind == "min" else 0.0
-    seen = np.logical_or.accumulate((rows == 0) & (np.signbit(rows) == np.signbit(winner)), -1)
-    return np.where(running == 0, np.where(seen, winner, -winner), running)
+    if kind in ("sum", "prod"):
+        return np.asarray((np.cumsum if kind == "sum" else np.cumprod)(rows, -1, rows.dtype))
+    return extremes(kind, lambda join, x: join.accumulate(x, -1), rows)
 
 
 def scan_along(x: Array, axis: int, attributes: Attributes, element: DType) -> Array:

@@ -43,9 +43,7 @@ def _errors(
         return np.asarray(np.hypot.reduce(np.abs(values), axis, keepdims=True, initial=0))
 
     # Parseval's theorem gives the spectrum's norm. Half of one stands for the other half too.
-    used = np.take(
-        widen(x), range(n // 2 + 1 if name == "graph.irfft" else n)[: x.shape[axis]], axis
-    )
+    used = np.take(widen(x), range(evaluate(operand_length(name, n), {}))[: x.shape[axis]], axis)
     reach = norm(used) * math.sqrt(2 * n if name == "graph.irfft" else n)
     unit = float(info.eps) / 2 * reach * scale_of(name, attributes, n)
     unit += n * float(info.smallest_subnormal)

@@ -154,11 +154,6 @@ def length_of(op: Op) -> Size:
     return signal_length(op.name, op.attributes, op.operands[0].tensor.shape)
 
 
-def needs_resizing(op: Op) -> bool:
-    given: Size = op.operands[0].tensor.shape[op["axis"]]
-    return given != operand_length(op.name, length_of(op))
-
-
 @dataclass(frozen=True)
 class Transform:
     """A `graph.fft`, `graph.rfft` or `graph.irfft` of a fixed length."""
@@ -173,14 +168,9 @@ class Transform:
     @staticmethod
     def of(op: Op) -> Transform:
         x, length = op.operands[0].tensor, sizes.evaluate(length_of(op), {})
-        return Transform(
-            op.name.removeprefix("graph."),
-            op["axis"] % x.rank,
-            length,
-            is_inverse(op.name, op.attributes),
-            scale_of(op.name, op.attributes, length),
-            x.element.part,
-        )
+        kind, inverse = op.name.removeprefix("graph."), is_inverse(op.name, op.attributes)
+        scale = scale_of(op.name, op.attributes, length)
+        return Transform(kind, op["axis"] % x.rank, length, inverse, scale, x.element.part)
 
     @property
     def is_paired(self) -> bool:
@@ -196,7 +186,8 @@ class Transform:
 def transform_family(op: Op) -> str:
     """Which recipe a transform in a kernel needs."""
     fixed = Transform.of(op) if isinstance(length_of(op), int) else None
-    if needs_resizing(op) or (fixed and not fits_one_kernel(fixed.points, fixed.part)):
+    is_whole = op.operands[0].tensor.shape[op["axis"]] == operand_length(op.name, length_of(op))
+    if not is_whole or (fixed and not fits_one_kernel(fixed.points, fixed.part)):
         raise CompileError(f"this {op.name} needs expand-transforms before fuse", op.location)
     return "fft" if fixed else "planned_fft"
 

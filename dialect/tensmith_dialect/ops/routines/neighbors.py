@@ -132,9 +132,8 @@ def _search_panels(op: Concrete, panels: Array, queries: Array) -> list[Array]:
 def _by_every_distance(b: OpBuilder, op: Op, points: Value, queries: Value) -> list[Value]:
     gaps = b.graph("sub", points, b.graph("unsqueeze", queries, axes=[1]))
     distances = b.graph("sqrt", row_sums(b, b.graph("mul", gaps, gaps)))
-    near = b.graph(
-        "compare", distances, math.inf if op["radius"] is None else op["radius"], kind="le"
-    )
+    radius = math.inf if op["radius"] is None else op["radius"]
+    near = b.graph("compare", distances, radius, kind="le")
     distances = b.graph("select", near, distances, math.inf)
     padded = b.graph("pad", distances, math.inf, axes=[1], pads=[0, op["k"]])
     nearest, order = first_by_counting(b, padded, -1, False, op["k"])

@@ -59,8 +59,8 @@ def _infer_merge(site: Site) -> Sequence[TensorType]:
     return _results(site, site["length"], site["keep"], site["run"])
 
 
-def _order(op: Concrete, x: Array, descending: bool, run: int, keep: int) -> Array:
-    """The positions that each run along the axis keeps, in order."""
+def _first(op: Concrete, x: Array, descending: bool, keep: int, run: int = WHOLE) -> list[Array]:
+    """The values that each run along the axis keeps, in order, and their positions."""
     rows = np.moveaxis(x if x.dtype.kind in "iub" else widen(x), op["axis"], -1)
     kept = []
     for start in range(0, max(rows.shape[-1], 1), max(run, 1)):
@@ -70,11 +70,7 @@ def _order(op: Concrete, x: Array, descending: bool, run: int, keep: int) -> Arr
         else:
             order = np.argsort(part, stable=True)
         kept.append(start + order[..., :keep].astype(np.int64))
-    return np.moveaxis(np.concatenate(kept, -1), -1, op["axis"])
-
-
-def _first(op: Concrete, x: Array, descending: bool, keep: int, run: int = WHOLE) -> list[Array]:
-    order = _order(op, x, descending, run, keep)
+    order = np.moveaxis(np.concatenate(kept, -1), -1, op["axis"])
     return [np.take_along_axis(x, order, op["axis"]), order]
 
 
@@ -105,9 +101,8 @@ def first_by_counting(
     rank = b.graph("unsqueeze", row_sums(b, b.graph("cast", before, to=I64)), axes=[-2])
     is_there = b.graph("compare", rank, iota(b, (keep, 1), 0), kind="eq")
     order = row_sums(b, b.graph("select", is_there, iota(b, (length,), 0), 0))
-    return [
-        moved(b, y, -1, axis) for y in (b.graph("gather_elements", rows, order, axis=-1), order)
-    ]
+    values = b.graph("gather_elements", rows, order, axis=-1)
+    return [moved(b, y, -1, axis) for y in (values, order)]
 
 
 def selection_of(op: Op) -> tuple[bool, Size]:

@@ -1,4 +1,4 @@
-"""Writes sums and matrix products of complex numbers as those of their parts.
+"""Writes reductions and contractions of complex numbers as those of their parts.
 
 Taking a part is a pointwise op, so it fuses into the real kernels, and constant weights are still
 packed once.
@@ -11,9 +11,9 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import definition_of
 
 
-def is_complex_sum(op: Op) -> bool:
-    is_sum = definition_of(op.name).form in ("reduction", "contraction")
-    return is_sum and op.result.tensor.element.is_complex
+def reduces_complex(op: Op) -> bool:
+    reduces = definition_of(op.name).form in ("reduction", "contraction")
+    return reduces and op.result.tensor.element.is_complex
 
 
 def by_parts(b: Builder, op: Op, *operands: Value) -> Value:
