@@ -30,7 +30,7 @@ FAULTS = [
 def test_a_fault_fails_though_the_audit_allows_anything(
     statement, result, arguments, error, monkeypatch
 ):
-    monkeypatch.setattr(limits, "judge", lambda *_: Verdict())
+    monkeypatch.setattr(limits.Claim, "judge", lambda *_: Verdict())
     module = module_of(f"%y = graph.{statement}; return %y", result, **arguments)
     op, inputs = module.entry.results[0].op, Graph(module, {}, 0).inputs({})
     operands = [inputs[x.name] for x in op.operands]
@@ -45,7 +45,7 @@ def test_a_fault_fails_though_the_audit_allows_anything(
 
 @pytest.mark.parametrize("extreme", [-np.inf, np.nan, 1e-13, 1e30])
 def test_an_extreme_element_excuses_only_the_results_that_it_reaches(extreme, monkeypatch):
-    monkeypatch.setattr(limits, "judge", lambda *_: Verdict())
+    monkeypatch.setattr(limits.Claim, "judge", lambda *_: Verdict())
     op = module_of("%y = graph.softmax %x; return %y", "4x50xf32", x="4x50xf32").entry.results[0].op
     x = np.random.default_rng(0).standard_normal((4, 50), np.float32)
     x[0, 0] = extreme
