@@ -31,7 +31,7 @@ class Attention:
     inner: Op | None
     queries: Value | None
     keys: Value | None
-    groups: dict[str, list[str]]
+    kernel: Kernel  # with one axis for each letter
 
     @staticmethod
     def of(kernel: Kernel) -> Attention:
@@ -52,10 +52,9 @@ class Attention:
         m = [axis for axis in written if axis in by_row - shared]
         n = [axis for axis in written if axis not in by_row]
         g = [axis for axis in written if axis not in m + n]
-        d = list(kernel.over[inner]) if inner else []
-        return Attention(
-            outer, inner, queries, keys, {"g": g, "m": m, "n": n, "k": [*kernel.summed], "d": d}
-        )
+        d = kernel.over[inner] if inner else ()
+        grouped = kernel.regroup(g=g, m=m, n=n, k=kernel.summed, d=d)
+        return Attention(outer, inner, queries, keys, grouped)
 
     @property
     def weights(self) -> Value:

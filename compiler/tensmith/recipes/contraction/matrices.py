@@ -16,6 +16,7 @@ class Matrices:
     a: Value
     b: Value
     groups: dict[str, list[str]]
+    kernel: Kernel  # with one axis for each of the groups
 
     @staticmethod
     def of(kernel: Kernel) -> Matrices:
@@ -32,4 +33,5 @@ class Matrices:
         if m and (not n or written.index(m[-1]) > written.index(n[-1])):
             a, b, m, n = b, a, n, m
         g = [axis for axis in written if axis not in m + n]
-        return Matrices(contraction, a, b, {"g": g, "m": m, "n": n, "k": list(kernel.summed)})
+        groups = {"g": g, "m": m, "n": n, "k": list(kernel.summed)}
+        return Matrices(contraction, a, b, groups, kernel.regroup(**groups))

@@ -74,7 +74,7 @@ def _side(rows: Rows, lanes: int) -> int:
     """The first of the trailing axes of `rows.shape` that lanes count through."""
     first = len(rows.shape)
     while first and (count := sizes.limit(sizes.product(rows.shape[first:]))) < _SIDE_ROWS:
-        if first == rows.transform.axis and 2 * count >= lanes and count > 1:
+        if first == rows.axis and 2 * count >= lanes and count > 1:
             break
         first -= 1
     return first

@@ -22,6 +22,7 @@ from tensmith.kernel.routine import Tensors
 from tensmith.loop.builder import lane
 from tensmith.loop.complex import Complex, ComplexVar, doubled, interleaved
 from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.ops.routines.fourier_factors import (
     Transform,
@@ -67,16 +68,27 @@ class Rows:
 
     kernel: Kernel
 
-    @cached_property
-    def transform(self) -> Transform:
+    @property
+    def op(self) -> Op:
         assert self.kernel.routine is not None
-        return Transform.of(self.kernel.routine)
+        return self.kernel.routine
+
+    @cached_property
+    def axis(self) -> int:
+        return int(self.op["axis"] % self.op.result.tensor.rank)
 
     @cached_property
     def shape(self) -> Shape:
-        assert self.kernel.routine is not None
-        shape, axis = self.kernel.routine.result.tensor.shape, self.transform.axis
-        return (*shape[:axis], *shape[axis + 1 :])
+        shape = self.op.result.tensor.shape
+        return (*shape[: self.axis], *shape[self.axis + 1 :])
+
+    def index(self, row: Shape, at: Size) -> Shape:
+        return (*row[: self.axis], at, *row[self.axis :])
+
+    @cached_property
+    def transform(self) -> Transform:
+        """It takes a fixed length, as all that follows does."""
+        return Transform.of(self.op)
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -111,9 +123,8 @@ class Rows:
     def lie_side_by_side(self) -> tuple[bool, bool]:
         """For what the kernel reads, and for what it writes: whether memory runs across the rows,
         and not along each."""
-        kernel, axis = self.kernel, self.transform.axis
-        assert kernel.routine is not None
-        table, (element,) = kernel.routine.operands[0].op, kernel.elements_of(0)
+        kernel, axis = self.kernel, self.axis
+        table, (element,) = self.op.operands[0].op, kernel.elements_of(0)
         assert table is not None
         others = [n + (n >= axis) for n, size in enumerate(self.shape) if size != 1]
         sides = (
@@ -134,35 +145,29 @@ class Algorithm:
     tensors: Tensors
     rows: Rows
 
-    def _index(self, row: Shape, at: Size) -> Shape:
-        axis = self.rows.transform.axis
-        return (*row[:axis], at, *row[axis:])
-
     def read(self, row: Shape, slot: Size, lanes: int = 1, tail: Shape = ()) -> Complex:
         """What a slot starts with. Either `row` or `slot` may count through the lanes."""
-        transform, read = self.rows.transform, self.tensors.read
+        transform, index, read = self.rows.transform, self.rows.index, self.tensors.read
         if transform.kind != "rfft" or not transform.is_paired:
-            return Complex.of(read(0, self._index(row, slot), lanes, tail))
+            return Complex.of(read(0, index(row, slot), lanes, tail))
         if LANE in sizes.names(slot):
-            pairs = read(0, self._index(row, 2 * slot - lane), 2 * lanes, doubled(tail))
+            pairs = read(0, index(row, 2 * slot - lane), 2 * lanes, doubled(tail))
             return Complex.deinterleaved(pairs)
-        return Complex(*(read(0, self._index(row, 2 * slot + n), lanes, tail) for n in (0, 1)))
+        return Complex(*(read(0, index(row, 2 * slot + n), lanes, tail) for n in (0, 1)))
 
     def write(self, row: Shape, slot: Size, z: Complex, tail: Shape = ()) -> None:
         """Hands on what a slot ends with."""
-        transform, write = self.rows.transform, self.tensors.write
+        transform, index, write = self.rows.transform, self.rows.index, self.tensors.write
         z = z if transform.scale == 1 else z.scaled(transform.scale)
         if transform.kind != "irfft":
-            write(self._index(row, slot), {0: ComplexVar(z)}, tail)
+            write(index(row, slot), {0: ComplexVar(z)}, tail)
         elif not transform.is_paired:
-            write(self._index(row, slot), {0: z.real}, tail)
+            write(index(row, slot), {0: z.real}, tail)
         elif LANE in sizes.names(slot):
-            write(
-                self._index(row, 2 * slot - lane), {0: interleaved(z.real, z.imag)}, doubled(tail)
-            )
+            write(index(row, 2 * slot - lane), {0: interleaved(z.real, z.imag)}, doubled(tail))
         else:
-            write(self._index(row, 2 * slot), {0: z.real}, tail)
-            write(self._index(row, 2 * slot + 1), {0: z.imag}, tail)
+            write(index(row, 2 * slot), {0: z.real}, tail)
+            write(index(row, 2 * slot + 1), {0: z.imag}, tail)
 
     def run(self, sweep: Callable[[Sweep], None], stages: Callable[[bool], None]) -> None:
         """All between `read` and `write`. `stages` runs the butterflies, given `inverse`."""
@@ -191,10 +196,8 @@ class Algorithm:
         return Phase(1, len(factors), step)
 
     def _zeros(self) -> Phase:
-        rows, zero = (
-            self.rows,
-            Complex.of(self.tensors.frame.b.constant(0, self.rows.transform.part)),
-        )
+        rows, b = self.rows, self.tensors.frame.b
+        zero = Complex.of(b.constant(0, rows.transform.part))
         return Phase(1, rows.padded - rows.points, lambda load, outer, k: [(rows.points + k, zero)])
 
     def _table(self, numbers: Array) -> Callable[[Size, int], Complex]:

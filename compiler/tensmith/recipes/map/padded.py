@@ -8,13 +8,14 @@ one at a time, since a vector of them would be a gather.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensmith.analysis.interior import Interior, interior, mostly_holds
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import Span
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import LoopBuilder, lane
+from tensmith.recipes.points import within
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
 
@@ -88,9 +89,6 @@ class Padding:
         vectors = _Range(masked.start // lanes, sizes.ceildiv(masked.stop, lanes))
         whole = vectors.part(b, sizes.ceildiv(inner_cells.start, lanes), inner_cells.stop // lanes)
 
-        def at(kernel: Kernel, **axes: Size) -> Point:
-            return replace(origin, frame=replace(origin.frame, kernel=kernel)).at(**axes)
-
         def down_columns(
             kernel: Kernel, inside: Interior, rows: _Range, strips: Iterable[_Range]
         ) -> None:
@@ -101,18 +99,19 @@ class Padding:
                         c = vector * lanes + lane
                         tail = (masked.stop - 1 - c, *[c - masked.start] * unfolds)
                         for r in rows.steps(b, "row"):
-                            at(straight, r=r, c=c).vector(lanes, tail).write()
+                            within(origin, straight).at(r=r, c=c).vector(lanes, tail).write()
             for strip in cells.around(b, masked):
                 for c in strip.steps(b, "folded"):
                     for r in rows.steps(b, "row"):
-                        at(kernel, r=r, c=c).write()
+                        within(origin, kernel).at(r=r, c=c).write()
 
+        interior_point = within(origin, self.inner.kernel)
         # Each part stands in a branch, which a load that has lost its guard cannot move out of.
         for _ in b.when(inner_rows.spare):
             for _ in b.when(whole.spare):
                 for r in inner_rows.steps(b, "row"):
                     for vector in whole.steps(b, "v"):
-                        at(self.inner.kernel, r=r, c=vector * lanes + lane).vector(lanes).write()
+                        interior_point.at(r=r, c=vector * lanes + lane).vector(lanes).write()
             down_columns(self.rows.kernel, self.inner, inner_rows, vectors.around(b, whole))
         for edge in all_rows.around(b, inner_rows):
             for _ in b.when(edge.spare):

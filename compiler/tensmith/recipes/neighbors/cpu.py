@@ -40,12 +40,10 @@ def _building_schedule(kernel: Kernel, target: Cpu) -> SortSchedule:
 
 def _build_tree(frame: Frame, schedule: SortSchedule) -> Grid:
     b, tensors, lanes = frame.b, Tensors(frame), schedule.lanes
-    points, tree = tensors.op.operands[0].tensor, TreeBuffers.of(tensors)
+    points, tree = tensors.op.operands[0].tensor, TreeBuffers(tensors)
     count, tasks = points.shape[0], sizes.minimum(sizes.symbol(WORKERS), _MOST_BUILDERS)
-    sorter, order = (
-        Sorter.allocate(b, count, points.element, schedule),
-        b.alloc(count, I64, "order"),
-    )
+    sorter = Sorter.allocate(b, count, points.element, schedule)
+    order = b.alloc(count, I64, "order")
     (task,), depth = b.split(TASK, builder=tasks), depth_for(b, count)
     first_leaf, end_leaf = ((b.index(task + side) << depth) / b.index(tasks) for side in (0, 1))
     for at, tail in vectors(b, count, lanes):
@@ -71,8 +69,7 @@ def _build_tree(frame: Frame, schedule: SortSchedule) -> Grid:
 
 
 def _box_of(tensors: Tensors, order: Buffer, start: Size, count: Size, lanes: int) -> Box:
-    b, points = tensors.frame.b, tensors.op.operands[0].tensor
-    box = Box.empty(b, sizes.evaluate(points.shape[1], {}), points.element, lanes)
+    b, box = tensors.frame.b, Box.empty(tensors, lanes)
     for at, tail in vectors(b, count, lanes, box.parts):
         box.include(tensors, b.load(order, start + at + lane, lanes, tail), tail)
     for half in halvings(lanes // 2):

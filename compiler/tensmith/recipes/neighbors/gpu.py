@@ -26,7 +26,7 @@ from .search import depth_of_tree, queries_of, search_panels, search_tree
 
 def _build_tree(frame: Frame, schedule: BlockSchedule) -> Grid:
     b, tensors, threads = frame.b, Tensors(frame), schedule.threads
-    count, tree = tensors.op.operands[0].tensor.shape[0], TreeBuffers.of(tensors)
+    count, tree = tensors.op.operands[0].tensor.shape[0], TreeBuffers(tensors)
     (thread,), depth = b.split(THREAD, item=threads), b.let("depth", depth_for(b, count))
     for at in shared_out(b, count, thread, threads):
         b.store(tree.order, at, b.index(at))
@@ -39,7 +39,7 @@ def _build_tree(frame: Frame, schedule: BlockSchedule) -> Grid:
         for batch in b.range(b.let("nodes", nodes) // teams, hint="batch"):
             number = b.index(batch * teams + thread // team)
             start, own = range_of(count, b.index(level), number)
-            box = _box_of(tree, start, own, thread, member, team, threads)
+            box = _box_of(tree, start, own, member, team, threads)
             for _ in b.when(-member):
                 tree.store_box(nodes + number, box)
             for _ in b.when(depth - 1 - level):
@@ -56,17 +56,10 @@ def _build_tree(frame: Frame, schedule: BlockSchedule) -> Grid:
 
 
 def _box_of(
-    tree: TreeBuffers,
-    start: Size,
-    count: Size,
-    thread: Size,
-    member: Size,
-    team: Size,
-    threads: int,
+    tree: TreeBuffers, start: Size, count: Size, member: Size, team: Size, threads: int
 ) -> Box:
     """In every member of the team."""
-    b, points = tree.tensors.frame.b, tree.tensors.op.operands[0].tensor
-    box = Box.empty(b, sizes.evaluate(points.shape[1], {}), points.element)
+    b, box, thread = tree.tensors.frame.b, Box.empty(tree.tensors), sizes.symbol(THREAD)
     shared = [b.alloc(threads, part.element, "box", "shared") for part in box.parts]
     for at in shared_out(b, count, member, team, box.parts):
         box.include(tree.tensors, b.load(tree.order, start + at))

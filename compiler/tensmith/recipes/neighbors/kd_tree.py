@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensmith.kernel.routine import Tensors
-from tensmith.loop.builder import Buffer, LoopBuilder, Var
+from tensmith.loop.builder import LoopBuilder, Var
 from tensmith.recipes.sort.entries import NOWHERE
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.routines.neighbors import LEAF
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I64, DType
+from tensmith_dialect.types import I64
 
 
 def depth_for(b: LoopBuilder, count: Size) -> Var:
@@ -58,9 +58,10 @@ class Box:
     parts: list[Var]
 
     @staticmethod
-    def empty(b: LoopBuilder, dimensions: int, element: DType, lanes: int = 1) -> Box:
-        ends = [b.constant(end, element, lanes) for end in (math.inf, -math.inf)]
-        lowest = b.constant(NOWHERE, I64, lanes)
+    def empty(tensors: Tensors, lanes: int = 1) -> Box:
+        b, points = tensors.frame.b, tensors.op.operands[0].tensor
+        ends = [b.constant(end, points.element, lanes) for end in (math.inf, -math.inf)]
+        dimensions, lowest = sizes.evaluate(points.shape[1], {}), b.constant(NOWHERE, I64, lanes)
         return Box([*[ends[0]] * dimensions, *[ends[1]] * dimensions, lowest])
 
     @property
@@ -88,19 +89,12 @@ class Box:
         return b.let("axis", axis, 0, dimensions - 1)
 
 
-@dataclass(frozen=True)
 class TreeBuffers:
     """The results of `routine.build_tree`."""
 
-    tensors: Tensors
-    columns: Buffer
-    order: Buffer
-    boxes: Buffer
-    lowest: Buffer
-
-    @staticmethod
-    def of(tensors: Tensors) -> TreeBuffers:
-        return TreeBuffers(tensors, *map(tensors.buffer, range(4)))
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+        self.columns, self.order, self.boxes, self.lowest = map(tensors.buffer, range(4))
 
     def store_box(self, node: Var, box: Box) -> None:
         b, (*ends, lowest) = node.b, box.parts

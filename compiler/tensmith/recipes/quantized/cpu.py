@@ -70,7 +70,7 @@ class _Task:
     def activations(self, row: Size, k: Size) -> Activations:
         words = [self.words.load(row, k // WORD + at) for at in range(self.product.group // WORD)]
         total = self.totals.load(row, k // self.product.group)
-        return Activations(words.__getitem__, self.steps.load(row, k // RUN), total)
+        return Activations(words, self.steps.load(row, k // RUN), total)
 
     def tile(self, first: Size, height: int, start: Size, column: Size, count: int) -> None:
         """Sums `count` vectors from a column of the panel at `start`."""
@@ -102,11 +102,8 @@ def _lower(frame: Frame, schedule: DotSchedule) -> Grid:
     row_blocks = down.blocks_for()
     column_blocks = across.blocks_for(threads_for_each(row_blocks))
     row_block, column_block = b.split(TASK, row_block=row_blocks, column_block=column_blocks)
-    rows, columns = (
-        down.share(b, row_block, row_blocks),
-        across.share(b, column_block, column_blocks),
-    )
-
+    rows = down.share(b, row_block, row_blocks)
+    columns = across.share(b, column_block, column_blocks)
     task, step = _Task(product, schedule, rows), _TILE_VECTORS * schedule.lanes
     task.quantize()
     for panel in b.range(sizes.ceildiv(columns.count, PANEL), hint="panel"):

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from tensmith.kernel.gpu.threads import BlockSchedule
+from tensmith.kernel.gpu.vector_access import unpacked
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.kernel.routine import Tensors
-from tensmith.loop.builder import Var
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.ops.products.quantized import RUN, WORD
 from tensmith_dialect.types import F32
 
 from .integer_dots import Activations, Product, in_panel
-
-
-def _word(words: Var, first: int, at: int) -> Var:
-    return words.b.shuffle(words, words, [first + at])
 
 
 def _lower(frame: Frame, schedule: BlockSchedule) -> Grid:
@@ -33,7 +27,7 @@ def _lower(frame: Frame, schedule: BlockSchedule) -> Grid:
             for run in b.range(runs, carry=sums, hint="run"):
                 words, step, totals = product.quantize(row, block * runs + run)
                 for k, total in zip(range(0, RUN, product.group), totals, strict=True):
-                    x = Activations(partial(_word, words, k // WORD), step, total)
+                    x = Activations(unpacked(words)[k // WORD :], step, total)
                     product.extend(sums, [in_panel(column)], block, run * RUN + k, [x])
         product.tensors.write(product.index(row, column), {0: sums[0]})
     return Grid(sizes.product(counts.values()), schedule.threads)

@@ -10,14 +10,14 @@ to the result, in FMAs. The sums are exact integers, in whatever way a target ge
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensmith.analysis.blocks import LAYOUTS, Layout, Reader
+from tensmith.analysis.blocks import LAYOUTS, Reader
 from tensmith.kernel.fixed_order import HALVES
 from tensmith.kernel.routine import Tensors
 from tensmith.kernel.scalar import apply
-from tensmith.loop.builder import LoopBuilder, Var, lane, run_from
+from tensmith.loop.builder import Var, lane, run_from
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.products.quantized import CODES, LEAST_PEAK, PANEL, RUN, WORD
 from tensmith_dialect.sizes import Size
@@ -31,43 +31,21 @@ _EACH_BYTE = 0x01010101
 class Activations:
     """A row's part in one group."""
 
-    word: Callable[[int], Var]  # four of its bytes
+    words: Sequence[Var]  # four of its bytes in each
     step: Var
     total: Var  # of its bytes, times -zero; or where there is a minimum, as a float times -step
 
 
-@dataclass(frozen=True)
 class Product:
-    tensors: Tensors
-    biased: bool  # whether a signed code is read as an unsigned one, 128 greater
+    """If it is `biased`, a signed code is read as an unsigned one, 128 greater."""
 
-    @property
-    def b(self) -> LoopBuilder:
-        return self.tensors.frame.b
-
-    @property
-    def layout(self) -> Layout:
-        return LAYOUTS[self.tensors.op["format"]]
-
-    @property
-    def block(self) -> int:
-        return QUANTIZED[self.tensors.op["format"]].block
-
-    @property
-    def group(self) -> int:
-        return min(self.layout.group, RUN)
-
-    @property
-    def zero(self) -> int:
-        return 128 * self.biased if self.layout.zero is None else self.layout.zero
-
-    @property
-    def rows(self) -> Size:
-        return sizes.product(self.tensors.op.operands[0].tensor.shape[:-1])
-
-    @property
-    def depth(self) -> Size:
-        return self.tensors.op.operands[0].tensor.shape[-1]
+    def __init__(self, tensors: Tensors, biased: bool) -> None:
+        self.tensors, self.b, self.biased = tensors, tensors.frame.b, biased
+        format, shape = tensors.op["format"], tensors.op.operands[0].tensor.shape
+        self.layout, self.codes = LAYOUTS[format], CODES[format]
+        self.block, self.group = QUANTIZED[format].block, min(self.layout.group, RUN)
+        self.zero = 128 * biased if self.layout.zero is None else self.layout.zero
+        self.rows, self.depth = sizes.product(shape[:-1]), shape[-1]
 
     def index(self, row: Size, column: Size) -> list[Size]:
         return [*sizes.delinearize(row, self.tensors.op.result.tensor.shape[:-1]), column]
@@ -110,7 +88,7 @@ class Product:
             codes = [self._codes(*column, block, k + word * WORD, lanes) for column in columns]
             for at, total in enumerate(dots):
                 row, column = divmod(at, len(columns))
-                operands = [codes[column], rows[row].word(word).widened(lanes), total]
+                operands = [codes[column], rows[row].words[word].widened(lanes), total]
                 dots[at] = b.pure("dot", operands, total.value.type, a=kind)
         scales = [self.layout.scales(self._reader(*column, block, lanes), k) for column in columns]
         for at, total in enumerate(dots):
@@ -119,8 +97,7 @@ class Product:
             sums[at] = b.fma(minimum[0], x.total, sums[at]) if minimum else sums[at]
 
     def _reader(self, panel: Size, column: Size, block: Size, lanes: int) -> Reader:
-        codes = CODES[self.tensors.op["format"]]
-        first, own = 0 if codes.start else codes.stop, run_from(column, lanes)
+        first, own = 0 if self.codes.start else self.codes.stop, run_from(column, lanes)
         return Reader(
             apply,
             lambda offset: self.tensors.read(2, [panel, block, offset - first, own], lanes),
@@ -129,7 +106,7 @@ class Product:
 
     def _codes(self, panel: Size, column: Size, block: Size, k: Size, lanes: int) -> Var:
         def word(offset: Size) -> Var:
-            number = (offset - CODES[self.tensors.op["format"]].start) // WORD
+            number = (offset - self.codes.start) // WORD
             index = [panel, block, number, column + lane // WORD, lane % WORD]
             return _as_words(self.tensors.read(1, index, WORD * lanes))
 

@@ -92,7 +92,7 @@ def _across_rows(scan: Scan, strip: Strip) -> None:
                     tile.store(k, at, join(blocks, join(tiles, own)))
                 chain.store(0, at, join(tiles, before))
             for k in b.range(filled, hint="k"):
-                step, root = scan.at(start + first + k), strip.origin.frame.kernel.root
+                step, root = scan.at(start + first + k), strip.kernel.root
                 for at, point in strip.points(step, root, scan.direction, writes=True):
                     point.values[scan.op.result] = tile.load(k, at, lanes)
                     strip.write(point, at)

@@ -52,13 +52,47 @@ def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
         return Scan.of(frame.at(r=b.let("row", r, 0, rows - 1)), b.let("at", piece, 0, pieces - 1))
 
     if not schedule.across_rows:
-        team = Team.form(b, schedule, rows * pieces, longest)
+        team = Team(b, schedule, rows * pieces, longest)
         scan = scan_of(team.row)
         (_in_pairs if scan.op["block"] == 1 else _in_tiles)(scan, team)
         return team.grid
     for job in own_item(b, rows * pieces, schedule.threads):
-        scan_of(job).serially()
+        _serially(scan_of(job))
     return grid_for(rows * pieces, schedule.threads)
+
+
+def _serially(scan: Scan) -> None:
+    """The whole piece in one thread, with a tile kept in memory."""
+    b, reduction, (operand,) = scan.b, scan.reduction, scan.op.operands
+    nothing, join = reduction.identity(1), reduction.join
+    # Element k lies in slot k + 1. Slot 0 has what an exclusive scan gives for the first element.
+    tile = b.alloc(LANES + 1, reduction.element, "tile")
+
+    def scan_tile(filled: Size) -> None:
+        for d in DISTANCES:
+            for run in b.range(sizes.ceildiv(filled - d, 2 * d), hint="run"):
+                middle = 2 * d * run + d
+                lower = b.load(tile, middle)
+                for k in b.range(sizes.minimum(d, filled - middle), hint="k"):
+                    b.store(tile, middle + k + 1, join(lower, b.load(tile, middle + k + 1)))
+
+    def scan_block(start: Size, count: Size, blocks: Var) -> Var:
+        tiles, total = [nothing], [nothing]
+        for first, filled in scan.tiles(count, tiles):
+            for k in b.range(filled, hint="k"):
+                b.store(tile, k + 1, scan.at(start + first + k)[operand])
+            scan_tile(filled)
+            for k in b.range(filled, hint="k"):
+                inside = b.load(tile, k if scan.op["exclusive"] else k + 1)
+                scan.write(scan.at(start + first + k), blocks, tiles[0], inside)
+            tiles[0] = join(tiles[0], b.load(tile, filled))
+        for _ in b.when(reduction.length - start - reduction.block - 1, carry=total):
+            whole = replace(reduction, length=reduction.block)
+            total[0] = whole.serially(lambda k: scan.at(start + k)[operand])
+        return total[0]
+
+    b.store(tile, 0, nothing)
+    scan.over_blocks(scan_block)
 
 
 def _in_tiles(scan: Scan, team: Team) -> None:

@@ -13,12 +13,13 @@ an element enters its result, so a prefix has the same bits in a row of any leng
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.fixed_order import HALVES, LANES, Reduction
 from tensmith.kernel.point import Point
-from tensmith.loop.builder import LoopBuilder, Var
+from tensmith.loop.builder import Var
+from tensmith.recipes.points import AtPoint
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
@@ -45,10 +46,9 @@ def prefixes(reduction: Reduction, tile: Iterable[Var]) -> Iterator[Var]:
 
 
 @dataclass(frozen=True)
-class Scan:
-    """The scan of one piece of a row along `$k`, or of a row in each of the point's lanes."""
+class Scan(AtPoint):
+    """The scan of one piece of a row along `$k`."""
 
-    row: Point
     op: Op
     first: Size  # where the piece starts
     reduction: Reduction
@@ -62,11 +62,7 @@ class Scan:
             is_whole = sizes.divide(length, longest)[1] == 0
             rest = sizes.minimum(longest, length - piece * longest)
             length = longest if is_whole else b.let("piece", rest, 1, longest)
-        return Scan(row, op, piece * longest, Reduction.of(b, op, length, row.lanes))
-
-    @property
-    def b(self) -> LoopBuilder:
-        return self.row.frame.b
+        return Scan(row, op, piece * longest, Reduction.of(b, op, length))
 
     @property
     def direction(self) -> int:
@@ -74,8 +70,8 @@ class Scan:
 
     def at(self, step: Size) -> Point:
         """The element that the scan of this piece reaches after so many steps."""
-        k, length = self.first + step, self.row.frame.kernel.extents["$k"]
-        return self.row.at(k=length - 1 - k if self.op["reverse"] else k)
+        k, length = self.first + step, self.kernel.extents["$k"]
+        return self.origin.at(k=length - 1 - k if self.op["reverse"] else k)
 
     def write(self, point: Point, blocks: Var, tiles: Var, inside: Var) -> None:
         join = self.reduction.join
@@ -84,7 +80,7 @@ class Scan:
 
     def over_blocks(self, scan_block: Callable[[Size, Size, Var], Var]) -> None:
         """`scan_block(start, count, earlier blocks)` writes a block and gives its reduction."""
-        nothing = self.reduction.identity(self.reduction.width)
+        nothing = self.reduction.identity(1)
         self.reduction.with_prefixes(lambda start, n, after: scan_block(start, n, after(nothing)))
 
     def tiles(self, count: Size, carry: list[Var]) -> Iterator[tuple[Size, Size]]:
@@ -93,42 +89,3 @@ class Scan:
             filled = sizes.minimum(LANES, count - LANES * tile)
             is_whole = sizes.divide(count, LANES)[1] == 0
             yield LANES * tile, LANES if is_whole else self.b.let("filled", filled, 1, LANES)
-
-    def serially(self) -> None:
-        """The whole piece in one thread, with a tile kept in memory."""
-        b, reduction, width = self.b, self.reduction, self.row.lanes
-        (operand,), join = self.op.operands, reduction.join
-        # Slot -1 holds the identity, which an exclusive scan gives for a tile's first element.
-        tile = b.alloc((LANES + 1) * width, reduction.element, "tile")
-
-        def load(slot: Size) -> Var:
-            return b.load(tile, (slot + 1) * width + reduction.lane, width)
-
-        def store(slot: Size, x: Var) -> None:
-            b.store(tile, (slot + 1) * width + reduction.lane, x, width)
-
-        def scan_tile(filled: Size) -> None:
-            for d in DISTANCES:
-                for run in b.range(sizes.ceildiv(filled - d, 2 * d), hint="run"):
-                    middle = 2 * d * run + d
-                    lower = load(middle - 1)
-                    for k in b.range(sizes.minimum(d, filled - middle), hint="k"):
-                        store(middle + k, join(lower, load(middle + k)))
-
-        def scan_block(start: Size, count: Size, blocks: Var) -> Var:
-            tiles, total = [reduction.identity(width)], [reduction.identity(width)]
-            for first, filled in self.tiles(count, tiles):
-                for k in b.range(filled, hint="k"):
-                    store(k, self.at(start + first + k)[operand])
-                scan_tile(filled)
-                for k in b.range(filled, hint="k"):
-                    inside = load(k - int(self.op["exclusive"]))
-                    self.write(self.at(start + first + k), blocks, tiles[0], inside)
-                tiles[0] = join(tiles[0], load(filled - 1))
-            for _ in b.when(reduction.length - start - reduction.block - 1, carry=total):
-                whole = replace(reduction, length=reduction.block)
-                total[0] = whole.serially(lambda k: self.at(start + k)[operand])
-            return total[0]
-
-        store(-1, reduction.identity(width))
-        self.over_blocks(scan_block)

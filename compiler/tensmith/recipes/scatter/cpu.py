@@ -55,10 +55,7 @@ class ScatterSchedule:
 
 def _default_schedule(kernel: Kernel, target: Cpu) -> ScatterSchedule:
     assert kernel.routine is not None
-    element, (_, _, width) = (
-        kernel.op.result.tensor.element,
-        kernel.routine.operands[2].tensor.shape,
-    )
+    element, width = kernel.op.result.tensor.element, kernel.routine.operands[2].tensor.shape[2]
     line = target.line_bytes // element.bytes
     # Picking an index costs as much as applying a narrow row to a matrix that is in cache.
     is_cached = sizes.at_most(kernel.routine["rows"] * width * element.bytes, target.l2_bytes)
@@ -82,17 +79,19 @@ def _pieces(b: LoopBuilder, count: Size, lanes: int) -> Iterator[tuple[Size, int
         first += short
 
 
-@dataclass(frozen=True)
 class _Task:
-    b: LoopBuilder
-    scatter: Scatter
-    lanes: int
-    matrix: Size
-    first_column: Size
-    columns: Size
-    part: Size  # of the rows,
-    parts: Size  # among this many
-    block_bits: int  # log2 of the rows in a block
+    """Some columns of one matrix, in the `part` of its rows that it owns among so many `parts`."""
+
+    def __init__(self, s: Scatter, schedule: ScatterSchedule, counts: dict[str, Size]) -> None:
+        self.b = b = s.tensors.frame.b
+        self.scatter, self.lanes, most = s, schedule.lanes, schedule.task_columns
+        self.matrix, column_block, self.part = b.split(TASK, **counts)
+        self.first_column = column_block * most
+        self.columns = block_of(b, "columns", s.width, most, column_block, self.lanes)
+        self.parts = b.let("parts", counts["part"], 1)
+        width = s.width if isinstance(s.width, int) else self.lanes  # a row takes a vector at least
+        block_rows = max(schedule.block_elements // max(width, 1), 1)
+        self.block_bits = block_rows.bit_length() - 1
 
     def owns(self, block: Var) -> Var:
         hashed = (block.convert(UI32) * _GOLDEN) >> (32 - _HASH_BITS)
@@ -167,21 +166,7 @@ def _lower(frame: Frame, schedule: ScatterSchedule) -> Grid:
         worth = s.count * s.width // schedule.task_elements
         parts = b.ranges.simplify(sizes.maximum(sizes.minimum(idle, worth), 1))
     counts = {"matrix": s.batch, "column_block": column_blocks, "part": parts}
-    matrix, column_block, part = b.split(TASK, **counts)
-    width = s.width if isinstance(s.width, int) else schedule.lanes  # a row takes a vector at least
-    block_rows = max(schedule.block_elements // max(width, 1), 1)
-    task = _Task(
-        b,
-        s,
-        schedule.lanes,
-        matrix,
-        column_block * schedule.task_columns,
-        block_of(b, "columns", s.width, schedule.task_columns, column_block, schedule.lanes),
-        part,
-        b.let("parts", parts, 1),
-        block_rows.bit_length() - 1,
-    )
-    task.apply_updates()
+    _Task(s, schedule, counts).apply_updates()
     return Grid(sizes.product(counts.values()))
 
 

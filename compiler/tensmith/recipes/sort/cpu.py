@@ -18,7 +18,7 @@ from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.kernel.routine import Tensors
-from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane
+from tensmith.loop.builder import Buffer, Var, lane
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
@@ -150,7 +150,7 @@ def _merge_runs(frame: Frame, schedule: SortSchedule) -> Grid:
                         first * stride + rank + at + lane, to + at + lane, schedule.lanes, tail
                     )
                 continue
-            _find_stretch(b, row, cuts, sources, first, here, rank, count)
+            _find_stretch(row, cuts, sources, first, here, rank, count)
             held = [b.index(0)]
             for way in b.range(here, carry=held, hint="way"):
                 start, end = (b.let("cut", b.load(cuts, 4 * way + n)) for n in (_START, _LOW))
@@ -166,21 +166,14 @@ _START, _LOW, _HIGH, _TRIAL = range(4)
 
 
 def _find_stretch(
-    b: LoopBuilder,
-    row: Row,
-    cuts: Buffer,
-    runs: Runs,
-    first: Size,
-    ways: Size,
-    rank: Size,
-    count: Size,
+    row: Row, cuts: Buffer, runs: Runs, first: Size, ways: Size, rank: Size, count: Size
 ) -> None:
     """Cuts each run where the merged order reaches `rank`, and again `count` further on.
 
     The key at a cut is found bit by bit. Of the entries with that key, earlier runs give theirs
     first. The second cut starts from the first, so the two are `count` apart whatever the data.
     """
-    key = key_element(row.tensors.op.operands[0].tensor.element)
+    b, key = row.tensors.frame.b, key_element(row.tensors.op.operands[0].tensor.element)
     stride = b.let("stride", runs.stride)
     for way in b.range(ways, hint="way"):
         b.store(cuts, 4 * way + _LOW, b.index((first + way) * stride))

@@ -12,7 +12,7 @@ epilogue on the way out of the other, in whichever direction their memory runs.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.matrix import Matrix
@@ -31,7 +31,7 @@ from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 
-from .transforms import Convolution, transform_input, transform_output
+from .transforms import Convolution, input_line, output_line, transformed
 
 _MAX_BLOCK_COLUMNS = 4096  # bounds a task's scratch
 # The transformed filters outgrow L2, so each panel is streamed. Five register tiles use it for as
@@ -58,7 +58,7 @@ class WinogradSchedule(TileSchedule):
 
 
 def _default_schedule(kernel: Kernel, target: Cpu) -> WinogradSchedule:
-    convolution = Convolution.of(kernel)
+    convolution = Convolution(kernel)
     element = convolution.image.tensor.element
     tile = register_tile(target, element, convolution.extents["m"])
     channels, filters = (sizes.limit(convolution.extents[axis]) for axis in "cm")
@@ -155,12 +155,9 @@ class _Block:
                     self.to_patch(pixels, patches.moved(run.first + at, vector * lanes))
 
     def to_patch(self, pixels: _Stack, patch: _Stack) -> None:
-        side = self.convolution.side
-        transform_input(
-            side,
-            lambda i, j: pixels[i].load(j, 0, self.lanes),
-            lambda i, j, value: patch[i * side + j].store(0, 0, value),
-        )
+        side, lanes = self.convolution.side, self.lanes
+        for i, j, x in transformed(input_line, side, lambda i, j: pixels[i].load(j, 0, lanes)):
+            patch[i * side + j].store(0, 0, x)
 
     def read_line(self, run: _Run, i: Size, line: Matrix) -> None:
         """One row of the run's patches. The last tiles may reach past the image, into zeros."""
@@ -215,12 +212,10 @@ class _Block:
                 self.write_line(run.origin.at(y=run.y + row), Span("x", run.x, width), strip[row])
 
     def to_pixels(self, patch: _Stack, pixels: _Stack) -> None:
-        side = self.convolution.side
-        transform_output(
-            side,
-            lambda i, j: patch[i * side + j].load(0, 0, self.lanes),
-            lambda i, j, value: pixels[i].store(j, 0, value),
-        )
+        side, lanes = self.convolution.side, self.lanes
+        outputs = transformed(output_line, side, lambda i, j: patch[i * side + j].load(0, 0, lanes))
+        for i, j, x in outputs:
+            pixels[i].store(j, 0, x)
 
     def write_line(self, origin: Point, pixels: Span, line: Matrix) -> None:
         kernel = self.frame.kernel
@@ -248,7 +243,7 @@ class _Block:
 
 
 def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
-    convolution = Convolution.of(frame.kernel)
+    convolution = Convolution(frame.kernel)
     frame = frame.regroup(**convolution.groups)
     b, tile, extents = frame.b, schedule.tile, convolution.extents
     count = sizes.product(convolution.tile_counts)
@@ -262,34 +257,22 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
     filter_blocks = across.blocks_for(threads_for_each(down.blocks_for()))
     tile_blocks = down.blocks_for(threads_for_each(filter_blocks))
     filter_block, tile_block = b.split(TASK, filter_block=filter_blocks, tile_block=tile_blocks)
-    tiles, filters = (
-        down.share(b, tile_block, tile_blocks),
-        across.share(b, filter_block, filter_blocks),
-    )
-
+    tiles = down.share(b, tile_block, tile_blocks)
+    filters = across.share(b, filter_block, filter_blocks)
     block, products = _Block(frame, convolution, tile.lanes, tiles, filters), convolution.side**2
     # A product's sums take the place of the patches before its own, which are still in the cache.
     widest = sizes.maximum(extents["c"], filters.most)
     sums = block.matrices(products + 1, tiles.most + tile.rows, widest, "products")
     patches = sums.moved(sums.rows, 0)
     block.transform_patches(patches)
-    depth, chain = Span("c", 0, extents["c"]), convolution.op["block"]
+    weights, depth, chain = convolution.filters, Span("c", 0, extents["c"]), convolution.op["block"]
     # An even share may be a register tile short of the limit.
     fetching = max(min(sizes.smallest(count), schedule.block_rows) // tile.rows - 1, 2)
     for t in b.range(products, hint="product"):
-        BlockProduct(
-            frame.at(t=t),
-            patches[t],
-            convolution.filters,
-            tile,
-            tiles,
-            filters,
-            depth,
-            chain,
-            sums[t],
-            fetching_tiles=fetching,
-            successor=frame.at(t=t + 1),
-        ).run(count)
+        product = BlockProduct(
+            frame.at(t=t), patches[t], weights, tile, tiles, filters, depth, chain, sums[t]
+        )
+        replace(product, fetching_tiles=fetching, successor=frame.at(t=t + 1)).run(count)
     block.write_tiles(sums)
     return Grid(filter_blocks * tile_blocks)
 

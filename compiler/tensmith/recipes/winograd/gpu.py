@@ -8,6 +8,7 @@ transform fills its left slabs, and the output transform takes its sums from sha
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.gpu.threads import barrier, clamped, power_of_two_for, shared_out, view
@@ -23,7 +24,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 
-from .transforms import Convolution, transform_input, transform_output
+from .transforms import Convolution, input_line, output_line, transformed
 
 _FILTERS, _SLAB, _STAGES = 16, 8, 2
 _DOWN, _ACROSS = 2, 4  # the threads of one product, which share a pass of shared memory
@@ -39,7 +40,7 @@ class WinogradSchedule:
 
 def _product(kernel: Kernel, schedule: WinogradSchedule) -> tuple[Kernel, Product]:
     """In its kernel, `$column` counts the filters of the block `$run` for each product in turn."""
-    convolution = Convolution.of(kernel)
+    convolution = Convolution(kernel)
     element, products = convolution.image.tensor.element, convolution.side**2
     words, instruction = -(-element.bytes // 4), scalar_instruction(element)
     rows, columns = max(schedule.tiles // words, _DOWN), _FILTERS // words
@@ -59,7 +60,7 @@ def _product(kernel: Kernel, schedule: WinogradSchedule) -> tuple[Kernel, Produc
 
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> WinogradSchedule:
-    tiles = sizes.limit(sizes.product(Convolution.of(kernel).tile_counts))
+    tiles = sizes.limit(sizes.product(Convolution(kernel).tile_counts))
     _, largest = _product(kernel, WinogradSchedule(16))
     most = 16 if largest.bytes <= target.portable_shared_bytes else 8
     return WinogradSchedule(power_of_two_for(tiles, 2, most))
@@ -70,12 +71,12 @@ def _check(kernel: Kernel, target: Gpu, schedule: WinogradSchedule) -> None:
     require(fits, f"{target.name} has too little shared memory for {schedule.tiles} tiles")
 
 
-def _pixel(origin: Point, convolution: Convolution, i: Size, j: Size) -> Var:
+def _pixel(origin: Point, convolution: Convolution, y: Size, x: Size, i: int, j: int) -> Var:
     """The last tiles may reach past the image, into zeros."""
     b, extents = origin.frame.b, convolution.extents
     value = [b.constant(0, convolution.image.tensor.element)]
-    for _ in b.when(extents["i"] - 1 - i, extents["j"] - 1 - j, carry=value):
-        value[0] = origin.at(i=i, j=j)[convolution.image]
+    for _ in b.when(extents["i"] - 1 - y - i, extents["j"] - 1 - x - j, carry=value):
+        value[0] = origin.at(i=y + i, j=x + j)[convolution.image]
     return value[0]
 
 
@@ -83,11 +84,8 @@ def _write_tile(origin: Point, convolution: Convolution, y: Size, x: Size, sums:
     """The epilogue is a loop over the tile, so that its code stands once."""
     b, tile, side, extents = origin.frame.b, convolution.tile, convolution.side, convolution.extents
     results = b.alloc(tile**2, sums[0].element, "results")
-    transform_output(
-        side,
-        lambda i, j: sums[i * side + j],
-        lambda i, j, value: b.store(results, i * tile + j, value),
-    )
+    for row, column, value in transformed(output_line, side, lambda i, j: sums[i * side + j]):
+        b.store(results, row * tile + column, value)
     for i in b.range(sizes.minimum(tile, extents["y"] - y), hint="i"):
         for j in b.range(sizes.minimum(tile, extents["x"] - x), hint="j"):
             point = origin.at(y=y + i, x=x + j)
@@ -96,7 +94,7 @@ def _write_tile(origin: Point, convolution: Convolution, y: Size, x: Size, sums:
 
 
 def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
-    convolution, (stacked, product) = Convolution.of(frame.kernel), _product(frame.kernel, schedule)
+    convolution, (stacked, product) = Convolution(frame.kernel), _product(frame.kernel, schedule)
     frame, extents = frame.regroup(**convolution.groups), convolution.extents
     b, tile, side, thread = frame.b, convolution.tile, convolution.side, sizes.symbol(THREAD)
     (rows, columns), threads = product.warp_shape, side**2 * _DOWN * _ACROSS
@@ -109,19 +107,14 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
         n, y, x = b.digits(clamped(b, "tile", top + row, tiles), convolution.tile_counts)
         return frame.at(n=n), y * tile, x * tile
 
-    def transform(ring: Buffer, slab: Tile, row: Size, k: Size, channel: Size) -> None:
-        image, y, x = corner(row)
-        transform_input(
-            side,
-            lambda i, j: _pixel(image.at(c=channel), convolution, y + i, x + j),
-            lambda i, j, value: b.store(ring, slab.at((i * side + j) * rows + row, k), value),
-        )
-
     def fill(ring: Buffer, slab: Tile, first: Size, end: Size) -> None:
         for at in shared_out(b, rows * _SLAB, thread, threads):
             row, k = b.digits(at, (rows, _SLAB))
             for _ in b.when(end - 1 - first - k):
-                transform(ring, slab, row, k, first + k)
+                image, y, x = corner(row)
+                pixel = partial(_pixel, image.at(c=first + k), convolution, y, x)
+                for i, j, value in transformed(input_line, side, pixel):
+                    b.store(ring, slab.at((i * side + j) * rows + row, k), value)
 
     t, down, across = b.split(THREAD, product=side**2, down=_DOWN, across=_ACROSS)
     (left, right), memory = product.tiles, shared_memory(b, product.bytes)

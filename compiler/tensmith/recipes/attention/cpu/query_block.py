@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span
-from tensmith.kernel.point import Point
-from tensmith.loop.builder import LoopBuilder, Var
 from tensmith.recipes.attention.online import Attention
 from tensmith.recipes.contraction.cpu.block_product import BlockProduct
 from tensmith.recipes.contraction.cpu.epilogue import Epilogue
 from tensmith.recipes.contraction.cpu.few_rows import streamed_rows
 from tensmith.recipes.contraction.cpu.panels import Panels, panels_of
-from tensmith.recipes.contraction.cpu.recipe import TileSchedule
+from tensmith.recipes.points import AtPoint
+from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Size
 
 
 @dataclass(frozen=True)
-class QueryBlock:
-    origin: Point
+class QueryBlock(AtPoint):
     attention: Attention
-    schedule: TileSchedule
+    tile: RegisterTile
     rows: Span
     columns: Span
     scores: Matrix  # which become the weights, in place
@@ -31,16 +28,12 @@ class QueryBlock:
     packed_keys: Panels | None = None
     packed_values: Panels | None = None
 
-    @property
-    def b(self) -> LoopBuilder:
-        return self.origin.frame.b
-
     def extent(self, axis: str) -> Size:
-        return self.origin.frame.kernel.extents[f"${axis}"]
+        return self.kernel.extents[f"${axis}"]
 
     def pack(self, keys: Span) -> QueryBlock:
         """This task with a block of keys and values packed, for all its parts to share."""
-        tile, rows, task = self.schedule.tile, self.extent("m"), self
+        tile, rows, task = self.tile, self.extent("m"), self
         inner, matrix = self.attention.inner, self.attention.keys
         for _ in self.b.when(rows - streamed_rows(rows, tile) - 1):  # a few stream them instead
             values = panels_of(self.origin, self.attention.values, keys, self.columns, tile)
@@ -52,15 +45,13 @@ class QueryBlock:
 
     @property
     def epilogue(self) -> Epilogue:
-        outer, tile = self.attention.outer, self.schedule.tile
-        return Epilogue(self.origin, outer, tile, self.rows, self.columns)
+        return Epilogue(self.origin, self.attention.outer, self.tile, self.rows, self.columns)
 
     def _product(
         self, left: Value | Matrix, right: Value, columns: Span, depth: Span, op: Op, into: Matrix
     ) -> BlockProduct:
-        tile = self.schedule.tile
         return BlockProduct(
-            self.origin, left, right, tile, self.rows, columns, depth, op["block"], into
+            self.origin, left, right, self.tile, self.rows, columns, depth, op["block"], into
         )
 
     def score(self, keys: Span, into: Matrix) -> None:
@@ -75,6 +66,3 @@ class QueryBlock:
         product = self._product(self.scores, values, self.columns, keys, outer, self.sums)
         product = replace(product, adds=adds, packed=self.packed_values, fetch=self.epilogue.fetch)
         product.run(self.extent("m"))
-
-    def write(self, finish: Callable[[Size, Var], Var] = lambda row, total: total) -> None:
-        self.epilogue.write_block(self.sums, finish)

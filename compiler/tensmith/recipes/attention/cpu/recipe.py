@@ -7,6 +7,7 @@ it keeps its own rows of scores whole, so that their softmax has the bits of the
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.matrix import Matrix
@@ -42,7 +43,7 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> TileSchedule:
 
 def _lower(frame: Frame, schedule: TileSchedule) -> Grid:
     attention = Attention.of(frame.kernel)
-    frame = frame.regroup(**attention.groups)
+    frame = replace(frame, kernel=attention.kernel)
     b, tile, element = frame.b, schedule.tile, attention.values.tensor.element
     batches, m, n, keys, _ = frame.kernel.extents.values()
     is_online = attention.outer.name == "kernel.attend"
@@ -54,28 +55,15 @@ def _lower(frame: Frame, schedule: TileSchedule) -> Grid:
     blocks = down.blocks_for(threads_for_each(batches))
     g, block = b.split(TASK, g=batches, row_block=blocks)
     # The last rows of a causal mask are the most work, so they go first.
-    rows, columns = (
-        down.share(b, blocks - 1 - block, blocks),
-        Span("n", 0, n, sizes.round_up(n, tile.columns)),
-    )
+    rows = down.share(b, blocks - 1 - block, blocks)
+    columns = Span("n", 0, n, sizes.round_up(n, tile.columns))
     height, width = (
         (PART_TILES * tile.rows, attention.outer["block"]) if is_online else (rows.most, keys)
     )
-    task = QueryBlock(
-        frame.at(g=g),
-        attention,
-        schedule,
-        rows,
-        columns,
-        Matrix.allocate(
-            b,
-            height + tile.rows,
-            sizes.round_up(width, math.lcm(LANES, tile.columns)),
-            element,
-            "scores",
-        ),
-        Matrix.allocate(b, rows.most + tile.rows, columns.most, element, "sums"),
-    )
+    width = sizes.round_up(width, math.lcm(LANES, tile.columns))
+    scores = Matrix.allocate(b, height + tile.rows, width, element, "scores")
+    sums = Matrix.allocate(b, rows.most + tile.rows, columns.most, element, "sums")
+    task = QueryBlock(frame.at(g=g), attention, tile, rows, columns, scores, sums)
     if is_online:
         OnlineSoftmax(task).run()
     else:
@@ -85,15 +73,15 @@ def _lower(frame: Frame, schedule: TileSchedule) -> Grid:
 
 def _whole_rows(task: QueryBlock) -> None:
     b, attention, length = task.b, task.attention, task.extent("k")
-    step = sizes.evaluate(sizes.round_up(_PACKED_KEYS, task.schedule.tile.columns), {})
+    step = sizes.evaluate(sizes.round_up(_PACKED_KEYS, task.tile.columns), {})
     for number in b.range(sizes.ceildiv(length, step), hint="keys"):
-        count = block_of(b, "keys", length, step, number, task.schedule.lanes)
+        count = block_of(b, "keys", length, step, number, task.tile.lanes)
         task.score(Span("k", number * step, count, step), task.scores.moved(0, number * step))
     for row in b.range(task.rows.count, hint="row"):
         scores = task.scores.moved(row, 0)
         kept = {attention.inner.result: scores} if attention.inner else {}
         passes = RowPasses(task.origin, Span("m", task.rows.start + row, 1, 1), kept, LANES)
-        for op in task.origin.frame.kernel.sums:
+        for op in task.kernel.sums:
             if op.name == "kernel.reduce":
                 passes.reduce(op)
         for _, here in passes.each():
@@ -101,7 +89,7 @@ def _whole_rows(task: QueryBlock) -> None:
                 point = passes.at(here, 0, k, attention.weights, LANES, tail)
                 scores.store(0, k, point[attention.weights], LANES)
     task.weigh(Span("k", 0, length), adds=False)
-    task.write()
+    task.epilogue.write_block(task.sums)
 
 
 RECIPE = Recipe(_default_schedule, _lower)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from tensmith.analysis.masks import support_of
+from tensmith.analysis.masks import Support, admitted_range, support_of
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
@@ -20,7 +20,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I1, I64
 
-from .masked import reach
 from .query_block import QueryBlock
 
 # Online softmax takes a task's rows this many tiles at a time. Their scores then stay in the cache,
@@ -31,7 +30,7 @@ PART_TILES = 8
 class OnlineSoftmax:
     def __init__(self, task: QueryBlock) -> None:
         self.task, self.b, self.mask = task, task.b, task.attention.mask
-        self.element, self.lanes = task.sums.buffer.element, task.schedule.lanes
+        self.element, self.lanes = task.sums.buffer.element, task.tile.lanes
         height = task.rows.most + self.lanes
         # One number for each query.
         self.peaks, self.totals, self.shifts, self.factors = (
@@ -57,7 +56,11 @@ class OnlineSoftmax:
                 careful[0] = is_nan & ~careful[0]
                 again(careful[0])
         zeroed = task.attention.outer["zero_nan_rows"]
-        task.write(lambda row, sums: normalized(sums, self.totals.load(0, row), length, zeroed))
+
+        def finish(row: Size, sums: Var) -> Var:
+            return normalized(sums, self.totals.load(0, row), length, zeroed)
+
+        replace(task.epilogue, finish=finish).write_block(task.sums)
 
     def any_of(self, rows: Size, columns: Size, test: Callable[[Size, Size, Shape], Var]) -> Var:
         """Whether `test(row, first column, tail)` holds anywhere in a rectangle."""
@@ -75,21 +78,19 @@ class OnlineSoftmax:
         task.sums.clear(task.rows.count, task.columns.most, lanes)
         length, block = task.extent("k"), task.attention.outer["block"]
         for number in b.range(sizes.ceildiv(length, block), hint="keys"):
-            keys = self.live(
-                Span("k", number * block, block_of(b, "keys", length, block, number, LANES), block)
-            )
+            count = block_of(b, "keys", length, block, number, LANES)
+            keys = self.live(Span("k", number * block, count, block))
             for _ in b.when(keys.count - 1):
-                packed, tall = task.pack(keys), PART_TILES * task.schedule.tile_rows
+                packed, tall = task.pack(keys), PART_TILES * task.tile.rows
                 for at in b.range(sizes.ceildiv(task.rows.count, tall), hint="part"):
-                    part = self.part(
-                        packed, at * tall, block_of(b, "part", task.rows.count, tall, at), tall
-                    )
+                    part = self.part(packed, at, tall)
                     own = part.live(keys)
                     for _ in b.when(own.count - 1):
                         part.absorb(own, careful)
 
-    def part(self, task: QueryBlock, first: Size, count: Size, most: int) -> OnlineSoftmax:
+    def part(self, task: QueryBlock, number: Size, most: int) -> OnlineSoftmax:
         """The same state, seen from some of the task's rows."""
+        first, count = number * most, block_of(self.b, "part", task.rows.count, most, number)
         part, rows = copy.copy(self), Span("m", task.rows.start + first, count, most)
         part.task = replace(task, rows=rows, sums=task.sums.moved(first, 0))
         part.peaks, part.totals = self.peaks.moved(0, first), self.totals.moved(0, first)
@@ -109,29 +110,44 @@ class OnlineSoftmax:
                 else:
                     self.task.weigh(keys, adds=True)
 
-    def point(self, row: Size, keys: Span, k: Size, lanes: int, tail: Shape = ()) -> Point:
-        return self.task.origin.at(m=self.task.rows.start + row, k=keys.start + k + lane).vector(
-            lanes, tail
-        )
+    def point(self, row: Size, keys: Span, k: Size, tail: Shape) -> Point:
+        point = self.task.origin.at(m=self.task.rows.start + row, k=keys.start + k + lane)
+        return point.vector(LANES, tail)
 
     def live(self, keys: Span) -> Span:
         """The block, cut after the last run of 32 keys in which the mask admits any."""
         if (mask := self.mask) is None:
             return keys
-        support = support_of(self.task.origin.frame.kernel, mask, "$k")
+        support = support_of(self.task.kernel, mask, "$k")
         if not support.says_nothing:
-            keys = self.cut(keys, reach(self.task.origin, support, self.task.rows, keys, LANES))
+            keys = self.cut(keys, self.reach(support, keys))
             if support.exact:
                 return keys
         b, runs = self.b, [self.b.constant(0, I64)]
         for k, tail in vectors(b, keys.count, LANES, carry=runs):
             seen = [b.constant(0, I1, LANES)]
             for row in b.range(self.task.rows.count, carry=seen, hint="row"):
-                seen[0] |= self.point(row, keys, k, LANES, tail)[mask]
+                seen[0] |= self.point(row, keys, k, tail)[mask]
             runs[0] = b.select(
                 b.any(seen[0] & b.holds(*tail, lanes=LANES)), b.index(k // LANES + 1), runs[0]
             )
         return self.cut(keys, runs[0])
+
+    def reach(self, support: Support, keys: Span) -> Var:
+        """The runs of keys after which the mask admits nothing, from its conditions alone."""
+        b, rows, furthest = self.b, self.task.rows, [self.b.constant(0, I64)]
+        for row in b.range(rows.count, carry=furthest, hint="row"):
+            here = self.task.origin.at(m=rows.start + row)
+            first, second, last = (here.at(k=keys.start + k).names for k in (0, 1, keys.count - 1))
+            end = b.constant(0, I64)
+            for conditions in support.alternatives:
+                start, stop, steady = admitted_range(conditions, first, second, keys.count)
+                further = b.apply("max", end, b.index(stop))
+                end = b.select(b.holds(*steady, stop - 1 - start), further, end)
+            provided = (sizes.substitute(x, at) for x in support.provided for at in (first, last))
+            end = b.select(b.holds(*provided), end, b.index(keys.count))
+            furthest[0] = b.apply("max", furthest[0], end)
+        return (furthest[0] + (LANES - 1)) / LANES
 
     def cut(self, keys: Span, runs: Var) -> Span:
         b = self.b
@@ -147,14 +163,12 @@ class OnlineSoftmax:
         for row in b.range(task.rows.count, hint="row"):
             peak = [maximum.identity(LANES)]
             for k, tail in vectors(b, keys.count, LANES, carry=peak):
-                point = self.point(row, keys, k, LANES, tail)
+                point = self.point(row, keys, k, tail)
                 if attention.inner is not None:
                     point.values[attention.inner.result] = task.scores.load(row, k, LANES)
                 score = point[attention.weights]
-                for admitted in (
-                    *([point[self.mask]] if self.mask else ()),
-                    *([b.holds(*tail, lanes=LANES)] if tail else ()),
-                ):
+                tests = [point[self.mask]] if self.mask else []
+                for admitted in [*tests, b.holds(*tail, lanes=LANES)] if tail else tests:
                     score = b.select(admitted, score, -math.inf)
                 task.scores.store(row, k, score, LANES)
                 peak[0] = maximum.join(peak[0], score)
@@ -173,11 +187,8 @@ class OnlineSoftmax:
         task, b, lanes = self.task, self.b, self.lanes
         summing, found = Reduction(b, "sum", self.element), [b.constant(0, I1)]
         for row in b.range(task.rows.count, carry=found, hint="row"):
-            shift, factor, total = (
-                self.shifts.load(0, row),
-                self.factors.load(0, row),
-                [summing.identity(LANES)],
-            )
+            shift, factor = self.shifts.load(0, row), self.factors.load(0, row)
+            total = [summing.identity(LANES)]
             for at in b.range(sizes.ceildiv(keys.count, LANES), carry=total, hint="v"):
                 weight = exp_of_nonpositive(task.scores.load(row, at * LANES, LANES) - shift)
                 task.scores.store(row, at * LANES, weight, LANES)
@@ -186,9 +197,8 @@ class OnlineSoftmax:
             self.totals.store(0, row, self.totals.load(0, row) * factor + added)
             found[0] |= added.ne(0)
             for at in b.range(task.columns.most // lanes, hint="v"):
-                task.sums.store(
-                    row, at * lanes, task.sums.load(row, at * lanes, lanes) * factor, lanes
-                )
+                earlier = task.sums.load(row, at * lanes, lanes)
+                task.sums.store(row, at * lanes, earlier * factor)
         return found[0]
 
     def value_at(self, keys: Span, k: Size, column: Size, tail: Shape) -> Var:
@@ -211,8 +221,6 @@ class OnlineSoftmax:
                 chain = [b.constant(0, self.element, lanes)]
                 for k in b.range(keys.count, carry=chain, hint="k"):
                     admitted = task.origin.at(m=task.rows.start + row, k=keys.start + k)[self.mask]
-                    longer = b.fma(
-                        task.scores.load(row, k), self.value_at(keys, k, column, tail), chain[0]
-                    )
-                    chain[0] = b.select(admitted, longer, chain[0])
+                    weight, value = task.scores.load(row, k), self.value_at(keys, k, column, tail)
+                    chain[0] = b.select(admitted, b.fma(weight, value, chain[0]), chain[0])
                 task.sums.store(row, column, task.sums.load(row, column, lanes) + chain[0], lanes)

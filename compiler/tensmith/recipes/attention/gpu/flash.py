@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import chain, cycle
 
-from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.gpu.threads import WARP, barrier, clamped, exchange, view
 from tensmith.kernel.gpu.vector_access import packed, unpacked
 from tensmith.kernel.point import Point
@@ -75,11 +74,11 @@ class _Plan:
     scoring: Product | None
     values: Operand
     outlet: Outlet
-    resident: bool
 
     @staticmethod
-    def of(kernel: Kernel, attention: Attention, schedule: FlashSchedule) -> _Plan:
-        rows, columns, scoring = schedule.block_rows, schedule.block_columns, None
+    def of(attention: Attention, schedule: FlashSchedule) -> _Plan:
+        rows, columns = schedule.block_rows, schedule.block_columns
+        kernel, scoring = attention.kernel, None
         if attention.inner and attention.queries and attention.keys:
             inner, depth = instruction_of(attention.inner), kernel.extents["$d"]
             unit = 32 // inner.operand.bytes
@@ -96,10 +95,8 @@ class _Plan:
         lies = False if outer.operand is F32 else None  # `Block.fragment` says why
         values = Operand.of(kernel, attention.values, outer, lies, n=columns, k=KEY_BLOCK)
         values = replace(values, tile=replace(values.tile, by_words=False))
-        outlet = Outlet.within(
-            scoring.bytes if scoring else 0, F32, rows, columns, schedule.warp_rows
-        )
-        return _Plan(scoring, values, outlet, schedule.resident)
+        room = scoring.bytes if scoring else 0
+        return _Plan(scoring, values, Outlet.within(room, F32, rows, columns, schedule.warp_rows))
 
     @property
     def memory_bytes(self) -> int:
@@ -110,32 +107,32 @@ class _Plan:
         return self.memory_bytes + self.values.tile.bytes + 16
 
 
-def _may_be_resident(kernel: Kernel, attention: Attention) -> bool:
-    depth, inner = kernel.extents["$d"], attention.inner
+def _may_be_resident(attention: Attention) -> bool:
+    depth, inner = attention.kernel.extents["$d"], attention.inner
     is_known = isinstance(depth, int) and 0 < depth <= _DEEPEST_RESIDENT
     return is_known and inner is not None and instruction_of(inner).on_tensor_cores
 
 
-def default_schedule(kernel: Kernel, attention: Attention, target: Gpu) -> FlashSchedule:
+def default_schedule(attention: Attention, target: Gpu) -> FlashSchedule:
     """32 rows to a warp would halve the reads of shared memory, but may spill under a mask."""
-    n = sizes.limit(kernel.extents["$n"])
+    n = sizes.limit(attention.kernel.extents["$n"])
     strips = max(-(-n // _MOST_COLUMNS), 1)
-    columns, resident = max(-(-n // (16 * strips)), 1) * 16, _may_be_resident(kernel, attention)
+    columns, resident = max(-(-n // (16 * strips)), 1) * 16, _may_be_resident(attention)
     schedule = FlashSchedule(4, 16, columns, resident, target.copies_asynchronously)
-    needed = _Plan.of(kernel, attention, schedule).shared_bytes
+    needed = _Plan.of(attention, schedule).shared_bytes
     return replace(schedule, resident=resident and needed <= target.portable_shared_bytes)
 
 
-def check(kernel: Kernel, attention: Attention, target: Gpu, schedule: FlashSchedule) -> None:
+def check(attention: Attention, target: Gpu, schedule: FlashSchedule) -> None:
     if attention.outer["block"] != KEY_BLOCK:
         raise CompileError(f"on tensor cores, kernel.attend has blocks of {KEY_BLOCK} keys")
     require(
-        not schedule.resident or _may_be_resident(kernel, attention),
+        not schedule.resident or _may_be_resident(attention),
         f"resident needs scores on tensor cores, of a fixed depth up to {_DEEPEST_RESIDENT}",
     )
-    shared = _Plan.of(kernel, attention, schedule).shared_bytes
+    shared = _Plan.of(attention, schedule).shared_bytes
     sums = schedule.warp_rows * (KEY_BLOCK + schedule.block_columns) // WARP
-    check_resources(target, kernel, schedule.asynchronous, schedule.threads, sums, shared)
+    check_resources(target, attention.kernel, schedule.asynchronous, schedule.threads, sums, shared)
 
 
 class Block:
@@ -146,10 +143,10 @@ class Block:
         schedule: FlashSchedule,
         corner: tuple[Size, Size],
     ) -> None:
-        self.b, kernel = origin.frame.b, origin.frame.kernel
-        self.attention, self.plan = attention, _Plan.of(kernel, attention, schedule)
+        self.b, self.is_resident = origin.frame.b, schedule.resident
+        self.attention, self.plan = attention, _Plan.of(attention, schedule)
         self.instruction, self.copies = instruction_of(attention.outer), schedule.asynchronous
-        _, m, _, self.length, self.depth = kernel.extents.values()
+        _, m, _, self.length, self.depth = attention.kernel.extents.values()
         b, height = self.b, schedule.warp_rows
         warp, member = b.split(THREAD, warp=schedule.warps, member=WARP)
         self.scores, self.sums = (
@@ -202,7 +199,7 @@ class Block:
         return Staging(self.place.origin, operand, buffer, self.place.threads, self.copies)
 
     def fetch_queries(self) -> None:
-        if (product := self.plan.scoring) and self.plan.resident:
+        if (product := self.plan.scoring) and self.is_resident:
             (queries, keys), (first, second) = product.staged, product.tiles
             both = view(self.b, self.place.memory, first.count + second.count, first.element)
             self.staging(queries, both).start(first, self.place.corner[0], 0, self.depth)()

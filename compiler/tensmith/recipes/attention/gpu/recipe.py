@@ -19,39 +19,34 @@ from . import flash, score_rows
 AttentionSchedule: TypeAlias = flash.FlashSchedule | score_rows.ScoreRowsSchedule
 
 
-def _grouped(kernel: Kernel) -> tuple[Kernel, Attention]:
-    attention = Attention.of(kernel)
-    return kernel.regroup(**attention.groups), attention
-
-
 def _default_schedule(kernel: Kernel, target: Gpu) -> AttentionSchedule:
-    kernel, attention = _grouped(kernel)
+    attention = Attention.of(kernel)
     if attention.outer.name == "kernel.attend" and instruction_of(attention.outer).on_tensor_cores:
-        return flash.default_schedule(kernel, attention, target)
-    return score_rows.default_schedule(kernel, attention, target)
+        return flash.default_schedule(attention, target)
+    return score_rows.default_schedule(attention, target)
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: AttentionSchedule) -> None:
     if isinstance(schedule, flash.FlashSchedule):
-        flash.check(*_grouped(kernel), target, schedule)
+        flash.check(Attention.of(kernel), target, schedule)
     else:
-        score_rows.check(*_grouped(kernel), target, schedule)
+        score_rows.check(Attention.of(kernel), target, schedule)
 
 
 def _lower(frame: Frame, schedule: AttentionSchedule) -> Grid:
-    kernel, attention = _grouped(frame.kernel)
-    batches, m, n, _, _ = kernel.extents.values()
+    attention = Attention.of(frame.kernel)
+    batches, m, n, _, _ = attention.kernel.extents.values()
     blocks = sizes.ceildiv(m, schedule.block_rows)
     counts = {"g": batches, "row_block": blocks, "strip": sizes.ceildiv(n, schedule.block_columns)}
     g, row_block, strip = frame.b.split(TASK, **counts)
     # The last rows of a causal mask are the most work, so they go first.
     corner = (blocks - 1 - row_block) * schedule.block_rows, strip * schedule.block_columns
-    origin = replace(frame, kernel=kernel).at(g=g)
+    origin = replace(frame, kernel=attention.kernel).at(g=g)
     if isinstance(schedule, flash.FlashSchedule):
         flash.Block(origin, attention, schedule, corner).run()
     else:
         score_rows.Block(origin, attention, schedule, corner).run()
-    names = tuple(instruction.name for instruction in instructions_in(kernel))
+    names = tuple(instruction.name for instruction in instructions_in(frame.kernel))
     return Grid(sizes.product(counts.values()), schedule.threads, names)
 
 

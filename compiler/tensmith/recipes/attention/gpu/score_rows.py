@@ -82,8 +82,9 @@ class _Plan:
     scores: Tile | None
 
     @staticmethod
-    def of(kernel: Kernel, attention: Attention, schedule: ScoreRowsSchedule) -> _Plan:
+    def of(attention: Attention, schedule: ScoreRowsSchedule) -> _Plan:
         rows, keys, columns = schedule.block_rows, schedule.block_keys, schedule.block_columns
+        kernel = attention.kernel
         span, scoring, scores = -(-attention.outer["block"] // keys) * keys, None, None
         if attention.inner and attention.queries and attention.keys:
             inner = instruction_of(attention.inner)
@@ -128,31 +129,30 @@ class _Plan:
         return self.memory_bytes + sum(tile.bytes for tile in tiles) + numbers * self.outlet.rows
 
 
-def default_schedule(kernel: Kernel, attention: Attention, target: Gpu) -> ScoreRowsSchedule:
-    _, m, n, keys, _ = map(sizes.limit, kernel.extents.values())
-    products = instructions_in(kernel)
+def default_schedule(attention: Attention, target: Gpu) -> ScoreRowsSchedule:
+    _, m, n, keys, _ = map(sizes.limit, attention.kernel.extents.values())
+    products = instructions_in(attention.kernel)
     least = 16 if any(instruction.on_tensor_cores for instruction in products) else 8
     columns = power_of_two_for(n, 64 if products[-1].on_tensor_cores else 16, 128)
     rows, keys = power_of_two_for(m, least, 32), power_of_two_for(keys, 64, 128)
     room = min(target.shared_bytes // 2, target.portable_shared_bytes)  # for two blocks at once
     while True:
         schedule = ScoreRowsSchedule(rows, keys, columns, target.copies_asynchronously)
-        needed = _Plan.of(kernel, attention, schedule).shared_bytes(kernel)
+        needed = _Plan.of(attention, schedule).shared_bytes(attention.kernel)
         if needed <= room or (keys, rows) == (64, least):
             return schedule
         rows, keys = (rows, keys // 2) if keys > 64 else (rows // 2, keys)
 
 
-def check(kernel: Kernel, attention: Attention, target: Gpu, schedule: ScoreRowsSchedule) -> None:
+def check(attention: Attention, target: Gpu, schedule: ScoreRowsSchedule) -> None:
     check_clusters(target)
-    plan = _Plan.of(kernel, attention, schedule)
+    plan = _Plan.of(attention, schedule)
     for product in plan.products:
         is_whole = not product.instruction.on_tensor_cores or schedule.block_rows >= 16
         require(is_whole and product.threads == _THREADS, "its tiles are too small for 4 warps")
     sums = sum(product.registers for product in plan.products) + plan.weighing.registers
-    check_resources(
-        target, kernel, schedule.asynchronous, _THREADS, sums, plan.shared_bytes(kernel)
-    )
+    shared = plan.shared_bytes(attention.kernel)
+    check_resources(target, attention.kernel, schedule.asynchronous, _THREADS, sums, shared)
 
 
 class Block:
@@ -168,7 +168,7 @@ class Block:
         self.origin, self.attention, self.top = origin, attention, corner[0]
         self.b = b = origin.frame.b
         self.kernel, self.rows = origin.frame.kernel, schedule.block_rows
-        self.plan = plan = _Plan.of(self.kernel, attention, schedule)
+        self.plan = plan = _Plan.of(attention, schedule)
         self.length, self.element = self.kernel.extents["$k"], plan.outlet.element
         memory = shared_memory(b, plan.memory_bytes)
         self.tiles = {
@@ -194,6 +194,9 @@ class Block:
 
     def publish(self, buffer: Buffer, x: Var) -> None:
         self.b.store(buffer, self.own, x, where=(self.rows - 1 - sizes.symbol(THREAD),))
+
+    def finish_row(self, buffer: Buffer, r: Size, reduction: Reduction, own: Var) -> None:
+        self.b.store(buffer, r, across_cluster(reduction, own, self.member), where=(-self.member,))
 
     def each_row(self) -> Iterator[tuple[Size, Point]]:
         """This cluster's rows, each with its reductions so far."""
@@ -255,9 +258,7 @@ class Block:
                     score = b.select(admitted(point), point[attention.weights], -math.inf)
                     b.store(self.weights, at(r, k), score)
                     own[0] = maximum.join(own[0], score)
-                b.store(
-                    parts, r, across_cluster(maximum, own[0], self.member), where=(-self.member,)
-                )
+                self.finish_row(parts, r, maximum, own[0])
             barrier(b)
             peak, shift, factor = advance(peak, b.load(parts, self.own))
             self.publish(shifts, shift)
@@ -270,9 +271,7 @@ class Block:
                     marked = b.select(admitted(row.at(k=first + k)), weight, _EXCLUDED)
                     b.store(self.weights, at(r, k), marked)
                     own[0] += weight
-                b.store(
-                    parts, r, across_cluster(summing, own[0], self.member), where=(-self.member,)
-                )
+                self.finish_row(parts, r, summing, own[0])
             chains = self.weigh(first, count, mask is not None, [])
             total = total * factor + b.load(parts, self.own)
             scales = self.for_each_sum(factors)
@@ -329,7 +328,6 @@ class Block:
                 b.store(lanes, r * LANES + self.member, own[0])
         barrier(b)
         for r, _ in self.each_row():
-            total = across_cluster(reduction, b.load(lanes, r * LANES + self.member), self.member)
-            b.store(parts, r, total, where=(-self.member,))
+            self.finish_row(parts, r, reduction, b.load(lanes, r * LANES + self.member))
         barrier(b)
         return b.load(parts, self.own)

@@ -16,24 +16,23 @@ from tensmith.kernel.cpu.sweep import Span
 from tensmith.kernel.cpu.tasks import Side, block_of
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import LoopBuilder, Var, lane
+from tensmith.recipes.points import AtPoint
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
-from tensmith_dialect.ir import Value
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 
 from .few_rows import DepthBlock, FewRows, least_rows, streamed_rows
-from .next_panel import PanelOrder
 from .panels import Panels, is_worth_packing, panels_of, plain_read, rows_of
-from .register_tile import multiply, steps_per_turn
+from .register_tile import Fetch, multiply, steps_per_turn
 
 # A's element at a row of the block and a step of the current block of k.
 _Left = Callable[[Size, Size], Var]
 
 
 @dataclass(frozen=True)
-class BlockProduct:
-    origin: Point
+class BlockProduct(AtPoint):
     # A Matrix holds just these rows and this depth. A function takes any of them by its index.
     left: Value | Matrix | Callable[[Size, Size], Var]
     right: Value
@@ -55,10 +54,6 @@ class BlockProduct:
     # comes the first of this product's `successor`.
     fetching_tiles: int = 8
     successor: Point | None = None
-
-    @property
-    def b(self) -> LoopBuilder:
-        return self.origin.frame.b
 
     def run(self, all_rows: Size, pack_left: bool | None = None) -> None:
         b, few = self.b, streamed_rows(all_rows, self.tile)
@@ -91,7 +86,7 @@ class BlockProduct:
             return lambda row, k: left(self.rows.start + row, depth.start + k)
         if packed is None:
             axes = self.rows.axis, depth.axis, self.columns.axis
-            packed = is_worth_packing(self.origin.frame.kernel, left, self.tile, *axes)
+            packed = is_worth_packing(self.kernel, left, self.tile, *axes)
         return rows_of(self.origin, left, self.rows, depth, self.tile.lanes, packed)
 
     def _accumulate(
@@ -118,10 +113,9 @@ class BlockProduct:
         return (number + 1) * self.block - self.depth.count
 
     def _multiply(self, pack_left: bool | None) -> None:
+        columns = self.columns
         for number, depth in self._depth_blocks():
-            panels = self.packed or panels_of(
-                self.origin, self.right, depth, self.columns, self.tile
-            )
+            panels = self.packed or panels_of(self.origin, self.right, depth, columns, self.tile)
             for part in self._parts():
                 part._multiply_panels(number, depth, part._left(depth, pack_left), panels)
 
@@ -140,27 +134,68 @@ class BlockProduct:
         b, tile, count = self.b, self.tile, self.rows.count
         short = replace(tile, rows=tile.rows - tile.rows // 3)
         whole = _whole_tiles(b, count, tile.rows, short.rows)
-        order = PanelOrder(
-            self.origin, self.successor, self.depth, self.block, self.columns, tile.columns
-        )
+        element = self.right.tensor.element  # narrow weights widen as they are loaded
+
+        def run(own: RegisterTile, rows: Sequence[Size], panel: Size, fetch: Fetch | None) -> None:
+            start = panels.start(panel)
+            # A short tile runs too seldom to be worth as much code. So does a loop of two turns.
+            steps = max(steps_per_turn(tile) // (1 if own == tile else 2), 1)
+            steps = 1 if b.ranges.nonnegative(3 * steps - 1 - depth.most) else steps
+
+            def a(row: int, k: Size) -> Var:
+                return left(rows[row], k)
+
+            def right(k: Size, vector: int) -> Var:
+                at = start + k * tile.columns + vector * tile.lanes + lane
+                return b.load(panels.buffer, at, tile.lanes).convert(element)
+
+            sums = multiply(self.origin.frame, own, element, depth.count, a, right, steps, fetch)
+            self._accumulate(number, rows[0], panel * tile.columns, tile.vectors, sums)
+
         for panel in b.range(sizes.ceildiv(self.columns.count, tile.columns), hint="panel"):
             panels.prepare(panel)
-            column = panel * tile.columns
-            ahead = order.after(panels.source, depth, panel) if panels.source else None
+            ahead = self._next_panel(panels.source, depth, panel) if panels.source else None
             for at in b.range(whole, hint="tile"):
                 rows = [at * tile.rows + row for row in range(tile.rows)]
-                self._fetch_for_tile(number, rows, column)
-                share = partial(ahead.fetch, at, self.fetching_tiles) if ahead else None
-                sums = self._tile(tile, left, rows, panels, panel, depth, share)
-                self._accumulate(number, rows[0], column, tile.vectors, sums)
+                self._fetch_for_tile(number, rows, panel * tile.columns)
+                run(tile, rows, panel, partial(ahead, at, self.fetching_tiles) if ahead else None)
             for at in b.range(sizes.ceildiv(count - whole * tile.rows, short.rows), hint="tile"):
                 first = whole * tile.rows + at * short.rows
                 # Rows past the end repeat the last one, and their sums are never read.
                 rows = [first, *(sizes.minimum(first + r, count - 1) for r in range(1, short.rows))]
                 # A few tall tiles do not fetch the next panel to its end.
-                share = partial(ahead.fetch, 1 - at, 2) if ahead else None
-                sums = self._tile(short, left, rows, panels, panel, depth, share)
-                self._accumulate(number, first, column, tile.vectors, sums)
+                run(short, rows, panel, partial(ahead, 1 - at, 2) if ahead else None)
+
+    def _next_panel(
+        self, read: Op, depth: Span, panel: Size
+    ) -> Callable[[Size, int, Size, int], None]:
+        """Packed weights come from memory, so the tiles of one panel fetch the next. That lies
+        beside it, or in the next block of k, or in the successor."""
+        b, width, memory = self.b, self.tile.columns, self.origin.frame.inputs[read.operands[0]]
+        column, deeper = (panel + 1) * width, depth.start + self.block
+
+        def offset(origin: Point, k: Size, column: Size = 0) -> Var:
+            point = origin.at(**{depth.axis: k, self.columns.axis: self.columns.start + column})
+            return b.index(point.access(read)[0])
+
+        later = offset(self.origin, deeper)
+        if self.successor:
+            is_last = b.holds(deeper - self.depth.start - self.depth.count)
+            later = b.select(is_last, offset(self.successor, self.depth.start), later)
+        beside = offset(self.origin, depth.start, column)
+        start = b.let("ahead", b.select(b.holds(self.columns.count - column - 1), beside, later))
+
+        def fetch(share: Size, shares: int, k: Size, steps: int) -> None:
+            """For some steps of a tile, which is to fetch one of so many equal shares."""
+            # A large share has to come fast, and the hardware follows two streams faster than one.
+            streams = 2 if shares <= 2 else 1
+            pace = -(-width // (shares * streams))
+            for stream in range(streams):
+                at = start + ((stream * shares + share) * depth.most + k) * pace
+                for line in range(0, steps * pace, b.target.line_bytes // memory.element.bytes):
+                    b.prefetch(memory, at + line, level=2)
+
+        return fetch
 
     def _fetch_for_tile(self, number: Size, rows: Sequence[Size], column: Size) -> None:
         """The earlier sums, and what the epilogue needs, arrive while the tile runs."""
@@ -171,31 +206,6 @@ class BlockProduct:
             for _ in self.b.when(self._last(number)):
                 for row in rows:
                     self.fetch(self.rows.start + row, column)
-
-    def _tile(
-        self,
-        tile: RegisterTile,
-        left: _Left,
-        rows: Sequence[Size],
-        panels: Panels,
-        panel: Size,
-        depth: Span,
-        fetch: Callable[[Size, int], None] | None,
-    ) -> list[Var]:
-        b, start = self.b, panels.start(panel)
-        element = self.right.tensor.element  # narrow weights widen as they are loaded
-        # A short tile runs too seldom to be worth as much code, and so does a loop of two turns.
-        steps = max(steps_per_turn(self.tile) // (1 if tile == self.tile else 2), 1)
-        steps = 1 if b.ranges.nonnegative(3 * steps - 1 - depth.most) else steps
-
-        def a(row: int, k: Size) -> Var:
-            return left(rows[row], k)
-
-        def right(k: Size, vector: int) -> Var:
-            at = start + k * tile.columns + vector * tile.lanes + lane
-            return b.load(panels.buffer, at, tile.lanes).convert(element)
-
-        return multiply(self.origin.frame, tile, element, depth.count, a, right, steps, fetch)
 
     def _stream(self, rows: int) -> None:
         few = replace(self, rows=replace(self.rows, count=rows, most=rows))
@@ -209,9 +219,8 @@ class BlockProduct:
             for number, depth in self._depth_blocks():
                 yield DepthBlock(depth, few._left(depth, is_computed), partial(finish, number))
 
-        FewRows(
-            self.origin, self.right, self.tile, rows, self.columns, self.depth.axis, blocks
-        ).run()
+        axis = self.depth.axis
+        FewRows(self.origin, self.right, self.tile, rows, self.columns, axis, blocks).run()
 
 
 def _whole_tiles(b: LoopBuilder, count: Size, tall: int, short: int) -> Size:

@@ -15,6 +15,7 @@ from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, sweep
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var
+from tensmith.recipes.points import AtPoint, prefetch
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
@@ -40,26 +41,23 @@ def suits_tiles(kernel: Kernel) -> bool:
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class Epilogue(AtPoint):
     """Of the block of `rows` and `columns`. A `column` counts from the block's first."""
 
-    origin: Point
     contraction: Op
     tile: RegisterTile
     rows: Span
     columns: Span
+    finish: Callable[[Size, Var], Var] = lambda row, sums: sums  # comes before the kernel's own
 
-    def write_block(
-        self, sums: Matrix, finish: Callable[[Size, Var], Var] = lambda row, total: total
-    ) -> None:
-        """`finish(row, sums)` comes first."""
+    def write_block(self, sums: Matrix) -> None:
         # A polynomial is one long chain. Two registers' worth at a time give the core two of them.
-        is_paired = _is_heavy(self.origin.frame.kernel) and self.tile.vectors % 2 == 0
-        self._write(self.rows, self.columns, self.tile.lanes * (1 + is_paired), sums, finish)
+        is_paired = _is_heavy(self.kernel) and self.tile.vectors % 2 == 0
+        self._write(self.rows, self.columns, self.tile.lanes * (1 + is_paired), sums)
 
     def write_tile(self, rows: Span, column: Size, tile: Sequence[Sequence[Var]]) -> None:
         """The tile's vectors, row by row. It may reach beyond the block."""
-        b, lanes = self.origin.frame.b, tile[0][0].lanes
+        b, lanes = self.b, tile[0][0].lanes
         height, width = len(tile), len(tile[0]) * lanes
         sums = Matrix(b, b.alloc(height * width, tile[0][0].element, "tile"), width)
         for at, vectors in enumerate(tile):
@@ -68,35 +66,20 @@ class Epilogue:
         across = b.let("width", sizes.minimum(width, self.columns.count - column), 1, width)
         columns = Span(self.columns.axis, self.columns.start + column, across)
         is_whole = across == width == self.tile.columns and self.tile.is_one_vector
-        self._write(rows, columns, width if is_whole else lanes, sums, lambda row, total: total)
+        self._write(rows, columns, width if is_whole else lanes, sums)
 
-    def _write(
-        self,
-        rows: Span,
-        columns: Span,
-        lanes: int,
-        sums: Matrix,
-        finish: Callable[[Size, Var], Var],
-    ) -> None:
+    def _write(self, rows: Span, columns: Span, lanes: int, sums: Matrix) -> None:
         def write(row: Size, column: Size, points: Sequence[Point]) -> None:
             for at, point in enumerate(points):
                 total = sums.load(row + at, column, point.lanes)
-                point.values[self.contraction.result] = finish(row + at, total)
+                point.values[self.contraction.result] = self.finish(row + at, total)
                 point.write()
 
-        sweep(self.origin, self.origin.frame.kernel.root, rows, columns, lanes, write)
+        sweep(self.origin, self.kernel.root, rows, columns, lanes, write)
 
     def fetch(self, row: Size, column: Size) -> None:
         """Memory can bring the lines of a tile's row while the core multiplies."""
-        frame, kernel = self.origin.frame, self.origin.frame.kernel
-        known = sizes.names_of(kernel.extents.values()).union(kernel.extents)
+        kernel, point = self.kernel, self.origin.at(m=row, n=self.columns.start + column)
         for op in (*kernel.reads(kernel.root), kernel.write):
-            is_gathered = any(name[0] == "$" for name in kernel.accesses[op].names - known)
-            by_rows = kernel.stride(op, "$n") == 1 and kernel.stride(op, "$m") not in (0, None)
-            if by_rows and not is_gathered:
-                buffer = frame.output if op is kernel.write else frame.inputs[op.operands[0]]
-                for at in range(
-                    0, self.tile.columns, frame.b.target.line_bytes // buffer.element.bytes
-                ):
-                    point = self.origin.at(m=row, n=self.columns.start + column + at)
-                    frame.b.prefetch(buffer, point.access(op)[0], level=2, write=op is kernel.write)
+            if kernel.stride(op, "$m") not in (0, None):
+                prefetch(point, [op], "n", self.tile.columns, level=2, write=op is kernel.write)

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, sweep, transposed_reads, vectors
 from tensmith.kernel.point import Point
-from tensmith.loop.builder import LoopBuilder, Var, lane
+from tensmith.loop.builder import Var, lane
 from tensmith.loop.transpose import transpose
+from tensmith.recipes.points import AtPoint
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
@@ -57,8 +58,7 @@ class DepthBlock:
 
 
 @dataclass(frozen=True)
-class FewRows:
-    origin: Point
+class FewRows(AtPoint):
     right: Value
     tile: RegisterTile
     rows: int
@@ -66,12 +66,8 @@ class FewRows:
     depth_axis: str
     blocks: Callable[[], Iterator[DepthBlock]]
 
-    @property
-    def b(self) -> LoopBuilder:
-        return self.origin.frame.b
-
     def run(self) -> None:
-        kernel, axes = self.origin.frame.kernel, (self.depth_axis, self.columns.axis)
+        kernel, axes = self.kernel, (self.depth_axis, self.columns.axis)
         if comes_from_panels(kernel, self.right, self.tile.columns, self.columns.axis):
             self._down_panels()
         elif flipped := transposed_reads(kernel, self.right, *axes, self.tile.lanes):
@@ -112,7 +108,7 @@ class FewRows:
 
     def _down_columns(self, flipped: Sequence[Op]) -> None:
         """Square tiles of the reads that run along k are transposed in registers."""
-        b, kernel = self.b, self.origin.frame.kernel
+        b, kernel = self.b, self.kernel
         collides = lies_pages_apart(kernel, self.right, self.columns.axis, self.b.target.page_bytes)
         width = math.gcd(_COLLIDING_COLUMNS if collides else _TRANSPOSED_COLUMNS, self.tile.columns)
         lanes = min(self.tile.lanes, width)
@@ -121,12 +117,10 @@ class FewRows:
             for block in self.blocks():
                 sums, depth = self._zeros(len(starts), lanes), block.depth
                 for number in b.range(depth.count // lanes, carry=sums, hint="tile"):
-                    self._fetch(flipped, depth.start + number * lanes, first, width)
+                    k = depth.start + number * lanes
+                    self._fetch(flipped, k, first, width)
                     for column, start in enumerate(starts):
-                        tile = self._tile(
-                            flipped, depth.start + number * lanes, start, lanes, partial
-                        )
-                        for step, y in enumerate(tile):
+                        for step, y in enumerate(self._tile(flipped, k, start, lanes, partial)):
                             self._extend(sums, block, number * lanes + step, column, y)
                 for k in b.range(depth.count, depth.count // lanes * lanes, carry=sums, hint="k"):
                     for column, start in enumerate(starts):
@@ -136,7 +130,7 @@ class FewRows:
 
     def _fetch(self, flipped: Sequence[Op], k: Size, first: Size, width: int) -> None:
         """Short columns end before the hardware's prefetcher starts, so this fetches later ones."""
-        frame, depth = self.origin.frame, self.origin.frame.kernel.extents[f"${self.depth_axis}"]
+        frame, depth = self.origin.frame, self.kernel.extents[f"${self.depth_axis}"]
         for read in flipped:
             buffer = frame.inputs[read.operands[0]]
             is_short = sizes.at_most(depth * buffer.element.bytes, _SHORT_BYTES - 1)

@@ -7,7 +7,7 @@ operand's prologue, so whatever was fused into it costs nothing in the inner loo
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
@@ -15,6 +15,7 @@ from tensmith.kernel.cpu.sweep import MAX_TILE, Span, sweep, transposed_reads
 from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Buffer, Var, lane
+from tensmith.recipes.points import prefetch, within
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
@@ -79,9 +80,9 @@ def panel_rows(
             yield k, row(origin.at(**{axis: depth.start + k}))
         return
     read = _reads_along(kernel, value, columns.axis)[0]
-    in_runs = replace(origin.frame, kernel=kernel.in_runs(f"${axis}", period, "$run"))
+    in_runs = within(origin, kernel.in_runs(f"${axis}", period, "$run"))
     for run in b.range(depth.count // period, carry=carry, hint="run"):
-        line = replace(origin, frame=in_runs).at(run=depth.start // period + run)
+        line = in_runs.at(run=depth.start // period + run)
         for k in b.range(period, carry=carry, hint="k"):
             for start in starts[:: tile.vectors]:
                 codes = line.at(**{axis: k, columns.axis: start}).access(read)[0]
@@ -120,20 +121,16 @@ def pack(
 ) -> None:
     """Stores `value` at place(row, column), in whole vectors."""
     b, kernel, read = origin.frame.b, origin.frame.kernel, plain_read(value)
-    pitch = kernel.stride(read, f"${rows.axis}") if read and not kernel.positions_in(read) else None
+    pitch = kernel.stride(read, f"${rows.axis}") if read else None
     # The hardware's prefetcher has to start afresh on each short run of a wide matrix.
     is_wide = sizes.limit(pitch or 0) * buffer.element.bytes >= b.target.page_bytes
 
     def put(row: Size, column: Size, points: Sequence[Point]) -> None:
         for at, point in enumerate(points):
-            if read and is_wide and kernel.stride(read, f"${columns.axis}") == 1:
-                memory, down = origin.frame.inputs[read.operands[0]], rows.start + row + at
-                for line in range(0, point.lanes, b.target.line_bytes // memory.element.bytes):
-                    ahead = {
-                        rows.axis: down + _ROWS_AHEAD,
-                        columns.axis: columns.start + column + line,
-                    }
-                    b.prefetch(memory, origin.at(**ahead).access(read)[0], level=2)
+            if read and is_wide:
+                ahead = origin.at(**{rows.axis: rows.start + row + at + _ROWS_AHEAD})
+                ahead = ahead.at(**{columns.axis: columns.start + column})
+                prefetch(ahead, [read], columns.axis, point.lanes, level=2)
             b.store(buffer, place(row + at, column) + lane, point[value], point.lanes)
 
     sweep(origin, value, rows, columns, lanes, put, aligned=aligned)

@@ -86,7 +86,7 @@ def _is_short(kernel: Kernel) -> bool:
 
 def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
     matrices = Matrices.of(kernel)
-    kernel = kernel.regroup(**matrices.groups)
+    kernel = matrices.kernel
     element, depth = matrices.a.tensor.element, matrices.contraction["block"]
     _, m, n, _ = kernel.extents.values()
     tile = _tile_for(kernel, matrices.b, target)
@@ -118,11 +118,11 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
 
 
 def _blocks(
-    kernel: Kernel, matrices: Matrices, schedule: ContractionSchedule, down: Side, across: Side
+    matrices: Matrices, schedule: ContractionSchedule, down: Side, across: Side
 ) -> tuple[Size, Size]:
     """Where the batch and the rows alone would leave threads idle, the columns are cut to suit
     them, and where those are too few as well, the rows."""
-    batches, tile = kernel.extents["$g"], schedule.tile
+    kernel, batches, tile = matrices.kernel, matrices.kernel.extents["$g"], schedule.tile
     share: Size = 1
     owners: Size = 1
     if comes_from_panels(kernel, matrices.b, tile.columns, "n"):
@@ -140,25 +140,20 @@ def _blocks(
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     matrices = Matrices.of(frame.kernel)
     windows = Windows.of(frame.kernel, matrices, frame.b.target) if schedule.pack_a else None
-    frame = frame.regroup(**matrices.groups)
+    frame = replace(frame, kernel=matrices.kernel)
     b, tile, contraction = frame.b, schedule.tile, matrices.contraction
     batches, m, n, k = frame.kernel.extents.values()
     down = Side("m", m, tile.rows, sizes.ceildiv(schedule.block_rows, tile.rows))
     across = Side("n", n, tile.columns, sizes.ceildiv(schedule.block_columns, tile.columns))
 
-    row_blocks, column_blocks = _blocks(frame.kernel, matrices, schedule, down, across)
+    row_blocks, column_blocks = _blocks(matrices, schedule, down, across)
     g, row_block, column_block = b.split(
         TASK, g=batches, row_block=row_blocks, column_block=column_blocks
     )
-    rows, columns = (
-        down.share(b, row_block, row_blocks),
-        across.share(b, column_block, column_blocks),
-    )
-
-    origin, depth = frame.at(g=g), Span("k", 0, k)
-    sums = Matrix.allocate(
-        b, rows.most + tile.rows, columns.most, matrices.a.tensor.element, "sums"
-    )
+    rows = down.share(b, row_block, row_blocks)
+    columns = across.share(b, column_block, column_blocks)
+    origin, depth, element = frame.at(g=g), Span("k", 0, k), matrices.a.tensor.element
+    sums = Matrix.allocate(b, rows.most + tile.rows, columns.most, element, "sums")
     left: Value | Callable[[Size, Size], Var] = matrices.a
     if windows and windows.saves_copying(schedule.block_rows):
         left = windows.stage(origin, rows, tile.lanes)
@@ -169,9 +164,8 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     finish = epilogue.write_tile if schedule.write_tiles else None
     # A short convolution's rows are narrow too, which the hardware's prefetcher does not help.
     fetch = None if _is_short(frame.kernel) and not windows else epilogue.fetch
-    replace(product, part_rows=schedule.part_rows, fetch=fetch, finish=finish).run(
-        m, schedule.pack_a
-    )
+    product = replace(product, part_rows=schedule.part_rows, fetch=fetch, finish=finish)
+    product.run(m, schedule.pack_a)
     if not schedule.write_tiles:
         epilogue.write_block(sums)
     return Grid(batches * row_blocks * column_blocks)

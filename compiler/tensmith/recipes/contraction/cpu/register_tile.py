@@ -13,6 +13,7 @@ from tensmith_dialect.types import DType
 # Counting, branching and prefetching are four instructions for each turn of the loop. A core that
 # shares its front end with another thread has no room for them beside every dozen FMAs.
 _FMAS_PER_TURN = 48
+Fetch = Callable[[Size, int], None]
 
 
 def steps_per_turn(tile: RegisterTile) -> int:
@@ -28,7 +29,7 @@ def multiply(
     left: Callable[[int, Size], Var],
     right: Callable[[Size, int], Var],
     steps: int,
-    fetch: Callable[[Size, int], None] | None,
+    fetch: Fetch | None,
 ) -> list[Var]:
     """Row by row, each vector's chain of FMAs over k of left(row, k) * right(k, vector).
 

@@ -16,14 +16,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tensmith.analysis.kernel import Access, Kernel
+from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import Span, sweep
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane
 from tensmith.recipes.contraction.matrices import Matrices
+from tensmith.recipes.points import within
 from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
+from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64
 
@@ -80,7 +82,7 @@ class Windows:
                 (tap, axis, slide.stride) if slide.dilation == 1 else (axis, tap, slide.dilation)
             )
             shift = {kept: sizes.symbol(kept) - step * sizes.symbol(gone)}
-            accesses = {op: _substituted(access, shift) for op, access in accesses.items()}
+            accesses = {op: access.substitute(shift, Ranges()) for op, access in accesses.items()}
             if axis in slid or any(gone in access.names for access in accesses.values()):
                 return None
             slides[axis], counted_by[axis], extents[kept] = slide, kept, slide.pixels
@@ -184,7 +186,7 @@ class Windows:
     def _copy(self, origin: Point, rows: Span, first: Size, lanes: int) -> Buffer:
         """A vector may reach into the next pixels, which are copied after it."""
         b, channels, along = origin.frame.b, self.channels, self.slides[-1]
-        origin = replace(origin, frame=replace(origin.frame, kernel=self.kernel))
+        origin = within(origin, self.kernel)
         width, room = along.pixels, self.most_pixels(rows.most) * self.pitch + lanes
         strip = b.alloc(room, self.image.tensor.element, "strip")
         end = b.let("end", self.position(rows.start + rows.count - 1) + self.reach + 1)
@@ -206,11 +208,6 @@ class Windows:
             columns = Span("column", start * channels, count * channels)
             sweep(origin, self.image, Span("line", line, 1), columns, lanes, put, aligned=False)
         return strip
-
-
-def _substituted(access: Access, values: dict[str, Size]) -> Access:
-    offset, *where = (sizes.substitute(size, values) for size in (access.offset, *access.where))
-    return Access(offset, tuple(where))
 
 
 def _slide_of(

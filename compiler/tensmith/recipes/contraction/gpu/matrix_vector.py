@@ -37,9 +37,8 @@ class MatrixVector:
     lanes: int
 
     @staticmethod
-    def of(kernel: Kernel, matrices: Matrices, threads: int, target: Target) -> MatrixVector:
-        """`kernel` has the axes of `matrices`."""
-        batches, _, n, depth = kernel.extents.values()
+    def of(matrices: Matrices, threads: int, target: Target) -> MatrixVector:
+        kernel, (batches, _, n, depth) = matrices.kernel, matrices.kernel.extents.values()
         wanted, lanes = sizes.ceildiv(depth, matrices.contraction["block"]), 1
         is_many = sizes.limit(batches * n) * sizes.smallest(wanted) >= target.filling_threads
         if is_many and not runs_along(kernel, matrices.b, "k", "n"):
@@ -48,14 +47,15 @@ class MatrixVector:
         chains = power_of_two_for(sizes.limit(wanted), 1, max(threads // least, 1))
         return MatrixVector(matrices, chains, threads // chains, lanes)
 
-    def blocks(self, kernel: Kernel) -> dict[str, Size]:
-        strips = sizes.ceildiv(kernel.extents["$n"], self.side * self.lanes)
-        return {"g": kernel.extents["$g"], "strip": strips}
+    @property
+    def blocks(self) -> dict[str, Size]:
+        batches, _, n, _ = self.matrices.kernel.extents.values()
+        return {"g": batches, "strip": sizes.ceildiv(n, self.side * self.lanes)}
 
     def lower(self, frame: Frame) -> None:
         b, op, lanes = frame.b, self.matrices.contraction, self.lanes
         (_, _, n, depth), block = frame.kernel.extents.values(), op["block"]
-        g, strip = b.split(TASK, **self.blocks(frame.kernel))
+        g, strip = b.split(TASK, **self.blocks)
         y, x = b.split(THREAD, y=self.chains, x=self.side)
         vector, vectors = strip * self.side + x, sizes.ceildiv(n, lanes)
         first = clamped(b, "vector", vector, vectors) * lanes

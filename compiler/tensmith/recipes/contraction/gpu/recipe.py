@@ -51,13 +51,8 @@ class ContractionSchedule:
         check_threads(WARP * (block[0] // warp[0]) * (block[1] // warp[1]))
 
 
-def _as_matrices(kernel: Kernel) -> tuple[Kernel, Matrices]:
-    matrices = Matrices.of(kernel)
-    return kernel.regroup(**matrices.groups), matrices
-
-
-def _product(kernel: Kernel, matrices: Matrices, schedule: ContractionSchedule) -> Product:
-    instruction = instruction_of(matrices.contraction)
+def _product(matrices: Matrices, schedule: ContractionSchedule) -> Product:
+    kernel, instruction = matrices.kernel, instruction_of(matrices.contraction)
     return Product(
         instruction,
         Operand.of(kernel, matrices.a, instruction, m=schedule.block_rows, k=schedule.slab),
@@ -81,12 +76,12 @@ def _likely(extent: Size, instruction: MatrixInstruction) -> int:
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
     """The largest tile that still gives every multiprocessor a block."""
-    kernel, matrices = _as_matrices(kernel)
-    instruction = instruction_of(matrices.contraction)
+    matrices = Matrices.of(kernel)
+    kernel, instruction = matrices.kernel, instruction_of(matrices.contraction)
     m, n = (_likely(kernel.extents[axis], instruction) for axis in ("$m", "$n"))
     batches, size = sizes.smallest(kernel.extents["$g"]), instruction.operand.bytes
     slab = max(64 // size, 16 * (size < 8))
-    probe = _product(kernel, matrices, ContractionSchedule(16, 16, 16, 16, slab))
+    probe = _product(matrices, ContractionSchedule(16, 16, 16, 16, slab))
     # Elements that are read one by one each take a register and a line of code.
     is_plain = size < 8 and all(x.lanes * size >= VECTOR_BYTES // 2 for x in probe.staged)
     most = 128 if is_plain else 64
@@ -108,13 +103,13 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
     if not schedule.asynchronous or not any(operand.is_copied for operand in probe.staged):
         return schedule
     # As deep a pipeline as leaves room for a second block, which hides this one's barriers.
-    fitting = target.shared_bytes // _product(kernel, matrices, schedule).bytes
+    fitting = target.shared_bytes // _product(matrices, schedule).bytes
     return replace(schedule, stages=max(min(fitting, 4 if instruction.on_tensor_cores else 3), 2))
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: ContractionSchedule) -> None:
-    kernel, matrices = _as_matrices(kernel)
-    product, op = _product(kernel, matrices, schedule), matrices.contraction
+    matrices = Matrices.of(kernel)
+    kernel, product, op = matrices.kernel, _product(matrices, schedule), matrices.contraction
     instruction, (rows, columns) = product.instruction, smallest_warp_tile(product.instruction)
     is_whole = schedule.warp_rows >= rows and schedule.warp_columns >= columns
     require(is_whole, f"with {instruction.name}, a warp's tile is at least {rows} x {columns}")
@@ -124,32 +119,32 @@ def _check(kernel: Kernel, target: Gpu, schedule: ContractionSchedule) -> None:
         op["block"] - kernel.extents["$k"]
     )
     shared = max(product.bytes, _outlet(product).bytes)
-    if _has_one_row_path(kernel, matrices):
+    if _has_one_row_path(matrices):
         shared += 4 * product.threads * instruction.accumulator.bytes
     sums = product.registers * (1 if is_one_chain else 2)
     check_resources(target, kernel, schedule.asynchronous, product.threads, sums, shared)
 
 
-def _has_one_row_path(kernel: Kernel, matrices: Matrices) -> bool:
-    _, m, n, depth = kernel.extents.values()
+def _has_one_row_path(matrices: Matrices) -> bool:
+    _, m, n, depth = matrices.kernel.extents.values()
     is_large = isinstance(count := n * depth, int) and count >= _LARGE_MATRIX
     is_scalar = not instruction_of(matrices.contraction).on_tensor_cores
     return is_scalar and (m == 1 or (is_large and not isinstance(m, int)))
 
 
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
-    kernel, matrices = _as_matrices(frame.kernel)
-    frame, product = replace(frame, kernel=kernel), _product(kernel, matrices, schedule)
-    b, (batches, m, n, _) = frame.b, kernel.extents.values()
+    matrices = Matrices.of(frame.kernel)
+    frame, product = replace(frame, kernel=matrices.kernel), _product(matrices, schedule)
+    b, (batches, m, n, _) = frame.b, frame.kernel.extents.values()
     counts = {
         "g": batches,
         "row_block": sizes.ceildiv(m, schedule.block_rows),
         "column_block": sizes.ceildiv(n, schedule.block_columns),
     }
-    vector = MatrixVector.of(kernel, matrices, product.threads, b.target)
+    vector = MatrixVector.of(matrices, product.threads, b.target)
     # 1 for one row and 0 for more. With none, there are no blocks either way.
     one_row = sizes.minimum(m, 1) - sizes.minimum(sizes.maximum(m - 1, 0), 1)
-    one_row *= _has_one_row_path(kernel, matrices)
+    one_row *= _has_one_row_path(matrices)
     paths = b.branch(b.holds(1 - m)) if not isinstance(one_row, int) else [one_row == 1]
     for streams in paths:
         if streams:
@@ -157,7 +152,7 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
         else:
             _in_tiles(frame, matrices, product, counts)
     blocks = sizes.product(counts.values()) * (1 - one_row)
-    blocks += sizes.product(vector.blocks(kernel).values()) * one_row
+    blocks += sizes.product(vector.blocks.values()) * one_row
     return Grid(blocks, product.threads, (product.instruction.name,))
 
 

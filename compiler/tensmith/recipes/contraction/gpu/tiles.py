@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.gpu.vector_access import is_vectorizable
 from tensmith.kernel.point import Point
-from tensmith.loop.builder import Buffer, LoopBuilder, run_from
+from tensmith.loop.builder import Buffer, run_from
 from tensmith.targets.matrix_instructions import MatrixInstruction
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
@@ -243,7 +243,8 @@ class Staging:
                 admitted.append(room)
             else:
                 count = sizes.minimum(count, room + 1)
-        at, undecided = sizes.substitute(slot, {LANE: 0}), _undecided(b, admitted)
+        at = sizes.substitute(slot, {LANE: 0})
+        undecided = tuple(dict.fromkeys(c for c in admitted if not b.ranges.nonnegative(c)))
         for _ in b.when(*self.takes_part):
             for aligned in b.branch(b.holds(-(origin % lanes))):
                 if aligned:
@@ -252,7 +253,3 @@ class Staging:
                 else:
                     b.store(self.buffer, slot, point.at()[read.result], lanes)
         return True
-
-
-def _undecided(b: LoopBuilder, conditions: list[Size]) -> Shape:
-    return tuple(dict.fromkeys(c for c in conditions if not b.ranges.nonnegative(c)))

@@ -66,11 +66,8 @@ class WarpTile:
         b: LoopBuilder, top: Size, left: Size, height: int, width: int, member: Size
     ) -> WarpTile:
         row, pair = b.let("quad", member // 4, 0, 7), b.let("in_quad", member % 4, 0, 3)
-        rows, columns = (
-            Places(top + row, height // 8, 1, 8),
-            Places(left + 2 * pair, width // 4, 2, 8),
-        )
-        return WarpTile(b, top, left, member, rows, columns)
+        rows = Places(top + row, height // 8, 1, 8)
+        return WarpTile(b, top, left, member, rows, Places(left + 2 * pair, width // 4, 2, 8))
 
     @staticmethod
     def for_scalars(

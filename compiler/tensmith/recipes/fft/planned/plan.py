@@ -297,7 +297,7 @@ class Plan:
         return b.let("result", state[0])
 
     def stage(self, matrix: _Matrix, source: Size, done: Size, left: Var) -> list[Var]:
-        """One of Stockham's stages down the columns, as in `fft.py`. It gives the next `done` and
+        """One of Stockham's stages down the columns, as in `stockham.py`. It gives the next `done` and
         `left`, whose product is the height."""
         b, team, chosen, state = self.b, self.team, left.like(1), [self.b.index(done), left]
         for radix in reversed(_RADICES):

@@ -3,46 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.complex import Complex, ComplexVar
+from tensmith.recipes.fft.stockham import Rows
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.routines.fourier_factors import is_inverse, length_of, scale_power
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import F64, I64, DType
+from tensmith_dialect.types import F64, I64
 
 from .plan import Lines, Plan, Team
 
 
-@dataclass(frozen=True)
 class PlannedRows:
     """The kernel's rows, as forward transforms of complex numbers. An inverse is one of those
     between two conjugations."""
 
-    tensors: Tensors
-
-    @property
-    def length(self) -> Size:
-        return length_of(self.tensors.op)
-
-    @property
-    def part(self) -> DType:
-        return self.tensors.op.result.tensor.element.part
-
-    @property
-    def count(self) -> Size:
-        return sizes.product(self._others())
-
-    def _others(self) -> list[Size]:
-        shape = list(self.tensors.op.result.tensor.shape)
-        del shape[self.tensors.op["axis"]]
-        return shape
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors, self.rows = tensors, Rows(tensors.frame.kernel)
+        self.length, self.count = length_of(tensors.op), sizes.product(self.rows.shape)
+        self.part = tensors.op.result.tensor.element.part
 
     def _index(self, row: Size, at: Size) -> Shape:
-        index = list(sizes.delinearize(row, self._others()))
-        index.insert(self.tensors.op["axis"] % (len(index) + 1), at)
-        return tuple(index)
+        return self.rows.index(sizes.delinearize(row, self.rows.shape), at)
 
     def _read(self, row: Size, j: Size, lanes: int, tail: Shape) -> Complex:
         op, b, n = self.tensors.op, self.tensors.frame.b, self.length

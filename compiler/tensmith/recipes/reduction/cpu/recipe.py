@@ -63,7 +63,7 @@ def _in_registers(frame: Frame, schedule: RowSchedule) -> Grid:
 
 def _keep_invariants(strip: Strip, value: Value) -> None:
     """What is costly and the same at every step, such as a sum's reciprocal, is computed once."""
-    kernel = strip.origin.frame.kernel
+    kernel = strip.kernel
     for op in kernel.cone(value, strip.kept):
         if op_cycles(op) > 1 and "$r" in kernel.depends[op] and "$k" not in kernel.depends[op]:
             line = strip.lines(1, op.result.tensor.element, "invariant")
@@ -74,8 +74,7 @@ def _keep_invariants(strip: Strip, value: Value) -> None:
 
 def _is_worth_unrolling(strip: Strip, op: Op) -> bool:
     """Whether a reduction has a few cheap terms, which all come from scratch."""
-    kernel = strip.origin.frame.kernel
-    length = kernel.extents["$k"]
+    kernel, length = strip.kernel, strip.kernel.extents["$k"]
     ops = [x for x in kernel.cone(op.operands[0], strip.kept) if kernel.depends[x]]
     if not isinstance(length, int) or length > min(LANES, op["block"]):
         return False
@@ -84,7 +83,7 @@ def _is_worth_unrolling(strip: Strip, op: Op) -> bool:
 
 
 def _reduce_unrolled(strip: Strip, op: Op) -> None:
-    (operand,), length = op.operands, sizes.limit(strip.origin.frame.kernel.extents["$k"])
+    (operand,), length = op.operands, sizes.limit(strip.kernel.extents["$k"])
     reduction = Reduction.of(strip.b, op, length, strip.lanes)
     result = strip.lines(1, reduction.element, "sum")
     for at in strip.columns():
@@ -94,7 +93,7 @@ def _reduce_unrolled(strip: Strip, op: Op) -> None:
 
 
 def _reduce_strip(strip: Strip, op: Op) -> None:
-    b, kernel, lanes, (operand,) = strip.b, strip.origin.frame.kernel, strip.lanes, op.operands
+    b, kernel, lanes, (operand,) = strip.b, strip.kernel, strip.lanes, op.operands
     reduction = Reduction.of(b, op, kernel.extents["$k"])
     keep = {
         value: strip.lines(reduction.length, value.tensor.element, "kept")
@@ -115,7 +114,7 @@ def _reduce_strip(strip: Strip, op: Op) -> None:
 
 
 def _across_rows(strip: Strip) -> None:
-    kernel, origin = strip.origin.frame.kernel, strip.origin
+    kernel, origin = strip.kernel, strip.origin
     length = kernel.extents["$k"]
     for op in kernel.sums:
         _keep_invariants(strip, op.operands[0])

@@ -13,13 +13,12 @@ from tensmith.kernel.cpu.sweep import Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.fixed_order import LANES, Reduction
 from tensmith.kernel.point import Point
-from tensmith.loop.builder import LoopBuilder, Var, lane
+from tensmith.loop.builder import Var, lane
+from tensmith.recipes.points import AtPoint, prefetch, within
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Shape, Size
-
-from .strips import fetch
 
 # A gather is as fast as a vector for each run that is shorter than this.
 _LEAST_RUN = 8
@@ -82,23 +81,14 @@ def _joined(parts: Sequence[Var]) -> Var:
 
 
 @dataclass(frozen=True)
-class RowPasses:
+class RowPasses(AtPoint):
     """`kept` has a line for each row, with what an earlier pass left for the later ones. What does
     not fill 32 lanes goes `lanes` at a time."""
 
-    origin: Point
     rows: Span
     kept: dict[Value, Matrix]
     lanes: int
     totals: dict[Value, Matrix] = field(default_factory=dict)  # each row's in its own column
-
-    @property
-    def b(self) -> LoopBuilder:
-        return self.origin.frame.b
-
-    @property
-    def kernel(self) -> Kernel:
-        return self.origin.frame.kernel
 
     @property
     def length(self) -> Size:
@@ -125,8 +115,7 @@ class RowPasses:
     def runs(self, start: Size, stop: Size, period: Size) -> Iterator[_Run]:
         """A loop over the runs in a part of the rows. Those of neighbouring rows often lie next to
         each other, so the loop over the rows belongs inside."""
-        b, kernel = self.b, self.kernel.in_runs("$k", period, "$run")
-        origin = replace(self.origin, frame=replace(self.origin.frame, kernel=kernel))
+        b, origin = self.b, within(self.origin, self.kernel.in_runs("$k", period, "$run"))
         for _ in b.when(stop - start - 1):
             for run in b.range(sizes.ceildiv(stop, period), start // period, hint="run"):
                 first = b.let("first", sizes.maximum(start - run * period, 0))
@@ -163,7 +152,7 @@ class RowPasses:
         for op, access in kernel.accesses.items() if is_short != 0 else ():
             if "$r" in access.names and access.names <= plain:
                 row = self.rows.start + r + (0 if op is kernel.write else self.rows.most)
-                fetch(self.origin.at(**{axis: row}, k=k * is_short), [op], "k", LANES)
+                prefetch(self.origin.at(**{axis: row}, k=k * is_short), [op], "k", LANES)
 
     def write(self) -> None:
         b, kernel, root, lanes = self.b, self.kernel, self.kernel.root, self.lanes
@@ -212,7 +201,7 @@ class _Run:
     def at(self, row: Point, r: Size, at: Size, value: Value, lanes: int, tail: Shape) -> Point:
         """A vector of a row. Memory brings the same one of the next run meanwhile."""
         ops = self.passes.kernel.cone(value, self.passes.kept)
-        fetch(row.at(run=row.names["$run"] + 1, k=self.first + at), ops, "k", lanes)
+        prefetch(row.at(run=row.names["$run"] + 1, k=self.first + at), ops, "k", lanes)
         point = row.at(k=self.first + at + lane).vector(lanes, tail)
         return self.passes.with_kept(point, r, self.k(at), value)
 
@@ -252,8 +241,7 @@ class _Block:
         ends = [row.at(k=k).names for k in (self.start, self.start + self.count - 1)]
         inside = b.holds(*(sizes.substitute(guard, end) for guard in guards for end in ends))
         for is_inside in b.branch(inside, carry):
-            plain = kernel.assuming(guards) if is_inside else kernel
-            yield replace(row, frame=replace(row.frame, kernel=plain))
+            yield within(row, kernel.assuming(guards) if is_inside else kernel)
 
     def _straight(self, ops: Sequence[Op]) -> Iterator[tuple[Size, Var]]:
         passes, reduction, (operand,) = self.passes, self.reduction, self.op.operands

@@ -14,8 +14,9 @@ from tensmith.kernel.cpu.sweep import MAX_TILE, Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.fixed_order import LANES, Reduction
 from tensmith.kernel.point import Point
-from tensmith.loop.builder import LoopBuilder, Var, lane
+from tensmith.loop.builder import Var, lane
 from tensmith.loop.transpose import transpose
+from tensmith.recipes.points import AtPoint, prefetch
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Shape, Size
@@ -27,32 +28,15 @@ _FETCHED_AHEAD = 1024
 _TREE_LANES = 8
 
 
-def fetch(point: Point, ops: Iterable[Op], axis: str, lanes: int) -> None:
-    """Prefetches `lanes` elements from `point` on, for each access that runs along `axis`."""
-    frame, kernel = point.frame, point.frame.kernel
-    for op in ops:
-        is_read = op.name == "kernel.read"
-        is_moved = (is_read or op is kernel.write) and not kernel.positions_in(op)
-        if is_moved and kernel.stride(op, f"${axis}") == 1:
-            buffer = frame.inputs[op.operands[0]] if is_read else frame.output
-            for at in range(0, lanes, frame.b.target.line_bytes // buffer.element.bytes):
-                frame.b.prefetch(buffer, point.access(op)[0] + at)
-
-
 @dataclass(frozen=True)
-class Strip:
+class Strip(AtPoint):
     """Some of a kernel's rows `$r`, each of which runs along `$k`."""
 
-    origin: Point
     rows: Span
     lanes: int
     # The values that scratch holds: a line for each step, or one line for all of them.
     kept: dict[Value, Matrix] = field(default_factory=dict)
     result: Matrix | None = None  # where it waits for `finish`
-
-    @property
-    def b(self) -> LoopBuilder:
-        return self.origin.frame.b
 
     def lines(self, count: Size, element: DType, name: str) -> Matrix:
         return Matrix.allocate(self.b, count, self.rows.most, element, name)
@@ -78,7 +62,7 @@ class Strip:
         moving = [op for op in ops if direction and "$k" in kernel.depends[op]]
         ahead = direction * -(-_FETCHED_AHEAD // sizes.limit(self.rows.most))
         for at, tail in vectors(self.b, self.rows.count, self.lanes):
-            fetch(step.at(r=self.rows.start + at, k=k + ahead), moving, "r", self.lanes)
+            prefetch(step.at(r=self.rows.start + at, k=k + ahead), moving, "r", self.lanes)
             yield at, self.point(step, value, at, tail)
 
     def point(self, step: Point, value: Value, at: Size, tail: Shape) -> Point:
@@ -95,13 +79,13 @@ class Strip:
     @property
     def is_short(self) -> bool:
         """Whether a line of f32 for each step takes a quarter of the cache at most."""
-        length, room = self.origin.frame.kernel.extents["$k"], self.b.target.private_cache_bytes
+        length, room = self.kernel.extents["$k"], self.b.target.private_cache_bytes
         return isinstance(length, int) and 4 * length * sizes.limit(self.rows.most) <= room // 4
 
     def turned(self) -> Strip:
         """Short rows that are contiguous in memory are read now, and written by `finish`, as square
         tiles. Else each vector would be a gather or a scatter."""
-        kernel, length = self.origin.frame.kernel, self.origin.frame.kernel.extents["$k"]
+        kernel, length = self.kernel, self.kernel.extents["$k"]
         if not self.is_short or sizes.limit(length) < 2:
             return self
         kept, result = dict(self.kept), None
@@ -120,14 +104,15 @@ class Strip:
 
     def _tiles(self, op: Op) -> Iterator[tuple[Size, Size, list[Point]]]:
         """(column, k, a vector along each row). The last tiles overlap, or repeat the last row."""
-        b, length = self.b, sizes.limit(self.origin.frame.kernel.extents["$k"])
+        b, length = self.b, sizes.limit(self.kernel.extents["$k"])
         side = min(self.lanes, MAX_TILE, 1 << length.bit_length() - 1)
         for column in b.range(sizes.ceildiv(self.rows.count, side), hint="column"):
             rows = [sizes.minimum(column * side + n, self.rows.count - 1) for n in range(side)]
             for step in b.range(-(-length // side), hint="step"):
                 k = b.let("k", sizes.minimum(step * side, length - side), 0, length - side)
                 for r in rows[:: max(b.target.line_bytes // (4 * length), 1)]:  # of the next strip
-                    fetch(self.origin.at(r=self.rows.start + self.rows.most + r, k=k), [op], "k", 1)
+                    later = self.origin.at(r=self.rows.start + self.rows.most + r, k=k)
+                    prefetch(later, [op], "k", 1)
                 points = [self.origin.at(r=self.rows.start + r, k=k + lane) for r in rows]
                 yield column * side, k, [point.vector(side) for point in points]
 
@@ -139,7 +124,7 @@ class Strip:
 
     def finish(self) -> None:
         """A repeated row is written last by the lane that is its own."""
-        for column, k, points in self._tiles(self.origin.frame.kernel.write) if self.result else ():
+        for column, k, points in self._tiles(self.kernel.write) if self.result else ():
             assert self.result is not None
             tile = [self.result.load(k + n, column, len(points)) for n in range(len(points))]
             for point, x in reversed([*zip(points, transpose(tile), strict=True)]):
@@ -153,7 +138,7 @@ class Strip:
         b, lanes, element = self.b, self.lanes, reduction.element
         length, block, nothing = reduction.length, reduction.block, reduction.identity(lanes)
         chains, part = self.lines(LANES, element, "chains"), min(lanes, _TREE_LANES)
-        width = sizes.round_up(self.origin.frame.kernel.extents["$r"], lanes)
+        width = sizes.round_up(self.kernel.extents["$r"], lanes)
         width = sizes.minimum(self.rows.most, width)
         totals = Matrix.allocate(b, sizes.maximum(reduction.blocks, 1), width, element, "totals")
         for number in b.range(reduction.blocks, hint="block"):

@@ -13,7 +13,7 @@ from functools import partial
 
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import HALVES, LANES, Reduction, compute_serially
+from tensmith.kernel.fixed_order import HALVES, LANES, UNROLLED_LENGTH, Reduction, compute_serially
 from tensmith.kernel.gpu.threads import across_cluster, barrier, clamped, shared_out, view
 from tensmith.kernel.gpu.vector_access import access_lanes, cycles_of, tail_of
 from tensmith.kernel.point import Frame, Point
@@ -28,15 +28,14 @@ from tensmith_dialect.sizes import Shape, Size
 
 from .teams import CHUNK, RowSchedule, Team, check_teams, row_schedule
 
-# A row this short is one thread's, in registers.
-_SHORT_ROW = 8
 _READ_CYCLES = 8
 _LOADS_IN_FLIGHT = 4
 
 
 def _is_short(kernel: Kernel) -> bool:
+    """Whether a row is one thread's, in registers."""
     length = kernel.count(kernel.summed)
-    return isinstance(length, int) and length <= _SHORT_ROW
+    return isinstance(length, int) and length <= UNROLLED_LENGTH
 
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
@@ -60,7 +59,7 @@ def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
     frame = frame.regroup(r=rows, k=summed)
     if schedule.across_rows:
         return _down_columns(frame, schedule)
-    team = Team.form(frame.b, schedule, *frame.kernel.extents.values())
+    team = Team(frame.b, schedule, *frame.kernel.extents.values())
     _Row(team, frame.at(r=team.row)).run()
     return team.grid
 

@@ -80,21 +80,8 @@ def _capacity(length: Size) -> int:
     return min(-(-max(length, 1) // LANES) * LANES, CHUNK) if isinstance(length, int) else CHUNK
 
 
-@dataclass(frozen=True)
 class Team:
-    b: LoopBuilder
-    grid: Grid
-    row: Size
-    exists: Size  # negative in a team past the last row, which repeats that and must not write
-    size: Size
-    member: Size
-    in_cluster: Size  # this thread's number in its cluster
-    first_tile: Size  # of 32 elements, that it has in each shared buffer
-    room: int  # the elements of a buffer, for all the block's teams
-    lanes: int
-
-    @staticmethod
-    def form(b: LoopBuilder, schedule: RowSchedule, rows: Size, length: Size) -> Team:
+    def __init__(self, b: LoopBuilder, schedule: RowSchedule, rows: Size, length: Size) -> None:
         size: Size
         teams: Size
         tiles: Size
@@ -114,20 +101,15 @@ class Team:
             size, tiles = schedule.threads // 4 * quarters, CHUNK // LANES // 4 * quarters
         clusters = size // LANES
         place = b.let("team", cluster // clusters, 0, teams - 1)
-        member = b.let("rank", cluster % clusters, 0, clusters - 1) * LANES + in_cluster
-        number = block * teams + place
-        return Team(
-            b,
-            Grid(blocks, schedule.threads),
-            clamped(b, "row", number, rows),
-            rows - 1 - number,
-            size,
-            member,
-            in_cluster,
-            place * tiles,
-            room,
-            schedule.lanes,
-        )
+        self.member = b.let("rank", cluster % clusters, 0, clusters - 1) * LANES + in_cluster
+        self.in_cluster = in_cluster  # this thread's number in its cluster
+        self.row = clamped(b, "row", number := block * teams + place, rows)
+        # Negative in a team past the last row, which repeats that and must not write.
+        self.exists = rows - 1 - number
+        self.first_tile = place * tiles  # of 32 elements, that it has in each shared buffer
+        self.room = room  # the elements of a buffer, for all the block's teams
+        self.b, self.size, self.lanes = b, size, schedule.lanes
+        self.grid = Grid(blocks, schedule.threads)
 
     def allocate(self, element: DType, name: str) -> Buffer:
         return self.b.alloc(self.room, element, name, "shared")
