@@ -145,3 +145,13 @@ def test_a_causal_mask_is_not_evaluated_to_find_the_live_keys():
         return len(re.findall(r'loop.compare .*"le".*x?i1>', text))
 
     assert 0 < evaluations(f"%m = {CAUSAL}") < evaluations(f"%a = {CAUSAL}; %m = graph.or %a, %d")
+
+
+def test_a_literal_with_zeros_of_both_signs_on_one_diagonal_is_no_band():
+    def diagonals(zero):
+        rows = f"[[1.0, 0.0, 0.0], [1.0, 1.0, {zero}], [1.0, 1.0, 1.0]]"
+        body = f"""%z = graph.constant dense<{rows}> : tensor<3x3xf32>
+            %r = graph.div 1.0, %z; %m = graph.greater %r, 0.0; return %m"""
+        return diagonals_of(module_of(body, "3x3xi1").entry.results[0])
+
+    assert diagonals("0.0") is not None and diagonals("-0.0") is None

@@ -192,6 +192,7 @@ class _Reader:
         x, at = _squeezed(literal, index)
         if x.ndim != 2 or not x.size or not self.is_linear(d := at[0] - at[1]):
             return {}
+        x = x.view(f"u{x.itemsize}")  # cases go by bytes, and a division tells the zeros apart
         if (x[1, 1:] != x[0, :-1]).any() or (x[1:, 1:] != x[:-1, :-1]).any():
             return {}
         self.tests.append(d)
