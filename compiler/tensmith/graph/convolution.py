@@ -25,8 +25,6 @@ _TILES_PER_FILTER_LOAD = 12
 # With fewer channels or filters the transforms take most of the time, and those of the larger
 # tile are no cheaper for each output.
 _MIN_CHANNELS_OF_LARGE_TILE = 16
-# What a symbolic size counts as. It decides bits, so it stays whatever schedules assume.
-_TYPICAL_SIZE = 128
 # A group with fewer filters would leave most of a register tile empty, so it is summed directly.
 _FEW_FILTERS = 4
 # So is a group whose filters fill half a panel at most, where vectors hold whole groups.
@@ -123,10 +121,8 @@ def _against_winograd(conv: Op, window: Window, policy: Policy) -> str | None:
 
 def _tile_for(conv: Op) -> int:
     """A function of the shapes alone, and not of the batch: it decides the result's bits."""
-    filters, channels, height, width = (
-        sizes.evaluate(size, dict.fromkeys(sizes.names(size), _TYPICAL_SIZE))
-        for size in (*conv.operands[1].tensor.shape[:2], *conv.result.tensor.shape[2:])
-    )
+    shape = (*conv.operands[1].tensor.shape[:2], *conv.result.tensor.shape[2:])
+    filters, channels, height, width = map(sizes.limit, shape)
 
     def products(tile: int) -> int:
         tiles = -(-height // tile) * -(-width // tile)

@@ -129,6 +129,13 @@ def test_the_small_tile_is_exact_on_small_integers_at_any_size():
             np.testing.assert_array_equal(got, expected)
 
 
+@pytest.mark.parametrize(("end", "tile"), [("H floordiv 32", 4), ("min(H, 7)", 2)])
+def test_an_open_image_is_large_unless_it_is_bounded(end, tile):
+    body = f"""%s = graph.slice %x {{axes = [2, 3], starts = [0, 0], ends = ["{end}", "{end}"]}}
+        %y = graph.conv %s, %w {{pads = [1, 1, 1, 1]}};"""
+    assert tiles_in(rewritten(program(body, "1x16x[H]x[H]xf32", "16x16x3x3xf32"))) == [tile]
+
+
 @pytest.mark.parametrize(("tile", "gain"), [(2, 64), (4, 564)])
 def test_the_documented_gain_is_what_the_transforms_reach(tile, gain):
     transforms = Transforms.of(tile).magnitudes()

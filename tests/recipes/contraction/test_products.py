@@ -45,3 +45,15 @@ def test_narrow_weights_are_packed_for_the_narrow_tile():
     program = tensmith.compile(module, constants={"b": weights})
     (packed,), (launch,) = program.executable.constants, program.plan["launches"]
     assert packed.nbytes == 64 * launch["schedule"]["lanes"] * 4
+
+
+@pytest.mark.parametrize(("rows", "like"), [("M", "512"), ("min(M, 12)", "12")])
+def test_open_rows_on_a_gpu_count_as_enough_to_fill_it_unless_they_are_bounded(rows, like):
+    def schedule(a, end):
+        body = f"""%s = graph.slice %a {{axes = [0], starts = [0], ends = ["{end}"]}}
+            %p = graph.matmul %s, %b; return %p"""
+        module = module_of(body, "?x?xf32", a=f"{a}x64xf32", b="64x512xf32")
+        (launch,) = tensmith.compile(module, device="cuda-sim").plan["launches"]
+        return launch["schedule"]
+
+    assert schedule("[M]", rows) == schedule(like, like)

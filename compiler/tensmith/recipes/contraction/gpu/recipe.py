@@ -6,6 +6,7 @@ convolution's left operand is its windows, which only its index tells from a mat
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
@@ -29,6 +30,8 @@ from .warp_tile import smallest_warp_tile
 
 # Weights from this size on repay a second path in the kernel, for calls with one row.
 _LARGE_MATRIX = 1 << 16
+# So many sums keep a block's multiply-adds busy. Tensor cores take four times as many.
+_BUSY_TILE = 2048
 
 
 @dataclass(frozen=True)
@@ -68,17 +71,21 @@ def _outlet(product: Product) -> Outlet:
     return Outlet.within(product.bytes, element, a.positions, b.positions, product.warp_shape[0])
 
 
-def _likely(extent: Size, instruction: MatrixInstruction) -> int:
-    """For an open size, one whose tiles serve small and large calls alike. Tensor cores need larger
-    tiles than multiply-adds to be kept busy."""
-    return extent if isinstance(extent, int) else 1024 if instruction.on_tensor_cores else 512
+def _side(extent: Size, instruction: MatrixInstruction, target: Gpu) -> int:
+    """What a side counts as. Tiles for an endless one would leave the device idle in a short call,
+    so an open one stops where a square result gives every multiprocessor a busy tile."""
+    if isinstance(extent, int):
+        return extent
+    busy = _BUSY_TILE * (4 if instruction.on_tensor_cores else 1)
+    filling = 1 << math.isqrt(target.multiprocessors * busy).bit_length()
+    return min(sizes.limit(extent), filling)
 
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
     """The largest tile that still gives every multiprocessor a block."""
     matrices = Matrices.of(kernel)
     kernel, instruction = matrices.kernel, instruction_of(matrices.contraction)
-    m, n = (_likely(kernel.extents[axis], instruction) for axis in ("$m", "$n"))
+    m, n = (_side(kernel.extents[axis], instruction, target) for axis in ("$m", "$n"))
     batches, size = sizes.smallest(kernel.extents["$g"]), instruction.operand.bytes
     slab = max(64 // size, 16 * (size < 8))
     probe = _product(matrices, ContractionSchedule(16, 16, 16, 16, slab))
@@ -86,7 +93,7 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
     is_plain = size < 8 and all(x.lanes * size >= VECTOR_BYTES // 2 for x in probe.staged)
     most = 128 if is_plain else 64
     rows, columns = (power_of_two_for(x, 16, most) for x in (m, n))
-    least = 512 if m <= 16 else 2048  # few rows only stream the other operand
+    least = 512 if m <= 16 else _BUSY_TILE  # few rows only stream the other operand
     while (
         batches * -(-m // rows) * -(-n // columns) < target.multiprocessors
         and rows * columns > least

@@ -21,8 +21,8 @@ from .rows import PlannedRows
 
 @dataclass(frozen=True)
 class PlannedFftSchedule:
-    threads: int = 256
-    blocks: int = 128  # at the most: about one for each multiprocessor
+    threads: int
+    blocks: int  # at the most
 
     def __post_init__(self) -> None:
         check_threads(self.threads)
@@ -38,4 +38,4 @@ def _lower(frame: Frame, schedule: PlannedFftSchedule) -> Grid:
     return Grid(teams, threads)
 
 
-RECIPE = Recipe(lambda kernel, target: PlannedFftSchedule(), _lower)
+RECIPE = Recipe(lambda kernel, target: PlannedFftSchedule(256, target.parallel_tasks), _lower)

@@ -29,10 +29,10 @@ _RADICES = (8, 4, *_PRIMES)
 # A twiddle is the product of one for a run of this many columns and one for a place in the run. No
 # team has more lanes.
 RUN = 16
-# A bundle's two matrices fill a first-level cache, unless one vector of rows takes more.
-_BUNDLE_POINTS = 1024
-# From 256 points on, a row's own matrix fills the vectors, and was as fast on a Zen 3.
-_MAX_BUNDLED = 255
+# From so many points on, a row's own matrix has a run along each side, and fills the vectors.
+_UNBUNDLED = RUN * RUN
+# In a bundle's two matrices of complex f64. They fill L1, unless one vector of rows takes more.
+_POINT_BYTES = 32
 # The Taylor series' degree that leaves less than a hundredth of an ulp.
 _DEGREES = {F32: 12, F64: 18}
 
@@ -40,7 +40,7 @@ _DEGREES = {F32: 12, F64: 18}
 def _matrix_size(n: Size) -> Size:
     """A convolution has L <= 8 n / 3 points. The sides differ by at most a factor of 7, so they add
     up to less than 3.1 sqrt(L), and padding both adds less than L / 8 + 6000. That also holds a
-    bundle."""
+    bundle, of at most RUN * _UNBUNDLED points."""
     return RUN * (3 * n // RUN + 376)
 
 
@@ -205,9 +205,10 @@ class Plan:
         self.bundles: Size = 0  # 1 if it does
         self.bundle: Size = 1  # the rows in one
         if lanes > 1:
-            is_short = b.holds(_MAX_BUNDLED - self.length, 2 * rows - lanes)
+            is_short = b.holds(_UNBUNDLED - 1 - self.length, 2 * rows - lanes)
             self.bundles = b.let("bundles", is_short.convert(I64), 0, 1)
-            fitting = sizes.maximum(_BUNDLE_POINTS // (lanes * team.padded(self.length)), 1)
+            points = min(b.target.l1_bytes // _POINT_BYTES, RUN * _UNBUNDLED)
+            fitting = sizes.maximum(points // (lanes * team.padded(self.length)), 1)
             vectors = sizes.minimum(fitting, sizes.ceildiv(rows, lanes))
             self.bundle = self.either(lanes * vectors, 1)
 
@@ -297,8 +298,8 @@ class Plan:
         return b.let("result", state[0])
 
     def stage(self, matrix: _Matrix, source: Size, done: Size, left: Var) -> list[Var]:
-        """One of Stockham's stages down the columns, as in `stockham.py`. It gives the next `done` and
-        `left`, whose product is the height."""
+        """One of Stockham's stages down the columns. It gives the next `done` and `left`, whose
+        product is the height."""
         b, team, chosen, state = self.b, self.team, left.like(1), [self.b.index(done), left]
         for radix in reversed(_RADICES):
             chosen = b.select(b.apply("rem", left, radix).eq(0), radix, chosen)
