@@ -50,7 +50,10 @@ def quiet():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.collect()
     gc.disable()  # so that the same finalizers run each time, and none of another test's
+    # Hypothesis and JAX watch collections, and would take the signal in their own callbacks.
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
     yield
+    gc.callbacks[:] = callbacks
     gc.enable()
     signal.signal(signal.SIGINT, previous)
 
