@@ -48,7 +48,7 @@ from tensmith_dialect.types import I32
 
 BACKEND = replace(
     CPU,
-    legality=lambda target: replace(CPU.legality(target), index=I32),
+    legality=replace(CPU.legality, index=I32),
     default_target=lambda device: "toy1",
 )
 """,

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tensmith.kernel.recipe import Grid, Recipe
+from tensmith.kernel.recipe import Recipe
 from tensmith.targets import Target
 from tensmith_dialect.ir import Function, Module
 from tensmith_dialect.sizes import Size
 from tensmith_runtime import Executable
 
-from .artifacts.symbols import symbols_of
-from .legalize.kernel import Legality, legalized
+from .legalize.kernel import Legality, Legalizer
 from .llvm.backlog import Backlog
 
 
@@ -33,8 +32,7 @@ class Format:
 @dataclass(frozen=True)
 class Backend:
     recipes: Mapping[str, Recipe[Any]]  # by family of kernels
-    empty_grid: Grid  # of a kernel whose results have no elements
-    legality: Callable[[Any], Legality]  # of a target
+    legality: Legality
     # Prints legal kernels, each under its symbol.
     render: Callable[[Iterable[tuple[str, Function]], Target], str]
     # Starts on a module's code. The result waits for it, and gives the Executable's fields.
@@ -44,8 +42,5 @@ class Backend:
     formats: Mapping[str, Format]  # the first is the default
     default_target: Callable[[str], str | None]  # of one of its devices
 
-    def source(self, module: Module, target: Target, symbols: Mapping[str, str] | None) -> str:
-        """The text of the kernels that `symbols` names, by default all."""
-        legality, named = self.legality(target), symbols_of(module) if symbols is None else symbols
-        kernels = ((named[name], legalized(module.functions[name], legality)) for name in named)
-        return self.render(kernels, target)
+    def legalized(self, kernel: Function, target: Target) -> Function:
+        return kernel.with_ops(Legalizer(kernel, self.legality, target).ops())

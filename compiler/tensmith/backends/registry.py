@@ -16,6 +16,8 @@ from tensmith_dialect.ir import Module
 from tensmith_dialect.support.arguments import check_choice, check_type
 from tensmith_runtime.devices import DEVICES
 
+from .artifacts.symbols import symbols_of
+
 if TYPE_CHECKING:
     from .backend import Backend
 
@@ -30,8 +32,11 @@ def backend_for(target: Target) -> Backend:
 
 
 def source_of(module: Module, target: Target, symbols: Mapping[str, str] | None = None) -> str:
-    """Lowered kernels in the language that the target's back end renders."""
-    return backend_for(target).source(module, target, symbols)
+    """The text of the kernels that `symbols` names, by default all, in the back end's language."""
+    backend, named = backend_for(target), symbols_of(module) if symbols is None else symbols
+    return backend.render(
+        ((named[name], backend.legalized(module.functions[name], target)) for name in named), target
+    )
 
 
 def target_for(device: str, target: str | None) -> str | None:

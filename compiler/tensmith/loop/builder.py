@@ -11,7 +11,7 @@ An op without effects is placed outside every loop that it does not depend on, a
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -19,6 +19,7 @@ from typing import Any, TypeAlias
 from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
+from tensmith_dialect.errors import Location
 from tensmith_dialect.ir import Block, Function, Op, Port, Value
 from tensmith_dialect.ops import loop
 from tensmith_dialect.ranges import Ranges
@@ -69,7 +70,10 @@ def _comparison(kind: str) -> Callable[[Var, Operand], Var]:
 
 
 class Var:
-    """A scalar or a vector. Beside a vector, a scalar or a Python number goes into every lane."""
+    """A scalar or a vector. Beside a vector, a scalar or a Python number goes into every lane.
+
+    `depth` is that of the innermost region whose values it depends on.
+    """
 
     __slots__ = ("b", "depth", "element", "lanes", "value")
 
@@ -109,6 +113,9 @@ class Var:
         same = element is self.element
         return self if same else self.b.pure(how, [self], with_lanes(element, self.lanes))
 
+    def reversed(self) -> Var:
+        return self.b.shuffle(self, self, range(self.lanes)[::-1])
+
     def widened(self, lanes: int) -> Var:
         if self.lanes == lanes:
             return self
@@ -116,6 +123,16 @@ class Var:
         if op is not None and op.name == "loop.constant":
             return self.b.pure("constant", [], type, value=op["value"])
         return self.b.pure("splat", [self], type)
+
+
+def packed(scalars: Sequence[Var]) -> Var:
+    """A vector of these, of which there are a power of two."""
+    b, count = scalars[0].b, len(scalars)
+    if all(x is scalars[0] for x in scalars):
+        return scalars[0].widened(count)
+    if count == 2:
+        return b.shuffle(scalars[0].widened(2), scalars[1].widened(2), (0, 2))
+    return b.shuffle(packed(scalars[: count // 2]), packed(scalars[count // 2 :]), range(count))
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,22 +152,27 @@ class _Scope:
     # Ops move no further out than this scope: a branch keeps the work that it guards.
     floor: int = 0
     ops: list[Op] = field(default_factory=list)
-    made: dict[object, Any] = field(default_factory=dict)
+    keys: list[Hashable] = field(default_factory=list)  # what is no longer `known` when it ends
+
+
+def wrapped(number: int, element: DType) -> int:
+    low, high = element.limits
+    return (number - low) % (high - low + 1) + low
 
 
 @lru_cache(maxsize=4096)
 def _literal(number: float, spelling: str, element: DType) -> Dense:
-    """`spelling` tells -0.0 from 0.0 in the cache. Integers wrap."""
-    if element.is_float:
-        return Dense.scalar(number, element)
-    low, high = element.limits
-    return Dense.scalar((int(number) - low) % (high - low + 1) + low, element)
+    """`spelling` tells -0.0 from 0.0 in the cache."""
+    return Dense.scalar(number if element.is_float else wrapped(int(number), element), element)
 
 
 class LoopBuilder:
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.location: Location | None = None  # of the ops that it makes
+        self.known: dict[Hashable, Any] = {}  # what has been made, and is still in scope
         self._scopes = [_Scope(Ranges())]
+        self.ops = self._scopes[0].ops  # of the function's own block
         self._arguments: list[Value] = []
         self._depths: dict[str, int] = {}  # where each index name is bound
         self._varying = {loop.LANE}  # the names that differ between lanes
@@ -165,7 +187,7 @@ class LoopBuilder:
 
     def finish(self, name: str, tasks: Size, **attributes: Size) -> Function:
         """The kernel. `attributes` are its other `loop.` attributes, such as a GPU's `threads`."""
-        body = Block(self._arguments, [*self._scopes[0].ops, Op("func.return", (), {}, ())])
+        body = Block(self._arguments, [*self.ops, Op("func.return", (), {}, ())])
         stated = {"loop.tasks": tasks} | {f"loop.{key}": size for key, size in attributes.items()}
         used = set(sizes.names_of(stated.values()))
         for op in body.walk():
@@ -177,15 +199,25 @@ class LoopBuilder:
 
     # Placing ops
 
-    def effect(
-        self, name: str, operands: Sequence[Var | Buffer], *types: Type, **attributes: Any
-    ) -> list[Var]:
-        op = Op(f"loop.{name}", [operand.value for operand in operands], attributes, types)
-        self._scopes[-1].ops.append(op)
-        return self._here(op.results)
+    def here(self, value: Value) -> Var:
+        """What depends on this value stays in the current region."""
+        return Var(self, value, len(self._scopes) - 1)
 
-    def _here(self, values: Iterable[Value]) -> list[Var]:
-        return [Var(self, value, len(self._scopes) - 1) for value in values]
+    def add(self, op: Op, depth: int = -1) -> Sequence[Value]:
+        """An op with regions is added once they are complete, so what is hoisted precedes it."""
+        self._scopes[depth].ops.append(op)
+        return op.results
+
+    def effect(
+        self, name: str, operands: Sequence[Var | Buffer], /, *types: Type, **attributes: Any
+    ) -> list[Var]:
+        op = Op(f"loop.{name}", [x.value for x in operands], attributes, types, (), self.location)
+        return [*map(self.here, self.add(op))]
+
+    def remember(self, key: Hashable, x: Var) -> Var:
+        self.known[key] = x
+        self._scopes[max(x.depth, self._scopes[-1].floor)].keys.append(key)
+        return x
 
     def _depth_of(self, indices: Iterable[Size]) -> int:
         return max((self._depths.get(name, 0) for name in sizes.names_of(indices)), default=0)
@@ -200,16 +232,16 @@ class LoopBuilder:
     ) -> Var:
         values = [operand.value for operand in operands]
         key = (name, type, *values, *attributes.values())
-        for scope in reversed(self._scopes):
-            if key in scope.made:
-                found: Var = scope.made[key]
-                return found
-        depth = max([depth, *(x.depth for x in operands if isinstance(x, Var))])
-        placed = max(depth, self._scopes[-1].floor) if name != "constant" else 0
-        op = Op(f"loop.{name}", values, attributes, [type])
-        self._scopes[placed].ops.append(op)
-        self._scopes[placed].made[key] = result = Var(self, op.results[0], placed)
-        return result
+        if key in self.known:
+            found: Var = self.known[key]
+            return found
+        op = Op(f"loop.{name}", values, attributes, [type], (), self.location)
+        if name in ("constant", "lanes"):  # these are no work for a branch to guard
+            self.known[key] = constant = Var(self, self.add(op, 0)[0], 0)
+            return constant
+        depth = max([depth, *[x.depth for x in operands if isinstance(x, Var)]])
+        (result,) = self.add(op, max(depth, self._scopes[-1].floor))
+        return self.remember(key, Var(self, result, depth))
 
     # Arithmetic
 
@@ -300,7 +332,7 @@ class LoopBuilder:
             value = self.index(value)
         depth = max(value.depth, self._scopes[-1].floor)
         name = self._new_name(hint, depth)
-        self._scopes[depth].ops.append(Op("loop.let", [value.value], {"name": name}, ()))
+        self.add(Op("loop.let", [value.value], {"name": name}, ()), depth)
         if value.lanes > 1:
             self._varying.add(name)
         self._scopes[-1].ranges = self.ranges.between(name, low, high)
@@ -315,10 +347,10 @@ class LoopBuilder:
         """One that depends on the threads gets a name: proofs about it are slow, and fail."""
         if loop.WORKERS not in sizes.names(count):
             return count
-        made = self._scopes[-1].made
-        if count not in made:
-            made[count] = self.let("tasks", self.pure("index", [], I64, of=count), 1)
-        name: Size = made[count]
+        if count not in self.known:
+            self.known[count] = self.let("tasks", self.pure("index", [], I64, of=count), 1)
+            self._scopes[-1].keys.append(count)
+        name: Size = self.known[count]
         return name
 
     def split(self, name: str, **counts: Size) -> list[Size]:
@@ -334,19 +366,15 @@ class LoopBuilder:
     # Memory
 
     def alloc(self, count: Size, element: DType, name: str, space: str = "private") -> Buffer:
-        op = Op("loop.alloc", (), {}, [BufferType(count, element, space)])
-        op.result.name = name
-        self._scopes[0].ops.append(op)
-        return Buffer(op.result)
+        (buffer,) = self.add(Op("loop.alloc", (), {}, [BufferType(count, element, space)]), 0)
+        buffer.name = name
+        return Buffer(buffer)
 
     def table(self, array: Array) -> Buffer:
-        literal, made = Dense.of(array), self._scopes[0].made
-        if literal not in made:
+        if (literal := Dense.of(array)) not in self.known:
             type = BufferType(array.size, literal.type.element, "table")
-            self._scopes[0].ops.append(Op("loop.table", (), {"value": literal}, [type]))
-            made[literal] = Buffer(self._scopes[0].ops[-1].result, read_only=True)
-        table: Buffer = made[literal]
-        return table
+            (self.known[literal],) = self.add(Op("loop.table", (), {"value": literal}, [type]), 0)
+        return Buffer(self.known[literal], read_only=True)
 
     def load(
         self, buffer: Buffer, at: Size, lanes: int = 1, where: Shape = (), tail: Shape = ()
@@ -376,7 +404,7 @@ class LoopBuilder:
         places = self._repeated_places(at, lanes) if not self.varies(*where) else None
         if places:
             scalar = with_lanes(buffer.element, 1)
-            return self._joined(
+            return packed(
                 [self.pure("load", [buffer], scalar, depth, at=x, where=where) for x in places]
             )
         return self.pure("load", [buffer], type, depth, at=at, where=where)
@@ -400,16 +428,6 @@ class LoopBuilder:
         places = [sizes.substitute(at, {loop.LANE: n}) for n in range(lanes)]
         return places if 2 * len(set(places)) <= lanes and not self.varies(*places) else None
 
-    def _joined(self, scalars: Sequence[Var]) -> Var:
-        half = len(scalars) // 2
-        if all(x is scalars[0] for x in scalars):
-            return scalars[0].widened(len(scalars))
-        if half == 1:
-            return self.shuffle(scalars[0].widened(2), scalars[1].widened(2), (0, 2))
-        return self.shuffle(
-            self._joined(scalars[:half]), self._joined(scalars[half:]), range(2 * half)
-        )
-
     def store(
         self, buffer: Buffer, at: Size, value: Var, lanes: int = 1, where: Shape = ()
     ) -> None:
@@ -429,21 +447,26 @@ class LoopBuilder:
 
     def _close(self, arguments: Sequence[Value], yielded: Sequence[Var]) -> Block:
         self.effect("yield", yielded)
-        return Block(arguments, self._scopes.pop().ops)
+        scope = self._scopes.pop()
+        for key in scope.keys:
+            self.known.pop(key, None)
+        return Block(arguments, scope.ops)
+
+    def body(self, arguments: Sequence[Value], build: Callable[[], Sequence[Var]]) -> Block:
+        """The region of a loop. `build` adds its ops, and gives what they yield."""
+        self._open(self.ranges, is_branch=False)
+        return self._close(arguments, build())
 
     def _loop(
         self, name: str, ranges: Ranges, carry: list[Var], **attributes: Any
     ) -> Iterator[None]:
-        initial = [variable.value for variable in carry]
-        arguments = [Value(value.type) for value in initial]
+        initial, types = [x.value for x in carry], [x.value.type for x in carry]
+        arguments = [*map(Value, types)]
         self._open(ranges, is_branch=False)
-        carry[:] = self._here(arguments)
+        carry[:] = map(self.here, arguments)
         yield
-        op = Op(
-            name, initial, attributes, [v.type for v in initial], [self._close(arguments, carry)]
-        )
-        self._scopes[-1].ops.append(op)
-        carry[:] = self._here(op.results)
+        op = Op(name, initial, attributes, types, [self._close(arguments, carry)])
+        carry[:] = map(self.here, self.add(op))
 
     def range(
         self, stop: Size, start: Size = 0, *, carry: list[Var] | None = None, hint: str = "i"
@@ -479,15 +502,14 @@ class LoopBuilder:
         if source is not None and source.name == "loop.constant":
             yield any(source["value"].data)
             return
-        before, regions = list(carry), []
+        before, regions, location = list(carry), [], self.location
         for taken in (True, False):
             self._open(self.ranges, is_branch=True)
             carry[:] = before
             yield taken
             regions.append(self._close((), carry))
-        op = Op("loop.if", [condition.value], {}, [v.value.type for v in carry], regions)
-        self._scopes[-1].ops.append(op)
-        carry[:] = self._here(op.results)
+        op = Op("loop.if", [condition.value], {}, [x.value.type for x in carry], regions, location)
+        carry[:] = map(self.here, self.add(op))
 
     def when(self, *where: Size, carry: list[Var] | None = None) -> Iterator[None]:
         """Yields once, for code to run if no size in `where` is negative."""

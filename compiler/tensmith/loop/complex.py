@@ -142,9 +142,6 @@ class ComplexBuilder(LoopBuilder):
         step, _ = sizes.linear_in(self._settle(at, (), lanes)[0], LANE) or (0, 0)
         return step if isinstance(step, int) and abs(step) == 1 else 0
 
-    def _reversed(self, x: Var) -> Var:
-        return self.shuffle(x, x, reversed(range(x.lanes)))
-
     def load(
         self, buffer: Buffer, at: Size, lanes: int = 1, where: Shape = (), tail: Shape = ()
     ) -> Var:
@@ -153,7 +150,7 @@ class ComplexBuilder(LoopBuilder):
         parts, direction = Buffer(buffer.value, buffer.read_only), self._direction(at, where, lanes)
         if direction < 0:
             at, *mirrored = _mirrored((at, *where, *tail), lanes)
-            return self._reversed(self.load(buffer, at, lanes, tuple(mirrored)))
+            return self.load(buffer, at, lanes, tuple(mirrored)).reversed()
         if direction > 0:
             pairs = self.load(parts, _both_parts(at), 2 * lanes, doubled(where), doubled(tail))
             return ComplexVar(Complex.deinterleaved(pairs))
@@ -172,7 +169,7 @@ class ComplexBuilder(LoopBuilder):
         match self._direction(at, where, lanes):
             case -1:
                 at, *mirrored = _mirrored((at, *where), lanes)
-                self.store(buffer, at, self._reversed(value), lanes, tuple(mirrored))
+                self.store(buffer, at, value.reversed(), lanes, tuple(mirrored))
             case 1:
                 self.store(
                     parts, _both_parts(at), interleaved(z.real, z.imag), where=doubled(where)

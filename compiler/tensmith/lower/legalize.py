@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tensmith.backends.legalize.kernel import legalized
 from tensmith.backends.registry import backend_for
 from tensmith.options import Options
 from tensmith.passes.manager import define_pass
@@ -12,6 +11,7 @@ from tensmith_dialect.ir import Module
 @define_pass("legalize")
 def legalize(module: Module, options: Options) -> Module:
     """Turns the indices, masks and vector accesses of loop IR into ops on integers and pointers."""
-    legality = backend_for(options.target).legality(options.target)
-    kernels = (function for function in module.functions.values() if function.is_kernel)
-    return module.with_functions(*(legalized(kernel, legality) for kernel in kernels))
+    backend, functions = backend_for(options.target), module.functions.values()
+    return module.with_functions(
+        *(backend.legalized(x, options.target) for x in functions if x.is_kernel)
+    )

@@ -10,8 +10,8 @@ from tensmith.analysis.bounds import Bounds
 from tensmith.analysis.cost import kernel_cost
 from tensmith.analysis.kernel import Kernel
 from tensmith.analysis.legality import NO_RACE, doubts, kernel_findings
-from tensmith.backends.registry import backend_for
 from tensmith.kernel.point import Frame
+from tensmith.kernel.recipe import Grid
 from tensmith.loop.complex import ComplexBuilder
 from tensmith.options import Options
 from tensmith.passes.discardable import COPY, TUNED
@@ -26,7 +26,7 @@ from tensmith_dialect.sizes import Size, substitute
 from tensmith_dialect.types import BufferType, TensorType
 
 from .long_sizes import with_short_sizes
-from .schedules import lowering_key, schedule_of
+from .schedules import lowering_key, recipe_of, schedule_of
 
 
 @define_pass("lower")
@@ -92,13 +92,10 @@ def _lower_kernel(name: str, kernel: Kernel, target: Target, parallel: bool) -> 
     status = b.argument(STATUS, "status") if _index_check(kernel.op) else None
     settings, cost = schedule_of(kernel, target), kernel_cost(kernel)
     if all(result.count == 0 for result in results):
-        grid = backend_for(target).empty_grid
+        grid = Grid(0, 1 if target.is_simt else None)
     else:
-        grid = (
-            backend_for(target)
-            .recipes[kernel.family]
-            .lower(Frame(b, kernel, inputs, outputs, status), settings)
-        )
+        frame = Frame(b, kernel, inputs, outputs, status)
+        grid = recipe_of(kernel, target).lower(frame, settings)
     cycles = cost.cycles if parallel else 0  # a launch that costs nothing keeps to one thread
     shape = {"cycles": cycles} if grid.threads is None else {"threads": grid.threads}
     function = b.finish(name, grid.tasks, **shape, operations=cost.operations, bytes=cost.bytes)

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.backends.registry import backend_for
+from tensmith.kernel.recipe import Recipe
 from tensmith.options import Options
 from tensmith.passes.discardable import ALGORITHM, SCHEDULE, TUNED, nodes_of
 from tensmith.passes.manager import define_pass
@@ -47,8 +48,14 @@ def fingerprint(op: Op, target: Target) -> str:
     return hashlib.sha256(repr((target.name, structure_of(op))).encode()).hexdigest()[:32]
 
 
+def recipe_of(kernel: Kernel, target: Target) -> Recipe[Any]:
+    if kernel.multiplies_pairs and target.is_simt:
+        raise CompileError("only a CPU multiplies pairs", kernel.op.location)
+    return backend_for(target).recipes[kernel.family]
+
+
 def default_schedule(kernel: Kernel, target: Target) -> Any:
-    return backend_for(target).recipes[kernel.family].default_schedule(kernel, target)
+    return recipe_of(kernel, target).default_schedule(kernel, target)
 
 
 def schedule_of(kernel: Kernel, target: Target, stated: Settings | None = None) -> Any:
@@ -67,7 +74,7 @@ def schedule_of(kernel: Kernel, target: Target, stated: Settings | None = None) 
                     f"the setting '{name}' must be like {settings[name]}, not {value!r}"
                 )
         chosen = replace(default, **stated)
-        backend_for(target).recipes[kernel.family].check(kernel, target, chosen)
+        recipe_of(kernel, target).check(kernel, target, chosen)
         return chosen
     except CompileError as error:
         raise CompileError(error.message, kernel.op.location) from None

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.backends.legalize.kernel import legalized
 from tensmith.backends.registry import backend_for
 from tensmith.driver import lower_module
 from tensmith.lower.legalize import legalize
@@ -51,9 +50,11 @@ func.func @k(%x: !loop.buffer<[N*N]xf32>, %y: !loop.buffer<[N*N]xf32>)
 def copy(at="$i*N + $j + $lane", where="", target="x86-64-v3", index=I64):
     threads = ", loop.threads = 32" * target.startswith("sm_")
     text = COPY.replace("AT", at).replace("WHERE", where).replace("THREADS", threads)
-    legality = backend_for(target := target_named(target)).legality(target)
+    backend = backend_for(target := target_named(target))
     module = tensmith.parse(text)
-    kernel = legalized(module.entry, replace(legality, index=index))
+    kernel = replace(backend, legality=replace(backend.legality, index=index)).legalized(
+        module.entry, target
+    )
     verify(module.with_functions(kernel))
     return kernel
 

@@ -13,7 +13,6 @@ from tensmith.backends.backend import Backend, Format
 from tensmith.backends.llvm.backlog import Backlog
 from tensmith.backends.llvm.codegen import generate
 from tensmith.backends.registry import source_of
-from tensmith.kernel.recipe import Grid
 from tensmith.recipes.families import recipes_for
 from tensmith.targets import Target
 from tensmith_dialect.ir import Module
@@ -22,7 +21,7 @@ from tensmith_runtime.executable import ENTRY_POINT
 
 from .emitter import CpuEmitter
 from .image import header, object_file
-from .legality import legality, scratch_layout
+from .legality import LEGALITY, scratch_layout
 
 
 def _generate(module: Module, target: Target, backlog: Backlog) -> Callable[[], dict[str, Any]]:
@@ -46,8 +45,7 @@ def _write_image(
 
 BACKEND = Backend(
     recipes=recipes_for("cpu"),
-    empty_grid=Grid(0),
-    legality=legality,
+    legality=LEGALITY,
     render=CpuEmitter.render,
     generate=_generate,
     memory=lambda kernel: (scratch_layout(kernel)[1], 0),

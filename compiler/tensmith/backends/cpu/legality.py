@@ -8,15 +8,16 @@ from collections.abc import Sequence
 from tensmith.backends.legalize.accesses import Accesses
 from tensmith.backends.legalize.kernel import Legality
 from tensmith.backends.legalize.masks import Masks
-from tensmith.backends.legalize.scopes import Placed
+from tensmith.loop.builder import Var
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op, Value
+from tensmith_dialect.ops.legal import as_pointer
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.types import F16, F32, I32, BufferType, DType, element_in, lanes_in
+from tensmith_dialect.types import F16, F32, BufferType, DType, element_in
 from tensmith_runtime.executable import ALIGNMENT
 
 from .dots import dot_instruction
@@ -29,21 +30,11 @@ _MANY_DISPLACEMENTS = 6
 _FEWEST_LANES = 8  # in a part of a vector that is too wide for one AVX-512 register
 
 
-def legality(target: Cpu) -> Legality:
-    def is_native(op: Op) -> bool:
-        if op.name == "loop.dot":
-            return dot_instruction(op, target) is not None
-        # Without the instruction, LLVM would call a helper that the process lacks.
-        return target.converts_f16 and F16 in (
-            element_in(x.type) for x in (*op.operands, op.result)
-        )
-
-    return Legality(
-        is_native,
-        scratch=lambda kernel: scratch_layout(kernel)[0],
-        masks=_Masks,
-        accesses=_Accesses,
-    )
+def _is_native(op: Op, target: Cpu) -> bool:
+    if op.name == "loop.dot":
+        return dot_instruction(op, target) is not None
+    # Without the instruction, LLVM would call a helper that the process lacks.
+    return target.converts_f16 and F16 in (element_in(x.type) for x in (*op.operands, op.result))
 
 
 def scratch_layout(function: Function) -> tuple[dict[Op, Size], Size]:
@@ -71,10 +62,10 @@ def _origin(buffer: Value, offset: Size) -> object:
 
 
 class _Masks(Masks):
-    def at_least(self, bound: Placed, floors: Sequence[int]) -> Placed:
+    def at_least(self, bound: Var, floors: Sequence[int]) -> Var:
         """Where LLVM 22 can tell that a part of a computed mask is false, its x86 back end may load
         that part with no mask at all. So the bound is hidden."""
-        return super().at_least(self.scopes.hoisted("loop.opaque", [bound], I32, 1), floors)
+        return super().at_least(bound.b.apply("opaque", bound), floors)
 
     def may_be_constant(self, admitted: Sequence[bool], stored: DType | None) -> bool:
         """If LLVM 22 sees that a truncating store has one lane of a register, its x86 back end
@@ -90,19 +81,26 @@ class _Accesses(Accesses):
         ops = (op for op in self.function.body.walk() if "at" in op.attributes)
         return Counter(_origin(op.operands[0], op["at"]) for op in ops)
 
-    def base(self, buffer: Value, offset: Size, pointer: Placed) -> Placed:
-        is_moving = pointer.depth > 0 and pointer.lanes == 1 and isinstance(buffer.type, BufferType)
+    def base(self, buffer: Value, offset: Size, pointer: Var) -> Var:
+        is_single = as_pointer(pointer.value.type).lanes == 1
+        is_moving = pointer.depth > 0 and is_single and isinstance(buffer.type, BufferType)
         if not is_moving or self.counts[_origin(buffer, offset)] < _MANY_DISPLACEMENTS:
             return pointer
-        return self.scopes.hoisted("loop.opaque", [pointer], pointer.value.type, 1)
+        return self.b.apply("opaque", pointer)
 
-    def write(self, op: Op, value: Value, where: Sequence[Size], align: int) -> Sequence[Value]:
+    def write(self, op: Op, x: Var, where: Sequence[Size], align: int) -> None:
         """Lanes that lie evenly apart need no vector of addresses, which LLVM would take apart."""
-        lanes, (first, step) = lanes_in(value.type), self.indices.line_of(op["at"]) or (0, 0)
-        if where or abs(step) <= 1 or lanes == 1:
-            return super().write(op, value, where, align)
-        for at in range(lanes):
-            lane = self.scopes.add("loop.shuffle", [value] * 2, element_in(value.type), lanes=(at,))
-            place = self.address(op.operands[0], first + step * at)
-            self.scopes.add("loop.write", (place, lane.result), align=align)
-        return ()
+        first, step = self.indices.line_of(op["at"]) or (0, 0)
+        if where or abs(step) <= 1 or x.lanes == 1:
+            return super().write(op, x, where, align)
+        for at in range(x.lanes):
+            lane, place = (
+                self.b.shuffle(x, x, [at]),
+                self.address(op.operands[0], first + step * at),
+            )
+            self.b.effect("write", (place, lane), align=align)
+
+
+LEGALITY = Legality(
+    _is_native, scratch=lambda kernel: scratch_layout(kernel)[0], masks=_Masks, accesses=_Accesses
+)

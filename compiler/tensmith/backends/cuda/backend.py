@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensmith.analysis.kernel import Kernel
 from tensmith.backends.artifacts.symbols import symbols_of
 from tensmith.backends.backend import Backend, Format
 from tensmith.backends.legalize.kernel import Legality
 from tensmith.backends.llvm.backlog import Backlog
 from tensmith.backends.llvm.codegen import generate
 from tensmith.backends.registry import source_of
-from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.recipes.families import recipes_for
-from tensmith.targets import TARGETS, Gpu, Target
-from tensmith_dialect.errors import CompileError
+from tensmith.targets import Gpu, Target
+from tensmith.targets.gpus import GPUS
 from tensmith_dialect.ir import Module, Op
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.types import BF16, F16, element_in
@@ -27,21 +24,9 @@ from .bundle import resources_in, write_bundle
 from .nvptx import PtxEmitter, shared_bytes
 
 
-def _without_pairs(recipe: Recipe[Any]) -> Recipe[Any]:
-    def check(kernel: Kernel, target: Gpu, schedule: Any) -> None:
-        if kernel.multiplies_pairs:
-            raise CompileError("only a CPU multiplies pairs")
-        recipe.check(kernel, target, schedule)
-
-    return replace(recipe, check=check)
-
-
-def _legality(target: Gpu) -> Legality:
-    def is_native(op: Op) -> bool:
-        old, new = element_in(op.operands[0].type), element_in(op.result.type)
-        return F16 in (old, new) or (new is BF16 and target.capability >= 80)
-
-    return Legality(is_native, aligned_bytes=VECTOR_BYTES)
+def _is_native(op: Op, target: Gpu) -> bool:
+    old, new = element_in(op.operands[0].type), element_in(op.result.type)
+    return F16 in (old, new) or (new is BF16 and target.capability >= 80)
 
 
 def _generate(module: Module, target: Target, backlog: Backlog) -> Callable[[], dict[str, Any]]:
@@ -65,8 +50,8 @@ def _default_target(device: str) -> str:
 
     # The driver compiles PTX for any later device, so the newest that is not above it will do.
     gpu = default_target()
-    older = [t for t in TARGETS.values() if isinstance(t, Gpu) and t.capability <= int(gpu[3:])]
-    return older[-1].name if older else gpu
+    older = [name for name, target in GPUS.items() if target.capability <= int(gpu[3:])]
+    return older[-1] if older else gpu
 
 
 _PTX = Format(
@@ -79,9 +64,8 @@ _CUBIN = Format(
     report=_resources,
 )
 BACKEND = Backend(
-    recipes={family: _without_pairs(recipe) for family, recipe in recipes_for("gpu").items()},
-    empty_grid=Grid(0, 1),
-    legality=_legality,
+    recipes=recipes_for("gpu"),
+    legality=Legality(_is_native, aligned_bytes=VECTOR_BYTES),
     render=PtxEmitter.render,
     generate=_generate,
     memory=lambda kernel: (0, shared_bytes(kernel)),

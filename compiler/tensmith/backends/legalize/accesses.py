@@ -6,22 +6,19 @@ side, in either direction, take one pointer. Any others take one each.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
 
+from tensmith.loop.builder import Var
 from tensmith_dialect import sizes
+from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops.legal import as_pointer, in_memory
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import PointerType, Type, element_in, lanes_in
+from tensmith_dialect.types import PointerType, TensorType, Type, element_in, lanes_in
 
 from .masks import Masks
-from .scopes import Placed
-
-# It takes the conditions that are left, and the alignment in bytes.
-_Access: TypeAlias = Callable[[Sequence[Size], int], Sequence[Value]]
 
 
 class Accesses:
@@ -29,99 +26,85 @@ class Accesses:
         self, function: Function, masks: Masks, renamed: Mapping[Value, Value], aligned_bytes: int
     ) -> None:
         self.function, self.renamed, self.aligned_bytes = function, renamed, aligned_bytes
-        self.masks, self.indices, self.scopes = masks, masks.indices, masks.scopes
+        self.masks, self.indices, self.b = masks, masks.indices, masks.indices.b
 
-    def address(self, buffer: Value, offset: Size, lanes: int = 1) -> Value:
+    def address(self, buffer: Value, offset: Size, lanes: int = 1) -> Var:
         """One pointer, or one for each lane if `offset` varies. A tile's addresses differ by
         constants, so what they share is remembered."""
-        displacement = sizes.constant_term(offset)
-        key = buffer, (rest := offset - displacement), lanes
-        if (pointer := self.scopes.known.get(key)) is None:
-            is_pointer = isinstance(buffer.type, PointerType)  # buffers are all made at the entry
-            pointer = Placed(self.renamed.get(buffer, buffer), self.scopes.depth * is_pointer)
+        b, displacement = self.b, sizes.constant_term(offset)
+        pointer: Var | None = b.known.get(key := (buffer, rest := offset - displacement, lanes))
+        if pointer is None:
+            start = self.renamed[buffer]  # buffers are all made at the entry
+            pointer = b.here(start) if isinstance(start.type, PointerType) else Var(b, start, 0)
             for part in self.indices.by_depth(rest, lanes):
                 pointer = self._moved(pointer, part)
-            pointer = self.scopes.remember(key, self.base(buffer, offset, pointer))
-        moved = self._moved(pointer, self.indices.number(displacement)) if displacement else pointer
-        return moved.value
+            pointer = b.remember(key, self.base(buffer, offset, pointer))
+        return self._moved(pointer, self.indices.number(displacement)) if displacement else pointer
 
-    def _moved(self, pointer: Placed, by: Placed) -> Placed:
-        type, lanes = as_pointer(pointer.value.type), max(pointer.lanes, by.lanes)
-        type = type if type.lanes == lanes else PointerType(lanes, type.element, type.space)
-        return self.scopes.hoisted("loop.offset", (pointer, by), type, lanes)
+    def _moved(self, pointer: Var, by: Var) -> Var:
+        old = as_pointer(pointer.value.type)
+        type = old if old.lanes >= by.lanes else PointerType(by.lanes, old.element, old.space)
+        return self.b.pure("offset", (pointer, by), type)
 
-    def base(self, buffer: Value, offset: Size, pointer: Placed) -> Placed:
+    def base(self, buffer: Value, offset: Size, pointer: Var) -> Var:
         """What the constant in `offset` is added to, given a pointer that has all the rest."""
         return pointer
 
-    def load(self, op: Op) -> Sequence[Value]:
-        type = in_memory(wanted := op.result.type)
-
-        def read(where: Sequence[Size], align: int) -> Sequence[Value]:
-            pointer, mask, backwards = self._locate(op, type, where)
-            value = self.scopes.add("loop.read", (pointer, *mask), type, align=align).result
-            return [self._converted(self._reversed(value) if backwards else value, wanted)]
-
-        return self._guarded(op, type, read)
-
-    def store(self, op: Op, value: Value) -> None:
-        type = in_memory(value.type)
-
-        def write(where: Sequence[Size], align: int) -> Sequence[Value]:
-            return self.write(op, self._converted(value, type), where, align)
-
-        self._guarded(op, type, write)
-
-    def write(self, op: Op, value: Value, where: Sequence[Size], align: int) -> Sequence[Value]:
-        pointer, mask, backwards = self._locate(op, value.type, where)
-        value = self._reversed(value) if backwards else value
-        return self.scopes.add("loop.write", (pointer, value, *mask), align=align).results
-
-    def _converted(self, value: Value, type: Type) -> Value:
-        if value.type is type:
-            return value
-        return self.scopes.add("loop.convert", [value], type).result
-
-    def _reversed(self, vector: Value) -> Value:
-        order = tuple(range(lanes_in(vector.type)))[::-1]
-        return self.scopes.add("loop.shuffle", (vector, vector), vector.type, lanes=order).result
-
-    def _guarded(self, op: Op, type: Type, access: _Access) -> Sequence[Value]:
+    def access(self, op: Op, stored: Var | None) -> list[Var]:
+        """A load and its result, or a store of `stored` and nothing."""
         shared = [condition for condition in op["where"] if not self.indices.varies(condition)]
         by_lane = [condition for condition in op["where"] if condition not in shared]
-        if not shared:
-            return self._at_once(op, type, by_lane, access)
-        return self.scopes.branch(
-            self.masks.of(shared, 1),
-            lambda: self._at_once(op, type, by_lane, access),
-            lambda: [self.scopes.constant(0, result.type) for result in op.results],
-        )
+        type = in_memory(op.result.type if stored is None else stored.value.type)
+        size, results = element_in(type).bytes, list[Var]()
+        for happens in self._whether(shared, results):
+            if not happens:
+                results[:] = (self._zeros(result.type) for result in op.results)
+                continue
+            unit, needs = self._wide_access(op, type, by_lane)
+            for is_wide in self._whether(needs, results) if unit > 1 else [False]:
+                where, align = ((), unit * size) if is_wide else (by_lane, size)
+                if stored is None:
+                    results[:] = [self._read(op, type, where, align)]
+                else:
+                    self.write(op, stored.convert(element_in(type)), where, align)
+        return results
 
-    def _at_once(self, op: Op, type: Type, where: list[Size], access: _Access) -> Sequence[Value]:
+    def _whether(self, conditions: Sequence[Size], results: list[Var]) -> Iterable[bool]:
+        return self.b.branch(self.masks.of(conditions), results) if conditions else [True]
+
+    def _zeros(self, type: Type) -> Var:
+        element = element_in(type)
+        zero = Dense(TensorType((), element), bytes(element.bytes))
+        return self.b.constant(zero, element, lanes_in(type))
+
+    def _wide_access(self, op: Op, type: Type, where: Sequence[Size]) -> tuple[int, list[Size]]:
         """With `aligned_bytes`, a contiguous vector is one wide access if it is aligned and whole.
-        What the offset and the conditions leave open is decided at run time."""
-        lanes, size = lanes_in(type), element_in(type).bytes
-        if (unit := min(lanes & -lanes, self.aligned_bytes // size)) <= 1:
-            return access(where, size)
+        Gives the elements that it is aligned to, and the conditions to test at run time."""
+        lanes = lanes_in(type)
+        if (unit := min(lanes & -lanes, self.aligned_bytes // element_in(type).bytes)) <= 1:
+            return 1, []
         offset, *conditions = map(self.indices.line_of, (op["at"], *where))
         if offset is None or abs(offset[1]) != 1 or None in conditions:
-            return access(where, size)
+            return 1, []
 
         def least(line: tuple[Size, int]) -> Size:
             return line[0] + min(line[1], 0) * (lanes - 1)
 
         needs = [-(least(offset) % unit), *map(least, filter(None, conditions))]
         if any(isinstance(need, int) and need < 0 for need in needs):
-            return access(where, size)
-        if not (undecided := [need for need in needs if not isinstance(need, int)]):
-            return access((), unit * size)
-        return self.scopes.branch(
-            self.masks.of(undecided, 1),
-            lambda: access((), unit * size),
-            lambda: access(where, size),
-        )
+            return 1, []
+        return unit, [need for need in needs if not isinstance(need, int)]
 
-    def _locate(self, op: Op, type: Type, where: Sequence[Size]) -> tuple[Value, list[Value], bool]:
+    def _read(self, op: Op, type: Type, where: Sequence[Size], align: int) -> Var:
+        pointer, mask, backwards = self._locate(op, type, where)
+        (x,) = self.b.effect("read", (pointer, *mask), type, align=align)
+        return (x.reversed() if backwards else x).convert(element_in(op.result.type))
+
+    def write(self, op: Op, x: Var, where: Sequence[Size], align: int) -> None:
+        pointer, mask, backwards = self._locate(op, x.value.type, where)
+        self.b.effect("write", (pointer, x.reversed() if backwards else x, *mask), align=align)
+
+    def _locate(self, op: Op, type: Type, where: Sequence[Size]) -> tuple[Var, list[Var], bool]:
         """An access's pointer or pointers, its mask if any, and whether its lanes run backwards."""
         indices, lanes, at = self.indices, lanes_in(type), op["at"]
         if lanes == 1:
@@ -137,7 +120,6 @@ class Accesses:
         if step in (1, -1):
             return self.address(op.operands[0], first), mask, step == -1
         pointer = self.address(op.operands[0], at, lanes)
-        if as_pointer(pointer.type).lanes == 1:
-            zeros = indices.spread(indices.number(0), lanes)
-            pointer = self._moved(Placed(pointer, self.scopes.depth), zeros).value
+        if as_pointer(pointer.value.type).lanes == 1:
+            pointer = self._moved(pointer, self.b.constant(0, indices.type, lanes))
         return pointer, mask or [self.masks.of((), lanes)], False

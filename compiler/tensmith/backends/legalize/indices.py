@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
 from operator import attrgetter
 
+from tensmith.loop.builder import LoopBuilder, Var, wrapped
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Call, Monomial, Size
-from tensmith_dialect.types import ELEMENTS, DType, element_in, with_lanes
-
-from .scopes import Placed, Scopes
+from tensmith_dialect.types import ELEMENTS, DType, with_lanes
 
 # Parts that change less often come first.
 _PLACE = attrgetter("lanes", "depth")
 
 
-def _wrapped(number: int, element: DType) -> int:
-    low, _ = element.limits
-    return (number - low) % (1 << element.bits) + low
+def cast(x: Var, element: DType) -> Var:
+    return x.bitcast(element) if x.element.bits == element.bits else x.convert(element)
 
 
 class Indices:
-    def __init__(self, scopes: Scopes, type: DType) -> None:
-        self.scopes, self.type = scopes, type
-        self.names: dict[str, Placed] = {}
+    def __init__(self, b: LoopBuilder, type: DType) -> None:
+        self.b, self.type = b, type
+        self.names: dict[str, Var] = {}
 
     def varies(self, size: Size) -> bool:
         return any(name == LANE or self.names[name].lanes > 1 for name in sizes.names(size))
@@ -36,95 +35,68 @@ class Indices:
         step, first = sizes.linear_in(size, LANE) or (None, 0)
         return (first, step) if isinstance(step, int) and not self.varies(first) else None
 
-    def number(self, number: int) -> Placed:
+    def number(self, number: int) -> Var:
         """Sizes have 64 bits, so only those may wrap."""
-        if self.type.bits < 64 and _wrapped(number, self.type) != number:
+        if self.type.bits < 64 and wrapped(number, self.type) != number:
             raise CompileError(f"{number} does not fit in this target's {self.type} indices")
-        return Placed(self.scopes.constant(number, self.type))
+        return self.b.constant(number, self.type)
 
-    def numbers(self, numbers: Sequence[int], element: DType) -> Placed:
+    def numbers(self, numbers: Sequence[int], element: DType) -> Var:
         """One in each lane."""
-        lanes, values = len(numbers), tuple(_wrapped(number, element) for number in numbers)
-        type = with_lanes(element, lanes)
-        return Placed(self.scopes.constant(values if lanes > 1 else values[0], type), 0, lanes)
+        if len(numbers) == 1:
+            return self.b.constant(numbers[0], element)
+        values = tuple(wrapped(number, element) for number in numbers)
+        return self.b.pure("lanes", [], with_lanes(element, len(values)), values=values)
 
-    def spread(self, x: Placed, lanes: int) -> Placed:
-        if x.lanes == lanes:
-            return x
-        if x.lanes > 1:
-            raise CompileError("an index mixes vectors of different lengths")
-        type = with_lanes(element_in(x.value.type), lanes)
-        return self.scopes.hoisted("loop.splat", [x], type, lanes)
-
-    def cast(self, x: Placed, element: DType) -> Placed:
-        if (old := element_in(x.value.type)) is element:
-            return x
-        name = "loop.bitcast" if old.bits == element.bits else "loop.convert"
-        return self.scopes.hoisted(name, [x], with_lanes(element, x.lanes), x.lanes)
-
-    def apply(self, operation: str, a: Placed, b: Placed) -> Placed:
-        if a.lanes != b.lanes:
-            a, b = (self.spread(x, max(a.lanes, b.lanes)) for x in (a, b))
-        return self.scopes.hoisted(f"loop.{operation}", (a, b), a.value.type, a.lanes)
-
-    def _floordiv(self, a: Placed, divisor: Size, lanes: int) -> Placed:
+    def _floordiv(self, a: Var, divisor: Size, lanes: int) -> Var:
         if isinstance(divisor, int) and divisor & (divisor - 1) == 0:
-            return self.apply("shr", a, self.number(divisor.bit_length() - 1))
-        b = self.value(sizes.maximum(divisor, 1), lanes)
+            return a >> divisor.bit_length() - 1
+        by, unsigned = self.value(sizes.maximum(divisor, 1), lanes), ELEMENTS[f"u{self.type}"]
         # For a < 0, a floordiv b = ~(~a / b), and the sign mask flips nothing otherwise.
-        sign = self.apply("shr", a, self.number(self.type.bits - 1))
-        unsigned = (
-            self.cast(x, ELEMENTS[f"u{self.type}"]) for x in (self.apply("xor", a, sign), b)
-        )
-        return self.apply("xor", self.cast(self.apply("div", *unsigned), self.type), sign)
+        sign = a >> self.type.bits - 1
+        return ((a ^ sign).bitcast(unsigned) / by.bitcast(unsigned)).bitcast(self.type) ^ sign
 
-    def _atom(self, atom: str, lanes: int) -> Placed:
+    def _atom(self, atom: str, lanes: int) -> Var:
         if atom == LANE:
             return self.numbers(range(lanes), self.type)
         if not isinstance(atom, Call):
-            return self.names[atom]
+            if (named := self.names[atom]).lanes not in (1, lanes):
+                raise CompileError(f"the index {atom} has {named.lanes} lanes, not {lanes}")
+            return named
         left, right = atom.left, atom.right
         if atom.function != "floordiv":
-            return self.apply(atom.function, self.value(left, lanes), self.value(right, lanes))
+            return self.b.apply(atom.function, self.value(left, lanes), self.value(right, lanes))
         if isinstance(right, int) and sizes.constant_term(left) >= 1 << self.type.bits - 2:
             # Rounding up adds nearly the divisor, which would overflow.
-            less_one = self._floordiv(self.value(left - right, lanes), right, lanes)
-            return self.apply("add", less_one, self.number(1))
+            return self._floordiv(self.value(left - right, lanes), right, lanes) + 1
         return self._floordiv(self.value(left, lanes), right, lanes)
 
-    def _fold(self, operation: str, parts: Sequence[Placed]) -> Placed:
-        result, *rest = sorted(parts, key=_PLACE)
-        for part in rest:
-            result = self.apply(operation, result, part)
-        return result
+    def _fold(self, operation: str, parts: Iterable[Var]) -> Var:
+        return reduce(partial(self.b.apply, operation), sorted(parts, key=_PLACE))
 
-    def _term(self, monomial: Monomial, coefficient: int, lanes: int) -> Placed:
+    def _term(self, monomial: Monomial, coefficient: int, lanes: int) -> Var:
         """The rows of a tile differ in a term or two, so each is remembered."""
-        if found := self.scopes.known.get(key := (monomial, coefficient, lanes)):
-            return found
-        factors = [self.number(coefficient)] if coefficient != 1 or not monomial else []
-        factors += [self._atom(atom, lanes) for atom in monomial]
-        return self.scopes.remember(key, self._fold("mul", factors))
+        term: Var | None = self.b.known.get(key := (monomial, coefficient, lanes))
+        if term is None:
+            factors = [self.number(coefficient)] if coefficient != 1 or not monomial else []
+            factors += [self._atom(atom, lanes) for atom in monomial]
+            term = self.b.remember(key, self._fold("mul", factors))
+        return term
 
-    def _terms(self, size: Size, lanes: int) -> list[Placed]:
+    def _terms(self, size: Size, lanes: int) -> list[Var]:
         return [self._term(*term, lanes) for term in sizes.terms(size)]
 
-    def value(self, size: Size, lanes: int = 1) -> Placed:
+    def value(self, size: Size, lanes: int = 1) -> Var:
         """A vector if `size` varies by lane, and otherwise a scalar."""
-        result = self._fold("add", self._terms(size, lanes) or [self.number(0)])
-        if result.lanes not in (1, lanes):
-            raise CompileError(f"the index {size} has {result.lanes} lanes, not {lanes}")
-        return result
+        return self._fold("add", self._terms(size, lanes) or [self.number(0)])
 
-    def by_depth(self, size: Size, lanes: int) -> Iterator[Placed]:
+    def by_depth(self, size: Size, lanes: int) -> Iterator[Var]:
         """Parts that add up to `size`, the outermost first."""
         terms = sorted(self._terms(size, lanes), key=_PLACE)
-        return (self._fold("add", list(group)) for _, group in itertools.groupby(terms, key=_PLACE))
+        return (self._fold("add", group) for _, group in itertools.groupby(terms, key=_PLACE))
 
-    def in_lanes(self, size: Size, element: DType, lanes: int) -> Placed:
+    def in_lanes(self, size: Size, element: DType, lanes: int) -> Var:
         """`size` in every lane, wrapped to an integer type."""
         first, step = self.line_of(size) or (size, 0)
-        index = self.spread(self.cast(self.value(first, lanes), element), lanes)
-        if step == 0:
-            return index
-        return self.apply("add", index, self.numbers([step * at for at in range(lanes)], element))
+        index = cast(self.value(first, lanes), element).widened(lanes)
+        return index + self.numbers([step * at for at in range(lanes)], element) if step else index

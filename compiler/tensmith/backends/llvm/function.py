@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
+from tensmith.backends.legalize.kernel import translate
 from tensmith.targets import Target
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Function, Op, Value
@@ -52,18 +53,10 @@ class FunctionEmitter:
 
     def block(self, block: Block) -> list[str]:
         """Emits a block's ops, and gives what its terminator yields."""
-        values, known = self.values, self.body.known
-        self.body.known = dict(known)
-        for op in block.ops[:-1]:
-            try:
-                results = self.op(op, [values[operand] for operand in op.operands])
-            except CompileError as error:
-                if error.location is not None:
-                    raise
-                raise CompileError(f"{op.name}: {error.message}", op.location) from None
-            values.update(zip(op.results, results, strict=True))
+        known, self.body.known = self.body.known, dict(self.body.known)
+        yielded = translate(block, self.values, self.op)
         self.body.known = known
-        return [values[operand] for operand in block.ops[-1].operands]
+        return yielded
 
     def op(self, op: Op, operands: Sequence[str]) -> list[str]:
         body = self.body

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel
@@ -28,16 +28,6 @@ def check_access_lanes(lanes: int) -> None:
 
 def unpacked(x: Var) -> list[Var]:
     return [x.b.shuffle(x, x, [at]) for at in range(x.lanes)] if x.lanes > 1 else [x]
-
-
-def packed(elements: Sequence[Var]) -> Var:
-    """A vector of these scalars, of which there are a power of two."""
-    if (count := len(elements)) == 1:
-        return elements[0]
-    low, high = (packed(part) for part in (elements[: count // 2], elements[count // 2 :]))
-    if count == 2:
-        return low.b.shuffle(low.widened(2), high.widened(2), [0, 2])
-    return low.b.shuffle(low, high, range(count))
 
 
 def tail_of(first: Size, lanes: int, count: Size) -> Shape:

@@ -15,10 +15,10 @@ from functools import partial, reduce
 from itertools import chain, cycle
 
 from tensmith.kernel.gpu.threads import WARP, barrier, clamped, exchange, view
-from tensmith.kernel.gpu.vector_access import packed, unpacked
+from tensmith.kernel.gpu.vector_access import unpacked
 from tensmith.kernel.point import Point
 from tensmith.kernel.recipe import require
-from tensmith.loop.builder import Buffer, Var, lane
+from tensmith.loop.builder import Buffer, Var, lane, packed
 from tensmith.recipes.attention.online import Attention, normalized
 from tensmith.recipes.contraction.gpu.block_product import (
     BlockTile,

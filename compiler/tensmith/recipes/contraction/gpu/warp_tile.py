@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensmith.kernel.gpu.vector_access import packed, unpacked
-from tensmith.loop.builder import Buffer, LoopBuilder, Var, run_from
+from tensmith.kernel.gpu.vector_access import unpacked
+from tensmith.loop.builder import Buffer, LoopBuilder, Var, packed, run_from
 from tensmith.targets.matrix_instructions import MatrixInstruction
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, I32
