@@ -102,7 +102,9 @@ def check_consistent(executable: Executable) -> None:
     _check_signature(signature)
     _check_loops(executable.loops, 0, len(launches), 0)
     _need(executable.code.isascii(), "its PTX is not text")
-    for launch in launches if executable.device == HOST else ():
+    # Objects run on the host's threads, whichever back end made them.
+    is_linked = executable.device == HOST or bool(executable.objects)
+    for launch in launches if is_linked else ():
         _need(launch.kernel in executable.objects, f"{launch.kernel} has no code")
     counts = {
         "input": len(signature.inputs),
@@ -113,6 +115,6 @@ def check_consistent(executable: Executable) -> None:
     for buffer in buffers:
         is_there = 0 <= buffer.index < counts.get(buffer.kind, 1)
         _need(is_there, f"it has no {buffer.kind} {buffer.index}")
-    known = {*signature.derivations, *[WORKERS] * (executable.device == HOST)}
+    known = {*signature.derivations, *[WORKERS] * is_linked}
     unknown = sizes.names_of(_sizes_in(executable, [*buffers, *executable.temporaries])) - known
     _need(not unknown, f"nothing gives the size {min(unknown, default='')}")

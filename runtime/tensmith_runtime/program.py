@@ -138,7 +138,18 @@ def contiguous(input: Tensor, value: Any) -> Array:
 
 def writable(signature: Signature, output: Tensor, value: Any, sizes: Mapping[str, int]) -> Array:
     """A caller's buffer for a result, checked."""
-    array, shape = as_array(value, f"out '{output.name}'"), output.type.concrete_shape(sizes)
+    array = as_array(value, f"out '{output.name}'")
+    check_out(
+        signature, output, array, sizes, array.flags.carray and not isinstance(value, np.generic)
+    )
+    return array
+
+
+def check_out(
+    signature: Signature, output: Tensor, array: Any, sizes: Mapping[str, int], is_writable: bool
+) -> None:
+    """For an array on any device."""
+    shape = output.type.concrete_shape(sizes)
     if array.dtype != output.dtype or array.shape != shape:
         wrong = (at for at, (a, b) in enumerate(zip(array.shape, shape, strict=False)) if a != b)
         raise InputError(
@@ -146,9 +157,8 @@ def writable(signature: Signature, output: Tensor, value: Any, sizes: Mapping[st
             f"got {array.dtype} with shape {array.shape}",
             notes=signature.pins_on((output, axis) for axis in wrong),
         )
-    if isinstance(value, np.generic) or not array.flags.carray:
+    if not is_writable:
         raise InputError(f"out '{output.name}' must be writable, aligned and C-contiguous")
-    return array
 
 
 @interruptible
@@ -182,9 +192,11 @@ def make_program(
 ) -> Program:
     """`timing` has the stages that led to `executable`, and becomes the program's. `siblings` are
     programs for the same device that may have some of the same arrays as constants."""
-    timing = timing or Timing()
+    timing, found = timing or Timing(), DEVICES.get(device or executable.device)
+    if found is None or found.backend != executable.device:
+        raise CompileError(f"code for {executable.target} cannot run on the device '{device}'")
     with timing.stage("link"):
-        program = _on_device(executable, device, threads, siblings)
+        program: Program = pkgutil.resolve_name(found.loader)(executable, threads, siblings)
     program.timing, program._loaded_with = timing, (device, threads)
     return program
 
@@ -195,13 +207,3 @@ def _unpickled(
     from .saved import from_parts
 
     return make_program(from_parts(*parts), device, threads)
-
-
-def _on_device(
-    executable: Executable, device: str | None, threads: int | None, siblings: Sequence[Program]
-) -> Program:
-    found = DEVICES.get(device or executable.device)
-    if found is None or found.backend != executable.device:
-        raise CompileError(f"code for {executable.target} cannot run on the device '{device}'")
-    program: Program = pkgutil.resolve_name(found.loader)(executable, threads, siblings)
-    return program

@@ -12,8 +12,9 @@ from click.testing import CliRunner
 
 import tensmith
 import tensmith.backends
+import tensmith_runtime
 from tensmith.cli import main
-from tensmith.targets import TARGETS, Cpu, host_cpu
+from tensmith.targets import TARGETS, host_cpu
 from tensmith_runtime.devices import DEVICES, HOST, Device
 
 ROOT = Path(__file__).parents[2]
@@ -38,18 +39,16 @@ func.func @main(%x: tensor<[N]x37xf32>, %i: tensor<5xi64>) -> tensor<5x19xf32> {
   return %g
 }
 """
-# The CPU's parts, with the 32-bit indices that some languages are confined to.
+# Another back end's parts, with the 32-bit indices that some languages are confined to.
 TOY = {
     "__init__.py": "",
     "backend.py": """
 from dataclasses import replace
-from tensmith.backends.cpu.backend import BACKEND as CPU
+from tensmith.backends.LIKE.backend import BACKEND as OTHER
 from tensmith_dialect.types import I32
 
 BACKEND = replace(
-    CPU,
-    legality=replace(CPU.legality, index=I32),
-    default_target=lambda device: "toy1",
+    OTHER, legality=replace(OTHER.legality, index=I32), default_target=lambda device: "toy1"
 )
 """,
     "capsules.py": """
@@ -89,19 +88,20 @@ def test_compiling_for_the_host_imports_no_other_back_end():
     ]
 
 
-@pytest.fixture
-def toy(tmp_path, monkeypatch):
-    class Toy(Cpu):
+@pytest.fixture(params=[HOST, "cuda-sim"])
+def toy(request, tmp_path, monkeypatch):
+    like, model = DEVICES[request.param], host_cpu() if request.param == HOST else TARGETS["sm_80"]
+
+    class Toy(type(model)):
         device = "toy"
 
     (tmp_path / "toy").mkdir()
     for name, text in TOY.items():
-        (tmp_path / "toy" / name).write_text(text)
-    host = host_cpu()
-    target = Toy(**{field.name: getattr(host, field.name) for field in fields(host)})
+        (tmp_path / "toy" / name).write_text(text.replace("LIKE", like.backend))
+    target = Toy(**{field.name: getattr(model, field.name) for field in fields(model)})
     monkeypatch.setattr(tensmith.backends, "__path__", [*tensmith.backends.__path__, str(tmp_path)])
     monkeypatch.setitem(TARGETS, "toy1", target)
-    monkeypatch.setitem(DEVICES, "toy", Device("toy", DEVICES[HOST].loader))
+    monkeypatch.setitem(DEVICES, "toy", Device("toy", like.loader))
     yield
     for name in [name for name in sys.modules if name.startswith("tensmith.backends.toy")]:
         del sys.modules[name]
@@ -119,9 +119,11 @@ def test_a_new_back_end_needs_no_edit_elsewhere(toy, tmp_path):
     }
     assert programs["toy"].executable.device == "toy"
     assert programs["toy"](x, i).tobytes() == programs[HOST](x, i).tobytes()
+    programs["toy"].save(saved := tmp_path / "rows.tsm")
+    assert tensmith_runtime.load(saved)(x, i).tobytes() == programs[HOST](x, i).tobytes()
     with pytest.raises(tensmith.CompileError, match="not one for the device 'cpu'"):
         tensmith.compile(tensmith.parse(ROWS), target="toy1")
 
     (source := tmp_path / "rows.mlir").write_text(ROWS)
     emitted = CliRunner().invoke(main, ["emit", str(source), "--target=toy1", "--format=llvm"])
-    assert "phi i32" in emitted.stdout and "icmp slt i64" not in emitted.stdout
+    assert "add nsw i32" in emitted.stdout and "add nsw i64" not in emitted.stdout  # loop counters

@@ -80,3 +80,14 @@ def test_a_long_reduction_is_split_if_its_rows_leave_tasks_idle(monkeypatch):
     assert "graph.pad" not in str(tensmith.run_passes(module, "split-reductions"))
     monkeypatch.setattr(Cpu, "parallel_tasks", 32)
     assert "graph.pad" in str(tensmith.run_passes(module, "split-reductions"))
+
+
+@pytest.mark.parametrize("rate", ["lane_operations_per_cycle", "bytes_per_cycle"])
+def test_a_launch_costs_fewer_cycles_on_a_faster_core(monkeypatch, rate):
+    def cycles():
+        lowered = tensmith.run_passes(rows("sum", "64x4096"), "decompose,fuse,schedule,lower")
+        return sum(x.attributes["loop.cycles"] for x in lowered.functions.values() if x.is_kernel)
+
+    before = cycles()
+    monkeypatch.setattr(Cpu, rate, 2 * getattr(Cpu, rate))
+    assert 0 < cycles() < before

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import ROUTINES, definition_of
@@ -14,9 +15,6 @@ from tensmith_dialect.sizes import Size
 from .kernel import Kernel
 
 _DIVISIONS = ("graph.div", "graph.rem", "graph.mod", "graph.sqrt", "graph.reciprocal")
-# What a core gets through in a cycle, in round numbers that suit every target.
-_LANE_OPERATIONS_PER_CYCLE = 16
-_BYTES_PER_CYCLE = 16
 
 
 def op_cycles(op: Op) -> int:
@@ -34,7 +32,7 @@ class Cost:
     cycles: Size  # on one core
 
 
-def kernel_cost(kernel: Kernel) -> Cost:
+def kernel_cost(kernel: Kernel, target: Target) -> Cost:
     operations: Size = 0
     instructions: Size = 0
     for op in kernel.ops:
@@ -54,7 +52,7 @@ def kernel_cost(kernel: Kernel) -> Cost:
             operations += count
             instructions += count * op_cycles(op)
     moved = _bytes_moved(kernel)
-    cycles = instructions // _LANE_OPERATIONS_PER_CYCLE + moved // _BYTES_PER_CYCLE
+    cycles = instructions // target.lane_operations_per_cycle + moved // target.bytes_per_cycle
     return Cost(operations, moved, cycles)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import click
 import numpy as np
@@ -17,6 +16,7 @@ from tensmith_dialect.ops.products.quantized import random_blocks
 from tensmith_dialect.signature import Signature, Tensor, solve_sizes
 from tensmith_dialect.support.arguments import check_choice
 from tensmith_dialect.types import Array
+from tensmith_runtime.program import contiguous
 
 from .job import Job, pairs, read_array
 
@@ -83,8 +83,9 @@ def gather_inputs(
     files: Mapping[str, str],
     seed: int,
     at: Mapping[str, int] | None = None,
-) -> dict[str, Any]:
-    """`at` gives the sizes that the files leave open. For a saved program, --dim does."""
+) -> dict[str, Array]:
+    """In the inputs' order, as kernels read them. `at` gives the sizes that the files leave open.
+    For a saved program, --dim does."""
     at = job.dims if job.is_saved else at
     for name in at or ():
         check_choice("size", name, list(signature.derivations))
@@ -110,6 +111,7 @@ def gather_inputs(
     rng = np.random.default_rng(seed)
     hints = _indexes_and_loops(job)
     try:
-        return given | {input.name: _random(input, bound, rng, *hints) for input in missing}
+        given |= {input.name: _random(input, bound, rng, *hints) for input in missing}
     except ValueError as error:
         raise InputError(f"cannot make random inputs of these sizes: {error}") from None
+    return {input.name: contiguous(input, given[input.name]) for input in signature.inputs}

@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 
 import click
 
-from tensmith_runtime.program import contiguous
-
 from .arrays import gather_inputs, input_flags
 from .job import Job, subcommand, timing_flag
 from .output import computed_by, print_table
@@ -47,8 +45,7 @@ def command(job: Job, files: dict[str, str], seed: int, seconds: float, as_json:
     compiling = time.perf_counter() - start
     signature = program.executable.signature
     inputs = gather_inputs(signature, job, files, seed)
-    arrays = [contiguous(input, inputs[input.name]) for input in program.inputs]
-    inputs = {input.name: array for input, array in zip(program.inputs, arrays, strict=True)}
+    arrays = list(inputs.values())
     bound = signature.bind(arrays)
 
     def call(times: int) -> float:

@@ -83,8 +83,7 @@ def command(job: Job, files: dict[str, str], seed: int, passes: str, against: st
 
 def _compare_with_mlir(program: Program, job: Job, inputs: Mapping[str, Any]) -> None:
     """The program goes first: it refuses a bad index, where MLIR's code would abort."""
-    arguments = program.executable.signature.arrange((), inputs)
-    got = results_of(program, [x.copy() for x in arguments])
+    got = results_of(program, [x.copy() for x in inputs.values()])
     expected = run_in_mlir(export(job.module, job.options), inputs, job.options.constants)
     near = tolerance(run_pipeline(job.module, PLANNED, job.options))
     for output, ours, theirs in zip(program.outputs, got, expected, strict=True):

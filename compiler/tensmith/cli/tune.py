@@ -2,15 +2,12 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import click
 
 from tensmith.cache.tuning import store_records
 from tensmith.tune.tuner import Subject, Tuner
-from tensmith_dialect.types import Array
-from tensmith_runtime import Program
-from tensmith_runtime.program import contiguous
 
 from .arrays import gather_inputs, input_flags
 from .job import Job, size_pairs, subcommand
@@ -37,16 +34,11 @@ from .roofline import peaks_for
 )
 def command(job: Job, files: dict[str, str], seed: int, at: dict[str, int], budget: float) -> None:
     """Search for faster schedules, and store them for later compilations. Ctrl-C keeps the best."""
-
-    def make_inputs(program: Program) -> Mapping[str, Array]:
-        given = gather_inputs(program.executable.signature, job, files, seed, at)
-        return {input.name: contiguous(input, given[input.name]) for input in program.inputs}
-
     target = job.options.target
     tuner = Tuner(
         job.module,
         job.options,
-        make_inputs,
+        lambda program: gather_inputs(program.executable.signature, job, files, seed, at),
         device=job.runs_on,
         threads=job.threads,
         peaks=peaks_for(job),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import Field, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from tensmith.analysis.kernel import Kernel
@@ -42,11 +42,6 @@ class Recipe(Generic[Schedule]):
 def one_of(choices: Sequence[_Value], *, default: _Value) -> _Value:
     """A schedule's field for which the tuner tries these, and not multiples of the default."""
     return field(default=default, metadata={"choices": choices})
-
-
-def choices_of(setting: Field[Any]) -> Sequence[int | str]:
-    choices: Sequence[int | str] = setting.metadata.get("choices", ())
-    return choices
 
 
 def require(holds: bool, rule: str) -> None:

@@ -140,6 +140,7 @@ class Buffer:
     value: Value
     # Nothing writes it while the kernel runs, so a load can move and be shared like arithmetic.
     read_only: bool = False
+    depth = 0  # as a Var's
 
     @property
     def element(self) -> DType:
@@ -239,7 +240,7 @@ class LoopBuilder:
         if name in ("constant", "lanes"):  # these are no work for a branch to guard
             self.known[key] = constant = Var(self, self.add(op, 0)[0], 0)
             return constant
-        depth = max([depth, *[x.depth for x in operands if isinstance(x, Var)]])
+        depth = max([depth, *[operand.depth for operand in operands]])
         (result,) = self.add(op, max(depth, self._scopes[-1].floor))
         return self.remember(key, Var(self, result, depth))
 
@@ -251,7 +252,7 @@ class LoopBuilder:
 
     def _aligned(self, operands: Sequence[Operand], lanes: int = 1) -> list[Var]:
         given = [operand for operand in operands if isinstance(operand, Var)]
-        lanes = max(lanes, *(operand.lanes for operand in given))
+        lanes = max(lanes, *[operand.lanes for operand in given])
         return [
             x.widened(lanes) if isinstance(x, Var) else self.constant(x, given[0].element, lanes)
             for x in operands

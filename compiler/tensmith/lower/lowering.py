@@ -90,7 +90,7 @@ def _lower_kernel(name: str, kernel: Kernel, target: Target, parallel: bool) -> 
     if (into := kernel.op["into"]) is not None:
         inputs[kernel.inputs[into]] = outputs[0]
     status = b.argument(STATUS, "status") if _index_check(kernel.op) else None
-    settings, cost = schedule_of(kernel, target), kernel_cost(kernel)
+    settings, cost = schedule_of(kernel, target), kernel_cost(kernel, target)
     if all(result.count == 0 for result in results):
         grid = Grid(0, 1 if target.is_simt else None)
     else:

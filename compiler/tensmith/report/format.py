@@ -1,4 +1,4 @@
-"""Checks that a plan from a file is laid out as `report.py` writes it, for the commands."""
+"""Checks that a plan from a file is laid out as `plan.py` writes it, for the commands."""
 
 from __future__ import annotations
 

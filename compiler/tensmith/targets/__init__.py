@@ -9,11 +9,10 @@ from .description import Target, VectorFile
 from .gpus import GPUS, Gpu
 
 __all__ = [
-    "AVX2", "AVX512", "CACHE_LINE", "NEON", "SSE", "TARGETS",
+    "AVX2", "AVX512", "NEON", "SSE", "TARGETS",
     "Cpu", "Gpu", "Target", "VectorFile", "host_cpu", "target_named",
 ]  # fmt: skip
 
-CACHE_LINE = Cpu.line_bytes
 TARGETS: dict[str, Target] = {**CPUS, **GPUS}
 
 

@@ -41,6 +41,9 @@ class Target(ABC):
     parallel_tasks: int
     parallel_subgroups: int
     filling_threads: int  # the threads that hide memory's latency on all of it
+    # What one core gets through in a cycle. That decides if a launch is worth waking the others.
+    lane_operations_per_cycle: int = 16
+    bytes_per_cycle: int = 16
     # A cache fetches whole lines, and its prefetcher stops at the end of a page.
     line_bytes: int = 64
     page_bytes: int = 4 * KIB
@@ -73,10 +76,6 @@ class Target(ABC):
     def capability(self) -> int:
         """The generation of its matrix units, which a capsule may ask for."""
         return 0
-
-    @property
-    def converts_f16(self) -> bool:
-        return True
 
     @property
     def has_pair_dots(self) -> bool:

@@ -11,6 +11,8 @@ from .description import KIB, Target, VectorFile
 class Gpu(Target):
     name: str
     features: str
+    # The most that one block can have, which is about all that its multiprocessor has.
+    shared_bytes: int
     subgroup: int = 32
 
     device = "cuda"
@@ -36,30 +38,14 @@ class Gpu(Target):
         return self.capability >= 80
 
     @property
-    def shared_bytes(self) -> int:
-        """The most that one block can have, which is about all that its multiprocessor has."""
-        return KIB * _SHARED_KIB.get(self.capability, _USUAL_SHARED_KIB)
-
-    @property
     def portable_shared_bytes(self) -> int:
         """What every later device has too, on which the driver may run the same PTX."""
-        return min(self.shared_bytes, KIB * _USUAL_SHARED_KIB)
+        return min(self.shared_bytes, 99 * KIB)
 
 
-# The lowest PTX version that has the architecture and its matrix instructions.
-_PTX_VERSIONS = {
-    75: 65,
-    80: 70,
-    86: 71,
-    87: 74,
-    89: 78,
-    90: 78,
-    100: 86,
-    103: 88,
-    110: 90,
-    120: 87,
-    121: 88,
-}
-_USUAL_SHARED_KIB = 99
-_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
-GPUS = {f"sm_{sm}": Gpu(f"sm_{sm}", f"+ptx{ptx}") for sm, ptx in _PTX_VERSIONS.items()}
+# The capability, the lowest PTX version that has it and its matrix instructions, and shared KiB.
+_MODELS = (
+    (75, 65, 64), (80, 70, 163), (86, 71, 99), (87, 74, 163), (89, 78, 99), (90, 78, 227),
+    (100, 86, 227), (103, 88, 227), (110, 90, 227), (120, 87, 99), (121, 88, 99),
+)  # fmt: skip
+GPUS = {f"sm_{sm}": Gpu(f"sm_{sm}", f"+ptx{ptx}", kib * KIB) for sm, ptx, kib in _MODELS}

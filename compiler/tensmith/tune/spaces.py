@@ -7,7 +7,6 @@ from dataclasses import asdict, fields, replace
 from typing import cast
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.recipe import choices_of
 from tensmith.lower.schedules import Settings, default_schedule, schedule_of
 from tensmith.recipes.contraction.cpu.panels import comes_from_panels
 from tensmith.recipes.contraction.cpu.windows import Windows
@@ -15,7 +14,6 @@ from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.targets import Cpu, Target
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
-from tensmith_runtime.devices import HOST
 
 from .peaks import Peaks
 from .search import Space
@@ -35,7 +33,7 @@ def space_of(
     schedule = default_schedule(kernel, target)
     default = asdict(schedule)
     settings = sorted(fields(schedule), key=lambda x: (*_FIRST, x.name).index(x.name))
-    choices = {x.name: choices_of(x) or _around(default[x.name]) for x in settings}
+    choices = {x.name: x.metadata.get("choices") or _around(default[x.name]) for x in settings}
 
     def is_legal(settings: Settings) -> bool:
         try:
@@ -45,7 +43,7 @@ def space_of(
         return True
 
     space = Space(default, choices, is_legal)
-    if target.device != HOST or peaks is None:
+    if not target.packs_panels or peaks is None:
         return space
     target = cast(Cpu, target)
     if "tile_rows" in default:

@@ -180,7 +180,7 @@ class Tuner:
 def _showing(module: Module, kernels: Sequence[Op]) -> Module:
     """The module with these kernels' results among its own, so that no later op hides a change.
 
-    That leaves out the tensors of loops, and those whose memory another one takes over.
+    That leaves out the tensors of loops, and those that another one aliases.
     """
     entry, parents, fleeting = module.entry, module.entry.parents(), set(module.entry.results)
     for op in entry.ops:

@@ -15,17 +15,9 @@ MAX_BLOCKS = 2**31 - 1  # along a grid's x, on every architecture
 
 
 @dataclass(frozen=True)
-class ReadyLaunch:
-    """A launch that has work to do. `position` is its place among the Executable's launches."""
-
-    position: int
-    blocks: int
-    sizes: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class Call:
-    steps: tuple[ReadyLaunch, ...]
+    # By position, the blocks and the sizes of each launch that has work to do.
+    launches: Mapping[int, tuple[int, tuple[int, ...]]]
     output_shapes: tuple[tuple[int, ...], ...]
     workspace_bytes: int
     # The offset and the length of each tensor in the workspace.
@@ -44,7 +36,7 @@ def resolve(executable: Executable, bound: Mapping[str, int]) -> Call:
 
     for output in executable.signature.outputs:
         number(output.type.bytes)
-    steps = []
+    launches = {}
     for position, launch in enumerate(executable.launches):
         if (blocks := number(launch.tasks)) > MAX_BLOCKS:
             raise ResourceError(
@@ -52,9 +44,9 @@ def resolve(executable: Executable, bound: Mapping[str, int]) -> Call:
                 launch.location,
             )
         if blocks > 0:
-            steps.append(ReadyLaunch(position, blocks, tuple(map(number, launch.sizes))))
+            launches[position] = blocks, tuple(map(number, launch.sizes))
     return Call(
-        tuple(steps),
+        launches,
         tuple(tuple(map(number, output.type.shape)) for output in executable.signature.outputs),
         number(executable.workspace_bytes),
         {b: (number(b.offset), number(b.bytes)) for b in executable.temporaries},

@@ -14,13 +14,13 @@ from tensmith_dialect.signature import Tensor
 from tensmith_dialect.types import Array
 from tensmith_runtime.allocations import count_while_alive
 from tensmith_runtime.executable import Buffer, Executable
-from tensmith_runtime.program import Program, contiguous, writable
+from tensmith_runtime.program import Program, check_out, contiguous, writable
 
 from .array import DeviceArray, device_array
 from .call import Call, resolve
 from .driver import TENSOR_ALIGNMENT, Driver, dynamic_part
 from .memory import Allocation, Arena, Fenced, release_with
-from .native import Device
+from .native import Device, current_device
 
 Operand: TypeAlias = Array | DeviceArray
 
@@ -104,23 +104,16 @@ class CudaProgram(Program):
             for input, array in zip(self.inputs, arrays, strict=True)
         ]
         call = self._resolve(*sizes.items())
-        if out is None:
-            on_device = any(isinstance(array, DeviceArray) for array in arrays)
-            shapes = enumerate(zip(self.outputs, call.output_shapes, strict=True))
-            return (
-                call,
-                arrays,
-                [
-                    arrays[donors[at]] if at in donors else self._empty(*pair, on_device)
-                    for at, pair in shapes
-                ],
-            )
-        results: list[Operand] = []
-        for output, value in zip(self.outputs, out, strict=True):
-            result = self._output(output, value, sizes)
-            others = () if len(results) in donors else (*arrays, *results)
-            if any(_overlap(result, other) for other in others):
-                raise InputError(f"out '{output.name}' overlaps an input or another result")
+        on_device, results = any(isinstance(x, DeviceArray) for x in arrays), list[Operand]()
+        for at, (output, shape) in enumerate(zip(self.outputs, call.output_shapes, strict=True)):
+            if out is None:
+                result = (
+                    arrays[donors[at]] if at in donors else self._empty(output, shape, on_device)
+                )
+            else:
+                result = self._output(output, out[at], sizes)
+                if at not in donors and any(_overlap(result, x) for x in (*arrays, *results)):
+                    raise InputError(f"out '{output.name}' overlaps an input or another result")
             results.append(result)
         return call, arrays, results
 
@@ -135,17 +128,12 @@ class CudaProgram(Program):
         return array
 
     def _output(self, output: Tensor, value: Any, sizes: Mapping[str, int]) -> Operand:
-        role, shape = f"out '{output.name}'", output.type.concrete_shape(sizes)
-        array = device_array(self._gpu, value, role)
+        array = device_array(self._gpu, value, f"out '{output.name}'")
         if array is None:
             return writable(self.executable.signature, output, value, sizes)
-        if array.dtype != output.dtype or array.shape != shape:
-            raise InputError(
-                f"{role}: expected an array of {output.dtype} with shape {shape}, "
-                f"got {array.dtype} with shape {array.shape}"
-            )
-        if not (array.view.writable and array.is_dense):
-            raise InputError(f"{role} must be writable, aligned and C-contiguous")
+        check_out(
+            self.executable.signature, output, array, sizes, array.view.writable and array.is_dense
+        )
         return array
 
     def _empty(self, output: Tensor, shape: tuple[int, ...], on_device: bool) -> Operand:
@@ -205,7 +193,6 @@ class CudaProgram(Program):
         self, call: Call, addresses: dict[Buffer, int]
     ) -> Iterator[tuple[int, Callable[[], None]]]:
         """Each launch that has work to do, with its position, as often as loops run it."""
-        steps = {step.position: step for step in call.steps}
 
         def count_at(address: int) -> int:
             self._check_status(addresses)
@@ -214,10 +201,13 @@ class CudaProgram(Program):
         for done, position in enumerate(self.executable.walk(addresses, count_at), 1):
             if self.executable.loops and done % _LAUNCHES_PER_CHECK == 0:
                 self._check_status(addresses)
-            if step := steps.get(position):
-                launch = self.executable.launches[position]
-                arguments = [*(addresses[buffer] for buffer in launch.buffers), *step.sizes]
-                grid, block = (step.blocks, 1, 1), (launch.threads, 1, 1)
+            if position in call.launches:
+                launch, (blocks, sizes) = (
+                    self.executable.launches[position],
+                    call.launches[position],
+                )
+                arguments = [*(addresses[buffer] for buffer in launch.buffers), *sizes]
+                grid, block = (blocks, 1, 1), (launch.threads, 1, 1)
                 start = functools.partial(self.driver.launch, self._module, launch.kernel)
                 shared = dynamic_part(launch.shared_bytes)
                 yield position, functools.partial(start, grid, block, arguments, shared)
@@ -240,8 +230,6 @@ def _overlap(a: Operand, b: Operand) -> bool:
 
 
 def on_gpu(executable: Executable, threads: int | None, siblings: Sequence[Program]) -> Program:
-    from .native import current_device  # late: the interpreter needs no driver
-
     return CudaProgram(executable, current_device(), siblings)
 
 

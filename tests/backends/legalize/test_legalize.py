@@ -160,3 +160,16 @@ def test_a_wrong_use_of_a_legal_op_is_refused(line, cause):
               {line}
               return
             }}""")
+
+
+@pytest.mark.parametrize("at", ["$g", "$g + $lane", "min($g, $lane)"])
+def test_an_index_with_other_lanes_than_its_access_is_refused(at):
+    module = tensmith.parse(f"""
+        func.func @k(%x: !loop.buffer<8xf32>) attributes {{loop.tasks = 1}} {{
+          %l = loop.lanes {{values = [0, 2]}} : vector<2xi64>
+          loop.let %l {{name = "$g"}}
+          %v = loop.load %x {{at = "{at}"}} : vector<4xf32>
+          return
+        }}""")
+    with pytest.raises(tensmith.CompileError, match=r"loop.load: the index \$g has 2 lanes, not 4"):
+        legalize.run(module, Options())

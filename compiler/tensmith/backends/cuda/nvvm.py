@@ -57,10 +57,10 @@ def mma(body: Body, op: Op, operands: Sequence[str], gpu: Gpu) -> list[str]:
 
     def fragment(word: str) -> tuple[str, str]:
         if format == "f16":
-            return "<2 x half>", body.shared(f"bitcast i32 {word} to <2 x half>")
+            return "<2 x half>", body.value(f"bitcast i32 {word} to <2 x half>")
         if format == "tf32":
-            x = body.shared(f"bitcast i32 {word} to float")
-            word = body.shared(body.call("i32", "llvm.nvvm.f2tf32.rna", ("float", x)))
+            x = body.value(f"bitcast i32 {word} to float")
+            word = body.value(body.call("i32", "llvm.nvvm.f2tf32.rna", ("float", x)))
         return "i32", word
 
     words = 3 * MMA_WORDS[format, depth]

@@ -53,10 +53,7 @@ class FunctionEmitter:
 
     def block(self, block: Block) -> list[str]:
         """Emits a block's ops, and gives what its terminator yields."""
-        known, self.body.known = self.body.known, dict(self.body.known)
-        yielded = translate(block, self.values, self.op)
-        self.body.known = known
-        return yielded
+        return translate(block, self.values, self.op)
 
     def op(self, op: Op, operands: Sequence[str]) -> list[str]:
         body = self.body

@@ -61,7 +61,6 @@ class Body:
     def __init__(self, declarations: dict[str, None]) -> None:
         self.lines: list[str] = []
         self.declarations = declarations
-        self.known: dict[str, str] = {}  # the shared instructions that dominate the next line
         self._numbers = itertools.count()
 
     def fresh(self, stem: str = "v") -> str:
@@ -74,11 +73,6 @@ class Body:
         name = f"%v{next(self._numbers)}"
         self.lines.append(f"{name} = {instruction}")
         return name
-
-    def shared(self, instruction: str) -> str:
-        if instruction not in self.known:
-            self.known[instruction] = self.value(instruction)
-        return self.known[instruction]
 
     def call(self, result: str, function: str, *arguments: tuple[str, str]) -> str:
         """The instruction that calls an intrinsic with (type, value) arguments."""

@@ -33,4 +33,4 @@ class Batch:
         self.registers[slot] = value
 
 
-ReadyLaunch = Callable[[Batch], None]
+Step = Callable[[Batch], None]

@@ -12,7 +12,7 @@ import numpy as np
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.types import Array
 
-from .batch import Batch, ReadyLaunch
+from .batch import Batch, Step
 from .lanes import POISON
 from .parser import Address, FloatBits, Instruction, Operand, Scope, Variable, literal_bits
 from .types import PRED, S64, TYPES, U32, Type, unsigned
@@ -184,7 +184,7 @@ class Decoder:
 
     def compute(
         self, function: Callable[..., Array], result: Type, *types: Type, may_be_wider: bool = False
-    ) -> ReadyLaunch:
+    ) -> Step:
         """The step `d = function(a, b, ...)`, which is evaluated for idle threads too."""
         destination, *operands = self.operands(1 + len(types))
         write = self.target(destination, result, may_be_wider)
@@ -199,4 +199,4 @@ class Decoder:
         return lambda batch: write(batch, function(*(read(batch) for read in readers)))
 
 
-Family = Callable[[Decoder], ReadyLaunch]
+Family = Callable[[Decoder], Step]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensmith_dialect.errors import CompileError
 
 from . import flow
-from .batch import Batch, ReadyLaunch
+from .batch import Batch, Step
 from .decoder import Decoder, Frame, Reader
 from .instructions import COLLECTIVE, FAMILIES
 from .lanes import both, simplified, some
@@ -24,7 +24,7 @@ _JUMPS = ("bra", "ret", "exit")
 class BasicBlock:
     """Threads go on to `successors[0]`, or if `condition` is false to `successors[1]`."""
 
-    steps: Sequence[tuple[int, ReadyLaunch]]  # with their lines
+    steps: Sequence[tuple[int, Step]]  # with their lines
     condition: Reader | None
     successors: Sequence[int]
 
@@ -39,7 +39,7 @@ class Program:
     local: Layout
 
 
-def _guarded(step: ReadyLaunch, guard: Reader) -> ReadyLaunch:
+def _guarded(step: Step, guard: Reader) -> Step:
     def guarded(batch: Batch) -> None:
         outer = batch.mask
         if some(inner := both(outer, guard(batch))):
@@ -64,13 +64,11 @@ def _destination(decoder: Decoder, end: int) -> int:
     raise CompileError(f"there is no label {label}")
 
 
-def _decode(
-    instruction: Instruction, frame: Frame, end: int
-) -> ReadyLaunch | tuple[int, Reader | None]:
+def _decode(instruction: Instruction, frame: Frame, end: int) -> Step | tuple[int, Reader | None]:
     """A step, or the destination and the condition of a jump."""
     decoder = Decoder(instruction, frame)
     guard = decoder.source(instruction.guard, PRED) if instruction.guard else None
-    decoded: ReadyLaunch | tuple[int, Reader | None]
+    decoded: Step | tuple[int, Reader | None]
     if decoder.opcode in _JUMPS:
         decoded = _destination(decoder, end), guard
     elif decoder.opcode in FAMILIES:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from tensmith_runtime.cuda.sim.batch import ReadyLaunch
+from tensmith_runtime.cuda.sim.batch import Step
 from tensmith_runtime.cuda.sim.decoder import Decoder, Family
 from tensmith_runtime.cuda.sim.types import TYPES
 
 from . import bits, comparison, conversion, floating, integer, matrix, transfer, warp
 
 
-def _arithmetic(d: Decoder) -> ReadyLaunch:
+def _arithmetic(d: Decoder) -> Step:
     is_float = any(name in TYPES and TYPES[name].is_float for name in d.modifiers)
     return (floating.FAMILIES if is_float else integer.FAMILIES)[d.opcode](d)
 

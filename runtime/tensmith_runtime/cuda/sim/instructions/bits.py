@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from tensmith_dialect.types import Array
-from tensmith_runtime.cuda.sim.batch import ReadyLaunch
+from tensmith_runtime.cuda.sim.batch import Step
 from tensmith_runtime.cuda.sim.decoder import Decoder, Family
 from tensmith_runtime.cuda.sim.types import B32, BITS, INTEGERS, U32, WORDS, unsigned
 
 from .packed import pack
 
 
-def _logic(d: Decoder) -> ReadyLaunch:
+def _logic(d: Decoder) -> Step:
     type = d.type("pred", *BITS)
     if d.opcode == "not":
         return d.compute(np.invert, type, type)
@@ -20,7 +20,7 @@ def _logic(d: Decoder) -> ReadyLaunch:
     return d.compute(function, type, type, type)
 
 
-def _truth_table(d: Decoder) -> ReadyLaunch:
+def _truth_table(d: Decoder) -> Step:
     table = d.number(d.operands(5)[4])
 
     def look_up(a: Array, b: Array, c: Array, _: Array) -> Array:
@@ -35,7 +35,7 @@ def _truth_table(d: Decoder) -> ReadyLaunch:
     return d.compute(look_up, d.type("b32"), B32, B32, B32, B32)
 
 
-def _shift(d: Decoder) -> ReadyLaunch:
+def _shift(d: Decoder) -> Step:
     type = d.type(*BITS) if d.opcode == "shl" else d.type(*BITS, *INTEGERS)
     shift, bits, dtype = (
         np.left_shift if d.opcode == "shl" else np.right_shift,
@@ -49,7 +49,7 @@ def _limited(count: Array, mode: str) -> Array:
     return np.minimum(count, 32) if mode == "clamp" else count & 31
 
 
-def _funnel_shift(d: Decoder) -> ReadyLaunch:
+def _funnel_shift(d: Decoder) -> Step:
     is_left, mode = d.choice("l", "r") == "l", d.choice("clamp", "wrap")
 
     def shift(low: Array, high: Array, count: Array) -> Array:
@@ -75,17 +75,17 @@ def _field(x: Array, start: Array, length: Array) -> Array:
     return field
 
 
-def _extract(d: Decoder) -> ReadyLaunch:
+def _extract(d: Decoder) -> Step:
     type = d.type(*WORDS)
     return d.compute(lambda x, at, n: _field(x, at & 255, n & 255), type, type, U32, U32)
 
 
-def _extend(d: Decoder) -> ReadyLaunch:
+def _extend(d: Decoder) -> Step:
     mode, type = d.choice("clamp", "wrap"), d.type("u32", "s32")
     return d.compute(lambda x, n: _field(x, np.zeros_like(n), _limited(n, mode)), type, type, U32)
 
 
-def _insert(d: Decoder) -> ReadyLaunch:
+def _insert(d: Decoder) -> Step:
     type = d.type("b32", "b64")
 
     def insert(field: Array, base: Array, start: Array, length: Array) -> Array:
@@ -96,7 +96,7 @@ def _insert(d: Decoder) -> ReadyLaunch:
     return d.compute(insert, type, type, type, U32, U32)
 
 
-def _mask(d: Decoder) -> ReadyLaunch:
+def _mask(d: Decoder) -> Step:
     mode, type = d.choice("clamp", "wrap"), d.type("b32")
     return d.compute(
         lambda at, n: _ones(_limited(n, mode), type.dtype) << _limited(at, mode), type, U32, U32
@@ -109,14 +109,14 @@ def _bit_length(x: Array) -> Array:
     return np.bitwise_count(x).astype(np.uint32)
 
 
-def _count(d: Decoder) -> ReadyLaunch:
+def _count(d: Decoder) -> Step:
     type = d.type("b32", "b64")
     if d.opcode == "popc":
         return d.compute(lambda x: np.bitwise_count(x).astype(np.uint32), U32, type)
     return d.compute(lambda x: type.bits - _bit_length(x), U32, type)
 
 
-def _find(d: Decoder) -> ReadyLaunch:
+def _find(d: Decoder) -> Step:
     from_top, type = d.flag("shiftamt"), d.type(*WORDS)
 
     def find(x: Array) -> Array:
@@ -126,7 +126,7 @@ def _find(d: Decoder) -> ReadyLaunch:
     return d.compute(find, U32, type)
 
 
-def _reverse(d: Decoder) -> ReadyLaunch:
+def _reverse(d: Decoder) -> Step:
     type = d.type("b32", "b64")
 
     def reverse(x: Array) -> Array:
@@ -149,7 +149,7 @@ _PERMUTATIONS = {
 }
 
 
-def _permute(d: Decoder) -> ReadyLaunch:
+def _permute(d: Decoder) -> Step:
     mode = d.option(*_PERMUTATIONS)
 
     def permute(low: Array, high: Array, selectors: Array) -> Array:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tensmith_dialect.types import Array
-from tensmith_runtime.cuda.sim.batch import Batch, ReadyLaunch
+from tensmith_runtime.cuda.sim.batch import Batch, Step
 from tensmith_runtime.cuda.sim.decoder import Decoder, Family
 from tensmith_runtime.cuda.sim.rounding import widen
 from tensmith_runtime.cuda.sim.types import BITS, HALVES, INTEGERS, PRED, Type
@@ -56,7 +56,7 @@ def _relation(d: Decoder, type: Type) -> _Relation:
     return relation
 
 
-def _set_predicate(d: Decoder) -> ReadyLaunch:
+def _set_predicate(d: Decoder) -> Step:
     """In `p|q`, q is the complement, or for a pair the result of the upper halves."""
     type = d.type(*BITS, *INTEGERS, "f32", "f64", *HALVES)
     relation, join = _relation(d, type.part or type), d.option(*_JOINS)
@@ -80,13 +80,13 @@ def _set_predicate(d: Decoder) -> ReadyLaunch:
     return step
 
 
-def _set(d: Decoder) -> ReadyLaunch:
+def _set(d: Decoder) -> Step:
     result, type = d.type("u32", "s32", "f32"), d.type(*BITS, *INTEGERS, "f32", "f64")
     relation, true = _relation(d, type), np.uint32(0x3F800000 if result.is_float else 0xFFFFFFFF)
     return d.compute(lambda a, b: relation(a, b) * true, result, type, type)
 
 
-def _select(d: Decoder) -> ReadyLaunch:
+def _select(d: Decoder) -> Step:
     type = d.type(*BITS, *INTEGERS, "f32", "f64")
 
     def select(a: Array, b: Array, first: Array) -> Array:
@@ -95,7 +95,7 @@ def _select(d: Decoder) -> ReadyLaunch:
     return d.compute(select, type, type, type, PRED)
 
 
-def _test(d: Decoder) -> ReadyLaunch:
+def _test(d: Decoder) -> Step:
     type = d.type("f32", "f64")
     tests: dict[str, Callable[[Array], Array]] = {
         "finite": np.isfinite,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tensmith_dialect.types import Array
-from tensmith_runtime.cuda.sim.batch import Batch, ReadyLaunch
+from tensmith_runtime.cuda.sim.batch import Batch, Step
 from tensmith_runtime.cuda.sim.decoder import Decoder, Family
 from tensmith_runtime.cuda.sim.memory.heap import WINDOWS
 from tensmith_runtime.cuda.sim.rounding import narrow, narrow_toward, widen, without_payload
@@ -26,7 +26,7 @@ _TO_INTEGRAL: dict[str, _Conversion] = {
 }
 
 
-def _move(d: Decoder) -> ReadyLaunch:
+def _move(d: Decoder) -> Step:
     type = d.type("pred", *BITS, *INTEGERS, "f32", "f64")
     destination, source = d.operands(2)
     vector = source if isinstance(source, tuple) else destination
@@ -105,7 +105,7 @@ def _between_floats(d: Decoder, to: Type, source: Type) -> _Conversion:
     return lambda x: narrow_toward(x, to, mode)
 
 
-def _convert(d: Decoder) -> ReadyLaunch:
+def _convert(d: Decoder) -> Step:
     result, source = d.type(*_NUMBERS, "f16x2", "bf16x2", "tf32"), d.type(*_NUMBERS)
     to = result.part or result
     if result.name not in _NUMBERS and source.name != "f32":
@@ -129,7 +129,7 @@ def _convert(d: Decoder) -> ReadyLaunch:
     return d.compute(adapted, to, source, may_be_wider=True)
 
 
-def _convert_address(d: Decoder) -> ReadyLaunch:
+def _convert_address(d: Decoder) -> Step:
     sign, type = -1 if d.flag("to") else 1, d.type("u64")
     shift = np.uint64(sign * WINDOWS.get(d.choice("global", "const", *WINDOWS), 0) % 2**64)
     return d.compute(lambda address: address + shift, type, type)

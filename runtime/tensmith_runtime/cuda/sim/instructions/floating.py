@@ -12,7 +12,7 @@ from functools import reduce
 import numpy as np
 
 from tensmith_dialect.types import Array
-from tensmith_runtime.cuda.sim.batch import ReadyLaunch
+from tensmith_runtime.cuda.sim.batch import Step
 from tensmith_runtime.cuda.sim.decoder import Decoder, Family
 from tensmith_runtime.cuda.sim.rounding import (
     fma32,
@@ -49,7 +49,7 @@ def saturated(x: Array) -> Array:
 
 def _compute(
     d: Decoder, function: Callable[..., Array], type: Type, arity: int, may_saturate: bool = False
-) -> ReadyLaunch:
+) -> Step:
     part, flushes, saturates = type.part or type, d.flag("ftz"), may_saturate and d.flag("sat")
 
     def adapted(*operands: Array) -> Array:
@@ -64,9 +64,7 @@ def _compute(
     return d.compute(whole, type, *[type] * arity)
 
 
-def _mixed(
-    d: Decoder, function: Callable[..., Array], type: Type, arity: int
-) -> ReadyLaunch | None:
+def _mixed(d: Decoder, function: Callable[..., Array], type: Type, arity: int) -> Step | None:
     """From sm_100 on, an f32 sum or FMA may take all but its last operand as f16 or bf16."""
     if type.name != "f32" or d.opcode == "mul" or not (name := d.option("f16", "bf16")):
         return None
@@ -79,47 +77,47 @@ def _mixed(
     return d.compute(adapted, type, *[half] * (arity - 1), type)
 
 
-def _basic(d: Decoder) -> ReadyLaunch:
+def _basic(d: Decoder) -> Step:
     d.flag("rn")
     function = {"add": np.add, "sub": np.subtract, "mul": np.multiply}[d.opcode]
     type = d.type(*_SCALARS, *HALVES, "f32x2")
     return _mixed(d, function, type, 2) or _compute(d, function, type, 2, may_saturate=True)
 
 
-def _fma(d: Decoder) -> ReadyLaunch:
+def _fma(d: Decoder) -> Step:
     d.choice("rn")
     type = d.type(*_SCALARS, *HALVES, "f32x2")
     function = {"f32": fma32, "f64": fma64}.get((type.part or type).name, fma_to_odd)
     return _mixed(d, function, type, 3) or _compute(d, function, type, 3, may_saturate=True)
 
 
-def _divide(d: Decoder) -> ReadyLaunch:
+def _divide(d: Decoder) -> Step:
     is_exact = d.choice("rn", "approx", "full") == "rn"
     return _compute(d, np.divide, d.type(*_SCALARS) if is_exact else d.type("f32"), 2)
 
 
-def _root(d: Decoder) -> ReadyLaunch:
+def _root(d: Decoder) -> Step:
     d.choice("rn", "approx")
     return _compute(d, np.sqrt if d.opcode == "sqrt" else np.reciprocal, d.type(*_SCALARS), 1)
 
 
-def _approximate(d: Decoder) -> ReadyLaunch:
+def _approximate(d: Decoder) -> Step:
     d.choice("approx")
     others = {"rsqrt": ("f64",), "ex2": HALVES, "tanh": HALVES}.get(d.opcode, ())
     function, type = _APPROXIMATE[d.opcode], d.type("f32", *others)
     return _compute(d, lambda x: function(x.astype(np.float64)).astype(x.dtype), type, 1)
 
 
-def _sign(d: Decoder) -> ReadyLaunch:
+def _sign(d: Decoder) -> Step:
     return _compute(d, np.abs if d.opcode == "abs" else np.negative, d.type(*_SCALARS, *HALVES), 1)
 
 
-def _copy_sign(d: Decoder) -> ReadyLaunch:
+def _copy_sign(d: Decoder) -> Step:
     type = d.type(*_SCALARS)
     return d.compute(lambda sign, x: np.copysign(x, sign), type, type, type)
 
 
-def _extreme(d: Decoder) -> ReadyLaunch:
+def _extreme(d: Decoder) -> Step:
     """-0 is less than +0. A NaN loses to a number, unless `.NaN` is given."""
     type, is_min = d.type(*_SCALARS, *HALVES), d.opcode == "min"
     keeps_nan = type.name != "f64" and d.flag("NaN")

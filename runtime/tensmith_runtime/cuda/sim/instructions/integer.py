@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tensmith_dialect.types import Array
-from tensmith_runtime.cuda.sim.batch import Batch, ReadyLaunch
+from tensmith_runtime.cuda.sim.batch import Batch, Step
 from tensmith_runtime.cuda.sim.decoder import Decoder, Family
 from tensmith_runtime.cuda.sim.types import INTEGERS, S32, SIGNED, TYPES, U32, Type, unsigned
 
@@ -45,14 +45,14 @@ def _product(d: Decoder) -> tuple[Callable[[Array, Array], Array], Type, Type]:
     return lambda a, b: np.multiply(a, b, dtype=wide.dtype), wide, type
 
 
-def _multiply(d: Decoder) -> ReadyLaunch:
+def _multiply(d: Decoder) -> Step:
     product, result, type = _product(d)
     if d.opcode == "mul":
         return d.compute(product, result, type, type)
     return d.compute(lambda a, b, c: product(a, b) + c, result, type, type, result)
 
 
-def _add(d: Decoder) -> ReadyLaunch:
+def _add(d: Decoder) -> Step:
     if "cc" in d.modifiers:
         return _add_with_carry(d)
     operation = np.add if d.opcode == "add" else np.subtract
@@ -67,7 +67,7 @@ def _add(d: Decoder) -> ReadyLaunch:
     return d.compute(by_halves(operation, type), type, type, type)
 
 
-def _add_with_carry(d: Decoder) -> ReadyLaunch:
+def _add_with_carry(d: Decoder) -> Step:
     type = TYPES[f"u{d.type('u32', 's32', 'u64', 's64').bits}"]
     destination, left, right = d.operands(3)
     write, first, second = d.target(destination, type), d.source(left, type), d.source(right, type)
@@ -85,7 +85,7 @@ def _add_with_carry(d: Decoder) -> ReadyLaunch:
     return step
 
 
-def _divide(d: Decoder) -> ReadyLaunch:
+def _divide(d: Decoder) -> Step:
     """PTX leaves the result for a zero divisor open. All ones makes a missing guard show."""
     type, wants_quotient = d.type(*INTEGERS), d.opcode == "div"
     magnitude = unsigned(type.bits)
@@ -99,7 +99,7 @@ def _divide(d: Decoder) -> ReadyLaunch:
     return d.compute(divide, type, type, type)
 
 
-def _extreme(d: Decoder) -> ReadyLaunch:
+def _extreme(d: Decoder) -> Step:
     pick = np.minimum if d.opcode == "min" else np.maximum
     if d.flag("relu"):
         type = d.type("s32", "s16x2")
@@ -108,12 +108,12 @@ def _extreme(d: Decoder) -> ReadyLaunch:
     return d.compute(by_halves(pick, type), type, type, type)
 
 
-def _sign(d: Decoder) -> ReadyLaunch:
+def _sign(d: Decoder) -> Step:
     type = d.type(*SIGNED)
     return d.compute(np.abs if d.opcode == "abs" else np.negative, type, type)
 
 
-def _dot(d: Decoder) -> ReadyLaunch:
+def _dot(d: Decoder) -> Step:
     """`dp4a` multiplies four bytes by four, and `dp2a` two halves by two of four bytes."""
     bits = 8 if d.opcode == "dp4a" else 16
     skipped = 2 if bits == 16 and d.choice("lo", "hi") == "hi" else 0

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensmith_dialect.types import Array
-from tensmith_runtime.cuda.sim.batch import Batch, ReadyLaunch
+from tensmith_runtime.cuda.sim.batch import Batch, Step
 from tensmith_runtime.cuda.sim.decoder import Decoder, Family
 from tensmith_runtime.cuda.sim.faults import violation
 from tensmith_runtime.cuda.sim.lanes import both, simplified
@@ -33,7 +33,7 @@ _FORMS = {
 }
 
 
-def _load_matrices(d: Decoder) -> ReadyLaunch:
+def _load_matrices(d: Decoder) -> Step:
     """Lanes 8i to 8i + 7 give the addresses of the rows of matrix i."""
     d.choice("sync"), d.choice("aligned"), d.choice("m8n8")
     count, transposes = int(d.choice("x1", "x2", "x4")[1]), d.flag("trans")
@@ -74,7 +74,7 @@ def _stored(total: Array, type: Type, saturates: bool) -> Array:
     return (exact.clip(-(2**31), 2**31 - 1) if saturates else exact).astype(np.int32)
 
 
-def _multiply(d: Decoder) -> ReadyLaunch:
+def _multiply(d: Decoder) -> Step:
     """Hardware leaves the order and the rounding of the sum open. Here it is rounded once."""
     d.choice("sync"), d.choice("aligned")
     if [m for m in d.modifiers if m in ("row", "col")] != ["row", "col"]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.types import Array
-from tensmith_runtime.cuda.sim.batch import Batch, ReadyLaunch
+from tensmith_runtime.cuda.sim.batch import Batch, Step
 from tensmith_runtime.cuda.sim.decoder import Decoder, Family, Reader, Writer
 from tensmith_runtime.cuda.sim.faults import violation
 from tensmith_runtime.cuda.sim.lanes import EVERYONE, Access, both, simplified, some
@@ -62,9 +62,7 @@ def _shape(d: Decoder) -> tuple[Type, int]:
     return type, count
 
 
-def _load_parameter(
-    d: Decoder, source: Operand, type: Type, writers: Sequence[Writer]
-) -> ReadyLaunch:
+def _load_parameter(d: Decoder, source: Operand, type: Type, writers: Sequence[Writer]) -> Step:
     frame, names = d.frame, [parameter.name for parameter in d.frame.parameters]
     if (
         not isinstance(source, Address)
@@ -98,7 +96,7 @@ def _gather(batch: Batch, router: _Router, used: Sequence[int]) -> Array:
     return values
 
 
-def _load(d: Decoder) -> ReadyLaunch:
+def _load(d: Decoder) -> Step:
     d.flag("nc")
     (type, count), (destination, source) = _shape(d), d.operands(2)
     names = d.elements(destination, (count,))
@@ -119,7 +117,7 @@ def _load(d: Decoder) -> ReadyLaunch:
     return step
 
 
-def _store(d: Decoder) -> ReadyLaunch:
+def _store(d: Decoder) -> Step:
     (type, count), (destination, source) = _shape(d), d.operands(2)
     elements = d.elements(source, (count,))
     has_gaps = "global" in d.modifiers and "_" in elements and set(elements) != {"_"}
@@ -162,7 +160,7 @@ def _turns(index: Array) -> list[Array]:
     return np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1])
 
 
-def _atomic(d: Decoder) -> ReadyLaunch:
+def _atomic(d: Decoder) -> Step:
     d.option(*_ORDERINGS), d.option(*_SCOPES)
     name = d.choice(*_UPDATES)
     update, type = _UPDATES[name][0], d.type(*_UPDATES[name][1])
@@ -201,7 +199,7 @@ def _source_size(d: Decoder, operand: Operand, width: int) -> Reader:
     return lambda batch: np.where(ignores(batch), 0, width)
 
 
-def _copy(d: Decoder) -> ReadyLaunch:
+def _copy(d: Decoder) -> Step:
     d.choice("async")
     if d.flag("commit_group"):
         d.operands(0)
@@ -241,7 +239,7 @@ def _wait_for_all(batch: Batch) -> None:
     batch.copies.wait(batch.lanes, batch.mask, newest=0)
 
 
-def _fence(d: Decoder) -> ReadyLaunch:
+def _fence(d: Decoder) -> Step:
     d.option("sc", "acq_rel"), d.choice(*_SCOPES, "gl"), d.operands(0)
     return lambda batch: None
 

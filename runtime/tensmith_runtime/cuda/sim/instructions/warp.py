@@ -6,7 +6,7 @@ import numpy as np
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.types import Array
-from tensmith_runtime.cuda.sim.batch import Batch, ReadyLaunch
+from tensmith_runtime.cuda.sim.batch import Batch, Step
 from tensmith_runtime.cuda.sim.decoder import Decoder, Family
 from tensmith_runtime.cuda.sim.faults import violation
 from tensmith_runtime.cuda.sim.lanes import EVERYONE, Mask, both, some
@@ -62,7 +62,7 @@ def _block_barrier(batch: Batch) -> None:
     batch.shared.barrier(arrived[:, 0])
 
 
-def _barrier(d: Decoder) -> ReadyLaunch:
+def _barrier(d: Decoder) -> Step:
     if d.flag("warp"):
         d.choice("sync")
         return _warp_barrier(d)
@@ -88,7 +88,7 @@ def _barrier(d: Decoder) -> ReadyLaunch:
     return step
 
 
-def _warp_barrier(d: Decoder) -> ReadyLaunch:
+def _warp_barrier(d: Decoder) -> Step:
     read = d.source(d.operands(1)[0], B32)
 
     def step(batch: Batch) -> None:
@@ -101,7 +101,7 @@ def _warp_barrier(d: Decoder) -> ReadyLaunch:
     return step
 
 
-def _shuffle(d: Decoder) -> ReadyLaunch:
+def _shuffle(d: Decoder) -> Step:
     d.choice("sync"), d.type("b32")
     mode, (destination, *operands) = d.choice("up", "down", "bfly", "idx"), d.operands(5)
     names = d.elements(destination, (1, 2))
@@ -136,7 +136,7 @@ def _shuffle(d: Decoder) -> ReadyLaunch:
     return step
 
 
-def _vote(d: Decoder) -> ReadyLaunch:
+def _vote(d: Decoder) -> Step:
     d.choice("sync")
     mode, (destination, source, mask) = d.choice("all", "any", "uni", "ballot"), d.operands(3)
     write = d.target(destination, d.type("b32" if mode == "ballot" else "pred"))
@@ -163,7 +163,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 }
 
 
-def _reduce(d: Decoder) -> ReadyLaunch:
+def _reduce(d: Decoder) -> Step:
     d.choice("sync")
     name, (destination, source, mask) = d.choice(*_REDUCTIONS), d.operands(3)
     type = d.type("u32", "s32") if name in ("add", "min", "max") else d.type("b32")
@@ -189,12 +189,12 @@ def _reduce(d: Decoder) -> ReadyLaunch:
     return step
 
 
-def _active_mask(d: Decoder) -> ReadyLaunch:
+def _active_mask(d: Decoder) -> Step:
     write = d.target(d.operands(1)[0], d.type("b32"))
     return lambda batch: write(batch, _ballot(batch, batch.mask))
 
 
-def _trap(d: Decoder) -> ReadyLaunch:
+def _trap(d: Decoder) -> Step:
     d.operands(0)
 
     def step(batch: Batch) -> None:
