@@ -9,9 +9,9 @@ from .attributes import Symbol, sizes_in
 from .builder import infer, is_inferred, site_of
 from .errors import CompileError, Location, did_you_mean
 from .ir import Block, Function, Module, Op, Value
-from .ops import definition_of
+from .kernels.verifier import belongs_in_kernel, verify_dependences
 from .ops.flow import FOR, YIELD
-from .ops.kernel import OVER_AXES, is_routine
+from .ops.kernel import OVER_AXES
 from .ops.loop import FAULT, LANE, TASK, THREAD, WORKERS, passed_to
 from .signature import Signature
 from .types import I64, BufferType, TensorType, VectorType, size_names
@@ -102,12 +102,7 @@ def _belongs(op: Op, place: str) -> bool:
         return (host or dialect in ("graph", "routine", "func")) and op.name != "func.return"
     if place == "loop":
         return op.name == "func.return" or (dialect == "loop" and not host)
-    if dialect in ("graph", "routine"):
-        if is_routine(op):
-            return definition_of(op.name).reference is not None
-        scalar = all(value.tensor.rank == 0 for value in (*op.operands, *op.results))
-        return scalar and (op.name == "graph.constant" or definition_of(op.name).pointwise)
-    return dialect == "kernel" and not host
+    return belongs_in_kernel(op)
 
 
 def _verify_block(
@@ -136,7 +131,7 @@ def _verify_block(
         for region in op.regions:
             if op.name == "kernel.compute":
                 _verify_block(region, "kernel", set(), names | set(op["axes"]), functions)
-                _verify_dependences(op)
+                verify_dependences(op)
             else:
                 index = {op["index"]} if op.name == "loop.for" else set()
                 inside = FOR if op.name == FOR else place
@@ -145,45 +140,6 @@ def _verify_block(
             names.add(op["name"])
         visible.update(op.results)
     visible.difference_update(block.arguments, *(op.results for op in block.ops))
-
-
-def _verify_dependences(kernel: Op) -> None:
-    """Reductions run over the kernel's axes, and each element is written with one value."""
-    (body,) = kernel.regions
-    axes = {axis: frozenset([axis]) for axis in kernel["axes"]}  # and those that a let varies along
-    extents = dict(zip(kernel["axes"], kernel["extents"], strict=True))
-    single = {axis for axis, extent in extents.items() if extent in (0, 1)}
-    varies = dict.fromkeys(body.arguments, frozenset[str]())
-    for op in body.ops:
-        if any((value.op is None) != (op.name == "kernel.read") for value in op.operands):
-            cause = "a kernel's inputs, and nothing else, go through kernel.read"
-            raise CompileError(f"{op.name}: {cause}", op.location)
-        for source in filter(None, (value.op for value in op.operands)):
-            is_table, is_result = source.name == "kernel.tabulate", is_routine(source)
-            if is_table != is_routine(op) or is_result != (op.name == "kernel.element"):
-                cause = "whole tensors go from kernel.tabulate through one op to kernel.element"
-                raise CompileError(f"{op.name}: {cause}", op.location)
-        own = frozenset[str]().union(*(axes.get(name, ()) for name in size_names_in(op)))
-        along = own.union(*(varies[operand] for operand in op.operands))
-        match op.name:
-            case name if name in OVER_AXES:
-                over = set(op["axes"]).intersection(kernel["axes"])
-                if len(over) != len(op["axes"]):
-                    cause = "it needs distinct axes of its kernel"
-                    raise CompileError(f"{op.name}: {cause}", op.location)
-                along = along | over if op.name == "kernel.scan" else along - over
-            case "kernel.let":
-                axes[op["name"]] = along
-            case "kernel.tabulate":
-                shape = tuple(extents.get(axis) for axis in dict.fromkeys(op["axes"]))
-                if shape != op.result.tensor.shape or along - single - set(op["axes"]):
-                    cause = "it needs the axes that its value varies along, with its shape's sizes"
-                    raise CompileError(f"{op.name}: {cause}", op.location)
-                along = frozenset()
-            case "kernel.write" if loose := along - own - single:
-                cause = f"its value varies along {min(loose)}, and its index does not"
-                raise CompileError(f"{op.name}: {cause}", op.location)
-        varies.update(dict.fromkeys(op.results, along))
 
 
 def size_names_in(op: Op) -> frozenset[str]:

@@ -1,0 +1,167 @@
+"""Runs one kernel with NumPy, at all points of its index space at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensmith_dialect import sizes
+from tensmith_dialect.errors import InputError
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.ops.kernel import is_routine
+from tensmith_dialect.ops.layers.winograd import Transforms
+from tensmith_dialect.ops.products.contraction import by_halves
+from tensmith_dialect.ops.reductions.reduction import reduce_rows
+from tensmith_dialect.ops.reductions.scan import scan_along
+from tensmith_dialect.sizes import Call, Size
+from tensmith_dialect.types import Array
+
+Evaluate = Callable[[Op, Sequence[Array], Mapping[str, int]], list[Array]]
+
+
+class KernelInterpreter:
+    """Each value is an array with one axis per kernel axis, of size 1 where it does not vary."""
+
+    def __init__(self, op: Op, bound: Mapping[str, int], evaluate: Evaluate) -> None:
+        self.op, self.bound, self.evaluate = op, bound, evaluate
+        self.extents = [sizes.evaluate(extent, bound) for extent in op["extents"]]
+        grids = np.ix_(*(np.arange(extent) for extent in self.extents))
+        self.names: dict[str, Any] = {**bound, **dict(zip(op["axes"], grids, strict=True))}
+
+    def index(self, size: Size) -> Array:
+        total = np.zeros([1] * len(self.extents), np.int64)
+        for monomial, coefficient in sizes.terms(size):
+            total = total + math.prod(map(self.atom, monomial), start=coefficient)
+        return total
+
+    def atom(self, atom: str) -> Any:
+        if not isinstance(atom, Call):
+            return self.names[atom]
+        a, b = self.index(atom.left), self.index(atom.right)
+        if atom.function == "floordiv":
+            return a // np.maximum(b, 1)
+        return np.minimum(a, b) if atom.function == "min" else np.maximum(a, b)
+
+    def holds(self, where: Sequence[Size]) -> Array:
+        mask: Array = self.index(0) == 0
+        for condition in where:
+            mask = mask & (self.index(condition) >= 0)
+        return mask
+
+    def inside(self, index: Sequence[Array], array: Array) -> tuple[Array, ...]:
+        for positions, size in zip(index, array.shape, strict=True):
+            if all(self.extents) and ((positions < 0) | (positions >= size)).any():
+                raise InputError(f"an index lies outside an axis of size {size}")
+        return tuple(index)
+
+    def read(self, op: Op, source: Array) -> Array:
+        exists = self.holds(op.attributes.get("where", ()))
+        mask, *index = np.broadcast_arrays(exists, *map(self.index, op["at"]))
+        result = np.zeros(mask.shape, source.dtype)
+        # In an empty index space, an index that does not vary along the empty axis is never used.
+        if source.size:
+            result[mask] = source[self.inside([at[mask] for at in index], source)]
+        return result
+
+    def axes_of(self, op: Op) -> list[int]:
+        return [self.op["axes"].index(axis) for axis in op["axes"]]
+
+    def whole(self, value: Array, axes: Sequence[int]) -> Array:
+        """With its full extent along these axes, whether it varies along them or not."""
+        full = [self.extents[axis] if axis in axes else n for axis, n in enumerate(value.shape)]
+        return np.broadcast_to(value, full)
+
+    def reduce(self, op: Op, kind: str, value: Array) -> Array:
+        axes = self.axes_of(op)
+        kept = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
+        rows = np.moveaxis(self.whole(value, axes), axes, range(-len(axes), 0))
+        length = math.prod(self.extents[axis] for axis in axes)
+        element = op.result.tensor.element
+        return convert(reduce_rows(kind, rows.reshape([*kept, length]), element), element)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        (body,) = self.op.regions
+        values: dict[Value, Array] = dict(zip(body.arguments, inputs, strict=True))
+        types = (result.tensor for result in self.op.results)
+        results = [np.zeros(type.concrete_shape(self.bound), type.element.dtype) for type in types]
+        if self.op["into"] is not None:
+            results[0][...] = inputs[self.op["into"]]
+        unwritten = iter(results)
+        for op in body.ops if any(result.size for result in results) else ():
+            operands = [values[operand] for operand in op.operands]
+            match op.name:
+                case "kernel.let":
+                    self.names[op["name"]] = operands[0]
+                case "kernel.write":
+                    value, *index = np.broadcast_arrays(*operands, *map(self.index, op["at"]))
+                    result = next(unwritten)
+                    result[self.inside(index, result)] = value if index else value.reshape(())
+                case "kernel.tabulate":
+                    values[op.result] = self.tabulate(op, operands[0])
+                case _ if is_routine(op):
+                    tables = self.evaluate(op, operands, self.bound)
+                    values.update(zip(op.results, tables, strict=True))
+                case _:
+                    value = self.scalar(op, operands)
+                    values[op.result] = value if value.ndim else value.reshape(self.index(0).shape)
+        return results
+
+    def tabulate(self, op: Op, value: Array) -> Array:
+        axes = self.axes_of(op)
+        table = np.moveaxis(self.whole(value, axes), axes, range(len(axes)))
+        return table.reshape(op.result.tensor.concrete_shape(self.bound))
+
+    def scalar(self, op: Op, operands: Sequence[Array]) -> Array:
+        match op.name:
+            case "kernel.read" | "kernel.element":
+                return self.read(op, operands[0])
+            case "kernel.index":
+                return self.index(op["of"])
+            case "kernel.holds":
+                return self.holds(op["where"])
+            case "kernel.reduce":
+                return self.reduce(op, op["kind"], operands[0])
+            case "kernel.scan":
+                return self.scan(op, operands[0])
+            case "kernel.contract" if op["pairs"]:
+                return self.reduce(op, "sum", by_halves(np.multiply, *operands))
+            case "kernel.contract":
+                a, b = map(widen, operands) if op.result.tensor.element.is_float else operands
+                return self.reduce(op, "sum", np.asarray(a * b))
+            case "kernel.attend":
+                return self.attend(op, *operands)
+            case "kernel.winograd":
+                return self.winograd(op, *operands)
+        return self.evaluate(op, operands, self.bound)[0]
+
+    def scan(self, op: Op, value: Array) -> Array:
+        (axis,) = self.axes_of(op)
+        return scan_along(self.whole(value, [axis]), axis, op.attributes, op.result.tensor.element)
+
+    def winograd(self, op: Op, image: Array, filters: Array, row: Array, column: Array) -> Array:
+        axes = self.axes_of(op)
+
+        def along(x: Array, own: Sequence[int]) -> Array:
+            """`x` with these axes whole and last, and a size of 1 in their places."""
+            x = self.whole(x, own)[(..., *[None] * len(own))]
+            for place, axis in enumerate(own, len(self.extents)):
+                x = x.swapaxes(axis, place)
+            return x
+
+        y = Transforms.of(op["tile"]).convolve(along(image, axes[1:]), along(filters, axes[:2]))
+        for position, axis in (row, -2), (column, -1):
+            y = np.take_along_axis(y, position[..., None, None], axis)
+        return convert(y[..., 0, 0], op.result.tensor.element)
+
+    def attend(self, op: Op, score: Array, value: Array, mask: Array | bool = True) -> Array:
+        axes = tuple(self.axes_of(op))
+        score = self.whole(np.where(mask, widen(score), -np.inf), axes)
+        weights = np.exp(score - score.max(axes, keepdims=True, initial=-np.inf))
+        total = weights.sum(axes, keepdims=True)
+        counts = np.where(np.isnan(total), not op["zero_nan_rows"], mask)
+        terms = np.where(counts, weights / total * widen(value), 0)
+        return self.reduce(op, "sum", terms)
