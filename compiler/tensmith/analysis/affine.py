@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -54,6 +54,17 @@ def _differ_by_gcd(a: Size, b: Size) -> bool:
     divisor = math.gcd(*(c for size in (a, b) for monomial, c in sizes.terms(size) if monomial))
     gap = sizes.constant_term(a) - sizes.constant_term(b)
     return (gap % divisor if divisor else gap) != 0
+
+
+def lie_apart(a: Shape, b: Shape, extents: Mapping[str, Size]) -> bool:
+    """Whether two indices over these axes never meet, at the same point or at any two. Gathered
+    positions may be anything, and may differ from point to point."""
+    space = Space(tuple(Index(axis, 0, extent - 1) for axis, extent in extents.items()))
+    return any(
+        _lie_apart(Reference(space, (x,)), Reference(space, (y,)))
+        for x, y in zip(a, b, strict=True)
+        if all(name in extents or name[0] != "$" for name in sizes.names_of((x, y)))
+    )
 
 
 def _lie_apart(a: Reference, b: Reference) -> bool:

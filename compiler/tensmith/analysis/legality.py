@@ -125,7 +125,11 @@ def may_overwrite(op: Op, position: int) -> bool:
         table = None if into is None else kernel.routine.operands[into].op
         return table is not None and [read.result for read in reads] == [*table.operands]
     cell = kernel.accesses[kernel.write].offset
-    return all(not kernel.sums and kernel.accesses[read].offset == cell for read in reads)
+    return all(
+        (not kernel.sums and kernel.accesses[read].offset == cell)
+        or affine.lie_apart(read["at"], kernel.write["at"], kernel.extents)
+        for read in reads
+    )
 
 
 def loop_findings(function: Function, given: Space, results: Sequence[Value]) -> Iterator[Finding]:

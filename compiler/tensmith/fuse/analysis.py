@@ -9,12 +9,12 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import ROUTINES, definition_of, names_of
 from tensmith_dialect.ops.layers.convolution import is_bare_convolution
+from tensmith_dialect.ops.movement.dynamic import UPDATE
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, permutation
 from tensmith_dialect.ops.reductions.reduction import PRIMITIVE_KINDS
 
 from .group import Group
 
-UPDATE = "graph.dynamic_update"
 _GATHERS = names_of("gather")
 GENERATED = ("graph.constant", *names_of("generator"))
 ALWAYS_STORED = ("graph.check_index", *names_of("store"))
@@ -79,8 +79,9 @@ class FusionAnalysis:
         if not _is_decomposed(op):
             raise CompileError(f"{op.name} has to be decomposed before fusion", op.location)
         value, pointwise = op.result, definition_of(op.name).pointwise
-        if op.name in (*_GATHERS, UPDATE) and op.operands[-1] in self.reduced:
-            self.in_memory.add(op.operands[-1])
+        if op.name in (*_GATHERS, UPDATE):
+            indices = op.operands[definition_of(op.name).index_operand :]
+            self.in_memory |= self.reduced.intersection(indices)
         if op.name == UPDATE:
             self.in_memory.add(op.operands[0])
         if op.name in REDUCING or not self.reduced.isdisjoint(op.operands):

@@ -37,9 +37,11 @@ from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.limits import MAX_GPU_PARAMETERS
 from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.ops.movement.dynamic import SLICE, UPDATE, offsets_of
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, broadcast_index, permutation
+from tensmith_dialect.sizes import Shape, Size
 
-from .analysis import ALWAYS_STORED, GENERATED, REDUCING, UPDATE, FusionAnalysis, is_given, stays
+from .analysis import ALWAYS_STORED, GENERATED, REDUCING, FusionAnalysis, is_given, stays
 from .group import Computed, Group
 from .overwrites import Overwrites
 from .reductions import (
@@ -54,7 +56,9 @@ from .reductions import (
     scores_fit,
     tiles_fit,
 )
+from .updates import with_joined_updates
 from .walk import from_results
+from .windows import known_position
 
 # Views of views can double the requests, and the length of an index, at every level.
 _MAX_REQUESTS_PER_KERNEL = 16
@@ -70,7 +74,7 @@ def fuse(module: Module, options: Options, *, max_cycles: int = 400) -> Module:
     """Groups the entry function's ops into kernels of at most about `max-cycles` per element."""
     if all(map(stays, module.entry.ops)) and not _needs_copies(module.entry):
         return module
-    function = with_safe_indices(module).entry
+    function = with_joined_updates(with_safe_indices(module).entry)
     function = rewrite(function, functools.partial(_copy_results, _needs_copies(function)))
     function = _Fusion(function, max_cycles).run()
     if hosted := nodes_on_host(module, options):
@@ -227,14 +231,11 @@ class _Fusion:
         """Its kernel runs over the update alone, and leaves the rest as it is."""
         op = value.op
         assert op is not None
-        x, update, offset = op.operands
-        group = self.groups[value] = Group(value, into=x, peeled=[op])
-        group.root, axis = group.everywhere(update), op["axis"]
-        start = IndexedValue(offset, ())
-        room = x.tensor.shape[axis] - update.tensor.shape[axis]
-        at = shifted(group.root.index, axis, group.position(start, room))
+        group = self.groups[value] = Group(value, into=op.operands[0], peeled=[op])
+        group.root = group.everywhere(op.operands[1])
+        starts, at = _in_whole(group, op, group.root)
         group.at = tuple(map(group.ranges.simplify, at))
-        for element in (group.root, start):
+        for element in (group.root, *starts):
             self.request(group, element, _Use(frozenset(group.extents)))
 
     def request(self, group: Group, element: IndexedValue, use: _Use) -> None:
@@ -306,7 +307,7 @@ class _Fusion:
         op, index = element.value.op, element.index
         assert op is not None
         reduced: tuple[str, ...] = ()
-        uses = [use] * len(op.operands)
+        uses: list[_Use] = []  # of the sources, where they differ from this one
         sources: Sequence[IndexedValue]
         if op.name in VIEWS:
             sources = [view_source(op, index)]
@@ -314,15 +315,12 @@ class _Fusion:
             sources = pieces(op, index)
         elif op.name == "graph.gather":
             sources = _gather_sources(group, op, element)
-        elif op.name == "graph.dynamic_slice":
-            (x, offset), axis = op.operands, op["axis"]
-            start = IndexedValue(offset, (), element.where)
-            position = group.position(start, x.tensor.shape[axis] - op["size"])
-            sources = [start, IndexedValue(x, shifted(index, axis, position))]
+        elif op.name == SLICE:
+            starts, moved = _in_whole(group, op, element)
+            sources = [*starts, IndexedValue(op.operands[0], moved)]
         elif op.name == "graph.dequantize":
             row = bytes_at(op["format"], index[-1])
             sources = [IndexedValue(op.operands[0], (*index[:-1], at)) for at in row]
-            uses = [use] * len(sources)
         elif op.name == "graph.reduce":
             reduced, sources = join_reduction(group, op, index)
             uses = [replace(use, loops=group.kept.union(reduced))]
@@ -338,7 +336,7 @@ class _Fusion:
         else:
             sources = [IndexedValue(x, broadcast_index(index, x.tensor.shape)) for x in op.operands]
         existing = []
-        for source, source_use in zip(sources, uses, strict=True):
+        for source, source_use in zip(sources, uses or [use] * len(sources), strict=True):
             source = group.simplified(source, element.where)
             own = source.where[len(element.where) :]
             if not any(group.ranges.nonnegative(-1 - condition) for condition in own):
@@ -354,5 +352,21 @@ def _gather_sources(group: Group, op: Op, element: IndexedValue) -> list[Indexed
     first = op["axis"] % x.tensor.rank
     end = first + positions.tensor.rank
     position = IndexedValue(positions, index[first:end], element.where)
-    at = group.position(position, x.tensor.shape[first] - 1)
-    return [position, IndexedValue(x, (*index[:first], at, *index[end:]))]
+    read, at = _position(group, position, x.tensor.shape[first] - 1)
+    return [*read, IndexedValue(x, (*index[:first], at, *index[end:]))]
+
+
+def _in_whole(group: Group, op: Op, element: IndexedValue) -> tuple[list[IndexedValue], Shape]:
+    """The offsets to read for a dynamic slice or update, and where its part's element lies."""
+    starts, index = list[IndexedValue](), element.index
+    for offset in offsets_of(op):
+        start = IndexedValue(op.operands[offset.position], (), element.where)
+        read, at = _position(group, start, offset.size - offset.span)
+        starts, index = starts + read, shifted(index, offset.axis, at)
+    return starts, index
+
+
+def _position(group: Group, element: IndexedValue, most: Size) -> tuple[list[IndexedValue], Size]:
+    """What has to be read for an index, and its expression. A size stands for itself."""
+    known = known_position(element.value)
+    return ([element], group.position(element, most)) if known is None else ([], known)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tensmith.analysis.affine import is_bijective
+from tensmith.analysis.affine import is_bijective, lie_apart
 from tensmith.analysis.blocks import LAYOUTS, Reader
 from tensmith.analysis.index_maps import CONTRACTIONS, PAIRS, PIECEWISE, IndexedValue
 from tensmith.analysis.space import Index, Reference, Space
@@ -46,7 +46,7 @@ class Group:
     steps: list[Computed] = field(default_factory=list)
     peeled: list[Op] = field(default_factory=list)  # the ops between `root` and `result`
     gathered: dict[str, IndexedValue] = field(default_factory=dict)  # the position behind each name
-    positions: dict[tuple[IndexedValue, Size], str] = field(default_factory=dict)  # and the reverse
+    positions: dict[IndexedValue, str] = field(default_factory=dict)  # and the reverse
     # Set by the first reduction or contraction: the axes that it keeps, and those it reduces.
     kept: frozenset[str] = frozenset()
     reduced: tuple[str, ...] = ()
@@ -74,7 +74,7 @@ class Group:
     def position(self, element: IndexedValue, most: Size) -> Size:
         """A name for an index that data gives, and that lies in [0, most]."""
         element = self.simplified(element, element.where)  # as it will be asked for
-        name = self.positions.setdefault((element, most), f"$g{len(self.gathered)}")
+        name = self.positions.setdefault(element, f"$g{len(self.gathered)}")
         if name not in self.gathered:
             self.ranges = self.ranges.between(name, 0, most)
             self.gathered[name] = element
@@ -107,6 +107,13 @@ class Group:
             elif step := waiting.pop(top, None):
                 stack += [step, *reversed(step.sources)]
 
+    def spares(self, reads: Sequence[Op]) -> bool:
+        """Whether there are such reads, and none is of a cell that another point writes."""
+        cells = (read["at"] for read in reads)
+        return bool(reads) and all(
+            x == self.at or lie_apart(x, self.at, self.extents) for x in cells
+        )
+
     def build(self, outer: Builder) -> dict[Value, Value]:
         """Appends the kernel, and gives the new value of each tensor that it stores."""
         body = _Body(self.gathered)
@@ -121,8 +128,7 @@ class Group:
         if self.into is not None:
             # What reads other cells of the old value has an input of its own, and so gets a copy.
             reads = [op for op in body.builder.ops if body.inputs.get(self.into) in op.operands]
-            cells = [read["at"] for read in reads]
-            if not (len(reads) == 1 if self.has_routine else cells == [self.at]):
+            if not (len(reads) == 1 if self.has_routine else self.spares(reads)):
                 inputs.append((self.into, Value(self.into.type)))
             into = max(at for at, (value, _) in enumerate(inputs) if value is self.into)
         ops = [*self.peeled, *filter(None, (step.element.value.op for step in self.steps))]
@@ -184,7 +190,7 @@ class _Body:
             result = self.whole(op, step).results[op.results.index(step.element.value)]
             return self.create("kernel.element", result, at=index)
         if op.name in ("graph.gather", "graph.dynamic_slice"):
-            return self.scalar(step.sources[1])
+            return self.scalar(step.sources[-1])
         operands = [self.scalar(source) for source in step.sources]
         match op.name:
             case "graph.constant":

@@ -3,7 +3,7 @@
 A fused read runs when its consumer does. If that is an update of the same tensor, or comes after
 one, the old value is still needed then, and `write-in-place` has to copy all of it. Where only a
 part is read, storing that part beforehand is cheaper. A read of the very cell that the update
-writes needs neither.
+writes needs neither, and nor does one of cells that it leaves alone.
 """
 
 from __future__ import annotations
@@ -17,9 +17,11 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import ROUTINES, definition_of
 from tensmith_dialect.ops.flow import YIELD
+from tensmith_dialect.ops.movement.dynamic import SLICE, UPDATE
 from tensmith_dialect.ops.movement.views import RESHAPES
 
-from .analysis import ALWAYS_STORED, REDUCING, UPDATE, is_given, stays
+from .analysis import ALWAYS_STORED, REDUCING, is_given, stays
+from .windows import Window
 
 # What decomposition puts around the index that the program gave.
 _AROUND_INDEX = ("graph.check_index", "graph.cast", "graph.reshape")
@@ -61,9 +63,9 @@ class Overwrites:
         if op.name != UPDATE:
             read = (y for y in op.operands if y is not x and self._uses(y, x))
             return [y for y in read if _is_part(y, x) or self._reads_own_rows(op, y)]
-        _, update, offset = op.operands
-        needed = {update: not self._reads_own_cells(op), offset: True}
-        return [y for y in needed if needed[y] and self._uses(y, x)]
+        _, update, *offsets = op.operands
+        needed = offsets if self._spares_other_cells(op) else [update, *offsets]
+        return [y for y in needed if self._uses(y, x)]
 
     def _sources(self, value: Value, x: Value) -> set[Value]:
         """The values through which `value` reads `x`, where pointwise ops and reshapes end."""
@@ -78,15 +80,23 @@ class Overwrites:
             seen.update(op.operands)
         return found
 
-    def _reads_own_cells(self, op: Op) -> bool:
-        """Whether an update is computed from the slice that it replaces, and no other."""
-        (x, update, offset), rank = op.operands, op.result.tensor.rank
-        return all(
-            (read := y.op)
-            and (read.name, *read.operands) == ("graph.dynamic_slice", x, offset)
-            and (read["axis"] % rank, y.tensor.shape) == (op["axis"] % rank, update.tensor.shape)
-            for y in self._sources(update, x)
-        )
+    def _spares_other_cells(self, op: Op) -> bool:
+        """Whether each cell of an update is computed from its old self and from cells that stay."""
+        (x, update, *_), written = op.operands, Window.written_by(op)
+        # A sum of offsets is a position of its own, which no read's index is seen to equal.
+        is_plain = all(len(start.data) < 2 for start in written.starts)
+        sources = self._sources(update, x)
+        waiting = [y for y in sources if not (is_plain and Window.of(y).is_same(written))]
+        seen = set(waiting)
+        for value in waiting:  # it grows
+            if value is x:
+                return False
+            maker = value.op
+            if maker and maker.name not in REDUCING and not Window.of(value).is_apart(written):
+                fresh = {y: None for y in maker.operands if y not in seen and self._uses(y, x)}
+                waiting += fresh
+                seen.update(fresh)
+        return True
 
     def _reads_own_rows(self, scatter: Op, updates: Value) -> bool:
         """Whether a scatter puts back rows that it took, which may be few whatever their symbolic
@@ -125,6 +135,6 @@ def _given(index: Value) -> Value:
 
 def _is_part(value: Value, whole: Value) -> bool:
     """Whether storing it is clearly cheaper than copying `whole`."""
-    if value.op is not None and value.op.name == "graph.dynamic_slice":
+    if value.op is not None and value.op.name == SLICE:
         return True
     return 2 * sizes.limit(value.tensor.count) <= sizes.limit(whole.tensor.count)
