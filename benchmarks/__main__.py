@@ -17,6 +17,7 @@ from .engines import ENGINES
 from .nearby import NEARBY
 from .race import Workers, race
 from .report import Result, as_json, markdown
+from .science import SCIENCE
 from .suite import WORKLOADS
 
 
@@ -33,6 +34,7 @@ def _chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str
 @click.command(epilog=f"Workloads: {', '.join(WORKLOADS)}.\n\nEngines: {', '.join(ENGINES)}.")
 @click.argument("names", nargs=-1)
 @click.option("--nearby", is_flag=True, help="Take the sizes around the workloads instead.")
+@click.option("--science", is_flag=True, help="Take the numerical programs instead.")
 @click.option("--rounds", type=click.IntRange(1), default=10, show_default=True, help="Turns each.")
 @click.option("--engines", default=",".join(ENGINES), help="Separated by commas; all by default.")
 @click.option("--json", "json_file", type=click.File("w"), help="Also write every figure here.")
@@ -40,6 +42,7 @@ def _chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str
 def main(
     names: Sequence[str],
     nearby: bool,
+    science: bool,
     rounds: int,
     engines: str,
     json_file: TextIO | None,
@@ -49,7 +52,9 @@ def main(
 
     The exit status is 1 if an engine failed or gave a wrong result.
     """
-    suite = NEARBY if nearby else WORKLOADS
+    if nearby and science:
+        raise click.UsageError("--nearby and --science choose different suites: give one")
+    suite = NEARBY if nearby else SCIENCE if science else WORKLOADS
     workloads = [suite[name] for name in _chosen("workload", names, suite)]
     entrants = [ENGINES[name] for name in _chosen("engine", engines.split(","), ENGINES)]
     # These hold NumPy's OpenBLAS to an older kernel than it would choose.

@@ -148,8 +148,14 @@ def _xla(workload: Workload, form: Form, data: Data) -> Prepared:
     import jax
 
     jax.devices()  # starting the backend belongs with the imports
+    jax.config.update("jax_enable_x64", workload.jax_x64)
     function = jax.jit(partial(form, jax, **data.constants))
-    return Prepared(f"JAX {jax.__version__}", lambda: lambda *arrays: np.asarray(function(*arrays)))
+
+    def call(*arrays: Any) -> Any:
+        results = function(*arrays)
+        return [*map(np.asarray, results)] if isinstance(results, tuple) else np.asarray(results)
+
+    return Prepared(f"JAX {jax.__version__}", lambda: call)
 
 
 _ENGINES = (

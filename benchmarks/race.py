@@ -27,10 +27,7 @@ from tensmith_dialect.types import Array
 from tensmith_runtime.cpu import thread_count
 
 from .engines import Engine
-from .workload import Workload
-
-# Of the largest reference value: about a hundred roundings in f32.
-TOLERANCE = 1e-5
+from .workload import TOLERANCE, Workload
 
 # Tensmith; PyTorch and ONNX Runtime; the two BLAS libraries; XLA.
 _THREAD_VARIABLES = (
@@ -143,14 +140,13 @@ class Workers(ExitStack):
         return worker
 
 
-def _admit(worker: Worker, workload: Workload, reference: Array, tolerance: float) -> Entry:
+def _admit(worker: Worker, workload: Workload, reference: list[Array], tolerance: float) -> Entry:
     status, *details = worker.answer(workload.name)
     if status != "ready":
         raise NoTime(status, *details)
-    version, startup, result = details
-    return Entry(
-        version=version, error=checked_error(result, reference, tolerance), startup=startup
-    )
+    version, startup, results = details
+    errors = (checked_error(*pair, tolerance) for pair in zip(results, reference, strict=True))
+    return Entry(version=version, error=max(errors), startup=startup)
 
 
 def race(
@@ -171,7 +167,7 @@ def race(
 
     entries: dict[str, Entry] = {}
     for engine in engines:
-        tolerance = (engine.is_peer and workload.peer_tolerance) or TOLERANCE
+        tolerance = (engine.is_peer and workload.peer_tolerance) or workload.tolerance
         try:
             entries[engine.name] = _admit(workers[engine], workload, reference, tolerance)
         except NoTime as refusal:

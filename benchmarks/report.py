@@ -37,8 +37,8 @@ class Result:
     @property
     def fastest_peer(self) -> str | None:
         """The one that comes closest to the first engine, which is Tensmith if that ran."""
-        timed = list(self.seconds)
-        peers = [name for name in timed if ENGINES[name].is_peer]
+        timed, only = list(self.seconds), self.workload.peer
+        peers = [name for name in timed if ENGINES[name].is_peer and only in (None, name)]
         return min(peers, key=lambda peer: self._times_over(peer, timed[0]), default=None)
 
     def ratio(self, engine: str) -> float | None:
@@ -82,12 +82,25 @@ def _time_cells(result: Result, engines: Sequence[str], measure: str) -> list[st
     return [result.workload.name, *(cell(result.entries.get(engine)) for engine in engines)]
 
 
+def _mean_ratios(results: Sequence[Result], engine: str) -> list[str]:
+    """A line with their geometric mean and the least of them, where there are several."""
+    ratios = {r.workload.name: ratio for r in results if (ratio := r.ratio(engine)) is not None}
+    if len(ratios) < 2:
+        return []
+    least, mean = min(ratios, key=ratios.__getitem__), statistics.geometric_mean(ratios.values())
+    return [
+        f"{engine}: a geometric mean of {mean:.2f} over {len(ratios)} of {len(results)} workloads, "
+        f"and at least {ratios[least]:.2f} ({least})."
+    ]
+
+
 def markdown(results: Sequence[Result], with_startup: bool = True) -> str:
     engines = [name for name in ENGINES if any(name in result.entries for result in results)]
     ours = [engine for engine in engines if not ENGINES[engine].is_peer]
     ratios = [engine.replace("tensmith", "Ratio").replace("-", ", ") for engine in ours]
+    peer = "Peer" if all(result.workload.peer for result in results) else "Fastest peer"
     running = table(
-        ["Workload", *engines, "Fastest peer", *ratios, "Target"],
+        ["Workload", *engines, peer, *ratios, "Target"],
         (
             [
                 *_time_cells(result, engines, "seconds"),
@@ -115,8 +128,9 @@ def markdown(results: Sequence[Result], with_startup: bool = True) -> str:
         *(f"- {absence} ({', '.join(names)})" for absence, names in absences.items()),
     ]
     parts = [
-        "Median time of a call, in ms. A ratio is the fastest peer's time over Tensmith's.",
+        f"Median time of a call, in ms. A ratio is the {peer.lower()}'s time over Tensmith's.",
         running,
+        *(line for engine in ours for line in _mean_ratios(results, engine)),
     ]
     if with_startup:
         parts += [

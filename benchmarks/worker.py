@@ -1,7 +1,7 @@
 """The process that runs workloads on one engine.
 
-Given a workload's name, it sends the first result. Asked for the "time", it sends that workload's
-seconds per call.
+Given a workload's name, it sends the results to check. Asked for the "time", it sends that
+workload's seconds per call.
 """
 
 from __future__ import annotations
@@ -21,8 +21,9 @@ from tensmith_dialect.types import Array
 
 from .engines import ENGINES, Engine
 from .nearby import NEARBY
+from .science import SCIENCE
 from .suite import WORKLOADS
-from .workload import Form, Workload, first
+from .workload import Form, Workload
 
 # Enough to wake a thread pool and refill the caches after another engine's turn.
 _WARM_SECONDS = 0.05
@@ -60,12 +61,13 @@ def _start(
 
     start = perf_counter()
     call = prepared.build()
-    result = first(call(*arguments))
+    results = workload.to_check(call(*arguments))
     startup = perf_counter() - start
-    if any(np.may_share_memory(result, other) for other in (*arguments, first(call(*arguments)))):
+    others = (*arguments, *workload.to_check(call(*arguments)))
+    if any(np.may_share_memory(result, other) for result in results for other in others):
         connection.send(("wrong", "its result is not a fresh array"))
         return None
-    connection.send(("ready", prepared.version, startup, result))
+    connection.send(("ready", prepared.version, startup, results))
     return partial(_time, call, arguments)
 
 
@@ -75,7 +77,7 @@ def _serve(connection: Connection, engine: Engine) -> None:
         if request == "time" and timer:
             connection.send(timer())
         else:
-            timer = _start(connection, (WORKLOADS | NEARBY)[request], engine)
+            timer = _start(connection, (WORKLOADS | NEARBY | SCIENCE)[request], engine)
 
 
 if __name__ == "__main__":

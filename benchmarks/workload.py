@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -22,6 +22,8 @@ Form: TypeAlias = Callable[..., Any]
 
 # XLA copies an argument that is less aligned than this.
 _ALIGNMENT = 64
+# Of the largest reference value: about a hundred roundings in f32.
+TOLERANCE = 1e-5
 
 
 def normal(*shape: int, scale: float = 1.0) -> Draw:
@@ -85,6 +87,10 @@ class Workload:
     ducc0: Form | None = None
     onnx: str | ModelFile | None = None
     transformer: str | None = None
+    peer: str | None = None  # the engine that the ratio is taken against, if not the fastest
+    jax_x64: bool = False
+    checked: int = 1  # how many of its results are compared with the reference
+    tolerance: float = TOLERANCE
     peer_tolerance: float | None = None  # keeps less accurate peers in the race; never ours
 
     def draw(self) -> Data:
@@ -101,25 +107,24 @@ class Workload:
         assert not isinstance(self.source, str)
         return self.source if isinstance(self.source, Path) else Path(self.source.path())
 
-    def reference(self) -> Array:
-        """The first result in float64: NumPy's form or SciPy's, or else the interpreter's."""
+    def to_check(self, results: Array | Sequence[Array]) -> list[Array]:
+        return [*results[: self.checked]] if isinstance(results, Sequence) else [results]
+
+    def reference(self) -> list[Array]:
+        """The results in float64: NumPy's form or SciPy's, or else the interpreter's."""
         data = self.draw()
         wide = Data(_widened(data.inputs), _widened(data.constants))
         if self.numpy:
-            return first(self.numpy(*wide.inputs.values(), **wide.constants))
+            return self.to_check(self.numpy(*wide.inputs.values(), **wide.constants))
         if self.scipy:
-            return first(self.scipy(import_module("scipy"), 1, *wide.inputs.values()))
+            return self.to_check(self.scipy(import_module("scipy"), 1, *wide.inputs.values()))
         program = self.program()
         module = program if isinstance(program, Module) else tensmith.load(program)
         constants = self.path() if isinstance(self.source, ModelFile) else wide.constants
         module = tensmith.parse(str(module).replace("f32", "f64"))
-        return first(tensmith.interpret(module, wide.inputs, constants=constants))
+        return self.to_check(tensmith.interpret(module, wide.inputs, constants=constants))
 
 
 def _widened(arrays: Mapping[str, Array]) -> dict[str, Array]:
     wide = {"f": np.float64, "c": np.complex128}
     return {name: a.astype(wide.get(a.dtype.kind, a.dtype)) for name, a in arrays.items()}
-
-
-def first(results: Array | tuple[Array, ...] | list[Array]) -> Array:
-    return results[0] if isinstance(results, tuple | list) else results

@@ -72,6 +72,17 @@ def test_the_ratio_is_the_median_round_of_the_fastest_timed_peer_over_ours():
     assert stored["engines"]["tensmith"]["ratio"] == pytest.approx(1.6)
 
 
+def test_a_named_peer_counts_however_slow_and_the_ratios_have_a_mean():
+    def result(name, xla):
+        entries = {"tensmith": 1, "numpy": 0.5, "xla": xla}
+        timed = {engine: Entry(rounds=[seconds]) for engine, seconds in entries.items()}
+        return Result(replace(TINY, name=name, peer="xla"), timed)
+
+    report = markdown([result("one", 8), result("two", 2)])
+    assert "tensmith: a geometric mean of 4.00 over 2 of 2 workloads" in report
+    assert "at least 2.00 (two)" in report
+
+
 @pytest.mark.parametrize("name", [n for n, w in WORKLOADS.items() if isinstance(w.source, Path)])
 def test_a_workload_gives_its_program_every_argument(name):
     workload = WORKLOADS[name]
