@@ -87,7 +87,10 @@ def _power(b: LoopBuilder, x: Var, y: Var) -> Var:
 
 
 def _shift(b: LoopBuilder, x: Var, count: Var, left: bool) -> Var:
-    top = x.element.bits - 1
+    top, source = x.element.bits - 1, count.value.op
+    # LLVM finds immediates and rotations only where it sees the literal: guards would be hoisted.
+    if source and source.name == "loop.constant" and 0 <= source["value"].elements[0] <= top:
+        return x << count if left else x >> count
     inside = (count & ~top).eq(0)
     if not left and x.element.kind == "signed":
         return x >> b.select(inside, count, top)
