@@ -297,9 +297,8 @@ class _Fusion:
         if use.contracted and value in self.analysis.anchor and not is_cheaper_later:
             return False  # an epilogue runs once, and a prologue once for each block of columns
         repeated = not group.axes_in(element.index) >= use.loops
-        return (
-            not repeated or op_cycles(op) == 1 or self.analysis.anchor.get(value) == "graph.reduce"
-        )
+        is_cheap = _cycles(op, use) == 1
+        return not repeated or is_cheap or self.analysis.anchor.get(value) == "graph.reduce"
 
     # How to fuse
 
@@ -344,7 +343,12 @@ class _Fusion:
                 self.request(group, source, source_use)
         self.unplaced[group].discard(element.value)
         group.steps.append(Computed(element, existing, reduced))
-        group.cycles += 0 if op.name in (*VIEWS, *GENERATED) else op_cycles(op)
+        group.cycles += 0 if op.name in (*VIEWS, *GENERATED) else _cycles(op, use)
+
+
+def _cycles(op: Op, use: _Use) -> int:
+    """For each element. A scalar, such as a step's random key, is computed outside the loops."""
+    return 1 if op.result.tensor.rank == 0 and use.loops else op_cycles(op)
 
 
 def _gather_sources(group: Group, op: Op, element: IndexedValue) -> list[IndexedValue]:
