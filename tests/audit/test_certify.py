@@ -7,7 +7,7 @@ from tensmith.capsules import CapsuleModule, Numerics, Shapes
 from tensmith.capsules.operations import OPERATIONS
 from tensmith.options import Options
 from tensmith_dialect.ops.arithmetic import convert
-from tensmith_dialect.types import C64, F32, F64, I32
+from tensmith_dialect.types import C64, F32, F64, I32, UI64
 from tests.support.planning import capsule, chain
 
 
@@ -24,7 +24,7 @@ def test_generated_capsules_keep_their_bounds(operation, device):
     options = Options(machine=target_for(device, None))
     offered = [each for each in admitted(options) if each.operation == operation]
     (subject,) = [each for each in offered if not each.numerics.instruction]
-    entries = (certify(subject, [element], options, device) for element in (F32, I32, C64))
+    entries = (certify(subject, [element], options, device) for element in (F32, I32, C64, UI64))
     entry = next(entry for entry in entries if entry["elements"])
     assert entry["holds"], failures(entry)
 

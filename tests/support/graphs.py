@@ -13,6 +13,7 @@ from tests.support.steps import (
     patterns,
     pointwise,
     quantized,
+    randoms,
     routines,
     sums,
     table,
@@ -21,7 +22,7 @@ from tests.support.steps import (
 
 # Views and pointwise ops count double: they are what fuses into all the others.
 _FAMILIES = (pointwise, pointwise, views, views, indexing, sums, images, routines, quantized, flow)
-STEPS = tuple(step for family in (*_FAMILIES, patterns, table) for step in family.STEPS)
+STEPS = tuple(step for family in (*_FAMILIES, randoms, patterns, table) for step in family.STEPS)
 REWRITABLE = (*patterns.STEPS * 4, *pointwise.STEPS, *views.STEPS, flow.loop)
 
 

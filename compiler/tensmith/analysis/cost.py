@@ -15,6 +15,8 @@ from tensmith_dialect.sizes import Size
 from .kernel import Kernel
 
 _DIVISIONS = ("graph.div", "graph.rem", "graph.mod", "graph.sqrt", "graph.reciprocal")
+# Threefry has 20 rounds of three instructions, and adds its key to both words six times.
+_EXACT_CYCLES = {**dict.fromkeys(_DIVISIONS, 8), "graph.random_fold_in": 72}
 
 
 def op_cycles(op: Op) -> int:
@@ -22,7 +24,7 @@ def op_cycles(op: Op) -> int:
     definition = definition_of(op.name)
     if definition.pointwise and not definition.exact:
         return 20
-    return 8 if op.name in _DIVISIONS else 1
+    return _EXACT_CYCLES.get(op.name, 1)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tensmith_dialect.definition import Definition, Form
 from tensmith_dialect.errors import CompileError, did_you_mean
 
 from . import block, flow, kernel, legal, loop, structure
-from .elementwise import complex, pointwise
+from .elementwise import complex, pointwise, random
 from .layers import convolution, pooling, resize, rotary, stencil, winograd
 from .movement import dynamic, indexing, sources, views
 from .products import contraction, einsum, linear_quantization, quantized
@@ -20,6 +20,7 @@ FAMILIES = (
     sources,
     pointwise,
     complex,
+    random,
     views,
     reduction,
     normalization,
