@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 _EXCERPT_WIDTH = 160
@@ -100,6 +100,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def hint_among(word: str, known: Collection[str], label: str = "it has") -> str:
     """A suggestion to append to a message, or else all the known words."""
     return did_you_mean(word, known) or f" ({label}: {', '.join(known) or 'none'})"
+
+
+def in_steps(steps: Sequence[int]) -> str:
+    """To append to a message: each loop's step, given from the outermost."""
+    return "".join(f" {'of' if at else 'in'} step {n}" for at, n in enumerate(steps[::-1]))
 
 
 def counted(count: int, noun: str) -> str:

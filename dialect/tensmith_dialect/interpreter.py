@@ -1,4 +1,4 @@
-"""Runs graph and kernel ops with NumPy. It shares nothing with the code generator."""
+"""Runs a module with NumPy. It shares nothing with the code generator."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from .definition import Concrete
 from .errors import CompileError, InputError, ResourceError, counted
 from .ir import Function, Module, Op, Value
 from .kernels.interpreter import KernelInterpreter
+from .loop_interpreter.launch import run_launch
 from .ops import definition_of
 from .ops.flow import FOR
 from .ops.structure import call_note, callee_sizes
@@ -51,15 +52,18 @@ def evaluate(op: Op, operands: Sequence[Array], bound: Mapping[str, int]) -> lis
 
 
 Evaluator = Callable[[Op, Sequence[Array], Mapping[str, int]], Sequence[Array]]
+Launcher = Callable[[Module, Op, Sequence[Array], Mapping[str, int]], Sequence[Array]]
 
 
 @dataclass(frozen=True)
 class Interpreter:
-    """Walks a module's calls and parameters, and hands every other op to `evaluator`."""
+    """Walks a module's calls and parameters. It hands each launch to `launcher`, and every other
+    op to `evaluator`."""
 
     module: Module
     constants: Mapping[str, Array] = field(default_factory=dict)
     evaluator: Evaluator = evaluate
+    launcher: Launcher = run_launch
 
     def __call__(self, /, *positional: Any, **named: Any) -> list[Array]:
         signature = Signature.of(self.module.entry, pins=pins_in(self.module.entry).values())
@@ -153,4 +157,6 @@ class Interpreter:
         if op.name == "func.call":
             callee, bound = self._callee(op, bound)
             return self._call(callee, operands, bound, prefix + op["prefix"])
+        if op.name == "loop.launch":
+            return self.launcher(self.module, op, operands, bound)
         return self.evaluator(op, operands, bound)

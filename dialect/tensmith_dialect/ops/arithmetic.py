@@ -47,8 +47,6 @@ def convert(x: Array, to: DType) -> Array:
 def _exact_fma(a: float, b: float, c: float) -> float:
     from fractions import Fraction
 
-    if not (math.isfinite(a) and math.isfinite(b)) or a == 0 or b == 0:
-        return a * b + c
     if not math.isfinite(c):
         return c
     exact = Fraction(a) * Fraction(b) + Fraction(c)
@@ -58,15 +56,42 @@ def _exact_fma(a: float, b: float, c: float) -> float:
         return math.inf if exact > 0 else -math.inf
 
 
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum, and exactly what it lacks."""
+    total = np.asarray(a + b)
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Two f64 of 26 bits that add up to x, so that their products are exact."""
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def _double_fma(a: Array, b: Array, c: Array) -> Array:
+    """The product is split into two f64, and the two small terms are added with rounding to odd.
+    Operands that might underflow or overflow on that way take fractions."""
+    a, b, c = np.broadcast_arrays(a, b, c)
+    (a1, a2), (b1, b2), product = _halves(a), _halves(b), a * b
+    total, lost = _two_sum(c, product)
+    rest = _to_odd(*_two_sum(lost, a1 * b1 - product + a1 * b2 + a2 * b1 + a2 * b2))
+    is_plain = (a == 0) | (b == 0) | ~np.isfinite(a) | ~np.isfinite(b) | np.isnan(c)
+    result = np.where(is_plain, total, total + rest)
+    exponent = np.maximum(np.abs(np.frexp(a)[1]), np.abs(np.frexp(b)[1]))
+    if (extreme := ~is_plain & ((exponent > 400) | (np.abs(c) > 2.0**900))).any():
+        result[extreme] = scalar_function(_exact_fma, a[extreme], b[extreme], c[extreme])
+    return result
+
+
 def fma(a: Array, b: Array, c: Array) -> Array:
     if a.dtype.kind in "iu":
         return np.asarray(a * b + c)
     if a.dtype == F64.dtype:
-        return scalar_function(_exact_fma, a, b, c)
-    product, addend = widen(a) * widen(b), widen(c)  # the product is exact
-    total = np.asarray(product + addend)
-    part = total - product
-    return _to_odd(total, (product - (total - part)) + (addend - part)).astype(np.float32)
+        with np.errstate(all="ignore"):
+            return _double_fma(a, b, c)
+    return _to_odd(*_two_sum(widen(a) * widen(b), widen(c))).astype(np.float32)  # an exact product
 
 
 def remainder(a: Array, b: Array) -> Array:
