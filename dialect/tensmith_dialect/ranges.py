@@ -34,13 +34,14 @@ class Ranges:
 
     def between(self, name: str, low: Size | None, high: Size | None) -> Ranges:
         """These ranges, and low <= name <= high."""
+        high = high if high is None or low != 0 else _unclamped(high + 1) - 1
         return Ranges({**self._bounds, name: (low, high)}, self._facts)
 
     def below(self, name: str, extent: Size) -> Ranges:
         """These ranges, and 0 <= name < extent. So no factor of the extent is zero."""
         factors = sizes.atoms(extent) if len(sizes.terms(extent)) == 1 else ()
         positive = {atom: (1, None) for atom in factors if not isinstance(atom, Call)}
-        return Ranges({**positive, **self._bounds, name: (0, extent - 1)}, self._facts)
+        return Ranges({**positive, **self._bounds, name: (0, _unclamped(extent) - 1)}, self._facts)
 
     def assuming(self, *facts: Size) -> Ranges:
         """These ranges, at the points where none of `facts` is negative."""
@@ -191,6 +192,13 @@ class Ranges:
                 rest = sizes.divide(divisor, radix)[0]
                 return high if rest == 1 else self._simplify_quotient(high, rest)
         return sizes.floordiv(size, divisor)
+
+
+def _unclamped(extent: Size) -> Size:
+    """What lies in [0, max(0, n)) lies below n."""
+    atom = sizes.as_atom(extent)
+    is_clamped = isinstance(atom, Call) and atom.function == "max" and atom.left == 0
+    return atom.right if isinstance(atom, Call) and is_clamped else extent
 
 
 @lru_cache(maxsize=4096)

@@ -181,3 +181,31 @@ def test_a_product_is_not_stored_transposed_for_the_sake_of_a_scale():
       %y = graph.matmul %x, %k; return %y"""
     program = checked_program(module_of(body, "9x9xf32", x="9x20xf32", w="20x20xf32"))
     assert program.plan["launches"][0]["result"] == "tensor<9x20xf32>"
+
+
+@pytest.mark.parametrize(
+    ("inner", "count"),
+    [("graph.mul %x, %x", 1), ('graph.stencil %x {kind = "laplacian"}', 1), ("graph.exp %x", 2)],
+)
+def test_a_stencil_repeats_only_a_cheap_operand(inner, count, device):
+    body = f'%a = {inner}; %y = graph.stencil %a {{kind = "laplacian"}}; return %y'
+    module = module_of(body, "[N]x[M]xf32", x="[N]x[M]xf32")
+    assert launches(checked_program(module, {"N": 5, "M": 19}, device=device)) == count
+
+
+def test_a_stencils_interior_has_no_conditions():
+    body = """%s = graph.stencil %x {kind = "laplacian"}
+      %y = graph.slice %s {starts = [1], ends = [-1]}; return %y"""
+    module = module_of(body, "[max(N-2,0)]xf32", x="[N]xf32")
+    assert "where" not in str(
+        tensmith.run_passes(module, "decompose,fuse,verify-legality{strict=1}")
+    )
+    for length in 0, 2, 3, 21:
+        checked_program(module, {"N": length})
+
+
+def test_zeros_that_two_ops_update_are_not_copied():
+    body = """%z = graph.constant dense<0.0> : tensor<[N+3]xf32>
+      %a = graph.dynamic_update %z, %x, 1; %b = graph.dynamic_update %z, %x, 3; return %a, %b"""
+    program = checked_program(module_of(body, "[N+3]xf32, [N+3]xf32", x="[N]xf32"), {"N": 9})
+    assert [launch["copy"] for launch in program.plan["launches"]] == [None] * 4

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from math import inf
+
 from tensmith.analysis.cost import op_cycles
+from tensmith.analysis.index_maps import PIECEWISE
 from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
@@ -20,6 +23,8 @@ GENERATED = ("graph.constant", *names_of("generator"))
 ALWAYS_STORED = ("graph.check_index", *names_of("store"))
 REDUCING = names_of("contraction", "reduction")
 _MAX_VALUE_COLUMNS = 256
+# Writing a vector to memory and reading it back takes about as long as this many instructions.
+STORING_CYCLES = 32
 
 
 def stays(op: Op) -> bool:
@@ -65,6 +70,8 @@ class FusionAnalysis:
         self.softmaxes: set[Value] = set()
         # The values that may bring a reduction along, which no recipe allows in a gathered index.
         self.reduced: set[Value] = set()
+        # The ops for an element, each with the views that it is seen through, if they are few.
+        self._work: dict[Value, set[tuple[Op, ...]] | None] = {}
         for op in ops:
             if not stays(op):
                 (self._add_routine if op.name in ROUTINES else self._add)(op)
@@ -94,9 +101,25 @@ class FusionAnalysis:
             self._pass_on_anchors(op)
             if not self.softmaxes.isdisjoint(op.operands):
                 self.softmaxes.add(value)
+        if (pointwise or op.name in (*VIEWS, *PIECEWISE)) and value not in self.anchor:
+            self._work[value] = self._work_for(op)
         cheap = (pointwise and op_cycles(op) == 1) or op.name in (*VIEWS, *GENERATED)
         if cheap and op.name not in ALWAYS_STORED and self.generated.issuperset(op.operands):
             self.generated.add(value)
+
+    def _work_for(self, op: Op) -> set[tuple[Op, ...]] | None:
+        before = [self._work.get(x, set()) for x in op.operands]
+        paths = {path for each in before for path in each or ()}
+        if None in before or any(len(x) >= STORING_CYCLES for x in (paths, *paths)):
+            return None
+        if definition_of(op.name).pointwise:
+            return {(op,), *paths}
+        return {(*path, op) for path in paths}
+
+    def cycles(self, value: Value) -> float:
+        """For an element that pointwise ops and views give from memory, if they are few."""
+        work = self._work.get(value)
+        return inf if work is None else sum(op_cycles(path[0]) for path in work)
 
     def _pass_on_anchors(self, op: Op) -> None:
         value = op.result

@@ -41,9 +41,17 @@ from tensmith_dialect.ops.movement.dynamic import SLICE, UPDATE, offsets_of
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, broadcast_index, permutation
 from tensmith_dialect.sizes import Shape, Size
 
-from .analysis import ALWAYS_STORED, GENERATED, REDUCING, FusionAnalysis, is_given, stays
+from .analysis import (
+    ALWAYS_STORED,
+    GENERATED,
+    REDUCING,
+    STORING_CYCLES,
+    FusionAnalysis,
+    is_given,
+    stays,
+)
 from .group import Computed, Group
-from .overwrites import Overwrites
+from .overwrites import Overwrites, fill_afresh
 from .reductions import (
     contraction_fits,
     join_contraction,
@@ -75,6 +83,7 @@ def fuse(module: Module, options: Options, *, max_cycles: int = 400) -> Module:
     if all(map(stays, module.entry.ops)) and not _needs_copies(module.entry):
         return module
     function = with_joined_updates(with_safe_indices(module).entry)
+    function = rewrite(function, fill_afresh)
     function = rewrite(function, functools.partial(_copy_results, _needs_copies(function)))
     function = _Fusion(function, max_cycles).run()
     if hosted := nodes_on_host(module, options):
@@ -276,7 +285,7 @@ class _Fusion:
         if op.name in VIEWS or value in self.analysis.generated or narrow_source(value):
             return True
         if len(requests) > 1:
-            return False
+            return self.is_cheaper_again(op, requests)
         (((group, element), use),) = requests.items()
         if not self.analysis.runs_as_often(op, group):
             return False
@@ -299,6 +308,16 @@ class _Fusion:
         repeated = not group.axes_in(element.index) >= use.loops
         is_cheap = _cycles(op, use) == 1
         return not repeated or is_cheap or self.analysis.anchor.get(value) == "graph.reduce"
+
+    def is_cheaper_again(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
+        """Whether one map should compute it at several indices, as a stencil of a stencil does."""
+        (group, *others) = {group for group, _ in requests}
+        return (
+            not (others or group.reduced or group.has_routine)
+            and (len(requests) - 1) * self.analysis.cycles(op.result) <= STORING_CYCLES
+            and self.analysis.runs_as_often(op, group)
+            and all(group.axes_in(x.index) >= use.loops for (_, x), use in requests.items())
+        )
 
     # How to fuse
 

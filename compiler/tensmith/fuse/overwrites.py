@@ -14,13 +14,14 @@ from functools import reduce
 
 from tensmith.analysis.liveness import aliases, donations
 from tensmith_dialect import sizes
+from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import ROUTINES, definition_of
 from tensmith_dialect.ops.flow import YIELD
 from tensmith_dialect.ops.movement.dynamic import SLICE, UPDATE
-from tensmith_dialect.ops.movement.views import RESHAPES
+from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS
 
-from .analysis import ALWAYS_STORED, REDUCING, is_given, stays
+from .analysis import ALWAYS_STORED, GENERATED, REDUCING, is_given, stays
 from .windows import Window
 
 # What decomposition puts around the index that the program gave.
@@ -114,6 +115,22 @@ class Overwrites:
         gone = _union(self._gone, stored.op.operands) & ~self._gone[value]
         late = gone & self._reads[value]
         return bool(late) and any(_is_part(value, x) for x, bit in self._bits.items() if bit & late)
+
+
+def fill_afresh(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+    """Zeros that are updated in each step, or by two ops, are written again and not copied."""
+    fills = [] if stays(op) else [x for x in _overwritten(op) if _is_generated(x)]
+    if not fills:
+        return None
+    given, at = list(operands), op.operands.index(fills[0])
+    given[at] = b.graph("materialize", given[at])
+    return b.keep(op, given)
+
+
+def _is_generated(value: Value) -> bool:
+    while (op := value.op) and op.name in VIEWS and not stays(op):
+        value = op.operands[0]
+    return op is not None and op.name in GENERATED and not stays(op)
 
 
 def _union(masks: Mapping[Value, int], values: Iterable[Value]) -> int:
