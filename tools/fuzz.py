@@ -31,8 +31,9 @@ from tensmith_dialect.errors import Error
 from tensmith_dialect.ir import Block, Function, Module, Port, Value, default_outputs
 from tensmith_dialect.text.parser import parse
 from tensmith_dialect.text.printer import print_module
-from tensmith_runtime import Executable, container, encoding, saved, tables
+from tensmith_runtime import Executable, saved, tables
 from tensmith_runtime.cuda.call import resolve
+from tensmith_runtime.saved import container, encoding
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))

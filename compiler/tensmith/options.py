@@ -35,6 +35,8 @@ class Options:
     modules: Sequence[CapsuleModule | str] = ()
     # The settings that tuning found, by each kernel's fingerprint.
     tuned: Mapping[str, Mapping[str, int | str]] = field(default_factory=dict)
+    # For a host that can only repeat launches: each graph.for stays one, and counts in a tensor.
+    counts_in_tensors: bool = False
 
     def __post_init__(self) -> None:
         check_type("the target", self.machine, str | Target | None, "a name")

@@ -21,11 +21,11 @@ from .graph.layout.packing import pack_weights
 from .graph.rewrite.tier import ALGEBRAIC, STRUCTURAL, rewrite
 from .graph.simplify.bind import bind
 from .graph.simplify.canonicalize import canonicalize
-from .graph.simplify.count_steps import count_steps
 from .graph.simplify.fold import fold
 from .graph.simplify.hoist_constants import hoist_constants
 from .graph.simplify.hoist_invariants import hoist_invariants
 from .graph.simplify.inline import inline
+from .graph.simplify.name_steps import name_steps
 from .graph.simplify.redundancy import cse, dce
 from .graph.simplify.slice_pushdown import push_down_slices
 from .graph.split.concats import split_concats
@@ -42,7 +42,7 @@ from .plan.numbering import number_nodes
 from .plan.planner import group_kernels, select_capsules
 from .plan.tensor_cores import use_tensor_cores
 
-FRONT = tuple(map(Step, (inline, bind, count_steps, number_nodes)))
+FRONT = tuple(map(Step, (inline, bind, name_steps, number_nodes)))
 _SIMPLIFYING = tuple(map(Step, (fold, canonicalize, hoist_invariants, cse, dce)))
 # Up to here a pass may change bits, under its licence. None after it does.
 REWRITTEN = (*FRONT, *_SIMPLIFYING, Step(rewrite))

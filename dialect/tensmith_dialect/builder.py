@@ -11,7 +11,7 @@ from .definition import Condition, Site
 from .errors import CompileError, Location, counted
 from .ir import Attributes, Block, Function, Module, Op, Value
 from .ops import definition_of
-from .ops.flow import FOR
+from .ops.flow import YIELD, sizes_taken, yield_conditions
 from .types import DType, TensorType, Type
 
 _T = TypeVar("_T")
@@ -42,6 +42,9 @@ def infer(name: str, site: Site, location: Location | None = None) -> list[Type]
         for type in types:
             if isinstance(type, TensorType):
                 type.check_limits()
+        if site.attributes.get("binds"):
+            tensors = [type for type in types if isinstance(type, TensorType)]
+            sizes_taken(site["binds"], tensors, [type.shape for type in tensors])
     except CompileError as error:
         raise CompileError(f"{definition.name}: {error.message}", location) from None
     return types  # type: ignore[return-value]
@@ -58,18 +61,17 @@ def is_inferred(op: Op) -> bool:
     return op.conditions is not None and op.name not in ("func.call", "loop.launch")
 
 
-def conditions_of(op: Op, functions: Mapping[str, Function]) -> Sequence[Condition]:
-    """What `op` needs of the sizes, beyond what is provable."""
+def conditions_of(
+    op: Op, functions: Mapping[str, Function], parent: Op | None = None
+) -> Sequence[Condition]:
+    """What `op` needs of the sizes, beyond what is provable. A yield asks its region's op."""
+    if op.name == YIELD and parent is not None:
+        return yield_conditions(parent, op)
     if is_inferred(op):
         return op.conditions or ()
     site = site_of(op, functions)
     infer(op.name, site, op.location)
     return site.conditions
-
-
-def origin_of_conditions(op: Op) -> Location | None:
-    """A loop's conditions are on what it yields."""
-    return (op.regions[0].ops[-1].location if op.name == FOR else None) or op.location
 
 
 class Builder:
@@ -83,6 +85,7 @@ class Builder:
         # During a rewrite: what stands for each old value, and for each region of control flow.
         self.renamed: dict[Value, Value] = {}
         self.regions: dict[Block, Block] = {}
+        self.name_size: Callable[[int, int], str] | None = None  # as in a Site
         self._shared: dict[Hashable, Any] = {}
 
     @property
@@ -129,6 +132,7 @@ class Builder:
         regions = regions and self.regions_of(regions)
         given = {**self.discardable, **(attributes or {})}
         site = Site([value.type for value in operands], given, types, regions, self.functions)
+        site.name_size = self.name_size
         results = infer(name, site, self.location)
         op = Op(
             definition_of(name).name, operands, site.attributes, results, regions, self.location

@@ -7,7 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from .attributes import BOOL, INTEGERS, REQUIRED, STRING, Attribute, choice, table_of
+from . import sizes
+from .attributes import BOOL, INTEGERS, REQUIRED, STRING, STRINGS, Attribute, choice, table_of
 from .errors import CompileError, counted, hint_among
 from .ir import Attributes, Block, Function, Op, Value
 from .numerics import Bound, Normwise, Probe, Promise
@@ -24,6 +25,8 @@ ORDERED: tuple[Kind, ...] = (*NUMBERS, "bool")
 
 _SETTING = Attribute("", lambda value: value if isinstance(value, int | str) else None)
 SETTINGS = table_of(_SETTING, "a record of settings")
+# The attribute `binds`: the names of the sizes that only running an op gives.
+BINDS = STRINGS.optional(())
 # What any op may carry beside its own attributes.
 DISCARDABLE: Mapping[str, Attribute] = {
     "plan.nodes": INTEGERS,  # the numbers of the graph nodes that it computes, or is a part of
@@ -79,6 +82,9 @@ class Site:
     regions: Sequence[Block] = ()
     functions: Mapping[str, Function] = field(default_factory=dict)
     conditions: list[Condition] = field(default_factory=list)
+    # While text is read: a name for a size that the op binds and `binds` does not name.
+    name_size: Callable[[int, int], str] | None = None
+    _bound: int = 0
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
@@ -108,6 +114,16 @@ class Site:
                 self.at_least(size, 0, "a size cannot be negative")
             tensors.append(type)
         return tensors
+
+    def new_size(self, result: int, axis: int) -> Size:
+        """The next of the sizes that the op binds. It has to stand alone on that axis."""
+        names, self._bound = self["binds"], self._bound + 1
+        if len(names) < self._bound:
+            if self.name_size is None:
+                raise CompileError("'binds' must name each size that only running it gives")
+            names = (*names, self.name_size(result, axis))
+            self.attributes = {**self.attributes, "binds": names}
+        return sizes.symbol(names[self._bound - 1])
 
     def require(self, condition: Condition) -> None:
         verdict = condition.decide()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,17 +13,16 @@ import numpy as np
 
 from . import sizes
 from .attributes import substitute_in
-from .builder import conditions_of, origin_of_conditions
+from .builder import conditions_of
 from .definition import Concrete
 from .errors import CompileError, InputError, ResourceError, counted
-from .ir import Function, Module, Op, Value
+from .ir import Block, Function, Module, Op, Value
 from .kernels.interpreter import KernelInterpreter
 from .loop_interpreter.launch import run_launch
-from .ops import definition_of
-from .ops.flow import FOR
+from .ops import definition_of, flow
 from .ops.structure import call_note, callee_sizes
 from .parameters import fit_parameter
-from .pins import pins_in
+from .pins import Pin, pins_in
 from .signature import Guard, Signature, check_guard
 from .support.ieee import ieee_arithmetic
 from .types import Array
@@ -33,6 +34,8 @@ _MAX_ELEMENTS = 2**58
 def evaluate(op: Op, operands: Sequence[Array], bound: Mapping[str, int]) -> list[Array]:
     """The results of one graph or kernel op, where `bound` gives the sizes."""
     try:
+        if names := flow.names_bound_by(op):  # its reference learns those from the data
+            bound = {**bound, **dict.fromkeys(names, 0)}
         for result in op.results:
             if math.prod(filter(None, result.tensor.concrete_shape(bound))) >= _MAX_ELEMENTS:
                 raise MemoryError
@@ -101,62 +104,116 @@ class Interpreter:
                 yield from self._parameters(callee, prefix + op["prefix"])
 
     def _check_sizes(self, function: Function, bound: Mapping[str, int]) -> None:
-        """Before anything runs, and so also for the body of a loop that has no steps."""
-        pins = pins_in(function)
-        for op in function.body.walk():
-            for condition in conditions_of(op, self.module.functions):
-                check_guard(Guard(condition, origin_of_conditions(op)), bound, pins)
-            if op.name == "func.call":
-                callee, inner = self._callee(op, bound)
-                try:
-                    self._check_sizes(callee, inner)
-                except InputError as error:
-                    error.notes += (call_note(op, inner),)
-                    raise
+        """Before anything runs, and so also for the body of a loop that has no steps. That leaves
+        the branches, and the sizes that only the run gives."""
+        pins, parents, later = pins_in(function), function.parents(), flow.in_branches(function)
+        for outer in (op for op in function.ops if op not in later):
+            inner = outer.regions[0].walk() if outer.name == "kernel.compute" else ()
+            for op in (outer, *inner):
+                for condition in conditions_of(op, self.module.functions, parents.get(op)):
+                    if sizes.names_of((condition.left, condition.right)) <= bound.keys():
+                        check_guard(Guard(condition, op.location), bound, pins)
+            if outer.name == "func.call":
+                with self._calling(outer, bound) as (callee, own):
+                    self._check_sizes(callee, own)
 
-    def _callee(self, call: Op, bound: Mapping[str, int]) -> tuple[Function, dict[str, int]]:
-        """The function, and its own sizes."""
+    @contextmanager
+    def _calling(
+        self, call: Op, bound: Mapping[str, int]
+    ) -> Iterator[tuple[Function, dict[str, int]]]:
+        """The function, and those of its own sizes that are known. An error tells of the call."""
         callee = self.module.functions[call["callee"]]
-        inner = callee_sizes(callee, [operand.tensor for operand in call.operands], call["sizes"])
-        return callee, {name: sizes.evaluate(size, bound) for name, size in inner.items()}
+        given = callee_sizes(callee, [operand.tensor for operand in call.operands], call["sizes"])
+        known = (name for name, size in given.items() if sizes.names(size) <= bound.keys())
+        own = {name: sizes.evaluate(given[name], bound) for name in known}
+        try:
+            yield callee, dict(own)
+        except InputError as error:
+            error.notes += (call_note(call, own),)
+            raise
 
     def _call(
         self, function: Function, arguments: Sequence[Array], bound: Mapping[str, int], prefix: str
     ) -> list[Array]:
         values = dict(zip(function.arguments, arguments, strict=True))
+        frame = _Frame(values, dict(bound), prefix, pins_in(function))
         last_use = {value: op for op in function.body.ops for value in op.reads}
         for op in function.body.ops[:-1]:
-            self._step(op, values, bound, prefix)
+            self._step(op, frame)
             for value in op.reads:
                 if last_use[value] is op:
                     del values[value]
         return [values[result] for result in function.results]
 
-    def _step(
-        self, op: Op, values: dict[Value, Array], bound: Mapping[str, int], prefix: str
-    ) -> None:
-        operands = [values[operand] for operand in op.operands]
-        if op.name != FOR:
-            values.update(zip(op.results, self._run(op, operands, bound, prefix), strict=True))
-            return
-        (count, *carried), (body,) = operands, op.regions
-        for number in range(int(count)):
-            values.update(zip(body.arguments, (np.array(number, np.int64), *carried), strict=True))
-            for inner in body.ops[:-1]:
-                self._step(inner, values, bound, prefix)
-            carried = [values[value] for value in body.ops[-1].operands]
-        values.update(zip(op.results, carried, strict=True))
+    def _step(self, op: Op, frame: _Frame, parent: Op | None = None) -> None:
+        operands = [frame.values[operand] for operand in op.operands]
+        for condition in conditions_of(op, self.module.functions, parent):
+            check_guard(Guard(condition, op.location), frame.sizes, frame.pins)
+        results: Sequence[Array] | None = ()
+        if op.name in flow.LOOPS:
+            results = self._loop(op, operands, frame)
+        elif op.name == flow.IF:
+            results = self._region(op, op.regions[not operands[0]], frame)
+        elif op.name == flow.BIND:
+            frame.sizes[op["name"]] = max(int(operands[0]), 0) if op["clamp"] else int(operands[0])
+            check_guard(Guard(flow.size_condition(op), op.location), frame.sizes, {})
+        elif op.name == flow.FAIL:
+            raise InputError(op["reason"], op.location)
+        elif op.name not in (flow.YIELD, flow.CONDITION):
+            results = self._run(op, operands, frame)
+        assert results is not None
+        frame.take(op, op.results, results)
 
-    def _run(
-        self, op: Op, operands: Sequence[Array], bound: Mapping[str, int], prefix: str
-    ) -> Sequence[Array]:
+    def _region(self, op: Op, region: Block, frame: _Frame) -> list[Array] | None:
+        """What it yields, or None if its condition is false."""
+        for inner in region.ops:
+            self._step(inner, frame, op)
+            if inner.name == flow.CONDITION and not frame.values[inner.operands[0]]:
+                return None
+        return [frame.values[value] for value in region.ops[-1].operands]
+
+    def _loop(self, op: Op, operands: Sequence[Array], frame: _Frame) -> Sequence[Array]:
+        (body,), carried = op.regions, operands[op.name == flow.FOR :]
+        numbers: Iterable[int] = itertools.count()
+        if op.name != flow.WHILE:
+            steps = int(operands[0]) if op.name == flow.FOR else op["steps"]
+            numbers = range(sizes.evaluate(steps, frame.sizes))
+        for number in numbers:
+            frame.take(op, flow.carried_by(op), carried)
+            if op.name == flow.FOR:
+                frame.values[body.arguments[0]] = np.array(number, np.int64)
+            elif op["index"] is not None:
+                frame.sizes[op["index"]] = number
+            if (following := self._region(op, body, frame)) is None:
+                break
+            carried = following
+        return carried
+
+    def _run(self, op: Op, operands: Sequence[Array], frame: _Frame) -> Sequence[Array]:
         if op.name == "graph.parameter":
-            name = prefix + op["name"]
-            type = op.result.tensor.substitute(bound)
+            name = frame.prefix + op["name"]
+            type = op.result.tensor.substitute(frame.sizes)
             return [fit_parameter(name, self.constants[name], type, op.location)]
         if op.name == "func.call":
-            callee, bound = self._callee(op, bound)
-            return self._call(callee, operands, bound, prefix + op["prefix"])
+            with self._calling(op, frame.sizes) as (callee, own):
+                return self._call(callee, operands, own, frame.prefix + op["prefix"])
         if op.name == "loop.launch":
-            return self.launcher(self.module, op, operands, bound)
-        return self.evaluator(op, operands, bound)
+            return self.launcher(self.module, op, operands, frame.sizes)
+        return self.evaluator(op, operands, frame.sizes)
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """One running call of a function."""
+
+    values: dict[Value, Array]
+    sizes: dict[str, int]
+    prefix: str
+    pins: Mapping[str, Pin]
+
+    def take(self, op: Op, values: Sequence[Value], arrays: Sequence[Array]) -> None:
+        """Gives values their arrays, and with those the sizes that `op` binds."""
+        self.values.update(zip(values, arrays, strict=True))
+        if names := op.attributes.get("binds"):
+            types, shapes = [x.tensor for x in values], [array.shape for array in arrays]
+            self.sizes.update(flow.sizes_taken(names, types, shapes))

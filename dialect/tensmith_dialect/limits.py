@@ -13,7 +13,7 @@ MAX_OPS = 1_000_000
 MAX_RESULTS = 2**16  # of one op
 MAX_UNROLLED = 256  # the steps of an ONNX loop that cannot stay one
 
-MAX_RANK = 8
+MAX_RANK = 12
 # NumPy's own limit. Like NumPy, it passes over the axes of size 0.
 MAX_TENSOR_BYTES = 2**63 - 1
 MAX_LANES = 1024

@@ -12,31 +12,13 @@ from . import sizes
 from .definition import Condition
 from .errors import CompileError, InputError, Location, Note, counted, hint_among
 from .ir import Function
+from .ops.flow import run_time_names
+from .ops.structure import solve_sizes
 from .parameters import describe_mismatch, is_other_format
 from .pins import Pin, explain
 from .sizes import Size
 from .support.lazy import cached_property
 from .types import Array, TensorType, element_of
-
-
-def solve_sizes(equations: Sequence[tuple[Size, Size]]) -> dict[str, Size]:
-    """Each name on the left of (declared, actual) pairs, from the first pair that is linear in it.
-
-    The solution is a candidate: the caller still has to check every equation.
-    """
-    solved: dict[str, Size] = {}
-    # Plain names first: `B*S` cannot give S when B is 0.
-    pending = sorted(equations, key=lambda equation: sizes.as_atom(equation[0]) is None)
-    while unknown := sizes.names_of(declared for declared, _ in pending) - solved.keys():
-        for declared, actual in pending:
-            missing = [name for name in sizes.names(declared) if name not in solved]
-            if len(missing) == 1 and (line := sizes.linear_in(declared, missing[0])):
-                slope, offset = (sizes.substitute(part, solved) for part in line)
-                sign = -1 if isinstance(slope, int) and slope < 0 else 1
-                solved[missing[0]] = sizes.floordiv(sign * (actual - offset), sign * slope)
-        if unknown.isdisjoint(solved):
-            raise CompileError(f"the size {min(unknown)} does not follow from the arguments")
-    return solved
 
 
 def observed_name(position: int, axis: int | None) -> str:
@@ -132,6 +114,8 @@ def _donation_guards(function: Function) -> Iterator[Guard]:
         taken.add(port.donate)
         given, wanted = argument.tensor, function.results[port.donate].tensor
         reason = f"{donated}, so {given} must be {wanted}"
+        if not sizes.names_of(wanted.shape).isdisjoint(run_time_names(function)):
+            raise CompileError(f"{donated}, a {wanted}, whose size only the run gives")
         pairs = zip(given.shape, wanted.shape, strict=False)
         conditions = [Condition(a, "eq", b, reason) for a, b in pairs if a != b]
         if (given.rank, given.element) != (wanted.rank, wanted.element) or any(
@@ -183,6 +167,12 @@ class Signature:
     def donors(self) -> dict[int, int]:
         """For each output that takes an input's memory, the position of that input."""
         return {x.donate: at for at, x in enumerate(self.inputs) if x.donate is not None}
+
+    @cached_property
+    def open_outputs(self) -> list[int]:
+        """The positions of the outputs whose sizes only the run gives."""
+        known, shapes = self.derivations.keys(), (x.type.shape for x in self.outputs)
+        return [at for at, shape in enumerate(shapes) if not sizes.names_of(shape) <= known]
 
     def check_apart(
         self,
@@ -301,5 +291,7 @@ def check_guard(guard: Guard, bound: Mapping[str, int], pins: Mapping[str, Pin])
     if slack < 0 or (slack > 0 and condition.relation == "eq"):
         names = sorted(sizes.names_of((condition.left, condition.right)))
         values = ", ".join(f"{name} = {bound[name]}" for name in names)
-        message = f"{condition.reason}: {condition} fails for {values}"
+        message = (
+            f"{condition.reason}: {condition} fails for {values}" if names else condition.reason
+        )
         raise InputError(message, guard.location, explain(pins, condition.pinned))

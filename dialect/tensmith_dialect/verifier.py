@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from . import sizes
 from .attributes import Symbol, sizes_in
@@ -10,10 +10,11 @@ from .builder import infer, is_inferred, site_of
 from .errors import CompileError, Location, did_you_mean
 from .ir import Block, Function, Module, Op, Value
 from .kernels.verifier import belongs_in_kernel, verify_dependences
-from .ops.flow import FOR, YIELD
+from .ops.flow import CONDITION, YIELD, names_bound_by, names_inside
 from .ops.kernel import OVER_AXES
 from .ops.loop import FAULT, LANE, TASK, THREAD, WORKERS, passed_to
 from .signature import Signature
+from .text.size_syntax import is_size_name
 from .types import I64, BufferType, TensorType, VectorType, size_names
 
 _TERMINATORS = ("func.return", "loop.yield", YIELD)
@@ -97,8 +98,9 @@ def _belongs(op: Op, place: str) -> bool:
     dialect = op.name.partition(".")[0]
     host = op.name in ("kernel.compute", "loop.launch")
     if place == "graph":
-        return host or (dialect in ("graph", "routine", "func", "flow") and op.name != YIELD)
-    if place == FOR:
+        is_whole = host or dialect in ("graph", "routine", "func", "flow")
+        return is_whole and op.name not in (YIELD, CONDITION)
+    if place == "region":
         return (host or dialect in ("graph", "routine", "func")) and op.name != "func.return"
     if place == "loop":
         return op.name == "func.return" or (dialect == "loop" and not host)
@@ -133,11 +135,12 @@ def _verify_block(
                 _verify_block(region, "kernel", set(), names | set(op["axes"]), functions)
                 verify_dependences(op)
             else:
-                index = {op["index"]} if op.name == "loop.for" else set()
-                inside = FOR if op.name == FOR else place
+                index = {op["index"]} if op.name == "loop.for" else set(names_inside(op))
+                inside = "region" if place == "graph" else place
                 _verify_block(region, inside, visible, names | index, functions)
         if op.name in ("kernel.let", "loop.let"):
             names.add(op["name"])
+        names.update(names_bound_by(op))
         visible.update(op.results)
     visible.difference_update(block.arguments, *(op.results for op in block.ops))
 
@@ -150,6 +153,14 @@ def size_names_in(op: Op) -> frozenset[str]:
             used = used | size_names(result.type) if used else size_names(result.type)
         op.size_names = sizes.shared(used)
     return op.size_names
+
+
+def _verify_new_sizes(op: Op, new: Sequence[str], names: set[str]) -> None:
+    for name in new:
+        if not is_size_name(name):
+            raise CompileError(f"{op.name}: '{name}' cannot be a size's name", op.location)
+        if name in names:
+            raise CompileError(f"{op.name}: the size {name} is bound already", op.location)
 
 
 def _verify_names(op: Op, names: set[str], functions: Mapping[str, Function]) -> None:
@@ -173,6 +184,9 @@ def _verify_names(op: Op, names: set[str], functions: Mapping[str, Function]) ->
             bound = [op["index"]]
         case "kernel.let" | "loop.let":
             bound = [op["name"]]
+    if new := (*names_bound_by(op), *names_inside(op)):
+        _verify_new_sizes(op, new, names)
+        used = sizes.names(op.attributes.get("steps", 0)) | (used - set(new))
     _check_names(used, names, op.location)
     for name in bound:
         if name in names or name == LANE or not name.startswith("$"):

@@ -59,6 +59,12 @@ int64_t value_of(const Input &input, const json &declared) {
   return value;
 }
 
+void check_guard(const json &guard, const Sizes &sizes) {
+  int64_t left = sizes(guard.at("left")), right = sizes(guard.at("right"));
+  require(guard.at("relation") == "eq" ? left == right : left >= right,
+          "a guard fails: " + guard.at("message").get<string>());
+}
+
 // Derives the sizes from the inputs, and checks all that the kernels rely on.
 Sizes bind_sizes(const json &manifest, const std::vector<Input> &inputs) {
   const json &declared = manifest.at("inputs");
@@ -81,11 +87,7 @@ Sizes bind_sizes(const json &manifest, const std::vector<Input> &inputs) {
     }
     sizes.named[size.at("name")] = value;
   }
-  for (const json &guard : manifest.at("guards")) {
-    int64_t left = sizes(guard.at("left")), right = sizes(guard.at("right"));
-    require(guard.at("relation") == "eq" ? left == right : left >= right,
-            "a guard fails: " + guard.at("message").get<string>());
-  }
+  for (const json &guard : manifest.at("guards")) check_guard(guard, sizes);
   for (size_t at = 0; at < inputs.size(); at++) {
     size_t bytes = sizes(declared[at].at("bytes"));
     require(inputs[at].bytes.size() == bytes,
@@ -133,8 +135,9 @@ Addresses place(const json &manifest, const Sizes &sizes, const std::vector<Inpu
   Addresses addresses{{"status", {bases["status"]}}};
   for (const Input &input : inputs) addresses["input"].push_back(upload(input.bytes));
   for (const json &output : manifest.at("outputs"))
-    addresses["output"].push_back(output.contains("donor") ? addresses["input"].at(output["donor"])
-                                                           : allocate(sizes(output.at("bytes"))));
+    addresses["output"].push_back(output.contains("donor")       ? addresses["input"].at(output["donor"])
+                                  : output.contains("allocated") ? 0
+                                                                 : allocate(sizes(output.at("bytes"))));
   for (const json &tensor : manifest.at("constants").at("tensors"))
     addresses["constant"].push_back(bases["constants"] + sizes(tensor.at("offset")));
   for (const json &tensor : manifest.at("workspace").at("tensors"))
@@ -178,30 +181,93 @@ void check_status(const json &manifest, CUdeviceptr address) {
   require(status == 0, "unknown status " + std::to_string(status));
 }
 
-// Runs the launches from `at` to before `stop`, with the loops from `next` to before `end`.
-void run_range(const json &manifest, CUmodule module, const Sizes &sizes, Addresses &addresses,
-               size_t at, size_t stop, size_t next, size_t end) {
+// Version 2 has no `program`. It is the launches from `at` to before `stop`, with the loops from
+// `next` to before `end`.
+json from_ranges(const json &loops, size_t at, size_t stop, size_t next, size_t end) {
+  json program = json::array();
   while (at < stop || next < end) {
-    if (next == end || at < manifest.at("loops").at(next).at("start")) {
-      launch(module, manifest.at("launches").at(at++), sizes, addresses);
+    if (next == end || at < loops.at(next).at("start")) {
+      program.push_back({{"launch", at++}});
       continue;
     }
-    const json &loop = manifest.at("loops").at(next++), &count = loop.at("count");
+    const json &loop = loops.at(next++);
     const size_t inner = loop.at("inner");
-    int64_t left;
-    check_status(manifest, addresses.at("status")[0]);
-    CU(cuMemcpyDtoH, &left, addresses.at(count.at("buffer")).at(count.at("index")), sizeof left);
-    for (; left > 0; left--) {
-      run_range(manifest, module, sizes, addresses, at, loop.at("stop"), next, next + inner);
-      std::vector<CUdeviceptr> &tensors = addresses["workspace"];
-      for (const json &rotation : loop.at("rotations"))
-        for (size_t i = 1; i < rotation.size(); i++)
-          std::swap(tensors.at(rotation[i - 1]), tensors.at(rotation[i]));
+    json body = from_ranges(loops, at, loop.at("stop"), next, next + inner);
+    for (const json &rotation : loop.at("rotations")) {
+      json buffers;
+      for (const json &index : rotation) buffers.push_back({{"buffer", "workspace"}, {"index", index}});
+      body.push_back({{"rotate", buffers}});
     }
+    program.push_back({{"read", loop.at("count")}, {"name", "$steps"}});
+    program.push_back({{"repeat", body}, {"index", nullptr}, {"steps", "$steps"}});
     at = loop.at("stop");
     next += inner;
   }
+  return program;
 }
+
+struct Call {
+  const json &manifest;
+  CUmodule module;
+  Sizes &sizes;
+  Addresses &addresses;
+
+  CUdeviceptr &address(const json &pointer) {
+    std::vector<CUdeviceptr> &all = addresses[pointer.at("buffer")];
+    const size_t index = pointer.at("index");
+    if (pointer.at("buffer") == "heap" && index >= all.size()) all.resize(index + 1);
+    return all.at(index);
+  }
+
+  template <typename Number>
+  Number read(const json &pointer) {
+    Number number;
+    check_status(manifest, addresses.at("status")[0]);
+    CU(cuMemcpyDtoH, &number, address(pointer), sizeof number);
+    return number;
+  }
+
+  void repeat(const json &loop) {
+    const int64_t steps = loop.at("steps").is_null() ? INT64_MAX : sizes(loop["steps"]);
+    for (int64_t step = 0; step < steps; step++) {
+      if (!loop.at("index").is_null()) sizes.named[loop["index"]] = step;
+      if (!follow(loop["repeat"])) return;
+    }
+  }
+
+  // Whether it got to the end.
+  bool follow(const json &program) {
+    for (const json &step : program) {
+      if (step.contains("launch")) {
+        launch(module, manifest.at("launches").at(step["launch"].get<size_t>()), sizes, addresses);
+      } else if (step.contains("repeat")) {
+        repeat(step);
+      } else if (step.contains("continue_if")) {
+        if (!read<uint8_t>(step["continue_if"])) return false;
+      } else if (step.contains("if")) {
+        follow(step.at(read<uint8_t>(step["if"]) ? "then" : "else"));
+      } else if (step.contains("rotate")) {
+        const json &buffers = step["rotate"];
+        for (const json &buffer : buffers) address(buffer);  // no reference moves after this
+        for (size_t i = 1; i < buffers.size(); i++)
+          std::swap(address(buffers[i - 1]), address(buffers[i]));
+      } else if (step.contains("read")) {
+        sizes.named[step.at("name")] = read<int64_t>(step["read"]);
+      } else if (step.contains("assign")) {
+        const Sizes before = sizes;
+        for (const auto &[name, value] : step["assign"].items()) sizes.named[name] = before(value);
+      } else if (step.contains("allocate")) {
+        CUdeviceptr &block = address(step["allocate"]);
+        check_status(manifest, addresses.at("status")[0]);  // it waits for the block's last reader
+        if (block) CU(cuMemFree, block);
+        block = allocate(sizes(step.at("bytes")));
+      } else {
+        check_guard(step.at("check"), sizes);
+      }
+    }
+    return true;
+  }
+};
 
 void save(const json &output, const Sizes &sizes, CUdeviceptr address, const fs::path &path) {
   string bytes(sizes(output.at("bytes")), '\0'), shape;
@@ -215,8 +281,9 @@ void save(const json &output, const Sizes &sizes, CUdeviceptr address, const fs:
 
 void run(const fs::path &bundle, const fs::path &results, const std::vector<Input> &inputs) {
   const json manifest = json::parse(read_file(bundle / "launch.json"));
-  require(manifest.at("version") == 2, "this host reads version 2 of launch.json");
-  const Sizes sizes = bind_sizes(manifest, inputs);
+  const json &version = manifest.at("version");
+  require(version == 2 || version == 3, "this host reads versions 2 and 3 of launch.json");
+  Sizes sizes = bind_sizes(manifest, inputs);
   const string ptx = read_file(bundle / manifest.at("files").at("ptx").get<string>());
   const string constants = read_file(bundle / manifest.at("files").at("constants").get<string>());
   require(manifest.at("constants").at("bytes") == constants.size(),
@@ -226,8 +293,10 @@ void run(const fs::path &bundle, const fs::path &results, const std::vector<Inpu
   CUmodule module;
   CU(cuModuleLoadData, &module, ptx.c_str());
   Addresses addresses = place(manifest, sizes, inputs, constants);
-  run_range(manifest, module, sizes, addresses, 0, manifest.at("launches").size(), 0,
-            manifest.at("loops").size());
+  const json loops = manifest.value("loops", json::array());
+  const size_t launches = manifest.at("launches").size();
+  Call{manifest, module, sizes, addresses}.follow(
+      version == 2 ? from_ranges(loops, 0, launches, 0, loops.size()) : manifest.at("program"));
   check_status(manifest, addresses.at("status")[0]);
 
   fs::create_directories(results);

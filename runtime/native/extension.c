@@ -38,21 +38,24 @@ static void add_to(int kind, long long change) {
 
 static void release_capsule(PyObject *capsule) { tsm_release(PyCapsule_GetPointer(capsule, NULL)); }
 
-static PyObject *new_array(PyObject *dtype, int rank, npy_intp *shape, int64_t bytes) {
+/* It takes over `memory`, which is from tsm_allocate, or null to let NumPy allocate. */
+static PyObject *array_over(void *memory, PyObject *dtype, int rank, npy_intp *shape) {
     PyObject *owner = NULL;
-    void *memory = NULL;
-    if (bytes >= OWN_MEMORY_FROM) {
-        if (!(memory = tsm_allocate((size_t)bytes))) return PyErr_NoMemory();
-        if (!(owner = PyCapsule_New(memory, NULL, release_capsule))) {
-            tsm_release(memory);
-            return NULL;
-        }
+    if (memory && !(owner = PyCapsule_New(memory, NULL, release_capsule))) {
+        tsm_release(memory);
+        return NULL;
     }
     PyObject *array = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), rank,
                                            shape, NULL, memory, memory ? NPY_ARRAY_CARRAY : 0, NULL);
     if (!array) Py_XDECREF(owner);
     else if (owner && PyArray_SetBaseObject((PyArrayObject *)array, owner) < 0) Py_CLEAR(array);
     return array;
+}
+
+static PyObject *new_array(PyObject *dtype, int rank, npy_intp *shape, int64_t bytes) {
+    void *memory = NULL;
+    if (bytes >= OWN_MEMORY_FROM && !(memory = tsm_allocate((size_t)bytes))) return PyErr_NoMemory();
+    return array_over(memory, dtype, rank, shape);
 }
 
 static int is_ready(Caller *self, PyObject *inputs, int64_t position) {
@@ -79,6 +82,29 @@ static int are_ready(Caller *self, PyObject *inputs) {
     return 1;
 }
 
+static PyObject *new_result(Caller *self, int64_t position, const int64_t *registers) {
+    const tsm_tensor *output = &self->program->outputs[position];
+    PyObject *dtype = PyTuple_GET_ITEM(self->output_dtypes, position);
+    npy_intp shape[TSM_MAX_RANK];
+    for (int64_t axis = 0; axis < output->rank; axis++) shape[axis] = registers[output->shape[axis]];
+    if (output->block < 0) return new_array(dtype, (int)output->rank, shape, registers[output->bytes]);
+    return array_over((void *)(intptr_t)registers[output->block], dtype, (int)output->rank, shape);
+}
+
+/* Adds the results that the run has allocated. Whether all could be made. */
+static int add_open_results(Caller *self, PyObject *results, const int64_t *registers) {
+    int is_whole = 1;
+    for (int64_t i = 0; i < self->program->output_count; i++) {
+        const tsm_register block = self->program->outputs[i].block;
+        PyObject *array = NULL;
+        if (block < 0) continue;
+        if (!is_whole) tsm_release((void *)(intptr_t)registers[block]);
+        else if ((array = new_result(self, i, registers))) PyTuple_SET_ITEM(results, i, array);
+        else is_whole = 0;
+    }
+    return is_whole;
+}
+
 static PyObject *new_results(Caller *self, PyObject *inputs, const int64_t *registers) {
     PyObject *results = PyTuple_New(self->program->output_count);
     for (int64_t i = 0; results && i < self->program->donation_count; i++) {
@@ -87,14 +113,10 @@ static PyObject *new_results(Caller *self, PyObject *inputs, const int64_t *regi
     }
     int64_t bytes = registers[self->program->workspace_bytes];
     for (int64_t i = 0; results && i < self->program->output_count; i++) {
-        if (PyTuple_GET_ITEM(results, i)) continue;
         const tsm_tensor *output = &self->program->outputs[i];
+        if (PyTuple_GET_ITEM(results, i) || output->block >= 0) continue;
         bytes = tsm_add_bytes(bytes, registers[output->bytes]);
-        npy_intp shape[TSM_MAX_RANK];
-        for (int64_t axis = 0; axis < output->rank; axis++)
-            shape[axis] = registers[output->shape[axis]];
-        PyObject *array = new_array(PyTuple_GET_ITEM(self->output_dtypes, i), (int)output->rank,
-                                    shape, registers[output->bytes]);
+        PyObject *array = new_result(self, i, registers);
         if (array) PyTuple_SET_ITEM(results, i, array);
         else Py_CLEAR(results);
     }
@@ -126,23 +148,23 @@ static void call_python(void *const *buffers, const int64_t *sizes, int64_t Py_U
     PyGILState_Release(state);
 }
 
-static int run_whole(const tsm_program *program, const int64_t *registers, void **inputs,
+static int run_whole(const tsm_program *program, int64_t *registers, void **inputs,
                      void **outputs, void *workspace, tsm_timing *timings) {
-    const int is_tiny = registers[program->cycles] < TINY_CYCLES && !program->loop_count;
+    const int is_tiny = registers[program->cycles] < TINY_CYCLES;
     const int is_polled = !is_tiny && on_main_thread();
     PyThreadState *state = is_tiny ? NULL : PyEval_SaveThread();
-    const int status = tsm_run_until(program, registers, inputs, outputs, workspace, timings,
-                                     is_polled ? handler_raised : NULL, state);
+    const int status = tsm_execute(program, registers, inputs, outputs, workspace, timings,
+                                   is_polled ? handler_raised : NULL, state);
     if (state) PyEval_RestoreThread(state);
     return status;
 }
 
-/* Runs a program without loops a launch at a time, and calls `after` with the position of each. */
-static int run_in_pieces(const tsm_program *program, const int64_t *registers, void **inputs,
+/* Runs a straight line of launches one at a time, and calls `after` with the position of each. */
+static int run_in_pieces(const tsm_program *program, int64_t *registers, void **inputs,
                          void **outputs, void *workspace, PyObject *after) {
     tsm_program piece = *program;
-    piece.launch_count = 1;
-    for (long at = 0; at < program->launch_count; at++, piece.launches++) {
+    piece.instruction_count = 1;
+    for (long at = 0; at < program->launch_count; at++, piece.instructions++) {
         const int status = run_whole(&piece, registers, inputs, outputs, workspace, NULL);
         if (status != TSM_OK) return status;
         PyObject *done = PyObject_CallFunction(after, "l", at);
@@ -169,21 +191,25 @@ static PyObject *run_with(Caller *self, int64_t *registers, PyObject *arguments,
         void *workspace = results && bytes ? tsm_allocate((size_t)bytes) : NULL;
         status = TSM_NO_MEMORY;
         if (results && (workspace || !bytes)) {
-            for (int64_t i = 0; i < program->output_count; i++)
-                outputs[i] = PyArray_DATA((PyArrayObject *)PyTuple_GET_ITEM(results, i));
+            for (int64_t i = 0; i < program->output_count; i++) {
+                PyObject *array = PyTuple_GET_ITEM(results, i);
+                outputs[i] = array ? PyArray_DATA((PyArrayObject *)array) : NULL;
+            }
             add_to(WORKSPACE, bytes);
-            status = after && !program->loop_count
+            status = after && program->instruction_count == program->launch_count
                          ? run_in_pieces(program, registers, inputs, outputs, workspace, after)
                          : run_whole(program, registers, inputs, outputs, workspace, timings);
             tsm_release(workspace);
             add_to(WORKSPACE, -bytes);
         }
+        if (status == TSM_OK && !add_open_results(self, results, registers)) status = TSM_NO_MEMORY;
         if (status == TSM_OK) return results;
         Py_XDECREF(results);
         if (status == TSM_STOPPED) return NULL;
         PyErr_Clear();
     }
-    return PyObject_CallMethod((PyObject *)self, "_fail", "iO", status, arguments);
+    return PyObject_CallMethod((PyObject *)self, "_fail", "iOy#", status, arguments, registers,
+                               (Py_ssize_t)sizeof *registers * program->register_count);
 }
 
 /* The tuple of results. `given` is a checked tuple of arrays to write into, or None. */
@@ -192,7 +218,7 @@ static PyObject *run(Caller *self, PyObject *arguments, PyObject *given, tsm_tim
     int64_t few[TSM_STACK_REGISTERS], *registers = few;
     if (self->program->register_count > TSM_STACK_REGISTERS &&
         !(registers = PyMem_New(int64_t, self->program->register_count)))
-        return PyObject_CallMethod((PyObject *)self, "_fail", "iO", TSM_NO_MEMORY, arguments);
+        return PyObject_CallMethod((PyObject *)self, "_fail", "iOy", TSM_NO_MEMORY, arguments, "");
     PyObject *results = run_with(self, registers, arguments, given, timings, after);
     if (registers != few) PyMem_Free(registers);
     return results;

@@ -1,4 +1,5 @@
-/* One call of a program: its sizes, then its launches. */
+/* One call of a program: its sizes, then its instructions. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "internal.h"
@@ -18,6 +19,19 @@
 static int64_t floor_divide(int64_t a, int64_t b) {
     if (b < 1) b = 1;
     return a / b - (a % b < 0);
+}
+
+/* Whether it overflows. */
+static inline int compute(const tsm_step *step, int64_t *registers) {
+    const int64_t a = registers[step->left], b = registers[step->right];
+    int64_t *result = &registers[step->result];
+    switch (step->operation) {
+    case TSM_ADD: return __builtin_add_overflow(a, b, result);
+    case TSM_MUL: return __builtin_mul_overflow(a, b, result);
+    case TSM_FLOORDIV: *result = floor_divide(a, b); return 0;
+    case TSM_MIN: *result = a < b ? a : b; return 0;
+    default: *result = a > b ? a : b; return 0;
+    }
 }
 
 static int overlaps_another(const tsm_program *program, const int64_t *registers,
@@ -42,18 +56,7 @@ int tsm_bind(const tsm_program *program, const int64_t *const *shapes, void *con
         if (input->value >= 0) registers[input->value] = *(const int64_t *)inputs[i];
     }
     int overflow = 0;
-    for (int64_t i = 0; i < program->step_count; i++) {
-        const tsm_step *step = &program->steps[i];
-        int64_t a = registers[step->left], b = registers[step->right];
-        int64_t *result = &registers[step->result];
-        switch (step->operation) {
-        case TSM_ADD: overflow |= __builtin_add_overflow(a, b, result); break;
-        case TSM_MUL: overflow |= __builtin_mul_overflow(a, b, result); break;
-        case TSM_FLOORDIV: *result = floor_divide(a, b); break;
-        case TSM_MIN: *result = a < b ? a : b; break;
-        default: *result = a > b ? a : b; break;
-        }
-    }
+    for (int64_t i = 0; i < program->step_count; i++) overflow |= compute(&program->steps[i], registers);
     if (overflow) return TSM_OVERFLOW;
     for (int64_t i = 0; i < program->check_count; i++)
         if (registers[program->checks[i]] < 0) return TSM_BAD_SIZES;
@@ -65,10 +68,9 @@ int tsm_bind(const tsm_program *program, const int64_t *const *shapes, void *con
 
 typedef struct {
     const tsm_program *program;
-    const int64_t *registers;
+    int64_t *registers;
     void *const *inputs, *const *outputs;
     char *workspace;
-    int64_t *rotating; /* where each rotating buffer lies by now */
     tsm_timing *timings;
     int (*stop)(void *);
     void *context;
@@ -85,7 +87,7 @@ static void *address(call *self, tsm_buffer buffer) {
     case TSM_OUTPUT: return self->outputs[buffer.index];
     case TSM_CONSTANT: return self->program->constants[buffer.index];
     case TSM_WORKSPACE: return self->workspace + self->registers[buffer.index];
-    case TSM_ROTATING: return self->workspace + self->rotating[buffer.index];
+    case TSM_HEAP: return (void *)(intptr_t)self->registers[buffer.index];
     default: return &self->status;
     }
 }
@@ -133,8 +135,8 @@ static void run_launch(call *self, int64_t position) {
         .buffers = buffers,
         .sizes = sizes,
         .tasks = tasks,
-        .scratch = self->workspace + registers[program->scratch_offset],
-        .scratch_bytes = registers[program->scratch_bytes],
+        .scratch = address(self, launch->scratch),
+        .scratch_bytes = registers[launch->scratch_bytes],
         .is_stopped = self->stop && is_long ? is_stopped : NULL,
         .context = self,
     };
@@ -147,51 +149,87 @@ static void run_launch(call *self, int64_t position) {
     poll_after(self, is_long ? CLOCK_CYCLES : cycles);
 }
 
-/* The launches from `at` to before `stop`, with the loops from `next` to before `end`. */
-static void run_range(call *self, int64_t at, int64_t stop, int64_t next, int64_t end) {
-    while (!self->status && (at < stop || next < end)) {
-        if (next == end || at < self->program->loops[next].start) {
-            run_launch(self, at++);
-            continue;
+/* A block that has to grow is likely to grow again. */
+static int reserve(int64_t *block, int64_t bytes) {
+    if (block[0] && bytes <= block[1]) return TSM_OK;
+    const int64_t ample = tsm_add_bytes(block[1], block[1] / 2);
+    tsm_release((void *)(intptr_t)block[0]);
+    void *memory = ample > bytes ? tsm_allocate((size_t)ample) : NULL;
+    block[1] = memory ? ample : bytes;
+    block[0] = (intptr_t)(memory ? memory : tsm_allocate((size_t)bytes));
+    return block[0] ? TSM_OK : TSM_NO_MEMORY;
+}
+
+static void follow_instructions(call *self) {
+    const tsm_step *instructions = self->program->instructions;
+    int64_t *registers = self->registers;
+    for (int64_t at = 0, end = self->program->instruction_count; at < end && !self->status;) {
+        const tsm_step *step = &instructions[at++];
+        const tsm_buffer buffer = {step->left, step->right};
+        switch (step->operation) {
+        case TSM_LAUNCH: run_launch(self, step->result); break;
+        case TSM_MOVE: registers[step->result] = registers[step->left]; break;
+        case TSM_SWAP: {
+            const int64_t left = registers[step->left];
+            registers[step->left] = registers[step->right];
+            registers[step->right] = left;
+            break;
         }
-        const tsm_loop *loop = &self->program->loops[next++];
-        for (int64_t left = *(const int64_t *)address(self, loop->count); left > 0 && !self->status;
-             left--) {
-            run_range(self, loop->start, loop->stop, next, next + loop->inner);
-            for (int64_t i = 0; i < loop->swap_count; i++) {
-                const tsm_pair swap = loop->swaps[i];
-                const int64_t first = self->rotating[swap.first];
-                self->rotating[swap.first] = self->rotating[swap.second];
-                self->rotating[swap.second] = first;
-            }
-            poll_after(self, 0);
+        case TSM_JUMP:
+            if (registers[step->left] >= registers[step->right]) break;
+            if (step->result < at) poll_after(self, 0);
+            at = step->result;
+            break;
+        case TSM_READ: registers[step->result] = *(const int64_t *)address(self, buffer); break;
+        case TSM_READ_FLAG: registers[step->result] = *(const uint8_t *)address(self, buffer); break;
+        case TSM_CHECK:
+            if (registers[step->left] < registers[step->right]) self->status = (int32_t)step->result;
+            break;
+        case TSM_ALLOCATE: self->status = reserve(&registers[step->result], registers[step->left]); break;
+        default: self->status = compute(step, registers) ? TSM_OVERFLOW : TSM_OK;
         }
-        at = loop->stop;
-        next += loop->inner;
     }
 }
 
-int tsm_run_until(const tsm_program *program, const int64_t *registers, void *const *inputs,
-                  void *const *outputs, void *workspace, tsm_timing *timings, int (*stop)(void *),
-                  void *context) {
-    int64_t rotating[program->rotating_count + 1];
-    for (int64_t i = 0; i < program->rotating_count; i++)
-        rotating[i] = registers[program->rotating[i]];
+static void release(int64_t *block) {
+    tsm_release((void *)(intptr_t)block[0]);
+    block[0] = block[1] = 0;
+}
+
+int tsm_execute(const tsm_program *program, int64_t *registers, void *const *inputs,
+                void *const *outputs, void *workspace, tsm_timing *timings, int (*stop)(void *),
+                void *context) {
     call self = {
         .program = program,
         .registers = registers,
         .inputs = inputs,
         .outputs = outputs,
         .workspace = workspace,
-        .rotating = rotating,
         .timings = timings,
         .stop = stop,
         .context = context,
     };
     const uint64_t arithmetic = tsm_ieee_arithmetic();
-    run_range(&self, 0, program->launch_count, 0, program->loop_count);
+    follow_instructions(&self);
     tsm_restore_arithmetic(arithmetic);
+    for (int64_t i = 0; i < program->block_count; i++) release(&registers[program->blocks[i]]);
+    for (int64_t i = 0; self.status && i < program->output_count; i++)
+        if (program->outputs[i].block >= 0) release(&registers[program->outputs[i].block]);
     return self.status;
+}
+
+int tsm_run_until(const tsm_program *program, const int64_t *registers, void *const *inputs,
+                  void *const *outputs, void *workspace, tsm_timing *timings, int (*stop)(void *),
+                  void *context) {
+    for (int64_t i = 0; i < program->output_count; i++)
+        if (program->outputs[i].block >= 0) return TSM_BAD_SIZES;
+    const size_t bytes = sizeof *registers * (size_t)program->register_count;
+    int64_t *own = malloc(bytes + 1); /* other threads may be running with the same ones */
+    if (!own) return TSM_NO_MEMORY;
+    const int status = tsm_execute(program, memcpy(own, registers, bytes), inputs, outputs, workspace,
+                                   timings, stop, context);
+    free(own);
+    return status;
 }
 
 int tsm_run(const tsm_program *program, const int64_t *registers, void *const *inputs,

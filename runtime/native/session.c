@@ -50,8 +50,10 @@ static int call_with(const tsm_program *program, int64_t *registers, const tsm_a
     int64_t bytes = registers[program->workspace_bytes];
     for (int64_t i = 0; i < program->output_count; i++) {
         const tsm_tensor *output = &program->outputs[i];
-        is_ours[i] = !is_donated[i] && !outputs[i].data;
-        if (is_ours[i]) {
+        is_ours[i] = !is_donated[i] && !outputs[i].data && output->block < 0;
+        if (output->block >= 0) {
+            if (outputs[i].data) status = TSM_BAD_SIZES;
+        } else if (is_ours[i]) {
             bytes = tsm_add_bytes(bytes, registers[output->bytes]);
             if (!(results[i] = tsm_allocate((size_t)registers[output->bytes]))) status = TSM_NO_MEMORY;
         } else if (!is_donated[i]) {
@@ -63,12 +65,14 @@ static int call_with(const tsm_program *program, int64_t *registers, const tsm_a
     if (status == TSM_OK && !tsm_can_hold(bytes)) status = TSM_NO_MEMORY;
     if (status == TSM_OK) {
         void *workspace = tsm_allocate((size_t)registers[program->workspace_bytes]);
-        status = workspace ? tsm_run(program, registers, given, results, workspace, NULL) : TSM_NO_MEMORY;
+        status = workspace ? tsm_execute(program, registers, given, results, workspace, NULL, NULL, NULL)
+                           : TSM_NO_MEMORY;
         tsm_release(workspace);
     }
     for (int64_t i = 0; i < program->output_count; i++) {
         if (status == TSM_OK) {
-            outputs[i].data = results[i];
+            const tsm_register block = program->outputs[i].block;
+            outputs[i].data = block < 0 ? results[i] : (void *)(intptr_t)registers[block];
             for (int64_t axis = 0; axis < program->outputs[i].rank; axis++)
                 outputs[i].shape[axis] = registers[program->outputs[i].shape[axis]];
         } else if (is_ours[i]) {
@@ -100,6 +104,6 @@ const char *tsm_explain(const tsm_image *image, int status) {
     case TSM_WRONG_CPU: return "this CPU lacks a feature of the program's target";
     case TSM_WRONG_VERSION: return "the program was emitted for another version of the runtime";
     }
-    const int is_launch = status > 0 && status <= image->program->launch_count;
-    return is_launch ? image->faults[status - 1] : "unknown status";
+    const int is_fault = status > 0 && status <= image->program->fault_count;
+    return is_fault ? image->faults[status - 1] : "unknown status";
 }

@@ -9,18 +9,29 @@
 extern "C" {
 #endif
 
-#define TSM_MAX_RANK 8
+#define TSM_MAX_RANK 12
 #define TSM_MAX_THREADS 256
 #define TSM_ALIGNMENT 64
 
 /* One task of a generated kernel. `scratch` belongs to the calling thread. */
 typedef void (*tsm_kernel)(void *const *buffers, const int64_t *sizes, int64_t task, void *scratch);
 
-/* Whatever depends on a call's sizes is computed into registers, by a straight line of steps.
-   Fields of type tsm_register are indices into them. */
+/* Whatever depends on a call's sizes is computed into registers. Fields of type tsm_register are
+   indices into them. A straight line of steps computes all that the inputs give, with the first five
+   operations. The instructions, which may have any, then run the call. */
 typedef int64_t tsm_register;
 
-enum { TSM_ADD, TSM_MUL, TSM_FLOORDIV, TSM_MIN, TSM_MAX };
+enum {
+    TSM_ADD, TSM_MUL, TSM_FLOORDIV, TSM_MIN, TSM_MAX,
+    TSM_MOVE,      /* result = left */
+    TSM_SWAP,      /* left and right trade their values */
+    TSM_LAUNCH,    /* runs the launch with the number `result` */
+    TSM_JUMP,      /* goes to the instruction with the number `result`, if left < right */
+    TSM_READ,      /* result = the int64_t in the buffer of the kind `left` and the index `right` */
+    TSM_READ_FLAG, /* the same for one byte */
+    TSM_CHECK,     /* ends the call with the status `result`, if left < right */
+    TSM_ALLOCATE,  /* makes the block in `result` hold `left` bytes; its length is the next register */
+};
 
 typedef struct {
     int64_t operation;
@@ -32,13 +43,14 @@ typedef struct {
     tsm_register shape[TSM_MAX_RANK];
     tsm_register bytes; /* of an input, only in a program with donations; otherwise -1 */
     tsm_register value; /* of an input that binds a size by its value; otherwise -1 */
+    tsm_register block; /* of an output whose size the run gives, its address; otherwise -1 */
 } tsm_tensor;
 
-enum { TSM_INPUT, TSM_OUTPUT, TSM_CONSTANT, TSM_WORKSPACE, TSM_STATUS, TSM_ROTATING };
+enum { TSM_INPUT, TSM_OUTPUT, TSM_CONSTANT, TSM_WORKSPACE, TSM_STATUS, TSM_HEAP };
 
 typedef struct {
     int64_t kind;
-    int64_t index; /* for TSM_WORKSPACE, the register that holds the offset */
+    int64_t index; /* for TSM_WORKSPACE the register with its offset, for TSM_HEAP with its address */
 } tsm_buffer;
 
 typedef struct {
@@ -48,19 +60,13 @@ typedef struct {
     const tsm_buffer *buffers;
     int64_t size_count;
     const tsm_register *sizes;
+    tsm_buffer scratch; /* one area of `scratch_bytes` for each thread */
+    tsm_register scratch_bytes;
 } tsm_launch;
 
 typedef struct {
     int64_t first, second;
 } tsm_pair;
-
-/* Repeats the launches from `start` to before `stop`, with the next `inner` loops among them. */
-typedef struct {
-    tsm_buffer count; /* an int64_t, which is read before the first step */
-    int64_t start, stop, inner;
-    int64_t swap_count;
-    const tsm_pair *swaps; /* of rotating buffers, which trade their memory after each step */
-} tsm_loop;
 
 typedef struct {
     int64_t register_count;
@@ -77,18 +83,19 @@ typedef struct {
     int64_t launch_count;
     const tsm_launch *launches;
     int64_t threads;
-    tsm_register workspace_bytes; /* it ends in one scratch area for each thread */
-    tsm_register scratch_offset, scratch_bytes;
-    tsm_register cycles; /* a rough cost of running each launch once */
+    tsm_register workspace_bytes;
+    tsm_register cycles; /* a rough cost of the call */
     int64_t donation_count;
     const tsm_pair *donations; /* an input that is written, and the output that it then holds */
-    int64_t loop_count;
-    const tsm_loop *loops; /* in the order in which they begin */
-    int64_t rotating_count;
-    const tsm_register *rotating; /* each TSM_ROTATING buffer's first offset in the workspace */
+    int64_t instruction_count;
+    const tsm_step *instructions;
+    int64_t block_count;
+    const tsm_register *blocks; /* that TSM_ALLOCATE fills, and that the call releases */
+    int64_t fault_count;        /* the greatest positive status */
 } tsm_program;
 
-/* A positive result of tsm_run is the number of the launch that met a bad index, from 1. */
+/* A positive status is the number of a launch that met a bad index, from 1, or after those the
+   number of a condition on sizes that failed during the call. */
 enum {
     TSM_OK = 0,
     TSM_BAD_SIZES = -1,
@@ -112,7 +119,8 @@ typedef struct {
 
 /* Runs every launch on contiguous tensors. Any number of threads may do so at once, each with its
    own workspace. `timings`, unless null, has one for each launch, to which its runs are added. An
-   output with a donation is left in its input, and its own pointer is not used. */
+   output with a donation is left in its input, and its own pointer is not used. A program with an
+   output whose size the run gives is refused. */
 int tsm_run(const tsm_program *program, const int64_t *registers, void *const *inputs,
             void *const *outputs, void *workspace, tsm_timing *timings);
 
@@ -122,8 +130,14 @@ int tsm_run_until(const tsm_program *program, const int64_t *registers, void *co
                   void *const *outputs, void *workspace, tsm_timing *timings, int (*stop)(void *),
                   void *context);
 
+/* As tsm_run_until, for any program. It writes to `registers`, which afterwards give the shape of each
+   output, and the address of one that has a `block`. The caller gives that to tsm_release. */
+int tsm_execute(const tsm_program *program, int64_t *registers, void *const *inputs,
+                void *const *outputs, void *workspace, tsm_timing *timings, int (*stop)(void *),
+                void *context);
+
 /* It changes with the layout of any structure that an image leads to. */
-#define TSM_IMAGE_VERSION 1
+#define TSM_IMAGE_VERSION 2
 
 /* What `tensmith emit --format obj` defines. A host needs only the functions from here on. */
 typedef struct {
@@ -131,7 +145,7 @@ typedef struct {
     const tsm_program *program;
     tsm_register threads;        /* its initial value is the number of threads */
     const char *const *features; /* that the CPU must have, up to a null */
-    const char *const *faults;   /* for each launch, what its failure means */
+    const char *const *faults;   /* what each positive status means */
 } tsm_image;
 
 /* A row-major tensor, aligned to its element. */
@@ -148,7 +162,8 @@ void tsm_close(tsm_session *session);
 
 /* Any number of threads may call a session at once. An output whose `data` is null gets its shape,
    and memory that the caller gives to tsm_release. Any other must have the right shape already, and
-   overlap nothing. An output with a donation becomes its input. */
+   overlap nothing; it is refused where only the run gives that shape. An output with a donation
+   becomes its input. */
 int tsm_call(const tsm_session *session, const tsm_array *inputs, tsm_array *outputs);
 
 /* A status in words. */

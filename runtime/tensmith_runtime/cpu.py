@@ -11,14 +11,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tensmith_dialect.errors import CompileError, InputError, ResourceError
+from tensmith_dialect.signature import check_guard
 from tensmith_dialect.types import Array
 
 from . import _native, external
 from .allocations import count_while_alive
 from .executable import Executable
+from .instructions import spelled
 from .linker import link
 from .program import Program, contiguous, writable
-from .tables import OVERFLOW, describe
+from .tables import OVERFLOW, describe, run_time_sizes
 
 
 def thread_count(threads: int | None) -> int:
@@ -91,11 +93,14 @@ class CpuProgram(_native.Caller, Program):
         self._run(arrays, buffers, 0)
         return out
 
-    def _fail(self, status: int, arrays: Sequence[Array]) -> NoReturn:
-        if status > 0:
+    def _fail(self, status: int, arrays: Sequence[Array], registers: bytes) -> NoReturn:
+        if 0 < status <= len(self.executable.launches):
             raise self.executable.failure(status)
         sizes = self.executable.signature.bind(arrays)  # it raises for every wrong size
         self.executable.signature.check_apart(arrays)
-        given = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+        if status > 0:
+            guard = self.executable.checks[status - len(self.executable.launches) - 1]
+            found = run_time_sizes(self.executable, registers)
+            check_guard(guard, sizes | found, self.executable.signature.pinned)
         cause = "sizes overflow 64 bits" if status == OVERFLOW else "tensors do not fit in memory"
-        raise ResourceError(f"the call's {cause}" + (f" ({given})" if given else ""))
+        raise ResourceError(f"the call's {cause}{spelled(sizes)}")

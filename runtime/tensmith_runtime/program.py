@@ -110,6 +110,9 @@ class Program:
     def _arrange_out(self, out: Any, arguments: Sequence[Any]) -> list[Any]:
         names = [output.name for output in self.outputs]
         donors = self.executable.signature.donors
+        for output in (self.outputs[at] for at in self.executable.signature.open_outputs):
+            cause = f"only the run gives the size of '{output.name}', a {output.type}"
+            raise InputError(f"this program takes no out: {cause}")
         if isinstance(out, Mapping):
             if unknown := [name for name in out if name not in names]:
                 hint = did_you_mean(str(unknown[0]), names)

@@ -22,7 +22,7 @@ from tensmith.capsules import CapsuleModule
 from tensmith.options import Options
 from tensmith.passes.manager import Step
 from tensmith.targets import host_cpu, target_named
-from tensmith_runtime import container
+from tensmith_runtime.saved import container
 from tests.runtime.saved.programs import SOURCE, WEIGHTS, assert_runs
 from tests.support.command import tensmith_
 from tests.support.planning import capsule, chain

@@ -69,7 +69,7 @@ IN_ARGUMENTS = [
     ("%x: ‸tensor<*xf32>", "a tensor needs a rank"),
     ("%x: ‸tensr<4xf32>", "did you mean 'tensor'?"),
     ("%x: ‸tensor<4xfp32>", "did you mean 'f32'?"),
-    (f"%x: ‸tensor<{'1x' * 9}f32>", "at most 8 axes"),
+    (f"%x: ‸tensor<{'1x' * 13}f32>", "at most 12 axes"),
     ("%x: ‸tensor<[A floordiv B]xf32>", "only by a constant"),
     ("%x: ‸tensor<[$i]xf32>", "cannot start with '$'"),
     ('%x: ‸tensor<?x4xf32, ["B", 5]>', "encoding contradicts its shape"),

@@ -33,21 +33,21 @@ LOOPS = {
     "outer value": (loop("%next = graph.add %x, %y; graph.yield %next, %a"), 2),
     "step's number": (
         loop("%f = graph.cast %i {to = f32}; %next = graph.add %x, %f; graph.yield %next, %y"),
-        2,
+        1,
     ),
     "fills": (
         loop(
             "%v = graph.dynamic_slice %y, %i {size = 1}; "
             "%next = graph.dynamic_update %x, %v, %i; graph.yield %next, %y"
         ),
-        3,
+        1,
     ),
     "updates an outer value": (
         loop(
             "%v = graph.dynamic_slice %x, 0 {size = 1}; %t = graph.dynamic_update %b, %v, %i; "
             "%next = graph.add %t, %y; graph.yield %t, %next"
         ),
-        5,
+        3,
     ),
     "invariant": (
         loop("%sum = graph.cumsum %b; %next = graph.add %x, %sum; graph.yield %next, %y"),
@@ -58,7 +58,7 @@ LOOPS = {
             f"%z = graph.for %j to %i iter_args(%w = %x) {{ {ROLL.replace('%x', '%w')}"
             "%t = graph.add %rolled, %y; graph.yield %t }; graph.yield %y, %z"
         ),
-        2,
+        1,
     ),
     "one after another": (
         f"%c = graph.for %k to 2 iter_args(%x = %a) {{ {ROLL} graph.yield %rolled }}; "
@@ -156,7 +156,7 @@ def test_the_commands_see_inside(tmp_path, monkeypatch):
     assert "rotating buffers" in output("plan") and '[label="w"' in output("plan", "--dot")
     assert "pad" in output("check")
     timed = output("bench", "--json", "--seconds=0", f"--input=n={tmp_path / 'n.npy'}")
-    assert {launch["runs"] for launch in json.loads(timed)["launches"]} == {1, 5, 10}
+    assert {launch["runs"] for launch in json.loads(timed)["launches"]} == {1, 10}
 
 
 CALLEES = """
@@ -289,9 +289,9 @@ def test_a_loop_keeps_its_region_through_every_pass():
     current = NESTED
     for step in PIPELINE:
         current = tensmith.run_passes(current, step.transform.name)
-        (outer,) = (op for op in current.entry.body.ops if op.name == "graph.for")
-        assert [op.name for op in outer.regions[0].ops].count("graph.for") == 1
-    assert "loop.launch" in {op.name for op in outer.regions[0].ops}
+        (outer,) = (op for op in current.entry.body.ops if op.is_control_flow)
+        assert sum(op.is_control_flow for op in outer.regions[0].ops) == 1
+    assert "loop.launch" in {op.name for op in outer.regions[0].walk()}
 
 
 def test_a_users_rule_sees_inside_loops():

@@ -18,6 +18,7 @@ from tensmith.mlir.run import run_in_mlir
 from tensmith.options import Options
 from tensmith_dialect.interpreter import Interpreter
 from tests.ops.cases import CASES
+from tests.support.decisions import DECISIONS
 
 # Rewrites make these, and an export is of the graph before them.
 REFUSED = ("quantized_matmul", "winograd")
@@ -49,6 +50,14 @@ def waves(tmp_path, monkeypatch):
     Path("waves.mlir").write_text(WAVES)
     np.savez("weights.npz", w=np.arange(15, dtype="f").reshape(5, 3))
     return lambda line: CliRunner().invoke(main, line.split(), catch_exceptions=False)
+
+
+@pytest.mark.parametrize("decision", DECISIONS.values(), ids=DECISIONS)
+def test_mlir_decides_as_it_runs(decision, mlir):
+    inputs = {"x": np.float32([1, 6, 11, 5, 10, 4, 9]), "n": np.array(3)}
+    expected = decision.meaning(**inputs)
+    actual = run_in_mlir(export(decision.module(), Options()), inputs, {})
+    np.testing.assert_equal(actual, list(expected) if isinstance(expected, tuple) else [expected])
 
 
 @pytest.mark.parametrize("case", [x for x in CASES if x.name not in REFUSED], ids=str)

@@ -163,8 +163,8 @@ static void increment(void *const *buffers, const int64_t *sizes, int64_t task, 
 }
 
 static const tsm_buffer chain[] = {{TSM_INPUT, 0}, {TSM_WORKSPACE, ZERO}, {TSM_OUTPUT, 0}, {TSM_OUTPUT, 1}};
-#define LAUNCH(at) {increment, LENGTH, COST, 2, chain + at, 0, NULL}
-#define VECTOR {1, {LENGTH}, BYTES, -1}
+#define LAUNCH(at) {increment, LENGTH, COST, 2, chain + at, 0, NULL, {TSM_WORKSPACE, ZERO}, ZERO}
+#define VECTOR {1, {LENGTH}, BYTES, -1, -1}
 static const tsm_program counting = {
     .register_count = REGISTERS,
     .initial_registers = (int64_t[REGISTERS]){[EIGHT] = 8, [COST] = (int64_t)1 << 40},
@@ -172,7 +172,9 @@ static const tsm_program counting = {
     .input_count = 1, .inputs = (tsm_tensor[]){VECTOR},
     .output_count = 2, .outputs = (tsm_tensor[]){VECTOR, VECTOR},
     .launch_count = 3, .launches = (tsm_launch[]){LAUNCH(0), LAUNCH(1), LAUNCH(2)},
-    .threads = MAX_THREADS, .workspace_bytes = BYTES, .scratch_offset = ZERO, .scratch_bytes = ZERO,
+    .threads = MAX_THREADS, .workspace_bytes = BYTES,
+    .instruction_count = 3,
+    .instructions = (tsm_step[]){{TSM_LAUNCH, 0, 0, 0}, {TSM_LAUNCH, 1, 0, 0}, {TSM_LAUNCH, 2, 0, 0}},
 };
 static const tsm_image image = {TSM_IMAGE_VERSION, &counting, THREADS, (const char *[]){NULL}, NULL};
 
@@ -229,8 +231,9 @@ static int say_yes(void *asked) { return ++*(int *)asked; }
 /* Its one launch would take years. */
 static void test_stop(void) {
     tsm_program endless = counting;
-    endless.launch_count = 1, endless.launches = &(tsm_launch){dawdle, COST, BYTES, 0, NULL, 0, NULL};
-    const int64_t registers[] = {[BYTES] = (int64_t)1 << 60, [COST] = (int64_t)1 << 40};
+    endless.launch_count = endless.instruction_count = 1;
+    endless.launches = &(tsm_launch){dawdle, COST, BYTES, 0, NULL, 0, NULL, {TSM_WORKSPACE, ZERO}, ZERO};
+    const int64_t registers[REGISTERS] = {[BYTES] = (int64_t)1 << 60, [COST] = (int64_t)1 << 40};
     for (endless.threads = 1; endless.threads <= 3; endless.threads += 2) {
         int asked = 0;
         char workspace;

@@ -19,8 +19,9 @@ import tensmith
 import tensmith_runtime
 from tensmith.backends.llvm import codegen
 from tensmith.backends.llvm.code_cache import KERNELS
-from tensmith_runtime import _native, container, cpu
+from tensmith_runtime import _native, cpu
 from tensmith_runtime.cuda.sim import Simulator
+from tensmith_runtime.saved import container
 from tests.runtime.process import succeeds_in_a_child
 from tests.runtime.saved.programs import assert_runs, compiled
 

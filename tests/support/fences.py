@@ -15,6 +15,7 @@ from tensmith.backends.cpu.legality import scratch_layout
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import WORKERS
 from tensmith_runtime import Program
+from tensmith_runtime.instructions import Buffer, Walk
 from tensmith_runtime.linker import link
 from tests.support.guard_pages import GUARD, guarded, mapped
 
@@ -61,19 +62,38 @@ class FencedProgram(Program):
         executable, status = self.executable, guarded(np.zeros(1, np.int32), self._at_end)
         arguments = [np.require(x, requirements="C") for x in arguments]
         bound = {**executable.signature.bind(arguments), WORKERS: self._threads}
+        late = executable.signature.open_outputs
         if out is None:
-            out = [np.empty(x.type.concrete_shape(bound), x.dtype) for x in self.outputs]
+            shapes = (
+                () if at in late else x.type.concrete_shape(bound)
+                for at, x in enumerate(self.outputs)
+            )
+            out = [np.empty(shape, x.dtype) for shape, x in zip(shapes, self.outputs, strict=True)]
         given = {"input": arguments, "output": out, "constant": self._constants, "status": [status]}
         arrays = {x: self._spoiled(sizes.evaluate(x.bytes, bound)) for x in executable.temporaries}
-        named = [buffer for launch in executable.launches for buffer in launch.buffers]
-        for buffer in (*named, *(loop.count for loop in executable.loops)):
-            if buffer.kind in given:
-                arrays[buffer] = given[buffer.kind][buffer.index]
-        addresses = {buffer: array.ctypes.data for buffer, array in arrays.items()}
-        for at in executable.walk(addresses, lambda at: ctypes.c_int64.from_address(at).value):
+        arrays |= {x: given[x.kind][x.index] for x in executable.buffers if x.kind in given}
+        addresses, heap = {buffer: array.ctypes.data for buffer, array in arrays.items()}, {}
+
+        def read(address, length):
+            return int.from_bytes(ctypes.string_at(address, length), "little", signed=True)
+
+        def allocate(address, length):
+            heap.pop(address, None)
+            block = self._spoiled(length)
+            heap[block.ctypes.data] = block
+            return block.ctypes.data
+
+        walk = Walk(bound, addresses, read, allocate, executable.signature.pinned)
+        for at in walk.launches(executable.host_program):
             self._launch(executable.launches[at], addresses, bound)
             if status[0]:
                 raise executable.failure(int(status[0]))
+        for at in late:
+            type = self.outputs[at].type
+            data = ctypes.string_at(
+                addresses[Buffer("output", at)], sizes.evaluate(type.bytes, bound)
+            )
+            out[at] = np.frombuffer(data, type.element.dtype).reshape(type.concrete_shape(bound))
         return out
 
     def _launch(self, launch, addresses, bound):

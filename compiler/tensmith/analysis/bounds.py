@@ -5,13 +5,15 @@ Only the ops behind the value that is asked about are visited, and each of them 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
-from tensmith_dialect.ir import Function, Module, Op, Value
-from tensmith_dialect.ops import definition_of, names_of
+from tensmith_dialect.ir import Block, Function, Module, Op, Value
+from tensmith_dialect.ops import definition_of, flow, names_of
 from tensmith_dialect.ops.movement.views import VIEWS
 from tensmith_dialect.ops.reductions.reduction import identity, reduced_axes
 from tensmith_dialect.ranges import Ranges
@@ -28,17 +30,77 @@ _COPIES = (
     *("split", "materialize", "splat", "element"),
 )
 _OTHERS = ("concat", "pad", "reduce", "read", "compute", "call", "convert")
+_MAX_TERMS = 256  # of an expression that is followed to its sizes
 _LOOP_ARITHMETIC = ("add", "sub", "mul", "min", "max", "and", "select")
 
 
-def given_by(function: Function) -> Space:
-    """What holds of the sizes in any call that gets as far as running a kernel."""
-    facts = [size for argument in function.arguments for size in argument.tensor.shape]
-    for op in function.ops:
-        if op.name == "graph.require":
-            gap = op["left"] - op["right"]
-            facts += {"eq": [gap, -gap], "ge": [gap]}[op["relation"]]
-    return Space().where(*(fact for fact in facts if not Ranges().nonnegative(fact)))
+def _facts_of(require: Op) -> list[Size]:
+    gap = require["left"] - require["right"]
+    facts = {"eq": [gap, -gap], "ge": [gap]}[require["relation"]]
+    return [fact for fact in facts if not Ranges().nonnegative(fact)]
+
+
+def _spaces(function: Function) -> tuple[Space, dict[Op, Space]]:
+    """What holds of the sizes in any call that gets as far as running a kernel. And all that holds
+    at the ops that come after a later check, or inside a loop."""
+    late, spaces = flow.late_requirements(function), dict[Op, Space]()
+    shapes = (size for argument in function.arguments for size in argument.tensor.shape)
+    early = (op for op in function.ops if op.name == "graph.require" and op not in late)
+    given = Space().where(*(size for size in shapes if not Ranges().nonnegative(size)))
+    given = given.where(*(fact for op in early for fact in _facts_of(op)))
+
+    def visit(block: Block, space: Space) -> None:
+        for op in block.ops:
+            if space is not given:
+                spaces[op] = space
+            if op in late:
+                space = space.where(*_facts_of(op))
+            elif op.name == flow.REPEAT:
+                visit(op.regions[0], space.where(op["steps"] - 1 - sizes.symbol(op["index"])))
+            elif op.is_control_flow:
+                for region in op.regions:
+                    visit(region, space)
+
+    visit(function.body, given)
+    return given, spaces
+
+
+def sizes_by_value(function: Function) -> dict[Value, Size]:
+    """The arguments that bind a size."""
+    pairs = zip(function.inputs, function.arguments, strict=True)
+    return {x: sizes.symbol(port.size) for port, x in pairs if port.size is not None}
+
+
+def size_held_by(value: Value, known: Mapping[Value, Size], depth: int = _MAX_TERMS) -> Size | None:
+    """The size that a `tensor<i64>` is, if it is computed from sizes alone. Where its arithmetic
+    would wrap, the call fails for that size."""
+    if value.type != flow.COUNT or (op := value.op) is None or is_external(op) or not depth:
+        return known.get(value)
+    name = op.name.removeprefix("graph.")
+    if name in ("size", "constant"):
+        size: Size = op["of"] if name == "size" else int(op["value"].array())
+        return size
+    if name not in _ON_SIZES:
+        return None
+    operands = [size_held_by(x, known, depth // len(op.operands)) for x in op.operands]
+    found = None if None in operands else _ON_SIZES[name](*operands)
+    return None if isinstance(found, int) and abs(found) >= 2**63 else found
+
+
+def _quotient(a: Size, b: Size) -> Size | None:
+    """Rounded toward zero."""
+    if not isinstance(b, int) or not b:
+        return None
+    up, down = (Ranges().simplify(sizes.maximum(x, 0)) // abs(b) for x in (a, -a))
+    return up - down if b > 0 else down - up
+
+
+_ON_SIZES: dict[str, Callable[..., Size | None]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
+    "max": lambda *operands: functools.reduce(sizes.maximum, operands),
+    "min": lambda *operands: functools.reduce(sizes.minimum, operands),
+    "div": _quotient,
+}
 
 
 class Bounds:
@@ -52,18 +114,30 @@ class Bounds:
         self.arithmetic = Arithmetic(self.given.ranges)
         self.named = set[str]()
         self.extents: dict[str, Size] = {}  # of the axes, inside a kernel
+        # In a function, the ops at which more holds, and the bounds in each space: `given` first.
+        self._spaces: Mapping[Op, Space] = {}
+        self._views: dict[Space, Bounds] = {}
 
     @staticmethod
     def of(module: Module) -> Bounds:
         """In the entry function, where an argument that binds a size has that value."""
-        entry = module.entry
-        bounds = Bounds(given_by(entry), module.functions)
-        for port, argument in zip(entry.inputs, entry.arguments, strict=True):
-            if port.size is not None:
-                size = sizes.symbol(port.size)
-                bounds.known[argument] = Interval(size, size)
-                bounds.arithmetic.ranges = bounds.arithmetic.ranges.assuming(I64.limits[1] - size)
+        given, spaces = _spaces(module.entry)
+        bounds = Bounds(given, module.functions)
+        bounds._spaces, bounds._views[given] = spaces, bounds
+        for argument, size in sizes_by_value(module.entry).items():
+            bounds.known[argument] = Interval(size, size)
+            bounds._limit(sizes.names(size))
         return bounds
+
+    def at(self, op: Op) -> Bounds:
+        """With all that holds of the sizes where `op` stands."""
+        if (space := self._spaces.get(op)) is None:
+            return next(iter(self._views.values()), self)
+        if space not in self._views:
+            view = self._views[space] = Bounds(space, self.functions)
+            view.known, view._spaces, view._views = self.known, self._spaces, self._views
+            view._limit(sizes.names_of(space.facts) | next(iter(self._views.values())).named)
+        return self._views[space]
 
     def __getitem__(self, value: Value) -> Interval:
         pending = [value]
@@ -74,7 +148,8 @@ class Bounds:
             if missing := [x for x in _sources(last) if x not in self.known]:
                 pending += [last, *missing]
             else:
-                self.known[last] = self._of(last, [self.known[x] for x in _sources(last)])
+                there = self.at(last.op) if last.op else self
+                self.known[last] = there._of(last, [self.known[x] for x in _sources(last)])
         return self.known[value]
 
     def inside(self, kernel: Op) -> Bounds:
@@ -91,16 +166,13 @@ class Bounds:
         found, ranges = self[value], self.given.ranges.assuming(*facts)
         return ranges.nonnegative(found.low - low) and ranges.nonnegative(high - found.high)
 
-    def is_positive(self, count: Value) -> bool:
-        return self.lies_in(count, 1, I64.limits[1])
-
     def _of(self, value: Value, operands: Sequence[Interval]) -> Interval:
         op, element = value.op, element_in(value.type)
         if element.block > 1:
             return Interval.everything(UI8)
         if op is None or is_external(op) or element.kind == "complex":
             return Interval.everything(element)
-        self._limit_sizes(op)
+        self._limit(size_names_in(op))
         name, m = op.name.partition(".")[2], self.arithmetic
         zero = Interval(0.0, 0.0) if element.is_float else Interval(0, 0)
         match name:
@@ -145,9 +217,9 @@ class Bounds:
             return replace(found, high=min(found.high, 0.0))
         return found
 
-    def _limit_sizes(self, op: Op) -> None:
+    def _limit(self, names: frozenset[str]) -> None:
         """A size is passed as an i64, which is what keeps N - 1 - i from wrapping."""
-        for name in sorted(size_names_in(op) - self.named):
+        for name in sorted(names - self.named):
             self.named.add(name)
             if not name.startswith("$"):
                 fact = I64.limits[1] - sizes.symbol(name)

@@ -9,7 +9,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.limits import MAX_STORED_SPLAT_BYTES
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.flow import YIELD
 from tensmith_dialect.ops.movement.views import VIEWS, permutation
 from tensmith_dialect.verifier import size_names_in
 
@@ -63,8 +62,8 @@ def worth_storing(function: Function) -> list[Value]:
 
 
 def _outcomes(function: Function) -> list[Value]:
-    """What the function returns, and what its loops start from and yield."""
-    ends = (op for op in function.ops if op.is_control_flow or op.name in (YIELD, "func.return"))
+    """What the function returns, and what steers or passes through its control flow."""
+    ends = (op for op in function.ops if op.is_control_flow or not op.results)
     return [value for op in ends for value in op.operands]
 
 

@@ -192,9 +192,12 @@ def findings_in(module: Module) -> Iterator[tuple[Op, Iterator[Finding]]]:
     bounds, seen = Bounds.of(module), set[tuple[str, int]]()
     for op in kernels:
         if op.name == "kernel.compute":
-            yield op, kernel_findings(op, bounds)
+            yield op, kernel_findings(op, bounds.at(op))
         elif (key := (op["kernel"], len(op.operands))) not in seen:
             seen.add(key)
             function = module.functions[op["kernel"]]
             results = function.arguments[len(op.operands) :][: len(op.results)]
-            yield op, loop_findings(function, bounds.given, results[op["into"] is not None :])
+            yield (
+                op,
+                loop_findings(function, bounds.at(op).given, results[op["into"] is not None :]),
+            )

@@ -27,6 +27,8 @@ class Format:
     files: Callable[[Executable, Callable[[], Module], Target, Path, str], list[Path]] | None = None
     # A table about the kernels in that folder, with its headings first.
     report: Callable[[Path], Sequence[Sequence[Any]]] | None = None
+    # Whether a host that was written for an earlier version of the files cannot run a program.
+    needs_new_host: Callable[[Executable], bool] = lambda executable: False
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tensmith.analysis.liveness import Lifetimes, loop_extents
+from tensmith.analysis.liveness import Lifetimes
 from tensmith.capsules.capsule import Capsule
 from tensmith.memory.workspace import workspace_layout
 from tensmith.options import Options
@@ -13,16 +13,17 @@ from tensmith.passes.discardable import CAPSULE, is_external, is_launch
 from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ops.flow import late_requirements
 from tensmith_dialect.ops.loop import FAULT, at_launch, passed_to
-from tensmith_dialect.ops.structure import stated_condition
 from tensmith_dialect.pins import pins_in
-from tensmith_dialect.signature import Guard, Signature
+from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import size_names
 from tensmith_dialect.verifier import size_names_in
-from tensmith_runtime.executable import Buffer, Executable, External, Launch, Loop
+from tensmith_runtime.executable import Buffer, Executable, External, Launch
 
 from .artifacts.symbols import symbols_of
+from .host_program import counted_loops, guard_of, host_program
 from .registry import backend_for
 
 # Where nothing says what a launch costs, it is taken to be worth the threads and releasing the GIL.
@@ -30,12 +31,11 @@ _UNKNOWN_CYCLES = 2**32
 
 
 def signature_of(entry: Function) -> Signature:
+    late = late_requirements(entry)
     guards = {
-        (op["left"], op["relation"], op["right"]): Guard(
-            stated_condition(op.attributes), op.location
-        )
+        (op["left"], op["relation"], op["right"]): guard_of(op)
         for op in reversed(entry.ops)
-        if op.name == "graph.require"
+        if op.name == "graph.require" and op not in late
     }
     return Signature.of(entry, list(guards.values())[::-1], pins_in(entry).values())
 
@@ -50,7 +50,12 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
     donors = {at: buffers[donor] for donor, at in lifetimes.donated.items()}
     for at, value in enumerate(entry.results):
         buffers[lifetimes.owner(value)] = donors.get(at, Buffer("output", at))
-    buffers |= {v: Buffer("workspace", 0, offset, v.tensor.bytes) for v, offset in offsets.items()}
+    for value, place in offsets.items():
+        if isinstance(place, int) and value in lifetimes.on_heap:
+            buffers[value] = Buffer("heap", place)
+        else:
+            buffers[value] = Buffer("workspace", 0, place, value.tensor.bytes)
+    signature = signature_of(entry)
     launches: list[Launch] = []
     for op in filter(is_launch, entry.ops):
         tensors = tuple(buffers[lifetimes.owner(value)] for value in (*op.operands, *op.results))
@@ -66,11 +71,12 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
         architecture=target.architecture,
         features=target.requires,
         code=b"",
-        signature=signature_of(entry),
+        signature=signature,
         constants=(),
         launches=tuple(launches),
         workspace_bytes=workspace_bytes,
-        loops=tuple(_loops(lifetimes, buffers)),
+        loops=tuple(counted_loops(lifetimes, buffers)),
+        instructions=host_program(lifetimes, buffers, signature),
     )
 
 
@@ -85,18 +91,6 @@ def _unless_empty(tasks: Size, op: Op, lifetimes: Lifetimes) -> Size:
         sizes.substitute(tasks, {factor: 0}) == 0 for factor in sizes.atoms(count)
     )
     return tasks if vanishes else tasks * sizes.minimum(count, 1)
-
-
-def _loops(lifetimes: Lifetimes, buffers: Mapping[Value, Buffer]) -> Iterator[Loop]:
-    for loop, launches, inner in loop_extents(lifetimes):
-        rotations = (r for r in lifetimes.rotations(loop) if all(x.tensor.bytes != 0 for x in r))
-        yield Loop(
-            buffers[lifetimes.owner(loop.operands[0])],
-            launches.start,
-            launches.stop,
-            inner,
-            tuple(tuple(buffers[owner] for owner in rotation) for rotation in rotations),
-        )
 
 
 def _launch(

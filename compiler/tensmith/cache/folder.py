@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tensmith_dialect.errors import CompileError, Error, ResourceError
-from tensmith_runtime import container
+from tensmith_runtime.saved import container
 
 _T = TypeVar("_T")
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}

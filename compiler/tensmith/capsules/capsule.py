@@ -84,8 +84,11 @@ class Shapes:
     """The operands that a capsule takes. With `fixed`, no size may be symbolic."""
 
     min_rank: int = 0
-    max_rank: int = MAX_RANK
+    max_rank: int = 8  # all that there were in the first release, whose capsules promise no more
     fixed: bool = False
+
+
+ANY_SHAPES = Shapes(0, MAX_RANK)
 
 
 @dataclass(frozen=True)

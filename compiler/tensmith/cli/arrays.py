@@ -11,9 +11,10 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError, InputError, printable
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.arithmetic import convert
-from tensmith_dialect.ops.flow import COUNT, FOR
+from tensmith_dialect.ops.flow import COUNT, LOOPS
 from tensmith_dialect.ops.products.quantized import random_blocks
-from tensmith_dialect.signature import Signature, Tensor, solve_sizes
+from tensmith_dialect.ops.structure import solve_sizes
+from tensmith_dialect.signature import Signature, Tensor
 from tensmith_dialect.support.arguments import check_choice
 from tensmith_dialect.types import Array
 from tensmith_runtime.program import contiguous
@@ -70,11 +71,11 @@ def _random(
 
 def _indexes_and_loops(job: Job) -> tuple[bool, bool]:
     if job.is_saved:
-        return any(launch.fault for launch in job.executable.launches), bool(job.executable.loops)
+        return any(launch.fault for launch in job.executable.launches), job.executable.has_loops
     ops = [op for function in job.module.functions.values() for op in function.body.walk()]
     indexes = any(definition_of(op.name).index_operand is not None for op in ops)
     is_checked = any(op.attributes.get("fault") for op in ops)
-    return indexes or is_checked, any(op.name == FOR for op in ops)
+    return indexes or is_checked, any(op.name in LOOPS for op in ops)
 
 
 def gather_inputs(

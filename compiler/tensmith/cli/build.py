@@ -3,8 +3,8 @@ from __future__ import annotations
 import click
 
 from tensmith_dialect.errors import counted
-from tensmith_runtime.container import pieces_of
 from tensmith_runtime.saved import check_savable
+from tensmith_runtime.saved.container import pieces_of
 
 from .job import Job, subcommand, timing_flag
 from .output import size_text, write_file

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -8,12 +9,14 @@ from tensmith.backends.artifacts.symbols import check_name
 from tensmith.backends.backend import Format
 from tensmith.backends.registry import backend_for, backend_named
 from tensmith.cache.tuning import with_tuning
-from tensmith.driver import lower_module
+from tensmith.driver import blueprint_for, lower_module
 from tensmith.mlir.export import export
 from tensmith.passes.discardable import CAPSULE, is_external
 from tensmith.targets import TARGETS, Target
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module
+from tensmith_dialect.ops.flow import IF, REPEAT, WHILE, names_bound_by
+from tensmith_runtime import Executable
 from tensmith_runtime.devices import backend_names
 
 from .job import Job, subcommand, timing_flag
@@ -39,7 +42,14 @@ _FORMATS = dict.fromkeys(kind for name in backend_names() for kind in backend_na
 @click.option(
     "--name", default="program", show_default=True, help="For a CPU's files and the header's names."
 )
-def command(job: Job, kind: str | None, cubin: bool, output: str | None, name: str) -> None:
+@click.option(
+    "--new-host",
+    is_flag=True,
+    help="Write version 3 of launch.json where that makes a graph.for faster.",
+)
+def command(
+    job: Job, kind: str | None, cubin: bool, output: str | None, name: str, new_host: bool
+) -> None:
     """Write the generated code. For a GPU: the PTX, launch.json and the packed constants. As obj:
     an object file with the constants, and a C header. As mlir: the graph in upstream dialects."""
     check_name(name)
@@ -57,7 +67,10 @@ def command(job: Job, kind: str | None, cubin: bool, output: str | None, name: s
 
     format = _format_of(target, kind)
     if format.files and output is not None:
-        for path in format.files(job.executable, lower, target, Path(output), name):
+        executable = job.executable
+        if format.needs_new_host(executable) and not (new_host or job.is_saved):
+            executable = _for_earlier_hosts(job) or executable
+        for path in format.files(executable, lower, target, Path(output), name):
             click.echo(path)
         if format.report:
             headings, *rows = format.report(Path(output))
@@ -69,6 +82,15 @@ def command(job: Job, kind: str | None, cubin: bool, output: str | None, name: s
     if keys := {op[CAPSULE] for op in lowered.entry.ops if is_external(op)}:
         click.echo(f"note: the code leaves out what these run: {', '.join(sorted(keys))}", err=True)
     _write(format.text(lowered, target), output, name + format.suffix)
+
+
+def _for_earlier_hosts(job: Job) -> Executable | None:
+    """The program with loops that only repeat launches, unless it has to decide as it runs."""
+    ops = (op for function in job.module.functions.values() for op in function.ops)
+    if any(names_bound_by(op) or op.name in (IF, WHILE, REPEAT) for op in ops):
+        return None
+    options = replace(job.options, counts_in_tensors=True)
+    return blueprint_for(job.module, options, job.timing).filled(options.constants, job.timing)
 
 
 def _format_of(target: Target, kind: str | None) -> Format:

@@ -22,7 +22,7 @@ def write_file(path: str | Path, data: str | bytes | Iterable[bytes | memoryview
         sys.stdout.buffer.writelines(pieces)
         sys.stdout.buffer.flush()
         return
-    from tensmith_runtime.container import write_whole
+    from tensmith_runtime.saved.container import write_whole
 
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)

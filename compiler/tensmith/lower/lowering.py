@@ -42,7 +42,9 @@ def lower(module: Module, options: Options) -> Module:
             short, derived = with_short_sizes(op)
             kernel = Kernel.of(short)
             name = fresh_name(f"{kernel.family}{len(made)}", functions)
-            parallel = all(x.question != NO_RACE for x in doubts(kernel_findings(op, bounds)))
+            parallel = all(
+                x.question != NO_RACE for x in doubts(kernel_findings(op, bounds.at(op)))
+            )
             function = _lower_kernel(name, kernel, options.target, parallel)
             functions[name] = made[key] = _deriving(function, derived)
         attributes: dict[str, Any] = {"kernel": Symbol(made[key].name), "into": op["into"]}

@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tensmith.analysis.legality import may_overwrite
-from tensmith.analysis.liveness import Lifetimes, aliases, donations, given_up, yield_of
+from tensmith.analysis.liveness import Lifetimes, aliases, donations, given_up
 from tensmith.options import Options
 from tensmith.passes.discardable import COPY
 from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Block, Function, Module, Op, Value
-from tensmith_dialect.ops.flow import FOR, YIELD
+from tensmith_dialect.ops.flow import CONDITION, IF, LOOPS, YIELD, names_bound_by, yields_of
 
 
 @define_pass("write-in-place")
@@ -28,6 +28,9 @@ def write_in_place(module: Module, options: Options) -> Module:
         return module
     entry = rewrite(entry.with_body(_readers_first(entry.body)), _reorder_regions)
     entry = _overwriting(_with_copies(entry, _still_needed))
+    # Each copy gives a branch's result an owner, which the branch around it may then lack.
+    while (joined := _with_copies(entry, _misplaced_yields)) is not entry:
+        entry = joined
     entry = _with_copies(entry, _misplaced_arguments)
     return module.with_functions(_with_copies(entry, _misplaced_results))
 
@@ -55,7 +58,8 @@ def _readers_first(block: Block) -> Block:
             if not new.isdisjoint(reads[op]):
                 new.update(op.results)
                 later[op] = None
-        if later.keys() & others == {update}:
+        is_fixed = any(op.name == CONDITION or names_bound_by(op) for op in later)
+        if later.keys() & others == {update} and not is_fixed:
             ops[start:stop] = [*(op for op in ops[start:stop] if op not in later), *later]
     return Block(block.arguments, [*ops, end])
 
@@ -63,12 +67,30 @@ def _readers_first(block: Block) -> Block:
 def _still_needed(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
     """Of a value that is given several times, the last can be the original."""
     positions = given_up(op)
-    role = {FOR: "starts a loop", YIELD: "is yielded"}.get(op.name, "is updated")
+    role = (dict.fromkeys(LOOPS, "starts a loop") | {YIELD: "is yielded"}).get(
+        op.name, "is updated"
+    )
     return {
         at: f"{_named(op.operands[at])} {role}, but {obstacle}"
         for at in positions
         if (obstacle := lifetimes.obstacle(op, at, [other for other in positions if other < at]))
     }
+
+
+def _misplaced_yields(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
+    """A branch copies what lies elsewhere than the other one's, unless all is one tensor."""
+    if op.name != YIELD or (branch := lifetimes.parents[op]).name != IF:
+        return {}
+    copies = {}
+    for at, (value, result) in enumerate(zip(op.operands, branch.results, strict=True)):
+        is_joined = lifetimes.owner(result) is not result
+        waits = any(
+            (x := lifetimes.owner(end.operands[at]).op) and x.name == IF
+            for end in yields_of(branch)
+        )
+        if not is_joined and not waits and not lifetimes.is_local(op, at):
+            copies[at] = f"{_named(value)} is yielded, but the other branch gives another tensor"
+    return copies
 
 
 def _misplaced_arguments(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
@@ -138,7 +160,9 @@ def _overwriting(function: Function) -> Function:
         function.results[at]: [donor] for donor, at in lifetimes.donated.items()
     }
     for loop in lifetimes.loops:
-        homes |= dict.fromkeys(yield_of(loop).operands, tuple(map(lifetimes.owner, loop.results)))
+        homes |= dict.fromkeys(
+            yields_of(loop)[0].operands, tuple(map(lifetimes.owner, loop.results))
+        )
 
     def rule(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.name != "kernel.compute" or aliases(op):

@@ -21,13 +21,16 @@ def plan_memory(module: Module, options: Options) -> Module:
     slots: dict[Value, int] = {}
     lengths: list[int] = []
     # By length. The most recently used, and so the most likely cached, comes last.
-    free: dict[int, list[int]] = {}
+    # The slots on the heap are kept apart.
+    pools: dict[bool, dict[int, list[int]]] = {False: {}, True: {}}
+    is_on_heap: list[bool] = []
     freed: dict[int, list[int]] = {}  # by the time of the last use
 
     def take_slot(value: Value) -> int:
-        length = sizes.limit(value.tensor.bytes)
+        length, free = sizes.limit(value.tensor.bytes), pools[value in lifetimes.on_heap]
         if not free or value in lifetimes.rotating:  # its memory moves, so it shares with nothing
             lengths.append(length)
+            is_on_heap.append(value in lifetimes.on_heap)
             return len(lengths) - 1
         # The smallest slot that is long enough; failing that, the one that has to grow least.
         nearest = min(free, key=lambda other: (other < length, abs(other - length)))
@@ -44,7 +47,7 @@ def plan_memory(module: Module, options: Options) -> Module:
                 if value not in lifetimes.rotating:
                     freed.setdefault(lifetimes.last_use[value], []).append(slots[value])
         for slot in freed.pop(time, ()):
-            free.setdefault(lengths[slot], []).append(slot)
+            pools[is_on_heap[slot]].setdefault(lengths[slot], []).append(slot)
 
     def place(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         stated = {SLOTS: tuple(slots.get(lifetimes.owner(value), -1) for value in op.results)}

@@ -22,7 +22,8 @@ _MAX_TERMS = 16  # more than a model with a few sizes has in its whole workspace
 
 
 def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
-    """The offset in bytes of each owner in the workspace, and the length of the whole."""
+    """The offset in bytes of each owner in the workspace, and the length of the whole. For an owner
+    on the heap, it is the number of its slot."""
     lifetimes, tenants = Lifetimes(function), dict[int, list[Value]]()
     results = {lifetimes.owner(x): at for at, x in enumerate(function.results)}
     places = {donor: f"result {at}" for donor, at in lifetimes.donated.items()}
@@ -34,13 +35,18 @@ def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
             elif value in results:
                 places[value] = f"result {results[value]}"
     check_places(lifetimes, places)
-    slots, lengths = [values for _, values in sorted(tenants.items())], list[Size]()
+    heap: dict[Value, Size] = {
+        x: at for at in tenants for x in tenants[at] if x in lifetimes.on_heap
+    }
+    planned = ([x for x in values if x not in heap] for _, values in sorted(tenants.items()))
+    slots, lengths = [*filter(None, planned)], list[Size]()
     for values in slots:
         longest = _longest([*dict.fromkeys(value.tensor.bytes for value in values)], Ranges())
         is_pages = longest != 0 and sizes.divide(longest, _PAGE)[1] == 0
         lengths.append(sizes.round_up(longest, ALIGNMENT) + is_pages * _STAGGER)
     *starts, end = _running_totals(lengths)
-    return {value: at for values, at in zip(slots, starts, strict=True) for value in values}, end
+    offsets = {value: at for values, at in zip(slots, starts, strict=True) for value in values}
+    return offsets | heap, end
 
 
 def _longest(lengths: Sequence[Size], ranges: Ranges) -> Size:

@@ -19,10 +19,12 @@ from tensmith.graph.simplify.redundancy import cse, dce
 from tensmith.options import Options
 from tensmith.passes.manager import Step, define_pass, run_pipeline
 from tensmith.pipeline import FRONT
+from tensmith_dialect import sizes
+from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.flow import FOR
+from tensmith_dialect.ops import definition_of, flow
+from tensmith_dialect.ops.structure import stated_condition
 from tensmith_dialect.signature import Signature, observed_name
 from tensmith_dialect.text.literals import print_dense, print_string
 from tensmith_dialect.types import TensorType
@@ -66,7 +68,7 @@ def export(module: Module, options: Options) -> Export:
     types = listed(tensor_type(result.tensor) for result in entry.results)
     with w.region(f"func.func @main({listed(arguments)}) -> ({types})"):
         _bind_sizes(w, signature)
-        _write(w, entry.body.ops[:-1], tensors)
+        _Body(w, tensors, flow.late_requirements(entry)).write(entry.body.ops[:-1])
         w.line(f"return {listed(map(tensors.get, entry.results))} : {types}" if types else "return")
     text = "\n".join(["module {", *w.lines, "}", ""])
     return Export(text, signature, {op["name"]: op.result.tensor for op in reads})
@@ -89,20 +91,91 @@ def _bind_sizes(w: Writer, signature: Signature) -> None:
         w.known[observed_name(at, axis)] = w.value(text)
     w.known |= {name: w.index(size) for name, size in signature.derivations.items()}
     for check in signature.checks:
-        gap = check.left - check.right
-        w.check(w.holds([gap, -gap] if check.relation == "eq" else [gap]), check.reason)
+        _check(w, check)
 
 
-def _write(w: Writer, ops: Sequence[Op], tensors: dict[Value, str]) -> None:
-    for op in ops:
-        if op.name == FOR:
-            (count, *carried), (body,) = (tensors[operand] for operand in op.operands), op.regions
-            types = [tensor_type(result.tensor) for result in op.results]
-            for _ in w.loop(w.value(_as_index(w, count)), carried, types):
-                tensors.update(zip(body.arguments[1:], carried, strict=True))
-                _write(w, body.ops, tensors)
-                carried[:] = [tensors[operand] for operand in body.ops[-1].operands]
-            tensors.update(zip(op.results, carried, strict=True))
+def _check(w: Writer, condition: Condition) -> None:
+    gap = condition.left - condition.right
+    w.check(w.holds([gap, -gap] if condition.relation == "eq" else [gap]), condition.reason)
+
+
+@dataclass(frozen=True)
+class _Body:
+    w: Writer
+    tensors: dict[Value, str]
+    late: set[Op]  # the conditions that are checked where they stand
+
+    def passed(self, op: Op, values: Sequence[Value]) -> list[str]:
+        """With the types of a loop's or a branch's results, in which fewer sizes may be fixed."""
+        texts = []
+        for value, result in zip(values, op.results, strict=True):
+            text, have, want = (
+                self.tensors[value],
+                *(tensor_type(x.tensor) for x in (value, result)),
+            )
+            texts.append(
+                text if have == want else self.w.value(f"tensor.cast {text} : {have} to {want}")
+            )
+        return texts
+
+    def take(self, op: Op, values: Sequence[Value], texts: Sequence[str]) -> None:
+        """Gives the values their names, and with those the sizes that `op` binds."""
+        self.tensors.update(zip(values, texts, strict=True))
+        for value in reversed(values):
+            for axis, name in reversed([*enumerate(map(sizes.as_atom, value.tensor.shape))]):
+                if name is not None and name in op["binds"]:
+                    where = f"{self.tensors[value]}, {self.w.index(axis)}"
+                    self.w.known[name] = self.w.value(
+                        f"tensor.dim {where} : {tensor_type(value.tensor)}"
+                    )
+
+    def flag(self, op: Op) -> str:
+        return self.w.value(f"tensor.extract {self.tensors[op.operands[0]]}[] : tensor<i1>")
+
+    def region(self, op: Op, ops: Sequence[Op]) -> list[str]:
+        self.write(ops[:-1])
+        return self.passed(op, ops[-1].operands)
+
+    def control_flow(self, op: Op) -> None:
+        w, ops, types = self.w, op.regions[0].ops, [tensor_type(x.tensor) for x in op.results]
+        state = [] if op.name == flow.IF else self.passed(op, op.operands)
+        if op.name == flow.IF:
+            for taken in w.branch(self.flag(op), state, types):
+                state[:] = self.region(op, op.regions[not taken].ops)
+        elif op.name == flow.REPEAT:
+            for index in w.loop(w.index(op["steps"]), state, types):
+                w.known[op["index"]] = index
+                self.take(op, flow.carried_by(op), state)
+                state[:] = self.region(op, ops)
+        else:
+            middle = next(at for at, inner in enumerate(ops) if inner.name == flow.CONDITION)
+            for index, go_on in w.repeat(state, types):
+                w.known[op["index"]] = index
+                self.take(op, flow.carried_by(op), state)
+                self.write(ops[:middle])
+                for taken in w.branch(again := self.flag(ops[middle]), state, types):
+                    state[:] = self.region(op, ops[middle + 1 :]) if taken else state
+                go_on(again)
+        self.take(op, op.results, state)
+
+    def write(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            self.op(op)
+
+    def op(self, op: Op) -> None:
+        w, tensors = self.w, self.tensors
+        if op.is_control_flow:
+            self.control_flow(op)
+        elif op in self.late:
+            _check(w, stated_condition(op.attributes))
+        elif op.name == flow.FAIL:
+            _check(w, Condition(0, "ge", 1, op["reason"]))
+        elif op.name == flow.BIND:
+            w.known[op["name"]] = w.value(_as_index(w, tensors[op.operands[0]]))
+            if op["clamp"]:
+                w.known[op["name"]] = w.index(sizes.maximum(sizes.symbol(op["name"]), 0))
+            else:
+                _check(w, flow.size_condition(op))
         elif op.name == "kernel.compute":
             results = KernelWriter(w, op, [tensors[operand] for operand in op.operands]).results()
             tensors.update(zip(op.results, results, strict=True))

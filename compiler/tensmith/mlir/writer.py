@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tensmith_dialect import sizes
@@ -106,17 +106,60 @@ class Writer:
         self.line(f"{(result := self.fresh())} = tensor.empty({open_sizes}) : {tensor_type(type)}")
         return result
 
+    def _results(self, types: Sequence[str]) -> tuple[str, list[str]]:
+        """What an op with results of these types starts with, and their names."""
+        name = self.fresh()
+        if len(types) < 2:
+            return f"{name} = " * len(types), [name] * len(types)
+        return f"{name}:{len(types)} = ", [f"{name}#{at}" for at in range(len(types))]
+
+    def _yield(self, values: Sequence[str], types: Sequence[str], op: str = "scf.yield") -> None:
+        self.line(f"{op} {listed(values)} : {listed(types)}" if types else op)
+
+    def _carry(self, carried: list[str]) -> str:
+        """Puts a region's arguments in their place, and gives what initializes those."""
+        initial, carried[:] = carried[:], [self.fresh() for _ in carried]
+        return listed(f"{name} = {x}" for name, x in zip(carried, initial, strict=True))
+
     def loop(self, stop: str, carried: list[str], types: Sequence[str]) -> Iterator[str]:
         """Yields the index once, for the body to be written. The body updates `carried`."""
-        index, arguments, result = self.fresh(), [self.fresh() for _ in carried], self.fresh()
-        head = f"scf.for {index} = {self.index(0)} to {stop} step {self.index(1)}"
-        initial = listed(f"{name} = {x}" for name, x in zip(arguments, carried, strict=True))
-        count = f":{len(carried)}" * (len(carried) > 1)
-        with self.region(f"{result}{count} = {head} iter_args({initial}) -> ({listed(types)})"):
-            carried[:] = arguments
+        index, initial, (targets, results) = (
+            self.fresh(),
+            self._carry(carried),
+            self._results(types),
+        )
+        head = f"{targets}scf.for {index} = {self.index(0)} to {stop} step {self.index(1)}"
+        with self.region(f"{head} iter_args({initial}) -> ({listed(types)})" if types else head):
             yield index
-            self.line(f"scf.yield {listed(carried)} : {listed(types)}")
-        carried[:] = [f"{result}#{at}" for at in range(len(carried))] if count else [result]
+            self._yield(carried, types)
+        carried[:] = results
+
+    def repeat(
+        self, carried: list[str], types: Sequence[str]
+    ) -> Iterator[tuple[str, Callable[[str], None]]]:
+        """As `loop`, but the body ends by telling what is yielded whether to run again."""
+        state, types, again = [self.index(0), *carried], ["index", *types], list[str]()
+        initial, (targets, results) = self._carry(state), self._results(types)
+        kinds, (index, *carried[:]) = f"({listed(types)})", state
+        with self.region(f"{targets}scf.while ({initial}) : {kinds} -> {kinds}"):
+            yield index, again.append
+            following = self._on_indices("addi", index, self.index(1))
+            self._yield([following, *carried], types, f"scf.condition({again[0]})")
+        names = [self.fresh() for _ in types]
+        with self.region("do"):
+            self.line(f"^bb0({listed(f'{x}: {t}' for x, t in zip(names, types, strict=True))}):")
+            self._yield(names, types)
+        carried[:] = results[1:]
+
+    def branch(self, condition: str, values: list[str], types: Sequence[str]) -> Iterator[bool]:
+        """Yields True and then False, for the two sides. Each leaves its results in `values`."""
+        before, (targets, results) = values[:], self._results(types)
+        for head in (f"{targets}scf.if {condition} -> ({listed(types)})", "else"):
+            with self.region(head):
+                values[:] = before
+                yield head != "else"
+                self._yield(values, types)
+        values[:] = results
 
     def loops(self, extents: dict[str, Size], carried: list[str], *types: str) -> Iterator[None]:
         """A nest over named axes, in their order."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensmith.analysis.liveness import Lifetimes, loop_extents
+from tensmith.analysis.liveness import Lifetimes
 from tensmith.backends.artifacts.symbols import symbols_of
 from tensmith.capsules.capsule import GENERATED, as_data, provider_in
 from tensmith.memory.workspace import workspace_layout
@@ -21,6 +21,7 @@ from tensmith.passes.discardable import (
 )
 from tensmith.plan.planner import audit_rows
 from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.ops.flow import IF
 from tensmith_dialect.sizes import Size, total
 
 FORMAT_VERSION = 1
@@ -134,12 +135,20 @@ def plan_of(planned: Module, lowered: Module, options: Options) -> dict[str, Any
         "launches": launches_of(lowered),
         "loops": [
             {
-                "launches": list(launches),
+                "launches": list(lifetimes.launches_in(loop.regions[0].ops)),
                 "carried": [str(value.type) for value in loop.results],
                 "rotating": sum(map(len, lifetimes.rotations(loop))),
                 "location": _place(loop),
             }
-            for loop, launches, _ in loop_extents(lifetimes)
+            for loop in lifetimes.loops
+        ],
+        "branches": [
+            {
+                "launches": [list(lifetimes.launches_in(region.ops)) for region in op.regions],
+                "location": _place(op),
+            }
+            for op in lowered.entry.ops
+            if op.name == IF
         ],
         "once": _once(lowered),
         "rewrites": remarks_in(lowered),

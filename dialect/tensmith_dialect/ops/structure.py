@@ -7,13 +7,32 @@ from typing import Any
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGERS, SIZE, SIZES, STRING, STRINGS, SYMBOL, choice
-from tensmith_dialect.definition import SETTINGS, Condition, Definition, ShapeRule, Site
+from tensmith_dialect.definition import BINDS, SETTINGS, Condition, Definition, ShapeRule, Site
 from tensmith_dialect.errors import CompileError, Note, counted, did_you_mean
 from tensmith_dialect.ir import Attributes, Function, Op
 from tensmith_dialect.pins import PIN
-from tensmith_dialect.signature import solve_sizes
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import TensorType, Type
+
+
+def solve_sizes(equations: Sequence[tuple[Size, Size]]) -> dict[str, Size]:
+    """Each name on the left of (declared, actual) pairs, from the first pair that is linear in it.
+
+    The solution is a candidate: the caller still has to check every equation.
+    """
+    solved: dict[str, Size] = {}
+    # Plain names first: `B*S` cannot give S when B is 0.
+    pending = sorted(equations, key=lambda equation: sizes.as_atom(equation[0]) is None)
+    while unknown := sizes.names_of(declared for declared, _ in pending) - solved.keys():
+        for declared, actual in pending:
+            missing = [name for name in sizes.names(declared) if name not in solved]
+            if len(missing) == 1 and (line := sizes.linear_in(declared, missing[0])):
+                slope, offset = (sizes.substitute(part, solved) for part in line)
+                sign = -1 if isinstance(slope, int) and slope < 0 else 1
+                solved[missing[0]] = sizes.floordiv(sign * (actual - offset), sign * slope)
+        if unknown.isdisjoint(solved):
+            raise CompileError(f"the size {min(unknown)} does not follow from the arguments")
+    return solved
 
 
 def function_named(site: Site, name: str) -> Function:
@@ -43,6 +62,15 @@ def callee_sizes(
     return solve_sizes(equations)
 
 
+def returned_sizes(callee: Function) -> list[str]:
+    """The sizes in its results that only running it gives, in the order of a call's `binds`."""
+    given = sizes.names_of(n for x in callee.arguments for n in x.tensor.shape)
+    given |= sizes.names_of(_bound_by_value(callee))
+    shapes = [size for result in callee.results for size in result.tensor.shape]
+    names = (*map(sizes.as_atom, shapes), *sorted(unknown := sizes.names_of(shapes) - given))
+    return [*dict.fromkeys(name for name in names if name in unknown)]
+
+
 def call_note(call: Op, bound: Mapping[str, Size]) -> Note:
     """For an error inside the callee, whose sizes are `bound`."""
     given = ", ".join(f"{name} = {size}" for name, size in bound.items())
@@ -63,6 +91,14 @@ def _infer_call(site: Site) -> list[Type]:
     for port, argument, type in zip(callee.inputs, callee.arguments, site.tensors, strict=True):
         reason = f"@{callee.name} takes {argument.type} as '{port.name}', and got {type}"
         site.unify_shapes(argument.tensor.substitute(bound).shape, type.shape, reason)
+    returned = set(returned_sizes(callee))
+    for at, result in enumerate(callee.results):
+        for axis, size in enumerate(result.tensor.shape):
+            if (name := sizes.as_atom(size) or "") in returned and name not in bound:
+                bound[name] = site.new_size(at, axis)
+    if hidden := returned - bound.keys():
+        cause = f"its results have the size {min(hidden)}, which has to stand alone on an axis"
+        raise CompileError(f"@{callee.name} cannot be called: {cause}")
     return [result.tensor.substitute(bound) for result in callee.results]
 
 
@@ -98,10 +134,13 @@ OPS = (
                "The parser fills in `sizes`: the values of the operands that bind a size.",
                ("arguments*",), _infer_call, aliases=("call",),
                attributes={"callee": SYMBOL, "prefix": STRING.optional(""),
-                           "once": BOOL.optional(False), "sizes": SIZES.optional(())}),
+                           "once": BOOL.optional(False), "sizes": SIZES.optional(()),
+                           "binds": BINDS}),
     Definition("func.return", "Ends a function, written `return`.", ("results*",),
                lambda site: site.tensors[:0], aliases=("return",), effects=True),
-    _statement("graph.require", "A condition on sizes, checked at the call before anything runs.",
+    _statement("graph.require",
+               "A condition on sizes. It is checked before anything runs, unless it stands in a "
+               "branch or has a size that only the run gives.",
                _infer_require, left=SIZE, relation=choice("eq", "ge"), right=SIZE,
                reason=STRING.optional("the program requires it"), pinned=STRINGS.optional(())),
     _statement(PIN,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from lark import Token
@@ -16,13 +17,15 @@ from tensmith_dialect.definition import Site
 from tensmith_dialect.errors import counted, did_you_mean
 from tensmith_dialect.ir import Block, Function, Value
 from tensmith_dialect.limits import MAX_NESTING
-from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops import definition_of, flow
 from tensmith_dialect.ops.shorthands import SHORTHANDS
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, DType, TensorType, Type, element_in
 
 from . import literals
 from .attribute_reader import AttributeReader
+from .control_flow import read_control_flow
+from .size_syntax import is_size_name
 from .syntax import Declaration, Region, Statement, Typed
 from .type_syntax import OpenTensor, check_user_size
 
@@ -34,27 +37,49 @@ class BodyReader:
     text: AttributeReader
     builder: Builder
     read_callee: Callable[[Token, Symbol], Function]
+    fresh: Iterator[str]  # names for the sizes that the text leaves unnamed
     scope: ChainMap[str, Value] = field(default_factory=ChainMap)
-    # The arguments whose values bind a size.
-    bound: Mapping[Value, Size] = field(default_factory=dict)
+    # The values that bind a size.
+    bound: dict[Value, Size] = field(default_factory=dict)
+    asked: Mapping[str, Value] = field(default_factory=dict)  # the values of a while's condition
+    known: set[str] = field(default_factory=set)  # the sizes in scope
 
     # Names
 
-    def argument(self, given: Declaration, fresh: Iterator[str] | None = None) -> Value:
-        """A function's argument takes a name from `fresh` for each `?`. A region's has none."""
+    def argument(self, given: Declaration, of_function: bool = False) -> Value:
+        """A function's argument takes a fresh name for each `?`. A region's has none."""
         assert given.name is not None
         type = self.text.type(given.type)
         if isinstance(type, OpenTensor):
-            if fresh is None:
+            if not of_function:
                 raise self.text.error(given.type, "a region's argument cannot have a '?' size")
-            shape = (sizes.symbol(next(fresh)) if size is None else size for size in type.shape)
-            type = TensorType(tuple(shape), type.element)
-        if isinstance(type, TensorType) and fresh is not None:
+            type = self.closed(type)
+        if isinstance(type, TensorType) and of_function:
+            self.known |= sizes.names_of(type.shape)
             for size in type.shape:
                 self.text.at(given.type, check_user_size, size)
         value = Value(type)
         self.define(given.name, str(given.name), value)
         return value
+
+    def closed(self, type: OpenTensor) -> TensorType:
+        shape = (sizes.symbol(next(self.fresh)) if size is None else size for size in type.shape)
+        return TensorType(tuple(shape), type.element)
+
+    def unknown_in(self, types: Sequence[Type]) -> tuple[str, ...]:
+        """The names that stand alone on an axis, and are not in scope."""
+        shapes = (x.shape for x in types if isinstance(x, TensorType))
+        names = (sizes.as_atom(size) for shape in shapes for size in shape)
+        return tuple(
+            dict.fromkeys(x for x in names if x and is_size_name(x) and x not in self.known)
+        )
+
+    def name_size(self, declared: Sequence[Type | OpenTensor], result: int, axis: int) -> str:
+        """For a size that an op binds: the name that is written in its place, if that is new."""
+        type = declared[result] if result < len(declared) else None
+        written = type.shape[axis:][:1] if isinstance(type, TensorType | OpenTensor) else ()
+        names = self.unknown_in([TensorType((size,), I64) for size in written if size is not None])
+        return names[0] if names else next(self.fresh)
 
     def define(self, token: Token, name: str, value: Value) -> None:
         if name in self.scope:
@@ -64,8 +89,8 @@ class BodyReader:
 
     def use(self, token: Token) -> Value:
         for name in (token, f"{token}#0", token.removesuffix("#0")):
-            if name in self.scope:
-                return self.scope[name]
+            if value := self.scope.get(name) or self.asked.get(name):
+                return value
         if token.type != "VALUE":
             raise self.text.error(token, f"{token} has no type here: make it a graph.constant")
         raise self.text.error(token, f"{token} is not defined{did_you_mean(token, self.scope)}")
@@ -73,8 +98,9 @@ class BodyReader:
     # Ops
 
     def statement(self, statement: Statement) -> None:
-        self.builder.location = self.text.origin(statement)
+        self.builder.location, made = self.text.origin(statement), len(self.builder.ops)
         results = self.results(statement)
+        self.known.update(*map(flow.names_bound_by, self.builder.ops[made:]))
         counts = [
             1 if count is None else self.text.at(count, literals.parse_count, count)
             for _, count in statement.targets
@@ -111,12 +137,19 @@ class BodyReader:
             operands = self.call_operands(statement, attributes)
         else:
             operands = self.operands(statement, definition.literals, declared)
-        regions = [self.region(region, operands) for region in statement.regions]
+        if definition.regions and definition.form == "structure":
+            return read_control_flow(
+                self, statement, definition.name, operands, attributes, declared
+            )
+        regions = [self.region(region, self.inside(region)) for region in statement.regions]
         closed = [type for type in declared if not isinstance(type, OpenTensor)]
         types = closed if spelled is not None and len(closed) == len(declared) else None
         if types is None and spelled and definition.name in ("graph.iota", "graph.parameter"):
             raise self.text.error(statement.name, "a '?' does not give its result a size: name it")
+        self.builder.name_size = partial(self.name_size, declared)
         op = self.builder.create(definition.name, operands, attributes, types, regions)
+        if op.name == flow.BIND and not op["clamp"]:
+            self.bound[operands[0]] = sizes.symbol(op["name"])
         self.check_signature(statement, operands, op.results, definition.name == "func.call")
         return op.results
 
@@ -162,41 +195,58 @@ class BodyReader:
         callee = self.builder.functions[attributes["callee"]]
         taken = dict(enumerate(element_in(argument.type) for argument in callee.arguments))
         operands = self.operands(statement, taken, ())
-        held = [
-            (token, self.size_held_by(value))
-            for port, token, value in zip(callee.inputs, statement.operands, operands, strict=False)
-            if port.size is not None
-        ]
-        stated = attributes.setdefault("sizes", tuple(size for _, size in held))
-        for (token, size), wanted in zip(held, stated, strict=False):
-            if wanted is None:
-                raise self.text.error(
-                    token,
-                    f"@{callee.name} binds a size to this value, so it must be a literal, "
-                    "a graph.size, or an argument that binds a size",
-                )
-            if size not in (None, wanted):
+        ports = zip(callee.inputs, statement.operands, operands, strict=False)
+        binding = [(token, value) for port, token, value in ports if port.size is not None]
+        if "sizes" not in attributes:
+            attributes["sizes"] = tuple(self.as_size(value) for _, value in binding)
+        for (token, value), wanted in zip(binding, attributes["sizes"], strict=False):
+            if (size := self.size_held_by(value)) not in (None, wanted):
                 raise self.text.error(token, f"{token} is {size}, but 'sizes' says {wanted}")
         return operands
 
     def size_held_by(self, value: Value) -> Size | None:
-        if value.op is None or value.type != TensorType((), I64):
+        if value.op is None or value.op.name not in ("graph.constant", "graph.size"):
             return self.bound.get(value)
-        if value.op.name == "graph.constant":
-            return int(value.op["value"].array())
-        return value.op["of"] if value.op.name == "graph.size" else None
+        if value.op.name == "graph.size":
+            size: Size = value.op["of"]
+            return size
+        return int(value.op["value"].array()) if value.type == flow.COUNT else None
 
-    def region(self, region: Region, operands: Sequence[Value]) -> Block:
-        scope = self.scope.new_child()
+    def as_size(self, value: Value, name: str | None = None) -> Size:
+        """Binds a size to the value, unless it holds one and no name is asked for."""
+        if name is None and (size := self.size_held_by(value)) is not None:
+            return size
+        self.known.add(name := name or next(self.fresh))
+        self.builder.create(flow.BIND, [value], {"name": name})
+        self.bound[value] = sizes.symbol(name)
+        return self.bound[value]
+
+    # Regions
+
+    def inside(self, region: Region) -> BodyReader:
+        scope, builder = self.scope.new_child(), Builder(self.builder.functions)
         if len(scope.maps) > MAX_NESTING and region.ops:
             raise self.text.error(region.ops[0].name, f"regions nest deeper than {MAX_NESTING}")
-        inner = replace(self, builder=Builder(self.builder.functions), scope=scope)
-        arguments = [inner.argument(given) for given in region.arguments]
-        for token, operand in zip(region.inferred, operands, strict=False):
-            arguments.append(Value(operand.type))
-            inner.define(token, str(token), arguments[-1])
+        builder.location = self.builder.location
+        return replace(
+            self, builder=builder, scope=scope, bound={**self.bound}, known={*self.known}
+        )
+
+    @staticmethod
+    def region(
+        region: Region, inner: BodyReader, arguments: Sequence[Value] | None = None
+    ) -> Block:
+        arguments = [*map(inner.argument, region.arguments)] if arguments is None else arguments
+        outer = inner.scope.copy()
         for statement in region.ops:
             inner.statement(statement)
+        if region.do:
+            if [op.name for op in inner.builder.ops[-1:]] != [flow.CONDITION]:
+                raise inner.text.error(region.do[0].name, f"{flow.CONDITION} must come before 'do'")
+            # These ops see the values of the condition, and may also take their names again.
+            inner.asked, inner.scope = {**inner.asked, **inner.scope.maps[0]}, outer
+            for statement in region.do:
+                inner.statement(statement)
         return Block(arguments, inner.builder.ops)
 
     # Written types

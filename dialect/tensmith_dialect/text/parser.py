@@ -175,14 +175,15 @@ class _ModuleReader:
 
     def read_function(self, name: str, header: FunctionHeader) -> Function:
         attributes = self.text.known_table(header.table, KERNEL_ATTRIBUTES, "a function")
-        body, fresh = BodyReader(self.text, Builder(self.functions), self.callee), self.fresh()
-        arguments = [body.argument(given, fresh) for given in header.body.arguments]
+        body = BodyReader(self.text, Builder(self.functions), self.callee, self.fresh())
+        arguments = [body.argument(given, of_function=True) for given in header.body.arguments]
         inputs = tuple(self.port(given, str(given.name)[1:]) for given in header.body.arguments)
         body.bound = {
             argument: sizes.symbol(port.size)
             for port, argument in zip(inputs, arguments, strict=True)
             if port.size is not None
         }
+        body.known |= sizes.names_of(body.bound.values())
         for statement in header.body.ops:
             if statement.name in ("return", "func.return"):
                 if statement is not header.body.ops[-1]:

@@ -12,7 +12,7 @@ import numpy as np
 from tensmith_dialect.attributes import Dense, Symbol, identity
 from tensmith_dialect.ir import Attributes, Block, Function, Module, Op, Port, Value
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.flow import FOR
+from tensmith_dialect.ops.flow import CONDITION, FOR, IF, REPEAT, WHILE, carried_by, initial_of
 from tensmith_dialect.sizes import Expr
 from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.types import F64, Type
@@ -163,23 +163,44 @@ class _ShortForm(_Form):
         elif op.name in ("graph.constant", "loop.constant"):
             operands = print_dense(attributes.pop("value"))
         name = "return" if op.name == "func.return" else op.name
-        line = _spaced(self.targets(op), name, operands, _table(attributes))
-        for position, region in enumerate(op.regions):
-            names = [self.define(argument) for argument in region.arguments]
-            if op.name == FOR and not attributes:
-                (number, *carried), (count, *initial) = names, op.operands
-                pairs = (f"{n} = {self.uses([x])}" for n, x in zip(carried, initial, strict=True))
-                head = f"{number} to {self.uses([count])} iter_args({', '.join(pairs)})"
-                yield f"{line.removesuffix(operands)}{head} {{"
-            else:
-                arguments = ", ".join(f"{self.names[x]}: {x.type}" for x in region.arguments)
+        targets, line = self.targets(op), "}"
+        if op.is_control_flow and (op.name in (REPEAT, WHILE) or attributes.keys() <= {"binds"}):
+            attributes.pop("binds", None)  # the types show them
+            yield from self.flow_lines(op, _spaced(targets, name), _table(attributes))
+        else:
+            line = _spaced(targets, name, operands, _table(attributes))
+            for position, region in enumerate(op.regions):
+                arguments = ", ".join(f"{self.define(x)}: {x.type}" for x in region.arguments)
                 keyword = "else" if position else "do"
                 yield f"{line} {keyword}({arguments}) {{" if arguments else f"{line} {keyword} {{"
-            yield from self.block_lines(region)
-            line = "}"
+                yield from self.block_lines(region)
+                line = "}"
         types = ", ".join(str(result.type) for result in op.results)
         types = f"({types})" if len(op.results) > 1 else types
         yield _spaced(line, f": {types}" if types else "", self.location(op))
+
+    def flow_lines(self, op: Op, head: str, table: str) -> Iterator[str]:
+        """All but the last brace."""
+        ops, *others = (region.ops for region in op.regions)
+        if op.name == IF:
+            yield f"{head} {self.uses(op.operands)} {{"
+        else:
+            if op.name == FOR:
+                head += (
+                    f" {self.define(op.regions[0].arguments[0])} to {self.uses(op.operands[:1])}"
+                )
+            pairs = (
+                f"{self.define(x)}{f': {x.type}' * (x.type != first.type)} = {self.uses([first])}"
+                for x, first in zip(carried_by(op), initial_of(op), strict=True)
+            )
+            yield _spaced(head, table, f"iter_args({', '.join(pairs)}) {{")
+        if op.name == WHILE:
+            end = 1 + next(at for at, inner in enumerate(ops) if inner.name == CONDITION)
+            ops, others = ops[:end], [ops[end:]]
+        yield from self.block_lines(Block((), ops))
+        for rest in others:
+            yield "} else {" if op.name == IF else "} do {"
+            yield from self.block_lines(Block((), rest))
 
 
 def _function_type(operands: Sequence[Type], results: Sequence[Type]) -> str:

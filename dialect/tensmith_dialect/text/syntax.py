@@ -45,7 +45,18 @@ class Declaration:
 class Region:
     arguments: list[Declaration]
     ops: list[Any]
-    inferred: list[Token] = field(default_factory=list)  # arguments with their operands' types
+    # Arguments that have their operands' types, unless one is written.
+    inferred: list[tuple[Token, Token | None]] = field(default_factory=list)
+    do: list[Any] = field(default_factory=list)  # a while's ops after its condition
+
+
+@dataclass(slots=True)
+class Counting:
+    """What a `graph.for` says of its index, beyond where it stops."""
+
+    table: Table
+    start: Token | None
+    step: Token | None
 
 
 @dataclass(slots=True)
@@ -59,6 +70,7 @@ class Statement:
     types: Types | None
     targets: list[tuple[Token, Token | None]] = field(default_factory=list)
     location: Token | None = None
+    counting: Counting | None = None
 
 
 @dataclass(slots=True)
@@ -127,9 +139,22 @@ class _Trees(lark.Transformer[Token, Any]):
         return Statement(name, [], table, [], Types([type]))
 
     def loop(self, children: list[Any]) -> Statement:
-        name, number, count, carried, ops, types = children
-        region = Region([], ops, [number, *(argument for argument, _ in carried)])
-        return Statement(name, [count, *(initial for _, initial in carried)], [], [region], types)
+        name, number, table, start, stop, step, carried, ops, types = children
+        region = Region([], ops, [(number, None), *(each[:2] for each in carried)])
+        operands, counting = (
+            [stop, *(each[2] for each in carried)],
+            Counting(table or [], start, step),
+        )
+        return Statement(name, operands, [], [region], types, counting=counting)
+
+    def repeat(self, children: list[Any]) -> Statement:
+        name, table, carried, ops, do, types = children
+        region = Region([], ops, [each[:2] for each in carried], do or [])
+        return Statement(name, [each[2] for each in carried], table or [], [region], types)
+
+    def branch(self, children: list[Any]) -> Statement:
+        name, condition, *sides, types = children
+        return Statement(name, [condition], [], [Region([], ops) for ops in sides], types)
 
     def generic(self, children: list[Any]) -> Statement:
         name, operands, properties, regions, table, types = children
@@ -171,7 +196,7 @@ def _parser() -> lark.Lark:
 _TERMINALS = {
     "HEAD": "an op",
     "NAME": "an op",
-    "FOR": "an op",
+    **dict.fromkeys(("FOR", "REPEAT", "IF"), "an op"),
     "KEY": "an attribute's name",
     "VALUE": "a %value",
     "SYMBOL": "an @name",

@@ -4,50 +4,54 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
-from tensmith_dialect import sizes
 from tensmith_dialect.errors import ResourceError
-from tensmith_dialect.sizes import Size
-from tensmith_runtime.executable import Buffer, Executable
+from tensmith_runtime.executable import Buffer, Executable, Launch
+from tensmith_runtime.instructions import evaluated, spelled
 
 MAX_BLOCKS = 2**31 - 1  # along a grid's x, on every architecture
 
 
 @dataclass(frozen=True)
 class Call:
-    # By position, the blocks and the sizes of each launch that has work to do.
+    """All that the inputs' sizes give."""
+
+    sizes: Mapping[str, int]
+    # By position, the blocks and the sizes of each launch, unless those depend on the run.
     launches: Mapping[int, tuple[int, tuple[int, ...]]]
-    output_shapes: tuple[tuple[int, ...], ...]
+    output_shapes: Mapping[int, tuple[int, ...]]  # likewise
     workspace_bytes: int
     # The offset and the length of each tensor in the workspace.
     workspace: Mapping[Buffer, tuple[int, int]]
 
 
+def numbers_of(launch: Launch, bound: Mapping[str, int]) -> tuple[int, tuple[int, ...]]:
+    """Its blocks and its sizes."""
+    if (blocks := evaluated(launch.tasks, bound)) > MAX_BLOCKS:
+        raise ResourceError(
+            f"{launch.kernel} needs {blocks} blocks, and a grid holds {MAX_BLOCKS}{spelled(bound)}",
+            launch.location,
+        )
+    return blocks, tuple(evaluated(size, bound) for size in launch.sizes if blocks > 0)
+
+
 def resolve(executable: Executable, bound: Mapping[str, int]) -> Call:
-    given = ", ".join(f"{name} = {size}" for name, size in bound.items())
-    given = given and f" ({given})"
-
-    @cache
-    def number(size: Size) -> int:
-        if abs(value := sizes.evaluate(size, bound)) >= 2**63:
-            raise ResourceError(f"the call's sizes overflow 64 bits{given}")
-        return value
-
-    for output in executable.signature.outputs:
-        number(output.type.bytes)
-    launches = {}
-    for position, launch in enumerate(executable.launches):
-        if (blocks := number(launch.tasks)) > MAX_BLOCKS:
-            raise ResourceError(
-                f"{launch.kernel} needs {blocks} blocks, and a grid holds {MAX_BLOCKS}{given}",
-                launch.location,
-            )
-        if blocks > 0:
-            launches[position] = blocks, tuple(map(number, launch.sizes))
+    number, signature = cache(partial(evaluated, bound=bound)), executable.signature
+    types = {
+        at: x.type for at, x in enumerate(signature.outputs) if at not in signature.open_outputs
+    }
+    for type in types.values():
+        number(type.bytes)
+    launches = {
+        position: numbers_of(launch, bound)
+        for position, launch in enumerate(executable.launches)
+        if executable.is_planned(position, launch.tasks, *launch.sizes)
+    }
     return Call(
+        bound,
         launches,
-        tuple(tuple(map(number, output.type.shape)) for output in executable.signature.outputs),
+        {at: tuple(map(number, type.shape)) for at, type in types.items()},
         number(executable.workspace_bytes),
         {b: (number(b.offset), number(b.bytes)) for b in executable.temporaries},
     )

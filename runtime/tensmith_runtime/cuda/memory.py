@@ -85,3 +85,27 @@ class Fenced:
                 lent[buffer] = Allocation(self._driver, length)
                 held.callback(lent[buffer].free)
             yield {buffer: allocation.address for buffer, allocation in lent.items()}
+
+
+class Heap:
+    """What one call allocates as it goes. Unless it is `exact`, a block is kept while it is long
+    enough, and grows by half at least."""
+
+    def __init__(self, driver: Driver, exact: bool) -> None:
+        self._driver, self._exact = driver, exact
+        self.blocks: dict[int, Allocation] = {}  # by address
+
+    def allocate(self, address: int, length: int) -> int:
+        if old := self.blocks.get(address):
+            if old.size >= length and not self._exact:
+                return address
+            self._driver.synchronize()
+            self.blocks.pop(address).free()
+            length = length if self._exact else max(length, old.size * 3 // 2)
+        block = Allocation(self._driver, max(length, 1))
+        self.blocks[block.address] = block
+        return block.address
+
+    def close(self) -> None:
+        while self.blocks:
+            self.blocks.popitem()[1].free()

@@ -14,12 +14,13 @@ from tensmith_dialect.signature import Tensor
 from tensmith_dialect.types import Array
 from tensmith_runtime.allocations import count_while_alive
 from tensmith_runtime.executable import Buffer, Executable
+from tensmith_runtime.instructions import Walk
 from tensmith_runtime.program import Program, check_out, contiguous, writable
 
 from .array import DeviceArray, device_array
-from .call import Call, resolve
+from .call import Call, numbers_of, resolve
 from .driver import TENSOR_ALIGNMENT, Driver, dynamic_part
-from .memory import Allocation, Arena, Fenced, release_with
+from .memory import Allocation, Arena, Fenced, Heap, release_with
 from .native import Device, current_device
 
 Operand: TypeAlias = Array | DeviceArray
@@ -76,8 +77,9 @@ class CudaProgram(Program):
         call, arrays, results = self._prepare(self._by_name(inputs), None)
         timings = [(0.0, 0)] * len(self.executable.launches)
         with self._staged(call, arrays, results) as launches:
-            # A loop may need its count from a launch before it, so nothing is prepared ahead.
-            for batch in ([x] for x in launches) if self.executable.loops else [[*launches]]:
+            # An instruction may need a launch before it, and then nothing is prepared ahead.
+            is_straight = not (self.executable.instructions or self.executable.loops)
+            for batch in [[*launches]] if is_straight else ([x] for x in launches):
                 work()
                 times = self._gpu.time([launch for _, launch in batch])
                 for (position, _), time in zip(batch, times, strict=True):
@@ -90,12 +92,13 @@ class CudaProgram(Program):
         with self._staged(call, arrays, results) as launches:
             for _, launch in launches:
                 launch()
-        return results if out is None else out
+        return [results[at] for at in range(len(results))] if out is None else out
 
     def _prepare(
         self, arguments: Sequence[Any], out: Sequence[Any] | None
-    ) -> tuple[Call, list[Operand], list[Operand]]:
-        """Checks a call, and gives its numbers, its inputs and the arrays for its results."""
+    ) -> tuple[Call, list[Operand], dict[int, Operand]]:
+        """Checks a call, and gives its numbers, its inputs and the arrays for those results
+        whose sizes are known."""
         arrays = [self._input(*pair) for pair in zip(self.inputs, arguments, strict=True)]
         sizes, donors = self.executable.signature.bind(arrays), self.executable.signature.donors
         self.executable.signature.check_apart(arrays, overlap=_overlap)
@@ -104,17 +107,20 @@ class CudaProgram(Program):
             for input, array in zip(self.inputs, arrays, strict=True)
         ]
         call = self._resolve(*sizes.items())
-        on_device, results = any(isinstance(x, DeviceArray) for x in arrays), list[Operand]()
-        for at, (output, shape) in enumerate(zip(self.outputs, call.output_shapes, strict=True)):
+        on_device, results = any(isinstance(x, DeviceArray) for x in arrays), dict[int, Operand]()
+        for at, shape in call.output_shapes.items():
+            output = self.outputs[at]
             if out is None:
                 result = (
                     arrays[donors[at]] if at in donors else self._empty(output, shape, on_device)
                 )
             else:
                 result = self._output(output, out[at], sizes)
-                if at not in donors and any(_overlap(result, x) for x in (*arrays, *results)):
+                if at not in donors and any(
+                    _overlap(result, x) for x in (*arrays, *results.values())
+                ):
                     raise InputError(f"out '{output.name}' overlaps an input or another result")
-            results.append(result)
+            results[at] = result
         return call, arrays, results
 
     def _input(self, input: Tensor, value: Any) -> Operand:
@@ -146,12 +152,12 @@ class CudaProgram(Program):
 
     @contextlib.contextmanager
     def _staged(
-        self, call: Call, arrays: Sequence[Operand], results: Sequence[Operand]
+        self, call: Call, arrays: Sequence[Operand], results: dict[int, Operand]
     ) -> Iterator[Iterator[tuple[int, Callable[[], None]]]]:
         """Brings the inputs to the device, gives the launches to run, and fetches the results."""
         driver, donors = self.driver, self.executable.signature.donors
         operands = {Buffer("input", at): array for at, array in enumerate(arrays)}
-        operands |= {Buffer("output", at): x for at, x in enumerate(results) if at not in donors}
+        operands |= {Buffer("output", at): x for at, x in results.items() if at not in donors}
         operands |= {_STATUS: np.zeros(1, np.int32)} if self._can_fail else {}
         addresses = {Buffer("constant", at): c.address for at, c in enumerate(self._constants)}
         copied: dict[Buffer, Operand] = {}
@@ -162,13 +168,25 @@ class CudaProgram(Program):
                 copied[buffer] = array
             else:
                 addresses[buffer] = array.view.address
-        with self._temporaries.lend(call, {b: a.nbytes for b, a in copied.items()}) as lent:
+        heap, pins = Heap(driver, exact=not self._gpu), self.executable.signature.pinned
+        walk = Walk(
+            {**call.sizes},
+            addresses,
+            functools.partial(self._checked_read, addresses),
+            heap.allocate,
+            pins,
+        )
+        lengths = {buffer: array.nbytes for buffer, array in copied.items()}
+        with self._temporaries.lend(call, lengths) as lent, contextlib.closing(heap):
             addresses |= lent
             for buffer, array in copied.items():
                 if buffer.kind != "output":
                     self._bring(array, lent[buffer])
             try:
-                yield self._launches(call, addresses)
+                yield self._launches(call, walk)
+            except InputError:
+                self._check_status(addresses)  # a bad index came first
+                raise
             finally:
                 driver.synchronize()  # no kernel may outlive the memory that it borrows
             self._check_status(addresses)
@@ -176,6 +194,11 @@ class CudaProgram(Program):
                 is_donated = buffer.kind == "input" and buffer.index in donors.values()
                 if buffer.kind == "output" or is_donated:
                     self._fetch(array, lent[buffer])
+            on_device = any(isinstance(array, DeviceArray) for array in arrays)
+            for at in self.executable.signature.open_outputs:
+                shape = self.outputs[at].type.concrete_shape(walk.sizes)
+                results[at] = self._empty(self.outputs[at], shape, on_device)
+                self._fetch(results[at], addresses[Buffer("output", at)])
 
     def _bring(self, array: Operand, address: int) -> None:
         if isinstance(array, DeviceArray):
@@ -189,37 +212,33 @@ class CudaProgram(Program):
         else:
             self.driver.download(array, address)
 
-    def _launches(
-        self, call: Call, addresses: dict[Buffer, int]
-    ) -> Iterator[tuple[int, Callable[[], None]]]:
-        """Each launch that has work to do, with its position, as often as loops run it."""
-
-        def count_at(address: int) -> int:
-            self._check_status(addresses)
-            return self._read(address, np.int64)
-
-        for done, position in enumerate(self.executable.walk(addresses, count_at), 1):
-            if self.executable.loops and done % _LAUNCHES_PER_CHECK == 0:
-                self._check_status(addresses)
-            if position in call.launches:
-                launch, (blocks, sizes) = (
-                    self.executable.launches[position],
-                    call.launches[position],
-                )
-                arguments = [*(addresses[buffer] for buffer in launch.buffers), *sizes]
+    def _launches(self, call: Call, walk: Walk) -> Iterator[tuple[int, Callable[[], None]]]:
+        """Each launch that has work to do, with its position, as often as it is to run."""
+        for done, position in enumerate(walk.launches(self.executable.host_program), 1):
+            if done > len(self.executable.launches) and done % _LAUNCHES_PER_CHECK == 0:
+                self._check_status(walk.addresses)
+            launch = self.executable.launches[position]
+            blocks, sizes = call.launches.get(position) or numbers_of(launch, walk.sizes)
+            if blocks > 0:
+                arguments = [*(walk.addresses[buffer] for buffer in launch.buffers), *sizes]
                 grid, block = (blocks, 1, 1), (launch.threads, 1, 1)
                 start = functools.partial(self.driver.launch, self._module, launch.kernel)
                 shared = dynamic_part(launch.shared_bytes)
                 yield position, functools.partial(start, grid, block, arguments, shared)
 
-    def _read(self, address: int, dtype: type[np.signedinteger[Any]]) -> int:
-        """A number on the device, once the launches so far have ended."""
-        number = np.zeros(1, dtype)
+    def _read(self, address: int, length: int) -> int:
+        """An integer of so many bytes on the device, once the launches so far have ended."""
+        number = np.zeros(1, f"i{length}")
         self.driver.download(number, address)
         return int(number[0])
 
+    def _checked_read(self, addresses: Mapping[Buffer, int], address: int, length: int) -> int:
+        """What follows a fault is unspecified, and must not steer the call."""
+        self._check_status(addresses)
+        return self._read(address, length)
+
     def _check_status(self, addresses: Mapping[Buffer, int]) -> None:
-        if self._can_fail and (status := self._read(addresses[_STATUS], np.int32)):
+        if self._can_fail and (status := self._read(addresses[_STATUS], 4)):
             raise self.executable.failure(status)
 
 

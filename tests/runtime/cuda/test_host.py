@@ -12,6 +12,7 @@ from tensmith_runtime import load
 from tests.runtime.cuda.fake import FakeCuda
 from tests.runtime.cuda.programs import EMBED, PREFIX, STEPS, compiled, embed_inputs
 from tests.runtime.cuda.remote import run_on_mock
+from tests.support.decisions import DECISIONS
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +57,10 @@ CALLS = {
     "empty": (EMBED, embed_inputs(0)),
     "value": (PREFIX, (FIVE, np.array(3, np.int64))),
     "loops": (STEPS, (FIVE, np.array(4, np.int64))),
+    **{
+        name: (str(DECISIONS[name].module()), (FIVE + 1, np.array(2, np.int64)))
+        for name in ("collecting", "shrinking", "a size from a scalar")
+    },
 }
 
 
@@ -97,6 +102,6 @@ def test_the_host_names_a_missing_gpu_and_an_unknown_version(host, tmp_path):
     *_, manifest = write_bundle(compiled(EMBED), tmp_path)
     status, output = host(FakeCuda(capabilities=()), *embed_inputs(1))
     assert status == 1 and "cuInit failed with CUDA_ERROR_NO_DEVICE" in output
-    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 4'))
     status, output = host(FakeCuda(), *embed_inputs(1))
-    assert status == 1 and "version 2" in output
+    assert status == 1 and "versions 2 and 3" in output

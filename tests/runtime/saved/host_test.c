@@ -1,8 +1,10 @@
 /* Calls the program of programs.py, and prints its results and then the text of a fault. */
 #include <assert.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "all.h"
+#include "kept.h"
 #include "program.h"
 
 static void print(const tsm_array *array) {
@@ -22,6 +24,22 @@ static void refuses_what_cannot_run(void) {
     assert(tsm_open(&image, 0, &session) == (has_both ? TSM_OK : TSM_WRONG_CPU));
     tsm_close(session);
 #endif
+}
+
+static void gives_a_result_whose_size_only_the_run_knows(void) {
+    float x[] = {1, 2, 4};
+    int64_t steps = 3;
+    tsm_array inputs[] = {{x, {3}}, {&steps, {0}}}, result = {0};
+    tsm_session *session;
+    assert(tsm_open(&kept_image, 0, &session) == TSM_OK);
+    assert(tsm_call(session, inputs, &result) == TSM_OK && result.shape[0] == 6);
+    assert(!memcmp(result.data, (float[]){1, 0, 2, 1, 4, 4}, 6 * sizeof(float)));
+    assert(tsm_call(session, inputs, &result) == TSM_BAD_SIZES); /* it has memory already */
+    tsm_release(result.data);
+    result.data = NULL, steps = 4;
+    assert(strstr(tsm_explain(&kept_image, tsm_call(session, inputs, &result)), "out of range"));
+    assert(!result.data);
+    tsm_close(session);
 }
 
 int main(void) {
@@ -55,5 +73,6 @@ int main(void) {
     puts(tsm_explain(&all_image, status));
     tsm_close(session);
     refuses_what_cannot_run();
+    gives_a_result_whose_size_only_the_run_knows();
     return 0;
 }

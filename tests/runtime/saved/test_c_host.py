@@ -11,6 +11,7 @@ import pytest
 import tensmith
 from tests.runtime.saved.programs import SOURCE, WEIGHTS, expected
 from tests.support.command import tensmith_
+from tests.support.decisions import DECISIONS
 from tests.support.native import LIBRARY, cc, run, succeeds
 from tests.support.planning import ROOT
 
@@ -24,8 +25,12 @@ def test_two_programs_link_into_one_host(tmp_path, monkeypatch):
     tensmith_("emit all.mlir --constants weights.npz --format obj --name all -o .")
     shutil.copy(EXAMPLE / "classifier.mlir", ".")
     tensmith_("emit classifier.mlir --format obj -o .")
+    Path("kept.mlir").write_text(str(DECISIONS["growing"].module()))
+    tensmith_("emit kept.mlir --format obj --name kept -o .")
     source = Path(__file__).with_name("host_test.c")
-    succeeds(cc("-Werror", "-I.", source, "all.o", "program.o", *LIBRARY, "-lm", "-o", "host"))
+    succeeds(
+        cc("-Werror", "-I.", source, "all.o", "kept.o", "program.o", *LIBRARY, "-lm", "-o", "host")
+    )
     *numbers, fault = succeeds(run("./host")).splitlines()
     rows, state = expected([4, -1, 0], 2, 3, np.zeros((6, 8), "f"))
     assert [*map(float, numbers)] == [*rows.flat, *state.flat]

@@ -7,8 +7,10 @@ import pytest
 import tensmith
 import tensmith_runtime
 from tensmith_dialect import sizes
-from tensmith_runtime import container, saved
+from tensmith_runtime import instructions as host
+from tensmith_runtime import saved
 from tensmith_runtime.executable import Buffer
+from tensmith_runtime.saved import container
 from tests.runtime.saved.programs import compiled
 
 
@@ -17,7 +19,13 @@ def launch(**changes):
 
 
 def loop(**changes):
-    return lambda x: replace(x, loops=(replace(x.loops[0], **changes),))
+    """As the first release wrote it."""
+    released = replace(host.Loop(Buffer("input", 2), 0, 1), **changes)
+    return lambda x: replace(x, instructions=(), loops=(released,))
+
+
+def after_all(instruction):
+    return lambda x: replace(x, instructions=(*x.instructions, instruction))
 
 
 def first_input(**changes):
@@ -40,6 +48,12 @@ def first_input(**changes):
         (loop(stop=99), "its loops do not nest"),
         (loop(inner=1), "its loops do not nest"),
         (loop(rotations=((Buffer("input"),),)), "rotates what is not in the workspace"),
+        (after_all(host.Run(0)), "do not run each launch in turn"),
+        (after_all(host.Continue(Buffer("input"))), "leaves a loop where there is none"),
+        (after_all(host.Read("K", Buffer("heap"))), "it has no heap 0"),
+        (after_all(host.Read("T", Buffer("input"))), "it sets a given size"),
+        (after_all(host.Allocate(Buffer("input"), 8)), "allocates what has its memory"),
+        (after_all(host.Repeat((), None, sizes.symbol("Q"))), "nothing gives the size Q"),
         (first_input(donate=1), "a donation has no result"),
         (first_input(size="T"), "a size is no tensor<i64>"),
     ],

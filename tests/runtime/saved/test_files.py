@@ -16,7 +16,8 @@ from tensmith.capsules import CapsuleModule
 from tensmith.targets import host_cpu
 from tensmith_dialect.ops.products.quantized import random_blocks
 from tensmith_dialect.types import BF16, QUANTIZED, TensorType
-from tensmith_runtime import container, saved
+from tensmith_runtime import saved
+from tensmith_runtime.saved import container
 from tests.runtime.saved.programs import WEIGHTS, assert_runs, compiled
 from tests.support.planning import capsule, chain
 

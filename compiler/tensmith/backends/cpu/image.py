@@ -23,7 +23,7 @@ from tensmith_runtime.executable import ALIGNMENT
 from tensmith_runtime.saved import check_savable
 from tensmith_runtime.tables import THREADS_REGISTER, describe
 
-VERSION = 1  # TSM_IMAGE_VERSION
+VERSION = 2  # TSM_IMAGE_VERSION
 # Code reaches the host's other data by 32-bit offsets, across the constants.
 _MAX_CONSTANT_BYTES = 2**31 - 2**27
 
@@ -82,7 +82,7 @@ def object_file(lowered: Module, executable: Executable, target: Target, name: s
     places = {symbol: at for at, symbol in enumerate(symbols, 1)}
     table, data = describe(executable, [places[x.kernel] for x in executable.launches], 1), _Data()
     constants = data.words([f"ptr getelementptr (i8, ptr @constants, i64 {at})" for at in offsets])
-    faults = (executable.failure(at + 1) for at in range(len(executable.launches)))
+    faults = (executable.failure(at + 1) for at in range(table.fault_count))
     image = [
         f"i64 {VERSION}",
         data.words([*data.flattened(table, [f"ptr @{s}" for s in symbols], constants)]),

@@ -20,7 +20,7 @@ from tensmith_dialect.ir import Module, Op
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.types import BF16, F16, element_in
 
-from .bundle import resources_in, write_bundle
+from .bundle import needs_new_host, resources_in, write_bundle
 from .nvptx import PtxEmitter, shared_bytes
 
 
@@ -58,10 +58,12 @@ _PTX = Format(
     ".ptx",
     lambda module, gpu: generate(source_of(module, gpu), gpu, assembly=True),
     lambda program, lower, gpu, folder, name: write_bundle(program, folder),
+    needs_new_host=needs_new_host,
 )
 _CUBIN = Format(
     files=lambda program, lower, gpu, folder, name: write_bundle(program, folder, cubin=True),
     report=_resources,
+    needs_new_host=needs_new_host,
 )
 BACKEND = Backend(
     recipes=recipes_for("gpu"),

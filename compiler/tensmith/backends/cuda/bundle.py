@@ -15,16 +15,20 @@ from typing import Any
 
 from tensmith.backends.artifacts.constants import laid_out, padding_after
 from tensmith.backends.artifacts.folder import publish
+from tensmith_dialect import sizes
+from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, Location
 from tensmith_dialect.signature import Signature, Tensor, observed_name
 from tensmith_dialect.sizes import Call, Size
 from tensmith_dialect.types import Array
+from tensmith_runtime import instructions as host
 from tensmith_runtime.cuda.driver import TENSOR_ALIGNMENT, dynamic_part
-from tensmith_runtime.executable import ALIGNMENT, Buffer, Executable, Launch, Loop
+from tensmith_runtime.executable import ALIGNMENT, Buffer, Executable, Launch
 
 from .ptxas import Assembly, Resources, assemble
 
-VERSION = 2
+# What an earlier host can run is written in its version.
+VERSION, EARLIER_VERSION = 3, 2
 MANIFEST, SCHEMA = "launch.json", "launch.schema.json"
 _PTX, _CUBIN, _CONSTANTS = "kernels.ptx", "kernels.cubin", "constants.bin"
 
@@ -78,17 +82,20 @@ def _manifest(executable: Executable, assembly: Assembly | None) -> dict[str, An
     signature, launches = executable.signature, executable.launches
     temporaries = executable.temporaries
     numbers = {buffer: at for at, buffer in enumerate(temporaries)}
+    read = _sizes_in_inputs(executable)
     return {
         "$schema": SCHEMA,
-        "version": VERSION,
+        "version": VERSION if read is None else EARLIER_VERSION,
         "target": executable.target,
         "files": {"ptx": _PTX, "constants": _CONSTANTS, **({"cubin": _CUBIN} if assembly else {})},
         "inputs": [_tensor(input) for input in signature.inputs],
         "outputs": [
-            _tensor(output) | ({"donor": signature.donors[at]} if at in signature.donors else {})
+            _tensor(output)
+            | ({"donor": signature.donors[at]} if at in signature.donors else {})
+            | ({"allocated": True} if at in signature.open_outputs else {})
             for at, output in enumerate(signature.outputs)
         ],
-        "sizes": _sizes(signature),
+        "sizes": _sizes(signature) + (read or []),
         "guards": _guards(signature),
         "constants": _constants(executable.constants),
         "workspace": {
@@ -109,7 +116,11 @@ def _manifest(executable: Executable, assembly: Assembly | None) -> dict[str, An
         "zero": ["status"],
         "kernels": [_kernel(x, assembly) for x in {x.kernel: x for x in launches}.values()],
         "launches": [_launch(launch, numbers) for launch in launches],
-        "loops": [_loop(loop, numbers) for loop in executable.loops],
+        **(
+            {"program": _instructions(executable.instructions, numbers)}
+            if read is None
+            else {"loops": [_loop(loop, numbers) for loop in executable.loops]}
+        ),
     }
 
 
@@ -142,17 +153,39 @@ def _sizes(signature: Signature) -> list[dict[str, Any]]:
     return [*observed, *({"name": n, "value": _tree(s)} for n, s in signature.derivations.items())]
 
 
+def _sizes_in_inputs(executable: Executable) -> list[dict[str, Any]] | None:
+    """More entries for `sizes`, if all that its instructions do between launches is to read counts
+    from inputs. An earlier host can do that before the call."""
+    signature, observed, values = executable.signature, dict[str, int](), dict[str, Size]()
+    for each in executable.instructions:
+        match each:
+            case host.Read(name, Buffer("input", at)) if at not in signature.donors.values():
+                observed[observed_name(at, None)] = at
+                values[name] = sizes.symbol(observed_name(at, None))
+            case host.Assign(names, given):
+                values |= zip(names, [sizes.substitute(x, values) for x in given], strict=True)
+            case _ if not isinstance(each, host.Run):
+                return None
+    read = [{"name": name, "input": at, "axis": None} for name, at in observed.items()]
+    return [*read, *({"name": name, "value": _tree(size)} for name, size in values.items())]
+
+
+def needs_new_host(executable: Executable) -> bool:
+    return _sizes_in_inputs(executable) is None
+
+
 def _guards(signature: Signature) -> list[dict[str, Any]]:
     locations = {guard.condition: guard.location for guard in signature.guards}
-    return [
-        {
-            "left": _tree(check.left),
-            "relation": check.relation,
-            "right": _tree(check.right),
-            "message": _located(check.reason, locations.get(check)),
-        }
-        for check in signature.checks
-    ]
+    return [_guard(check, locations.get(check)) for check in signature.checks]
+
+
+def _guard(check: Condition, location: Location | None) -> dict[str, Any]:
+    return {
+        "left": _tree(check.left),
+        "relation": check.relation,
+        "right": _tree(check.right),
+        "message": _located(check.reason, location),
+    }
 
 
 def _located(message: str, location: Location | None) -> str:
@@ -188,7 +221,7 @@ def _pointer(buffer: Buffer, numbers: Mapping[Buffer, int]) -> dict[str, Any]:
     return {"buffer": buffer.kind, "index": numbers.get(buffer, buffer.index)}
 
 
-def _loop(loop: Loop, numbers: Mapping[Buffer, int]) -> dict[str, Any]:
+def _loop(loop: host.Loop, numbers: Mapping[Buffer, int]) -> dict[str, Any]:
     return {
         "count": _pointer(loop.count, numbers),
         "start": loop.start,
@@ -196,6 +229,39 @@ def _loop(loop: Loop, numbers: Mapping[Buffer, int]) -> dict[str, Any]:
         "inner": loop.inner,
         "rotations": [[numbers[buffer] for buffer in rotation] for rotation in loop.rotations],
     }
+
+
+def _instructions(
+    program: Sequence[host.Instruction], numbers: Mapping[Buffer, int]
+) -> list[dict[str, Any]]:
+    def spell(instruction: host.Instruction) -> dict[str, Any]:
+        pointers = [_pointer(buffer, numbers) for buffer in host.buffers_in(instruction)]
+        match instruction:
+            case host.Run(launch):
+                return {"launch": launch}
+            case host.Repeat(body, index, steps):
+                count = None if steps is None else _tree(steps)
+                return {"repeat": [*map(spell, body)], "index": index, "steps": count}
+            case host.Continue():
+                return {"continue_if": pointers[0]}
+            case host.Branch(_, then, otherwise):
+                return {
+                    "if": pointers[0],
+                    "then": [*map(spell, then)],
+                    "else": [*map(spell, otherwise)],
+                }
+            case host.Rotate():
+                return {"rotate": pointers}
+            case host.Read(name):
+                return {"read": pointers[0], "name": name}
+            case host.Assign(names, values):
+                return {"assign": dict(zip(names, map(_tree, values), strict=True))}
+            case host.Allocate(_, length):
+                return {"allocate": pointers[0], "bytes": _tree(length)}
+            case host.Check(guard):
+                return {"check": _guard(guard.condition, guard.location)}
+
+    return [*map(spell, program)]
 
 
 def _launch(launch: Launch, numbers: Mapping[Buffer, int]) -> dict[str, Any]:

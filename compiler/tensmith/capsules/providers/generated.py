@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
-from tensmith.capsules.capsule import GENERATED, Capsule, Contract, Evidence, Numerics
+from tensmith.capsules.capsule import ANY_SHAPES, GENERATED, Capsule, Contract, Evidence, Numerics
 from tensmith.capsules.operations import OPERATIONS, Operation
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS
 
@@ -65,7 +65,15 @@ def _capsule(operation: Operation, device: str, tests: Mapping[str, str]) -> Cap
     contracts = (*_SHARED, *same_bits, *indexed, *[_SPREADS] * (operation.name == "winograd"))
     elements = tuple(TENSOR_ELEMENTS if operation.definition.form == "blocks" else ELEMENTS)
     return Capsule(
-        name, operation.name, GENERATED, device, elements, "checked", numerics, contracts
+        name,
+        operation.name,
+        GENERATED,
+        device,
+        elements,
+        "checked",
+        numerics,
+        contracts,
+        ANY_SHAPES,
     )
 
 

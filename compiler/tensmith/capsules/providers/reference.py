@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.capsules.capsule import REFERENCE, Capsule, Contract, Evidence, Numerics
+from tensmith.capsules.capsule import ANY_SHAPES, REFERENCE, Capsule, Contract, Evidence, Numerics
 from tensmith.capsules.operations import OPERATIONS, Operation
 from tensmith.capsules.registry import CapsuleModule
 from tensmith_dialect.definition import Concrete
@@ -47,7 +47,16 @@ def _capsule(operation: Operation) -> Capsule:
         numerics = Numerics("none" if definition.pointwise else "unspecified", "f64", ulps=1)
     elements = tuple(TENSOR_ELEMENTS)
     return Capsule(
-        "numpy", operation.name, REFERENCE, HOST, elements, "checked", numerics, _CONTRACTS, run=run
+        "numpy",
+        operation.name,
+        REFERENCE,
+        HOST,
+        elements,
+        "checked",
+        numerics,
+        _CONTRACTS,
+        ANY_SHAPES,
+        run,
     )
 
 

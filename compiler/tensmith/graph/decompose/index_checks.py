@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensmith.analysis.bounds import Bounds
+from tensmith.analysis.bounds import Bounds, size_held_by, sizes_by_value
 from tensmith.passes.discardable import rewrite_generated
+from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops import definition_of, flow
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range
-from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 from tensmith_dialect.views import shown_below
@@ -24,43 +24,68 @@ from tensmith_dialect.views import shown_below
 def with_safe_indices(module: Module) -> Module:
     if all(definition_of(op.name).index_operand is None for op in module.entry.ops):
         return module
-    bounds, parents = Bounds.of(module), module.entry.parents()
+    everywhere, held, parents = (
+        Bounds.of(module),
+        sizes_by_value(module.entry),
+        module.entry.parents(),
+    )
+    later = set(flow.run_time_names(module.entry))
 
     def always_runs(op: Op) -> bool:
-        loop = parents.get(op)
-        return loop is None or (bounds.is_positive(loop.operands[0]) and always_runs(loop))
+        """Whether nothing but a branch could keep it from running."""
+        if (parent := parents.get(op)) is None or parent.name == flow.IF:
+            return True
+        steps = parent.attributes.get("steps", 0)
+        return everywhere.at(parent).given.ranges.nonnegative(steps - 1) and always_runs(parent)
 
-    def safe(b: Builder, index: Value, size: Size, span: Size) -> Value:
+    def safe(b: Builder, op: Op, index: Value, size: Size, span: Size) -> Value:
         """The op requires that its span fits in its axis, unless it has no index."""
         return b.shared(
             (index, size, span),
             lambda: (
-                _unchecked(b, bounds, index, size, span, size - span)
+                _unchecked(b, everywhere.at(op), index, size, span, size - span)
                 or b.graph("check_index", index, size=size, span=span)
             ),
         )
 
+    def start_of(op: Op, offset: Value, size: Size) -> Size | None:
+        """The size that an offset is, counted from the start of its axis."""
+        bounds = everywhere.at(op)
+        known, ranges = bounds[offset], bounds.given.ranges
+        start = known.low if known.low == known.high else size_held_by(offset, held)
+        if start is None or ranges.nonnegative(start):
+            return start if start is None else ranges.simplify(start)
+        return start + size if ranges.nonnegative(-1 - start) else None
+
     def at_offset(b: Builder, op: Op, operands: Sequence[Value], span: Size) -> Value:
         (x, *update, offset), axis = operands, op["axis"]
-        size, known = x.tensor.shape[axis], bounds[op.operands[-1]]
-        fits = Condition(size, "ge", known.low + span, f"an offset {out_of_range(size, span)}")
-        is_size = known.low == known.high and Ranges().nonnegative(known.low)
-        # Such an offset is checked before anything runs, which must not fail a loop of no steps.
-        if is_size and (fits.decide() or (fits.decide() is None and always_runs(op))):
+        size, ranges = x.tensor.shape[axis], everywhere.at(op).given.ranges
+        start, reason = start_of(op, op.operands[-1], size), f"an offset {out_of_range(size, span)}"
+        needs = [] if start is None else [(size, start + span), (start, 0)]
+        open = [Condition(a, "ge", c, reason) for a, c in needs if not ranges.nonnegative(a - c)]
+        # What is checked before anything runs must not fail a loop of no steps.
+        if start is not None and all(
+            each.decide() is None
+            and (always_runs(op) or not later.isdisjoint(sizes.names_of((each.left, each.right))))
+            for each in open
+        ):
             discardable, b.discardable = b.discardable, {}
-            b.require(fits)
+            for condition in open:
+                b.require(condition)
             b.discardable = discardable
-            offset = b.shared(known.low, lambda: b.graph("size", of=known.low))
+            offset = b.shared(start, lambda: b.graph("size", of=start))
         else:
-            offset = safe(b, offset, size, span)
+            offset = safe(b, op, offset, size, span)
         return b.graph(op.name.removeprefix("graph."), x, *update, offset, **op.meaning)
 
     def guard(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         match op.name, operands:
             case "graph.check_index", [index]:
-                return _unchecked(b, bounds, index, op["size"], op["span"])
+                return _unchecked(b, everywhere.at(op), index, op["size"], op["span"])
             case "graph.gather" | "routine.scatter", [x, index, *updates]:
-                checked = safe(b, index, op["rows"] if updates else x.tensor.shape[op["axis"]], 1)
+                checked = safe(
+                    b, op, index, op["rows"] if updates else x.tensor.shape[op["axis"]], 1
+                )
                 if checked is not index:
                     return b.create(op.name, [x, checked, *updates], op.meaning).result
             case "graph.dynamic_slice", _:

@@ -13,11 +13,11 @@ from tensmith.options import Options
 from tensmith.passes.manager import define_pass
 from tensmith.weights.reads import outline_of
 from tensmith_dialect import sizes
-from tensmith_dialect.builder import Builder, conditions_of, origin_of_conditions
+from tensmith_dialect.builder import Builder, conditions_of
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.ir import Block, Function, Module, Op, Value
-from tensmith_dialect.ops.flow import FOR
+from tensmith_dialect.ops.flow import LOOPS, YIELD, in_branches, run_time_names
 from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.pins import PIN, Pin, explain, pins_in
 from tensmith_dialect.signature import Guard, Signature
@@ -105,11 +105,14 @@ def _stated(pin: Pin) -> Op:
 
 
 def _needed(entry: Function, functions: Mapping[str, Function]) -> Iterator[Guard]:
-    for op in entry.ops:
-        label = "" if op.name in ("graph.require", FOR) else f"{op.name}: "  # theirs name the op
-        for condition in conditions_of(op, functions):
-            labelled = replace(condition, reason=label + condition.reason)
-            yield Guard(labelled, origin_of_conditions(op))
+    """What every call has to meet. Branches, and sizes that only the run gives, pin nothing."""
+    parents, optional, later = entry.parents(), in_branches(entry), set(run_time_names(entry))
+    for op in (op for op in entry.ops if op not in optional):
+        names_itself = op.name in ("graph.require", YIELD, *LOOPS)
+        for condition in conditions_of(op, functions, parents.get(op)):
+            if later.isdisjoint(sizes.names_of((condition.left, condition.right))):
+                label = "" if names_itself else f"{op.name}: "
+                yield Guard(replace(condition, reason=label + condition.reason), op.location)
 
 
 def _parameter(

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 
 from tensmith.options import Options
 from tensmith.passes.manager import define_pass
+from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Symbol
 from tensmith_dialect.builder import Builder, conditions_of, rewrite
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.ir import Function, Module, Op, Value, fresh_name
 from tensmith_dialect.limits import MAX_OPS
-from tensmith_dialect.ops.structure import call_note, callee_sizes
+from tensmith_dialect.ops.flow import run_time_names
+from tensmith_dialect.ops.structure import call_note, callee_sizes, returned_sizes
 from tensmith_dialect.pins import PIN
+from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Size
 
 from .specialize import as_type, specialize, specialize_ops
@@ -31,13 +34,13 @@ def inline(module: Module, options: Options, *, max_ops: int = MAX_OPS) -> Modul
     entry = module.entry
     if inlined_ops(entry.name) > max_ops:
         raise CompileError(f"@{entry.name} would have over {max_ops} ops inlined", entry.location)
-    kept = {entry.name: rewrite(entry, _inline_call, module.functions)}
+    kept = {entry.name: _inlined(entry, module.functions)}
     pending = [entry.name]
     while pending:
         for op in kept[pending.pop()].ops:
             for name in op.attributes.values():
                 if isinstance(name, Symbol) and name not in kept:
-                    kept[name] = rewrite(module.functions[name], _inline_call, module.functions)
+                    kept[name] = _inlined(module.functions[name], module.functions)
                     pending.append(name)
     in_order = {name: kept[name] for name in module.functions if name in kept}
     return Module(in_order, module.attributes)
@@ -47,22 +50,40 @@ def _is_inlined(op: Op) -> bool:
     return op.name == "func.call" and not op["once"]
 
 
-def _inline_call(builder: Builder, call: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+def _inlined(function: Function, functions: Mapping[str, Function]) -> Function:
+    if not any(map(_is_inlined, function.ops)):
+        return function
+    taken = {*Signature.of(function).derivations, *run_time_names(function)}
+    return rewrite(function, partial(_inline_call, taken), functions)
+
+
+def _inline_call(
+    taken: set[str], builder: Builder, call: Op, operands: Sequence[Value]
+) -> Sequence[Value] | None:
+    """`taken` has the caller's size names. Those that the callee binds get others."""
     if not _is_inlined(call):
         return None
     for condition in conditions_of(call, builder.functions):
         builder.require(condition)
     callee = builder.functions[call["callee"]]
     values = callee_sizes(callee, [operand.tensor for operand in operands], call["sizes"])
+    names = dict(zip(returned_sizes(callee), call["binds"], strict=True))
+    for name in (name for name in run_time_names(callee) if name not in names):
+        taken.add(names.setdefault(name, fresh_name(name, taken)))
+    renamed: dict[str, Size] = {old: sizes.symbol(new) for old, new in names.items()}
     try:
-        return _copy_body(builder, call, operands, values)
+        return _copy_body(taken, builder, call, operands, values | renamed)
     except CompileError as error:
         error.notes += (call_note(call, values),)
         raise
 
 
 def _copy_body(
-    builder: Builder, call: Op, operands: Sequence[Value], values: Mapping[str, Size]
+    taken: set[str],
+    builder: Builder,
+    call: Op,
+    operands: Sequence[Value],
+    values: Mapping[str, Size],
 ) -> Sequence[Value]:
     callee = builder.functions[call["callee"]]
     renamed = {
@@ -77,7 +98,7 @@ def _copy_body(
         changes = {prefixed: call["prefix"] + op[prefixed]} if prefixed else {}
         results = specialize(builder, op, inner, values, **changes)
         if _is_inlined(op):
-            return _inline_call(builder, builder.ops.pop(), inner) or ()
+            return _inline_call(taken, builder, builder.ops.pop(), inner) or ()
         return results
 
     specialize_ops(builder, callee.body.ops[:-1], renamed, copy, values)

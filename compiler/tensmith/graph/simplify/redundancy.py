@@ -11,6 +11,8 @@ from tensmith_dialect.attributes import identity
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Block, Function, Module, Op, Value
 from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.flow import names_bound_by, run_time_names
+from tensmith_dialect.verifier import size_names_in
 
 
 def without_repeats(function: Function) -> Function:
@@ -43,20 +45,26 @@ def checks_index(op: Op) -> bool:
 
 
 def dead_ops(function: Function) -> set[Op]:
-    live, dead = set[Value](), set[Op]()
+    """An op that binds a size lives for as long as another one mentions that."""
+    live, dead = set[Value | str](), set[Op]()
+    names = run_time_names(function)
 
     def visit(block: Block) -> None:
         for op in reversed(block.ops):
-            if live.isdisjoint(op.results) and not (
+            if live.isdisjoint((*op.results, *names_bound_by(op))) and not (
                 definition_of(op.name).effects or checks_index(op)
             ):
                 dead.add(op)
-            elif op.is_control_flow:
-                live.update(op.operands)
-                for region in op.regions:
-                    visit(region)
-            else:
-                live.update(op.operands, *(x.operands for r in op.regions for x in r.walk()))
+                continue
+            inside = [] if op.is_control_flow else [x for r in op.regions for x in r.walk()]
+            live.update(op.operands, *(x.operands for x in inside))
+            # A kernel's function is passed sizes that its launch does not show.
+            if names:
+                live.update(
+                    *[names] if op.name == "loop.launch" else map(size_names_in, (op, *inside))
+                )
+            for region in op.regions if op.is_control_flow else ():
+                visit(region)
 
     visit(function.body)
     return dead

@@ -7,15 +7,19 @@ from typing import Any
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import substitute_in
-from tensmith_dialect.builder import Builder, conditions_of, origin_of_conditions
+from tensmith_dialect.builder import Builder, conditions_of
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Op, Value
-from tensmith_dialect.ops.flow import COUNT, YIELD
+from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.loop import passed_to
 from tensmith_dialect.pins import Pin, explain
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import TensorType
+
+
+class _NeverHolds(CompileError):
+    """A condition that the substitution has made false."""
 
 
 def require_under(
@@ -32,7 +36,7 @@ def require_under(
     if changed.decide() is False:
         fixed = ", ".join(f"{name} = {values[name]}" for name in names)
         message = f"{condition.reason}: {condition} fails for {fixed}"
-        raise CompileError(message, builder.location, explain(pins or {}, pinned))
+        raise _NeverHolds(message, builder.location, explain(pins or {}, pinned))
     builder.require(changed)
 
 
@@ -44,34 +48,92 @@ def specialize_ops(
     values: Mapping[str, Size],
     pins: Mapping[str, Pin] | None = None,
 ) -> None:
-    """Copies loops itself, and hands each other op, with its new operands, to `copy`."""
+    """Copies control flow itself, and hands each other op, with its new operands, to `copy`."""
     for op in ops:
-        operands = [renamed[operand] for operand in op.operands]
         if not op.is_control_flow:
-            renamed.update(zip(op.results, copy(op, operands), strict=True))
-            continue
-        _require_conditions(builder, op, values, pins)
-        (body,), types = op.regions, [COUNT, *(x.tensor for x in operands[1:])]
-        arguments = [Value(type, old.name) for type, old in zip(types, body.arguments, strict=True)]
-        renamed.update(zip(body.arguments, arguments, strict=True))
+            results = copy(op, [renamed[operand] for operand in op.operands])
+        else:
+            results = _control_flow(builder, op, renamed, copy, values, pins)
+        renamed.update(zip(op.results, results, strict=True))
+
+
+def _control_flow(
+    builder: Builder,
+    op: Op,
+    renamed: dict[Value, Value],
+    copy: Callable[[Op, Sequence[Value]], Sequence[Value]],
+    values: Mapping[str, Size],
+    pins: Mapping[str, Pin] | None,
+) -> Sequence[Value]:
+    attributes = _attributes_under(op, values)
+    types = [result.tensor.substitute(values) for result in op.results]
+
+    def passed(old: Sequence[Value]) -> list[Value]:
+        given = [renamed[x] for x in old]
+        taken = flow.sizes_taken(attributes["binds"], types, [x.tensor.shape for x in given])
+        return [as_type(builder, x, t.substitute(taken)) for x, t in zip(given, types, strict=True)]
+
+    def copied(region: Block) -> Block:
+        arguments = [Value(x.tensor.substitute(values), x.name) for x in region.arguments]
+        renamed.update(zip(region.arguments, arguments, strict=True))
+        *ops, end = region.ops
         with builder.nested() as inner:
-            specialize_ops(builder, body.ops[:-1], renamed, copy, values, pins)
-            builder.location, yielded = body.ops[-1].location, body.ops[-1].operands
-            pairs = zip(yielded, types[1:], strict=True)
-            builder.create(YIELD, [as_type(builder, renamed[x], type) for x, type in pairs])
-        builder.location = op.location
-        loop = builder.create(op.name, operands, op.attributes, regions=[Block(arguments, inner)])
-        for old, new in zip(op.results, loop.results, strict=True):
-            renamed[old], new.name = new, old.name
+            specialize_ops(builder, ops, renamed, copy, values, pins)
+            _require_conditions(builder, end, values, pins, op)
+            builder.create(flow.YIELD, passed(end.operands))
+        return Block(arguments, inner)
+
+    def branch(region: Block) -> Block:
+        """One that cannot run at these sizes is no error, unless a call takes it."""
+        try:
+            return copied(region)
+        except _NeverHolds as error:
+            empty = dict.fromkeys(attributes["binds"], 0)
+            with builder.nested() as inner:
+                builder.create(flow.FAIL, (), {"reason": error.message})
+                builder.create(flow.YIELD, [_zeros(builder, x.substitute(empty)) for x in types])
+            return Block((), inner)
+
+    _require_conditions(builder, op, values, pins)
+    initial = passed(flow.initial_of(op)) if op.name in flow.LOOPS else []
+    operands = [renamed[x] for x in op.operands[: len(op.operands) - len(initial)]] + initial
+    regions = [*map(branch if op.name == flow.IF else copied, op.regions)]
+    builder.location = op.location
+    results = builder.create(op.name, operands, attributes, types, regions).results
+    for old, new in zip(op.results, results, strict=True):
+        new.name = old.name
+    return results
+
+
+def _zeros(builder: Builder, type: TensorType) -> Value:
+    return builder.graph("broadcast", builder.scalar(0, type.element), shape=type.shape)
+
+
+def _attributes_under(op: Op, values: Mapping[str, Size]) -> dict[str, Any]:
+    """A name that the op binds can only be replaced by another."""
+    attributes: dict[str, Any] = substitute_in(dict(op.attributes), values)
+
+    def renamed(name: str) -> str:
+        return str(values.get(name, name))
+
+    if attributes.get("binds"):
+        attributes["binds"] = tuple(map(renamed, op["binds"]))
+    for key in ["name"] if op.name == flow.BIND else ["index"] if op.name in flow.LOOPS else []:
+        attributes[key] = attributes.get(key) and renamed(op[key])
+    return attributes
 
 
 def _require_conditions(
-    builder: Builder, op: Op, values: Mapping[str, Size], pins: Mapping[str, Pin] | None
+    builder: Builder,
+    op: Op,
+    values: Mapping[str, Size],
+    pins: Mapping[str, Pin] | None,
+    parent: Op | None = None,
 ) -> None:
     """They come from the op as it was written. Once a size has become a literal 1 it would
     broadcast, and a negative slice bound would count from the end."""
-    builder.location, builder.discardable = origin_of_conditions(op), {}
-    for condition in conditions_of(op, builder.functions):
+    builder.location, builder.discardable = op.location, {}
+    for condition in conditions_of(op, builder.functions, parent):
         require_under(builder, condition, values, pins)
 
 
@@ -93,7 +155,7 @@ def specialize(
     if is_lowered or not values:
         return builder.keep(op, operands, fresh=True, **changes)
     types = [result.tensor.substitute(values) for result in op.results]
-    attributes = {**substitute_in(dict(op.attributes), values), **changes}
+    attributes = {**_attributes_under(op, values), **changes}
     regions = [_specialize_region(region, values) for region in op.regions]
     copy = builder.create(op.name, operands, attributes, types, regions)
     for result, original in zip(copy.results, op.results, strict=True):

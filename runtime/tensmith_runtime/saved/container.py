@@ -15,12 +15,12 @@ import numpy as np
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.types import Array
+from tensmith_runtime._native import available_threads
+from tensmith_runtime.arrays import on_cache_lines
+from tensmith_runtime.executable import ALIGNMENT, MAGIC
+from tensmith_runtime.mapping import map_file
 
-from ._native import available_threads
-from .arrays import on_cache_lines
 from .encoding import UnknownPart, decode, encode
-from .executable import ALIGNMENT, MAGIC
-from .mapping import map_file
 
 FilePath: TypeAlias = str | os.PathLike[str]
 _T = TypeVar("_T")

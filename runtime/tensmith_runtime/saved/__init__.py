@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from tensmith_dialect.errors import CompileError, ResourceError
 from tensmith_dialect.types import Array
+from tensmith_runtime.arrays import on_cache_lines
+from tensmith_runtime.executable import Executable
 
 from . import container
-from .arrays import on_cache_lines
 from .consistency import check_consistent
 from .container import FilePath
 from .encoding import UnknownPart, decode, encode
-from .executable import Executable
 
 
 def check_savable(executable: Executable) -> None:

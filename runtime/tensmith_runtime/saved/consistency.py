@@ -20,9 +20,9 @@ from tensmith_dialect.ops.loop import WORKERS
 from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, DType, TensorType
-
-from .devices import HOST, backend_names
-from .executable import Buffer, Executable, Loop
+from tensmith_runtime import instructions as host
+from tensmith_runtime.devices import HOST, backend_names
+from tensmith_runtime.executable import Buffer, Executable, Loop
 
 _hints_of = cache(typing.get_type_hints)
 
@@ -74,24 +74,53 @@ def _check_loops(loops: Sequence[Loop], start: int, stop: int, depth: int) -> No
         loop = loops[at]
         is_inside = start <= loop.start <= loop.stop <= stop and 0 <= loop.inner < len(loops) - at
         _need(is_inside and depth <= MAX_NESTING, "its loops do not nest")
-        _need(
-            all(each and {b.kind for b in each} == {"workspace"} for each in loop.rotations),
-            "a loop rotates what is not in the workspace",
-        )
         _check_loops(loops[at + 1 : at + 1 + loop.inner], loop.start, loop.stop, depth + 1)
         at, start = at + 1 + loop.inner, loop.stop
 
 
-def _sizes_in(executable: Executable, buffers: Sequence[Buffer]) -> Iterator[Size]:
+def _check_instructions(
+    executable: Executable, program: Sequence[host.Instruction], depth: int, in_loop: bool = False
+) -> None:
+    _need(depth <= MAX_NESTING, "its instructions nest too deeply")
+    for each in program:
+        match each:
+            case host.Repeat(body):
+                _check_instructions(executable, body, depth + 1, in_loop=True)
+            case host.Branch(_, then, otherwise):
+                _check_instructions(executable, (*then, *otherwise), depth + 1)
+            case host.Continue():
+                _need(in_loop, "it leaves a loop where there is none")
+            case host.Rotate(buffers):
+                kinds = {buffer.kind for buffer in buffers}
+                _need(
+                    kinds in ({"workspace"}, {"heap"}),
+                    "a loop rotates what is not in the workspace",
+                )
+            case host.Assign(names, values):
+                _need(len(names) == len(values), "a size is assigned no value")
+            case host.Allocate(buffer):
+                is_open = (
+                    buffer.kind == "output" and buffer.index in executable.signature.open_outputs
+                )
+                _need(buffer.kind == "heap" or is_open, "it allocates what has its memory")
+
+
+def _sizes_in(executable: Executable) -> Iterator[Size]:
     yield executable.workspace_bytes
     for output in executable.signature.outputs:
         yield from output.type.shape
-    for guard in executable.signature.guards:
+    for guard in (*executable.signature.guards, *executable.checks):
         yield from (guard.condition.left, guard.condition.right)
     for launch in executable.launches:
         yield from (launch.tasks, launch.cycles, launch.scratch_bytes, *launch.sizes)
-    for buffer in buffers:
+    for buffer in executable.buffers:
         yield from (buffer.offset, buffer.bytes)
+    for each in executable.every_instruction:
+        match each:
+            case host.Allocate(_, size) | host.Repeat(_, _, size) if size is not None:
+                yield size
+            case host.Assign(_, values):
+                yield from values
 
 
 def check_consistent(executable: Executable) -> None:
@@ -111,10 +140,21 @@ def check_consistent(executable: Executable) -> None:
         "output": len(signature.outputs),
         "constant": len(executable.constants),
     }
-    buffers = [*(b for x in launches for b in x.buffers), *(x.count for x in executable.loops)]
-    for buffer in buffers:
+    _check_instructions(executable, executable.host_program, 0)
+    runs = [each.launch for each in executable.every_instruction if isinstance(each, host.Run)]
+    _need(runs == [*range(len(launches))], "its instructions do not run each launch in turn")
+    filled = {x.buffer for x in executable.every_instruction if isinstance(x, host.Allocate)}
+    for buffer in (*executable.buffers, *(Buffer("output", at) for at in signature.open_outputs)):
         is_there = 0 <= buffer.index < counts.get(buffer.kind, 1)
+        if buffer.kind == "heap" or (
+            buffer.kind == "output" and buffer.index in signature.open_outputs
+        ):
+            is_there = buffer in filled and buffer.index >= 0
         _need(is_there, f"it has no {buffer.kind} {buffer.index}")
-    known = {*signature.derivations, *[WORKERS] * is_linked}
-    unknown = sizes.names_of(_sizes_in(executable, [*buffers, *executable.temporaries])) - known
+    known = {*signature.derivations, *executable.run_time_names, *[WORKERS] * is_linked}
+    _need(
+        executable.run_time_names.isdisjoint([*signature.derivations, WORKERS]),
+        "it sets a given size",
+    )
+    unknown = sizes.names_of(_sizes_in(executable)) - known
     _need(not unknown, f"nothing gives the size {min(unknown, default='')}")

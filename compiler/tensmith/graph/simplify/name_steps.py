@@ -1,0 +1,111 @@
+"""A loop's step number is a size.
+
+The host counts the steps and passes the number to kernels, so no launch has to. Above all, an index
+that follows the step is then an expression like any other: proofs show that it is in range, and
+that two steps touch different cells.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tensmith.analysis.bounds import size_held_by, sizes_by_value
+from tensmith.options import Options
+from tensmith.passes.manager import define_pass
+from tensmith_dialect import sizes
+from tensmith_dialect.builder import Builder, rewrite, rewrite_block
+from tensmith_dialect.ir import Block, Function, Module, Op, Value, fresh_name
+from tensmith_dialect.ops import flow
+from tensmith_dialect.signature import Signature
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I64
+
+from .specialize import require_under, specialize, specialize_ops
+
+
+@define_pass("name-steps")
+def name_steps(module: Module, options: Options) -> Module:
+    """Makes each loop's step number a size, and spells out the bound sizes that need no data."""
+    entry = module.entry
+    if options.counts_in_tensors:
+        return module.with_functions(_with_counters(entry))
+    if any(op.name in flow.LOOPS and op.attributes.get("index") is None for op in entry.ops):
+        entry = _with_indices(entry)
+    if known := _known_sizes(entry):
+        entry = _spelled_out(entry, known, Builder(module.functions))
+    return module.with_functions(entry)
+
+
+def _with_indices(function: Function) -> Function:
+    """Loops that lie side by side take the same name, and so can share kernels."""
+    taken = {*Signature.of(function).derivations, *flow.run_time_names(function)}
+    b, held, uses = Builder(), sizes_by_value(function), function.use_counts()
+    parents, around = function.parents(), dict[Op | None, list[str]]({None: []})
+    numbers: dict[Op, list[Op]] = {}
+    for op in (op for op in function.ops if op.is_control_flow):
+        outer = around[parents.get(op)]
+        around[op] = [*outer, fresh_name("step", taken, outer)] if op.name in flow.LOOPS else outer
+        if op.name == flow.FOR and uses[number := op.regions[0].arguments[0]]:
+            b.location = op.location
+            with b.nested() as numbers[op]:
+                b.renamed[number] = b.graph("size", of=sizes.symbol(around[op][-1]))
+                b.renamed[number].name = number.name
+
+    def name(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        if op.name == flow.WHILE and op["index"] is None:
+            return b.keep(op, operands, index=around[op][-1])
+        if op.name != flow.FOR:
+            return None
+        (count, *initial), (body,) = operands, b.regions_of(op.regions)
+        if (steps := size_held_by(count, held)) is None:
+            taken.add(bound := fresh_name("steps", taken))
+            b.create(flow.BIND, [count], {"name": bound, "clamp": True})
+            steps = sizes.symbol(bound)
+        region = Block(body.arguments[1:], [*numbers.get(op, ()), *body.ops])
+        stated = {**op.attributes, "index": around[op][-1], "steps": steps}
+        return b.create(flow.REPEAT, initial, stated, regions=[region]).results
+
+    return function.with_body(rewrite_block(b, function.body, name))
+
+
+def _with_counters(function: Function) -> Function:
+    """Makes the step's number one more carried tensor, in each loop that uses it."""
+    uses = function.use_counts()
+
+    def carry(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        if op.name != flow.FOR or not uses[op.regions[0].arguments[0]]:
+            return None
+        (body,) = b.regions_of(op.regions)
+        (number, *carried), (*ops, end) = body.arguments, body.ops
+        with b.nested() as last:
+            b.create(flow.YIELD, [*end.operands, b.graph("add", number, 1)])
+        region = Block([Value(flow.COUNT), *carried, number], [*ops, *last])
+        return b.create(flow.FOR, [*operands, b.scalar(0, I64)], regions=[region]).results[:-1]
+
+    return rewrite(function, carry)
+
+
+def _known_sizes(function: Function) -> dict[str, Size]:
+    """The names whose `graph.bind_size` takes a number that other sizes give."""
+    held, known = sizes_by_value(function), dict[str, Size]()
+    binds = [op for op in function.ops if op.name == flow.BIND]
+    times = Counter(flow.run_time_names(function) if binds else ())
+    for op in binds:
+        if times[op["name"]] == 1 and (size := size_held_by(op.operands[0], held)) is not None:
+            size = sizes.substitute(size, known)
+            known[op["name"]] = sizes.maximum(size, 0) if op["clamp"] else size
+    is_lowered = any(op.name == "loop.launch" for op in function.ops)  # it is passed the names
+    return {} if is_lowered else known
+
+
+def _spelled_out(function: Function, known: dict[str, Size], b: Builder) -> Function:
+    def copy(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+        if op.name != flow.BIND or op["name"] not in known:
+            return specialize(b, op, operands, known)
+        b.location = op.location
+        require_under(b, flow.size_condition(op), known, None)
+        return ()
+
+    specialize_ops(b, function.body.ops, {x: x for x in function.arguments}, copy, known)
+    return function.with_ops(b.ops)

@@ -1,0 +1,219 @@
+"""graph.while, graph.if and sizes from data, wherever a program can run."""
+
+import pickle
+import signal
+
+import numpy as np
+import pytest
+
+import tensmith
+import tensmith_runtime
+from tensmith.pipeline import PIPELINE
+from tensmith_dialect.text.printer import print_module
+from tests.support.decisions import DECISIONS, VECTOR, Decision, calls
+from tests.support.fences import FencedProgram, fenced_scratch
+
+
+def assert_means(decision, run):
+    for x, n in calls():
+        got, expected = run(x.copy(), n), decision.meaning(x, n)
+        for a, b in zip(
+            *(r if isinstance(r, tuple) else [r] for r in (got, expected)), strict=True
+        ):
+            np.testing.assert_array_equal(a, b, strict=True)
+
+
+def interpreted(module):
+    return lambda x, n: tensmith.interpret(module, {"x": x, "n": n})
+
+
+each = pytest.mark.parametrize("decision", DECISIONS.values(), ids=DECISIONS)
+
+
+@each
+def test_the_interpreter_and_both_printed_forms(decision):
+    module = decision.module()
+    assert_means(decision, interpreted(module))
+    assert str(tensmith.parse(str(module))) == str(module)
+    assert str(tensmith.parse(print_module(module, generic=True))) == str(module)
+
+
+@each
+def test_a_pickled_program(decision, device):
+    program = tensmith.compile(decision.module(), device=device)
+    assert_means(decision, pickle.loads(pickle.dumps(program)))
+
+
+@each
+def test_a_saved_program_with_a_donation(decision, tmp_path):
+    donate = decision.results.startswith(VECTOR)
+    tensmith.compile(decision.module(donate)).save(tmp_path / "p.tsm")
+    assert_means(decision, tensmith_runtime.load(tmp_path / "p.tsm"))
+
+
+@each
+def test_no_memory_outside_a_tensor_is_touched(decision):
+    with fenced_scratch(at_end=True):
+        executable = tensmith.compile(decision.module()).executable
+    assert_means(decision, FencedProgram(executable, 2, at_end=True))
+
+
+@each
+@pytest.mark.sampled(4)
+def test_the_text_after_each_pass_means_the_same(decision):
+    module, seen = decision.module(), set()
+    for step in PIPELINE:
+        module = tensmith.parse(text := str(tensmith.run_passes(module, step.transform.name)))
+        if text not in seen and "loop.launch" not in text:
+            assert_means(decision, interpreted(module))
+        seen.add(text)
+    assert_means(decision, tensmith.compile(module))
+
+
+@each
+@pytest.mark.sampled(4)
+def test_fixed_sizes(decision):
+    program, x = tensmith.compile(decision.module(), dims={"N": 7}), np.arange(7, dtype="f") + 1
+    np.testing.assert_equal(program(x, 3), decision.meaning(x, np.array(3)))
+
+
+def runners(module, device):
+    return interpreted(module), tensmith.compile(module, device=device)
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "cause"),
+    [
+        ("a size from a scalar", -2, "a size cannot be negative: K >= 0 fails for K = -2"),
+        ("a size from a scalar", 9, "must lie inside its axis: N >= K fails for K = 9, N = 7"),
+        ("growing", 9, "out of range"),
+        ("an index that only one branch may use", -3, "out of range"),
+    ],
+)
+def test_a_failure_on_the_way_names_its_line(name, n, cause, device):
+    for run in runners(DECISIONS[name].module(), device):
+        with pytest.raises(tensmith.InputError, match=rf"<string>:\d+:\d+: .*{cause}"):
+            run(np.ones(7, "f"), np.array(n))
+        assert_means(DECISIONS[name], run)
+
+
+RESHAPING = Decision(
+    "tensor<f32>",
+    """%wanted = graph.greater %n, 0
+    %z = graph.if %wanted {
+      %rows = graph.reshape %x {shape = [2, 3]}
+      %a = graph.reduce_sum %rows {keepdims = false}
+      graph.yield %a
+    } else {
+      %b = graph.reduce_max %x {keepdims = false}
+      graph.yield %b
+    }
+    return %z""",
+    None,
+)
+
+
+@pytest.mark.parametrize("dims", [{}, {"N": 7}])
+def test_only_the_branch_that_is_taken_constrains_sizes(dims, device):
+    program = tensmith.compile(RESHAPING.module(), dims=dims, device=device)
+    assert program(np.arange(7, dtype="f"), 0) == 6
+    with pytest.raises(tensmith.InputError, match=r"<string>:5:.*N = 7"):
+        program(np.arange(7, dtype="f"), 1)
+
+
+def test_a_branch_that_is_not_taken_needs_no_memory():
+    body = """%wanted = graph.greater %n, 0
+    %z = graph.if %wanted {
+      %square = graph.broadcast %x {shape = ["N", "N", "N"]}
+      %sums = graph.cumsum %square {axis = 2}
+      %a = graph.reduce_max %sums {keepdims = false}
+      graph.yield %a
+    } else {
+      %b = graph.reduce_max %x {keepdims = false}
+      graph.yield %b
+    }
+    return %z"""
+    program = tensmith.compile(Decision("tensor<f32>", body, None).module())
+    assert program(np.ones(3_000_000, "f"), 0) == 1
+    for length in 100_000, 3_000_000:
+        with pytest.raises(tensmith.ResourceError, match=f"N = {length}"):
+            program(np.ones(length, "f"), 1)
+    assert program(np.ones(5, "f"), 1) == 5
+
+
+def test_a_conditional_update_copies_nothing_in_a_step():
+    plan = tensmith.compile(DECISIONS["conditional updates"].module(donate=True)).plan
+    assert not any(launch["copy"] for launch in plan["launches"])
+
+
+def test_a_straight_line_has_no_instructions():
+    module = Decision(VECTOR, "%y = graph.cumsum %x\nreturn %y", None).module()
+    assert tensmith.compile(module).executable.instructions == ()
+
+
+def test_an_open_result_is_described_and_takes_no_out():
+    program = tensmith.compile(DECISIONS["growing"].module())
+    assert program.outputs[0].shape == ("K",)
+    with pytest.raises(tensmith.InputError, match="only the run gives the size of 'output0'"):
+        program.run({"x": np.ones(3, "f"), "n": 1}, out=np.ones(2, "f"))
+
+
+def test_an_endless_loop_can_be_stopped():
+    def stop(number, frame):
+        raise TimeoutError
+
+    program = tensmith.compile(DECISIONS["halving"].module())
+    previous = signal.signal(signal.SIGALRM, stop)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        with pytest.raises(TimeoutError):
+            program(np.full(3, np.inf, "f"), 0)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert_means(DECISIONS["halving"], program)
+
+
+TRUE = "%t = graph.greater %n, 0\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("%y = graph.while iter_args(%u = %x) { graph.yield %u }", "needs one graph.condition"),
+        (
+            "%y = graph.while iter_args(%u = %x) { %a = graph.neg %u } do { graph.yield %u }",
+            "graph.condition must come before 'do'",
+        ),
+        (
+            "%y = graph.while iter_args(%u = %x) { graph.condition %u } do { graph.yield %u }",
+            r"must be a tensor<i1>, not a tensor<\[N\]xf32>",
+        ),
+        (TRUE + "graph.condition %t", "graph.condition cannot stand here"),
+        (
+            TRUE + "%y = graph.if %t { graph.yield %x } else { graph.yield %n }",
+            r"a branch's tensor<\[N\]xf32> cannot be a tensor<i64>",
+        ),
+        (
+            TRUE + "%y = graph.if %t { graph.yield %x } else { graph.yield %x, %x }",
+            "it gives 1 tensor, but yields 2",
+        ),
+        ('graph.bind_size %n {name = "N"}', "the size N is bound already"),
+        ('graph.bind_size %n {name = "2*K"}', "cannot be a size's name"),
+        ('graph.bind_size %x {name = "K"}', "a size is bound to a tensor<i64>"),
+        (
+            TRUE + '%y = graph.if %t { graph.bind_size %n {name = "K"}\n graph.yield %x } '
+            'else { graph.yield %x }\n%k = graph.size {of = "K"}',
+            "the size K ",
+        ),
+        ("%y = graph.for %i = 0 to %n step 0 iter_args(%u = %x) { graph.yield %u }", "cannot be 0"),
+        ("%y = graph.for %i = %x to %n iter_args(%u = %x) { graph.yield %u }", "counts in"),
+    ],
+)
+def test_a_mistake_is_named(body, cause):
+    with pytest.raises(tensmith.CompileError, match=cause):
+        Decision(VECTOR, f"{body}\nreturn %x", None).module()
+
+
+def test_an_open_result_cannot_be_donated():
+    with pytest.raises(tensmith.CompileError, match="whose size only the run gives"):
+        DECISIONS["shrinking"].module(donate=True)
