@@ -119,6 +119,8 @@ CASES = (
         use("dynamic_update", "N, M", "N, 1", index("", "M"), axis=-1),
         use("dynamic_update", "M+N", "N", index("", "M", UI16)),
         use("dynamic_update", "M, N", "0, N", index("", "M", I8)),
+        use("dynamic_update", "M+2, 3, N+M", "3, 3, N", *[index("", "M", UI8)] * 2, axes=[0, -1]),
+        use("dynamic_slice", "M+1, M+N", *[index("", "M", UI8)] * 2, axes=[1, 0], sizes=["N", 1]),
         use("dynamic_slice", "3, M+N", index("", "M", UI8), axis=1, size="N"),
         use("dynamic_slice", "M, N", index("", "M", I32), size=1)),
     row("rope", FLOATS, at("MN", (0, 3), (3, 0), (1, 1), (3, 7)),

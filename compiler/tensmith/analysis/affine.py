@@ -56,14 +56,19 @@ def _differ_by_gcd(a: Size, b: Size) -> bool:
     return (gap % divisor if divisor else gap) != 0
 
 
-def lie_apart(a: Shape, b: Shape, extents: Mapping[str, Size]) -> bool:
-    """Whether two indices over these axes never meet, at the same point or at any two. Gathered
-    positions may be anything, and may differ from point to point."""
+def lie_apart(a: Shape, b: Shape, extents: Mapping[str, Size], where: Shape = ()) -> bool:
+    """Whether two indices over these axes never meet, at the same point or at any two. The first
+    exists only `where` no size is negative. Gathered positions may be anything."""
+
+    def is_known(*some: Size) -> bool:
+        return all(name in extents or name[0] != "$" for name in sizes.names_of(some))
+
     space = Space(tuple(Index(axis, 0, extent - 1) for axis, extent in extents.items()))
+    inside = space.where(*filter(is_known, where))
     return any(
-        _lie_apart(Reference(space, (x,)), Reference(space, (y,)))
+        _lie_apart(Reference(inside, (x,)), Reference(space, (y,)))
         for x, y in zip(a, b, strict=True)
-        if all(name in extents or name[0] != "$" for name in sizes.names_of((x, y)))
+        if is_known(x, y)
     )
 
 

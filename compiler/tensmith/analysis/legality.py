@@ -127,7 +127,7 @@ def may_overwrite(op: Op, position: int) -> bool:
     cell = kernel.accesses[kernel.write].offset
     return all(
         (not kernel.sums and kernel.accesses[read].offset == cell)
-        or affine.lie_apart(read["at"], kernel.write["at"], kernel.extents)
+        or affine.lie_apart(read["at"], kernel.write["at"], kernel.extents, read["where"])
         for read in reads
     )
 

@@ -131,6 +131,11 @@ class FusionAnalysis:
                 if operand in self.turned or _moves_last_axis(op):
                     self.turned.add(value)
 
+    def is_stored(self, value: Value) -> bool:
+        """Whether it lies in memory, whatever is fused."""
+        op = value.op
+        return op is None or stays(op) or op.name in ALWAYS_STORED or value in self.in_memory
+
     def weighs_by_softmax(self, op: Op) -> bool:
         """Whether a matmul ends attention as it is written, which then runs a block of rows at a
         time. The recipe packs the values for each block, so they must not be known as wide."""

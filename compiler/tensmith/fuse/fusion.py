@@ -66,7 +66,7 @@ from .reductions import (
 )
 from .updates import with_joined_updates
 from .walk import from_results
-from .windows import known_position
+from .windows import Window, known_position
 
 # Views of views can double the requests, and the length of an index, at every level.
 _MAX_REQUESTS_PER_KERNEL = 16
@@ -283,6 +283,8 @@ class _Fusion:
         if op.name in PIECEWISE and any(len(x.where) >= _MAX_CONDITIONS for _, x in requests):
             return False
         if op.name in VIEWS or value in self.analysis.generated or narrow_source(value):
+            return True
+        if op.name == SLICE and self.analysis.is_stored(Window.of(value).whole):
             return True
         if len(requests) > 1:
             return self.is_cheaper_again(op, requests)

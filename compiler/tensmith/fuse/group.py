@@ -109,9 +109,9 @@ class Group:
 
     def spares(self, reads: Sequence[Op]) -> bool:
         """Whether there are such reads, and none is of a cell that another point writes."""
-        cells = (read["at"] for read in reads)
         return bool(reads) and all(
-            x == self.at or lie_apart(x, self.at, self.extents) for x in cells
+            read["at"] == self.at or lie_apart(read["at"], self.at, self.extents, read["where"])
+            for read in reads
         )
 
     def build(self, outer: Builder) -> dict[Value, Value]:

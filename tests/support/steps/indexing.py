@@ -106,8 +106,19 @@ def dynamic_update(g, x):
     return g.op("dynamic_update", x, update, offset, axis=axis)
 
 
+def nested_update(g, x):
+    """A box is taken, updated and put back, most often where it came from."""
+    x, _, _, shape = _along(g, x)
+    axes = [axis for axis in range(len(shape)) if g.chance(0.6)] or [0]
+    spans, offsets = zip(*(_part(g, shape[axis]) for axis in axes), strict=True)
+    box = g.op("dynamic_slice", x, *offsets, axes=axes, sizes=list(spans))
+    if g.chance(0.2):
+        offsets = [0] * len(axes)
+    return g.op("dynamic_update", x, dynamic_update(g, box), *offsets, axes=axes)
+
+
 STEPS = (
     *(gather, gather, gather_elements, gather_nd, check_index),
     *(scatter, scatter_from, scatter_elements, scatter_nd),
-    *(dynamic_slice, dynamic_update, dynamic_update),
+    *(dynamic_slice, dynamic_update, dynamic_update, nested_update),
 )

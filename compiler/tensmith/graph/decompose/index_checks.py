@@ -16,6 +16,7 @@ from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops import definition_of, flow
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range
+from tensmith_dialect.ops.movement.dynamic import Offset, offsets_of
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 from tensmith_dialect.views import shown_below
@@ -57,10 +58,9 @@ def with_safe_indices(module: Module) -> Module:
             return start if start is None else ranges.simplify(start)
         return start + size if ranges.nonnegative(-1 - start) else None
 
-    def at_offset(b: Builder, op: Op, operands: Sequence[Value], span: Size) -> Value:
-        (x, *update, offset), axis = operands, op["axis"]
-        size, ranges = x.tensor.shape[axis], everywhere.at(op).given.ranges
-        start, reason = start_of(op, op.operands[-1], size), f"an offset {out_of_range(size, span)}"
+    def safe_offset(b: Builder, op: Op, offset: Offset) -> Value:
+        (at, _, size, span), ranges = offset, everywhere.at(op).given.ranges
+        start, reason = start_of(op, op.operands[at], size), f"an offset {out_of_range(size, span)}"
         needs = [] if start is None else [(size, start + span), (start, 0)]
         open = [Condition(a, "ge", c, reason) for a, c in needs if not ranges.nonnegative(a - c)]
         # What is checked before anything runs must not fail a loop of no steps.
@@ -73,10 +73,8 @@ def with_safe_indices(module: Module) -> Module:
             for condition in open:
                 b.require(condition)
             b.discardable = discardable
-            offset = b.shared(start, lambda: b.graph("size", of=start))
-        else:
-            offset = safe(b, op, offset, size, span)
-        return b.graph(op.name.removeprefix("graph."), x, *update, offset, **op.meaning)
+            return b.shared(start, lambda: b.graph("size", of=start))
+        return safe(b, op, b.current(op.operands[at]), size, span)
 
     def guard(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         match op.name, operands:
@@ -88,10 +86,9 @@ def with_safe_indices(module: Module) -> Module:
                 )
                 if checked is not index:
                     return b.create(op.name, [x, checked, *updates], op.meaning).result
-            case "graph.dynamic_slice", _:
-                return at_offset(b, op, operands, op["size"])
-            case "graph.dynamic_update", [_, update, _]:
-                return at_offset(b, op, operands, update.tensor.shape[op["axis"]])
+            case "graph.dynamic_slice" | "graph.dynamic_update", _:
+                offsets = [safe_offset(b, op, offset) for offset in offsets_of(op)]
+                return b.create(op.name, [*operands[: -len(offsets)], *offsets], op.meaning).result
         return None
 
     return rewrite_generated(module, guard)

@@ -19,6 +19,7 @@ from tensmith_dialect.builder import Builder, rewrite, rewrite_block
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Module, Op, Value
 from tensmith_dialect.ops import definition_of, flow
+from tensmith_dialect.ops.movement.dynamic import SLICE, UPDATE, Offset, offsets_of
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import size_names
 from tensmith_dialect.verifier import size_names_in
@@ -84,7 +85,8 @@ def _hoist_from(
                 changes["steps"] = op["steps"] * sizes.minimum(sizes.maximum(steps, 0), 1)
             else:
                 has_steps = b.graph("compare", count or b.graph("size", of=steps), 0, kind="gt")
-                given[at] = b.graph("select", has_steps, given[at], 0)
+                for index in [offset.position for offset in _offsets(op)] or [at]:
+                    given[index] = b.graph("select", has_steps, given[index], 0)
         results = inner.keep(op, given, False, **changes)
         b.ops.append(inner.ops.pop())
         return results
@@ -117,8 +119,13 @@ def _needs_guard(op: Op, bounds: Bounds) -> bool:
     """Whether it is an inner loop, or has an index that is not proved to be in range."""
     at = definition_of(op.name).index_operand
     if at is None or "axis" not in op.attributes:
-        return at is not None or op.name in flow.LOOPS
-    size, span = op.operands[0].tensor.shape[op["axis"]], op.attributes.get("size", 1)
-    if op.name == "graph.dynamic_update":
-        span = op.operands[1].tensor.shape[op["axis"]]
-    return not bounds.lies_in(op.operands[at], -size if span == 1 else 0, size - span, size - span)
+        return at is not None or op.name == flow.REPEAT
+    whole = Offset(at, op["axis"], op.operands[0].tensor.shape[op["axis"]], 1)
+    return not all(
+        bounds.lies_in(op.operands[index], -size if span == 1 else 0, size - span, size - span)
+        for index, _, size, span in _offsets(op) or [whole]
+    )
+
+
+def _offsets(op: Op) -> list[Offset]:
+    return offsets_of(op) if op.name in (SLICE, UPDATE) else []
