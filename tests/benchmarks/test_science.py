@@ -34,9 +34,7 @@ def test_every_program_has_a_small_size():
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
-@pytest.mark.parametrize(
-    "workload", [w for w in SMALL if w.name != "cg"], ids=lambda workload: workload.name
-)
+@pytest.mark.parametrize("workload", SMALL, ids=lambda workload: workload.name)
 def test_a_program_agrees_with_numpy(workload, device):
     if workload.name in ("ema", "spmv"):
         pytest.importorskip("scipy")

@@ -56,7 +56,8 @@ def _spaces(function: Function) -> tuple[Space, dict[Op, Space]]:
             if op in late:
                 space = space.where(*_facts_of(op))
             elif op.name == flow.REPEAT:
-                visit(op.regions[0], space.where(op["steps"] - 1 - sizes.symbol(op["index"])))
+                ends = (op["steps"] - 1, flow.last_step(op["steps"]))
+                visit(op.regions[0], space.where(*(x - sizes.symbol(op["index"]) for x in ends)))
             elif op.is_control_flow:
                 for region in op.regions:
                     visit(region, space)

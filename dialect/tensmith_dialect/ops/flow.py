@@ -38,6 +38,17 @@ def carried_by(loop: Op) -> Sequence[Value]:
     return loop.regions[0].arguments[loop.name == FOR :]
 
 
+def last_step(steps: Size) -> Size:
+    """The greatest index of a loop that has a step, in which a count of max(0, n) is n."""
+    match sizes.as_atom(steps):
+        case (
+            sizes.Call(function="max", left=0, right=n)
+            | sizes.Call(function="max", left=n, right=0)
+        ):
+            return n - 1
+    return steps - 1
+
+
 def in_branches(function: Function) -> set[Op]:
     """The ops that lie inside a `graph.if`, at any depth."""
     found = set[Op]()

@@ -14,6 +14,8 @@ from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.flow import names_bound_by, run_time_names
 from tensmith_dialect.verifier import size_names_in
 
+_CHECKS = ("graph.require", "graph.fail")
+
 
 def without_repeats(function: Function) -> Function:
     def share(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
@@ -49,10 +51,15 @@ def dead_ops(function: Function) -> set[Op]:
     live, dead = set[Value | str](), set[Op]()
     names = run_time_names(function)
 
+    def has_effects(op: Op) -> bool:
+        """A loop or a branch has those of the checks inside it."""
+        inside = (x for region in op.regions for x in region.walk())
+        return definition_of(op.name).effects or any(x.name in _CHECKS for x in inside)
+
     def visit(block: Block) -> None:
         for op in reversed(block.ops):
             if live.isdisjoint((*op.results, *names_bound_by(op))) and not (
-                definition_of(op.name).effects or checks_index(op)
+                has_effects(op) or checks_index(op)
             ):
                 dead.add(op)
                 continue
