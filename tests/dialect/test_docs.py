@@ -26,8 +26,17 @@ def test_the_languages_examples():
         assert result == pytest.approx(np.full(shape, wanted), rel=1e-5)
 
 
+def test_the_examples_that_decide_as_they_run():
+    modules = map(tensmith.parse, examples("control-flow.md", "mlir")[1:])
+    (halving, pairs, doubling), x = map(tensmith.compile, modules), np.float32([3, -2, 5])
+    assert [halving(x, 2), halving(x, 3)] == [5 / 8, -1]
+    assert pairs(x).tolist() == [[9, -6], [-6, 4]]
+    assert doubling(x).tolist() == [3, -2, 5] * 64
+
+
 def test_the_examples_of_state_and_stencils():
-    attend, waves = map(tensmith.compile, map(tensmith.parse, examples("state.md", "mlir")))
+    (attend,) = map(tensmith.compile, map(tensmith.parse, examples("state.md", "mlir")))
+    waves = tensmith.compile(tensmith.parse(examples("control-flow.md", "mlir")[0]))
     (dye,) = map(tensmith.compile, map(tensmith.parse, examples("stencils.md", "mlir")))
     k, cache, calm = (np.ones(shape, np.float32) for shape in [(3, 1, 64), (3, 4, 64), (5, 5)])
     scores, updated = attend(2 * k, k, 0, cache)

@@ -9,7 +9,9 @@ import pytest
 import tensmith
 import tensmith_runtime
 from tensmith.pipeline import PIPELINE
+from tensmith.tune.peaks import Peaks
 from tensmith_dialect.text.printer import print_module
+from tests.support.command import tensmith_
 from tests.support.decisions import DECISIONS, VECTOR, Decision, calls
 from tests.support.fences import FencedProgram, fenced_scratch
 
@@ -217,3 +219,14 @@ def test_a_mistake_is_named(body, cause):
 def test_an_open_result_cannot_be_donated():
     with pytest.raises(tensmith.CompileError, match="whose size only the run gives"):
         DECISIONS["shrinking"].module(donate=True)
+
+
+@pytest.mark.parametrize("command", ["plan", "bench --seconds 0", "tune --budget 0"])
+def test_the_commands_take_sizes_from_data(command, tmp_path, monkeypatch, cache):
+    peaks = Peaks(1, 1e9, 1e9, ((1 << 10, 1e9), (1 << 30, 1e9)))  # the real ones are slow to find
+    monkeypatch.setattr("tensmith.cli.roofline.machine_peaks", lambda threads: peaks)
+    (path := tmp_path / "f.mlir").write_text(str(DECISIONS["a size from a scalar"].module()))
+    np.save(tmp_path / "x.npy", np.ones(64, "f"))
+    np.save(tmp_path / "n.npy", 64)
+    inputs = f"--input x={tmp_path}/x.npy --input n={tmp_path}/n.npy" * (command != "plan")
+    assert "matmul" in tensmith_(f"{command} {path} {inputs}").stdout

@@ -23,8 +23,9 @@ def _repeat(action: Callable[[], _T], seconds: float) -> Iterator[_T]:
         yield action()
 
 
-def _rate(count: int | None, seconds: float) -> str:
-    return "" if count is None else f"{count / max(seconds, 1e-9) / 1e9:.1f}"
+def _rate(count: int | str | None, seconds: float) -> str:
+    """A count that depends on the run is an expression, and has no rate."""
+    return f"{count / max(seconds, 1e-9) / 1e9:.1f}" if isinstance(count, int) else ""
 
 
 @subcommand()

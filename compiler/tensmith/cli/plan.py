@@ -96,6 +96,9 @@ def _print(plan: Mapping[str, Any]) -> None:
             for loop in plan["loops"]
         )
         print_table("Loops", ("launches", "carried", ">rotating buffers"), loops)
+    if branches := plan.get("branches"):  # a released plan has none
+        sides = (map(spans, branch["launches"]) for branch in branches)
+        print_table("Branches", ("launches if true", "launches if false"), map(tuple, sides))
     _print_costs(plan)
     if plan["rewrites"]:
         rewrites = (

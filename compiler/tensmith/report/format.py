@@ -78,6 +78,8 @@ def _fits(x: Any, layout: Any) -> bool:
 
 def check_plan(plan: Mapping[str, Any], launches: int) -> None:
     """Raises a CompileError that says which part does not fit a program of so many launches."""
+    if not _fits(plan.get("branches", []), [{"launches": [[_is_count]]}]):
+        raise CompileError("its plan's 'branches' is malformed")
     for key in {**_PLAN, **plan}:
         if key not in plan or not (
             _is_plain(plan[key]) and _fits(plan[key], _PLAN.get(key, object))

@@ -48,7 +48,7 @@ def space_of(
     target = cast(Cpu, target)
     if "tile_rows" in default:
         space = _with_register_tiles(space, target)
-    if kernel.family == "contraction":
+    if kernel.family == "contraction" and sizes.names_of(kernel.extents.values()) <= bound.keys():
         return _of_product(space, kernel, target, bound, peaks)
     return space
 
