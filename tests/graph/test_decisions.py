@@ -229,4 +229,5 @@ def test_the_commands_take_sizes_from_data(command, tmp_path, monkeypatch, cache
     np.save(tmp_path / "x.npy", np.ones(64, "f"))
     np.save(tmp_path / "n.npy", 64)
     inputs = f"--input x={tmp_path}/x.npy --input n={tmp_path}/n.npy" * (command != "plan")
-    assert "matmul" in tensmith_(f"{command} {path} {inputs}").stdout
+    printed = tensmith_(f"{command} {path} {inputs}").stdout
+    assert ("Tuned for" if "tune" in command else "matmul") in printed
