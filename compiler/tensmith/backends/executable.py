@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from tensmith.analysis.liveness import Lifetimes
 from tensmith.capsules.capsule import Capsule
@@ -87,10 +88,13 @@ def _unless_empty(tasks: Size, op: Op, lifetimes: Lifetimes) -> Size:
     if not read or op["fault"] is not None:
         return tasks
     count = sizes.total(read)
-    vanishes = len(sizes.terms(count)) == 1 and all(
-        sizes.substitute(tasks, {factor: 0}) == 0 for factor in sizes.atoms(count)
-    )
-    return tasks if vanishes else tasks * sizes.minimum(count, 1)
+    return tasks if _vanishes_with(tasks, count) else tasks * sizes.minimum(count, 1)
+
+
+@lru_cache(maxsize=256)  # a model's layers ask the same, and the tasks can be a long expression
+def _vanishes_with(tasks: Size, count: Size) -> bool:
+    zeroed = (sizes.substitute(tasks, {factor: 0}) for factor in sizes.atoms(count))
+    return len(sizes.terms(count)) == 1 and all(size == 0 for size in zeroed)
 
 
 def _launch(
