@@ -136,13 +136,16 @@ class Block:
             for region in op.regions:
                 yield from region.walk()
 
-    def tensor_ops(self) -> Iterator[Op]:
+    def tensor_ops(self) -> list[Op]:
         """As `walk`, but only into control flow, and not into a kernel's scalar region."""
-        for op in self.ops:
-            yield op
-            if op.regions and op.is_control_flow:
-                for region in op.regions:
-                    yield from region.tensor_ops()
+        found = list(self.ops)
+        for at in reversed(
+            [at for at, op in enumerate(found) if op.regions and op.is_control_flow]
+        ):
+            found[at + 1 : at + 1] = [
+                op for region in found[at].regions for op in region.tensor_ops()
+            ]
+        return found
 
 
 @dataclass(frozen=True)
@@ -175,7 +178,7 @@ class Function:
     @property
     def ops(self) -> list[Op]:
         """Its ops, each followed by those that it runs as control flow."""
-        return list(self.body.tensor_ops())
+        return self.body.tensor_ops()
 
     def use_counts(self) -> Counter[Value]:
         """How many ops use each value, at any depth."""
@@ -183,7 +186,12 @@ class Function:
 
     def parents(self) -> dict[Op | Value, Op]:
         """For each op and argument of a control-flow region, the op that has that region."""
-        regions = ((op, region) for op in self.ops if op.is_control_flow for region in op.regions)
+        regions = (
+            (op, region)
+            for op in self.ops
+            if op.regions and op.is_control_flow
+            for region in op.regions
+        )
         parents: dict[Op | Value, Op] = {}
         for op, region in regions:
             parents |= dict.fromkeys(region.arguments, op) | dict.fromkeys(region.ops, op)

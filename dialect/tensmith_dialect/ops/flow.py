@@ -53,7 +53,7 @@ def in_branches(function: Function) -> set[Op]:
     """The ops that lie inside a `graph.if`, at any depth."""
     found = set[Op]()
     for op in function.ops:
-        if op.is_control_flow and (op.name == IF or op in found):
+        if op.name == IF or (op in found and op.is_control_flow):
             found.update(*(region.ops for region in op.regions))
     return found
 
@@ -86,7 +86,8 @@ def names_inside(op: Op) -> tuple[str, ...]:
 
 def run_time_names(function: Function) -> list[str]:
     """The sizes that do not follow from the arguments, as often as each is bound."""
-    return [x for op in function.ops for x in dict.fromkeys(names_bound_by(op) + names_inside(op))]
+    binding = [op for op in function.ops if op.name == BIND or "binds" in op.attributes]
+    return [x for op in binding for x in dict.fromkeys(names_bound_by(op) + names_inside(op))]
 
 
 def sizes_taken(
