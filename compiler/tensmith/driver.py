@@ -108,15 +108,18 @@ def compile_module(module: Module, options: Options, timing: Timing | None = Non
 
 @interruptible
 @ieee_arithmetic()
-def compile_variant(lowered: Module, options: Options, original: Executable) -> Executable:
-    """`original` under other schedules. It shares the constants, and has no plan but launches."""
+def compile_lowered(
+    lowered: Module, options: Options, constants: tuple[Array, ...] = ()
+) -> Executable:
+    """From the pipeline's output, and constants that are made already. Its plan has only the
+    launches."""
     timing = Timing()
     with Backlog(1, timing) as backlog:
         code = backend_for(options.target).generate(lowered, options.target, backlog)
         given = [value for op in _given_ops(lowered) for value in op.results]
         executable = build_executable(lowered, options, given)
         plan = {"launches": launches_of(lowered)}
-        return replace(executable, **code(), constants=original.constants, plan=plan)
+        return replace(executable, **code(), constants=constants, plan=plan)
 
 
 def results_of(program: Program, arguments: Sequence[Array]) -> list[Array]:

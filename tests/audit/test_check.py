@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.audit.check import check, nearness
+from tensmith.audit.check import check
+from tensmith.audit.verdicts import nearness
 from tensmith.backends.registry import target_for
 from tensmith.capsules import CapsuleModule
 from tensmith.kernel import point

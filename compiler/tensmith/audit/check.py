@@ -3,6 +3,7 @@
 Each node is compiled alone and held to its capsule's bound, on equal inputs. Chaining those results
 gives the program's exact bits, because no pass may change one. So the whole program is compared bit
 for bit. If it differs, each pass's output is run in the same way, to find the first that does.
+The interpreter of the loop dialect tells the stages apart that follow fusion.
 
 A rewrite does change bits. The nodes that it makes are held to their own bounds, and its results to
 the earlier ones loosely, which shows a wrong match but is no error bound. Text that is past
@@ -11,74 +12,54 @@ planning has kernels and parts of nodes, which have no bound either: they are co
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tensmith.driver import compile_module, results_of
+from tensmith.driver import compile_module, lower_module, results_of
 from tensmith.options import Options
-from tensmith.passes.discardable import CAPSULE, is_node, nodes_of
+from tensmith.passes.discardable import CAPSULE, nodes_of
 from tensmith.passes.manager import Step, run_pipeline, run_steps
 from tensmith.pipeline import FRONT, PIPELINE, PLANNED
-from tensmith.plan.planner import with_capsules
 from tensmith.report.plan import remarks_in
-from tensmith_dialect.errors import Location
-from tensmith_dialect.interpreter import Evaluator, Interpreter, evaluate
+from tensmith_dialect.interpreter import Launcher
 from tensmith_dialect.ir import Module, Op
-from tensmith_dialect.ops.arithmetic import widen
+from tensmith_dialect.signature import Signature
 from tensmith_dialect.types import Array, element_in
 from tensmith_runtime import load
 
+from .findings import Finding
+from .launches import LaunchAudit, SingleLaunches
+from .non_finite import refuse_non_finite
+from .scopes import Execution
+from .short_loops import affordable_steps, has_ended, shortened
 from .single import SingleOps
-from .verdicts import Claim, Verdict, compare_bits, limits_of, worst, worst_of
+from .traces import Runner, Trace, interpreted, run_module
+from .verdicts import Claim, Verdict, difference, nearness, worst
 
 # Of the largest result. The least accurate rewrite, Winograd F(4x4), errs by a hundredth of this.
 _NEAR = 1e-3
 # Some sixteen roundings of a narrow type, or of activations to 8 bits.
 _NEAR_IN = {"f16": 2.0**-7, "bf16": 2.0**-4, "graph.quantized_matmul": 2.0**-4}
-
-
-@dataclass(frozen=True)
-class Finding:
-    op: Op | None  # the node; None where only the program's result is known to differ
-    verdict: Verdict
-    capsule: str = ""  # whose bound it was held to, if any
-    stage: str = "lower"  # the pass whose output first shows it
-
-    @property
-    def location(self) -> Location | None:
-        return None if self.op is None else self.op.location
+# For the loop dialect's interpreter: a few seconds for a program's kernels together, and up to a
+# minute for one that is known to be wrong.
+_WORK, _WORK_ON_A_FAULT = 300_000, 5_000_000
 
 
 @dataclass(frozen=True)
 class Report:
-    nodes: list[Finding]  # every node, against its bound
+    nodes: list[Finding]  # every node that ran, against its bound
     failure: Finding | None
+    steps: int | None  # after which loops were ended, if any was
+    kernels: int  # how many the loop dialect's interpreter began,
+    whole_kernels: int  # and of how many it finished a launch
 
 
-@dataclass(frozen=True)
-class _Trace:
-    """One run of a module, op by op: its results, and the last value that each node gave."""
-
-    results: list[Array]
-    values: dict[int, Array]
-
-
-def _trace(
-    module: Module, options: Options, inputs: Sequence[Array], evaluator: Evaluator
-) -> _Trace:
-    values = {}
-
-    def recorded(op: Op, operands: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
-        computes = is_node(op) or op.name == "kernel.compute"
-        results = (evaluator if computes else evaluate)(op, operands, sizes)
-        if results and nodes_of(op):
-            values[max(nodes_of(op))] = results[0]
-        return results
-
-    selected, _ = with_capsules(module, options)
-    return _Trace(Interpreter(selected, options.constants, recorded)(*inputs), values)
+class _Failed(Exception):
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
 
 
 def check(
@@ -88,85 +69,178 @@ def check(
     inputs: Mapping[str, Array],
     first: Sequence[Step] = (),
     threads: int | None = None,
+    *,
+    finite: bool = False,
+    steps: int | None = None,
+    thorough: bool = False,
 ) -> Report:
-    """`first` are passes to run ahead of the pipeline, which have to keep every bit too."""
+    """`first` are passes to run ahead of the pipeline, which have to keep every bit too. Loops end
+    after `steps`, which by default are as many as take a few seconds. `thorough` lifts that default
+    and the limit on interpreting loop IR.
+
+    A fault in loop IR raises an error, and with `finite` so does an op that makes a NaN or an
+    infinity.
+    """
     module = run_pipeline(module, FRONT, options)
     # The sizes are fixed by now, and their names are gone.
-    options = replace(options, dims={})
+    options, signature = replace(options, dims={}), Signature.of(module.entry)
     arguments = [inputs[port.name] for port in module.entry.inputs]
-    planned = run_pipeline(module, PLANNED, options)
-    program = load(compile_module(run_pipeline(module, first, options), options), device, threads)
-    near = tolerance(planned)
-    alone, findings, seen = SingleOps(options, device), list[Finding](), set[tuple[int, ...]]()
-
-    def judged(op: Op, operands: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
-        got = alone(op, operands, sizes)
-        if CAPSULE in op.attributes and nodes_of(op) in seen:
-            return got
-        pairs = zip(got, evaluate(op, operands, sizes), strict=True)
-        if CAPSULE in op.attributes:
-            seen.add(nodes_of(op))
-            claim = Claim.of(op, sizes, options.registry.capsules[op[CAPSULE]].numerics)
-            verdicts = [claim.judge(operands, *pair) for pair in pairs]
-        else:
-            verdicts = [nearness(*pair, licensed=False, near=near) for pair in pairs]
-        findings.append(Finding(op, worst(verdicts), op.attributes.get(CAPSULE, "")))
-        return got
-
-    baselines = [_trace(module, options, arguments, judged)]
-    if any(remark["applied"] for remark in remarks_in(planned)):
-        baselines.append(_trace(planned, options, arguments, judged))
-    if outside := [finding for finding in findings if not finding.verdict.holds]:
-        return Report(findings, outside[0])
-    given = zip(program.inputs, arguments, strict=True)
-    spared = [
-        x if input.donate is None else np.array(x, input.dtype, order="C") for input, x in given
-    ]
-    mismatch = difference(results_of(program, spared), baselines[-1].results)
-    if mismatch is None and len(baselines) == 1:
-        return Report(findings, None)
-
-    nodes = {node: f.op for f in findings if f.op for node in nodes_of(f.op)}
-    baseline = baselines[0]
-    for outcome in run_steps(module, [*first, *PIPELINE], options):
-        stage = outcome.name
-        if any(function.is_kernel for function in outcome.module.functions.values()):
-            break
-        if stage == "rewrite":
-            if verdict := _far(baselines[-1], baseline, near):
-                return Report(findings, Finding(None, verdict, stage=stage))
-            if mismatch is None:
-                return Report(findings, None)
-            baseline = baselines[-1]
-        trace = _trace(outcome.module, options, arguments, alone)
-        if verdict := difference(trace.results, baseline.results):
-            meant = stage == "fuse" and _trace(outcome.module, options, arguments, evaluate)
-            if meant and not _far(meant, baseline, near):
-                stage = "lower"  # the kernels mean the right thing, so their code is at fault
-            finding = _first_node(trace, baseline, nodes, stage)
-            return Report(findings, finding or Finding(None, verdict, stage=stage))
-    return Report(findings, None if mismatch is None else Finding(None, mismatch))
+    known = signature.bind(arguments)
+    checker = _Checker(options, device, arguments, first, threads, thorough)
+    if finite:
+        checker.search_non_finite(module if steps is None else shortened(module, steps, known))
+    if steps is None and not thorough:
+        steps = affordable_steps(module, known)
+    try:
+        checker.check(module, steps, known)
+        failure = None
+    except _Failed as failed:
+        failure = failed.finding
+    audit, nodes = checker.audit, [*checker.findings.values()]
+    return Report(nodes, failure, checker.cut, len(audit.allowances), len(audit.compared))
 
 
-def _first_node(
-    trace: _Trace, baseline: _Trace, nodes: Mapping[int, Op], stage: str
-) -> Finding | None:
-    for node, value in sorted(trace.values.items()):
-        same_shape = node in baseline.values and value.shape == baseline.values[node].shape
-        if same_shape and (verdict := difference([value], [baseline.values[node]])):
-            return Finding(nodes.get(node), verdict, stage=stage)
-    return None
+@dataclass
+class _Checker:
+    options: Options
+    device: str
+    arguments: Sequence[Array]
+    first: Sequence[Step]
+    threads: int | None
+    thorough: bool
+    findings: dict[Op, Finding] = field(default_factory=dict)  # each op's worst step
+    cut: int | None = None
 
+    def __post_init__(self) -> None:
+        self.alone = SingleOps(self.options, self.device)
+        self.launches = SingleLaunches(self.options, self.device)
+        self.audit = self.auditor(_WORK)
 
-def difference(got: Sequence[Array], expected: Sequence[Array]) -> Verdict | None:
-    for a, b in zip(got, expected, strict=True):
-        if (a.shape, a.dtype) != (b.shape, b.dtype):
-            return Verdict(
-                np.inf, got=f"{a.dtype}{list(a.shape)}", expected=f"{b.dtype}{list(b.shape)}"
+    def auditor(self, work: float) -> LaunchAudit:
+        return LaunchAudit(self.launches, math.inf if self.thorough else work)
+
+    def trace(self, module: Module, runner: Runner, launcher: Launcher | None = None) -> Trace:
+        return Trace.of(module, self.options, self.arguments, runner, launcher or self.launches)
+
+    def versions(self, module: Module) -> list[Module]:
+        """The module, and what it is rewritten to, if that has other bits."""
+        planned = run_pipeline(module, PLANNED, self.options)
+        return [module, planned] if any(x["applied"] for x in remarks_in(planned)) else [module]
+
+    def search_non_finite(self, module: Module) -> None:
+        for version in self.versions(module):
+            run_module(
+                version, self.options, self.arguments, self.alone.run, self.audit, refuse_non_finite
             )
-        if not (verdict := compare_bits(a, b)).holds:
-            return verdict
-    return None
+
+    def check(self, module: Module, steps: int | None, known: Mapping[str, int]) -> None:
+        options, near = self.options, tolerance(run_pipeline(module, PLANNED, self.options))
+        short = module if steps is None else shortened(module, steps, known)
+        # Launches that were written by hand are interpreted before their code runs.
+        baselines = [self.judged(short, near)]
+        own = {nodes_of(op) for function in module.functions.values() for op in function.ops}
+        self.findings = {op: x for op, x in self.findings.items() if nodes_of(op) in own}
+        if steps is not None and has_ended(module, steps, known, baselines[0].executions):
+            module, self.cut = short, steps
+        baselines += [self.judged(version, near) for version in self.versions(module)[1:]]
+        passed = run_pipeline(module, self.first, options)
+        program = load(compile_module(passed, options), self.device, self.threads)
+        self.trace(lower_module(passed, options), self.alone.run, self.audit)
+        if self.audit.failure:
+            raise _Failed(self.audit.failure)
+        given = zip(program.inputs, self.arguments, strict=True)
+        spared = [
+            x if input.donate is None else np.array(x, input.dtype, order="C") for input, x in given
+        ]
+        mismatch = difference(results_of(program, spared), baselines[-1].results)
+        if mismatch is not None or len(baselines) > 1:
+            self.blame_a_pass(module, baselines, near, mismatch)
+
+    def judged(self, module: Module, near: float) -> Trace:
+        """A run that holds each op to its bound, at every step."""
+        seen = {nodes_of(op) for op in self.findings if CAPSULE in op.attributes}
+
+        def judge(run: Execution) -> Sequence[Array]:
+            op, got, capsule = run.op, self.alone.run(run), run.op.attributes.get(CAPSULE, "")
+            if capsule and nodes_of(op) in seen:
+                return got
+            pairs = zip(got, interpreted(run), strict=True)
+            claim = capsule and Claim.of(
+                op, run.sizes, self.options.registry.capsules[capsule].numerics
+            )
+            verdict = worst(
+                difference([a], [b]) or Verdict()
+                if a.shape != b.shape
+                else claim.judge(run.operands, a, b)
+                if claim
+                else nearness(a, b, licensed=False, near=near)
+                for a, b in pairs
+            )
+            if op not in self.findings or verdict.share > self.findings[op].verdict.share:
+                self.findings[op] = Finding(op, verdict, capsule, steps=run.steps)
+            if not verdict.holds:
+                raise _Failed(self.after_fusion(self.findings[op], run))
+            return got
+
+        return self.trace(module, judge, self.audit)
+
+    def after_fusion(self, finding: Finding, run: Execution) -> Finding:
+        """`finding` with the stage that spoils an op whose code is wrong."""
+        audit = self.auditor(_WORK_ON_A_FAULT)
+        if run.op.name == "loop.launch":
+            audit(run.module, run.op, run.operands, run.sizes)
+        elif alone := self.alone.module_for(run.op, run.sizes, run.scope):
+            lowered = lower_module(alone.module, alone.options)
+            audit.compiled = SingleLaunches(alone.options, alone.device)
+            Trace.of(
+                lowered,
+                alone.options,
+                alone.arguments(run.operands, run.sizes),
+                self.alone.run,
+                audit,
+            )
+        if audit.failure:
+            return replace(finding, stage=audit.failure.stage)
+        return replace(finding, is_certain=audit.compared == audit.allowances.keys())
+
+    def blame_a_pass(
+        self, module: Module, baselines: Sequence[Trace], near: float, mismatch: Verdict | None
+    ) -> None:
+        baseline, before = baselines[0], module
+        for outcome in run_steps(module, [*self.first, *PIPELINE], self.options):
+            stage = outcome.name
+            if stage == "rewrite":
+                if verdict := _far(baselines[-1], baseline, near):
+                    raise _Failed(Finding(None, verdict, stage=stage))
+                if mismatch is None:
+                    return
+                baseline = baselines[-1]
+            if outcome.module.functions == before.functions:
+                continue
+            before = outcome.module
+            trace = self.trace(before, self.alone.run)
+            if verdict := difference(trace.results, baseline.results):
+                raise _Failed(
+                    self.departure(
+                        before, trace, baseline, near, Finding(None, verdict, stage=stage)
+                    )
+                )
+        if mismatch is not None:  # each launch is right, but not the memory that they share
+            raise _Failed(Finding(None, mismatch, stage=PIPELINE[-1].transform.name))
+
+    def departure(
+        self, module: Module, trace: Trace, baseline: Trace, near: float, finding: Finding
+    ) -> Finding:
+        """`finding` at the first op whose result the pass has changed."""
+        if (found := trace.first_departure(baseline)) is None:
+            return finding
+        run, node, verdict = found
+        finding = Finding(node, verdict, stage=finding.stage, steps=run.steps)
+        if run.op.name == "kernel.compute" and not _far(
+            self.trace(module, interpreted), baseline, near
+        ):
+            finding = replace(finding, stage="lower")  # the kernels mean the right thing
+        return self.after_fusion(finding, run) if finding.stage == "lower" else finding
 
 
 def tolerance(planned: Module) -> float:
@@ -176,24 +250,7 @@ def tolerance(planned: Module) -> float:
     return max(_NEAR_IN.get(name, _NEAR) for name in used)
 
 
-def nearness(got: Array, expected: Array, licensed: bool, near: float) -> Verdict:
-    """Of results that need not have the same bits. A licence may spread or drop what is not
-    finite."""
-    with np.errstate(all="ignore"):
-        a, b = widen(got), widen(expected)
-        finite = np.isfinite(a) & np.isfinite(b)
-        allowed = near * np.abs(b[finite]).max(initial=0)
-        share = np.where(finite & (a != b), np.abs(a - b) / allowed, 0)
-    if not licensed and not finite.all():
-        # An infinity is near to the largest floats of its sign, and to nothing else.
-        huge = limits_of(expected.dtype)[2]
-        x, y = (np.nan_to_num(each, posinf=huge, neginf=-huge) / huge for each in (a, b))
-        is_apart = (np.isnan(a) != np.isnan(b)) | (~finite & ~np.isnan(a) & (np.abs(x - y) > near))
-        share = np.where(is_apart, np.inf, share)
-    return worst_of(share, 0, got, expected)
-
-
-def _far(trace: _Trace, baseline: _Trace, near: float) -> Verdict | None:
+def _far(trace: Trace, baseline: Trace, near: float) -> Verdict | None:
     """Where two runs differ by more than rounding explains."""
     pairs = zip(trace.results, baseline.results, strict=True)
     verdicts = (nearness(*pair, licensed=True, near=near) for pair in pairs)

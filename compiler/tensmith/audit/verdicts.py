@@ -65,6 +65,34 @@ def compare_bits(got: Array, expected: Array) -> Verdict:
     return worst_of(np.where(same_bits(got, expected), 0, np.inf), 0, got, expected)
 
 
+def difference(got: Sequence[Array], expected: Sequence[Array]) -> Verdict | None:
+    for a, b in zip(got, expected, strict=True):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            return Verdict(
+                np.inf, got=f"{a.dtype}{list(a.shape)}", expected=f"{b.dtype}{list(b.shape)}"
+            )
+        if not (verdict := compare_bits(a, b)).holds:
+            return verdict
+    return None
+
+
+def nearness(got: Array, expected: Array, licensed: bool, near: float) -> Verdict:
+    """Of results that need not have the same bits. A licence may spread or drop what is not
+    finite."""
+    with np.errstate(all="ignore"):
+        a, b = widen(got), widen(expected)
+        finite = np.isfinite(a) & np.isfinite(b)
+        allowed = near * np.abs(b[finite]).max(initial=0)
+        share = np.where(finite & (a != b), np.abs(a - b) / allowed, 0)
+    if not licensed and not finite.all():
+        # An infinity is near to the largest floats of its sign, and to nothing else.
+        huge = limits_of(expected.dtype)[2]
+        x, y = (np.nan_to_num(each, posinf=huge, neginf=-huge) / huge for each in (a, b))
+        is_apart = (np.isnan(a) != np.isnan(b)) | (~finite & ~np.isnan(a) & (np.abs(x - y) > near))
+        share = np.where(is_apart, np.inf, share)
+    return worst_of(share, 0, got, expected)
+
+
 def limits_of(dtype: np.dtype[Any]) -> tuple[float, float, float]:
     """The unit roundoff, the least positive number and the greatest."""
     finfo: Any = np.finfo

@@ -5,21 +5,21 @@ from typing import Any
 
 import click
 
-from tensmith.audit.check import check, difference, nearness, tolerance
-from tensmith.audit.verdicts import Verdict
+from tensmith.audit.check import Report, check, tolerance
+from tensmith.audit.findings import LLVM, Finding, subject_of
+from tensmith.audit.verdicts import Verdict, difference, nearness
 from tensmith.driver import compile_program, results_of
 from tensmith.mlir.export import export
 from tensmith.mlir.run import run_in_mlir
-from tensmith.passes.discardable import nodes_of
 from tensmith.passes.manager import run_pipeline
 from tensmith.pipeline import FRONT, PLANNED
-from tensmith_dialect.errors import Error, counted
+from tensmith_dialect.errors import Error, Note, counted, in_steps
 from tensmith_dialect.signature import Signature
 from tensmith_runtime import Program
 
 from .arrays import gather_inputs, input_flags
 from .job import Job, passes_flag, subcommand
-from .output import print_table, spans
+from .output import print_table
 
 
 @subcommand()
@@ -33,7 +33,29 @@ from .output import print_table, spans
     show_default=True,
     help="mlir compares the results with those of upstream MLIR's own compiler.",
 )
-def command(job: Job, files: dict[str, str], seed: int, passes: str, against: str) -> None:
+@click.option(
+    "--finite", is_flag=True, help="Also name the first op that makes a NaN or an infinity."
+)
+@click.option(
+    "--steps",
+    "limit",
+    type=click.IntRange(1),
+    metavar="N",
+    help="End each loop after N steps. By default, after as many as take a few seconds.",
+)
+@click.option(
+    "--thorough", is_flag=True, help="Run every loop, and all loop IR, to its end. This is slow."
+)
+def command(
+    job: Job,
+    files: dict[str, str],
+    seed: int,
+    passes: str,
+    against: str,
+    finite: bool,
+    limit: int | None,
+    thorough: bool,
+) -> None:
     """Compare a program with the interpreter, and name the first node and pass that diverge.
 
     --passes runs ahead of the usual pipeline, and is checked with it. A saved program has to give
@@ -41,6 +63,8 @@ def command(job: Job, files: dict[str, str], seed: int, passes: str, against: st
     """
     if job.is_saved != (job.source is not None):
         raise click.UsageError("a saved program needs its --source, and nothing else takes one")
+    if against == "mlir" and (finite or limit or thorough):
+        raise click.UsageError("--finite, --steps and --thorough do not go with --against mlir")
     saved, job = (job.compile(), job.original) if job.is_saved else (None, job)
     steps = job.steps(passes)
     signature = Signature.of(run_pipeline(job.module, FRONT, job.options).entry)
@@ -50,7 +74,17 @@ def command(job: Job, files: dict[str, str], seed: int, passes: str, against: st
         program = saved or compile_program(module, job.options, job.runs_on, job.threads)
         _compare_with_mlir(program, job, inputs)
         return
-    report = check(job.module, job.options, job.runs_on, inputs, steps, job.threads)
+    report = check(
+        job.module,
+        job.options,
+        job.runs_on,
+        inputs,
+        steps,
+        job.threads,
+        finite=finite,
+        steps=limit,
+        thorough=thorough,
+    )
     rows = (
         (
             key or "none: compared loosely",
@@ -66,19 +100,31 @@ def command(job: Job, files: dict[str, str], seed: int, passes: str, against: st
         ("capsule", ">nodes", ">worst ulp", ">share of bound"),
         rows,
     )
-    if (failure := report.failure) is None:
-        if saved is not None:
-            _compare(saved, job, inputs)
-        count = counted(len(report.nodes), "node")
-        click.echo(f"ok: {count} within bounds, and the whole program gives the same bits")
-        return
-    what = "a result" if failure.op is None else failure.op.name
-    if failure.op is not None and (nodes := nodes_of(failure.op)):
-        what = f"node {spans(nodes)} ({what})"
+    if report.failure is not None:
+        raise _error(report.failure)
+    if saved is not None:
+        _compare(saved, job, inputs)
+    _print_limits(report)
+    count = counted(len(report.nodes), "node")
+    click.echo(f"ok: {count} within bounds, and the whole program gives the same bits")
+
+
+def _print_limits(report: Report) -> None:
+    if report.steps is not None:
+        steps = counted(report.steps, "step")
+        click.echo(f"note: loops were ended after {steps}; --steps allows more", err=True)
+    if unfinished := report.kernels - report.whole_kernels:
+        share = f"{unfinished} of {counted(report.kernels, 'kernel')}"
+        click.echo(f"note: the loop IR of {share} ran in part; --thorough runs it all", err=True)
+
+
+def _error(failure: Finding) -> Error:
+    what = "a result" if failure.op is None else subject_of(failure.op)
     how = f"is outside the bound of {failure.capsule}" if failure.capsule else "diverges"
-    raise Error(
-        f"{what} {how} after the pass '{failure.stage}': {failure.verdict}", failure.location
-    )
+    stage = "LLVM's code generation" if failure.stage == LLVM else f"the pass '{failure.stage}'"
+    message = f"{what} {how}{in_steps(failure.steps)} after {stage}: {failure.verdict}"
+    doubt = Note("legalize or LLVM may be at fault instead; --thorough or smaller sizes tell")
+    return Error(message, failure.location, [] if failure.is_certain else [doubt])
 
 
 def _compare_with_mlir(program: Program, job: Job, inputs: Mapping[str, Any]) -> None:

@@ -147,6 +147,7 @@ class Job:
     scripts: tuple[str, ...]
     inputs: dict[str, str]  # the files of --input, where the command has that flag
     source: str | None  # of a saved program, likewise
+    saves: tuple[str, ...] | None  # the intermediates to add to the results, likewise
 
     @cached_property
     def timing(self) -> Timing:
@@ -171,6 +172,7 @@ class Job:
                 source = open_stream(sys.stdin.buffer, "<stdin>")
             else:
                 source = open_source(self.file)
+            source = source.saving(self.saves) if self.saves else source
             arguments = {n: read_array(n, x) for n, x in self.inputs.items() if n in source.inputs}
             return import_variant(source, self.given_options, arguments, self.entry)
 

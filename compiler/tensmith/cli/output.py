@@ -78,17 +78,6 @@ def size_text(size: int) -> str:
     return f"{size / 1024**scale:.1f} {' KMG'[scale]}iB" if scale else counted(size, "byte")
 
 
-def spans(numbers: Sequence[int]) -> str:
-    """0-3, 7"""
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and runs[-1][-1] == number - 1:
-            runs[-1][1:] = [number]
-        else:
-            runs.append([number])
-    return ", ".join("-".join(map(str, run)) for run in runs)
-
-
 def computed_by(launch: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> str:
     """The operations in a launch, in order, without repeats."""
     nodes = set(launch["nodes"])

@@ -10,10 +10,11 @@ import click
 
 from tensmith.capsules.capsule import ORDERS
 from tensmith.driver import plan_module
+from tensmith.passes.discardable import spans
 from tensmith_dialect.errors import counted, printable
 
 from .job import Job, subcommand
-from .output import computed_by, print_table, spans
+from .output import computed_by, print_table
 from .roofline import peaks_for, shown, with_roofline
 
 

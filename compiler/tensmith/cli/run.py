@@ -22,8 +22,17 @@ _LONGEST_NAME = 2**16 - 1 - len(".npy")
 @click.option(
     "-o", "--output", metavar="FILE.npz", help="Save the results, by name; .npy takes one."
 )
+@click.option(
+    "--save",
+    "saves",
+    multiple=True,
+    metavar="NAME",
+    help="Add an intermediate tensor to the results: a %name in the text, or a model's tensor.",
+)
 def command(job: Job, files: dict[str, str], seed: int, output: str | None) -> None:
     """Run a program, from its source or saved."""
+    if job.saves and job.is_saved:
+        raise click.UsageError(f"{job.file} holds no intermediates: give --save its source")
     program = job.compile()
     if output is not None and output.endswith(".npy") and len(program.outputs) != 1:
         raise InputError(f"{output} can hold one array, not {len(program.outputs)}: use .npz")

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import click
 
 from tensmith.cache.tuning import store_records
+from tensmith.passes.discardable import spans
 from tensmith.tune.tuner import Subject, Tuner
 
 from .arrays import gather_inputs, input_flags
 from .job import Job, size_pairs, subcommand
-from .output import print_table, spans
+from .output import print_table
 from .roofline import peaks_for
 
 

@@ -8,15 +8,18 @@ leaves, and the values that it asks for by raising `Undecided`.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tensmith.weights.named import Weights, merged
+from tensmith_dialect.errors import CompileError
 from tensmith_dialect.flat_loops import with_regions
 from tensmith_dialect.ir import Module, fresh_name
 from tensmith_dialect.text.size_syntax import is_size_name
 from tensmith_dialect.types import Array, DType, TensorType
+
+from .intermediates import with_intermediates
 
 # Tensors by name, in order. One whose rank is not stated has only its element type.
 Declared: TypeAlias = Mapping[str, TensorType | DType]
@@ -58,6 +61,10 @@ class Source:
         """What is known of the results while no module has been built."""
         return {}
 
+    def saving(self, names: Sequence[str]) -> Source:
+        """The source with these of its intermediate tensors as further results."""
+        raise CompileError(f"{self.name} has no names for its intermediate tensors")
+
 
 class Finished(Source):
     """A module that is the same for every call."""
@@ -68,6 +75,9 @@ class Finished(Source):
 
     def module(self, facts: Facts) -> Module:
         return self._module
+
+    def saving(self, names: Sequence[str]) -> Source:
+        return Finished(with_intermediates(self._module, names))
 
 
 def size_name(text: str, taken: Iterable[str]) -> str:

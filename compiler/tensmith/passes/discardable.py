@@ -20,6 +20,17 @@ def nodes_of(op: Op) -> tuple[int, ...]:
     return tuple(op.attributes.get(NODES, ()))
 
 
+def spans(numbers: Sequence[int]) -> str:
+    """0-3, 7"""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1][1:] = [number]
+        else:
+            runs.append([number])
+    return ", ".join("-".join(map(str, run)) for run in runs)
+
+
 def algorithm_of(op: Op) -> dict[str, str]:
     """The attribute, if it has it, for the op that goes on to compute the same sum."""
     return {ALGORITHM: op[ALGORITHM]} if ALGORITHM in op.attributes else {}

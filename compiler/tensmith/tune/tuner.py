@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.audit.check import difference
-from tensmith.driver import compile_module, compile_variant, results_of
+from tensmith.audit.verdicts import difference
+from tensmith.driver import compile_lowered, compile_module, results_of
 from tensmith.lower.schedules import Settings, fingerprint, schedule, stated_schedules
 from tensmith.options import Options
 from tensmith.passes.discardable import is_launch, nodes_of
@@ -152,7 +152,7 @@ class Tuner:
     def _build(self, schedules: Schedules) -> Program:
         options = replace(self.options, tuned=schedules)
         lowered = run_pipeline(self.module, PIPELINE[_SCHEDULING:], options)
-        return make_program(compile_variant(lowered, options, self.original), *self.place)
+        return make_program(compile_lowered(lowered, options, self.original.constants), *self.place)
 
     def _copies(self) -> list[Array]:
         """A call may write its arguments, if they are donated."""

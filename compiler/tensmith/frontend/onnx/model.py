@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from tensmith.frontend.source import Declared, Source
-from tensmith_dialect.errors import CompileError
+from tensmith_dialect.errors import CompileError, did_you_mean
 from tensmith_dialect.ir import fresh_name
 from tensmith_dialect.support.lazy import cached_property
 
@@ -66,6 +66,24 @@ class Model(Source):
         names: dict[str, str] = {}
         return {name: stated_type(info, names) for name, info in self.output_infos.items()}
 
+    def saving(self, names: Sequence[str]) -> Source:
+        graph = self.proto.graph
+        known = {*self.input_infos, *self.initializers, *(x for n in graph.node for x in n.output)}
+        for name in names:
+            if name not in known:
+                bodies = (node for function in self.proto.functions for node in function.node)
+                if name in _tensor_names([*graph.node, *bodies]):
+                    raise CompileError(
+                        f"'{name}' is inside a subgraph or a function, so it has no one value to "
+                        "save: save an output of the node that runs it"
+                    )
+                hint = did_you_mean(name, filter(None, known))
+                raise CompileError(f"{self.name} has no tensor '{name}' to save{hint}")
+            if name not in self.output_infos:
+                graph.output.add(name=name)
+        self.identity = self.identity and (*self.identity, *names)
+        return self
+
     @property
     def output_infos(self) -> dict[str, ValueInfoProto]:
         """An output that is listed again gets a name of its own: `y`, then `y_1`."""
@@ -82,6 +100,13 @@ class Model(Source):
         except Exception:  # it has error types of its own, and the model is refused anyway
             graph = self.proto.graph
         return {info.name: info for info in (*graph.value_info, *graph.output)}
+
+
+def _tensor_names(nodes: Iterable[NodeProto]) -> Iterator[str]:
+    for node in nodes:
+        yield from node.output
+        for body in (each.g for each in node.attribute if each.type == AttributeProto.GRAPH):
+            yield from (*(info.name for info in body.input), *_tensor_names(body.node))
 
 
 def _make_dense(graph: GraphProto, weights: Stored) -> None:
