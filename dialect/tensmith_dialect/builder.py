@@ -9,9 +9,10 @@ from typing import Any, TypeAlias, TypeVar
 from .attributes import Dense
 from .definition import Condition, Site
 from .errors import CompileError, Location, counted
-from .ir import Attributes, Block, Function, Module, Op, Value
+from .ir import Attributes, Block, Function, Module, Op, Value, fresh_name
 from .ops import definition_of
-from .ops.flow import YIELD, sizes_taken, yield_conditions
+from .ops.flow import REPEAT, YIELD, sizes_taken, yield_conditions
+from .sizes import Size, symbol
 from .types import DType, TensorType, Type
 
 _T = TypeVar("_T")
@@ -86,6 +87,7 @@ class Builder:
         self.renamed: dict[Value, Value] = {}
         self.regions: dict[Block, Block] = {}
         self.name_size: Callable[[int, int], str] | None = None  # as in a Site
+        self.taken_sizes = set[str]()
         self._shared: dict[Hashable, Any] = {}
 
     @property
@@ -158,6 +160,21 @@ class Builder:
 
     def scalar(self, number: float, element: DType) -> Value:
         return self.graph("constant", value=Dense.scalar(number, element))
+
+    def fresh_size(self, stem: str) -> Size:
+        """A name to bind, which is not among the `taken_sizes`."""
+        self.taken_sizes.add(name := fresh_name(stem, self.taken_sizes))
+        return symbol(name)
+
+    def repeat(
+        self, steps: Size, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
+    ) -> Sequence[Value]:
+        """A loop. `step` takes the step's number and the carried tensors, and gives the next."""
+        index, carried = self.fresh_size("step"), [Value(value.type) for value in initial]
+        with self.nested() as ops:
+            self.ops.append(Op(YIELD, step(self.graph("size", of=index), *carried), {}, ()))
+        stated = {"index": str(index), "steps": steps}
+        return self.create(REPEAT, initial, stated, regions=[Block(carried, ops)]).results
 
     def require(self, condition: Condition) -> None:
         if condition.decide() is not True:

@@ -46,7 +46,9 @@ def test_every_capsule_has_each_kind_of_contract():
 def test_maintained_modules_cover_every_operation(module):
     (found,) = [m for m in registry_with([]).modules if m.name == module]
     plain = [each for each in found.capsules if not each.numerics.instruction]
-    assert [each.operation for each in plain] == list(OPERATIONS)
+    sized_by_data = {"nonzero", "compress", "unique", "non_max_suppression"}
+    covered = [x for x in OPERATIONS if module != "reference" or x not in sized_by_data]
+    assert [each.operation for each in plain] == covered
 
 
 def test_capsules_are_immutable():

@@ -42,6 +42,7 @@ class Use:
             for operand, argument in zip(self.operands, arguments, strict=True)
         ]
         types = self.declared and [Operand(self.declared).type(self.element)]
+        builder.name_size = lambda result, axis: str(builder.fresh_size("found"))
         return builder.create(f"graph.{self.op}", operands, self.attributes, types).results
 
     def __str__(self):

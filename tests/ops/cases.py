@@ -23,7 +23,14 @@ from tensmith_dialect.types import (
     UI64,
     TensorType,
 )
-from tests.ops import complex_cases, indexing_cases, quantized_cases, random_cases, search_cases
+from tests.ops import (
+    complex_cases,
+    indexing_cases,
+    quantized_cases,
+    random_cases,
+    search_cases,
+    selection_cases,
+)
 from tests.ops.case import Case, Operand
 from tests.ops.rows import at, constant, index, row, transposed, use, within
 
@@ -281,5 +288,6 @@ CASES = (
     *complex_cases.CASES,
     *search_cases.CASES,
     *random_cases.CASES,
+    *selection_cases.CASES,
 )
 # fmt: on

@@ -11,6 +11,7 @@ import pytest
 from tensmith.targets import host_cpu
 from tensmith_dialect import sizes
 from tensmith_runtime.executable import ENTRY_POINT
+from tensmith_runtime.instructions import Buffer, Walk
 
 ARCHITECTURE = "aarch64" if host_cpu().architecture == "x86_64" else "x86_64"
 PREFIX = f"{ARCHITECTURE}-linux-gnu"
@@ -49,46 +50,51 @@ class Emulator:
         def reserve(size):
             return place(bytes(sizes.evaluate(size, bound)))
 
-        outputs = executable.signature.outputs
+        def finish():
+            if pending:
+                memory[:] = self.launch(pending, memory)
+                pending.clear()
+
+        def read(address, length):
+            finish()
+            return int.from_bytes(memory[address : address + length], "little", signed=True)
+
+        signature, pending = executable.signature, []
+        late = signature.open_outputs
         starts = {
             "input": [place(array.tobytes()) for array in inputs],
             "constant": [place(array.tobytes()) for array in executable.constants],
-            "output": [reserve(output.type.bytes) for output in outputs],
+            "output": [
+                reserve(0 if at in late else x.type.bytes) for at, x in enumerate(signature.outputs)
+            ],
             "workspace": [reserve(executable.workspace_bytes)],
             "status": [reserve(4)],
         }
-        table = b""
-        for launch in executable.launches:
-            buffers = [
-                starts[b.kind][b.index] + sizes.evaluate(b.offset, bound) for b in launch.buffers
-            ]
-            tasks, *passed = (sizes.evaluate(size, bound) for size in (launch.tasks, *launch.sizes))
-            words = [
-                tasks,
-                reserve(launch.scratch_bytes),
-                len(buffers),
-                len(passed),
-                *buffers,
-                *passed,
-            ]
-            table += struct.pack(f"<64s{len(words)}q", launch.kernel.encode(), *words)
-        start = sizes.round_up(16 + len(table), 64)
-        header = (struct.pack("<2q", start, len(executable.launches)) + table).ljust(start, b"\0")
-        (self.folder / "job").write_bytes(header + memory)
-        command = [
-            f"qemu-{ARCHITECTURE}",
-            "-cpu",
-            "max",
-            "-L",
-            f"/usr/{PREFIX}",
-            "runner",
-            "./code.so",
-            "job",
-        ]
-        subprocess.run(command, cwd=self.folder, check=True)
-        memory = (self.folder / "job").read_bytes()[start:]
+        addresses = {
+            x: starts[x.kind][x.index] + sizes.evaluate(x.offset, bound)
+            for x in executable.buffers
+            if x.kind in starts
+        }
+        walk = Walk(bound, addresses, read, lambda _, length: reserve(length), signature.pinned)
+        for launch in map(executable.launches.__getitem__, walk.launches(executable.host_program)):
+            buffers = [addresses[buffer] for buffer in launch.buffers]
+            tasks, *passed = map(walk.number, (launch.tasks, *launch.sizes))
+            counts = reserve(launch.scratch_bytes), len(buffers), len(passed)
+            words = [tasks, *counts, *buffers, *passed]
+            pending.append(struct.pack(f"<64s{len(words)}q", launch.kernel.encode(), *words))
+        finish()
+        ends = [addresses.get(Buffer("output", at), x) for at, x in enumerate(starts["output"])]
         results = tuple(
             np.ndarray(output.type.concrete_shape(bound), output.dtype, memory, at)
-            for output, at in zip(outputs, starts["output"], strict=True)
+            for output, at in zip(signature.outputs, ends, strict=True)
         )
         return results[0] if len(results) == 1 else results
+
+    def launch(self, records, memory):
+        """The memory after these launches."""
+        start = sizes.round_up(16 + sum(map(len, records)), 64)
+        header = b"".join([struct.pack("<2q", start, len(records)), *records]).ljust(start, b"\0")
+        (self.folder / "job").write_bytes(header + memory)
+        machine = [f"qemu-{ARCHITECTURE}", "-cpu", "max", "-L", f"/usr/{PREFIX}"]
+        subprocess.run([*machine, "runner", "./code.so", "job"], cwd=self.folder, check=True)
+        return (self.folder / "job").read_bytes()[start:]

@@ -73,7 +73,9 @@ def test_threads_change_no_bit(subject):
 
 def leading(arrays, tensors, sizes):
     """The start of each array, as far as its type reaches at these sizes."""
-    shapes = (tensor.type.concrete_shape(sizes) for tensor in tensors)
+    # An axis that the data decides stays whole.
+    types = (tensor.type.substitute(sizes) for tensor in tensors)
+    shapes = ([n if isinstance(n, int) else None for n in type.shape] for type in types)
     return [x[tuple(map(slice, shape))] for x, shape in zip(arrays, shapes, strict=True)]
 
 

@@ -81,6 +81,7 @@ class Draft:
     def __init__(self, random, steps):
         self.random, self.steps = random, steps
         self.dims = {name: random.choice(_EXTENTS) for name in NAMES}
+        self.found = {}  # a guess at each size that the data decides
         self.symbolic = random.choice((0, 0, 0.3, 0.8))
         self.functions, self.parameters = {}, {}
         self.b = Builder(self.functions)
@@ -116,7 +117,7 @@ class Draft:
     # Sizes
 
     def length(self, size):
-        return sizes.evaluate(size, self.dims)
+        return sizes.evaluate(size, self.dims | self.found)
 
     def count(self, shape):
         return math.prod(max(self.length(size), 1) for size in shape)
@@ -135,6 +136,8 @@ class Draft:
         return self.b.create(f"graph.{name}", operands, attributes).results
 
     def argument(self, shape, element, size=None):
+        if sizes.names_of(shape) & self.found.keys():
+            raise tensmith.CompileError("only the run gives that size")
         if self.count(shape) > 4 * MAX_ELEMENTS or any(self.length(n) < 0 for n in shape):
             raise tensmith.CompileError("no such argument")
         value = Value(TensorType(tuple(shape), element), f"x{len(self.ports)}")

@@ -15,6 +15,7 @@ from tests.support.steps import (
     quantized,
     randoms,
     routines,
+    selections,
     sums,
     table,
     views,
@@ -22,7 +23,9 @@ from tests.support.steps import (
 
 # Views and pointwise ops count double: they are what fuses into all the others.
 _FAMILIES = (pointwise, pointwise, views, views, indexing, sums, images, routines, quantized, flow)
-STEPS = tuple(step for family in (*_FAMILIES, randoms, patterns, table) for step in family.STEPS)
+STEPS = tuple(
+    step for family in (*_FAMILIES, randoms, selections, patterns, table) for step in family.STEPS
+)
 REWRITABLE = (*patterns.STEPS * 4, *pointwise.STEPS, *views.STEPS, flow.loop)
 
 

@@ -11,6 +11,7 @@ from tensmith_dialect.builder import rewrite_graphs
 
 # Every number that some recipe takes for the setting. A flag needs no entry.
 SETTINGS = {
+    "task_blocks": (1, 3, 32),
     "lanes": (1, 2, 4, 8, 16, 32, 64),
     **dict.fromkeys(("task_elements", "task_points", "block_elements"), (1, 7, 100, 8192)),
     **dict.fromkeys(("tile_rows", "pixels", "rows", "queries", "blocks"), (1, 2, 3, 5, 8)),

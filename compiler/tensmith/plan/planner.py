@@ -17,6 +17,7 @@ from tensmith.passes.manager import define_pass
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
 from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ops.flow import names_bound_by
 from tensmith_dialect.verifier import size_names_in, verify_function
 from tensmith_runtime.devices import HOST
 
@@ -44,6 +45,8 @@ def _refusal(capsule: Capsule, policy: Policy, registry: Registry) -> str | None
 def _misfit(capsule: Capsule, op: Op) -> str | None:
     if capsule.operation != operation_of(op).name:
         return f"it computes {capsule.operation}, not {operation_of(op).name}"
+    if capsule.run is not None and names_bound_by(op):
+        return "it fills results that it is handed, and the data decides this one's size"
     return capsule.refusal([x.tensor for x in op.operands], [x.tensor for x in op.results])
 
 

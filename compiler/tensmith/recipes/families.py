@@ -22,6 +22,8 @@ _PLACES = {
     "build_tree": "neighbors.{}:BUILD_TREE",
     "search_tree": "neighbors.{}:SEARCH_TREE",
     "search_panels": "neighbors.{}:SEARCH_PANELS",
+    "compact": "compact.{}:RECIPE",
+    "suppress": "suppress.{}:RECIPE",
     "fft": "fft.{}:RECIPE",
     "planned_fft": "fft.planned.{}:RECIPE",
 }

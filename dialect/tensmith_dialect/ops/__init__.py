@@ -14,6 +14,7 @@ from .movement import dynamic, indexing, sources, views
 from .products import contraction, einsum, linear_quantization, quantized
 from .reductions import normalization, reduction, scan
 from .routines import fourier, neighbors, sorting
+from .selection import compaction, suppression, unique
 from .shorthands import SHORTHANDS
 
 FAMILIES = (
@@ -32,6 +33,9 @@ FAMILIES = (
     indexing,
     sorting,
     neighbors,
+    compaction,
+    unique,
+    suppression,
     resize,
     einsum,
     linear_quantization,

@@ -10,6 +10,7 @@ USES = [
     for case in CASES
     for use in case.uses
     if definition_of(f"graph.{use.op}").form in ("composite", "layer")
+    if "binds" not in definition_of(f"graph.{use.op}").attributes
     if all(operand.indexes is None for operand in use.operands)
 ]
 

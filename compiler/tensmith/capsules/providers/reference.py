@@ -60,4 +60,6 @@ def _capsule(operation: Operation) -> Capsule:
     )
 
 
-MODULE = CapsuleModule(REFERENCE, [_capsule(operation) for operation in OPERATIONS.values()])
+# A capsule fills results that it is handed, so the data cannot decide their sizes.
+_OFFERED = (x for x in OPERATIONS.values() if "binds" not in x.definition.attributes)
+MODULE = CapsuleModule(REFERENCE, [*map(_capsule, _OFFERED)])

@@ -16,10 +16,12 @@ from tensmith.options import Options
 from tensmith.passes.discardable import rewrite_generated
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
-from tensmith_dialect.builder import Builder
+from tensmith_dialect.builder import Builder, rewrite_block
 from tensmith_dialect.definition import Expansion
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.flow import run_time_names
+from tensmith_dialect.signature import Signature
 
 from .complex_parts import by_parts, reduces_complex
 from .fourier import in_kernels
@@ -60,15 +62,20 @@ def expand(module: Module, stages: Sequence[Stage], target: Target | None) -> Mo
     def expanded(
         b: Builder, op: Op, operands: Sequence[Value], expansion: Expansion | None
     ) -> Sequence[Value] | None:
-        made = len(b.ops)
+        made, b.taken_sizes = len(b.ops), taken
         if expansion is None or (results := expansion(b, op, *operands)) is None:
             return None
         parts, b.ops[made:] = b.ops[made:], []
         for part in parts:
-            given = [*map(b.current, part.operands)]
-            new = expanded(b, part, given, way(part, due)) or b.keep(part, given)
+            given, origin = [*map(b.current, part.operands)], (b.location, b.discardable)
+            b.regions |= {x: rewrite_block(b, x, expanded_part) for x in part.regions}
+            b.location, b.discardable = origin
+            new = expanded_part(b, part, given) or b.keep(part, given)
             b.renamed.update(zip(part.results, new, strict=True))
         return [*map(b.current, [results] if isinstance(results, Value) else results)]
+
+    def expanded_part(b: Builder, part: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        return expanded(b, part, operands, way(part, due))
 
     def is_early(op: Op) -> bool:
         """A convolution's pad needs a layout, if it is to be stored."""
@@ -78,6 +85,7 @@ def expand(module: Module, stages: Sequence[Stage], target: Target | None) -> Mo
     ways = {op: way(op, [Stage.REST] if is_early(op) else stages) for op in module.entry.ops}
     if not any(ways.values()):
         return module
+    taken = {*Signature.of(module.entry).derivations, *run_time_names(module.entry)}
     return rewrite_generated(module, lambda b, op, given: expanded(b, op, given, ways[op]))
 
 

@@ -1,0 +1,1 @@
+"""Stream compaction: the values at which a mask holds, without gaps."""

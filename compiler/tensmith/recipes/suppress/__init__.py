@@ -1,0 +1,1 @@
+"""Non-maximum suppression among the boxes whose scores have passed a threshold."""
