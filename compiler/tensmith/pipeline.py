@@ -34,6 +34,7 @@ from .graph.split.scans import split_scans
 from .lower.legalize import legalize
 from .lower.lowering import lower
 from .lower.schedules import schedule
+from .lower.splitting import split_kernels
 from .lower.verify import verify_legality
 from .memory.in_place import write_in_place
 from .memory.slots import plan_memory
@@ -65,6 +66,7 @@ _FUSING = (
     split_scans,
     hoist_invariants,
     fuse,
+    split_kernels,
     use_tensor_cores,
     write_in_place,
 )

@@ -18,6 +18,7 @@ from .definition import Concrete
 from .errors import CompileError, InputError, ResourceError, counted
 from .ir import Block, Function, Module, Op, Value
 from .kernels.interpreter import KernelInterpreter
+from .kernels.normal_form import in_normal_form
 from .loop_interpreter.launch import run_launch
 from .ops import definition_of, flow
 from .ops.structure import call_note, callee_sizes
@@ -199,6 +200,8 @@ class Interpreter:
                 return self._call(callee, operands, own, frame.prefix + op["prefix"])
         if op.name == "loop.launch":
             return self.launcher(self.module, op, operands, frame.sizes)
+        if op.name == "kernel.compute":
+            op = in_normal_form(op, self.module.functions)
         return self.evaluator(op, operands, frame.sizes)
 
 

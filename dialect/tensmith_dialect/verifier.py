@@ -9,7 +9,8 @@ from .attributes import Symbol, sizes_in
 from .builder import infer, is_inferred, site_of
 from .errors import CompileError, Location, did_you_mean
 from .ir import Block, Function, Module, Op, Value
-from .kernels.verifier import belongs_in_kernel, verify_dependences
+from .kernels.normal_form import belongs_in_kernel
+from .kernels.verifier import verify_kernel
 from .ops.flow import CONDITION, YIELD, names_bound_by, names_inside
 from .ops.kernel import OVER_AXES
 from .ops.loop import FAULT, LANE, TASK, THREAD, WORKERS, passed_to
@@ -129,11 +130,11 @@ def _verify_block(
             op.conditions = tuple(site.conditions)
         if not _belongs(op, place) or (op.name in _TERMINATORS and op is not block.ops[-1]):
             raise CompileError(f"{op.name} cannot stand here", op.location)
-        _verify_names(op, names, functions)
+        _verify_names(op, names, place, functions)
         for region in op.regions:
             if op.name == "kernel.compute":
                 _verify_block(region, "kernel", set(), names | set(op["axes"]), functions)
-                verify_dependences(op)
+                verify_kernel(op, functions)
             else:
                 index = {op["index"]} if op.name == "loop.for" else set(names_inside(op))
                 inside = "region" if place == "graph" else place
@@ -155,15 +156,15 @@ def size_names_in(op: Op) -> frozenset[str]:
     return op.size_names
 
 
-def _verify_new_sizes(op: Op, new: Sequence[str], names: set[str]) -> None:
+def _verify_new_sizes(op: Op, new: Sequence[str], names: set[str], place: str) -> None:
     for name in new:
-        if not is_size_name(name):
+        if not is_size_name(name.removeprefix("$") if place == "kernel" else name):
             raise CompileError(f"{op.name}: '{name}' cannot be a size's name", op.location)
         if name in names:
             raise CompileError(f"{op.name}: the size {name} is bound already", op.location)
 
 
-def _verify_names(op: Op, names: set[str], functions: Mapping[str, Function]) -> None:
+def _verify_names(op: Op, names: set[str], place: str, functions: Mapping[str, Function]) -> None:
     used = size_names_in(op)
     if LANE in used and not op.regions:
         on_vectors = any(isinstance(v.type, VectorType) for v in (*op.operands, *op.results))
@@ -185,7 +186,7 @@ def _verify_names(op: Op, names: set[str], functions: Mapping[str, Function]) ->
         case "kernel.let" | "loop.let":
             bound = [op["name"]]
     if new := (*names_bound_by(op), *names_inside(op)):
-        _verify_new_sizes(op, new, names)
+        _verify_new_sizes(op, new, names, place)
         used = sizes.names(op.attributes.get("steps", 0)) | (used - set(new))
     _check_names(used, names, op.location)
     for name in bound:

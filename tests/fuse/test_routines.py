@@ -5,6 +5,7 @@ import pytest
 
 import tensmith
 from tensmith.pipeline import PIPELINE
+from tensmith_dialect.interpreter import Interpreter
 from tests.support.bits import assert_same_bits
 from tests.support.graphs import Graph
 from tests.support.programs import checked_program, launches, module_of
@@ -114,19 +115,27 @@ REFUSED = [
     ("sort_runs %rows", "sort_runs %in", "cannot stand here"),
     (ELEMENT, '%sorted {at = ["$m"]}', "it needs 2 indices"),
     ("routine.sort_runs %rows {keep = 4, run = 4}", "graph.sort %rows", NO_RECIPE),
-    (ELEMENT, '%sorted {at = ["$m", "3-$n"]}', NO_RECIPE),
-    (ELEMENT, '%sorted {at = ["$m", "$m"]}', NO_RECIPE),
-    (ELEMENT, '%sorted {at = ["$m", 0]}', NO_RECIPE),
-    (WRITE, '%c = kernel.read %in {at = ["$m", "$n"]}\nkernel.write %c', NO_RECIPE),
-    (WRITE, '%c = kernel.element %sorted {at = ["$n", "$m"]}\n%d = graph.add %b, %c\n'
-            "kernel.write %d", NO_RECIPE),
-    (WRITE, '%c = kernel.reduce %b {kind = "sum", axes = ["$n"]}\nkernel.write %c', NO_RECIPE),
-    (WRITE, "%c, %d = routine.sort_runs %rows {keep = 1, run = 4}\nkernel.write %b", NO_RECIPE),
     ("%sorted, %order = routine.sort_runs %rows {keep = 4, run = 4}",
      "%sorted = graph.neg %rows", NO_RECIPE),
     ("    %rows =", '%e = kernel.element %in {at = [0, 0]}\n%rows =', "go through kernel.read"),
 ]
+SPLIT = [
+    (ELEMENT, '%sorted {at = ["$m", "3-$n"]}'),
+    (ELEMENT, '%sorted {at = ["$m", "$m"]}'),
+    (ELEMENT, '%sorted {at = ["$m", 0]}'),
+    (WRITE, '%c = kernel.read %in {at = ["$m", "$n"]}\nkernel.write %c'),
+    (WRITE, '%c = kernel.element %sorted {at = ["$n", "$m"]}\n%d = graph.add %b, %c\n'
+            "kernel.write %d"),
+    (WRITE, '%c = kernel.reduce %b {kind = "sum", axes = ["$n"]}\nkernel.write %c'),
+    (WRITE, "%c, %d = routine.sort_runs %rows {keep = 1, run = 4}\nkernel.write %b"),
+]
 # fmt: on
+
+
+@pytest.mark.parametrize(("old", "new"), SPLIT)
+def test_a_kernel_that_the_routines_recipe_cannot_take_is_split(old, new):
+    module, x = tensmith.parse(KERNEL.replace(old, new)), np.arange(16, dtype="f").reshape(4, 4) % 5
+    assert_same_bits(tensmith.compile(module)(x), *Interpreter(module)(x))
 
 
 def test_a_kernel_as_it_is_written():
@@ -141,11 +150,11 @@ def test_refusals(old, new, cause):
         tensmith.compile(tensmith.parse(KERNEL.replace(old, new)))
 
 
-def test_a_routine_without_an_epilogue_has_to_store_every_result():
+def test_a_routine_without_an_epilogue_leaves_that_to_another_kernel():
     fused = tensmith.run_passes(program_named("works-in-an-unused-result"), "expand-searches,fuse")
     head, _, tail = str(fused).rpartition("kernel.write ")
     value, _, rest = tail.partition(" ")
     before, _, first_write = head.rpartition("kernel.write ")
     changed = f"{before}%z = graph.neg {value}\nkernel.write {first_write}kernel.write %z {rest}"
-    with pytest.raises(tensmith.CompileError, match=NO_RECIPE):
-        tensmith.compile(tensmith.parse(changed))
+    split = tensmith.run_passes(tensmith.parse(changed), "split-kernels")
+    assert str(split).count("kernel.compute") == str(fused).count("kernel.compute") + 1

@@ -18,6 +18,7 @@ from tensmith.mlir.run import run_in_mlir
 from tensmith.options import Options
 from tensmith_dialect.interpreter import Interpreter
 from tests.ops.cases import CASES
+from tests.support import kernels
 from tests.support.decisions import DECISIONS
 
 # Rewrites make these, and an export is of the graph before them.
@@ -84,6 +85,15 @@ def test_mlir_computes_what_the_interpreter_does(case, mlir):
 def test_what_has_no_form_is_refused_by_name(case):
     with pytest.raises(tensmith.CompileError, match=f"{case.name} has no form in MLIR"):
         export(case.module, Options(constants=case.constants))
+
+
+@pytest.mark.parametrize("case", kernels.CASES, ids=str)
+def test_mlir_runs_a_kernel_that_is_written_by_hand(case, mlir):
+    *_, (_, inputs, expected) = (run for run in case.runs() if max(run[0].values()) < 1000)
+    actual = run_in_mlir(export(case.module, Options()), inputs, {})
+    for got, wanted in zip(actual, expected, strict=True):
+        assert got.dtype == wanted.dtype
+        np.testing.assert_allclose(got, wanted, 1e-5, 1e-5 * np.abs(wanted).max())
 
 
 def test_emit_needs_no_mlir_and_keeps_a_matmuls_structure_and_its_weights_outside(waves):

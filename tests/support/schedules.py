@@ -19,6 +19,8 @@ SETTINGS = {
     **dict.fromkeys(("block_rows", "block_columns", "part_rows"), (1, 7, 8, 16, 20, 32, 64, 100)),
     **dict.fromkeys(("warp_rows", "warp_columns", "task_columns"), (16, 32, 64)),
     **dict.fromkeys(("registers", "tiles", "warps"), (1, 2, 4, 8)),
+    "short_rows": (0, 3, 24, 128),
+    "small_side": (0, 4, 8),
     "threads": (32, 96, 128, 256),
     "layout": ("packets", "rows", "apart", "tiles"),
     "team": (0, 32, 96, 128),

@@ -14,6 +14,7 @@ from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Block, Function, Module, Op, Value
 from tensmith_dialect.ops import definition_of, flow, names_of
+from tensmith_dialect.ops.kernel import WRITE, results_touched
 from tensmith_dialect.ops.movement.views import VIEWS
 from tensmith_dialect.ops.reductions.reduction import identity, reduced_axes
 from tensmith_dialect.ranges import Ranges
@@ -194,8 +195,10 @@ class Bounds:
             case "merge_runs" if value is op.results[1]:
                 return self[op.operands[1]]
             case "compute":
-                write = op.regions[0].ops[op.results.index(value) - len(op.results)]
-                return self.inside(op)[write.operands[0]]
+                touched, inner = results_touched(op.regions[0], len(op.results)), self.inside(op)
+                own = [x for x, at in touched.items() if op.results[at] is value]
+                is_written = own[0].name == WRITE
+                return inner[own[0].operands[0]] if is_written else Interval.everything(element)
             case "call" if op["callee"] in self.functions and not op.operands:
                 callee = self.functions[op["callee"]]
                 return Bounds()[callee.results[op.results.index(value)]]

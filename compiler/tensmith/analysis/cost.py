@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import ROUTINES, definition_of
-from tensmith_dialect.ops.kernel import OVER_AXES
+from tensmith_dialect.ops.flow import LOOPS, REPEAT
+from tensmith_dialect.ops.kernel import OVER_AXES, overwritten
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 
@@ -17,6 +19,8 @@ from .kernel import Kernel
 _DIVISIONS = ("graph.div", "graph.rem", "graph.mod", "graph.sqrt", "graph.reciprocal")
 # Threefry has 20 rounds of three instructions, and adds its key to both words six times.
 _EXACT_CYCLES = {**dict.fromkeys(_DIVISIONS, 8), "graph.random_fold_in": 72}
+# Of a loop whose length data decides.
+_GUESSED_STEPS = 64
 
 
 def op_cycles(op: Op) -> int:
@@ -34,43 +38,66 @@ class Cost:
     cycles: Size  # on one core
 
 
+def steps_around(kernel: Kernel) -> dict[Op, Size]:
+    """For each op, the steps of the loops that it stands in."""
+    steps: dict[Op, Size] = dict.fromkeys(kernel.ops, 1)
+    for op in kernel.all_ops:
+        own = op["steps"] if op.name == REPEAT else _GUESSED_STEPS if op.name in LOOPS else 1
+        if any(name[0] == "$" or name in _indices_in(kernel) for name in sizes.names(own)):
+            own = _GUESSED_STEPS
+        for region in op.regions:
+            steps |= dict.fromkeys(region.ops, steps[op] * sizes.maximum(own, 0))
+    return steps
+
+
+def _indices_in(kernel: Kernel) -> set[str]:
+    return {op.attributes.get("index", "") for op in kernel.all_ops if op.regions}
+
+
+def executions(kernel: Kernel) -> dict[Op, Size]:
+    """How often each op runs, where a sum counts its terms."""
+    return {
+        op: steps * kernel.count(kernel.depends[op].union(kernel.over.get(op, ())))
+        for op, steps in steps_around(kernel).items()
+    }
+
+
 def kernel_cost(kernel: Kernel, target: Target) -> Cost:
     operations: Size = 0
     instructions: Size = 0
-    for op in kernel.ops:
+    for op, count in (counts := executions(kernel)).items():
         if op is kernel.routine:
             count = ROUTINES[op.name].operations(op)
             operations += count
             instructions += count
         elif op.name in OVER_AXES:
-            count = kernel.count(kernel.depends[op].union(kernel.over[op]))
             if op.name == "kernel.winograd":  # a tile's outputs share its products
                 products = kernel.depends[op].union(kernel.over[op][:2])
                 count = kernel.count(products) // op["tile"] ** 2
             operations += count * (1 if op.name in ("kernel.reduce", "kernel.scan") else 2)
             instructions += count
         elif definition_of(op.name).pointwise:
-            count = kernel.count(kernel.depends[op])
             operations += count
             instructions += count * op_cycles(op)
-    moved = _bytes_moved(kernel)
+    moved = _bytes_moved(kernel, counts)
     cycles = instructions // target.lane_operations_per_cycle + moved // target.bytes_per_cycle
     return Cost(operations, moved, cycles)
 
 
-def _bytes_moved(kernel: Kernel) -> Size:
+def _bytes_moved(kernel: Kernel, counts: Mapping[Op, Size]) -> Size:
     def touched(input: Value) -> Size:
-        reads = [op for op in kernel.ops if input in op.operands]
-        count = sizes.total(kernel.count(kernel.depends[op]) for op in reads)
+        count = sizes.total(count for op, count in counts.items() if input in op.operands)
         stored = input.tensor.stored
         return Ranges().simplify(sizes.minimum(count, stored.count)) * stored.element.bytes
 
     read = [*map(touched, kernel.inputs)]
     written = [result.tensor.bytes for result in kernel.op.results]
-    if (into := kernel.op["into"]) is not None and kernel.routine is None:
-        written[0] = kernel.count(kernel.written_axes()) * kernel.root.tensor.element.bytes
-    elif into is not None and kernel.routine:  # it changes no more cells than it has operations
-        changed = ROUTINES[kernel.routine.name].operations(kernel.routine)
-        bytes = changed * kernel.op.results[0].tensor.element.bytes
-        read[into] = written[0] = sizes.minimum(written[0], bytes)
+    for result, into in overwritten(kernel.op.attributes).items():
+        width = kernel.op.results[result].tensor.element.bytes
+        if kernel.routine:  # it changes no more cells than it has operations
+            changed = ROUTINES[kernel.routine.name].operations(kernel.routine)
+            read[into] = written[result] = sizes.minimum(written[result], changed * width)
+        else:
+            own = (op for op, at in kernel.touched.items() if at == result)
+            written[result] = sizes.total(counts[op] for op in own) * width
     return sizes.total((*read, *written))

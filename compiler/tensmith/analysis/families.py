@@ -1,4 +1,4 @@
-"""Whether any recipe fits a kernel, and which one does."""
+"""Which recipe a kernel needs. The general one takes what fits none of the special ones."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from tensmith.passes.discardable import ALGORITHM
 from tensmith_dialect import sizes
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.kernels.verifier import WHOLE_OPS
 from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.kernel import is_routine
 
@@ -16,9 +18,13 @@ if TYPE_CHECKING:
 MAX_POOLED = 16
 
 
-def has_recipe(kernel: Kernel) -> bool:
-    if kernel.routine or len(kernel.writes) > 1:
+def fits_special_recipe(kernel: Kernel) -> bool:
+    if kernel.has_stores or kernel.has_control_flow:
+        return False
+    if kernel.routine:
         return not kernel.sums and _routine_fits(kernel)
+    if len(kernel.writes) > 1 and not _siblings_fit(kernel):
+        return False
     if not kernel.sums:
         return True
     *before, last = kernel.sums
@@ -43,6 +49,16 @@ def has_recipe(kernel: Kernel) -> bool:
         and all(set(kernel.over[op]).isdisjoint(kernel.summed) for op in inner)
         and all(op.result.type == last.result.type for op in inner)
         and not kernel.writes_summed_axes
+    )
+
+
+def _siblings_fit(kernel: Kernel) -> bool:
+    """A map's results have the same axes. A reduction's have whole rows, or one element of each."""
+    every, summed = kernel.axes_in(kernel.write), set(kernel.summed)
+    return (
+        all(op.name == "kernel.reduce" for op in kernel.sums)
+        and all(kernel.axes_in(write) == every - summed for write in kernel.row_writes)
+        and not any(map(kernel.positions_in, kernel.writes))
     )
 
 
@@ -74,6 +90,14 @@ def _routine_fits(kernel: Kernel) -> bool:
 
 
 def family_of(kernel: Kernel) -> str:
+    if not fits_special_recipe(kernel):
+        if any(op.name in WHOLE_OPS for op in kernel.ops):
+            raise CompileError(
+                "no recipe fits this kernel: a scan or an op on whole tensors has it to itself, "
+                "and each write follows that op at the points where it gives its elements",
+                kernel.op.location,
+            )
+        return "general"
     if kernel.routine:
         return ROUTINES[kernel.routine.name].family(kernel.routine)
     match [op.name.removeprefix("kernel.") for op in kernel.sums]:
@@ -81,7 +105,7 @@ def family_of(kernel: Kernel) -> str:
             return "map"
         case ["scan"]:
             return "scan"
-        case ["contract"] | ["reduce"] if _is_direct(kernel):
+        case ["contract"] | ["reduce"] if len(kernel.writes) == 1 and _is_direct(kernel):
             return "direct"
         case ["contract"]:
             return "contraction"

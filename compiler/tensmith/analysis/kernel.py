@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.kernel import OVER_AXES, is_routine
+from tensmith_dialect.kernels.dependences import Dependences
+from tensmith_dialect.ops.kernel import OVER_AXES, STORE, WRITE, is_routine, results_touched
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import NARROW, DType
 
-from .families import family_of, has_recipe
+from .families import family_of
 
 # The ops whose values a recipe supplies.
 _GIVEN = (*OVER_AXES, "kernel.element")
+
+Values: TypeAlias = Value | tuple[Value, ...]
 
 
 @dataclass(frozen=True)
@@ -41,23 +45,31 @@ class Access:
 
 def axes_that_may_be_empty(kernel: Op) -> frozenset[str]:
     """A kernel runs only if a result has elements. That says nothing of the axes that are summed or
-    tabulated, nor of one result among several."""
-    if len(kernel.results) > 1:
-        return frozenset(kernel["axes"])
-    sums = (op for op in kernel.regions[0].ops if op.name in (*OVER_AXES, "kernel.tabulate"))
-    return frozenset(axis for op in sums for axis in op["axes"])
+    tabulated, nor of those that only some results have."""
+    ops, axes = list(kernel.regions[0].walk()), frozenset[str](kernel["axes"])
+    if any(op.name == STORE for op in ops):
+        return axes
+    sums = (op["axes"] for op in ops if op.name in (*OVER_AXES, "kernel.tabulate"))
+    writes = (op for op in ops if op.name == WRITE and len(kernel.results) > 1)
+    return frozenset[str]().union(*sums, *(axes - sizes.names_of(op["at"]) for op in writes))
 
 
-def _access_of(op: Op, kernel: Op) -> Access | None:
+def _several(values: Values) -> tuple[Value, ...]:
+    return values if isinstance(values, tuple) else (values,)
+
+
+def _access_of(op: Op, result: Value | None) -> Access | None:
     match op.name:
         case "kernel.read" | "kernel.element":
             shape, where = op.operands[0].tensor.stored.shape, op.attributes.get("where", ())
             return Access(sizes.linearize(op["at"], shape), where)
-        case "kernel.write":
-            result = kernel.results[kernel.regions[0].ops[-len(kernel.results) :].index(op)]
-            return Access(sizes.linearize(op["at"], result.tensor.shape))
+        case _ if result is not None:
+            where = op.attributes.get("where", ())
+            return Access(sizes.linearize(op["at"], result.tensor.shape), where)
         case "kernel.index":
             return Access(op["of"])
+        case "graph.repeat":
+            return Access(op["steps"])
         case "kernel.holds":
             return Access(0, op["where"])
     return None
@@ -73,8 +85,9 @@ class Kernel:
 
     @staticmethod
     def of(op: Op) -> Kernel:
-        ops = op.regions[0].ops
-        accesses = {inner: a for inner in ops if (a := _access_of(inner, op))}
+        ops, touched = list(op.regions[0].walk()), results_touched(op.regions[0], len(op.results))
+        results = {inner: op.results[at] for inner, at in touched.items()}
+        accesses = {inner: a for inner in ops if (a := _access_of(inner, results.get(inner)))}
         over = {inner: inner["axes"] for inner in ops if inner.name in OVER_AXES}
         kernel = Kernel(op, dict(zip(op["axes"], op["extents"], strict=True)), accesses, over)
         for inner in kernel.sums:
@@ -84,13 +97,6 @@ class Kernel:
                     f"a kernel cannot accumulate in {element}: cast to f32, as 'widen' does",
                     inner.location or op.location,
                 )
-        if not has_recipe(kernel):
-            raise CompileError(
-                "no recipe fits this kernel: it may have reductions over the same axes, one scan, "
-                "one op on whole tensors, or one contraction, whose first operand may have such "
-                "reductions and another contraction",
-                op.location,
-            )
         return kernel
 
     @property
@@ -111,18 +117,58 @@ class Kernel:
     def ops(self) -> Sequence[Op]:
         return self.op.regions[0].ops
 
+    @cached_property
+    def all_ops(self) -> Sequence[Op]:
+        """Also those inside its loops and branches."""
+        return list(self.op.regions[0].walk())
+
+    @cached_property
+    def touched(self) -> Mapping[Op, int]:
+        """Each load, store and write, with its result's position."""
+        return results_touched(self.op.regions[0], len(self.op.results))
+
+    @cached_property
+    def has_stores(self) -> bool:
+        return any(op.name == STORE for op in self.touched)
+
+    @cached_property
+    def has_control_flow(self) -> bool:
+        return any(op.regions for op in self.ops)
+
     @property
     def inputs(self) -> Sequence[Value]:
         return self.op.regions[0].arguments
 
-    @property
+    @cached_property
     def writes(self) -> Sequence[Op]:
-        """One for each result. Only a kernel with a routine has several."""
-        return self.ops[-len(self.op.results) :]
+        """One for each result that is not stored."""
+        return [op for op in self.touched if op.name == WRITE]
+
+    def axes_in(self, write: Op) -> frozenset[str]:
+        """The axes in its index as it was written, apart from those with one step."""
+        extents = zip(self.op["axes"], self.op["extents"], strict=True)
+        return sizes.names_of(write["at"]).intersection(a for a, n in extents if n != 1)
+
+    @cached_property
+    def write(self) -> Op:
+        """The last of those with the most axes, which the loops follow."""
+        writes = self.writes[-1:] if self.routine else self.writes[::-1]
+        return max(writes, key=lambda write: len(self.axes_in(write)))
+
+    @cached_property
+    def full_writes(self) -> Sequence[Op]:
+        """`write`, and the others at each of its points."""
+        return [op for op in self.writes if self.axes_in(op) == self.axes_in(self.write)]
 
     @property
-    def write(self) -> Op:
-        return self.ops[-1]
+    def row_writes(self) -> Sequence[Op]:
+        """The rest, which in a reduction have one element for each row."""
+        return [op for op in self.writes if op not in self.full_writes]
+
+    @cached_property
+    def written(self) -> tuple[Value, ...]:
+        """The values of the full writes."""
+        return tuple(op.operands[0] for op in self.full_writes)
 
     @cached_property
     def routine(self) -> Op | None:
@@ -144,7 +190,7 @@ class Kernel:
 
     @cached_property
     def sums(self) -> list[Op]:
-        return [op for op in self.ops if op.name in OVER_AXES]
+        return list(self.over)
 
     @cached_property
     def multiplies_pairs(self) -> bool:
@@ -168,45 +214,51 @@ class Kernel:
     @cached_property
     def widest(self) -> DType:
         """The widest element that it loads or stores, apart from gathered positions."""
-        positions = {op.operands[0] for op in self.ops if op.name == "kernel.let"}
-        values = [self.root, *(op.result for op in self.ops if op.name == "kernel.read")]
-        return max(
-            (v.tensor.element for v in values if v not in positions or v is self.root),
-            key=lambda e: e.part.bytes,
-        )
+        positions = {op.operands[0] for op in self.all_ops if op.name == "kernel.let"}
+        values = [op.operands[0] for op in reversed([*self.touched]) if op.operands]
+        reads = (op.result for op in self.all_ops if op.name == "kernel.read")
+        values += [value for value in reads if value not in positions]
+        return max((value.tensor.element for value in values), key=lambda e: e.part.bytes)
 
     @cached_property
     def needs(self) -> dict[Op, list[Op]]:
         """For each op, the ops that give its operands and the names in its indices."""
-        lets = {op["name"]: op for op in self.ops if op.name == "kernel.let"}
-        needs = {}
-        for op in self.ops:
-            named = sorted(self.accesses[op].names & lets.keys()) if op in self.accesses else []
+        lets, needs = dict[str, Op](), {}
+        for op in self.all_ops:
+            named = sorted(lets.keys() & self.names_in(op))
             needs[op] = [v.op for v in op.operands if v.op] + [lets[name] for name in named]
+            if op.name == "kernel.let":
+                lets[op["name"]] = op
         return needs
+
+    def names_in(self, op: Op) -> frozenset[str]:
+        if op in self.accesses:
+            return self.accesses[op].names
+        is_check = op.name == "graph.check_index"
+        return sizes.names_of((op["size"], op["span"])) if is_check else frozenset()
+
+    @cached_property
+    def dependences(self) -> Dependences:
+        def over(op: Op) -> Collection[str]:
+            return tuple(op["axes"]) if op.name == "kernel.tabulate" else self.over.get(op, ())
+
+        return Dependences(self.op.regions[0], self.extents, self.names_in, over)
 
     @cached_property
     def depends(self) -> dict[Op, frozenset[str]]:
         """The axes along which each op's value changes."""
-        depends: dict[Op, frozenset[str]] = {}
-        for op in self.ops:
-            own = self.accesses[op].names if op in self.accesses else frozenset()
-            axes = own.intersection(self.extents).union(*(depends[need] for need in self.needs[op]))
-            over = op["axes"] if op.name == "kernel.tabulate" else self.over.get(op, ())
-            depends[op] = axes.union(over) if op.name == "kernel.scan" else axes.difference(over)
-        return depends
+        return self.dependences.of_op
 
     def positions_in(self, op: Op) -> list[Op]:
         """The `kernel.let`s of the gathered positions that an access mentions."""
         return [need for need in self.needs[op] if need.name == "kernel.let"]
 
     def axes_of(self, value: Value) -> frozenset[str]:
-        assert value.op is not None
-        return self.depends[value.op]
+        return self.dependences.of_value.get(value, frozenset())
 
-    def cone(self, value: Value, known: Collection[Value] = ()) -> list[Op]:
-        """The ops that compute `value` from the `known` values, the sums and the routine."""
-        needed = {value.op}
+    def cone(self, values: Values, known: Collection[Value] = ()) -> list[Op]:
+        """The ops that compute `values` from the `known` ones, the sums and the routine."""
+        needed = {value.op for value in _several(values)}
         cone = []
         for op in reversed(self.ops):
             if op in needed and op.name not in _GIVEN and not (op.results and op.result in known):
@@ -214,11 +266,20 @@ class Kernel:
                 needed.update(self.needs[op])
         return cone[::-1]
 
-    def reads(self, value: Value) -> list[Op]:
-        return [op for op in self.cone(value) if op.name == "kernel.read"]
+    def used_by(self, values: Values, known: Collection[Value] = ()) -> set[Value]:
+        """`values`, and the operands in their cone."""
+        return {*_several(values), *(x for op in self.cone(values, known) for x in op.operands)}
+
+    def reads(self, values: Values) -> list[Op]:
+        return [op for op in self.cone(values) if op.name == "kernel.read"]
 
     def count(self, axes: Iterable[str]) -> Size:
         return sizes.product(self.extents[axis] for axis in axes)
+
+    def digits(self, axes: Sequence[str], number: Size) -> dict[str, Size]:
+        """The index along some axes, of which the last moves fastest."""
+        digits = sizes.delinearize(number, [self.extents[axis] for axis in axes])
+        return dict(zip(axes, digits, strict=True))
 
     def regroup(self, **named: Sequence[str]) -> Kernel:
         """The same kernel over new axes, each `$name` counting through some of the old ones.
@@ -228,8 +289,7 @@ class Kernel:
         groups = {f"${name}": axes for name, axes in named.items()}
         values: dict[str, Size] = {}
         for name, axes in groups.items():
-            digits = sizes.delinearize(sizes.symbol(name), [self.extents[axis] for axis in axes])
-            values.update(zip(axes, digits, strict=True))
+            values |= self.digits(axes, sizes.symbol(name))
         over = {
             op: tuple(name for name, axes in groups.items() if not set(axes).isdisjoint(old))
             for op, old in self.over.items()

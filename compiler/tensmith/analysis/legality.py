@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError, Location
-from tensmith_dialect.ir import Function, Module, Op, Value
-from tensmith_dialect.ops import ROUTINES
+from tensmith_dialect.ir import Block, Function, Module, Op, Value
+from tensmith_dialect.ops import ROUTINES, flow
+from tensmith_dialect.ops.kernel import LOAD, STORE, WRITE, overwritten, results_touched
 from tensmith_dialect.ops.loop import FAULT, WORKERS
-from tensmith_dialect.types import BufferType
+from tensmith_dialect.sizes import Shape
+from tensmith_dialect.types import I64, BufferType
 
 from . import affine
 from .bounds import Bounds
@@ -19,11 +21,13 @@ from .loops import LoopAccess, LoopNest, in_epoch
 from .space import PROVED, Conflict, Declined, Index, Reference, Space, Verdict
 
 IN_BOUNDS, NO_RACE, COVERED, INITIALIZED = "in bounds", "free of races", "covered", "initialized"
+PRECEDED = "preceded by a store"
 _FAULTS = {
     IN_BOUNDS: "is out of bounds",
     NO_RACE: "has a race",
     COVERED: "is not written in full",
     INITIALIZED: "reads what nothing has written",
+    PRECEDED: "reads what nothing has stored",
 }
 _THROUGH_POINTERS = ("loop.offset", "loop.read", "loop.write", "loop.copy_bytes", "loop.range")
 
@@ -62,72 +66,118 @@ def doubts(findings: Iterable[Finding], strict: bool = False) -> list[Finding]:
 
 
 def kernel_findings(kernel: Op, bounds: Bounds) -> Iterator[Finding]:
-    """Its reads and writes lie inside their tensors, and it writes each element once."""
-    (body,), shapes = kernel.regions, (result.tensor.shape for result in kernel.results)
-    extents = dict(zip(kernel["axes"], kernel["extents"], strict=True))
-    summed = axes_that_may_be_empty(kernel)
-    scalars, gathered = bounds.inside(kernel), list[Index]()
+    """Its accesses lie inside their tensors, no point touches a cell that another writes, and
+    every cell of a result gets a value before it is needed."""
+    (body,), into = kernel.regions, overwritten(kernel.attributes)
+    touched, references = results_touched(body, len(kernel.results)), _references(kernel, bounds)
+    for op, reference in references.items():
+        location, verb = op.location or kernel.location, op.name.removeprefix("kernel.")
+        tensor = (kernel.results[touched[op]] if op in touched else op.operands[0]).tensor
+        subject = f"the kernel's {verb}" + f" of a {tensor}" * (op.name != WRITE)
+        yield Finding(
+            subject, IN_BOUNDS, affine.in_bounds(reference, tensor.stored.shape), location
+        )
+    for position, result in enumerate(kernel.results):
+        own = {op: references[op] for op, at in touched.items() if at == position}
+        (*_, last), writes = own, [reference for reference in own.values() if reference.writes]
+        location = last.location or kernel.location
+        if last.name == WRITE:
+            axes = [index.name for index in writes[0].space.indices if not index.opaque]
+            verdict = _independent(writes, axes, kernel)
+            yield Finding("the kernel's write", NO_RACE, verdict, location)
+        else:
+            verdict = _independent([*own.values()], sorted(Kernel.of(kernel).depends[last]), kernel)
+            yield Finding(f"the kernel's result {position}", NO_RACE, verdict, location)
+        if position not in into:
+            verdict = affine.covered(writes, result.tensor.shape, bounds.given)
+            yield Finding("the kernel's result", COVERED, verdict, location)
+            for op in (op for op in own if op.name == LOAD):
+                verdict = affine.written_before(own[op], writes)
+                yield Finding("the kernel's load", PRECEDED, verdict, op.location or location)
+        elif last.name == WRITE and not may_overwrite(kernel, into[position], position):
+            cause = "a kernel reads the operand that it overwrites only where it writes"
+            raise CompileError(cause, location)
 
-    def reference(op: Op) -> Reference:
-        where = op.attributes.get("where", ())
-        used = sizes.names_of((*op["at"], *where))
+
+def _references(kernel: Op, bounds: Bounds) -> dict[Op, Reference]:
+    (body,), scalars, found = kernel.regions, bounds.inside(kernel), {}
+    extents = dict(zip(kernel["axes"], kernel["extents"], strict=True))
+    summed, stores = axes_that_may_be_empty(kernel), any(op.name == STORE for op in body.walk())
+    stored = Kernel.of(kernel).dependences.stored if stores else frozenset[str]()
+
+    def reference(op: Op, inner: Space, time: Shape) -> Reference:
+        inner = inner.where(*op.attributes.get("where", ()))
+        used = sizes.names_of((*op["at"], *inner.conditions))
+        used |= stored if op.name in (LOAD, STORE) else set()
         # A summed axis may be empty, and what does not depend on it then runs all the same.
         axes = (Index(a, 0, n - 1) for a, n in extents.items() if a in used or a not in summed)
-        space = bounds.given.over(*axes, *gathered).where(*where)
-        return Reference(space, op["at"], op.name == "kernel.write").pruned()
+        space = bounds.given.over(*axes, *inner.indices).where(*inner.facts)
+        space = replace(space, partial=inner.partial)
+        return Reference(space, op["at"], op.name in (WRITE, STORE), time * stores).pruned()
 
-    for op in body.ops:
-        location = op.location or kernel.location
-        if op.name == "kernel.let":
-            found = scalars[op.operands[0]]
-            gathered.append(Index(op["name"], found.low, found.high, opaque=True))
-        elif op.name == "kernel.read":
-            (source,) = op.operands
-            verdict = affine.in_bounds(reference(op), source.tensor.stored.shape)
-            yield Finding(f"the kernel's read of a {source.type}", IN_BOUNDS, verdict, location)
-        elif op.name == "kernel.write":
-            write, shape, subject = reference(op), next(shapes), "the kernel's write"
-            yield Finding(subject, IN_BOUNDS, affine.in_bounds(write, shape), location)
-            axes = [index.name for index in write.space.indices if not index.opaque]
-            verdict = _independent(write, axes, kernel)
-            yield Finding(subject, NO_RACE, verdict, location)
-            if kernel["into"] is not None and op is body.ops[-len(kernel.results)]:
-                if not may_overwrite(kernel, kernel["into"]):
-                    cause = "a kernel reads the operand that it overwrites only where it writes"
-                    raise CompileError(cause, location)
-                continue
-            verdict = affine.covered([write], shape, bounds.given)
-            yield Finding("the kernel's result", COVERED, verdict, location)
+    def visit(block: Block, space: Space, time: Shape) -> None:
+        for place, op in enumerate(block.ops):
+            if op.name == "kernel.let":
+                interval = scalars[op.operands[0]]
+                space = space.over(Index(op["name"], interval.low, interval.high, opaque=True))
+            elif op.name in ("kernel.read", WRITE, STORE, LOAD):
+                found[op] = reference(op, space, (*time, place))
+            for side, region in enumerate(op.regions):
+                step = sizes.symbol(op["index"]) if op.name == flow.REPEAT else side
+                visit(region, _entering(op, side, space), (*time, place, step))
+
+    visit(body, Space(), ())
+    return found
 
 
-def _independent(write: Reference, axes: Sequence[str], kernel: Op) -> Verdict:
+def _entering(op: Op, side: int, space: Space) -> Space:
+    """The points and steps that run one of the regions of a loop or a branch."""
+    if op.name == flow.REPEAT:
+        return space.below(op["index"], op["steps"])
+    if op.name == flow.WHILE and op["index"] is not None:
+        space = space.over(Index(op["index"], 0, I64.limits[1], opaque=True))
+    elif op.name == flow.IF and (test := op.operands[0].op) and test.name == "kernel.holds":
+        if side == 0:
+            return space.where(*test["where"])
+        if len(test["where"]) == 1:
+            return space.where(-1 - test["where"][0])
+    return replace(space, partial=True)
+
+
+def _independent(references: Sequence[Reference], axes: Sequence[str], kernel: Op) -> Verdict:
     """A position that is the same at all of a kernel's points is as good as a size."""
-    if not write.is_exact:
-        lets = (
-            (op, axes) for op, axes in Kernel.of(kernel).depends.items() if op.name == "kernel.let"
-        )
-        uniform = {op["name"] for op, along in lets if not along}
-        indices = tuple(index for index in write.space.indices if index.name not in uniform)
-        if affine.is_independent(
-            [replace(write, space=replace(write.space, indices=indices))], axes
-        ):
+    if not all(reference.is_exact for reference in references):
+        view = Kernel.of(kernel)
+        uniform = {
+            op["name"] for op in view.ops if op.name == "kernel.let" and not view.depends[op]
+        }
+
+        def as_sizes(reference: Reference) -> Reference:
+            indices = tuple(x for x in reference.space.indices if x.name not in uniform)
+            return replace(reference, space=replace(reference.space, indices=indices))
+
+        if affine.is_independent([*map(as_sizes, references)], axes):
             return PROVED
-    return affine.independent([write], axes)
+    return affine.independent(references, axes)
 
 
-def may_overwrite(op: Op, position: int) -> bool:
-    """Whether a kernel's first result can lie where this operand does: no point reads a cell of it
+def may_overwrite(op: Op, position: int, result: int = 0) -> bool:
+    """Whether a kernel's result can lie where this operand does: no point reads a cell of it
     that another writes. A routine sees to that itself, for the one operand that it changes."""
     kernel = Kernel.of(op)
-    reads = [read for read in kernel.ops if kernel.inputs[position] in read.operands]
+    reads = [read for read in kernel.all_ops if kernel.inputs[position] in read.operands]
     if reads and kernel.routine is not None:
         into = ROUTINES[kernel.routine.name].into
         table = None if into is None else kernel.routine.operands[into].op
-        return table is not None and [read.result for read in reads] == [*table.operands]
-    cell = kernel.accesses[kernel.write].offset
+        is_own = table is not None and [read.result for read in reads] == [*table.operands]
+        return is_own and result == 0
+    write = next((write for write in kernel.writes if kernel.touched[write] == result), None)
+    if write is None:  # where there are stores, `into` says what the other cells hold
+        return False
+    is_pointwise = not (kernel.sums or kernel.row_writes or kernel.has_stores)
     return all(
-        (not kernel.sums and kernel.accesses[read].offset == cell)
-        or affine.lie_apart(read["at"], kernel.write["at"], kernel.extents, read["where"])
+        (is_pointwise and kernel.accesses[read].offset == kernel.accesses[write].offset)
+        or affine.lie_apart(read["at"], write["at"], kernel.extents, read["where"])
         for read in reads
     )
 
@@ -197,7 +247,5 @@ def findings_in(module: Module) -> Iterator[tuple[Op, Iterator[Finding]]]:
             seen.add(key)
             function = module.functions[op["kernel"]]
             results = function.arguments[len(op.operands) :][: len(op.results)]
-            yield (
-                op,
-                loop_findings(function, bounds.at(op).given, results[op["into"] is not None :]),
-            )
+            fresh = [x for at, x in enumerate(results) if at not in overwritten(op.attributes)]
+            yield op, loop_findings(function, bounds.at(op).given, fresh)

@@ -16,6 +16,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.flow import CONDITION, IF, LOOPS, YIELD, carried_by, yields_of
+from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import size_names
 
@@ -24,8 +25,7 @@ def aliases(op: Op) -> dict[int, Value]:
     """The positions of the operands whose memory `op` reuses, and the value that aliases each."""
     if op.name in LOOPS:
         return dict(enumerate(carried_by(op), len(op.operands) - len(op.results)))
-    into = op.attributes.get("into") if op.name in ("kernel.compute", "loop.launch") else None
-    return {} if into is None else {into: op.results[0]}
+    return {into: op.results[result] for result, into in overwritten(op.attributes).items()}
 
 
 def donations(function: Function) -> dict[Value, int]:

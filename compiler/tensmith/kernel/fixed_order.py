@@ -96,39 +96,12 @@ class Reduction:
         return replace(self, length=self.blocks, block=1).over_blocks(lambda at, _: total(at))
 
     def with_prefixes(self, reduce_block: Callable[[Size, Size, Callable[[Var], Var]], Var]) -> Var:
-        """`over_blocks`, where a block can also join the subtrees before it to a value of its own.
-
-        Finished subtrees wait on a stack, like the digits of a binary counter: after n blocks it
-        holds one for each set bit of n.
-        """
-        b, block, width = self.b, self.block, self.width
-        if b.ranges.nonnegative(block - self.length):
+        """`over_blocks`, where a block can also join the subtrees before it to a value."""
+        if self.b.ranges.nonnegative(self.block - self.length):
             return reduce_block(0, self.length, lambda x: x)
-        stack = b.alloc(_MAX_LEVELS * width, self.element, "subtrees")
-        blocks = b.let("blocks", sizes.ceildiv(self.length, block))
-
-        def height(count: Size) -> Size:
-            return b.let("height", b.apply("popcount", b.index(count)), 0, _MAX_LEVELS)
-
-        def pop_into(total: Var, top: Size, bottom: Size) -> Var:
-            carry = [total]
-            for popped in b.range(top - bottom, carry=carry, hint="pop"):
-                carry[0] = self.join(
-                    b.load(stack, (top - 1 - popped) * width + self.lane, width), carry[0]
-                )
-            return carry[0]
-
-        last = [self.identity(width)]
-        for number in b.range(blocks, carry=last, hint="block"):
-            count = sizes.minimum(block, self.length - block * number)
-            if isinstance(self.length, int) and self.length % block == 0:
-                count = block
-            earlier = partial(pop_into, top=height(number), bottom=0)
-            total = reduce_block(block * number, b.let("count", count, 1, block), earlier)
-            slot = height(number + 1) - 1
-            last[0] = pop_into(total, height(number), slot)
-            b.store(stack, slot * width + self.lane, last[0])
-        return pop_into(last[0], height(blocks) - 1, 0)
+        return pairwise(
+            [self], lambda start, count, earlier: [reduce_block(start, count, *earlier)]
+        )[0]
 
     def serially(self, element_at: Callable[[Size], Var]) -> Var:
         """The whole reduction in one thread, with the 32 lanes kept in memory."""
@@ -155,6 +128,43 @@ class Reduction:
         return self.over_blocks(in_memory)
 
 
+def pairwise(
+    reductions: Sequence[Reduction],
+    reduce_block: Callable[[Size, Size, Sequence[Callable[[Var], Var]]], Sequence[Var]],
+) -> list[Var]:
+    """Joins the blocks of reductions that have one length and one block, and take them together.
+
+    Finished subtrees wait on a stack, like the digits of a binary counter: after n blocks it
+    holds one for each set bit of n.
+    """
+    b, block, length = reductions[0].b, reductions[0].block, reductions[0].length
+    stacks = [b.alloc(_MAX_LEVELS * x.width, x.element, "subtrees") for x in reductions]
+    blocks, each = b.let("blocks", sizes.ceildiv(length, block)), range(len(reductions))
+
+    def height(count: Size) -> Size:
+        return b.let("height", b.apply("popcount", b.index(count)), 0, _MAX_LEVELS)
+
+    def pop_into(at: int, total: Var, top: Size, bottom: Size) -> Var:
+        carry, x = [total], reductions[at]
+        for popped in b.range(top - bottom, carry=carry, hint="pop"):
+            subtree = b.load(stacks[at], (top - 1 - popped) * x.width + x.lane, x.width)
+            carry[0] = x.join(subtree, carry[0])
+        return carry[0]
+
+    last = [x.identity(x.width) for x in reductions]
+    for number in b.range(blocks, carry=last, hint="block"):
+        count = sizes.minimum(block, length - block * number)
+        if isinstance(length, int) and length % block == 0:
+            count = block
+        earlier = [partial(pop_into, at, top=height(number), bottom=0) for at in each]
+        totals = reduce_block(block * number, b.let("count", count, 1, block), earlier)
+        slot = height(number + 1) - 1
+        for at, x in enumerate(reductions):
+            last[at] = pop_into(at, totals[at], height(number), slot)
+            b.store(stacks[at], slot * x.width + x.lane, last[at])
+    return [pop_into(at, last[at], height(blocks) - 1, 0) for at in each]
+
+
 def compute_serially(row: Point) -> None:
     """Every reduction over the axis `$k`, and then the result, for a row in each lane."""
     b, kernel = row.frame.b, row.frame.kernel
@@ -169,6 +179,13 @@ def compute_serially(row: Point) -> None:
         row.values[op.result] = reduce(op)
     for k in b.range(length if kernel.writes_summed_axes else 1, hint="k"):
         row.at(k=k).write()
+    write_totals(row)
+
+
+def write_totals(row: Point) -> None:
+    """The results with one element for each row, in a kernel that also writes whole rows."""
+    for write in row.frame.kernel.row_writes:
+        row.at(k=0).write(write)
 
 
 def prefers_across_rows(kernel: Kernel, lanes: int) -> bool:

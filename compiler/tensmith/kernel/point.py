@@ -44,6 +44,15 @@ class Frame:
             return total + self.b.apply("dot_pairs", x, y)
         return self.b.fma(x, y, total)
 
+    def position(self, let: Op, value: Var) -> Size:
+        """What a `kernel.let` names. Where a condition may be there to exclude that, it may be
+        negative."""
+        asking = (
+            access for op, access in self.kernel.accesses.items() if access.where or not op.operands
+        )
+        is_signed = any(let["name"] in access.names for access in asking)
+        return self.b.let("position", value, None if is_signed else 0)
+
     def regroup(self, **groups: Sequence[str]) -> Frame:
         return replace(self, kernel=self.kernel.regroup(**groups))
 
@@ -73,14 +82,14 @@ class Point:
     def __getitem__(self, value: Value) -> Var:
         for op in self.frame.kernel.cone(value, self.values):
             if op.name != "kernel.let":
-                self.values[op.result] = self._compute(op)
+                self.values[op.result] = self.compute(op)
             else:
                 self._name(op, self.values[op.operands[0]])
         return self.values[value]
 
     def _name(self, let: Op, position: Var) -> None:
         if let["name"] not in self.names:
-            self.names[let["name"]] = self.frame.b.let("position", position)
+            self.names[let["name"]] = self.frame.position(let, position)
 
     def access(self, op: Op) -> tuple[Size, Shape]:
         access = self.frame.kernel.accesses[op]
@@ -94,19 +103,31 @@ class Point:
         return self.access(write)[0]
 
     def write(self, write: Op | None = None) -> None:
-        """Computes the kernel's result here, or that of one of its writes, and stores it."""
-        frame, write = self.frame, write or self.frame.kernel.write
-        value, offset = self[write.operands[0]], self.destination(write)
-        output = frame.outputs[frame.kernel.writes.index(write)]
-        frame.b.store(output, offset, value, self.lanes, self.tail)
+        """Does the kernel's full writes here, or one write. Each may overwrite what another reads,
+        so all values come first."""
+        writes = [write] if write else self.frame.kernel.full_writes
+        for op, value in [(op, self[op.operands[0]]) for op in writes]:
+            self.destination(op)
+            self.store(op, value)
 
-    def _compute(self, op: Op) -> Var:
+    def store(self, op: Op, value: Var) -> None:
+        frame, (offset, where) = self.frame, self.access(op)
+        output = frame.outputs[frame.kernel.touched[op]]
+        frame.b.store(output, offset, value, self.lanes, (*where, *self.tail))
+
+    def compute(self, op: Op) -> Var:
+        """One op, whose operands and names are known."""
         b, element = self.frame.b, op.result.tensor.element
         match op.name:
             case "graph.constant":
                 return b.constant(op["value"], element)
             case "kernel.read":
                 return self._read(op)
+            case "kernel.load":
+                offset, where = self.access(op)
+                return b.load(
+                    self.frame.outputs[op["result"]], offset, self.lanes, where, self.tail
+                )
             case "kernel.index":
                 return b.index(self.access(op)[0], I64, self.lanes)
             case "kernel.holds":
@@ -116,7 +137,8 @@ class Point:
             case "graph.select" if self._pads_with_zero(op):
                 return self.values[op.operands[1]]
             case "graph.check_index":
-                return self._check_index(self.values[op.operands[0]], op["size"], op["span"])
+                size, span = (sizes.substitute(op[x], self.names) for x in ("size", "span"))
+                return self._check_index(self.values[op.operands[0]], size, span)
             case "graph.cast" if (source := op.operands[0].op) and source.name == "kernel.index":
                 if element.is_integer:  # a narrow iota needs no 64-bit vectors
                     return b.index(self.access(source)[0], element, self.lanes)

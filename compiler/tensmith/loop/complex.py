@@ -147,7 +147,10 @@ class ComplexBuilder(LoopBuilder):
     ) -> Var:
         if not isinstance(buffer, _Interleaved):
             return super().load(buffer, at, lanes, where, tail)
-        parts, direction = Buffer(buffer.value, buffer.read_only), self._direction(at, where, lanes)
+        parts, direction = (
+            Buffer(buffer.value, buffer.read_only),
+            self._direction(at, (*where, *tail), lanes),
+        )
         if direction < 0:
             at, *mirrored = _mirrored((at, *where, *tail), lanes)
             return self.load(buffer, at, lanes, tuple(mirrored)).reversed()

@@ -27,7 +27,7 @@ def with_short_sizes(op: Op) -> tuple[Op, dict[str, Size]]:
     long = sorted((x for x in axes if len(sizes.names(x)) > _MAX_NAMES), key=lambda x: len(str(x)))
     if not long:
         return op, {}
-    attributes = tuple(inner.attributes for inner in (op, *op.regions[0].ops))
+    attributes = tuple(inner.attributes for inner in (op, *op.regions[0].walk()))
     spelled: dict[Size, Size] = {size: size for size in (*axes, *sizes_in(attributes))}
     taken, definitions = sizes.names_of(spelled), dict[str, Size]()
     for size in long:
@@ -79,13 +79,15 @@ def _mapped(op: Op, change: Callable[[Size], Size]) -> Op:
     def fresh(old: Value) -> Value:
         return Value(old.tensor.with_shape(changed(old.tensor.shape)), old.name)
 
-    def copy(old: Op, operands: Iterable[Value], regions: Iterable[Block] = ()) -> Op:
-        types = [fresh(result).type for result in old.results]
+    def block(old: Block) -> Block:
+        values.update({argument: fresh(argument) for argument in old.arguments})
+        ops = [copy(inner, [values[x] for x in inner.operands]) for inner in old.ops]
+        return Block([values[x] for x in old.arguments], ops)
+
+    def copy(old: Op, operands: Iterable[Value]) -> Op:
+        types, regions = [fresh(result).type for result in old.results], map(block, old.regions)
         new = Op(old.name, operands, changed(old.attributes), types, regions, old.location)
         values.update(zip(old.results, new.results, strict=True))
         return new
 
-    (body,) = op.regions
-    values.update({argument: fresh(argument) for argument in body.arguments})
-    ops = [copy(inner, [values[x] for x in inner.operands]) for inner in body.ops]
-    return copy(op, map(fresh, op.operands), [Block([values[x] for x in body.arguments], ops)])
+    return copy(op, map(fresh, op.operands))

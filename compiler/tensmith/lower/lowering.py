@@ -21,6 +21,7 @@ from tensmith_dialect.attributes import Symbol
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value, fresh_name
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range
+from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import STATUS, at_launch
 from tensmith_dialect.sizes import Size, substitute
 from tensmith_dialect.types import BufferType, TensorType
@@ -76,7 +77,7 @@ def _deriving(function: Function, derived: Mapping[str, Size]) -> Function:
 
 
 def _index_check(op: Op) -> Op | None:
-    return next((x for x in op.regions[0].ops if x.name == "graph.check_index"), None)
+    return next((x for x in op.regions[0].walk() if x.name == "graph.check_index"), None)
 
 
 def _lower_kernel(name: str, kernel: Kernel, target: Target, parallel: bool) -> Function:
@@ -89,8 +90,8 @@ def _lower_kernel(name: str, kernel: Kernel, target: Target, parallel: bool) -> 
         b.argument(BufferType(result.count, result.element), f"out{at or ''}")
         for at, result in enumerate(results)
     ]
-    if (into := kernel.op["into"]) is not None:
-        inputs[kernel.inputs[into]] = outputs[0]
+    for result, into in overwritten(kernel.op.attributes).items():
+        inputs[kernel.inputs[into]] = outputs[result]
     status = b.argument(STATUS, "status") if _index_check(kernel.op) else None
     settings, cost = schedule_of(kernel, target), kernel_cost(kernel, target)
     if all(result.count == 0 for result in results):

@@ -29,12 +29,11 @@ Settings: TypeAlias = Mapping[str, int | str]
 
 def structure_of(op: Op) -> object:
     """A key that is equal for kernels that compute the same thing in the same way."""
-    (body,) = op.regions
-    numbers = {
-        value: at
-        for at, value in enumerate((*body.arguments, *(v for x in body.ops for v in x.results)))
-    }
-    ops = tuple((x.name, identity(x.meaning), *map(numbers.get, x.operands)) for x in body.ops)
+    inner = list(op.regions[0].walk())
+    arguments = (value for x in (op, *inner) for block in x.regions for value in block.arguments)
+    values = (*arguments, *(value for x in inner for value in x.results))
+    numbers = {value: at for at, value in enumerate(values)}
+    ops = tuple((x.name, identity(x.meaning), *map(numbers.get, x.operands)) for x in inner)
     return ops, identity(op.meaning), *(value.type for value in (*op.operands, *op.results))
 
 

@@ -16,6 +16,7 @@ from tensmith.graph.decompose.index_checks import with_safe_indices
 from tensmith.graph.simplify.canonicalize import canonicalize
 from tensmith.graph.simplify.hoist_invariants import hoist_invariants
 from tensmith.graph.simplify.redundancy import cse, dce
+from tensmith.lower.splitting import split_kernels
 from tensmith.options import Options
 from tensmith.passes.manager import Step, define_pass, run_pipeline
 from tensmith.pipeline import FRONT
@@ -29,7 +30,7 @@ from tensmith_dialect.signature import Signature, observed_name
 from tensmith_dialect.text.literals import print_dense, print_string
 from tensmith_dialect.types import TensorType
 
-from .kernels import KernelWriter
+from .points import kernel_results
 from .writer import Writer, listed, tensor_type
 
 
@@ -38,7 +39,7 @@ def _spell_out(module: Module, options: Options) -> Module:
     return with_safe_indices(expand(module, [*Stage], target=None))
 
 
-_STEPS = (canonicalize, cse, dce, _spell_out, hoist_invariants, fuse)
+_STEPS = (canonicalize, cse, dce, _spell_out, hoist_invariants, fuse, split_kernels)
 # So that the text is the same on every machine.
 _PLAIN_TARGET = "cortex-a72"
 
@@ -177,7 +178,7 @@ class _Body:
             else:
                 _check(w, flow.size_condition(op))
         elif op.name == "kernel.compute":
-            results = KernelWriter(w, op, [tensors[operand] for operand in op.operands]).results()
+            results = kernel_results(w, op, [tensors[operand] for operand in op.operands])
             tensors.update(zip(op.results, results, strict=True))
         elif op.name == "graph.constant":
             literal = f"{print_dense(op['value'])} : {tensor_type(op.result.tensor)}"

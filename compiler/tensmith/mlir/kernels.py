@@ -1,4 +1,4 @@
-"""A kernel's index space as `linalg.generic` ops: one for each reduction, and one for the result.
+"""A kernel's index space as `linalg.generic` ops: one for each reduction, and one for each result.
 
 A read whose indices are plain axes becomes an operand with an indexing map, so that MLIR sees a
 matmul or a transpose as such. Any other read is a `tensor.extract`. What has an order, or writes
@@ -8,13 +8,14 @@ elsewhere than at its own axes, is an `scf.for`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tensmith.analysis.kernel import Kernel
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range
-from tensmith_dialect.ops.kernel import OVER_AXES
+from tensmith_dialect.ops.kernel import OVER_AXES, overwritten
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I1, I64, DType, TensorType
@@ -121,10 +122,7 @@ class KernelWriter:
             f"linalg.fill ins({start} : {scalar_type(type.element)}) "
             f"outs({w.empty(type)} : {spelled}) -> {spelled}"
         )
-
-        def join(total: Scalar, x: Scalar, *factor: Scalar) -> Scalar:
-            return apply(JOINS.get(kind, kind), total, x * factor[0] if factor else x)
-
+        join = partial(joined, op)
         return self.generic([*kept, *op["axes"]], (filled, type, kept), op.operands, join)
 
     def scan(self, op: Op, axes: Sequence[str]) -> str:
@@ -168,7 +166,8 @@ class KernelWriter:
     def stored(self, write: Op, result: Value) -> str:
         w, kernel, type, (value,) = self.w, self.kernel, result.tensor, write.operands
         tensor, source, at = self.elements.get(value, ("", None, None))
-        own, into = self.plain_axes(write["at"], type.shape), kernel.op["into"]
+        own = self.plain_axes(write["at"], type.shape)
+        into = overwritten(kernel.op.attributes).get(kernel.touched[write])
         if value.op and value.op.name != "kernel.read" and (source, at) == (type, write["at"]):
             return tensor
         if own is not None and into is None:
@@ -245,6 +244,12 @@ class KernelWriter:
             case "graph.check_index":
                 return self.checked(operands[0], op["size"], op["span"])
         return apply(op.name.removeprefix("graph."), *operands, **op.meaning)
+
+
+def joined(op: Op, total: Scalar, x: Scalar, *factor: Scalar) -> Scalar:
+    """One step of a reduction or a contraction."""
+    kind: str = op.attributes.get("kind", "sum")
+    return apply(JOINS.get(kind, kind), total, x * factor[0] if factor else x)
 
 
 def _symbols(axes: Sequence[str]) -> Shape:

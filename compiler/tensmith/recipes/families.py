@@ -10,6 +10,7 @@ from tensmith.kernel.recipe import Recipe
 _PLACES = {
     "map": "map.{}:RECIPE",
     "reduction": "reduction.{}.recipe:RECIPE",
+    "general": "general.{}:RECIPE",
     "scan": "scan.{}:RECIPE",
     "contraction": "contraction.{}.recipe:RECIPE",
     "direct": "direct.{}:RECIPE",

@@ -38,8 +38,8 @@ def prefetch(
     frame, kernel = point.frame, point.frame.kernel
     for op in ops:
         is_read = op.name == "kernel.read"
-        is_moved = (is_read or op is kernel.write) and not kernel.positions_in(op)
+        is_moved = (is_read or op in kernel.full_writes) and not kernel.positions_in(op)
         if is_moved and kernel.stride(op, f"${axis}") == 1:
-            buffer = frame.inputs[op.operands[0]] if is_read else frame.output
+            buffer = frame.inputs[op.operands[0]] if is_read else frame.outputs[kernel.touched[op]]
             for at in range(0, count, frame.b.target.line_bytes // buffer.element.bytes):
                 frame.b.prefetch(buffer, point.access(op)[0] + at, level, write)

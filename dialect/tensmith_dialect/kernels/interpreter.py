@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import InputError
-from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ir import Block, Op, Value
+from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.ops.kernel import is_routine
+from tensmith_dialect.ops.kernel import is_routine, overwritten, results_touched
 from tensmith_dialect.ops.layers.winograd import Transforms
 from tensmith_dialect.ops.products.contraction import by_halves
 from tensmith_dialect.ops.reductions.reduction import reduce_rows
@@ -27,10 +29,13 @@ class KernelInterpreter:
     """Each value is an array with one axis per kernel axis, of size 1 where it does not vary."""
 
     def __init__(self, op: Op, bound: Mapping[str, int], evaluate: Evaluate) -> None:
-        self.op, self.bound, self.evaluate = op, bound, evaluate
+        self.op, self.bound, self.evaluate = op, dict(bound), evaluate
         self.extents = [sizes.evaluate(extent, bound) for extent in op["extents"]]
         grids = np.ix_(*(np.arange(extent) for extent in self.extents))
         self.names: dict[str, Any] = {**bound, **dict(zip(op["axes"], grids, strict=True))}
+        self.values: dict[Value, Array] = {}
+        self.results: dict[Op, Array] = {}  # for each load, store and write
+        self.live = self.holds(())  # the points that have come into the present region
 
     def index(self, size: Size) -> Array:
         total = np.zeros([1] * len(self.extents), np.int64)
@@ -59,7 +64,7 @@ class KernelInterpreter:
         return tuple(index)
 
     def read(self, op: Op, source: Array) -> Array:
-        exists = self.holds(op.attributes.get("where", ()))
+        exists = self.live & self.holds(op.attributes.get("where", ()))
         mask, *index = np.broadcast_arrays(exists, *map(self.index, op["at"]))
         result = np.zeros(mask.shape, source.dtype)
         # In an empty index space, an index that does not vary along the empty axis is never used.
@@ -85,30 +90,75 @@ class KernelInterpreter:
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         (body,) = self.op.regions
-        values: dict[Value, Array] = dict(zip(body.arguments, inputs, strict=True))
+        self.values.update(zip(body.arguments, inputs, strict=True))
         types = (result.tensor for result in self.op.results)
         results = [np.zeros(type.concrete_shape(self.bound), type.element.dtype) for type in types]
-        if self.op["into"] is not None:
-            results[0][...] = inputs[self.op["into"]]
-        unwritten = iter(results)
+        for result, operand in overwritten(self.op.attributes).items():
+            results[result][...] = inputs[operand]
+        self.results = {op: results[at] for op, at in results_touched(body, len(results)).items()}
         for op in body.ops if any(result.size for result in results) else ():
-            operands = [values[operand] for operand in op.operands]
-            match op.name:
-                case "kernel.let":
-                    self.names[op["name"]] = operands[0]
-                case "kernel.write":
-                    value, *index = np.broadcast_arrays(*operands, *map(self.index, op["at"]))
-                    result = next(unwritten)
-                    result[self.inside(index, result)] = value if index else value.reshape(())
-                case "kernel.tabulate":
-                    values[op.result] = self.tabulate(op, operands[0])
-                case _ if is_routine(op):
-                    tables = self.evaluate(op, operands, self.bound)
-                    values.update(zip(op.results, tables, strict=True))
-                case _:
-                    value = self.scalar(op, operands)
-                    values[op.result] = value if value.ndim else value.reshape(self.index(0).shape)
+            self.step(op)
         return results
+
+    def step(self, op: Op) -> None:
+        operands = [self.values[operand] for operand in op.operands]
+        results: Sequence[Array] = ()
+        match op.name:
+            case "kernel.let":
+                self.names[op["name"]] = operands[0]
+            case "kernel.write" | "kernel.store":
+                self.store(op, operands[0])
+            case "kernel.tabulate":
+                results = [self.tabulate(op, operands[0])]
+            case flow.CONDITION:
+                self.live = self.live & operands[0]
+            case flow.IF:
+                sides = map(self.region, op.regions, (operands[0], ~operands[0]))
+                (taken, then), (_, otherwise) = sides
+                results = _merged(taken, then, otherwise)
+            case flow.FOR | flow.REPEAT | flow.WHILE:
+                results = self.loop(op, operands)
+            case _ if is_routine(op):
+                results = self.evaluate(op, operands, self.bound)
+            case _:
+                value = self.scalar(op, operands)
+                results = [value if value.ndim else value.reshape(self.index(0).shape)]
+        self.values.update(zip(op.results, results, strict=True))
+
+    def region(self, region: Block, entering: Array) -> tuple[Array, Sequence[Array]]:
+        """The points that reach its end, and what it yields there."""
+        outer, self.live = self.live, self.live & entering
+        *ops, end = region.ops
+        for op in takewhile(lambda _: self.live.any(), ops):
+            self.step(op)
+        reached, self.live = self.live, outer
+        if reached.any():
+            return reached, [self.values[x] for x in end.operands]
+        return reached, [np.zeros(reached.shape, x.tensor.element.dtype) for x in end.operands]
+
+    def loop(self, op: Op, operands: Sequence[Array]) -> Sequence[Array]:
+        (body,), carried, going = op.regions, operands[op.name == flow.FOR :], self.live
+        for number in count():
+            self.values.update(zip(flow.carried_by(op), carried, strict=True))
+            if op.name == flow.FOR:
+                self.values[body.arguments[0]] = self.index(number)
+                going = going & (number < operands[0])
+            elif op["index"] is not None:
+                self.names[op["index"]] = self.bound[op["index"]] = number
+            if op.name == flow.REPEAT:
+                going = going & (number < self.index(op["steps"]))
+            going, following = self.region(body, going)
+            if not going.any():
+                break
+            carried = _merged(going, following, carried)
+        return carried
+
+    def store(self, op: Op, value: Array) -> None:
+        result, exists = self.results[op], self.live & self.holds(op.attributes.get("where", ()))
+        mask, value, *index = np.broadcast_arrays(exists, value, *map(self.index, op["at"]))
+        if mask.any():
+            cells = self.inside([at[mask] for at in index], result)
+            result[cells] = value[mask] if index else value[mask][0]
 
     def tabulate(self, op: Op, value: Array) -> Array:
         axes = self.axes_of(op)
@@ -119,6 +169,10 @@ class KernelInterpreter:
         match op.name:
             case "kernel.read" | "kernel.element":
                 return self.read(op, operands[0])
+            case "kernel.load":
+                return self.read(op, self.results[op])
+            case "graph.check_index":
+                operands = _merged(self.live, operands, [np.zeros_like(operands[0])])
             case "kernel.index":
                 return self.index(op["of"])
             case "kernel.holds":
@@ -165,3 +219,7 @@ class KernelInterpreter:
         counts = np.where(np.isnan(total), not op["zero_nan_rows"], mask)
         terms = np.where(counts, weights / total * widen(value), 0)
         return self.reduce(op, "sum", terms)
+
+
+def _merged(mask: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
+    return [np.where(mask, x, y) for x, y in zip(new, old, strict=True)]

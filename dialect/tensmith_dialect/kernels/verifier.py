@@ -1,60 +1,127 @@
-"""Checks a kernel's region: which ops may stand in it, and what each value may vary along."""
+"""Checks a kernel's region: where its operands come from, and what each value may vary along."""
 
 from __future__ import annotations
+
+from collections.abc import Collection, Mapping
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import sizes_in
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Op
-from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.kernel import OVER_AXES, is_routine
+from tensmith_dialect.ir import Block, Function, Op, Value
+from tensmith_dialect.ops import flow
+from tensmith_dialect.ops.kernel import (
+    LOAD,
+    OVER_AXES,
+    STORE,
+    WRITE,
+    is_routine,
+    overwritten,
+    results_touched,
+)
+
+from .dependences import Axes, Dependences, stores_in
+from .normal_form import normal_form
+
+# These have algorithms of their own, which take all of their points at once.
+WHOLE_OPS = ("kernel.scan", "kernel.attend", "kernel.winograd", "kernel.tabulate", "kernel.element")
 
 
-def belongs_in_kernel(op: Op) -> bool:
-    dialect = op.name.partition(".")[0]
-    if dialect in ("graph", "routine"):
-        if is_routine(op):
-            return definition_of(op.name).reference is not None
-        scalar = all(value.tensor.rank == 0 for value in (*op.operands, *op.results))
-        return scalar and (op.name == "graph.constant" or definition_of(op.name).pointwise)
-    return dialect == "kernel" and op.name != "kernel.compute"
+def verify_kernel(kernel: Op, functions: Mapping[str, Function]) -> None:
+    (written,) = kernel.regions
+    for op in written.walk():
+        _verify_operands(op, written.arguments)
+    for op in written.ops:
+        _require(op, op.name not in (flow.YIELD, flow.CONDITION), "it needs a loop or a branch")
+    body = normal_form(kernel, functions)
+    _Rules(kernel, body).verify(body, Axes(), {}, set())
 
 
-def verify_dependences(kernel: Op) -> None:
-    """Reductions run over the kernel's axes, and each element is written with one value."""
-    (body,) = kernel.regions
-    axes = {axis: frozenset([axis]) for axis in kernel["axes"]}  # and those that a let varies along
-    extents = dict(zip(kernel["axes"], kernel["extents"], strict=True))
-    single = {axis for axis, extent in extents.items() if extent in (0, 1)}
-    varies = dict.fromkeys(body.arguments, frozenset[str]())
-    for op in body.ops:
-        if any((value.op is None) != (op.name == "kernel.read") for value in op.operands):
-            cause = "a kernel's inputs, and nothing else, go through kernel.read"
-            raise CompileError(f"{op.name}: {cause}", op.location)
-        for source in filter(None, (value.op for value in op.operands)):
-            is_table, is_result = source.name == "kernel.tabulate", is_routine(source)
-            if is_table != is_routine(op) or is_result != (op.name == "kernel.element"):
-                cause = "whole tensors go from kernel.tabulate through one op to kernel.element"
-                raise CompileError(f"{op.name}: {cause}", op.location)
-        names = sizes.names_of(sizes_in(tuple(op.attributes.values())))
-        own = frozenset[str]().union(*(axes.get(name, ()) for name in names))
-        along = own.union(*(varies[operand] for operand in op.operands))
-        match op.name:
-            case name if name in OVER_AXES:
-                over = set(op["axes"]).intersection(kernel["axes"])
-                if len(over) != len(op["axes"]):
-                    cause = "it needs distinct axes of its kernel"
-                    raise CompileError(f"{op.name}: {cause}", op.location)
-                along = along | over if op.name == "kernel.scan" else along - over
-            case "kernel.let":
-                axes[op["name"]] = along
-            case "kernel.tabulate":
-                shape = tuple(extents.get(axis) for axis in dict.fromkeys(op["axes"]))
-                if shape != op.result.tensor.shape or along - single - set(op["axes"]):
-                    cause = "it needs the axes that its value varies along, with its shape's sizes"
-                    raise CompileError(f"{op.name}: {cause}", op.location)
-                along = frozenset()
-            case "kernel.write" if loose := along - own - single:
-                cause = f"its value varies along {min(loose)}, and its index does not"
-                raise CompileError(f"{op.name}: {cause}", op.location)
-        varies.update(dict.fromkeys(op.results, along))
+def dependences_in(kernel: Op, body: Block) -> Dependences:
+    return Dependences(body, kernel["axes"], _names_in, _axes_of)
+
+
+def _require(op: Op, holds: object, cause: str) -> None:
+    if not holds:
+        raise CompileError(f"{op.name}: {cause}", op.location)
+
+
+def _names_in(op: Op) -> frozenset[str]:
+    return sizes.names_of(sizes_in(tuple(op.attributes.values())))
+
+
+def _axes_of(op: Op) -> Collection[str]:
+    axes: Collection[str] = op["axes"] if op.name in (*OVER_AXES, "kernel.tabulate") else ()
+    return axes
+
+
+def _verify_operands(op: Op, inputs: Collection[Value]) -> None:
+    is_read = all((value in inputs) == (op.name == "kernel.read") for value in op.operands)
+    _require(op, is_read, "a kernel's inputs, and nothing else, go through kernel.read")
+    for value in op.operands:
+        is_table = value.op is not None and value.op.name == "kernel.tabulate"
+        is_result = value.op is not None and is_routine(value.op)
+        fits = is_table == is_routine(op) and is_result == (op.name == "kernel.element")
+        cause = "whole tensors go from kernel.tabulate through one op to kernel.element"
+        _require(op, fits, cause)
+
+
+class _Rules:
+    def __init__(self, kernel: Op, body: Block) -> None:
+        self.along, self.body = dependences_in(kernel, body), body
+        self.extents = dict(zip(kernel["axes"], kernel["extents"], strict=True))
+        self.single = {axis for axis, extent in self.extents.items() if extent in (0, 1)}
+        touched = results_touched(body, len(kernel.results))
+        self.stored = {result for op, result in touched.items() if op.name == STORE}
+        into = overwritten(kernel.attributes)
+        self.changing = {body.arguments[into[result]] for result in self.stored & into.keys()}
+        # What comes from the loads of several cells at one point, until a sum has joined them.
+        self.spread = set[Value | str]()
+
+    def verify(
+        self, block: Block, running: Axes, named: dict[str, Axes], stale: set[Value | str]
+    ) -> None:
+        """`running` has the axes of the loops and branches around it. What is `stale` is spread,
+        and older than a store."""
+        for op in block.ops:
+            uses: set[Value | str] = {*op.operands, *_names_in(op)}
+            _require(op, stale.isdisjoint(uses), "loads along an axis are summed before any store")
+            if stores_in(op):
+                stale |= self.spread
+            along = self.along.of_op[op]
+            if (op.name == LOAD or uses & self.spread) and along - self.along.stored:
+                self.spread.update([op["name"]] if op.name == "kernel.let" else op.results)
+            if op.name == "kernel.let":
+                named[op["name"]] = along
+            self.verify_op(op, running, named, is_nested=block is not self.body)
+            for region in op.regions:
+                self.verify(region, running | along, named, stale)
+            if op.regions and any(x.name == LOAD for region in op.regions for x in region.walk()):
+                self.spread.update(op.results if along - self.along.stored else ())
+
+    def verify_op(self, op: Op, running: Axes, named: Mapping[str, Axes], is_nested: bool) -> None:
+        varying = Axes().union(*(self.along.of_value.get(x, ()) for x in op.operands)) - self.single
+        if op.name in WHOLE_OPS:
+            _require(op, not is_nested, "it cannot stand in a loop or a branch")
+            _require(op, not self.stored, f"it cannot share a kernel with a {STORE}")
+        if op.name == "kernel.read":
+            cause = f"stores change this operand: take it with {LOAD}, or pass it twice"
+            _require(op, op.operands[0] not in self.changing, cause)
+        elif op.name in OVER_AXES:
+            over = self.extents.keys() & op["axes"]
+            _require(op, len(over) == len(op["axes"]), "it needs distinct axes of its kernel")
+            if apart := over & (running | self.along.stored):
+                cause = "stores" if apart & self.along.stored else "runs the loop or branch"
+                _require(
+                    op,
+                    False,
+                    f"each point of {min(apart)} {cause} for itself, so no sum joins them here",
+                )
+        elif op.name == "kernel.tabulate":
+            shape = tuple(self.extents.get(axis) for axis in dict.fromkeys(op["axes"]))
+            fits = shape == op.result.tensor.shape and varying.issubset(op["axes"])
+            cause = "it needs the axes that its value varies along, with its shape's sizes"
+            _require(op, fits, cause)
+        elif op.name == WRITE:
+            loose = varying.difference(*(named.get(name, [name]) for name in _names_in(op)))
+            cause = f"its value varies along {min(loose, default='')}, and its index does not"
+            _require(op, not loose, cause)

@@ -9,6 +9,7 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import InputError, ResourceError
 from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import FAULT, WORKERS, passed_to
 from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.types import Array, BufferType, element_in
@@ -65,15 +66,15 @@ def _result(
 def _buffers(
     kernel: Function, op: Op, operands: Sequence[Array], passed: Mapping[str, int]
 ) -> list[Pointer]:
-    buffers: list[Pointer] = []
+    buffers, into = list[Pointer](), overwritten(op.attributes)
     for at, (port, argument) in enumerate(zip(kernel.inputs, kernel.arguments, strict=True)):
         type = argument.type
         assert isinstance(type, BufferType)
         count, element = sizes.evaluate(type.count, passed), type.element
         if at < len(operands):
-            buffer = Pointer.to_array(port.name, operands[at], element, at == op["into"])
-        elif at == len(operands) and op["into"] is not None:
-            buffer = buffers[op["into"]]
+            buffer = Pointer.to_array(port.name, operands[at], element, at in into.values())
+        elif at - len(operands) in into:
+            buffer = buffers[into[at - len(operands)]]
         elif at < len(operands) + len(op.results):
             buffer = Pointer.to_new(port.name, count, element, np.zeros((1, 1), np.int64))
         else:  # the status

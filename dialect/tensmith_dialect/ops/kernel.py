@@ -16,6 +16,22 @@ is ever in memory. One that is only a step of a graph op has a name that starts 
     %rows = kernel.tabulate %x {axes = ["$i", "$j"]} : tensor<8x100xf32>
     %sorted, %order = routine.sort_runs %rows {keep = 100, run = 100}
     %y = kernel.element %sorted {at = ["$m", "$n"]}
+
+Loops, branches and calls on scalars stand in a kernel as they do in a graph, and each point runs
+them for itself. A loop's `index` can stand in an index, as can a value that `kernel.let` names.
+
+A result has either one `kernel.write` at the region's end, or any number of `kernel.store`s. The
+stores and `kernel.load`s of a point happen in their order, and no point may touch a cell that
+another stores. A stored result starts as its `into` operand, which is then read by loads alone.
+With `into = [-1, 0]`, this gives the last sum and every running sum of each column:
+
+    %last = graph.repeat {index = "$t", steps = "T"} iter_args(%sum = %zero) {
+      %x = kernel.load {result = 1, at = ["$t", "$j"]} : tensor<f32>
+      %next = graph.add %sum, %x
+      kernel.store %next {result = 1, at = ["$t", "$j"]}
+      graph.yield %next
+    }
+    kernel.write %last {at = ["$j"]}
 """
 
 from __future__ import annotations
@@ -25,16 +41,18 @@ from collections.abc import Sequence
 from tensmith_dialect.attributes import (
     BOOL,
     INTEGER,
+    INTEGERS,
     POSITIVE,
     SIZE,
     SIZES,
     STRING,
     STRINGS,
+    Attribute,
     choice,
 )
 from tensmith_dialect.definition import FLOATS, NUMBERS, ORDERED, SETTINGS, Definition, Site
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Op
+from tensmith_dialect.ir import Attributes, Block, Op
 from tensmith_dialect.types import I1, I32, I64, TensorType, Type
 
 from .layers.winograd import TILE
@@ -46,6 +64,11 @@ from .reductions.scan import SCANNING, scanned_element
 OVER_AXES = ("kernel.reduce", "kernel.scan", "kernel.contract", "kernel.attend", "kernel.winograd")
 # Sizes that all have to be at least 0 for something to hold.
 WHERE = SIZES.optional(())
+WRITE, STORE, LOAD = "kernel.write", "kernel.store", "kernel.load"
+INTO = Attribute(
+    "an operand's position, or a list with one or -1 for each result",
+    lambda value: value if type(value) is int else INTEGERS.convert(value),
+).optional()
 
 
 def is_routine(op: Op) -> bool:
@@ -56,10 +79,32 @@ def is_routine(op: Op) -> bool:
     )
 
 
+def overwritten(attributes: Attributes) -> dict[int, int]:
+    """For each result of a kernel or a launch that has an `into` operand, that one's position."""
+    into = attributes.get("into")
+    listed = () if into is None else (into,) if isinstance(into, int) else into
+    return {result: operand for result, operand in enumerate(listed) if operand >= 0}
+
+
 def check_into(site: Site, results: Sequence[TensorType]) -> None:
-    """A kernel's first result may be an operand with some cells replaced, in the same memory."""
-    if (into := site["into"]) is not None and (into < 0 or site.types[into:][:1] != results[:1]):
+    """A result may be an operand with some cells replaced, in the same memory."""
+    into, pairs = site["into"], overwritten(site.attributes)
+    if isinstance(into, int) and (into < 0 or site.types[into:][:1] != results[:1]):
         raise CompileError("'into' must be the position of an operand of its first result's type")
+    if isinstance(into, tuple) and not (
+        len(pairs) == len(set(pairs.values()))
+        and 0 < len(into) <= len(results)
+        and min(into) >= -1
+        and all([*site.types[at:][:1]] == [results[result]] for result, at in pairs.items())
+    ):
+        raise CompileError("'into' must list -1 or another operand of its type for each result")
+
+
+def results_touched(body: Block, count: int) -> dict[Op, int]:
+    """Each load, store and write of a kernel with so many results, with its result's position."""
+    touched = {op: op["result"] for op in body.walk() if op.name in (LOAD, STORE)}
+    written = (result for result in range(count) if result not in touched.values())
+    return touched | dict(zip((op for op in body.ops if op.name == WRITE), written, strict=False))
 
 
 def _scalars(site: Site) -> list[TensorType]:
@@ -74,15 +119,31 @@ def _infer_compute(site: Site) -> Sequence[Type]:
         raise CompileError("its region's arguments must have its operands' types")
     if len(site["axes"]) != len(site["extents"]) or len(set(site["axes"])) != len(site["axes"]):
         raise CompileError("it needs one extent for each of its distinct axes")
-    writes = [op for op in body.ops if op.name == "kernel.write"]
+    writes = [op for op in body.walk() if op.name == WRITE]
     check_into(site, results := site.declared_tensors())
-    if writes != list(body.ops[-len(results) :]) or len(writes) != len(results):
-        raise CompileError("its region must end in one kernel.write for each result")
-    for write, result in zip(writes, results, strict=True):
-        written = write.operands[0].tensor.element
-        if (result.rank, result.element) != (len(write["at"]), written):
-            raise CompileError(f"it writes {written} at {list(write['at'])} to a {result}")
+    touched = results_touched(body, len(results))
+    stored = {at for op, at in touched.items() if op.name == STORE}
+    if missing := set(touched.values()).difference(range(len(results))):
+        raise CompileError(f"it has no result {min(missing)} to load or store")
+    if unstored := {at for op, at in touched.items() if op.name == LOAD} - stored:
+        raise CompileError(f"it loads result {min(unstored)}, which it never stores")
+    if writes != [*body.ops[len(body.ops) - len(writes) :]] or len(writes) + len(stored) != len(
+        results
+    ):
+        but = " that it does not store" * bool(stored)
+        raise CompileError(f"its region must end in one kernel.write for each result{but}")
+    for op, at in touched.items():
+        element, result = (*op.operands, *op.results)[0].tensor.element, results[at]
+        if (result.rank, result.element) != (len(op["at"]), element):
+            verb, where = op.name.removeprefix("kernel."), "from" if op.results else "to"
+            raise CompileError(f"it {verb}s {element} at {list(op['at'])} {where} a {result}")
     return results
+
+
+def _infer_load(site: Site) -> TensorType:
+    if (type := site.declared_tensor()).rank:
+        raise CompileError("its result must have rank 0")
+    return type
 
 
 def _infer_read(site: Site) -> TensorType:
@@ -139,16 +200,28 @@ _PRODUCT = {"axes": STRINGS, "block": POSITIVE.optional(CHAIN), "instruction": S
 OPS = (
     Definition("kernel.compute",
                "A fused kernel: an index space, a scalar region, and a schedule. With `into`, the "
-               "cells of its first result that it does not write are that operand's.",
+               "cells of its first result that it does not write are that operand's. A list "
+               "names such an operand, or -1, for each result.",
                ("inputs*",), _infer_compute,
-               attributes={"axes": STRINGS, "extents": SIZES, "into": INTEGER.optional(),
+               attributes={"axes": STRINGS, "extents": SIZES, "into": INTO,
                            "schedule": SETTINGS.optional()},
                regions=1),
     Definition("kernel.read",
                "An input's element or quantized byte, or 0 where some size in `where` is negative.",
                ("input",), _infer_read, attributes={"at": SIZES, "where": WHERE}),
-    Definition("kernel.write", "Stores a result of the kernel at every point of the axes in `at`.",
+    Definition(WRITE, "Stores a result of the kernel at every point of the axes in `at`.",
                ("value",), lambda site: _scalars(site)[:0], attributes={"at": SIZES}, effects=True),
+    Definition(STORE,
+               "Changes a cell of a result, unless some size in `where` is negative. It may stand "
+               "in a loop or a branch.",
+               ("value",), lambda site: _scalars(site)[:0],
+               attributes={"result": INTEGER.optional(0), "at": SIZES, "where": WHERE},
+               effects=True),
+    Definition(LOAD,
+               "What a cell of a stored result holds by now, or 0 where some size in `where` is "
+               "negative.",
+               (), _infer_load,
+               attributes={"result": INTEGER.optional(0), "at": SIZES, "where": WHERE}),
     Definition("kernel.tabulate", "The tensor of a value at every point of these axes.",
                ("value",), _infer_tabulate, attributes={"axes": STRINGS}),
     Definition("kernel.element", "An element of a result of an op on tabulated operands.",

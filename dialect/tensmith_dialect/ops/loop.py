@@ -59,7 +59,7 @@ from tensmith_dialect.types import (
 )
 
 from .elementwise.pointwise import COMPARISONS
-from .kernel import WHERE, check_into
+from .kernel import INTO, WHERE, check_into
 from .structure import function_named
 
 LANE, TASK, THREAD = "$lane", "$task", "$thread"
@@ -257,8 +257,8 @@ OPS = (
     op("launch", "inputs*",
         "Runs a kernel on the inputs' buffers and the results'. With `fault`, the message for a "
         "failure, the status word follows. With `into`, "
-        "the first result has that operand's buffer.",
-        _infer_launch, kernel=SYMBOL, fault=STRING.optional(), into=INTEGER.optional()),
+        "a result has an operand's buffer, as in kernel.compute.",
+        _infer_launch, kernel=SYMBOL, fault=STRING.optional(), into=INTO),
     op("constant", "", "A number in every lane.", _infer_constant, value=DENSE),
     op("index", "", "The value of an index expression, wrapped to the result type.",
         lambda site: register(site.declared_type(), INTEGRAL), of=SIZE),

@@ -104,7 +104,12 @@ def _names_in(op: Op) -> set[str]:
 def _is_movable(op: Op, runs: bool, bounds: Bounds) -> bool:
     """Memory has been assigned around a launch, a copy or a write in place, so those stay."""
     if op.name == "kernel.compute":
-        return op["into"] is None and COPY not in op.attributes and not checks_index(op)
+        may_not_end = not runs and any(x.name == flow.WHILE for x in op.regions[0].walk())
+        return (
+            op["into"] is None
+            and COPY not in op.attributes
+            and not (may_not_end or checks_index(op))
+        )
     if op.name == "graph.check_index" and not runs:  # the others require that 0 is in range
         room = op["size"] - op["span"] * sizes.minimum(op.result.tensor.count, 1)
         return any(map(bounds.given.ranges.nonnegative, (room, op["size"] - op["span"])))

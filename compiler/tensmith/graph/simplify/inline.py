@@ -9,9 +9,10 @@ from tensmith.options import Options
 from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Symbol
-from tensmith_dialect.builder import Builder, conditions_of, rewrite
+from tensmith_dialect.builder import Builder, conditions_of, rewrite, rewrite_graphs
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Module, Op, Value, fresh_name
+from tensmith_dialect.kernels.normal_form import normalize_kernel
 from tensmith_dialect.limits import MAX_OPS
 from tensmith_dialect.ops.flow import run_time_names
 from tensmith_dialect.ops.structure import call_note, callee_sizes, returned_sizes
@@ -31,6 +32,8 @@ def inline(module: Module, options: Options, *, max_ops: int = MAX_OPS) -> Modul
         ops = module.functions[name].ops
         return sum(inlined_ops(op["callee"]) if _is_inlined(op) else 1 for op in ops)
 
+    if any(op.name == "kernel.compute" for f in module.functions.values() for op in f.ops):
+        module = rewrite_graphs(module, normalize_kernel)
     entry = module.entry
     if inlined_ops(entry.name) > max_ops:
         raise CompileError(f"@{entry.name} would have over {max_ops} ops inlined", entry.location)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tensmith_dialect import sizes
@@ -183,7 +184,7 @@ def as_type(builder: Builder, value: Value, type: TensorType) -> Value:
 def _specialize_region(region: Block, values: Mapping[str, Size]) -> Block:
     renamed = {old: Value(old.tensor.substitute(values), old.name) for old in region.arguments}
     builder, arguments = Builder(), list(renamed.values())
-    for op in region.ops:
-        operands = [renamed[operand] for operand in op.operands]
-        renamed.update(zip(op.results, specialize(builder, op, operands, values), strict=True))
+    specialize_ops(
+        builder, region.ops, renamed, partial(specialize, builder, values=values), values
+    )
     return Block(arguments, builder.ops)

@@ -11,12 +11,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tensmith.analysis.kernel import Kernel
+from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith.loop.transpose import transpose
 from tensmith_dialect import sizes
-from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Shape, Size
 
 # An 8 x 8 tile fits every vector file, and takes three rounds of shuffles.
@@ -51,7 +51,9 @@ def vectors(
         yield full * lanes, (count - full * lanes - 1 - lane,)
 
 
-def transposed_reads(kernel: Kernel, value: Value, rows: str, columns: str, lanes: int) -> list[Op]:
+def transposed_reads(
+    kernel: Kernel, value: Values, rows: str, columns: str, lanes: int
+) -> list[Op]:
     return [
         read
         for read in kernel.reads(value)
@@ -63,7 +65,7 @@ def transposed_reads(kernel: Kernel, value: Value, rows: str, columns: str, lane
 
 def sweep(
     origin: Point,
-    value: Value,
+    value: Values,
     rows: Span,
     columns: Span,
     lanes: int,
@@ -78,7 +80,10 @@ def sweep(
     """
     b, kernel = origin.frame.b, origin.frame.kernel
     flipped = transposed_reads(kernel, value, rows.axis, columns.axis, lanes)
-    ops = [*kernel.cone(value), *([kernel.write] if value is kernel.root else [])]
+    ops = [
+        *kernel.cone(value),
+        *(kernel.full_writes if value in (kernel.root, kernel.written) else ()),
+    ]
     period = None if flipped or unroll > 1 else kernel.period(ops, f"${columns.axis}")
     if period is not None and (
         period % lanes == 0 or (not aligned and 2 * sizes.limit(period) > lanes)

@@ -88,7 +88,9 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
     outer = axes[: len(axes) - len(columns)]
     plain = interior(kernel, axes[-1]).kernel if outer else kernel
     strided = [
-        op for op in kernel.reads(kernel.root) if outer and not plain.is_dense(op, axes[-1], lanes)
+        op
+        for op in kernel.reads(kernel.written)
+        if outer and not plain.is_dense(op, axes[-1], lanes)
     ]
     down = [axis for axis in outer if any(kernel.stride(op, axis) == 1 for op in strided)][-1:]
     rows = contiguous_run(kernel, outer[: outer.index(down[0]) + 1]) if down else outer
@@ -98,7 +100,7 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
         rows, columns, down = columns, rows, []
     groups, plane = {"g": batch, "r": rows, "c": columns}, contiguous_run(kernel, outer)
     in_planes = {"g": outer[: len(outer) - len(plane)], "r": plane, "c": columns}
-    if plane and kernel.count(columns) == 2 and not down:
+    if plane and kernel.count(columns) == 2 and not down and len(kernel.writes) == 1:
         pairs = frame.regroup(**in_planes)
         if [pairs.kernel.stride(kernel.write, axis) for axis in ("$r", "$c")] == [2, 1]:
             return _lower_pairs(pairs, schedule)
@@ -123,7 +125,7 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
     if padding:
         padding.write(frame.at(g=g), *block, lanes)
     else:
-        sweep(frame.at(g=g), kernel.root, *block, lanes, _write, aligned=False)
+        sweep(frame.at(g=g), kernel.written, *block, lanes, _write, aligned=False)
     return Grid(sizes.product(counts.values()))
 
 

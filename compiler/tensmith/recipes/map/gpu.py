@@ -57,7 +57,7 @@ def _in_rows(kernel: Kernel, split: int) -> dict[str, list[str]]:
 
 def _crossing(kernel: Kernel) -> tuple[int, list[Op]]:
     """Where to split the result's axes into rows and columns, and the reads that run down these."""
-    axes, reads = kernel.written_axes(), kernel.reads(kernel.root)
+    axes, reads = kernel.written_axes(), kernel.reads(kernel.written)
     strided = [op for op in reads if axes and not kernel.is_dense(op, axes[-1], _SIDE)]
     for split in range(len(axes) - 1, 0, -1) if strided else ():
         found = [op for op in strided if kernel.stride(op, axes[split - 1]) in (1, -1)]

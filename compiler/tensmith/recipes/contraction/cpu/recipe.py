@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.matrix import Matrix
@@ -17,6 +18,7 @@ from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, check_lanes, require
 from tensmith.loop.builder import Var
 from tensmith.recipes.contraction.matrices import Matrices
+from tensmith.recipes.general.short import unless_short
 from tensmith.targets import Cpu
 from tensmith.targets.register_tiles import RegisterTile, register_tile
 from tensmith_dialect import sizes
@@ -42,6 +44,9 @@ _TASKS_PER_THREAD = 4
 # A thread with rows of its own finds the last layer's in its own cache, but reads all the weights.
 # So many tiles of rows are enough to fetch those behind the arithmetic.
 _OWN_TILES = 10
+# A matrix with no longer side leaves most of a register tile empty. So many rows of such products
+# repay the code that takes them side by side.
+_SMALL_SIDE, _MANY_ROWS = 8, 64
 
 
 @dataclass(frozen=True)
@@ -67,11 +72,13 @@ class ContractionSchedule(TileSchedule):
     part_rows: int
     pack_a: bool
     write_tiles: bool
+    small_side: int  # matrices with no longer side are points of the batch, and not tiles
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.block_columns <= _MAX_BLOCK, f"block_columns is from 1 to {_MAX_BLOCK}")
         require(0 < self.part_rows <= _MAX_BLOCK, f"part_rows is from 1 to {_MAX_BLOCK}")
+        require(0 <= self.small_side <= 64, "small_side is from 0 to 64")
 
 
 def _tile_for(kernel: Kernel, right: Value, target: Cpu) -> RegisterTile:
@@ -113,7 +120,15 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
             is_reused and lies_pages_apart(kernel, matrices.a, "m", target.page_bytes)
         )
     return ContractionSchedule(
-        tile.rows, tile.vectors, tile.lanes, rows, columns, part, pack_a, suits_tiles(kernel)
+        tile.rows,
+        tile.vectors,
+        tile.lanes,
+        rows,
+        columns,
+        part,
+        pack_a,
+        suits_tiles(kernel),
+        _SMALL_SIDE,
     )
 
 
@@ -138,6 +153,13 @@ def _blocks(
 
 
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
+    batches, m, n, k = Matrices.of(frame.kernel).kernel.extents.values()
+    sides = (n, k) if batches == 1 else (m, n, k)
+    in_tiles, is_many = partial(_in_tiles, frame, schedule), batches * m - _MANY_ROWS
+    return unless_short(frame, sides, schedule.small_side, in_tiles, is_many)
+
+
+def _in_tiles(frame: Frame, schedule: ContractionSchedule) -> Grid:
     matrices = Matrices.of(frame.kernel)
     windows = Windows.of(frame.kernel, matrices, frame.b.target) if schedule.pack_a else None
     frame = replace(frame, kernel=matrices.kernel)

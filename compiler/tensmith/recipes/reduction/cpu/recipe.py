@@ -8,18 +8,21 @@ order of the arithmetic is the same either way.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from tensmith.analysis.cost import op_cycles
+from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.cpu.sweep import Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH, Reduction, compute_serially
 from tensmith.kernel.point import Frame
-from tensmith.kernel.recipe import Grid, Recipe
+from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import Var, lane
+from tensmith.recipes.general.short import longest_short_row, unless_short
+from tensmith.targets import Cpu
 from tensmith_dialect import sizes
-from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK, WORKERS
 from tensmith_dialect.sizes import Size
 
@@ -37,7 +40,26 @@ _RUN_ELEMENTS, _TILES_PER_THREAD = 2048, 2
 _UNROLLED_OPS = 128
 
 
-def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
+@dataclass(frozen=True)
+class ReductionSchedule(RowSchedule):
+    short_rows: int  # rows up to this length are turned, for vectors along a longer axis
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.short_rows <= 1024, "short_rows is from 0 to 1024")
+
+
+def _default_schedule(kernel: Kernel, target: Cpu) -> ReductionSchedule:
+    rows = asdict(row_schedule(kernel, target, unrolls=True))
+    return ReductionSchedule(**rows, short_rows=longest_short_row(kernel, target))
+
+
+def _lower(frame: Frame, schedule: ReductionSchedule) -> Grid:
+    length = frame.kernel.count(frame.kernel.summed)
+    return unless_short(frame, [length], schedule.short_rows, partial(_in_rows, frame, schedule))
+
+
+def _in_rows(frame: Frame, schedule: RowSchedule) -> Grid:
     rows, summed = frame.kernel.row_axes(), frame.kernel.summed
     length = frame.kernel.count(summed)
     if not schedule.across_rows:
@@ -61,7 +83,7 @@ def _in_registers(frame: Frame, schedule: RowSchedule) -> Grid:
     return Grid(sizes.product(counts.values()))
 
 
-def _keep_invariants(strip: Strip, value: Value) -> None:
+def _keep_invariants(strip: Strip, value: Values) -> None:
     """What is costly and the same at every step, such as a sum's reciprocal, is computed once."""
     kernel = strip.kernel
     for op in kernel.cone(value, strip.kept):
@@ -120,11 +142,14 @@ def _across_rows(strip: Strip) -> None:
         _keep_invariants(strip, op.operands[0])
         (_reduce_unrolled if _is_worth_unrolling(strip, op) else _reduce_strip)(strip, op)
     if kernel.writes_summed_axes:
-        _keep_invariants(strip, kernel.root)
+        _keep_invariants(strip, kernel.written)
     for k in strip.b.range(length if kernel.writes_summed_axes else 1, hint="k"):
-        for at, point in strip.points(origin.at(k=k), kernel.root, 1, writes=True):
+        for at, point in strip.points(origin.at(k=k), kernel.written, 1, writes=True):
             strip.write(point, at)
     strip.finish()
+    for write in kernel.row_writes:
+        for _, point in strip.points(origin.at(k=0), write.operands[0]):
+            point.write(write)
 
 
 def _along_rows(frame: Frame, schedule: RowSchedule) -> Grid:
@@ -149,4 +174,4 @@ def _along_rows(frame: Frame, schedule: RowSchedule) -> Grid:
     return Grid(tasks)
 
 
-RECIPE = Recipe(partial(row_schedule, unrolls=True), _lower)
+RECIPE = Recipe(_default_schedule, _lower)

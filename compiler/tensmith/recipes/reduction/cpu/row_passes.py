@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tensmith.analysis.cost import op_cycles
-from tensmith.analysis.kernel import Kernel
+from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
-from tensmith.kernel.fixed_order import LANES, Reduction
+from tensmith.kernel.fixed_order import LANES, Reduction, write_totals
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var, lane
 from tensmith.recipes.points import AtPoint, prefetch, within
@@ -29,7 +29,9 @@ def worth_keeping(kernel: Kernel, op: Op, known: Collection[Value]) -> list[Valu
     cone = [
         x for x in kernel.cone(op.operands[0], known) if x.results and "$k" in kernel.depends[x]
     ]
-    later = [x.operands[0] for x in (*kernel.sums[kernel.sums.index(op) + 1 :], kernel.write)]
+    later = [
+        x.operands[0] for x in (*kernel.sums[kernel.sums.index(op) + 1 :], *kernel.full_writes)
+    ]
     here = {*known, *(x.result for x in cone)}
     used = {v for value in later for x in kernel.cone(value, here) for v in x.operands}
     return [
@@ -101,15 +103,17 @@ class RowPasses(AtPoint):
             row.values.update({value: line.load(0, r) for value, line in self.totals.items()})
             yield r, row
 
-    def with_kept(self, point: Point, r: Size, k: Size, value: Value) -> Point:
+    def with_kept(self, point: Point, r: Size, k: Size, value: Values) -> Point:
         """A vector of a row gets what earlier passes kept towards `value`."""
-        needed = {x for op in self.kernel.cone(value, self.kept) for x in op.operands}
+        needed = self.kernel.used_by(value, self.kept)
         for kept, lines in self.kept.items():
-            if kept in needed or kept is value:
+            if kept in needed:
                 point.values[kept] = lines.load(r, k, point.lanes)
         return point
 
-    def at(self, row: Point, r: Size, k: Size, value: Value, lanes: int, tail: Shape = ()) -> Point:
+    def at(
+        self, row: Point, r: Size, k: Size, value: Values, lanes: int, tail: Shape = ()
+    ) -> Point:
         return self.with_kept(row.at(k=k + lane).vector(lanes, tail), r, k, value)
 
     def runs(self, start: Size, stop: Size, period: Size) -> Iterator[_Run]:
@@ -151,12 +155,14 @@ class RowPasses(AtPoint):
         is_short = sizes.minimum(sizes.maximum(longest - self.length, 0), 1)
         for op, access in kernel.accesses.items() if is_short != 0 else ():
             if "$r" in access.names and access.names <= plain:
-                row = self.rows.start + r + (0 if op is kernel.write else self.rows.most)
+                row = self.rows.start + r + (0 if op in kernel.writes else self.rows.most)
                 prefetch(self.origin.at(**{axis: row}, k=k * is_short), [op], "k", LANES)
 
     def write(self) -> None:
-        b, kernel, root, lanes = self.b, self.kernel, self.kernel.root, self.lanes
-        ops, full = [*kernel.cone(root, self.kept), kernel.write], self.length // LANES
+        b, kernel, root, lanes = self.b, self.kernel, self.kernel.written, self.lanes
+        ops, full = [*kernel.cone(root, self.kept), *kernel.full_writes], self.length // LANES
+        for _, row in self.each() if kernel.row_writes else ():
+            write_totals(row)
         if not kernel.writes_summed_axes:
             for _, row in self.each():
                 row.at(k=0).write()
@@ -177,10 +183,10 @@ class RowPasses(AtPoint):
     def _write_end(self, row: Point, r: Size) -> None:
         """A masked store can take as long as a dozen others. So the last vector ends with the row,
         and writes some elements again."""
-        b, lanes, root = self.b, self.lanes, self.kernel.root
+        b, lanes, root = self.b, self.lanes, self.kernel.written
         k = sizes.maximum(self.length - lanes, 0)
         point = self.at(row, r, k, root, lanes, (self.length - 1 - lane,))
-        point.values[root] = point[root]  # before the branch
+        point.values.update({value: point[value] for value in root})  # before the branch
         for is_whole in b.branch(b.holds(self.length - lanes)):
             replace(point, tail=() if is_whole else point.tail, names=dict(point.names)).write()
 
@@ -198,7 +204,7 @@ class _Run:
     def k(self, at: Size) -> Size:
         return self.begins + self.first + at
 
-    def at(self, row: Point, r: Size, at: Size, value: Value, lanes: int, tail: Shape) -> Point:
+    def at(self, row: Point, r: Size, at: Size, value: Values, lanes: int, tail: Shape) -> Point:
         """A vector of a row. Memory brings the same one of the next run meanwhile."""
         ops = self.passes.kernel.cone(value, self.passes.kept)
         prefetch(row.at(run=row.names["$run"] + 1, k=self.first + at), ops, "k", lanes)

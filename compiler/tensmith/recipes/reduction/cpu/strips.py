@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from tensmith.analysis.kernel import Values
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import MAX_TILE, Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
@@ -51,24 +52,27 @@ class Strip(AtPoint):
             lines.store(line, at, x, self.lanes)
 
     def points(
-        self, step: Point, value: Value, direction: int = 0, writes: bool = False
+        self, step: Point, value: Values, direction: int = 0, writes: bool = False
     ) -> Iterator[tuple[Size, Point]]:
         """(column, point) for each vector of one step towards `value`.
 
         Meanwhile, memory brings what a later step in this `direction` along `$k` reads and writes.
         """
         kernel, k = step.frame.kernel, step.names.get("$k", 0)
-        ops = [*kernel.cone(value, self.kept), *[kernel.write] * (writes and not self.result)]
+        ops = [
+            *kernel.cone(value, self.kept),
+            *(kernel.full_writes if writes and not self.result else ()),
+        ]
         moving = [op for op in ops if direction and "$k" in kernel.depends[op]]
         ahead = direction * -(-_FETCHED_AHEAD // sizes.limit(self.rows.most))
         for at, tail in vectors(self.b, self.rows.count, self.lanes):
             prefetch(step.at(r=self.rows.start + at, k=k + ahead), moving, "r", self.lanes)
             yield at, self.point(step, value, at, tail)
 
-    def point(self, step: Point, value: Value, at: Size, tail: Shape) -> Point:
+    def point(self, step: Point, value: Values, at: Size, tail: Shape) -> Point:
         """One vector of a step, with what is kept towards `value`."""
         kernel, k = step.frame.kernel, step.names.get("$k", 0)
-        needed = {value, *(x for op in kernel.cone(value, self.kept) for x in op.operands)}
+        needed = kernel.used_by(value, self.kept)
         point = step.at(r=self.rows.start + at + lane).vector(self.lanes, tail)
         for kept, lines in self.kept.items():
             if kept in needed:
@@ -93,7 +97,7 @@ class Strip(AtPoint):
             is_along = kernel.stride(op, "$k") == 1 and not kernel.positions_in(op)
             if not is_along or kernel.is_dense(op, "$r", self.lanes):
                 continue
-            if op is kernel.write:
+            if [op] == kernel.full_writes:
                 result = self.lines(length, kernel.root.tensor.element, "result")
             elif op.name == "kernel.read":
                 lines = kept[op.result] = self.lines(length, op.result.tensor.element, "turned")

@@ -12,8 +12,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.analysis.cost import op_cycles
-from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import HALVES, LANES, UNROLLED_LENGTH, Reduction, compute_serially
+from tensmith.analysis.kernel import Kernel, Values
+from tensmith.kernel.fixed_order import (
+    HALVES,
+    LANES,
+    UNROLLED_LENGTH,
+    Reduction,
+    compute_serially,
+    write_totals,
+)
 from tensmith.kernel.gpu.threads import across_cluster, barrier, clamped, shared_out, view
 from tensmith.kernel.gpu.vector_access import access_lanes, cycles_of, tail_of
 from tensmith.kernel.point import Frame, Point
@@ -87,7 +94,10 @@ def _passes(kernel: Kernel, keeps: bool) -> list[_Pass]:
 
     passes, kept = [], dict[Value, int]()
     for at, op in enumerate(kernel.sums):
-        term, later = op.operands[0], [*(x.operands[0] for x in kernel.sums[at + 1 :]), kernel.root]
+        term, later = (
+            op.operands[0],
+            [*(x.operands[0] for x in kernel.sums[at + 1 :]), *kernel.written],
+        )
         if not keeps:
             passes.append(_Pass(op, term, {}, {term: 0}))
             continue
@@ -136,18 +146,20 @@ class _Row:
             for _ in b.when(team.exists, -team.member):
                 self.row.at(k=0).write()
             return
+        for _ in b.when(team.exists, -team.member) if self.kernel.row_writes else ():
+            write_totals(self.row)
         kept = self.passes[-1].after if self.keeps else {}
         for _ in b.when(team.exists):
             for k, tail in team.vectors(self.length):
-                self.recalled(kept, self.kernel.root, 0, k, tail).write()
+                self.recalled(kept, self.kernel.written, 0, k, tail).write()
 
     def recalled(
-        self, kept: Mapping[Value, int], wanted: Value, start: Size, k: Size, tail: Shape
+        self, kept: Mapping[Value, int], wanted: Values, start: Size, k: Size, tail: Shape
     ) -> Point:
         """A vector with the kept values that `wanted` needs. A longer row computes them again."""
         b, lanes = self.b, self.team.lanes
         point = self.row.at(k=start + k).vector(lanes, () if self.is_vectorized else tail)
-        used = {wanted, *(x for op in self.kernel.cone(wanted, kept) for x in op.operands)}
+        used = self.kernel.used_by(wanted, kept)
         needed, found = [value for value in kept if value in used], list[Var]()
         for fits in b.branch(b.holds(self.spare), found) if needed else ():
             anew = point.at()
@@ -250,6 +262,8 @@ def _down_columns(frame: Frame, schedule: RowSchedule) -> Grid:
     for _ in b.when(vectors - 1 - block * side - x):
         for k in shared_out(b, written, y, LANES):
             row.at(k=k).write()
+        for _ in b.when(-y) if kernel.row_writes else ():
+            write_totals(row)
     return Grid(blocks, schedule.threads)
 
 

@@ -1,0 +1,1 @@
+"""Any kernel: nested sums, loops, branches and stores, and results of different shapes."""

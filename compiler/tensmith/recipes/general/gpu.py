@@ -1,0 +1,74 @@
+"""Any kernel: a thread for each point, or a cluster of them where the points have long sums."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.fixed_order import LANES
+from tensmith.kernel.gpu.threads import BlockSchedule, check_clusters, grid_for, own_item
+from tensmith.kernel.point import Frame
+from tensmith.kernel.recipe import Grid, Recipe, require
+from tensmith.targets import Gpu
+from tensmith.targets.matrix_instructions import scalar_instruction
+from tensmith_dialect import sizes
+from tensmith_dialect.ops.loop import TASK, THREAD
+
+from .nest import Nest
+from .nested import runner_of
+from .walk import Walk
+
+
+@dataclass(frozen=True)
+class GeneralSchedule(BlockSchedule):
+    threads: int = 128
+    clusters: bool = False  # whether a point's threads are the fixed order's lanes
+
+
+def _default_schedule(kernel: Kernel, target: Gpu) -> GeneralSchedule:
+    """A cluster pays where its threads have an axis to share, and then read neighbouring elements,
+    or where the points alone would leave the device idle."""
+    nest = Nest(kernel, keeps=False)
+    shared = {*nest.written} - {*nest.parallel, *nest.unrolled}
+    for op, axes in kernel.over.items():
+        is_outermost = nest.axes[op] <= {*nest.written}
+        shared.update(axes if op.name == "kernel.reduce" and is_outermost else ())
+    long = [axis for axis in shared if sizes.limit(kernel.extents[axis]) >= LANES]
+    if not long or kernel.has_stores or target.subgroup % LANES:
+        return GeneralSchedule()
+    reads = [op for op in kernel.all_ops if op.name == "kernel.read"]
+    is_across = bool(nest.parallel) and all(
+        kernel.is_dense(op, nest.parallel[-1], LANES) for op in reads
+    )
+    is_few = sizes.at_most(kernel.count(nest.parallel), target.filling_threads)
+    return GeneralSchedule(clusters=is_few or not is_across)
+
+
+def _check(kernel: Kernel, target: Gpu, schedule: GeneralSchedule) -> None:
+    if schedule.clusters:
+        check_clusters(target)
+        require(not kernel.has_stores, "a point with stores is one thread's")
+
+
+def _lower(frame: Frame, schedule: GeneralSchedule) -> Grid:
+    b, kernel, threads = frame.b, frame.kernel, schedule.threads
+    nest = Nest(kernel, keeps=False)
+    count, origin = kernel.count(nest.parallel), dict.fromkeys(nest.single, 0)
+    if schedule.clusters:
+        tasks = sizes.ceildiv(count, threads // LANES)
+        (block,) = b.split(TASK, block=tasks)
+        cluster, member = b.split(THREAD, cluster=threads // LANES, member=LANES)
+        number = block * (threads // LANES) + cluster
+        for _ in b.when(count - 1 - number):
+            Walk(frame, nest, runner_of, member=member).finish(
+                [origin | kernel.digits(nest.parallel, number)]
+            )
+    else:
+        tasks = grid_for(count, threads).tasks
+        for number in own_item(b, count, threads):
+            Walk(frame, nest, runner_of).finish([origin | kernel.digits(nest.parallel, number)])
+    products = (op.result.tensor.element for op in kernel.sums if op.name == "kernel.contract")
+    return Grid(tasks, threads, tuple(scalar_instruction(x).name for x in products))
+
+
+RECIPE = Recipe(_default_schedule, _lower, _check)

@@ -1,0 +1,65 @@
+"""Sums and products whose inner axes are short, with vectors along a long one."""
+
+import pytest
+
+import tensmith
+from tests.support.graphs import Graph
+from tests.support.programs import assert_computes, module_of
+
+DISTANCES = module_of(
+    "%u = graph.unsqueeze %x {axes = [1]}; %d = graph.sub %u, %y; %e = graph.mul %d, %d;"
+    "%s = graph.reduce_sum %e {axes = [2], keepdims = false}; return %s",
+    "[N]x[M]xf32",
+    x="[N]x[D]xf32",
+    y="[M]x[D]xf32",
+)
+ROWS = module_of(
+    "%s = graph.reduce_sum %x {axes = [1], keepdims = false};"
+    "%a = graph.argmin %x {axis = 1, keepdims = false}; return %s, %a",
+    "[N]xf64, [N]xi64",
+    x="[N]x[D]xf64",
+)
+PRODUCTS = module_of(
+    "%c = graph.matmul %a, %b; return %c",
+    "[N]x[M]x[D]xf32",
+    a="[N]x[M]x[D]xf32",
+    b="[N]x[D]x[D]xf32",
+)
+EDGES = (1, 3, 8, 9, 24, 25, 33, 128, 129)
+
+
+def check(module, runs, **options):
+    program = tensmith.compile(module, **options)
+    for at, dims in enumerate(runs):
+        assert_computes(program, Graph(module, {}, at), dims, at_end=at % 2)
+
+
+def test_a_length_that_the_call_gives_has_the_same_bits_on_both_sides_of_each_edge():
+    check(DISTANCES, [{"N": 3, "M": m, "D": d} for m in (1, 85) for d in (0, *EDGES)])
+    check(DISTANCES, [{"N": 70, "M": 600, "D": 3}])
+    check(ROWS, [{"N": n, "D": d} for n in (1, 45) for d in EDGES])
+    check(PRODUCTS, [{"N": n, "M": 3, "D": d} for n in (2, 37) for d in (0, 1, 3, 8, 9)])
+
+
+@pytest.mark.parametrize("length", [3, 5, 20])
+def test_a_fixed_length(length):
+    check(DISTANCES, [{"N": 3, "M": 85, "D": length}], dims={"D": length})
+    check(ROWS, [{"N": 45, "D": length}], dims={"D": length})
+    check(PRODUCTS, [{"N": 37, "M": 3, "D": length}], dims={"M": 3, "D": length})
+
+
+def lowered(module, **dims):
+    return str(
+        tensmith.run_passes(module, "bind,decompose,fuse,lower", target="haswell", dims=dims)
+    )
+
+
+def test_short_rows_are_turned_once_for_many_rows_and_long_ones_are_left_alone():
+    assert "%kept" in lowered(DISTANCES) and "%chains" in lowered(DISTANCES)
+    assert "%kept" in lowered(DISTANCES, D=8) and "%totals" not in lowered(DISTANCES, D=8)
+    assert "%kept" not in lowered(DISTANCES, D=500)
+
+
+def test_small_products_take_no_tiles():
+    assert "%sums" not in lowered(PRODUCTS, N=100, M=3, D=3)
+    assert "%sums" in lowered(PRODUCTS, N=100, M=3, D=30)
