@@ -15,9 +15,10 @@ from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ops.reductions.reduction import JOINS
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.views import flipped, resized
+from tensmith_dialect.views import flipped, resized, with_shape
 
 # A row occupies a subgroup. Rows that lie side by side share one, about 32 to each.
 _SIDE_BY_SIDE = 32
@@ -52,6 +53,9 @@ def split_scans(module: Module, options: Options, *, min_length: int = 65536) ->
 def _earlier_blocks(b: Builder, scan: Op, x: Value, axis: int) -> Value:
     """For each element, the reduction of the blocks before its own."""
     shape, kind, block = x.tensor.shape, scan["kind"], scan["block"]
+    if len(shape) == MAX_RANK:  # the blocks need an axis
+        joined = sizes.product(shape[:axis]), shape[axis], sizes.product(shape[axis + 1 :])
+        return with_shape(b, _earlier_blocks(b, scan, with_shape(b, x, joined), 1), shape)
     length, full = shape[axis], shape[axis] // block
 
     def along(*extents: Size) -> list[Size]:

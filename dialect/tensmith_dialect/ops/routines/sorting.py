@@ -19,7 +19,7 @@ from tensmith_dialect.numerics import ROWS, Probe, exact, sizes_of
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, Array, TensorType
-from tensmith_dialect.views import OpBuilder, iota, moved, row_sums
+from tensmith_dialect.views import OpBuilder, iota, moved, row_sums, with_shape
 
 # No axis is this long, so a run of this length is the whole axis, and a position fits 32 bits.
 WHOLE = 2**32
@@ -85,7 +85,8 @@ def first_by_counting(
 ) -> list[Value]:
     """An element's place is the number of those that go before it. That takes n^2 steps."""
     rows = moved(b, x, axis, -1)
-    length = rows.tensor.shape[-1]
+    *others, length = rows.tensor.shape
+    rows = with_shape(b, rows, (sizes.product(others), length))  # the pairs need one more axis
     own, other = (b.graph("unsqueeze", rows, axes=[at]) for at in (-1, -2))
     low, high = (own, other) if descending else (other, own)
 
@@ -102,7 +103,7 @@ def first_by_counting(
     is_there = b.graph("compare", rank, iota(b, (keep, 1), 0), kind="eq")
     order = row_sums(b, b.graph("select", is_there, iota(b, (length,), 0), 0))
     values = b.graph("gather_elements", rows, order, axis=-1)
-    return [moved(b, y, -1, axis) for y in (values, order)]
+    return [moved(b, with_shape(b, y, (*others, keep)), -1, axis) for y in (values, order)]
 
 
 def selection_of(op: Op) -> tuple[bool, Size]:
