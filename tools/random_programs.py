@@ -24,6 +24,7 @@ import click
 os.environ.update(TENSMITH_CACHE_SIZE="0", TENSMITH_CACHE_DIR=os.devnull, OPENBLAS_NUM_THREADS="1")
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from tests.support.steps import control
 from tests.support.trial import SHARES, Trial
 
 Record = dict[str, Any]
@@ -43,7 +44,8 @@ def _serve(seeds: Sequence[int], shares: Shares, parent: Connection, limit: int)
         try:
             trial = Trial.draw(seed, **shares)
             ways = [*trial.ways, trial.profile, *["compiled only"] * (not trial.can_run)]
-            parent.send({"ways": ways})
+            steps = {step.__name__ for step in trial.graph.steps if step in control.STEPS}
+            parent.send({"ways": ways, "control": sorted(steps)})
             plan = trial.run()
             record["rewrites"] = sorted({*map(_outcome_of, plan["rewrites"])})
         except Exception:
@@ -114,11 +116,12 @@ def main(
             if "fault" in record:
                 click.echo(f"{_describe(record['seed'], dict(shares))}\n{record['fault']}")
     shown = [records[seed] for seed in again] or list(records.values())
-    ways = Counter(way for record in shown for way in record.get("ways", ()))
     click.echo(
         f"{len(shown)} programs in {sum(x.get('seconds', 0) for x in shown):.0f} CPU-seconds"
     )
-    click.echo(", ".join(f"{way} {number}" for way, number in ways.most_common()))
+    for key in "ways", "control":
+        drawn = Counter(name for record in shown for name in record.get(key, ()))
+        click.echo(f"{key}: {', '.join(f'{name} {n}' for name, n in drawn.most_common())}")
     rewrites = Counter(outcome for record in shown for outcome in record.get("rewrites", ()))
     for outcome, number in sorted(rewrites.items()):
         click.echo(f"{number:6} {outcome}")

@@ -14,6 +14,7 @@ from tensmith.pipeline import REWRITTEN
 from tensmith.report.plan import remarks_in
 from tensmith_dialect.ir import Block
 from tensmith_dialect.ops import DEFINITIONS
+from tensmith_dialect.ops.flow import REPEAT
 from tensmith_dialect.pins import PIN
 from tensmith_dialect.types import F32
 from tests.support.draft import Draft
@@ -31,7 +32,7 @@ ON_DEVICES = settings(
 
 
 def test_the_generator_has_every_op():
-    drawn = {AUDIT, REMARK, SCHEDULE, PIN}  # only the compiler writes these
+    drawn = {AUDIT, REMARK, SCHEDULE, PIN, REPEAT}  # only the compiler writes these
     rows = {use.op: partial(table.composite, use=use) for use in table.USES[::-1]}
     for step in dict.fromkeys((*STEPS, *rows.values())):
         for seed in range(600 if step is any_function else 24):

@@ -9,6 +9,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.builder import Builder, conditions_of
 from tensmith_dialect.ir import Port, Value
+from tensmith_dialect.ops.flow import names_bound_by
 from tensmith_dialect.types import (
     BF16,
     C64,
@@ -86,6 +87,9 @@ class Draft:
         self.functions, self.parameters = {}, {}
         self.b = Builder(self.functions)
         self.ports, self.values, self.depth = {}, [], 0
+        # The sizes in scope that only the run gives. `dims` has about the greatest value of each.
+        self.later = []
+        self.drawn = []  # the steps that stand
 
     # Choices
 
@@ -100,6 +104,8 @@ class Draft:
 
     def extent(self, *numbers, new=True):
         """One of some numbers, or a name. Only an argument can bring in a `new` one."""
+        if self.later and self.chance(0.2):
+            return self.choose(*self.later)
         names = [size for size in map(sizes.symbol, NAMES) if new or self.bound([size])]
         named = names and self.chance(self.symbolic)
         return self.random.choice(names if named else numbers or _EXTENTS)
@@ -122,8 +128,13 @@ class Draft:
     def count(self, shape):
         return math.prod(max(self.length(size), 1) for size in shape)
 
+    def new_size(self, most):
+        """A name for an op to bind."""
+        self.dims[name := f"K{len(self.dims) - len(NAMES)}"] = most
+        return name
+
     def bound(self, shape):
-        given = {port.size for port in self.ports.values()}
+        given = {port.size for port in self.ports.values()} | sizes.names_of(self.later)
         given |= sizes.names_of(size for x in self.ports for size in x.tensor.shape)
         return sizes.names_of(shape) <= given
 
@@ -140,8 +151,16 @@ class Draft:
             raise tensmith.CompileError("only the run gives that size")
         if self.count(shape) > 4 * MAX_ELEMENTS or any(self.length(n) < 0 for n in shape):
             raise tensmith.CompileError("no such argument")
-        value = Value(TensorType(tuple(shape), element), f"x{len(self.ports)}")
+        later = {at: n for at, n in enumerate(shape) if not sizes.names(n) <= set(NAMES)}
+        given = [max(self.length(n), 1) if at in later else n for at, n in enumerate(shape)]
+        value = Value(TensorType(tuple(given), element), f"x{len(self.ports)}")
         self.ports[value] = Port(value.name, size)
+        for at, length in later.items():
+            if self.chance():
+                value = self.op("slice", value, axes=[at], starts=[0], ends=[length])
+            else:
+                counted = self.op("iota", type=TensorType((length,), I64), axis=0)
+                value = self.op("gather", value, self.op("rem", counted, given[at]), axis=at)
         return value
 
     def parameter(self, shape, element):
@@ -229,14 +248,16 @@ class Draft:
             return False
         self.depth += 1
         ops, ports, values = len(self.b.ops), dict(self.ports), list(self.values)
-        b, functions = self.b, set(self.functions)
+        b, functions, later, drawn = self.b, set(self.functions), self.later, self.drawn
         try:
-            made = (make or self.choose(*self.steps))(self, self.earlier())
+            made = (make := make or self.choose(*self.steps))(self, self.earlier())
             stands = all(map(self.runs, b.ops[ops:]))
         except tensmith.CompileError:
             stands = False
         self.b, self.values, self.depth = b, values, self.depth - 1
+        self.later, self.drawn = later, [*self.drawn, make] if stands else drawn
         if stands:
+            self.later = later + [sizes.symbol(x) for op in b.ops[ops:] for x in names_bound_by(op)]
             self.values += [made] if isinstance(made, Value) else self.shuffled(made)
         else:
             self.ports = ports

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tensmith_dialect.ir import Block, Function, Module, default_outputs
-from tests.support.draft import ELEMENTS, MAX_ELEMENTS, Draft, random_array
+from tests.support.draft import ELEMENTS, MAX_ELEMENTS, NAMES, Draft, random_array
 from tests.support.steps import (
+    control,
     flow,
     images,
     indexing,
@@ -24,9 +25,9 @@ from tests.support.steps import (
 # Views and pointwise ops count double: they are what fuses into all the others.
 _FAMILIES = (pointwise, pointwise, views, views, indexing, sums, images, routines, quantized, flow)
 STEPS = tuple(
-    step for family in (*_FAMILIES, randoms, selections, patterns, table) for step in family.STEPS
+    step for family in (*_FAMILIES, control, randoms, selections, patterns, table) for step in family.STEPS
 )
-REWRITABLE = (*patterns.STEPS * 4, *pointwise.STEPS, *views.STEPS, flow.loop)
+REWRITABLE = (*patterns.STEPS * 4, *pointwise.STEPS, *views.STEPS, control.loop)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Graph:
     dims: dict  # sizes at which its conditions hold
     seed: int
     parameters: dict = field(default_factory=dict)  # the type of each
+    steps: tuple = ()  # that made it
 
     def __repr__(self):
         return f"{self.module}// at {self.dims}, seed {self.seed}"
@@ -66,9 +68,12 @@ def _donate(g, results):
             g.ports[donor] = replace(g.ports[donor], donate=position)
 
 
-def random_graph(random, steps=STEPS):
+def random_graph(random, steps=STEPS, favourites=()):
+    """Some of the `favourites`, if there are any, make up a third of the steps."""
     # A few kinds of step, many times over, meet each other more often than all kinds do.
     g = Draft(random, random.sample(steps, min(random.choice((3, 6, len(steps))), len(steps))))
+    if favourites:
+        g.steps += random.choices(favourites, k=(len(g.steps) + 1) // 2)
     shape = [g.extent() for _ in range(g.choose(2, 2, 2, 3, 3, 3, 1, 1, 4, 0))]
     while g.count(shape) > MAX_ELEMENTS // 4:
         shape.pop()
@@ -83,4 +88,5 @@ def random_graph(random, steps=STEPS):
     body, outputs = Block(list(g.ports), g.b.ops), default_outputs(len(results))
     main = Function("main", body, tuple(g.ports.values()), outputs)
     module = Module.of(*g.functions.values(), main)
-    return Graph(module, g.dims, random.randrange(1000), g.parameters)
+    dims = {name: g.dims[name] for name in NAMES}
+    return Graph(module, dims, random.randrange(1000), g.parameters, tuple(g.drawn))

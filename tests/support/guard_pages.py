@@ -29,14 +29,19 @@ def guarded(array, at_end):
 
 
 def run_guarded(program, inputs, like, at_end):
-    """The program's results, written over buffers that differ from `like` in every byte."""
+    """The program's results, written over buffers that differ from `like` in every byte. If only
+    the run gives the size of one, the program makes them all."""
     spoiled = [(~x.reshape(-1).view(np.uint8)).view(x.dtype).reshape(x.shape) for x in like]
     arguments = {name: guarded(array, at_end) for name, array in inputs.items()}
     out = [guarded(array, at_end) for array in spoiled]
     for input in program.inputs:
         if input.donate is not None:
             out[input.donate] = arguments[input.name]
-    program.run(arguments, out=out)
+    if program.executable.signature.open_outputs:
+        results = program(**arguments)
+        out = results if isinstance(results, tuple) else [results]
+    else:
+        program.run(arguments, out=out)
     for input in program.inputs:
         is_intact = arguments[input.name].tobytes() == inputs[input.name].tobytes()
         assert is_intact or input.donate is not None, f"the input '{input.name}' was written"

@@ -141,6 +141,10 @@ def _with_noise(rng, has_winograd):
     return run
 
 
+def _joined(arrays):
+    return np.concatenate([widen(x).ravel() for x in arrays])
+
+
 def _distance(a, b):
     distance = np.where(a == b, 0, np.abs(a - b))
     return np.where(np.isnan(distance), np.inf, distance)
@@ -164,16 +168,22 @@ def assert_near(rewritten, original, inputs, constants):
     except tensmith.InputError:
         return
     got = run(rewritten)
-    assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in expected]
-    got, expected = (np.concatenate([widen(x).ravel() for x in xs]) for xs in (got, expected))
-    error = np.where(np.isfinite(expected), _distance(got, expected), 0)
+    assert [x.dtype for x in got] == [x.dtype for x in expected]
+    shapes, got_shapes = ([x.shape for x in xs] for xs in (expected, got))
+    got, expected = _joined(got), _joined(expected)
+    error = np.full(expected.shape, np.inf)
+    if got_shapes == shapes:
+        error = np.where(np.isfinite(expected), _distance(got, expected), 0)
     ops = (op for function in rewritten.functions.values() for op in function.body.walk())
     noisy = _with_noise(np.random.default_rng(0), any(x.name == "graph.winograd" for x in ops))
     allowed = np.zeros(error.shape)
     for _ in range(_SAMPLES):
-        if (error <= allowed).all():
+        if got_shapes == shapes and (error <= allowed).all():
             return
         with contextlib.suppress(tensmith.InputError):  # the noise may reach an index
-            sample = np.concatenate([widen(x).ravel() for x in run(original, noisy)])
-            allowed = np.maximum(allowed, _MARGIN * _distance(sample, expected))
+            sample = run(original, noisy)
+            if [x.shape for x in sample] != shapes:  # a size hangs on a rounding
+                return
+            allowed = np.maximum(allowed, _MARGIN * _distance(_joined(sample), expected))
+    assert got_shapes == shapes
     assert_none(error > allowed, got, expected, "a rewrite errs by more than roundings can")

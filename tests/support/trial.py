@@ -21,10 +21,12 @@ from tests.support.graphs import REWRITABLE, STEPS, Graph, random_graph
 from tests.support.guard_pages import run_guarded
 from tests.support.oracle import assert_near, expected_bits
 from tests.support.schedules import rescheduled, spread, with_stated_schedule
+from tests.support.steps import control
 
 # The share of trials that takes each way. They are drawn independently, so they meet too.
 SHARES = {
     "patterns": 0.15,  # most steps are ones that a rewrite looks for, mostly under its licence
+    "control": 0.25,  # a third of the steps are loops, branches and sizes from data
     "gpu": 0.08,  # PTX, on the simulator
     "target": 0.15,  # not the device's own; one that this machine cannot run is only compiled
     "constants": 0.15,  # some arguments are bound
@@ -55,7 +57,8 @@ class Trial:
     def draw(seed, **shares):
         random = Random(seed)
         ways = tuple(way for way, share in (SHARES | shares).items() if random.random() < share)
-        graph = random_graph(random, REWRITABLE if "patterns" in ways else STEPS)
+        steps = REWRITABLE if "patterns" in ways else STEPS
+        graph = random_graph(random, steps, control.STEPS * ("control" in ways))
         device, target = ("cuda", "sm_80") if "gpu" in ways else ("cpu", None)
         if "target" in ways:
             target = random.choice([name for name, x in TARGETS.items() if x.device == device])

@@ -234,9 +234,8 @@ def parse_syntax(text: str, file: str) -> list[Any]:
     except lark.UnexpectedToken as error:
         token = error.token
         ended = token.type == "$END"
-        wanted = sorted(
-            {_describe(name) for name in error.accepts or () if name not in _UNMENTIONED}
-        )
+        accepted = set(error.accepts or ())
+        wanted = sorted({*map(_describe, accepted - _UNMENTIONED or accepted)})
         choices = " or ".join(filter(None, (", ".join(wanted[:-1]), *wanted[-1:])))
         found = "the file ends" if ended else f"found '{token[:40]}'"
         position = len(text) if ended else token.start_pos or 0

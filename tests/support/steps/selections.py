@@ -1,25 +1,12 @@
-"""Steps whose results have a size that the data decides. Other steps follow on that size."""
+"""Steps whose results have a size that the data decides."""
 
-from tensmith_dialect import sizes
 from tensmith_dialect.types import I1, I32, I64, UI8, UI64
 from tests.support.draft import FLOATS, INTEGERS
 
 
 def _selected(g, name, *operands, **attributes):
-    """The results, after some steps, cut or padded to sizes that the arguments give."""
-    size, room = f"K{len(g.found)}", sizes.minimum(operands[0].tensor.count, 300)
-    g.found[size] = g.length(room)
-    results = g.results(name, *operands, binds=[size], **attributes)
-    g.values = [*g.values, *g.shuffled(results)]
-    for _ in range(g.choose(0, 1, 2)):
-        g.step()
-    closed = []
-    for x in dict.fromkeys((*results[: g.choose(0, 1, 4)], g.values[-1])):
-        if size in sizes.names_of(x.tensor.shape):
-            flat = g.op("reshape", x, shape=[x.tensor.count], allowzero=True)
-            x = g.op("pad", flat, pads=[0, room - x.tensor.count])
-        closed.append(x)
-    return [g.op("size", of=sizes.symbol(size)), *closed]
+    size = g.new_size(min(g.length(operands[0].tensor.count), 300))
+    return g.results(name, *operands, binds=[size], **attributes)
 
 
 def nonzero(g, x):
