@@ -98,9 +98,10 @@ class CpuProgram(_native.Caller, Program):
             raise self.executable.failure(status)
         sizes = self.executable.signature.bind(arrays)  # it raises for every wrong size
         self.executable.signature.check_apart(arrays)
+        found = run_time_sizes(self.executable, registers)
         if status > 0:
             guard = self.executable.checks[status - len(self.executable.launches) - 1]
-            found = run_time_sizes(self.executable, registers)
             check_guard(guard, sizes | found, self.executable.signature.pinned)
         cause = "sizes overflow 64 bits" if status == OVERFLOW else "tensors do not fit in memory"
-        raise ResourceError(f"the call's {cause}{spelled(sizes)}")
+        reached = {name: size for name, size in found.items() if size and name[0] != "$"}
+        raise ResourceError(f"the call's {cause}{spelled(sizes | reached)}")

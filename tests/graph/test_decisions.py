@@ -199,6 +199,7 @@ TRUE = "%t = graph.greater %n, 0\n"
             TRUE + "%y = graph.if %t { graph.yield %x } else { graph.yield %x, %x }",
             "it gives 1 tensor, but yields 2",
         ),
+        (TRUE + "graph.if %t { graph.yield }", "expected 'else', but found 'return'"),
         ('graph.bind_size %n {name = "N"}', "the size N is bound already"),
         ('graph.bind_size %n {name = "2*K"}', "cannot be a size's name"),
         ('graph.bind_size %x {name = "K"}', "a size is bound to a tensor<i64>"),
@@ -231,3 +232,44 @@ def test_the_commands_take_sizes_from_data(command, tmp_path, monkeypatch, cache
     inputs = f"--input x={tmp_path}/x.npy --input n={tmp_path}/n.npy" * (command != "plan")
     printed = tensmith_(f"{command} {path} {inputs}").stdout
     assert ("Tuned for" if "tune" in command else "matmul") in printed
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        '%k = graph.size {of = "N - 5"}\ngraph.bind_size %k {name = "K"}',
+        '%k = graph.size {of = "N"}\n%j = graph.sub %k, 4\ngraph.bind_size %j {name = "J"}\n'
+        '%l = graph.size {of = "J - 1"}\ngraph.bind_size %l {name = "K"}',
+        'graph.bind_size 5 {name = "K"}',
+    ],
+)
+def test_a_size_that_needs_no_data_fails_only_a_step_that_reaches_it(inside):
+    body = f"""%y = graph.for %i to %n iter_args(%u = %x) {{
+      {inside}
+      %head = graph.slice %u {{starts = [0], ends = ["K"]}}
+      %sum = graph.reduce_sum %head
+      %next = graph.add %u, %sum
+      graph.yield %next
+    }}
+    return %y"""
+    for run in runners(Decision(VECTOR, body, None).module(), "cpu"):
+        assert run(np.ones(4, "f"), np.array(0)).tolist() == [1] * 4
+        assert run(np.ones(10, "f"), np.array(1)).tolist() == [6] * 10
+        with pytest.raises(tensmith.InputError, match="fails for"):
+            run(np.ones(4, "f"), np.array(1))
+
+
+def test_an_empty_tensor_takes_a_shape_that_the_run_gives():
+    body = """graph.bind_size %n {name = "K"}
+    %none = graph.constant dense<0.0> : tensor<0xf32>
+    %y = graph.reshape %none {shape = ["min(0, K)", 3], allowzero = true}
+    return %y"""
+    program = tensmith.compile(Decision("tensor<?x3xf32>", body, None).module())
+    assert program(np.ones(3, "f"), 2).shape == (0, 3)
+
+
+def test_a_lack_of_memory_names_the_size_that_the_run_gave():
+    body = 'graph.bind_size %n {name = "K"}\n%y = graph.iota : tensor<[K]xf32>\nreturn %y'
+    program = tensmith.compile(Decision("tensor<[K]xf32>", body, None).module())
+    with pytest.raises(tensmith.ResourceError, match=f"N = 3, K = {2**58}"):
+        program(np.ones(3, "f"), 2**58)

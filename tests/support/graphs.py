@@ -25,7 +25,9 @@ from tests.support.steps import (
 # Views and pointwise ops count double: they are what fuses into all the others.
 _FAMILIES = (pointwise, pointwise, views, views, indexing, sums, images, routines, quantized, flow)
 STEPS = tuple(
-    step for family in (*_FAMILIES, control, randoms, selections, patterns, table) for step in family.STEPS
+    step
+    for family in (*_FAMILIES, control, randoms, selections, patterns, table)
+    for step in family.STEPS
 )
 REWRITABLE = (*patterns.STEPS * 4, *pointwise.STEPS, *views.STEPS, control.loop)
 

@@ -220,7 +220,7 @@ class _Body:
                 how = {**op.discardable, **algorithm_of(op)}
                 return self.create("kernel.contract", *operands, axes=step.reduced, **how)
             case name if name in (*VIEWS, "graph.materialize"):
-                return operands[0]
+                return operands[0] if operands else b.scalar(0, element)  # of an empty tensor
             case name if name in PIECEWISE:
                 return self.first_existing(step, operands)
         return self.create(op.name, *operands, **op.meaning)

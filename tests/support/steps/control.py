@@ -180,7 +180,9 @@ def recurrence(g, x, strides=(1,)):
         return [state, g.op("dynamic_update", rows, state, index, axis=axis) if writes else rows]
 
     writes = g.chance(0.8)
-    return _loop(g, [state, g.choose(x, g.operand(x.tensor.shape, x.tensor.element))], advance, count)
+    return _loop(
+        g, [state, g.choose(x, g.operand(x.tensor.shape, x.tensor.element))], advance, count
+    )
 
 
 def strided_loop(g, x):
@@ -207,10 +209,9 @@ def moving_slice(g, x):
 
 def resizing_loop(g, x):
     """One carried tensor grows or shrinks, or two do, and trade places."""
-    initial, axis, length = _with_axis(g, x)
-    initial = [initial]
-    if g.chance(0.3):
-        initial.append(g.operand(_resized(initial[0], axis, g.extent(0, 1, 5)).shape, x.tensor.element))
+    x, axis, _ = _with_axis(g, x)
+    other = _resized(x, axis, g.extent(0, 1, 5))
+    initial = [x, g.operand(other.shape, other.element)] if g.chance(0.3) else [x]
     most = max(g.length(y.tensor.shape[axis]) for y in initial)
     grows = g.chance(0.6)
     binds = [g.new_size(most + 2 * _MOST_STEPS * grows) for _ in initial]
@@ -259,7 +260,9 @@ def guarding_branch(g, x):
     """One side would often fail, but is taken only where it does not."""
     x, axis, length = _with_axis(g, x)
     how, wanted = g.choose("index", "index", "size", "size", "fail"), g.extent(2, 5, 70, new=False)
-    index = _number(g, x, 0, 2 * g.length(length) + 1) if how == "index" else g.op("size", of=wanted)
+    index = (
+        _number(g, x, 0, 2 * g.length(length) + 1) if how == "index" else g.op("size", of=wanted)
+    )
     inside = g.op("compare", index, g.op("size", of=length), kind="lt")
 
     def guarded():

@@ -8,15 +8,19 @@ that two steps touch different cells.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from tensmith.analysis.bounds import size_held_by, sizes_by_value
 from tensmith.options import Options
 from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
-from tensmith_dialect.builder import Builder, rewrite, rewrite_block
+from tensmith_dialect.builder import Builder, conditions_of, rewrite, rewrite_block
+from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Block, Function, Module, Op, Value, fresh_name
 from tensmith_dialect.ops import flow
+from tensmith_dialect.pins import pins_in
+from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
@@ -32,14 +36,18 @@ def name_steps(module: Module, options: Options) -> Module:
         return module.with_functions(_with_counters(entry))
     if any(op.name in flow.LOOPS and op.attributes.get("index") is None for op in entry.ops):
         entry = _with_indices(entry)
-    if known := _known_sizes(entry):
+    if known := _known_sizes(module.with_functions(entry)):
         entry = _spelled_out(entry, known, Builder(module.functions))
     return module.with_functions(entry)
 
 
 def _with_indices(function: Function) -> Function:
     """Loops that lie side by side take the same name, and so can share kernels."""
-    taken = {*Signature.of(function).derivations, *flow.run_time_names(function)}
+    taken = {
+        *Signature.of(function).derivations,
+        *pins_in(function),
+        *flow.run_time_names(function),
+    }
     b, held, uses = Builder(), sizes_by_value(function), function.use_counts()
     parents, around = function.parents(), dict[Op | None, list[str]]({None: []})
     numbers: dict[Op, list[Op]] = {}
@@ -86,17 +94,43 @@ def _with_counters(function: Function) -> Function:
     return rewrite(function, carry)
 
 
-def _known_sizes(function: Function) -> dict[str, Size]:
+def _known_sizes(module: Module) -> dict[str, Size]:
     """The names whose `graph.bind_size` takes a number that other sizes give."""
-    held, known = sizes_by_value(function), dict[str, Size]()
+    function = module.entry
     binds = [op for op in function.ops if op.name == flow.BIND]
-    times = Counter(flow.run_time_names(function) if binds else ())
+    if not binds or any(op.name == "loop.launch" for op in function.ops):  # it is passed the names
+        return {}
+    held, times = sizes_by_value(function), Counter(flow.run_time_names(function))
+    waiting, known = [*_checked_by_steps(module)], dict[str, Size]()
     for op in binds:
         if times[op["name"]] == 1 and (size := size_held_by(op.operands[0], held)) is not None:
             size = sizes.substitute(size, known)
-            known[op["name"]] = sizes.maximum(size, 0) if op["clamp"] else size
-    is_lowered = any(op.name == "loop.launch" for op in function.ops)  # it is passed the names
-    return {} if is_lowered else known
+            more = known | {op["name"]: sizes.maximum(size, 0) if op["clamp"] else size}
+            mentioning = (x for x in waiting if op["name"] in sizes.names_of((x.left, x.right)))
+            if not any(_could_fail_early(x, more, times) for x in mentioning):
+                known = more
+    return known
+
+
+def _checked_by_steps(module: Module) -> Iterator[Condition]:
+    """The conditions inside loops that may have no steps. Those in a branch always wait for it."""
+    function, doubtful = module.entry, set[Op]()
+    parents, optional = function.parents(), flow.in_branches(function)
+    for op in (op for op in function.ops if op not in optional):
+        if op in doubtful:
+            yield from conditions_of(op, module.functions, parents[op])
+            yield from [flow.size_condition(op)] if op.name == flow.BIND else []
+        steps = op.attributes.get("steps", 0) if op.name in flow.LOOPS else 1
+        if op.is_control_flow and (op in doubtful or not Ranges().nonnegative(steps - 1)):
+            doubtful.update(op.regions[0].ops)
+
+
+def _could_fail_early(condition: Condition, known: dict[str, Size], later: Iterable[str]) -> bool:
+    """Without a size that the run gives, it would be checked before anything runs."""
+    left, right = (sizes.substitute(side, known) for side in (condition.left, condition.right))
+    if (verdict := replace(condition, left=left, right=right).decide()) is not None:
+        return not verdict
+    return sizes.names_of((left, right)).isdisjoint(later)
 
 
 def _spelled_out(function: Function, known: dict[str, Size], b: Builder) -> Function:
