@@ -7,6 +7,7 @@ compiles from the top again.
 from __future__ import annotations
 
 from .fuse.fusion import fuse
+from .fuse.siblings import fuse_siblings
 from .graph.decompose.expansion import (
     decompose,
     expand_layers,
@@ -69,6 +70,7 @@ _FUSING = (
     split_kernels,
     use_tensor_cores,
     write_in_place,
+    fuse_siblings,
 )
 BACK = tuple(map(Step, (verify_legality, *_FUSING, schedule, lower, plan_memory)))
 PIPELINE = (*PLANNED, *BACK)

@@ -35,6 +35,7 @@ DISCARDABLE: Mapping[str, Attribute] = {
     "plan.schedule": SETTINGS,  # for its kernel; a graph op may spell it `schedule`
     "plan.tuned": BOOL,  # whether a kernel's schedule is from a tuning record
     "plan.copy": STRING,  # why a kernel that only copies is needed
+    "plan.materialized": BOOL,  # whether a kernel ends in a graph.materialize, where fusion stops
     "plan.algorithm": choice("contraction", "direct"),  # the recipe chosen for a convolution
 }
 

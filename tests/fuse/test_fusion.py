@@ -185,12 +185,19 @@ def test_a_product_is_not_stored_transposed_for_the_sake_of_a_scale():
 
 @pytest.mark.parametrize(
     ("inner", "count"),
-    [("graph.mul %x, %x", 1), ('graph.stencil %x {kind = "laplacian"}', 1), ("graph.exp %x", 2)],
+    [("graph.mul %x, %x", 1), ('graph.stencil %x {kind = "laplacian"}', 2), ("graph.exp %x", 2)],
 )
 def test_a_stencil_repeats_only_a_cheap_operand(inner, count, device):
     body = f'%a = {inner}; %y = graph.stencil %a {{kind = "laplacian"}}; return %y'
     module = module_of(body, "[N]x[M]xf32", x="[N]x[M]xf32")
     assert launches(checked_program(module, {"N": 5, "M": 19}, device=device)) == count
+
+
+def test_the_interior_of_a_stencil_of_a_stencil_is_one_kernel(device):
+    body = """%a = graph.stencil %x {kind = "laplacian"}; %b = graph.stencil %a {kind = "laplacian"}
+      %y = graph.slice %b {starts = [2, 2], ends = ["N+2", "M+2"]}; return %y"""
+    module = module_of(body, "[N]x[M]xf32", x="[N+4]x[M+4]xf32")
+    assert launches(checked_program(module, {"N": 5, "M": 19}, device=device)) == 1
 
 
 def test_a_stencils_interior_has_no_conditions():
@@ -208,4 +215,4 @@ def test_zeros_that_two_ops_update_are_not_copied():
     body = """%z = graph.constant dense<0.0> : tensor<[N+3]xf32>
       %a = graph.dynamic_update %z, %x, 1; %b = graph.dynamic_update %z, %x, 3; return %a, %b"""
     program = checked_program(module_of(body, "[N+3]xf32, [N+3]xf32", x="[N]xf32"), {"N": 9})
-    assert [launch["copy"] for launch in program.plan["launches"]] == [None] * 4
+    assert not any(launch["copy"] for launch in program.plan["launches"])

@@ -5,9 +5,9 @@ import re
 import pytest
 
 import tensmith
+from tensmith.analysis.fingerprints import fingerprint
 from tensmith.analysis.kernel import Kernel
 from tensmith.graph.convolution import choose
-from tensmith.lower.schedules import fingerprint
 from tensmith.targets import target_named
 from tests.support.programs import module_of
 

@@ -51,6 +51,7 @@ from .analysis import (
     stays,
 )
 from .group import Computed, Group
+from .outsized import outsized_values, recomputes
 from .overwrites import Overwrites, fill_afresh
 from .reductions import (
     contraction_fits,
@@ -58,6 +59,7 @@ from .reductions import (
     join_reduction,
     join_routine,
     join_scan,
+    nest_reduction,
     reduction_fits,
     routine_fits,
     scan_fits,
@@ -72,6 +74,10 @@ from .windows import Window, known_position
 _MAX_REQUESTS_PER_KERNEL = 16
 _MAX_INDEX_TERMS = 96
 _MAX_PEELED_VIEWS = 4
+# Behind a pad, each repeat brings masks or folded indices, which take this much longer.
+_AT_EDGES = 4
+# An outsized value's code is repeated for each request, in whichever kernel.
+_MAX_RECOMPUTATIONS = 16
 # Each concat or pad around a value adds a condition to all that is read for it.
 _MAX_CONDITIONS = 16
 _MAX_READS = MAX_GPU_PARAMETERS // 2  # the rest is for one more op's operands, and for sizes
@@ -85,7 +91,7 @@ def fuse(module: Module, options: Options, *, max_cycles: int = 400) -> Module:
     function = with_joined_updates(with_safe_indices(module).entry)
     function = rewrite(function, fill_afresh)
     function = rewrite(function, functools.partial(_copy_results, _needs_copies(function)))
-    function = _Fusion(function, max_cycles).run()
+    function = _Fusion(function, max_cycles, options.target.private_cache_bytes).run()
     if hosted := nodes_on_host(module, options):
         function = rewrite(function, functools.partial(_without_nodes, hosted))
     return module.with_functions(function)
@@ -139,10 +145,11 @@ class _Use:
 
 
 class _Fusion:
-    def __init__(self, function: Function, max_cycles: int) -> None:
+    def __init__(self, function: Function, max_cycles: int, cached_bytes: int) -> None:
         self.function, self.max_cycles = function, max_cycles
         self.analysis, self.overwrites = FusionAnalysis(function), Overwrites(function)
         self.analysis.in_memory |= self.overwrites.staged
+        self.outsized = outsized_values(function.ops, cached_bytes)
         self.results = set(function.results)
         self.requests: dict[Value, dict[tuple[Group, IndexedValue], _Use]] = {}
         self.groups: dict[Value, Group] = {}
@@ -286,6 +293,8 @@ class _Fusion:
             return True
         if op.name == SLICE and self.analysis.is_stored(Window.of(value).whole):
             return True
+        if self.is_recomputed(op, requests):
+            return True
         if len(requests) > 1:
             return self.is_cheaper_again(op, requests)
         (((group, element), use),) = requests.items()
@@ -302,8 +311,7 @@ class _Fusion:
         if op.name == "graph.scan":
             return scan_fits(group, op, element)
         if op.name == "graph.reduce":
-            in_rows = use.weights == "graph.matmul" and not use.contracted
-            return (in_rows or not group.contraction) and reduction_fits(group, op, element)
+            return _joins_rows(group, op, element, use)
         is_cheaper_later = value in self.analysis.turned and op_cycles(op) == 1
         if use.contracted and value in self.analysis.anchor and not is_cheaper_later:
             return False  # an epilogue runs once, and a prologue once for each block of columns
@@ -314,11 +322,24 @@ class _Fusion:
     def is_cheaper_again(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
         """Whether one map should compute it at several indices, as a stencil of a stencil does."""
         (group, *others) = {group for group, _ in requests}
+        extra = (len(requests) - 1) * self.analysis.cycles(op.result)
+        if any(x.where or not group.is_affine(x.index) for _, x in requests):
+            extra *= _AT_EDGES
         return (
             not (others or group.reduced or group.has_routine)
-            and (len(requests) - 1) * self.analysis.cycles(op.result) <= STORING_CYCLES
+            and extra <= STORING_CYCLES
             and self.analysis.runs_as_often(op, group)
             and all(group.axes_in(x.index) >= use.loops for (_, x), use in requests.items())
+        )
+
+    def is_recomputed(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
+        return (
+            op.result in self.outsized
+            and len(requests) <= _MAX_RECOMPUTATIONS
+            and all(
+                self.analysis.runs_as_often(op, group) and recomputes(group, element, use.loops)
+                for (group, element), use in requests.items()
+            )
         )
 
     # How to fuse
@@ -341,6 +362,11 @@ class _Fusion:
         elif op.name == "graph.dequantize":
             row = bytes_at(op["format"], index[-1])
             sources = [IndexedValue(op.operands[0], (*index[:-1], at)) for at in row]
+        elif (
+            op.name == "graph.reduce" and group.reduced and not _joins_rows(group, op, element, use)
+        ):
+            reduced, sources = nest_reduction(group, op, index)
+            uses = [_Use(use.loops.union(reduced))]
         elif op.name == "graph.reduce":
             reduced, sources = join_reduction(group, op, index)
             uses = [replace(use, loops=group.kept.union(reduced))]
@@ -370,6 +396,11 @@ class _Fusion:
 def _cycles(op: Op, use: _Use) -> int:
     """For each element. A scalar, such as a step's random key, is computed outside the loops."""
     return 1 if op.result.tensor.rank == 0 and use.loops else op_cycles(op)
+
+
+def _joins_rows(group: Group, op: Op, element: IndexedValue, use: _Use) -> bool:
+    in_rows = use.weights == "graph.matmul" and not use.contracted
+    return (in_rows or not group.contraction) and reduction_fits(group, op, element)
 
 
 def _gather_sources(group: Group, op: Op, element: IndexedValue) -> list[IndexedValue]:

@@ -9,7 +9,7 @@ from tensmith.analysis.affine import is_bijective, lie_apart
 from tensmith.analysis.blocks import LAYOUTS, Reader
 from tensmith.analysis.index_maps import CONTRACTIONS, PAIRS, PIECEWISE, IndexedValue
 from tensmith.analysis.space import Index, Reference, Space
-from tensmith.passes.discardable import COPY, NODES, algorithm_of, nodes_of
+from tensmith.passes.discardable import COPY, MATERIALIZED, NODES, algorithm_of, nodes_of
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense, sizes_in
 from tensmith_dialect.builder import Builder
@@ -52,6 +52,7 @@ class Group:
     reduced: tuple[str, ...] = ()
     contraction: Op | None = None  # the outer one
     has_scan: bool = False
+    has_nested: bool = False  # a reduction inside another sum, over axes of its own
     has_routine: bool = False
     inner: tuple[str, ...] = ()  # the axes of a contraction inside that one
     cycles: int = 0
@@ -84,6 +85,9 @@ class Group:
         names = sizes.names_of(index)
         behind = (self.axes_in(self.gathered[name].index) for name in names & self.gathered.keys())
         return frozenset(names & self.extents.keys()).union(*behind)
+
+    def is_affine(self, index: Shape) -> bool:
+        return all(sizes.linear_in(at, axis) for at in index for axis in self.extents)
 
     def pairs_off(self, axes: frozenset[str], index: Shape, count: Size) -> bool:
         """Whether `index` is proved to visit each of `count` elements once, as `axes` run."""
@@ -133,7 +137,9 @@ class Group:
             into = max(at for at, (value, _) in enumerate(inputs) if value is self.into)
         ops = [*self.peeled, *filter(None, (step.element.value.op for step in self.steps))]
         nodes = tuple(sorted({node for op in ops for node in nodes_of(op)}))
-        discardable = {NODES: nodes, COPY: _why_copied(ops)}
+        discardable: dict[str, object] = {NODES: nodes, COPY: _why_copied(ops)}
+        is_asked = self.result.op is not None and self.result.op.name == "graph.materialize"
+        discardable[MATERIALIZED] = is_asked and not discardable[COPY]
         outer.discardable = {name: value for name, value in discardable.items() if value}
         kernel = outer.create(
             "kernel.compute",

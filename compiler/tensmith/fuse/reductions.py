@@ -3,7 +3,7 @@
 A kernel has reductions over one set of axes, or one contraction. Attention has both: its
 contraction weighs the values by a row of weights, which may come from reductions along that row,
 and those from scores that an inner contraction gives. A scan or a routine shares its kernel with
-none of these.
+none of these. Only a reduction that is too large to store nests in another, on axes of its own.
 """
 
 from __future__ import annotations
@@ -52,7 +52,12 @@ def tiles_fit(group: Group, element: IndexedValue) -> bool:
 
 def scores_fit(group: Group, op: Op, element: IndexedValue) -> bool:
     """As the inner contraction, whose rows or columns alone run along the row of weights."""
-    if group.inner or op.name != "graph.matmul" or not _is_plain(group, element):
+    if (
+        group.inner
+        or group.has_nested
+        or op.name != "graph.matmul"
+        or not _is_plain(group, element)
+    ):
         return False
     if min(operand.tensor.rank for operand in op.operands) < 2:
         return False
@@ -125,17 +130,26 @@ def reduction_fits(group: Group, op: Op, element: IndexedValue) -> bool:
 
 
 def join_reduction(group: Group, op: Op, index: Shape) -> _Joined:
-    (x,) = op.operands
     if not group.reduced:
         group.kept = group.axes_in(index)
         others = tuple(axis for axis in group.extents if axis not in group.kept)
         new = (group.new_axis(n, may_be_empty=True) for n in _reduced_extents(op))
         group.reduced = others or tuple(new)
-    axes = reduced_axes(op.attributes, x.tensor.rank)
-    reduced = map(sizes.symbol, group.reduced)
+    return _reducing(op, index, group.reduced)
+
+
+def nest_reduction(group: Group, op: Op, index: Shape) -> _Joined:
+    group.has_nested = True
+    axes = tuple(group.new_axis(n, may_be_empty=True) for n in _reduced_extents(op))
+    return _reducing(op, index, axes)
+
+
+def _reducing(op: Op, index: Shape, over: tuple[str, ...]) -> _Joined:
+    (x,) = op.operands
+    axes, reduced = reduced_axes(op.attributes, x.tensor.rank), map(sizes.symbol, over)
     kept = (at for axis, at in enumerate(index) if not op["keepdims"] or axis not in axes)
     source = (
         next(kept) if axis not in axes else 0 if size == 1 else next(reduced)
         for axis, size in enumerate(x.tensor.shape)
     )
-    return group.reduced, [IndexedValue(x, tuple(source))]
+    return over, [IndexedValue(x, tuple(source))]

@@ -7,11 +7,11 @@ as a `graph.schedule`, which stays until a kernel takes it.
 from __future__ import annotations
 
 import contextlib
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, TypeAlias
 
+from tensmith.analysis.fingerprints import fingerprint, structure_of
 from tensmith.analysis.kernel import Kernel
 from tensmith.backends.registry import backend_for
 from tensmith.kernel.recipe import Recipe
@@ -27,24 +27,9 @@ from tensmith_dialect.ir import Function, Module, Op, Value
 Settings: TypeAlias = Mapping[str, int | str]
 
 
-def structure_of(op: Op) -> object:
-    """A key that is equal for kernels that compute the same thing in the same way."""
-    inner = list(op.regions[0].walk())
-    arguments = (value for x in (op, *inner) for block in x.regions for value in block.arguments)
-    values = (*arguments, *(value for x in inner for value in x.results))
-    numbers = {value: at for at, value in enumerate(values)}
-    ops = tuple((x.name, identity(x.meaning), *map(numbers.get, x.operands)) for x in inner)
-    return ops, identity(op.meaning), *(value.type for value in (*op.operands, *op.results))
-
-
 def lowering_key(op: Op) -> object:
     """Kernels of one structure still differ if their convolutions state different algorithms."""
     return structure_of(op), *(x.attributes.get(ALGORITHM) for x in op.regions[0].ops)
-
-
-def fingerprint(op: Op, target: Target) -> str:
-    """What a tuning record knows a kernel by, in any process and any program."""
-    return hashlib.sha256(repr((target.name, structure_of(op))).encode()).hexdigest()[:32]
 
 
 def recipe_of(kernel: Kernel, target: Target) -> Recipe[Any]:

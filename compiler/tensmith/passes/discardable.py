@@ -11,6 +11,7 @@ from tensmith_dialect.ops import definition_of
 
 NODES, CAPSULE, SLOTS = "plan.nodes", "plan.capsule", "plan.slots"
 COPY = "plan.copy"  # on a kernel that only copies: why it is needed
+MATERIALIZED = "plan.materialized"  # on a kernel that no other joins
 ALGORITHM = "plan.algorithm"  # on a convolution and its contraction: the recipe chosen for it
 STATED, TUNED = "plan.schedule", "plan.tuned"
 AUDIT, REMARK, SCHEDULE = "graph.audit", "graph.remark", "graph.schedule"

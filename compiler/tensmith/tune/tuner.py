@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from tensmith.analysis.fingerprints import fingerprint
 from tensmith.analysis.kernel import Kernel
 from tensmith.audit.verdicts import difference
 from tensmith.driver import compile_lowered, compile_module, results_of
-from tensmith.lower.schedules import Settings, fingerprint, schedule, stated_schedules
+from tensmith.lower.schedules import Settings, schedule, stated_schedules
 from tensmith.options import Options
 from tensmith.passes.discardable import is_launch, nodes_of
 from tensmith.passes.manager import Step, run_pipeline

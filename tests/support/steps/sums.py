@@ -24,6 +24,26 @@ def center(g, x):
     return g.op("sub", x, g.op("reduce", x, kind=g.choose("sum", "max"), axes=g.some_axes(x)))
 
 
+def siblings(g, x):
+    """Several values from one, and from each other: maps, and reductions over the same axes."""
+    values, axes = [x], g.some_axes(x)
+    for _ in range(g.choose(2, 3, 5)):
+        y = g.op(g.choose("add", "mul", "max"), *(g.choose(*values) for _ in range(2)))
+        if g.chance(0.4):
+            y = g.op("reduce", y, kind=g.choose("sum", "max"), axes=axes)
+        values.append(y)
+    return values[1:]
+
+
+def pairs(g, x):
+    """Distances between its rows and others, which are then reduced."""
+    x = g.floats(x, 2, 2)
+    others = g.operand([g.extent(), x.tensor.shape[1]], x.tensor.element)
+    d = g.op("sub", g.op("unsqueeze", x, axes=[1]), others)
+    r = g.op("reduce", g.op("mul", d, d), kind=g.choose("sum", "max"), axes=[2])
+    return reduce(g, g.choose(r, g.op("mul", d, g.op("sqrt", r)), center(g, r)))
+
+
 def softmax(g, x):
     x = g.floats(x, 1)
     return g.op(g.choose("softmax", "log_softmax"), x, axis=g.axis(x))
@@ -108,6 +128,8 @@ STEPS = (
     scan,
     scan,
     center,
+    siblings,
+    pairs,
     softmax,
     normalize,
     einsum,

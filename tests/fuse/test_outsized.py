@@ -1,0 +1,61 @@
+"""Sums over pairs keep their memory linear, and their bits."""
+
+import pytest
+
+import tensmith
+from tensmith_dialect import sizes
+from tensmith_dialect.text.size_syntax import parse_size
+from tests.support.programs import checked_program, launches, module_of
+
+PAIRS = """%own = graph.unsqueeze %x {axes = [1]}; %d = graph.sub %y, %own; %q = graph.mul %d, %d
+  %r = graph.reduce_sum %q {axes = [2]}; %flat = graph.squeeze %r {axes = [2]};"""
+PULL = "%f = graph.mul %d, %w; %a = graph.reduce_sum %f {axes = [1], keepdims = false};"
+BELL = "%n = graph.neg %flat; %k = graph.exp %n;"
+# The statements that give the results, their types, and the number of coordinates.
+# fmt: off
+SUMS = {
+    "gravity": (f"%s = graph.add %r, 0.5; %w = graph.rsqrt %s; {PULL} return %a", "[N]x3xf32", 3),
+    "nearest": ("%a = graph.argmin %flat {axis = 1}; return %a", "[N]x1xi64", "[D]"),
+    "density": (f"{BELL} %a = graph.reduce_sum %k {{axes = [1]}}; return %a", "[N]x1xf32", 2),
+    "weighted": (f"{BELL} %a = graph.matmul %k, %m; return %a", "[N]xf32", 2),
+    "log-sum-exp": ("%p = graph.reduce_max %flat {axes = [0]}; %c = graph.sub %flat, %p;"
+                    "%e = graph.exp %c; %s = graph.reduce_sum %e {axes = [0]}; %l = graph.log %s;"
+                    "%a = graph.add %l, %p; return %a", "1x[M]xf32", 3),
+    "forces and energy": ("%s = graph.add %r, 0.5; %u = graph.reciprocal %s; %v = graph.mul %u, %u;"
+                          f"%w = graph.sub %v, %u; {PULL} %e = graph.reduce_sum %v; return %a, %e",
+                          "[N]x3xf32, 1x1x1xf32", 3),
+}
+# fmt: on
+
+
+def pairs(body, results, width):
+    return module_of(PAIRS + body, results, x=f"[N]x{width}xf32", y=f"[M]x{width}xf32", m="[M]xf32")
+
+
+def workspace(program):
+    needed = parse_size(str(program.plan["workspace_bytes"]))
+    return sizes.evaluate(needed, {"N": 50_000, "M": 50_000, "D": 3})
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_no_pair_is_stored(name, device):
+    program = checked_program(pairs(*SUMS[name]), {"N": 11, "M": 37, "D": 5}, device=device)
+    assert workspace(program) < 4 << 20
+
+
+def test_fixed_sizes_are_judged_by_the_cache():
+    module = pairs(*SUMS["gravity"])
+    assert launches(tensmith.compile(module, dims={"N": 50_000, "M": 50_000})) == 1
+    assert launches(tensmith.compile(module, dims={"N": 20, "M": 20})) > 1
+
+
+def test_what_each_of_many_columns_needs_is_stored():
+    module = pairs(f"{BELL} %a = graph.matmul %k, %y; return %a", "[N]x[D]xf32", "[D]")
+    program = checked_program(module, {"N": 11, "M": 37, "D": 5})
+    assert "contraction" in program.plan["launches"][-1]["kernel"]
+
+
+def test_pairs_that_are_a_result_are_computed_once():
+    body = "%a = graph.reduce_min %flat {axes = [1]}; return %flat, %a"
+    fused = tensmith.run_passes(pairs(body, "[N]x[M]xf32, [N]x1xf32", 3), "decompose,fuse")
+    assert str(fused).count("graph.sub") == 1
