@@ -85,6 +85,18 @@ class InputError(Error):
     """An argument of a call is not what the program takes."""
 
 
+class BadIndex(InputError):
+    """An index that the interpreter finds out of range. Each loop around it adds its step."""
+
+    steps: tuple[int, ...] = ()
+
+    def in_step(self, step: int) -> BadIndex:
+        plain, steps = self.message.removesuffix(in_steps(self.steps)), (step, *self.steps)
+        error = BadIndex(plain + in_steps(steps), self.location, self.notes)
+        error.steps = steps
+        return error
+
+
 class ResourceError(Error):
     """The machine lacks something: memory, a device or an optional package."""
 
@@ -102,7 +114,7 @@ def hint_among(word: str, known: Collection[str], label: str = "it has") -> str:
     return did_you_mean(word, known) or f" ({label}: {', '.join(known) or 'none'})"
 
 
-def in_steps(steps: Sequence[int]) -> str:
+def in_steps(steps: Sequence[object]) -> str:
     """To append to a message: each loop's step, given from the outermost."""
     return "".join(f" {'of' if at else 'in'} step {n}" for at, n in enumerate(steps[::-1]))
 

@@ -15,7 +15,7 @@ from . import sizes
 from .attributes import substitute_in
 from .builder import conditions_of
 from .definition import Concrete
-from .errors import CompileError, InputError, ResourceError, counted
+from .errors import BadIndex, CompileError, InputError, ResourceError, counted
 from .ir import Block, Function, Module, Op, Value
 from .kernels.interpreter import KernelInterpreter
 from .kernels.normal_form import in_normal_form
@@ -49,7 +49,7 @@ def evaluate(op: Op, operands: Sequence[Array], bound: Mapping[str, int]) -> lis
             types = [result.tensor.substitute(bound) for result in op.results]
             results = reference(Concrete(substitute_in(op.meaning, bound), types), *operands)
     except InputError as error:
-        raise InputError(f"{op.name}: {error.message}", op.location) from None
+        raise type(error)(f"{op.name}: {error.message}", op.location) from None
     except MemoryError:
         raise ResourceError(f"{op.name}: its result does not fit in memory", op.location) from None
     return [np.asarray(r) for r in (results if isinstance(results, list) else [results])]
@@ -185,7 +185,11 @@ class Interpreter:
                 frame.values[body.arguments[0]] = np.array(number, np.int64)
             elif op["index"] is not None:
                 frame.sizes[op["index"]] = number
-            if (following := self._region(op, body, frame)) is None:
+            try:
+                following = self._region(op, body, frame)
+            except BadIndex as error:
+                raise error.in_step(number) from None
+            if following is None:
                 break
             carried = following
         return carried

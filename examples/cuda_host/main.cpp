@@ -59,10 +59,21 @@ int64_t value_of(const Input &input, const json &declared) {
   return value;
 }
 
+// The names in an expression, with their values.
+void add_names(const json &expression, const Sizes &sizes, std::map<string, int64_t> &found) {
+  if (expression.is_string()) found[expression] = sizes(expression);
+  if (expression.is_object())
+    for (const json &argument : expression.at("args")) add_names(argument, sizes, found);
+}
+
 void check_guard(const json &guard, const Sizes &sizes) {
   int64_t left = sizes(guard.at("left")), right = sizes(guard.at("right"));
-  require(guard.at("relation") == "eq" ? left == right : left >= right,
-          "a guard fails: " + guard.at("message").get<string>());
+  if (guard.at("relation") == "eq" ? left == right : left >= right) return;
+  std::map<string, int64_t> names;
+  for (const char *side : {"left", "right"}) add_names(guard.at(side), sizes, names);
+  string message = "a guard fails: " + guard.at("message").get<string>();
+  for (const auto &[name, value] : names) message += ", " + name + " = " + std::to_string(value);
+  require(false, message);
 }
 
 // Derives the sizes from the inputs, and checks all that the kernels rely on.
@@ -172,10 +183,28 @@ void launch(CUmodule module, const json &step, const Sizes &sizes, const Address
      nullptr, parameters.data(), nullptr);
 }
 
+// An entry of faults.json, with the numbers that the kernel left.
+string explained(const json &details, const Addresses &addresses) {
+  const CUdeviceptr words = addresses.at("workspace").at(details.at("tensor"));
+  string message;
+  for (const json &piece : details.at("message")) {
+    if (piece.is_string()) {
+      message += piece.get<string>();
+      continue;
+    }
+    int64_t word;
+    CU(cuMemcpyDtoH, &word, words + sizeof word * piece.at("word").get<size_t>(), sizeof word);
+    message += piece.at("type") == "int64_t" ? std::to_string(word) : std::to_string(uint64_t(word));
+  }
+  return message;
+}
+
 // A copy to the host waits for the launches, and reports their errors.
-void check_status(const json &manifest, CUdeviceptr address) {
+void check_status(const json &manifest, const Addresses &addresses) {
   int32_t status;
-  CU(cuMemcpyDtoH, &status, address, sizeof status);
+  CU(cuMemcpyDtoH, &status, addresses.at("status")[0], sizeof status);
+  for (const json &details : manifest.at("details"))
+    if (details.at("code") == status) require(false, explained(details, addresses));
   for (const json &fault : manifest.at("status").at("faults"))
     require(fault.at("code") != status, fault.at("message"));
   require(status == 0, "unknown status " + std::to_string(status));
@@ -222,7 +251,7 @@ struct Call {
   template <typename Number>
   Number read(const json &pointer) {
     Number number;
-    check_status(manifest, addresses.at("status")[0]);
+    check_status(manifest, addresses);
     CU(cuMemcpyDtoH, &number, address(pointer), sizeof number);
     return number;
   }
@@ -258,7 +287,7 @@ struct Call {
         for (const auto &[name, value] : step["assign"].items()) sizes.named[name] = before(value);
       } else if (step.contains("allocate")) {
         CUdeviceptr &block = address(step["allocate"]);
-        check_status(manifest, addresses.at("status")[0]);  // it waits for the block's last reader
+        check_status(manifest, addresses);  // it waits for the block's last reader
         if (block) CU(cuMemFree, block);
         block = allocate(sizes(step.at("bytes")));
       } else {
@@ -280,7 +309,9 @@ void save(const json &output, const Sizes &sizes, CUdeviceptr address, const fs:
 }
 
 void run(const fs::path &bundle, const fs::path &results, const std::vector<Input> &inputs) {
-  const json manifest = json::parse(read_file(bundle / "launch.json"));
+  json manifest = json::parse(read_file(bundle / "launch.json"));
+  const fs::path faults = bundle / "faults.json";
+  manifest["details"] = fs::exists(faults) ? json::parse(read_file(faults)) : json::array();
   const json &version = manifest.at("version");
   require(version == 2 || version == 3, "this host reads versions 2 and 3 of launch.json");
   Sizes sizes = bind_sizes(manifest, inputs);
@@ -297,7 +328,7 @@ void run(const fs::path &bundle, const fs::path &results, const std::vector<Inpu
   const size_t launches = manifest.at("launches").size();
   Call{manifest, module, sizes, addresses}.follow(
       version == 2 ? from_ranges(loops, 0, launches, 0, loops.size()) : manifest.at("program"));
-  check_status(manifest, addresses.at("status")[0]);
+  check_status(manifest, addresses);
 
   fs::create_directories(results);
   const json &outputs = manifest.at("outputs");

@@ -88,6 +88,7 @@ static void *address(call *self, tsm_buffer buffer) {
     case TSM_CONSTANT: return self->program->constants[buffer.index];
     case TSM_WORKSPACE: return self->workspace + self->registers[buffer.index];
     case TSM_HEAP: return (void *)(intptr_t)self->registers[buffer.index];
+    case TSM_REGISTERS: return &self->registers[buffer.index];
     default: return &self->status;
     }
 }

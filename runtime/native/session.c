@@ -1,10 +1,12 @@
 /* Calls a program that `tensmith emit --format obj` made, from C. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "internal.h"
 
 struct tsm_session {
+    const tsm_image *image;
     tsm_program program; /* the image's, with this session's threads */
     int64_t initial_registers[];
 };
@@ -18,6 +20,7 @@ int tsm_open(const tsm_image *image, int threads, tsm_session **session) {
     tsm_session *opened = malloc(sizeof *opened + bytes);
     if (!opened) return TSM_NO_MEMORY;
     if (threads < 1) threads = tsm_available_threads();
+    opened->image = image;
     opened->program = *image->program;
     opened->program.threads = threads < TSM_MAX_THREADS ? threads : TSM_MAX_THREADS;
     opened->program.initial_registers =
@@ -82,15 +85,40 @@ static int call_with(const tsm_program *program, int64_t *registers, const tsm_a
     return status;
 }
 
-int tsm_call(const tsm_session *session, const tsm_array *inputs, tsm_array *outputs) {
+static void explain(const tsm_image *image, int status, const int64_t *registers, char *message,
+                    size_t size) {
+    const int is_fault = status > 0 && status <= image->program->fault_count;
+    const char *text = is_fault ? image->details[status - 1] : tsm_explain(image, status);
+    size_t at = 0;
+    while (*text && at + 1 < size) {
+        const char next = *text++;
+        if (next != 1 && next != 2) {
+            message[at++] = next;
+            continue;
+        }
+        char *rest;
+        const long long number = registers[strtol(text, &rest, 10)];
+        at += (size_t)(next == 1 ? snprintf(message + at, size - at, "%lld", number)
+                                 : snprintf(message + at, size - at, "%llu", (unsigned long long)number));
+        text = rest;
+    }
+    if (at < size) message[at] = 0;
+}
+
+int tsm_call_explained(const tsm_session *session, const tsm_array *inputs, tsm_array *outputs,
+                       char *message, size_t size) {
     const tsm_program *program = &session->program;
     int64_t few[TSM_STACK_REGISTERS], *registers = few;
-    if (program->register_count > TSM_STACK_REGISTERS &&
-        !(registers = malloc(sizeof *registers * (size_t)program->register_count)))
-        return TSM_NO_MEMORY;
-    const int status = call_with(program, registers, inputs, outputs);
+    if (program->register_count > TSM_STACK_REGISTERS)
+        registers = malloc(sizeof *registers * (size_t)program->register_count);
+    const int status = registers ? call_with(program, registers, inputs, outputs) : TSM_NO_MEMORY;
+    if (size) explain(session->image, status, registers, message, size);
     if (registers != few) free(registers);
     return status;
+}
+
+int tsm_call(const tsm_session *session, const tsm_array *inputs, tsm_array *outputs) {
+    return tsm_call_explained(session, inputs, outputs, NULL, 0);
 }
 
 const char *tsm_explain(const tsm_image *image, int status) {

@@ -46,11 +46,13 @@ typedef struct {
     tsm_register block; /* of an output whose size the run gives, its address; otherwise -1 */
 } tsm_tensor;
 
-enum { TSM_INPUT, TSM_OUTPUT, TSM_CONSTANT, TSM_WORKSPACE, TSM_STATUS, TSM_HEAP };
+enum { TSM_INPUT, TSM_OUTPUT, TSM_CONSTANT, TSM_WORKSPACE, TSM_STATUS, TSM_HEAP, TSM_REGISTERS };
 
 typedef struct {
     int64_t kind;
-    int64_t index; /* for TSM_WORKSPACE the register with its offset, for TSM_HEAP with its address */
+    /* For TSM_WORKSPACE the register with its offset, for TSM_HEAP with its address, and for
+       TSM_REGISTERS the first of those that it is made of. */
+    int64_t index;
 } tsm_buffer;
 
 typedef struct {
@@ -146,6 +148,9 @@ typedef struct {
     tsm_register threads;        /* its initial value is the number of threads */
     const char *const *features; /* that the CPU must have, up to a null */
     const char *const *faults;   /* what each positive status means */
+    /* The same with the call's numbers. The byte 1 or 2, and a register in decimal, stand for that
+       register as a signed or an unsigned number. */
+    const char *const *details;
 } tsm_image;
 
 /* A row-major tensor, aligned to its element. */
@@ -166,7 +171,12 @@ void tsm_close(tsm_session *session);
    becomes its input. */
 int tsm_call(const tsm_session *session, const tsm_array *inputs, tsm_array *outputs);
 
-/* A status in words. */
+/* As tsm_call. It also writes the status in words to `message`, as snprintf would. For a bad index
+   those have its value, its bound and the steps of the loops around it. */
+int tsm_call_explained(const tsm_session *session, const tsm_array *inputs, tsm_array *outputs,
+                       char *message, size_t size);
+
+/* A status in words, without the numbers of any one call. */
 const char *tsm_explain(const tsm_image *image, int status);
 
 /* The processors that this process may use: its affinity, capped by its cgroup's CPU quota. */

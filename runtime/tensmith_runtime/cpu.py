@@ -20,7 +20,7 @@ from .executable import Executable
 from .instructions import spelled
 from .linker import link
 from .program import Program, contiguous, writable
-from .tables import OVERFLOW, describe, run_time_sizes
+from .tables import OVERFLOW, describe, details_in, run_time_sizes
 
 
 def thread_count(threads: int | None) -> int:
@@ -95,7 +95,7 @@ class CpuProgram(_native.Caller, Program):
 
     def _fail(self, status: int, arrays: Sequence[Array], registers: bytes) -> NoReturn:
         if 0 < status <= len(self.executable.launches):
-            raise self.executable.failure(status)
+            raise self.executable.failure(status, details_in(self.executable, registers))
         sizes = self.executable.signature.bind(arrays)  # it raises for every wrong size
         self.executable.signature.check_apart(arrays)
         found = run_time_sizes(self.executable, registers)

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError, InputError, Location
+from tensmith_dialect.ops.details import filled
 from tensmith_dialect.signature import Guard, Signature
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.lazy import cached_property
@@ -50,6 +51,9 @@ class Launch:
     fault: str | None = None
     location: Location | None = None
     external: External | None = None  # then `kernel` names its capsule
+    details: str | None = (
+        None  # a fuller `fault`, for the numbers that it leaves in its last buffer
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,10 +144,12 @@ class Executable:
         """Those that are made as the call goes. Their numbers follow the launches'."""
         return [each.guard for each in self.every_instruction if isinstance(each, host.Check)]
 
-    def failure(self, status: int) -> InputError:
-        """The error that a status other than 0 stands for."""
+    def failure(self, status: int, words: Sequence[int] = ()) -> InputError:
+        """The error that a status other than 0 stands for. `words` are the launch's details."""
         if status > len(self.launches):
             guard = self.checks[status - len(self.launches) - 1]
             return InputError(guard.condition.reason, guard.location)
         launch = self.launches[status - 1]
+        if launch.details is not None and words:
+            return InputError(filled(launch.details, words), launch.location)
         return InputError(launch.fault or f"{launch.kernel} failed", launch.location)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from ctypes import POINTER, c_int64, c_void_p
 from typing import Any
 
 from tensmith_dialect import sizes
-from tensmith_dialect.errors import ResourceError
+from tensmith_dialect.errors import ResourceError, printable
 from tensmith_dialect.limits import MAX_RANK
+from tensmith_dialect.ops.details import WORDS, spelled_with
 from tensmith_dialect.ops.loop import WORKERS
 from tensmith_dialect.signature import observed_name
 from tensmith_dialect.sizes import Call, Size
@@ -25,7 +26,7 @@ _OPERATIONS = (
     *("add", "mul", "floordiv", "min", "max"),
     *("move", "swap", "launch", "jump", "read", "read_flag", "check", "allocate"),
 )
-_BUFFER_KINDS = ("input", "output", "constant", "workspace", "status", "heap")
+_BUFFER_KINDS = ("input", "output", "constant", "workspace", "status", "heap", "registers")
 _SCRATCH = Buffer("heap", -1)
 
 
@@ -186,11 +187,14 @@ class _Assembler:
         if position in self.unplanned:
             scratch, each = _SCRATCH, r(launch.scratch_bytes)
             r.do("allocate", self.blocks[scratch], r.step("mul", each, THREADS_REGISTER))
+        buffers = [*map(self.buffer, launch.buffers)]
+        if launch.details is not None:  # the registers outlast the workspace
+            buffers[-1] = _BUFFER_KINDS.index("registers"), details_register(self.executable)
         self.launches[position] = _Launch(
             self.addresses[position],
             r(launch.tasks),
             r(launch.cycles),
-            *_array(_Buffer, [*map(self.buffer, launch.buffers)]),
+            *_array(_Buffer, buffers),
             *_array(c_int64, [*map(r, launch.sizes)]),
             self.buffer(scratch),
             each,
@@ -275,10 +279,39 @@ def run_time_sizes(executable: Executable, registers: bytes) -> dict[str, int]:
     return dict(zip(sorted(executable.run_time_names), values, strict=False))
 
 
+def details_register(executable: Executable) -> int:
+    """The first of those that hold a fault's details. They follow the sizes that a run gives."""
+    return THREADS_REGISTER + 1 + len(executable.run_time_names)
+
+
+def details_in(executable: Executable, registers: bytes) -> list[int]:
+    return memoryview(registers).cast("q")[details_register(executable) :][:WORDS].tolist()
+
+
+def explanations(executable: Executable, table: Any) -> Iterator[str]:
+    """What each positive status of a `tsm_program` means, with registers where `tsm_image` says."""
+    first, names = details_register(executable), sorted(executable.run_time_names)
+    for status, launch in enumerate(executable.launches, 1):
+        if launch.details is None:
+            yield printable(executable.failure(status).message)
+        else:
+            details = printable(launch.details)
+            yield spelled_with(details, lambda x: f"{chr(1 if x.is_signed else 2)}{first + x.at}")
+    steps = table.instructions[: table.instruction_count]
+    checks = {x.result: x for x in steps[::-1] if _OPERATIONS[x.operation] == "check"}
+    for status, guard in enumerate(executable.checks, len(executable.launches) + 1):
+        condition, check = guard.condition, checks[status]
+        used = sizes.names_of((condition.left, condition.right))
+        given = (f", {x} = \1{at}" for at, x in enumerate(names, THREADS_REGISTER + 1) if x in used)
+        sides = f"\1{check.left} and \1{check.right}"
+        yield f"{printable(condition.reason)}: {condition} fails for {sides}{''.join(given)}"
+
+
 def describe(executable: Executable, addresses: Sequence[int | None], threads: int) -> Any:
     """A `tsm_program`. It keeps its own tables alive, but not the code or the constants."""
     signature = executable.signature
     register = _Registers(signature.derivations, executable.run_time_names, threads)
+    register.initial += [0] * WORDS * any(x.details is not None for x in executable.launches)
     inputs = [
         _Tensor(
             input.type.rank,

@@ -24,8 +24,8 @@ def test_lowered_text_compiles_once_a_size_from_a_value_is_fixed():
         }""")
     lowered = tensmith.parse(str(lower_module(module, Options(dims={"N": 2}))))
     assert tensmith.compile(lowered)(np.float32([1, 2, 3]), 2).tolist() == [1, 2]
-    with pytest.raises(tensmith.CompileError, match="after lowering"):
-        tensmith.compile(tensmith.parse(str(lower_module(module, Options()))), dims={"N": 2})
+    fixed = tensmith.compile(tensmith.parse(str(lower_module(module, Options()))), dims={"N": 2})
+    assert fixed(np.float32([1, 2, 3]), 2).tolist() == [1, 2]
 
 
 def assert_text_runs_on_a_gpu(module, after, bound=()):

@@ -191,6 +191,7 @@ def loop_findings(function: Function, given: Space, results: Sequence[Value]) ->
     if WORKERS in function.attributes.get("loop.sizes", ()):
         given = given.where(sizes.symbol(WORKERS) - 1)
     nest = LoopNest.of(function, given)
+    reporting = _reporting(function, results)
     for buffer in dict.fromkeys((*nest.accesses, *results)):
         accesses = nest.accesses.get(buffer, [])
         assert isinstance(buffer.type, BufferType)
@@ -199,7 +200,9 @@ def loop_findings(function: Function, given: Space, results: Sequence[Value]) ->
             subject = f"the {access.op.name} of {name}"
             verdict = affine.in_bounds(access.reference.pruned(), shape)
             yield Finding(subject, IN_BOUNDS, verdict, access.op.location)
-        stores = [a for a in accesses if a.reference.writes and not _reports_fault(a.op)]
+        if buffer in reporting:
+            continue
+        stores = [a for a in accesses if a.reference.writes]
         loads = [a for a in accesses if not a.reference.writes]
         for verdict in _races(nest, buffer.type.space, [*stores, *loads]) if stores else ():
             yield Finding(name, NO_RACE, verdict, stores[0].op.location)
@@ -216,10 +219,15 @@ def loop_findings(function: Function, given: Space, results: Sequence[Value]) ->
                     break
 
 
-def _reports_fault(store: Op) -> bool:
-    """Every task that fails leaves the same number in the status word."""
-    source = store.operands[1].op
-    return source is not None and source.attributes.get("of") == sizes.symbol(FAULT)
+def _reporting(function: Function, results: Sequence[Value]) -> Sequence[Value]:
+    """The status word and the details after it. Every task that fails leaves the same number in
+    the one, and any task's numbers will do for the other."""
+    for store in (op for op in function.body.walk() if op.name == "loop.store"):
+        buffer, source = store.operands[0], store.operands[1].op
+        is_last = buffer in function.arguments[-2:] and buffer not in results
+        if is_last and source and source.attributes.get("of") == sizes.symbol(FAULT):
+            return function.arguments[function.arguments.index(buffer) :]
+    return ()
 
 
 def _owned(access: LoopAccess, owner: Sequence[str]) -> Reference:

@@ -20,6 +20,7 @@ from tensmith_dialect.errors import Note
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.loop_interpreter.launch import is_read, run_launch
 from tensmith_dialect.loop_interpreter.tasks import Allowance, LoopFault, OutOfWork
+from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import FAULT, WORKERS, passed_to
 from tensmith_dialect.sizes import names_of
 from tensmith_dialect.types import Array, size_names
@@ -46,18 +47,20 @@ class SingleLaunches:
     def __call__(
         self, module: Module, op: Op, operands: Sequence[Array], sizes: Mapping[str, int]
     ) -> list[Array]:
-        kernel, into = module.functions[op["kernel"]], op["into"]
+        kernel, into = module.functions[op["kernel"]], overwritten(op.attributes)
         types = tuple(value.tensor for value in (*op.operands, *op.results))
         used = names_of(passed_to(kernel)).union(*map(size_names, types))
         names = sorted(used - {FAULT, WORKERS})
-        if (key := (kernel, types, into, op["fault"] and op.location)) not in self.programs:
+        if (key := (kernel, types, op["into"], op["fault"] and op.location)) not in self.programs:
             builder, arguments = Builder(module.functions), [Value(x.type) for x in op.operands]
             builder.location = op.location
             launch = builder.create(op.name, arguments, op.meaning, types[len(arguments) :])
             alone = function_of([*arguments, *carriers_of(names)], builder, launch.results, into)
             lowered = plan_memory.run(alone.with_functions(kernel), self.options)
             self.programs[key] = load(compile_lowered(lowered, self.options), self.device)
-        given = [np.array(x, order="C") if at == into else x for at, x in enumerate(operands)]
+        given = [
+            np.array(x, order="C") if at in into.values() else x for at, x in enumerate(operands)
+        ]
         return results_of(self.programs[key], [*given, *carried(names, sizes)])
 
 

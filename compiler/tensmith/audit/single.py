@@ -27,12 +27,16 @@ from .scopes import OUTERMOST, Execution, Scope
 
 
 def function_of(
-    arguments: Sequence[Value], builder: Builder, results: Sequence[Value], donor: int | None = None
+    arguments: Sequence[Value],
+    builder: Builder,
+    results: Sequence[Value],
+    donors: Mapping[int, int] = {},
 ) -> Module:
-    """A module whose `@main` is the builder's ops. Its first result takes the `donor`'s memory."""
+    """A module whose `@main` is the builder's ops. Some results take the memory of `donors`."""
     builder.discardable = {}
     builder.create("func.return", results)
-    ports = tuple(Port(f"x{at}", donate=0 if at == donor else None) for at in range(len(arguments)))
+    takers = {argument: result for result, argument in donors.items()}
+    ports = tuple(Port(f"x{at}", donate=takers.get(at)) for at in range(len(arguments)))
     return Module.of(
         Function("main", Block(arguments, builder.ops), ports, default_outputs(len(results)))
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tensmith.options import Options
 from tensmith.passes.discardable import is_node, nodes_of
 from tensmith.plan.planner import with_capsules
+from tensmith_dialect.errors import InputError
 from tensmith_dialect.interpreter import Interpreter, Launcher, evaluate
 from tensmith_dialect.ir import Module, Op
 from tensmith_dialect.types import Array
@@ -39,7 +40,13 @@ def run_module(
         if op.name == "loop.launch":
             results = launcher(selected, op, operands, sizes)
         else:
-            results = (runner if is_node(op) or op.name == "kernel.compute" else interpreted)(run)
+            try:
+                results = (runner if is_node(op) or op.name == "kernel.compute" else interpreted)(
+                    run
+                )
+            except InputError:
+                interpreted(run)  # its error has this op's place, and gets the loops' steps
+                raise
         watch(run, results)
         return results
 

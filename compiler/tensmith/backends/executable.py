@@ -14,6 +14,7 @@ from tensmith.passes.discardable import CAPSULE, is_external, is_launch
 from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ops.details import DETAILS, WORDS
 from tensmith_dialect.ops.flow import late_requirements
 from tensmith_dialect.ops.loop import FAULT, at_launch, passed_to
 from tensmith_dialect.pins import pins_in
@@ -21,7 +22,7 @@ from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import size_names
 from tensmith_dialect.verifier import size_names_in
-from tensmith_runtime.executable import Buffer, Executable, External, Launch
+from tensmith_runtime.executable import ALIGNMENT, Buffer, Executable, External, Launch
 
 from .artifacts.symbols import symbols_of
 from .host_program import counted_loops, guard_of, host_program
@@ -57,6 +58,8 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
         else:
             buffers[value] = Buffer("workspace", 0, place, value.tensor.bytes)
     signature = signature_of(entry)
+    # A GPU runs later launches after a fault, so the details share their memory with no tensor.
+    details = Buffer("workspace", 0, workspace_bytes, WORDS * DETAILS.element.bytes)
     launches: list[Launch] = []
     for op in filter(is_launch, entry.ops):
         tensors = tuple(buffers[lifetimes.owner(value)] for value in (*op.operands, *op.results))
@@ -65,6 +68,9 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
         else:
             kernel = module.functions[op["kernel"]]
             launch = _launch(op, len(launches) + 1, kernel, symbols[kernel.name], tensors, target)
+            if op["details"] is not None:
+                launch = replace(launch, buffers=(*launch.buffers, details), details=op["details"])
+                workspace_bytes = details.offset + sizes.round_up(details.bytes, ALIGNMENT)
             launches.append(replace(launch, tasks=_unless_empty(launch.tasks, op, lifetimes)))
     return Executable(
         device=target.device,

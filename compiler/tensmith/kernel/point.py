@@ -17,10 +17,11 @@ from tensmith.loop.complex import Complex, ComplexVar
 from tensmith.loop.math.exponential import exp_of_nonpositive
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.loop import FAULT, LANE
+from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I32, I64, NARROW
+from tensmith_dialect.types import I64, NARROW
 
+from .index_check import IndexCheck
 from .scalar import pointwise
 
 
@@ -32,7 +33,7 @@ class Frame:
     kernel: Kernel
     inputs: Mapping[Value, Buffer]
     outputs: Sequence[Buffer]
-    status: Buffer | None
+    index_check: IndexCheck | None
 
     @property
     def output(self) -> Buffer:
@@ -137,8 +138,11 @@ class Point:
             case "graph.select" if self._pads_with_zero(op):
                 return self.values[op.operands[1]]
             case "graph.check_index":
+                assert self.frame.index_check is not None
                 size, span = (sizes.substitute(op[x], self.names) for x in ("size", "span"))
-                return self._check_index(self.values[op.operands[0]], size, span)
+                return self.frame.index_check.checked(
+                    self.values[op.operands[0]], size, span, self.tail, self.lanes
+                )
             case "graph.cast" if (source := op.operands[0].op) and source.name == "kernel.index":
                 if element.is_integer:  # a narrow iota needs no 64-bit vectors
                     return b.index(self.access(source)[0], element, self.lanes)
@@ -178,15 +182,3 @@ class Point:
             and not any(fill["value"].data)
             and set(accesses[holds].where) <= set(accesses[read].where)
         )
-
-    def _check_index(self, index: Var, size: Size, span: Size) -> Var:
-        b, limit = self.frame.b, self.frame.b.index(size)
-        wide = index.convert(I64)
-        if index.element.kind == "signed":
-            wide = b.select(wide < 0, wide + limit, wide)
-        bad = (wide < 0) | (wide > b.index(size - span))
-        for failed in b.branch(b.any(bad & b.holds(*self.tail, lanes=self.lanes))):
-            if failed:
-                assert self.frame.status is not None
-                b.store(self.frame.status, 0, b.index(sizes.symbol(FAULT), I32))
-        return b.select(bad, 0, wide)

@@ -10,6 +10,7 @@ from tensmith.analysis.bounds import Bounds
 from tensmith.analysis.cost import kernel_cost
 from tensmith.analysis.kernel import Kernel
 from tensmith.analysis.legality import NO_RACE, doubts, kernel_findings
+from tensmith.kernel.index_check import IndexCheck, checks_in, messages_of
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid
 from tensmith.loop.complex import ComplexBuilder
@@ -20,10 +21,9 @@ from tensmith.targets import Target
 from tensmith_dialect.attributes import Symbol
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value, fresh_name
-from tensmith_dialect.ops.elementwise.pointwise import out_of_range
 from tensmith_dialect.ops.kernel import overwritten
-from tensmith_dialect.ops.loop import STATUS, at_launch
-from tensmith_dialect.sizes import Size, substitute
+from tensmith_dialect.ops.loop import at_launch
+from tensmith_dialect.sizes import Shape, Size, substitute, symbol
 from tensmith_dialect.types import BufferType, TensorType
 
 from .long_sizes import with_short_sizes
@@ -34,27 +34,28 @@ from .schedules import lowering_key, recipe_of, schedule_of
 def lower(module: Module, options: Options) -> Module:
     """Turns each kernel into a loop function and a launch. Equal kernels share one function."""
     functions, made = dict(module.functions), dict[object, Function]()
-    bounds = Bounds.of(module)
+    bounds, parents = Bounds.of(module), module.entry.parents()
 
     def launch(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.name != "kernel.compute":
             return None
-        if (key := lowering_key(op)) not in made:
+        steps = _steps_around(op, parents) if (checks := checks_in(op)) else ()
+        if (key := (lowering_key(op), steps)) not in made:
             short, derived = with_short_sizes(op)
             kernel = Kernel.of(short)
             name = fresh_name(f"{kernel.family}{len(made)}", functions)
             parallel = all(
                 x.question != NO_RACE for x in doubts(kernel_findings(op, bounds.at(op)))
             )
-            function = _lower_kernel(name, kernel, options.target, parallel)
+            function = _lower_kernel(name, kernel, options.target, parallel, steps)
             functions[name] = made[key] = _deriving(function, derived)
         attributes: dict[str, Any] = {"kernel": Symbol(made[key].name), "into": op["into"]}
         attributes |= {name: op[name] for name in (COPY, TUNED) if name in op.attributes}
-        if check := _index_check(op):
-            b.location = check.location or op.location
-            attributes["fault"] = f"an index {out_of_range(check['size'], check['span'])}"
+        if checks:
+            b.location = checks[0].location or op.location
+            attributes |= messages_of(checks, steps)
         # The arguments that a recipe adds are memory for it to work in: results that nobody reads.
-        added = made[key].arguments[len(operands) + len(op.results) + bool(check) :]
+        added = made[key].arguments[len(operands) + len(op.results) + 2 * bool(checks) :]
         types = [x.type for x in op.results]
         types += [
             TensorType((at_launch(made[key], x.type.count),), x.type.element)
@@ -67,6 +68,14 @@ def lower(module: Module, options: Options) -> Module:
     return module.with_functions(entry, *made.values())
 
 
+def _steps_around(op: Op, parents: Mapping[Op | Value, Op]) -> Shape:
+    """The indices of the loops that it stands in, the outermost first."""
+    if (parent := parents.get(op)) is None:
+        return ()
+    index = parent.attributes.get("index")
+    return _steps_around(parent, parents) + ((symbol(index),) if index else ())
+
+
 def _deriving(function: Function, derived: Mapping[str, Size]) -> Function:
     """The plan shows a kernel's costs as they stand, so they are in the program's own names."""
     if not derived:
@@ -76,11 +85,9 @@ def _deriving(function: Function, derived: Mapping[str, Size]) -> Function:
     return replace(function, attributes={**stated, **costs, "loop.derived": dict(derived)})
 
 
-def _index_check(op: Op) -> Op | None:
-    return next((x for x in op.regions[0].walk() if x.name == "graph.check_index"), None)
-
-
-def _lower_kernel(name: str, kernel: Kernel, target: Target, parallel: bool) -> Function:
+def _lower_kernel(
+    name: str, kernel: Kernel, target: Target, parallel: bool, steps: Shape
+) -> Function:
     b, results = ComplexBuilder(target), [result.tensor for result in kernel.op.results]
     inputs = {
         value: b.argument(BufferType.of(value.tensor), f"in{at}", read_only=True)
@@ -92,12 +99,12 @@ def _lower_kernel(name: str, kernel: Kernel, target: Target, parallel: bool) -> 
     ]
     for result, into in overwritten(kernel.op.attributes).items():
         inputs[kernel.inputs[into]] = outputs[result]
-    status = b.argument(STATUS, "status") if _index_check(kernel.op) else None
+    check = IndexCheck.of(b, checks, steps) if (checks := checks_in(kernel.op)) else None
     settings, cost = schedule_of(kernel, target), kernel_cost(kernel, target)
     if all(result.count == 0 for result in results):
         grid = Grid(0, 1 if target.is_simt else None)
     else:
-        frame = Frame(b, kernel, inputs, outputs, status)
+        frame = Frame(b, kernel, inputs, outputs, check)
         grid = recipe_of(kernel, target).lower(frame, settings)
     cycles = cost.cycles if parallel else 0  # a launch that costs nothing keeps to one thread
     shape = {"cycles": cycles} if grid.threads is None else {"threads": grid.threads}

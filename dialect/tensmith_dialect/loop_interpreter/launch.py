@@ -9,6 +9,7 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import InputError, ResourceError
 from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ops.details import filled
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import FAULT, WORKERS, passed_to
 from tensmith_dialect.support.ieee import ieee_arithmetic
@@ -40,8 +41,11 @@ def run_launch(
                 Tasks(kernel, tasks, buffers, passed, allowance or Allowance(), reads).run(
                     kernel.body
                 )
-        if op["fault"] is not None and buffers[-1].cells[0]:
-            raise InputError(op["fault"], op.location)
+        match buffers[len(operands) + len(op.results) :]:
+            case [status] if status.cells[0]:
+                raise InputError(op["fault"], op.location)
+            case [status, details] if status.cells[0]:
+                raise InputError(filled(op["details"], details.cells.tolist()), op.location)
         pairs = zip(op.results, buffers[len(operands) :], strict=False)
         return [_result(module, result, buffer, bound, reads) for result, buffer in pairs]
     except LoopFault as fault:
@@ -77,7 +81,7 @@ def _buffers(
             buffer = buffers[into[at - len(operands)]]
         elif at < len(operands) + len(op.results):
             buffer = Pointer.to_new(port.name, count, element, np.zeros((1, 1), np.int64))
-        else:  # the status
+        else:  # the status and the details
             buffer = Pointer.to_array(port.name, np.zeros(count, element.dtype), element, True)
         buffers.append(buffer)
     return buffers

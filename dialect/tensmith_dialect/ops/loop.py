@@ -58,6 +58,7 @@ from tensmith_dialect.types import (
     with_lanes,
 )
 
+from .details import DETAILS
 from .elementwise.pointwise import COMPARISONS
 from .kernel import INTO, WHERE, check_into
 from .structure import function_named
@@ -243,7 +244,8 @@ def _infer_launch(site: Site) -> Sequence[Type]:
     expect(kernel.is_kernel, f"@{kernel.name} is not a kernel: it lacks loop.tasks")
     check_into(site, results := site.declared_tensors())
     passed = [BufferType.of(x).of_parts() for x in (*site.tensors, *results)]
-    passed += [STATUS] * (site["fault"] is not None)
+    passed += [STATUS] * (site["fault"] is not None) + [DETAILS] * (site["details"] is not None)
+    expect(site["details"] is None or site["fault"] is not None, "only a fault has details")
     taken = [
         replace(type, count=at_launch(kernel, type.count)) if isinstance(type, BufferType) else type
         for type in (argument.type for argument in kernel.arguments)
@@ -256,9 +258,11 @@ def _infer_launch(site: Site) -> Sequence[Type]:
 OPS = (
     op("launch", "inputs*",
         "Runs a kernel on the inputs' buffers and the results'. With `fault`, the message for a "
-        "failure, the status word follows. With `into`, "
-        "a result has an operand's buffer, as in kernel.compute.",
-        _infer_launch, kernel=SYMBOL, fault=STRING.optional(), into=INTO),
+        "failure, the status word follows. With `details`, a fuller message, so do 16 i64 that "
+        "fill each `{}` in it, or `{u}` if unsigned. With `into`, a result has an operand's "
+        "buffer, as in kernel.compute.",
+        _infer_launch, kernel=SYMBOL, fault=STRING.optional(), details=STRING.optional(),
+        into=INTO),
     op("constant", "", "A number in every lane.", _infer_constant, value=DENSE),
     op("index", "", "The value of an index expression, wrapped to the result type.",
         lambda site: register(site.declared_type(), INTEGRAL), of=SIZE),

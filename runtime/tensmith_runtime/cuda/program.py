@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensmith_dialect.errors import InputError, ResourceError
+from tensmith_dialect.ops.details import WORDS
 from tensmith_dialect.signature import Tensor
 from tensmith_dialect.types import Array
 from tensmith_runtime.allocations import count_while_alive
@@ -239,7 +240,10 @@ class CudaProgram(Program):
 
     def _check_status(self, addresses: Mapping[Buffer, int]) -> None:
         if self._can_fail and (status := self._read(addresses[_STATUS], 4)):
-            raise self.executable.failure(status)
+            launch, words = self.executable.launches[status - 1], np.zeros(WORDS, np.int64)
+            if launch.details is not None:
+                self.driver.download(words, addresses[launch.buffers[-1]])
+            raise self.executable.failure(status, words.tolist())
 
 
 def _overlap(a: Operand, b: Operand) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.limits import MAX_NESTING
+from tensmith_dialect.ops.details import WORDS
 from tensmith_dialect.ops.loop import WORKERS
 from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Size
@@ -151,6 +152,10 @@ def check_consistent(executable: Executable) -> None:
         ):
             is_there = buffer in filled and buffer.index >= 0
         _need(is_there, f"it has no {buffer.kind} {buffer.index}")
+    for last in (launch.buffers[-1:] for launch in launches if launch.details is not None):
+        _need(
+            [(x.kind, x.bytes) for x in last] == [("workspace", 8 * WORDS)], "details have no room"
+        )
     known = {*signature.derivations, *executable.run_time_names, *[WORKERS] * is_linked}
     _need(
         executable.run_time_names.isdisjoint([*signature.derivations, WORKERS]),

@@ -79,7 +79,10 @@ def test_the_host_launches_as_python_does(host, cuda, tmp_path, name):
 
 
 REFUSALS = {
-    "out of range for an axis of size 7": (EMBED, (np.int32([7]), np.ones((1, 1), np.float32))),
+    "index -8 is out of range for an axis of size 7": (
+        EMBED,
+        (np.int32([-8]), np.ones((1, 1), np.float32)),
+    ),
     "must lie inside its axis": (PREFIX, (FIVE, np.array(6, np.int64))),
     "L is a size": (PREFIX, (FIVE, np.array(-1, np.int64))),
     "M is a size": (PREFIX, (FIVE[:0], np.array(0, np.int64))),

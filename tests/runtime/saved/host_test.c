@@ -39,6 +39,9 @@ static void gives_a_result_whose_size_only_the_run_knows(void) {
     result.data = NULL, steps = 4;
     assert(strstr(tsm_explain(&kept_image, tsm_call(session, inputs, &result)), "out of range"));
     assert(!result.data);
+    char message[200];
+    tsm_call_explained(session, inputs, &result, message, sizeof message);
+    assert(strstr(message, "the offset step is out of range") && strstr(message, "3 and 4, step = 3"));
     tsm_close(session);
 }
 
@@ -71,6 +74,12 @@ int main(void) {
     const int status = tsm_call(session, inputs, outputs);
     assert(status > 0 && !outputs[ALL_OUTPUT_ROWS].data);
     puts(tsm_explain(&all_image, status));
+    char message[100];
+    assert(tsm_call_explained(session, inputs, outputs, message, sizeof message) == status);
+    assert(!strcmp(message, "all.mlir:7:11: index 5 is out of range for an axis of size 5"));
+    ids[1] = -123;
+    tsm_call_explained(session, inputs, outputs, message, 24);
+    assert(!strcmp(message, "all.mlir:7:11: index -1"));
     tsm_close(session);
     refuses_what_cannot_run();
     gives_a_result_whose_size_only_the_run_knows();

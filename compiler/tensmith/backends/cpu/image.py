@@ -21,7 +21,7 @@ from tensmith_dialect.signature import Tensor
 from tensmith_runtime import Executable
 from tensmith_runtime.executable import ALIGNMENT
 from tensmith_runtime.saved import check_savable
-from tensmith_runtime.tables import THREADS_REGISTER, describe
+from tensmith_runtime.tables import THREADS_REGISTER, describe, explanations
 
 VERSION = 2  # TSM_IMAGE_VERSION
 # Code reaches the host's other data by 32-bit offsets, across the constants.
@@ -82,13 +82,16 @@ def object_file(lowered: Module, executable: Executable, target: Target, name: s
     places = {symbol: at for at, symbol in enumerate(symbols, 1)}
     table, data = describe(executable, [places[x.kernel] for x in executable.launches], 1), _Data()
     constants = data.words([f"ptr getelementptr (i8, ptr @constants, i64 {at})" for at in offsets])
-    faults = (executable.failure(at + 1) for at in range(table.fault_count))
+    faults = [executable.failure(at + 1) for at in range(table.fault_count)]
+    places_of_faults = (f"{fault.location}: " if fault.location else "" for fault in faults)
+    explained = map(str.__add__, places_of_faults, explanations(executable, table))
     image = [
         f"i64 {VERSION}",
         data.words([*data.flattened(table, [f"ptr @{s}" for s in symbols], constants)]),
         f"i64 {THREADS_REGISTER}",
         data.words([*map(data.string, executable.features), "ptr null"]),
         data.words([data.string(str(fault).partition("\n")[0]) for fault in faults]),
+        data.words([*map(data.string, explained)]),
     ]
     # Private kernels let several programs link into one host.
     code = re.sub(
@@ -100,7 +103,8 @@ def object_file(lowered: Module, executable: Executable, target: Target, name: s
     lines = [
         f"@constants = private constant {{{head}, {room}}} "
         f"{{{head} {bytes_literal(mark)}, {room} zeroinitializer}}, align {ALIGNMENT}",
-        f"@{name}_image = constant {{i64, ptr, i64, ptr, ptr}} {{{', '.join(image)}}}, align 8",
+        f"@{name}_image = constant {{i64, ptr, i64, ptr, ptr, ptr}} "
+        f"{{{', '.join(image)}}}, align 8",
     ]
     made = bytearray(generate("\n".join([code, *data.lines, *lines]), target, assembly=False))
     start = made.index(mark) if offsets else 0

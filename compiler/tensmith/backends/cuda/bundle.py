@@ -18,6 +18,7 @@ from tensmith.backends.artifacts.folder import publish
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, Location
+from tensmith_dialect.ops.details import Word, pieces_of
 from tensmith_dialect.signature import Signature, Tensor, observed_name
 from tensmith_dialect.sizes import Call, Size
 from tensmith_dialect.types import Array
@@ -31,6 +32,7 @@ from .ptxas import Assembly, Resources, assemble
 VERSION, EARLIER_VERSION = 3, 2
 MANIFEST, SCHEMA = "launch.json", "launch.schema.json"
 _PTX, _CUBIN, _CONSTANTS = "kernels.ptx", "kernels.cubin", "constants.bin"
+_FAULTS = "faults.json"
 
 
 def write_bundle(
@@ -46,6 +48,7 @@ def write_bundle(
             f"{MANIFEST} describes code for a GPU such as sm_80, not for {executable.target}"
         )
     assembly = assemble(executable.code.decode(), executable.target) if cubin else None
+    details = _details(executable)
     files: dict[str, Sequence[bytes | memoryview]] = {
         _PTX: [executable.code],
         **({_CUBIN: [assembly.cubin]} if assembly else {}),
@@ -54,10 +57,11 @@ def write_bundle(
             for array in executable.constants
             for part in (array.reshape(-1).view("u1").data, padding_after(array))
         ],
+        **({_FAULTS: [_spell(details).encode(), b"\n"]} if details else {}),
         SCHEMA: [(importlib.resources.files(__package__) / SCHEMA).read_bytes()],
         MANIFEST: [_spell(_manifest(executable, assembly)).encode(), b"\n"],
     }
-    return publish(files, Path(directory), stale=[_CUBIN])
+    return publish(files, Path(directory), stale=[_CUBIN, _FAULTS])
 
 
 def resources_in(directory: str | os.PathLike[str]) -> dict[str, Resources]:
@@ -122,6 +126,28 @@ def _manifest(executable: Executable, assembly: Assembly | None) -> dict[str, An
             else {"loops": [_loop(loop, numbers) for loop in executable.loops]}
         ),
     }
+
+
+def _details(executable: Executable) -> list[dict[str, Any]]:
+    """They have a file of their own, since a host may hold the manifest to an earlier schema."""
+
+    def piece(x: str | Word) -> Any:
+        if isinstance(x, str):
+            return x
+        return {"word": x.at, "type": "int64_t" if x.is_signed else "uint64_t"}
+
+    temporaries = executable.temporaries
+    return [
+        {
+            "code": number,
+            "tensor": temporaries.index(launch.buffers[-1]),
+            "message": [
+                piece(x) for x in (_located("", launch.location), *pieces_of(details)) if x
+            ],
+        }
+        for number, launch in enumerate(executable.launches, 1)
+        if (details := launch.details) is not None
+    ]
 
 
 def _tree(size: Size) -> Any:

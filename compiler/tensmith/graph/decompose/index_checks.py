@@ -60,7 +60,8 @@ def with_safe_indices(module: Module) -> Module:
 
     def safe_offset(b: Builder, op: Op, offset: Offset) -> Value:
         (at, _, size, span), ranges = offset, everywhere.at(op).given.ranges
-        start, reason = start_of(op, op.operands[at], size), f"an offset {out_of_range(size, span)}"
+        start = start_of(op, op.operands[at], size)
+        reason = f"the offset {start} {out_of_range(size, span)}"
         needs = [] if start is None else [(size, start + span), (start, 0)]
         open = [Condition(a, "ge", c, reason) for a, c in needs if not ranges.nonnegative(a - c)]
         # What is checked before anything runs must not fail a loop of no steps.

@@ -95,7 +95,18 @@ def bind(module: Module, options: Options) -> Module:
     *ops, end = builder.ops
     ops += [_stated(pins[name]) for name in found if name not in earlier]
     body = Block(arguments, [*ops, end])
-    return module.with_functions(replace(entry, body=body, inputs=tuple(ports)))
+    bound = replace(entry, body=body, inputs=tuple(ports))
+    return _without_idle_kernels(module.with_functions(*builder.functions.values(), bound))
+
+
+def _without_idle_kernels(module: Module) -> Module:
+    """A copy at other sizes may have taken a loop function's place."""
+    functions = module.functions
+    launched = {
+        op["kernel"] for f in functions.values() for op in f.ops if op.name == "loop.launch"
+    }
+    kept = {name: f for name, f in functions.items() if name in launched or not f.is_kernel}
+    return replace(module, functions=kept)
 
 
 def _stated(pin: Pin) -> Op:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 
 from tensmith.options import Options
 from tensmith.passes.manager import define_pass
@@ -37,15 +37,16 @@ def inline(module: Module, options: Options, *, max_ops: int = MAX_OPS) -> Modul
     entry = module.entry
     if inlined_ops(entry.name) > max_ops:
         raise CompileError(f"@{entry.name} would have over {max_ops} ops inlined", entry.location)
-    kept = {entry.name: _inlined(entry, module.functions)}
+    functions = dict(module.functions)
+    kept = {entry.name: _inlined(entry, functions)}
     pending = [entry.name]
     while pending:
         for op in kept[pending.pop()].ops:
             for name in op.attributes.values():
                 if isinstance(name, Symbol) and name not in kept:
-                    kept[name] = _inlined(module.functions[name], module.functions)
+                    kept[name] = _inlined(functions[name], functions)
                     pending.append(name)
-    in_order = {name: kept[name] for name in module.functions if name in kept}
+    in_order = {name: kept[name] for name in functions if name in kept}
     return Module(in_order, module.attributes)
 
 
@@ -53,11 +54,19 @@ def _is_inlined(op: Op) -> bool:
     return op.name == "func.call" and not op["once"]
 
 
-def _inlined(function: Function, functions: Mapping[str, Function]) -> Function:
+def _inlined(function: Function, functions: dict[str, Function]) -> Function:
+    """`functions` gains the loop functions that a callee launches at other sizes."""
     if not any(map(_is_inlined, function.ops)):
         return function
     taken = {*Signature.of(function).derivations, *run_time_names(function)}
-    return rewrite(function, partial(_inline_call, taken), functions)
+
+    def rule(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        results = _inline_call(taken, builder, op, operands)
+        if len(builder.functions) > len(functions):
+            functions.update(builder.functions)
+        return results
+
+    return rewrite(function, rule, functions)
 
 
 def _inline_call(

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tensmith_dialect import sizes
-from tensmith_dialect.attributes import substitute_in
+from tensmith_dialect.attributes import Symbol, substitute_in
 from tensmith_dialect.builder import Builder, conditions_of
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError
@@ -17,6 +17,8 @@ from tensmith_dialect.ops.loop import passed_to
 from tensmith_dialect.pins import Pin, explain
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import TensorType
+
+from .resize_kernel import resized
 
 
 class _NeverHolds(CompileError):
@@ -146,14 +148,13 @@ def specialize(
     pins: Mapping[str, Pin] | None = None,
     **changes: Any,
 ) -> Sequence[Value]:
-    """`op` under a substitution, after its conditions."""
+    """`op` under a substitution, after its conditions. A launch may add to `builder.functions`."""
     _require_conditions(builder, op, values, pins)
     if op.name == "graph.require":
         return ()
-    is_lowered = op.name == "loop.launch"
-    if is_lowered and not values.keys().isdisjoint(_names_in_launch(builder, op)):
-        raise CompileError("sizes cannot be fixed or renamed after lowering", op.location)
-    if is_lowered or not values:
+    if op.name == "loop.launch":
+        changes["kernel"] = _kernel_under(builder, op["kernel"], values)
+    if not values:
         return builder.keep(op, operands, fresh=True, **changes)
     types = [result.tensor.substitute(values) for result in op.results]
     attributes = {**_attributes_under(op, values), **changes}
@@ -168,10 +169,18 @@ def specialize(
     ]
 
 
-def _names_in_launch(builder: Builder, launch: Op) -> set[str]:
-    """A size that was fixed before lowering is not among them, though a condition still has it."""
-    shapes = (size for value in (*launch.operands, *launch.results) for size in value.tensor.shape)
-    return set(sizes.names_of((*shapes, *passed_to(builder.functions[launch["kernel"]]))))
+def _kernel_under(builder: Builder, name: str, values: Mapping[str, Size]) -> Symbol:
+    """A loop function that is passed any of these sizes is copied, into the builder's functions."""
+    kernel = builder.functions[name]
+    used = sorted(sizes.names_of(passed_to(kernel)) & values.keys())
+    changed = {x: values[x] for x in used if values[x] != sizes.symbol(x)}
+
+    def copy() -> Symbol:
+        function = resized(kernel, changed, builder.functions)
+        builder.functions = {**builder.functions, function.name: function}
+        return Symbol(function.name)
+
+    return builder.shared((kernel, *changed.items()), copy) if changed else Symbol(name)
 
 
 def as_type(builder: Builder, value: Value, type: TensorType) -> Value:

@@ -24,7 +24,7 @@ from tensmith_dialect.definition import (
     Definition,
     Site,
 )
-from tensmith_dialect.errors import CompileError, InputError
+from tensmith_dialect.errors import BadIndex, CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, by_choice
 from tensmith_dialect.ops import arithmetic
@@ -172,7 +172,7 @@ def out_of_range(size: object, span: object) -> str:
 def checked_index(index: Array, size: int, span: int = 1) -> Array:
     bad = (index < -size) | (index > size - span) | ((index < 0) & (index > -span))
     if bad.any():
-        raise InputError(f"index {index[bad].flat[0]} {out_of_range(size, span)}")
+        raise BadIndex(f"index {index[bad].flat[0]} {out_of_range(size, span)}")
     wide = index.astype(np.int64)
     return np.where(wide < 0, wide + size, wide)
 
