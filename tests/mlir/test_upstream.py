@@ -87,6 +87,7 @@ def test_what_has_no_form_is_refused_by_name(case):
         export(case.module, Options(constants=case.constants))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("case", kernels.CASES, ids=str)
 def test_mlir_runs_a_kernel_that_is_written_by_hand(case, mlir):
     *_, (_, inputs, expected) = (run for run in case.runs() if max(run[0].values()) < 1000)

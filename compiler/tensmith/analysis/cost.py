@@ -43,15 +43,11 @@ def steps_around(kernel: Kernel) -> dict[Op, Size]:
     steps: dict[Op, Size] = dict.fromkeys(kernel.ops, 1)
     for op in kernel.all_ops:
         own = op["steps"] if op.name == REPEAT else _GUESSED_STEPS if op.name in LOOPS else 1
-        if any(name[0] == "$" or name in _indices_in(kernel) for name in sizes.names(own)):
+        if any(name[0] == "$" for name in sizes.names(own)):
             own = _GUESSED_STEPS
         for region in op.regions:
             steps |= dict.fromkeys(region.ops, steps[op] * sizes.maximum(own, 0))
     return steps
-
-
-def _indices_in(kernel: Kernel) -> set[str]:
-    return {op.attributes.get("index", "") for op in kernel.all_ops if op.regions}
 
 
 def executions(kernel: Kernel) -> dict[Op, Size]:

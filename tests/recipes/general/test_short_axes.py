@@ -3,7 +3,9 @@
 import pytest
 
 import tensmith
+from tests.support.bits import assert_same_bits
 from tests.support.graphs import Graph
+from tests.support.oracle import expected_bits
 from tests.support.programs import assert_computes, module_of
 
 DISTANCES = module_of(
@@ -48,10 +50,16 @@ def test_a_fixed_length(length):
     check(PRODUCTS, [{"N": 37, "M": 3, "D": length}], dims={"M": 3, "D": length})
 
 
-def lowered(module, **dims):
-    return str(
-        tensmith.run_passes(module, "bind,decompose,fuse,lower", target="haswell", dims=dims)
-    )
+@pytest.mark.parametrize("module", [ROWS, PRODUCTS], ids=["rows", "products"])
+def test_on_a_gpu_many_short_rows_take_a_thread_each(module):
+    program = tensmith.compile(module, device="cuda-sim")
+    for rows, length in (300, 3), (300, 8), (2, 3), (5, 9):
+        inputs = Graph(module, {}, 0).inputs({"N": rows, "M": 2, "D": length})
+        assert_same_bits(program.run(inputs), expected_bits(module, inputs))
+
+
+def lowered(module, target="haswell", **dims):
+    return str(tensmith.run_passes(module, "bind,decompose,fuse,lower", target=target, dims=dims))
 
 
 def test_short_rows_are_turned_once_for_many_rows_and_long_ones_are_left_alone():
@@ -63,3 +71,4 @@ def test_short_rows_are_turned_once_for_many_rows_and_long_ones_are_left_alone()
 def test_small_products_take_no_tiles():
     assert "%sums" not in lowered(PRODUCTS, N=100, M=3, D=3)
     assert "%sums" in lowered(PRODUCTS, N=100, M=3, D=30)
+    assert "loop.barrier" not in lowered(PRODUCTS, "sm_80", N=999, M=3, D=3)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import LANES
+from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH
 from tensmith.kernel.gpu.threads import BlockSchedule, check_clusters, grid_for, own_item
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
@@ -13,9 +15,11 @@ from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import scalar_instruction
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
+from tensmith_dialect.sizes import Size
 
 from .nest import Nest
 from .nested import runner_of
+from .versions import either
 from .walk import Walk
 
 
@@ -50,9 +54,18 @@ def _check(kernel: Kernel, target: Gpu, schedule: GeneralSchedule) -> None:
         require(not kernel.has_stores, "a point with stores is one thread's")
 
 
-def _lower(frame: Frame, schedule: GeneralSchedule) -> Grid:
+def unless_short(
+    frame: Frame, lengths: Sequence[Size], rows: Size, threads: int, lower: Callable[[], Grid]
+) -> Grid:
+    """`lower`, unless there are rows for a whole block, each so short that it is one thread's."""
+    where = [*(UNROLLED_LENGTH - length for length in lengths), rows - threads]
+    in_general = partial(_lower, frame, GeneralSchedule(threads), UNROLLED_LENGTH)
+    return either(frame.b, where, in_general, lower)
+
+
+def _lower(frame: Frame, schedule: GeneralSchedule, longest: int | None = None) -> Grid:
     b, kernel, threads = frame.b, frame.kernel, schedule.threads
-    nest = Nest(kernel, keeps=False)
+    nest = Nest(kernel, keeps=False, longest=longest)
     count, origin = kernel.count(nest.parallel), dict.fromkeys(nest.single, 0)
     if schedule.clusters:
         tasks = sizes.ceildiv(count, threads // LANES)

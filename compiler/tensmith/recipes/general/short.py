@@ -1,4 +1,4 @@
-"""Where a special recipe's inner axes are too short for its vectors, the general one takes over."""
+"""Where inner axes are too short for a special recipe's vectors, the general one takes over."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid
 from tensmith.targets import Cpu
-from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
 
 from .columns import best_columns, kept_in, shares_columns
 from .cpu import lower_nest, schedule_for
 from .nest import Nest
+from .versions import either
 
 # Rows up to this length are worth turning, and up to that if every row of a task meets them.
 _TURNED_ROW, _SHARED_ROW = 24, 128
@@ -40,23 +40,12 @@ def longest_short_row(kernel: Kernel, target: Cpu) -> int:
 def unless_short(
     frame: Frame, lengths: Sequence[Size], longest: int, lower: Callable[[], Grid], *more: Size
 ) -> Grid:
-    """`lower`, unless no length is above `longest` and none of `more` is negative. Where only the
-    call tells, the kernel has the code for both."""
-    b, grids = frame.b, dict[bool, Grid]()
-    if not longest:
-        return lower()
-    assert isinstance(b.target, Cpu)
-    nest, spare = (
-        Nest(frame.kernel, keeps=True, longest=longest),
-        [*(longest - n for n in lengths), *more],
-    )
-    if any(isinstance(x, int) and x < 0 for x in spare):
-        return lower()
-    for is_short in b.branch(b.holds(*spare)):
-        grids[is_short] = (
-            lower_nest(frame, nest, schedule_for(nest, b.target)) if is_short else lower()
-        )
-    if False not in grids:
-        return grids[True]
-    fits = sizes.product(sizes.minimum(sizes.maximum(x + 1, 0), 1) for x in spare)
-    return Grid(sizes.maximum(fits * grids[True].tasks, (1 - fits) * grids[False].tasks))
+    """`lower`, unless no length is above `longest` and none of `more` is negative."""
+
+    def in_general() -> Grid:
+        assert isinstance(frame.b.target, Cpu)
+        nest = Nest(frame.kernel, keeps=True, longest=longest)
+        return lower_nest(frame, nest, schedule_for(nest, frame.b.target))
+
+    where = [*(longest - length for length in lengths), *more]
+    return either(frame.b, where, in_general, lower) if longest else lower()

@@ -154,6 +154,7 @@ def _blocks(
 
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     batches, m, n, k = Matrices.of(frame.kernel).kernel.extents.values()
+    n, m = sorted((n, m), key=sizes.limit)
     sides = (n, k) if batches == 1 else (m, n, k)
     in_tiles, is_many = partial(_in_tiles, frame, schedule), batches * m - _MANY_ROWS
     return unless_short(frame, sides, schedule.small_side, in_tiles, is_many)

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.gpu.threads import WARP, check_threads, power_of_two_for
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, require
 from tensmith.recipes.contraction.matrices import Matrices
+from tensmith.recipes.general.gpu import unless_short
 from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import MatrixInstruction
 from tensmith_dialect import sizes
@@ -141,7 +143,17 @@ def _has_one_row_path(matrices: Matrices) -> bool:
 
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     matrices = Matrices.of(frame.kernel)
-    frame, product = replace(frame, kernel=matrices.kernel), _product(matrices, schedule)
+    product, (batches, *sides) = _product(matrices, schedule), matrices.kernel.extents.values()
+    in_blocks = partial(_in_blocks, frame, matrices, product, schedule)
+    if product.instruction.on_tensor_cores:
+        return in_blocks()
+    return unless_short(frame, sides, batches, product.threads, in_blocks)
+
+
+def _in_blocks(
+    frame: Frame, matrices: Matrices, product: Product, schedule: ContractionSchedule
+) -> Grid:
+    frame = replace(frame, kernel=matrices.kernel)
     b, (batches, m, n, _) = frame.b, frame.kernel.extents.values()
     counts = {
         "g": batches,

@@ -26,6 +26,7 @@ from tensmith.kernel.gpu.vector_access import access_lanes, cycles_of, tail_of
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import Buffer, Var, run_from
+from tensmith.recipes.general.gpu import unless_short
 from tensmith.recipes.map.gpu import for_each_element
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
@@ -60,6 +61,14 @@ def _check(kernel: Kernel, target: Gpu, schedule: RowSchedule) -> None:
 
 
 def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
+    kernel, in_rows = frame.kernel, partial(_in_rows, frame, schedule)
+    length, rows = kernel.count(kernel.summed), kernel.count(kernel.row_axes())
+    if isinstance(length, int) or schedule.across_rows or kernel.writes_summed_axes:
+        return in_rows()
+    return unless_short(frame, [length], rows, schedule.threads, in_rows)
+
+
+def _in_rows(frame: Frame, schedule: RowSchedule) -> Grid:
     rows, summed = frame.kernel.row_axes(), frame.kernel.summed
     if schedule.across_rows and _is_short(frame.kernel):
         return for_each_element(frame.regroup(i=rows, k=summed), schedule, compute_serially)
