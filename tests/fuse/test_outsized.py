@@ -43,6 +43,20 @@ def test_no_pair_is_stored(name, device):
     assert workspace(program) < 4 << 20
 
 
+def test_components_of_a_force_share_their_weight():
+    body = "".join(
+        f"%own{c} = graph.unsqueeze %{c} {{axes = [1]}}; %d{c} = graph.sub %{c}, %own{c};"
+        f"%q{c} = graph.mul %d{c}, %d{c};"
+        for c in "xy"
+    )
+    body += "%r = graph.add %qx, %qy; %s = graph.add %r, 0.5; %w = graph.rsqrt %s;"
+    for c in "xy":
+        body += f"%f{c} = graph.mul %d{c}, %w; %a{c} = graph.reduce_sum %f{c} {{axes = [1]}};"
+    module = module_of(f"{body} return %ax, %ay", "[N]x1xf32, [N]x1xf32", x="[N]xf32", y="[N]xf32")
+    assert launches(checked_program(module, {"N": 37})) == 1
+    assert str(tensmith.run_passes(module, "number-nodes,fuse,fuse-siblings")).count("rsqrt") == 1
+
+
 def test_fixed_sizes_are_judged_by_the_cache():
     module = pairs(*SUMS["gravity"])
     assert launches(tensmith.compile(module, dims={"N": 50_000, "M": 50_000})) == 1
@@ -59,3 +73,8 @@ def test_pairs_that_are_a_result_are_computed_once():
     body = "%a = graph.reduce_min %flat {axes = [1]}; return %flat, %a"
     fused = tensmith.run_passes(pairs(body, "[N]x[M]xf32, [N]x1xf32", 3), "decompose,fuse")
     assert str(fused).count("graph.sub") == 1
+
+
+def test_a_sum_over_all_pairs_is_still_split_among_threads():
+    module = pairs("%a = graph.reduce_sum %flat; return %a", "1x1xf32", 3)
+    assert launches(checked_program(module, {"N": 70, "M": 61})) == 2

@@ -7,6 +7,7 @@ is then a scalar that is at hand, and what both compute is computed once.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -107,18 +108,19 @@ class Merge:
         )
 
     def shares(self, origin: Callable[[Value], Hashable]) -> bool:
-        """Whether at each of the guest's points, both touch neighbouring cells of one tensor, or
+        """Whether along each of the guest's axes, both touch neighbouring cells of one tensor, or
         of tensors with one `origin`."""
         host, guest = self.host, self.guest
-        return any(
-            guest.kernel.depends[own] == guest.kernel.extents.keys()
-            and all(
-                isinstance(a - b, int) for a, b in zip(self.cell(guest, own), op["at"], strict=True)
-            )
+        shared = [
+            guest.kernel.depends[own]
             for own, x in guest.tensors.items()
             for op, y in host.tensors.items()
             if origin(x) == origin(y) and x.tensor.shape == y.tensor.shape
-        )
+            if all(
+                isinstance(gap, int) for gap in map(operator.sub, self.cell(guest, own), op["at"])
+            )
+        ]
+        return bool(shared) and set[str]().union(*shared) == guest.kernel.extents.keys()
 
     def suits_the_guest(self, target: Target) -> bool:
         """A map has to keep its contiguous vectors and its threads under the host's recipe."""

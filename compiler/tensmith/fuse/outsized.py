@@ -43,7 +43,9 @@ def outsized_values(ops: Sequence[Op], cached_bytes: int) -> set[Value]:
         counts = frozenset(n for x in op.operands for n in sources.get(x, [x.tensor.count]))
         if _outgrows(op.result.tensor.count, counts):
             sources[op.result] = counts
-    return {value for value in sources if sizes.limit(value.tensor.bytes) > cached_bytes}
+    # The totals of a split reduction's blocks are stored so that threads can share them.
+    totals = {op.operands[0] for op in ops if op.name == "graph.reduce" and op["block"] == 1}
+    return {x for x in sources.keys() - totals if sizes.limit(x.tensor.bytes) > cached_bytes}
 
 
 def recomputes(group: Group, element: IndexedValue, loops: frozenset[str]) -> bool:
