@@ -56,6 +56,8 @@ def space_of(
 def _around(value: int) -> Sequence[int | str]:
     if isinstance(value, bool):
         return (False, True)
+    if value == 0:  # a setting that does not apply to this kernel
+        return (0,)
     return sorted({max(value // 4, 1), max(value // 2, 1), value, 2 * value, 4 * value})
 
 

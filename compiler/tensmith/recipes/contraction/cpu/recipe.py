@@ -24,7 +24,7 @@ from tensmith.targets.register_tiles import RegisterTile, register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.loop import TASK
-from tensmith_dialect.sizes import Size
+from tensmith_dialect.sizes import Shape, Size
 
 from .block_product import BlockProduct
 from .epilogue import Epilogue, suits_tiles
@@ -91,6 +91,19 @@ def _is_short(kernel: Kernel) -> bool:
     return sizes.at_most(kernel.extents["$k"], _SHORT_DEPTH)
 
 
+def _sides_and_rows(kernel: Kernel) -> tuple[Shape, Size]:
+    """The longer side of a single product counts as a batch."""
+    batches, m, n, k = kernel.extents.values()
+    n, m = sorted((n, m), key=sizes.limit)
+    return (n, k) if batches == 1 else (m, n, k), batches * m
+
+
+def _small_side(kernel: Kernel) -> int:
+    sides, rows = _sides_and_rows(kernel)
+    is_large = any(isinstance(side, int) and side > _SMALL_SIDE for side in sides)
+    return 0 if is_large or sizes.at_most(rows, _MANY_ROWS - 1) else _SMALL_SIDE
+
+
 def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
     matrices = Matrices.of(kernel)
     kernel = matrices.kernel
@@ -128,7 +141,7 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
         part,
         pack_a,
         suits_tiles(kernel),
-        _SMALL_SIDE,
+        _small_side(kernel),
     )
 
 
@@ -153,11 +166,9 @@ def _blocks(
 
 
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
-    batches, m, n, k = Matrices.of(frame.kernel).kernel.extents.values()
-    n, m = sorted((n, m), key=sizes.limit)
-    sides = (n, k) if batches == 1 else (m, n, k)
-    in_tiles, is_many = partial(_in_tiles, frame, schedule), batches * m - _MANY_ROWS
-    return unless_short(frame, sides, schedule.small_side, in_tiles, is_many)
+    sides, rows = _sides_and_rows(Matrices.of(frame.kernel).kernel)
+    in_tiles = partial(_in_tiles, frame, schedule)
+    return unless_short(frame, sides, schedule.small_side, in_tiles, rows - _MANY_ROWS)
 
 
 def _in_tiles(frame: Frame, schedule: ContractionSchedule) -> Grid:
