@@ -7,6 +7,7 @@ compiles from the top again.
 from __future__ import annotations
 
 from .fuse.fusion import fuse
+from .fuse.loops.fusion import fuse_loops
 from .fuse.siblings import fuse_siblings
 from .graph.decompose.expansion import (
     decompose,
@@ -62,6 +63,7 @@ _FUSING = (
     hoist_invariants,
     hoist_constants,
     decompose,
+    fuse_loops,
     split_concats,
     split_reductions,
     split_scans,

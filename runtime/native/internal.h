@@ -19,6 +19,8 @@ typedef struct {
     int64_t scratch_bytes; /* for each thread */
     /* Unless null, the caller asks this after each of its tasks, and drops the rest on a yes. */
     int (*is_stopped)(void *context);
+    /* Unless null, the caller calls this now and then while it waits for the others' tasks. */
+    int (*poll)(void *context);
     void *context;
 } tsm_job;
 

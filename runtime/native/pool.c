@@ -150,6 +150,9 @@ void tsm_parallel(const tsm_job *job, int threads) {
     }
     take_tasks(0);
     pool.state &= ~OPEN;
-    for (unsigned spins = 1; pool.state & JOINED_MASK; spins++) relax(spins);
+    for (unsigned spins = 1; pool.state & JOINED_MASK; spins++) {
+        relax(spins);
+        if (job->poll && spins % SPINS_PER_YIELD == 0) job->poll(job->context);
+    }
     atomic_flag_clear(&pool.busy);
 }

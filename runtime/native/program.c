@@ -1,4 +1,5 @@
 /* One call of a program: its sizes, then its instructions. */
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -77,7 +78,8 @@ typedef struct {
     int64_t unclocked; /* the cycles since the clock was read */
     double asked;      /* when `stop` was last called; 0 until the clock is first read */
     int64_t unclocked_tasks, tasks_per_clock;
-    int is_stopped;
+    pthread_t caller; /* set with `stop`, which no other thread may call */
+    _Atomic int is_stopped;
     int32_t status;
 } call;
 
@@ -96,7 +98,7 @@ static void *address(call *self, tsm_buffer buffer) {
 static void ask_when_due(call *self) {
     const double now = tsm_now();
     if (!self->asked) self->asked = now;
-    if (now - self->asked < POLL_SECONDS) return;
+    if (now - self->asked < POLL_SECONDS || self->is_stopped) return;
     self->is_stopped = self->stop(self->context);
     self->asked = tsm_now();
 }
@@ -107,6 +109,13 @@ static int is_stopped(void *context) {
     if (++self->unclocked_tasks < self->tasks_per_clock) return 0;
     self->unclocked_tasks = 0;
     ask_when_due(self);
+    return self->is_stopped;
+}
+
+/* From a loop in a kernel, on any thread. */
+static int poll_inside(void *context) {
+    call *self = context;
+    if (self->stop && pthread_equal(self->caller, pthread_self())) ask_when_due(self);
     return self->is_stopped;
 }
 
@@ -124,7 +133,9 @@ static void run_launch(call *self, int64_t position) {
     const tsm_launch *launch = &program->launches[position];
     const int64_t *registers = self->registers, cycles = registers[launch->cycles];
     void *buffers[launch->buffer_count + 1];
-    int64_t sizes[launch->size_count + 1];
+    int64_t passed[launch->size_count + 3], *sizes = passed + 2;
+    sizes[-1] = (intptr_t)poll_inside;
+    sizes[-2] = (intptr_t)self;
     for (int64_t j = 0; j < launch->buffer_count; j++) buffers[j] = address(self, launch->buffers[j]);
     for (int64_t j = 0; j < launch->size_count; j++) sizes[j] = registers[launch->sizes[j]];
     /* A launch that has to keep to one thread states no cost, whatever it takes. */
@@ -139,6 +150,7 @@ static void run_launch(call *self, int64_t position) {
         .scratch = address(self, launch->scratch),
         .scratch_bytes = registers[launch->scratch_bytes],
         .is_stopped = self->stop && is_long ? is_stopped : NULL,
+        .poll = self->stop ? poll_inside : NULL,
         .context = self,
     };
     const double start = self->timings ? tsm_now() : 0;
@@ -210,6 +222,7 @@ int tsm_execute(const tsm_program *program, int64_t *registers, void *const *inp
         .stop = stop,
         .context = context,
     };
+    if (stop) self.caller = pthread_self();
     const uint64_t arithmetic = tsm_ieee_arithmetic();
     follow_instructions(&self);
     tsm_restore_arithmetic(arithmetic);

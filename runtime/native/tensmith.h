@@ -13,7 +13,8 @@ extern "C" {
 #define TSM_MAX_THREADS 256
 #define TSM_ALIGNMENT 64
 
-/* One task of a generated kernel. `scratch` belongs to the calling thread. */
+/* One task of a generated kernel. `scratch` belongs to the calling thread. sizes[-1] is an
+   `int (*)(void *)`, which a long loop calls with sizes[-2], and which says whether to return. */
 typedef void (*tsm_kernel)(void *const *buffers, const int64_t *sizes, int64_t task, void *scratch);
 
 /* Whatever depends on a call's sizes is computed into registers. Fields of type tsm_register are

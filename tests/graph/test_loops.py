@@ -14,7 +14,7 @@ from tensmith.cli import main
 from tensmith.options import Options
 from tensmith.pipeline import PIPELINE
 from tensmith_dialect.text.printer import print_module
-from tests.support.state import assert_like_interpreter, module_of, ramp
+from tests.support.state import assert_like_interpreter, module_of, ramp, with_host_loops
 
 ARGUMENTS, RESULTS = "%a: <[N]xf32>, %b: <[N]xf32>, %n: <i64>", "<[N]xf32>, <[N]xf32>"
 DONATED = "%a: <[N]xf32> {graph.donate = 0}, %b: <[N]xf32> {graph.donate = 1}, %n: <i64>"
@@ -77,9 +77,10 @@ LOOPS = {
 def test_a_loop_means_what_the_interpreter_says(name, arguments, device):
     body, launches = LOOPS[name]
     module = module_of(arguments, RESULTS, body)
-    program = tensmith.compile(module, device=device)
-    for steps in -1, 0, 1, 2, 5:
-        assert_like_interpreter(module, program, ramp(37), -3 * ramp(37), steps)
+    program = tensmith.compile(with_host_loops(module), device=device)
+    for each in program, tensmith.compile(module, device=device):
+        for steps in -1, 0, 1, 2, 5:
+            assert_like_interpreter(module, each, ramp(37), -3 * ramp(37), steps)
     assert len(program.plan["loops"][0]["launches"]) == launches
 
 

@@ -6,7 +6,7 @@ import pytest
 import tensmith
 from tensmith_dialect import sizes
 from tensmith_dialect.text.size_syntax import parse_size
-from tests.support.state import assert_like_interpreter, module_of, ramp
+from tests.support.state import assert_like_interpreter, module_of, ramp, with_host_loops
 
 ROW_I = "%a = graph.dynamic_slice %t, %i {size = 1}; "
 ROW_J = "%b = graph.dynamic_slice %t, %j {size = 1}; "
@@ -74,8 +74,9 @@ def test_a_carried_table_is_copied_once(name):
     module = module_of(
         "%x: <[N]x6xf32>, %s: <1x6xf32>", TYPES, loop + "graph.yield %new, %out }; return %y, %z"
     )
-    program = tensmith.compile(module)
-    assert_like_interpreter(module, program, ramp(7, 6), -ramp(1, 6))
+    program = tensmith.compile(with_host_loops(module))
+    for each in program, tensmith.compile(module):
+        assert_like_interpreter(module, each, ramp(7, 6), -ramp(1, 6))
     launches = program.plan["launches"]
     assert moved(launches[at] for at in program.plan["loops"][0]["launches"]) < 1000
     (copy,) = (launch["copy"] for launch in launches if moved([launch]) > 1000)

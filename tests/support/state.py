@@ -3,6 +3,7 @@
 import numpy as np
 
 import tensmith
+from tensmith_dialect.builder import Builder
 from tensmith_dialect.interpreter import Interpreter
 from tests.support.bits import as_tuple
 
@@ -13,6 +14,15 @@ def module_of(arguments, results, body):
     return tensmith.parse(
         text.replace(";", "\n").replace(" <", " tensor<").replace("(<", "(tensor<")
     )
+
+
+def with_host_loops(module):
+    """No loop of it moves into a kernel, since `fuse-loops` finds that it has run already."""
+    b = Builder()
+    b.create(
+        "graph.remark", (), {"rewrite": "fuse-loops", "applied": False, "nodes": [], "reason": ""}
+    )
+    return module.with_functions(module.entry.with_ops([*b.ops, *module.entry.body.ops]))
 
 
 def ramp(*shape):

@@ -21,6 +21,8 @@ _DIVISIONS = ("graph.div", "graph.rem", "graph.mod", "graph.sqrt", "graph.recipr
 _EXACT_CYCLES = {**dict.fromkeys(_DIVISIONS, 8), "graph.random_fold_in": 72}
 # Of a loop whose length data decides.
 _GUESSED_STEPS = 64
+# A loop that may never end must not pass for a call so short that nothing could interrupt it.
+_OPEN_CYCLES = 2**15
 
 
 def op_cycles(op: Op) -> int:
@@ -42,12 +44,17 @@ def steps_around(kernel: Kernel) -> dict[Op, Size]:
     """For each op, the steps of the loops that it stands in."""
     steps: dict[Op, Size] = dict.fromkeys(kernel.ops, 1)
     for op in kernel.all_ops:
-        own = op["steps"] if op.name == REPEAT else _GUESSED_STEPS if op.name in LOOPS else 1
-        if any(name[0] == "$" for name in sizes.names(own)):
-            own = _GUESSED_STEPS
+        own = _GUESSED_STEPS if _is_open(op) else op["steps"] if op.name == REPEAT else 1
         for region in op.regions:
             steps |= dict.fromkeys(region.ops, steps[op] * sizes.maximum(own, 0))
     return steps
+
+
+def _is_open(op: Op) -> bool:
+    """Whether it is a loop whose steps do not follow from the kernel's sizes."""
+    if op.name != REPEAT:
+        return op.name in LOOPS
+    return any(name[0] == "$" for name in sizes.names(op["steps"]))
 
 
 def executions(kernel: Kernel) -> dict[Op, Size]:
@@ -77,6 +84,7 @@ def kernel_cost(kernel: Kernel, target: Target) -> Cost:
             instructions += count * op_cycles(op)
     moved = _bytes_moved(kernel, counts)
     cycles = instructions // target.lane_operations_per_cycle + moved // target.bytes_per_cycle
+    cycles += _OPEN_CYCLES * any(map(_is_open, kernel.all_ops))
     return Cost(operations, moved, cycles)
 
 

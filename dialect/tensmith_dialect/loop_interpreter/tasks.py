@@ -154,7 +154,7 @@ class Tasks:
                 self.together(self.threads, "block")
             case "loop.exchange" | "loop.load_matrices" | "loop.mma":
                 return self.of_warp(op, *operands)
-            case "loop.prefetch" | "loop.commit" | "loop.wait":
+            case "loop.prefetch" | "loop.poll" | "loop.commit" | "loop.wait":
                 pass
             case "loop.div" | "loop.rem" if element_in(op.result.type).is_integer:
                 a, b = numbers_of(operands[0]), self.defined(operands[1], "becomes a divisor")

@@ -15,6 +15,7 @@ from tensmith_runtime.executable import ALIGNMENT
 from .dots import native_dot
 
 _STACK_ALIGNMENT = 16  # what every ABI gives
+_RARELY = 1 << 16
 
 
 class CpuEmitter(FunctionEmitter):
@@ -57,4 +58,21 @@ class CpuEmitter(FunctionEmitter):
                 arguments = ("ptr", operands[0]), *(("i32", str(hint)) for hint in hints)
                 body.line(body.call("void", "llvm.prefetch.p0", *arguments))
                 return []
+            case "loop.poll":
+                self.poll(operands[0], op["period"])
+                return []
         return super().op(op, operands)
+
+    def poll(self, step: str, period: int) -> None:
+        """The call is marked as rare, so that the loop's registers are saved only around it."""
+        body, label = self.body, self.body.fresh("poll")
+        is_due = body.value(f"icmp eq i64 {body.value(f'urem i64 {step}, {period}')}, {period - 1}")
+        weights = f'!prof !{{!"branch_weights", i32 1, i32 {_RARELY}}}'
+        body.line(f"br i1 {is_due}, label %{label}, label %{label}.after, {weights}", f"{label}:")
+        places = [body.value(f"getelementptr i64, ptr %sizes, i64 {at}") for at in (-1, -2)]
+        function, context = (body.value(f"load ptr, ptr {place}") for place in places)
+        is_stopped = body.value(
+            f"icmp ne i32 {body.value(f'call i32 {function}(ptr {context})')}, 0"
+        )
+        body.line(f"br i1 {is_stopped}, label %{label}.stop, label %{label}.after")
+        body.line(f"{label}.stop:", "ret void", f"{label}.after:")

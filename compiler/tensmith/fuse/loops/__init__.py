@@ -1,0 +1,1 @@
+"""Turns a loop of the graph into a loop inside one kernel."""
