@@ -159,6 +159,14 @@ def test_a_faulty_kernel_is_refused(module, message, passes):
         tensmith.run_passes(module, passes)
 
 
+def test_a_scan_of_nothing_reads_nothing():
+    body = """%a = graph.unsqueeze %x {axes = [1]}; %b = graph.concat %a, %a {axis = 1}
+        %c = graph.reshape %b {shape = ["2*K"]}; %d = graph.pad %c {pads = [0, "-2*K"]}
+        %y = graph.cumsum %d; return %y"""
+    program = tensmith.compile(module_of(body, "0xf32", x="[K]xf32"))
+    assert program(np.zeros(0, np.float32)).shape == (0,)
+
+
 def test_a_kernel_that_may_race_runs_on_one_thread():
     riffled = kernel("$i", "min(2*$i, 2*(N-$i)-1)")
     assert tensmith.compile(riffled)(np.arange(3, dtype="f")).tolist() == [0, 2, 1]

@@ -50,8 +50,11 @@ def axes_that_may_be_empty(kernel: Op) -> frozenset[str]:
     if any(op.name == STORE for op in ops):
         return axes
     sums = (op["axes"] for op in ops if op.name in (*OVER_AXES, "kernel.tabulate"))
-    writes = (op for op in ops if op.name == WRITE and len(kernel.results) > 1)
-    return frozenset[str]().union(*sums, *(axes - sizes.names_of(op["at"]) for op in writes))
+    unwritten = frozenset[str]().union(
+        *(axes - sizes.names_of(op["at"]) for op in ops if op.name == WRITE)
+    )
+    # A scan runs over an axis that its result has too.
+    return unwritten if len(kernel.results) > 1 else unwritten & frozenset[str]().union(*sums)
 
 
 def _several(values: Values) -> tuple[Value, ...]:
