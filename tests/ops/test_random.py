@@ -117,6 +117,7 @@ def test_a_broadcast_does_not_draw_its_numbers_again_for_each_use():
         ("graph.random_bits %key {shape = [-1]}", "a size cannot be negative"),
         ("graph.random_integer %key, 0, %x {shape = [3]}", "it takes integers, not f32"),
         ("graph.random_integer %key, 0, %seed", "does not broadcast to"),
+        ("graph.random_split %key {count = 1000000}", "at most 65536 results"),
         ("graph.random_fold_in %key, %x", "it takes integers, not f32"),
     ],
 )

@@ -27,6 +27,7 @@ from tensmith_dialect.definition import (
 )
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.limits import MAX_RESULTS
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, exact
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.types import (
@@ -70,6 +71,13 @@ def _infer_fold_in(site: Site) -> TensorType:
     key, data = _key(site), site.tensors[1]
     site.element([data], INTEGRAL)
     return TensorType(site.broadcast(key.shape, data.shape), UI64)
+
+
+def _infer_split(site: Site) -> list[TensorType]:
+    if site["count"] > MAX_RESULTS:
+        hint = "graph.random_bits gives a tensor of keys"
+        raise CompileError(f"it gives at most {MAX_RESULTS} results: {hint}")
+    return [_key(site)] * site["count"]
 
 
 def _drawn(kinds: Collection[Kind]) -> Callable[[Site], TensorType]:
@@ -285,7 +293,7 @@ OPS = (
                  literals={0: UI64, 1: I64}, promises=[exact("threefry")],
                  formula=_threefry_formula),
     Definition("graph.random_split", "`count` new keys, one result each: 0, 1, ... folded in.",
-               ("key",), lambda site: [_key(site)] * site["count"],
+               ("key",), _infer_split,
                lambda op, key: [_threefry(key, np.array(n)) for n in range(op["count"])],
                {"count": POSITIVE.optional(2)}, form="composite", promises=[exact("threefry")],
                probes=[Probe(["M N"])], literals={0: UI64},
