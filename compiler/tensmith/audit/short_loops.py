@@ -14,7 +14,7 @@ from tensmith_dialect.ops import flow
 from .scopes import Execution, scopes_in
 
 # Judging an op on this many elements takes twice as long as on one. The work is some seconds.
-_ELEMENTS_PER_OP, _WORK = 8000, 10_000
+_ELEMENTS_PER_OP, _WORK = 8000, 6000
 # Carried tensors change places from step to step, in cycles of up to three.
 _FEWEST_STEPS = 4
 _GUESS = 64  # for a size from data
