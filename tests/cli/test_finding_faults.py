@@ -97,6 +97,25 @@ def test_a_fault_in_a_loop_is_named_with_its_step(body, step, monkeypatch):
     assert re.search(f"{pattern}is outside .* {step} after the pass 'lower'", said := check()), said
 
 
+def test_a_fault_that_no_op_shows_alone_is_narrowed_to_its_step(monkeypatch):
+    """The product is wrong for negative numbers, once its operand comes from the same kernel."""
+    write(COUNTED)
+    right = point.pointwise
+
+    def wrong(op, operands, attributes):
+        source = operands[0].value.op
+        is_fused = op == "mul" and source is not None and source.name == "loop.add"
+        return right(
+            op,
+            [right("abs", operands[:1], {}), *operands[1:]] if is_fused else operands,
+            attributes,
+        )
+
+    monkeypatch.setattr(point, "pointwise", wrong)
+    assert re.search(r"diverges.* step 6\b", said := check(), re.DOTALL), said
+    assert "after the pass 'lower'" in said
+
+
 @pytest.mark.parametrize("loop", ["for", "while"])
 def test_long_loops_are_ended_early(loop, monkeypatch):
     monkeypatch.setattr("tensmith.audit.short_loops._WORK", 100)

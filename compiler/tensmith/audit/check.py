@@ -13,6 +13,7 @@ planning has kernels and parts of nodes, which have no bound either: they are co
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -143,18 +144,39 @@ class _Checker:
         if steps is not None and has_ended(module, steps, known, baselines[0].executions):
             module, self.cut = short, steps
         baselines += [self.judged(version, near) for version in self.versions(module)[1:]]
-        passed = run_pipeline(module, self.first, options)
-        program = load(compile_module(passed, options), self.device, self.threads)
-        self.trace(lower_module(passed, options), self.alone.run, self.audit)
+        self.trace(
+            lower_module(run_pipeline(module, self.first, options), options),
+            self.alone.run,
+            self.audit,
+        )
         if self.audit.failure:
             raise _Failed(self.audit.failure)
+        mismatch = difference(self.compiled(module), baselines[-1].results)
+        try:
+            if mismatch is not None or len(baselines) > 1:
+                self.blame_a_pass(module, baselines, near, mismatch)
+        except _Failed as failed:
+            if mismatch is None or failed.finding.steps:
+                raise
+            # A loop that runs inside a kernel shows no steps, and nor does a fault of the host's.
+            taken = max((max(x.steps) + 1 for x in baselines[0].executions if x.steps), default=0)
+            fewest = bisect_left(
+                range(taken), True, key=lambda n: self.differs(shortened(module, n, known))
+            )
+            raise _Failed(replace(failed.finding, fewest_steps=fewest)) from None
+
+    def compiled(self, module: Module) -> list[Array]:
+        passed = run_pipeline(module, self.first, self.options)
+        program = load(compile_module(passed, self.options), self.device, self.threads)
         given = zip(program.inputs, self.arguments, strict=True)
         spared = [
             x if input.donate is None else np.array(x, input.dtype, order="C") for input, x in given
         ]
-        mismatch = difference(results_of(program, spared), baselines[-1].results)
-        if mismatch is not None or len(baselines) > 1:
-            self.blame_a_pass(module, baselines, near, mismatch)
+        return results_of(program, spared)
+
+    def differs(self, module: Module) -> bool:
+        chained = self.trace(self.versions(module)[-1], self.alone.run)
+        return difference(self.compiled(module), chained.results) is not None
 
     def judged(self, module: Module, near: float) -> Trace:
         """A run that holds each op to its bound, at every step."""

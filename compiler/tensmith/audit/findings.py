@@ -20,6 +20,7 @@ class Finding:
     capsule: str = ""  # whose bound it was held to, if any
     stage: str = "lower"  # the pass whose output first shows it
     steps: tuple[int, ...] = ()  # of the loops around the op, the outermost first
+    fewest_steps: int = 0  # that loops have to take for it to show, where no step is known
     is_certain: bool = True  # or else a later stage may be at fault
 
     @property

@@ -123,8 +123,12 @@ def _error(failure: Finding) -> Error:
     how = f"is outside the bound of {failure.capsule}" if failure.capsule else "diverges"
     stage = "LLVM's code generation" if failure.stage == LLVM else f"the pass '{failure.stage}'"
     message = f"{what} {how}{in_steps(failure.steps)} after {stage}: {failure.verdict}"
-    doubt = Note("legalize or LLVM may be at fault instead; --thorough or smaller sizes tell")
-    return Error(message, failure.location, [] if failure.is_certain else [doubt])
+    notes = []
+    if failure.fewest_steps:
+        notes.append(f"the results are right until loops take step {failure.fewest_steps - 1}")
+    if not failure.is_certain:
+        notes.append("legalize or LLVM may be at fault instead; --thorough or smaller sizes tell")
+    return Error(message, failure.location, map(Note, notes))
 
 
 def _compare_with_mlir(program: Program, job: Job, inputs: Mapping[str, Any]) -> None:
