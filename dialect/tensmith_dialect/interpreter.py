@@ -26,6 +26,7 @@ from .parameters import fit_parameter
 from .pins import Pin, pins_in
 from .signature import Guard, Signature, check_guard
 from .support.ieee import ieee_arithmetic
+from .support.lazy import cached_property
 from .types import Array
 
 # NumPy counts even a view's bytes in an i64.
@@ -68,6 +69,13 @@ class Interpreter:
     constants: Mapping[str, Array] = field(default_factory=dict)
     evaluator: Evaluator = evaluate
     launcher: Launcher = run_launch
+
+    @cached_property
+    def normal_forms(self) -> dict[Op, Op]:
+        """For each `kernel.compute`, the op that `evaluator` is handed."""
+        functions = self.module.functions
+        ops = (op for function in functions.values() for op in function.ops)
+        return {op: in_normal_form(op, functions) for op in ops if op.name == "kernel.compute"}
 
     def __call__(self, /, *positional: Any, **named: Any) -> list[Array]:
         signature = Signature.of(self.module.entry, pins=pins_in(self.module.entry).values())
@@ -204,9 +212,7 @@ class Interpreter:
                 return self._call(callee, operands, own, frame.prefix + op["prefix"])
         if op.name == "loop.launch":
             return self.launcher(self.module, op, operands, frame.sizes)
-        if op.name == "kernel.compute":
-            op = in_normal_form(op, self.module.functions)
-        return self.evaluator(op, operands, frame.sizes)
+        return self.evaluator(self.normal_forms.get(op, op), operands, frame.sizes)
 
 
 @dataclass(frozen=True)

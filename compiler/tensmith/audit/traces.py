@@ -50,7 +50,9 @@ def run_module(
         watch(run, results)
         return results
 
-    return Interpreter(selected, options.constants, evaluator, lambda _, *x: evaluator(*x))(*inputs)
+    interpreter = Interpreter(selected, options.constants, evaluator, lambda _, *x: evaluator(*x))
+    scopes |= {normal: scopes[op] for op, normal in interpreter.normal_forms.items()}
+    return interpreter(*inputs)
 
 
 @dataclass
