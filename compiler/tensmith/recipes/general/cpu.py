@@ -29,6 +29,7 @@ from tensmith_dialect.kernels.dependences import Axes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.lazy import cached_property
+from tensmith_dialect.types import DType
 
 from .columns import best_columns, cycles, is_shared, kept_in, shares_columns
 from .nest import Index, Nest
@@ -57,11 +58,18 @@ class GeneralSchedule:
         require(is_narrow, f"lanes times vectors is at most {_WIDEST}")
 
 
+def _main_elements(nest: Nest) -> list[DType]:
+    """What fills the vectors: the sums and the carried floats. Beside those, a count, a position or
+    a wide result is little work."""
+    varying = [op for op in nest.kernel.all_ops if not nest.axes[op].isdisjoint(nest.parallel)]
+    state = [x.tensor.element for op in varying if nest.is_nested(op) for x in op.results]
+    return [element for element in state if not element.is_integer] or state or [nest.kernel.widest]
+
+
 def schedule_for(nest: Nest, target: Cpu) -> GeneralSchedule:
     kernel = nest.kernel
     carried = [x.tensor.element for op in kernel.all_ops if op.regions for x in op.results]
-    floats = (element for element in carried if not element.is_integer)
-    lanes = min(map(target.vectors.lanes, (kernel.widest, *floats)))
+    lanes = min(map(target.vectors.lanes, _main_elements(nest)))
     columns = best_columns(nest, lanes)
     length = sizes.limit(kernel.count(columns))
     lanes = power_of_two_for(length, 2, lanes) if columns else lanes
