@@ -18,7 +18,7 @@ from .definition import Concrete
 from .errors import BadIndex, CompileError, InputError, ResourceError, counted
 from .ir import Block, Function, Module, Op, Value
 from .kernels.interpreter import KernelInterpreter
-from .kernels.normal_form import in_normal_form
+from .kernels.normal_form import runnable
 from .loop_interpreter.launch import run_launch
 from .ops import definition_of, flow
 from .ops.structure import call_note, callee_sizes
@@ -75,7 +75,7 @@ class Interpreter:
         """For each `kernel.compute`, the op that `evaluator` is handed."""
         functions = self.module.functions
         ops = (op for function in functions.values() for op in function.ops)
-        return {op: in_normal_form(op, functions) for op in ops if op.name == "kernel.compute"}
+        return {op: runnable(op, functions) for op in ops if op.name == "kernel.compute"}
 
     def __call__(self, /, *positional: Any, **named: Any) -> list[Array]:
         signature = Signature.of(self.module.entry, pins=pins_in(self.module.entry).values())

@@ -25,7 +25,8 @@ from tensmith_dialect.ops.structure import call_note, callee_sizes
 from tensmith_dialect.sizes import Size
 
 _CALL = "func.call"
-_NOT_NORMAL = (_CALL, "graph.size", flow.BIND, flow.IF, *flow.LOOPS)
+_SPELLED_OUT = (_CALL, "graph.size", flow.BIND)  # none is left in the normal form
+_NOT_NORMAL = (*_SPELLED_OUT, flow.IF, *flow.LOOPS)
 _ARITHMETIC: Mapping[str, Callable[[Size, Size], Size]] = {
     "graph.add": operator.add,
     "graph.sub": operator.sub,
@@ -60,6 +61,12 @@ def in_normal_form(kernel: Op, functions: Mapping[str, Function]) -> Op:
         return kernel
     types = [result.type for result in kernel.results]
     return Op(kernel.name, kernel.operands, kernel.attributes, types, [body], kernel.location)
+
+
+def runnable(kernel: Op, functions: Mapping[str, Function]) -> Op:
+    """The kernel itself, unless it has an op that the interpreter needs spelled out."""
+    is_plain = not any(op.name in _SPELLED_OUT for op in kernel.regions[0].walk())
+    return kernel if is_plain else in_normal_form(kernel, functions)
 
 
 def normalize_kernel(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:

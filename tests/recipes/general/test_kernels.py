@@ -4,8 +4,10 @@ import random
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import tensmith
+from tensmith.cli import main
 from tensmith.options import Options
 from tensmith.pipeline import PIPELINE
 from tensmith_dialect.interpreter import Interpreter
@@ -69,3 +71,10 @@ def test_with_fixed_sizes(case):
     *_, (sizes, inputs, expected) = short_runs(case)
     program = tensmith.compile(case.module, dims=sizes)
     assert_same_bits(run_guarded(program, inputs, expected, at_end=True), expected)
+
+
+@pytest.mark.parametrize("name", ["running_sums_in_place", "backward_sweep"])
+def test_check_takes_a_kernel_with_loops(name):
+    text = str(next(case.module for case in CASES if case.name == name))
+    result = CliRunner().invoke(main, ["check", "-"], text, catch_exceptions=False)
+    assert result.exit_code == 0 and "gives the same bits" in result.output
