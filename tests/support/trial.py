@@ -99,7 +99,10 @@ class Trial:
         try:
             with fenced_scratch(at_end) if is_fenced else nullcontext():
                 executable = self._compile(options, random)
-        except tensmith.InputError as error:  # from an index among the constants
+        except (tensmith.InputError, tensmith.CompileError) as error:
+            # From an index among the constants, or a bound size that needs no data.
+            if isinstance(error, tensmith.CompileError) and " fails for K" not in str(error):
+                raise
             assert _fails(graph.module, arguments, weights), error
             return {"rewrites": []}
         assert not (loose := _LOOSE.search(executable.code)), f"a device may round {loose[0]} apart"
