@@ -15,7 +15,8 @@ from typing import Any
 _PASSES = """builtin.module(
   func.func(llvm-request-c-wrappers),
   one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops
-                     function-boundary-type-conversion=identity-layout-map},
+                     function-boundary-type-conversion=identity-layout-map
+                     unknown-type-conversion=identity-layout-map},
   buffer-deallocation-pipeline, convert-bufferization-to-memref, convert-linalg-to-loops,
   convert-complex-to-standard, convert-math-to-llvm{approximate-log1p=false}, convert-math-to-libm,
   arith-expand{include-bf16}, convert-scf-to-cf, expand-strided-metadata, lower-affine,
