@@ -201,6 +201,28 @@ DECISIONS = {
         return %y""",
         lambda x, n: (x if n > 2 else -x) if n > 0 else x.cumsum().cumsum().cumsum(),
     ),
+    "a branch that ends in another": Decision(
+        VECTOR,
+        BIG
+        + """%some = graph.greater %n, 0
+        %y = graph.if %big {
+          %a = graph.neg %x
+          graph.yield %a
+        } else {
+          %sums = graph.cumsum %x
+          %inner = graph.if %some {
+            %b = graph.cumsum %sums
+            graph.yield %b
+          } else { graph.yield %sums }
+          graph.yield %inner
+        }
+        %z = graph.if %big {
+          %c = graph.add %y, 1.0
+          graph.yield %c
+        } else { graph.yield %y }
+        return %z""",
+        lambda x, n: 1 - x if n > 2 else x.cumsum().cumsum() if n > 0 else x.cumsum(),
+    ),
     "conditional updates": Decision(
         VECTOR,
         """%y = graph.for %i to %n iter_args(%u = %x) {

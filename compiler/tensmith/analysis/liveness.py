@@ -75,10 +75,12 @@ class Lifetimes:
                 self._owners[result] = a
 
     def is_local(self, end: Op, position: int) -> bool:
-        """Whether what a branch yields there lies in memory that it has taken for that alone."""
+        """Whether what a branch yields there lies in memory that it has taken for that alone.
+        An inner branch that owns its result has not yet agreed on any."""
         owners = [*map(self.owner, end.operands)]
         return (
-            owners[position].op is not None
+            (maker := owners[position].op) is not None
+            and maker.name != IF
             and self.birth(owners[position]) > self.time[self.parents[end]]
             and owners[position] not in owners[position + 1 :]
         )
