@@ -273,3 +273,22 @@ def test_a_lack_of_memory_names_the_size_that_the_run_gave():
     program = tensmith.compile(Decision("tensor<[K]xf32>", body, None).module())
     with pytest.raises(tensmith.ResourceError, match=f"N = 3, K = {2**58}"):
         program(np.ones(3, "f"), 2**58)
+
+
+@pytest.mark.parametrize("first", ["%x", "%updated"])
+@pytest.mark.parametrize("after", ["%u, %v", "%v, %u"])
+def test_a_donated_argument_that_passes_through_a_branch(first, after):
+    body = f"""%t = graph.greater %n, 1
+    %other = graph.cumsum %x
+    %y = graph.if %t {{
+      %cell = graph.constant dense<[7.0]> : tensor<1xf32>
+      %updated = graph.dynamic_update %x, %cell, %n
+      graph.yield {first}
+    }} else {{ graph.yield %x }}
+    %r:2 = graph.for %i to %n iter_args(%u = %other, %v = %y) {{ graph.yield {after} }}
+    return %r#0, %r#1"""
+    module = Decision(f"{VECTOR}, {VECTOR}", body, None).module(donate=True)
+    program = tensmith.compile(module)
+    for n in map(np.array, range(4)):
+        x = np.arange(5, dtype="f")
+        np.testing.assert_equal(program(x.copy(), n), interpreted(module)(x, n))

@@ -96,7 +96,7 @@ def _misplaced_yields(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
 def _misplaced_arguments(lifetimes: Lifetimes, op: Op) -> dict[int, str]:
     """A donated argument's memory holds no other result, and stays out of rotations."""
     copies = {}
-    for at in (at for at in aliases(op) if op.operands[at] in lifetimes.donated):
+    for at in (at for at in given_up(op) if op.operands[at] in lifetimes.donated):
         argument = op.operands[at]
         if argument in lifetimes.rotating:
             copies[at] = f"{_named(argument)} enters a loop whose buffers rotate"

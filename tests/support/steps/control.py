@@ -1,6 +1,7 @@
 """Loops, branches and sizes that only the run gives. Their regions hold steps of any kind."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import tensmith
 from tensmith_dialect import sizes
@@ -300,6 +301,41 @@ def updating_branch(g, x):
     return _loop(g, [x], lambda number, u: updated(u), _count(g, x) if g.chance() else None)
 
 
+def _handed_on(g, pool, depth):
+    """The pool, with some more tensors of its type."""
+    pool = list(pool)
+
+    def some(count, *inside):
+        values = _handed_on(g, [*pool, *inside], depth - 1)
+        return [
+            g.choose(*values[-3:], *values[len(pool) :], g.choose(*values)) for _ in range(count)
+        ]
+
+    for _ in range(g.choose(0, 1, 1, 2, depth)):
+        x, count = g.choose(*pool, *pool[-2:] * 2), g.choose(1, 1, 2, 3)
+        match g.choose("new", "update", *["branch", "branch", "loop"] * (depth > 0)):
+            case "new":
+                other = g.op("slice", g.choose(*pool), starts=[-1], ends=[-(2**62)], steps=[-1])
+                pool.append(g.op("sub", x, g.choose(other, pool[0])))
+            case "update":
+                last = g.op("slice", pool[-1], starts=[-1], ends=[2**62])
+                pool.append(g.op("dynamic_update", x, g.op("neg", last), 0))
+            case "branch":
+                pool += _branch(g, g.argument([], I1), [partial(some, count)] * 2)
+            case _:
+                initial = [x, *(g.choose(*pool) for _ in range(count - 1))]
+                steps = g.op("rem", g.op("abs", g.argument([], I64)), 4) if g.chance(0.7) else None
+                pool += _loop(g, initial, lambda _, *xs: some(len(xs), *xs), steps)[:count]
+    return pool
+
+
+def handing_on(g, x):
+    """Nested branches and loops pass a few tensors around, so who may share memory is at stake."""
+    x = g.ranked(g.typed(x, [F32, I32]), 1)
+    pool = _handed_on(g, [x, g.operand(x.tensor.shape, x.tensor.element)], 3)
+    return list(dict.fromkeys(pool[-3:]))
+
+
 # Sizes
 
 
@@ -318,5 +354,5 @@ def size_from_data(g, x):
 STEPS = (
     *(loop, loop, while_loop, pointwise_loop, escaping_loop),
     *(recurrence, strided_loop, moving_slice, resizing_loop),
-    *(branch, uneven_branch, guarding_branch, updating_branch, size_from_data),
+    *(branch, uneven_branch, guarding_branch, updating_branch, handing_on, size_from_data),
 )
