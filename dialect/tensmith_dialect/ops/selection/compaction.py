@@ -65,6 +65,8 @@ def compacted(b: OpBuilder, mask: Value, size: Size, values: Value | None = None
     rows = with_shape(b, resized(b, mask, 0, blocks * block), (blocks, block))
     counts = cast(b, row_sums(b, cast(b, rows, I32)), I64)
     b.create("graph.bind_size", [row_sums(b, counts)], {"name": str(size)})
+    # It always holds, but the proofs about the kernels have to be told.
+    b.create("graph.require", (), {"left": length, "relation": "ge", "right": size})
     starts = b.graph("scan", counts, kind="sum", exclusive=True)
     operands = [mask, values or iota(b, (length,), 0), starts, counts]
     return b.create("routine.compact", operands, {"count": size, "block": block}).result
