@@ -65,8 +65,16 @@ def test_a_loop_keeps_its_bits_on_a_gpu(name):
     "name", ["independent", "rk4 of many", "stacked", "column before", "frozen"]
 )
 def test_the_whole_program_is_one_launch(name, device):
-    program = tensmith.compile(module_for(*CASES[name]), device=device)
+    program = tensmith.compile(module_for(*CASES[name]), device=device, dims={"N": 40})
     assert launches(program) == 1 and not program.plan["loops"]
+
+
+def test_long_rows_stream_on_the_host():
+    module, sizes = module_for(*CASES["stacked"]), {"N": 2048, "T": 600}
+    assert "it streams long rows" in remark_of(tensmith.compile(module, dims=sizes))["reason"]
+    program = tensmith.compile(module)
+    assert "unless the call's rows are long" in remark_of(program)["reason"]
+    assert_agrees(module, program, (*sizes.values(), 0), partial(run_guarded, at_end=True))
 
 
 ENDLESS = {

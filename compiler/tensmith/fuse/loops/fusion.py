@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,20 +11,21 @@ from tensmith.analysis.bounds import Bounds, sizes_by_value
 from tensmith.graph.decompose.index_checks import with_safe_indices
 from tensmith.graph.simplify.redundancy import without_dead_ops
 from tensmith.options import Options
-from tensmith.passes.discardable import REMARK, SCHEDULE, nodes_of
+from tensmith.passes.discardable import REMARK, SCHEDULE, is_external, nodes_of
 from tensmith.passes.manager import define_pass
 from tensmith.plan.planner import audit_rows, nodes_on_host
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Block, Module, Op, Value
 from tensmith_dialect.ops import flow
-from tensmith_dialect.sizes import Shape
+from tensmith_dialect.ops.movement.views import VIEWS
+from tensmith_dialect.sizes import Shape, Size
 
 from .checks import Checks
 from .draft import Draft
 from .exits import clauses_of
 from .nest import Nest
-from .profit import require_profit
+from .profit import require_vectors, streaming
 from .rows import is_small
 from .states import condition_of
 from .terms import Declined, NeedsAll
@@ -40,6 +41,7 @@ class _Fused:
     checks: Sequence[Op]
     drafts: list[Draft] = field(default_factory=list)
     steps: Value = field(default_factory=lambda: Value(flow.COUNT))
+    streams: Size = -1  # where a call makes it 0 or more, the host runs the loop after all
 
 
 @define_pass(PASS)
@@ -63,25 +65,65 @@ def fuse_loops(module: Module, options: Options) -> Module:
         if isinstance(outcome, str):
             b.create(REMARK, (), said | {"reason": f"the host runs the loop: {outcome}"})
             return None
-        b.create(REMARK, (), said | {"reason": _summary(outcome.drafts)})
-        b.ops += outcome.checks
-        results: dict[Value, Value] = {}
-        for draft in outcome.drafts:
-            results = draft.build(b, hosted) | results
-            if draft.count is not None:
-                most = b.graph("reduce", results[draft.count], kind="max", keepdims=False)
-                b.renamed[outcome.steps] = most
+        b.create(REMARK, (), said | {"reason": _summary(outcome)})
+        if outcome.streams == -1:
+            b.ops += outcome.checks
+            results = _in_kernels(b, outcome, hosted)
+        else:
+            b.ops += (x for x in outcome.checks if x.name != REMARK)  # the loop keeps those
+            results = _in_either(b, op, outcome, hosted)
         return [results.get(x, y) for x, y in zip(flow.carried_by(op), operands, strict=True)]
 
     return module.with_functions(without_dead_ops(rewrite(module.entry, replace)))
 
 
-def _summary(drafts: Sequence[Draft]) -> str:
+def _in_kernels(b: Builder, fused: _Fused, hosted: Collection[int]) -> dict[Value, Value]:
+    results: dict[Value, Value] = {}
+    for draft in fused.drafts:
+        results = draft.build(b, hosted) | results
+        if draft.count is not None:
+            most = b.graph("reduce", results[draft.count], kind="max", keepdims=False)
+            b.renamed[fused.steps] = most
+    return results
+
+
+def _in_either(b: Builder, loop: Op, fused: _Fused, hosted: Collection[int]) -> dict[Value, Value]:
+    """A branch between the host's loop and the kernels."""
+    wanted, regions = [x for draft in fused.drafts for x in draft.carried], []
+    initial = {x: b.current(x) for x in loop.operands}
+    for is_on_host in (True, False):
+        with b.nested() as ops:
+            b.renamed |= {x: _made_here(b, value) for x, value in initial.items()}
+            if is_on_host:
+                last = b.keep(loop, [*map(b.current, loop.operands)], True)
+                results = dict(zip(flow.carried_by(loop), last, strict=True))
+            else:
+                results = _in_kernels(b, fused, hosted)
+            b.discardable = {}
+            b.create(flow.YIELD, [results[x] for x in wanted])
+        regions.append(Block([], ops))
+    b.renamed |= initial
+    streams = b.graph("compare", b.graph("size", of=fused.streams), 0, kind="ge")
+    return dict(zip(wanted, b.create(flow.IF, [streams], regions=regions).results, strict=True))
+
+
+def _made_here(b: Builder, value: Value) -> Value:
+    """So that a tensor of zeros is filled only in the branch that needs it."""
+    op = value.op
+    if op is None or is_external(op) or op.name not in (*VIEWS, "graph.constant"):
+        return value
+    return b.keep(op, op.operands, True)[0]
+
+
+def _summary(fused: _Fused) -> str:
+    drafts = fused.drafts
     if all(draft.is_flat for draft in drafts):
         return "no step needs another, so a kernel takes all at once"
     early = ", and an element leaves it once it is finished"
     is_early = any(draft.leaves_early or draft.states.live for draft in drafts)
-    return f"the loop runs inside {'kernels' if drafts[1:] else 'one kernel'}{early * is_early}"
+    unless = ", unless the call's rows are long enough to stream" * (fused.streams != -1)
+    kernels = "kernels" if drafts[1:] else "one kernel"
+    return f"the loop runs inside {kernels}{early * is_early}{unless}"
 
 
 class _Planner:
@@ -140,7 +182,13 @@ class _Planner:
             self._count_steps(nest, fused)
             fused.drafts += [self._best(nest, carried, fused.steps) for carried in waiting]
         for draft in fused.drafts:
-            require_profit(draft, self.target)
+            require_vectors(draft, self.target)
+            fused.streams = sizes.maximum(fused.streams, streaming(draft, self.target))
+        ranges = self.bounds.at(loop).given.ranges
+        if ranges.nonnegative(fused.streams):
+            raise Declined("it streams long rows, which a kernel would cross at a long stride")
+        if ranges.nonnegative(-1 - fused.streams):
+            fused.streams = -1
         return fused
 
     def _count_steps(self, nest: Nest, fused: _Fused) -> None:

@@ -1,4 +1,7 @@
-"""Whether a loop is faster inside its kernel than as the host's loop of launches."""
+"""Whether a loop is faster inside its kernel than as the host's loop of launches.
+
+On a GPU it always is: a launch there costs more than any step that fits in a kernel.
+"""
 
 from __future__ import annotations
 
@@ -14,37 +17,41 @@ from .terms import Declined, Term
 
 # A launch on a CPU, in scalar instructions of which a core takes three in a cycle.
 _LAUNCH = 120
+# From this many cache lines on, a row pays for its launches, and a prefetcher follows it.
+_LONG_ROW = 16
+# A prefetcher follows about as many rows at once. And so many instructions hide a miss.
+_FEW_ROWS, _HIDING_CYCLES = 16, 8
+_HUGE = 2**30  # keeps a product of two sizes from overflowing
 
 
-def require_profit(draft: Draft, target: Target) -> None:
-    """A launch on a GPU costs more than any step that fits in a kernel."""
-    if target.is_simt or draft.is_flat:
-        return
-    if not draft.lanes and draft.cycles > _host_cycles(draft):
-        raise Declined("its step is faster in vectors than unrolled into scalars")
-    if any(sizes.smallest(x) >= target.page_bytes for x in row_lengths(draft)):
-        raise Declined("each step reads whole pages, which a kernel would cross at a long stride")
-
-
-def _host_cycles(draft: Draft) -> int:
-    """Each carried tensor and each sum takes a launch, and a short tensor a few vectors."""
+def require_vectors(draft: Draft, target: Target) -> None:
+    """A lone state that is unrolled into scalars gives up the vectors that launches would use."""
     ops = [op for op in draft.nest.ops if is_node(op)]
     sums = sum(definition_of(op.name).form in ("reduction", "contraction") for op in ops)
-    return _LAUNCH * (len(draft.nest.carried) + sums) + 3 * sum(map(op_cycles, ops))
+    on_host = _LAUNCH * (len(draft.nest.carried) + sums) + 3 * sum(map(op_cycles, ops))
+    if not (target.is_simt or draft.is_flat or draft.lanes) and draft.cycles > on_host:
+        raise Declined("its step is faster in vectors than unrolled into scalars")
 
 
-def row_lengths(draft: Draft) -> list[Size]:
-    """In bytes, of the rows that lie in one piece and that each step takes another of."""
+def streaming(draft: Draft, target: Target) -> Size:
+    """A size that is at least 0 where the host's loop is faster. That streams long rows from
+    memory one after another, while a kernel would cross them all for each few vectors."""
+    rows = [x for x in draft.terms if "at" in x.attributes and _is_row(draft, x)]
+    steps = draft.nest.loop.attributes.get("steps")
+    has_inner = any(op.is_control_flow for op in draft.nest.parents)
+    if target.is_simt or draft.is_flat or draft.leaves_early or has_inner or steps is None:
+        return -1
+    if not rows or draft.cycles > _HIDING_CYCLES * len(rows):
+        return -1
+    count = sizes.minimum(sizes.product(draft.lanes.values()), _HUGE)
+    length = count * max(x.element.bytes for x in rows)
+    total = sizes.minimum(length * len(rows), _HUGE) * sizes.minimum(steps, _HUGE)
+    is_long = sizes.minimum(length - _LONG_ROW * target.line_bytes, steps - _FEW_ROWS)
+    return sizes.minimum(is_long, total - target.last_level_bytes // 4)
 
-    def is_row(access: Term) -> bool:
-        moving = [
-            sizes.names(at) & {draft.loop.step, *draft.lanes} for at in access.attributes["at"]
-        ]
-        last = next((names for names in reversed(moving) if names), set[str]())
-        return draft.loop.step in access.mentions and draft.loop.step not in last
 
-    return [
-        x.element.bytes * sizes.product(n for name, n in draft.lanes.items() if name in x.mentions)
-        for x in draft.terms
-        if "at" in x.attributes and is_row(x)
-    ]
+def _is_row(draft: Draft, access: Term) -> bool:
+    """Whether all points together take one piece of memory, and another in each step."""
+    own = {draft.loop.step, *draft.lanes}
+    moving = [names for at in access.attributes["at"] if (names := sizes.names(at) & own)]
+    return own <= access.mentions and draft.loop.step not in moving[-1]
