@@ -103,6 +103,11 @@ def test_ctrl_c_stops_a_loop_in_a_kernel_on_any_thread(name, length):
     assert not program(x, 2).any()
 
 
+def test_a_row_that_is_always_out_of_range_fails_no_loop_without_steps():
+    module = module_for(*CASES["two rows before"])
+    assert tensmith.compile(module, dims={"T": 1})(np.float32([7])) == 7
+
+
 def test_a_row_out_of_range_fails_at_its_step():
     program = tensmith.compile(module_for(*CASES["stacked in part"]))
     assert remark_of(program)["applied"]
