@@ -52,7 +52,8 @@ def test_a_loop_keeps_its_bits_wherever_it_runs(name):
         assert_agrees(module, program, sizes, partial(run_guarded, at_end=sum(sizes) % 2))
 
 
-@pytest.mark.parametrize("name", list(CASES)[::4])
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize("name", CASES)
 def test_a_loop_keeps_its_bits_on_a_gpu(name):
     module = module_for(*CASES[name])
     program = tensmith.compile(module, device="cuda-sim")
