@@ -198,6 +198,14 @@ def test_run_saves_intermediates():
     assert saved == {"output0": -30, "first": -9, "x": 9, **inside}
 
 
+@pytest.mark.parametrize("first", ["main", "other"])
+def test_run_saves_from_the_chosen_entry(first):
+    write("%h = graph.neg %x; %y = graph.abs %h", TWICE)
+    Path("p.mlir").write_text(Path("p.mlir").read_text().replace("@main", f"@{first}"))
+    tensmith_("run p.mlir --entry @f --input a=x.npy -o o.npz --save h")
+    assert {name: x[0] for name, x in np.load("o.npz").items()} == {"output0": 20, "h": 10}
+
+
 @pytest.mark.parametrize(
     ("body", "name", "message"),
     [

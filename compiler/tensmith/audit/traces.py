@@ -40,10 +40,9 @@ def run_module(
         if op.name == "loop.launch":
             results = launcher(selected, op, operands, sizes)
         else:
+            compute = runner if is_node(op) or op.name == "kernel.compute" else interpreted
             try:
-                results = (runner if is_node(op) or op.name == "kernel.compute" else interpreted)(
-                    run
-                )
+                results = compute(run)
             except InputError:
                 interpreted(run)  # its error has this op's place, and gets the loops' steps
                 raise

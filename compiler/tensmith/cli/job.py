@@ -172,7 +172,7 @@ class Job:
                 source = open_stream(sys.stdin.buffer, "<stdin>")
             else:
                 source = open_source(self.file)
-            source = source.saving(self.saves) if self.saves else source
+            source = source.saving(self.saves, self.entry) if self.saves else source
             arguments = {n: read_array(n, x) for n, x in self.inputs.items() if n in source.inputs}
             return import_variant(source, self.given_options, arguments, self.entry)
 

@@ -61,8 +61,8 @@ class Source:
         """What is known of the results while no module has been built."""
         return {}
 
-    def saving(self, names: Sequence[str]) -> Source:
-        """The source with these of its intermediate tensors as further results."""
+    def saving(self, names: Sequence[str], entry: str | None) -> Source:
+        """The source with these intermediate tensors as further results of its `entry`."""
         raise CompileError(f"{self.name} has no names for its intermediate tensors")
 
 
@@ -76,8 +76,9 @@ class Finished(Source):
     def module(self, facts: Facts) -> Module:
         return self._module
 
-    def saving(self, names: Sequence[str]) -> Source:
-        return Finished(with_intermediates(self._module, names))
+    def saving(self, names: Sequence[str], entry: str | None) -> Source:
+        module = self._module if entry is None else self._module.with_entry(entry.removeprefix("@"))
+        return Finished(with_intermediates(module, names))
 
 
 def size_name(text: str, taken: Iterable[str]) -> str:

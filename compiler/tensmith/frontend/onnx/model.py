@@ -66,7 +66,7 @@ class Model(Source):
         names: dict[str, str] = {}
         return {name: stated_type(info, names) for name, info in self.output_infos.items()}
 
-    def saving(self, names: Sequence[str]) -> Source:
+    def saving(self, names: Sequence[str], entry: str | None) -> Source:
         graph = self.proto.graph
         known = {*self.input_infos, *self.initializers, *(x for n in graph.node for x in n.output)}
         for name in names:
