@@ -183,6 +183,13 @@ void launch(CUmodule module, const json &step, const Sizes &sizes, const Address
      nullptr, parameters.data(), nullptr);
 }
 
+// Without a file that this host can read, the manifest's own messages serve.
+json read_details(const fs::path &path) {
+  if (!fs::exists(path)) return json::array();
+  const json file = json::parse(read_file(path));
+  return file.at("version") == 1 ? file.at("faults") : json::array();
+}
+
 // An entry of faults.json, with the numbers that the kernel left.
 string explained(const json &details, const Addresses &addresses) {
   const CUdeviceptr words = addresses.at("workspace").at(details.at("tensor"));
@@ -310,8 +317,7 @@ void save(const json &output, const Sizes &sizes, CUdeviceptr address, const fs:
 
 void run(const fs::path &bundle, const fs::path &results, const std::vector<Input> &inputs) {
   json manifest = json::parse(read_file(bundle / "launch.json"));
-  const fs::path faults = bundle / "faults.json";
-  manifest["details"] = fs::exists(faults) ? json::parse(read_file(faults)) : json::array();
+  manifest["details"] = read_details(bundle / "faults.json");
   const json &version = manifest.at("version");
   require(version == 2 || version == 3, "this host reads versions 2 and 3 of launch.json");
   Sizes sizes = bind_sizes(manifest, inputs);

@@ -101,6 +101,14 @@ def test_the_host_refuses_a_wrong_call(host, tmp_path, message):
     assert not (tmp_path / "results").exists()
 
 
+def test_the_host_passes_over_fuller_messages_of_an_unknown_version(host, tmp_path):
+    write_bundle(compiled(EMBED), tmp_path)
+    faults = tmp_path / "faults.json"
+    faults.write_text(faults.read_text().replace('"version": 1', '"version": 2'))
+    status, output = host(FakeCuda(), np.int32([-8]), np.ones((1, 1), np.float32))
+    assert status == 1 and "an index is out of range for an axis of size 7" in output
+
+
 def test_the_host_names_a_missing_gpu_and_an_unknown_version(host, tmp_path):
     *_, manifest = write_bundle(compiled(EMBED), tmp_path)
     status, output = host(FakeCuda(capabilities=()), *embed_inputs(1))

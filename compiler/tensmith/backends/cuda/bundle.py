@@ -32,7 +32,7 @@ from .ptxas import Assembly, Resources, assemble
 VERSION, EARLIER_VERSION = 3, 2
 MANIFEST, SCHEMA = "launch.json", "launch.schema.json"
 _PTX, _CUBIN, _CONSTANTS = "kernels.ptx", "kernels.cubin", "constants.bin"
-_FAULTS = "faults.json"
+_FAULTS, _FAULTS_VERSION = "faults.json", 1
 
 
 def write_bundle(
@@ -48,7 +48,7 @@ def write_bundle(
             f"{MANIFEST} describes code for a GPU such as sm_80, not for {executable.target}"
         )
     assembly = assemble(executable.code.decode(), executable.target) if cubin else None
-    details = _details(executable)
+    faults = {"version": _FAULTS_VERSION, "faults": _details(executable)}
     files: dict[str, Sequence[bytes | memoryview]] = {
         _PTX: [executable.code],
         **({_CUBIN: [assembly.cubin]} if assembly else {}),
@@ -57,7 +57,7 @@ def write_bundle(
             for array in executable.constants
             for part in (array.reshape(-1).view("u1").data, padding_after(array))
         ],
-        **({_FAULTS: [_spell(details).encode(), b"\n"]} if details else {}),
+        **({_FAULTS: [_spell(faults).encode(), b"\n"]} if faults["faults"] else {}),
         SCHEMA: [(importlib.resources.files(__package__) / SCHEMA).read_bytes()],
         MANIFEST: [_spell(_manifest(executable, assembly)).encode(), b"\n"],
     }
