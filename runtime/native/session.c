@@ -100,7 +100,7 @@ static void explain(const tsm_image *image, int status, const int64_t *registers
         const long long number = registers[strtol(text, &rest, 10)];
         at += (size_t)(next == 1 ? snprintf(message + at, size - at, "%lld", number)
                                  : snprintf(message + at, size - at, "%llu", (unsigned long long)number));
-        text = rest;
+        text = rest + 1; /* the semicolon */
     }
     if (at < size) message[at] = 0;
 }

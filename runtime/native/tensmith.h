@@ -149,8 +149,8 @@ typedef struct {
     tsm_register threads;        /* its initial value is the number of threads */
     const char *const *features; /* that the CPU must have, up to a null */
     const char *const *faults;   /* what each positive status means */
-    /* The same with the call's numbers. The byte 1 or 2, and a register in decimal, stand for that
-       register as a signed or an unsigned number. */
+    /* The same with the call's numbers. The byte 1 or 2, a register in decimal and a semicolon
+       stand for that register as a signed or an unsigned number. */
     const char *const *details;
 } tsm_image;
 

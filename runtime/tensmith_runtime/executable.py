@@ -51,9 +51,7 @@ class Launch:
     fault: str | None = None
     location: Location | None = None
     external: External | None = None  # then `kernel` names its capsule
-    details: str | None = (
-        None  # a fuller `fault`, for the numbers that it leaves in its last buffer
-    )
+    details: str | None = None  # a fuller `fault`, with the numbers in its last buffer
 
 
 @dataclass(frozen=True, eq=False)

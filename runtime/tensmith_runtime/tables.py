@@ -291,19 +291,24 @@ def details_in(executable: Executable, registers: bytes) -> list[int]:
 def explanations(executable: Executable, table: Any) -> Iterator[str]:
     """What each positive status of a `tsm_program` means, with registers where `tsm_image` says."""
     first, names = details_register(executable), sorted(executable.run_time_names)
+
+    def number(register: int, is_signed: bool = True) -> str:
+        return f"{chr(1 if is_signed else 2)}{register};"
+
     for status, launch in enumerate(executable.launches, 1):
         if launch.details is None:
             yield printable(executable.failure(status).message)
         else:
             details = printable(launch.details)
-            yield spelled_with(details, lambda x: f"{chr(1 if x.is_signed else 2)}{first + x.at}")
+            yield spelled_with(details, lambda x: number(first + x.at, x.is_signed))
     steps = table.instructions[: table.instruction_count]
     checks = {x.result: x for x in steps[::-1] if _OPERATIONS[x.operation] == "check"}
     for status, guard in enumerate(executable.checks, len(executable.launches) + 1):
         condition, check = guard.condition, checks[status]
         used = sizes.names_of((condition.left, condition.right))
-        given = (f", {x} = \1{at}" for at, x in enumerate(names, THREADS_REGISTER + 1) if x in used)
-        sides = f"\1{check.left} and \1{check.right}"
+        registers = enumerate(names, THREADS_REGISTER + 1)
+        given = (f", {name} = {number(at)}" for at, name in registers if name in used)
+        sides = f"{number(check.left)} and {number(check.right)}"
         yield f"{printable(condition.reason)}: {condition} fails for {sides}{''.join(given)}"
 
 

@@ -9,6 +9,7 @@ import pytest
 import tensmith
 from tensmith.driver import lower_module
 from tensmith.options import Options
+from tensmith_runtime.tables import describe, explanations
 from tests.support.programs import module_of
 
 LOOKUP = "%row = graph.dynamic_slice %ids, %k {size = 1}; %v = graph.gather %x, %row;"
@@ -63,6 +64,17 @@ def test_the_message_is_the_same_everywhere(name, element, bad, device):
         with pytest.raises(tensmith.InputError) as caught:
             run({"x": np.zeros(5, "f"), "ids": ids})
         assert caught.value.message.removeprefix("graph.gather: ") == message
+
+
+def test_text_may_follow_a_number_in_the_messages_for_c():
+    """A digit must not be taken for a part of the register's number."""
+    module = module_of("%y = graph.gather %x, %at; return %y", "f32", x="5xf32", at="i64")
+    text = str(lower_module(module, Options())).replace("index {} is", "index {}000 is")
+    executable = tensmith.compile(tensmith.parse(text)).executable
+    table = describe(executable, [1] * len(executable.launches), 1)
+    said = "".join(explanations(executable, table))
+    registers = [int(digits) for digits in re.findall(r"\x01(\d+)", said)]
+    assert "000 is" in said and 0 < max(registers) < table.register_count
 
 
 def test_a_slice_says_how_long_it_is(device):
