@@ -12,6 +12,9 @@ def test_every_op_has_a_row():
     covered = {"graph.parameter", "graph.require", "graph.audit", "graph.remark"}
     covered |= {"graph.schedule", "graph.pin"}
     covered |= {"graph.for", "graph.yield"}  # tests/state has these
+    # tests/graph/test_decisions.py has the other control flow, and the forms that passes give it.
+    covered |= {"graph.if", "graph.while", "graph.condition", "graph.bind_size"}
+    covered |= {"graph.repeat", "graph.fail"}
     covered |= {f"graph.{use.op}" for case in CASES for use in case.uses}
     assert covered == {name for name in DEFINITIONS if name.startswith("graph.")}
 
