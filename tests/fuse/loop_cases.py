@@ -52,7 +52,7 @@ def in_place(type, axis, reads, writes, steps, words=INSIDE, mix="graph.fma %a, 
         f"%{name} = graph.add %{name}1, %{name}2;"
         for name, (slope, first) in zip("ijk", (*reads, writes), strict=True)
     )
-    body = f"""%n = graph.size {{of = "max({steps}, 0)"}};
+    body = f"""%n = graph.size {{of = "{steps}"}};
         %y = graph.for %t to %n iter_args(%u = %x) {{ {offsets}
           %a = graph.dynamic_slice %u, %i {{axis = {axis}, size = 1}};
           %b = graph.dynamic_slice %u, %j {{axis = {axis}, size = 1}}; %c = {mix};
@@ -118,6 +118,11 @@ CASES = {
     "rk4 by rows": repeated("3x[N]xf32", rk4(0)),
     "matrix times state": repeated("4xf32", "%v = graph.matmul %w, %u", w="4x4xf32"),
     "states times matrix": repeated(N3, "%v = graph.matmul %u, %w", w="3x3xf32"),
+    "running sums": repeated("[N]x7xf32", "%a = graph.cumsum %u {axis = 1}; %v = graph.sin %a"),
+    "earlier products": repeated("5xf32", '%a = graph.scan %u {kind = "prod", exclusive = true,'
+                                          "reverse = true}; %v = graph.add %a, %x"),
+    "wide matrix": repeated("[N]x16xf32", "%v = graph.matmul %u, %w", "faster in vectors",
+                            w="16x16xf32"),
     "matrix power": repeated("[N]x2x2xf32", "%v = graph.matmul %u, %x"),
     "normalized": repeated(N3, "%a = graph.mul %u, %u; %s = graph.reduce_sum %a {axes = [1]};"
                                "%b = graph.div %u, %s; %v = graph.add %b, %x"),
@@ -148,11 +153,18 @@ CASES = {
             return %y#1""", INSIDE),
     "row by gather": repeated(N, "%a = graph.gather %w, %t; %v = graph.fma %u, 0.5, %a", w=TN),
     "own row": in_place(TN, 0, [(1, 0), (1, 0)], (1, 0), "T", FLAT),
+    "own row of most": in_place(TN, 0, [(1, 2), (1, 2)], (1, 2), "T-20", FLAT),
     "own row of some": in_place(TN, 0, [(2, 0), (2, 0)], (2, 0), "T floordiv 2", FLAT),
     "column before": in_place(NT, 1, [(1, 0), (1, 1)], (1, 1), "T-1"),
     "row after": in_place(TN, 0, [(-1, "T-1"), (-1, "T-2")], (-1, "T-2"), "T-1"),
     "two rows before": in_place(T, 0, [(1, 0), (1, 1)], (1, 2), "T-2"),
     "rows ahead": in_place(TN, 0, [(1, 2), (1, 1)], (1, 0), "T-2", "kernel"),
+    "counting down": (
+        {"x": T}, T,
+        """%n = graph.size {of = "T-2"}
+           %y = graph.for %t = %n to -1 step -1 iter_args(%u = %x) { %j = graph.add %t, 1
+             %a = graph.dynamic_slice %u, %j {size = 1}; %b = graph.fma %a, 0.5, 1.0
+             %v = graph.dynamic_update %u, %b, %t; graph.yield %v }; return %y""", INSIDE),
     "first row": in_place(TN, 0, [(0, 0), (1, 0)], (1, 0), "T"),
     "every other row": in_place(TN, 0, [(2, 0), (2, 1)], (2, 2), "(T-1) floordiv 2"),
     "mirrored row": in_place(TN, 0, [(-1, "T-1"), (1, 0)], (1, 0), "T"),

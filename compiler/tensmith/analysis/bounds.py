@@ -93,6 +93,8 @@ def _quotient(a: Size, b: Size) -> Size | None:
     """Rounded toward zero."""
     if not isinstance(b, int) or not b:
         return None
+    if abs(b) == 1:
+        return a * b
     up, down = (Ranges().simplify(sizes.maximum(x, 0)) // abs(b) for x in (a, -a))
     return up - down if b > 0 else down - up
 

@@ -127,7 +127,8 @@ class Draft:
         region = Region(s.t, self.terms, {x: at for at, x in enumerate(results)})
         body, ends = region.builders[root], dict(self.cells)
         if self.is_flat:
-            extents = {self.loop.step: self.nest.loop["steps"], **extents}
+            steps = s.ranges.simplify(sizes.maximum(self.nest.loop["steps"], 0))
+            extents = {self.loop.step: steps, **extents}
             region.builders[self.loop] = body
             if not (ends := self._as_writes()):
                 region.store(self.loop)

@@ -33,7 +33,8 @@ from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64, TensorType
 
 from .nest import Nest
-from .sums import contracted, reduced
+from .rows import is_small
+from .sums import contracted, reduced, scanned
 from .terms import Declined, Scope, Term, Terms, described
 
 # Beyond these a step is long enough to pay for its launches, and slow to compile.
@@ -125,6 +126,8 @@ class Elements(ABC):
                 return self._updated(op, index)
             case "reduce":
                 return self._reduction(op, index)
+            case "scan":
+                return self._scan(op, index)
             case "matmul":
                 return self._product(op, index)
             case _ if definition_of(op.name).pointwise:
@@ -221,6 +224,18 @@ class Elements(ABC):
                 at.insert(axis, position)
             sources.append((x, tuple(at)))
         return sources, lambda terms: reduced(self.t, op["kind"], element, op["block"], terms)
+
+    def _scan(self, op: Op, index: Shape) -> Rule:
+        (x,), axis = op.operands, op["axis"] % len(index)
+        length, at = x.tensor.shape[axis], index[axis]
+        if not (isinstance(length, int) and isinstance(at, int) and is_small(length)):
+            raise Declined(f"its {described(op)} runs along an axis that may be long")
+        if length > op["block"]:
+            raise Declined(f"its {described(op)} has several blocks")
+        places = range(length)[:: -1 if op["reverse"] else 1]
+        count = places.index(at) + (not op["exclusive"]) if at in places else 0
+        sources = [(x, (*index[:axis], n, *index[axis + 1 :])) for n in places[:count]]
+        return sources, lambda terms: scanned(self.t, op["kind"], x.tensor.element, terms)[-1]
 
     def _product(self, op: Op, index: Shape) -> Rule:
         if op in self.nest.on_tensor_cores:

@@ -5,14 +5,18 @@ On a GPU it always is: a launch there costs more than any step that fits in a ke
 
 from __future__ import annotations
 
+import math
+
 from tensmith.analysis.cost import op_cycles
 from tensmith.passes.discardable import is_node
 from tensmith.targets import Target
 from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.sizes import Size
 
 from .draft import Draft
+from .rows import MAX_UNROLLED
 from .terms import Declined, Term
 
 # A launch on a CPU, in scalar instructions of which a core takes three in a cycle.
@@ -25,12 +29,28 @@ _HUGE = 2**30  # keeps a product of two sizes from overflowing
 
 
 def require_vectors(draft: Draft, target: Target) -> None:
-    """A lone state that is unrolled into scalars gives up the vectors that launches would use."""
+    """Unrolling a short axis gives up the vectors that launches would lay along it. That counts
+    where the kernel has no long axis for its own, or where a product fills its register tile."""
+    if target.is_simt or draft.is_flat:
+        return
     ops = [op for op in draft.nest.ops if is_node(op)]
-    sums = sum(definition_of(op.name).form in ("reduction", "contraction") for op in ops)
-    on_host = _LAUNCH * (len(draft.nest.carried) + sums) + 3 * sum(map(op_cycles, ops))
-    if not (target.is_simt or draft.is_flat or draft.lanes) and draft.cycles > on_host:
+    if draft.lanes:
+        products = (op.result.tensor for op in ops if op.name == "graph.matmul")
+        is_faster = any(x.rank and x.shape[-1] == MAX_UNROLLED for x in products)
+    else:
+        sums = sum(definition_of(op.name).form in ("reduction", "contraction") for op in ops)
+        launches = _LAUNCH * (len(draft.nest.carried) + sums)
+        is_faster = draft.cycles > launches + 3 * sum(map(_vector_cycles, ops))
+    if is_faster:
         raise Declined("its step is faster in vectors than unrolled into scalars")
+
+
+def _vector_cycles(op: Op) -> int:
+    """With a vector along its last axis."""
+    shape = op.results[0].tensor.shape[:-1]
+    depth = op.operands[0].tensor.shape[-1:] if op.name == "graph.matmul" else ()
+    short = (n for n in (*shape, *depth) if isinstance(n, int) and n <= MAX_UNROLLED)
+    return op_cycles(op) * math.prod(short)
 
 
 def streaming(draft: Draft, target: Target) -> Size:

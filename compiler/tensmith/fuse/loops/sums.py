@@ -1,4 +1,4 @@
-"""Short reductions and products, term by term in the fixed order."""
+"""Short reductions, scans and products, term by term in the fixed order."""
 
 from __future__ import annotations
 
@@ -35,6 +35,17 @@ def reduced(t: Terms, kind: str, element: DType, block: int, terms: Sequence[Ter
     while totals[1:]:
         totals = [reduce(join, totals[at : at + 2]) for at in range(0, len(totals), 2)]
     return totals[0]
+
+
+def scanned(t: Terms, kind: str, element: DType, terms: Sequence[Term]) -> list[Term]:
+    """The reductions of no terms, of one, of two and so on, by Sklansky's network."""
+    sums, distance = list(terms), 1
+    while distance < len(sums):
+        for k in (k for k in range(len(sums)) if k & distance):
+            sums[k] = t.graph(JOINS[kind], sums[k // distance * distance - 1], sums[k])
+        distance *= 2
+    start = t.number(identity(kind, element), element)
+    return [start, *(t.graph(JOINS[kind], start, x) for x in sums)]
 
 
 def contracted(t: Terms, element: DType, factors: Sequence[Term]) -> Term:
