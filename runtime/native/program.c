@@ -13,8 +13,6 @@
 #define POLL_SECONDS 0.05
 #define CLOCK_CYCLES 200000
 #define LEAST_CYCLES 200
-/* A launch that may outlast POLL_SECONDS reads the clock between its tasks too. */
-#define LONG_CYCLES 50000000
 #define UNCOSTED_TASKS 16
 
 static int64_t floor_divide(int64_t a, int64_t b) {
@@ -106,9 +104,10 @@ static void ask_when_due(call *self) {
 /* Between tasks. It leaves the status word alone, which other threads' kernels may be writing. */
 static int is_stopped(void *context) {
     call *self = context;
-    if (++self->unclocked_tasks < self->tasks_per_clock) return 0;
-    self->unclocked_tasks = 0;
-    ask_when_due(self);
+    if (++self->unclocked_tasks >= self->tasks_per_clock) {
+        self->unclocked_tasks = 0;
+        ask_when_due(self);
+    }
     return self->is_stopped;
 }
 
@@ -138,9 +137,10 @@ static void run_launch(call *self, int64_t position) {
     sizes[-2] = (intptr_t)self;
     for (int64_t j = 0; j < launch->buffer_count; j++) buffers[j] = address(self, launch->buffers[j]);
     for (int64_t j = 0; j < launch->size_count; j++) sizes[j] = registers[launch->sizes[j]];
-    /* A launch that has to keep to one thread states no cost, whatever it takes. */
+    /* The clock is read between tasks too, since a cost may be far too low: that of a loop whose
+       steps data decides is a guess, and a launch that has to keep to one thread states none. */
     const int64_t tasks = registers[launch->tasks];
-    const int is_long = tasks > 1 && (cycles >= LONG_CYCLES || !cycles);
+    const int is_long = self->stop && tasks > 1 && (cycles >= CLOCK_CYCLES || !cycles);
     if (is_long) self->tasks_per_clock = cycles ? CLOCK_CYCLES / (cycles / tasks + 1) : UNCOSTED_TASKS;
     const tsm_job job = {
         .kernel = launch->kernel,
@@ -149,7 +149,7 @@ static void run_launch(call *self, int64_t position) {
         .tasks = tasks,
         .scratch = address(self, launch->scratch),
         .scratch_bytes = registers[launch->scratch_bytes],
-        .is_stopped = self->stop && is_long ? is_stopped : NULL,
+        .is_stopped = is_long ? is_stopped : NULL,
         .poll = self->stop ? poll_inside : NULL,
         .context = self,
     };

@@ -13,6 +13,8 @@
 
 typedef void (*kernel)(void *const *, const int64_t *, int64_t, void *);
 
+static int never_stop(void *context) { return 0; }
+
 int main(int count, char **arguments) {
     void *library = count == 3 ? dlopen(arguments[1], RTLD_NOW) : NULL;
     if (!library) return fprintf(stderr, "%s\n", dlerror()), 1;
@@ -25,8 +27,10 @@ int main(int count, char **arguments) {
         int64_t tasks = word[8], scratch = word[9], buffer_count = word[10], size_count = word[11];
         void *buffers[buffer_count];
         for (int64_t i = 0; i < buffer_count; i++) buffers[i] = memory + word[12 + i];
-        for (int64_t task = 0; task < tasks; task++)
-            run(buffers, word + 12 + buffer_count, task, memory + scratch);
+        int64_t passed[size_count + 2], *sizes = passed + 2;
+        sizes[-1] = (intptr_t)never_stop;
+        for (int64_t i = 0; i < size_count; i++) sizes[i] = word[12 + buffer_count + i];
+        for (int64_t task = 0; task < tasks; task++) run(buffers, sizes, task, memory + scratch);
         word += 12 + buffer_count + size_count;
     }
     return 0;

@@ -24,6 +24,7 @@ _STRETCH = 32 << 20
 _ROOM = _STRETCH - GUARD
 _SPOILED = 64 << 10  # bytes of a scratch buffer
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+_POLL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
 
 @contextmanager
@@ -54,6 +55,10 @@ class FencedProgram(Program):
         longest = max((launch.scratch_bytes for launch in executable.launches), default=0)
         self._scratch = mapped(GUARD + longest, range(0, GUARD + longest, _STRETCH))[GUARD:]
         self.scratch_address = self._scratch.ctypes.data
+
+    def is_stopped(self):
+        """What a kernel's long loops ask."""
+        return False
 
     def _spoiled(self, length):
         return guarded(np.full(length, 0xFF, np.uint8), self._at_end)
@@ -99,7 +104,9 @@ class FencedProgram(Program):
     def _launch(self, launch, addresses, bound):
         kernel = _KERNEL(self._library.addresses[launch.kernel])
         buffers = np.array([addresses[buffer] for buffer in launch.buffers], np.uint64)
-        given = np.array([sizes.evaluate(size, bound) for size in launch.sizes], np.int64)
+        passed = [sizes.evaluate(size, bound) for size in launch.sizes]
+        poll = _POLL(lambda context: self.is_stopped())
+        given = np.array([0, ctypes.cast(poll, ctypes.c_void_p).value, *passed], np.int64)[2:]
         for stretch in range(0, launch.scratch_bytes, _STRETCH):
             start = stretch + (_ROOM - _SPOILED if self._at_end else 0)
             self._scratch[start : start + _SPOILED] = 0xFF

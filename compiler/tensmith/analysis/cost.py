@@ -44,10 +44,15 @@ def steps_around(kernel: Kernel) -> dict[Op, Size]:
     """For each op, the steps of the loops that it stands in."""
     steps: dict[Op, Size] = dict.fromkeys(kernel.ops, 1)
     for op in kernel.all_ops:
-        own = _GUESSED_STEPS if _is_open(op) else op["steps"] if op.name == REPEAT else 1
         for region in op.regions:
-            steps |= dict.fromkeys(region.ops, steps[op] * sizes.maximum(own, 0))
+            steps |= dict.fromkeys(region.ops, steps[op] * _steps_of(op))
     return steps
+
+
+def _steps_of(op: Op) -> Size:
+    if _is_open(op):
+        return _GUESSED_STEPS
+    return sizes.maximum(op["steps"], 0) if op.name == REPEAT else 1
 
 
 def _is_open(op: Op) -> bool:
@@ -55,6 +60,18 @@ def _is_open(op: Op) -> bool:
     if op.name != REPEAT:
         return op.name in LOOPS
     return any(name[0] == "$" for name in sizes.names(op["steps"]))
+
+
+def work_in_step(kernel: Kernel, loop: Op) -> Size:
+    """The most steps and terms behind one op, in one step of a loop at one point."""
+    steps: dict[Op, Size] = dict.fromkeys(loop.regions[0].ops, 1)
+    work: Size = 1
+    for op in loop.regions[0].walk():
+        for region in op.regions:
+            steps |= dict.fromkeys(region.ops, steps[op] * _steps_of(op))
+        axes = kernel.depends[op].union(kernel.over.get(op, ())) - kernel.depends[loop]
+        work = sizes.maximum(work, steps[op] * kernel.count(axes))
+    return work
 
 
 def executions(kernel: Kernel) -> dict[Op, Size]:

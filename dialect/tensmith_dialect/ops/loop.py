@@ -185,7 +185,7 @@ def _infer_store(site: Site) -> Sequence[Type]:
 
 def _infer_poll(site: Site) -> Sequence[Type]:
     if site.types[0] is not I64:
-        raise CompileError(f"its step must be one i64, not {site.types[0]}")
+        raise CompileError(f"its work must be one i64, not {site.types[0]}")
     return []
 
 
@@ -325,7 +325,8 @@ OPS = (
         "With `write`, other cores give up their copies.",
         _infer_prefetch, at=SIZE, level=INTEGER.optional(1), write=BOOL.optional(False),
         effects=True),
-    op("poll", "step", "After each `period` steps, ends a CPU's task if its call is being stopped.",
+    op("poll", "work", "Adds to the work that a CPU's task has done. After each `period` of it, "
+        "ends the task if its call is being stopped.",
         _infer_poll, period=POSITIVE, effects=True),
     op("for", "carried*", "Runs its region for index = start, start + step, ... below stop.",
         _infer_for, index=STRING, start=SIZE.optional(0), stop=SIZE, step=POSITIVE.optional(1),

@@ -33,6 +33,8 @@ class CpuEmitter(FunctionEmitter):
         for position, name in enumerate(function.attributes.get("loop.sizes", ())):
             self.sizes[name] = entry("i64", "%sizes", position)
         self.sizes[TASK] = "%task"
+        if any(op.name == "loop.poll" for op in function.body.walk()):
+            body.line("%unpolled = alloca i64", "store i64 0, ptr %unpolled")
         parameters = f"ptr %buffers, ptr %sizes, i64 %task, ptr noalias align {ALIGNMENT} %scratch"
         settings = {"prefer-vector-width": "512", **self.target.function_attributes}
         attributes = " ".join(["nounwind", *(f'"{key}"="{x}"' for key, x in settings.items())])
@@ -63,12 +65,15 @@ class CpuEmitter(FunctionEmitter):
                 return []
         return super().op(op, operands)
 
-    def poll(self, step: str, period: int) -> None:
+    def poll(self, work: str, period: int) -> None:
         """The call is marked as rare, so that the loop's registers are saved only around it."""
         body, label = self.body, self.body.fresh("poll")
-        is_due = body.value(f"icmp eq i64 {body.value(f'urem i64 {step}, {period}')}, {period - 1}")
+        total = body.value(f"add i64 {body.value('load i64, ptr %unpolled')}, {work}")
+        body.line(f"store i64 {total}, ptr %unpolled")
+        is_due = body.value(f"icmp uge i64 {total}, {period}")
         weights = f'!prof !{{!"branch_weights", i32 1, i32 {_RARELY}}}'
         body.line(f"br i1 {is_due}, label %{label}, label %{label}.after, {weights}", f"{label}:")
+        body.line("store i64 0, ptr %unpolled")
         places = [body.value(f"getelementptr i64, ptr %sizes, i64 {at}") for at in (-1, -2)]
         function, context = (body.value(f"load ptr, ptr {place}") for place in places)
         is_stopped = body.value(

@@ -13,14 +13,11 @@ from tensmith.loop.builder import Var
 from tensmith.loop.complex import Complex, ComplexVar
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import flow
-from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 
 from .nest import Index
+from .polls import in_stretches, until_done
 from .walk import Instance, Walk
-
-# The steps between two polls, each of which reads the clock: milliseconds, or less.
-_PERIOD, _OUTER_PERIOD = 1 << 16, 1 << 6
 
 
 def party(walk: Walk, op: Op, index: Index) -> Hashable:
@@ -79,21 +76,12 @@ def _among_live(walk: Walk, condition: Var) -> Var:
     return condition & walk.b.holds(*walk.tail, lanes=walk.lanes) if is_masked else condition
 
 
-def _poll(walk: Walk, op: Op, step: Var, steps: Size | None = None) -> None:
-    """Lets Ctrl-C stop a loop that may be long. A launch on a GPU runs to its end."""
-    has_inner = any(x.name in flow.LOOPS for x in op.regions[0].walk())
-    b, period = walk.b, _OUTER_PERIOD if has_inner else _PERIOD
-    if not b.target.is_simt and (steps is None or not b.ranges.nonnegative(period - steps)):
-        b.effect("poll", [step], period=period)
-
-
 def _repeat(walk: Walk, op: Op, indices: Sequence[Index]) -> list[list[Var]]:
     b, (body,), lanes = walk.b, op.regions, walk.width(op, indices[0])
     steps = walk.point(op, indices[0]).access(op)[0]
     state = _parts((walk.value(x, index) for index in indices for x in op.operands), lanes)
     for _ in b.when(steps - 1, carry=state):  # no load moves out of a loop that has no steps
-        for step in b.range(steps, carry=state, hint="step"):
-            _poll(walk, op, b.index(step), steps)
+        for step in in_stretches(walk, op, steps, state):
             inner, parts = (
                 replace(walk.inside(), steps={**walk.steps, op["index"]: step}),
                 iter(state),
@@ -112,9 +100,8 @@ def _loop(walk: Walk, op: Op, index: Index) -> list[Var]:
     entering = b.holds(*walk.tail, lanes=lanes).widened(lanes) if lanes > 1 else b.holds()
     initial = _parts((walk.value(x, index) for x in flow.initial_of(op)), lanes)
     state = [b.constant(0, I64), entering, *initial]
-    for again in b.repeat(state):
+    for again in until_done(walk, op, state):
         number, live, *carried = state
-        _poll(walk, op, number)
         inner = _masked(walk, live)
         inner.give(flow.carried_by(op), index, _joined(op.results, iter(carried)))
         if op.name == flow.FOR:
