@@ -78,3 +78,21 @@ def test_pairs_that_are_a_result_are_computed_once():
 def test_a_sum_over_all_pairs_is_still_split_among_threads():
     module = pairs("%a = graph.reduce_sum %flat; return %a", "1x1xf32", 3)
     assert launches(checked_program(module, {"N": 70, "M": 61})) == 2
+
+
+def test_rows_of_a_table_leave_a_product_its_recipe():
+    body = """%e = graph.gather %t, %i; %bag = graph.reduce_sum %e {axes = [1], keepdims = false}
+      %a = graph.matmul %bag, %w; return %a"""
+    module = module_of(body, "[N]x8xf32", t="121x64xf32", i="[N]x5xi64", w="64x8xf32")
+    assert "contraction" in tensmith.compile(module).plan["launches"][-1]["kernel"]
+
+
+@pytest.mark.parametrize("depth", [2, 12])
+def test_moments_of_a_generated_value_compute_it_once(depth, device):
+    body = "%v0 = graph.iota {axis = 0} : tensor<[N]xf32>;"
+    body += "".join(f"%v{n + 1} = graph.sin %v{n};" for n in range(depth))
+    body += f"%q = graph.mul %v{depth}, %v{depth}; %a = graph.reduce_sum %v{depth};"
+    module = module_of(
+        f"{body} %b = graph.reduce_sum %q; return %a, %b", "1xf32, 1xf32", x="[N]xf32"
+    )
+    assert launches(checked_program(module, {"N": 37}, device=device)) == 2  # blocks, then totals

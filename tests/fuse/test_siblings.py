@@ -110,3 +110,13 @@ def test_the_yields_of_a_step(name, device):
     assert_like_interpreter(module, program, ramp(37), -2 * ramp(37), ramp(5))
     step = (program.plan["launches"][at] for at in program.plan["loops"][0]["launches"])
     assert [launch["in_place"] for launch in step if "map" in launch["kernel"]] == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "other", "count"),
+    [("[N]", 3, "%x", 2), ("[N]", 16, "%x", 1), ("100", 3, "%x", 1), ("[N]", 3, "%b", 1)],
+)
+def test_a_large_flat_map_does_not_follow_short_rows(rows, width, other, count):
+    body, full = f"%b = {SUM.format('%x')}; %a = graph.mul %x, {other}", f"{rows}x{width}xf32"
+    module = module_of(f"{body}; return %a, %b", f"{full}, {rows}x1xf32", x=full)
+    assert launches(checked_program(module, {"N": 37})) == count

@@ -31,6 +31,7 @@ from tensmith.options import Options
 from tensmith.passes.discardable import COPY, NODES, nodes_of
 from tensmith.passes.manager import define_pass
 from tensmith.plan.planner import nodes_on_host
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value
@@ -91,7 +92,7 @@ def fuse(module: Module, options: Options, *, max_cycles: int = 400) -> Module:
     function = with_joined_updates(with_safe_indices(module).entry)
     function = rewrite(function, fill_afresh)
     function = rewrite(function, functools.partial(_copy_results, _needs_copies(function)))
-    function = _Fusion(function, max_cycles, options.target.private_cache_bytes).run()
+    function = _Fusion(function, max_cycles, options.target).run()
     if hosted := nodes_on_host(module, options):
         function = rewrite(function, functools.partial(_without_nodes, hosted))
     return module.with_functions(function)
@@ -145,11 +146,11 @@ class _Use:
 
 
 class _Fusion:
-    def __init__(self, function: Function, max_cycles: int, cached_bytes: int) -> None:
-        self.function, self.max_cycles = function, max_cycles
+    def __init__(self, function: Function, max_cycles: int, target: Target) -> None:
+        self.function, self.max_cycles, self.target = function, max_cycles, target
         self.analysis, self.overwrites = FusionAnalysis(function), Overwrites(function)
         self.analysis.in_memory |= self.overwrites.staged
-        self.outsized = outsized_values(function.ops, cached_bytes)
+        self.outsized = outsized_values(function.ops, target.private_cache_bytes)
         self.results = set(function.results)
         self.requests: dict[Value, dict[tuple[Group, IndexedValue], _Use]] = {}
         self.groups: dict[Value, Group] = {}
@@ -316,7 +317,7 @@ class _Fusion:
         if use.contracted and value in self.analysis.anchor and not is_cheaper_later:
             return False  # an epilogue runs once, and a prologue once for each block of columns
         repeated = not group.axes_in(element.index) >= use.loops
-        is_cheap = _cycles(op, use) == 1
+        is_cheap = op_cycles(op) == 1 or _is_hoisted(element, use)
         return not repeated or is_cheap or self.analysis.anchor.get(value) == "graph.reduce"
 
     def is_cheaper_again(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
@@ -390,12 +391,16 @@ class _Fusion:
                 self.request(group, source, source_use)
         self.unplaced[group].discard(element.value)
         group.steps.append(Computed(element, existing, reduced))
-        group.cycles += 0 if op.name in (*VIEWS, *GENERATED) else _cycles(op, use)
+        if op.name not in (*VIEWS, *GENERATED):
+            # A GPU's thread has few elements over which to spread a scalar's cost.
+            is_shared = _is_hoisted(element, use) and not self.target.is_simt
+            group.cycles += 1 if is_shared else op_cycles(op)
 
 
-def _cycles(op: Op, use: _Use) -> int:
-    """For each element. A scalar, such as a step's random key, is computed outside the loops."""
-    return 1 if op.result.tensor.rank == 0 and use.loops else op_cycles(op)
+def _is_hoisted(element: IndexedValue, use: _Use) -> bool:
+    """A scalar, such as a step's random key, is computed outside the loops. Behind a pad or a
+    concat it is not, since what it reads has a condition on their indices."""
+    return not element.index and not element.where and bool(use.loops)
 
 
 def _joins_rows(group: Group, op: Op, element: IndexedValue, use: _Use) -> bool:

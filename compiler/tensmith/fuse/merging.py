@@ -26,6 +26,8 @@ from tensmith_dialect.support.lazy import cached_property
 
 # A reduction shares only its rows among threads. As long a map would have shared its elements.
 _LONG_ROW = 65536
+# A shorter row fills no vector of the widest target, where a flat map would have filled them all.
+_SHORT_ROW = 16
 
 # For each axis of the guest, an index over the host's axes.
 _Axes = Mapping[str, Size]
@@ -52,6 +54,10 @@ class Sibling:
         given = dict(zip(self.kernel.inputs, self.op.operands, strict=True))
         reads = {op: given[op.operands[0]] for op in self.kernel.ops if op.name == "kernel.read"}
         return reads | dict(zip(self.kernel.writes, self.results, strict=True))
+
+    @cached_property
+    def nodes(self) -> frozenset[int]:
+        return frozenset(nodes_of(self.op))
 
     @property
     def overwrites(self) -> dict[Value, Value]:
@@ -132,6 +138,8 @@ class Merge:
             own = sizes.names_of(self.axes[axis] for axis in last)
             return own.issuperset(host.written_axes()[-1:])
         rows, length = map(sizes.limit, (host.count(host.row_axes()), host.count(host.summed)))
+        if length < _SHORT_ROW and rows * length >= _LONG_ROW and _is_flat(guest):
+            return False
         return (rows >= target.parallel_tasks or length < _LONG_ROW) and all(
             not access.where and all(guest.stride(op, axis) in (0, 1) for axis in last)
             for op, access in guest.accesses.items()
@@ -154,7 +162,7 @@ class Merge:
         outer.location = host.location
         attributes = {"axes": host["axes"], "extents": host["extents"]}
         attributes["into"] = None if max(into) < 0 else into if into[1:] else into[0]
-        attributes[NODES] = sorted({*nodes_of(self.first.op), *nodes_of(self.second.op)})
+        attributes[NODES] = sorted(self.first.nodes | self.second.nodes)
         region = Block([*body.inputs.values()], body.builder.ops)
         types = [x.type for x in results]
         return Sibling(
@@ -170,6 +178,12 @@ def merges(first: Sibling, second: Sibling) -> Iterator[Merge]:
         if [*own.values()] == [*theirs.values()]:
             ways.append(dict(zip(own, map(sizes.symbol, theirs), strict=True)))
         yield from filter(Merge.is_aligned, (Merge(first, second, host, way) for way in ways))
+
+
+def _is_flat(kernel: Kernel) -> bool:
+    """Whether it reads only scalars and the offset that it writes, so its axes collapse to one."""
+    written = kernel.accesses[kernel.writes[0]].offset
+    return all(x.offset == written or isinstance(x.offset, int) for x in kernel.accesses.values())
 
 
 def _positions(kernel: Kernel) -> list[str]:

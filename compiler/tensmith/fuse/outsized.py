@@ -37,9 +37,11 @@ def outsized_values(ops: Sequence[Op], cached_bytes: int) -> set[Value]:
     """Those that outgrow the cache, and every stored tensor that they can be computed from."""
     sources: dict[Value, frozenset[Size]] = {}  # the numbers of elements in those tensors
     for op in ops:
-        is_stored = op.name in (*ALWAYS_STORED, "graph.scan")
-        if stays(op) or is_stored or definition_of(op.name).form in _STORED_FORMS:
+        form = definition_of(op.name).form
+        if stays(op) or op.name in (*ALWAYS_STORED, "graph.scan") or form in _STORED_FORMS:
             continue
+        if form == "gather" and sources.keys().isdisjoint(op.operands):
+            continue  # rows looked up in a table grow with their indices, and no faster
         counts = frozenset(n for x in op.operands for n in sources.get(x, [x.tensor.count]))
         if _outgrows(op.result.tensor.count, counts):
             sources[op.result] = counts

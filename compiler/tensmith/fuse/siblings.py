@@ -28,6 +28,7 @@ from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.flow import YIELD
 from tensmith_dialect.ops.kernel import overwritten
 
+from .analysis import STORING_CYCLES
 from .merging import Merge, Sibling, merges
 
 _SOURCES = ("graph.constant", "graph.parameter")
@@ -122,14 +123,14 @@ class _Families:
         while joined := next(self.joined(family), None):
             family = joined
             self.of |= dict.fromkeys(family.members, family)
-        for key in (*op.operands, *op.results, *self.yields(family)):
+        for key in (*op.operands, *op.results, *self.yields(family), *nodes_of(op)):
             self.recent[key] = [*self.recent[key], op][-_TRIED:]
 
     def joined(self, family: _Family) -> Iterator[_Family]:
         """It and a kernel that it has something in common with, the nearest first."""
         read = [*family.sibling.op.operands]
         read += [y for x in read if x.op in self.of for y in self.of[x.op].sibling.results]
-        keys = (*read, *self.yields(family))
+        keys = (*read, *self.yields(family), *family.sibling.nodes)
         others = {self.of[op] for key in keys for op in self.recent.get(key, ())} - {family}
         for other in sorted(others, key=lambda other: -self.time(other.anchor)):
             first, second = sorted((family, other), key=lambda each: self.time(each.anchor))
@@ -141,7 +142,7 @@ class _Families:
         a, b = first.sibling, second.sibling
         return (
             self.stretch[first.anchor] == self.stretch[second.anchor]
-            and a.cycles + b.cycles <= self.max_cycles
+            and (a.cycles + b.cycles <= self.max_cycles or not a.nodes.isdisjoint(b.nodes))
             and len({*a.op.operands, *b.op.operands, *a.results, *b.results}) <= _MAX_TENSORS
             and set(a.results).isdisjoint(b.overwrites.values())
             # Fusion had another reason to store what only one kernel reads.
@@ -167,11 +168,20 @@ class _Families:
     def merged(self, first: _Family, second: _Family, bounds: Bounds) -> Sibling | None:
         members = {*first.members, *second.members}
         is_one_step = not self.yields(first).isdisjoint(self.yields(second))
-        for merge in merges(first.sibling, second.sibling):
-            if (is_one_step or merge.shares(self.origin)) and merge.suits_the_guest(self.target):
-                sibling = merge.build(lambda x: not members.issuperset(self.users[x]))
-                if len(sibling.results) <= _MAX_RESULTS and _is_sound(sibling, merge, bounds):
-                    return sibling
+        a, b = first.sibling, second.sibling
+        may_save = min(a.cycles, b.cycles) > STORING_CYCLES and not a.nodes.isdisjoint(b.nodes)
+        for merge in merges(a, b):
+            shares = is_one_step or merge.shares(self.origin)
+            if not ((shares or may_save) and merge.suits_the_guest(self.target)):
+                continue
+            sibling = merge.build(lambda x: not members.issuperset(self.users[x]))
+            if (
+                (shares or a.cycles + b.cycles - sibling.cycles > STORING_CYCLES)
+                and sibling.cycles <= self.max_cycles
+                and len(sibling.results) <= _MAX_RESULTS
+                and _is_sound(sibling, merge, bounds)
+            ):
+                return sibling
         return None
 
     def build(self, b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
