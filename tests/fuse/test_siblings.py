@@ -101,12 +101,11 @@ def test_donated_state_stays_in_place(name, device):
 @pytest.mark.parametrize("name", STEPS)
 def test_the_yields_of_a_step(name, device):
     body, expected = STEPS[name]
-    # The sum keeps the loop out of a kernel of its own.
     loop = f"""%y:3 = graph.for %i to 3 iter_args(%u = %a, %v = %b, %w = %c) {{
       %r = graph.cumsum %w; {body}; graph.yield %p, %q, %r }}; return %y#0, %y#1, %y#2"""
     types = "<[N]xf32>, <[N]xf32>, <5xf32>"
     module = state.module_of("%a: <[N]xf32>, %b: <[N]xf32>, %c: <5xf32>", types, loop)
-    program = tensmith.compile(module, device=device)
+    program = tensmith.compile(state.with_host_loops(module), device=device)
     assert_like_interpreter(module, program, ramp(37), -2 * ramp(37), ramp(5))
     step = (program.plan["launches"][at] for at in program.plan["loops"][0]["launches"])
     assert [launch["in_place"] for launch in step if "map" in launch["kernel"]] == expected
