@@ -123,3 +123,19 @@ def test_a_vector_whose_lanes_take_a_few_elements_in_turn(device):
     body = '%y = graph.pad %x {pads = [0, 29], mode = "wrap"}; return %y'
     program = tensmith.compile(module_of(body, "32xui8", x="3xui8"), device=device)
     assert program(np.uint8([5, 6, 7])).tolist() == [5, 6, 7] * 10 + [5, 6]
+
+
+@pytest.mark.parametrize("length", [2, 3, 40])
+def test_a_row_is_written_although_the_runs_that_it_is_read_in_are_empty(length):
+    module = tensmith.parse("""
+    func.func @main(%x: tensor<5x[A]xf64>) -> tensor<[A]xf64> {
+      %inner = graph.pad %x {pads = [-1, -1], axes = [1]}
+      %flat = graph.reshape %inner {shape = ["5*A-10"], allowzero = true}
+      %long = graph.pad %flat {pads = [0, "A"]}
+      %cut = graph.slice %long {starts = [0], ends = ["A"]}
+      %y = graph.add %cut, 7.0
+      return %y
+    }""")
+    x = np.arange(5.0 * length).reshape(5, length)
+    expected = np.pad(x[:, 1:-1].ravel(), (0, length))[:length] + 7
+    np.testing.assert_array_equal(tensmith.compile(module)(x), expected)

@@ -314,8 +314,11 @@ class Kernel:
             if atom.left == sizes.symbol(axis) and sizes.names(atom.right).isdisjoint(self.extents)
         }
         shortest = min(sorted(divisors, key=str), key=sizes.limit, default=None)
-        fits = shortest is not None and all(sizes.divide(d, shortest)[1] == 0 for d in divisors)
-        return shortest if fits else None
+        if shortest is None or any(sizes.divide(d, shortest)[1] != 0 for d in divisors):
+            return None
+        # Empty runs cover nothing, which is right only for an axis that is then empty too.
+        vanishes = sizes.divide(self.extents[axis], shortest)[1] == 0
+        return shortest if vanishes or self.ranges.nonnegative(shortest - 1) else None
 
     def in_runs(self, axis: str, period: Size, run: str) -> Kernel:
         """The same kernel, where `axis` counts inside runs of `period` and `run` counts them."""
