@@ -139,3 +139,21 @@ def test_a_row_is_written_although_the_runs_that_it_is_read_in_are_empty(length)
     x = np.arange(5.0 * length).reshape(5, length)
     expected = np.pad(x[:, 1:-1].ravel(), (0, length))[:length] + 7
     np.testing.assert_array_equal(tensmith.compile(module)(x), expected)
+
+
+def test_a_loop_that_shuffles_its_state_ever_further_compiles():
+    module = tensmith.parse("""
+    func.func @main(%x: tensor<3x16x8xf32>, %n: tensor<i64>) -> tensor<3x16x8xf32> {
+      %y = graph.for %i to %n iter_args(%u = %x) {
+        %narrow = graph.pad %u {pads = [0, -2], axes = [2], mode = "wrap"}
+        %tall = graph.pad %narrow {pads = [0, 9], axes = [1], mode = "edge"}
+        %flat = graph.reshape %tall {shape = [450]}
+        %cut = graph.slice %flat {starts = [0], ends = [384]}
+        %next = graph.reshape %cut {shape = [3, 16, 8]}
+        graph.yield %next
+      }
+      return %y
+    }""")
+    inputs = {"x": np.arange(384, dtype="f").reshape(3, 16, 8), "n": np.array(2)}
+    expected = tensmith.interpret(module, inputs)
+    np.testing.assert_array_equal(tensmith.compile(module)(**inputs), expected)

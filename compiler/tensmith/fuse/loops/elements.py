@@ -39,6 +39,8 @@ from .terms import Declined, Scope, Term, Terms, described
 
 # Beyond these a step is long enough to pay for its launches, and slow to compile.
 _MAX_SUMMED, _MAX_TERMS, _MAX_POSITIONS = 64, 4000, 64
+# A step that moves its own state around can multiply the length of an index at each round.
+_MAX_INDEX_COMPLEXITY = 256
 
 Element: TypeAlias = tuple[Value, Shape]
 # The elements that one is computed from, and how.
@@ -70,6 +72,8 @@ class Elements(ABC):
             if top in rules:
                 sources, combine = rules.pop(top)
                 self._known[top] = combine([self._known[source] for source in sources])
+            elif any(sizes.complexity(at) > _MAX_INDEX_COMPLEXITY for at in top[1]):
+                raise Declined("the positions that its step reads grow too intricate")
             else:
                 sources, combine = self._rule(*top)
                 rules[top] = [*map(self._simplified, sources)], combine
