@@ -37,7 +37,7 @@ def check(module, runs, **options):
 
 
 def test_a_length_that_the_call_gives_has_the_same_bits_on_both_sides_of_each_edge():
-    check(DISTANCES, [{"N": 3, "M": m, "D": d} for m in (1, 85) for d in (0, *EDGES)])
+    check(DISTANCES, [{"N": 3, "M": m, "D": d} for m in (2, 3, 130) for d in (0, *EDGES)])
     check(DISTANCES, [{"N": 70, "M": 600, "D": 3}])
     check(ROWS, [{"N": n, "D": d} for n in (1, 45) for d in EDGES])
     check(PRODUCTS, [{"N": n, "M": 3, "D": d} for n in (2, 37) for d in (0, 1, 3, 8, 9)])
@@ -66,6 +66,14 @@ def test_short_rows_are_turned_once_for_many_rows_and_long_ones_are_left_alone()
     assert "%kept" in lowered(DISTANCES) and "%chains" in lowered(DISTANCES)
     assert "%kept" in lowered(DISTANCES, D=8) and "%totals" not in lowered(DISTANCES, D=8)
     assert "%kept" not in lowered(DISTANCES, D=500)
+
+
+def test_a_row_is_turned_only_for_enough_columns_and_rows():
+    def is_turned(**dims):
+        return "%kept" in lowered(DISTANCES, **dims)
+
+    assert is_turned(N=100, M=100, D=64)
+    assert not is_turned(N=20, M=20, D=64) and not is_turned(N=2, M=1000, D=64)
 
 
 def test_small_products_take_no_tiles():

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.fixed_order import UNROLLED_LENGTH
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid
 from tensmith.targets import Cpu
+from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
 
 from .columns import best_columns, kept_in, shares_columns
@@ -17,6 +19,7 @@ from .versions import either
 
 # Rows up to this length are worth turning, and up to that if every row of a task meets them.
 _TURNED_ROW, _SHARED_ROW = 24, 128
+_FEWEST_COLUMNS = 3
 
 
 def longest_short_row(kernel: Kernel, target: Cpu) -> int:
@@ -35,6 +38,30 @@ def longest_short_row(kernel: Kernel, target: Cpu) -> int:
         return 0
     longest = _SHARED_ROW if shares_columns(nest, columns, schedule.lanes) else _TURNED_ROW
     return 0 if isinstance(length, int) and length > longest else longest
+
+
+def unless_short_rows(frame: Frame, longest: int, lower: Callable[[], Grid]) -> Grid:
+    """`unless_short` for a reduction."""
+    more = _gains(frame, longest) if longest else ()
+    undecided = [x for x in more if not frame.b.ranges.nonnegative(x)]
+    return unless_short(
+        frame, [frame.kernel.count(frame.kernel.summed)], longest, lower, *undecided
+    )
+
+
+def _gains(frame: Frame, longest: int) -> Iterator[Size]:
+    """None of these is negative if turning pays. Where the same few columns come again in each of
+    many rows, vectors along them stay part empty, and vectors along the sum may be fuller."""
+    kernel, nest = frame.kernel, Nest(frame.kernel, keeps=True, longest=longest)
+    assert isinstance(frame.b.target, Cpu)
+    length, lanes = kernel.count(kernel.summed), schedule_for(nest, frame.b.target).lanes
+    columns = best_columns(nest, lanes)
+    if rows := [axis for axis in nest.parallel if axis not in columns]:
+        yield sizes.maximum(kernel.count(columns), UNROLLED_LENGTH) - length
+        if not isinstance(length, int):
+            yield kernel.count(columns) - _FEWEST_COLUMNS
+        if shares_columns(nest, columns, lanes):
+            yield _TURNED_ROW * sizes.maximum(kernel.count(rows), 1) - length
 
 
 def unless_short(

@@ -19,7 +19,7 @@ from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH, Reduction, compu
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import Var, lane
-from tensmith.recipes.general.short import longest_short_row, unless_short
+from tensmith.recipes.general.short import longest_short_row, unless_short_rows
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
@@ -55,8 +55,7 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ReductionSchedule:
 
 
 def _lower(frame: Frame, schedule: ReductionSchedule) -> Grid:
-    length = frame.kernel.count(frame.kernel.summed)
-    return unless_short(frame, [length], schedule.short_rows, partial(_in_rows, frame, schedule))
+    return unless_short_rows(frame, schedule.short_rows, partial(_in_rows, frame, schedule))
 
 
 def _in_rows(frame: Frame, schedule: RowSchedule) -> Grid:
