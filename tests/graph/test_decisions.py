@@ -123,6 +123,28 @@ def test_only_the_branch_that_is_taken_constrains_sizes(dims, device):
         program(np.arange(7, dtype="f"), 1)
 
 
+def test_a_call_that_cannot_run_fails_only_its_branch():
+    callee = """func.func @sixth(%v: tensor<[L]xf32>) -> tensor<f32> {
+      %rows = graph.reshape %v {shape = [2, 3]}
+      %a = graph.reduce_sum %rows {keepdims = false}
+      return %a
+    }"""
+    body = """%wanted = graph.greater %n, 0
+    %z = graph.if %wanted {
+      %five = graph.constant dense<1.0> : tensor<5xf32>
+      %a = func.call @sixth(%five)
+      graph.yield %a
+    } else {
+      %b = func.call @sixth(%x)
+      graph.yield %b
+    }
+    return %z"""
+    for run in runners(Decision("tensor<f32>", body, None, callee).module(), "cpu"):
+        assert run(np.ones(6, "f"), np.array(0)) == 6
+        with pytest.raises(tensmith.InputError, match="L = 5"):
+            run(np.ones(6, "f"), np.array(1))
+
+
 def test_a_branch_that_is_not_taken_needs_no_memory():
     body = """%wanted = graph.greater %n, 0
     %z = graph.if %wanted {

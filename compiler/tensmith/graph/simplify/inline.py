@@ -14,7 +14,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Module, Op, Value, fresh_name
 from tensmith_dialect.kernels.normal_form import normalize_kernel
 from tensmith_dialect.limits import MAX_OPS
-from tensmith_dialect.ops.flow import run_time_names
+from tensmith_dialect.ops.flow import in_branches, run_time_names
 from tensmith_dialect.ops.structure import call_note, callee_sizes, returned_sizes
 from tensmith_dialect.pins import PIN
 from tensmith_dialect.signature import Signature
@@ -66,7 +66,18 @@ def _inlined(function: Function, functions: dict[str, Function]) -> Function:
             functions.update(builder.functions)
         return results
 
-    return rewrite(function, rule, functions)
+    if not any(map(_is_inlined, in_branches(function))):
+        return rewrite(function, rule, functions)
+    # A callee may be unable to run at its call's sizes, which fails only the branch around it.
+    b = Builder(functions)
+
+    def copy(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+        b.location = op.location
+        results = rule(b, op, operands)
+        return b.keep(op, operands) if results is None else results
+
+    specialize_ops(b, function.body.ops, {x: x for x in function.arguments}, copy, {})
+    return function.with_ops(b.ops)
 
 
 def _inline_call(
