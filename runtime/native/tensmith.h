@@ -127,8 +127,8 @@ typedef struct {
 int tsm_run(const tsm_program *program, const int64_t *registers, void *const *inputs,
             void *const *outputs, void *workspace, tsm_timing *timings);
 
-/* As tsm_run. Between tasks, some twenty times a second, it calls `stop` on the calling thread,
-   and ends with TSM_STOPPED if that gives anything but 0. */
+/* As tsm_run. Between tasks and in long loops, some twenty times a second, it calls `stop` on the
+   calling thread, and ends with TSM_STOPPED if that gives anything but 0. */
 int tsm_run_until(const tsm_program *program, const int64_t *registers, void *const *inputs,
                   void *const *outputs, void *workspace, tsm_timing *timings, int (*stop)(void *),
                   void *context);
