@@ -52,6 +52,9 @@ class Launch:
     location: Location | None = None
     external: External | None = None  # then `kernel` names its capsule
     details: str | None = None  # a fuller `fault`, with the numbers in its last buffer
+    # Whether it asks the runtime when to stop. An earlier runtime, which cannot answer, refuses
+    # a saved program with this field.
+    polls: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -123,6 +123,7 @@ def _launch(
         scratch_bytes=at_launch(kernel, scratch),
         shared_bytes=shared,
         fault=op["fault"],
+        polls=any(inner.name == "loop.poll" for inner in kernel.body.walk()),
         location=op.location,
     )
 
