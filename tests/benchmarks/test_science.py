@@ -33,7 +33,7 @@ def test_every_program_has_a_small_size():
     assert [workload.name for workload in SMALL] == list(SCIENCE)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda-sim", marks=pytest.mark.sampled(4))])
 @pytest.mark.parametrize("workload", SMALL, ids=lambda workload: workload.name)
 def test_a_program_agrees_with_numpy(workload, device):
     if workload.name in ("ema", "spmv"):

@@ -123,6 +123,21 @@ CASES = {
                                           "reverse = true}; %v = graph.add %a, %x"),
     "wide matrix": repeated("[N]x16xf32", "%v = graph.matmul %u, %w", "faster in vectors",
                             w="16x16xf32"),
+    "large matrix": repeated("[N]x12xf32", "%v = graph.matmul %u, %w", "faster in vectors",
+                             w="12x12xf32"),
+    "wide between": repeated("[N]x2xf32", "%a = graph.matmul %u, %w; %v = graph.matmul %a, %z",
+                             "faster in vectors", w="2x32xf32", z="32x2xf32"),
+    "matrix times states": repeated("3x40xf32", "%v = graph.matmul %w, %u", w="3x3xf32"),
+    "shuffled": repeated("[N]x4xf32", '%a = graph.reshape %u {shape = ["N", 2, 2]};'
+        '%b = graph.transpose %a {perm = [0, 2, 1]}; %c = graph.reshape %b {shape = ["N", 4]};'
+        "%v = graph.fma %c, 0.3, %u"),
+    "lookup in a prefix": (
+        {"x": N, "w": T, "n": "i64"}, N,
+        """%y = graph.for %t {graph.size = "I"} = 1 to %n iter_args(%u = %x) {
+             %head = graph.slice %w {starts = [0], ends = ["I"]}; %a = graph.cast %u {to = i64}
+             %last = graph.sub %t, 1; %b = graph.min %a, %last; %i = graph.max %b, 0
+             %c = graph.gather %head, %i; %v = graph.fma %c, 5.0, %x; graph.yield %v }
+           return %y""", INSIDE),
     "matrix power": repeated("[N]x2x2xf32", "%v = graph.matmul %u, %x"),
     "normalized": repeated(N3, "%a = graph.mul %u, %u; %s = graph.reduce_sum %a {axes = [1]};"
                                "%b = graph.div %u, %s; %v = graph.add %b, %x"),

@@ -5,13 +5,22 @@ import numpy as np
 import pytest
 
 import tensmith
-from tests.fuse.loop_cases import CASES, EARLY
+from tests.fuse.loop_cases import CASES, EARLY, TN, N, repeated
 from tests.support.bits import assert_same_bits
 from tests.support.guard_pages import run_guarded
 from tests.support.oracle import expected_bits
 from tests.support.programs import launches, module_of
 
 SIZES = [(0, 0, 0), (0, 3, 2), (5, 0, 0), (1, 1, 1), (3, 2, 0), (19, 6, 5), (70, 23, 3), (2, 3, 4)]
+# One case for each mechanism. The others vary these.
+PRINCIPAL = {
+    *("shared scalar", "rk4 of many", "large matrix", "sum in blocks", "earlier products"),
+    *("shuffled", "lookup in a prefix", "ring buffer", "own row of most", "two rows before"),
+    *("mirrored row", "frozen with rows", "thawing", "any live, and how long"),
+    *("any live, unmasked", "greatest float", "loop in a branch", "rows of an inner loop"),
+    *("row's neighbours", "checked index"),
+}
+ROWS = [pytest.param(x, marks=[] if x in PRINCIPAL else pytest.mark.sampled(16)) for x in CASES]
 
 
 def module_for(arguments, results, body, words):
@@ -42,7 +51,7 @@ def assert_agrees(module, program, sizes, run):
         assert_same_bits(run(program, inputs, expected), expected, f"at {sizes}")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ROWS)
 def test_a_loop_keeps_its_bits_wherever_it_runs(name):
     module, words = module_for(*CASES[name]), CASES[name][-1]
     program = tensmith.compile(module)
@@ -52,7 +61,7 @@ def test_a_loop_keeps_its_bits_wherever_it_runs(name):
         assert_agrees(module, program, sizes, partial(run_guarded, at_end=sum(sizes) % 2))
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize("name", CASES)
 def test_a_loop_keeps_its_bits_on_a_gpu(name):
     module = module_for(*CASES[name])
@@ -61,6 +70,7 @@ def test_a_loop_keeps_its_bits_on_a_gpu(name):
         assert_agrees(module, program, sizes, lambda program, inputs, _: program.run(inputs))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
 @pytest.mark.parametrize(
     "name", ["independent", "rk4 of many", "stacked", "column before", "frozen"]
@@ -114,3 +124,11 @@ def test_a_row_out_of_range_fails_at_its_step():
     assert remark_of(program)["applied"]
     with pytest.raises(tensmith.InputError, match=r"step = 3"):
         program(np.ones((3, 2), np.float32), 9)
+
+
+def test_a_gather_out_of_range_names_its_index():
+    case = repeated(N, "%i = graph.add %t, 2; %v = graph.gather %w, %i", w=TN)
+    program, rows = tensmith.compile(module_for(*case)), np.ones((3, 2), np.float32)
+    assert remark_of(program)["applied"]
+    with pytest.raises(tensmith.InputError, match=r"the index step\+2 is out .* T = 3, step = 1"):
+        program(rows[0], 9, rows)

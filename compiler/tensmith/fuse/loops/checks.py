@@ -90,7 +90,7 @@ class Checks:
         # A requirement that mentions no step would be checked even for a loop that has none.
         if start is None or sizes.names(start).isdisjoint(self.nest.binders[op]):
             raise _could_fail(op)
-        reason = f"an index {out_of_range(op['size'], op['span'])}"
+        reason = f"the index {start} {out_of_range(op['size'], op['span'])}"
         fits = Condition(op["size"], "ge", start + op["span"], reason)
         if fits.decide() is False or not self.bounds.at(op).given.ranges.nonnegative(start):
             raise _could_fail(op)

@@ -122,7 +122,8 @@ class Elements(ABC):
             case "gather":
                 x, first = operands[0], op["axis"] % operands[0].tensor.rank
                 end = first + operands[1].tensor.rank
-                at = self._position(operands[1], index[first:end], x.tensor.shape[first] - 1)
+                last = self._size(op, x.tensor.shape[first] - 1)
+                at = self._position(operands[1], index[first:end], last)
                 return same(x, (*index[:first], at, *index[end:]))
             case _ if op.name == SLICE:
                 return same(operands[0], self.placed(op, index))

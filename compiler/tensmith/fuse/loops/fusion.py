@@ -25,7 +25,7 @@ from .checks import Checks
 from .draft import Draft
 from .exits import clauses_of
 from .nest import Nest
-from .profit import require_vectors, streaming
+from .profit import require_small_products, require_vectors, streaming
 from .rows import is_small
 from .states import condition_of
 from .terms import Declined, NeedsAll
@@ -171,6 +171,7 @@ class _Planner:
         fused, groups, waiting = _Fused(b.ops), dict[Shape, list[Value]](), []
         for x in wanted:
             groups.setdefault(_long(nest.extents(x)), []).append(x)
+        require_small_products(nest, {n for extents in groups for n in extents}, self.target)
         for carried in groups.values():
             try:
                 fused.drafts.append(self._best(nest, carried))

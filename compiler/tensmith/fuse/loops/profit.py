@@ -6,6 +6,7 @@ On a GPU it always is: a launch there costs more than any step that fits in a ke
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 from tensmith.analysis.cost import op_cycles
 from tensmith.passes.discardable import is_node
@@ -16,6 +17,7 @@ from tensmith_dialect.ops import definition_of
 from tensmith_dialect.sizes import Size
 
 from .draft import Draft
+from .nest import Nest
 from .rows import MAX_UNROLLED
 from .terms import Declined, Term
 
@@ -26,23 +28,39 @@ _LONG_ROW = 16
 # A prefetcher follows about as many rows at once. And so many instructions hide a miss.
 _FEW_ROWS, _HIDING_CYCLES = 16, 8
 _HUGE = 2**30  # keeps a product of two sizes from overflowing
+# Entries. Unrolled, a batch of recurrent cells keeps its speed at 8 x 8 and has half at 15 x 15.
+_SMALL_MATRIX = 64
+_IN_VECTORS = "its step is faster in vectors than unrolled into scalars"
+
+
+def require_small_products(nest: Nest, long: Collection[Size], target: Target) -> None:
+    """Unrolling a matrix product gives up its register tile. `long` has the extents that the
+    kernels would lay their vectors along. This needs no draft, which would be slow to make."""
+    if target.is_simt:
+        return
+    scalars = 0
+    for op in (op for op in nest.ops if op.name == "graph.matmul"):
+        shape = (*op.operands[0].tensor.shape[-1:], *(op.result.tensor.shape or (1,)))
+        depth, *rows, width = (n if isinstance(n, int) and n not in long else 1 for n in shape)
+        scalars += depth * math.prod(rows) * width
+        if long and (width >= MAX_UNROLLED or depth * width > _SMALL_MATRIX):
+            raise Declined(_IN_VECTORS)
+    if not long and scalars > _host_cycles(nest):
+        raise Declined(_IN_VECTORS)
 
 
 def require_vectors(draft: Draft, target: Target) -> None:
-    """Unrolling a short axis gives up the vectors that launches would lay along it. That counts
-    where the kernel has no long axis for its own, or where a product fills its register tile."""
-    if target.is_simt or draft.is_flat:
-        return
-    ops = [op for op in draft.nest.ops if is_node(op)]
-    if draft.lanes:
-        products = (op.result.tensor for op in ops if op.name == "graph.matmul")
-        is_faster = any(x.rank and x.shape[-1] == MAX_UNROLLED for x in products)
-    else:
-        sums = sum(definition_of(op.name).form in ("reduction", "contraction") for op in ops)
-        launches = _LAUNCH * (len(draft.nest.carried) + sums)
-        is_faster = draft.cycles > launches + 3 * sum(map(_vector_cycles, ops))
-    if is_faster:
-        raise Declined("its step is faster in vectors than unrolled into scalars")
+    """A kernel without axes gives up the vectors that launches would lay along a short one."""
+    is_scalar = not (target.is_simt or draft.is_flat or draft.lanes)
+    if is_scalar and draft.cycles > _host_cycles(draft.nest):
+        raise Declined(_IN_VECTORS)
+
+
+def _host_cycles(nest: Nest) -> int:
+    """For one step of a lone state."""
+    ops = [op for op in nest.ops if is_node(op)]
+    sums = sum(definition_of(op.name).form in ("reduction", "contraction") for op in ops)
+    return _LAUNCH * (len(nest.carried) + sums) + 3 * sum(map(_vector_cycles, ops))
 
 
 def _vector_cycles(op: Op) -> int:
