@@ -138,6 +138,9 @@ CASES = {
              %last = graph.sub %t, 1; %b = graph.min %a, %last; %i = graph.max %b, 0
              %c = graph.gather %head, %i; %v = graph.fma %c, 5.0, %x; graph.yield %v }
            return %y""", INSIDE),
+    "all pairs": repeated("[N]x12xf32", "%a = graph.unsqueeze %u {axes = [1]};"
+        "%b = graph.unsqueeze %u {axes = [2]}; %c = graph.sub %a, %b; %d = graph.sin %c;"
+        "%v = graph.reduce_sum %d {axes = [2], keepdims = false}", "too long to be unrolled"),
     "matrix power": repeated("[N]x2x2xf32", "%v = graph.matmul %u, %x"),
     "normalized": repeated(N3, "%a = graph.mul %u, %u; %s = graph.reduce_sum %a {axes = [1]};"
                                "%b = graph.div %u, %s; %v = graph.add %b, %x"),

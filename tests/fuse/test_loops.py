@@ -18,7 +18,7 @@ PRINCIPAL = {
     *("shuffled", "lookup in a prefix", "ring buffer", "own row of most", "two rows before"),
     *("mirrored row", "frozen with rows", "thawing", "any live, and how long"),
     *("any live, unmasked", "greatest float", "loop in a branch", "rows of an inner loop"),
-    *("row's neighbours", "checked index"),
+    *("row's neighbours", "checked index", "all pairs"),
 }
 ROWS = [pytest.param(x, marks=[] if x in PRINCIPAL else pytest.mark.sampled(16)) for x in CASES]
 

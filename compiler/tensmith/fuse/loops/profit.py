@@ -30,6 +30,8 @@ _FEW_ROWS, _HIDING_CYCLES = 16, 8
 _HUGE = 2**30  # keeps a product of two sizes from overflowing
 # Entries. Unrolled, a batch of recurrent cells keeps its speed at 8 x 8 and has half at 15 x 15.
 _SMALL_MATRIX = 64
+# Instructions that unrolling may add. So many take LLVM a few seconds, and dwarf a launch.
+_MAX_ADDED = 2000
 _IN_VECTORS = "its step is faster in vectors than unrolled into scalars"
 
 
@@ -50,9 +52,13 @@ def require_small_products(nest: Nest, long: Collection[Size], target: Target) -
 
 
 def require_vectors(draft: Draft, target: Target) -> None:
-    """A kernel without axes gives up the vectors that launches would lay along a short one."""
-    is_scalar = not (target.is_simt or draft.is_flat or draft.lanes)
-    if is_scalar and draft.cycles > _host_cycles(draft.nest):
+    """Unrolling a short axis gives up the vectors that launches would lay along it. A kernel
+    without axes has no others, and any kernel has a copy of the code for each element."""
+    if target.is_simt:
+        return
+    if draft.cycles - sum(op_cycles(op) for op in draft.nest.ops if is_node(op)) > _MAX_ADDED:
+        raise Declined("its step is too long to be unrolled")
+    if not (draft.is_flat or draft.lanes) and draft.cycles > _host_cycles(draft.nest):
         raise Declined(_IN_VECTORS)
 
 
