@@ -20,7 +20,8 @@ from .executable import Executable
 from .instructions import spelled
 from .linker import link
 from .program import Program, contiguous, writable
-from .tables import OVERFLOW, describe, details_in, run_time_sizes
+from .structures import OVERFLOW
+from .tables import describe, details_in, run_time_sizes
 
 
 def thread_count(threads: int | None) -> int:

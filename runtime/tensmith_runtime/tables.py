@@ -1,85 +1,26 @@
-"""Describes an Executable to the native runtime. The structures mirror `tensmith.h`."""
+"""Describes an Executable to the native runtime."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from ctypes import POINTER, c_int64, c_void_p
+from ctypes import c_int64, c_void_p
 from typing import Any
 
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import ResourceError, printable
-from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ops.details import WORDS, spelled_with
 from tensmith_dialect.ops.loop import WORKERS
 from tensmith_dialect.signature import observed_name
 from tensmith_dialect.sizes import Call, Size
 
 from . import instructions as host
+from . import structures as native
 from .executable import Buffer, Executable
 
-OVERFLOW = -2
 THREADS_REGISTER = 0  # it is made first
-_OPERATIONS = (
-    *("add", "mul", "floordiv", "min", "max"),
-    *("move", "swap", "launch", "jump", "read", "read_flag", "check", "allocate"),
-)
-_BUFFER_KINDS = ("input", "output", "constant", "workspace", "status", "heap", "registers")
 _SCRATCH = Buffer("heap", -1)
-
-
-def _structure(name: str, **fields: Any) -> Any:
-    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
-
-
-def _counted(name: str, plural: str, item: Any) -> dict[str, Any]:
-    return {f"{name}_count": c_int64, plural: POINTER(item)}
-
-
-_Step = _structure("tsm_step", operation=c_int64, result=c_int64, left=c_int64, right=c_int64)
-_Tensor = _structure(
-    "tsm_tensor",
-    rank=c_int64,
-    shape=c_int64 * MAX_RANK,
-    bytes=c_int64,
-    value=c_int64,
-    block=c_int64,
-)
-_Buffer = _structure("tsm_buffer", kind=c_int64, index=c_int64)
-_Launch = _structure(
-    "tsm_launch",
-    kernel=c_void_p,
-    tasks=c_int64,
-    cycles=c_int64,
-    **_counted("buffer", "buffers", _Buffer),
-    **_counted("size", "sizes", c_int64),
-    scratch=_Buffer,
-    scratch_bytes=c_int64,
-)
-_Pair = _structure("tsm_pair", first=c_int64, second=c_int64)
-_Program = _structure(
-    "tsm_program",
-    **_counted("register", "initial_registers", c_int64),
-    **_counted("step", "steps", _Step),
-    **_counted("check", "checks", c_int64),
-    **_counted("input", "inputs", _Tensor),
-    **_counted("output", "outputs", _Tensor),
-    constants=POINTER(c_void_p),
-    **_counted("launch", "launches", _Launch),
-    threads=c_int64,
-    workspace_bytes=c_int64,
-    cycles=c_int64,
-    **_counted("donation", "donations", _Pair),
-    **_counted("instruction", "instructions", _Step),
-    **_counted("block", "blocks", c_int64),
-    fault_count=c_int64,
-)
-
-
-def _array(item: Any, values: Sequence[Any]) -> tuple[int, Any]:
-    return len(values), (item * len(values))(*values)
 
 
 class _Registers:
@@ -104,7 +45,9 @@ class _Registers:
         return len(self.initial) - 1
 
     def do(self, operation: str, result: int, left: int = 0, right: int = 0) -> Any:
-        self.instructions.append(_Step(_OPERATIONS.index(operation), result, left, right))
+        self.instructions.append(
+            native.Step(native.OPERATIONS.index(operation), result, left, right)
+        )
         return self.instructions[-1]
 
     def _remembered(self, key: object, make: Callable[[], int]) -> int:
@@ -119,7 +62,9 @@ class _Registers:
             if self.in_branch or not self.varying.isdisjoint((left, right)):
                 self.varying.add(self.do(operation, result, left, right).result)
             else:
-                self.steps.append(_Step(_OPERATIONS.index(operation), result, left, right))
+                self.steps.append(
+                    native.Step(native.OPERATIONS.index(operation), result, left, right)
+                )
             return result
 
         return self._remembered((operation, left, right), make)
@@ -153,7 +98,7 @@ class _Assembler:
         self, executable: Executable, addresses: Sequence[int | None], r: _Registers
     ) -> None:
         self.executable, self.addresses, self.r = executable, addresses, r
-        self.launches: list[Any] = [_Launch() for _ in addresses]
+        self.launches: list[Any] = [native.Launch() for _ in addresses]
         self.faults = len(addresses)
         every, launches = executable.every_instruction, executable.launches
         allocated = (b for b in executable.buffers if b.kind == "heap")
@@ -177,9 +122,9 @@ class _Assembler:
 
     def buffer(self, b: Buffer) -> tuple[int, int]:
         if b in self.blocks:
-            return _BUFFER_KINDS.index("heap"), self.blocks[b]
+            return native.BUFFER_KINDS.index("heap"), self.blocks[b]
         index = self.offsets.get(b) or self.r(b.offset) if b.kind == "workspace" else b.index
-        return _BUFFER_KINDS.index(b.kind), index
+        return native.BUFFER_KINDS.index(b.kind), index
 
     def launch(self, position: int) -> None:
         r, launch = self.r, self.executable.launches[position]
@@ -189,13 +134,13 @@ class _Assembler:
             r.do("allocate", self.blocks[scratch], r.step("mul", each, THREADS_REGISTER))
         buffers = [*map(self.buffer, launch.buffers)]
         if launch.details is not None:  # the registers outlast the workspace
-            buffers[-1] = _BUFFER_KINDS.index("registers"), details_register(self.executable)
-        self.launches[position] = _Launch(
+            buffers[-1] = native.BUFFER_KINDS.index("registers"), details_register(self.executable)
+        self.launches[position] = native.Launch(
             self.addresses[position],
             r(launch.tasks),
             r(launch.cycles),
-            *_array(_Buffer, buffers),
-            *_array(c_int64, [*map(r, launch.sizes)]),
+            *native.array(native.Buffer, buffers),
+            *native.array(c_int64, [*map(r, launch.sizes)]),
             self.buffer(scratch),
             each,
         )
@@ -302,7 +247,7 @@ def explanations(executable: Executable, table: Any) -> Iterator[str]:
             details = printable(launch.details)
             yield spelled_with(details, lambda x: number(first + x.at, x.is_signed))
     steps = table.instructions[: table.instruction_count]
-    checks = {x.result: x for x in steps[::-1] if _OPERATIONS[x.operation] == "check"}
+    checks = {x.result: x for x in steps[::-1] if native.OPERATIONS[x.operation] == "check"}
     for status, guard in enumerate(executable.checks, len(executable.launches) + 1):
         condition, check = guard.condition, checks[status]
         used = sizes.names_of((condition.left, condition.right))
@@ -318,7 +263,7 @@ def describe(executable: Executable, addresses: Sequence[int | None], threads: i
     register = _Registers(signature.derivations, executable.run_time_names, threads)
     register.initial += [0] * WORDS * any(x.details is not None for x in executable.launches)
     inputs = [
-        _Tensor(
+        native.Tensor(
             input.type.rank,
             tuple(register.atom(observed_name(position, axis)) for axis in range(input.type.rank)),
             register(input.type.bytes) if signature.donors else -1,
@@ -332,7 +277,7 @@ def describe(executable: Executable, addresses: Sequence[int | None], threads: i
     code = _Assembler(executable, addresses, register)
     code.assemble(executable.host_program)
     outputs = [
-        _Tensor(
+        native.Tensor(
             output.type.rank,
             tuple(map(register, output.type.shape)),
             register(output.type.bytes),
@@ -346,19 +291,21 @@ def describe(executable: Executable, addresses: Sequence[int | None], threads: i
     is_straight = len(register.instructions) == len(addresses)
     costs = (launch.cycles for launch in executable.launches)
     cycles = register(sizes.total(costs) if is_straight else 2**63 - 1)
-    return _Program(
-        *_array(c_int64, register.initial),
-        *_array(_Step, register.steps),
-        *_array(c_int64, checks),
-        *_array(_Tensor, inputs),
-        *_array(_Tensor, outputs),
-        _array(c_void_p, [constant.ctypes.data for constant in executable.constants])[1],
-        *_array(_Launch, code.launches),
+    return native.Program(
+        *native.array(c_int64, register.initial),
+        *native.array(native.Step, register.steps),
+        *native.array(c_int64, checks),
+        *native.array(native.Tensor, inputs),
+        *native.array(native.Tensor, outputs),
+        native.array(c_void_p, [constant.ctypes.data for constant in executable.constants])[1],
+        *native.array(native.Launch, code.launches),
         threads,
         workspace,
         cycles,
-        *_array(_Pair, [_Pair(donor, output) for output, donor in signature.donors.items()]),
-        *_array(_Step, register.instructions),
-        *_array(c_int64, [*code.blocks.values()]),
+        *native.array(
+            native.Pair, [native.Pair(donor, output) for output, donor in signature.donors.items()]
+        ),
+        *native.array(native.Step, register.instructions),
+        *native.array(c_int64, [*code.blocks.values()]),
         code.faults,
     )

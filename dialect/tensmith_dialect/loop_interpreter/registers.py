@@ -12,16 +12,8 @@ import numpy as np
 
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops import arithmetic
+from tensmith_dialect.ops.elementwise.pointwise import COMPARISONS
 from tensmith_dialect.types import I1, Array, element_in, lanes_in
-
-_COMPARISONS: Mapping[str, np.ufunc] = {
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
 
 
 def as_type(x: Array, dtype: type | np.dtype[np.generic]) -> Array:
@@ -92,7 +84,7 @@ def compute(op: Op, *operands: Array) -> Array:
         case "loop.lanes", []:
             return np.array([op["values"]], element.dtype)
         case "loop.compare", [a, b]:
-            return np.asarray(_COMPARISONS[op["kind"]](a, b))
+            return np.asarray(COMPARISONS[op["kind"]](a, b))
         case "loop.convert", [x]:
             return arithmetic.convert(x, element)
         case "loop.bitcast", [x]:
