@@ -165,8 +165,8 @@ def test_a_callee_binds_a_size_by_value(runner):
     lines = '%n = graph.size {of = "M+N"}', "%a = call @count(%n)", "%b = call @count(2)"
     run = runner(calling(*lines, "%y = graph.concat %a, %b {axis = 0}"))
     assert run(x=ints(1), v=ints(2)).tolist() == [0, 1, 2, 0, 1]
-    with pytest.raises(tensmith.CompileError, match="binds a size to this value"):
-        runner(calling("%n = graph.gather %x, 0", "%y = call @count(%n)"))
+    run = runner(calling("%n = graph.gather %x, 0", "%y = call @count(%n)"))
+    assert run(x=ints(1) + 3, v=ints(2)).tolist() == [*range(ints(1)[0] + 3)]
 
 
 def test_the_tour_against_numpy(runner):

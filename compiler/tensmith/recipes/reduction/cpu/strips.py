@@ -155,7 +155,12 @@ class Strip(AtPoint):
                 for at, x in terms(block * number + k):
                     before = nothing if short else chains.load(k % LANES, at, lanes)
                     chains.store(k % LANES, at, reduction.join(before, x))
-            for vector in b.range(sizes.ceildiv(self.rows.count, part), hint="v"):
+            parts = sizes.ceildiv(self.rows.count, part)
+            for vector in b.range(parts, hint="v"):
                 ends = [chains.load(chain, vector * part, part) for chain in range(short or LANES)]
                 totals.store(number, vector * part, reduction.tree(ends))
+            # The last vector is read whole, and its spare lanes may steer a math function.
+            whole = sizes.ceildiv(self.rows.count, lanes) * (lanes // part)
+            for vector in b.range(whole, parts, hint="spare"):
+                totals.store(number, vector * part, reduction.identity(part))
         return totals
