@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -65,13 +66,13 @@ def _is_open(op: Op) -> bool:
 def work_in_step(kernel: Kernel, loop: Op) -> Size:
     """The most steps and terms behind one op, in one step of a loop at one point."""
     steps: dict[Op, Size] = dict.fromkeys(loop.regions[0].ops, 1)
-    work: Size = 1
+    works: dict[Size, None] = {1: None}  # a maximum for each op would nest too deeply
     for op in loop.regions[0].walk():
         for region in op.regions:
             steps |= dict.fromkeys(region.ops, steps[op] * _steps_of(op))
         axes = kernel.depends[op].union(kernel.over.get(op, ())) - kernel.depends[loop]
-        work = sizes.maximum(work, steps[op] * kernel.count(axes))
-    return work
+        works[steps[op] * kernel.count(axes)] = None
+    return functools.reduce(sizes.maximum, works)
 
 
 def executions(kernel: Kernel) -> dict[Op, Size]:

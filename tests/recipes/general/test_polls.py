@@ -114,3 +114,14 @@ def test_a_long_loop_on_the_other_architecture(tmp_path):
     executable = compile_module(module_for("while"), Options("default", target))
     program = Emulator(tmp_path).load(executable)
     assert program(**inputs_for(3, PERIOD + 1)).tolist() == [PERIOD + 1] * 3
+
+
+def test_a_long_step_with_an_inner_loop_compiles():
+    chain = "; ".join(f"%v{n + 1} = graph.add %v{n}, %u" for n in range(300))
+    inner = f"%w = graph.for %t to %steps iter_args(%v0 = %u) {{ {chain}; graph.yield %v300 }}"
+    body = (
+        f"%y = graph.for %s to %steps iter_args(%u = %x) {{ {inner}; graph.yield %w }}; return %y"
+    )
+    program = tensmith.compile(module_of(body, "[N]xi64", x="[N]xi64", steps="i64"))
+    assert [launch.polls for launch in program.executable.launches] == [True]
+    assert program(np.array([1, 2]), 2).tolist() == [601**2, 2 * 601**2]
