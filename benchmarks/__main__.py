@@ -14,11 +14,16 @@ from tensmith_dialect.errors import did_you_mean
 
 from .chart import chart
 from .engines import ENGINES
+from .memory import add_peaks
 from .nearby import NEARBY
 from .race import Workers, race
 from .report import Result, as_json, markdown
 from .science import SCIENCE
 from .suite import WORKLOADS
+from .zoo import ARCHITECTURES, ZOO
+from .zoo.model import FOLDER_VARIABLE
+
+_FOR_MODELS = "tensmith-default,onnxruntime,openvino"
 
 
 def _chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str]:
@@ -35,16 +40,28 @@ def _chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str
 @click.argument("names", nargs=-1)
 @click.option("--nearby", is_flag=True, help="Take the sizes around the workloads instead.")
 @click.option("--science", is_flag=True, help="Take the numerical programs instead.")
+@click.option("--zoo", is_flag=True, help="Take the models as users bring them instead.")
+@click.option("--architectures", is_flag=True, help="Take the cut-down architectures instead.")
+@click.option(
+    "--folder",
+    type=click.Path(file_okay=False, resolve_path=True),
+    help="Has NAME.onnx for those two suites. Missing ones are written to it.",
+)
+@click.option("--memory", is_flag=True, help="Also measure each model's peak memory.")
 @click.option("--rounds", type=click.IntRange(1), default=10, show_default=True, help="Turns each.")
-@click.option("--engines", default=",".join(ENGINES), help="Separated by commas; all by default.")
+@click.option("--engines", help="Separated by commas; by default, all that the suite counts.")
 @click.option("--json", "json_file", type=click.File("w"), help="Also write every figure here.")
 @click.option("--chart", "svg_file", type=click.File("w", "utf-8"), help="Also draw an SVG here.")
 def main(
     names: Sequence[str],
     nearby: bool,
     science: bool,
+    zoo: bool,
+    architectures: bool,
+    folder: str | None,
+    memory: bool,
     rounds: int,
-    engines: str,
+    engines: str | None,
     json_file: TextIO | None,
     svg_file: TextIO | None,
 ) -> None:
@@ -52,9 +69,13 @@ def main(
 
     The exit status is 1 if an engine failed or gave a wrong result.
     """
-    if nearby and science:
-        raise click.UsageError("--nearby and --science choose different suites: give one")
-    suite = NEARBY if nearby else SCIENCE if science else WORKLOADS
+    flags = (nearby, NEARBY), (science, SCIENCE), (zoo, ZOO), (architectures, ARCHITECTURES)
+    suite, *others = [suite for is_given, suite in flags if is_given] or [WORKLOADS]
+    if others:
+        raise click.UsageError("the options choose different suites: give one")
+    if folder:
+        os.environ[FOLDER_VARIABLE] = folder
+    engines = engines or (_FOR_MODELS if zoo or architectures else "*")
     workloads = [suite[name] for name in _chosen("workload", names, suite)]
     entrants = [ENGINES[name] for name in _chosen("engine", engines.split(","), ENGINES)]
     # These hold NumPy's OpenBLAS to an older kernel than it would choose.
@@ -66,6 +87,8 @@ def main(
         for number, workload in enumerate(workloads, 1):
             click.echo(f"[{number}/{len(workloads)}] {workload.name}", err=True)
             entries = race(workload, entrants, rounds, shared if nearby else None)
+            if memory:
+                add_peaks(workload, entries)
             results.append(Result(workload, entries))
 
     click.echo(markdown(results, with_startup=not nearby))

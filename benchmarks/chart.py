@@ -23,6 +23,7 @@ _PEERS = {
     "scipy": "SciPy",
     "onnxruntime": "ONNX Runtime",
     "onnxruntime-fused": "ONNX Runtime, optimized",
+    "openvino": "OpenVINO",
     "torch": "PyTorch",
     "torch-compile": "torch.compile",
     "xla": "XLA",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -84,11 +85,13 @@ def _onnx_model(nodes: str, data: Data) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _session(model: str | bytes, names: tuple[str, ...]) -> Form:
+def onnxruntime_session(
+    model: str | bytes, names: tuple[str, ...], threads: int | None = None
+) -> Form:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
+    options.intra_op_num_threads = threads or int(os.environ["OMP_NUM_THREADS"])
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))
 
@@ -97,7 +100,7 @@ def _onnxruntime(workload: Workload, form: str | ModelFile, data: Data) -> Prepa
     import onnxruntime
 
     model = form.path() if isinstance(form, ModelFile) else _onnx_model(form, data)
-    return Prepared(onnxruntime.__version__, lambda: _session(model, tuple(data.inputs)))
+    return Prepared(onnxruntime.__version__, lambda: onnxruntime_session(model, tuple(data.inputs)))
 
 
 def _onnxruntime_fused(workload: Workload, kind: str, data: Data) -> Prepared:
@@ -111,9 +114,30 @@ def _onnxruntime_fused(workload: Workload, kind: str, data: Data) -> Prepared:
     def build() -> Form:
         fused = optimize_model(path, kind, opt_level=0)
         fused.topological_sort()
-        return _session(fused.model.SerializeToString(), tuple(data.inputs))
+        return onnxruntime_session(fused.model.SerializeToString(), tuple(data.inputs))
 
     return Prepared(f"{onnxruntime.__version__}, after its transformer optimizer", build)
+
+
+def _openvino(workload: Workload, file: ModelFile, data: Data) -> Prepared:
+    # Importing OpenVINO reports to its makers, unless this package cannot be imported.
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    path = file.path()
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # it would take bf16 where the CPU has that
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": int(os.environ["OMP_NUM_THREADS"]),
+    }
+
+    def build() -> Form:
+        request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+        return lambda *arrays: request.infer(
+            dict(zip(data.inputs, arrays, strict=True)), share_inputs=True
+        ).to_tuple()
+
+    return Prepared(f"{openvino.__version__}, f32", build)
 
 
 def _torch(workload: Workload, form: Form, data: Data, compiled: bool) -> Prepared:
@@ -166,6 +190,7 @@ _ENGINES = (
     Engine("ducc0", "ducc0", partial(_library, name="ducc0")),
     Engine("onnxruntime", "onnx", _onnxruntime),
     Engine("onnxruntime-fused", "transformer", _onnxruntime_fused),
+    Engine("openvino", "model_file", _openvino),
     Engine("torch", "torch", partial(_torch, compiled=False)),
     Engine("torch-compile", "torch", partial(_torch, compiled=True)),
     Engine("xla", "jax", _xla),

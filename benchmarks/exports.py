@@ -22,6 +22,31 @@ import tensmith
 _PACKAGES = ("torch", "transformers", "onnxscript")
 
 
+def export_folder() -> Path:
+    """The cache, which has a folder for each version of the exporter."""
+    if missing := [name for name in _PACKAGES if not importlib.util.find_spec(name)]:
+        raise tensmith.ResourceError(f"an export needs: pip install {' '.join(missing)}")
+    exporter = "-".join(f"{name}{version(name)}" for name in _PACKAGES)
+    return platformdirs.user_cache_path("tensmith-benchmarks") / exporter
+
+
+def written(path: Path, module: str, *arguments: str) -> str:
+    """`path`, which `python -m module *arguments PATH` writes first if it is not there."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as new:
+            # In a process of its own, PyTorch's memory and threads go away again.
+            command = [sys.executable, "-m", module, *arguments, os.path.join(new, path.name)]
+            done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True)
+            if done.returncode:
+                cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                raise tensmith.ResourceError(f"cannot write {path}: {cause}")
+            # The model comes last, so that another process never finds it without its data.
+            for file in sorted(Path(new).iterdir(), key=lambda file: file.name == path.name):
+                file.replace(path.with_name(file.name))
+    return str(path)
+
+
 @dataclass(frozen=True)
 class Export:
     """`head` is the class in `transformers` that loads the model."""
@@ -31,26 +56,10 @@ class Export:
     head: str
 
     def path(self) -> str:
-        if missing := [name for name in _PACKAGES if not importlib.util.find_spec(name)]:
-            raise tensmith.ResourceError(f"an export needs: pip install {' '.join(missing)}")
-        exporter = "-".join(f"{name}{version(name)}" for name in _PACKAGES)
-        folder = platformdirs.user_cache_path("tensmith-benchmarks") / exporter / self.name
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as new:
-                # In a process of its own, PyTorch's memory and threads go away again.
-                command = [sys.executable, "-m", "benchmarks.exports", "--into", new, self.name]
-                done = subprocess.run(
-                    command, cwd=Path(__file__).parent.parent, capture_output=True
-                )
-                if done.returncode:
-                    cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-                    raise tensmith.ResourceError(f"cannot export {self.repository}: {cause}")
-                if not folder.exists():
-                    os.rename(new, folder)
-        return str(folder / "model.onnx")
+        path = export_folder() / self.name / "model.onnx"
+        return written(path, "benchmarks.exports", "--into", self.name)
 
-    def write(self, folder: Path) -> None:
+    def write(self, path: Path) -> None:
         import torch
         import transformers
 
@@ -75,7 +84,7 @@ class Export:
         torch.onnx.export(
             Logits().eval(),
             tuple(inputs.values()),
-            folder / "model.onnx",
+            path,
             input_names=list(inputs),
             output_names=["logits"],
             dynamic_shapes=((axes,) * len(inputs),),
@@ -91,8 +100,8 @@ EXPORTS = {export.name: export for export in _EXPORTS}
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["--into", folder, name]:
-            EXPORTS[name].write(Path(folder))
+        case ["--into", name, path]:
+            EXPORTS[name].write(Path(path))
         case names:
             for name in names or EXPORTS:
                 print(EXPORTS[name].path())

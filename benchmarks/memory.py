@@ -10,18 +10,18 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tensmith_dialect.types import Array
 from tensmith_runtime.cpu import thread_count
 
-from .race import NoTime
+from .race import Entry, NoTime
 from .workload import Workload
 
 # ONNX Runtime's arena grows in the second call too. A child's `ru_maxrss` starts at its parent's.
 _PROCESS = """
 import pickle, re, sys, numpy
-path, threads, inputs = pickle.load(sys.stdin.buffer)
+path, threads, profile, inputs = pickle.load(sys.stdin.buffer)
 {}
 for _ in range(3):
     call()
@@ -29,7 +29,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 _TENSMITH = """
 import tensmith
-program = tensmith.compile(path, profile="approximate", threads=threads)
+program = tensmith.compile(path, profile=profile, threads=threads)
 call = lambda: program.run(inputs)
 """
 _ONNXRUNTIME = """
@@ -41,10 +41,10 @@ call = lambda: session.run(None, inputs)
 """
 
 
-def _peak(code: str, cache: str, path: str, **inputs: Array) -> int:
+def _peak(code: str, cache: str, path: str, profile: str, inputs: Mapping[str, Array]) -> int:
     done = subprocess.run(
         [sys.executable, "-c", _PROCESS.format(code)],
-        input=pickle.dumps((path, thread_count(None), inputs)),
+        input=pickle.dumps((path, thread_count(None), profile, inputs)),
         capture_output=True,
         env={**os.environ, "TENSMITH_CACHE_DIR": cache, "ORT_DISABLE_TELEMETRY": "1"},
     )
@@ -53,9 +53,17 @@ def _peak(code: str, cache: str, path: str, **inputs: Array) -> int:
     return 1024 * int(done.stdout)
 
 
-def peaks(workload: Workload) -> Iterator[int]:
+def peaks(workload: Workload, profile: str = "approximate") -> Iterator[int]:
     """In bytes: ONNX Runtime's, and then Tensmith's with an empty and with a warm cache."""
     path, inputs = str(workload.path()), workload.draw().inputs
     with tempfile.TemporaryDirectory() as cache:
         for code in (_ONNXRUNTIME, _TENSMITH, _TENSMITH):
-            yield _peak(code, cache, path, **inputs)
+            yield _peak(code, cache, path, profile, inputs)
+
+
+def add_peaks(workload: Workload, entries: Mapping[str, Entry]) -> None:
+    """To a race's entries: ONNX Runtime's, and the `default` profile's with an empty cache."""
+    pair = [entries.get(engine) for engine in ("onnxruntime", "tensmith-default")]
+    if workload.model_file and all(entry and entry.status == "timed" for entry in pair):
+        for entry, peak in zip(filter(None, pair), peaks(workload, "default"), strict=False):
+            entry.peak = peak

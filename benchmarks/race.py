@@ -20,14 +20,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 import tensmith
 from tensmith_dialect.types import Array
 from tensmith_runtime.cpu import thread_count
 
 from .engines import Engine
-from .workload import TOLERANCE, Workload
+from .workload import TOLERANCE, Check, Workload
 
 # Tensmith; PyTorch and ONNX Runtime; the two BLAS libraries; XLA.
 _THREAD_VARIABLES = (
@@ -49,13 +47,17 @@ class NoTime(Exception):
 
 @dataclass
 class Entry:
-    """One engine's part in a race. Times are in seconds; `rounds` has each round's median."""
+    """One engine's part in a race. Times are in seconds; `rounds` has each round's median.
+
+    `peak` is the memory, in bytes, of a process that runs the model and nothing else.
+    """
 
     status: Literal["timed", "missing", "wrong", "failed"] = "timed"
     reason: str = ""
     version: str = ""
     error: float | None = None
     startup: float | None = None
+    peak: int | None = None
     rounds: list[float] = field(default_factory=list)
 
     @property
@@ -63,13 +65,18 @@ class Entry:
         return statistics.median(self.rounds)
 
 
-def checked_error(result: Array, reference: Array, tolerance: float = TOLERANCE) -> float:
-    """The greatest error over the greatest reference value, if the result may be timed."""
+def checked_error(
+    result: Array, reference: Array, tolerance: float = TOLERANCE, check: Check | None = None
+) -> float:
+    """The result's error, if it may be timed."""
+    check = check or Check()
     if result.shape != reference.shape:
         raise NoTime("wrong", f"its result has shape {result.shape}, not {reference.shape}")
-    error = float(np.abs(result - reference).max() / np.abs(reference).max())
+    error = check.error(result, reference)
     if not error <= tolerance:
-        raise NoTime("wrong", f"its error against float64 is {error:.1e}, over {tolerance:.0e}")
+        raise NoTime(
+            "wrong", f"its error against {check.against} is {error:.1e}, over {tolerance:.0e}"
+        )
     return error
 
 
@@ -145,7 +152,8 @@ def _admit(worker: Worker, workload: Workload, reference: list[Array], tolerance
     if status != "ready":
         raise NoTime(status, *details)
     version, startup, results = details
-    errors = (checked_error(*pair, tolerance) for pair in zip(results, reference, strict=True))
+    pairs = zip(results, reference, strict=True)
+    errors = (checked_error(*pair, tolerance, workload.check) for pair in pairs)
     return Entry(version=version, error=max(errors), startup=startup)
 
 

@@ -94,6 +94,19 @@ def _mean_ratios(results: Sequence[Result], engine: str) -> list[str]:
     ]
 
 
+def _memory(results: Sequence[Result]) -> list[str]:
+    rows = []
+    for result in results:
+        peaks = {name: e.peak / 2**20 for name, e in result.entries.items() if e.peak}
+        if peaks:
+            ours, theirs = peaks["tensmith-default"], peaks["onnxruntime"]
+            figures = ours, theirs, 1.25 * theirs + 100
+            rows.append([result.workload.name, *(f"{figure:.0f}" for figure in figures)])
+    title = "Peak memory, in MiB, with an empty cache. The goal is 1.25 times the peer's plus 100."
+    header = ["Workload", "tensmith-default", "onnxruntime", "Goal"]
+    return [title, table(header, rows)] if rows else []
+
+
 def markdown(results: Sequence[Result], with_startup: bool = True) -> str:
     engines = [name for name in ENGINES if any(name in result.entries for result in results)]
     ours = [engine for engine in engines if not ENGINES[engine].is_peer]
@@ -137,7 +150,7 @@ def markdown(results: Sequence[Result], with_startup: bool = True) -> str:
             "From the source to the first result, in ms, with empty caches and the imports done.",
             startup,
         ]
-    return "\n\n".join([*parts, "\n".join(notes)])
+    return "\n\n".join([*parts, *_memory(results), "\n".join(notes)])
 
 
 def as_json(results: Sequence[Result]) -> dict[str, Any]:

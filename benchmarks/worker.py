@@ -24,6 +24,9 @@ from .nearby import NEARBY
 from .science import SCIENCE
 from .suite import WORKLOADS
 from .workload import Form, Workload
+from .zoo import ARCHITECTURES, ZOO
+
+_ALL = WORKLOADS | NEARBY | SCIENCE | ZOO | ARCHITECTURES
 
 # Enough to wake a thread pool and refill the caches after another engine's turn.
 _WARM_SECONDS = 0.05
@@ -77,7 +80,7 @@ def _serve(connection: Connection, engine: Engine) -> None:
         if request == "time" and timer:
             connection.send(timer())
         else:
-            timer = _start(connection, (WORKLOADS | NEARBY | SCIENCE)[request], engine)
+            timer = _start(connection, _ALL[request], engine)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -14,8 +14,6 @@ import tensmith
 from examples.minilm.embed import download
 from tensmith_dialect.ir import Module
 from tensmith_dialect.types import Array
-
-from .exports import Export
 
 Draw: TypeAlias = Callable[[np.random.Generator], Array]
 Form: TypeAlias = Callable[..., Any]
@@ -45,6 +43,19 @@ def _aligned(array: Array) -> Array:
     return copy
 
 
+def greatest_error(result: Array, reference: Array) -> float:
+    """Over the greatest reference value."""
+    return float(np.abs(result - reference).max() / np.abs(reference).max())
+
+
+@dataclass(frozen=True)
+class Check:
+    """How a result's error is measured, and what the reference is called."""
+
+    error: Callable[[Array, Array], float] = greatest_error
+    against: str = "float64"
+
+
 @dataclass(frozen=True)
 class HubFile:
     repository: str
@@ -54,7 +65,10 @@ class HubFile:
         return download(self.repository, self.file)
 
 
-ModelFile: TypeAlias = HubFile | Export
+@runtime_checkable
+class ModelFile(Protocol):
+    def path(self) -> str:
+        """Where the model is, once it has been downloaded or exported."""
 
 
 @dataclass(frozen=True)
@@ -90,8 +104,13 @@ class Workload:
     peer: str | None = None  # the engine that the ratio is taken against, if not the fastest
     jax_x64: bool = False
     checked: int = 1  # how many of its results are compared with the reference
+    check: Check = field(default_factory=Check)
     tolerance: float = TOLERANCE
     peer_tolerance: float | None = None  # keeps less accurate peers in the race; never ours
+
+    @property
+    def model_file(self) -> ModelFile | None:
+        return self.onnx if isinstance(self.onnx, ModelFile) else None
 
     def draw(self) -> Data:
         random = np.random.default_rng(0)

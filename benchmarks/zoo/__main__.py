@@ -1,0 +1,13 @@
+"""`python -m benchmarks.zoo NAME PATH` writes one model. A race does so for each that it lacks."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from . import ARCHITECTURES, ZOO
+
+if __name__ == "__main__":
+    name, path = sys.argv[1:]
+    torch.manual_seed(0)
+    (ZOO | ARCHITECTURES)[name].source.write(Path(path))
