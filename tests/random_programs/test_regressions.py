@@ -157,3 +157,20 @@ def test_a_loop_that_shuffles_its_state_ever_further_compiles():
     inputs = {"x": np.arange(384, dtype="f").reshape(3, 16, 8), "n": np.array(2)}
     expected = tensmith.interpret(module, inputs)
     np.testing.assert_array_equal(tensmith.compile(module)(**inputs), expected)
+
+
+def test_a_loop_in_place_is_not_shared_by_a_cluster():
+    module = tensmith.parse("""
+    func.func @main(%x: tensor<1xf32> {graph.donate = 0}) -> tensor<1xf32> {
+      %y = graph.for %i to 100 iter_args(%u = %x) {
+        %v = graph.mul %u, %u
+        graph.yield %v
+      }
+      return %y
+    }""")
+    text = str(
+        tensmith.run_passes(module, "name-steps,fuse-loops,fuse,write-in-place", target="sm_80")
+    )
+    stated = text.replace("into = 0", "into = 0, plan.schedule = {clusters = true}")
+    with pytest.raises(tensmith.CompileError, match="reads what it writes"):
+        tensmith.compile(tensmith.parse(stated), device="cuda-sim")

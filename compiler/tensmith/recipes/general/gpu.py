@@ -14,6 +14,7 @@ from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import scalar_instruction
 from tensmith_dialect import sizes
+from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 
@@ -29,6 +30,12 @@ class GeneralSchedule(BlockSchedule):
     clusters: bool = False  # whether a point's threads are the fixed order's lanes
 
 
+def _has_one_owner(kernel: Kernel) -> bool:
+    """All of a cluster's threads read for their point, and nothing holds back the one that writes
+    until the others have. Only a kernel without sums writes over the very cells that it reads."""
+    return kernel.has_stores or bool(overwritten(kernel.op.attributes) and not kernel.sums)
+
+
 def _default_schedule(kernel: Kernel, target: Gpu) -> GeneralSchedule:
     """A cluster pays where its threads have an axis to share, and then read neighbouring elements,
     or where the points alone would leave the device idle."""
@@ -38,7 +45,7 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> GeneralSchedule:
         is_outermost = nest.axes[op] <= {*nest.written}
         shared.update(axes if op.name == "kernel.reduce" and is_outermost else ())
     long = [axis for axis in shared if sizes.limit(kernel.extents[axis]) >= LANES]
-    if not long or kernel.has_stores or target.subgroup % LANES:
+    if not long or _has_one_owner(kernel) or target.subgroup % LANES:
         return GeneralSchedule()
     reads = [op for op in kernel.all_ops if op.name == "kernel.read"]
     is_across = bool(nest.parallel) and all(
@@ -51,7 +58,7 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> GeneralSchedule:
 def _check(kernel: Kernel, target: Gpu, schedule: GeneralSchedule) -> None:
     if schedule.clusters:
         check_clusters(target)
-        require(not kernel.has_stores, "a point with stores is one thread's")
+        require(not _has_one_owner(kernel), "a point that reads what it writes is one thread's")
 
 
 def unless_short(
