@@ -169,8 +169,12 @@ def test_a_loop_in_place_is_not_shared_by_a_cluster():
       return %y
     }""")
     text = str(
-        tensmith.run_passes(module, "name-steps,fuse-loops,fuse,write-in-place", target="sm_80")
+        tensmith.run_passes(
+            module,
+            "name-steps,number-nodes,select-capsules,group-kernels,fuse-loops,fuse,write-in-place,schedule",
+            target="sm_80",
+        )
     )
-    stated = text.replace("into = 0", "into = 0, plan.schedule = {clusters = true}")
+    stated = text.replace("clusters = false", "clusters = true")
     with pytest.raises(tensmith.CompileError, match="reads what it writes"):
         tensmith.compile(tensmith.parse(stated), device="cuda-sim")
