@@ -151,11 +151,12 @@ class Block:
 @dataclass(frozen=True)
 class Port:
     """What the outside knows an argument or result by. `size` is the size that its value binds,
-    and `donate` the result that takes an argument's memory."""
+    and `donate` the result that takes an argument's memory. A call may leave out the `seed`."""
 
     name: str
     size: str | None = None
     donate: int | None = None
+    seed: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,8 @@ from .sizes import Size
 from .support.lazy import cached_property
 from .types import Array, TensorType, element_of
 
+_NO_CALLS = itertools.repeat(0)  # whatever runs a function without a program has no memory
+
 
 def observed_name(position: int, axis: int | None) -> str:
     """The name of an argument's size along an axis, or (None) of its value."""
@@ -29,12 +33,13 @@ def observed_name(position: int, axis: int | None) -> str:
 @dataclass(frozen=True)
 class Tensor:
     """An input or output. `size` is the size that an input's value binds, and `donate` the output
-    that takes its memory."""
+    that takes its memory. A call may leave out a `seed`."""
 
     name: str
     type: TensorType
     size: str | None = None
     donate: int | None = None
+    seed: bool = False
 
     @property
     def shape(self) -> tuple[int | str, ...]:
@@ -92,6 +97,11 @@ def as_array(value: Any, role: str, type: TensorType | None = None) -> Array:
     raise InputError(f"{role}: expected {type or 'an array'}, got a {value.__class__.__name__}")
 
 
+def _fresh_seed(call: int) -> Array:
+    """Its lower half is the same in every process, and its upper half is random."""
+    return np.array(int.from_bytes(os.urandom(4)) << 32 | call % 2**32, np.uint64)
+
+
 @dataclass(frozen=True)
 class Guard:
     condition: Condition
@@ -140,7 +150,7 @@ class Signature:
         if any(value.tensor.element.block > 1 for value in function.results):
             raise CompileError("a program cannot return a quantized tensor", function.location)
         return Signature(
-            tuple(Tensor(p.name, value.tensor, p.size, p.donate) for p, value in inputs),
+            tuple(Tensor(p.name, value.tensor, p.size, p.donate, p.seed) for p, value in inputs),
             tuple(Tensor(port.name, value.tensor) for port, value in outputs),
             (*guards, *_donation_guards(function)),
             tuple(pins),
@@ -162,6 +172,11 @@ class Signature:
         """Why these axes of inputs or outputs have other sizes than were written."""
         names = (n for x, axis in places for n in self._pinned_at.get((x.name, axis), ()))
         return explain(self.pinned, names)
+
+    @cached_property
+    def required(self) -> tuple[Tensor, ...]:
+        """The inputs that a call has to give."""
+        return tuple(input for input in self.inputs if not input.seed)
 
     @cached_property
     def donors(self) -> dict[int, int]:
@@ -225,8 +240,10 @@ class Signature:
                 checks.append(Condition(actual, "eq", size, reason))
         return (*checks, *(guard.condition for guard in self.guards))
 
-    def arrange(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-        """A call's arguments, in the inputs' order."""
+    def arrange(
+        self, positional: Sequence[Any], named: Mapping[str, Any], calls: Iterator[int] = _NO_CALLS
+    ) -> list[Any]:
+        """A call's arguments, in the inputs' order. `calls` numbers those that leave a seed out."""
         names = [input.name for input in self.inputs]
         if len(positional) > len(names):
             takes = f"{counted(len(names), 'argument')} ({', '.join(names)})"
@@ -240,8 +257,10 @@ class Signature:
             if name in given:
                 raise InputError(f"argument '{name}' was given twice")
             given[name] = value
-        if missing := [f"'{i.name}' ({i.type})" for i in self.inputs if i.name not in given]:
+        absent = [input for input in self.inputs if input.name not in given]
+        if missing := [f"'{input.name}' ({input.type})" for input in absent if not input.seed]:
             raise InputError(f"missing {counted(len(missing), 'argument')}: {', '.join(missing)}")
+        given |= {input.name: _fresh_seed(next(calls)) for input in absent}
         return [given[name] for name in names]
 
     def bind(self, arrays: Sequence[Any]) -> dict[str, int]:

@@ -16,7 +16,7 @@ from .ops.kernel import OVER_AXES
 from .ops.loop import FAULT, LANE, TASK, THREAD, WORKERS, passed_to
 from .signature import Signature
 from .text.size_syntax import is_size_name
-from .types import I64, BufferType, TensorType, VectorType, size_names
+from .types import I64, UI64, BufferType, TensorType, VectorType, size_names
 
 _TERMINATORS = ("func.return", "loop.yield", YIELD)
 
@@ -70,6 +70,8 @@ def _graph_names(function: Function) -> set[str]:
     for port, argument in zip(function.inputs, function.arguments, strict=True):
         if port.size is not None and argument.type != TensorType((), I64):
             raise CompileError(f"'{port.name}' binds a size, so it must be a tensor<i64>")
+        if port.seed and (argument.type != TensorType((), UI64) or port.donate is not None):
+            raise CompileError(f"'{port.name}' is a seed, so it must be an undonated tensor<ui64>")
     return set(Signature.of(function).derivations)
 
 

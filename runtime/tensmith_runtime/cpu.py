@@ -59,7 +59,8 @@ class CpuProgram(_native.Caller, Program):
         self._table = describe(described, addresses, self.threads)
         count_while_alive(self._library, "code", sum(map(len, executable.objects.values())))
         self._count_constants(siblings)
-        inputs, outputs = (tuple(t.dtype for t in side) for side in (self.inputs, self.outputs))
+        sides = executable.signature.inputs, self.outputs
+        inputs, outputs = (tuple(t.dtype for t in side) for side in sides)
         self._attach(ctypes.addressof(self._table), inputs, outputs)
 
     def _measure(self, inputs: Mapping[str, Any]) -> Sequence[tuple[float, int]]:
@@ -71,8 +72,9 @@ class CpuProgram(_native.Caller, Program):
         """One Python number among a decoder's sixty caches costs only its own conversion."""
         given, arrays, copied = list(arguments), list(arguments), []
         for at in self._unready(tuple(arguments)):
-            given[at] = self.inputs[at].accept(arguments[at])
-            arrays[at] = contiguous(self.inputs[at], given[at])
+            input = self.executable.signature.inputs[at]
+            given[at] = input.accept(arguments[at])
+            arrays[at] = contiguous(input, given[at])
             copied += [at] * (arrays[at] is not given[at])
         # The native runtime sees the overlaps of all that was not copied.
         self.executable.signature.check_apart(given, copied)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import pkgutil
 from collections.abc import Mapping, Sequence
@@ -25,12 +26,13 @@ class _Counted:
 
 
 class Program:
-    """A compiled program. It never changes, and any number of threads may call it at once."""
+    """A compiled program. Its code never changes, and any number of threads may call it at once."""
 
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self.timing = Timing()  # of compiling or loading it
         self._loaded_with: tuple[str | None, int | None] = None, None
+        self._calls = itertools.count()  # without a seed; `next` is atomic
 
     def _count_constants(self, siblings: Sequence[Program]) -> None:
         """For the census, in which an array that several programs share counts once."""
@@ -59,7 +61,7 @@ class Program:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.executable.signature.inputs
+        return self.executable.signature.required
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -94,7 +96,8 @@ class Program:
         raise NotImplementedError
 
     def _call_converted(self, positional: Sequence[Any], named: Mapping[str, Any] | None) -> Any:
-        return self._results(self.executable.signature.arrange(positional, named or {}), None)
+        arguments = self.executable.signature.arrange(positional, named or {}, self._calls)
+        return self._results(arguments, None)
 
     def _results(self, arguments: Sequence[Any], out: Sequence[Any] | None) -> Any:
         results = list(self._execute(arguments, out))
@@ -105,7 +108,7 @@ class Program:
     def _by_name(self, inputs: Mapping[str, Any]) -> Sequence[Any]:
         if not isinstance(inputs, Mapping):
             raise InputError(f"expected a mapping of names to arrays, not {type(inputs).__name__}")
-        return self.executable.signature.arrange((), inputs)
+        return self.executable.signature.arrange((), inputs, self._calls)
 
     def _arrange_out(self, out: Any, arguments: Sequence[Any]) -> list[Any]:
         names = [output.name for output in self.outputs]
@@ -124,7 +127,7 @@ class Program:
             raise InputError(f"out needs a buffer for each of: {', '.join(names)}")
         for position, donor in donors.items():
             if buffers[position] is not arguments[donor]:
-                donated = self.inputs[donor].name
+                donated = self.executable.signature.inputs[donor].name
                 raise InputError(
                     f"out '{names[position]}' must be the donated argument '{donated}'"
                 )
@@ -201,6 +204,8 @@ def make_program(
     with timing.stage("link"):
         program: Program = pkgutil.resolve_name(found.loader)(executable, threads, siblings)
     program.timing, program._loaded_with = timing, (device, threads)
+    if siblings:
+        program._calls = siblings[0]._calls
     return program
 
 

@@ -168,7 +168,7 @@ class _Checker:
     def compiled(self, module: Module) -> list[Array]:
         passed = run_pipeline(module, self.first, self.options)
         program = load(compile_module(passed, self.options), self.device, self.threads)
-        given = zip(program.inputs, self.arguments, strict=True)
+        given = zip(program.executable.signature.inputs, self.arguments, strict=True)
         spared = [
             x if input.donate is None else np.array(x, input.dtype, order="C") for input, x in given
         ]

@@ -7,8 +7,9 @@ call for which it is false is noticed, and gets a variant of its own.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from tensmith_dialect.interpreter import evaluate
 from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I64, Array, DType, TensorType
+from tensmith_dialect.types import I64, UI32, UI64, Array, DType, TensorType
 from tensmith_dialect.verifier import size_names_in
 from tensmith_dialect.views import cast, with_shape
 
@@ -66,13 +67,14 @@ def _pruned(function: Function) -> Function:
 class Graph(Builder):
     """`g.add(x, 1.0)` builds `graph.add`."""
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: Facts, seed: str | None = None) -> None:
         super().__init__()
         self.facts, self.weights, self.example = facts, facts.constants, facts.example
         self.arguments: dict[str, Value] = {}
         self.inputs: dict[Value, str] = {}
         self.stand_ins: set[Value] = set()  # for the results of nodes that were refused
         self.known: dict[Value, Array] = {}
+        self._seed, self._draws, self._steps = seed, 0, list[Value]()
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
         return functools.partial(self.graph, name.removesuffix("_"))
@@ -93,7 +95,8 @@ class Graph(Builder):
         """Ends the graph, and names the ops that it spells out."""
         self.create("func.return", [*results.values()])
         body = Block([*self.arguments.values()], self.ops)
-        ports = tuple(map(Port, self.arguments)), tuple(map(Port, results))
+        inputs = (Port(name, seed=name == self._seed) for name in self.arguments)
+        ports = tuple(inputs), tuple(map(Port, results))
         return Module.of(without_dead_ops(recognize(_pruned(Function("main", body, *ports)))))
 
     def graph(self, name: str, /, *operands: Value | float, **attributes: Any) -> Value:
@@ -160,6 +163,29 @@ class Graph(Builder):
             return self.literal(np.array(shape, np.int64))
         parts = (self.shaped(self.size(size), (1,)) for size in shape)
         return self.shared(shape, lambda: self.graph("concat", *parts, axis=0))
+
+    # Random numbers
+
+    @contextlib.contextmanager
+    def in_step(self, number: Value) -> Iterator[None]:
+        """Meanwhile it builds a loop's step, whose number goes into each `random_key`."""
+        self._steps.append(number)
+        try:
+            yield
+        finally:
+            self._steps.pop()
+
+    def random_key(self, stream: int | None = None) -> Value:
+        """A key that differs from call to call, and from step to step. That of a `stream` takes
+        only the lower half of the seed, which counts the calls. Any other is a draw's own."""
+        assert self._seed is not None
+        seed = self.arguments.setdefault(self._seed, Value(TensorType((), UI64), "seed"))
+        if stream is None:
+            self._draws += 1
+            key = self.random_fold_in(seed, self._draws)
+        else:
+            key = self.random_fold_in(self.scalar(stream, UI64), self.to(seed, UI32))
+        return functools.reduce(self.random_fold_in, self._steps, key)
 
     # What many ops are built from
 

@@ -88,7 +88,7 @@ class Compilation:
     def _detached(self, held: Sequence[tuple[Layout, Array]] = ()) -> Compilation:
         """Cuts the ties to the caller's arrays and files, and keeps what a variant may read."""
         weights, constants = self.source.weights, merged([self.options.constants])
-        constants.keep({*weights, *self.source.inputs}, held)
+        constants.keep({*weights, *self.source.inputs, self.source.seed or ""}, held)
         weights.keep(weights.keys() - constants.keys(), held)
         return replace(self, options=replace(self.options, constants=constants))
 
@@ -196,7 +196,8 @@ class SpecializingProgram(Program):
             except InputError as error:
                 refusal = error
         arguments = self._arranged(positional, named)
-        return self._variant(arguments, refusal).run(arguments)
+        seed = {name: value for name, value in named.items() if name == self._source.seed}
+        return self._variant(arguments, refusal).run(arguments | seed)
 
     def run(self, inputs: Mapping[str, Any], out: Any = None) -> Any:
         return self._by_variant(inputs, lambda program: program.run(inputs, out))
@@ -216,7 +217,9 @@ class SpecializingProgram(Program):
         return call(self._variant(self._arranged((), inputs), refusal))
 
     def _arranged(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-        """A call's arguments by name. Those that replace a default are optional."""
+        """A call's arguments by name. Those that replace a default are optional. The seed is left
+        out, since it chooses no variant."""
+        named = {name: value for name, value in named.items() if name != self._source.seed}
         optional = self._source.defaults.intersection(named) - {*self._options.constants}
         needed = {name: value for name, value in named.items() if name not in optional}
         values = Signature(self.inputs).arrange(positional, needed)

@@ -83,7 +83,8 @@ class Tuner:
         self.original = compile_module(module, self.options)
         self.default = self.incumbent = self._build({})
         self.arguments = list(make_inputs(self.default).values())
-        self.inputs = dict(zip((x.name for x in self.default.inputs), self._copies(), strict=True))
+        names = (input.name for input in self.default.executable.signature.inputs)
+        self.inputs = dict(zip(names, self._copies(), strict=True))
         self.expected = self._results(self.default)
         bound = self.default.executable.signature.bind(self.arguments)
         samples = [self.clock(self.default, self.inputs) for _ in range(_LONG)]

@@ -11,7 +11,7 @@ from typing import Any
 from lark import Token
 
 from tensmith_dialect import sizes
-from tensmith_dialect.attributes import INTEGER, POSITIVE, STRING, Symbol
+from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, STRING, Symbol
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
 from tensmith_dialect.flat_loops import with_regions
@@ -32,7 +32,7 @@ from .size_syntax import is_size_name
 from .syntax import Alias, Declaration, FunctionHeader, Statement, Table, Types, parse_syntax
 
 _MODULE_ATTRIBUTES = {"tensmith.version": POSITIVE, "tensmith.entry": STRING}
-_ARGUMENT_ATTRIBUTES = {"graph.size": STRING, "graph.donate": INTEGER}
+_ARGUMENT_ATTRIBUTES = {"graph.size": STRING, "graph.donate": INTEGER, "graph.seed": BOOL}
 _DEFINING_LINE = re.compile(r"\n[ \t]*%[^\n={]*=")
 _OP_ON_LINE = re.compile(r"[^{(/]*=\s*(\w+\.\w+)")
 
@@ -209,9 +209,8 @@ class _ModuleReader:
         size = attributes.get("graph.size")
         if size is not None and (not is_size_name(size) or size.startswith("$")):
             raise self.text.error(given.type, f"graph.size must be one name, not '{size}'")
-        return Port(
-            attributes.get("graph.name", default_name), size, attributes.get("graph.donate")
-        )
+        name, donate = attributes.get("graph.name", default_name), attributes.get("graph.donate")
+        return Port(name, size, donate, attributes.get("graph.seed", False))
 
     def returned(
         self, statement: Statement, declared: list[Declaration], body: BodyReader

@@ -100,12 +100,13 @@ class CudaProgram(Program):
     ) -> tuple[Call, list[Operand], dict[int, Operand]]:
         """Checks a call, and gives its numbers, its inputs and the arrays for those results
         whose sizes are known."""
-        arrays = [self._input(*pair) for pair in zip(self.inputs, arguments, strict=True)]
+        inputs = self.executable.signature.inputs
+        arrays = [self._input(*pair) for pair in zip(inputs, arguments, strict=True)]
         sizes, donors = self.executable.signature.bind(arrays), self.executable.signature.donors
         self.executable.signature.check_apart(arrays, overlap=_overlap)
         arrays = [
             array if isinstance(array, DeviceArray) else contiguous(input, array)
-            for input, array in zip(self.inputs, arrays, strict=True)
+            for input, array in zip(inputs, arrays, strict=True)
         ]
         call = self._resolve(*sizes.items())
         on_device, results = any(isinstance(x, DeviceArray) for x in arrays), dict[int, Operand]()

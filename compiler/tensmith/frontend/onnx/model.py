@@ -61,6 +61,7 @@ class Model(Source):
                 if input not in self.initializers:
                     self.faults.append(f"input '{input}': {error.message}")
         super().__init__(name, weights, inputs)
+        self.seed = fresh_name("seed", self.input_infos, weights)
 
     def outputs(self) -> Declared:
         names: dict[str, str] = {}

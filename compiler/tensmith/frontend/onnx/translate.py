@@ -58,7 +58,7 @@ def _inlined_nodes(
 
 class Translation:
     def __init__(self, model: Model, facts: Facts) -> None:
-        self.model, self.g, self.problems = model, Graph(facts), [*model.faults]
+        self.model, self.g, self.problems = model, Graph(facts, model.seed), [*model.faults]
         self.undecided: list[Undecided] = []
         self.scope = _Scope({}, model.opsets)
         # The names that failures left without a value.

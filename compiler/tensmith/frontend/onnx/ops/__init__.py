@@ -6,6 +6,7 @@ from . import (  # noqa: F401  # each fills IMPORTERS
     layers,
     pointwise,
     quantization,
+    random,
     recurrent,
     reductions,
     resize,
@@ -20,8 +21,6 @@ _REASONS = {
     "the shape of its result depends on the data": "Compress NonMaxSuppression NonZero Unique "
     "ImageDecoder",
     "there are no strings": "RegexFullMatch StringConcat StringNormalizer StringSplit",
-    "there are no random numbers": "Multinomial RandomNormal RandomNormalLike RandomUniform "
-    "RandomUniformLike",
 }
 
 

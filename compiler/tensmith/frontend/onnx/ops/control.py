@@ -59,7 +59,8 @@ def repeat(g: Graph, count: Size | Value, initial: Sequence[Value], step: Step) 
 def _counted(g: Graph, count: Size | Value, initial: Sequence[Value], step: Step) -> list[Value]:
     number, carried = Value(TensorType((), I64)), [Value(value.type) for value in initial]
     with g.nested() as ops:
-        results = step(number, carried)
+        with g.in_step(number):
+            results = step(number, carried)
         following, rows = list(results[: len(carried)]), results[len(carried) :]
         if [value.type for value in following] != [value.type for value in carried]:
             raise DataDependent("its carried tensors change their types")
@@ -91,7 +92,8 @@ def _unrolled(
     while len(rows) < count and goes_on(carried):
         if len(rows) == MAX_UNROLLED:
             raise CompileError(f"it would have to be unrolled more than {MAX_UNROLLED} times")
-        results = step(g.size(len(rows)), carried)
+        with g.in_step(number := g.size(len(rows))):
+            results = step(number, carried)
         carried = list(results[: len(carried)])
         rows.append([g.unsqueeze(row, axes=[0]) for row in results[len(carried) :]])
     if not rows:

@@ -103,13 +103,3 @@ def _is_inf(g: Graph, n: Node, x: Value) -> Value:
     if n["detect_negative"] or n["detect_positive"]:
         return g.compare(x, math.inf if n["detect_positive"] else -math.inf, kind="eq")
     return g.filled(False, TensorType(x.tensor.shape, I1))
-
-
-@imports("Dropout")
-def _dropout(
-    g: Graph, n: Node, x: Value, ratio: Value | None = None, training: Value | None = None
-) -> list[Value]:
-    if training and g.numbers_in(training)[0] and (not ratio or g.numbers_in(ratio)[0]):
-        raise CompileError("in training it draws random numbers, and there are none")
-    mask = TensorType(x.tensor.shape, I1 if n.version >= 10 else x.tensor.element)
-    return [x, g.filled(1, mask)] if n.wants(1) else [x]
