@@ -36,7 +36,7 @@ def integers(*shape: int, low: int = 0, high: int) -> Draw:
     return lambda random: random.integers(low, high, shape)
 
 
-def _aligned(array: Array) -> Array:
+def aligned(array: Array) -> Array:
     memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
     copy: Array = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
     copy[...] = array
@@ -115,8 +115,8 @@ class Workload:
     def draw(self) -> Data:
         random = np.random.default_rng(0)
         return Data(
-            {name: _aligned(draw(random)) for name, draw in self.inputs.items()},
-            {name: _aligned(draw(random)) for name, draw in self.constants.items()},
+            {name: aligned(draw(random)) for name, draw in self.inputs.items()},
+            {name: aligned(draw(random)) for name, draw in self.constants.items()},
         )
 
     def program(self) -> Path | Module:

@@ -1,0 +1,4 @@
+"""Sweeps each family of ONNX ops over attributes, sizes, element types, layouts and neighbours.
+
+A fast path that one of these switches off shows as a case far behind ONNX Runtime or its roofline.
+"""
