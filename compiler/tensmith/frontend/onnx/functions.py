@@ -27,7 +27,8 @@ def schema_with_body(op: str, schema: Schema) -> Schema | None:
     if schema.version < _LATER_BODIES.get(op, 0):
         schema = schema_of(op, "", _LATER_BODIES[op]) or schema
     native = schema.native
-    return schema if native.has_function or native.has_context_dependent_function else None
+    has_body = native and (native.has_function or native.has_context_dependent_function)
+    return schema if has_body else None
 
 
 def body_of(
@@ -37,6 +38,7 @@ def body_of(
     inputs: Sequence[Item],
 ) -> FunctionProto:
     native = schema.native
+    assert native is not None
     if native.has_function:
         data = native.get_function_with_opset_version(max(native.function_opset_versions))
     else:

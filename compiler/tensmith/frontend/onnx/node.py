@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import onnx
-from onnx import AttributeProto, GraphProto
+from onnx import AttributeProto, FunctionProto, GraphProto, helper
 from onnx.defs import OpSchema
 
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Value
+
+MICROSOFT = "com.microsoft"
+# The oldest `onnx` that is supported knows this opset.
+_STANDARD_OPSET = 23
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Node:
     outputs: Sequence[str]  # an optional output that nothing wants has no name
     run: Callable[[GraphProto, Sequence[Value]], Sequence[Value]]  # a subgraph, in its scope
     producer: str  # the tool that wrote the model
+    call: Callable[[FunctionProto, Sequence[Item]], Sequence[Item]]
 
     def __getitem__(self, attribute: str) -> Any:
         """None for an attribute that has no value, or that this version of the op lacks."""
@@ -33,6 +39,19 @@ class Node:
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])
+
+    def standard(
+        self, op: str, /, *inputs: Value | None, results: int = 1, **attributes: Any
+    ) -> list[Value]:
+        """Builds one of ONNX's own ops. Attributes that are None keep their defaults."""
+        ins, outs = [f"x{at}" for at in range(len(inputs))], [f"y{at}" for at in range(results)]
+        is_old = onnx.defs.has(op, _STANDARD_OPSET)
+        opset = helper.make_opsetid(
+            "", _STANDARD_OPSET if is_old else onnx.defs.onnx_opset_version()
+        )
+        node = helper.make_node(op, ins, outs, **attributes)
+        made = self.call(helper.make_function("", op, ins, outs, [node], [opset]), inputs)
+        return [value for value in made if isinstance(value, Value)]
 
 
 @dataclass(frozen=True)
@@ -59,17 +78,31 @@ def imports(*ops: str) -> Callable[[_Function], _Function]:
     return register
 
 
+@dataclass(frozen=True)
 class Schema:
-    """What ONNX says of an op in one opset. Reading it from the C++ object is slow."""
+    """What is said of an op in one opset. Reading it from ONNX's C++ object is slow."""
 
-    def __init__(self, native: OpSchema) -> None:
-        self.native, self.version, attributes = native, native.since_version, native.attributes
-        self.kinds = {name: int(attribute.type) for name, attribute in attributes.items()}
-        self.defaults = {n: x.default_value for n, x in attributes.items() if x.default_value.type}
-        self.required = {name for name, attribute in attributes.items() if attribute.required}
-        # For each input. The last stands for all that follow.
-        self.optional = [x.option != OpSchema.FormalParameterOption.Single for x in native.inputs]
-        self.input_counts = range(native.min_input, native.max_input + 1)
+    version: int
+    kinds: Mapping[str, int]
+    defaults: Mapping[str, AttributeProto]
+    required: Collection[str]
+    optional: Sequence[bool]  # for each input; the last stands for all that follow
+    input_counts: range
+    native: OpSchema | None = None  # ONNX's, which may have a function body
+    importer: Importer | None = None  # of an op that ONNX does not define
+
+    @classmethod
+    def of(cls, native: OpSchema) -> Schema:
+        attributes = native.attributes
+        return cls(
+            native.since_version,
+            {name: int(attribute.type) for name, attribute in attributes.items()},
+            {name: x.default_value for name, x in attributes.items() if x.default_value.type},
+            {name for name, attribute in attributes.items() if attribute.required},
+            [x.option != OpSchema.FormalParameterOption.Single for x in native.inputs],
+            range(native.min_input, native.max_input + 1),
+            native,
+        )
 
     def check(self, inputs: Sequence[Item], given: Mapping[str, AttributeProto]) -> None:
         if len(inputs) not in self.input_counts:
@@ -82,14 +115,67 @@ class Schema:
                 raise CompileError(f"in this opset it has no attribute '{name}'")
             if attribute.type != self.kinds[name]:
                 raise CompileError(f"its attribute '{name}' has the wrong type")
-        if missing := self.required - given.keys():
+        if missing := {*self.required} - given.keys():
             raise CompileError(f"it lacks the attribute '{min(missing)}'")
+
+
+@dataclass(frozen=True)
+class Required:
+    kind: object
+
+
+_KINDS: Mapping[object, int] = {
+    int: AttributeProto.INT,
+    float: AttributeProto.FLOAT,
+    str: AttributeProto.STRING,
+    list[int]: AttributeProto.INTS,
+    list[float]: AttributeProto.FLOATS,
+    list[str]: AttributeProto.STRINGS,
+}
+# The ops that ONNX does not define, by domain and name: their importers and attributes.
+DECLARED: dict[tuple[str, str], tuple[Importer, Mapping[str, object]]] = {}
+
+
+def declares(*ops: str, **attributes: object) -> Callable[[_Function], _Function]:
+    """Registers the importer of ops that ONNX has no schema for.
+
+    They are in Microsoft's domain, or in ONNX's own if the name starts with `ai.onnx.`.
+    An attribute is stated by its default, by its type if it has none, or as `Required(type)`. The
+    inputs are the importer's parameters, and one whose annotation allows None may be left out.
+    """
+
+    def register(function: _Function) -> _Function:
+        for op in ops:
+            name = op.removeprefix("ai.onnx.")
+            DECLARED[MICROSOFT if name == op else "", name] = function, attributes
+        return function
+
+    return register
+
+
+def _declared_schema(importer: Importer, attributes: Mapping[str, object]) -> Schema:
+    inputs = [*inspect.signature(importer).parameters.values()][2:]
+    named = [x for x in inputs if x.kind is not x.VAR_POSITIONAL]
+    least, most = sum(x.default is x.empty for x in named), len(named) if named == inputs else 2**31
+    required = {name: x.kind for name, x in attributes.items() if isinstance(x, Required)}
+    defaults = {
+        name: helper.make_attribute(name, x)
+        for name, x in attributes.items()
+        if isinstance(x, int | float | str)
+    }
+    kinds = {
+        name: defaults[name].type if name in defaults else _KINDS[required.get(name, x)]
+        for name, x in attributes.items()
+    }
+    optional = ["None" in str(x.annotation) for x in inputs]
+    return Schema(1, kinds, defaults, required, optional, range(least, most + 1), None, importer)
 
 
 @functools.cache
 def schema_of(op: str, domain: str, opset: int) -> Schema | None:
-    is_defined = onnx.defs.has(op, opset, domain)
-    return Schema(onnx.defs.get_schema(op, opset, domain)) if is_defined else None
+    if onnx.defs.has(op, opset, domain):
+        return Schema.of(onnx.defs.get_schema(op, opset, domain))
+    return _declared_schema(*DECLARED[domain, op]) if (domain, op) in DECLARED else None
 
 
 def attribute_value(attribute: AttributeProto) -> Any:

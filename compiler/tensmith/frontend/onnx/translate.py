@@ -21,7 +21,7 @@ from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
 from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.types import TensorType
 
-from . import ops
+from . import microsoft, ops
 from .functions import body_of, schema_with_body
 from .legacy import upgraded
 from .model import Model, domain_of, opsets_of
@@ -169,9 +169,11 @@ class Translation:
             return self._call(scope, function, inputs, defaults | given)
         schema = schema_of(op, domain, scope.opsets.get(domain, 0))
         if schema is None:
+            if reason := microsoft.reason_against(op, domain):
+                raise CompileError(reason)
             owner = f"the domain '{domain}'" if domain else f"opset {scope.opsets.get('', 0)}"
             raise CompileError(f"ONNX defines no such op in {owner}")
-        importer = None if domain else IMPORTERS.get(op)
+        importer = schema.importer or (None if domain else IMPORTERS.get(op))
         if importer is None and schema_with_body(op, schema) is None:
             raise CompileError(ops.reason_against(op))
         inputs = [self._value(scope, name) for name in node.input]
@@ -182,7 +184,9 @@ class Translation:
                 raise CompileError(f"its input {position} must be a {kind}")
         plain = {n: self._attribute(a) for n, a in {**schema.defaults, **given}.items()}
         run = functools.partial(self._subgraph, scope)
-        view = Node(op, schema.version, plain, node.output, run, self.model.proto.producer_name)
+        call = functools.partial(self._call, scope, attributes={})
+        producer = self.model.proto.producer_name
+        view = Node(op, schema.version, plain, node.output, run, producer, call)
         view, operands = upgraded(self.g, view, inputs)
         if importer is not None and (results := importer(self.g, view, *operands)) is not None:
             return [results] if isinstance(results, Value | Tensors) else results
