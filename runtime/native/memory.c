@@ -2,7 +2,6 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 
 #include "internal.h"
@@ -10,18 +9,22 @@
 #define HUGE_PAGE ((size_t)2 << 20)
 #define PAGE ((size_t)4096)
 #define MAPPED_FROM ((size_t)128 << 10) /* where malloc would start to return pages to the system */
-#define SPARE_BLOCKS 8
-#define SPARE_BYTES ((size_t)256 << 20)
+#define HOT_SPARES 8                    /* the newest, which a new mapping does not displace */
+#define SPARE_BYTES ((size_t)256 << 20) /* or as much as is in use, if that is more */
 #define SURELY_HELD ((int64_t)64 << 20) /* less is not worth reading the limit for */
 
-typedef struct {
+typedef struct header {
     void *mapping; /* null for a block from malloc */
     size_t mapped_bytes, bytes;
+    struct header *older; /* of a spare */
 } header;
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static header *spares[SPARE_BLOCKS]; /* newest first */
+/* Freed blocks, newest first. A fresh page costs several times as much as filling it, and a
+   decoder's step frees and asks for two blocks for each layer. */
+static header *spares;
+static size_t spare_bytes, used_bytes;
 
 static void lock_spares(void) { pthread_mutex_lock(&lock); }
 static void unlock_spares(void) { pthread_mutex_unlock(&lock); }
@@ -31,50 +34,89 @@ static size_t round_up(size_t bytes, size_t multiple) {
     return (bytes + multiple - 1) / multiple * multiple;
 }
 
-static header *take_spare(size_t bytes) {
-    header *found = NULL;
-    pthread_once(&once, watch_forks);
-    lock_spares();
-    for (int i = 0; i < SPARE_BLOCKS && !found; i++) {
-        if (spares[i] && spares[i]->bytes >= bytes && spares[i]->bytes - bytes <= bytes / 4) {
-            found = spares[i];
-            memmove(&spares[i], &spares[i + 1], sizeof(header *) * (SPARE_BLOCKS - 1 - i));
-            spares[SPARE_BLOCKS - 1] = NULL;
+/* One of eight sizes in each octave, so that a tensor that grows a little fits its old block. */
+static size_t with_headroom(size_t bytes) {
+    size_t step = PAGE;
+    while (step * 16 <= bytes) step *= 2;
+    return round_up(bytes, step);
+}
+
+/* Takes the spares off the list that follow the first `count`, as far as they exceed `room`. Gives
+   them as a list. The caller holds the lock. */
+static header *surplus(int count, size_t room) {
+    header *dropped = NULL;
+    size_t kept = 0;
+    for (header **link = &spares, *block; (block = *link); count--) {
+        if (count > 0 || kept + block->bytes <= room) {
+            kept += block->bytes;
+            link = &block->older;
+        } else {
+            *link = block->older;
+            block->older = dropped;
+            dropped = block;
         }
     }
+    spare_bytes = kept;
+    return dropped;
+}
+
+static void unmap_all(header *list) {
+    for (header *block; (block = list); munmap(block->mapping, block->mapped_bytes))
+        list = block->older;
+}
+
+/* If none fits, old ones make way for the block to be mapped, and so never raise the peak. */
+static header *take_spare(size_t bytes) {
+    pthread_once(&once, watch_forks);
+    lock_spares();
+    header **link = &spares, *found, *dropped = NULL;
+    while ((found = *link) && (found->bytes < bytes || found->bytes - bytes > bytes / 4))
+        link = &found->older;
+    if (found) {
+        *link = found->older;
+        spare_bytes -= found->bytes;
+        used_bytes += found->bytes;
+    } else {
+        dropped = surplus(HOT_SPARES, spare_bytes > bytes ? spare_bytes - bytes : 0);
+    }
     unlock_spares();
+    unmap_all(dropped);
     return found;
 }
 
-static header *map_block(size_t bytes) {
+static header *map_block(size_t bytes, size_t capacity) {
     const size_t alignment = bytes >= HUGE_PAGE ? HUGE_PAGE : PAGE;
-    const size_t mapped_bytes = round_up(bytes, PAGE) + alignment - PAGE;
+    const size_t mapped_bytes = round_up(capacity, PAGE) + alignment - PAGE;
     void *mapping = mmap(NULL, mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (mapping == MAP_FAILED) return NULL;
     header *block = (header *)round_up((size_t)mapping, alignment);
 #ifdef MADV_HUGEPAGE
     if (alignment == HUGE_PAGE) madvise(block, round_up(bytes, PAGE), MADV_HUGEPAGE);
 #endif
-    *block = (header){mapping, mapped_bytes, bytes};
+    *block = (header){mapping, mapped_bytes, capacity, NULL};
+    lock_spares();
+    used_bytes += capacity;
+    unlock_spares();
     return block;
 }
 
-/* Puts `block`, unless it is null, first among the spares, and unmaps what does not fit in `room`. */
-static void keep_spares(header *block, size_t room) {
-    header *all[SPARE_BLOCKS + 1] = {block};
+static void keep_spare(header *block) {
     lock_spares();
-    memcpy(all + 1, spares, sizeof spares);
-    memset(spares, 0, sizeof spares);
-    for (int i = 0, kept = 0; i <= SPARE_BLOCKS && kept < SPARE_BLOCKS; i++) {
-        if (all[i] && all[i]->bytes <= room) {
-            room -= all[i]->bytes;
-            spares[kept++] = all[i];
-            all[i] = NULL;
-        }
-    }
+    block->older = spares;
+    spares = block;
+    spare_bytes += block->bytes;
+    used_bytes -= block->bytes;
+    const size_t room = used_bytes > SPARE_BYTES ? used_bytes : SPARE_BYTES;
+    header *dropped = spare_bytes > room ? surplus(0, room) : NULL;
     unlock_spares();
-    for (int i = 0; i <= SPARE_BLOCKS; i++)
-        if (all[i]) munmap(all[i]->mapping, all[i]->mapped_bytes);
+    unmap_all(dropped);
+}
+
+static void drop_spares(void) {
+    lock_spares();
+    header *dropped = surplus(0, 0);
+    unlock_spares();
+    unmap_all(dropped);
 }
 
 /* A limit can be raised while the process runs, so it is read again before any refusal. */
@@ -88,10 +130,10 @@ void *tsm_allocate(size_t bytes) {
     bytes = round_up(bytes, TSM_ALIGNMENT) + TSM_ALIGNMENT;
     header *block;
     if (bytes < MAPPED_FROM) {
-        if ((block = aligned_alloc(TSM_ALIGNMENT, bytes))) *block = (header){NULL, 0, bytes};
-    } else if (!(block = take_spare(bytes)) && !(block = map_block(bytes))) {
-        keep_spares(NULL, 0);
-        block = map_block(bytes);
+        if ((block = aligned_alloc(TSM_ALIGNMENT, bytes))) *block = (header){NULL, 0, bytes, NULL};
+    } else if (!(block = take_spare(bytes)) && !(block = map_block(bytes, with_headroom(bytes)))) {
+        drop_spares();
+        block = map_block(bytes, bytes);
     }
     return block ? (char *)block + TSM_ALIGNMENT : NULL;
 }
@@ -99,6 +141,6 @@ void *tsm_allocate(size_t bytes) {
 void tsm_release(void *memory) {
     if (!memory) return;
     header *block = (header *)((char *)memory - TSM_ALIGNMENT);
-    if (block->mapping) keep_spares(block, SPARE_BYTES);
+    if (block->mapping) keep_spare(block);
     else free(block);
 }

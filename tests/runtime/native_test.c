@@ -199,6 +199,21 @@ static void *call_often(void *seed) {
     return NULL;
 }
 
+/* A decoder's step: many results, a little larger than the last step's, which are still held. */
+static void test_growing_results(void) {
+    enum { RESULTS = 60 };
+    void *held[2][RESULTS] = {{NULL}};
+    for (int step = 0; step < 400; step++) {
+        const int is_warm = step >= 2 && step < 20;
+        failing_from = is_warm ? 0 : -1; /* a new mapping would fail */
+        for (int i = 0; i < RESULTS; i++)
+            CHECK((held[step % 2][i] = tsm_allocate(132000 + 768 * (size_t)step)));
+        CHECK(mappings <= 2 * RESULTS + 8); /* the outgrown ones do not pile up */
+        for (int i = 0; i < RESULTS; i++) tsm_release(held[1 - step % 2][i]);
+    }
+    for (int i = 0; i < RESULTS; i++) tsm_release(held[1][i]);
+}
+
 /* Each allocation and each start of a thread fails in its turn, for small and for mapped blocks. */
 static void test_faults(void) {
     for (int64_t length = 100; length <= 20000; length *= 200) {
@@ -251,6 +266,7 @@ int main(int count, char **words) {
     else if (!strcmp(words[1], "pool")) test_pool();
     else if (!strcmp(words[1], "fork")) test_fork();
     else if (!strcmp(words[1], "memory")) test_memory();
+    else if (!strcmp(words[1], "growth")) test_growing_results();
     else if (!strcmp(words[1], "sizes")) test_sizes();
     else if (!strcmp(words[1], "faults")) test_faults();
     else if (!strcmp(words[1], "stop")) test_stop();

@@ -8,7 +8,7 @@ from tests.support.native import LIBRARY, cc, run, succeeds
 
 HERE = Path(__file__).parent
 SOURCES = ["-include", HERE / "faults.h", HERE / "native_test.c", *LIBRARY]
-PARTS = ["pool", "fork", "memory", "sizes", "faults", "stop"]
+PARTS = ["pool", "fork", "memory", "growth", "sizes", "faults", "stop"]
 
 
 @pytest.fixture(scope="module")
