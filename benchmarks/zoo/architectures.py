@@ -117,6 +117,7 @@ _ALL = (
         "WhisperForConditionalGeneration",
         {"input_features": normal(1, 80, 3000), "decoder_input_ids": integers(1, 16, high=20000)},
         {0: "B"},
+        dynamo=True,
         **_STACKS,
     ),
     _speech("wav2vec2", "Wav2Vec2ForCTC", **_TWO),
@@ -145,12 +146,14 @@ _ALL = (
         dynamo=True,
         **_widths(1024, 3072, 16, num_key_value_heads=8),
     ),
-    _decoder("gemma", "GemmaForCausalLM", 1, 256, **_widths(2048, 16384, 8, num_key_value_heads=1)),
+    _decoder(
+        "gemma3", "Gemma3ForCausalLM", 1, 256, **_widths(1152, 6912, 4, num_key_value_heads=1)
+    ),
     _text(
         "mixtral",
         "MixtralForCausalLM",
-        32,
-        dynamo=True,
+        64,
+        experts_implementation="eager",
         **_widths(1024, 3584, 8, num_key_value_heads=2, num_hidden_layers=1),
     ),
     _whole(
