@@ -70,6 +70,22 @@ class Attention:
         return self.outer.operands[2] if len(self.outer.operands) > 2 else None
 
 
+def with_grouped_heads(kernel: Kernel) -> Kernel:
+    """The kernel with its axis of heads cut in two, if several heads repeat one of the values.
+
+    Those heads are then rows of one product, which reads their keys and values once.
+    """
+    values = kernel.sums[-1].operands[1]
+    reads, shared = kernel.reads(values), kernel.axes_of(values)
+    for axis in kernel.row_axes():
+        if isinstance(period := kernel.period(reads, axis), int):
+            split = kernel.in_runs(axis, period, "$group")
+            is_even = kernel.extents[axis] % period == 0
+            if is_even and axis in shared and not {axis, "$group"} <= split.axes_of(values):
+                return split
+    return kernel
+
+
 def advance(peak: Var, block_peak: Var) -> tuple[Var, Var, Var]:
     """The new maximum, what to subtract from the scores, and the factor for the earlier sums."""
     b = peak.b

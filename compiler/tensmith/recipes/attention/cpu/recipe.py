@@ -16,7 +16,7 @@ from tensmith.kernel.cpu.tasks import Side, block_of, threads_for_each
 from tensmith.kernel.fixed_order import LANES
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
-from tensmith.recipes.attention.online import Attention
+from tensmith.recipes.attention.online import Attention, with_grouped_heads
 from tensmith.recipes.contraction.cpu.recipe import TileSchedule
 from tensmith.recipes.reduction.cpu.row_passes import RowPasses
 from tensmith.targets import Cpu
@@ -42,7 +42,7 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> TileSchedule:
 
 
 def _lower(frame: Frame, schedule: TileSchedule) -> Grid:
-    attention = Attention.of(frame.kernel)
+    attention = Attention.of(with_grouped_heads(frame.kernel))
     frame = replace(frame, kernel=attention.kernel)
     b, tile, element = frame.b, schedule.tile, attention.values.tensor.element
     batches, m, n, keys, _ = frame.kernel.extents.values()
