@@ -27,7 +27,7 @@ from .pins import Pin, pins_in
 from .signature import Guard, Signature, check_guard
 from .support.ieee import ieee_arithmetic
 from .support.lazy import cached_property
-from .types import Array
+from .types import ENCODINGS, Array
 
 # NumPy counts even a view's bytes in an i64.
 _MAX_ELEMENTS = 2**58
@@ -82,6 +82,7 @@ class Interpreter:
         given = signature.arrange(positional, named)
         arrays = [input.accept(value) for input, value in zip(signature.inputs, given, strict=True)]
         native = [array.astype(array.dtype.newbyteorder("="), copy=False) for array in arrays]
+        native = [x.view(np.uint8) if x.dtype.name in ENCODINGS else x for x in native]
         wanted = dict.fromkeys(self._parameters(self.module.entry, ""))
         if missing := [f"'{name}'" for name in wanted if name not in self.constants]:
             lacking = counted(len(missing), "parameter")
@@ -89,9 +90,11 @@ class Interpreter:
         self._check_sizes(self.module.entry, bound := signature.bind(arrays))
         results = self._call(self.module.entry, native, bound, "")
         try:
-            return [np.array(result, order="C") for result in results]
+            arrays = [np.array(result, order="C") for result in results]
         except MemoryError:
             raise ResourceError("the results do not fit in memory") from None
+        pairs = zip(signature.outputs, arrays, strict=True)
+        return [x.view(output.dtype) if output.encoding else x for output, x in pairs]
 
     def donating(self, named: Mapping[str, Any]) -> list[Any]:
         """A call that leaves each donated result in its argument, as a compiled program does."""

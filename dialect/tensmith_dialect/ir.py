@@ -151,12 +151,14 @@ class Block:
 @dataclass(frozen=True)
 class Port:
     """What the outside knows an argument or result by. `size` is the size that its value binds,
-    and `donate` the result that takes an argument's memory. A call may leave out the `seed`."""
+    and `donate` the result that takes an argument's memory. A call may leave out the `seed`.
+    With an `encoding`, the outside sees its bytes as that type of ml_dtypes."""
 
     name: str
     size: str | None = None
     donate: int | None = None
     seed: bool = False
+    encoding: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,8 +19,9 @@ from .ops.structure import solve_sizes
 from .parameters import describe_mismatch, is_other_format
 from .pins import Pin, explain
 from .sizes import Size
+from .support.arguments import check_choice
 from .support.lazy import cached_property
-from .types import Array, TensorType, element_of
+from .types import ENCODINGS, UI8, Array, TensorType, element_of, ml_dtype
 
 _NO_CALLS = itertools.repeat(0)  # whatever runs a function without a program has no memory
 
@@ -33,13 +34,21 @@ def observed_name(position: int, axis: int | None) -> str:
 @dataclass(frozen=True)
 class Tensor:
     """An input or output. `size` is the size that an input's value binds, and `donate` the output
-    that takes its memory. A call may leave out a `seed`."""
+    that takes its memory. A call may leave out a `seed`. With an `encoding`, its arrays have
+    that type of ml_dtypes, and the program sees their bytes."""
 
     name: str
     type: TensorType
     size: str | None = None
     donate: int | None = None
     seed: bool = False
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.encoding is not None:
+            check_choice("encoding", self.encoding, list(ENCODINGS))
+            if self.type.element is not UI8:
+                raise CompileError(f"'{self.name}' has an encoding, so it must be a tensor of ui8")
 
     @property
     def shape(self) -> tuple[int | str, ...]:
@@ -49,13 +58,16 @@ class Tensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.type.element.dtype
+        return ml_dtype(self.encoding) if self.encoding else self.type.element.dtype
 
     def accept(self, value: Any) -> Array:
         """`value` as an array of the right element type and rank, in whatever layout it has."""
         array = as_array(value, f"argument '{self.name}'", self.type)
-        fits = element_of(array.dtype) is self.type.stored.element and array.ndim == self.type.rank
-        if not fits or is_other_format(array.dtype, self.type):
+        if self.encoding:
+            fits = array.dtype == self.dtype
+        else:
+            fits = element_of(array.dtype) is self.type.stored.element
+        if not fits or array.ndim != self.type.rank or is_other_format(array.dtype, self.type):
             raise self.mismatch(array.dtype, array.shape)
         if self.donate is not None and not (array.flags.carray and array.dtype.isnative):
             raise self.unfit_donation()
@@ -73,7 +85,8 @@ class Tensor:
         self, dtype: object, shape: Sequence[int], detail: str = "", notes: Iterable[Note] = ()
     ) -> InputError:
         described = describe_mismatch(self.type, dtype, shape)
-        return InputError(f"argument '{self.name}': {described}{detail}", notes=notes)
+        what = f"'{self.name}' of ml_dtypes.{self.encoding}" if self.encoding else f"'{self.name}'"
+        return InputError(f"argument {what}: {described}{detail}", notes=notes)
 
 
 def as_array(value: Any, role: str, type: TensorType | None = None) -> Array:
@@ -150,8 +163,11 @@ class Signature:
         if any(value.tensor.element.block > 1 for value in function.results):
             raise CompileError("a program cannot return a quantized tensor", function.location)
         return Signature(
-            tuple(Tensor(p.name, value.tensor, p.size, p.donate, p.seed) for p, value in inputs),
-            tuple(Tensor(port.name, value.tensor) for port, value in outputs),
+            tuple(
+                Tensor(p.name, value.tensor, p.size, p.donate, p.seed, p.encoding)
+                for p, value in inputs
+            ),
+            tuple(Tensor(p.name, value.tensor, encoding=p.encoding) for p, value in outputs),
             (*guards, *_donation_guards(function)),
             tuple(pins),
         )

@@ -68,12 +68,14 @@ class DType:
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        if self.name == "bf16":
-            import ml_dtypes  # late: importing it takes a second
+        return ml_dtype(self.numpy_name) if self.name == "bf16" else np.dtype(self.numpy_name)
 
-            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return bfloat16
-        return np.dtype(self.numpy_name)
+
+def ml_dtype(name: str) -> np.dtype[Any]:
+    import ml_dtypes  # late: importing it takes a second
+
+    found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return found
 
 
 F64 = DType("f64", "float", 64, "float64")
@@ -103,6 +105,17 @@ QUANTIZED: Mapping[str, DType] = {
 ELEMENTS: Mapping[str, DType] = {
     e.name: e
     for e in (F64, F32, F16, BF16, I64, I32, I16, I8, UI64, UI32, UI16, UI8, I1, C64, C128)
+}
+# The types of ml_dtypes that a ui8 argument or result may hold the codes of, and their bits.
+ENCODINGS: Mapping[str, int] = {
+    **{f"float8_{name}": 8 for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+    "float6_e2m3fn": 6,
+    "float6_e3m2fn": 6,
+    "float4_e2m1fn": 4,
+    "int4": 4,
+    "uint4": 4,
+    "int2": 2,
+    "uint2": 2,
 }
 BY_NUMPY_NAME = {e.numpy_name: e for e in ELEMENTS.values()}
 TENSOR_ELEMENTS: Mapping[str, DType] = {**ELEMENTS, **{e.name: e for e in QUANTIZED.values()}}

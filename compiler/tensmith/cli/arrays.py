@@ -58,6 +58,8 @@ def _random(
         return np.array(bound[input.size], element.dtype)
     if element.kind == "quantized":
         return random_blocks(rng, input.type.substitute(bound))
+    if input.encoding:  # some have no sign
+        return np.abs(rng.standard_normal(shape)).astype(input.dtype)
     if element.is_complex:
         return convert(rng.standard_normal(shape) + 1j * rng.standard_normal(shape), element)
     if element.is_float:

@@ -91,12 +91,12 @@ class Graph(Builder):
         self.inputs[value] = name
         return self.literal(self.facts.values[name]) if name in self.facts.values else value
 
-    def module(self, results: Mapping[str, Value]) -> Module:
+    def module(self, results: Mapping[str, Value], encodings: Mapping[str, str] = {}) -> Module:
         """Ends the graph, and names the ops that it spells out."""
         self.create("func.return", [*results.values()])
         body = Block([*self.arguments.values()], self.ops)
-        inputs = (Port(name, seed=name == self._seed) for name in self.arguments)
-        ports = tuple(inputs), tuple(map(Port, results))
+        inputs = (Port(x, seed=x == self._seed, encoding=encodings.get(x)) for x in self.arguments)
+        ports = tuple(inputs), tuple(Port(x, encoding=encodings.get(x)) for x in results)
         return Module.of(without_dead_ops(recognize(_pruned(Function("main", body, *ports)))))
 
     def graph(self, name: str, /, *operands: Value | float, **attributes: Any) -> Value:

@@ -48,6 +48,7 @@ class Source:
 
     # All that an import takes from the source but the weights. With it, imports are cached.
     identity: tuple[str, ...] | None = None
+    encodings: Mapping[str, str] = {}  # of those inputs and outputs that have one, by name
     seed: str | None = None  # the name of one more input, which a module has if it draws numbers
 
     def __init__(self, name: str, weights: Weights, inputs: Declared) -> None:

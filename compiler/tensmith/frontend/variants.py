@@ -71,7 +71,12 @@ class Compilation:
 
     def declared(self, stated: Declared) -> tuple[Tensor, ...]:
         types = (TensorType((), x) if isinstance(x, DType) else x for x in stated.values())
-        return tuple(map(Tensor, stated, (type.substitute(self.options.dims) for type in types)))
+        return tuple(
+            Tensor(
+                name, type.substitute(self.options.dims), encoding=self.source.encodings.get(name)
+            )
+            for name, type in zip(stated, types, strict=True)
+        )
 
     def _general(self) -> Blueprint:
         source, options, slot = self.source, self.options, None

@@ -203,14 +203,16 @@ class _ModuleReader:
         return (name for n in itertools.count() if (name := f"d{n}") not in self.numbered_sizes)
 
     def port(self, given: Declaration, default_name: str) -> Port:
-        known = {"graph.name": STRING} | (_ARGUMENT_ATTRIBUTES if given.name else {})
+        known = {"graph.name": STRING, "graph.encoding": STRING}
+        known |= _ARGUMENT_ATTRIBUTES if given.name else {}
         owner = "an argument" if given.name else "a result"
         attributes = self.text.known_table(given.table, known, owner)
         size = attributes.get("graph.size")
         if size is not None and (not is_size_name(size) or size.startswith("$")):
             raise self.text.error(given.type, f"graph.size must be one name, not '{size}'")
         name, donate = attributes.get("graph.name", default_name), attributes.get("graph.donate")
-        return Port(name, size, donate, attributes.get("graph.seed", False))
+        seed, encoding = attributes.get("graph.seed", False), attributes.get("graph.encoding")
+        return Port(name, size, donate, seed, encoding)
 
     def returned(
         self, statement: Statement, declared: list[Declaration], body: BodyReader

@@ -82,6 +82,7 @@ def _stated(op: Op) -> dict[str, Any]:
 def _port(port: Port, implied_name: str | None) -> dict[str, Any]:
     named = {} if port.name == implied_name else {"graph.name": port.name}
     stated = {"graph.size": port.size, "graph.donate": port.donate, "graph.seed": port.seed or None}
+    stated["graph.encoding"] = port.encoding
     return named | {key: value for key, value in stated.items() if value is not None}
 
 

@@ -1,10 +1,11 @@
 """Runs ONNX's own node tests through the backend, and tabulates them by op.
 
-`python -m tests.frontend.onnx.node_cases` writes docs/onnx-ops.md again.
+`python -m tests.frontend.onnx.node_cases [OP ...]` writes docs/onnx-ops.md, or those rows of it.
 """
 
 import functools
 import re
+import sys
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -23,6 +24,7 @@ PASSED = "passed"
 # by more than its tolerance allows. They do not count as passed, and are held to the exact result.
 _NOISY = ("test_attention_4d_causal_fp16", "test_dft_inverse", "test_dft_inverse_opset19")
 _NEARER = "runs, and is nearer to the exact result than the expected values, but not near them"
+_RANDOM = "runs, and draws other random numbers than those that the case was made with"
 
 
 @functools.cache
@@ -55,6 +57,9 @@ def outcome(case, whole):
     except tensmith.Error as error:
         first = error.message.splitlines()[1]
         return re.sub(r"^  (node \d+ .*?\)|\w+ '.*?'): (in its \w+: )*", "", first)
+    if _draws(whole, inputs):
+        assert [(x.dtype, x.shape) for x in results] == [(x.dtype, x.shape) for x in expected]
+        return _RANDOM
     if whole.name in _NOISY:
         _assert_as_near(results, expected, whole.model, inputs)
         return _NEARER
@@ -63,6 +68,12 @@ def outcome(case, whole):
     except AssertionError as error:
         raise AssertionError(f"{case.name}: {error}") from None
     return PASSED
+
+
+def _draws(case, inputs):
+    op = case.model.graph.node[-1].op_type
+    is_training = op == "Dropout" and len(inputs) == 3 and inputs[1] and inputs[2]
+    return is_training or op == "Bernoulli"
 
 
 def _assert_as_near(results, expected, model, inputs):
@@ -78,11 +89,8 @@ def _assert_as_near(results, expected, model, inputs):
 def row(op):
     outcomes = Counter(outcome(*pair) for pair in cases_by_op()[op])
     passed = outcomes.pop(PASSED, 0)
-    reasons = Counter()
-    for reason, count in outcomes.items():
-        reasons[re.sub(r"the element type (?!string)\w+", "a type under 16 bits", reason)] += count
-    why = "; ".join(f"{count}: {reason}" for reason, count in sorted(reasons.items()))
-    return f"| {op} | {passed} | {passed + reasons.total()} | {why} |"
+    why = "; ".join(f"{count}: {reason}" for reason, count in sorted(outcomes.items()))
+    return f"| {op} | {passed} | {passed + outcomes.total()} | {why} |"
 
 
 def rows_on_page():
@@ -107,10 +115,12 @@ def page(rows):
         f"Of the {count:,} node tests in onnx {onnx.__version__}, {passed:,} pass through "
         "generated CPU code under the default profile. The last column\ncounts the others by the "
         "error that refuses them. An op's cases include those that spell out its function body.\n"
-        "`python -m tests.frontend.onnx.node_cases` runs them and writes this page.\n\n"
+        "`python -m tests.frontend.onnx.node_cases` runs them and writes this page. "
+        "Names of ops after it select their rows.\n\n"
         "| Op | Passed | Cases | The others |\n|---|--:|--:|---|\n" + "\n".join(rows) + "\n"
     )
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page([row(op) for op in cases_by_op()]))
+    rows = rows_on_page() | {op: row(op) for op in sys.argv[1:] or cases_by_op()}
+    PAGE.write_text(page([rows[op] for op in cases_by_op()]))

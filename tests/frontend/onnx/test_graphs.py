@@ -163,7 +163,7 @@ def test_one_error_lists_every_node_that_is_unsupported():
           [fine] b = Neg(a)
           [custom] c = local.Mystery(b)
           [after] d = ImageDecoder(c)
-          [narrow] e = Cast<to = 17>(x)
+          [narrow] e = Cast<to = 14>(x)
           [known] f = Relu(x)
           [axis] g = Softmax<axis = 5>(f)
           [data] s = Cast<to = 7>(x)
@@ -176,7 +176,7 @@ def test_one_error_lists_every_node_that_is_unsupported():
         "  node 1 'where' (NonZero): the shape of its result depends on the data",
         "  node 3 'custom' (Mystery): ONNX defines no such op in the domain 'local'",
         "  node 4 'after' (ImageDecoder): the shape of its result depends on the data",
-        "  node 5 'narrow' (Cast): the element type float8e4m3fn is not supported",
+        "  node 5 'narrow' (Cast): the element type complex64 is not supported",
         "  node 7 'axis' (Softmax): axis 5 is out of range for a tensor of rank 2",
         "  node 9 'shape' (Expand): it would need the data in 'x' to compile",
     ]

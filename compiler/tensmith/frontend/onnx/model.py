@@ -14,7 +14,7 @@ from tensmith_dialect.support.lazy import cached_property
 
 from .files import Contents
 from .tensors import Stored
-from .types import stated_type
+from .types import stated_encoding, stated_type
 
 
 def opsets_of(owner: ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -61,6 +61,8 @@ class Model(Source):
                 if input not in self.initializers:
                     self.faults.append(f"input '{input}': {error.message}")
         super().__init__(name, weights, inputs)
+        ports = (self.input_infos | self.output_infos).items()
+        self.encodings = {port: x.name for port, info in ports if (x := stated_encoding(info))}
         self.seed = fresh_name("seed", self.input_infos, weights)
 
     def outputs(self) -> Declared:

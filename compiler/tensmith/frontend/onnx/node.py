@@ -15,6 +15,8 @@ from onnx.defs import OpSchema
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Value
 
+from .encodings import Encoded
+
 MICROSOFT = "com.microsoft"
 # The oldest `onnx` that is supported knows this opset.
 _STANDARD_OPSET = 23
@@ -61,8 +63,9 @@ class Tensors:
     items: tuple[Value, ...]
 
 
-Item: TypeAlias = Value | Tensors | None  # what a name stands for; None for an input left out
-Results: TypeAlias = Value | Tensors | Sequence[Value | None]
+# What a name stands for. None is an input that is left out.
+Item: TypeAlias = Value | Encoded | Tensors | None
+Results: TypeAlias = Value | Encoded | Tensors | Sequence[Item]
 # (graph, node, *inputs). An input that is left out is None. To give None is to leave the node to
 # the function body in its schema.
 Importer: TypeAlias = Callable[..., Results | None]

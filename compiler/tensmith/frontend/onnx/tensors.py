@@ -13,7 +13,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.types import Array, TensorType
 
 from .files import Contents, MappedFile, external_file
-from .types import ELEMENT_OF_CODE, type_of
+from .types import ELEMENT_OF_CODE, ENCODING_OF_CODE, type_of
 from .wire import OWN_FILE
 
 
@@ -30,7 +30,8 @@ class Stored(Weights):
         self.private.add(tensor.name)
         if tensor.data_location == TensorProto.EXTERNAL and tensor.raw_data:
             tensor.data_location = TensorProto.DEFAULT  # its data has been loaded into it
-        if tensor.data_location == TensorProto.EXTERNAL and tensor.data_type in ELEMENT_OF_CODE:
+        is_known = tensor.data_type in ELEMENT_OF_CODE or tensor.data_type in ENCODING_OF_CODE
+        if tensor.data_location == TensorProto.EXTERNAL and is_known:
             try:
                 self._locate(tensor)
             except (OSError, ValueError) as error:
@@ -42,6 +43,8 @@ class Stored(Weights):
     def dense(self, sparse: SparseTensorProto) -> TensorProto:
         """A tensor under the name of the sparse one's values."""
         name, shape, values = sparse.values.name, tuple(sparse.dims), self._read(sparse.values)
+        if (encoding := ENCODING_OF_CODE.get(sparse.values.data_type)) and encoding.bits < 8:
+            raise CompileError(f"the sparse tensor '{name}' cannot be of {encoding.name}")
         indices = self._read(sparse.indices) if sparse.HasField("indices") else np.zeros(0, int)
         try:
             dense = _scattered(values, indices, shape)
@@ -62,12 +65,12 @@ class Stored(Weights):
         if not all(isinstance(value, str) for value in entries.values()):
             raise ValueError("its place is not given in UTF-8")
         type = type_of(tensor)
-        needed = math.prod(tensor.dims) * type.element.bytes
+        needed = math.prod(shape := type.concrete_shape()) * type.element.bytes
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
         if length != needed:
             raise ValueError(f"a {type} has {needed} bytes, not {length}")
         if not needed:
-            self.readers[tensor.name] = partial(np.empty, tuple(tensor.dims), type.element.dtype)
+            self.readers[tensor.name] = partial(np.empty, shape, type.element.dtype)
             return
         file = self._open(entries.get("location", ""))
         if not 0 <= offset <= len(file.data) - length:
@@ -111,8 +114,10 @@ def decode(tensor: TensorProto) -> Array:
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
             raise ValueError("only an initializer or a Constant's value can be external")
+        if tensor.data_type in ENCODING_OF_CODE and not tensor.HasField("raw_data"):
+            return decode(numpy_helper.from_array(numpy_helper.to_array(tensor)))
         if tensor.HasField("raw_data"):
-            return np.frombuffer(tensor.raw_data, type.element.dtype).reshape(tuple(tensor.dims))
+            return np.frombuffer(tensor.raw_data, type.element.dtype).reshape(type.concrete_shape())
         return np.broadcast_to(numpy_helper.to_array(tensor), tuple(tensor.dims))  # read-only
     except ValueError as error:
         raise CompileError(f"the tensor '{tensor.name}' is no {type}: {error}") from None

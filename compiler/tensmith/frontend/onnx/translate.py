@@ -22,6 +22,7 @@ from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.types import TensorType
 
 from . import microsoft, ops
+from .encodings import Encoded, as_stated, codes_of, held_in
 from .functions import body_of, schema_with_body
 from .legacy import upgraded
 from .model import Model, domain_of, opsets_of
@@ -72,7 +73,9 @@ class Translation:
             raise CompileError(f"{self.model.name} uses opset {opset}, and {known}")
         if _inlined_nodes(self.model, graph.node, {}, 0) > MAX_OPS:
             raise CompileError(f"{self.model.name} has more than {MAX_OPS} nodes once inlined")
-        self.scope.values.update({x: g.argument(x, _readable(x)) for x in g.facts.inputs})
+        for name in g.facts.inputs:
+            argument = g.argument(name, _readable(name))
+            self.scope.values[name] = as_stated(argument, self.model.input_infos[name])
         try:
             order = dependency_order(graph.node, self.model.input_infos, self.model.initializers)
         except CompileError as error:
@@ -91,14 +94,18 @@ class Translation:
                 (name for each in self.undecided for name in each.inputs),
                 (name for each in self.undecided for name in each.names),
             )
-        return g.module({name: result for name, result in results.items() if result})
+        items = {**{name: self.scope.values[name] for name in g.facts.inputs}, **results}
+        encodings = {name: x.encoding.name for name, x in items.items() if isinstance(x, Encoded)}
+        return g.module({name: codes_of(x) for name, x in results.items() if x}, encodings)
 
     def _refusal(self) -> CompileError:
         lines = "\n  ".join([counted(len(self.problems), "fault"), *self.problems])
         return CompileError(f"{self.model.name} cannot be compiled: {lines}")
 
-    def _result(self, info: ValueInfoProto) -> Value | None:
+    def _result(self, info: ValueInfoProto) -> Value | Encoded | None:
         try:
+            if isinstance(item := self._value(self.scope, info.name), Encoded):
+                return item
             return self._tensor(self.scope, info.name)
         except CompileError as error:
             self.problems.append(f"output '{info.name}': {error.message}")
@@ -126,7 +133,7 @@ class Translation:
             self.lost.add(name)
             with contextlib.suppress(KeyError, CompileError):
                 if isinstance(type := stated_type(inferred[name], {}), TensorType):
-                    self.scope.values[name] = stand_in = Value(type)
+                    self.scope.values[name] = as_stated(stand_in := Value(type), inferred[name])
                     self.g.stand_ins.add(stand_in)
 
     def _value(self, scope: _Scope, name: str) -> Item:
@@ -136,7 +143,7 @@ class Translation:
                 check_parameter(name, outline_of(self.g.weights, name), type, None)
                 value = self.g.stored(name, type)
                 value.name = value.name or _readable(name)
-                return value
+                return held_in(self.g, value, self.model.weights.tensors[name])
             if name in self.lost:
                 raise Missing
             raise CompileError(f"nothing before it gives the value '{name}'")
@@ -144,6 +151,8 @@ class Translation:
 
     def _tensor(self, scope: _Scope, name: str) -> Value:
         if not isinstance(value := self._value(scope, name), Value):
+            if isinstance(value, Encoded):
+                raise CompileError(f"a tensor of {value.encoding.name} cannot leave a subgraph")
             raise CompileError("only a tensor can leave a graph, not a sequence")
         return value
 
@@ -188,8 +197,9 @@ class Translation:
         producer = self.model.proto.producer_name
         view = Node(op, schema.version, plain, node.output, run, producer, call)
         view, operands = upgraded(self.g, view, inputs)
+        importer = ops.encoded.adapted(importer, view, operands)
         if importer is not None and (results := importer(self.g, view, *operands)) is not None:
-            return [results] if isinstance(results, Value | Tensors) else results
+            return [results] if isinstance(results, Value | Encoded | Tensors) else results
         later = schema_with_body(op, schema)
         assert later is not None, op
         attributes = {**later.defaults, **schema.defaults, **given}
@@ -203,8 +213,8 @@ class Translation:
             return attribute_value(attribute)
         tensor, name = attribute.t, attribute.t.name
         if self.model.weights.tensors.get(name) is tensor:
-            return self.g.stored(name, type_of(tensor))
-        return self.g.literal(decode(tensor))  # it stands in a schema's function body
+            return held_in(self.g, self.g.stored(name, type_of(tensor)), tensor)
+        return held_in(self.g, self.g.literal(decode(tensor)), tensor)  # in a schema's function
 
     def _call(
         self,

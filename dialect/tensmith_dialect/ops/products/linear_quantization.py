@@ -201,11 +201,14 @@ def _on_integers(name: str, plain: Definition) -> Callable[..., Array]:
 
 
 def _spread(b: OpBuilder, op: Op, parameter: Value) -> Value:
-    """A scale or a zero point, as it broadcasts over the result."""
+    return spread(b, parameter, op.result.tensor.shape, op["axis"], op["block_size"])
+
+
+def spread(b: OpBuilder, parameter: Value, shape: Shape, axis: int, block: int) -> Value:
+    """A scale or a zero point, as it broadcasts over a tensor of this shape."""
     if is_per_tensor(parameter.tensor):
         return with_shape(b, parameter, ())
-    shape, own = op.result.tensor.shape, parameter.tensor.shape
-    axis, block = op["axis"] % len(shape), op["block_size"]
+    own, axis = parameter.tensor.shape, axis % len(shape)
     if not block:
         return with_shape(b, parameter, (*own, *[1] * len(shape[axis + 1 :])))
     outer, inner = sizes.product(own[:axis]), sizes.product(own[axis + 1 :])

@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401  # each fills IMPORTERS
     control,
+    encoded,
     indexing,
     layers,
     pointwise,

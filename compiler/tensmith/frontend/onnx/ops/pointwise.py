@@ -8,10 +8,9 @@ from typing import Any
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
-from tensmith.frontend.onnx.types import element_coded
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
-from tensmith_dialect.types import F64, I1, I64, UI8, TensorType
+from tensmith_dialect.types import F64, I1, I64, TensorType
 
 _SAME_NAME = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Exp Expm1 Floor Log Log1p Mul Neg
@@ -39,8 +38,6 @@ def _direct(g: Graph, n: Node, *inputs: Value) -> Value:
 
 IMPORTERS.update(
     Identity=lambda g, n, x: x,
-    Cast=lambda g, n, x: g.to(x, element_coded(n["to"])),
-    CastLike=lambda g, n, x, like: g.to(x, like.tensor.element),
     Gelu=lambda g, n, x: g.gelu(x, **n.pick("approximate")),
     Mod=lambda g, n, a, b: g.mod(a, b, **n.pick("fmod")),
     Max=lambda g, n, *inputs: functools.reduce(g.max, inputs),
@@ -49,14 +46,6 @@ IMPORTERS.update(
     Mean=lambda g, n, *inputs: g.div(functools.reduce(g.add, inputs), len(inputs)),
     Swish=lambda g, n, x: g.silu(x) if n["alpha"] == 1 else None,
 )
-
-
-@imports("BitCast")
-def _bit_cast(g: Graph, n: Node, x: Value) -> Value:
-    """A bool is a byte that holds 0 or 1."""
-    element = element_coded(n["to"])
-    bits = g.to(x, UI8) if x.tensor.element is I1 else x
-    return g.to(g.bitcast(bits, to=UI8 if element is I1 else element), element)
 
 
 @imports("Erf")

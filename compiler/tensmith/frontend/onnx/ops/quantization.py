@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from tensmith.frontend.graph import Graph
-from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
-from tensmith.frontend.onnx.types import element_coded
-from tensmith_dialect.ir import Value
-from tensmith_dialect.types import F32, F64
+from collections.abc import Sequence
 
+from tensmith.frontend.graph import Graph
+from tensmith.frontend.onnx.encodings import Encoded, decoded, encoded, encoding_of
+from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
+from tensmith.frontend.onnx.types import ENCODING_OF_CODE, Encoding, element_coded
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Value
+from tensmith_dialect.ops.products.linear_quantization import spread
+from tensmith_dialect.types import F32, F64, I8, UI8
+
+from .encoded import takes_encoded
 from .windows import sliding
 
 IMPORTERS.update(
@@ -27,14 +33,76 @@ def _with_zero_points(
     return [a, b, a_zero] if a_zero else [a, b]
 
 
-@imports("QuantizeLinear", "DequantizeLinear")
-def _linear(g: Graph, n: Node, x: Value, *given: Value | None) -> Value:
-    name = "quantize_linear" if n.op == "QuantizeLinear" else "dequantize_linear"
-    types = {key: element_coded(n[key]) for key in ("output_dtype", "precision") if n[key]}
-    # Exporters write one scale for the whole tensor as a vector too.
-    whole = not n["block_size"] and given[0] and given[0].tensor.count == 1
-    operands = (g.shaped(each, ()) if whole else each for each in given if each)
-    return g.graph(name, x, *operands, **n.pick("axis", "block_size"), **types)
+def _parameters(g: Graph, n: Node, *given: Value | Encoded | None) -> list[Value]:
+    """The scale and the zero point. Exporters write one for the whole tensor as a vector too."""
+    found = [decoded(g, each) for each in given if each]
+    whole = not n["block_size"] and found[0].tensor.count == 1
+    return [g.shaped(each, ()) for each in found] if whole else found
+
+
+def _spread(g: Graph, n: Node, x: Value, parameters: Sequence[Value]) -> list[Value]:
+    """For the small floats, which the dialect's ops lack. One of those still checks the shapes."""
+    shape, axis, block = x.tensor.shape, n["axis"], n["block_size"] or 0
+    for each in parameters:
+        g.quantize_linear(x, each, axis=axis, block_size=block)
+    return [spread(g, each, shape, axis, block) for each in parameters]
+
+
+def _check_zero(zero: Value | Encoded | None, encoding: Encoding | None) -> None:
+    if zero and encoding_of(zero) != encoding:
+        raise CompileError("its zero point must have the type of the quantized tensor")
+
+
+@imports("QuantizeLinear")
+@takes_encoded
+def _quantize(
+    g: Graph,
+    n: Node,
+    x: Value | Encoded,
+    scale: Value | Encoded,
+    zero: Value | Encoded | None = None,
+) -> Value | Encoded:
+    x, code, parameters = decoded(g, x), n["output_dtype"], _parameters(g, n, scale, zero)
+    encoding = ENCODING_OF_CODE.get(code) if code else encoding_of(zero)
+    _check_zero(zero, encoding)
+    precision = element_coded(n["precision"]) if n["precision"] else None
+    stated = {**n.pick("axis", "block_size"), "precision": precision}
+    if encoding is None:
+        element = element_coded(code) if code else None
+        return g.quantize_linear(x, *parameters, output_dtype=element, **stated)
+    if encoding.kind != "float":
+        byte = I8 if encoding.kind == "signed" else UI8
+        steps = g.quantize_linear(x, *parameters, output_dtype=byte, **stated)
+        return encoded(g, g.clamp(steps, *encoding.limits), encoding)
+    divisor, *offset = _spread(g, n, x, parameters)
+    precision = precision or divisor.tensor.element
+    steps = g.div(g.to(x, precision), g.to(divisor, precision))
+    if offset and encoding.bits < 8:  # an 8-bit float's has to be 0
+        steps = g.add(g.to(steps, F32), *offset)
+    return encoded(g, steps, encoding, n["saturate"] != 0)
+
+
+@imports("DequantizeLinear")
+@takes_encoded
+def _dequantize(
+    g: Graph,
+    n: Node,
+    x: Value | Encoded,
+    scale: Value | Encoded,
+    zero: Value | Encoded | None = None,
+) -> Value:
+    _check_zero(zero, encoding := encoding_of(x))
+    x, parameters = decoded(g, x), _parameters(g, n, scale, zero)
+    if encoding and encoding.bits < 8:  # as the codes are, so that no product stores the floats
+        parameters = [*map(g.materialize, parameters)]
+    element = element_coded(n["output_dtype"]) if n["output_dtype"] else None
+    if encoding is None or encoding.kind != "float":
+        return g.dequantize_linear(
+            x, *parameters, output_dtype=element, **n.pick("axis", "block_size")
+        )
+    factor, *offset = _spread(g, n, x, parameters)
+    product = g.mul(g.sub(x, *offset) if offset else x, g.to(factor, F32))
+    return g.to(product, element or factor.tensor.element)
 
 
 def _requantized(g: Graph, sums: Value, factor: Value, scale: Value, zero: Value) -> Value:
