@@ -69,20 +69,11 @@ def test_a_pattern_is_rewritten_or_just_missed(step, rewrite):
 @settings(ON_DEVICES, max_examples=20)
 @given(seed=seeds)
 def test_a_program_has_the_oracles_bits(device, seed):
-    run(seed, device, gpu=device != "cpu", target=0)
+    Trial.draw(seed, gpu=device != "cpu", target=0).run(device)
 
 
 @pytest.mark.parametrize("way", [way for way, share in SHARES.items() if share < 0.2])
 @settings(max_examples=3)
 @given(seed=seeds)
 def test_each_rare_way_of_compiling(way, seed):
-    run(seed, "cuda-sim", **{way: 1})
-
-
-def run(seed, device, **shares):
-    trial = Trial.draw(seed, **shares)
-    try:
-        trial.run(device)
-    except Exception as error:
-        error.add_note(repr(trial))
-        raise
+    Trial.draw(seed, **{way: 1}).run()

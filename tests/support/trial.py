@@ -81,7 +81,24 @@ class Trial:
         target, host = TARGETS[self.target], host_cpu()
         return target.architecture == host.architecture and set(target.requires) <= {*host.requires}
 
+    @property
+    def traits(self):
+        ways = [*self.ways, self.profile, *["compiled only"] * (not self.can_run)]
+        steps = {step.__name__ for step in self.graph.steps if step in control.STEPS}
+        return {"ways": ways, "steps": sorted(steps)}
+
     def run(self, gpu="cuda-sim"):
+        """Gives what became of the rewrites. A failure has a note with the graph."""
+        try:
+            remarks = self._compare(gpu)["rewrites"]
+        except Exception as error:
+            error.add_note(repr(self))
+            raise
+        return sorted(
+            {f"{x['name']}: {x['reason'] if x['applied'] else 'declined'}" for x in remarks}
+        )
+
+    def _compare(self, gpu):
         """Gives the plan."""
         random, graph, entry = Random(self.seed), self.graph, self.graph.module.entry
         arguments, weights = graph.inputs(graph.dims), graph.weights()
