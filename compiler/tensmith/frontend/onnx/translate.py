@@ -182,7 +182,7 @@ class Translation:
                 raise CompileError(reason)
             owner = f"the domain '{domain}'" if domain else f"opset {scope.opsets.get('', 0)}"
             raise CompileError(f"ONNX defines no such op in {owner}")
-        importer = schema.importer or (None if domain else IMPORTERS.get(op))
+        importer = schema.importer or IMPORTERS.get(f"{domain}.{op}" if domain else op)
         if importer is None and schema_with_body(op, schema) is None:
             raise CompileError(ops.reason_against(op))
         inputs = [self._value(scope, name) for name in node.input]

@@ -10,11 +10,13 @@ from . import (  # noqa: F401  # each fills IMPORTERS
     random,
     recurrent,
     reductions,
+    regions,
     resize,
     sampling,
     sequences,
     shapes,
     signals,
+    training,
     windows,
 )
 

@@ -11,6 +11,7 @@ from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import F32, F64
+from tensmith_dialect.views import shown_below
 
 IMPORTERS.update(
     MatMul=lambda g, n, a, b: g.matmul(a, b),
@@ -39,6 +40,33 @@ def _gemm(g: Graph, n: Node, a: Value, b: Value, c: Value | None = None) -> Valu
         common = y.tensor.element if y.tensor.element is c.tensor.element else F64
         y = g.add(g.to(y, common), g.to(c, common))
     return g.to(y, a.tensor.element)
+
+
+@imports("Det")
+def _det(g: Graph, n: Node, x: Value) -> Value:
+    """Gaussian elimination, with the largest element of each column as its pivot."""
+    if x.tensor.rank < 2 or not g.equal(*x.tensor.shape[-2:]):
+        raise CompileError(f"it takes square matrices, not a {x.type}")
+    *batch, size, _ = x.tensor.shape
+    matrices = g.shaped(_widened(g, x), (count := sizes.product(batch), size, size))
+    ones = g.filled(1, matrices.tensor.with_shape((count, 1, 1)))
+
+    def eliminate(k: Value, a: Value, product: Value) -> list[Value]:
+        """The rows up to k are not read again, so only one half of the swap is done."""
+        rows, here = g.positions(length := a.tensor.shape[1], 1, 3), g.shaped(k, (1,))
+        column = g.gather(a, here, axis=2)
+        candidates = g.select(g.compare(rows, k, kind="ge"), g.abs(column), -1)
+        best = shown_below(g, g.reduce(candidates, kind="argmax", axes=[1]), length)
+        pivots = g.gather_elements(a, g.broadcast(best, shape=(count, 1, length)), axis=1)
+        pivot = g.gather(pivots, here, axis=2)
+        a = g.select(g.compare(rows, best, kind="eq"), g.gather(a, here, axis=1), a)
+        divisor = g.select(g.compare(pivot, 0, kind="eq"), 1, pivot)  # then the column is all 0
+        factors = g.div(g.gather(a, here, axis=2), divisor)
+        signed = g.select(g.compare(best, k, kind="eq"), pivot, g.neg(pivot))
+        return [g.sub(a, g.mul(factors, pivots)), g.mul(product, signed)]
+
+    product = g.repeat(size, [matrices, ones], eliminate)[1] if size != 0 else ones
+    return g.to(g.shaped(product, batch), x.tensor.element)
 
 
 def _moments(g: Graph, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:

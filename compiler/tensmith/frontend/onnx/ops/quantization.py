@@ -11,7 +11,7 @@ from tensmith.frontend.onnx.types import ENCODING_OF_CODE, Encoding, element_cod
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.products.linear_quantization import spread
-from tensmith_dialect.types import F32, F64, I8, UI8
+from tensmith_dialect.types import F32, F64, I8, QUANTIZED, UI8, TensorType
 
 from .encoded import takes_encoded
 from .windows import sliding
@@ -103,6 +103,18 @@ def _dequantize(
     factor, *offset = _spread(g, n, x, parameters)
     product = g.mul(g.sub(x, *offset) if offset else x, g.to(factor, F32))
     return g.to(product, element or factor.tensor.element)
+
+
+@imports("DequantizePacked")
+def _dequantize_packed(g: Graph, n: Node, x: Value) -> Value:
+    known = {f"gguf:{name}": element for name, element in QUANTIZED.items()}
+    if n["format"] not in known:
+        raise CompileError(f"of its formats, only {', '.join(known)} are supported")
+    type = TensorType(tuple(n["shape"]), known[n["format"]])
+    if not type.rank or type.shape[-1] % type.element.block:
+        raise CompileError(f"its rows must be whole blocks of {type.element.block}")
+    blocks, to = g.shaped(x, type.stored.shape), element_coded(n["output_dtype"])
+    return g.dequantize(blocks, format=n["format"].removeprefix("gguf:"), to=to)
 
 
 def _requantized(g: Graph, sums: Value, factor: Value, scale: Value, zero: Value) -> Value:
