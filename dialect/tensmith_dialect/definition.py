@@ -36,7 +36,8 @@ DISCARDABLE: Mapping[str, Attribute] = {
     "plan.tuned": BOOL,  # whether a kernel's schedule is from a tuning record
     "plan.copy": STRING,  # why a kernel that only copies is needed
     "plan.materialized": BOOL,  # whether a kernel ends in a graph.materialize, where fusion stops
-    "plan.algorithm": choice("contraction", "direct"),  # the recipe chosen for a convolution
+    "plan.algorithm": choice("contraction", "direct"),  # the recipe chosen for a window op
+    "plan.channels_last": BOOL,  # whether its result, if fusion stores it, has axis 1 innermost
 }
 
 

@@ -112,7 +112,8 @@ class Op:
     @property
     def discardable(self) -> dict[str, Any]:
         """Those of its discardable attributes that pass on to the ops that replace it."""
-        return {"plan.nodes": self["plan.nodes"]} if "plan.nodes" in self.attributes else {}
+        passing = ("plan.nodes", "plan.channels_last")
+        return {name: self[name] for name in passing if name in self.attributes}
 
     notes = discardable  # its name in the first release
 

@@ -41,7 +41,7 @@ def summing_kernel(module):
         ("1x8x40x40", "8x1x3x3", "group = 8", "DdD"),
         ("1x8x[H]x[W]", "8x1x3x3", "group = 8", "DDD"),
         ("1x8x90x90", "8x1x3x3", "group = 8, strides = [3, 3]", "ddd"),
-        ("1x8x20x20", "8x1x17x17", "group = 8", "ccc"),  # longer than a chain
+        ("1x8x20x20", "8x1x17x17", "group = 8", "ddd"),  # longer than a chain
         ("1x8x14x14", "16x1x3x3", "group = 8", "ddd"),
         ("1x32x14x14", "32x4x3x3", "group = 8", "ddc"),
         ("1x32x14x14", "32x16x3x3", "group = 2", "ccc"),

@@ -14,8 +14,8 @@ from tensmith_dialect.ops.kernel import is_routine
 if TYPE_CHECKING:
     from .kernel import Kernel
 
-# The direct recipe keeps every element of a reduction in a register of its own.
-MAX_POOLED = 16
+# Up to an 8 x 8 window, the direct recipe reduces in registers, and neighbours share their loads.
+UNROLLED_POOL = 64
 
 
 def fits_special_recipe(kernel: Kernel) -> bool:
@@ -117,15 +117,15 @@ def family_of(kernel: Kernel) -> str:
 
 
 def _is_direct(kernel: Kernel) -> bool:
-    """Whether its one sum is over a few taps, and is either stated to be direct or runs best along
+    """Whether its one sum has a fixed length, and is either stated to be direct or runs best along
     the result's last axis."""
     (op,), last = kernel.sums, kernel.written_axes()[-1:]
     lengths = [kernel.extents[axis] for axis in kernel.summed]
     taps = sizes.limit(sizes.product(lengths))
-    if not last or not all(isinstance(n, int) for n in lengths) or not 0 < taps <= op["block"]:
+    if not last or not all(isinstance(n, int) for n in lengths) or not taps:
         return False
     if ALGORITHM in op.attributes:
-        return bool(op[ALGORITHM] == "direct")
+        return op[ALGORITHM] == "direct" and not kernel.writes_summed_axes
     reads = [read for operand in op.operands for read in kernel.reads(operand)]
     # A window slides where one index has both a summed axis and another.
     mixed = [sizes.names(at).intersection(kernel.extents) for read in reads for at in read["at"]]
@@ -133,5 +133,6 @@ def _is_direct(kernel: Kernel) -> bool:
     in_vectors = slides and all(kernel.stride(read, last[0]) in (0, 1, 2) for read in reads)
     if op.name == "kernel.contract":  # no operand can be broadcast across a register tile
         a, b = map(kernel.axes_of, op.operands)
-        return (last[0] in a & b or in_vectors) and (a <= b or b <= a)
-    return taps <= MAX_POOLED and not kernel.writes_summed_axes and in_vectors
+        is_window = slides or taps <= op["block"]
+        return is_window and (last[0] in a & b or in_vectors) and (a <= b or b <= a)
+    return taps <= UNROLLED_POOL and not kernel.writes_summed_axes and in_vectors

@@ -28,7 +28,7 @@ from tensmith.analysis.liveness import donations
 from tensmith.graph.decompose.index_checks import with_safe_indices
 from tensmith.graph.simplify.redundancy import without_dead_ops
 from tensmith.options import Options
-from tensmith.passes.discardable import COPY, NODES, nodes_of
+from tensmith.passes.discardable import CHANNELS_LAST, COPY, NODES, nodes_of
 from tensmith.passes.manager import define_pass
 from tensmith.plan.planner import nodes_on_host
 from tensmith.targets import Target
@@ -171,7 +171,7 @@ class _Fusion:
             return None
         stored: dict[Value, Value] = {}
         for group in filter(None, map(self.groups.get, op.results)):
-            stored |= group.build(b)
+            stored |= group.build(b, self.groups)
         return [stored.get(result, result) for result in op.results]
 
     def place(self, op: Op) -> None:
@@ -219,7 +219,7 @@ class _Fusion:
         It runs over the shape that a matmul or a reduction gave, and the reshapes and transposes
         after that become the index of its store, as far as threads are proved not to collide there.
         """
-        group = self.groups[value] = Group(value)
+        group = self.groups[value] = Group(value, channels_last=self.wants_channels_last(value))
         while (op := value.op) and op.name in BIJECTIONS and value in self.analysis.anchor:
             if self.analysis.users[op.operands[0]] > 1 or len(group.peeled) == peel:
                 break
@@ -243,6 +243,11 @@ class _Fusion:
             self.request(group, group.root, use)
         else:
             self.compute(group, group.root, use)
+
+    def wants_channels_last(self, value: Value) -> bool:
+        """Only kernels know of a layout, so nothing else may read it."""
+        is_marked = value.op is not None and value.op.attributes.get(CHANNELS_LAST, False)
+        return is_marked and value.tensor.rank > 2 and value not in self.analysis.in_memory
 
     def open_update(self, value: Value) -> None:
         """Its kernel runs over the update alone, and leaves the rest as it is."""

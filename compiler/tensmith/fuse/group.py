@@ -56,6 +56,7 @@ class Group:
     has_routine: bool = False
     inner: tuple[str, ...] = ()  # the axes of a contraction inside that one
     cycles: int = 0
+    channels_last: bool = False  # whether the result is stored with its axis 1 innermost
 
     def new_axis(self, extent: Size, may_be_empty: bool = False) -> str:
         """A kernel runs only when its result has elements, but a reduced axis may be empty."""
@@ -118,16 +119,22 @@ class Group:
             for read in reads
         )
 
-    def build(self, outer: Builder) -> dict[Value, Value]:
+    def stored_type(self, value: Value) -> TensorType:
+        return value.tensor.with_shape(self.stored_at(value.tensor.shape))
+
+    def stored_at(self, index: Shape) -> Shape:
+        return (index[0], *index[2:], index[1]) if self.channels_last else index
+
+    def build(self, outer: Builder, groups: Mapping[Value, Group]) -> dict[Value, Value]:
         """Appends the kernel, and gives the new value of each tensor that it stores."""
-        body = _Body(self.gathered)
+        body = _Body(self.gathered, groups)
         for step in self.in_order():
             body.scalars[step.element] = body.compute(step)
         results = [self.result, *(sibling.value for sibling in self.siblings)]
         written = [body.scalar(element) for element in (self.root, *self.siblings)]
         for value, at in zip(written, (self.at, *(x.index for x in self.siblings)), strict=True):
             body.name_positions(at)
-            body.builder.create("kernel.write", [value], {"at": at})
+            body.builder.create("kernel.write", [value], {"at": self.stored_at(at)})
         inputs, into = list(body.inputs.items()), None
         if self.into is not None:
             # What reads other cells of the old value has an input of its own, and so gets a copy.
@@ -145,7 +152,7 @@ class Group:
             "kernel.compute",
             [outer.current(value) for value, _ in inputs],
             {"axes": tuple(self.extents), "extents": tuple(self.extents.values()), "into": into},
-            [result.type for result in results],
+            [self.stored_type(result) for result in results],
             [Block([argument for _, argument in inputs], body.builder.ops)],
         )
         for old, new in zip(results, kernel.results, strict=True):
@@ -163,8 +170,8 @@ def _why_copied(ops: Sequence[Op]) -> str | None:
 
 
 class _Body:
-    def __init__(self, gathered: Mapping[str, IndexedValue]) -> None:
-        self.builder = Builder()
+    def __init__(self, gathered: Mapping[str, IndexedValue], groups: Mapping[Value, Group]) -> None:
+        self.builder, self.groups = Builder(), groups
         self.unnamed = dict(gathered)
         self.inputs: dict[Value, Value] = {}
         self.scalars: dict[IndexedValue, Value] = {}
@@ -183,9 +190,11 @@ class _Body:
 
     def scalar(self, element: IndexedValue) -> Value:
         if element not in self.scalars:
-            input = self.inputs.setdefault(element.value, Value(element.value.type))
-            read = self.create("kernel.read", input, at=element.index, where=element.where)
-            self.scalars[element] = read
+            type, at = element.value.type, element.index
+            if (writer := self.groups.get(element.value)) and writer.channels_last:
+                type, at = writer.stored_type(element.value), writer.stored_at(at)
+            input = self.inputs.setdefault(element.value, Value(type))
+            self.scalars[element] = self.create("kernel.read", input, at=at, where=element.where)
         return self.scalars[element]
 
     def compute(self, step: Computed) -> Value:
@@ -209,7 +218,7 @@ class _Body:
                 return b.graph("cast", self.decode(op["format"], index[-1], operands), to=element)
             case "graph.reduce":
                 over = {"kind": op["kind"], "axes": step.reduced, "block": op["block"]}
-                return self.create("kernel.reduce", *operands, **over)
+                return self.create("kernel.reduce", *operands, **over, **algorithm_of(op))
             case "graph.scan":
                 how = {name: op[name] for name in SCANNING}
                 return self.create("kernel.scan", *operands, axes=step.reduced, **how)

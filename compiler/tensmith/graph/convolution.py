@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tensmith.analysis.families import MAX_POOLED
 from tensmith.capsules.policy import Policy
 from tensmith.targets import Target
 from tensmith.targets.matrix_instructions import matrix_instruction
@@ -31,6 +30,9 @@ _FEW_FILTERS = 4
 _GROUPS_IN_VECTORS = (4, 8)
 # Vectors along fewer pixels than these lose more to their tails and edges than converting costs.
 _WIDE_LINE, _WIDE_LINE_WITHOUT_MASKS, _LARGE_IMAGE = 24, 96, 512
+# Along a line each tap is a load of its own, and mostly not aligned. With more taps than these,
+# that costs more than converting, unless the channels would leave most lanes idle.
+_TAPS_PER_CONVERSION = 40
 # With fewer channels, a tap is less than a vector or two. The image is then stored with its
 # padding, so that a whole row of taps is one run of memory.
 _FEW_CHANNELS = 16
@@ -63,11 +65,12 @@ def choose(conv: Op, target: Target, policy: Policy | None = None, stated: bool 
         return Choice("winograd", f"a convolution became F({tile}x{tile}, 3x3)", tile)
     count, depth = sizes.limit(filters[0]) // groups, sizes.product(filters[1:])
     (batch, _, *pixels), matrices = conv.result.tensor.shape, groups
-    is_chain = isinstance(depth, int) and 0 < depth <= CHAIN
+    is_fixed = isinstance(depth, int) and depth > 0
+    is_chain = is_fixed and sizes.at_most(depth, CHAIN)
     if groups > 1:
         fills_vectors = target.packs_panels and is_chain and count in _GROUPS_IN_VECTORS
         matrices = 0 if count < _FEW_FILTERS or fills_vectors else groups
-        is_direct = not matrices or sizes.product([batch, *pixels]) == 1
+        is_direct = not matrices or (is_chain and sizes.product([batch, *pixels]) == 1)
         is_stored = filters[1] == 1 and _checks_many_taps(image, window, target)
     else:  # a lone filter's vectors run along the pixels, if those lie near enough
         moving = [at for at, side in enumerate(pixels) if side != 1][-1:]
@@ -80,8 +83,13 @@ def choose(conv: Op, target: Target, policy: Policy | None = None, stated: bool 
             channels_first = "direct" if count == 1 and is_chain else "contraction"
     elif groups == image[1] == filters[0] and runs_along_lines(conv, target):
         channels_first = "direct"
-    algorithm = "direct" if is_direct and is_chain else "contraction"
+    algorithm = "direct" if is_direct and is_fixed else "contraction"
     return Choice(algorithm, reason, 0, matrices, channels_first, is_stored and is_padded(conv))
+
+
+def pools_directly(pool: Op, target: Target) -> bool:
+    """A GPU's threads share a large window as any reduction, unless it has padding to skip."""
+    return not target.is_simt or is_padded(pool) or bool(pool["ceil_mode"])
 
 
 def runs_along_lines(op: Op, target: Target) -> bool:
@@ -89,8 +97,11 @@ def runs_along_lines(op: Op, target: Target) -> bool:
     is_conv = op.name == "graph.conv"
     taps = sizes.product(op.operands[1].tensor.shape[2:] if is_conv else op["kernel_shape"])
     wide = _WIDE_LINE if target.vectors.masked_loads else _WIDE_LINE_WITHOUT_MASKS
+    channels, lanes = sizes.limit(op.result.tensor.shape[1]), target.vectors.lanes(F32)
     return (
-        1 < sizes.limit(taps) <= (CHAIN if is_conv else MAX_POOLED)
+        isinstance(taps, int)
+        and taps > 1
+        and (taps <= _TAPS_PER_CONVERSION or 2 * channels <= lanes or target.is_simt)
         and (op["strides"] or [1])[-1] <= 2
         and sizes.limit(op.result.tensor.shape[-1]) >= wide
     )

@@ -73,11 +73,15 @@ class Reduction:
         return x
 
     def in_registers(self, elements: Sequence[Var]) -> Var:
-        """A block of at most 32 elements, each in a register of its own."""
+        """A short block, with each element in a register of its own."""
         # Joining the identity first matters to a sum, where 0 + -0 is 0, and not to an extreme.
         start = self.identity(self.width)
         is_neutral = self.kind in ("max", "min")
-        lanes = [x.widened(self.width) if is_neutral else self.join(start, x) for x in elements]
+        lanes = [
+            x.widened(self.width) if is_neutral else self.join(start, x) for x in elements[:LANES]
+        ]
+        for k, x in enumerate(elements[LANES:]):
+            lanes[k % LANES] = self.join(lanes[k % LANES], x)
         return self.tree(lanes) if lanes else start
 
     def tree(self, lanes: list[Var]) -> Var:

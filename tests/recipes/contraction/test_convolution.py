@@ -80,6 +80,9 @@ LAYERS = {
     "depthwise, every other": ((1, 2, 12, 193), (2, 1, 3, 3),
                                {"group": 2, "pads": [1, 1, 1, 2], "strides": [2, 2]}),
     "depthwise, one long line": ((1, 1, 17000), (1, 1, 3), {"pads": [4, 0], "dilations": [2]}),
+    "depthwise, a block ends in a row": ((1, 17, 5, 19), (17, 1, 19, 17),
+                                         {"group": 17, "pads": [9, 8, 9, 8]}),
+    "depthwise, a long filter": ((1, 1, 700), (1, 1, 531), {"pads": [5, 0]}),
     "depthwise, doubled": ((1, 5, 300), (10, 1, 4), {"group": 5, "pads": [3, 0]}),
 }
 # fmt: on
@@ -154,16 +157,49 @@ def test_padding_is_a_zero_that_is_multiplied():
     assert_same_bits(y, np.array([[[np.nan, np.inf, np.inf], [1, 3, 3]]], "f"))
 
 
-@pytest.mark.parametrize(("taps", "family"), [((3, 3), "direct"), ((5, 7), "reduction")])
-def test_an_average_pool_sums_in_the_fixed_order(taps, family, device):
-    (x,), attributes = normal((2, 19, 7, 13)), {"pads": [1, 1, 1, 1], "strides": [2, 1]}
+@pytest.mark.parametrize(
+    ("image", "taps", "pads"),
+    [
+        ((2, 19, 7, 13), (3, 3), [1, 1, 1, 1]),
+        ((2, 19, 7, 13), (5, 7), [1, 1, 1, 1]),
+        ((1, 19, 7, 13), (9, 11), [4, 5, 4, 1]),
+        ((1, 2, 9, 120), (9, 11), [4, 5, 4, 1]),  # vectors along the lines
+        ((1, 3, 5, 6), (9, 1300), [2, 1, 4, 1294]),  # three blocks, nearly all of them padding
+    ],
+)
+def test_an_average_pool_sums_in_the_fixed_order(image, taps, pads, device):
+    (x,), attributes = normal(image), {"pads": pads, "strides": [2, 1]}
     expected = reduce_in_order(windows(x, taps, **attributes), [4]) / np.float32(math.prod(taps))
     spelling = attributes_of(kernel_shape=list(taps), count_include_pad=1, **attributes)
     body = f"%y = graph.average_pool %x {spelling}; return %y"
     module = module_of(body, spelled(expected.shape), x=spelled(x.shape))
     program = tensmith.compile(module, device=device)
-    assert family in families(program)
+    assert "direct" in families(program)
     assert_same_bits(program(x), expected)
+
+
+def test_a_window_takes_no_step_for_what_overhangs_the_image():
+    side = 1 << 20  # its taps would take hours
+    spelling = attributes_of(kernel_shape=[side] * 2, strides=[side] * 2, ceil_mode=1)
+    body = f"%y = graph.average_pool %x {spelling}; return %y"
+    program = tensmith.compile(module_of(body, "?x?x?x?xf32", x="1x20x[H]x[W]xf32"))
+    for x in normal((1, 20, 7, 7), (1, 20, 2, 40)):
+        np.testing.assert_allclose(program(x), x.mean((2, 3), keepdims=True), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("side", "stride", "passes"), [(3, 1, 1), (5, 1, 2), (5, 5, 1), (70, 1, 2)]
+)
+def test_overlapping_maxima_are_shared_axis_by_axis(side, stride, passes, device):
+    (x,), pads = normal((1, 9, 10, 11)), [side // 2] * 4
+    x[0, 0, 3, 4] = np.nan
+    spelling = attributes_of(kernel_shape=[side] * 2, strides=[stride] * 2, pads=pads)
+    module = module_of(
+        f"%y = graph.max_pool %x {spelling}; return %y", "?x?x?x?xf32", x=spelled(x.shape)
+    )
+    program = tensmith.compile(module, device=device)
+    assert families(program) == ["map", *["direct"] * passes, "map"]
+    assert_same_bits(program(x), tensmith.interpret(module, {"x": x}))
 
 
 def test_max_pool_in_ceil_mode_starts_no_window_in_the_padding(device):

@@ -4,19 +4,22 @@ A tap of a window is then a run of memory, whatever the strides, and vectors run
 As in `packing`, a layout is spelled with views around a `graph.materialize`. The views after it
 fuse into the consumers as index arithmetic and those before it into the producer, so a chain of
 layers converts only at its two ends.
+
+What else is stored between two layers is fusion's choice. Every op there is marked, so that its
+result has the same layout if it is stored.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from tensmith.analysis.cost import op_cycles
-from tensmith.graph.convolution import choose, runs_along_lines
+from tensmith.graph.convolution import choose, pools_directly, runs_along_lines
 from tensmith.options import Options
-from tensmith.passes.discardable import ALGORITHM, algorithm_of, is_external
+from tensmith.passes.discardable import ALGORITHM, CHANNELS_LAST, algorithm_of, is_external
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith.targets.register_tiles import register_tile
@@ -25,12 +28,15 @@ from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
-from tensmith_dialect.ops.movement.views import VIEWS, permutation
+from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS
 from tensmith_dialect.views import moved, reshaped
 
 from .packing import through_panels
+from .reach import downstream, keeps_channels, moves_channels, passes_layout_on, upstream
 
-_WINDOWS = ("graph.conv", "graph.max_pool", "graph.average_pool")
+_POOLS = ("graph.max_pool", "graph.average_pool")
+_WINDOWS = ("graph.conv", *_POOLS)
+_REDUCING = ("graph.reduce", "graph.layer_norm", "graph.rms_norm")
 _WINOGRAD = "graph.winograd"
 _CHEAP_OPS = 3  # as in a cast, a shift and a scale
 
@@ -42,21 +48,28 @@ def channels_last(module: Module, options: Options) -> Module:
     for op in entry.ops:
         for operand in dict.fromkeys(op.operands):
             users[operand].append(op)
-    ends = _kernel_ends(entry, users)
+    if not (ends := _kernel_ends(entry, users)):
+        return module
+    pools = {op for op in ends if op.name in _POOLS and pools_directly(op, options.target)}
     choices = {op: choose(op, options.target) for op in ends if op.name == "graph.conv"}
-    touching = Counter(value for op, end in ends.items() for value in (_image(op), end))
-    for op, end in list(ends.items()):
-        if op.name == _WINOGRAD:
-            del ends[op]  # it reads and writes whatever layout its neighbours choose
-        elif touching[_image(op)] == touching[end] == 1 and _lies_channels_first(op, users[end]):
-            choice = choices.get(op)
-            if choice.channels_first if choice else runs_along_lines(op, options.target):
-                del ends[op]  # alone, it is not worth two conversions
+    for op in _lone_windows(entry, ends):
+        choice = choices.get(op)
+        can_stay = choice.channels_first if choice else runs_along_lines(op, options.target)
+        if can_stay and _lies_channels_first(op, users[ends[op]]):
+            del ends[op]  # it is not worth two conversions
+    images = {*map(_image, ends), *ends.values(), *(op.result for op in ends)}
+    after = downstream(entry, images)
+    between = (value.op for value in after & upstream(entry, images))
+    marked = {op for op in between if op and op.name not in VIEWS and passes_layout_on(op)} | {
+        *ends
+    }
+    # Winograd reads and writes whatever layout it is given.
+    ends = {op: end for op, end in ends.items() if op.name != _WINOGRAD}
 
     # For each image that is stored: the window op that it is stored for.
-    stored = {_image(op): op for op in ends if not _moves_channels(_image(op).op, -1, 1)}
+    stored = {_image(op): op for op in ends if not moves_channels(_image(op).op, -1, 1)}
     for op, end in ends.items():
-        if not all(_moves_channels(user, 1, -1) for user in users[end]):
+        if not all(moves_channels(user, 1, -1) for user in users[end]):
             stored[end] = op
 
     def converted(b: Builder, old: Value) -> Value:
@@ -70,13 +83,21 @@ def channels_last(module: Module, options: Options) -> Module:
             b.shared(old, partial(converted, b, old)) if old in stored else new
             for old, new in zip(op.operands, operands, strict=True)
         ]
+        stated: dict[str, Any] = {}
+        if op in marked:
+            stated[CHANNELS_LAST] = True
+        if _reduces_across_channels(op, users) and op.operands[0] in after:
+            b.discardable = op.discardable
+            given[0] = b.graph("materialize", given[0])
+        if op in pools:
+            stated |= {ALGORITHM: "direct", **algorithm_of(op)}
         if op not in choices:
-            return b.keep(op, given)
+            return b.keep(op, given, **stated)
         if op in ends and not _is_laid_out(given[1]):
             b.discardable = op.discardable
             given[1] = _through_matrices(b, given[1], choices[op].matrices, options.target)
         algorithm = choices[op].algorithm if op in ends else choices[op].channels_first
-        stated: dict[str, Any] = {ALGORITHM: algorithm, **algorithm_of(op)}
+        stated |= {ALGORITHM: algorithm, **algorithm_of(op)}
         return b.keep(op, given, **stated)
 
     return module.with_functions(rewrite(entry, lay_out))
@@ -84,6 +105,18 @@ def channels_last(module: Module, options: Options) -> Module:
 
 def _image(op: Op) -> Value:
     return narrow_source(op.operands[0]) or op.operands[0]
+
+
+def _lone_windows(function: Function, ends: Mapping[Op, Value]) -> list[Op]:
+    """Those that share neither their image nor their result with another."""
+    readers = Counter(map(_image, ends))
+    after, before = downstream(function, ends.values()), upstream(function, readers)
+    return [
+        op
+        for op, end in ends.items()
+        if op.name != _WINOGRAD and readers[_image(op)] == 1
+        if _image(op) not in after and end not in before
+    ]
 
 
 def _kernel_ends(function: Function, users: dict[Value, list[Op]]) -> dict[Op, Value]:
@@ -125,12 +158,14 @@ def _is_cheap_to_read(image: Value, depth: int = _CHEAP_OPS) -> bool:
     return is_cheap and depth > 0 and all(_is_cheap_to_read(x, depth - 1) for x in op.operands)
 
 
-def _moves_channels(op: Op | None, axis: int, to: int) -> bool:
-    """Whether `op` is the transpose between the two layouts, so that nothing is left to do."""
-    if op is None or op.name != "graph.transpose":
+def _reduces_across_channels(op: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
+    """Whether it joins channels and pixels into rows that are then reduced, as a group norm does.
+    The fixed order takes such a row channel by channel, so the channels have to come first."""
+    if op.name not in RESHAPES or is_external(op) or keeps_channels(op, x := op.operands[0]):
         return False
-    order = list(permutation(op.attributes, rank := op.result.tensor.rank))
-    return order.pop(to) == axis % rank and order == sorted(order)
+    is_reduced = any(user.name in _REDUCING for user in users[op.result])
+    is_image = x.tensor.rank > 2 and sizes.product(x.tensor.shape[2:]) != 1
+    return is_reduced and is_image and not (x.op and x.op.name == "graph.materialize")
 
 
 def _is_laid_out(filters: Value) -> bool:

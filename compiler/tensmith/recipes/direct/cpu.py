@@ -41,10 +41,11 @@ class DirectSchedule:
 
 def _default_schedule(kernel: Kernel, target: Cpu) -> DirectSchedule:
     # Four chains of FMAs hide their latency. A reduction's tree is wide enough by itself.
-    pixels = 4 if kernel.sums[0].name == "kernel.contract" else 2
+    is_chain = kernel.sums[0].name == "kernel.contract"
+    pixels = 4 if is_chain else 2 if is_unrolled(kernel) else 1
     height = kernel.count(kernel.written_axes()[-2:-1])
-    if isinstance(height, int) and not is_unrolled(kernel):  # more of them then cost little code
-        pixels = min(range(8, 3, -1), key=lambda count: height % count)
+    if is_chain and not is_unrolled(kernel):  # more of them then cost little code
+        pixels = min(range(8, 3, -1), key=lambda n: height % n) if isinstance(height, int) else 8
     return DirectSchedule(target.vectors.lanes(kernel.widest), pixels)
 
 

@@ -1,4 +1,4 @@
-"""Short sums with no matrix in them, such as a depthwise convolution or a pool.
+"""Sums with no matrix in them, such as a depthwise convolution or a pool.
 
 Every operand changes along the result's contiguous axis, so there is no element to broadcast across
 a register tile and nothing to pack. The operands are read in place, tap by tap.
@@ -8,18 +8,23 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
+from tensmith.analysis.families import UNROLLED_POOL
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import Reduction
+from tensmith.kernel.fixed_order import LANES, Reduction
 from tensmith.kernel.point import Frame, Point
 from tensmith.loop.builder import Var
+from tensmith.recipes.points import within
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
-from tensmith_dialect.sizes import Size
+from tensmith_dialect.ops.reductions.reduction import identity
+from tensmith_dialect.sizes import Shape, Size
 
-# Terms of a chain that stand in the code one after another: a 5 x 5 window.
-_UNROLLED_TERMS = 25
+# Terms of a chain that stand in the code one after another: a small window, or a large one's row.
+_UNROLLED_TERMS = 32
 
 
 def with_taps(frame: Frame, **groups: Sequence[str]) -> Frame:
@@ -29,46 +34,144 @@ def with_taps(frame: Frame, **groups: Sequence[str]) -> Frame:
 
 
 def is_unrolled(kernel: Kernel) -> bool:
-    return sizes.at_most(kernel.count(kernel.summed), _UNROLLED_TERMS)
+    (op,) = kernel.sums
+    most = _UNROLLED_TERMS if op.name == "kernel.contract" else UNROLLED_POOL
+    return sizes.at_most(kernel.count(kernel.summed), min(most, op["block"]))
 
 
 def write_directly(points: Sequence[Point]) -> None:
     """Sums and stores the points side by side. Neighbouring windows then share their loads."""
     kernel = points[0].frame.kernel
     (op,) = kernel.sums
-    taps = {
-        axis.removeprefix("$"): sizes.evaluate(kernel.extents[axis], {}) for axis in kernel.summed
-    }
-    sums = _chains(op, points, taps) if op.name == "kernel.contract" else _trees(op, points, taps)
+    if op.name == "kernel.contract":
+        sums = _chains(op, points)
+    else:
+        sums = [(_tree if is_unrolled(kernel) else _clipped)(op, point) for point in points]
     for point, total in zip(points, sums, strict=True):
         point.values[op.result] = total
         point.write()
 
 
-def _chains(op: Op, points: Sequence[Point], taps: dict[str, int]) -> list[Var]:
-    b, (left, right) = points[0].frame.b, op.operands
-    sums = [b.constant(0, left.tensor.element, point.lanes) for point in points]
+def _taps(kernel: Kernel) -> list[int]:
+    return [sizes.evaluate(kernel.extents[axis], {}) for axis in kernel.summed]
 
-    def extend(tap: dict[str, Size]) -> None:
-        if not (rest := [axis for axis in taps if axis not in tap]):
+
+def _at_tap(point: Point, tap: Shape) -> Point:
+    names = (axis.removeprefix("$") for axis in point.frame.kernel.summed)
+    return point.at(**dict(zip(names, tap, strict=True)))
+
+
+def _chains(op: Op, points: Sequence[Point]) -> list[Var]:
+    b, (left, right), taps = points[0].frame.b, op.operands, _taps(points[0].frame.kernel)
+    element, length, block = left.tensor.element, math.prod(taps), op["block"]
+    # A run of terms is unrolled: the innermost axes, or a part of a long one.
+    run = max(
+        n for n in itertools.accumulate([1, *taps[::-1]], operator.mul) if n <= _UNROLLED_TERMS
+    )
+    run = run if run > 1 or length == 1 else _UNROLLED_TERMS // 2
+
+    def chain(start: Size, stop: Size) -> list[Var]:
+        sums = [b.constant(0, element, point.lanes) for point in points]
+
+        def extend(k: Size) -> None:
+            tap = [b.ranges.simplify(digit) for digit in sizes.delinearize(k, taps)]
             for at, point in enumerate(points):
-                here = point.at(**tap)
+                here = _at_tap(point, tuple(tap))
                 sums[at] = here.frame.multiply_add(here[left], here[right], sums[at])
+
+        first, last = sizes.ceildiv(start, run), stop // run
+        head = sizes.minimum(first * run, stop)
+        for k in b.range(head, start, carry=sums, hint="tap"):
+            extend(k)
+        for number in b.range(last, first, carry=sums, hint="run"):
+            for k in range(run):
+                extend(number * run + k)
+        for k in b.range(stop, sizes.maximum(last * run, head), carry=sums, hint="tap"):
+            extend(k)
+        return sums
+
+    if length <= block:
+        return chain(0, length)
+    totals = [b.constant(-0.0, element, point.lanes) for point in points]  # -0 + x is x
+    for number in b.range(-(-length // block), carry=totals, hint="block"):
+        stop = b.let("stop", sizes.minimum((number + 1) * block, length), 1, length)
+        totals[:] = map(operator.add, totals, chain(number * block, stop))
+    return totals
+
+
+def _tree(op: Op, point: Point) -> Var:
+    every = itertools.product(*map(range, _taps(point.frame.kernel)))
+    terms = [_at_tap(point, tap)[op.operands[0]] for tap in every]
+    return Reduction.of(point.frame.b, op, len(terms), point.lanes).in_registers(terms)
+
+
+def _padding_of(kernel: Kernel, op: Op) -> Shape:
+    """The conditions without which a term is the reduction's identity."""
+    term = op.operands[0].op
+    while term and term.name == "graph.cast" and term.result.tensor.element.is_float:
+        term = term.operands[0].op
+    match [x.op for x in term.operands] if term and term.name == "graph.select" else []:
+        case [Op(name="kernel.holds") as holds, _, Op(name="graph.constant") as fill]:
+            if fill["value"].elements[0] == identity(op["kind"], op.result.tensor.element):
+                return kernel.accesses[holds].where
+    return ()
+
+
+def _inside_image(op: Op, point: Point) -> tuple[Point, list[Size], list[Size]]:
+    """Along each axis, where the taps that are no padding start and stop, as far as all lanes
+    agree on that. The point is for those taps, and does not check them again."""
+    b, kernel, assumed = point.frame.b, point.frame.kernel, []
+    stops: list[Size] = [*_taps(kernel)]
+    starts: list[Size] = [0] * len(stops)
+    unknown = {*kernel.summed, *(x["name"] for x in kernel.ops if x.name == "kernel.let")}
+    for condition in _padding_of(kernel, op):
+        for at, axis in enumerate(kernel.summed):
+            slope, rest = sizes.linear_in(sizes.substitute(condition, point.names), axis) or (0, 0)
+            if (
+                not (isinstance(slope, int) and slope)
+                or b.varies(rest)
+                or sizes.names(rest) & unknown
+            ):
+                continue
+            assumed.append(condition)
+            if slope > 0:
+                starts[at] = sizes.maximum(starts[at], -(rest // slope))
+            else:
+                stops[at] = sizes.minimum(stops[at], rest // -slope + 1)
+    return within(point, kernel.assuming(assumed)), starts, stops
+
+
+def _clipped(op: Op, point: Point) -> Var:
+    """A large window, with the lanes of the fixed order in scratch. Joining the identity changes
+    no bit, so the loops leave out the padding, however much of the window it is."""
+    b, taps = point.frame.b, _taps(point.frame.kernel)
+    (point, starts, stops), length = _inside_image(op, point), math.prod(taps)
+    reduction = Reduction.of(b, op, length, point.lanes)
+    if length > op["block"]:
+        rows = b.let("rows", sizes.maximum(stops[0], 0), 0, taps[0])
+        reduction = replace(reduction, length=rows * (length // taps[0]))
+    lanes, width = b.alloc(LANES * point.lanes, reduction.element, "lanes"), point.lanes
+
+    def place(k: Size) -> Size:
+        return k % LANES * width + reduction.lane
+
+    def absorb(tap: Shape, start: Size, stop: Size) -> None:
+        """The terms from `start` to `stop`, as counted from the first one under this `tap`."""
+        if len(tap) == len(taps):
+            term = _at_tap(point, tap)[op.operands[0]]
+            b.store(lanes, place(-start), reduction.join(b.load(lanes, place(-start), width), term))
             return
-        count, unrolled = taps[rest[0]], math.prod(map(taps.__getitem__, rest)) <= _UNROLLED_TERMS
-        for step in range(count) if unrolled else b.range(count, carry=sums, hint="tap"):
-            extend(tap | {rest[0]: step})
+        at, pitch = len(tap), math.prod(taps[len(tap) + 1 :])
+        first = b.let("first", sizes.maximum(starts[at], start // pitch))
+        last = b.let("last", sizes.minimum(stops[at], sizes.ceildiv(stop, pitch)), None, taps[at])
+        for _ in b.when(last - first - 1):  # a load without its guard cannot move out of a branch
+            for step in b.range(last, first, hint="tap"):
+                absorb((*tap, step), start - step * pitch, stop - step * pitch)
 
-    extend({})
-    return sums
+    def reduce_block(start: Size, count: Size) -> Var:
+        for k in range(LANES):
+            b.store(lanes, place(k), reduction.identity(width))
+        absorb((), start, start + count)
+        return reduction.tree([b.load(lanes, place(k), width) for k in range(LANES)])
 
-
-def _trees(op: Op, points: Sequence[Point], taps: dict[str, int]) -> list[Var]:
-    every = [
-        dict(zip(taps, at, strict=True)) for at in itertools.product(*map(range, taps.values()))
-    ]
-    reduction = Reduction.of(points[0].frame.b, op, len(every), points[0].lanes)
-    return [
-        reduction.in_registers([point.at(**tap)[op.operands[0]] for tap in every])
-        for point in points
-    ]
+    return reduction.over_blocks(reduce_block)

@@ -19,6 +19,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 
+from .joined import Joined
 from .padded import Padding
 
 # A task's rows, where an input is transposed: a cache line of each of its rows is used up.
@@ -104,8 +105,10 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
         pairs = frame.regroup(**in_planes)
         if [pairs.kernel.stride(kernel.write, axis) for axis in ("$r", "$c")] == [2, 1]:
             return _lower_pairs(pairs, schedule)
-    padding = None if strided else Padding.of(kernel, in_planes, lanes)
-    frame = frame.regroup(**(in_planes if padding else groups))
+    grouped = frame.regroup(**groups)
+    joined = Joined.of(grouped.kernel, lanes)
+    padding = None if strided or joined else Padding.of(kernel, in_planes, lanes)
+    frame = frame.regroup(**in_planes) if padding else grouped
     batches, height, width = frame.kernel.extents.values()
 
     least_rows = _TILE_ROWS if down else 1
@@ -125,7 +128,9 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
     if padding:
         padding.write(frame.at(g=g), *block, lanes)
     else:
-        sweep(frame.at(g=g), kernel.written, *block, lanes, _write, aligned=False)
+        origin, (down_rows, along) = frame.at(g=g), block
+        for point, span in joined.stretches(origin, along) if joined else [(origin, along)]:
+            sweep(point, kernel.written, down_rows, span, lanes, _write, aligned=False)
     return Grid(sizes.product(counts.values()))
 
 

@@ -206,13 +206,17 @@ def is_bare_convolution(op: Op) -> bool:
     return len(op.operands) == 2 and not is_padded(op)
 
 
+def chosen(op: Op) -> dict[str, str]:
+    """The algorithm, if it states one, for the part that computes its sums."""
+    return {name: op[name] for name in op.attributes.keys() & {"plan.algorithm"}}
+
+
 def _as_bare(b: OpBuilder, op: Op, x: Value, filters: Value, *bias: Value) -> Value | None:
     if is_bare_convolution(op):
         return None
     window = Window.of(op.attributes, x.tensor.shape, filters.tensor.shape)
     x = padded(b, x, [*window.before, *window.after])
-    chosen = {name: op[name] for name in op.attributes.keys() & {"plan.algorithm"}}
-    y = b.graph("conv", x, filters, **op.meaning | {"pads": None, "auto_pad": None}, **chosen)
+    y = b.graph("conv", x, filters, **op.meaning | {"pads": None, "auto_pad": None}, **chosen(op))
     return b.graph("add", y, per_channel(b, bias[0], y.tensor.rank)) if bias else y
 
 

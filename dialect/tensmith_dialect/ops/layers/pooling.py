@@ -22,7 +22,10 @@ from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import F32, NARROW, Array, Kind, TensorType
 from tensmith_dialect.views import OpBuilder, padded, per_channel
 
-from .convolution import SLIDING, Window
+from .convolution import SLIDING, Window, chosen
+
+# Storing a vector and loading it again takes about as long as so many maxima.
+_STEPS_PER_PASS = 8
 
 
 def pool_window(attributes: Attributes, shape: Shape) -> Window:
@@ -133,28 +136,44 @@ def _by_frames(b: OpBuilder, op: Op, x: Value) -> Value:
     if rounds_up(op.attributes):
         axes = zip(op.result.tensor.shape[2:], window.strides, window.room(shape), strict=True)
         overhang = [(count - 1) * stride - room for count, stride, room in axes]
-    pads = [*window.before, *(a + z for a, z in zip(window.after, overhang, strict=True))]
+    after = [a + z for a, z in zip(window.after, overhang, strict=True)]
+    every = range(len(window.taps))
 
-    def reduce(x: Value, pads: Sequence[Size], kind: str) -> Value:
-        x = padded(b, x, pads, identity(kind, element))
-        axes = zip(window.taps, window.strides, window.dilations, strict=True)
-        for at, (size, step, dilation) in enumerate(axes):
-            x = b.graph("frame", x, axis=2 + 2 * at, size=size, step=step, dilation=dilation)
-        return b.graph("reduce", x, kind=kind, axes=[*range(3, x.tensor.rank, 2)], keepdims=False)
+    def reduce(x: Value, kind: str, axes: Sequence[int], before: Shape, after: Shape) -> Value:
+        """Over the taps along some of the axes."""
+        pads = [side[at] if at in axes else 0 for side in (before, after) for at in every]
+        x, over = padded(b, x, pads, identity(kind, element)), list[int]()
+        for at in axes:
+            how = {"size": window.taps[at], "step": window.strides[at]}
+            x = b.graph("frame", x, axis=2 + at + len(over), dilation=window.dilations[at], **how)
+            over.append(3 + at + len(over))
+        return b.graph("reduce", x, kind=kind, axes=over, keepdims=False, **chosen(op))
 
     if op.name == "graph.max_pool":
-        return reduce(x, pads, "max")
-    # The divisor is the same sum over an image of ones, as large as what counts.
-    counted, uncounted = shape[2:], pads
+        for some in [[at] for at in every] if _is_worth_separating(op, window) else [[*every]]:
+            x = reduce(x, "max", some, (*window.before,), (*after,))
+        return x
+    # The divisor is the same sum over an image of ones, which is a product of one for each axis.
+    counted, uncounted = shape[2:], ((*window.before,), (*after,))
     if op["count_include_pad"]:
         counted = tuple(map(sizes.total, zip(counted, window.before, window.after, strict=True)))
-        uncounted = [*[0] * len(overhang), *overhang]
-    if all(isinstance(pad, int) and pad <= 0 for pad in uncounted):
-        count = b.scalar(math.prod(window.taps), element)
-    else:
-        ones = b.graph("broadcast", b.scalar(1, element), shape=[1, 1, *counted])
-        count = reduce(ones, uncounted, "sum")
-    return b.graph("div", reduce(x, pads, "sum"), count)
+        uncounted = (0,) * len(every), (*overhang,)
+    whole = [at for at in every if all(sizes.at_most(side[at], 0) for side in uncounted)]
+    count = b.scalar(math.prod(window.taps[at] for at in whole), element)
+    for at in (at for at in every if at not in whole):
+        line = [1, 1, *(n if axis == at else 1 for axis, n in enumerate(counted))]
+        ones = b.graph("broadcast", b.scalar(1, element), shape=line)
+        count = b.graph("mul", count, reduce(ones, "sum", [at], *uncounted))
+    return b.graph("div", reduce(x, "sum", every, (*window.before,), (*after,)), count)
+
+
+def _is_worth_separating(op: Op, window: Window) -> bool:
+    """A maximum is the same in any order, so overlapping windows can share it axis by axis."""
+    before, after = (map(sizes.limit, x.tensor.shape[2:]) for x in (op.operands[0], op.result))
+    steps = 0.0  # for each element of the result
+    for taps, n, count in zip(window.taps, before, after, strict=True):
+        steps = steps * n / max(count, 1) + taps + _STEPS_PER_PASS
+    return steps - _STEPS_PER_PASS < math.prod(window.taps) and min(window.taps) > 1
 
 
 def _over_images(b: OpBuilder, op: Op, x: Value) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,16 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, FLOAT, INTEGERS, SIZES, choice, list_of
 from tensmith_dialect.definition import Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import MOVES, ErrorModel, Probe, Promise, by_choice, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.views import OpBuilder
 
 from .resize_axes import RADIUS, TIE_STEPS, TIE_WIDTH, Resized, resized_axes, rounding_convention
 from .resize_gathers import by_gathers
+
+_LONGEST = 1 << 20  # of the axes whose coordinates are looked at while compiling
 
 
 def _infer_resize(site: Site) -> TensorType:
@@ -147,6 +151,21 @@ def _resize(op: Concrete, x: Array) -> Array:
     return np.where(outside, fill, convert(y, op.element))
 
 
+def _repeats(attributes: Attributes, each: Resized) -> bool:
+    numbers = (each.before, each.after, each.growth, *(n for pair in each.scales for n in pair))
+    if not all(isinstance(n, int) for n in numbers):
+        return False
+    if not 0 < each.before <= each.after <= _LONGEST or each.after % each.before:
+        return False
+    width, repeated = TIE_WIDTH[attributes["convention"]], np.arange(each.after)
+    nearest = _nearest(_coordinates(attributes, each), attributes["nearest_mode"], width)
+    return np.array_equal(nearest.clip(0, each.before - 1), repeated * each.before // each.after)
+
+
+def _decompose(b: OpBuilder, op: Op, x: Value) -> Value:
+    return by_gathers(b, op, x, partial(_repeats, op.attributes))
+
+
 def _bound(e: ErrorModel) -> Array:
     """Along each axis the weights round, and so do the products and their sum."""
     (x,), radius = e.inputs, RADIUS.get(e.attributes["mode"], 0)
@@ -189,6 +208,6 @@ OPS = (
                 "keep_aspect_ratio_policy": choice(*_POLICIES).optional("stretch"),
                 "convention": choice(*TIE_WIDTH).optional("exact")}, form="layer",
                promises=by_choice("mode", _PROMISES), bound=_bound,
-               probes=[Probe(["M N"], {"scales": [1.5, 0.4]})], decompose=by_gathers),
+               probes=[Probe(["M N"], {"scales": [1.5, 0.4]})], decompose=_decompose),
 )
 # fmt: on

@@ -7,30 +7,39 @@ kernel works them out again for each row, and with fixed sizes they are made onl
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, F64, I64, TensorType
-from tensmith_dialect.views import OpBuilder, cast, shown_below, with_shape
+from tensmith_dialect.views import OpBuilder, cast, reshaped, shown_below, with_shape
 
 from .resize_axes import RADIUS, TIE_STEPS, TIE_WIDTH, Resized, resized_axes, rounding_convention
 
 
-def by_gathers(b: OpBuilder, op: Op, x: Value) -> Value:
+def by_gathers(b: OpBuilder, op: Op, x: Value, repeats: Callable[[Resized], bool]) -> Value:
+    """`repeats` says whether the nearest elements along an axis are each one equally often."""
     result = op.result.tensor
     axes = [_Axis(b, op, each) for each in resized_axes(op.attributes, x.tensor.shape)]
     if op["mode"] == "nearest":
         for axis in axes:
-            x = b.graph("gather", x, axis.stored(axis.nearest()), axis=axis.resized.axis)
+            at, each = axis.resized.axis, axis.resized
+            if repeats(each) and x.tensor.rank < MAX_RANK:
+                x = reshaped(b, x, at, at + 1, each.before, 1)
+                shape = (*x.tensor.shape[: at + 1], each.after // each.before)
+                x = b.graph("broadcast", x, shape=(*shape, *x.tensor.shape[at + 2 :]))
+                x = reshaped(b, x, at, at + 2, each.after)
+            else:
+                x = b.graph("gather", x, axis.stored(axis.nearest()), axis=at)
     elif axes:
         x = x if result.element.is_float else cast(b, x, F64)
-        for axis in axes:
-            x = axis.interpolated(x)
+        x = _interpolated(x, axes)
         if not result.element.is_float:
             x = b.graph("mul", b.graph("round", b.graph("mul", x, TIE_STEPS)), 1 / TIE_STEPS)
             x = cast(b, b.graph("round", x), result.element)
@@ -40,6 +49,17 @@ def by_gathers(b: OpBuilder, op: Op, x: Value) -> Value:
             outside = b.graph("materialize", axis.is_outside(axis.coordinates))
             x = b.graph("select", axis.spread(outside), fill, x)
     return x
+
+
+def _interpolated(x: Value, axes: Sequence[_Axis]) -> Value:
+    """Along each axis in turn. What the earlier ones give is stored, since every tap of the last
+    reads it. But where those taps skip most of it, they pick their elements first."""
+    *earlier, last = axes
+    if not earlier:
+        return last.interpolated(x)
+    if last.skips_elements:
+        return last.interpolated(x, lambda picked: _interpolated(picked, earlier))
+    return last.interpolated(last.b.graph("materialize", _interpolated(x, earlier)))
 
 
 @dataclass(frozen=True)
@@ -196,15 +216,26 @@ class _Axis:
             weights = b.graph("div", weights, total)
         return positions, weights
 
-    def interpolated(self, x: Value) -> Value:
+    @property
+    def skips_elements(self) -> bool:
+        before, after = map(sizes.limit, (self.resized.before, self.resized.after))
+        is_simple = self.op["mode"] == "linear" and not self.op["antialias"]
+        return is_simple and 2 * after <= before
+
+    @functools.cached_property
+    def tables(self) -> tuple[Value, Value]:
+        (positions, weights), element = self.taps(), self.op.result.tensor.element
+        weights = cast(self.b, weights, element if element.is_float else F64)
+        return self.stored(positions), self.b.graph("materialize", weights)
+
+    def interpolated(self, x: Value, then: Callable[[Value], Value] = lambda x: x) -> Value:
+        """`then` works along other axes, on what each tap has picked."""
         b, axis, m = self.b, self.resized.axis, self.resized.after
-        positions, weights = self.taps()
-        positions = self.stored(positions)
-        weights = b.graph("materialize", cast(b, weights, x.tensor.element))
+        positions, weights = self.tables
 
         def term(positions: Value, weights: Value) -> Value:
             weights = self.spread(weights)
-            product = b.graph("mul", b.graph("gather", x, positions, axis=axis), weights)
+            product = b.graph("mul", then(b.graph("gather", x, positions, axis=axis)), weights)
             return b.graph("select", self.compare(weights, "eq", 0), -0.0, product)
 
         def row(table: Value, tap: int) -> Value:
