@@ -23,7 +23,7 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.sizes import Shape, Size
 
-from .panels import comes_from_panels, lies_pages_apart, panel_rows, plain_read
+from .panels import comes_from_panels, fetch_later_line, lies_pages_apart, panel_rows, plain_read
 
 # Rows of B that are added to the sums between two visits to them, where those lie in scratch.
 _STREAMED_ROWS = 8
@@ -32,7 +32,6 @@ _STREAMED_ROWS = 8
 _STREAMED_BYTES = 256
 # In a transposed matrix each column is a stream, and all may fall into one set of the cache.
 _TRANSPOSED_COLUMNS, _COLLIDING_COLUMNS = 16, 8
-_SHORT_BYTES, _STRIPS_AHEAD = 1024, 2
 _MOST_ROWS = 4
 
 
@@ -118,7 +117,9 @@ class FewRows(AtPoint):
                 sums, depth = self._zeros(len(starts), lanes), block.depth
                 for number in b.range(depth.count // lanes, carry=sums, hint="tile"):
                     k = depth.start + number * lanes
-                    self._fetch(flipped, k, first, width)
+                    for at in range(width):
+                        start_of_line = self._point(k, first + at, 1, ())
+                        fetch_later_line(start_of_line, flipped, self.depth_axis, self.columns.axis)
                     for column, start in enumerate(starts):
                         for step, y in enumerate(self._tile(flipped, k, start, lanes, partial)):
                             self._extend(sums, block, number * lanes + step, column, y)
@@ -127,16 +128,6 @@ class FewRows(AtPoint):
                         point = self._point(depth.start + k, start + lane, lanes, partial)
                         self._extend(sums, block, k, column, point[self.right])
                 block.finish(first, sums)
-
-    def _fetch(self, flipped: Sequence[Op], k: Size, first: Size, width: int) -> None:
-        """Short columns end before the hardware's prefetcher starts, so this fetches later ones."""
-        frame, depth = self.origin.frame, self.kernel.extents[f"${self.depth_axis}"]
-        for read in flipped:
-            buffer = frame.inputs[read.operands[0]]
-            is_short = sizes.at_most(depth * buffer.element.bytes, _SHORT_BYTES - 1)
-            if is_short and not frame.kernel.positions_in(read):
-                for at in range(_STRIPS_AHEAD * width, (_STRIPS_AHEAD + 1) * width):
-                    self.b.prefetch(buffer, self._point(k, first + at, 1, ()).access(read)[0])
 
     def _point(self, k: Size, column: Size, lanes: int, partial: Shape) -> Point:
         """A partial strip has its last column again in place of the missing ones."""
@@ -158,10 +149,13 @@ class FewRows(AtPoint):
     def _along_rows(self) -> None:
         b, lanes, columns, rows = self.b, self.tile.lanes, self.columns, range(self.rows)
         chains = Matrix.allocate(b, self.rows, columns.most, self.right.tensor.element, "chains")
+        reads = self.kernel.reads(self.right)
 
         def extend(block: DepthBlock, k: Size, column: Size, points: Sequence[Point]) -> None:
             sums = [chains.load(row, column, points[0].lanes) for row in rows]
             for step, point in enumerate(points):
+                start = self._point(block.depth.start + k + step, column, 1, ())
+                fetch_later_line(start, reads, columns.axis, self.depth_axis)
                 self._extend(sums, block, k + step, 0, point[self.right])
             for row, total in enumerate(sums):
                 chains.store(row, column, total)

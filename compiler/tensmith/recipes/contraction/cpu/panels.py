@@ -25,6 +25,8 @@ from tensmith_dialect.sizes import Size
 _ROWS_AHEAD = 4
 # Decoding fills the core's window with too few loads to hide memory's latency. So it prefetches.
 _DECODED_AHEAD = 3072
+# Lines of at most so many bytes, such as a head's keys, are fetched so many lines early.
+_SHORT_BYTES, _LINES_AHEAD = 1024, 40
 _PANEL, _COLUMN = sizes.symbol("$panel"), sizes.symbol("$column")
 
 
@@ -109,6 +111,18 @@ def lies_pages_apart(kernel: Kernel, a: Value, rows: str, page: int) -> bool:
     return isinstance(pitch, int) and pitch != 0 and pitch * a.tensor.element.bytes % page == 0
 
 
+def fetch_later_line(point: Point, reads: Sequence[Op], along: str, across: str) -> None:
+    """A walk over several short lines at once is lost on the hardware's prefetcher. Fetching them
+    into L2 is twice as fast as into L1, which can wait for fewer at a time."""
+    frame, kernel = point.frame, point.frame.kernel
+    for read in reads:
+        buffer, pitch = frame.inputs[read.operands[0]], kernel.stride(read, f"${across}")
+        is_short = sizes.at_most(kernel.extents[f"${along}"] * buffer.element.bytes, _SHORT_BYTES)
+        is_dense = kernel.stride(read, f"${along}") == 1 and not kernel.positions_in(read)
+        if is_short and is_dense and pitch:
+            frame.b.prefetch(buffer, point.access(read)[0] + _LINES_AHEAD * pitch, level=2)
+
+
 def pack(
     origin: Point,
     value: Value,
@@ -118,12 +132,15 @@ def pack(
     buffer: Buffer,
     place: Callable[[Size, Size], Size],
     aligned: bool = True,
+    is_far: bool = False,
 ) -> None:
-    """Stores `value` at place(row, column), in whole vectors."""
+    """Stores `value` at place(row, column), in whole vectors. What `is_far` may be uncached."""
     b, kernel, read = origin.frame.b, origin.frame.kernel, plain_read(value)
     pitch = kernel.stride(read, f"${rows.axis}") if read else None
     # The hardware's prefetcher has to start afresh on each short run of a wide matrix.
     is_wide = sizes.limit(pitch or 0) * buffer.element.bytes >= b.target.page_bytes
+    flipped = transposed_reads(kernel, value, rows.axis, columns.axis, lanes)
+    axes = (rows.axis, columns.axis) if flipped else (columns.axis, rows.axis)
 
     def put(row: Size, column: Size, points: Sequence[Point]) -> None:
         for at, point in enumerate(points):
@@ -131,6 +148,10 @@ def pack(
                 ahead = origin.at(**{rows.axis: rows.start + row + at + _ROWS_AHEAD})
                 ahead = ahead.at(**{columns.axis: columns.start + column})
                 prefetch(ahead, [read], columns.axis, point.lanes, level=2)
+            elif is_far:
+                down, right = (row, column + at) if flipped else (row + at, column)
+                start = {rows.axis: rows.start + down, columns.axis: columns.start + right}
+                fetch_later_line(origin.at(**start), flipped or kernel.reads(value), *axes)
             b.store(buffer, place(row + at, column) + lane, point[value], point.lanes)
 
     sweep(origin, value, rows, columns, lanes, put, aligned=aligned)
@@ -218,7 +239,7 @@ def panels_of(
         return column // width * length + k * width + column % width
 
     if read and kernel.stride(read, f"${columns.axis}") == 1 and tile.is_one_vector:
-        pack(origin, value, depth, columns, width, buffer, place)
+        pack(origin, value, depth, columns, width, buffer, place, is_far=True)
         return panels
     # A partial panel is cleared first: stale bits could be subnormals, which are slow.
     for _ in b.when(columns.count % width - 1):
@@ -226,7 +247,7 @@ def panels_of(
             at = columns.count // width * length + vector * tile.lanes + lane
             b.store(buffer, at, b.constant(0, buffer.element, tile.lanes))
     if not transposed_reads(kernel, value, depth.axis, columns.axis, tile.lanes):
-        pack(origin, value, depth, columns, tile.lanes, buffer, place)
+        pack(origin, value, depth, columns, tile.lanes, buffer, place, is_far=True)
         return panels
     # Each column is a stream of its own, so a few are taken at a time, from end to end.
     side = min(tile.lanes, MAX_TILE)
@@ -234,7 +255,7 @@ def panels_of(
         count = block_of(b, "strip", columns.count, side, strip, side)
         own = Span(columns.axis, columns.start + strip * side, count)
         first = b.let("first", place(0, strip * side))
-        pack(origin, value, depth, own, side, buffer, partial(_in_panel, first, width))
+        pack(origin, value, depth, own, side, buffer, partial(_in_panel, first, width), is_far=True)
     return panels
 
 
