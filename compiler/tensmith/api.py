@@ -82,18 +82,25 @@ def compile(
     constants: Constants | None = None,
     dims: Mapping[str, int] | None = None,
     entry: str | None = None,
+    keep_past: bool | Mapping[str, str] = False,
     **policy: Unpack[PolicyOptions],
 ) -> Program:
     """A callable program.
 
     `constants` feeds `graph.parameter`, and binds arguments by name, which then leave the call's
     signature. `dims` fixes sizes. `target` is an LLVM CPU name or `sm_80` and the like; by default
-    it is the device's own.
+    it is the device's own. `keep_past` leaves a decoder's keys and values to the program's
+    conversations: all that it finds, or those inputs that it maps to their outputs.
     """
     options = _options(profile, target_for(device, target), dims, constants, policy)
     timing = Timing()
     with rare_collections(), timing.stage("parse"):  # an import counts as parsing
-        return Compilation(open_source(source), options, entry, device, threads, timing).program()
+        opened = open_source(source)
+        if keep_past is not False:
+            from .frontend.past import KeepingPast  # late: most programs need none of it
+
+            opened = KeepingPast(opened, keep_past, options, entry)
+        return Compilation(opened, options, entry, device, threads, timing).program()
 
 
 def run_passes(

@@ -25,6 +25,9 @@ from .types import ENCODINGS, UI8, Array, TensorType, element_of, ml_dtype
 
 _NO_CALLS = itertools.repeat(0)  # whatever runs a function without a program has no memory
 
+# Under `keep_past`: the last argument and result, and the size of the buffers' growing axis.
+PAST_LENGTH, PAST_CAPACITY = "kept_length", "kept_capacity"
+
 
 def observed_name(position: int, axis: int | None) -> str:
     """The name of an argument's size along an axis, or (None) of its value."""
@@ -199,6 +202,10 @@ class Signature:
         """For each output that takes an input's memory, the position of that input."""
         return {x.donate: at for at, x in enumerate(self.inputs) if x.donate is not None}
 
+    @property
+    def keeps_past(self) -> bool:
+        return bool(self.required) and self.required[-1].name == PAST_LENGTH
+
     @cached_property
     def open_outputs(self) -> list[int]:
         """The positions of the outputs whose sizes only the run gives."""
@@ -275,6 +282,8 @@ class Signature:
             given[name] = value
         absent = [input for input in self.inputs if input.name not in given]
         if missing := [f"'{input.name}' ({input.type})" for input in absent if not input.seed]:
+            if self.keeps_past and PAST_LENGTH not in given:
+                raise InputError("this program keeps its past: call its conversation() instead")
             raise InputError(f"missing {counted(len(missing), 'argument')}: {', '.join(missing)}")
         given |= {input.name: _fresh_seed(next(calls)) for input in absent}
         return [given[name] for name in names]

@@ -6,7 +6,7 @@ import itertools
 import os
 import pkgutil
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from .devices import DEVICES
 from .executable import Executable
 from .finalizers import interruptible
 from .timing import Timing
+
+if TYPE_CHECKING:
+    from .conversation import Conversation
 
 
 class _Counted:
@@ -79,6 +82,16 @@ class Program:
         """A call by name. `out` is an array, or a sequence or mapping of them, to write into."""
         arguments = self._by_name(inputs)
         return self._results(arguments, None if out is None else self._arrange_out(out, arguments))
+
+    def conversation(self, past: Mapping[str, Any] | None = None) -> Conversation:
+        """For a program compiled with `keep_past`: a callable that holds one past of its own."""
+        from .conversation import Conversation  # late: it imports ctypes
+
+        return Conversation(self, past)
+
+    def _on_device(self, array: Array) -> Any:
+        """The array, or a copy where calls find it without a transfer."""
+        return array
 
     def time_launches(self, inputs: Mapping[str, Any]) -> list[float]:
         """The seconds that each launch takes in one call, over all the steps of its loops."""

@@ -207,6 +207,9 @@ class SpecializingProgram(Program):
     def run(self, inputs: Mapping[str, Any], out: Any = None) -> Any:
         return self._by_variant(inputs, lambda program: program.run(inputs, out))
 
+    def _on_device(self, array: Array) -> Any:
+        return self.variants[0]._on_device(array)
+
     def _measure(self, inputs: Mapping[str, Any]) -> Sequence[tuple[float, int]]:
         return list(self._by_variant(inputs, lambda program: program._measure(inputs)))
 

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensmith_dialect.dlpack import View
 from tensmith_dialect.errors import InputError, ResourceError
 from tensmith_dialect.ops.details import WORDS
 from tensmith_dialect.signature import Tensor
-from tensmith_dialect.types import Array
+from tensmith_dialect.types import Array, element_of
 from tensmith_runtime.allocations import count_while_alive
 from tensmith_runtime.executable import Buffer, Executable
 from tensmith_runtime.instructions import Walk
@@ -64,6 +65,12 @@ class CudaProgram(Program):
         memory = Allocation(self.driver, array.nbytes)
         self.driver.upload(memory.address, array)
         return memory
+
+    def _on_device(self, array: Array) -> Operand:
+        if self._gpu is None or not (element := element_of(array.dtype)):
+            return array
+        memory = self._upload(array)
+        return DeviceArray(self._gpu, View(memory, memory.address, element, array.shape))
 
     def time_behind(self, work: Callable[[], None], inputs: Mapping[str, Any]) -> float:
         """The seconds of a call's launches, queued behind whatever `work` gives the GPU to do.

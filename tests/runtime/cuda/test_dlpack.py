@@ -281,3 +281,18 @@ def test_the_host_refuses_a_gpus_memory():
     capsule = export(dlpack.View(x, x.ctypes.data, ELEMENTS["f64"], (3,)), (dlpack.CUDA, 0), None)
     with pytest.raises(tensmith.InputError, match="x cannot be read: it is not in the host's"):
         as_array(SimpleNamespace(__dlpack__=lambda **_: capsule), "x")
+
+
+def test_a_conversation_keeps_its_past_on_the_device(cuda):
+    text = """func.func @main(%x: tensor<[T]xf32>, %past: tensor<[P]xf32>)
+        -> (tensor<1xf32>, tensor<?xf32>) {
+      %present = graph.concat %past, %x {axis = 0}
+      %total = graph.reduce_sum %present {axes = [0]}
+      return %total, %present
+    }"""
+    talk = tensmith.compile(tensmith.parse(text), device="cuda", keep_past=True).conversation()
+    for count in 2, 1, 70:
+        total = talk(np.ones(count, "f"))
+        assert type(total) is np.ndarray and total == talk.length
+    assert talk._buffers["past"].__dlpack_device__() == (dlpack.CUDA, 0)
+    assert talk.past["past"].tolist() == [1] * 73

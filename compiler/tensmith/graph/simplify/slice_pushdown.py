@@ -78,7 +78,7 @@ def _reshaped(shape: Shape, result: Shape, axis: int) -> _Axes | None:
     return next(([own] for own in same), None)
 
 
-def _axes_along(op: Op, axis: int) -> _Axes | None:
+def axes_along(op: Op, axis: int) -> _Axes | None:
     """None unless a position along that axis of the result needs no other of the operands."""
     shapes, result = [x.tensor.shape for x in op.operands], op.result.tensor.shape
     axes, rank = [_broadcast(shape, result, axis) for shape in shapes], len(result)
@@ -108,7 +108,7 @@ def _narrowed(function: Function) -> dict[Value, tuple[_Cut, _Axes]]:
         cut = wanted.get(op.result) if len(op.results) == 1 else None
         is_ours = is_node(op) and not is_external(op)
         if cut and is_ours and op.result not in constant and stated.isdisjoint(nodes_of(op)):
-            axes = _axes_along(op, cut.axis)
+            axes = axes_along(op, cut.axis)
             if axes is not None and any(axis is not None for axis in axes):
                 possible[op.result] = cut, axes
                 cuts = [None if axis is None else replace(cut, axis=axis) for axis in axes]

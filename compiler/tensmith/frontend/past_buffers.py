@@ -1,0 +1,172 @@
+"""Puts a decoder's past keys and values into donated buffers with room to spare.
+
+    present = concat(past, rows)   becomes   buffer = update(buffer, rows, at length)
+                                             present = buffer[: length + len(rows)]
+
+A present that is something else, as in a merged decoder's first step, is written from row 0 on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tensmith.graph.simplify.redundancy import without_dead_ops
+from tensmith_dialect import sizes
+from tensmith_dialect.builder import Builder, rewrite_block
+from tensmith_dialect.definition import Condition
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Block, Function, Op, Port, Value
+from tensmith_dialect.ops.flow import IF, YIELD, run_time_names
+from tensmith_dialect.signature import PAST_CAPACITY, PAST_LENGTH
+from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import I1, TensorType
+from tensmith_dialect.views import with_shape
+
+from .appends import Past, alternatives, appended_rows, is_concat_along
+
+_CAPACITY = sizes.symbol(PAST_CAPACITY)
+
+
+def with_length(type: TensorType, axis: int, length: Size) -> TensorType:
+    return type.with_shape((*type.shape[:axis], length, *type.shape[axis + 1 :]))
+
+
+def marker_type(*shape: Size) -> TensorType:
+    """It carries sizes, and no element."""
+    return TensorType((*shape, 0), I1)
+
+
+@dataclass(frozen=True, eq=False)
+class _Cache:
+    past: Past
+    buffer: Value
+
+    def seen_as(self, b: Builder, buffer: Value, shape: Shape) -> Value:
+        axis = self.past.axis
+        rows = b.graph("slice", buffer, axes=[axis], starts=[0], ends=[shape[axis]])
+        return with_shape(b, rows, shape)
+
+    def holding(self, b: Builder, present: Value) -> Value:
+        axis, is_longer = self.past.axis, self.past.starts(present)
+        rows = appended_rows(b, present, axis) if is_longer else b.current(present)
+        start = b.graph("size", of=self.past.length if is_longer else 0)
+        return b.graph("dynamic_update", self.buffer, rows, start, axis=axis)
+
+
+class _Rewriting:
+    def __init__(self, function: Function, presents: Mapping[_Cache, Value]) -> None:
+        self.parents, self.presents = function.parents(), presents
+        # The values that become the contents of a buffer, and that buffer once it holds them.
+        self.caches: dict[Value, list[_Cache]] = {}
+        self.filled: dict[tuple[Value, _Cache], Value] = {}
+        for cache, present in presents.items():
+            self._want(present, cache)
+
+    def _want(self, value: Value, cache: _Cache) -> None:
+        self.caches.setdefault(value, []).append(cache)
+        if (op := value.op) and op.name == IF:
+            for region in op.regions:
+                self._want(region.ops[-1].operands[op.results.index(value)], cache)
+
+    def buffer(self, b: Builder, value: Value, cache: _Cache) -> Value:
+        return self.filled.get((value, cache)) or cache.holding(b, value)
+
+    def rule(self, b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        if op.name == "func.return":
+            (first, present), *_ = self.presents.items()
+            results = [b.current(x) for x in op.operands if x not in self.presents.values()]
+            results += [self.buffer(b, x, cache) for cache, x in self.presents.items()]
+            length = b.graph("size", of=present.tensor.shape[first.past.axis])
+            return b.keep(op, [*results, length])
+        if op.name == YIELD and self._passed(branch := self.parents[op]):
+            return b.keep(op, self._yielded(b, branch, op.operands))
+        if op.name == IF and self._passed(op):
+            return self._branch(b, op, operands)
+        for cache in self.caches.get(op.results[0], ()) if op.results else ():
+            if is_concat_along(op.results[0], cache.past.axis) and cache.past.starts(op.result):
+                buffer = self.filled[op.result, cache] = cache.holding(b, op.result)
+                return [cache.seen_as(b, buffer, op.result.tensor.shape)]
+        return None
+
+    # A branch gives buffers in place of presents, and markers for the sizes that those bound.
+
+    def _passed(self, branch: Op) -> list[tuple[int, _Cache]]:
+        return [(at, c) for at, x in enumerate(branch.results) for c in self.caches.get(x, ())]
+
+    def _others(self, branch: Op) -> list[int]:
+        return [at for at, x in enumerate(branch.results) if x not in self.caches]
+
+    def _marked(self, branch: Op) -> list[int]:
+        shapes = {branch.results[at].tensor.shape: at for at, _ in self._passed(branch)}
+        return [at for shape, at in shapes.items() if sizes.names_of(shape) & {*branch["binds"]}]
+
+    def _yielded(self, b: Builder, branch: Op, values: Sequence[Value]) -> list[Value]:
+        markers = (marker_type(*values[at].tensor.shape) for at in self._marked(branch))
+        return [
+            *(b.current(values[at]) for at in self._others(branch)),
+            *(b.graph("broadcast", b.scalar(0, I1), shape=type.shape) for type in markers),
+            *(self.buffer(b, values[at], cache) for at, cache in self._passed(branch)),
+        ]
+
+    def _branch(self, b: Builder, op: Op, operands: Sequence[Value]) -> list[Value]:
+        others, passed = self._others(op), self._passed(op)
+        types = [op.results[at].tensor for at in others]
+        types += [marker_type(*op.results[at].tensor.shape) for at in self._marked(op)]
+        types += [cache.buffer.tensor for _, cache in passed]
+        given = b.create(IF, operands, op.attributes, types, op.regions).results
+        results = dict(zip(others, given, strict=False))
+        for (at, cache), buffer in zip(passed, given[-len(passed) :], strict=True):
+            self.filled[op.results[at], cache] = buffer
+            results[at] = cache.seen_as(b, buffer, op.results[at].tensor.shape)
+        return [results[at] for at in range(len(op.results))]
+
+
+def _require_room(
+    b: Builder, function: Function, named: Mapping[str, tuple[_Cache, Value]]
+) -> None:
+    """These guards tell a conversation how many rows a call needs."""
+    late, lengths = run_time_names(function), dict[str, list[Size]]()
+    for name, (cache, present) in named.items():
+        lengths[name] = [x.tensor.shape[cache.past.axis] for x in alternatives(present)]
+        if not sizes.names_of(lengths[name]).isdisjoint(late):
+            raise CompileError(f"'{name}' cannot be kept: only the run gives its new length")
+    (first, expected), *others = lengths.items()
+    for length in expected:
+        b.require(Condition(_CAPACITY, "ge", length, "the past's buffers need room for the step"))
+    for name, own in others:
+        reason = f"'{name}' and '{first}' have to grow alike to be kept together"
+        if len(own) != len(expected):
+            raise CompileError(reason)
+        for left, right in zip(own, expected, strict=True):
+            if (condition := Condition(left, "eq", right, reason)).decide() is False:
+                raise CompileError(f"{reason}: their lengths are {left} and {right}")
+            b.require(condition)
+
+
+def with_buffers(function: Function, pairs: Mapping[str, tuple[str, int]]) -> Function:
+    """`pairs` has each past's present and axis. The buffers follow the other arguments and
+    results, and then comes the length: a marker on the way in, and a number on the way out."""
+    arguments = dict(zip(function.inputs, function.arguments, strict=True))
+    given = {port.name: value for port, value in arguments.items()}
+    results = {port.name: x for port, x in zip(function.outputs, function.results, strict=True)}
+    b, named = Builder(), dict[str, tuple[_Cache, Value]]()
+    b.location = function.location
+    for name, (present, axis) in pairs.items():
+        buffer = Value(with_length(given[name].tensor, axis, _CAPACITY), given[name].name)
+        named[name] = (cache := _Cache(Past(given[name], axis), buffer)), results[present]
+        b.renamed[given[name]] = cache.seen_as(b, buffer, given[name].tensor.shape)
+    _require_room(b, function, named)
+    presents = dict(named.values())
+    body = rewrite_block(b, function.body, _Rewriting(function, presents).rule)
+
+    outputs = [port for port in function.outputs if results[port.name] not in presents.values()]
+    inputs = {port: value for port, value in arguments.items() if port.name not in pairs}
+    for name, (cache, _) in named.items():
+        inputs[Port(name, donate=len(outputs))] = cache.buffer
+        outputs.append(Port(pairs[name][0]))
+    inputs[Port(PAST_LENGTH)] = Value(marker_type(cache.past.length), PAST_LENGTH)
+    inputs = dict(sorted(inputs.items(), key=lambda input: input[0].seed))
+    body = Block([*inputs.values()], [*b.ops, *body.ops])
+    outputs.append(Port(PAST_LENGTH))
+    return without_dead_ops(replace(function, body=body, inputs=(*inputs,), outputs=(*outputs,)))
