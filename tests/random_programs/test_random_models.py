@@ -44,10 +44,11 @@ def refuse(g, n, x):
     ],
 )
 def test_a_fault_is_found_and_shrunk(monkeypatch, importer, message):
-    monkeypatch.setitem(IMPORTERS, "Transpose", importer)
     g = draft()
     y = g.Neg(g.Transpose(g.Abs(x := g.pool[0])))
     trial = Trial.of(g, [g.Relu(x), y])
+    trial.run()
+    monkeypatch.setitem(IMPORTERS, "Transpose", importer)
     with pytest.raises((CompileError, AssertionError), match=message) as caught:
         trial.run()
     assert re.findall(r"(?m)^ +v\d+ = (\w+)", caught.value.__notes__[-1]) == ["Transpose"]

@@ -14,6 +14,8 @@ def is_disputed(op, inputs, attributes):
             return inputs[0].size == 0
         case "ArgMax" | "ArgMin":  # the reference refuses an empty axis, even for an empty result
             return inputs[0].shape[attributes["axis"]] == 0
+        case "ConvTranspose" if 0 in inputs[0].shape[2:]:  # it makes an image out of no pixels
+            return True
         case "ConvTranspose" if b"SAME" in attributes.get("auto_pad", b""):
             # The output is the input times the stride. It cuts off the end that no tap reaches.
             sizes = zip(attributes["kernel_shape"], attributes.get("strides", ()), strict=False)
