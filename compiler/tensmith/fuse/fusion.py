@@ -41,6 +41,7 @@ from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.movement.dynamic import SLICE, UPDATE, offsets_of
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, broadcast_index, permutation
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import I1
 
 from .analysis import (
     ALWAYS_STORED,
@@ -339,13 +340,15 @@ class _Fusion:
         )
 
     def is_recomputed(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
-        return (
-            op.result in self.outsized
-            and len(requests) <= _MAX_RECOMPUTATIONS
-            and all(
-                self.analysis.runs_as_often(op, group) and recomputes(group, element, use.loops)
-                for (group, element), use in requests.items()
-            )
+        if op.result not in self.outsized:
+            return False
+        # A comparison of a query's position with a key's costs no more than reading its result.
+        is_mask = op.result.tensor.element is I1 and op_cycles(op) == 1
+        if is_mask and all(_attends(group, use) for (group, _), use in requests.items()):
+            return True
+        return len(requests) <= _MAX_RECOMPUTATIONS and all(
+            self.analysis.runs_as_often(op, group) and recomputes(group, element, use.loops)
+            for (group, element), use in requests.items()
         )
 
     # How to fuse
@@ -406,6 +409,10 @@ def _is_hoisted(element: IndexedValue, use: _Use) -> bool:
     """A scalar, such as a step's random key, is computed outside the loops. Behind a pad or a
     concat it is not, since what it reads has a condition on their indices."""
     return not element.index and not element.where and bool(use.loops)
+
+
+def _attends(group: Group, use: _Use) -> bool:
+    return bool(use.weights or (group.contraction and group.contraction.name == "graph.attend"))
 
 
 def _joins_rows(group: Group, op: Op, element: IndexedValue, use: _Use) -> bool:
