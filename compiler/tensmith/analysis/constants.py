@@ -13,7 +13,7 @@ from tensmith_dialect.ops.movement.views import VIEWS, permutation
 from tensmith_dialect.verifier import size_names_in
 
 # A view costs nothing, and a check stays with its gather, which trusts nothing else.
-_LEFT = (*VIEWS, "graph.check_index")
+_LEFT = (*VIEWS, "graph.check_index", "graph.constant", "graph.parameter")
 # These are made for speed, so they may take more room than their sources.
 _LAYOUTS = ("graph.materialize", "routine.build_tree")
 
@@ -43,20 +43,34 @@ def constant_values(function: Function) -> set[Value]:
     return constant
 
 
-def worth_storing(function: Function) -> list[Value]:
-    """The constants that take work to compute and no more room than what they are made from."""
-    constant = constant_values(function)
-    stored: dict[Value, None] = {}
-    source_bytes: dict[Value, int] = {}
+def compact_constants(function: Function) -> set[Value]:
+    """The constants that take no more room than what they are made from."""
+    constant, compact = constant_values(function), set[Value]()
+    # For each constant, the nearest compact values that it is made from, and their bytes.
+    sources: dict[Value, dict[Value, int]] = {}
     for op in function.ops:
         for value in filter(constant.__contains__, op.results):
             size = sizes.evaluate(value.tensor.bytes, {})
-            sources = sum(source_bytes[operand] for operand in op.operands)
+            own = {x: n for operand in op.operands for x, n in sources[operand].items()}
             if op.name in ("graph.constant", "graph.parameter"):
-                sources = len(op["value"].data) if op.name == "graph.constant" else size
-            elif op.name in _LAYOUTS or (op.name not in _LEFT and size <= sources):
-                stored[value] = None
-            source_bytes[value] = min(size, sources)
+                own = {value: len(op["value"].data) if op.name == "graph.constant" else size}
+            if size <= sum(own.values()):
+                own = {value: size}
+                compact.add(value)
+            sources[value] = own
+    return compact
+
+
+def worth_storing(function: Function) -> list[Value]:
+    """The constants that take work to compute, and are compact or laid out for speed."""
+    constant, compact = constant_values(function), compact_constants(function)
+    stored = {
+        value: None
+        for op in function.ops
+        for value in op.results
+        if (op.name in _LAYOUTS and value in constant)
+        or (op.name not in _LEFT and value in compact)
+    }
     needed = _needed(function, _outcomes(function), stored)
     return [value for value in stored if value in needed] if function.arguments else []
 

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 
-from tensmith.analysis.constants import constant_values, dequantized_rows
+from tensmith.analysis.constants import compact_constants, constant_values, dequantized_rows
 from tensmith.analysis.index_maps import PAIRS
 from tensmith.options import Options
 from tensmith.passes.discardable import SCHEDULE, is_external, nodes_of, rewrite_generated
@@ -21,7 +20,9 @@ from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ops.movement.views import permutation
-from tensmith_dialect.views import bytes_of, moved
+from tensmith_dialect.views import bytes_of, moved, with_shape
+
+from .codes import Decoding
 
 _PRODUCTS = ("graph.matmul", PAIRS, "graph.winograd")
 # What follows these is never stored again. Quantized weights are packed as their bytes.
@@ -42,6 +43,7 @@ def pack_weights(module: Module, options: Options) -> Module:
         )
         if is_data or (op.name not in _LAID_OUT and not weights.isdisjoint(op.operands)):
             weights.update(constant.intersection(op.results))
+    compact = compact_constants(module.entry)
     statements = (op for op in module.entry.ops if op.name == SCHEDULE)
     stated = {node: op["settings"] for op in statements for node in op["nodes"]}
 
@@ -88,10 +90,15 @@ def pack_weights(module: Module, options: Options) -> Module:
         if not target.packs_panels or (op.name == "graph.matmul" and type.shape[-1] == 1):
             return None  # with one column, the vectors run along the other operand's rows
         width = panel_width(op)
-        lay_out = (
-            partial(_blocks_in_panels, b, chain) if chain else partial(through_panels, b, weight)
-        )
-        packed = b.shared((op.operands[1], width), lambda: lay_out(width))
+
+        def lay_out() -> Value:
+            if chain:
+                return _blocks_in_panels(b, chain, width)
+            if op.name == "graph.matmul" and (decoding := Decoding.of(weight, compact)):
+                return decoding.rebuilt(b, lambda x, axis: _columns_in_panels(b, x, axis, width))
+            return through_panels(b, weight, width)
+
+        packed = b.shared((op.operands[1], width), lay_out)
         return b.create(op.name, [x, packed], op.meaning).result
 
     return rewrite_generated(module, pack)
@@ -106,6 +113,13 @@ def _blocks_in_panels(b: Builder, chain: Sequence[Op], width: int) -> Value:
         x = b.create(op.name, [x], op.meaning).result
     b.discardable = discardable
     return x
+
+
+def _columns_in_panels(b: Builder, x: Value, axis: int, width: int) -> Value:
+    turned = moved(b, x, axis, -1)
+    *rows, columns = turned.tensor.shape
+    matrix = through_panels(b, with_shape(b, turned, (sizes.product(rows), columns)), width)
+    return moved(b, with_shape(b, matrix, turned.tensor.shape), -1, axis)
 
 
 def through_panels(b: Builder, weight: Value, width: int) -> Value:
