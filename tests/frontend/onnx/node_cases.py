@@ -6,6 +6,7 @@
 import functools
 import re
 import sys
+import textwrap
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -16,6 +17,7 @@ from onnx.backend.test.runner import Runner
 from onnx.reference import ReferenceEvaluator
 
 import tensmith
+from tensmith.frontend.onnx.node import DECLARED, MICROSOFT
 from tensmith.onnx import backend
 
 PAGE = Path(__file__).parents[3] / "docs" / "onnx-ops.md"
@@ -118,6 +120,20 @@ def page(rows):
         "`python -m tests.frontend.onnx.node_cases` runs them and writes this page. "
         "Names of ops after it select their rows.\n\n"
         "| Op | Passed | Cases | The others |\n|---|--:|--:|---|\n" + "\n".join(rows) + "\n"
+    ) + declared()
+
+
+def declared():
+    """The ops that ONNX has neither schemas nor tests for."""
+
+    def names(domain):
+        listed = ", ".join(sorted(op for own, op in DECLARED if own == domain))
+        return textwrap.fill(f"{listed}.", 140)
+
+    return (
+        "\n## ONNX Runtime's ops\n\n[onnx-runtime.md](onnx-runtime.md) describes them. "
+        f"In the domain `{MICROSOFT}`:\n\n{names(MICROSOFT)}\n\n"
+        f"In ONNX's own domain, at opsets that lack them:\n\n{names('')}\n"
     )
 
 

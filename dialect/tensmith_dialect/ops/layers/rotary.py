@@ -96,8 +96,8 @@ def _decompose(b: OpBuilder, op: Op, x: Value, position: Value) -> Value:
     tables = _tables(b, op, type, position, width)
     spread = position_shape(op.attributes, type.rank, tables[0].tensor.shape[:-1])
     cosines, sines = (b.graph("reshape", t, shape=(*spread[:-1], width)) for t in tables)
-    partners = _partners(b, pairs, width, op["pairs"])
-    turned = b.graph("add", b.graph("mul", pairs, cosines), b.graph("mul", partners, sines))
+    others = partners(b, pairs, width, op["pairs"])
+    turned = b.graph("add", b.graph("mul", pairs, cosines), b.graph("mul", others, sines))
     if width == type.shape[-1]:
         return turned
     return b.graph("concat", turned, b.graph("pad", x, axes=[-1], pads=[-width, 0]), axis=-1)
@@ -125,7 +125,7 @@ def _tables(b: OpBuilder, op: Op, type: TensorType, position: Value, width: int)
     return b.shared((position, length, type.element, Dense.of(rates)), build)
 
 
-def _partners(b: OpBuilder, x: Value, width: int, pairs: str) -> Value:
+def partners(b: OpBuilder, x: Value, width: int, pairs: str) -> Value:
     """In each element's place the other one of its pair. Both forms read runs of memory."""
     if pairs == "half":
         rank = x.tensor.rank

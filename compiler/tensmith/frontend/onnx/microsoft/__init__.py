@@ -2,7 +2,19 @@
 
 from tensmith.frontend.onnx.node import MICROSOFT
 
-from . import activations, layers, norms, qlinear  # noqa: F401  # each fills DECLARED
+from . import (  # noqa: F401  # each fills DECLARED
+    activations,
+    attention,
+    blocks,
+    experts,
+    grouped,
+    layers,
+    norms,
+    qlinear,
+    retired,
+    rotary,
+    states,
+)
 
 _SEARCHES = ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from tensmith.frontend.graph import Graph
-from tensmith.frontend.onnx.node import Node, Required, declares
+from tensmith.frontend.onnx.encodings import Encoded
+from tensmith.frontend.onnx.node import IMPORTERS, Node, Required, Results, declares
+from tensmith.frontend.onnx.ops.encoded import takes_encoded
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
@@ -25,8 +27,12 @@ def _integers(g: Graph, n: Node, y: Value, scale: Value, zero: Value | None, lik
 
 
 @declares("QuantizeLinear", "DequantizeLinear", axis=1)
-def _linear(g: Graph, n: Node, x: Value, scale: Value, zero: Value | None = None) -> list[Value]:
-    return n.standard(n.op, x, scale, zero, axis=n["axis"])
+@takes_encoded
+def _linear(
+    g: Graph, n: Node, x: Value | Encoded, scale: Value, zero: Value | Encoded | None = None
+) -> Results | None:
+    """As ONNX's, for models whose opset lacks the types of 16 and 4 bits."""
+    return IMPORTERS[n.op](g, n, x, scale, zero)
 
 
 @declares("QLinearAdd", "QLinearMul")
