@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import TypeAlias
@@ -222,7 +223,7 @@ def _radices(size: Size, divisor: Size) -> Iterator[Size]:
     ((factors, scale),) = sizes.terms(divisor)
     seen = {1, divisor}
     for monomial, coefficient in sorted(sizes.terms(size), key=lambda term: -abs(term[1])):
-        shared = tuple(sorted(set(factors) & set(monomial)))
+        shared = tuple(sorted((Counter(factors) & Counter(monomial)).elements()))
         radix = sizes.from_terms({shared: math.gcd(scale, coefficient)})
         if monomial and radix not in seen:
             seen.add(radix)
