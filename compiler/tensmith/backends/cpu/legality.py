@@ -88,6 +88,14 @@ class _Accesses(Accesses):
             return pointer
         return self.b.apply("opaque", pointer)
 
+    def access(self, op: Op, stored: Var | None) -> list[Var]:
+        """Nothing moves out of a guard's branch, so the address is made before it. Its parts then
+        leave the loops that they do not depend on."""
+        is_guarded = not all(map(self.indices.varies, op["where"]))
+        if is_guarded and (line := self.indices.line_of(op["at"])) and line[1] in (0, 1):
+            self.address(op.operands[0], line[0])
+        return super().access(op, stored)
+
     def write(self, op: Op, x: Var, where: Sequence[Size], align: int) -> None:
         """Lanes that lie evenly apart need no vector of addresses, which LLVM would take apart."""
         first, step = self.indices.line_of(op["at"]) or (0, 0)
