@@ -9,6 +9,11 @@ from tensmith.driver import lower_module
 from tensmith.options import Options
 
 
+def llvm_of(module):
+    options = Options("default", "x86-64-v3")
+    return source_of(lower_module(module, options), options.target)
+
+
 def assembly(text, target):
     options = Options(machine=target)
     ir = source_of(lower_module(tensmith.parse(text), options), options.target)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import TypeAlias
 
 from tensmith_dialect import sizes
@@ -252,6 +253,22 @@ class Kernel:
         """The axes along which each op's value changes."""
         return self.dependences.of_op
 
+    @cached_property
+    def choices(self) -> Mapping[Op, Op]:
+        """Each select by the index, as a concat or a pad has, with its `kernel.holds`."""
+        selects = ((op, op.operands[0].op) for op in self.ops if op.name == "graph.select")
+        return {op: holds for op, holds in selects if holds and holds.name == "kernel.holds"}
+
+    def decided(self, at: Mapping[str, Size]) -> dict[Op, Value]:
+        """Those whose conditions are numbers at a point, with the operand that each gives."""
+        chosen = {}
+        for select, holds in self.choices.items():
+            where = [sizes.substitute(condition, at) for condition in self.accesses[holds].where]
+            passes = [condition >= 0 for condition in where if isinstance(condition, int)]
+            if not all(passes) or len(passes) == len(where):
+                chosen[select] = select.operands[1 if all(passes) else 2]
+        return chosen
+
     def positions_in(self, op: Op) -> list[Op]:
         """The `kernel.let`s of the gathered positions that an access mentions."""
         return [need for need in self.needs[op] if need.name == "kernel.let"]
@@ -259,14 +276,20 @@ class Kernel:
     def axes_of(self, value: Value) -> frozenset[str]:
         return self.dependences.of_value.get(value, frozenset())
 
-    def cone(self, values: Values, known: Collection[Value] = ()) -> list[Op]:
-        """The ops that compute `values` from the `known` ones, the sums and the routine."""
+    def cone(
+        self,
+        values: Values,
+        known: Collection[Value] = (),
+        chosen: Mapping[Op, Value] = MappingProxyType({}),
+    ) -> list[Op]:
+        """The ops that compute `values` from the `known` ones, the sums and the routine. Of some
+        selects, only the `chosen` operand counts."""
         needed = {value.op for value in _several(values)}
         cone = []
         for op in reversed(self.ops):
             if op in needed and op.name not in _GIVEN and not (op.results and op.result in known):
                 cone.append(op)
-                needed.update(self.needs[op])
+                needed.update([chosen[op].op] if op in chosen else self.needs[op])
         return cone[::-1]
 
     def used_by(self, values: Values, known: Collection[Value] = ()) -> set[Value]:
@@ -320,9 +343,9 @@ class Kernel:
         vanishes = sizes.divide(self.extents[axis], shortest)[1] == 0
         return shortest if vanishes or self.ranges.nonnegative(shortest - 1) else None
 
-    def in_runs(self, axis: str, period: Size, run: str) -> Kernel:
+    def in_runs(self, axis: str, period: Size, run: str, runs: Size | None = None) -> Kernel:
         """The same kernel, where `axis` counts inside runs of `period` and `run` counts them."""
-        runs = sizes.ceildiv(self.extents[axis], period)
+        runs = sizes.ceildiv(self.extents[axis], period) if runs is None else runs
         split = replace(self, extents={**self.extents, run: runs, axis: period})
         values = {axis: sizes.symbol(run) * period + sizes.symbol(axis)}
         ranges = split.ranges.below(axis, period)

@@ -6,13 +6,13 @@ This is how any producer or consumer fuses into any recipe: the recipe owns the 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensmith.analysis.bounds import Bounds
 from tensmith.analysis.interior import straightened
-from tensmith.analysis.kernel import Kernel
-from tensmith.loop.builder import Buffer, LoopBuilder, Var
+from tensmith.analysis.kernel import Access, Kernel
+from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane
 from tensmith.loop.complex import Complex, ComplexVar
 from tensmith.loop.math.exponential import exp_of_nonpositive
 from tensmith_dialect import sizes
@@ -22,6 +22,7 @@ from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64, NARROW
 
 from .index_check import IndexCheck
+from .runs import TwoRuns
 from .scalar import pointwise
 
 
@@ -81,8 +82,11 @@ class Point:
         return replace(self, lanes=lanes, tail=tail)
 
     def __getitem__(self, value: Value) -> Var:
-        for op in self.frame.kernel.cone(value, self.values):
-            if op.name != "kernel.let":
+        chosen = self.frame.kernel.decided(self.names)
+        for op in self.frame.kernel.cone(value, self.values, chosen):
+            if op in chosen:
+                self.values[op.result] = self.values[chosen[op]]
+            elif op.name != "kernel.let":
                 self.values[op.result] = self.compute(op)
             else:
                 self._name(op, self.values[op.operands[0]])
@@ -114,7 +118,11 @@ class Point:
     def store(self, op: Op, value: Var) -> None:
         frame, (offset, where) = self.frame, self.access(op)
         output = frame.outputs[frame.kernel.touched[op]]
-        frame.b.store(output, offset, value, self.lanes, (*where, *self.tail))
+        b, whole = frame.b, Access(offset, where)
+        runs = TwoRuns.of(b, whole, self.lanes)
+        for in_runs in b.branch(b.holds(runs.spare)) if runs else [False]:
+            for x in (runs.first, runs.second) if runs and in_runs else [whole]:
+                b.store(output, x.offset, value, self.lanes, (*x.where, *self.tail))
 
     def compute(self, op: Op) -> Var:
         """One op, whose operands and names are known."""
@@ -150,26 +158,36 @@ class Point:
         return pointwise(op.name.removeprefix("graph."), operands, op.meaning)
 
     def _read(self, op: Op) -> Var:
-        """Where a pad folds the index, a vector that lies clear of the folds is no gather."""
+        """A vector is no gather if it lies clear of a pad's folds, or in two runs."""
         b, kernel, (offset, where) = self.frame.b, self.frame.kernel, self.access(op)
         buffer = self.frame.inputs[op.operands[0]]
-        if self.lanes > 1 and sizes.linear_in(offset, LANE) is None:
-            inside = straightened(kernel, kernel.accesses[op].offset).substitute(
-                self.names, b.ranges
-            )
-            lines = [sizes.linear_in(size, LANE) for size in (inside.offset, *inside.where)]
-            if inside.where and all(line and not b.varies(*line) for line in lines):
-                ends = ({LANE: 0}, {LANE: self.lanes - 1})
-                is_clear = b.holds(*(sizes.substitute(c, at) for c in inside.where for at in ends))
-                parts: list[Var] = []
-                for clear in b.branch(is_clear, parts):
-                    x = b.load(
-                        buffer, inside.offset if clear else offset, self.lanes, where, self.tail
-                    )
-                    x = x.widened(self.lanes)
-                    parts[:] = [x.parts.real, x.parts.imag] if isinstance(x, ComplexVar) else [x]
-                return ComplexVar(Complex(*parts)) if len(parts) > 1 else parts[0]
-        return b.load(buffer, offset, self.lanes, where, self.tail)
+
+        def load(at: Size, where: Shape = where) -> Var:
+            return b.load(buffer, at, self.lanes, where, self.tail)
+
+        def unless_gathered(conditions: Iterable[Size], plain: Callable[[], Var]) -> Var:
+            parts: list[Var] = []
+            for holds in b.branch(b.holds(*conditions), parts):
+                x = (plain() if holds else load(offset)).widened(self.lanes)
+                parts[:] = [x.parts.real, x.parts.imag] if isinstance(x, ComplexVar) else [x]
+            return ComplexVar(Complex(*parts)) if len(parts) > 1 else parts[0]
+
+        if self.lanes == 1 or sizes.linear_in(offset, LANE):
+            return load(offset)
+        inside = straightened(kernel, kernel.accesses[op].offset).substitute(self.names, b.ranges)
+        lines = [sizes.linear_in(size, LANE) for size in (inside.offset, *inside.where)]
+        if inside.where and all(line and not b.varies(*line) for line in lines):
+            ends = ({LANE: 0}, {LANE: self.lanes - 1})
+            is_clear = (sizes.substitute(c, at) for c in inside.where for at in ends)
+            return unless_gathered(is_clear, lambda: load(inside.offset))
+        if (runs := TwoRuns.of(b, Access(offset, where), self.lanes)) is None:
+            return load(offset)
+
+        def from_both() -> Var:
+            first, second = (load(x.offset, x.where) for x in (runs.first, runs.second))
+            return b.select(b.holds(runs.cut - 1 - lane, lanes=self.lanes), first, second)
+
+        return unless_gathered([runs.spare], from_both)
 
     def _pads_with_zero(self, select: Op) -> bool:
         """Whether it only says again what a read gives where its conditions fail."""
