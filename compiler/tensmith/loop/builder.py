@@ -41,7 +41,7 @@ from tensmith_dialect.verifier import size_names_in
 lane = sizes.symbol(loop.LANE)
 Operand: TypeAlias = "Var | float"
 # From this many lanes on, a few loads and shuffles beat a gather of elements that lie so close.
-_LEAST_SHUFFLED, _SHUFFLED_STEPS = 8, (2, 3, 4)
+_LEAST_SHUFFLED, SHUFFLED_STEPS = 8, (2, 3, 4)
 
 
 def run_from(first: Size, lanes: int) -> Size:
@@ -393,7 +393,7 @@ class LoopBuilder:
         step, first = sizes.linear_in(at, loop.LANE) or (0, at)
         lines = [sizes.linear_in(condition, loop.LANE) for condition in where]
         is_even = all(x and isinstance(x[0], int) and not self.varies(x[1]) for x in lines)
-        is_close = step in _SHUFFLED_STEPS and lanes >= _LEAST_SHUFFLED
+        is_close = step in SHUFFLED_STEPS and lanes >= _LEAST_SHUFFLED
         if is_close and is_even and not self.varies(first):
             step = sizes.evaluate(step, {})
             # The last vector overlaps another, so that no element beyond the last one is read.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from tensmith.analysis.kernel import Kernel
+from tensmith.analysis.cost import op_cycles
+from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import LoopBuilder
 from tensmith_dialect.ir import Op
@@ -29,6 +30,16 @@ class AtPoint:
 def within(point: Point, kernel: Kernel) -> Point:
     """The point in another form of its kernel, such as one with fewer guards."""
     return replace(point, frame=replace(point.frame, kernel=kernel))
+
+
+def with_invariants(point: Point, values: Values) -> Point:
+    """Computes now what is costly towards `values`, and varies along no axis that is still open.
+    The builder would move it out of the loops too, but not past a math function's rare branch."""
+    kernel = point.frame.kernel
+    for op in kernel.cone(values, point.values):
+        if op_cycles(op) > 1 and kernel.depends[op] <= point.names.keys():
+            point.values[op.result] = point[op.result]
+    return point
 
 
 def prefetch(

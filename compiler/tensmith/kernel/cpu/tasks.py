@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensmith.kernel.recipe import Grid
 from tensmith.loop.builder import LoopBuilder
 from tensmith_dialect import sizes
-from tensmith_dialect.ops.loop import WORKERS
+from tensmith_dialect.ops.loop import TASK, WORKERS
 from tensmith_dialect.sizes import Size
 
 from .sweep import Span
@@ -32,6 +33,33 @@ def block_of(
         unit = 1
     units = sizes.minimum(size // unit, (total - size * number) // unit)
     return unit * b.let(hint, units, 0, size // unit)
+
+
+def deal_blocks(
+    b: LoopBuilder,
+    batches: Size,
+    rows: tuple[str, Size, int],
+    columns: tuple[str, Size, int],
+    elements: int,
+) -> tuple[Grid, Size, Span, Span]:
+    """A task's batch, rows and columns, with about so many elements and as wide as can be. Each
+    side is an axis, its extent, and the unit that it is cut in."""
+    (down, height, least_rows), (along, width, lanes) = rows, columns
+    wide = -(-elements // (least_rows * lanes)) * lanes
+    tall = least_rows * sizes.maximum(wide // sizes.maximum(width, 1), 1)
+    counts = {
+        "g": batches,
+        "row_block": sizes.ceildiv(height, tall),
+        "column_block": sizes.ceildiv(width, wide),
+    }
+    g, row_block, column_block = b.split(TASK, **counts)
+    tall = least_rows * b.let("tall", tall // least_rows, 1)
+    return (
+        Grid(sizes.product(counts.values())),
+        g,
+        Span(down, row_block * tall, block_of(b, "rows", height, tall, row_block, least_rows)),
+        Span(along, column_block * wide, block_of(b, "columns", width, wide, column_block, lanes)),
+    )
 
 
 @dataclass(frozen=True)

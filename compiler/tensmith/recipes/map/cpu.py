@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.interior import interior
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.cpu.sweep import Span, sweep, vectors
-from tensmith.kernel.cpu.tasks import block_of
+from tensmith.kernel.cpu.sweep import MAX_TILE, Span, sweep
+from tensmith.kernel.cpu.tasks import deal_blocks
+from tensmith.kernel.gpu.threads import power_of_two_for
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, check_lanes, require
-from tensmith.loop.builder import lane
-from tensmith.loop.complex import doubled, interleaved
+from tensmith.recipes.points import with_invariants, within
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
-from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 
 from .joined import Joined
+from .narrow import MAX_COLUMNS, gains_by_zipping, lower_zipped
 from .padded import Padding
 
 # A task's rows, where an input is transposed: a cache line of each of its rows is used up.
 _TILE_ROWS = 16
+# So many rows repay a loop of their own, in place of a division for each.
+_FEWEST_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -67,25 +69,50 @@ def _write(row: Size, column: Size, points: Sequence[Point]) -> None:
         point.write()
 
 
-def _lower_pairs(frame: Frame, schedule: MapSchedule) -> Grid:
-    """Rows of two, such as complex numbers as floats: vectors run down both, and are zipped."""
-    b, lanes = frame.b, schedule.lanes
-    batches, height, _ = frame.kernel.extents.values()
-    tall = sizes.round_up(sizes.ceildiv(schedule.task_elements, 2), lanes)
-    g, block = b.split(TASK, g=batches, block=sizes.ceildiv(height, tall))
-    for row, tail in vectors(b, block_of(b, "rows", height, tall, block, lanes), lanes):
-        first = frame.at(g=g, r=block * tall + row)
-        down = first.at(r=block * tall + row + lane).vector(lanes, tail)
-        left, right = (down.at(c=c)[frame.kernel.root].widened(lanes) for c in (0, 1))
-        at = first.at(c=lane).destination(frame.kernel.write)
-        b.store(frame.output, at, interleaved(left, right), where=doubled(tail))
-    return Grid(batches * sizes.ceildiv(height, tall))
+def _split_axes(kernel: Kernel) -> tuple[Kernel, list[str]]:
+    """An axis that an index divides, as one of a tiled or a reshaped tensor is, becomes two. The
+    sweep sees to long runs of the last axis."""
+    axes = kernel.written_axes()
+    for at in reversed(range(len(axes))):
+        while (period := kernel.period(kernel.ops, axis := axes[at])) is not None:
+            runs, rest = sizes.divide(kernel.extents[axis], period)
+            if rest != 0 or (axis == axes[-1] and not sizes.at_most(period, MAX_COLUMNS)):
+                break
+            axes.insert(at, f"{axis}_run")
+            kernel = kernel.in_runs(axis, period, axes[at], runs)
+    return kernel, axes
+
+
+def _as_narrow_rows(kernel: Kernel, axes: list[str]) -> Kernel | None:
+    """With the last few elements as its columns, unless they belong to a longer run."""
+    few = (at for at in range(len(axes)) if sizes.at_most(kernel.count(axes[at:]), MAX_COLUMNS))
+    first = next(few, len(axes))
+    outer, columns = axes[:first], axes[first:]
+    if not outer or kernel.count(columns) in (0, 1) or outer[-1] in contiguous_run(kernel, axes):
+        return None
+    plane = contiguous_run(kernel, outer)
+    return kernel.regroup(g=outer[: -len(plane)], r=plane, c=columns)
+
+
+def _planes(origin: Point, rows: Span) -> Iterator[tuple[Point, Span]]:
+    """Where rows count through several axes, a loop over the runs in which no index divides."""
+    b, kernel, stop = origin.frame.b, origin.frame.kernel, rows.start + rows.count
+    period = kernel.period(kernel.ops, "$r")
+    if period is None or sizes.at_most(period, _FEWEST_ROWS - 1):
+        yield origin, rows
+        return
+    in_runs = within(origin, kernel.in_runs("$r", period, "$plane"))
+    for plane in b.range(sizes.ceildiv(stop, period), rows.start // period, hint="plane"):
+        first = b.let("first", sizes.maximum(rows.start - plane * period, 0))
+        count = b.let("height", sizes.minimum(stop - plane * period, period) - first, 0)
+        yield in_runs.at(plane=plane), Span("r", first, count)
 
 
 def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
-    kernel, b, lanes = frame.kernel, frame.b, schedule.lanes
-    axes = kernel.written_axes()
-    columns = contiguous_run(kernel, axes)
+    (kernel, axes), b, lanes = _split_axes(frame.kernel), frame.b, schedule.lanes
+    if (narrow := _as_narrow_rows(kernel, axes)) and gains_by_zipping(narrow, lanes):
+        return lower_zipped(replace(frame, kernel=narrow), lanes, schedule.task_elements)
+    frame, columns = replace(frame, kernel=kernel), contiguous_run(kernel, axes)
     outer = axes[: len(axes) - len(columns)]
     plain = interior(kernel, axes[-1]).kernel if outer else kernel
     strided = [
@@ -96,42 +123,31 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
     down = [axis for axis in outer if any(kernel.stride(op, axis) == 1 for op in strided)][-1:]
     rows = contiguous_run(kernel, outer[: outer.index(down[0]) + 1]) if down else outer
     batch = [axis for axis in outer if axis not in rows]
-    if down and 2 * sizes.limit(kernel.count(columns)) < lanes:
+    if down and batch and sizes.at_most(kernel.count(rows), MAX_TILE - 1):
+        # So few rows make no tile. They read the same lines, so they follow each other.
+        rows, batch, down = [*batch, *rows], [], []
+    elif down and 2 * sizes.limit(kernel.count(columns)) < lanes:
         # Tiles would be mostly empty, as with an image's three colours: load along, store apart.
         rows, columns, down = columns, rows, []
     groups, plane = {"g": batch, "r": rows, "c": columns}, contiguous_run(kernel, outer)
     in_planes = {"g": outer[: len(outer) - len(plane)], "r": plane, "c": columns}
-    if plane and kernel.count(columns) == 2 and not down and len(kernel.writes) == 1:
-        pairs = frame.regroup(**in_planes)
-        if [pairs.kernel.stride(kernel.write, axis) for axis in ("$r", "$c")] == [2, 1]:
-            return _lower_pairs(pairs, schedule)
+    lanes = power_of_two_for(sizes.limit(kernel.count(columns)), 2, lanes)
     grouped = frame.regroup(**groups)
     joined = Joined.of(grouped.kernel, lanes)
     padding = None if strided or joined else Padding.of(kernel, in_planes, lanes)
     frame = frame.regroup(**in_planes) if padding else grouped
     batches, height, width = frame.kernel.extents.values()
 
-    least_rows = _TILE_ROWS if down else 1
-    wide = sizes.round_up(sizes.ceildiv(schedule.task_elements, least_rows), lanes)
-    tall = least_rows * sizes.maximum(wide // sizes.maximum(width, 1), 1)
-    counts = {
-        "g": batches,
-        "row_block": sizes.ceildiv(height, tall),
-        "column_block": sizes.ceildiv(width, wide),
-    }
-    g, row_block, column_block = b.split(TASK, **counts)
-    tall = least_rows * b.let("tall", tall // least_rows, 1)
-    block = (
-        Span("r", row_block * tall, block_of(b, "rows", height, tall, row_block, least_rows)),
-        Span("c", column_block * wide, block_of(b, "columns", width, wide, column_block, lanes)),
-    )
+    sides = ("r", height, _TILE_ROWS if down else 1), ("c", width, lanes)
+    grid, g, block, along = deal_blocks(b, batches, *sides, schedule.task_elements)
     if padding:
-        padding.write(frame.at(g=g), *block, lanes)
-    else:
-        origin, (down_rows, along) = frame.at(g=g), block
-        for point, span in joined.stretches(origin, along) if joined else [(origin, along)]:
-            sweep(point, kernel.written, down_rows, span, lanes, _write, aligned=False)
-    return Grid(sizes.product(counts.values()))
+        padding.write(frame.at(g=g), block, along, lanes)
+        return grid
+    origin = with_invariants(frame.at(g=g), kernel.written)
+    for part, stretch in joined.stretches(origin, along) if joined else [(origin, along)]:
+        for point, span in _planes(part, block):
+            sweep(point, kernel.written, span, stretch, lanes, _write, aligned=False)
+    return grid
 
 
 RECIPE = Recipe(_default_schedule, _lower)

@@ -7,7 +7,6 @@ gather. So the columns are cut where the parts meet, and each stretch has the co
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,16 +15,9 @@ from tensmith.kernel.cpu.sweep import Span
 from tensmith.kernel.point import Point
 from tensmith.recipes.points import within
 from tensmith_dialect import sizes
-from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
 
 _MAX_STRETCHES = 16
-
-
-def _choices(kernel: Kernel) -> list[tuple[Op, Op]]:
-    """Each select by the index, with its `kernel.holds`."""
-    selects = ((op, op.operands[0].op) for op in kernel.ops if op.name == "graph.select")
-    return [(op, holds) for op, holds in selects if holds and holds.name == "kernel.holds"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +38,7 @@ class Joined:
                     lines[condition] = slope, rest
         turns = {
             -(rest // slope) if slope > 0 else rest // -slope + 1
-            for op, holds in _choices(kernel)
+            for op, holds in kernel.choices.items()
             if all(x.op and x.op.name != "graph.constant" for x in op.operands)  # it is no pad
             for slope, rest in filter(None, map(lines.get, kernel.accesses[holds].where))
         }
@@ -62,7 +54,7 @@ class Joined:
                 yield self._between(origin, first, stop - 1), Span(columns.axis, start, count)
 
     def _between(self, origin: Point, first: int, last: int) -> Point:
-        """The point without the conditions that hold there, and with zeros for the other parts."""
+        """The point with the conditions decided that hold or fail all the way there."""
         kernel, holding, failing = origin.frame.kernel, set[Size](), set[Size]()
         for condition, (slope, rest) in self.lines.items():
             ends = slope * first + rest, slope * last + rest
@@ -73,11 +65,4 @@ class Joined:
             op: access if failing.isdisjoint(access.where) else replace(access, where=(-1,))
             for op, access in kernel.accesses.items()
         }
-        point = within(origin, replace(kernel, accesses=accesses)).at()
-        uses = Counter(x for op in kernel.ops for x in op.operands)
-        for op, holds in _choices(kernel):
-            where = accesses[holds].where
-            unused = op.operands[1 if where else 2]
-            if where in ((), (-1,)) and uses[unused] == 1 and not unused.tensor.element.is_complex:
-                point.values[unused] = origin.frame.b.constant(0, unused.tensor.element)
-        return point
+        return within(origin, replace(kernel, accesses=accesses)).at()

@@ -1,0 +1,55 @@
+"""Maps keep their bits, and gather nothing, where rows are narrow or an index divides an axis."""
+
+import re
+
+import pytest
+
+import tensmith
+from tests.support.graphs import Graph
+from tests.support.machine_code import llvm_of
+from tests.support.programs import assert_computes, module_of
+
+STACK = "%a = graph.neg %x; %b = graph.exp %x; %y = graph.concat %a, %x, %b {axis = 1}"
+SHUFFLE = (
+    '%a = graph.transpose %x {perm = [2, 0, 3, 1]};%y = graph.reshape %a {shape = ["3*M", "3*N"]}'
+)
+NARROW = [
+    (STACK, "[N]x1xf32", "[N]x3xf32"),
+    (STACK, "[N]x2xf64", "[N]x6xf64"),
+    (SHUFFLE, "3x3x[M]x[N]xf32", "[3*M]x[3*N]xf32"),
+    ("%y = graph.transpose %x", "5x[N]xf32", "[N]x5xf32"),
+    ("%y = graph.transpose %x", "3x[N]xcomplex<f32>", "[N]x3xcomplex<f32>"),
+    ("%y = graph.transpose %x {perm = [0, 2, 1]}", "[M]x4x[N]xui8", "[M]x[N]x4xui8"),
+    ("%y = graph.pad %x {pads = [2, 0, 1, 0]}", "[N]x3xf32", "[N+3]x3xf32"),
+    ("%y = graph.pad %x {pads = [0, 1, 0, 0]}", "[N]x3xi1", "[N]x4xi1"),
+]
+
+
+def checked(body, argument, result, runs=({"M": 3, "N": 1}, {"M": 2, "N": 3001})):
+    module = module_of(f"{body}; return %y", result, x=argument)
+    program = tensmith.compile(module)
+    for at, dims in enumerate(runs):
+        assert_computes(program, Graph(module, {}, at), dims, at_end=at % 2)
+    return llvm_of(module)
+
+
+@pytest.mark.parametrize(("body", "argument", "result"), NARROW)
+def test_narrow_rows_are_stored_as_whole_vectors(body, argument, result):
+    code = checked(body, argument, result)
+    assert re.search(r"store <\d+ x", code) and "shufflevector" in code
+    assert "masked.scatter" not in code and not re.search("store (float|i8)", code)
+    assert "f64" in argument or "complex" in argument or "masked.gather" not in code
+
+
+def test_narrow_rows_are_folded_only_at_the_edges():
+    body = '%y = graph.pad %x {pads = [0, 2, 0, 0, 2, 0], mode = "reflect"}'
+    code = checked(body, "[M]x[N]x3xf32", "[M]x[N+4]x3xf32", [{"M": 3, "N": 3}, {"M": 2, "N": 99}])
+    assert "= load <8 x float>" in code and "store <8 x float>" in code
+
+
+def test_a_tiled_matrix_is_copied_as_one_run():
+    body = '%a = graph.broadcast %x {shape = [3, "N", "M"]};'
+    body += '%y = graph.reshape %a {shape = ["3*N", "M"]}'
+    module = module_of(f"{body}; return %y", "[3*N]x[M]xf32", x="[N]x[M]xf32")
+    checked(body, "[N]x[M]xf32", "[3*N]x[M]xf32")
+    assert "M*N-8192*$column_block" in str(tensmith.run_passes(module, "decompose,fuse,lower"))
