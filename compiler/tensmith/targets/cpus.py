@@ -54,6 +54,11 @@ class Cpu(Target):
         return self.architecture != "x86_64" or "f16c" in self.requires
 
     @property
+    def has_float_extremes(self) -> bool:
+        """Whether IEEE's maximum, which keeps a NaN and orders the zeros, is one instruction."""
+        return self.architecture != "x86_64"
+
+    @property
     def byte_dots(self) -> str:
         """Its instruction that adds four products of bytes to a lane, if it has one."""
         if self.architecture == "x86_64":

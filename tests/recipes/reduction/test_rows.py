@@ -6,15 +6,11 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.backends.registry import source_of
-from tensmith.driver import lower_module
-from tensmith.options import Options
-from tests.support.programs import checked_program, module_of
-
-
-def llvm_of(module):
-    options = Options("default", "x86-64-v3")
-    return source_of(lower_module(module, options), options.target)
+from tests.support.bits import assert_same_bits
+from tests.support.graphs import Graph
+from tests.support.machine_code import llvm_of
+from tests.support.oracle import expected_bits
+from tests.support.programs import assert_computes, checked_program, module_of
 
 
 @pytest.mark.parametrize(
@@ -60,3 +56,65 @@ def test_a_nan_beats_every_number_in_a_long_row(last):
     module = module_of(f"%y = graph.reduce %x {{{attributes}}}; return %y", "4x1xi64", x="4x?xf32")
     expected = [150, 90, 199, 199] if last else [70, 40, 0, 0]
     assert tensmith.compile(module)(x).ravel().tolist() == expected
+
+
+def checked(body, argument, result, *runs):
+    module = module_of(f"{body}; return %y", result, x=argument)
+    program = tensmith.compile(module)
+    for at, dims in enumerate(runs):
+        assert_computes(program, Graph(module, {}, at), dims, at_end=at % 2)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("body", "argument", "result"),
+    [
+        ("%t = graph.transpose %x; %y = graph.softmax %t", "50x[N]xf32", "[N]x50xf32"),
+        ("%t = graph.softmax %x; %y = graph.transpose %t", "[N]x50xf32", "50x[N]xf32"),
+        (
+            "%t = graph.transpose %x {perm = [2, 0, 1]}; %y = graph.softmax %t",
+            "3x16x[N]xf32",
+            "[N]x3x16xf32",
+        ),
+    ],
+)
+def test_rows_beside_a_transpose_are_turned_in_tiles(body, argument, result):
+    code = llvm_of(checked(body, argument, result, {"N": 1}, {"N": 77}))
+    assert "masked.gather" not in code and "masked.scatter" not in code
+
+
+def test_a_strip_joins_only_the_chains_that_the_call_fills():
+    lengths = ({"M": m, "N": 37} for m in (0, 1, 3, 17, 32, 33, 41, 75))
+    body = '%y = graph.reduce %x {kind = "sum", axes = [0], block = 40}'
+    module = checked(body, "[M]x[N]xf32", "1x[N]xf32", *lengths)
+    assert re.search(
+        r'"\$chain\d*", stop = "min', str(tensmith.run_passes(module, "decompose,fuse,lower"))
+    )
+
+
+def test_tiny_rows_that_are_written_lie_side_by_side():
+    lengths = ({"M": m, "N": 37} for m in (1, 3, 6, 7))
+    module = checked("%y = graph.softmax %x", "[N]x[M]xf32", "[N]x[M]xf32", *lengths)
+    assert "%kept" in str(tensmith.run_passes(module, "decompose,fuse,lower"))
+    assert "masked.scatter" in llvm_of(module)
+
+
+def test_a_rows_logarithm_stands_outside_its_loops():
+    module = module_of("%y = graph.log_softmax %x; return %y", "[N]x512xf32", x="[N]x512xf32")
+    lowered = tensmith.run_passes(module, "decompose,fuse,lower")
+    ops = [op for function in lowered.functions.values() for op in function.body.walk()]
+    inner = [op for op in ops if op.name == "loop.for" and op["index"].startswith("$v")]
+    assert inner and all(x.name != "loop.div" for op in inner for x in op.regions[0].walk())
+
+
+@pytest.mark.parametrize("kind", ["max", "min"])
+@pytest.mark.parametrize("element", ["f32", "f64"])
+def test_extremes_are_found_among_integers(kind, element):
+    body = f'%y = graph.reduce %x {{kind = "{kind}", axes = [1]}}; return %y'
+    module = module_of(body, f"[N]x1x{element}", x=f"[N]x45x{element}")
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1e-40, -1.5]
+    x = np.empty((len(special), len(special), 45), f"float{element[1:]}")
+    x[:], x[..., 40] = np.reshape(special, (-1, 1, 1)), special
+    inputs = {"x": x.reshape(-1, 45)}
+    assert_same_bits(tensmith.compile(module).run(inputs), expected_bits(module, inputs))
+    assert f"llvm.s{kind}.v32" in llvm_of(module)

@@ -19,23 +19,25 @@ from .versions import either
 
 # Rows up to this length are worth turning, and up to that if every row of a task meets them.
 _TURNED_ROW, _SHARED_ROW = 24, 128
+# Rows that are written too pay for a scatter of each element.
+_SCATTERED_ROW = 6
 _FEWEST_COLUMNS = 3
 
 
 def longest_short_row(kernel: Kernel, target: Cpu) -> int:
     """Up to which length a reduction's rows are better turned to lie side by side, or 0."""
     length = kernel.count(kernel.summed)
-    if (
-        kernel.writes_summed_axes
-        or not kernel.row_axes()
-        or (isinstance(length, int) and length > _SHARED_ROW)
-    ):
+    # A strip turns the rows that it writes, if it knows their length.
+    most = 0 if kernel.writes_summed_axes else _SHARED_ROW
+    if not kernel.row_axes() or (isinstance(length, int) and length > most):
         return 0
     nest = Nest(kernel, keeps=True, longest=_TURNED_ROW)
     schedule = schedule_for(nest, target)
     columns = best_columns(nest, schedule.lanes)
     if not schedule.across_rows or not kept_in(nest, columns, schedule.lanes):
         return 0
+    if kernel.writes_summed_axes:
+        return _SCATTERED_ROW
     longest = _SHARED_ROW if shares_columns(nest, columns, schedule.lanes) else _TURNED_ROW
     return 0 if isinstance(length, int) and length > longest else longest
 

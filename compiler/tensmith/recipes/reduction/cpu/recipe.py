@@ -14,7 +14,7 @@ from functools import partial
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.cpu.sweep import Span, vectors
-from tensmith.kernel.cpu.tasks import block_of
+from tensmith.kernel.cpu.tasks import block_of, deal_blocks
 from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH, Reduction, compute_serially
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
@@ -73,13 +73,13 @@ def _in_rows(frame: Frame, schedule: RowSchedule) -> Grid:
 def _in_registers(frame: Frame, schedule: RowSchedule) -> Grid:
     b, kernel, lanes = frame.b, frame.kernel, schedule.lanes
     batches, rows, length = kernel.extents.values()
-    per_task = sizes.maximum(schedule.task_elements // lanes // sizes.maximum(length, 1), 1)
-    counts = {"g": batches, "row_block": sizes.ceildiv(rows, lanes * per_task)}
-    g, block = b.split(TASK, **counts)
-    tall = lanes * b.let("tall", per_task, 1)
-    for first, tail in vectors(b, block_of(b, "rows", rows, tall, block, lanes), lanes):
-        compute_serially(frame.at(g=g, r=block * tall + first + lane).vector(lanes, tail))
-    return Grid(sizes.product(counts.values()))
+    tall = lanes * max(schedule.task_elements // lanes // max(sizes.limit(length), 1), 1)
+    grid, _, outer, inner = deal_blocks(b, 1, ("g", batches, 1), ("r", rows, lanes), tall)
+    for g in b.range(outer.count, hint="g"):
+        for first, tail in vectors(b, inner.count, lanes):
+            row = frame.at(g=outer.start + g, r=inner.start + first + lane)
+            compute_serially(row.vector(lanes, tail))
+    return grid
 
 
 def _keep_invariants(strip: Strip, value: Values) -> None:

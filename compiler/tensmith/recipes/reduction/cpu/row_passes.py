@@ -14,11 +14,13 @@ from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.fixed_order import LANES, Reduction, write_totals
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var, lane
-from tensmith.recipes.points import AtPoint, prefetch, within
+from tensmith.recipes.points import AtPoint, prefetch, with_invariants, within
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Shape, Size
+
+from .keys import Keys
 
 # A gather is as fast as a vector for each run that is shorter than this.
 _LEAST_RUN = 8
@@ -133,13 +135,15 @@ class RowPasses(AtPoint):
             value: Matrix.allocate(b, self.rows.most, width, value.tensor.element, "kept")
             for value in worth_keeping(self.kernel, op, self.kept)
         }
-        reduction = Reduction.of(b, op, self.length)
+        reduction, keys = Reduction.of(b, op, self.length), Keys.of(b, op)
         blocks = reduction.blocks
         totals = Matrix.allocate(b, sizes.maximum(blocks, 1), self.rows.most, element, "totals")
         for number in b.range(blocks, hint="block"):
             count = block_of(b, "count", self.length, block, number, LANES)
-            for r, lanes in _Block(self, op, reduction, keep, number * block, count).chains():
-                totals.store(number, r, reduction.across_lanes(lanes))
+            inner = replace(reduction, element=keys.element) if keys else reduction
+            for r, lanes in _Block(self, op, inner, keys, keep, number * block, count).chains():
+                total = inner.across_lanes(lanes)
+                totals.store(number, r, keys.decode(total) if keys else total)
         for _ in b.when(sizes.maximum(blocks - 2, -blocks)):
             for r in b.range(self.rows.count, hint="row"):
                 totals.store(0, r, reduction.of_blocks(partial(totals.load, column=r)))
@@ -169,10 +173,12 @@ class RowPasses(AtPoint):
         elif (period := run_length(kernel, ops)) is not None:
             for run in self.runs(0, self.length, period):
                 for r, row in self.each(run.origin):
+                    with_invariants(row, root)
                     for at, tail in vectors(b, run.count, lanes):
                         run.at(row, r, at, root, lanes, tail).write()
         else:
             for r, row in self.each():
+                with_invariants(row, root)
                 for vector in b.range(full, hint="v"):
                     self.at(row, r, vector * LANES, root, LANES).write()
                 for vector in b.range(self.length // lanes, full * LANES // lanes, hint="v"):
@@ -219,6 +225,7 @@ class _Block:
     passes: RowPasses
     op: Op
     reduction: Reduction
+    keys: Keys | None  # what it reduces in place of the elements
     keep: Mapping[Value, Matrix]
     start: Size
     count: Size
@@ -233,7 +240,7 @@ class _Block:
         x = point[self.op.operands[0]]
         for value, lines in self.keep.items():
             lines.store(r, k, point[value], point.lanes)
-        return x
+        return self.keys.encode(x) if self.keys else x
 
     def _versions(self, row: Point, ops: Sequence[Op], carry: list[Var]) -> Iterator[Point]:
         """Branches for the rows that lie inside their guards from end to end, and for the others.
@@ -264,7 +271,7 @@ class _Block:
 
         def of_whole_vectors(row: Point, r: Size) -> Var:
             total = [reduction.identity(LANES)]
-            for version in self._versions(row, ops, total):
+            for version in self._versions(with_invariants(row, operand), ops, total):
                 for vector in b.range(full, carry=total, hint="v"):
                     point = passes.at(version, r, k := self.start + vector * LANES, operand, LANES)
                     if fetches:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.tasks import Side, threads_for_each
@@ -15,7 +15,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 
-from .strips import Strip
+from .strips import Strip, can_turn, fits_scratch
 
 # A strip of rows that each lie contiguous in memory has about this many elements.
 _TURNED_ELEMENTS = 2048
@@ -43,7 +43,8 @@ def row_schedule(kernel: Kernel, target: Cpu, unrolls: bool = False) -> RowSched
         terms = [x.result for op in kernel.sums for x in kernel.reads(op.operands[0])]
         widest = max((x.tensor.element for x in terms), key=lambda e: e.part.bytes, default=widest)
     lanes, rows = target.vectors.lanes(widest), kernel.row_axes()
-    across, element = prefers_across_rows(kernel, lanes), max(4, widest.bytes)
+    across = prefers_across_rows(kernel, lanes) or _gathers_less_in_tiles(kernel, target, lanes)
+    element = max(4, widest.bytes)
     width = _TURNED_ELEMENTS // max(sizes.limit(kernel.count(kernel.summed)), 1)
     if across and all(kernel.is_dense(op, rows[-1], lanes) for op in kernel.accesses):
         side_by_side = sizes.limit(kernel.count(contiguous_run(kernel, rows)))
@@ -56,11 +57,36 @@ def row_schedule(kernel: Kernel, target: Cpu, unrolls: bool = False) -> RowSched
     return RowSchedule(across, lanes, max(width // lanes, 1), task_elements=8192)
 
 
-def side_by_side(frame: Frame) -> Frame:
+def _gathers_less_in_tiles(kernel: Kernel, target: Cpu, lanes: int) -> bool:
+    """Whether some accesses run along the rows and others across them, as beside a transpose.
+    Vectors along a row would gather the latter, while a strip turns the former in registers."""
+    rows, length = kernel.row_axes(), kernel.count(kernel.summed)
+    if not rows or not kernel.summed or not fits_scratch(length, _LEAST_ROWS, target):
+        return False
+    turned = side_by_side_in(kernel)
+    along = [op for op in turned.accesses if not turned.is_dense(op, "$r", lanes)]
+    return (
+        not sizes.at_most(turned.extents["$r"], lanes - 1)
+        and any(turned.stride(op, "$k") not in (0, 1, -1, None) for op in turned.accesses)
+        and all(can_turn(turned, op) for op in along)
+    )
+
+
+def side_by_side_in(kernel: Kernel) -> Kernel:
     """With the axes `$g`, `$r` and `$k`, where `$r` has the rows that follow each other."""
-    axes = frame.kernel.row_axes()
-    inner = contiguous_run(frame.kernel, axes)
-    return frame.regroup(g=axes[: len(axes) - len(inner)], r=inner, k=frame.kernel.summed)
+    axes = kernel.row_axes()
+
+    def strided(run: list[str]) -> int:
+        return sum(kernel.stride(op, run[-1]) not in (0, 1, -1) for op in kernel.accesses)
+
+    last, *others = [contiguous_run(kernel, axes[:n]) for n in range(len(axes), 0, -1)] or [[]]
+    long = [run for run in others if not sizes.at_most(kernel.count(run), _LEAST_ROWS - 1)]
+    inner = min([last, *long], key=strided) if long else last
+    return kernel.regroup(g=[axis for axis in axes if axis not in inner], r=inner, k=kernel.summed)
+
+
+def side_by_side(frame: Frame) -> Frame:
+    return replace(frame, kernel=side_by_side_in(frame.kernel))
 
 
 def deal_strips(frame: Frame, schedule: RowSchedule, pieces: Size = 1) -> tuple[Grid, Strip, Size]:

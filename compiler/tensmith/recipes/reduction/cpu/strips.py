@@ -9,15 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from tensmith.analysis.kernel import Values
+from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import MAX_TILE, Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
-from tensmith.kernel.fixed_order import LANES, Reduction
+from tensmith.kernel.fixed_order import HALVES, LANES, Reduction
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var, lane
 from tensmith.loop.transpose import transpose
 from tensmith.recipes.points import AtPoint, prefetch
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Shape, Size
@@ -27,6 +28,17 @@ from tensmith_dialect.types import DType
 _FETCHED_AHEAD = 1024
 # The chains' tree is unrolled, for a register's worth of rows at a time.
 _TREE_LANES = 8
+
+
+def fits_scratch(length: Size, rows: int, target: Target) -> bool:
+    """Whether a line of f32 for each step takes a quarter of the cache at most."""
+    return isinstance(length, int) and 4 * length * rows <= target.private_cache_bytes // 4
+
+
+def can_turn(kernel: Kernel, op: Op) -> bool:
+    """Whether square tiles can do this access, which then runs along the rows."""
+    is_tiled = op.name == "kernel.read" or [op] == kernel.full_writes
+    return is_tiled and kernel.stride(op, "$k") == 1 and not kernel.positions_in(op)
 
 
 @dataclass(frozen=True)
@@ -82,9 +94,7 @@ class Strip(AtPoint):
 
     @property
     def is_short(self) -> bool:
-        """Whether a line of f32 for each step takes a quarter of the cache at most."""
-        length, room = self.kernel.extents["$k"], self.b.target.private_cache_bytes
-        return isinstance(length, int) and 4 * length * sizes.limit(self.rows.most) <= room // 4
+        return fits_scratch(self.kernel.extents["$k"], sizes.limit(self.rows.most), self.b.target)
 
     def turned(self) -> Strip:
         """Short rows that are contiguous in memory are read now, and written by `finish`, as square
@@ -94,12 +104,11 @@ class Strip(AtPoint):
             return self
         kept, result = dict(self.kept), None
         for op in kernel.accesses:
-            is_along = kernel.stride(op, "$k") == 1 and not kernel.positions_in(op)
-            if not is_along or kernel.is_dense(op, "$r", self.lanes):
+            if not can_turn(kernel, op) or kernel.is_dense(op, "$r", self.lanes):
                 continue
             if [op] == kernel.full_writes:
                 result = self.lines(length, kernel.root.tensor.element, "result")
-            elif op.name == "kernel.read":
+            else:
                 lines = kept[op.result] = self.lines(length, op.result.tensor.element, "turned")
                 for column, k, points in self._tiles(op):
                     for n, x in enumerate(transpose([point[op.result] for point in points])):
@@ -148,19 +157,36 @@ class Strip(AtPoint):
         for number in b.range(reduction.blocks, hint="block"):
             count = block_of(b, "count", length, block, number)
             # In a short block no chain has a second link, and some have none.
-            short = count if isinstance(count, int) and 0 < count <= LANES else None
-            for chain in () if short else b.range(LANES, hint="chain"):
-                self.fill(chains, chain, nothing)
+            is_short = sizes.at_most(count, LANES)
+            used = sizes.minimum(sizes.maximum(count, 1), LANES)
+            if count == 0 or not isinstance(count, int):
+                self.fill(chains, 0, nothing)
             for k in b.range(count, hint="k"):
                 for at, x in terms(block * number + k):
-                    before = nothing if short else chains.load(k % LANES, at, lanes)
+                    before = nothing
+                    if not is_short:
+                        before = b.select(
+                            b.holds(k - LANES), chains.load(k % LANES, at, lanes), before
+                        )
                     chains.store(k % LANES, at, reduction.join(before, x))
+            if not isinstance(used, int):
+                self._join_chains(reduction, chains, used)
+                used = 1
             parts = sizes.ceildiv(self.rows.count, part)
             for vector in b.range(parts, hint="v"):
-                ends = [chains.load(chain, vector * part, part) for chain in range(short or LANES)]
+                ends = [chains.load(chain, vector * part, part) for chain in range(used)]
                 totals.store(number, vector * part, reduction.tree(ends))
             # The last vector is read whole, and its spare lanes may steer a math function.
             whole = sizes.ceildiv(self.rows.count, lanes) * (lanes // part)
             for vector in b.range(whole, parts, hint="spare"):
                 totals.store(number, vector * part, reduction.identity(part))
         return totals
+
+    def _join_chains(self, reduction: Reduction, chains: Matrix, used: Size) -> None:
+        """The tree over as many chains as the call gives, which ends in the first."""
+        b = self.b
+        for half in HALVES:
+            for chain in b.range(sizes.minimum(half, used - half), hint="chain"):
+                for at in self.columns():
+                    pair = (chains.load(chain + n, at, self.lanes) for n in (0, half))
+                    chains.store(chain, at, reduction.join(*pair))
