@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial, reduce
+
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.ops.movement.positions import row_major
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, F64, I64
+from tensmith_dialect.views import moved
 
 _CUBIC = -0.75  # the coefficient that GridSample fixes
 _PERIOD = 4  # of an image from -1 to 1 and its mirror image
 _MARGIN = 3  # so many pixels outside the image, no tap reaches it
+_FEW_CHANNELS = 7  # more fill a vector, which repays two transposes
 
 
 def _in_pixels(g: Graph, n: Node, at: Value, size: Size) -> Value:
@@ -31,11 +36,12 @@ def _in_pixels(g: Graph, n: Node, at: Value, size: Size) -> Value:
 
 
 def _taps(g: Graph, mode: str, at: Value) -> tuple[Value, Value]:
-    """The pixels around coordinates [..., 1] and their weights, along the last axis."""
+    """The pixels around coordinates [batch, 1, point] and their weights, along the middle axis."""
     if mode == "nearest":
         return g.round(at), g.filled(1, at.tensor)
     reach = 1 if mode == "linear" else 2
-    pixels = g.add(g.floor(at), g.to(g.sub(g.positions(2 * reach), reach - 1), at.tensor.element))
+    steps = g.sub(g.positions(2 * reach, 0, 2), reach - 1)
+    pixels = g.add(g.floor(at), g.to(steps, at.tensor.element))
     d = g.abs(g.sub(pixels, at))
     if mode == "linear":
         return pixels, g.sub(1, d)
@@ -51,6 +57,27 @@ def _reflected(g: Graph, pixels: Value, size: Size, on_centres: bool) -> Value:
     return g.min(turned, g.sub(g.size(period if on_centres else period - 1), turned))
 
 
+def _with_each(g: Graph, name: str, earlier: Value, later: Value) -> Value:
+    """Each tap along the earlier axes with each along a later one."""
+    pairs = g.graph(name, g.unsqueeze(earlier, axes=[2]), g.unsqueeze(later, axes=[1]))
+    batch, *taps, count = pairs.tensor.shape
+    return g.shaped(pairs, (batch, sizes.product(taps), count))
+
+
+def _as_planes(g: Graph, x: Value, offsets: Value) -> Value:
+    """[batch, channel, tap, point], an element at a time."""
+    batch, channels, _ = x.tensor.shape
+    index = g.positions(batch, 0, 4), g.positions(channels, 1, 4), g.unsqueeze(offsets, axes=[1])
+    return g.gather(g.shaped(x, (x.tensor.count,)), row_major(g, index, x.tensor.shape))
+
+
+def _as_rows(g: Graph, x: Value, offsets: Value) -> Value:
+    """[batch, tap, point, channel], from a copy in which a pixel's channels lie side by side."""
+    batch, channels, area = x.tensor.shape
+    rows = g.shaped(g.materialize(moved(g, x, 1, 2)), (batch * area, channels))
+    return g.gather(rows, row_major(g, [g.positions(batch, 0, 3), offsets], (batch, area)))
+
+
 @imports("GridSample")
 def _grid_sample(g: Graph, n: Node, x: Value, grid: Value) -> Value:
     mode, rank = n["mode"].removeprefix("bi"), x.tensor.rank
@@ -60,34 +87,31 @@ def _grid_sample(g: Graph, n: Node, x: Value, grid: Value) -> Value:
         raise CompileError(f"a {grid.type} is no grid for a {x.type}")
     (batch, channels, *image), wanted = x.tensor.shape, grid.tensor.shape[1:-1]
     wide = F64 if F64 in (x.tensor.element, grid.tensor.element) else F32
-    rows = (batch, 1, sizes.product(wanted))
-    points = g.shaped(g.to(grid, wide), (*rows, rank - 2))
-
-    def joined(name: str, earlier: Value, later: Value) -> Value:
-        """Each tap along the earlier axes with each along a later one."""
-        pairs = g.graph(name, g.unsqueeze(earlier, axes=[-1]), g.unsqueeze(later, axes=[-2]))
-        return g.shaped(pairs, (*rows, sizes.product(pairs.tensor.shape[-2:])))
-
-    factors: list[tuple[Value, Value, Value]] = []
+    count, area = sizes.product(wanted), sizes.product(image)
+    points = g.shaped(g.to(grid, wide), (batch, 1, count, rank - 2))
+    taps = []
     for axis, size in enumerate(image):
         along = g.part(points, 3, rank - 3 - axis, rank - 2 - axis)  # x comes first
-        floats, weights = _taps(g, mode, _in_pixels(g, n, along, size))
+        floats, weights = _taps(g, mode, _in_pixels(g, n, g.squeeze(along, axes=[3]), size))
         pixels = g.to(floats, I64)
         if n["padding_mode"] == "reflection":
             pixels = _reflected(g, pixels, size, n["align_corners"])
         safe = g.clamp(pixels, 0, g.size(size - 1))
         offsets = g.mul(safe, g.size(sizes.product(image[axis + 1 :])))
-        factors.append((offsets, weights, g.compare(safe, pixels, kind="eq")))
-    offsets, weights, inside = factors[0]
-    for more in factors[1:]:
-        each = zip(("add", "mul", "and"), (offsets, weights, inside), more, strict=True)
-        offsets, weights, inside = (joined(*triple) for triple in each)
-    taps = (batch, channels, *offsets.tensor.shape[2:])
-    index = g.shaped(g.broadcast(offsets, shape=taps), (batch, channels, taps[2] * taps[3]))
-    flat = g.shaped(x, (batch, channels, sizes.product(image)))
-    samples = g.shaped(g.gather_elements(flat, index, axis=2), taps)
-    samples = g.select(inside, samples, 0) if n["padding_mode"] == "zeros" else samples
+        taps.append((offsets, weights, g.compare(safe, pixels, kind="eq")))
+    joins = (partial(_with_each, g, name) for name in ("add", "mul", "and"))
+    shared = map(reduce, joins, zip(*taps, strict=True))
+    # Fusion would compute these again for each channel.
+    offsets, weights, inside = shared if channels == 1 else map(g.materialize, shared)
+    in_rows = mode != "nearest" and not sizes.at_most(channels, _FEW_CHANNELS)
+    fetch, place = (_as_rows, 3) if in_rows else (_as_planes, 1)
+    samples = fetch(g, g.shaped(x, (batch, channels, area)), offsets)
+    if n["padding_mode"] == "zeros":
+        samples = g.select(g.unsqueeze(inside, axes=[place]), samples, 0)
     if mode != "nearest":
-        weighted = g.reduce(g.mul(g.to(samples, wide), weights), kind="sum", axes=[-1])
-        samples = g.to(weighted, x.tensor.element)
+        terms = g.mul(g.to(samples, wide), g.unsqueeze(weights, axes=[place]))
+        total = g.reduce(terms, kind="sum", axes=[1 if in_rows else 2], keepdims=False)
+        samples = g.to(total, x.tensor.element)
+    if in_rows:
+        samples = moved(g, g.materialize(samples), 2, 1)
     return g.shaped(samples, (batch, channels, *wanted))
