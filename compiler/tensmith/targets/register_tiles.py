@@ -11,6 +11,11 @@ from .description import Target
 
 # Two FMA units with a latency of four need eight chains, and a set of L1 has room for eight rows.
 _NARROW_ROWS = 8
+_FEWEST_ROWS, _MOST_VECTORS = 4, 5
+# A load beside the FMAs takes about so much of one's time.
+_LOAD_TIME = 0.25
+# Layers that share a tile share more of their code, and its epilogue runs in wider vectors.
+_WORTH_ANOTHER_TILE = 0.94
 
 
 @dataclass(frozen=True)
@@ -24,23 +29,34 @@ class RegisterTile:
         return self.vectors * self.lanes
 
     @property
+    def slowness(self) -> float:
+        """The time of a step, over that of its FMAs alone."""
+        return 1 + _LOAD_TIME * (self.rows + self.vectors) / (self.rows * self.vectors)
+
+    @property
     def is_one_vector(self) -> bool:
         """Whether the loop dialect has a vector as long as a row, which LLVM then splits."""
         return self.columns in (2, 4, 8, 16, 32, 64)
 
 
 def register_tile(target: Target, element: DType, columns: Size | None = None) -> RegisterTile:
-    """The tile with the most FMAs for each load, unless a few `columns` fill another better.
+    """The tile with the most FMAs for each load, unless the `columns` fill another better.
 
     A step holds rows * vectors accumulators, a row of B and one element of A, and loads
     rows + vectors values. That gives 6 x 2 vectors for 16 registers and 6 x 4 for 32. A power of
     two of vectors divides the usual layer widths.
     """
-    shapes = [((target.vectors.registers - 1) // vectors - 1, vectors) for vectors in (1, 2, 4)]
-    rows, vectors = max(shapes, key=lambda shape: shape[0] * shape[1] / sum(shape))
-    lanes = target.vectors.lanes(element)
-    if isinstance(columns, int) and 2 * lanes < columns <= 3 * lanes:
-        return RegisterTile(min((target.vectors.registers - 1) // 3 - 1, _NARROW_ROWS), 3, lanes)
-    while isinstance(columns, int) and 0 < columns <= vectors // 2 * lanes:
-        rows, vectors = _NARROW_ROWS, vectors // 2
-    return RegisterTile(rows, vectors, lanes)
+    lanes, registers = target.vectors.lanes(element), target.vectors.registers
+    tiles = [
+        RegisterTile(min((registers - 1) // vectors - 1, _NARROW_ROWS), vectors, lanes)
+        for vectors in range(1, _MOST_VECTORS + 1)
+    ]
+    usual = min((tiles[vectors - 1] for vectors in (1, 2, 4)), key=lambda tile: tile.slowness)
+    if not isinstance(columns, int) or columns <= 0:
+        return usual
+
+    def time(tile: RegisterTile) -> float:
+        return -(-columns // tile.columns) * tile.columns * tile.slowness
+
+    best = min((tile for tile in tiles if tile.rows >= _FEWEST_ROWS), key=time)
+    return best if time(best) < _WORTH_ANOTHER_TILE * time(usual) else usual
