@@ -8,6 +8,8 @@ import tensmith
 from tensmith.analysis import legality
 from tensmith.kernel.fixed_order import HALVES
 from tensmith.targets import TARGETS, Cpu
+from tensmith.targets.register_tiles import register_tile
+from tensmith_dialect.types import F32
 from tests.recipes.gpu_programs import attention, matmul
 from tests.support.programs import checked_program, module_of
 
@@ -91,3 +93,12 @@ def test_a_launch_costs_fewer_cycles_on_a_faster_core(monkeypatch, rate):
     before = cycles()
     monkeypatch.setattr(Cpu, rate, 2 * getattr(Cpu, rate))
     assert 0 < cycles() < before
+
+
+@pytest.mark.parametrize("columns", [16, 32, 48, 64, 80, 96, 144, 160, 768])
+def test_the_usual_layer_widths_fill_their_register_tiles(columns):
+    for name in "haswell", "x86-64-v4", "neoverse-n1":
+        target = TARGETS[name]
+        tile = register_tile(target, F32, columns)
+        assert columns % tile.columns == 0
+        assert (tile.rows + 1) * tile.vectors < target.vectors.registers

@@ -58,5 +58,6 @@ def register_tile(target: Target, element: DType, columns: Size | None = None) -
     def time(tile: RegisterTile) -> float:
         return -(-columns // tile.columns) * tile.columns * tile.slowness
 
-    best = min((tile for tile in tiles if tile.rows >= _FEWEST_ROWS), key=time)
+    # A tile of one vector waits for its loads, so it is only for columns that fit into one.
+    best = min((x for x in tiles[columns > lanes :] if x.rows >= _FEWEST_ROWS), key=time)
     return best if time(best) < _WORTH_ANOTHER_TILE * time(usual) else usual

@@ -38,6 +38,7 @@ _POOLS = ("graph.max_pool", "graph.average_pool")
 _WINDOWS = ("graph.conv", *_POOLS)
 _REDUCING = ("graph.reduce", "graph.layer_norm", "graph.rms_norm")
 _WINOGRAD = "graph.winograd"
+_PROLOGUE_OPS = 5  # as in a batch norm and an activation
 _CHEAP_OPS = 3  # as in a cast, a shift and a scale
 
 
@@ -66,8 +67,29 @@ def channels_last(module: Module, options: Options) -> Module:
     # Winograd reads and writes whatever layout it is given.
     ends = {op: end for op, end in ends.items() if op.name != _WINOGRAD}
 
+    results = set(ends.values())
+
+    def is_prologue(value: Value, steps: int = _PROLOGUE_OPS) -> bool:
+        """Whether it is stored with the channels last, or a few ops from tensors that are."""
+        if (op := value.op) is None:
+            return False
+        if value in results or moves_channels(op, -1, 1) or (op in marked and users[value][1:]):
+            return True
+        is_slice = op.name == "graph.slice" and set(op["steps"] or [1]) == {1}
+        if not (steps and (is_slice or (op in marked and _is_cheap(op)))):
+            return False
+        whole = (x for x in op.operands if is_slice or x.tensor.shape == value.tensor.shape)
+        return all(is_prologue(x, steps - 1) for x in whole)
+
+    def needs_copy(op: Op) -> bool:
+        """A CPU's product copies its operand anyway, and computes a prologue on the way."""
+        is_product = op in choices and choices[op].algorithm == "contraction"
+        if is_product and options.target.packs_panels and is_prologue(_image(op)):
+            return False
+        return not moves_channels(_image(op).op, -1, 1)
+
     # For each image that is stored: the window op that it is stored for.
-    stored = {_image(op): op for op in ends if not moves_channels(_image(op).op, -1, 1)}
+    stored = {_image(op): op for op in ends if needs_copy(op)}
     for op, end in ends.items():
         if not all(moves_channels(user, 1, -1) for user in users[end]):
             stored[end] = op
@@ -150,11 +172,15 @@ def _lies_channels_first(op: Op, users: Sequence[Op]) -> bool:
     return all(x.name != "graph.transpose" for x in users) and _is_cheap_to_read(op.operands[0])
 
 
+def _is_cheap(op: Op) -> bool:
+    return bool(definition_of(op.name).pointwise) and op_cycles(op) == 1
+
+
 def _is_cheap_to_read(image: Value, depth: int = _CHEAP_OPS) -> bool:
     """Whether every tap can afford to compute it again, from arguments in the same layout."""
     if (op := image.op) is None or op.name in ("graph.constant", "graph.parameter"):
         return True
-    is_cheap = op.name == "graph.pad" or (definition_of(op.name).pointwise and op_cycles(op) == 1)
+    is_cheap = op.name == "graph.pad" or _is_cheap(op)
     return is_cheap and depth > 0 and all(_is_cheap_to_read(x, depth - 1) for x in op.operands)
 
 

@@ -14,7 +14,7 @@ from tensmith.passes.discardable import CAPSULE
 from tensmith.passes.manager import define_pass
 from tensmith_dialect.builder import Builder, rewrite_graphs, site_of
 from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.ops.movement.views import RESHAPES, permutation, slice_strides
+from tensmith_dialect.ops.movement.views import RESHAPES, pad_widths, permutation, slice_strides
 
 from .fold import literal_of, made_by
 
@@ -29,7 +29,7 @@ _NEUTRAL = {
 
 @define_pass("canonicalize")
 def canonicalize(module: Module, options: Options) -> Module:
-    """Removes ops that change nothing, and merges chains of reshapes and of transposes."""
+    """Removes ops that change nothing, and merges reshapes, transposes, and pads into convs."""
     return rewrite_graphs(module, _simplify)
 
 
@@ -58,8 +58,29 @@ def _simplify(builder: Builder, op: Op, operands: Sequence[Value]) -> Value | No
         if order == tuple(range(type.rank)):
             return x
         return builder.graph("transpose", x, perm=order) if inner else None
+    if op.name == "graph.conv" and (inner := made_by(x, "graph.pad")):
+        return _with_padding(builder, op, inner, operands[1:])
     same = _equal_operand(op, operands)
     return same if same is not None and same.type == type else None
+
+
+def _with_padding(builder: Builder, conv: Op, pad: Op, others: Sequence[Value]) -> Value | None:
+    """Zeros around the image are the convolution's own padding, which it need not store."""
+    (x, *fill), rank = pad.operands, conv.result.tensor.rank
+    before, after = zip(*pad_widths(pad.attributes, rank), strict=True)
+    added = [*before[2:], *after[2:]]
+    if (
+        pad["mode"] != "constant"
+        or not all(_is_splat_of(value, 0) for value in fill)
+        or conv["auto_pad"] not in ("NOTSET", "VALID")
+        or {*before[:2], *after[:2]} != {0}
+        or not all(isinstance(width, int) and width >= 0 for width in added)
+    ):
+        return None
+    pads = [a + b for a, b in zip(added, conv["pads"] or [0] * len(added), strict=True)]
+    return builder.graph(
+        "conv", x, *others, **{**conv.attributes} | {"pads": pads, "auto_pad": None}
+    )
 
 
 def _equal_operand(op: Op, operands: Sequence[Value]) -> Value | None:

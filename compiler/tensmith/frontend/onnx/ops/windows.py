@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +13,16 @@ from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.ops.layers.pooling import pool_window
 from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.types import I64, TensorType
+from tensmith_dialect.types import F32, I64, NARROW, TensorType
 
 from .layers import lp_norm
+
+_MOST_OVERLAPS = 64  # of Col2Im's blocks on one pixel, where each has code of its own
 
 IMPORTERS.update(
     GlobalAveragePool=lambda g, n, x: g.global_average_pool(x),
@@ -120,13 +126,50 @@ def _lp_pool(g: Graph, n: Node, x: Value) -> Value:
 
 @imports("Col2Im")
 def _col2im(g: Graph, n: Node, x: Value, image_shape: Value, block_shape: Value) -> Value:
-    """Each column's elements are added to their places in the padded image."""
+    """Each pixel is the sum of the column elements that lie on it, in the order of the taps."""
     image, block = g.shape_in(image_shape), g.numbers_in(block_shape)
     if x.tensor.rank != 3 or len(image) != len(block) or min(block, default=0) < 1:
         raise CompileError("it takes columns of rank 3, and an image and a block of one rank")
     w = Window.of(sliding(n), (0, 0, *image), (0, 0, *block))
-    padded = [a + size + z for a, size, z in zip(w.before, image, w.after, strict=True)]
     counts = [room // s + 1 for room, s in zip(w.room((0, 0, *image)), w.strides, strict=True)]
+    images = (x.tensor.shape[0], x.tensor.shape[1] // sizes.product(block))
+    layers = [-(-taps // stride) for taps, stride in zip(block, w.strides, strict=True)]
+    has_phases = all(1 in pair for pair in zip(w.strides, w.dilations, strict=True))
+    if has_phases and math.prod(layers) <= _MOST_OVERLAPS and 2 + 2 * len(block) <= MAX_RANK:
+        wide = g.to(x, F32) if x.tensor.element in NARROW else x  # a pixel rounds once
+        wide = _overlapped(g, g.shaped(wide, (*images, *block, *counts)), w, image, layers)
+        return g.to(wide, x.tensor.element)
+    return _scattered(
+        g, g.shaped(x, (*images, math.prod(block), sizes.product(counts))), w, image, counts
+    )
+
+
+def _overlapped(g: Graph, x: Value, w: Window, image: Shape, layers: Sequence[int]) -> Value:
+    """Of [N, C, *taps, *columns]. Along an axis of stride s, pixel q * s + p is the sum over j of
+    tap j * s + p in column q - j * dilation. So each j is a shifted slice of the taps."""
+    rank, (batch, channels), counts = len(image), x.tensor.shape[:2], x.tensor.shape[-len(image) :]
+    taps, columns = [*range(2, 2 + rank)], [*range(2 + rank, 2 + 2 * rank)]
+    lengths = [n + (most - 1) * d for n, most, d in zip(counts, layers, w.dilations, strict=True)]
+    total = g.filled(0, x.tensor.with_shape((batch, channels, *w.strides, *lengths)))
+    for layer in itertools.product(*map(range, layers)):
+        before = [*map(operator.mul, layer, w.strides)]
+        after = [a + s - n for a, s, n in zip(before, w.strides, w.taps, strict=True)]
+        part = g.pad(x, axes=taps, pads=[*(-a for a in before), *after])
+        before = [*map(operator.mul, layer, w.dilations)]
+        after = [m - n - a for m, n, a in zip(lengths, counts, before, strict=True)]
+        total = g.add(total, g.pad(part, axes=columns, pads=[*before, *after]))
+    if math.prod(layers) > 1 and math.prod(w.strides) > 1:
+        total = g.materialize(total)  # the sums run along the columns, and the phases interleave
+    total = g.transpose(total, perm=[0, 1, *itertools.chain(*zip(columns, taps, strict=True))])
+    covered = [*map(operator.mul, lengths, w.strides)]
+    ends = (a + n - size for a, n, size in zip(w.before, image, covered, strict=True))
+    total = g.shaped(total, (batch, channels, *covered))
+    return g.pad(total, axes=taps, pads=[*(-pad for pad in w.before), *ends])
+
+
+def _scattered(g: Graph, x: Value, w: Window, image: Shape, counts: Sequence[sizes.Size]) -> Value:
+    """Of [N, C, taps, columns], whose elements are added to their places in the padded image."""
+    padded = [a + size + z for a, size, z in zip(w.before, image, w.after, strict=True)]
 
     def offsets(extents: Sequence[sizes.Size], steps: Sequence[int]) -> Value:
         total = g.size(0)
@@ -135,10 +178,9 @@ def _col2im(g: Graph, n: Node, x: Value, image_shape: Value, block_shape: Value)
             total = g.add(total, g.mul(g.positions(extent, axis, len(extents)), pitch))
         return g.shaped(total, (sizes.product(extents),))
 
-    places = g.add(g.along(offsets(block, w.dilations), 0, 2), offsets(counts, w.strides))
-    images = (x.tensor.shape[0], x.tensor.shape[1] // sizes.product(block))
+    places = g.add(g.along(offsets(w.taps, w.dilations), 0, 2), offsets(counts, w.strides))
+    images = x.tensor.shape[:2]
     zeros = g.filled(0, TensorType((*images, sizes.product(padded)), x.tensor.element))
-    columns = g.shaped(x, (*images, *places.tensor.shape))
-    summed = g.shaped(g.scatter(zeros, places, columns, kind="add", axis=2), (*images, *padded))
+    summed = g.shaped(g.scatter(zeros, places, x, kind="add", axis=2), (*images, *padded))
     crops = [-pad for pad in (*w.before, *w.after)]
     return g.pad(summed, axes=list(range(2, len(image) + 2)), pads=crops)

@@ -14,10 +14,10 @@ TO_KERNELS = "expand-layers,channels-last,decompose,fuse"
 # Each makes %b of %a, which has 32 channels of 6 x 10 pixels.
 BETWEEN = {
     "a residual around a norm of the channels": """
-        %d = graph.conv %a, %each, %v {group = 32, pads = [3, 3, 3, 3]}
+        %d = graph.conv %a, %each, %v {group = 32, pads = [1, 1, 1, 1]}
         %t = graph.transpose %d {perm = [0, 2, 3, 1]}; %n = graph.layer_norm %t
         %m = graph.matmul %n, %square; %u = graph.transpose %m {perm = [0, 3, 1, 2]}
-        %r = graph.add %a, %u; %e = graph.conv %r, %each {group = 32, pads = [3, 3, 3, 3]}
+        %r = graph.add %a, %u; %e = graph.conv %r, %each {group = 32, pads = [1, 1, 1, 1]}
         %b = graph.add %r, %e""",
     "a resize and a concat": """
         %p = graph.slice %a {axes = [1, 2, 3], starts = [0, 0, 0], ends = [19, 3, 5]}
@@ -32,7 +32,7 @@ BETWEEN = {
 
 def around(body):
     body = f"%a = graph.conv %x, %w; {body}; %y = graph.conv %b, %w; return %y"
-    shapes = {"w": (32, 32, 1, 1), "each": (32, 1, 7, 7), "v": (32,), "square": (32, 32)}
+    shapes = {"w": (32, 32, 1, 1), "each": (32, 1, 3, 3), "v": (32,), "square": (32, 32)}
     shapes["x"], rng = (1, 32, 6, 10), np.random.default_rng(0)
     types = {name: "x".join([*map(str, shape), "f32"]) for name, shape in shapes.items()}
     inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
@@ -103,3 +103,26 @@ def test_a_resize_that_shrinks_interpolates_only_the_lines_that_it_needs():
     np.testing.assert_allclose(
         tensmith.compile(module)(x), tensmith.interpret(module, {"x": x}), atol=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("body", "copies"),
+    [
+        ("%r = graph.relu %a; %c = graph.conv %r, %w; %b = graph.add %c, %a", 0),
+        ("%m = graph.global_average_pool %a; %b = graph.mul %a, %m", 0),
+        (
+            """%p = graph.pad %a {axes = [2, 3], pads = [0, 0, 1, 1]}
+            %b = graph.conv %p, %each {group = 32, strides = [2, 2]}""",
+            0,
+        ),
+        ('%b = graph.pad %a {axes = [2, 3], pads = [1, 1, 1, 1], mode = "reflect"}', 1),
+        ("%s = graph.tanh %a; %c = graph.conv %s, %w; %b = graph.add %c, %a", 1),
+    ],
+)
+def test_a_layer_computes_what_is_cheap_as_it_reads(body, copies):
+    module, inputs = around(body)
+    kernels = tensmith.run_passes(module, f"canonicalize,{TO_KERNELS}").entry.ops
+    maps = [op for op in kernels if op.name == "kernel.compute" and Kernel.of(op).family == "map"]
+    shapes = [op.result.tensor.shape for op in maps]
+    assert sum(len(x) == 4 and x[0] == 1 < x[1] and x[-1] == 32 for x in shapes) == 1 + copies
+    assert_keeps_bits(module, inputs, "cpu")
