@@ -18,7 +18,7 @@ from tensmith_runtime.finalizers import interruptible
 
 from .backends.registry import target_for
 from .capsules.registry import CapsuleModule
-from .frontend.specialize import import_variant
+from .frontend.specialize import Variant, import_variant, until_taken
 from .frontend.table import Constants, Foreign, open_constants, open_source
 from .frontend.variants import Compilation
 from .options import Options
@@ -136,7 +136,15 @@ def interpret(
     if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
         raise InputError("interpret takes its inputs as a mapping of names to arrays")
     options = Options(constants=open_constants(constants))
-    variant = import_variant(open_source(source), options, inputs, entry)
+    opened = open_source(source)
+    return until_taken(
+        lambda failures: _interpret(
+            import_variant(opened, options, inputs, entry, failures), inputs
+        )
+    )
+
+
+def _interpret(variant: Variant, inputs: Mapping[str, Any]) -> Any:
     module, arrays = variant.module, variant.options.constants
     bound = {
         port.name: fit_parameter(port.name, arrays[port.name], argument.tensor, None)

@@ -47,7 +47,7 @@ def infer(name: str, site: Site, location: Location | None = None) -> list[Type]
             tensors = [type for type in types if isinstance(type, TensorType)]
             sizes_taken(site["binds"], tensors, [type.shape for type in tensors])
     except CompileError as error:
-        raise CompileError(f"{definition.name}: {error.message}", location) from None
+        raise error.__class__(f"{definition.name}: {error.message}", location) from None
     return types  # type: ignore[return-value]
 
 

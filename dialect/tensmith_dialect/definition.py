@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from . import sizes
 from .attributes import BOOL, INTEGERS, REQUIRED, STRING, STRINGS, Attribute, choice, table_of
-from .errors import CompileError, counted, hint_among
+from .errors import CompileError, SizeConflict, counted, hint_among
 from .ir import Attributes, Block, Function, Op, Value
 from .numerics import Bound, Normwise, Probe, Promise
 from .ranges import Ranges
@@ -27,6 +27,7 @@ _SETTING = Attribute("", lambda value: value if isinstance(value, int | str) els
 SETTINGS = table_of(_SETTING, "a record of settings")
 # The attribute `binds`: the names of the sizes that only running an op gives.
 BINDS = STRINGS.optional(())
+BROADCASTING = "must broadcast"  # ends the reason for which two such sizes are equal
 # What any op may carry beside its own attributes.
 DISCARDABLE: Mapping[str, Attribute] = {
     "plan.nodes": INTEGERS,  # the numbers of the graph nodes that it computes, or is a part of
@@ -130,7 +131,7 @@ class Site:
     def require(self, condition: Condition) -> None:
         verdict = condition.decide()
         if verdict is False:
-            raise CompileError(f"{condition.reason} ({condition} does not hold)")
+            raise SizeConflict(f"{condition.reason} ({condition} does not hold)")
         if verdict is None:
             self.conditions.append(condition)
 
@@ -151,7 +152,7 @@ class Site:
                 if result[axis] == 1:
                     result[axis] = size
                 elif size not in (1, result[axis]):
-                    reason = f"shapes {' and '.join(str(list(x)) for x in shapes)} must broadcast"
+                    reason = f"shapes {' and '.join(str(list(x)) for x in shapes)} {BROADCASTING}"
                     result[axis] = self.unify(result[axis], size, reason)
         return tuple(result)
 

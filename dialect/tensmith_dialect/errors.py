@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 _EXCERPT_WIDTH = 160
@@ -81,8 +81,18 @@ class CompileError(Error):
     """The program, or an option for compiling it, is refused."""
 
 
+class SizeConflict(CompileError):
+    """A condition on sizes can never hold."""
+
+
 class InputError(Error):
     """An argument of a call is not what the program takes."""
+
+
+class FailedGuard(InputError):
+    """A condition on sizes is false in this call."""
+
+    sizes: Mapping[str, int]  # those in the condition
 
 
 class BadIndex(InputError):

@@ -11,7 +11,6 @@ MAX_NESTING = 64
 # In a function, once its calls are inlined.
 MAX_OPS = 1_000_000
 MAX_RESULTS = 2**16  # of one op
-MAX_UNROLLED = 256  # the steps of an ONNX loop that cannot stay one
 
 MAX_RANK = 12
 # NumPy's own limit. Like NumPy, it passes over the axes of size 0.
@@ -26,6 +25,8 @@ MAX_SIZE_DEGREE = 64
 MAX_SIZE_LENGTH = 2**20  # in characters, of a floordiv, min or max
 # Clamping can double a size's minima and maxima with each slice.
 MAX_SLICE_CLAMPS = 48
+# A slice spells its axis and its bounds up to four times, so sizes with so many can always be cut.
+SLICEABLE_CLAMPS = 10
 
 # Not a refusal: a larger splat, and all that is made from it, is never computed ahead of a call.
 MAX_STORED_SPLAT_BYTES = 2**26

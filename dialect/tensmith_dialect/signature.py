@@ -12,7 +12,7 @@ import numpy as np
 
 from . import sizes
 from .definition import Condition
-from .errors import CompileError, InputError, Location, Note, counted, hint_among
+from .errors import CompileError, FailedGuard, InputError, Location, Note, counted, hint_among
 from .ir import Function
 from .ops.flow import run_time_names
 from .ops.structure import solve_sizes
@@ -338,4 +338,6 @@ def check_guard(guard: Guard, bound: Mapping[str, int], pins: Mapping[str, Pin])
         message = (
             f"{condition.reason}: {condition} fails for {values}" if names else condition.reason
         )
-        raise InputError(message, guard.location, explain(pins, condition.pinned))
+        error = FailedGuard(message, guard.location, explain(pins, condition.pinned))
+        error.sizes = {name: bound[name] for name in names}
+        raise error

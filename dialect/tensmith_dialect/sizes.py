@@ -357,6 +357,11 @@ def complexity(size: Size) -> int:
     return len(terms(size)) + len(atoms(size)) + sum(nested)
 
 
+def clamps_in(size: Size) -> int:
+    """The number of its divisions, minima and maxima, at every depth."""
+    return str(size).count("(")
+
+
 def rough_log2(size: Size) -> Size:
     """A staircase that stays within 2 of the logarithm, up to 2**24."""
     return 2 + 4 * total(minimum(size // 16**step, 1) for step in range(1, 6))

@@ -6,6 +6,7 @@ import itertools
 import os
 import pkgutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -81,7 +82,19 @@ class Program:
     def run(self, inputs: Mapping[str, Any], out: Any = None) -> Any:
         """A call by name. `out` is an array, or a sequence or mapping of them, to write into."""
         arguments = self._by_name(inputs)
-        return self._results(arguments, None if out is None else self._arrange_out(out, arguments))
+        buffers = None if out is None else self._arrange_out(out, arguments)
+        if buffers is None or not self.executable.signature.open_outputs:
+            return self._results(arguments, buffers)
+        # Only the run gives the results' sizes, so they are copied once it has.
+        signature, results = self.executable.signature, self._execute(arguments, None)
+        copies = []
+        for at, (output, result) in enumerate(zip(self.outputs, results, strict=True)):
+            if at not in signature.donors:
+                sized = replace(output, type=output.type.with_shape(result.shape))
+                copies.append((writable(signature, sized, buffers[at], {}), result))
+        for buffer, result in copies:
+            buffer[...] = result
+        return buffers[0] if len(buffers) == 1 else tuple(buffers)
 
     def conversation(self, past: Mapping[str, Any] | None = None) -> Conversation:
         """For a program compiled with `keep_past`: a callable that holds one past of its own."""
@@ -126,9 +139,6 @@ class Program:
     def _arrange_out(self, out: Any, arguments: Sequence[Any]) -> list[Any]:
         names = [output.name for output in self.outputs]
         donors = self.executable.signature.donors
-        for output in (self.outputs[at] for at in self.executable.signature.open_outputs):
-            cause = f"only the run gives the size of '{output.name}', a {output.type}"
-            raise InputError(f"this program takes no out: {cause}")
         if isinstance(out, Mapping):
             if unknown := [name for name in out if name not in names]:
                 hint = did_you_mean(str(unknown[0]), names)

@@ -175,11 +175,16 @@ def test_a_straight_line_has_no_instructions():
     assert tensmith.compile(module).executable.instructions == ()
 
 
-def test_an_open_result_is_described_and_takes_no_out():
-    program = tensmith.compile(DECISIONS["growing"].module())
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+def test_an_open_result_is_described_and_copied_to_out(device):
+    program = tensmith.compile(DECISIONS["growing"].module(), device=device)
     assert program.outputs[0].shape == ("K",)
-    with pytest.raises(tensmith.InputError, match="only the run gives the size of 'output0'"):
-        program.run({"x": np.ones(3, "f"), "n": 1}, out=np.ones(2, "f"))
+    inputs = {"x": np.ones(3, "f"), "n": 1}
+    out = np.zeros_like(expected := program.run(inputs))
+    assert program.run(inputs, out=out) is out
+    np.testing.assert_array_equal(out, expected)
+    with pytest.raises(tensmith.InputError, match="out 'output0': expected"):
+        program.run(inputs, out=np.ones(99, "f"))
 
 
 def test_an_endless_loop_can_be_stopped():

@@ -7,7 +7,7 @@ import io
 import runpy
 import sys
 import zipfile
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,8 @@ from tensmith.backends.registry import target_for
 from tensmith.capsules.policy import ASSURANCES, FALLBACKS
 from tensmith.capsules.profiles import PROFILES
 from tensmith.capsules.registry import CapsuleModule
-from tensmith.frontend.specialize import Variant, import_variant
+from tensmith.frontend.source import Failure, Source
+from tensmith.frontend.specialize import Variant, import_variant, until_taken
 from tensmith.frontend.table import WEIGHT_FILES, open_constants, open_source, open_stream, start_of
 from tensmith.options import DEVICES, Options
 from tensmith.passes.manager import Pass, Step, parse_pipeline, registry
@@ -160,7 +161,7 @@ class Job:
         return path != "-" and (path.lower().endswith(".tsm") or start_of(path).startswith(MAGIC))
 
     @cached_property
-    def variant(self) -> Variant:
+    def opened(self) -> Source:
         if self.file is None:
             raise click.UsageError("Missing argument 'FILE'.")
         if self.is_saved:
@@ -172,7 +173,12 @@ class Job:
                 source = open_stream(sys.stdin.buffer, "<stdin>")
             else:
                 source = open_source(self.file)
-            source = source.saving(self.saves, self.entry) if self.saves else source
+            return source.saving(self.saves, self.entry) if self.saves else source
+
+    @cached_property
+    def variant(self) -> Variant:
+        source = self.opened
+        with self.timing.stage("parse"):
             arguments = {n: read_array(n, x) for n, x in self.inputs.items() if n in source.inputs}
             return import_variant(source, self.given_options, arguments, self.entry)
 
@@ -257,6 +263,21 @@ class Job:
 
     def compile(self) -> Program:
         return make_program(self.executable, self.runs_on, self.threads, self.timing)
+
+    def call(self, program: Program, inputs: Mapping[str, Any]) -> Any:
+        """A model gets a variant where a guard fails during the call."""
+        if self.is_saved or not self.opened.inputs:
+            return program.run(inputs)
+        from tensmith.driver import compile_program  # late, as above
+
+        def attempt(failures: Sequence[Failure]) -> Any:
+            if not failures:
+                return program.run(inputs)
+            new = import_variant(self.opened, self.given_options, inputs, self.entry, failures)
+            where = self.runs_on, self.threads, self.timing
+            return compile_program(new.module, new.options, *where).run(inputs)
+
+        return until_taken(attempt)
 
 
 def read_array(name: str, path: str) -> Array:

@@ -1,80 +1,62 @@
-"""Builds the imported graph, and knows the contents of the tensors that decide its shapes.
-
-Small tensors of constants and sizes are evaluated as they are built. A larger one is evaluated only
-when an op needs its contents. Whatever that assumes of the sizes becomes a `graph.require`, so a
-call for which it is false is noticed, and gets a variant of its own.
-"""
+"""Builds the imported graph."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensmith.graph.simplify.redundancy import dead_ops, without_dead_ops
 from tensmith_dialect import sizes
-from tensmith_dialect.attributes import Dense
 from tensmith_dialect.builder import Builder, conditions_of, rewrite
 from tensmith_dialect.definition import Condition, normal_axis
-from tensmith_dialect.errors import CompileError, InputError
-from tensmith_dialect.interpreter import evaluate
+from tensmith_dialect.errors import InputError, SizeConflict
 from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I64, UI32, UI64, Array, DType, TensorType
-from tensmith_dialect.verifier import size_names_in
-from tensmith_dialect.views import cast, with_shape
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I64, UI32, UI64, TensorType
+from tensmith_dialect.views import cast, resized, with_shape
 
+from .broadcasting import aligned
+from .contents import Contents, is_small
+from .guards import proved
 from .recognize import recognize
-from .source import Facts, Undecided
-from .symbolic import AtLeast, NotSymbolic, equal, evaluate_symbolic, is_symbolic
+from .source import Facts
+from .symbolic import NotSymbolic, is_symbolic
 
 # A tensor up to this many elements is a literal in the text. A larger one is a parameter.
 SMALL = 32
-# An input that decides a shape has no more elements. A variant for each image would be no service.
-_MAX_DECIDING = 64
-
-
-class Missing(Exception):
-    """A value is not there because of a failure that is already on record."""
-
-
-class DataDependent(CompileError):
-    """Contents were asked for that only running the model gives."""
-
-
-def _is_small(type: TensorType, limit: int = SMALL) -> bool:
-    return isinstance(count := type.count, int) and count <= limit
+# A size may repeat the one before it many times, so a chain of them grows exponentially. One with
+# more divisions, minima and maxima than this gets a name.
+_MAX_CLAMPS = 256
 
 
 def _pruned(function: Function) -> Function:
     """An op may have been built only for its shape, which is right only under its conditions."""
     dead = dead_ops(function)
 
-    def prune(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+    def keep_conditions(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op not in dead:
             return None
+        results = b.keep(op, operands)
         for condition in conditions_of(op, {}):
             b.require(condition)
-        return op.results
+        return results
 
-    return rewrite(function, prune)
+    return without_dead_ops(rewrite(function, keep_conditions))
 
 
-class Graph(Builder):
+class Graph(Contents):
     """`g.add(x, 1.0)` builds `graph.add`."""
 
     def __init__(self, facts: Facts, seed: str | None = None) -> None:
-        super().__init__()
-        self.facts, self.weights, self.example = facts, facts.constants, facts.example
+        super().__init__(facts)
         self.arguments: dict[str, Value] = {}
-        self.inputs: dict[Value, str] = {}
-        self.stand_ins: set[Value] = set()  # for the results of nodes that were refused
-        self.known: dict[Value, Array] = {}
-        self._seed, self._draws, self._steps = seed, 0, list[Value]()
+        self.steps: list[Value] = []  # the numbers of the steps that it is in
+        self._seed, self._draws, self._is_optional = seed, 0, False
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
         return functools.partial(self.graph, name.removesuffix("_"))
@@ -100,15 +82,18 @@ class Graph(Builder):
         return Module.of(without_dead_ops(recognize(_pruned(Function("main", body, *ports)))))
 
     def graph(self, name: str, /, *operands: Value | float, **attributes: Any) -> Value:
+        if len(operands) > 1 and (name == "matmul" or definition_of(f"graph.{name}").pointwise):
+            values = [x for x in operands if isinstance(x, Value)]
+            fitted = iter(aligned(self, values, trailing=2 * (name == "matmul")) if values else ())
+            operands = tuple(next(fitted) if isinstance(x, Value) else x for x in operands)
         result = super().graph(name, *operands, **attributes)
-        self._check_example(op := self.ops[-1])
-        if not (op.operands and all(map(self.known.__contains__, op.operands))):
+        if not ((op := self.ops[-1]).operands and all(map(self.known.__contains__, op.operands))):
             return result
         is_exact = definition_of(op.name).exact or not result.tensor.element.is_float
-        if not (is_exact and _is_small(result.tensor)):
+        if not (is_exact and is_small(result.tensor, SMALL)):
             return result
         try:
-            self._evaluate(op, self._provably)
+            self._evaluate(op, proved)
         except (NotSymbolic, InputError):
             return result  # the generated code computes it, or fails the call
         array = self.known[result]
@@ -119,61 +104,74 @@ class Graph(Builder):
 
     def results(self, name: str, /, *operands: Value, **attributes: Any) -> Sequence[Value]:
         """An op with several results."""
-        self._check_example(op := self.create(f"graph.{name}", operands, attributes))
-        return op.results
+        return self.create(f"graph.{name}", operands, attributes).results
 
-    def _check_example(self, op: Op) -> None:
+    def binding(self, name: str, /, *operands: Value, **attributes: Any) -> Sequence[Value]:
+        """An op that binds a size. The same op on the same data gives the same size."""
+
+        def build() -> Sequence[Value]:
+            binds = [str(self.late_size())]
+            return self.with_pinned(self.results(name, *operands, **attributes, binds=binds))
+
+        return self.shared((name, *map(self.original, operands), *attributes.items()), build)
+
+    def create(self, name: str, operands: Sequence[Value] = (), *rest: Any, **more: Any) -> Op:
         """An op may need a number where the example breaks its conditions: a 1 broadcasts."""
-        if self.example is None:
-            return
-        for condition in conditions_of(op, {}):
+        try:
+            op = super().create(name, operands, *rest, **more)
+        except SizeConflict:
+            names = sizes.names_of(size for x in operands for size in x.tensor.shape)
+            if single := [name for name in names if self.example.get(name) == 1]:
+                raise self.undecided(single) from None
+            raise
+        for condition in op.conditions or () if self.example and name != "graph.require" else ():
             sides = (condition.left, condition.right)
             left, right = (sizes.substitute(side, self.example) for side in sides)
             if Condition(left, condition.relation, right, "").decide() is False:
-                ones = (side for side, n in zip(sides, (left, right), strict=True) if n == 1)
-                raise Undecided(names=sizes.names_of(ones) or sizes.names_of(sides))
+                ones = [side for side, n in zip(sides, (left, right), strict=True) if n == 1]
+                # The example may never come to this op, or come to it with other late sizes.
+                is_certain = not (self._is_optional or self.is_late(*sides))
+                if names := sizes.names_of(ones) or sizes.names_of(sides if is_certain else ()):
+                    raise self.undecided(names)
+        return op
 
-    # Constants
+    @contextlib.contextmanager
+    def optionally(self) -> Iterator[None]:
+        """Meanwhile it builds ops that a call may not come to."""
+        outer, self._is_optional = self._is_optional, True
+        try:
+            yield
+        finally:
+            self._is_optional = outer
 
-    def literal(self, array: Array) -> Value:
-        value = self.shared(dense := Dense.of(array), lambda: self.graph("constant", value=dense))
-        self.known.setdefault(value, array)
-        return value
+    def short(self, size: Size, most: int) -> Size:
+        """`size`, or if that is too involved, a name that the call computes."""
+        if sizes.clamps_in(size) <= most:
+            return size
+        return self.counted(self.size(size), self.undecided(sizes.names(size)))
 
-    def scalar(self, number: float, element: DType) -> Value:
-        with np.errstate(over="ignore"):
-            return self.literal(np.array(number).astype(element.dtype))
+    def shortened(self, x: Value, axes: Iterable[int], most: int = _MAX_CLAMPS) -> Value:
+        for axis in axes:
+            if (name := self.short(size := x.tensor.shape[axis], most)) != size:
+                x = resized(self, x, axis, name)
+        return x
 
     def stored(self, name: str, type: TensorType) -> Value:
         """One of the weights."""
-        if _is_small(type):
+        if is_small(type, SMALL):
             return self.literal(np.array(self.weights[name], type.element.dtype))
         return self.shared(name, lambda: self.graph("parameter", name=name, type=type))
-
-    def size(self, size: Size) -> Value:
-        if isinstance(size, int):
-            return self.scalar(size, I64)
-        value = self.shared(size, lambda: self.graph("size", of=size))
-        self.known[value] = np.array(size, object)
-        return value
-
-    def vector(self, shape: Shape) -> Value:
-        """Sizes as a tensor."""
-        if not sizes.names_of(shape):
-            return self.literal(np.array(shape, np.int64))
-        parts = (self.shaped(self.size(size), (1,)) for size in shape)
-        return self.shared(shape, lambda: self.graph("concat", *parts, axis=0))
 
     # Random numbers
 
     @contextlib.contextmanager
     def in_step(self, number: Value) -> Iterator[None]:
         """Meanwhile it builds a loop's step, whose number goes into each `random_key`."""
-        self._steps.append(number)
+        self.steps.append(number)
         try:
             yield
         finally:
-            self._steps.pop()
+            self.steps.pop()
 
     def random_key(self, stream: int | None = None) -> Value:
         """A key that differs from call to call, and from step to step. That of a `stream` takes
@@ -185,7 +183,7 @@ class Graph(Builder):
             key = self.random_fold_in(seed, self._draws)
         else:
             key = self.random_fold_in(self.scalar(stream, UI64), self.to(seed, UI32))
-        return functools.reduce(self.random_fold_in, self._steps, key)
+        return functools.reduce(self.random_fold_in, self.steps, key)
 
     # What many ops are built from
 
@@ -205,95 +203,3 @@ class Graph(Builder):
 
     def filled(self, number: float, type: TensorType) -> Value:
         return self.graph("broadcast", self.scalar(number, type.element), shape=type.shape)
-
-    # Questions
-
-    def _provably(self, a: Size, b: Size, likely: bool) -> bool:
-        if (verdict := Condition(a, "ge", b, "").decide()) is None:
-            raise NotSymbolic
-        return verdict
-
-    def at_least(self, a: Size, b: Size, likely: bool) -> bool:
-        """Whether a >= b. If that depends on the call, the graph is built for one answer."""
-        if (verdict := Condition(a, "ge", b, "").decide()) is None:
-            slack = sizes.substitute(a - b, self.example or {})
-            verdict = slack >= 0 if isinstance(slack, int) else likely
-            high, low = (a, b) if verdict else (b, a + 1)
-            self.require(Condition(high, "ge", low, "the shapes at this node need it"))
-        return verdict
-
-    def equal(self, a: Size, b: Size) -> bool:
-        return equal(a, b, self.at_least)
-
-    def number(self, size: Size) -> int:
-        if not isinstance(size, int):
-            raise Undecided(names=sizes.names(size))
-        return size
-
-    def contents(self, value: Value) -> Array:
-        """The elements of a tensor. Where they depend on sizes, the array holds objects."""
-        if value not in self.known:
-            for op in self._steps_to(value):
-                try:
-                    self._evaluate(op, self.at_least)
-                except NotSymbolic:
-                    arrays = (self.known[x] for x in op.operands if is_symbolic(self.known[x]))
-                    names = sizes.names_of(size for array in arrays for size in array.flat)
-                    raise Undecided(names=names or size_names_in(op)) from None
-                except InputError as error:
-                    raise CompileError(error.message) from None
-        return self.known[value]
-
-    def shape_in(self, value: Value) -> Shape:
-        """A tensor's elements as sizes."""
-        if not value.tensor.element.is_integer:
-            raise CompileError(f"it needs integers, not a {value.type}")
-        return tuple(self.contents(value).ravel().tolist())
-
-    def size_in(self, value: Value) -> Size:
-        """A tensor's one element as a size."""
-        return self.shape_in(self.shaped(value, ()))[0]
-
-    def numbers_in(self, value: Value) -> list[Any]:
-        array = self.contents(value)
-        return (
-            [self.number(x) for x in array.flat] if is_symbolic(array) else array.ravel().tolist()
-        )
-
-    def _steps_to(self, value: Value) -> list[Op]:
-        """The ops that are still to be evaluated for `value`, in order."""
-        pending, steps, seen, unknown = [value], dict[Op, None](), set(self.known), set[Value]()
-        while pending:
-            op = (value := pending[-1]).op
-            if op is None or op.regions:
-                unknown.add(value)
-            elif waiting := [operand for operand in op.operands if operand not in seen]:
-                pending += waiting
-                continue
-            else:
-                steps[op] = None
-            seen.add(pending.pop())
-        for value in unknown:
-            if value in self.stand_ins:
-                raise Missing
-            if value not in self.inputs:
-                raise DataDependent("it would need what a loop computes to compile")
-            type = value.tensor
-            is_short = _is_small(type, _MAX_DECIDING) if type.is_static else type.rank == 1
-            if not (is_short and (type.rank < 2 or type.count == 1)):
-                raise DataDependent(f"it would need the data in '{self.inputs[value]}' to compile")
-        if unknown:
-            raise Undecided(self.inputs[value] for value in unknown)
-        return list(steps)
-
-    def _evaluate(self, op: Op, at_least: AtLeast) -> None:
-        operands = [self.known[operand] for operand in op.operands]
-        if op.name == "graph.parameter":
-            results = [self.weights[op["name"]]]
-        elif size_names_in(op):
-            raise NotSymbolic
-        elif not any(map(is_symbolic, operands)):
-            results = evaluate(op, operands, {})
-        else:
-            results = evaluate_symbolic(op, operands, at_least)
-        self.known.update(zip(op.results, results, strict=True))

@@ -13,9 +13,11 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tensmith.weights.named import Weights, merged
-from tensmith_dialect.errors import CompileError
+from tensmith_dialect.definition import BROADCASTING
+from tensmith_dialect.errors import CompileError, Location
 from tensmith_dialect.flat_loops import with_regions
 from tensmith_dialect.ir import Module, fresh_name
+from tensmith_dialect.sizes import Size
 from tensmith_dialect.text.size_syntax import is_size_name
 from tensmith_dialect.types import Array, DType, TensorType
 
@@ -23,6 +25,21 @@ from .intermediates import with_intermediates
 
 # Tensors by name, in order. One whose rank is not stated has only its element type.
 Declared: TypeAlias = Mapping[str, TensorType | DType]
+# The reason of a guard that only this variant needs.
+ASSUMED = "the shapes at this node need it"
+
+
+def is_assumed(reason: str) -> bool:
+    """Whether a variant may take a call that breaks a condition with this reason."""
+    return ASSUMED in reason or BROADCASTING in reason
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A guard that has failed during the call."""
+
+    sizes: Mapping[str, int]
+    location: Location | None
 
 
 @dataclass(frozen=True)
@@ -34,13 +51,32 @@ class Facts:
     fixed: Mapping[str, int]
     example: Mapping[str, int] | None  # the sizes of a call to decide by
     values: Mapping[str, Array] = field(default_factory=dict)  # of inputs that decide a shape
+    failures: Sequence[Failure] = ()
+    reversed: frozenset[Size] = frozenset()  # the guesses that have led to a fault
 
 
 class Undecided(Exception):
-    """The graph depends on the values of these inputs, or on these sizes being numbers."""
+    """The graph depends on the values of these inputs, or on these sizes being numbers. Or it has
+    a fault that the opposite of these guesses may avoid."""
 
-    def __init__(self, inputs: Iterable[str] = (), names: Iterable[str] = ()) -> None:
+    def __init__(
+        self, inputs: Iterable[str] = (), names: Iterable[str] = (), guesses: Iterable[Size] = ()
+    ) -> None:
         self.inputs, self.names = frozenset(inputs), frozenset(names)
+        self.guesses = frozenset(guesses)
+
+    @staticmethod
+    def of_all(many: Sequence[Undecided]) -> Undecided:
+        parts = zip(*((each.inputs, each.names, each.guesses) for each in many), strict=True)
+        return Undecided(*(frozenset().union(*part) for part in parts))
+
+
+class NeedsArguments(CompileError):
+    """The source has no graph that serves every call."""
+
+
+class Unsupported(CompileError):
+    """The source has something that no call makes up for, even in a branch."""
 
 
 class Source:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,18 +12,37 @@ from tensmith.options import Options
 from tensmith.weights.named import merged
 from tensmith.weights.reads import Reads, Watched
 from tensmith_dialect import sizes
-from tensmith_dialect.errors import CompileError
+from tensmith_dialect.errors import CompileError, FailedGuard, InputError
 from tensmith_dialect.ir import Module, fresh_name
 from tensmith_dialect.parameters import fit_parameter
 from tensmith_dialect.signature import Tensor
 from tensmith_dialect.support.arguments import check_type
 from tensmith_dialect.types import Array, DType, TensorType
 
-from .source import Facts, Source, Undecided, size_name
+from .source import Facts, Failure, NeedsArguments, Source, Undecided, is_assumed, size_name
+
+_T = TypeVar("_T")
+# The imports that one call may cause. Each learns from one more guard that has failed.
+MAX_ATTEMPTS = 16
 
 
-class NeedsArguments(CompileError):
-    """The source has no graph that serves every call."""
+def failure_in(error: InputError) -> Failure:
+    """It raises an error that no variant avoids."""
+    if not (isinstance(error, FailedGuard) and is_assumed(error.message)):
+        raise error
+    return Failure(error.sizes, error.location)
+
+
+def until_taken(call: Callable[[Sequence[Failure]], _T]) -> _T:
+    """Makes a call again, with the sizes at which its guards have failed, while that is news."""
+    failures: list[Failure] = []
+    while True:
+        try:
+            return call(tuple(failures))
+        except InputError as error:
+            if (failure := failure_in(error)) in failures or len(failures) == MAX_ATTEMPTS:
+                raise
+            failures.append(failure)
 
 
 @dataclass(frozen=True)
@@ -39,7 +58,11 @@ def shape_of(argument: Any) -> tuple[int, ...]:
 
 
 def import_variant(
-    source: Source, options: Options, arguments: Mapping[str, Any] = {}, entry: str | None = None
+    source: Source,
+    options: Options,
+    arguments: Mapping[str, Any] = {},
+    entry: str | None = None,
+    failures: Sequence[Failure] = (),
 ) -> Variant:
     """The source under the options' `constants` and `dims`, such that it takes `arguments`.
 
@@ -53,19 +76,26 @@ def import_variant(
     example = _example(types, shown)
     options = replace(options, constants=merged([weights, options.constants]))
     constants, fixed = Watched(options.constants), {n: int(x) for n, x in options.dims.items()}
-    facts = Facts(constants, types, fixed, example | fixed if shown else None)
+    facts = Facts(constants, types, fixed, example | fixed if shown else None, failures=failures)
     while True:
         try:
             module = replace(source.module(facts), weights=weights or None)
             module = module if entry is None else module.with_entry(entry.removeprefix("@"))
             return Variant(module, options, facts.values, constants.reads)
         except Undecided as undecided:
+            if guesses := undecided.guesses - facts.reversed:
+                facts = replace(facts, reversed=facts.reversed | guesses)
+                continue
             inputs = undecided.inputs & shown.keys()
             names = undecided.names | sizes.names_of(n for i in inputs for n in types[i].shape)
-            if not inputs and names.isdisjoint(example):
+            given = sizes.names_of(size for type in types.values() for size in type.shape)
+            # A late size is taken for 1 until its guard has told better.
+            seen = {name: size for failure in failures for name, size in failure.sizes.items()}
+            numbers = {name: seen.get(name, 1) for name in names - given} | example
+            fixed = {name: numbers[name] for name in names & numbers.keys() - facts.fixed.keys()}
+            if not inputs and not fixed:
                 raise _needs(source, undecided) from None
         values = {name: _value(name, types[name], shown[name], name in bound) for name in inputs}
-        fixed = {name: example[name] for name in names & example.keys()}
         facts = replace(facts, fixed={**fixed, **facts.fixed}, values={**facts.values, **values})
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -19,7 +20,8 @@ from tensmith.weights.blueprint import Blueprint
 from tensmith.weights.layouts import Layout
 from tensmith.weights.named import merged
 from tensmith_dialect import sizes
-from tensmith_dialect.errors import CompileError, InputError
+from tensmith_dialect.definition import Condition
+from tensmith_dialect.errors import CompileError, InputError, SizeConflict
 from tensmith_dialect.signature import Signature, Tensor, as_array
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import Array, DType, TensorType
@@ -27,11 +29,12 @@ from tensmith_runtime import Executable, Program, Timing
 from tensmith_runtime.devices import HOST
 from tensmith_runtime.program import make_program
 
-from .source import Declared, Source
-from .specialize import NeedsArguments, Variant, import_variant, shape_of
+from .source import Declared, Failure, NeedsArguments, Source, is_assumed
+from .specialize import MAX_ATTEMPTS, Variant, failure_in, import_variant, shape_of
 
 # Each variant has code of its own, and may have weights in a new layout. The oldest makes room.
 _MAX_VARIANTS = 16
+_MAX_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,17 @@ class Compilation:
             blueprint = self._general()
         except NeedsArguments as need:
             return SpecializingProgram(self._detached(), need.message)
+        except SizeConflict as conflict:  # of sizes that a variant may have apart, or as 1
+            if self.options.dims or all(x.type.is_static for x in self.inputs()):
+                raise
+            return SpecializingProgram(self._detached(), conflict.message)
         executable = blueprint.filled(merged([source.weights, self.options.constants]), self.timing)
         general = make_program(executable, self.device, self.threads, self.timing)
         # The source's types count, since a broadcast may have pinned a size that can also be 1.
-        if not source.defaults and all(x.type.is_static for x in self.inputs()):
+        is_settled = not source.inputs or not (source.defaults or _assumed_late(executable))
+        if is_settled and all(x.type.is_static for x in self.inputs()):
             return general
-        if not source.defaults and self._takes_any_sizes(general):
+        if is_settled and self._takes_any_sizes(general):
             source.weights.keep(())
             bare = replace(self, options=replace(self.options, constants={}))
             return SpecializingProgram(bare, general, is_complete=True)
@@ -115,6 +123,35 @@ class Compilation:
         return all(open_axes) and len(set(open_axes)) == len(open_axes)
 
 
+def _assumed_late(executable: Executable) -> list[Condition]:
+    return [guard.condition for guard in executable.checks if is_assumed(guard.condition.reason)]
+
+
+def limits_of(executable: Executable) -> list[str]:
+    """What a model's variant requires of a call, though the model may not. Guards that only an
+    empty tensor breaks are left out."""
+    signature = executable.signature
+    early = (guard.condition for guard in signature.guards if is_assumed(guard.condition.reason))
+    limits = [f"{pin.name} == {pin.to}" for pin in signature.pins if is_assumed(pin.reason)]
+    for condition in (*early, *_assumed_late(executable)):
+        names = sizes.names_of((condition.left, condition.right)) & signature.derivations.keys()
+        filled = {name: sizes.symbol(name) + 1 for name in names}
+        left, right = (sizes.substitute(side, filled) for side in (condition.left, condition.right))
+        if replace(condition, left=left, right=right).decide() is None:
+            limits.append(str(condition))
+    return [*dict.fromkeys(limits)]
+
+
+def saving_warning(executable: Executable) -> str | None:
+    if not (limits := limits_of(executable)):
+        return None
+    more = f", and {len(limits) - _MAX_LISTED} more" * (len(limits) > _MAX_LISTED)
+    return (
+        f"the saved program takes only calls with {', '.join(limits[:_MAX_LISTED])}{more}. "
+        "For any other, only a program that is compiled from the model can compile a variant"
+    )
+
+
 def _takes(program: Program, values: Mapping[str, Array], arguments: Mapping[str, Any]) -> bool:
     """Whether the names, sizes and deciding values are those that a variant was compiled for."""
     if {input.name for input in program.inputs} != arguments.keys():
@@ -133,6 +170,13 @@ def _takes(program: Program, values: Mapping[str, Array], arguments: Mapping[str
     )
 
 
+@dataclass(frozen=True, eq=False)
+class _Compiled:
+    program: Program
+    values: Mapping[str, Array]  # of the inputs that it was specialized on
+    digest: str  # of its module
+
+
 class SpecializingProgram(Program):
     """Calls go to the general variant, if there is one, and to others where that refuses."""
 
@@ -146,7 +190,7 @@ class SpecializingProgram(Program):
         self._loaded_with = compilation.device, compilation.threads
         self._general = general if isinstance(general, Program) else None
         self._why_none = general
-        self._variants: list[tuple[Program, Mapping[str, Array]]] = []
+        self._variants: list[_Compiled] = []
         # By process, since a forked child may inherit one that is held.
         self._compiling: dict[int, threading.Lock] = {}
 
@@ -180,7 +224,7 @@ class SpecializingProgram(Program):
     @property
     def variants(self) -> tuple[Program, ...]:
         """What has been compiled so far, the general variant first."""
-        special = (program for program, _ in self._variants)
+        special = (variant.program for variant in self._variants)
         return (*([] if self._general is None else [self._general]), *special)
 
     @cached_property
@@ -202,7 +246,19 @@ class SpecializingProgram(Program):
                 refusal = error
         arguments = self._arranged(positional, named)
         seed = {name: value for name, value in named.items() if name == self._source.seed}
-        return self._variant(arguments, refusal).run(arguments | seed)
+        return self._by_others(arguments, refusal, lambda program: program.run(arguments | seed))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        super().save(path)
+        self._warn_of_limits()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        self._warn_of_limits()
+        return super().__reduce__()
+
+    def _warn_of_limits(self) -> None:
+        if warning := saving_warning(self.executable):
+            warnings.warn(warning, stacklevel=3)
 
     def run(self, inputs: Mapping[str, Any], out: Any = None) -> Any:
         return self._by_variant(inputs, lambda program: program.run(inputs, out))
@@ -222,7 +278,7 @@ class SpecializingProgram(Program):
                 return call(self._general)
             except InputError as error:
                 refusal = error
-        return call(self._variant(self._arranged((), inputs), refusal))
+        return self._by_others(self._arranged((), inputs), refusal, call)
 
     def _arranged(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments by name. Those that replace a default are optional. The seed is left
@@ -240,18 +296,51 @@ class SpecializingProgram(Program):
                 arguments[input.name] = as_array(value, f"argument '{input.name}'", input.type)
         return arguments | {name: named[name] for name in optional}
 
-    def _variant(self, arguments: Mapping[str, Any], refusal: InputError | None) -> Program:
-        general, compilation = self._general, self._compilation
-        if refusal and general and (self._is_complete or _takes(general, {}, arguments)):
-            raise refusal  # its cause is not the sizes, or is one that the source states
-        if program := self._cached(arguments):
-            return program
-        with self._compiling.setdefault(os.getpid(), threading.Lock()):
-            if program := self._cached(arguments):
-                return program
+    def _by_others(
+        self,
+        arguments: Mapping[str, Any],
+        refusal: InputError | None,
+        call: Callable[[Program], Any],
+    ) -> Any:
+        """After the general variant has refused the call, or without one. A variant that takes the
+        arguments may still fail a guard as it runs, which tells the next import more."""
+        failures, tried = list[Failure](), list[_Compiled]()
+        if (
+            refusal
+            and self._general
+            and (self._is_complete or _takes(self._general, {}, arguments))
+        ):
+            failures.append(failure_in(refusal))  # it raises unless a variant may help
+        for _ in range(_MAX_VARIANTS + MAX_ATTEMPTS):
+            if (variant := self._variant(arguments, refusal, failures, tried)) in tried:
+                break
             try:
-                variant = import_variant(self._source, self._options, arguments, compilation.entry)
-                _check_declared(variant, arguments)
+                return call(variant.program)
+            except InputError as error:
+                failures.append(failure_in(refusal := error))
+                tried.append(variant)
+        assert refusal is not None
+        raise refusal
+
+    def _variant(
+        self,
+        arguments: Mapping[str, Any],
+        refusal: InputError | None,
+        failures: Sequence[Failure],
+        tried: Sequence[_Compiled],
+    ) -> _Compiled:
+        compilation = self._compilation
+        if found := self._cached(arguments, tried):
+            return found
+        with self._compiling.setdefault(os.getpid(), threading.Lock()):
+            if found := self._cached(arguments, tried):
+                return found
+            try:
+                what = self._source, self._options, arguments, compilation.entry, tuple(failures)
+                _check_declared(variant := import_variant(*what), arguments)
+                digest = module_digest(variant.module)
+                if same := [x for x in tried if x.digest == digest]:
+                    return same[0]
                 where = compilation.device, compilation.threads, self.timing, self.variants
                 program = compile_program(variant.module, variant.options, *where)
             except InputError as error:  # the arguments do not have the source's own types
@@ -262,11 +351,13 @@ class SpecializingProgram(Program):
                 cause = CompileError(error.message, error.location)  # its notes come last
                 message = f"{refusal.message}\ncompiling a variant for this call failed: {cause}"
                 raise InputError(message, refusal.location, refusal.notes + error.notes) from error
-            self._variants = [*self._variants[1 - _MAX_VARIANTS :], (program, variant.values)]
-            return program
+            compiled = _Compiled(program, variant.values, digest)
+            self._variants = [*self._variants[1 - _MAX_VARIANTS :], compiled]
+            return compiled
 
-    def _cached(self, arguments: Mapping[str, Any]) -> Program | None:
-        return next((p for p, values in self._variants if _takes(p, values, arguments)), None)
+    def _cached(self, arguments: Mapping[str, Any], tried: Sequence[_Compiled]) -> _Compiled | None:
+        untried = (x for x in self._variants if x not in tried)
+        return next((x for x in untried if _takes(x.program, x.values, arguments)), None)
 
 
 def _check_declared(variant: Variant, arguments: Mapping[str, Any]) -> None:

@@ -12,7 +12,8 @@ from onnx.backend import base
 
 from tensmith import api
 from tensmith.backends.registry import target_for
-from tensmith.frontend.specialize import NeedsArguments, import_variant
+from tensmith.frontend.source import NeedsArguments
+from tensmith.frontend.specialize import import_variant
 from tensmith.frontend.table import open_source
 from tensmith.options import Options
 from tensmith_dialect.errors import CompileError, Error, ResourceError

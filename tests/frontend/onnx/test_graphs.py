@@ -71,7 +71,7 @@ def test_sequences_inside_a_graph():
     assert_as_onnx_runtime(source, interpreted(source), x=normal(3, 5))
 
 
-def test_a_branch_on_data_runs_both_ways_in_one_variant():
+def test_a_branch_on_data_needs_no_variant():
     source = model(
         """(float[N, 2] x) => (y) {
           total = ReduceSum<keepdims = 0>(x)  positive = Greater(total, zero)
@@ -109,7 +109,7 @@ def test_ops_are_recognized_before_a_loop_and_inside_it():
     assert_as_onnx_runtime(source, interpreted(source), x=normal(3))
 
 
-def test_a_loop_that_stops_early_and_grows_is_unrolled():
+def test_a_loop_that_stops_early_and_grows():
     source = model(
         """(float[N] x) => (y, rows) {
           y, rows = Loop(many, yes, x) <body = b (int64 i, bool on, float[] u)
@@ -167,18 +167,17 @@ def test_one_error_lists_every_node_that_is_unsupported():
           [known] f = Relu(x)
           [axis] g = Softmax<axis = 5>(f)
           [data] s = Cast<to = 7>(x)
-          [shape] y = Expand(x, s) }"""
+          [axes] y = ReduceSum(x, s) }"""
     )
     with pytest.raises(tensmith.CompileError) as error:
         tensmith.compile(source)
     assert str(error.value).splitlines()[1:] == [
         "  input 'words': the element type string is not supported",
-        "  node 1 'where' (NonZero): the shape of its result depends on the data",
         "  node 3 'custom' (Mystery): ONNX defines no such op in the domain 'local'",
         "  node 4 'after' (ImageDecoder): the shape of its result depends on the data",
         "  node 5 'narrow' (Cast): the element type complex64 is not supported",
         "  node 7 'axis' (Softmax): axis 5 is out of range for a tensor of rank 2",
-        "  node 9 'shape' (Expand): it would need the data in 'x' to compile",
+        "  node 9 'axes' (ReduceSum): it would need the data in 'x' to compile",
     ]
 
 
@@ -217,7 +216,7 @@ def test_the_backend_runs_a_node_and_names_its_results():
     results = backend.run_node(node, [F([1, 2, 3]), np.array([1, 2])])
     assert (results.head.tolist(), results["tail"].tolist()) == ([1], [2, 3])
     assert backend.supports_device("CPU") and not backend.supports_device("TPU")
-    assert not backend.is_compatible(model("(float[2] x) => (y) { y = NonZero(x) }"))
+    assert not backend.is_compatible(model("(float[2] x) => (y) { y = local.Mystery(x) }"))
 
 
 def test_the_backend_on_the_simulated_gpu():

@@ -173,9 +173,17 @@ def test_a_constant_decides_a_shape_at_once():
     ]
 
 
-def test_arithmetic_that_is_no_polynomial_fixes_its_size():
+def test_arithmetic_that_is_no_polynomial_is_left_to_the_call():
     source = over_sizes("""
       f = Cast<to = 1>(ss)  r = Sqrt(f)  n = Cast<to = 7>(r)  y = Slice(x, first, n, second)""")
+    program = tensmith.compile(source)
+    for shape in [(1, 10), (3, 10), (1, 17)]:
+        assert_as_onnx_runtime(source, program, x=normal(*shape, 4))
+    assert len(program.variants) == 1
+
+
+def test_a_size_that_has_to_be_a_number_is_fixed():
+    source = over_sizes("axes = Mod(ss, two)  y = ReduceSum(x, axes)")
     with pytest.raises(tensmith.CompileError, match="depends on S: fix it with dims"):
         tensmith.load(source)
     program = tensmith.compile(source)

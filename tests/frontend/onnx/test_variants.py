@@ -75,8 +75,9 @@ def test_a_size_that_a_broadcast_has_pinned_may_be_1(z, options):
 def test_which_side_of_a_comparison_a_saved_program_takes(bound, taken, refused):
     graph = """(float[N] x) => (y) { n = Size(x)  short = Less(n, bound)
         y = If(short) <then_branch = a() => (p) { p = Neg(x) },
-                       else_branch = b() => (q) { q = Abs(x) }> }"""
-    program = pickle.loads(pickle.dumps(tensmith.compile(model(graph, bound=bound))))
+                       else_branch = b() => (q) { q = Concat<axis = 0>(x, x) }> }"""
+    with pytest.warns(UserWarning, match="takes only calls with .*N"):
+        program = pickle.loads(pickle.dumps(tensmith.compile(model(graph, bound=bound))))
     assert program(np.ones(taken, "f"))[0] == (-1 if taken < bound else 1)
     with pytest.raises(tensmith.InputError, match=f"fails for N = {refused}"):
         program(np.ones(refused, "f"))
@@ -279,7 +280,7 @@ def test_constants_that_only_start_alike_are_not_shared():
         assert y.tobytes() == w[at : at + 99].tobytes()
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:the saved program")
 def test_a_forked_child_and_a_pickle_have_the_weights(tmp_path):
     onnx.save(product(), path := tmp_path / "m.onnx")
     program = tensmith.compile(path)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto
 
+from tensmith.frontend.lists import TensorList, patterns_in
 from tensmith.frontend.source import Undecided
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
@@ -67,6 +68,10 @@ def body_of(
 
 
 def _type_proto(value: Item) -> TypeProto:
+    if isinstance(value, TensorList):
+        codes = (CODE_OF_ELEMENT[pattern.element] for pattern in patterns_in(value))
+        item = onnx.helper.make_tensor_type_proto(next(codes, onnx.TensorProto.FLOAT), None)
+        return onnx.helper.make_sequence_type_proto(item)
     if not isinstance(value, Value):
         return TypeProto()
     shape = [size if isinstance(size, int) else str(size) for size in value.tensor.shape]

@@ -12,6 +12,8 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, helper
 from onnx.defs import OpSchema
 
+from tensmith.frontend.forms import Passed
+from tensmith.frontend.lists import TensorList
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Value
 
@@ -28,7 +30,7 @@ class Node:
     version: int  # the opset in which the op last changed, as far as the model's opset knows
     attributes: Mapping[str, Any]  # with the schema's defaults
     outputs: Sequence[str]  # an optional output that nothing wants has no name
-    run: Callable[[GraphProto, Sequence[Value]], Sequence[Value]]  # a subgraph, in its scope
+    run: Callable[[GraphProto, Sequence[Passed]], Sequence[Passed]]  # a subgraph, in its scope
     producer: str  # the tool that wrote the model
     call: Callable[[FunctionProto, Sequence[Item]], Sequence[Item]]
 
@@ -56,16 +58,9 @@ class Node:
         return [value for value in made if isinstance(value, Value)]
 
 
-@dataclass(frozen=True)
-class Tensors:
-    """An ONNX sequence, whose length is known at import."""
-
-    items: tuple[Value, ...]
-
-
 # What a name stands for. None is an input that is left out.
-Item: TypeAlias = Value | Encoded | Tensors | None
-Results: TypeAlias = Value | Encoded | Tensors | Sequence[Item]
+Item: TypeAlias = Value | Encoded | TensorList | None
+Results: TypeAlias = Value | Encoded | TensorList | Sequence[Item]
 # (graph, node, *inputs). An input that is left out is None. To give None is to leave the node to
 # the function body in its schema.
 Importer: TypeAlias = Callable[..., Results | None]

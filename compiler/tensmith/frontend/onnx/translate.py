@@ -12,10 +12,13 @@ from dataclasses import dataclass, field, replace
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
-from tensmith.frontend.graph import Graph, Missing
-from tensmith.frontend.source import Facts, Undecided
+from tensmith.frontend.contents import Missing
+from tensmith.frontend.forms import Passed
+from tensmith.frontend.graph import Graph
+from tensmith.frontend.lists import TensorList
+from tensmith.frontend.source import Facts, NeedsArguments, Undecided, Unsupported
 from tensmith.weights.reads import outline_of
-from tensmith_dialect.errors import CompileError, Location, counted
+from tensmith_dialect.errors import CompileError, Location, SizeConflict, counted
 from tensmith_dialect.ir import Module, Value
 from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
 from tensmith_dialect.parameters import check_parameter
@@ -26,7 +29,7 @@ from .encodings import Encoded, as_stated, codes_of, held_in
 from .functions import body_of, schema_with_body
 from .legacy import upgraded
 from .model import Model, domain_of, opsets_of
-from .node import IMPORTERS, Item, Node, Tensors, attribute_value, schema_of
+from .node import IMPORTERS, Item, Node, attribute_value, schema_of
 from .ops.sequences import TAKE_SEQUENCES
 from .order import dependency_order
 from .tensors import decode
@@ -60,6 +63,7 @@ def _inlined_nodes(
 class Translation:
     def __init__(self, model: Model, facts: Facts) -> None:
         self.model, self.g, self.problems = model, Graph(facts, model.seed), [*model.faults]
+        self.is_hopeless = bool(model.faults)  # whether it has a problem at any sizes
         self.undecided: list[Undecided] = []
         self.scope = _Scope({}, model.opsets)
         # The names that failures left without a value.
@@ -87,13 +91,13 @@ class Translation:
             g.location = Location(where, number, 1)
             self._attempt(node, number)
         results = {name: self._result(info) for name, info in self.model.output_infos.items()}
-        if self.problems:
+        if self.problems and self.is_hopeless:
             raise self._refusal()
         if self.undecided:
-            raise Undecided(
-                (name for each in self.undecided for name in each.inputs),
-                (name for each in self.undecided for name in each.names),
-            )
+            raise Undecided.of_all(self.undecided)
+        if self.problems:
+            g.reconsider()
+            raise NeedsArguments(self._refusal().message)
         items = {**{name: self.scope.values[name] for name in g.facts.inputs}, **results}
         encodings = {name: x.encoding.name for name, x in items.items() if isinstance(x, Encoded)}
         return g.module({name: codes_of(x) for name, x in results.items() if x}, encodings)
@@ -104,11 +108,12 @@ class Translation:
 
     def _result(self, info: ValueInfoProto) -> Value | Encoded | None:
         try:
-            if isinstance(item := self._value(self.scope, info.name), Encoded):
+            if isinstance(item := self._value(self.scope, info.name), Value | Encoded):
                 return item
-            return self._tensor(self.scope, info.name)
+            raise CompileError("only a tensor can leave a graph, not a sequence")
         except CompileError as error:
             self.problems.append(f"output '{info.name}': {error.message}")
+            self.is_hopeless = True
         except Missing:
             pass
         return None
@@ -120,10 +125,12 @@ class Translation:
             return self._node(self.scope, node)
         except CompileError as error:
             self.problems.append(f"{where}: {error.message}")
+            self.is_hopeless |= not self._is_of_sizes(error)
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             # An importer takes the ranks and lengths that ONNX prescribes for granted.
             cause = str(error).partition("\n")[0]
             self.problems.append(f"{where}: its inputs or attributes are malformed ({cause})")
+            self.is_hopeless |= not self.g.deciding
         except Undecided as undecided:
             self.undecided.append(undecided)
         except Missing:
@@ -135,6 +142,12 @@ class Translation:
                 if isinstance(type := stated_type(inferred[name], {}), TensorType):
                     self.scope.values[name] = as_stated(stand_in := Value(type), inferred[name])
                     self.g.stand_ins.add(stand_in)
+
+    def _is_of_sizes(self, error: CompileError) -> bool:
+        """Whether a variant may be without this fault. A size's name is only a hint."""
+        has_names = self.g.taken_sizes > self.g.facts.fixed.keys()
+        is_guessed = bool(self.g.deciding) and not isinstance(error, Unsupported)
+        return is_guessed or (has_names and isinstance(error, SizeConflict))
 
     def _value(self, scope: _Scope, name: str) -> Item:
         if name and name not in scope.values:
@@ -149,11 +162,9 @@ class Translation:
             raise CompileError(f"nothing before it gives the value '{name}'")
         return scope.values[name] if name else None
 
-    def _tensor(self, scope: _Scope, name: str) -> Value:
-        if not isinstance(value := self._value(scope, name), Value):
-            if isinstance(value, Encoded):
-                raise CompileError(f"a tensor of {value.encoding.name} cannot leave a subgraph")
-            raise CompileError("only a tensor can leave a graph, not a sequence")
+    def _passed(self, scope: _Scope, name: str) -> Passed:
+        if isinstance(value := self._value(scope, name), Encoded):
+            raise Unsupported(f"a tensor of {value.encoding.name} cannot leave a subgraph")
         return value
 
     def _node(self, scope: _Scope, node: NodeProto) -> None:
@@ -162,8 +173,10 @@ class Translation:
         for position, name in enumerate(node.output):
             if not name:
                 continue
-            if position >= len(results) or (value := results[position]) is None:
-                raise CompileError(f"its output {position} is not supported")
+            if position >= len(results) or (results[position] is None and not _passes(node)):
+                raise Unsupported(f"its output {position} is not supported")
+            if isinstance(value := results[position], Value):
+                value = self.g.shortened(value, range(value.tensor.rank))
             scope.values[name] = value
             for result in self.g.ops[-1].results if len(self.g.ops) > made else ():
                 if result is value and scope is self.scope and result not in self.g.known:
@@ -179,17 +192,17 @@ class Translation:
         schema = schema_of(op, domain, scope.opsets.get(domain, 0))
         if schema is None:
             if reason := microsoft.reason_against(op, domain):
-                raise CompileError(reason)
+                raise Unsupported(reason)
             owner = f"the domain '{domain}'" if domain else f"opset {scope.opsets.get('', 0)}"
-            raise CompileError(f"ONNX defines no such op in {owner}")
+            raise Unsupported(f"ONNX defines no such op in {owner}")
         importer = schema.importer or IMPORTERS.get(f"{domain}.{op}" if domain else op)
         if importer is None and schema_with_body(op, schema) is None:
-            raise CompileError(ops.reason_against(op))
+            raise Unsupported(ops.reason_against(op))
         inputs = [self._value(scope, name) for name in node.input]
         schema.check(inputs, given)
-        for position, input in enumerate(inputs if op != "Identity" else ()):
-            if isinstance(input, Tensors) != (position == 0 and op in TAKE_SEQUENCES):
-                kind = "tensor" if isinstance(input, Tensors) else "sequence"
+        for position, input in enumerate(() if _passes(node) else inputs):
+            if isinstance(input, TensorList) != (position == 0 and op in TAKE_SEQUENCES):
+                kind = "tensor" if isinstance(input, TensorList) else "sequence"
                 raise CompileError(f"its input {position} must be a {kind}")
         plain = {n: self._attribute(a) for n, a in {**schema.defaults, **given}.items()}
         run = functools.partial(self._subgraph, scope)
@@ -199,7 +212,7 @@ class Translation:
         view, operands = upgraded(self.g, view, inputs)
         importer = ops.encoded.adapted(importer, view, operands)
         if importer is not None and (results := importer(self.g, view, *operands)) is not None:
-            return [results] if isinstance(results, Value | Encoded | Tensors) else results
+            return [results] if isinstance(results, Value | Encoded | TensorList) else results
         later = schema_with_body(op, schema)
         assert later is not None, op
         attributes = {**later.defaults, **schema.defaults, **given}
@@ -233,7 +246,7 @@ class Translation:
         self._nodes(scope, function.node)
         return [values.get(name) for name in function.output]
 
-    def _subgraph(self, outer: _Scope, graph: GraphProto, inputs: Sequence[Value]) -> list[Value]:
+    def _subgraph(self, outer: _Scope, graph: GraphProto, inputs: Sequence[Passed]) -> list[Passed]:
         if len(inputs) != len(graph.input):
             raise CompileError(f"its subgraph must take {counted(len(inputs), 'input')}")
         own: dict[str, Item] = {i.name: x for i, x in zip(graph.input, inputs, strict=True)}
@@ -241,7 +254,7 @@ class Translation:
         if len(self.g.ops) > MAX_OPS:
             raise CompileError(f"it unrolls to more than {MAX_OPS} ops")
         self._nodes(scope, graph.node)
-        return [self._tensor(scope, info.name) for info in graph.output]
+        return [self._passed(scope, info.name) for info in graph.output]
 
     def _nodes(self, scope: _Scope, nodes: Sequence[NodeProto]) -> None:
         for at in dependency_order(nodes, scope.values):
@@ -252,6 +265,11 @@ class Translation:
                 if scope.depth < 4:  # the way through a recursion says nothing more
                     error.message = f"in its {node.name or node.op_type}: {error.message}"
                 raise
+
+
+def _passes(node: NodeProto) -> bool:
+    """Whether it hands on values of any kind."""
+    return node.op_type in ("Identity", "If", "Loop", "SequenceMap")
 
 
 def _resolved(attributes: Iterable[AttributeProto], scope: _Scope) -> dict[str, AttributeProto]:

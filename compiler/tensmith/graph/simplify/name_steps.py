@@ -18,6 +18,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, conditions_of, rewrite, rewrite_block
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Block, Function, Module, Op, Value, fresh_name
+from tensmith_dialect.limits import SLICEABLE_CLAMPS
 from tensmith_dialect.ops import flow
 from tensmith_dialect.pins import pins_in
 from tensmith_dialect.ranges import Ranges
@@ -107,7 +108,8 @@ def _known_sizes(module: Module) -> dict[str, Size]:
             size = sizes.substitute(size, known)
             more = known | {op["name"]: sizes.maximum(size, 0) if op["clamp"] else size}
             mentioning = (x for x in waiting if op["name"] in sizes.names_of((x.left, x.right)))
-            if not any(_could_fail_early(x, more, times) for x in mentioning):
+            is_short = sizes.clamps_in(size) <= SLICEABLE_CLAMPS
+            if is_short and not any(_could_fail_early(x, more, times) for x in mentioning):
                 known = more
     return known
 

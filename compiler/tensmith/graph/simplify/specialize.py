@@ -10,7 +10,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Symbol, substitute_in
 from tensmith_dialect.builder import Builder, conditions_of
 from tensmith_dialect.definition import Condition
-from tensmith_dialect.errors import CompileError
+from tensmith_dialect.errors import SizeConflict
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.loop import passed_to
@@ -19,10 +19,6 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import TensorType
 
 from .resize_kernel import resized
-
-
-class _NeverHolds(CompileError):
-    """A condition that the substitution has made false."""
 
 
 def require_under(
@@ -39,7 +35,7 @@ def require_under(
     if changed.decide() is False:
         fixed = ", ".join(f"{name} = {values[name]}" for name in names)
         message = f"{condition.reason}: {condition} fails for {fixed}"
-        raise _NeverHolds(message, builder.location, explain(pins or {}, pinned))
+        raise SizeConflict(message, builder.location, explain(pins or {}, pinned))
     builder.require(changed)
 
 
@@ -90,7 +86,7 @@ def _control_flow(
         """One that cannot run at these sizes is no error, unless a call takes it."""
         try:
             return copied(region)
-        except _NeverHolds as error:
+        except SizeConflict as error:
             empty = dict.fromkeys(attributes["binds"], 0)
             with builder.nested() as inner:
                 builder.create(flow.FAIL, (), {"reason": error.message})

@@ -159,7 +159,7 @@ def slice_strides(site: Site) -> list[Stride]:
         first = ranges.simplify(_slice_bound(site, start, x.shape[axis], step, True))
         last = ranges.simplify(_slice_bound(site, end, x.shape[axis], step, False))
         span = _at_least_0(last - first if step > 0 else first - last)
-        if str(span).count("(") > MAX_SLICE_CLAMPS:
+        if sizes.clamps_in(span) > MAX_SLICE_CLAMPS:
             raise CompileError(
                 "its size is too involved: give the slices before it symbolic bounds"
             )

@@ -13,6 +13,7 @@ from . import (  # noqa: F401  # each fills IMPORTERS
     regions,
     resize,
     sampling,
+    selection,
     sequences,
     shapes,
     signals,
@@ -21,8 +22,7 @@ from . import (  # noqa: F401  # each fills IMPORTERS
 )
 
 _REASONS = {
-    "the shape of its result depends on the data": "Compress NonMaxSuppression NonZero Unique "
-    "ImageDecoder",
+    "the shape of its result depends on the data": "ImageDecoder",
     "there are no strings": "RegexFullMatch StringConcat StringNormalizer StringSplit",
 }
 

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from tensmith.frontend.forms import Passed
 from tensmith.frontend.graph import Graph
+from tensmith.frontend.loops import Outcome, loop
 from tensmith.frontend.onnx.node import Node, imports
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import I64
 from tensmith_dialect.views import flipped
 
-from .control import repeat, row_at
+from .control import row_at, tensors_in
 
 _Activation = Callable[[Value], Value]
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -153,16 +155,18 @@ def _over_time(
     """
     g, steps = cell.g, inputs.tensor.shape[0]
 
-    def step(number: Value, states: Sequence[Value]) -> list[Value]:
+    def step(number: Value, carried: Sequence[Passed]) -> Outcome:
+        states = tensors_in(carried)
         time = g.sub(g.size(steps - 1), number) if is_backwards else number
         new: list[Value] = getattr(cell, cell.n.op.lower())(row_at(g, inputs, 0, time), *states)
         if not lengths:
-            return [*new, new[0]]
+            return Outcome(new, new[:1])
         lasts = g.compare(time, g.along(g.to(lengths, time.tensor.element), 0, 2), kind="lt")
         held = (g.select(lasts, a, b) for a, b in zip(new, states, strict=True))
-        return [*held, g.select(lasts, new[0], 0)]
+        return Outcome([*held], [g.select(lasts, new[0], 0)])
 
-    *finals, y = repeat(g, steps, start, step)
+    end = loop(g, steps, Outcome(start), step)
+    finals, (y,) = tensors_in(end.carried), end.rows
     if lengths or not isinstance(steps, int) or steps == 0:
         taken = (
             g.min(g.along(g.to(lengths, I64), 0, 2), g.size(steps)) if lengths else g.size(steps)

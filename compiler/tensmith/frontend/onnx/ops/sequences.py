@@ -1,20 +1,26 @@
-"""Sequences and optionals inside a graph. They exist only while it is imported."""
+"""Sequences and optionals inside a graph."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from tensmith.frontend import lists
 from tensmith.frontend.graph import Graph
-from tensmith.frontend.onnx.node import IMPORTERS, Node, Tensors, imports
+from tensmith.frontend.lists import Ragged, Stacked, TensorList, Tensors
+from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
+from tensmith_dialect import sizes
 from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I64
+from tensmith_dialect.views import moved
 
 IMPORTERS.update(
     SequenceEmpty=lambda g, n: Tensors(()),
     SequenceConstruct=lambda g, n, *items: Tensors(items),
-    SequenceLength=lambda g, n, tensors: g.size(len(tensors.items)),
-    SequenceAt=lambda g, n, tensors, at: tensors.items[_position(g, at, len(tensors.items))],
+    SequenceLength=lambda g, n, tensors: g.size(lists.length_of(tensors)),
+    SequenceAt=lambda g, n, tensors, at: lists.item_at(g, tensors, g.shaped(at, ())),
     OptionalHasElement=lambda g, n, x=None: g.literal(np.array(x is not None)),
     OptionalGetElement=lambda g, n, x: x,
 )
@@ -24,41 +30,59 @@ TAKE_SEQUENCES = frozenset(
 )
 
 
-def _position(g: Graph, given: Value, length: int, past_the_end: bool = False) -> int:
-    position = g.number(g.size_in(given))
-    if not -length <= position < length + past_the_end:
+def _position(g: Graph, given: Value, length: Size, past_the_end: bool = False) -> Size:
+    position = g.size_in(given)
+    at = position if g.at_least(position, 0, True) else position + length
+    if not (g.at_least(at, 0, True) and g.at_least(length + past_the_end, at + 1, True)):
         raise CompileError(f"position {position} lies outside a sequence of {length}")
-    return position + length if position < 0 else position
+    return at
 
 
 @imports("SequenceInsert")
-def _insert(g: Graph, n: Node, tensors: Tensors, x: Value, given: Value | None = None) -> Tensors:
-    items = tensors.items
-    at = _position(g, given, len(items), past_the_end=True) if given else len(items)
-    return Tensors((*items[:at], x, *items[at:]))
+def _insert(
+    g: Graph, n: Node, tensors: TensorList, x: Value, given: Value | None = None
+) -> TensorList:
+    length = lists.length_of(tensors)
+    at = _position(g, given, length, past_the_end=True) if given else length
+    head, tail = lists.part_of(g, tensors, 0, at), lists.part_of(g, tensors, at, length)
+    return lists.joined(g, head, Tensors((x,)), tail)
 
 
 @imports("SequenceErase")
-def _erase(g: Graph, n: Node, tensors: Tensors, given: Value | None = None) -> Tensors:
-    at = _position(g, given or g.size(-1), len(tensors.items))
-    return Tensors((*tensors.items[:at], *tensors.items[at + 1 :]))
+def _erase(g: Graph, n: Node, tensors: TensorList, given: Value | None = None) -> TensorList:
+    at = _position(g, given or g.size(-1), length := lists.length_of(tensors))
+    return lists.joined(
+        g, lists.part_of(g, tensors, 0, at), lists.part_of(g, tensors, at + 1, length)
+    )
 
 
 @imports("SplitToSequence")
-def _split(g: Graph, n: Node, x: Value, split: Value | None = None) -> Tensors:
+def _split(g: Graph, n: Node, x: Value, split: Value | None = None) -> TensorList:
     axis = normal_axis(n["axis"], x.tensor.rank)
+    length = x.tensor.shape[axis]
     if split and split.tensor.rank:
+        if not split.tensor.is_static:
+            return Ragged(x, g.scan(g.to(split, I64), kind="sum"), axis)
         parts = g.shape_in(split)
-    else:
-        length, each = g.number(x.tensor.shape[axis]), g.number(g.size_in(split)) if split else 1
-        if each < 1:
-            raise CompileError("a part needs a positive length")
+    elif not g.at_least(each := g.size_in(split) if split else 1, 1, True):
+        raise CompileError("a part needs a positive length")
+    elif isinstance(length, int) and isinstance(each, int):
         parts = tuple(min(each, length - start) for start in range(0, length, each))
+    elif each == 1:
+        whole = moved(g, x, axis, 0)
+        return Stacked(g.unsqueeze(whole, axes=[axis + 1]) if split or n["keepdims"] else whole)
+    else:
+        ends = g.mul(g.add(g.positions(sizes.ceildiv(length, each)), 1), g.size(each))
+        return Ragged(x, g.min(ends, g.size(length)), axis)
     items = g.results("split", x, axis=axis, split=parts) if parts else ()
     return Tensors(tuple(v if split or n["keepdims"] else g.squeeze(v, axes=[axis]) for v in items))
 
 
 @imports("ConcatFromSequence")
-def _concat(g: Graph, n: Node, tensors: Tensors) -> Value:
-    parts = (g.unsqueeze(x, axes=[n["axis"]]) if n["new_axis"] else x for x in tensors.items)
-    return g.concat(*parts, axis=n["axis"])
+def _concat(g: Graph, n: Node, tensors: TensorList) -> Value:
+    if not (patterns := lists.patterns_in(tensors)):
+        raise CompileError("the sequence is empty")
+    axis = normal_axis(n["axis"], len(patterns[0].shape) + n["new_axis"])
+    if n["new_axis"]:
+        return moved(g, lists.stacked(g, tensors), 0, axis)
+    return lists.concatenated(g, tensors, axis)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensmith.frontend.broadcasting import aligned
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
 from tensmith.frontend.onnx.types import element_coded
@@ -16,8 +17,10 @@ from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition, normal_axes, normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.limits import SLICEABLE_CLAMPS
+from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import F32, I64, TensorType
+from tensmith_dialect.types import F32, F64, I64, TensorType
 
 # Exporters write "to the end" as the greatest i32 or i64. From here on a bound means that.
 _ENDLESS = 2**31 - 1
@@ -52,22 +55,40 @@ def _constant_of_shape(g: Graph, n: Node, shape: Value) -> Value:
     return g.broadcast(g.shaped(n["value"] or g.scalar(0, F32), ()), shape=g.shape_in(shape))
 
 
+def _range_length(g: Graph, start: Value, limit: Value, delta: Value) -> Size:
+    step = g.constant_in(delta)
+    if step == 0:
+        raise CompileError("its delta cannot be 0")
+    is_known = step is not None and not (g.obstacle(start) or g.obstacle(limit))
+    if step is not None and start.tensor.element.is_integer:
+        return _steps_between(g, g.size_in(start), g.size_in(limit), int(step))
+    if is_known:
+        bounds = [g.known[x].item() for x in (start, limit, delta)]
+        if all(isinstance(x, sizes.Expr) or float(x).is_integer() for x in bounds):
+            return _steps_between(g, *(x if isinstance(x, sizes.Expr) else int(x) for x in bounds))
+        if not any(isinstance(x, sizes.Expr) for x in bounds):
+            if not math.isfinite(steps := (bounds[1] - bounds[0]) / bounds[2]):
+                raise CompileError("its bounds must be finite")
+            return max(math.ceil(steps), 0)
+    first, last, each = (g.to(x, F64) for x in (start, limit, delta))
+    count = g.to(g.ceil(g.div(g.sub(last, first), each)), I64)
+    return g.counted(count, g.cause_of(count))
+
+
+def _steps_between(g: Graph, low: Size, high: Size, step: Size) -> Size:
+    span = high - low if g.number(step) > 0 else low - high
+    if g.is_late(span):
+        span = Ranges().simplify(sizes.maximum(span, 0))
+    elif not g.at_least(span, 0, True):
+        return 0
+    return sizes.ceildiv(span, abs(g.number(step)))
+
+
 @imports("Range")
 def _range(g: Graph, n: Node, *bounds: Value) -> Value:
     start, limit, delta = (g.shaped(bound, ()) for bound in bounds)
-    element, (step,) = start.tensor.element, g.numbers_in(delta)
-    if step == 0:
-        raise CompileError("its delta cannot be 0")
-    first, last = g.contents(start).item(), g.contents(limit).item()
-    if all(isinstance(x, int | sizes.Expr) or float(x).is_integer() for x in (first, last, step)):
-        low, high = (x if isinstance(x, sizes.Expr) else int(x) for x in (first, last))
-        span = high - low if step > 0 else low - high
-        count = sizes.ceildiv(span, abs(int(step))) if g.at_least(span, 0, True) else 0
-    else:
-        (first,), (last,) = g.numbers_in(start), g.numbers_in(limit)
-        if not math.isfinite(steps := (last - first) / step):
-            raise CompileError("its bounds must be finite")
-        count = max(math.ceil(steps), 0)
+    element, count = start.tensor.element, _range_length(g, start, limit, delta)
+    first, step = g.constant_in(start), g.constant_in(delta)
     wide = F32 if element.is_float and element.bits < 32 else element
     counted = g.iota(type=TensorType((count,), wide))
     scaled = counted if step == 1 else g.mul(counted, g.to(delta, wide))
@@ -96,9 +117,14 @@ def _zeros_copied(g: Graph, x: TensorType, wanted: Shape) -> Shape:
     return tuple(shape)
 
 
+def _unless_negative(g: Graph, size: Size) -> Size:
+    """A late number may be the -1."""
+    return -1 if g.is_late(size) and not g.at_least(size, 0, True) and g.equal(size, -1) else size
+
+
 @imports("Reshape")
 def _reshape(g: Graph, n: Node, x: Value, shape: Value) -> Value:
-    stated = g.shape_in(shape)
+    stated = tuple(_unless_negative(g, size) for size in g.shape_in(shape))
     wanted = list(stated if n["allowzero"] else _zeros_copied(g, x.tensor, stated))
     known = sizes.product(size for size in wanted if size != -1)
     if wanted.count(-1) == 1 and known != 0:
@@ -122,7 +148,10 @@ def _unsqueeze(g: Graph, n: Node, x: Value, axes: Value | None = None) -> Value:
 @imports("Expand")
 def _expand(g: Graph, n: Node, x: Value, shape: Value) -> Value:
     wanted = g.shape_in(shape)
-    return x if wanted == x.tensor.shape else g.broadcast(x, shape=wanted)
+    if wanted == x.tensor.shape:
+        return x
+    x, like = aligned(g, [x, g.filled(0, x.tensor.with_shape(wanted))])
+    return g.broadcast(x, shape=like.tensor.shape)
 
 
 @imports("Tile")
@@ -161,6 +190,22 @@ def _is_endless(number: int, size: Size) -> bool:
     return abs(number) >= _ENDLESS and (isinstance(size, sizes.Expr) or abs(number) > size)
 
 
+def _clamped(g: Graph, bound: Size, size: Size) -> Size:
+    """A bound inside its axis, whatever the run gives."""
+    is_negative = sizes.minimum(sizes.maximum(-bound, 0), 1)
+    inside = sizes.minimum(sizes.maximum(bound + size * is_negative, 0), size)
+    return g.short(Ranges().simplify(inside), SLICEABLE_CLAMPS)
+
+
+def _is_window(g: Graph, start: Size, end: Size, size: Size) -> bool:
+    """Whether a part of a known length lies at a late position, and inside its axis. It keeps that
+    plain length for as long as no call has shown otherwise."""
+    if not g.is_late(start) or g.is_late(end - start):
+        return False
+    low, high = (start, end) if is_likely_nonnegative(end - start) else (end, start)
+    return is_likely_nonnegative(low) and g.assumes(low, 0) and g.assumes(size, high)
+
+
 def _bound(g: Graph, bound: Size, size: Size, step: int, is_start: bool) -> Size:
     """A bound as graph.slice wants it: a symbolic one has to lie inside its axis."""
     if isinstance(bound, int):
@@ -169,6 +214,10 @@ def _bound(g: Graph, bound: Size, size: Size, step: int, is_start: bool) -> Size
         # Backwards, ONNX clamps the start to the first element, where Python gives nothing.
         is_before = bound < 0 and step < 0 and is_start and not g.at_least(size + bound, 0, True)
         return 0 if is_before else bound
+    if g.is_late(bound, size) and (step > 0 or is_start or g.at_least(bound + size, 0, True)):
+        return _clamped(g, bound, size)
+    if g.is_late(bound, size):
+        return -(2**62)
     if not g.at_least(bound, 0, is_likely_nonnegative(bound)):
         bound += size
         if not g.at_least(bound, 0, True):
@@ -178,18 +227,20 @@ def _bound(g: Graph, bound: Size, size: Size, step: int, is_start: bool) -> Size
 
 @imports("Slice")
 def _slice(g: Graph, n: Node, x: Value, *given: Value | None) -> Value:
-    lists = [g.shape_in(input) if input else None for input in (*given, None, None)][:4]
+    lists = [g.sizes_in(input) if input else None for input in (*given, None, None)][:4]
     starts, ends, axes, steps = lists if given else (n["starts"], n["ends"], n["axes"], None)
     assert starts is not None and ends is not None
     numbers = list(map(g.number, range(len(starts)) if axes is None else axes))
     strides = [1] * len(starts) if steps is None else list(map(g.number, steps))
     if not len(starts) == len(ends) == len(numbers) == len(strides):
         raise CompileError("its starts, ends, axes and steps must be equally long")
-    lengths = [x.tensor.shape[axis] for axis in normal_axes(numbers, x.tensor.rank)]
-    first, last = (
-        [_bound(g, *each, side is starts) for each in zip(side, lengths, strides, strict=True)]
-        for side in (starts, list(ends))
-    )
+    along = normal_axes(numbers, x.tensor.rank)
+    x = g.shortened(x, along, SLICEABLE_CLAMPS)
+    lengths, first, last = [x.tensor.shape[axis] for axis in along], [], []
+    for start, end, length, step in zip(starts, ends, lengths, strides, strict=True):
+        is_window = _is_window(g, start, end, length)
+        first.append(start if is_window else _bound(g, start, length, step, True))
+        last.append(end if is_window else _bound(g, end, length, step, False))
     # A step that passes the whole axis takes only the first element. Its offset would overflow.
     leaps = [at for at, step in enumerate(strides) if _is_endless(step, lengths[at])]
     for at in leaps:
