@@ -24,7 +24,7 @@ from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
 from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.types import TensorType
 
-from . import microsoft, ops
+from . import microsoft, ml, ops  # noqa: F401  # each has importers
 from .encodings import Encoded, as_stated, codes_of, held_in
 from .functions import body_of, schema_with_body
 from .legacy import upgraded

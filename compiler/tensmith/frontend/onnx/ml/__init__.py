@@ -1,0 +1,3 @@
+"""The ops of classical machine learning, on numbers."""
+
+from . import features, predictors, trees  # noqa: F401  # each fills IMPORTERS
