@@ -32,7 +32,7 @@ class PolicyOptions(TypedDict, total=False):
     settings: Mapping[str, str | bool]  # changes to the profile, such as {"winograd": True}
     provider: str  # "auto", "prefer:NAME" or "only:NAME"
     assurance: str  # "checked", or "trusted" to admit external code
-    fallback: str  # "none", or "reference" to let NumPy run what nothing else can
+    fallback: str  # "none"; or "reference" or "onnxruntime", to run what nothing else can
     modules: Sequence[CapsuleModule | str]  # to enable, such as "torch"
 
 

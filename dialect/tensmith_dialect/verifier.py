@@ -101,10 +101,11 @@ def _belongs(op: Op, place: str) -> bool:
     dialect = op.name.partition(".")[0]
     host = op.name in ("kernel.compute", "loop.launch")
     if place == "graph":
-        is_whole = host or dialect in ("graph", "routine", "func", "flow")
+        is_whole = host or dialect in ("graph", "routine", "foreign", "func", "flow")
         return is_whole and op.name not in (YIELD, CONDITION)
     if place == "region":
-        return (host or dialect in ("graph", "routine", "func")) and op.name != "func.return"
+        is_whole = host or dialect in ("graph", "routine", "foreign", "func")
+        return is_whole and op.name != "func.return"
     if place == "loop":
         return op.name == "func.return" or (dialect == "loop" and not host)
     return belongs_in_kernel(op)

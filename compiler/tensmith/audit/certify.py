@@ -39,12 +39,13 @@ Subjects = dict[Capsule, list[DType]]
 
 
 def admitted(options: Options) -> Subjects:
-    """Every capsule that the policy admits."""
+    """Every capsule that the policy admits, and that there is a reference for."""
     registry = options.registry
     return {
         capsule: [element for element in ELEMENTS.values() if element.name in capsule.elements]
         for capsule in registry.capsules.values()
         if capsule.key not in registry.unavailable and options.policy.refusal(capsule) is None
+        if capsule.operation in OPERATIONS
     }
 
 
@@ -60,7 +61,9 @@ def used_by(module: Module, options: Options) -> Subjects:
             elements += [x.tensor.element for x in data[:1] if x.tensor.element not in elements]
     everything = admitted(options)
     return {
-        capsule: elements or everything.get(capsule, []) for capsule, elements in subjects.items()
+        capsule: elements or everything.get(capsule, [])
+        for capsule, elements in subjects.items()
+        if capsule.operation in OPERATIONS
     }
 
 

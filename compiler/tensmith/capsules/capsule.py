@@ -15,7 +15,7 @@ from tensmith_dialect.support.arguments import check_choice, check_type, listed
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS, Array, TensorType
 from tensmith_runtime.devices import backend_names
 
-GENERATED, REFERENCE = "generated", "reference"
+GENERATED, REFERENCE, ONNX_RUNTIME = "generated", "reference", "onnxruntime"
 # The orders in which a capsule may sum, in a few words. docs/numerics.md has them whole.
 ORDERS = {
     "none": "",

@@ -12,6 +12,7 @@ from tensmith_dialect.definition import Definition
 from tensmith_dialect.ir import Op
 from tensmith_dialect.numerics import Promise
 from tensmith_dialect.ops import DEFINITIONS
+from tensmith_dialect.ops.foreign import FOREIGN
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,12 @@ for _op in (op for name, op in DEFINITIONS.items() if name.startswith("graph."))
     for _promise in _op.promises:  # one that names an earlier op's operation stands for that
         _name = _op.operation_for(_promise)
         OPERATIONS.setdefault(_name, Operation(_name, _op, _promise))
+# It has neither generated code nor a reference, so it is not among those.
+ONNX_NODE = Operation("onnx", DEFINITIONS[FOREIGN], *DEFINITIONS[FOREIGN].promises)
 
 
 def operation_of(op: Op) -> Operation:
+    if op.name == FOREIGN:
+        return ONNX_NODE
     definition = DEFINITIONS[op.name]
     return OPERATIONS[definition.operation_for(definition.promise_for(op))]

@@ -10,11 +10,11 @@ from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.support.arguments import check_choice, check_type
 from tensmith_runtime.devices import HOST
 
-from .capsule import GENERATED, REFERENCE, Capsule
+from .capsule import GENERATED, ONNX_RUNTIME, REFERENCE, Capsule
 from .registry import Registry
 
 ASSURANCES = ("checked", "trusted")
-FALLBACKS = ("none", REFERENCE)
+FALLBACKS = ("none", REFERENCE, ONNX_RUNTIME)
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Policy:
     device: str = HOST
     provider: str = "auto"  # or "prefer:NAME", or "only:NAME"
     assurance: str = "checked"  # "trusted" also admits capsules that are not checked here
-    fallback: str = "none"  # "reference" lets NumPy compute what nothing else can
+    fallback: str = "none"  # the provider of what nothing else can compute; naming it trusts it
     profile: str = "default"
     settings: Mapping[str, str] = field(default_factory=dict)
     capability: int = 0  # of a GPU, such as 80
@@ -54,14 +54,14 @@ class Policy:
 
     def refusal(self, capsule: Capsule) -> str | None:
         """Why this policy does not admit `capsule`, if it does not."""
-        is_fallback = capsule.provider == self.fallback == REFERENCE
+        is_fallback = capsule.provider == self.fallback != "none"
         if capsule.device != self.device:
             return f"it runs on the device '{capsule.device}', not '{self.device}'"
         if self.provider.startswith("only:") and capsule.provider != self.named and not is_fallback:
             return f"the policy admits only the provider '{self.named}'"
         if capsule.provider == REFERENCE != self.named and not is_fallback:
             return "the policy does not ask for the reference as a fallback"
-        if capsule.trust == "external" and self.assurance != "trusted":
+        if capsule.trust == "external" and self.assurance != "trusted" and not is_fallback:
             return f"it is trusted-external, and the assurance is '{self.assurance}'"
         if self.profile == "reproducible" and not capsule.numerics.portable:
             return "its bits differ between machines or batches, which 'reproducible' forbids"

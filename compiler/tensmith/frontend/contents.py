@@ -22,6 +22,7 @@ from tensmith_dialect.interpreter import evaluate
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.limits import MAX_NESTING, SLICEABLE_CLAMPS
 from tensmith_dialect.ops import flow
+from tensmith_dialect.ops.foreign import FOREIGN
 from tensmith_dialect.ops.movement.views import BIJECTIONS
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
@@ -255,7 +256,7 @@ class Contents(Guards):
         pending, steps, seen, unknown = [value], dict[Op, None](), set[Value](), set[Value]()
         while pending:
             op = (value := pending[-1]).op
-            if op is None or op.regions or value in self.inputs:
+            if op is None or op.regions or op.name == FOREIGN or value in self.inputs:
                 unknown.add(value)
             elif waiting := [x for x in op.operands if x not in seen and x not in self.known]:
                 pending += waiting

@@ -53,6 +53,7 @@ class Facts:
     values: Mapping[str, Array] = field(default_factory=dict)  # of inputs that decide a shape
     failures: Sequence[Failure] = ()
     reversed: frozenset[Size] = frozenset()  # the guesses that have led to a fault
+    fallback: str = "none"  # the provider of what has no importer
 
 
 class Undecided(Exception):

@@ -77,6 +77,7 @@ def import_variant(
     options = replace(options, constants=merged([weights, options.constants]))
     constants, fixed = Watched(options.constants), {n: int(x) for n, x in options.dims.items()}
     facts = Facts(constants, types, fixed, example | fixed if shown else None, failures=failures)
+    facts = replace(facts, fallback=options.fallback)
     while True:
         try:
             module = replace(source.module(facts), weights=weights or None)

@@ -89,7 +89,9 @@ class Compilation:
     def _general(self) -> Blueprint:
         source, options, slot = self.source, self.options, None
         if source.identity and not options.constants and self.entry is None:  # they may decide
-            slot = import_slot(source.weights, source.identity, dict(options.dims))
+            slot = import_slot(
+                source.weights, source.identity, dict(options.dims), options.fallback
+            )
         weighted = replace(options, constants=source.weights)
         if slot and (digest := slot.load()) and (found := recall(digest, weighted, self.timing)):
             return found

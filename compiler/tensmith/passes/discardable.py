@@ -39,8 +39,8 @@ def algorithm_of(op: Op) -> dict[str, str]:
 
 
 def is_node(op: Op) -> bool:
-    """Whether a graph op computes something."""
-    return op.name.startswith("graph.") and definition_of(op.name).form != "structure"
+    """Whether an op on whole tensors computes something."""
+    return op.name.startswith(("graph.", "foreign.")) and definition_of(op.name).form != "structure"
 
 
 def is_external(op: Op) -> bool:

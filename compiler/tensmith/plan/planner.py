@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.analysis.constants import ops_run_once
-from tensmith.capsules.capsule import Capsule
+from tensmith.capsules.capsule import ONNX_RUNTIME, Capsule
 from tensmith.capsules.operations import operation_of
 from tensmith.capsules.policy import Policy
 from tensmith.capsules.registry import Registry
@@ -69,7 +69,7 @@ def capsule_for(op: Op, policy: Policy, registry: Registry) -> Capsule | list[st
         if (reason := _refusal(capsule, policy, registry) or _misfit(capsule, op)) is None:
             return capsule
         reasons.append(f"{capsule.key}: {reason}")
-    return reasons
+    return reasons or [f"it needs the fallback '{ONNX_RUNTIME}'"]  # any other op has generated code
 
 
 class _Policies:

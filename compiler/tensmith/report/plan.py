@@ -22,6 +22,7 @@ from tensmith.passes.discardable import (
 from tensmith.plan.planner import audit_rows
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops.flow import IF
+from tensmith_dialect.ops.foreign import FOREIGN
 from tensmith_dialect.sizes import Size, total
 
 FORMAT_VERSION = 1
@@ -53,7 +54,7 @@ def _nodes(planned: Module) -> list[dict[str, Any]]:
     return [
         {
             "id": nodes_of(op)[0],
-            "op": op.name,
+            "op": f"{op.name} {op['op']}" if op.name == FOREIGN else op.name,
             "name": op.results[0].name,
             "types": [str(result.type) for result in op.results],
             "operands": list(map(source, op.operands)),

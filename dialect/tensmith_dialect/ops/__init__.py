@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from tensmith_dialect.definition import Definition, Form
 from tensmith_dialect.errors import CompileError, did_you_mean
 
-from . import block, flow, kernel, legal, loop, structure
+from . import block, flow, foreign, kernel, legal, loop, structure
 from .elementwise import complex, pointwise, random
 from .layers import convolution, pooling, resize, rotary, stencil, winograd
 from .movement import dynamic, indexing, sources, views
@@ -46,6 +46,7 @@ FAMILIES = (
     quantized,
     structure,
     flow,
+    foreign,
     kernel,
     loop,
     block,

@@ -178,6 +178,8 @@ def test_one_error_lists_every_node_that_is_unsupported():
         "  node 5 'narrow' (Cast): the element type complex64 is not supported",
         "  node 7 'axis' (Softmax): axis 5 is out of range for a tensor of rank 2",
         "  node 9 'axes' (ReduceSum): it would need the data in 'x' to compile",
+        'With fallback="onnxruntime" or --fallback onnxruntime, ONNX Runtime runs the nodes on '
+        "numeric tensors that are not supported",
     ]
 
 

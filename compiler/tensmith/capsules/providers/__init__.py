@@ -12,10 +12,10 @@ from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.support.arguments import listed
 from tensmith_runtime.devices import backend_names
 
-from . import libtorch, reference
+from . import libtorch, onnx_runtime, reference
 
 ENTRY_POINTS = "tensmith.capsules"
-_OPTIONAL = {libtorch.MODULE.name: libtorch.MODULE}
+_OPTIONAL = {module.name: module for module in (libtorch.MODULE, onnx_runtime.MODULE)}
 
 
 @cache

@@ -32,6 +32,15 @@ def schema_with_body(op: str, schema: Schema) -> Schema | None:
     return schema if has_body else None
 
 
+def resolved_node(node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodeProto:
+    """A copy with these attributes, some of which a function's caller gave under other names."""
+    copy = NodeProto(op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
+    for name, attribute in attributes.items():
+        copy.attribute.append(attribute)
+        copy.attribute[-1].name = name
+    return copy
+
+
 def body_of(
     schema: Schema,
     node: NodeProto,
@@ -43,13 +52,10 @@ def body_of(
     if native.has_function:
         data = native.get_function_with_opset_version(max(native.function_opset_versions))
     else:
-        resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+        resolved = resolved_node(node, attributes)
         for position, input in enumerate(inputs):
             if input is None:  # a function may have passed on an input that it was not given
                 resolved.input[position] = ""
-        for name, attribute in attributes.items():
-            resolved.attribute.append(attribute)
-            resolved.attribute[-1].name = name
         try:
             data = native.get_context_dependent_function_with_opset_version(
                 max(native.context_dependent_function_opset_versions),

@@ -20,7 +20,7 @@ def dependency_order(nodes: Sequence[NodeProto], *outer: Container[str]) -> list
     done: dict[int, None] = {}
     for root, node in enumerate(nodes):
         # A depth-first search. Each node on the path has the output that led to it, and its reads.
-        path = {} if root in done else {root: ("", _reads(node))}
+        path = {} if root in done else {root: ("", reads_of(node))}
         while path:
             at, (_, unread) = next(reversed(path.items()))
             name = next((x for x in unread if x in producers and producers[x] not in done), None)
@@ -31,11 +31,11 @@ def dependency_order(nodes: Sequence[NodeProto], *outer: Container[str]) -> list
                 between = [led for led, _ in path.values()][[*path].index(producer) + 1 :]
                 raise _cycle([name, *between, name])
             else:
-                path[producer] = name, _reads(nodes[producer])
+                path[producer] = name, reads_of(nodes[producer])
     return [*done]
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
+def reads_of(node: NodeProto) -> Iterator[str]:
     yield from node.input
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
@@ -46,7 +46,7 @@ def _captures(graph: GraphProto) -> Iterator[str]:
     """The names that a subgraph takes from the scopes around it."""
     own = {info.name for info in graph.input} | {x for node in graph.node for x in node.output}
     for node in graph.node:
-        yield from (name for name in _reads(node) if name not in own)
+        yield from (name for name in reads_of(node) if name not in own)
     yield from (info.name for info in graph.output if info.name not in own)
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
+from tensmith.capsules.capsule import ONNX_RUNTIME
 from tensmith.frontend.contents import Missing
 from tensmith.frontend.forms import Passed
 from tensmith.frontend.graph import Graph
@@ -26,7 +27,8 @@ from tensmith_dialect.types import TensorType
 
 from . import microsoft, ml, ops  # noqa: F401  # each has importers
 from .encodings import Encoded, as_stated, codes_of, held_in
-from .functions import body_of, schema_with_body
+from .fallback import through_onnx_runtime
+from .functions import body_of, resolved_node, schema_with_body
 from .legacy import upgraded
 from .model import Model, domain_of, opsets_of
 from .node import IMPORTERS, Item, Node, attribute_value, schema_of
@@ -34,6 +36,12 @@ from .ops.sequences import TAKE_SEQUENCES
 from .order import dependency_order
 from .tensors import decode
 from .types import stated_type, type_of
+
+_NOR = "; nor can ONNX Runtime run it: "
+_HINT = (
+    f'\nWith fallback="{ONNX_RUNTIME}" or --fallback {ONNX_RUNTIME}, ONNX Runtime runs the nodes '
+    "on numeric tensors that are not supported"
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,7 @@ class Translation:
     def __init__(self, model: Model, facts: Facts) -> None:
         self.model, self.g, self.problems = model, Graph(facts, model.seed), [*model.faults]
         self.is_hopeless = bool(model.faults)  # whether it has a problem at any sizes
+        self.lacks_ops = False
         self.undecided: list[Undecided] = []
         self.scope = _Scope({}, model.opsets)
         # The names that failures left without a value.
@@ -104,6 +113,7 @@ class Translation:
 
     def _refusal(self) -> CompileError:
         lines = "\n  ".join([counted(len(self.problems), "fault"), *self.problems])
+        lines += _HINT if self.lacks_ops and self.g.facts.fallback != ONNX_RUNTIME else ""
         return CompileError(f"{self.model.name} cannot be compiled: {lines}")
 
     def _result(self, info: ValueInfoProto) -> Value | Encoded | None:
@@ -126,6 +136,7 @@ class Translation:
         except CompileError as error:
             self.problems.append(f"{where}: {error.message}")
             self.is_hopeless |= not self._is_of_sizes(error)
+            self.lacks_ops |= isinstance(error, Unsupported)
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             # An importer takes the ranks and lengths that ONNX prescribes for granted.
             cause = str(error).partition("\n")[0]
@@ -169,7 +180,10 @@ class Translation:
 
     def _node(self, scope: _Scope, node: NodeProto) -> None:
         made = len(self.g.ops)
-        results = self._results(scope, node)
+        try:
+            results = self._results(scope, node)
+        except Unsupported as lack:
+            results = self._fallen_back(scope, node, lack)
         for position, name in enumerate(node.output):
             if not name:
                 continue
@@ -181,6 +195,20 @@ class Translation:
             for result in self.g.ops[-1].results if len(self.g.ops) > made else ():
                 if result is value and scope is self.scope and result not in self.g.known:
                     result.name = _readable(name)
+
+    def _fallen_back(self, scope: _Scope, node: NodeProto, lack: Unsupported) -> Sequence[Item]:
+        """If a node of a subgraph is refused there too, the node around it gets its turn."""
+        is_function = (domain_of(node.domain), node.op_type, node.overload) in self.model.functions
+        if self.g.facts.fallback != ONNX_RUNTIME or is_function:
+            raise lack
+        alone = resolved_node(node, _resolved(node.attribute, scope))
+        try:
+            value = functools.partial(self._value, scope)
+            return through_onnx_runtime(self.g, self.model, alone, scope.opsets, value)
+        except CompileError as error:
+            if _NOR not in lack.message:
+                lack.message += f"{_NOR}{error.message}"
+            raise lack from None
 
     def _results(self, scope: _Scope, node: NodeProto) -> Sequence[Item]:
         op, domain = node.op_type, domain_of(node.domain)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from onnx import TensorProto, ValueInfoProto
 
-from tensmith.frontend.source import size_name
+from tensmith.frontend.source import Unsupported, size_name
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.limits import MAX_RANK
@@ -98,7 +98,7 @@ def stated_encoding(info: ValueInfoProto) -> Encoding | None:
 def element_coded(code: int) -> DType:
     if code not in ELEMENT_OF_CODE:
         name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
-        raise CompileError(f"the element type {str(name).lower()} is not supported")
+        raise Unsupported(f"the element type {str(name).lower()} is not supported")
     return ELEMENT_OF_CODE[code]
 
 

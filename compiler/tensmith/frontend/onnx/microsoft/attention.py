@@ -9,6 +9,7 @@ import numpy as np
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
+from tensmith.frontend.source import Unsupported
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Size
@@ -97,7 +98,7 @@ def _projected(
 ) -> list[Value]:
     """Its past and present hold the keys and then the values."""
     if n["do_rotary"]:
-        raise CompileError("do_rotary is not supported: use RotaryEmbedding and MultiHeadAttention")
+        raise Unsupported("do_rotary is not supported: use RotaryEmbedding and MultiHeadAttention")
     q, *new = (in_heads(g, x, n["num_heads"]) for x in _thirds(g, qkv, n["qkv_hidden_sizes"]))
     used = g.size_in(filled) if filled and n["past_present_share_buffer"] else None
     caches = [

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, declares
+from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
@@ -58,7 +59,7 @@ def _mixture(
     shares: Value | None = None,
 ) -> Value:
     if n["use_sparse_mixer"] or n["swiglu_limit_after_activation"]:
-        raise CompileError("use_sparse_mixer and swiglu_limit_after_activation are not supported")
+        raise Unsupported("use_sparse_mixer and swiglu_limit_after_activation are not supported")
     (up, down, side), (*batch, width) = layers, x.tensor.shape
     rows = g.shaped(widened(g, x), (sizes.product(batch), 1, 1, width))
     logits = g.shaped(widened(g, logits), (rows.tensor.shape[0], logits.tensor.shape[-1]))

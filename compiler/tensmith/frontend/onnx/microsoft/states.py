@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
+from tensmith.frontend.source import Unsupported
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 
@@ -15,7 +16,7 @@ _EXTRAS = ("state_update_capacity", "state_length", "input_channel_offset", "inp
 
 def _check_unset(n: Node, *names: str) -> None:
     if name := next(filter(n.__getitem__, names), None):
-        raise CompileError(f"its attribute '{name}' is only supported as 0")
+        raise Unsupported(f"its attribute '{name}' is only supported as 0")
 
 
 @declares(

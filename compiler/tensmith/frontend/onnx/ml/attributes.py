@@ -6,6 +6,7 @@ import numpy as np
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node
+from tensmith.frontend.source import Unsupported
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import Array
@@ -24,5 +25,5 @@ def array_in(g: Graph, n: Node, *names: str, default: Array | None = None) -> Ar
     if default is not None:
         return default
     if any(name.endswith("_strings") for name in n.attributes):
-        raise CompileError("there are no strings")
+        raise Unsupported("there are no strings")
     raise CompileError(f"it lacks the attribute '{names[0]}'")

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
+from tensmith.frontend.source import Unsupported
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import F32, I64, Array
@@ -34,7 +35,7 @@ def transformed(g: Graph, scores: Value, transform: str) -> Value:
         case "SOFTMAX_ZERO":
             is_zero = g.compare(g.abs(scores), _COUNTS_AS_ZERO, kind="le")
             return g.softmax(g.select(is_zero, -np.inf, scores), axis=1)
-    raise CompileError(f"the post_transform '{transform}' is not supported")
+    raise Unsupported(f"the post_transform '{transform}' is not supported")
 
 
 def label_at(g: Graph, labels: Array, index: Value) -> Value:
@@ -58,6 +59,6 @@ def _linear_classifier(g: Graph, n: Node, x: Value) -> list[Value]:
     labels = array_in(g, n, "classlabels_ints")
     scores = _scores(g, n, x, len(n["intercepts"] or labels))
     if scores.tensor.shape[1] != len(labels):
-        raise CompileError("one score for two classes is not supported")
+        raise Unsupported("one score for two classes is not supported")
     best = g.reduce(scores, kind="argmax", axes=[1])
     return [label_at(g, labels, best), transformed(g, scores, n["post_transform"])]

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
+from tensmith.frontend.source import Unsupported
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import F32, F64, I32, Array
@@ -181,7 +182,7 @@ def _classifier(g: Graph, n: Node, x: Value) -> list[Value]:
     score = _with_base(g, n, _scores(g, replace(forest, targets=0 * forest.targets), x, 1, "SUM"))
     is_one = len(labels) == 2 and not forest.targets.any() and score.tensor.shape[1] == 1
     if not is_one or n["post_transform"] not in ("NONE", "LOGISTIC"):
-        raise CompileError(
+        raise Unsupported(
             "for two classes, only one score that is left as it is or logistic is supported"
         )
     is_margin = bool(forest.weights.min() < 0)

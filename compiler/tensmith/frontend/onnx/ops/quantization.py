@@ -8,6 +8,7 @@ from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.encodings import Encoded, decoded, encoded, encoding_of
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
 from tensmith.frontend.onnx.types import ENCODING_OF_CODE, Encoding, element_coded
+from tensmith.frontend.source import Unsupported
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.products.linear_quantization import spread
@@ -109,7 +110,7 @@ def _dequantize(
 def _dequantize_packed(g: Graph, n: Node, x: Value) -> Value:
     known = {f"gguf:{name}": element for name, element in QUANTIZED.items()}
     if n["format"] not in known:
-        raise CompileError(f"of its formats, only {', '.join(known)} are supported")
+        raise Unsupported(f"of its formats, only {', '.join(known)} are supported")
     type = TensorType(tuple(n["shape"]), known[n["format"]])
     if not type.rank or type.shape[-1] % type.element.block:
         raise CompileError(f"its rows must be whole blocks of {type.element.block}")

@@ -12,6 +12,7 @@ from tensmith.frontend.broadcasting import aligned
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
 from tensmith.frontend.onnx.types import element_coded
+from tensmith.frontend.source import Unsupported
 from tensmith.frontend.symbolic import is_likely_nonnegative
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition, normal_axes, normal_axis
@@ -46,7 +47,7 @@ def _constant(g: Graph, n: Node) -> Value:
     if isinstance(value, Value):
         return value
     if kind.startswith("value_string"):
-        raise CompileError("there are no strings")
+        raise Unsupported("there are no strings")
     return g.literal(np.array(value, np.float32 if kind.startswith("value_float") else np.int64))
 
 
