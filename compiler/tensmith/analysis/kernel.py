@@ -257,7 +257,8 @@ class Kernel:
     def choices(self) -> Mapping[Op, Op]:
         """Each select by the index, as a concat or a pad has, with its `kernel.holds`."""
         selects = ((op, op.operands[0].op) for op in self.ops if op.name == "graph.select")
-        return {op: holds for op, holds in selects if holds and holds.name == "kernel.holds"}
+        known = ((op, holds) for op, holds in selects if holds and holds in self.accesses)
+        return {op: holds for op, holds in known if holds.name == "kernel.holds"}
 
     def decided(self, at: Mapping[str, Size]) -> dict[Op, Value]:
         """Those whose conditions are numbers at a point, with the operand that each gives."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.analysis.bounds import size_held_by
+from tensmith.analysis.bounds import Bounds, size_held_by
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense, identity
 from tensmith_dialect.errors import CompileError, InputError
@@ -67,6 +67,7 @@ class Contents(Guards):
         self.counters: set[Value] = set()  # the numbers of loops' steps
         self.known: dict[Value, Array] = {}
         self.deciding: list[Size] = []  # the guesses that have chosen a branch
+        self._bounds = Bounds()
         self._originals: dict[Hashable, Value] = {}
 
     @contextlib.contextmanager
@@ -163,14 +164,14 @@ class Contents(Guards):
         """A tensor's one element as a size."""
         return self.sizes_in(with_shape(self, value, ()))[0]
 
-    def counted(self, number: Value, cause: Undecided | None = None) -> Size:
+    def counted(self, number: Value, cause: Undecided | None = None, suffix: str = "") -> Size:
         """A `tensor<i64>` as a late size. A negative number counts as 0."""
         held = size_held_by(number, {})
         if held is not None and sizes.clamps_in(held) <= SLICEABLE_CLAMPS:
             return Ranges().simplify(sizes.maximum(held, 0))
 
         def bind() -> Size:
-            size = self.late_size(cause)
+            size = self.late_size(cause, suffix)
             self.create(flow.BIND, [number], {"name": str(size), "clamp": True})
             return self.pinned(size)
 
@@ -213,9 +214,10 @@ class Contents(Guards):
     def _signed(self, number: Value, cause: Undecided | None) -> Size:
         """No size is negative, so a number is the difference of two. Mostly the second is 0."""
         above = self.counted(number, cause)
-        if number in self.counters:
+        if number in self.counters or self._bounds.lies_in(number, 0, I64.limits[1]):
             return above
-        below = self.counted(self.graph("neg", self.graph("max", number, _FAR_BELOW)), cause)
+        negated = self.graph("neg", self.graph("max", number, _FAR_BELOW))
+        below = self.counted(negated, cause, "_negated")
         if self.assumes(0, below):
             return above
         if sizes.substitute(below, self.example) != 0:

@@ -41,9 +41,9 @@ class Guards(Builder):
         self.late: dict[str, Undecided | None] = {}
         self.guesses: list[Size] = []  # each slack whose sign was taken as likely
 
-    def late_size(self, cause: Undecided | None = None) -> Size:
+    def late_size(self, cause: Undecided | None = None, suffix: str = "") -> Size:
         """It is named after its node, so that the name means the same in every variant."""
-        size = self.fresh_size(f"{_STEM}{self.location.line if self.location else ''}")
+        size = self.fresh_size(f"{_STEM}{self.location.line if self.location else ''}{suffix}")
         self.late[str(size)] = cause
         return size
 
