@@ -48,12 +48,13 @@ def _whole(
         if any(isinstance(layer, torch.nn.BatchNorm2d) for layer in network.modules()):
             calibrated(network)
         # An exporter takes an example's size of 1 for a constant.
-        pairs = {n: lambda r, draw=draw: draw(r).repeat(2, axis=0) for n, draw in inputs.items()}
+        batch = 2 if 0 in free else 1
+        examples = {n: lambda r, draw=draw: draw(r).repeat(batch, 0) for n, draw in inputs.items()}
         axes = {
             n: {a: f"{size}_decoded" if a and "decoder" in n else size for a, size in free.items()}
             for n in inputs
         }
-        trace(path, network, forward, pairs, axes, dynamo)
+        trace(path, network, forward, examples, axes, dynamo)
 
     return model(name, write, inputs, _TARGET)
 
@@ -160,7 +161,7 @@ _ALL = (
         "mamba",
         "MambaForCausalLM",
         {"input_ids": integers(1, 32, high=20000)},
-        {0: "B"},
+        {},  # tracing unrolls its scan
         vocab_size=_VOCABULARY,
         **_TWO,
     ),

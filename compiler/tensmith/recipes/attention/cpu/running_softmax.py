@@ -196,7 +196,7 @@ class OnlineSoftmax:
             added = summing.across_lanes(total[0])
             self.totals.store(0, row, self.totals.load(0, row) * factor + added)
             found[0] |= added.ne(0)
-            for at in b.range(task.columns.most // lanes, hint="v"):
+            for at in b.range(sizes.ceildiv(task.columns.count, lanes), hint="v"):
                 earlier = task.sums.load(row, at * lanes, lanes)
                 task.sums.store(row, at * lanes, earlier * factor)
         return found[0]

@@ -29,6 +29,8 @@ from .register_tile import Fetch, multiply, steps_per_turn
 
 # A's element at a row of the block and a step of the current block of k.
 _Left = Callable[[Size, Size], Var]
+# A tile of its own adds a quarter to a kernel's code, and has to save a twentieth of its time.
+_WASTED_SHARE = 20
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,9 @@ class BlockProduct(AtPoint):
         def run(own: RegisterTile, rows: Sequence[Size], panel: Size, fetch: Fetch | None) -> None:
             start = panels.start(panel)
             # A short tile runs too seldom to be worth as much code. So does a loop of two turns.
-            steps = max(steps_per_turn(tile) // (1 if own == tile else 2), 1)
+            steps = max(
+                steps_per_turn(replace(own, rows=tile.rows)) // (1 if own == tile else 2), 1
+            )
             steps = 1 if b.ranges.nonnegative(3 * steps - 1 - depth.most) else steps
 
             def a(row: int, k: Size) -> Var:
@@ -150,21 +154,45 @@ class BlockProduct(AtPoint):
                 return b.load(panels.buffer, at, tile.lanes).convert(element)
 
             sums = multiply(self.origin.frame, own, element, depth.count, a, right, steps, fetch)
-            self._accumulate(number, rows[0], panel * tile.columns, tile.vectors, sums)
+            self._accumulate(number, rows[0], panel * tile.columns, own.vectors, sums)
 
-        for panel in b.range(sizes.ceildiv(self.columns.count, tile.columns), hint="panel"):
+        def begin(panel: Size) -> Callable[[Size, int, Size, int], None] | None:
             panels.prepare(panel)
-            ahead = self._next_panel(panels.source, depth, panel) if panels.source else None
+            return self._next_panel(panels.source, depth, panel) if panels.source else None
+
+        def clamped(first: Size, rows: int) -> list[Size]:
+            """Rows past the end repeat the last one, and their sums are never read."""
+            return [first, *(sizes.minimum(first + row, count - 1) for row in range(1, rows))]
+
+        narrow = self._last_tile()
+        wide = sizes.ceildiv(self.columns.count - (narrow.columns if narrow else 0), tile.columns)
+        for panel in b.range(wide, hint="panel"):
+            ahead = begin(panel)
             for at in b.range(whole, hint="tile"):
                 rows = [at * tile.rows + row for row in range(tile.rows)]
                 self._fetch_for_tile(number, rows, panel * tile.columns)
                 run(tile, rows, panel, partial(ahead, at, self.fetching_tiles) if ahead else None)
             for at in b.range(sizes.ceildiv(count - whole * tile.rows, short.rows), hint="tile"):
-                first = whole * tile.rows + at * short.rows
-                # Rows past the end repeat the last one, and their sums are never read.
-                rows = [first, *(sizes.minimum(first + r, count - 1) for r in range(1, short.rows))]
+                rows = clamped(whole * tile.rows + at * short.rows, short.rows)
                 # A few tall tiles do not fetch the next panel to its end.
                 run(short, rows, panel, partial(ahead, 1 - at, 2) if ahead else None)
+        if narrow:
+            for _ in b.when(self.columns.count - wide * tile.columns - 1):
+                ahead = begin(panel := b.let("last", wide, 0))
+                for at in b.range(sizes.ceildiv(count, tile.rows), hint="tile"):
+                    rows = clamped(at * tile.rows, tile.rows)
+                    self._fetch_for_tile(number, rows, panel * tile.columns)
+                    fetch = partial(ahead, at, self.fetching_tiles) if ahead else None
+                    run(narrow, rows, panel, fetch)
+
+    def _last_tile(self) -> RegisterTile | None:
+        """One for the last panel, if the vectors that it leaves empty are worth the code."""
+        tile, columns = self.tile, self.kernel.extents[f"${self.columns.axis}"]
+        if not isinstance(columns, int):
+            return replace(tile, vectors=1) if tile.vectors > 1 else None
+        empty = -columns % tile.columns // tile.lanes
+        is_worth = empty * tile.lanes * _WASTED_SHARE >= columns > 0
+        return replace(tile, vectors=tile.vectors - empty) if is_worth else None
 
     def _next_panel(
         self, read: Op, depth: Span, panel: Size
