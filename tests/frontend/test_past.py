@@ -119,6 +119,27 @@ def test_a_branch_that_ignores_the_past_starts_it_anew():
     assert talk.length == 92
 
 
+def test_group_query_attention_with_sequences_of_different_lengths():
+    source = model(
+        f"""(float[B, T, 64] x, int32[B] last, int64[B, L] mask, {PAIR}) => (y, k, v) {{
+          shape = Shape<start = 1>(mask)  longest = Cast<to = 6>(shape)
+          y, k, v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>
+            (x, "", "", pk, pv, last, longest) }}"""
+    )
+    source.opset_import.add(domain="com.microsoft", version=1)
+    plain, program = tensmith.compile(source), tensmith.compile(source, keep_past=True)
+    assert_in_place(program)
+    talk, past, last = program.conversation(), [normal(2, 2, 0, 8)] * 2, np.int32([4, 2])
+    for tokens in 5, *[1] * 70:
+        x, mask = normal(2, tokens, 64, seed=last[0]), np.ones((2, last[0] + 1), np.int64)
+        y, *past = plain(x, last, mask, *past)
+        assert_same_bits(talk(x, last, mask), y)
+        last = last + 1
+    assert_same_bits(talk.past["pk"][0], past[0][0])
+    with pytest.raises(InputError, match="index 75 is out of range"):
+        talk(x, last, mask)
+
+
 def test_conversations_are_independent_and_can_be_cut_copied_and_reordered(program):
     x = normal(2, 2, 5, 8)
     one, other = program.conversation(), program.conversation()

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensmith.analysis.index_maps import pieces, view_source
-from tensmith.graph.simplify.fold import literal_of
+from tensmith.graph.simplify.fold import literal_of, made_by
 from tensmith.graph.simplify.slice_pushdown import axes_along
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.flow import IF, yields_of
-from tensmith_dialect.ops.movement.views import BIJECTIONS, RESHAPES, VIEWS
+from tensmith_dialect.ops.movement.views import BIJECTIONS, RESHAPES, VIEWS, pad_widths
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.views import with_shape
@@ -47,13 +47,31 @@ class Past:
     def starts(self, present: Value) -> bool:
         """Whether `present` is this with rows appended. It may be taken apart for that and put
         together again, as keys and values in one tensor are."""
-        type, other, ranges = self.value.tensor, present.tensor, Ranges()
+        return self._has_cells_in(present) and self._is_joined(present, self.axis)
+
+    def is_scattered_into(self, present: Value) -> bool:
+        """Whether `present` is this with zeros appended, and then some cells replaced. So it is
+        where each sequence of a batch has a length of its own."""
+        scatter, rank = made_by(present, "graph.scatter_nd"), self.value.tensor.rank
+        if not scatter or not (pad := made_by(scatter.operands[0], "graph.pad")):
+            return False
+        if len(pad.operands) > 1 or pad["mode"] != "constant" or pad.result.tensor.rank != rank:
+            return False
+        widths = pad_widths(pad.attributes, rank)
+        (before, after), others = widths.pop(self.axis), {*widths} - {(0, 0)}
+        grows = before == 0 != after and Ranges().nonnegative(after) and not others
+        has_rows = sizes.evaluate(scatter.operands[1].tensor.shape[-1], {}) > self.axis
+        return grows and has_rows and self._has_cells_in(pad.operands[0])
+
+    def _has_cells_in(self, value: Value) -> bool:
+        """Whether `value` has each of its cells at the same index."""
+        type, other, ranges = self.value.tensor, value.tensor, Ranges()
         if (type.rank, type.element) != (other.rank, other.element):
             return False
         for axis, size in enumerate(type.shape):
             ranges = ranges.below(f"$i{axis}", size)
         cell = tuple(sizes.symbol(f"$i{axis}") for axis in range(type.rank))
-        return self._is_joined(present, self.axis) and self._is_cell(present, cell, cell, ranges)
+        return self._is_cell(value, cell, cell, ranges)
 
     def _is_joined(self, value: Value, axis: int) -> bool:
         """Whether each line along the axis comes from a concat whose first part is as long."""
@@ -130,6 +148,6 @@ def past_of(present: Value) -> Past | None:
         while (op := first.op) and op.operands and not op.regions:
             first = op.operands[0]
         for axis in range(first.tensor.rank if op is None else 0):
-            if (past := Past(first, axis)).starts(value):
+            if (past := Past(first, axis)).starts(value) or past.is_scattered_into(value):
                 return past
     return None

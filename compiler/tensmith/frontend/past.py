@@ -26,7 +26,11 @@ class KeepingPast(Source):
     ) -> None:
         check_type("keep_past", wanted, bool | Mapping, "True, or a mapping of inputs to outputs")
         self._source, self._entry, self.seed = source, entry, source.seed
-        function = self._flat(import_variant(source, options, entry=entry).module).entry
+        self.encodings = source.encodings
+        # Without pairs it is the source as it stands, which shows them.
+        self._pairs: dict[str, tuple[str, int]] = {}
+        super().__init__(source.name, source.weights, source.inputs)
+        function = import_variant(self, options, entry=entry).module.entry
         self._pairs = _pairs(function, wanted if isinstance(wanted, Mapping) else None)
         _check_lengths(function, self._pairs, options, is_renamed=bool(source.inputs))
         inputs = {name: type for name, type in source.inputs.items() if name not in self._pairs}
@@ -35,19 +39,20 @@ class KeepingPast(Source):
             assert isinstance(type, TensorType)
             inputs[name] = with_length(type, axis, sizes.symbol(PAST_CAPACITY))
         inputs |= {PAST_LENGTH: marker_type(sizes.symbol(PAST_LENGTH))} if inputs else {}
-        super().__init__(source.name, source.weights, inputs)
-
-    def _flat(self, module: Module) -> Module:
-        if self._entry is not None:
-            module = module.with_entry(self._entry.removeprefix("@"))
-        return inline.run(module, Options()) if len(module.functions) > 1 else module
+        self.inputs = inputs
 
     def module(self, facts: Facts) -> Module:
         """The source sees each past with the one length, whatever it called that."""
         types = {name: facts.inputs[name] for name in self._source.inputs if name in facts.inputs}
         for name, (_, axis) in self._pairs.items() if types else ():
             types[name] = with_length(types[name], axis, facts.inputs[PAST_LENGTH].shape[0])
-        module = self._flat(self._source.module(replace(facts, inputs=types)))
+        kept = frozenset(self._pairs or types)
+        module = self._source.module(replace(facts, inputs=types, kept=kept))
+        if self._entry is not None:
+            module = module.with_entry(self._entry.removeprefix("@"))
+        module = inline.run(module, Options()) if len(module.functions) > 1 else module
+        if not self._pairs:
+            return module
         return module.with_functions(with_buffers(module.entry, self._pairs))
 
 

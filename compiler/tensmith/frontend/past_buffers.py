@@ -20,8 +20,8 @@ from tensmith_dialect.ir import Block, Function, Op, Port, Value
 from tensmith_dialect.ops.flow import IF, YIELD, run_time_names
 from tensmith_dialect.signature import PAST_CAPACITY, PAST_LENGTH
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I1, TensorType
-from tensmith_dialect.views import with_shape
+from tensmith_dialect.types import I1, I64, TensorType
+from tensmith_dialect.views import cast, with_shape
 
 from .appends import Past, alternatives, appended_rows, is_concat_along
 
@@ -47,11 +47,41 @@ class _Cache:
         rows = b.graph("slice", buffer, axes=[axis], starts=[0], ends=[shape[axis]])
         return with_shape(b, rows, shape)
 
+    def makes(self, present: Value) -> bool:
+        """Whether the buffer can stand for it, so that its readers need no tensor of their own."""
+        is_concat = is_concat_along(present, self.past.axis) and self.past.starts(present)
+        return is_concat or self.past.is_scattered_into(present)
+
     def holding(self, b: Builder, present: Value) -> Value:
-        axis, is_longer = self.past.axis, self.past.starts(present)
-        rows = appended_rows(b, present, axis) if is_longer else b.current(present)
-        start = b.graph("size", of=self.past.length if is_longer else 0)
-        return b.graph("dynamic_update", self.buffer, rows, start, axis=axis)
+        if self.past.is_scattered_into(present):
+            return self._scattered(b, present)
+        if self.past.starts(present):
+            return self._written(b, appended_rows(b, present, self.past.axis), self.past.length)
+        return self._written(b, b.current(present), 0)
+
+    def _written(self, b: Builder, rows: Value, start: Size) -> Value:
+        at = b.graph("size", of=start)
+        return b.graph("dynamic_update", self.buffer, rows, at, axis=self.past.axis)
+
+    def _scattered(self, b: Builder, present: Value) -> Value:
+        """The index is checked against the present, which ends before the buffer does."""
+        type, axis, scatter = present.tensor, self.past.axis, present.op
+        assert scatter is not None
+        _, index, updates = map(b.current, scatter.operands)
+        count, length = sizes.evaluate(index.tensor.shape[-1], {}), type.shape[axis]
+        columns = [
+            *b.create(
+                "graph.split", [cast(b, index, I64)], {"axis": -1, "split": [1] * count}
+            ).results
+        ]
+        columns[axis] = b.graph("check_index", columns[axis], size=length)
+        added = with_length(type, axis, length - self.past.length)
+        zeros = b.graph("broadcast", b.scalar(0, type.element), shape=added.shape)
+        longer, index = (
+            self._written(b, zeros, self.past.length),
+            b.graph("concat", *columns, axis=-1),
+        )
+        return b.create(scatter.name, [longer, index, updates], scatter.meaning).result
 
 
 class _Rewriting:
@@ -84,7 +114,7 @@ class _Rewriting:
         if op.name == IF and self._passed(op):
             return self._branch(b, op, operands)
         for cache in self.caches.get(op.results[0], ()) if op.results else ():
-            if is_concat_along(op.results[0], cache.past.axis) and cache.past.starts(op.result):
+            if cache.makes(op.results[0]):
                 buffer = self.filled[op.result, cache] = cache.holding(b, op.result)
                 return [cache.seen_as(b, buffer, op.result.tensor.shape)]
         return None
@@ -162,9 +192,10 @@ def with_buffers(function: Function, pairs: Mapping[str, tuple[str, int]]) -> Fu
 
     outputs = [port for port in function.outputs if results[port.name] not in presents.values()]
     inputs = {port: value for port, value in arguments.items() if port.name not in pairs}
+    ports = {port.name: port for port in function.inputs}
     for name, (cache, _) in named.items():
-        inputs[Port(name, donate=len(outputs))] = cache.buffer
-        outputs.append(Port(pairs[name][0]))
+        inputs[replace(ports[name], donate=len(outputs))] = cache.buffer
+        outputs.append(replace(ports[name], name=pairs[name][0]))
     inputs[Port(PAST_LENGTH)] = Value(marker_type(cache.past.length), PAST_LENGTH)
     inputs = dict(sorted(inputs.items(), key=lambda input: input[0].seed))
     body = Block([*inputs.values()], [*b.ops, *body.ops])

@@ -54,6 +54,8 @@ class Facts:
     failures: Sequence[Failure] = ()
     reversed: frozenset[Size] = frozenset()  # the guesses that have led to a fault
     fallback: str = "none"  # the provider of what has no importer
+    # The inputs that `keep_past` may update in place. Their unused rows need not be cleared.
+    kept: frozenset[str] = frozenset()
 
 
 class Undecided(Exception):

@@ -41,8 +41,9 @@ class _Step:
         """The next cache, the rows to attend to, and the position of each of those."""
         g, (batch, heads, capacity, _) = self.g, past.tensor.shape
         length = sizes.maximum(capacity, self.longest)
-        is_kept = g.compare(g.positions(length, 2, 4), self.start, kind="lt")
-        kept = g.select(is_kept, resized(g, past, 2, length), 0)
+        kept = resized(g, past, 2, length)
+        if g.inputs.get(past) not in g.facts.kept:
+            kept = g.select(g.compare(g.positions(length, 2, 4), self.start, kind="lt"), kept, 0)
         coordinates = g.positions(batch, 0, 4), g.positions(heads, 1, 4), self.places
         rows = (g.broadcast(each, shape=(batch, heads, self.tokens, 1)) for each in coordinates)
         present = g.scatter_nd(kept, g.concat(*rows, axis=3), new)
