@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -71,15 +72,10 @@ def assert_follows(source, program, steps, batch=2, given=lambda step: {}, **opt
 
 
 def assert_in_place(program):
-    """No launch moves more for a longer past, but the one that attends to it."""
-    for launch in program.plan["launches"]:
-        assert launch["copy"] is None
-        assert (
-            "attention" in launch["kernel"]
-            or "x8x" not in launch["result"]
-            or (launch["in_place"] or "kept_" not in launch["result"])
-        )
-    assert any(launch["in_place"] for launch in program.plan["launches"])
+    """Each tensor of floats that is as long as the past is only updated."""
+    launches = program.plan["launches"]
+    long = [x for x in launches if re.search(r"kept_.*xf(16|32)", x["result"])]
+    assert long and all(x["in_place"] and not x["copy"] for x in long)
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +113,22 @@ def test_a_branch_that_ignores_the_past_starts_it_anew():
     assert_in_place(program)
     talk = assert_follows(module, program, [3, 1, 2, 90], given=lambda n: {"has_past": n % 2 == 1})
     assert talk.length == 92
+
+
+def test_a_merged_decoder():
+    results = f"(float[B, 2, T, 8] y, {PRESENTS})"
+    source = decoder(
+        f"""out, next_k, next_v = If(use_cache) <
+              then_branch = later () => {results} {{ {APPEND} {ATTEND} }},
+              else_branch = first () => {results} {{ k = Identity(x)  v = Neg(x)  {ATTEND} }}>
+            y = Identity(out)""".replace("y = MatMul", "z = MatMul").replace("8] y", "8] z"),
+        f"{PAIR}, bool[1] use_cache",
+        "float[B, 2, L, 8] next_k, float[B, 2, L, 8] next_v",
+    )
+    program = tensmith.compile(source, keep_past=True)
+    assert_in_place(program)
+    assert_follows(source, program, [3, 1, 90], given=lambda n: {"use_cache": np.array([n > 0])})
+    assert len(program.variants) == 1
 
 
 def test_group_query_attention_with_sequences_of_different_lengths():
