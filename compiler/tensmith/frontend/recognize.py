@@ -1,4 +1,4 @@
-"""Names the ops that exporters spell out: norms, GELU, SiLU and log-softmax.
+"""Names the ops that exporters spell out: norms, GELU, SiLU, log-softmax and atan2.
 
 A model means the op, so it gets the op's kernel and numerics however it was exported.
 IR text is never read this way: there, each `+ - * / sqrt` keeps its own rounding.
@@ -88,12 +88,42 @@ def _named(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
     start, found = len(b.ops), None
     if op.name == "graph.sub":
         found = _log_softmax(b, *operands)
+    elif op.name == "graph.select":
+        found = _angle(b, *operands)
     elif op.name in ("graph.mul", "graph.div") and op.result.tensor.element.is_float:
         found = _norm(b, op.name, operands) or _gated(b, op.name, operands)
     if found and found.type != op.result.type:  # a number of higher rank has broadcast it
         del b.ops[start:]
         return None
     return found
+
+
+def _angle(b: Builder, is_left: Value, turned: Value, plain: Value) -> Value | None:
+    """atan(y / x), and half a turn more or less where x < 0. Unlike the atan2 that it stands for,
+    it is NaN at the origin and -pi on the negative axis, where spectra have bins."""
+
+    def is_sign(flag: Value, value: Value, *kinds: str) -> bool:
+        op = made_by(flag, "compare")
+        return bool(
+            op and op["kind"] in kinds and op.operands[0] is value and _number(op.operands[1]) == 0
+        )
+
+    def is_turn(value: Value, name: str) -> bool:
+        op = made_by(value, name)
+        return bool(
+            op and op.operands[0] is plain and _is_about(_number(op.operands[1]), math.pi, plain)
+        )
+
+    arc, choice = made_by(plain, "atan"), made_by(turned, "select")
+    if not (arc and choice and (slope := made_by(arc.operands[0], "div"))):
+        return None
+    (y, x), (is_above, more, less) = slope.operands, choice.operands
+    is_angle = is_sign(is_left, x, "lt") and is_sign(is_above, y, "gt", "ge")
+    return (
+        b.graph("atan2", y, x)
+        if is_angle and is_turn(more, "add") and is_turn(less, "sub")
+        else None
+    )
 
 
 def _gated(b: Builder, name: str, operands: Sequence[Value]) -> Value | None:

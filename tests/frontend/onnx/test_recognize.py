@@ -92,3 +92,19 @@ def test_attention_is_one_blocked_kernel_and_gives_zeros_for_a_row_with_no_key(n
     y = program(**given, mask=mask)
     assert not y[:, :, 0].any()
     np.testing.assert_allclose(y, tensmith.interpret(source, {**given, "mask": mask}), atol=1e-5)
+
+
+@pytest.mark.parametrize(("turn", "is_named"), [(np.pi, True), (3.0, False)])
+def test_an_angle_is_what_its_source_computes(turn, is_named):
+    source = model(
+        """(float[N] y, float[N] x) => (z) {
+          slope = Div(y, x)  arc = Atan(slope)  above = Greater(y, zero)  left = Less(x, zero)
+          more = Add(arc, turn)  less = Sub(arc, turn)  turned = Where(above, more, less)
+          z = Where(left, turned, arc) }""",
+        zero=np.float32(0),
+        turn=np.float32(turn),
+    )
+    assert (ops_in(source) == ["atan2"]) == is_named
+    if is_named:
+        y, x = np.float32([[0, 0, 1, -1, 2], [0, -1, -1, -1, 0]])
+        np.testing.assert_allclose(tensmith.compile(source)(y, x), np.arctan2(y, x), atol=1e-6)
