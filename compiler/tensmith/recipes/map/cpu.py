@@ -123,12 +123,14 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
     down = [axis for axis in outer if any(kernel.stride(op, axis) == 1 for op in strided)][-1:]
     rows = contiguous_run(kernel, outer[: outer.index(down[0]) + 1]) if down else outer
     batch = [axis for axis in outer if axis not in rows]
+    together = _TILE_ROWS if down else 1
     if down and batch and sizes.at_most(kernel.count(rows), MAX_TILE - 1):
-        # So few rows make no tile. They read the same lines, so they follow each other.
-        rows, batch, down = [*batch, *rows], [], []
+        # So few rows make no tile. They read the same lines, so a task takes them together.
+        together = sizes.limit(sizes.round_up(_TILE_ROWS, kernel.count(rows)))
+        rows, batch = [*batch, *rows], []
     elif down and 2 * sizes.limit(kernel.count(columns)) < lanes:
         # Tiles would be mostly empty, as with an image's three colours: load along, store apart.
-        rows, columns, down = columns, rows, []
+        rows, columns, together = columns, rows, 1
     groups, plane = {"g": batch, "r": rows, "c": columns}, contiguous_run(kernel, outer)
     in_planes = {"g": outer[: len(outer) - len(plane)], "r": plane, "c": columns}
     lanes = power_of_two_for(sizes.limit(kernel.count(columns)), 2, lanes)
@@ -138,7 +140,7 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
     frame = frame.regroup(**in_planes) if padding else grouped
     batches, height, width = frame.kernel.extents.values()
 
-    sides = ("r", height, _TILE_ROWS if down else 1), ("c", width, lanes)
+    sides = ("r", height, together), ("c", width, lanes)
     grid, g, block, along = deal_blocks(b, batches, *sides, schedule.task_elements)
     if padding:
         padding.write(frame.at(g=g), block, along, lanes)

@@ -157,17 +157,13 @@ class Strip(AtPoint):
         for number in b.range(reduction.blocks, hint="block"):
             count = block_of(b, "count", length, block, number)
             # In a short block no chain has a second link, and some have none.
-            is_short = sizes.at_most(count, LANES)
+            is_short = isinstance(count, int) and 0 < count <= LANES
             used = sizes.minimum(sizes.maximum(count, 1), LANES)
-            if count == 0 or not isinstance(count, int):
-                self.fill(chains, 0, nothing)
+            for chain in () if is_short else b.range(used, hint="chain"):
+                self.fill(chains, chain, nothing)
             for k in b.range(count, hint="k"):
                 for at, x in terms(block * number + k):
-                    before = nothing
-                    if not is_short:
-                        before = b.select(
-                            b.holds(k - LANES), chains.load(k % LANES, at, lanes), before
-                        )
+                    before = nothing if is_short else chains.load(k % LANES, at, lanes)
                     chains.store(k % LANES, at, reduction.join(before, x))
             if not isinstance(used, int):
                 self._join_chains(reduction, chains, used)
