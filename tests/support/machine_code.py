@@ -9,8 +9,8 @@ from tensmith.driver import lower_module
 from tensmith.options import Options
 
 
-def llvm_of(module):
-    options = Options("default", "x86-64-v3")
+def llvm_of(module, target="x86-64-v3"):
+    options = Options("default", target)
     return source_of(lower_module(module, options), options.target)
 
 

@@ -41,7 +41,13 @@ from tensmith_dialect.verifier import size_names_in
 lane = sizes.symbol(loop.LANE)
 Operand: TypeAlias = "Var | float"
 # From this many lanes on, a few loads and shuffles beat a gather of elements that lie so close.
-_LEAST_SHUFFLED, SHUFFLED_STEPS = 8, (2, 3, 4)
+_LEAST_SHUFFLED, _LONGEST_STEP = 8, 8
+
+
+def is_shuffled(step: Size | None, lanes: int) -> bool:
+    """Whether a vector of elements so far apart is picked from whole ones, with two from each."""
+    is_close = isinstance(step, int) and 2 <= step <= min(lanes // 2, _LONGEST_STEP)
+    return is_close and lanes >= _LEAST_SHUFFLED
 
 
 def run_from(first: Size, lanes: int) -> Size:
@@ -393,8 +399,7 @@ class LoopBuilder:
         step, first = sizes.linear_in(at, loop.LANE) or (0, at)
         lines = [sizes.linear_in(condition, loop.LANE) for condition in where]
         is_even = all(x and isinstance(x[0], int) and not self.varies(x[1]) for x in lines)
-        is_close = step in SHUFFLED_STEPS and lanes >= _LEAST_SHUFFLED
-        if is_close and is_even and not self.varies(first):
+        if is_shuffled(step, lanes) and is_even and not self.varies(first):
             step = sizes.evaluate(step, {})
             # The last vector overlaps another, so that no element beyond the last one is read.
             whole = {}

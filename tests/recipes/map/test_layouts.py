@@ -21,7 +21,7 @@ NARROW = [
     ("%y = graph.transpose %x", "3x[N]xcomplex<f32>", "[N]x3xcomplex<f32>"),
     ("%y = graph.transpose %x {perm = [0, 2, 1]}", "[M]x4x[N]xui8", "[M]x[N]x4xui8"),
     ("%y = graph.pad %x {pads = [2, 0, 1, 0]}", "[N]x3xf32", "[N+3]x3xf32"),
-    ("%y = graph.pad %x {pads = [0, 1, 0, 0]}", "[N]x3xi1", "[N]x4xi1"),
+    ("%y = graph.transpose %x", "3x[N]xi1", "[N]x3xi1"),
 ]
 
 
@@ -53,3 +53,18 @@ def test_a_tiled_matrix_is_copied_as_one_run():
     module = module_of(f"{body}; return %y", "[3*N]x[M]xf32", x="[N]x[M]xf32")
     checked(body, "[N]x[M]xf32", "[3*N]x[M]xf32")
     assert "M*N-8192*$column_block" in str(tensmith.run_passes(module, "decompose,fuse,lower"))
+
+
+def test_a_row_computes_only_its_own_part_of_a_concat():
+    body = "%a = graph.sqrt %x; %b = graph.neg %x; %y = graph.concat %a, %x, %b {axis = 1}"
+    code = checked(body, "2x[M]x[N]xf32", "2x[3*M]x[N]xf32")
+    assert "llvm.sqrt" in code and not re.search(r"select .* x float>", code)
+
+
+@pytest.mark.parametrize("columns", [5, 7])
+def test_a_few_columns_are_picked_by_shuffles(columns):
+    module = module_of(
+        "%y = graph.transpose %x; return %y", f"{columns}x[N]xf32", x=f"[N]x{columns}xf32"
+    )
+    assert_computes(tensmith.compile(module), Graph(module, {}, 0), {"N": 45})
+    assert "masked.gather" not in llvm_of(module, "x86-64-v4")

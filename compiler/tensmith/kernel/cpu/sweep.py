@@ -72,14 +72,16 @@ def sweep(
     visit: Visit,
     unroll: int = 1,
     aligned: bool = True,
+    tiles: bool = True,
 ) -> None:
     """Calls `visit` all over the rectangle, going down each column in order.
 
     `value` is what `visit` will evaluate. It gets up to `unroll` rows at a time, or a whole tile.
-    Unless it needs `aligned` vectors, one may start at any column, after a partial one.
+    Unless it needs `aligned` vectors, one may start at any column, after a partial one. Without
+    `tiles`, nothing is transposed, and vectors keep their length.
     """
     b, kernel = origin.frame.b, origin.frame.kernel
-    flipped = transposed_reads(kernel, value, rows.axis, columns.axis, lanes)
+    flipped = transposed_reads(kernel, value, rows.axis, columns.axis, lanes) if tiles else []
     ops = [
         *kernel.cone(value),
         *(kernel.full_writes if value in (kernel.root, kernel.written) else ()),

@@ -18,7 +18,7 @@ from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
 
-from .joined import Joined
+from .joined import Joined, rows_by_part
 from .narrow import MAX_COLUMNS, gains_by_zipping, lower_zipped
 from .padded import Padding
 
@@ -64,9 +64,14 @@ def contiguous_run(kernel: Kernel, axes: list[str]) -> list[str]:
     return run
 
 
-def _write(row: Size, column: Size, points: Sequence[Point]) -> None:
-    for point in points:
-        point.write()
+def _sweep(origin: Point, rows: Span, columns: Span, lanes: int) -> None:
+    def write(row: Size, column: Size, points: Sequence[Point]) -> None:
+        for point in points:
+            point.write()
+
+    kernel = origin.frame.kernel
+    tiles = not sizes.at_most(kernel.extents["$r"], min(lanes, MAX_TILE) - 1)
+    sweep(origin, kernel.written, rows, columns, lanes, write, aligned=False, tiles=tiles)
 
 
 def _split_axes(kernel: Kernel) -> tuple[Kernel, list[str]]:
@@ -108,6 +113,24 @@ def _planes(origin: Point, rows: Span) -> Iterator[tuple[Point, Span]]:
         yield in_runs.at(plane=plane), Span("r", first, count)
 
 
+def _beside_a_transpose(
+    kernel: Kernel, outer: list[str], down: str, columns: list[str], schedule: MapSchedule
+) -> tuple[dict[str, list[str]], int]:
+    """The groups of axes where an input runs `down` the rows, and how many rows stay together."""
+    rows = contiguous_run(kernel, outer[: outer.index(down) + 1])
+    batch = [axis for axis in outer if axis not in rows]
+    height, width = kernel.count(rows), kernel.count(columns)
+    fills_task = sizes.smallest(width) * _TILE_ROWS >= schedule.task_elements
+    if batch and sizes.at_most(height, MAX_TILE - 1) and not fills_task:
+        # So few rows make no tile, and a tiny task.
+        together = sizes.limit(sizes.round_up(_TILE_ROWS, height))
+        return {"g": [], "r": [*batch, *rows], "c": columns}, together
+    if 2 * sizes.limit(width) < schedule.lanes:
+        # Tiles would be mostly empty: load along, store apart.
+        return {"g": batch, "r": columns, "c": rows}, 1
+    return {"g": batch, "r": rows, "c": columns}, _TILE_ROWS
+
+
 def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
     (kernel, axes), b, lanes = _split_axes(frame.kernel), frame.b, schedule.lanes
     if (narrow := _as_narrow_rows(kernel, axes)) and gains_by_zipping(narrow, lanes):
@@ -121,19 +144,12 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
         if outer and not plain.is_dense(op, axes[-1], lanes)
     ]
     down = [axis for axis in outer if any(kernel.stride(op, axis) == 1 for op in strided)][-1:]
-    rows = contiguous_run(kernel, outer[: outer.index(down[0]) + 1]) if down else outer
-    batch = [axis for axis in outer if axis not in rows]
-    together = _TILE_ROWS if down else 1
-    if down and batch and sizes.at_most(kernel.count(rows), MAX_TILE - 1):
-        # So few rows make no tile. They read the same lines, so a task takes them together.
-        together = sizes.limit(sizes.round_up(_TILE_ROWS, kernel.count(rows)))
-        rows, batch = [*batch, *rows], []
-    elif down and 2 * sizes.limit(kernel.count(columns)) < lanes:
-        # Tiles would be mostly empty, as with an image's three colours: load along, store apart.
-        rows, columns, together = columns, rows, 1
-    groups, plane = {"g": batch, "r": rows, "c": columns}, contiguous_run(kernel, outer)
+    groups, together = {"g": list[str](), "r": outer, "c": columns}, 1
+    if down:
+        groups, together = _beside_a_transpose(kernel, outer, down[0], columns, schedule)
+    plane = contiguous_run(kernel, outer)
     in_planes = {"g": outer[: len(outer) - len(plane)], "r": plane, "c": columns}
-    lanes = power_of_two_for(sizes.limit(kernel.count(columns)), 2, lanes)
+    lanes = power_of_two_for(sizes.limit(kernel.count(groups["c"])), 2, lanes)
     grouped = frame.regroup(**groups)
     joined = Joined.of(grouped.kernel, lanes)
     padding = None if strided or joined else Padding.of(kernel, in_planes, lanes)
@@ -147,8 +163,9 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
         return grid
     origin = with_invariants(frame.at(g=g), kernel.written)
     for part, stretch in joined.stretches(origin, along) if joined else [(origin, along)]:
-        for point, span in _planes(part, block):
-            sweep(point, kernel.written, span, stretch, lanes, _write, aligned=False)
+        for in_plane in _planes(part, block):
+            for point, span in [in_plane] if down or joined else rows_by_part(*in_plane):
+                _sweep(point, span, stretch, lanes)
     return grid
 
 

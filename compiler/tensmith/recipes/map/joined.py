@@ -1,4 +1,4 @@
-"""A map whose rows are a concat, as the channels of several images are.
+"""A map of a concat, along its columns, as the channels of several images are, or along its rows.
 
 Under lane masks, every vector would compute every part, and a part that looks positions up would
 gather. So the columns are cut where the parts meet, and each stretch has the code of its own part.
@@ -10,14 +10,51 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tensmith.analysis.kernel import Kernel
+from tensmith.analysis.kernel import Access, Kernel
 from tensmith.kernel.cpu.sweep import Span
 from tensmith.kernel.point import Point
 from tensmith.recipes.points import within
 from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
 
 _MAX_STRETCHES = 16
+
+
+def _is_concat(select: Op) -> bool:
+    """A pad selects a constant."""
+    return all(x.op and x.op.name != "graph.constant" for x in select.operands)
+
+
+def _choice_by_row(kernel: Kernel) -> Op | None:
+    """The `kernel.holds` of the last concat that is still open, and that a whole row shares."""
+    decided = kernel.decided({})
+    for op in reversed(kernel.cone(kernel.written, (), decided)):
+        holds = kernel.choices.get(op) if op not in decided and _is_concat(op) else None
+        if holds and "$c" not in kernel.depends[holds] and not kernel.positions_in(holds):
+            return holds
+    return None
+
+
+def rows_by_part(origin: Point, rows: Span) -> Iterator[tuple[Point, Span]]:
+    """Where the parts lie one below the other: a loop over the rows, with a branch for each."""
+    b, spare = origin.frame.b, iter(range(_MAX_STRETCHES - 1))
+
+    def parts(point: Point) -> Iterator[Point]:
+        kernel = point.frame.kernel
+        if (holds := _choice_by_row(kernel)) is None or next(spare, None) is None:
+            yield point.at()
+            return
+        others = replace(kernel, accesses={**kernel.accesses, holds: Access(0, (-1,))})
+        for is_first in b.branch(b.holds(*point.access(holds)[1])):
+            own = kernel.assuming(kernel.accesses[holds].where)
+            yield from parts(within(point, own if is_first else others))
+
+    if _choice_by_row(origin.frame.kernel) is None:
+        yield origin, rows
+        return
+    for r in (rows.start + row for row in b.range(rows.count, hint="row")):
+        yield from ((point, Span("r", r, 1)) for point in parts(origin.at(r=r)))
 
 
 @dataclass(frozen=True)
@@ -39,7 +76,7 @@ class Joined:
         turns = {
             -(rest // slope) if slope > 0 else rest // -slope + 1
             for op, holds in kernel.choices.items()
-            if all(x.op and x.op.name != "graph.constant" for x in op.operands)  # it is no pad
+            if _is_concat(op)
             for slope, rest in filter(None, map(lines.get, kernel.accesses[holds].where))
         }
         cuts = sorted(at for at in turns if 0 < at < width)

@@ -14,7 +14,7 @@ from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.tasks import deal_blocks
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, is_power_of_two
-from tensmith.loop.builder import SHUFFLED_STEPS, Var, lane
+from tensmith.loop.builder import Var, is_shuffled, lane
 from tensmith.recipes.points import within
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
@@ -23,7 +23,7 @@ from tensmith_dialect.sizes import Size
 # Each column has its own code, and each vector of the result takes a shuffle for each.
 MAX_COLUMNS = 8
 # Cycles for an element of a gather, for a step of a loop, and for an access's mask.
-_GATHERED, _STEP, _MASKED = 4, 2, 2
+_GATHERED, _STEP, _MASKED = 4, 2, 1
 
 
 def _cycles(kernel: Kernel, ops: Sequence[Op], axis: str, filled: int) -> int:
@@ -34,8 +34,7 @@ def _cycles(kernel: Kernel, ops: Sequence[Op], axis: str, filled: int) -> int:
         if op.name != "kernel.read" or kernel.is_dense(op, axis, lanes):
             return op_cycles(op)
         step = kernel.stride(op, axis, lanes)
-        is_shuffled = axis == "$r" and isinstance(step, int) and step in SHUFFLED_STEPS
-        return 2 * sizes.limit(step or 0) if is_shuffled else _GATHERED * filled
+        return 3 * sizes.limit(step or 0) if is_shuffled(step, lanes) else _GATHERED * filled
 
     return sum(of(op) for op in ops if kernel.depends[op])
 
