@@ -10,8 +10,9 @@ from tensmith_dialect.types import DType
 from .description import Target
 
 # Two FMA units with a latency of four need eight chains, and a set of L1 has room for eight rows.
-_NARROW_ROWS = 8
-_FEWEST_ROWS, _MOST_VECTORS = 4, 5
+# With eight rows of two vectors or three, LLVM loads so far ahead in a convolution that it spills.
+_MOST_ROWS = (8, 7, 7, 6, 5)  # for tiles of one vector, two, and so on
+_FEWEST_ROWS = 4
 # A load beside the FMAs takes about so much of one's time.
 _LOAD_TIME = 0.25
 # Layers that share a tile share more of their code, and its epilogue runs in wider vectors.
@@ -48,8 +49,8 @@ def register_tile(target: Target, element: DType, columns: Size | None = None) -
     """
     lanes, registers = target.vectors.lanes(element), target.vectors.registers
     tiles = [
-        RegisterTile(min((registers - 1) // vectors - 1, _NARROW_ROWS), vectors, lanes)
-        for vectors in range(1, _MOST_VECTORS + 1)
+        RegisterTile(min((registers - 1) // vectors - 1, rows), vectors, lanes)
+        for vectors, rows in enumerate(_MOST_ROWS, 1)
     ]
     usual = min((tiles[vectors - 1] for vectors in (1, 2, 4)), key=lambda tile: tile.slowness)
     if not isinstance(columns, int) or columns <= 0:
