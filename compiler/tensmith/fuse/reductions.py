@@ -11,6 +11,7 @@ from __future__ import annotations
 from tensmith.analysis.index_maps import IndexedValue, contracted_extents, contraction_sources
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
+from tensmith_dialect.ops.movement.views import broadcast_index
 from tensmith_dialect.ops.reductions.reduction import reduced_axes
 from tensmith_dialect.sizes import Shape, Size
 
@@ -39,6 +40,11 @@ def contraction_fits(group: Group, element: IndexedValue) -> bool:
     if group.reduced or not _is_plain(group, element):
         return False
     apart = not element.index or _is_apart(group, element.index, -1)
+    op = element.value.op
+    if op and op.name == "graph.matmul" and min(x.tensor.rank for x in op.operands) > 1:
+        # An axis that counts both rows and right matrices would make each row a product of its own.
+        batch = broadcast_index(element.index[:-2], op.operands[1].tensor.shape[:-2])
+        apart &= group.axes_in(batch).isdisjoint(group.axes_in(element.index[-2:-1]))
     return apart and _visits_once(group, element, frozenset(group.extents))
 
 

@@ -32,7 +32,7 @@ _GROUPS_IN_VECTORS = (4, 8)
 _WIDE_LINE, _WIDE_LINE_WITHOUT_MASKS, _LARGE_IMAGE = 24, 96, 512
 # Along a line each tap is a load of its own, and mostly not aligned. With more taps than these,
 # that costs more than converting, unless the channels would leave most lanes idle.
-_TAPS_PER_CONVERSION = 40
+_TAPS_PER_CONVERSION, _COLOURS = 40, 3
 # With fewer channels, a tap is less than a vector or two. The image is then stored with its
 # padding, so that a whole row of taps is one run of memory.
 _FEW_CHANNELS = 16
@@ -97,14 +97,19 @@ def runs_along_lines(op: Op, target: Target) -> bool:
     is_conv = op.name == "graph.conv"
     taps = sizes.product(op.operands[1].tensor.shape[2:] if is_conv else op["kernel_shape"])
     wide = _WIDE_LINE if target.vectors.masked_loads else _WIDE_LINE_WITHOUT_MASKS
-    channels, lanes = sizes.limit(op.result.tensor.shape[1]), target.vectors.lanes(F32)
     return (
         isinstance(taps, int)
         and taps > 1
-        and (taps <= _TAPS_PER_CONVERSION or 2 * channels <= lanes or target.is_simt)
+        and (taps <= _TAPS_PER_CONVERSION or leaves_lanes_idle(op, target) or target.is_simt)
         and (op["strides"] or [1])[-1] <= 2
         and sizes.limit(op.result.tensor.shape[-1]) >= wide
     )
+
+
+def leaves_lanes_idle(op: Op, target: Target) -> bool:
+    """Whether its channels would fill a quarter of a vector at most, as an image's colours do."""
+    most = max(target.vectors.lanes(F32) // 4, _COLOURS)
+    return not target.is_simt and sizes.at_most(op.result.tensor.shape[1], most)
 
 
 def _checks_many_taps(image: Shape, window: Window, target: Target) -> bool:

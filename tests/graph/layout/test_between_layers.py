@@ -126,3 +126,24 @@ def test_a_layer_computes_what_is_cheap_as_it_reads(body, copies):
     shapes = [op.result.tensor.shape for op in maps]
     assert sum(len(x) == 4 and x[0] == 1 < x[1] and x[-1] == 32 for x in shapes) == 1 + copies
     assert_keeps_bits(module, inputs, "cpu")
+
+
+def test_a_few_channels_stay_first_up_to_the_layer_that_needs_them_last():
+    body = """%p = graph.pad %x {axes = [2, 3], pads = [1, 1, 1, 1], mode = "reflect"}
+        %b = graph.conv %p, %blur {group = 3}; %m = graph.max_pool %b {kernel_shape = [2, 2]}
+        %y = graph.conv %m, %w; return %y"""
+    module = module_of(body, "?x?x?x?xf32", x="1x3x4x99xf32", blur="3x1x3x3xf32", w="8x3x2x2xf32")
+    images = [shape for shape in stored_shapes(module) if len(shape) == 4 and shape[1] > 1]
+    assert images[:4] == [(1, 3, 6, 101), (1, 3, 4, 99), (1, 3, 3, 98), (1, 3, 98, 3)]
+    rng = np.random.default_rng(0)
+    shapes = {"x": (1, 3, 4, 99), "blur": (3, 1, 3, 3), "w": (8, 3, 2, 2)}
+    inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    assert_keeps_bits(module, inputs, "cpu")
+
+
+def test_heads_that_become_channels_stay_a_batch_of_matrices():
+    module, _ = around("""%h = graph.reshape %a {shape = [4, 8, 60]}
+        %t = graph.transpose %h {perm = [0, 2, 1]}; %s = graph.matmul %t, %h
+        %o = graph.matmul %h, %s; %r = graph.reshape %o {shape = [1, 32, 6, 10]}
+        %b = graph.add %r, %a""")
+    assert (4, 8, 60) in stored_shapes(module)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from tensmith.passes.discardable import is_external, is_node
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.movement.views import RESHAPES, permutation
+from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS, permutation
 
 
 def moves_channels(op: Op | None, axis: int, to: int) -> bool:
@@ -47,10 +47,14 @@ def downstream(function: Function, images: Collection[Value]) -> set[Value]:
     return found
 
 
-def upstream(function: Function, images: Collection[Value]) -> set[Value]:
-    """These images, and what they come from with the channels on the same axis."""
+def upstream(
+    function: Function, images: Collection[Value], through_views: bool = False
+) -> set[Value]:
+    """These images, and what they come from: with the channels on the same axis, or else
+    `through_views` too, as in a pixel shuffle."""
     found = set(images)
     for op in reversed(function.ops):
         if not found.isdisjoint(op.results) and passes_layout_on(op):
-            found.update(x for x in op.operands if keeps_channels(op, x))
+            passes_any = through_views and op.name in VIEWS
+            found.update(x for x in op.operands if passes_any or keeps_channels(op, x))
     return found
