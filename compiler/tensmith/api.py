@@ -100,7 +100,8 @@ def compile(
             from .frontend.past import KeepingPast  # late: most programs need none of it
 
             opened = KeepingPast(opened, keep_past, options, entry)
-        return Compilation(opened, options, entry, device, threads, timing).program()
+        where = entry, device, threads, timing
+        return opened.program(options, lambda x, given: Compilation(x, given, *where).program())
 
 
 def run_passes(

@@ -8,10 +8,11 @@ leaves, and the values that it asks for by raising `Undecided`.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from tensmith.options import Options
 from tensmith.weights.named import Weights, merged
 from tensmith_dialect.definition import BROADCASTING
 from tensmith_dialect.errors import CompileError, Location
@@ -20,6 +21,7 @@ from tensmith_dialect.ir import Module, fresh_name
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.text.size_syntax import is_size_name
 from tensmith_dialect.types import Array, DType, TensorType
+from tensmith_runtime import Program
 
 from .intermediates import with_intermediates
 
@@ -97,6 +99,10 @@ class Source:
     def module(self, facts: Facts) -> Module:
         """Raises `Undecided` to be asked again with more facts."""
         raise NotImplementedError
+
+    def program(self, options: Options, compile: Callable[[Source, Options], Program]) -> Program:
+        """What a user calls. A source that takes or gives more than tensors wraps its programs."""
+        return compile(self, options)
 
     def outputs(self) -> Declared:
         """What is known of the results while no module has been built."""

@@ -33,7 +33,7 @@ class BackendRep(base.BackendRep):
             results = self.program(*(inputs if isinstance(inputs, list | tuple) else [inputs]))
         arrays = results if isinstance(results, tuple) else (results,)
         named: tuple[Any, ...] = self._outputs(
-            *(x if isinstance(x, np.ndarray) else x.numpy() for x in arrays)
+            *(x if isinstance(x, np.ndarray | list | None) else x.numpy() for x in arrays)
         )
         return named
 

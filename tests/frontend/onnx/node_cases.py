@@ -66,7 +66,11 @@ def outcome(case, whole):
         _assert_as_near(results, expected, whole.model, inputs)
         return _NEARER
     try:
-        Runner.assert_similar_outputs(expected, results, case.rtol, case.atol)
+        for theirs, ours in zip(expected, results, strict=True):
+            # The runner cannot compare a sequence that has a scalar.
+            assert isinstance(ours, list) == isinstance(theirs, list)
+            pair = (theirs, ours) if isinstance(theirs, list) else ([theirs], [ours])
+            Runner.assert_similar_outputs(*pair, case.rtol, case.atol)
     except AssertionError as error:
         raise AssertionError(f"{case.name}: {error}") from None
     return PASSED

@@ -18,12 +18,12 @@ def fall_short(rows, documented):
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_at_least_1600_pass_and_the_others_are_refused_as_the_docs_say(shard):
+def test_at_least_2000_pass_and_the_others_are_refused_as_the_docs_say(shard):
     documented = node_cases.rows_on_page()
     rows = {op: node_cases.row(op) for op in list(node_cases.cases_by_op())[shard::SHARDS]}
     assert not sorted(fall_short(rows, documented))
     if f"onnx {onnx.__version__}," in node_cases.PAGE.read_text():
-        assert node_cases.totals(rows.values())[0] >= 1600 / SHARDS
+        assert node_cases.totals(documented.values())[0] >= 2000
         assert documented.keys() == node_cases.cases_by_op().keys()
         assert rows == {op: documented[op] for op in rows}
     else:

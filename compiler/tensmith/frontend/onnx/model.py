@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
@@ -29,6 +30,8 @@ class Model(Source):
     """It takes `proto` over: each tensor in it gets a name of its own."""
 
     weights: Stored
+    # Sequences among its inputs, as the names of their items. None is an optional that is absent.
+    lists: Mapping[str, Sequence[str] | None] = {}
 
     def __init__(self, proto: ModelProto, name: str, file: Contents | None = None) -> None:
         if not proto.HasField("graph") or not proto.opset_import:
@@ -53,6 +56,19 @@ class Model(Source):
         except CompileError as error:
             raise CompileError(f"{name}: {error.message}") from None
         weights.files.clear()  # a file stays open only for the tensors in it
+        self.name, self.weights = name, weights
+        self._declare_inputs()
+
+    def taking(
+        self, infos: dict[str, ValueInfoProto], lists: Mapping[str, Sequence[str] | None]
+    ) -> Model:
+        """The model with other inputs, of which some are the items of `lists`."""
+        other = copy.copy(self)
+        other.input_infos, other.lists, other.identity = infos, lists, None
+        other._declare_inputs()
+        return other
+
+    def _declare_inputs(self) -> None:
         inputs, size_names, self.faults = {}, dict[str, str](), list[str]()
         for input, info in self.input_infos.items():
             try:
@@ -60,10 +76,10 @@ class Model(Source):
             except CompileError as error:
                 if input not in self.initializers:
                     self.faults.append(f"input '{input}': {error.message}")
-        super().__init__(name, weights, inputs)
+        super().__init__(self.name, self.weights, inputs)
         ports = (self.input_infos | self.output_infos).items()
         self.encodings = {port: x.name for port, info in ports if (x := stated_encoding(info))}
-        self.seed = fresh_name("seed", self.input_infos, weights)
+        self.seed = fresh_name("seed", self.input_infos, self.weights)
 
     def outputs(self) -> Declared:
         names: dict[str, str] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,16 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from tensmith.frontend.source import Facts, Source
+from tensmith.frontend.source import Facts, NeedsArguments, Source
+from tensmith.options import Options
 from tensmith.weights.paging import evict
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module
+from tensmith_runtime import Program
 
 from .files import Contents, MappedFile
 from .model import Model
+from .types import is_structured
 from .wire import skeleton_of
 
 
@@ -39,7 +43,17 @@ def read(given: Any, name: str) -> Source:
 
 
 class OnnxSource(Model):
+    def program(self, options: Options, compile: Callable[[Source, Options], Program]) -> Program:
+        if not any(map(is_structured, (*self.proto.graph.input, *self.proto.graph.output))):
+            return compile(self, options)
+        from .structures import StructuredProgram  # late: most models need none of it
+
+        return StructuredProgram(self, options, compile)
+
     def module(self, facts: Facts) -> Module:
         from .translate import Translation  # late: a warm cache needs no importer
 
+        for name in (name for name, info in self.input_infos.items() if is_structured(info)):
+            what = f"the input '{name}' of {self.name} is a sequence or an optional"
+            raise NeedsArguments(f"{what}: only calls of a compiled program can give one")
         return Translation(self, facts).module()

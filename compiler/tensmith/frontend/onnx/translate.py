@@ -16,7 +16,7 @@ from tensmith.capsules.capsule import ONNX_RUNTIME
 from tensmith.frontend.contents import Missing
 from tensmith.frontend.forms import Passed
 from tensmith.frontend.graph import Graph
-from tensmith.frontend.lists import TensorList
+from tensmith.frontend.lists import TensorList, Tensors
 from tensmith.frontend.source import Facts, NeedsArguments, Undecided, Unsupported
 from tensmith.weights.reads import outline_of
 from tensmith_dialect.errors import CompileError, Location, SizeConflict, counted
@@ -34,8 +34,9 @@ from .model import Model, domain_of, opsets_of
 from .node import IMPORTERS, Item, Node, attribute_value, schema_of
 from .ops.sequences import TAKE_SEQUENCES
 from .order import dependency_order
+from .structures import as_tensors
 from .tensors import decode
-from .types import stated_type, type_of
+from .types import is_structured, stated_type, type_of
 
 _NOR = "; nor can ONNX Runtime run it: "
 _HINT = (
@@ -89,6 +90,12 @@ class Translation:
         for name in g.facts.inputs:
             argument = g.argument(name, _readable(name))
             self.scope.values[name] = as_stated(argument, self.model.input_infos[name])
+        for name, members in self.model.lists.items():
+            tensors = (self._value(self.scope, item) for item in members or ())
+            listed = Tensors(tuple(x for x in tensors if isinstance(x, Value)))
+            if members and len(listed.items) < len(members):
+                raise CompileError(f"the sequence '{name}' has an element type that none can have")
+            self.scope.values[name] = None if members is None else listed
         try:
             order = dependency_order(graph.node, self.model.input_infos, self.model.initializers)
         except CompileError as error:
@@ -99,7 +106,9 @@ class Translation:
             where = f"{self.model.name}({node.name})" if node.name else self.model.name
             g.location = Location(where, number, 1)
             self._attempt(node, number)
-        results = {name: self._result(info) for name, info in self.model.output_infos.items()}
+        results = dict[str, Value | Encoded]()
+        for name, info in self.model.output_infos.items():
+            results.update(zip((name, f"{name}.layout"), self._result(info), strict=False))
         if self.problems and self.is_hopeless:
             raise self._refusal()
         if self.undecided:
@@ -109,24 +118,27 @@ class Translation:
             raise NeedsArguments(self._refusal().message)
         items = {**{name: self.scope.values[name] for name in g.facts.inputs}, **results}
         encodings = {name: x.encoding.name for name, x in items.items() if isinstance(x, Encoded)}
-        return g.module({name: codes_of(x) for name, x in results.items() if x}, encodings)
+        return g.module({name: codes_of(x) for name, x in results.items()}, encodings)
 
     def _refusal(self) -> CompileError:
         lines = "\n  ".join([counted(len(self.problems), "fault"), *self.problems])
         lines += _HINT if self.lacks_ops and self.g.facts.fallback != ONNX_RUNTIME else ""
         return CompileError(f"{self.model.name} cannot be compiled: {lines}")
 
-    def _result(self, info: ValueInfoProto) -> Value | Encoded | None:
+    def _result(self, info: ValueInfoProto) -> Sequence[Value | Encoded]:
         try:
-            if isinstance(item := self._value(self.scope, info.name), Value | Encoded):
-                return item
-            raise CompileError("only a tensor can leave a graph, not a sequence")
+            item = self._value(self.scope, info.name)
+            if is_structured(info):
+                return as_tensors(self.g, item)
+            if isinstance(item, Value | Encoded):
+                return [item]
+            raise CompileError("it is no tensor, and the model does not state its type")
         except CompileError as error:
             self.problems.append(f"output '{info.name}': {error.message}")
             self.is_hopeless = True
         except Missing:
             pass
-        return None
+        return []
 
     def _attempt(self, node: NodeProto, number: int) -> None:
         """After a failure the walk goes on, with stand-ins for the node's outputs."""
@@ -297,7 +309,12 @@ class Translation:
 
 def _passes(node: NodeProto) -> bool:
     """Whether it hands on values of any kind."""
-    return node.op_type in ("Identity", "If", "Loop", "SequenceMap")
+    return node.op_type.startswith("Optional") or node.op_type in (
+        "Identity",
+        "If",
+        "Loop",
+        "SequenceMap",
+    )
 
 
 def _resolved(attributes: Iterable[AttributeProto], scope: _Scope) -> dict[str, AttributeProto]:

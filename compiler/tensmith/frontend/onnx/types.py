@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from onnx import TensorProto, ValueInfoProto
+from onnx import TensorProto, TypeProto, ValueInfoProto
 
 from tensmith.frontend.source import Unsupported, size_name
 from tensmith_dialect import sizes
@@ -89,6 +89,16 @@ ENCODING_OF_CODE: dict[int, Encoding] = {
     27: SmallFloat("float6_e2m3fn", fraction=3, bias=1),
     28: SmallFloat("float6_e3m2fn", fraction=2, bias=3),
 }
+
+
+def is_structured(info: ValueInfoProto) -> bool:
+    """Whether it is a sequence of tensors, or an optional."""
+    return not info.type.HasField("tensor_type") and leaf_of(info.type).HasField("tensor_type")
+
+
+def leaf_of(type: TypeProto) -> TypeProto:
+    type = type.optional_type.elem_type if type.HasField("optional_type") else type
+    return type.sequence_type.elem_type if type.HasField("sequence_type") else type
 
 
 def stated_encoding(info: ValueInfoProto) -> Encoding | None:

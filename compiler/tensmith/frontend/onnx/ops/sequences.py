@@ -22,6 +22,7 @@ IMPORTERS.update(
     SequenceLength=lambda g, n, tensors: g.size(lists.length_of(tensors)),
     SequenceAt=lambda g, n, tensors, at: lists.item_at(g, tensors, g.shaped(at, ())),
     OptionalHasElement=lambda g, n, x=None: g.literal(np.array(x is not None)),
+    Optional=lambda g, n, x=None: [x],
     OptionalGetElement=lambda g, n, x: x,
 )
 # The ops whose first input is a sequence. No other input of any op may be one.
