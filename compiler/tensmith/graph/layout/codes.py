@@ -1,4 +1,5 @@
-"""Finds the integer codes and the scales that a constant matrix of floats is decoded from.
+"""Finds the constants that a matrix is decoded from: integer codes and their scales, or the stack
+of matrices out of which a call picks it.
 
 Those are laid out in place of the matrix, and the decoding stays a prologue of the product.
 """
@@ -46,7 +47,7 @@ class Decoding:
 
     @classmethod
     def of(cls, matrix: Value, compact: Collection[Value]) -> Decoding | None:
-        """Back to the compact values, if some of those are integers."""
+        """Back to the compact values, if its columns stay whole on the way."""
         pending = [(matrix, matrix.tensor.rank - 1)]
         sources, steps = dict[Value, int](), dict[Value, Op]()
         while pending:
@@ -61,14 +62,19 @@ class Decoding:
                     return None
                 steps[value] = op
                 pending += before
-        has_codes = any(x.tensor.element.is_integer for x in sources)
-        return cls(matrix, sources, steps) if has_codes and matrix.tensor.element.is_float else None
+        return cls(matrix, sources, steps)
+
+    @property
+    def has_codes(self) -> bool:
+        is_float = self.matrix.tensor.element.is_float
+        return is_float and any(x.tensor.element.is_integer for x in self.sources)
 
     def rebuilt(self, b: Builder, lay_out: Callable[[Value, int], Value]) -> Value:
         @functools.cache
         def again(value: Value) -> Value:
             if (op := self.steps.get(value)) is not None:
                 return b.keep(op, [again(x) for x in op.operands], True)[0]
-            return lay_out(value, self.sources[value]) if value in self.sources else value
+            value, axis = b.current(value), self.sources.get(value)
+            return value if axis is None else lay_out(value, axis)
 
         return again(self.matrix)

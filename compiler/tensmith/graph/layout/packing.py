@@ -43,7 +43,7 @@ def pack_weights(module: Module, options: Options) -> Module:
         )
         if is_data or (op.name not in _LAID_OUT and not weights.isdisjoint(op.operands)):
             weights.update(constant.intersection(op.results))
-    compact = compact_constants(module.entry)
+    compact, parents = compact_constants(module.entry) & weights, module.entry.parents()
     statements = (op for op in module.entry.ops if op.name == SCHEDULE)
     stated = {node: op["settings"] for op in statements for node in op["nodes"]}
 
@@ -67,6 +67,18 @@ def pack_weights(module: Module, options: Options) -> Module:
         if sizes.evaluate(turned.result.tensor.bytes, {}) >= _WORTH_TYING
     }
 
+    def decoding_for(op: Op) -> Decoding | None:
+        weight = op.operands[1]
+        if op.name != "graph.matmul" or weight.tensor.rank < 2:
+            return None
+        if (found := Decoding.of(weight, compact)) is None or weight not in constant:
+            return found if found and found.sources else None
+        # A loop finds small floats in the cache, which is faster than decoding them in each step.
+        stays_near = op in parents and sizes.at_most(
+            weight.tensor.bytes, target.private_cache_bytes
+        )
+        return found if found.has_codes and not stays_near else None
+
     def pack(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         product = tied.get(op.operands[0]) if op.name == "graph.gather" else None
         if product and target.packs_panels and op.result not in constant:
@@ -79,7 +91,8 @@ def pack_weights(module: Module, options: Options) -> Module:
         if op.name not in _PRODUCTS or op.result in constant:
             return None
         (x, weight), chain = operands, dequantized_rows(operands[1])
-        if op.operands[1] not in weights and not chain:
+        decoding = decoding_for(op)
+        if op.operands[1] not in weights and not (chain or decoding):
             return None
         type = weight.tensor
         if not 2 <= type.rank < MAX_RANK or type.count == 0:
@@ -94,7 +107,7 @@ def pack_weights(module: Module, options: Options) -> Module:
         def lay_out() -> Value:
             if chain:
                 return _blocks_in_panels(b, chain, width)
-            if op.name == "graph.matmul" and (decoding := Decoding.of(weight, compact)):
+            if decoding:
                 return decoding.rebuilt(b, lambda x, axis: _columns_in_panels(b, x, axis, width))
             return through_panels(b, weight, width)
 
@@ -116,10 +129,13 @@ def _blocks_in_panels(b: Builder, chain: Sequence[Op], width: int) -> Value:
 
 
 def _columns_in_panels(b: Builder, x: Value, axis: int, width: int) -> Value:
-    turned = moved(b, x, axis, -1)
-    *rows, columns = turned.tensor.shape
-    matrix = through_panels(b, with_shape(b, turned, (sizes.product(rows), columns)), width)
-    return moved(b, with_shape(b, matrix, turned.tensor.shape), -1, axis)
+    def lay_out() -> Value:
+        turned = moved(b, x, axis, -1)
+        *rows, columns = turned.tensor.shape
+        matrix = through_panels(b, with_shape(b, turned, (sizes.product(rows), columns)), width)
+        return moved(b, with_shape(b, matrix, turned.tensor.shape), -1, axis)
+
+    return b.shared((x, axis, width), lay_out)
 
 
 def through_panels(b: Builder, weight: Value, width: int) -> Value:
