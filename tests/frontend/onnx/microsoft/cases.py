@@ -345,6 +345,20 @@ def states():
     yield case("LinearAttentionGate", X, V, weights(16), floats(B, S, 16), outputs="decay beta")
 
 
+def plain():
+    yield case("Trilu", X)
+    yield case("Trilu", X, I64(-1), upper=0)
+    sampled = "GridSample", floats(B, 3, P, T), floats(B, 4, S, 2, scale=0.7)
+    yield case(*sampled)
+    yield case(*sampled, mode="bicubic", padding_mode="border", align_corners=1)
+    yield case("GatherND", X, I32([[1, 4], [0, 2], [1, 0]]))
+    yield case("Range", Weight(I32(3)), Weight(I32([9])))
+    yield case("Range", *(Weight(np.float32(n)) for n in (1, -2, -0.5)))
+    yield case("ExpandDims", X, Weight(I32(-2)))
+    yield case("CDist", X[0], floats(P, 16))
+    yield case("CDist", X[0], floats(P, 16), metric="euclidean")
+
+
 def retired():
     image, old = floats(B, 3, P, T), {"opset_": 9}
     for op in ("Affine", "ScaledTanh", "ParametricSoftplus"):
@@ -357,4 +371,4 @@ def retired():
 
 
 FAMILIES = activations, norms, layers, eight_bits, few_bits, attention, rotary, grouped_queries
-CASES = [each for family in (*FAMILIES, experts, states, retired) for each in family()]
+CASES = [each for family in (*FAMILIES, experts, states, plain, retired) for each in family()]

@@ -83,6 +83,9 @@ def packed():
     yield case("MatMulBnb4", x, flat, Weight(scales.array.ravel()), **sizes, quant_type=1)
     table = Weight(data.array.reshape(256, 128))
     yield case("GatherBlockQuantized", table, np.arange(S), scales, block_size=32)
+    up, down = ((Weight(integers(4, 64 * n, 32)), Weight(steps(4, 64 * n)), None) for n in (2, 1))
+    settings = {"activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
+    yield case("QMoE", floats(S, 64), floats(S, 4), *up, *down, k=2, **settings)
 
 
 @pytest.mark.parametrize("row", [*packed()], ids=lambda row: row.op)

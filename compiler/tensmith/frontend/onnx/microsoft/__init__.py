@@ -10,6 +10,7 @@ from . import (  # noqa: F401  # each fills DECLARED
     grouped,
     layers,
     norms,
+    plain,
     qlinear,
     retired,
     rotary,

@@ -26,6 +26,8 @@ def activated(g: Graph, x: Value, name: str, *allowed: str) -> Value:
     """By an activation that an attribute names."""
     if name not in allowed:
         raise CompileError(f"its activation must be one of {', '.join(allowed)}, not '{name}'")
+    if name == "gelu":
+        return g.gelu(x, approximate="tanh")
     return x if name == "identity" else g.graph("silu" if name == "swish" else name, x)
 
 

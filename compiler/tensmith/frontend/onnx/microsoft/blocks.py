@@ -6,6 +6,8 @@ Their values are spelled as arithmetic on the bytes. That fuses into whatever re
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from tensmith.frontend.graph import Graph
@@ -24,6 +26,8 @@ from tensmith_dialect.views import reshaped, resized, shown_below
 from .activations import biased, widened
 
 _MATRIX = dict.fromkeys(("K", "N", "block_size"), Required(int))
+# The codes that share a run of bytes. Its length divides a product's blocks of the summed axis.
+_LONGEST_GROUP = 64
 # bitsandbytes' codes. FP4 has a sign in its highest bit, and NF4 the quantiles of a normal.
 _FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 _NF4 = (
@@ -56,17 +60,21 @@ def unpacked(g: Graph, data: Value, bits: int) -> Value:
     return reshaped(g, codes, rank - 1, rank + 1, data.tensor.shape[-1] * (8 // bits))
 
 
-def _through_runs(g: Graph, codes: Value, bits: int) -> Value:
-    """The same [rows, blocks, codes], by way of bytes in which a field is a run of a block.
+def in_runs(g: Graph, codes: Value, bits: int) -> Value:
+    """Bytes of [..., groups, 1, run], in which each field is a run of the codes' last axis.
 
     A product then shifts many bytes in a row by the same amount. The bytes are made once.
     """
-    if bits == 8:
-        return codes
-    shifts, length = g.along(_shifts(g, bits), 0, 2), codes.tensor.shape[2]
-    runs = g.left_shift(reshaped(g, codes, 2, 3, 8 // bits, length * bits // 8), shifts)
-    data = g.to(g.reduce(runs, kind="sum", axes=[2]), UI8)
-    return g.shaped(_field(g, data, shifts, bits), codes.tensor.shape)
+    (*outer, length), fields = codes.tensor.shape, _per_byte(bits)
+    group = math.gcd(g.number(length), _LONGEST_GROUP)
+    runs = g.shaped(codes, (*outer, length // group, fields, group // fields))
+    shifted = g.left_shift(runs, g.along(_shifts(g, bits), 0, 2))
+    return g.to(g.reduce(shifted, kind="sum", axes=[-2]), UI8)
+
+
+def from_runs(g: Graph, data: Value, bits: int) -> Value:
+    codes = g.to(data, I32) if bits == 8 else _field(g, data, g.along(_shifts(g, bits), 0, 2), bits)
+    return g.shaped(codes, (*codes.tensor.shape[:-3], sizes.product(codes.tensor.shape[-3:])))
 
 
 def dequantized(g: Graph, codes: Value, scales: Value, zeros: Value | int) -> Value:
@@ -125,7 +133,7 @@ def _matmul_n_bits(
         zeros = resized(g, unpacked(g, packed, bits), 1, blocks)
     offsets = for_codes(in_rows("zero points", zeros, blocks)) if zeros else 1 << bits - 1
     steps = for_codes(in_rows("scales", scales, blocks))
-    rows = dequantized(g, _through_runs(g, codes, bits), steps, offsets)
+    rows = dequantized(g, from_runs(g, in_runs(g, codes, bits), bits), steps, offsets)
     return g.to(biased(g, _product(g, x, rows, depth), bias), x.tensor.element)
 
 
@@ -150,7 +158,7 @@ def _matmul_bnb4(g: Graph, n: Node, x: Value, data: Value, peaks: Value) -> Valu
     blocks = sizes.ceildiv(depth * columns // rows, block)
     data = g.shaped(resized(g, data, 0, rows * blocks * block // 2), (rows, blocks, block // 2, 1))
     codes = _field(g, data, g.literal(np.array([4, 0], np.int32)), 4)
-    codes = _through_runs(g, reshaped(g, codes, 2, 4, block), 4)
+    codes = from_runs(g, in_runs(g, reshaped(g, codes, 2, 4, block), 4), 4)
     table = _NF4 if n["quant_type"] else (*_FP4, *(-number for number in _FP4))
     values = g.mul(_looked_up(g, codes, table), g.shaped(g.to(peaks, F32), (rows, blocks, 1)))
     if rows != columns:
