@@ -62,6 +62,7 @@ def squeeze_if_one(g):
     """PyTorch's `squeeze(axis)`, whose rank depends on a size."""
     x = g.pick(ranks=range(1, 5))
     axis, yes, no = g.axis(x), g.nested(), g.nested()
+    g.fixed(x, axis)
     yes.calls = [call for call in g.calls if x.samples[call].shape[axis] == 1]
     g.need(yes.calls)
     squeezed, same = yes.graph([], [yes.Squeeze(x, axes=[axis])]), no.graph([], [x])
@@ -92,7 +93,7 @@ def _state(g):
 def loop(g):
     g.need(g.depth < _MAX_DEPTH)
     kind, initial = g.choose("for", "for", "break", "break", "while"), _state(g)
-    is_long, is_sure = g.depth == 0 and g.chance(0.05), g.chance()
+    is_long, is_sure = g.depth == 0 and g.chance(0.02), g.chance()
     trips = g.constant(300 if is_long else g.choose(1, 2, 3, 5), I64)
     trips = trips if is_sure or is_long else scalar(g, g.Sub(g.Mod(size(g), 7), g.choose(0, 0, 1)))
     start = g.constant(True) if is_sure or kind == "for" else _condition(g)

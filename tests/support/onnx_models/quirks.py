@@ -29,10 +29,20 @@ def is_disputed(op, inputs, attributes):
             )
         case "ReduceMean":  # of no elements it is undefined
             return inputs[0].size == 0
+        case "Reshape" if attributes.get("allowzero"):  # it takes both, which is invalid
+            return 0 in inputs[1] and -1 in inputs[1]
+        case "Concat" | "ConcatFromSequence":  # it does not check the shapes of empty tensors
+            parts = inputs if op == "Concat" else inputs[0]
+            free = [] if attributes.get("new_axis") else [attributes["axis"]]
+            return len({_shape_without(x, free) for x in parts}) > 1
         case "Slice" if len(inputs) == 5 and inputs[4] is not None:
             # Backwards, the greatest end is clamped to the last element. It goes to the first.
             return ((inputs[2] >= 2**31 - 1) & (inputs[4] < 0)).any()
     return False
+
+
+def _shape_without(x, axes):
+    return tuple(-1 if {at, at - x.ndim} & {*axes} else n for at, n in enumerate(x.shape))
 
 
 def _overhangs(image, window):

@@ -41,7 +41,7 @@ class Replay:
             raise Refused
         match node.op_type:
             case "If":
-                self._body(attributes["then_branch" if inputs[0] else "else_branch"], [], scope)
+                self.graph(attributes["then_branch" if inputs[0] else "else_branch"], [], scope)
             case "Loop":
                 self._loop(attributes["body"], scope, *inputs)
             case "Scan":
@@ -52,14 +52,15 @@ class Replay:
         return results
 
     def _session(self, node):
-        if (key := node.output[0]) not in self.sessions:
+        if (key := node.SerializeToString()) not in self.sessions:
             inputs = [self.values[name].info() for name in reads_of(node)]
             outputs = [onnx.ValueInfoProto(name=name) for name in node.output]
             self.sessions[key] = session(model_of([node], inputs, outputs, self.opset))
         return self.sessions[key]
 
-    def _body(self, body, arguments, outer):
+    def graph(self, body, arguments, outer):
         scope = outer | {x.name: item for x, item in zip(body.input, arguments, strict=True)}
+        scope |= {x.name: numpy_helper.to_array(x) for x in body.initializer}
         for node in body.node:
             for name, item in zip(node.output, self.run(node, scope), strict=True):
                 scope[name], value = item, self.values[name]
@@ -72,11 +73,13 @@ class Replay:
         for number in itertools.count() if trips is None else range(trips):
             if not goes_on:
                 break
-            goes_on, *results = self._body(body, [np.array(number), goes_on, *carried], scope)
+            goes_on, *results = self.graph(body, [np.array(number), goes_on, *carried], scope)
             carried = results[: len(carried)]
 
     def _scan(self, attributes, scope, *inputs):
         *carried, x = inputs
         rows = np.moveaxis(x, attributes["scan_input_axes"][0], 0)
         for row in rows[::-1] if "scan_input_directions" in attributes else rows:
-            *carried, _ = self._body(attributes["body"], [*carried, np.array(row)], scope)
+            *carried, result = self.graph(attributes["body"], [*carried, np.array(row)], scope)
+            if result.size == 0:  # as for an empty input
+                raise Refused

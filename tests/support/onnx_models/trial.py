@@ -16,6 +16,7 @@ import tensmith
 import tensmith_runtime
 from tests.support.onnx_models import control, layers, sizes, tensors
 from tests.support.onnx_models.draft import DTYPES, Draft
+from tests.support.onnx_models.replay import Replay
 from tests.support.onnx_models.runtime import Refused, bodies_of, model_of, reads_of, session
 from tests.support.onnx_models.shrink import EDITS, pruned
 
@@ -159,6 +160,9 @@ class Trial:
 
     def _failure(self):
         try:
+            replay = Replay(self.model.opset_import[0].version, self.values)
+            for call in self.calls:  # an edit may lead to a disputed node
+                replay.graph(self.model.graph, self._inputs(call).values(), {})
             self.compare()
         except Exception as error:
             return error
