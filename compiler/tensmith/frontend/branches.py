@@ -39,7 +39,7 @@ def branch(g: Graph, condition: Value, yes: Side, no: Side) -> Sequence[Passed]:
             try:
                 return _both(g, condition, yes, no)
             except Mismatch as mismatch:
-                if g.steps:  # a guard would hold every step to one side
+                if g.is_repeated:  # a guard would hold every step to one side
                     raise DataDependent(mismatch.message) from None
     return yes() if g.holds(condition) else no()
 

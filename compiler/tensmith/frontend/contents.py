@@ -152,6 +152,8 @@ class Contents(Guards):
             raise CompileError(f"it needs integers, not a {value.type}")
         if is_small(value.tensor):
             self._read(value, MAX_NESTING)
+        elif isinstance(self.obstacle(value), DataDependent):
+            self.number(value.tensor.count)  # then the run can read them
         return tuple(self.contents(value).ravel().tolist())
 
     def shape_in(self, value: Value) -> Shape:

@@ -144,6 +144,11 @@ class Graph(Contents):
         finally:
             self._is_optional = outer
 
+    @property
+    def is_repeated(self) -> bool:
+        """Whether the ops that it builds now serve more than one step of a loop."""
+        return not all(number in self.known for number in self.steps)
+
     def short(self, size: Size, most: int) -> Size:
         """`size`, or if that is too involved, a name that the call computes."""
         if sizes.clamps_in(size) <= most:

@@ -19,7 +19,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import TensorType
+from tensmith_dialect.types import I64, TensorType
 from tensmith_dialect.verifier import size_names_in
 from tensmith_dialect.views import resized
 
@@ -100,10 +100,17 @@ def _goes_on(g: Graph, outcome: Outcome, holds: Callable[[Value], bool]) -> bool
     return outcome.goes_on is None or holds(outcome.goes_on)
 
 
+def _takes_a_step(g: Graph, flag: Value) -> bool:
+    """Where data decides, the graph ends the loop here until a call has gone further."""
+    if isinstance(g.obstacle(flag), DataDependent) and not g.is_repeated:
+        return g.at_least(g.size_in(g.to(flag, I64)), 1, False)
+    return bool(g.numbers_in(flag)[0])
+
+
 def _unrolled(g: Graph, limit: Size | None, last: Outcome, step: Step) -> Outcome:
     rows: list[Sequence[Value]] = []
     for at in itertools.count():
-        if not _goes_on(g, last, lambda flag: g.numbers_in(flag)[0]):
+        if at == limit or not _goes_on(g, last, lambda flag: _takes_a_step(g, flag)):
             break
         if limit is not None and at >= g.number(limit):
             break

@@ -139,7 +139,7 @@ def limits_of(executable: Executable) -> list[str]:
         names = sizes.names_of((condition.left, condition.right)) & signature.derivations.keys()
         filled = {name: sizes.symbol(name) + 1 for name in names}
         left, right = (sizes.substitute(side, filled) for side in (condition.left, condition.right))
-        if replace(condition, left=left, right=right).decide() is None:
+        if replace(condition, left=left, right=right).decide() is not True:
             limits.append(str(condition))
     return [*dict.fromkeys(limits)]
 

@@ -62,6 +62,8 @@ def _running(g: Graph, n: Node, x: Value, axis: Value) -> Value:
 
 
 def _hardmax(g: Graph, x: Value, axis: int) -> Value:
+    if not g.at_least(x.tensor.shape[axis], 1, True):
+        return x
     winner = g.reduce(x, kind="argmax", axes=[axis])
     positions = g.positions(x.tensor.shape[axis], axis, x.tensor.rank)
     return g.to(g.compare(positions, winner, kind="eq"), x.tensor.element)
