@@ -3,6 +3,8 @@
 import pytest
 
 import tensmith
+from tensmith.driver import lower_module
+from tensmith.options import Options
 from tests.support.graphs import Graph
 from tests.support.programs import assert_computes, module_of
 
@@ -31,6 +33,21 @@ def test_a_product_at_awkward_sizes(product, a, b, epilogue, expected):
     assert expected.items() <= launch["schedule"].items()
     for rows in 1, 5, 43:
         assert_computes(program, Graph(module, {}, 0), {"M": rows, "N": 21})
+
+
+@pytest.mark.parametrize("columns", ["80", "145", "[N]"])
+def test_the_last_panel_takes_a_narrow_tile(columns):
+    product = PLAIN + " {schedule = {tile_rows = 6, tile_vectors = 4, lanes = 16}}"
+    body = f"{product}; %y = graph.add %p, %r; return %y"
+    module = module_of(
+        body, "?x?xf32", a="[M]x64xf32", b=f"64x{columns}xf32", r=f"[M]x{columns}xf32"
+    )
+    program = tensmith.compile(module)
+    for rows, wide in (5, 3), (43, 16), (7, 17), (31, 80):
+        assert_computes(program, Graph(module, {}, 0), {"M": rows, "N": wide})
+    lowered = lower_module(module, Options()).functions.values()
+    loops = (op for function in lowered for op in function.body.walk() if op.name == "loop.for")
+    assert {24, 6 if columns != "145" else 12} <= {len(op.results) for op in loops}
 
 
 def test_a_gathered_matrix_of_long_rows_is_packed():

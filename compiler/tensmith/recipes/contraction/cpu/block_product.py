@@ -31,6 +31,8 @@ from .register_tile import Fetch, multiply, steps_per_turn
 _Left = Callable[[Size, Size], Var]
 # A tile of its own adds a quarter to a kernel's code, and has to save a twentieth of its time.
 _WASTED_SHARE = 20
+# Beyond this depth, a tile takes several times as long as memory needs for its results.
+_SHALLOW = 128
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ class BlockProduct(AtPoint):
     adds: bool = False  # to what `sums` holds already
     packed: Panels | None = None  # the right operand, if its one block of k is packed already
     part_rows: int | None = None  # that stay in L2 while all the panels pass; by default, all
-    # Called for each row of a tile that is about to complete, with the block's column.
-    fetch: Callable[[Size, Size], None] | None = None
+    # Called for each row of a tile that is about to complete, with the block's column and a count.
+    fetch: Callable[[Size, Size, int], None] | None = None
     # Takes each complete tile in place of `sums`: its rows, the block's column and its vectors.
     finish: Callable[[Span, Size, Sequence[Sequence[Var]]], None] | None = None
 
@@ -138,7 +140,7 @@ class BlockProduct(AtPoint):
         whole = _whole_tiles(b, count, tile.rows, short.rows)
         element = self.right.tensor.element  # narrow weights widen as they are loaded
 
-        def run(own: RegisterTile, rows: Sequence[Size], panel: Size, fetch: Fetch | None) -> None:
+        def run(own: RegisterTile, rows: Sequence[Size], panel: Size, *fetches: Fetch) -> None:
             start = panels.start(panel)
             # A short tile runs too seldom to be worth as much code. So does a loop of two turns.
             steps = max(
@@ -153,7 +155,7 @@ class BlockProduct(AtPoint):
                 at = start + k * tile.columns + vector * tile.lanes + lane
                 return b.load(panels.buffer, at, tile.lanes).convert(element)
 
-            sums = multiply(self.origin.frame, own, element, depth.count, a, right, steps, fetch)
+            sums = multiply(self.origin.frame, own, element, depth.count, a, right, steps, fetches)
             self._accumulate(number, rows[0], panel * tile.columns, own.vectors, sums)
 
         def begin(panel: Size) -> Callable[[Size, int, Size, int], None] | None:
@@ -170,20 +172,24 @@ class BlockProduct(AtPoint):
             ahead = begin(panel)
             for at in b.range(whole, hint="tile"):
                 rows = [at * tile.rows + row for row in range(tile.rows)]
-                self._fetch_for_tile(number, rows, panel * tile.columns)
-                run(tile, rows, panel, partial(ahead, at, self.fetching_tiles) if ahead else None)
+                fetches = [partial(ahead, at, self.fetching_tiles)] if ahead else []
+                if spread := self._spread_fetch(at, panel * tile.columns):
+                    fetches.append(spread)
+                else:
+                    self._fetch_for_tile(number, rows, panel * tile.columns)
+                run(tile, rows, panel, *fetches)
             for at in b.range(sizes.ceildiv(count - whole * tile.rows, short.rows), hint="tile"):
                 rows = clamped(whole * tile.rows + at * short.rows, short.rows)
                 # A few tall tiles do not fetch the next panel to its end.
-                run(short, rows, panel, partial(ahead, 1 - at, 2) if ahead else None)
+                run(short, rows, panel, *([partial(ahead, 1 - at, 2)] if ahead else []))
         if narrow:
             for _ in b.when(self.columns.count - wide * tile.columns - 1):
                 ahead = begin(panel := b.let("last", wide, 0))
                 for at in b.range(sizes.ceildiv(count, tile.rows), hint="tile"):
                     rows = clamped(at * tile.rows, tile.rows)
                     self._fetch_for_tile(number, rows, panel * tile.columns)
-                    fetch = partial(ahead, at, self.fetching_tiles) if ahead else None
-                    run(narrow, rows, panel, fetch)
+                    fetches = [partial(ahead, at, self.fetching_tiles)] if ahead else []
+                    run(narrow, rows, panel, *fetches)
 
     def _last_tile(self) -> RegisterTile | None:
         """One for the last panel, if the vectors that it leaves empty are worth the code."""
@@ -233,7 +239,19 @@ class BlockProduct(AtPoint):
         if self.fetch:
             for _ in self.b.when(self._last(number)):
                 for row in rows:
-                    self.fetch(self.rows.start + row, column)
+                    self.fetch(self.rows.start + row, column, self.tile.columns)
+
+    def _spread_fetch(self, at: Size, column: Size) -> Fetch | None:
+        """A shallow tile would mostly wait for a burst of the epilogue's lines. So each turn
+        fetches one: a group of tiles takes the next group's rows, and each tile one line of all."""
+        tile, fetch, depth = self.tile, self.fetch, self.depth.count
+        line = self.b.target.line_bytes // self.right.tensor.element.bytes
+        group = tile.columns // line
+        least, most = group * tile.rows * steps_per_turn(tile), min(_SHALLOW, self.block)
+        if not (fetch and group > 1 and isinstance(depth, int) and least <= depth <= most):
+            return None
+        first = self.rows.start + (at // group + 1) * group * tile.rows
+        return lambda k, steps: fetch(first + k // steps, column + at % group * line, line)
 
     def _stream(self, rows: int) -> None:
         few = replace(self, rows=replace(self.rows, count=rows, most=rows))

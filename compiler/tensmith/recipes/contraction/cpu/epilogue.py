@@ -77,9 +77,9 @@ class Epilogue(AtPoint):
 
         sweep(self.origin, self.kernel.root, rows, columns, lanes, write)
 
-    def fetch(self, row: Size, column: Size) -> None:
+    def fetch(self, row: Size, column: Size, count: int) -> None:
         """Memory can bring the lines of a tile's row while the core multiplies."""
         kernel, point = self.kernel, self.origin.at(m=row, n=self.columns.start + column)
         for op in (*kernel.reads(kernel.root), kernel.write):
             if kernel.stride(op, "$m") not in (0, None):
-                prefetch(point, [op], "n", self.tile.columns, level=2, write=op is kernel.write)
+                prefetch(point, [op], "n", count, level=2, write=op is kernel.write)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tensmith.kernel.point import Frame
 from tensmith.loop.builder import Var
@@ -29,11 +29,11 @@ def multiply(
     left: Callable[[int, Size], Var],
     right: Callable[[Size, int], Var],
     steps: int,
-    fetch: Fetch | None,
+    fetches: Sequence[Fetch],
 ) -> list[Var]:
     """Row by row, each vector's chain of FMAs over k of left(row, k) * right(k, vector).
 
-    A turn of the loop takes so many `steps`, after it has called fetch(its first k, steps).
+    A turn of the loop takes so many `steps`, after it has called each fetch(its first k, steps).
     """
     b = frame.b
     sums = [b.constant(0, element, tile.lanes)] * (tile.rows * tile.vectors)
@@ -46,7 +46,7 @@ def multiply(
                 sums[at] = frame.multiply_add(x, y, sums[at])
 
     for turn in b.range(depth // steps, carry=sums, hint="k"):
-        if fetch:
+        for fetch in fetches:
             fetch(turn * steps, steps)
         for at in range(steps):
             step(turn * steps + at)
