@@ -55,6 +55,7 @@ class Graph(Contents):
     def __init__(self, facts: Facts, seed: str | None = None) -> None:
         super().__init__(facts)
         self.arguments: dict[str, Value] = {}
+        self._outermost, self._parameters = self.ops, dict[str, Value]()
         self.steps: list[Value] = []  # the numbers of the steps that it is in
         self._seed, self._draws, self._is_optional = seed, 0, False
 
@@ -162,10 +163,13 @@ class Graph(Contents):
         return x
 
     def stored(self, name: str, type: TensorType) -> Value:
-        """One of the weights."""
+        """One of the weights. It stands outside all regions, so that branches share it."""
         if is_small(type, SMALL):
             return self.literal(np.array(self.weights[name], type.element.dtype))
-        return self.shared(name, lambda: self.graph("parameter", name=name, type=type))
+        if name not in self._parameters:
+            self._parameters[name] = self.graph("parameter", name=name, type=type)
+            self._outermost.append(self.ops.pop())
+        return self._parameters[name]
 
     # Random numbers
 

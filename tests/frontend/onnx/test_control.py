@@ -359,3 +359,15 @@ def test_a_conflict_between_names_is_left_to_a_variant(inputs, nodes, shapes):
     source = model(f"({inputs}) => (y) {{ {nodes} }}", w=normal(3), v=normal(4))
     arguments = {name: normal(*shape) for name, shape in zip("xz", shapes, strict=False)}
     assert_as_onnx_runtime(source, tensmith.compile(source), **arguments)
+
+
+def test_branches_share_their_weights():
+    then = "e = Gather(table, i)  p = MatMul(e, w)"
+    nodes = either("c", then, "f = Gather(table, i)  g = Neg(f)  q = MatMul(g, w)")
+    weights = {"table": normal(50, 64), "w": normal(64, 64)}
+    program = tensmith.compile(
+        source := model(f"(int64[N] i, bool c) => (y) {{ {nodes} }}", **weights)
+    )
+    assert sorted(x.size for x in program.executable.constants) == [50 * 64, 64 * 64]
+    for c in True, False:
+        assert_as_onnx_runtime(source, program, i=np.array([3, 49]), c=np.array(c))

@@ -6,16 +6,17 @@ other, so binding a constant changes no bit.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from tensmith.analysis.constants import constant_values, worth_storing
 from tensmith.options import Options
+from tensmith.passes.discardable import NODES, nodes_of
 from tensmith.passes.manager import define_pass
 from tensmith_dialect.attributes import Symbol
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Block, Function, Module, Op, Value, default_outputs, fresh_name
 
-from .redundancy import without_dead_ops
+from .redundancy import repeat_key, without_dead_ops
 
 
 @define_pass("hoist-constants")
@@ -26,18 +27,26 @@ def hoist_constants(module: Module, options: Options) -> Module:
     if not stored:
         return module
     constant, copier, copies = constant_values(entry), Builder(), dict[Value, Value]()
+    made: dict[Hashable, Op] = {}  # two branches that pack one weight share the result
     for op in entry.ops:
         if not constant.isdisjoint(op.results):
             operands = [copies[operand] for operand in op.operands]
-            copies.update(zip(op.results, copier.keep(op, operands, True), strict=True))
-    copier.create("func.return", [copies[value] for value in stored])
+            if (copy := made.get(key := repeat_key(op, operands))) is None:
+                copier.keep(op, operands, True)
+                copy = made[key] = copier.ops[-1]
+            elif nodes := tuple(dict.fromkeys((*nodes_of(copy), *nodes_of(op)))):
+                copy.attributes = {**copy.attributes, NODES: nodes}
+            copies.update(zip(op.results, copy.results, strict=True))
+    results = [*dict.fromkeys(copies[value] for value in stored)]
+    copier.create("func.return", results)
     name = fresh_name("setup", module.functions)
-    setup = Function(name, Block((), copier.ops), (), default_outputs(len(stored)))
+    setup = Function(name, Block((), copier.ops), (), default_outputs(len(results)))
     setup = without_dead_ops(setup)
 
     caller = Builder({name: setup})
     call = caller.create("func.call", (), {"callee": Symbol(name), "once": True})
-    hoisted = dict(zip(stored, call.results, strict=True))
+    given = dict(zip(results, call.results, strict=True))
+    hoisted = {value: given[copies[value]] for value in stored}
 
     def replace(builder: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
         if hoisted.keys().isdisjoint(op.results):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from tensmith.options import Options
 from tensmith.passes.discardable import CAPSULE
@@ -17,15 +17,19 @@ from tensmith_dialect.verifier import size_names_in
 _CHECKS = ("graph.require", "graph.fail")
 
 
+def repeat_key(op: Op, operands: Sequence[Value]) -> Hashable:
+    """Ops without regions that have the same key give the same results."""
+    meaning = op.meaning | {CAPSULE: op.attributes.get(CAPSULE)}
+    if op.name == "graph.require":
+        del meaning["reason"], meaning["pinned"]
+    return op.name, *operands, identity(meaning), *(result.type for result in op.results)
+
+
 def without_repeats(function: Function) -> Function:
     def share(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.regions:
             return None
-        meaning = op.meaning | {CAPSULE: op.attributes.get(CAPSULE)}
-        if op.name == "graph.require":
-            del meaning["reason"], meaning["pinned"]
-        key = (op.name, *operands, identity(meaning), *(result.type for result in op.results))
-        return builder.shared(key, lambda: builder.keep(op, operands))
+        return builder.shared(repeat_key(op, operands), lambda: builder.keep(op, operands))
 
     return rewrite(function, share)
 
