@@ -17,7 +17,9 @@ from tensmith_dialect.views import moved
 _CUBIC = -0.75  # the coefficient that GridSample fixes
 _PERIOD = 4  # of an image from -1 to 1 and its mirror image
 _MARGIN = 3  # so many pixels outside the image, no tap reaches it
-_FEW_CHANNELS = 7  # more fill a vector, which repays two transposes
+_FEW_CHANNELS = 7  # more fill a vector
+_PIXELS_PER_TAP = 8  # so many are transposed in the time that one is gathered
+_USUAL_AREA = 128 * 128  # of an image whose size only the call gives
 
 
 def _in_pixels(g: Graph, n: Node, at: Value, size: Size) -> Value:
@@ -64,6 +66,12 @@ def _with_each(g: Graph, name: str, earlier: Value, later: Value) -> Value:
     return g.shaped(pairs, (batch, sizes.product(taps), count))
 
 
+def _repays_transposing(channels: Size, area: Size, offsets: Value) -> bool:
+    taps = sizes.limit(sizes.product(offsets.tensor.shape[1:]))
+    pixels = area if isinstance(area, int) else _USUAL_AREA
+    return not sizes.at_most(channels, _FEW_CHANNELS) and taps * _PIXELS_PER_TAP >= pixels
+
+
 def _as_planes(g: Graph, x: Value, offsets: Value) -> Value:
     """[batch, channel, tap, point], an element at a time."""
     batch, channels, _ = x.tensor.shape
@@ -103,7 +111,7 @@ def _grid_sample(g: Graph, n: Node, x: Value, grid: Value) -> Value:
     shared = map(reduce, joins, zip(*taps, strict=True))
     # Fusion would compute these again for each channel.
     offsets, weights, inside = shared if channels == 1 else map(g.materialize, shared)
-    in_rows = mode != "nearest" and not sizes.at_most(channels, _FEW_CHANNELS)
+    in_rows = mode != "nearest" and _repays_transposing(channels, area, offsets)
     fetch, place = (_as_rows, 3) if in_rows else (_as_planes, 1)
     samples = fetch(g, g.shaped(x, (batch, channels, area)), offsets)
     if n["padding_mode"] == "zeros":
