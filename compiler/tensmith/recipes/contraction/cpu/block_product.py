@@ -172,7 +172,7 @@ class BlockProduct(AtPoint):
             ahead = begin(panel)
             for at in b.range(whole, hint="tile"):
                 rows = [at * tile.rows + row for row in range(tile.rows)]
-                fetches = [partial(ahead, at, self.fetching_tiles)] if ahead else []
+                fetches: list[Fetch] = [partial(ahead, at, self.fetching_tiles)] if ahead else []
                 if spread := self._spread_fetch(at, panel * tile.columns):
                     fetches.append(spread)
                 else:
