@@ -20,7 +20,6 @@ from .reach import downstream, keeps_channels, moves_channels, passes_layout_on,
 POOLS = ("graph.max_pool", "graph.average_pool")
 _WINOGRAD = "graph.winograd"
 _WINDOWS = ("graph.conv", _WINOGRAD, *POOLS)
-_REDUCING = ("graph.reduce", "graph.layer_norm", "graph.rms_norm")
 _IN_MEMORY = ("graph.constant", "graph.parameter", "graph.materialize")
 _PROLOGUE_OPS = 5  # as in a batch norm and an activation
 _CHEAP_OPS = 3  # as in a cast, a shift and a scale
@@ -162,6 +161,7 @@ def _reduces_across_channels(op: Op, users: Mapping[Value, Sequence[Op]]) -> boo
     The fixed order takes such a row channel by channel, so the channels have to come first."""
     if op.name not in RESHAPES or is_external(op) or keeps_channels(op, x := op.operands[0]):
         return False
-    is_reduced = any(user.name in _REDUCING for user in users[op.result])
+    readers = (definition_of(user.name) for user in users[op.result])
+    is_reduced = any(reader.form == "reduction" or reader.row_axes for reader in readers)
     is_image = x.tensor.rank > 2 and sizes.product(x.tensor.shape[2:]) != 1
     return is_reduced and is_image and not (x.op and x.op.name == "graph.materialize")
