@@ -67,6 +67,8 @@ class Tensor:
         """`value` as an array of the right element type and rank, in whatever layout it has."""
         array = as_array(value, f"argument '{self.name}'", self.type)
         if self.encoding:
+            # A .npy file cannot name the type, and gives such an array back as bare bytes.
+            array = array.view(self.dtype) if array.dtype == np.dtype("V1") else array
             fits = array.dtype == self.dtype
         else:
             fits = element_of(array.dtype) is self.type.stored.element

@@ -72,7 +72,9 @@ def test_arguments_and_results_are_ml_dtypes_everywhere(tmp_path):
     x = np.array([[-8, 7], [1, -1]], ml_dtypes.int4)
     f = np.array([np.nan, 448], ml_dtypes.float8_e4m3fn)
     text = tensmith.parse(str(tensmith.load(source)))
+    np.save(tmp_path / "x.npy", x)
     for y, lost in (
+        program(np.load(tmp_path / "x.npy"), f),
         program(x, f),
         tensmith_runtime.load(tmp_path / "moves.tsm")(np.asfortranarray(x), f),
         tensmith.compile(source, device="cuda-sim")(x, f),
