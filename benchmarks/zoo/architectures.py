@@ -110,7 +110,14 @@ _ALL = (
     _text("mobilebert", "MobileBertModel", num_hidden_layers=4),
     _text("modernbert", "ModernBertModel", 512, dynamo=True, num_hidden_layers=3, pad_token_id=0),
     _text("mpnet", "MPNetModel", **_TWO),
-    _text("longformer", "LongformerModel", 1024, **_TWO, max_position_embeddings=4098),
+    _whole(
+        "longformer",
+        "LongformerModel",
+        text(1, 1024),
+        {},  # tracing pins its chunks
+        **_TWO,
+        max_position_embeddings=4098,
+    ),
     _translator("t5", "T5ForConditionalGeneration", num_layers=2),
     _translator("bart", "BartForConditionalGeneration", **_STACKS),
     _whole(
@@ -162,6 +169,7 @@ _ALL = (
         "MambaForCausalLM",
         {"input_ids": integers(1, 32, high=20000)},
         {},  # tracing unrolls its scan
+        dynamo=True,
         vocab_size=_VOCABULARY,
         **_TWO,
     ),
