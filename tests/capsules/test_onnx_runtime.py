@@ -111,6 +111,6 @@ def test_in_a_function_in_a_loop_and_with_a_subgraph_of_its_own():
 def test_what_onnx_runtime_refuses():
     with pytest.raises(tensmith.CompileError, match=r"nor can ONNX Runtime run it: .*Mystery"):
         falling_back(with_domains("(float[2] x) => (y) { y = local.Mystery(x) }"))
-    graph = "(int64[1] end) => (y) { start = Neg(end)  y = com.microsoft.Range(start, end, start) }"
-    with pytest.raises(tensmith.InputError, match=r"Range: .*zero"):
-        falling_back(with_domains(graph))(np.array([0]))
+    with pytest.raises(tensmith.InputError, match=r"Unique: .*1D"):
+        graph = "(float[2, 2] x) => (y) { y, places, counts = com.microsoft.Unique(x) }"
+        falling_back(with_domains(graph))(normal(2, 2))
