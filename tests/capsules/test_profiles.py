@@ -4,7 +4,15 @@ import tensmith
 from tests.support.planning import chain
 
 ALGEBRA = ["contraction", "reassociation", "reciprocals"]
-SETTINGS = ["online-softmax", "winograd", "prefix-scan", "integer-dots", *ALGEBRA, "tensor-cores"]
+SETTINGS = [
+    "online-softmax",
+    "qdq",
+    "winograd",
+    "prefix-scan",
+    "integer-dots",
+    *ALGEBRA,
+    "tensor-cores",
+]
 
 
 def licensed(profile, **changes):
@@ -16,13 +24,18 @@ def licensed(profile, **changes):
 
 def test_each_profile_has_its_settings():
     assert licensed("reproducible") == {}
-    assert licensed("default") == {"online-softmax": "on", "tensor-cores": "half"}
+    assert licensed("default") == {"online-softmax": "on", "qdq": "on", "tensor-cores": "half"}
     assert licensed("approximate") == dict.fromkeys(SETTINGS, "on") | {"tensor-cores": "tf32"}
 
 
 def test_a_setting_changes_on_top_of_a_profile():
     changed = licensed(
-        "default", reciprocals=False, fp_algebra="on", online_softmax="off", tensor_cores=False
+        "default",
+        reciprocals=False,
+        fp_algebra="on",
+        online_softmax="off",
+        qdq=False,
+        tensor_cores=False,
     )
     assert changed == {"contraction": "on", "reassociation": "on"}
 

@@ -81,18 +81,7 @@ def test_mistakes(op, message):
         module_of(f"%y = graph.{op}; return %x", "2x3xf32", x="2x3xf32", i="2x2xi64", q="2x2xi8")
 
 
-def test_x86_multiplies_pairs_and_quantizes_in_vectors():
-    body = "%q = graph.quantize_linear %x, 0.5; %y = graph.matmul_integer %q, %w; return %y"
-    module = module_of(body, "64x64xi32", x="64x64xf32", w="64x64xi8")
+def test_x86_quantizes_in_vectors():
+    module = module_of("%q = graph.quantize_linear %x, 0.5; return %q", "64x64xui8", x="64x64xf32")
     code = assembly(str(module), "x86-64-v3")
-    assert "vpmaddwd" in code and "vcvttps2dq" in code and "vcvttss2si" not in code
-
-
-def test_the_interpreter_multiplies_a_fused_kernels_pairs():
-    module = module_of(
-        "%y = graph.matmul_integer %a, %b; return %y", "2x2xi32", a="2x3xi8", b="3x2xi8"
-    )
-    fused = tensmith.run_passes(module, "expand-layers,decompose,fuse", target="x86-64-v3")
-    a, b = i8([[1, -2, 3], [127, -128, 5]]), i8([[-7, 8], [9, -128], [-11, 12]])
-    assert "pairs = true" in str(fused)
-    assert_same_bits(tensmith.interpret(fused, {"a": a, "b": b}), i32(a) @ i32(b))
+    assert "vcvttps2dq" in code and "vcvttss2si" not in code

@@ -11,7 +11,6 @@ from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.ops.movement.views import broadcast_index, pad_widths
 from tensmith_dialect.sizes import Shape, Size
 
-PAIRS = "routine.matmul_pairs"
 CONTRACTIONS, PIECEWISE = names_of("contraction"), names_of("piecewise")
 
 

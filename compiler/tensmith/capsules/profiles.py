@@ -13,6 +13,7 @@ _SWITCH = ("off", "on")
 # `reproducible` pins all of them off.
 SETTINGS: Mapping[str, tuple[tuple[str, ...], str, str]] = {
     "online-softmax": (_SWITCH, "on", "on"),
+    "qdq": (_SWITCH, "on", "on"),
     "winograd": (_SWITCH, "off", "on"),
     "prefix-scan": (_SWITCH, "off", "on"),
     "integer-dots": (_SWITCH, "off", "on"),

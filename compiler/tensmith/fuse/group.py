@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tensmith.analysis.affine import is_bijective, lie_apart
 from tensmith.analysis.blocks import LAYOUTS, Reader
-from tensmith.analysis.index_maps import CONTRACTIONS, PAIRS, PIECEWISE, IndexedValue
+from tensmith.analysis.index_maps import CONTRACTIONS, PIECEWISE, IndexedValue
 from tensmith.analysis.space import Index, Reference, Space
 from tensmith.passes.discardable import COPY, MATERIALIZED, NODES, algorithm_of, nodes_of
 from tensmith_dialect import sizes
@@ -229,8 +229,6 @@ class _Body:
             case "graph.attend":
                 how = {**op.meaning, **op.discardable}
                 return self.create("kernel.attend", *operands, axes=step.reduced, **how)
-            case name if name == PAIRS:
-                return self.create("kernel.contract", *operands, axes=step.reduced, pairs=True)
             case name if name in CONTRACTIONS:
                 how = {**op.discardable, **algorithm_of(op)}
                 return self.create("kernel.contract", *operands, axes=step.reduced, **how)

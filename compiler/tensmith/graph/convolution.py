@@ -87,6 +87,15 @@ def choose(conv: Op, target: Target, policy: Policy | None = None, stated: bool 
     return Choice(algorithm, reason, 0, matrices, channels_first, is_stored and is_padded(conv))
 
 
+def pads_in_place(op: Op) -> bool:
+    """Whether it is the padding of an integer image, which the op after it adds as it reads."""
+    if op.name != "graph.pad" or len(op.operands) < 2 or not op.result.tensor.element.is_integer:
+        return False
+    shape = op.operands[0].tensor.shape
+    is_spatial = len(shape) > 2 and shape[:2] == op.result.tensor.shape[:2]
+    return is_spatial and not sizes.at_most(shape[1], _FEW_CHANNELS - 1)
+
+
 def pools_directly(pool: Op, target: Target) -> bool:
     """A GPU's threads share a large window as any reduction, unless it has padding to skip."""
     return not target.is_simt or is_padded(pool) or bool(pool["ceil_mode"])
@@ -94,8 +103,7 @@ def pools_directly(pool: Op, target: Target) -> bool:
 
 def runs_along_lines(op: Op, target: Target) -> bool:
     """Whether vectors along a line of pixels suit a pool, or a convolution of single channels."""
-    is_conv = op.name == "graph.conv"
-    taps = sizes.product(op.operands[1].tensor.shape[2:] if is_conv else op["kernel_shape"])
+    taps = sizes.product(op.operands[1].tensor.shape[2:] if op.operands[1:] else op["kernel_shape"])
     wide = _WIDE_LINE if target.vectors.masked_loads else _WIDE_LINE_WITHOUT_MASKS
     return (
         isinstance(taps, int)

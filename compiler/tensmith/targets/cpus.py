@@ -32,10 +32,6 @@ class Cpu(Target):
         return self.l2_bytes
 
     @property
-    def has_pair_dots(self) -> bool:
-        return self.architecture == "x86_64"
-
-    @property
     def triple(self) -> str:
         return self.system_triple or f"{self.architecture}-unknown-linux-gnu"
 

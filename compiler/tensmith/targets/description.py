@@ -76,8 +76,3 @@ class Target(ABC):
     def capability(self) -> int:
         """The generation of its matrix units, which a capsule may ask for."""
         return 0
-
-    @property
-    def has_pair_dots(self) -> bool:
-        """Whether it multiplies two pairs of i16 in the time of one FMA."""
-        return False

@@ -8,6 +8,7 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import DType
 
 from .description import Target
+from .dot_instructions import DotInstruction, multiply_add
 
 # Two FMA units with a latency of four need eight chains, and a set of L1 has room for eight rows.
 # With eight rows of two vectors or three, LLVM loads so far ahead in a convolution that it spills.
@@ -24,10 +25,16 @@ class RegisterTile:
     rows: int
     vectors: int
     lanes: int
+    instruction: DotInstruction
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def word_lanes(self) -> int:
+        """So many of an operand's elements fill a vector."""
+        return self.lanes * max(4 // self.instruction.left.bytes, 1)
 
     @property
     def slowness(self) -> float:
@@ -40,16 +47,19 @@ class RegisterTile:
         return self.columns in (2, 4, 8, 16, 32, 64)
 
 
-def register_tile(target: Target, element: DType, columns: Size | None = None) -> RegisterTile:
+def register_tile(
+    target: Target, element: DType | DotInstruction, columns: Size | None = None
+) -> RegisterTile:
     """The tile with the most FMAs for each load, unless the `columns` fill another better.
 
     A step holds rows * vectors accumulators, a row of B and one element of A, and loads
     rows + vectors values. That gives 6 x 2 vectors for 16 registers and 6 x 4 for 32. A power of
     two of vectors divides the usual layer widths.
     """
-    lanes, registers = target.vectors.lanes(element), target.vectors.registers
+    instruction = multiply_add(element) if isinstance(element, DType) else element
+    lanes, registers = target.vectors.lanes(instruction.accumulator), target.vectors.registers
     tiles = [
-        RegisterTile(min((registers - 1) // vectors - 1, rows), vectors, lanes)
+        RegisterTile(min((registers - 1) // vectors - 1, rows), vectors, lanes, instruction)
         for vectors, rows in enumerate(_MOST_ROWS, 1)
     ]
     usual = min((tiles[vectors - 1] for vectors in (1, 2, 4)), key=lambda tile: tile.slowness)

@@ -9,9 +9,10 @@ from typing import cast
 from tensmith.analysis.kernel import Kernel
 from tensmith.lower.schedules import Settings, default_schedule, schedule_of
 from tensmith.recipes.contraction.cpu.panels import comes_from_panels
+from tensmith.recipes.contraction.cpu.recipe import typed_matrices
 from tensmith.recipes.contraction.cpu.windows import Windows
-from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.targets import Cpu, Target
+from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 
@@ -84,11 +85,13 @@ def _of_product(
     space: Space, kernel: Kernel, target: Cpu, bound: Mapping[str, int], peaks: Peaks
 ) -> Space:
     """The bound counts what a core must issue: the tiles' FMAs and loads, and packing's loads."""
-    matrices = Matrices.of(kernel)
-    copies_rows = Windows.of(kernel, matrices, target) is None  # a strip is too small to count
+    matrices, instruction = typed_matrices(kernel, target)
+    tile = RegisterTile(1, 1, lanes := int(space.default["lanes"]), instruction)
+    copies_rows = (
+        Windows.of(kernel, matrices, tile, target) is None
+    )  # a strip is too small to count
     kernel = kernel.regroup(**matrices.groups)
     g, m, n, k = (sizes.evaluate(extent, bound) for extent in kernel.extents.values())
-    lanes, element = int(space.default["lanes"]), matrices.a.tensor.element
     choices = {
         **space.choices,
         "block_rows": _blocks(int(space.default["block_rows"]), m),
@@ -98,7 +101,8 @@ def _of_product(
     if m <= 1:  # one row is streamed, with no tile and no packing
         unused = ("tile_rows", "part_rows", "pack_a")
         return replace(space, choices=choices | {name: [space.default[name]] for name in unused})
-    in_place = {v for v in _TILE_VECTORS if comes_from_panels(kernel, matrices.b, v * lanes, "n")}
+    tiles = (replace(tile, vectors=vectors) for vectors in _TILE_VECTORS)
+    in_place = {x.vectors for x in tiles if comes_from_panels(kernel, matrices.b, x, "k", "n")}
     fmas = peaks.flops / (2 * target.vectors.bytes // 4)
 
     def floor(partial: Settings) -> float:
@@ -120,4 +124,5 @@ def _of_product(
         decided = [partial["tile_vectors"]] if partial else choices["tile_vectors"]
         return min(with_vectors(int(vectors)) for vectors in decided)
 
-    return replace(space, choices=choices, floor=floor if element.is_float else space.floor)
+    is_measured = instruction.name == "fma"
+    return replace(space, choices=choices, floor=floor if is_measured else space.floor)

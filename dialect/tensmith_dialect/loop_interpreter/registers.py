@@ -13,6 +13,7 @@ import numpy as np
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops import arithmetic
 from tensmith_dialect.ops.elementwise.pointwise import COMPARISONS
+from tensmith_dialect.ops.loop import tile_words
 from tensmith_dialect.types import I1, Array, element_in, lanes_in
 
 
@@ -94,6 +95,9 @@ def compute(op: Op, *operands: Array) -> Array:
         case "loop.shuffle", [a, b]:
             return np.take(np.concatenate(np.broadcast_arrays(a, b), 1), list(op["lanes"]), 1)
         case "loop.dot", [a, b, sums]:
-            own = np.uint8 if op["a"] == "unsigned" else np.int8
-            return np.asarray(sums + _dot(a, b, own, np.int8))
+            types = [np.uint8 if op[side] == "unsigned" else np.int8 for side in "ab"]
+            if not op["tiles"]:
+                return np.asarray(sums + _dot(a, b, *types))
+            places = (tile_words(lanes, half) for half in range(2))
+            return np.asarray(sums + sum(_dot(a[:, x], b[:, y], *types) for x, y in places))
     raise NotImplementedError(op.name)

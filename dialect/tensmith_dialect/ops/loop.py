@@ -129,7 +129,15 @@ def _infer_select(site: Site) -> Type:
 
 def _infer_dot(site: Site) -> Type:
     expect(element_in(type := same(site.types)) is I32, "it takes its numbers packed in i32")
+    is_whole = not site.attributes.get("tiles") or lanes_in(type) % 4 == 0
+    expect(is_whole, "a tile takes four lanes")
     return type
+
+
+def tile_words(lanes: int, half: int) -> tuple[list[int], list[int]]:
+    """For each sum of a `loop.dot` in tiles: the lanes of a and b with one half of its bytes."""
+    rows = [at // 2 * 2 + half for at in range(lanes)]
+    return rows, [at // 4 * 4 + at % 2 * 2 + half for at in range(lanes)]
 
 
 def _infer_convert(site: Site) -> Type:
@@ -300,9 +308,11 @@ OPS = (
     _arithmetic("shr", "a b", INTEGRAL, "a >> b, for b in [0, bits); arithmetic if signed."),
     _arithmetic("popcount", "x", INTEGRAL, "The number of set bits."),
     op("dot", "a b sums",
-        "Adds the four products of a's and b's bytes to each i32. Those of b are signed, and not "
-        "-128. `a` says what its own are: a small one is from 0 to 127.",
-        _infer_dot, a=choice("signed", "unsigned", "small")),
+        "Adds the four products of a's and b's bytes to each i32. `a` and `b` say what their "
+        "bytes are: a small one is from 0 to 127, and by default b's are signed and not -128. "
+        "With `tiles`, each four lanes are 2 x 2 sums, two rows of a and two columns of b.",
+        _infer_dot, a=choice("signed", "unsigned", "small"),
+        b=choice("signed", "unsigned").optional(), tiles=BOOL.optional(False)),
     op("compare", "a b", "As graph.compare.",
         lambda site: with_lanes(I1, lanes_in(same(site.types))), kind=choice(*COMPARISONS)),
     op("select", "condition a b", "a where the condition holds, else b.", _infer_select,

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from tensmith.backends.llvm.text import Body, llvm_type, splat_literal
 from tensmith.targets import Cpu
+from tensmith.targets.dot_instructions import DOT_INSTRUCTIONS
 from tensmith_dialect.ir import Op
-from tensmith_dialect.types import I8, I16, I32, DType, lanes_in, with_lanes
+from tensmith_dialect.types import I8, I16, I32, UI8, DType, lanes_in, with_lanes
 
 # x86's older pair of instructions, by the bits of a vector: the feature and the intrinsics.
 _PAIRS = {
@@ -16,22 +17,25 @@ _PAIRS = {
     512: ("avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
 }
 _SIGNS = {128: "ssse3.psign.b.128", 256: "avx2.psign.b"}
+_TYPES = {"signed": (I8,), "unsigned": (UI8,), "small": (I8, UI8), None: (I8,)}
 
 
-def dot_instruction(op: Op, target: Cpu) -> str | None:
-    bits, kind = 32 * lanes_in(op.result.type), op["a"]
-    if target.byte_dots == "sdot" and bits == 128 and kind != "unsigned":
-        return "sdot"
-    if bits not in _PAIRS or _PAIRS[bits][0] not in target.requires:
+def native_instruction(op: Op, target: Cpu) -> str | None:
+    bits, is_x86 = 32 * lanes_in(op.result.type), target.architecture == "x86_64"
+    if not (bits in _PAIRS and _PAIRS[bits][0] in target.requires if is_x86 else bits == 128):
         return None
-    has_vnni = target.byte_dots == "vnni" and (bits < 512 or "avx512vnni" in target.requires)
-    if has_vnni and kind != "signed":
-        return "vnni"
-    return "pairs" if kind != "unsigned" else None  # a pair of products has to fit in 16 bits
+    features = {*target.requires} - ({"avxvnni"} if bits == 512 else set())
+    for each in DOT_INSTRUCTIONS:
+        fits = each.left in _TYPES[op["a"]] and each.right in _TYPES[op["b"]]
+        if fits and (each.rows > 1) == op["tiles"] and features.intersection(each.features):
+            return each.name
+    # A pair of products has to fit in 16 bits.
+    is_small = (op["a"], op["b"]) in (("small", None), ("small", "signed"), ("signed", None))
+    return "pmaddubsw" if is_x86 and is_small and not op["tiles"] else None
 
 
 def native_dot(body: Body, op: Op, operands: Sequence[str], target: Cpu) -> str:
-    (a, b, sums), lanes, kind = operands, lanes_in(op.result.type), op["a"]
+    (a, b, sums), lanes = operands, lanes_in(op.result.type)
     bits = 32 * lanes
 
     def type(element: DType) -> str:
@@ -51,12 +55,12 @@ def native_dot(body: Body, op: Op, operands: Sequence[str], target: Cpu) -> str:
         negated = body.value(f"sub {type(I8)} zeroinitializer, {x}")
         return body.value(f"select <64 x i1> {negative}, {type(I8)} {negated}, {type(I8)} {x}")
 
-    if (instruction := dot_instruction(op, target)) == "vnni":
+    if (name := native_instruction(op, target)) == "vpdpbusd":
         return call(I32, f"x86.avx512.vpdpbusd.{bits}", (I32, sums), (I32, a), (I32, b))
     x, y = as_bytes(a), as_bytes(b)
-    if instruction == "sdot":
-        return call(I32, "aarch64.neon.sdot.v4i32.v16i8", (I32, sums), (I8, x), (I8, y))
-    if kind == "signed":  # the sign moves from a to b
+    if name != "pmaddubsw":
+        return call(I32, f"aarch64.neon.{name}.v4i32.v16i8", (I32, sums), (I8, x), (I8, y))
+    if op["a"] == "signed":  # the sign moves from a to b
         x, y = (times_sign(z, x) for z in (x, y))
     pairs = call(I16, f"x86.{_PAIRS[bits][1]}", (I8, x), (I8, y))
     ones = splat_literal("1", with_lanes(I16, 2 * lanes))

@@ -9,6 +9,7 @@ from functools import reduce
 from tensmith.loop.builder import Var
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op
+from tensmith_dialect.ops.loop import tile_words
 from tensmith_dialect.types import BF16, F32, I16, I32, NARROW, UI16, UI32, element_in, with_lanes
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
@@ -30,7 +31,7 @@ def expanded(op: Op, operands: Sequence[Var]) -> Var:
     if op.name == "loop.dot_pairs":
         return _dot_pairs(*operands)
     if op.name == "loop.dot":
-        return _dot(*operands, is_signed=op["a"] == "signed")
+        return _dot(op, *operands)
     (x,), new = operands, element_in(op.result.type)
     if new is F32:
         bits = x.bitcast(UI16).convert(I32)
@@ -48,11 +49,19 @@ def _rounded(bits: Var, dropped: int) -> Var:
     return _zero_filled(bits + ((1 << dropped - 1) - 1) + odd, dropped)
 
 
-def _dot(a: Var, b: Var, sums: Var, *, is_signed: bool) -> Var:
+def _dot(op: Op, a: Var, b: Var, sums: Var) -> Var:
     def byte(word: Var, shift: int, is_signed: bool) -> Var:
         return word << shift >> 24 if is_signed else _zero_filled(word << shift, 24)
 
-    products = [byte(a, at, is_signed) * byte(b, at, True) for at in (24, 16, 8, 0)]
+    words = [(a, b)]
+    if op["tiles"]:
+        places = (tile_words(sums.lanes, half) for half in range(2))
+        words = [(a.b.shuffle(a, a, rows), a.b.shuffle(b, b, columns)) for rows, columns in places]
+    products = [
+        byte(x, at, op["a"] == "signed") * byte(y, at, op["b"] != "unsigned")
+        for x, y in words
+        for at in (24, 16, 8, 0)
+    ]
     total: Var = reduce(operator.add, products)
     return sums + total
 

@@ -58,12 +58,19 @@ def _saturate(body: Body, x: str, source: Type, result: Type) -> str:
         element = element_in(type)
         return splat_literal(scalar_literal(Dense.scalar(number, element).data, element), type)
 
+    if whole != result:  # the floats hold both limits, so each of these is a minimum or a maximum
+        for relation, edge in [("ord", 0)] * (low < 0) + [("ogt", low), ("olt", high)]:
+            holds = body.value(f"fcmp {relation} {floats} {x}, {literal(edge, source)}")
+            choices = f"{floats} {x}, {floats} {literal(edge, source)}"
+            x = body.value(f"select <{lanes} x i1> {holds}, {choices}")
+        value = body.value(f"fptosi {floats} {x} to {integers}")
+        return f"trunc {integers} {value} to {llvm_type(result)}"
     value = body.value(f"fpto{' su'[_family(whole)]}i {floats} {x} to {integers}")
     for relation, edge, instead in ("ole", low, low), ("oge", high + 1, high), ("uno", 0, 0):
         holds = body.value(f"fcmp {relation} {floats} {x}, {literal(edge, source)}")
         choices = f"{integers} {literal(instead, whole)}, {integers} {value}"
         value = body.value(f"select <{lanes} x i1> {holds}, {choices}")
-    return f"{'bitcast' if whole == result else 'trunc'} {integers} {value} to {llvm_type(result)}"
+    return f"bitcast {integers} {value} to {integers}"
 
 
 def _convert(body: Body, x: str, source: Type, result: Type) -> str:

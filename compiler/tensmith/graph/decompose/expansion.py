@@ -26,7 +26,7 @@ from tensmith_dialect.signature import Signature
 from .complex_parts import by_parts, reduces_complex
 from .fourier import in_kernels
 from .index_checks import with_safe_indices
-from .integer_pairs import in_pairs
+from .integer_products import in_bytes
 from .narrow import in_f32, needs_f32
 from .neighbors import search
 from .scatters import shared_scatter
@@ -97,8 +97,8 @@ def _lowering(
             return Stage.TRANSFORMS, in_kernels
         case "neighbor":
             return Stage.SEARCHES, partial(search, constant())
-        case "matmul_integer" if target.has_pair_dots and op.operands[1].tensor.rank > 1:
-            return Stage.LAYERS, in_pairs
+        case "matmul_integer" | "conv_integer" if all(x.tensor.rank > 1 for x in op.operands[:2]):
+            return Stage.LAYERS, partial(in_bytes, target)
         case "scatter" | "scatter_elements" | "scatter_nd":
             return Stage.REST, partial(shared_scatter, target)
         case "sort" | "top_k":

@@ -45,7 +45,7 @@ def in_f32(b: Builder, op: Op, *operands: Value) -> Sequence[Value]:
 
 @define_pass("store-narrow")
 def store_narrow(module: Module, options: Options) -> Module:
-    """Moves casts from f16 or bf16 past views and layouts, so that what is stored stays narrow."""
+    """Moves casts from narrow types past views and layouts, so that what is stored stays narrow."""
     return rewrite_generated(module, _cast_last)
 
 
@@ -58,4 +58,4 @@ def _cast_last(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
     type = TensorType(op.result.tensor.shape, source.tensor.element)
     moved = b.create(op.name, [source, *rest], op.meaning, [type]).result
     b.discardable = wide.op.discardable
-    return b.graph("cast", moved, to=F32)
+    return b.graph("cast", moved, to=wide.tensor.element)

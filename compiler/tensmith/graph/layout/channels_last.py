@@ -20,6 +20,7 @@ from tensmith.options import Options
 from tensmith.passes.discardable import ALGORITHM, CHANNELS_LAST
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
+from tensmith.targets.dot_instructions import instruction_for
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
@@ -59,7 +60,7 @@ def channels_last(module: Module, options: Options) -> Module:
         if choice := layouts.choices.get(op):
             stated[ALGORITHM] = choice.channels_first if op in layouts.first else choice.algorithm
             if op not in layouts.first and not _is_laid_out(given[1]):
-                given[1] = _through_matrices(b, given[1], choice.matrices, options.target)
+                given[1] = _through_matrices(b, given[0], given[1], choice.matrices, options.target)
         results = b.keep(op, given, **{x: stated[x] for x in stated if x not in op.attributes})
         is_stored = not layouts.stored_first.isdisjoint(op.results)
         return [_with_channels_first(b, *results)] if is_stored else results
@@ -88,7 +89,9 @@ def _through_channels_last(b: Builder, x: Value, groups: int) -> Value:
     return moved(b, reshaped(b, x, last, last + 2, channels), last, 1)
 
 
-def _through_matrices(b: Builder, filters: Value, groups: int, target: Target) -> Value:
+def _through_matrices(
+    b: Builder, image: Value, filters: Value, groups: int, target: Target
+) -> Value:
     """For each group a matrix, with a column for each filter and its rows in the sum's order."""
     type, groups_or_one = filters.tensor, max(groups, 1)
     count, channels, *taps = type.shape
@@ -100,7 +103,9 @@ def _through_matrices(b: Builder, filters: Value, groups: int, target: Target) -
     )
     x = moved(b, x, 1, 2)
     if groups and target.packs_panels and count != 1:
-        x = through_panels(b, x, register_tile(target, type.element, count // groups).columns)
+        instruction = instruction_for(target, image, filters, x.tensor.shape[1])
+        width = register_tile(target, instruction, count // groups).columns
+        x = through_panels(b, x, width, instruction.depth)
     else:
         x = b.graph("materialize", x)
     return moved(b, reshaped(b, moved(b, x, 2, 1), 0, 3, count, *taps, channels), -1, 1)

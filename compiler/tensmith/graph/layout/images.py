@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from tensmith.analysis.cost import op_cycles
-from tensmith.graph.convolution import choose, leaves_lanes_idle, runs_along_lines
+from tensmith.graph.convolution import choose, leaves_lanes_idle, pads_in_place, runs_along_lines
 from tensmith.passes.discardable import is_external
 from tensmith.targets import Target
 from tensmith_dialect import sizes
@@ -118,7 +118,8 @@ class Layouts:
 
 
 def _image(op: Op) -> Value:
-    return narrow_source(op.operands[0]) or op.operands[0]
+    image = narrow_source(op.operands[0]) or op.operands[0]
+    return image.op.operands[0] if image.op and pads_in_place(image.op) else image
 
 
 def _kernel_ends(function: Function, users: dict[Value, list[Op]]) -> dict[Op, Value]:

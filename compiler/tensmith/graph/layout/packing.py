@@ -10,10 +10,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tensmith.analysis.constants import compact_constants, constant_values, dequantized_rows
-from tensmith.analysis.index_maps import PAIRS
 from tensmith.options import Options
 from tensmith.passes.discardable import SCHEDULE, is_external, nodes_of, rewrite_generated
 from tensmith.passes.manager import define_pass
+from tensmith.targets.dot_instructions import instruction_for
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
@@ -24,7 +24,7 @@ from tensmith_dialect.views import bytes_of, moved, with_shape
 
 from .codes import Decoding
 
-_PRODUCTS = ("graph.matmul", PAIRS, "graph.winograd")
+_PRODUCTS = ("graph.matmul", "graph.winograd")
 # What follows these is never stored again. Quantized weights are packed as their bytes.
 _LAID_OUT = ("graph.materialize", "graph.dequantize")
 # A row of a table takes a cache line for each element in the panels. A small table is stored twice.
@@ -84,7 +84,7 @@ def pack_weights(module: Module, options: Options) -> Module:
         if product and target.packs_panels and op.result not in constant:
             width = panel_width(product)
             table = b.shared(
-                (product.operands[1], width),
+                (product.operands[1], width, 1),
                 lambda: through_panels(b, b.graph("transpose", operands[0]), width),
             )
             return b.graph("gather", b.graph("transpose", table), operands[1], **op.meaning)
@@ -95,23 +95,23 @@ def pack_weights(module: Module, options: Options) -> Module:
         if op.operands[1] not in weights and not (chain or decoding):
             return None
         type = weight.tensor
-        if not 2 <= type.rank < MAX_RANK or type.count == 0:
+        if not 2 <= type.rank < MAX_RANK - 1 or type.count == 0:
             return None
         if op.name == "graph.winograd" and not target.packs_panels:
             # Transformed filters are larger than their source, so they are stored only on request.
             return b.graph("winograd", x, b.graph("materialize", weight), **op.meaning)
         if not target.packs_panels or (op.name == "graph.matmul" and type.shape[-1] == 1):
             return None  # with one column, the vectors run along the other operand's rows
-        width = panel_width(op)
+        width, run = panel_width(op), instruction_for(target, x, weight, type.shape[-2]).depth
 
         def lay_out() -> Value:
             if chain:
                 return _blocks_in_panels(b, chain, width)
             if decoding:
                 return decoding.rebuilt(b, lambda x, axis: _columns_in_panels(b, x, axis, width))
-            return through_panels(b, weight, width)
+            return through_panels(b, weight, width, run)
 
-        packed = b.shared((op.operands[1], width), lay_out)
+        packed = b.shared((op.operands[1], width, run), lay_out)
         return b.create(op.name, [x, packed], op.meaning).result
 
     return rewrite_generated(module, pack)
@@ -138,14 +138,15 @@ def _columns_in_panels(b: Builder, x: Value, axis: int, width: int) -> Value:
     return b.shared((x, axis, width), lay_out)
 
 
-def through_panels(b: Builder, weight: Value, width: int) -> Value:
+def through_panels(b: Builder, weight: Value, width: int, run: int = 1) -> Value:
+    """In a panel, each `run` rows are interleaved, as a dot instruction takes them."""
     *batch, depth, columns = weight.tensor.shape
-    panels = sizes.ceildiv(columns, width)
-    swap = [*range(len(batch)), len(batch) + 1, len(batch), len(batch) + 2]
+    panels, first = sizes.ceildiv(columns, width), len(batch)
+    rows = [depth] if run == 1 else [depth // run, run]
+    order = [*range(first), *(first + at for at in ((1, 0, 2) if run == 1 else (2, 0, 3, 1)))]
     x = b.graph("pad", weight, axes=[-1], pads=[0, panels * width - columns])
-    x = b.graph("reshape", x, shape=[*batch, depth, panels, width])
-    x = b.graph("materialize", b.graph("transpose", x, perm=swap))
-    x = b.graph(
-        "reshape", b.graph("transpose", x, perm=swap), shape=[*batch, depth, panels * width]
-    )
+    x = b.graph("reshape", x, shape=[*batch, *rows, panels, width])
+    x = b.graph("materialize", b.graph("transpose", x, perm=order))
+    x = b.graph("transpose", x, perm=[*map(order.index, range(len(order)))])
+    x = b.graph("reshape", x, shape=[*batch, depth, panels * width])
     return b.graph("slice", x, axes=[-1], starts=[0], ends=[columns])

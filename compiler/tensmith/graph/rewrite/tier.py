@@ -11,10 +11,11 @@ from .algebra import fp_algebra
 from .integer_dots import integer_dots
 from .online_softmax import online_softmax
 from .prefix_scan import prefix_scan
+from .qdq import qdq
 from .winograd import winograd
 
 # The algebra goes last, or it would take apart the patterns that these look for.
-STRUCTURAL = (online_softmax, prefix_scan, integer_dots)
+STRUCTURAL = (online_softmax, prefix_scan, integer_dots, qdq)
 # Winograd waits for it, so that scales and batch norms are in the filters that it transforms.
 ALGEBRAIC = (fp_algebra, winograd)
 

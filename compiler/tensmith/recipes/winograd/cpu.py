@@ -25,6 +25,7 @@ from tensmith.loop.transpose import transpose
 from tensmith.recipes.contraction.cpu.block_product import BlockProduct
 from tensmith.recipes.contraction.cpu.recipe import TileSchedule
 from tensmith.targets import Cpu
+from tensmith.targets.dot_instructions import multiply_add
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
@@ -245,7 +246,8 @@ class _Block:
 def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
     convolution = Convolution(frame.kernel)
     frame = frame.regroup(**convolution.groups)
-    b, tile, extents = frame.b, schedule.tile, convolution.extents
+    b, extents = frame.b, convolution.extents
+    tile = schedule.tile(multiply_add(convolution.image.tensor.element))
     count = sizes.product(convolution.tile_counts)
     down = Side("tiles", count, tile.rows, sizes.ceildiv(schedule.block_rows, tile.rows))
     across = Side(

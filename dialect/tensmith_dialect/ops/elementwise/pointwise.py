@@ -29,7 +29,21 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, by_choice
 from tensmith_dialect.ops import arithmetic
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.types import ELEMENTS, F32, I1, I64, NARROW, Array, DType, Kind, TensorType
+from tensmith_dialect.types import (
+    ELEMENTS,
+    F32,
+    I1,
+    I8,
+    I16,
+    I32,
+    I64,
+    NARROW,
+    UI8,
+    Array,
+    DType,
+    Kind,
+    TensorType,
+)
 
 from .complex import COMPLEX, EXACT, pointwise_op
 
@@ -143,11 +157,16 @@ def _infer_cast(site: Site) -> TensorType:
     return result
 
 
+# For each accumulator, the narrower types that a product may read its operands in.
+_FACTORS = {F32: NARROW, I32: (I8, UI8, I16)}
+
+
 def narrow_source(value: Value) -> Value | None:
-    """The f16 or bf16 value that this f32 one is a cast of, in a graph or in a kernel."""
+    """What this f32 or i32 value is a cast of, if that is a narrower number of its kind."""
     op = value.op
-    is_cast = op is not None and op.name == "graph.cast" and op["to"] is F32
-    return op.operands[0] if op and is_cast and op.operands[0].tensor.element in NARROW else None
+    if op is None or op.name != "graph.cast":
+        return None
+    return op.operands[0] if op.operands[0].tensor.element in _FACTORS.get(op["to"], ()) else None
 
 
 def _infer_bitcast(site: Site) -> TensorType:

@@ -15,8 +15,8 @@ from tensmith_dialect.numerics import PRODUCTS, ErrorModel, Probe, Promise, exac
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, joined
 from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS
-from tensmith_dialect.types import I1, I32, Array, TensorType
-from tensmith_dialect.views import OpBuilder, row_sums
+from tensmith_dialect.types import I1, I16, I32, Array, TensorType
+from tensmith_dialect.views import OpBuilder, cast, row_sums
 
 ZERO_NAN_ROWS = {"zero_nan_rows": BOOL.optional(False)}
 
@@ -50,6 +50,12 @@ def _infer_pairs(site: Site) -> TensorType:
 def by_halves(multiply: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     """The sum of two products, where each i32 holds a pair of i16."""
     return np.asarray(multiply(a << 16 >> 16, b << 16 >> 16) + multiply(a >> 16, b >> 16))
+
+
+def _halves(b: OpBuilder, op: Op, *words: Value) -> Value:
+    low = (cast(b, cast(b, x, I16), I32) for x in words)
+    high = (cast(b, cast(b, b.graph("right_shift", x, 16), I16), I32) for x in words)
+    return b.graph("add", b.graph("matmul", *low), b.graph("matmul", *high))
 
 
 def _infer_attend(site: Site) -> TensorType:
@@ -142,8 +148,8 @@ OPS = (
                decompose=_by_rows),
     Definition("routine.matmul_pairs",
                "graph.matmul where each i32 holds two i16: the product of the low halves plus "
-               "that of the high halves.", ("a", "b"), _infer_pairs,
-               lambda op, a, b: by_halves(np.matmul, a, b), form="contraction",
-               promises=[exact("contraction")]),
+               "that of the high halves. No pass makes it any more.", ("a", "b"), _infer_pairs,
+               lambda op, a, b: by_halves(np.matmul, a, b), form="layer",
+               promises=[exact("contraction")], decompose=_halves),
 )
 # fmt: on

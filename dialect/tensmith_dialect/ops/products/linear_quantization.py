@@ -218,7 +218,7 @@ def spread(b: OpBuilder, parameter: Value, shape: Shape, axis: int, block: int) 
     return resized(b, x, axis, shape[axis])
 
 
-def _saturated(b: OpBuilder, steps: Value, zero: Sequence[Value], element: DType) -> Value:
+def saturated(b: OpBuilder, steps: Value, zero: Sequence[Value], element: DType) -> Value:
     """Whatever f32 rounds here is far outside 16 bits."""
     whole = cast(b, b.graph("round", steps), F32)
     return cast(b, b.graph("add", whole, cast(b, zero[0], F32)) if zero else whole, element)
@@ -228,14 +228,15 @@ def _quantize_parts(b: OpBuilder, op: Op, x: Value, *parameters: Value) -> Value
     scale, *zero = (_spread(b, op, each) for each in parameters)
     precision = op["precision"] or scale.tensor.element
     steps = b.graph("div", cast(b, x, precision), cast(b, scale, precision))
-    return _saturated(b, steps, zero, op.result.tensor.element)
+    return saturated(b, steps, zero, op.result.tensor.element)
 
 
 def _dequantize_parts(b: OpBuilder, op: Op, x: Value, *parameters: Value) -> Value:
     scale, *zero = (_spread(b, op, each) for each in parameters)
     element = op.result.tensor.element
     wide = product_element(scale.tensor.element, element)
-    steps = b.graph("sub", cast(b, x, I32), cast(b, zero[0], I32)) if zero else x
+    exact = I32 if x.tensor.element is I32 else wide  # holds the difference
+    steps = b.graph("sub", cast(b, x, exact), cast(b, zero[0], exact)) if zero else x
     return cast(b, b.graph("mul", cast(b, steps, wide), cast(b, scale, wide)), element)
 
 
@@ -245,11 +246,11 @@ def _dynamic_parts(b: OpBuilder, op: Op, x: Value) -> list[Value]:
     )
     step = b.graph("div", b.graph("sub", high, low), UI8.limits[1])
     scale = b.graph("select", b.graph("compare", high, low, kind="eq"), 1, step)
-    zero = _saturated(b, b.graph("div", b.graph("neg", low), scale), (), UI8)
-    return [_saturated(b, b.graph("div", x, scale), [zero], UI8), scale, zero]
+    zero = saturated(b, b.graph("div", b.graph("neg", low), scale), (), UI8)
+    return [saturated(b, b.graph("div", x, scale), [zero], UI8), scale, zero]
 
 
-def zero_points(b: OpBuilder, op: Op, *operands: Value) -> list[Value]:
+def _zero_points(b: OpBuilder, op: Op, *operands: Value) -> list[Value]:
     """Of an integer product: in i32, as each broadcasts over its factor."""
     factors, zeros = operands[:2], [b.scalar(0, I32)] * 2
     for at, (zero, axis) in enumerate(zip(operands[2:], ZERO_POINT_AXES[op.name], strict=False)):
@@ -259,7 +260,7 @@ def zero_points(b: OpBuilder, op: Op, *operands: Value) -> list[Value]:
 
 
 def _product_in_i32(b: OpBuilder, op: Op, *operands: Value) -> Value:
-    pairs = zip(operands, zero_points(b, op, *operands), strict=False)
+    pairs = zip(operands, _zero_points(b, op, *operands), strict=False)
     centred = (b.graph("sub", cast(b, x, I32), zero) for x, zero in pairs)
     return b.graph(op.name.removeprefix("graph.").removesuffix("_integer"), *centred, **op.meaning)
 

@@ -133,7 +133,7 @@ def _gemm(
     if (a.tensor.rank, b.tensor.rank) != (2, 2):
         raise CompileError(f"it takes two matrices, not {a.type} and {b.type}")
     a, b = g.transpose(a) if n["transA"] else a, g.transpose(b) if n["transB"] else b
-    sums = biased(g, g.matmul_integer(a, b, a_zero, b_zero), c)
+    sums = biased(g, n.standard("MatMulInteger", a, b, a_zero, b_zero)[0], c)
     y = g.mul(g.to(sums, F32), g.mul(g.mul(a_scale, n["alpha"]), b_scale))
     return _integers(g, n, y, scale, zero, a) if scale else y
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.encodings import Encoded, decoded, encoded, encoding_of
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
 from tensmith.frontend.onnx.types import ENCODING_OF_CODE, Encoding, element_coded
 from tensmith.frontend.source import Unsupported
+from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.products.linear_quantization import spread
@@ -30,13 +33,23 @@ def _with_zero_points(
     g: Graph, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> list[Value]:
     if b_zero:
-        return [a, b, a_zero or g.scalar(0, a.tensor.element), b_zero]
+        return [a, b, a_zero or g.scalar(0, a.tensor.element), _shown_alike(g, b_zero)]
     return [a, b, a_zero] if a_zero else [a, b]
+
+
+def _shown_alike(g: Graph, zero: Value) -> Value:
+    """Stored zero points that are all the same become a literal, so that a product can see it."""
+    if zero.op and zero.op.name == "graph.parameter" and zero.tensor.rank == 1:
+        numbers = np.unique(g.weights[zero.op["name"]])
+        if len(numbers) == 1:
+            return g.graph("constant", value=Dense(zero.tensor, numbers.tobytes()))
+    return zero
 
 
 def _parameters(g: Graph, n: Node, *given: Value | Encoded | None) -> list[Value]:
     """The scale and the zero point. Exporters write one for the whole tensor as a vector too."""
     found = [decoded(g, each) for each in given if each]
+    found[1:] = (_shown_alike(g, zero) for zero in found[1:])
     whole = not n["block_size"] and found[0].tensor.count == 1
     return [g.shaped(each, ()) for each in found] if whole else found
 
@@ -129,13 +142,14 @@ def _requantized(g: Graph, sums: Value, factor: Value, scale: Value, zero: Value
 def _q_linear_matmul(g: Graph, n: Node, *inputs: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, *output = inputs
     by_row = g.along(a_scale, 0, 2) if a_scale.tensor.rank == 1 < a.tensor.rank else a_scale
-    return _requantized(g, g.matmul_integer(a, b, a_zero, b_zero), g.mul(by_row, b_scale), *output)
+    sums = g.matmul_integer(*_with_zero_points(g, a, b, a_zero, b_zero))
+    return _requantized(g, sums, g.mul(by_row, b_scale), *output)
 
 
 @imports("QLinearConv")
 def _q_linear_conv(g: Graph, n: Node, *inputs: Value) -> Value:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
-    sums = g.conv_integer(x, w, x_zero, w_zero, **sliding(n, "group"))
+    sums = g.conv_integer(*_with_zero_points(g, x, w, x_zero, w_zero), **sliding(n, "group"))
     for vector in filter(None, bias):
         sums = g.add(sums, g.along(vector, 1, x.tensor.rank))
     factor = g.mul(x_scale, g.along(w_scale, 1, x.tensor.rank))

@@ -20,6 +20,7 @@ from tensmith.recipes.attention.online import Attention, with_grouped_heads
 from tensmith.recipes.contraction.cpu.recipe import TileSchedule
 from tensmith.recipes.reduction.cpu.row_passes import RowPasses
 from tensmith.targets import Cpu
+from tensmith.targets.dot_instructions import multiply_add
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
@@ -44,7 +45,8 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> TileSchedule:
 def _lower(frame: Frame, schedule: TileSchedule) -> Grid:
     attention = Attention.of(with_grouped_heads(frame.kernel))
     frame = replace(frame, kernel=attention.kernel)
-    b, tile, element = frame.b, schedule.tile, attention.values.tensor.element
+    b, element = frame.b, attention.values.tensor.element
+    tile = schedule.tile(multiply_add(element))
     batches, m, n, keys, _ = frame.kernel.extents.values()
     is_online = attention.outer.name == "kernel.attend"
     limit: Size = -(-schedule.block_rows // tile.rows)

@@ -17,6 +17,7 @@ from tensmith.kernel.cpu.tasks import Side, block_of
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith.recipes.points import AtPoint
+from tensmith.targets.dot_instructions import multiply_add
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
@@ -24,10 +25,10 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 
 from .few_rows import DepthBlock, FewRows, least_rows, streamed_rows
-from .panels import Panels, is_worth_packing, panels_of, plain_read, rows_of
+from .panels import Panels, is_interleaved, is_worth_packing, panels_of, plain_read, rows_of
 from .register_tile import Fetch, multiply, steps_per_turn
 
-# A's element at a row of the block and a step of the current block of k.
+# A's run of elements at a row of the block, from a step of the current block of k on.
 _Left = Callable[[Size, Size], Var]
 # A tile of its own adds a quarter to a kernel's code, and has to save a twentieth of its time.
 _WASTED_SHARE = 20
@@ -59,6 +60,10 @@ class BlockProduct(AtPoint):
     fetching_tiles: int = 8
     successor: Point | None = None
 
+    @property
+    def run_length(self) -> int:
+        return self.tile.instruction.depth
+
     def run(self, all_rows: Size, pack_left: bool | None = None) -> None:
         b, few = self.b, streamed_rows(all_rows, self.tile)
         # A block has rows, so a multiple of 49 of them is not 0.
@@ -85,13 +90,15 @@ class BlockProduct(AtPoint):
 
     def _left(self, depth: Span, packed: bool | None) -> _Left:
         if isinstance(left := self.left, Matrix):
-            return left.moved(0, depth.start - self.depth.start).load
+            return partial(
+                left.moved(0, depth.start - self.depth.start).load, lanes=self.run_length
+            )
         if not isinstance(left, Value):
             return lambda row, k: left(self.rows.start + row, depth.start + k)
         if packed is None:
             axes = self.rows.axis, depth.axis, self.columns.axis
             packed = is_worth_packing(self.kernel, left, self.tile, *axes)
-        return rows_of(self.origin, left, self.rows, depth, self.tile.lanes, packed)
+        return rows_of(self.origin, left, self.rows, depth, self.tile, packed)
 
     def _accumulate(
         self, number: Size, row: Size, column: Size, vectors: int, values: list[Var]
@@ -138,7 +145,7 @@ class BlockProduct(AtPoint):
         b, tile, count = self.b, self.tile, self.rows.count
         short = replace(tile, rows=tile.rows - tile.rows // 3)
         whole = _whole_tiles(b, count, tile.rows, short.rows)
-        element = self.right.tensor.element  # narrow weights widen as they are loaded
+        length = self.run_length
 
         def run(own: RegisterTile, rows: Sequence[Size], panel: Size, *fetches: Fetch) -> None:
             start = panels.start(panel)
@@ -146,16 +153,16 @@ class BlockProduct(AtPoint):
             steps = max(
                 steps_per_turn(replace(own, rows=tile.rows)) // (1 if own == tile else 2), 1
             )
-            steps = 1 if b.ranges.nonnegative(3 * steps - 1 - depth.most) else steps
+            steps = 1 if b.ranges.nonnegative(3 * steps * length - 1 - depth.most) else steps
 
             def a(row: int, k: Size) -> Var:
                 return left(rows[row], k)
 
             def right(k: Size, vector: int) -> Var:
-                at = start + k * tile.columns + vector * tile.lanes + lane
-                return b.load(panels.buffer, at, tile.lanes).convert(element)
+                at = start + k * tile.columns + vector * tile.lanes * length + lane
+                return b.load(panels.buffer, at, tile.lanes * length)
 
-            sums = multiply(self.origin.frame, own, element, depth.count, a, right, steps, fetches)
+            sums = multiply(self.origin.frame, own, depth.count, a, right, steps, fetches)
             self._accumulate(number, rows[0], panel * tile.columns, own.vectors, sums)
 
         def begin(panel: Size) -> Callable[[Size, int, Size, int], None] | None:
@@ -245,16 +252,23 @@ class BlockProduct(AtPoint):
         """A shallow tile would mostly wait for a burst of the epilogue's lines. So each turn
         fetches one: a group of tiles takes the next group's rows, and each tile one line of all."""
         tile, fetch, depth = self.tile, self.fetch, self.depth.count
-        line = self.b.target.line_bytes // self.right.tensor.element.bytes
+        line = self.b.target.line_bytes // self.kernel.root.tensor.element.bytes
         group = tile.columns // line
-        least, most = group * tile.rows * steps_per_turn(tile), min(_SHALLOW, self.block)
-        if not (fetch and group > 1 and isinstance(depth, int) and least <= depth <= most):
+        least, most = (
+            group * tile.rows * steps_per_turn(tile),
+            min(_SHALLOW, self.block // self.run_length),
+        )
+        steps = depth // self.run_length
+        if not (fetch and group > 1 and isinstance(steps, int) and least <= steps <= most):
             return None
         first = self.rows.start + (at // group + 1) * group * tile.rows
-        return lambda k, steps: fetch(first + k // steps, column + at % group * line, line)
+        return lambda k, turn: fetch(first + k // turn, column + at % group * line, line)
 
     def _stream(self, rows: int) -> None:
-        few = replace(self, rows=replace(self.rows, count=rows, most=rows))
+        few, axis = replace(self, rows=replace(self.rows, count=rows, most=rows)), self.depth.axis
+        if not is_interleaved(self.kernel, self.right, self.tile, axis, self.columns.axis):
+            plain = multiply_add(self.tile.instruction.accumulator)  # it waits for memory anyway
+            few = replace(few, tile=replace(self.tile, instruction=plain))
         # A prologue runs in vectors, and not once for each step of a chain.
         is_computed = isinstance(self.left, Value) and plain_read(self.left) is None
 
@@ -265,8 +279,7 @@ class BlockProduct(AtPoint):
             for number, depth in self._depth_blocks():
                 yield DepthBlock(depth, few._left(depth, is_computed), partial(finish, number))
 
-        axis = self.depth.axis
-        FewRows(self.origin, self.right, self.tile, rows, self.columns, axis, blocks).run()
+        FewRows(self.origin, self.right, few.tile, rows, self.columns, axis, blocks).run()
 
 
 def _whole_tiles(b: LoopBuilder, count: Size, tall: int, short: int) -> Size:

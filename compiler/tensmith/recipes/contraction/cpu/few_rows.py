@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, sweep, transposed_reads, vectors
@@ -22,8 +22,17 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import DType
 
-from .panels import comes_from_panels, fetch_later_line, lies_pages_apart, panel_rows, plain_read
+from .panels import (
+    comes_from_panels,
+    fetch_later_line,
+    lies_pages_apart,
+    panel_rows,
+    panels_of,
+    plain_read,
+)
+from .register_tile import multiply
 
 # Rows of B that are added to the sums between two visits to them, where those lie in scratch.
 _STREAMED_ROWS = 8
@@ -65,9 +74,13 @@ class FewRows(AtPoint):
     depth_axis: str
     blocks: Callable[[], Iterator[DepthBlock]]
 
+    @property
+    def element(self) -> DType:
+        return self.tile.instruction.accumulator
+
     def run(self) -> None:
         kernel, axes = self.kernel, (self.depth_axis, self.columns.axis)
-        if comes_from_panels(kernel, self.right, self.tile.columns, self.columns.axis):
+        if comes_from_panels(kernel, self.right, self.tile, *axes):
             self._down_panels()
         elif flipped := transposed_reads(kernel, self.right, *axes, self.tile.lanes):
             self._down_columns(flipped)
@@ -75,12 +88,13 @@ class FewRows(AtPoint):
             self._along_rows()
 
     def _zeros(self, count: int, lanes: int) -> list[Var]:
-        return [self.b.constant(0, self.right.tensor.element, lanes)] * (self.rows * count)
+        return [self.b.constant(0, self.element, lanes)] * (self.rows * count)
 
     def _extend(self, sums: list[Var], block: DepthBlock, k: Size, column: int, y: Var) -> None:
         """Adds a product to each row's chain for one of the vectors of columns."""
         for row, at in enumerate(range(column, len(sums), len(sums) // self.rows)):
-            sums[at] = self.origin.frame.multiply_add(block.left(row, k), y, sums[at])
+            factors = block.left(row, k).convert(self.element), y.convert(self.element)
+            sums[at] = self.origin.frame.multiply_add(*factors, sums[at])
 
     def _down_panels(self) -> None:
         b, tile = self.b, self.tile
@@ -88,6 +102,9 @@ class FewRows(AtPoint):
         def strip(first: Size, count: int) -> None:
             columns = Span(self.columns.axis, self.columns.start + first, count * tile.columns)
             for block in self.blocks():
+                if tile.instruction.depth > 1:
+                    block.finish(first, self._in_runs(block, columns, count))
+                    continue
                 sums = self._zeros(count * tile.vectors, tile.lanes)
                 walk = panel_rows(self.origin, self.right, block.depth, columns, tile, sums)
                 for k, row in walk:
@@ -96,7 +113,7 @@ class FewRows(AtPoint):
                 block.finish(first, sums)
 
         panels = sizes.ceildiv(self.columns.count, tile.columns)
-        vector_bytes = tile.lanes * self.right.tensor.element.bytes
+        vector_bytes = tile.lanes * self.element.bytes
         is_decoded = plain_read(narrow_source(self.right) or self.right) is None
         chains = 4 if is_decoded else min(max(_STREAMED_BYTES // vector_bytes, 4), 8)
         together = max(chains // (self.rows * tile.vectors), 1)
@@ -104,6 +121,19 @@ class FewRows(AtPoint):
             strip(number * together * tile.columns, together)
         for panel in b.range(panels, panels // together * together, hint="panel"):
             strip(panel * tile.columns, 1)
+
+    def _in_runs(self, block: DepthBlock, columns: Span, count: int) -> list[Var]:
+        """So many interleaved panels side by side, as one wide tile."""
+        tile, length = self.tile, self.tile.lanes * self.tile.instruction.depth
+        panels = panels_of(self.origin, self.right, block.depth, columns, tile)
+
+        def right(k: Size, vector: int) -> Var:
+            panel, at = divmod(vector, tile.vectors)
+            start = panels.start(panel) + k * tile.columns + at * length
+            return self.b.load(panels.buffer, start + lane, length)
+
+        wide = replace(tile, rows=self.rows, vectors=count * tile.vectors)
+        return multiply(self.origin.frame, wide, block.depth.count, block.left, right, 1)
 
     def _down_columns(self, flipped: Sequence[Op]) -> None:
         """Square tiles of the reads that run along k are transposed in registers."""
@@ -148,7 +178,7 @@ class FewRows(AtPoint):
 
     def _along_rows(self) -> None:
         b, lanes, columns, rows = self.b, self.tile.lanes, self.columns, range(self.rows)
-        chains = Matrix.allocate(b, self.rows, columns.most, self.right.tensor.element, "chains")
+        chains = Matrix.allocate(b, self.rows, columns.most, self.element, "chains")
         reads = self.kernel.reads(self.right)
 
         def extend(block: DepthBlock, k: Size, column: Size, points: Sequence[Point]) -> None:

@@ -1,7 +1,8 @@
 """A contraction's operands as the register tile reads them: in place, or packed into scratch.
 
-B is read in panels: `width` columns side by side, one row of them after another. Packing runs an
-operand's prologue, so whatever was fused into it costs nothing in the inner loop.
+B is read in panels: `width` columns side by side, one row of them after another. For an
+instruction that takes a run of k at once, so many rows are interleaved. Packing runs an operand's
+prologue, so whatever was fused into it costs nothing in the inner loop.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import MAX_TILE, Span, sweep, transposed_reads
 from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.point import Point
-from tensmith.loop.builder import Buffer, Var, lane
+from tensmith.loop.builder import Buffer, Var, lane, run_from
 from tensmith.recipes.points import prefetch, within
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
@@ -27,7 +28,7 @@ _ROWS_AHEAD = 4
 _DECODED_AHEAD = 3072
 # Lines of at most so many bytes, such as a head's keys, are fetched so many lines early.
 _SHORT_BYTES, _LINES_AHEAD = 1024, 40
-_PANEL, _COLUMN = sizes.symbol("$panel"), sizes.symbol("$column")
+_PANEL, _COLUMN, _RUN, _STEP = map(sizes.symbol, ("$panel", "$column", "$run", "$step"))
 
 
 def plain_read(value: Value) -> Op | None:
@@ -51,10 +52,33 @@ def _reads_along(kernel: Kernel, value: Value, axis: str) -> list[Op]:
     return [read for read in kernel.reads(value) if f"${axis}" in kernel.depends[read]]
 
 
-def comes_from_panels(kernel: Kernel, value: Value, width: int, columns: str) -> bool:
+def is_interleaved(
+    kernel: Kernel, value: Value, tile: RegisterTile, depth: str, columns: str
+) -> bool:
+    """Whether it is weights that were packed for the tile's dot instruction."""
+    read, width, run = plain_read(value), tile.columns, tile.instruction.depth
+    if run == 1 or not read or kernel.positions_in(read):
+        return False
+    is_one = kernel.ranges.nonnegative(width - kernel.extents[f"${columns}"])
+    at = {
+        f"${columns}": (0 if is_one else _PANEL) * width + _COLUMN,
+        f"${depth}": _RUN * run + _STEP,
+    }
+    ranges = kernel.ranges.below("$column", width).below("$step", run)
+    ranges = ranges.below("$run", kernel.extents[f"${depth}"] // run)
+    inside = ranges.simplify((_RUN * width + _COLUMN) * run + _STEP)
+    start = kernel.accesses[read].substitute(at, ranges).offset - inside
+    is_apart = sizes.names(start).isdisjoint(("$column", "$run", "$step"))
+    return is_apart and read.operands[0].tensor.stored.shape[-2:] == (width, run)
+
+
+def comes_from_panels(
+    kernel: Kernel, value: Value, tile: RegisterTile, depth: str, columns: str
+) -> bool:
     """Whether it is packed weights, or is computed from such, as narrow and quantized ones are."""
     reads = _reads_along(kernel, value, columns)
-    return bool(reads) and all(_reads_panels(kernel, read, width, columns) for read in reads)
+    is_plain = bool(reads) and all(_reads_panels(kernel, x, tile.columns, columns) for x in reads)
+    return is_plain or is_interleaved(kernel, value, tile, depth, columns)
 
 
 def panel_rows(
@@ -96,7 +120,11 @@ def is_worth_packing(
     kernel: Kernel, a: Value, tile: RegisterTile, rows: str, depth: str, columns: str
 ) -> bool:
     read = plain_read(a)
-    if read is None or kernel.stride(read, f"${depth}") != 1:
+    if (
+        read is None
+        or kernel.stride(read, f"${depth}") != 1
+        or a.tensor.element is not tile.instruction.left
+    ):
         return True
     if isinstance(kernel.stride(read, f"${rows}"), int):
         return False
@@ -152,27 +180,32 @@ def pack(
                 down, right = (row, column + at) if flipped else (row + at, column)
                 start = {rows.axis: rows.start + down, columns.axis: columns.start + right}
                 fetch_later_line(origin.at(**start), flipped or kernel.reads(value), *axes)
-            b.store(buffer, place(row + at, column) + lane, point[value], point.lanes)
+            x = point[value].convert(buffer.element)
+            b.store(buffer, place(row + at, column) + lane, x, point.lanes)
 
     sweep(origin, value, rows, columns, lanes, put, aligned=aligned)
 
 
 def rows_of(
-    origin: Point, value: Value, rows: Span, depth: Span, lanes: int, packed: bool
+    origin: Point, value: Value, rows: Span, depth: Span, tile: RegisterTile, packed: bool
 ) -> Callable[[Size, Size], Var]:
-    """A's element at (row, k) in a block."""
-    b = origin.frame.b
+    """A's run of elements from (row, k) in a block."""
+    b, run, lanes = origin.frame.b, tile.instruction.depth, tile.word_lanes
     if not packed:
         return lambda row, k: origin.at(
-            **{rows.axis: rows.start + row, depth.axis: depth.start + k}
-        )[value]
-    if (read := plain_read(value)) and origin.frame.kernel.stride(read, f"${rows.axis}") == 1:
+            **{rows.axis: rows.start + row, depth.axis: run_from(depth.start + k, run)}
+        ).vector(run)[value]
+    if (
+        run == 1
+        and (read := plain_read(value))
+        and origin.frame.kernel.stride(read, f"${rows.axis}") == 1
+    ):
         return _rows_side_by_side(origin, value, rows, depth, min(lanes, MAX_TILE))
     pitch = sizes.round_up(depth.most, lanes)
     # A row's last vector may reach into the next row, which is packed after it.
-    buffer = b.alloc(rows.most * pitch + lanes, value.tensor.element, "packed_a")
+    buffer = b.alloc(rows.most * pitch + lanes, tile.instruction.left, "packed_a")
     pack(origin, value, rows, depth, lanes, buffer, lambda row, k: row * pitch + k, aligned=False)
-    return lambda row, k: b.load(buffer, row * pitch + k)
+    return lambda row, k: b.load(buffer, run_from(row * pitch + k, run), run)
 
 
 def _rows_side_by_side(
@@ -211,16 +244,19 @@ def _packed_weights(
         point = origin.at(**{columns.axis: columns.start + panel * width, depth.axis: depth.start})
         return point.access(read)[0]
 
-    is_plain = (narrow_source(value) or value).op is read
-    if is_plain and kernel.stride(read, f"${depth.axis}") == width:
+    is_plain, run = (narrow_source(value) or value).op is read, tile.instruction.depth
+    if is_interleaved(kernel, value, tile, depth.axis, columns.axis) or (
+        run == 1 and is_plain and kernel.stride(read, f"${depth.axis}") == width
+    ):
         return Panels(origin.frame.inputs[read.operands[0]], start, read)
-    buffer = b.alloc(depth.most * width, value.tensor.element, "panel")
+    buffer = b.alloc(depth.most * width, tile.instruction.right, "panel")
 
     def decode(panel: Size) -> None:
         own = Span(columns.axis, columns.start + panel * width, width)
         for k, row in panel_rows(origin, value, depth, own, tile):
             for at, vector in enumerate(row):
-                b.store(buffer, k * width + at * tile.lanes + lane, vector)
+                place = _in_panel(0, tile, k, at * tile.lanes + lane)
+                b.store(buffer, place, vector.convert(buffer.element))
 
     return Panels(buffer, lambda panel: 0, read, decode)
 
@@ -229,16 +265,19 @@ def panels_of(
     origin: Point, value: Value, depth: Span, columns: Span, tile: RegisterTile
 ) -> Panels:
     b, kernel, width = origin.frame.b, origin.frame.kernel, tile.columns
-    if comes_from_panels(kernel, value, width, columns.axis):
+    if comes_from_panels(kernel, value, tile, depth.axis, columns.axis):
         return _packed_weights(origin, value, depth, columns, tile)
-    length = (depth.most + 1) * width  # an extra row keeps the panels out of each other's sets
-    buffer = b.alloc(sizes.ceildiv(columns.most, width) * length, value.tensor.element, "packed_b")
+    run = tile.instruction.depth
+    length = (depth.most + run) * width  # an extra row keeps the panels out of each other's sets
+    buffer = b.alloc(
+        sizes.ceildiv(columns.most, width) * length, tile.instruction.right, "packed_b"
+    )
     panels, read = Panels(buffer, lambda panel: panel * length), plain_read(value)
 
     def place(k: Size, column: Size) -> Size:
-        return column // width * length + k * width + column % width
+        return _in_panel(column // width * length, tile, k, column % width)
 
-    if read and kernel.stride(read, f"${columns.axis}") == 1 and tile.is_one_vector:
+    if read and kernel.stride(read, f"${columns.axis}") == 1 and tile.is_one_vector and run == 1:
         pack(origin, value, depth, columns, width, buffer, place, is_far=True)
         return panels
     # A partial panel is cleared first: stale bits could be subnormals, which are slow.
@@ -246,6 +285,9 @@ def panels_of(
         for vector in b.range(depth.count * tile.vectors, hint="zero"):
             at = columns.count // width * length + vector * tile.lanes + lane
             b.store(buffer, at, b.constant(0, buffer.element, tile.lanes))
+    if run > 1:
+        _interleave(origin, value, depth, columns, tile, buffer, place)
+        return panels
     if not transposed_reads(kernel, value, depth.axis, columns.axis, tile.lanes):
         pack(origin, value, depth, columns, tile.lanes, buffer, place, is_far=True)
         return panels
@@ -255,9 +297,43 @@ def panels_of(
         count = block_of(b, "strip", columns.count, side, strip, side)
         own = Span(columns.axis, columns.start + strip * side, count)
         first = b.let("first", place(0, strip * side))
-        pack(origin, value, depth, own, side, buffer, partial(_in_panel, first, width), is_far=True)
+        pack(origin, value, depth, own, side, buffer, partial(_in_panel, first, tile), is_far=True)
     return panels
 
 
-def _in_panel(first: Size, width: int, k: Size, column: Size) -> Size:
-    return first + k * width + column
+def _in_panel(first: Size, tile: RegisterTile, k: Size, column: Size) -> Size:
+    run = tile.instruction.depth
+    return first + (k // run * tile.columns + column) * run + k % run
+
+
+def _interleave(
+    origin: Point,
+    value: Value,
+    depth: Span,
+    columns: Span,
+    tile: RegisterTile,
+    buffer: Buffer,
+    place: Callable[[Size, Size], Size],
+) -> None:
+    """As `pack`, where each run of rows is zipped in registers."""
+    b, run = origin.frame.b, tile.instruction.depth
+
+    def put(k: Size, column: Size, points: Sequence[Point]) -> None:
+        rows = [point[value].convert(buffer.element).widened(point.lanes) for point in points]
+        if len(rows) % run:  # those that a transposed tile leaves over
+            for at, row in enumerate(rows):
+                b.store(buffer, place(k + at, column) + lane * run, row)
+            return
+        for at in range(0, len(rows), run):
+            b.store(buffer, place(k + at, column) + lane, _zipped(rows[at : at + run]))
+
+    sweep(origin, value, depth, columns, tile.lanes, put, unroll=run)
+
+
+def _zipped(rows: Sequence[Var]) -> Var:
+    if len(rows) == 1:
+        return rows[0]
+    even, odd = _zipped(rows[::2]), _zipped(rows[1::2])
+    return even.b.shuffle(
+        even, odd, (at // 2 + at % 2 * even.lanes for at in range(2 * even.lanes))
+    )

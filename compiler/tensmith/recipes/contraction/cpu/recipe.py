@@ -19,10 +19,12 @@ from tensmith.kernel.recipe import Grid, Recipe, check_lanes, require
 from tensmith.loop.builder import Var
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.recipes.general.short import unless_short
-from tensmith.targets import Cpu
+from tensmith.targets import Cpu, Target
+from tensmith.targets.dot_instructions import DotInstruction, instruction_for, multiply_add
 from tensmith.targets.register_tiles import RegisterTile, register_tile
 from tensmith_dialect import sizes
-from tensmith_dialect.ir import Value
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Shape, Size
 
@@ -61,9 +63,9 @@ class TileSchedule:
         require(0 < self.tile_rows <= 32 and 0 < self.tile_vectors <= 8, "a tile is at most 32 x 8")
         require(0 < self.block_rows <= _MAX_BLOCK, f"block_rows is from 1 to {_MAX_BLOCK}")
 
-    @property
-    def tile(self) -> RegisterTile:
-        return RegisterTile(self.tile_rows, self.tile_vectors, self.lanes)
+    def tile(self, instruction: DotInstruction) -> RegisterTile:
+        require(self.lanes >= instruction.rows**2, f"{instruction.name} needs more lanes")
+        return RegisterTile(self.tile_rows, self.tile_vectors, self.lanes, instruction)
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,32 @@ class ContractionSchedule(TileSchedule):
         require(0 <= self.small_side <= 64, "small_side is from 0 to 64")
 
 
-def _tile_for(kernel: Kernel, right: Value, target: Cpu) -> RegisterTile:
+def typed_matrices(kernel: Kernel, target: Target) -> tuple[Matrices, DotInstruction]:
+    """The instruction, and the operands as it takes them."""
+    matrices = Matrices.of(kernel)
+    instruction = instruction_for(target, matrices.a, matrices.b, matrices.kernel.extents["$k"])
+    if kernel.multiplies_pairs:
+        return matrices, multiply_add(instruction.accumulator)
+    if instruction.depth > 1:
+        a, b = (narrow_source(x) or x for x in (matrices.a, matrices.b))
+        matrices = replace(matrices, a=a, b=b)
+    return matrices, instruction
+
+
+def _has_panels(matrices: Matrices, tile: RegisterTile) -> bool:
+    return comes_from_panels(matrices.kernel, matrices.b, tile, "k", "n")
+
+
+def _tile_for(matrices: Matrices, instruction: DotInstruction, target: Cpu) -> RegisterTile:
     """The one that weights were packed for, else the one that suits the columns."""
-    tiles = [register_tile(target, right.tensor.element, n) for n in (kernel.extents["$n"], None)]
-    return next((x for x in tiles if comes_from_panels(kernel, right, x.columns, "n")), tiles[0])
+    tiles = [register_tile(target, instruction, n) for n in (matrices.kernel.extents["$n"], None)]
+    return next((tile for tile in tiles if _has_panels(matrices, tile)), tiles[0])
+
+
+def _block(contraction: Op, instruction: DotInstruction) -> int:
+    """Integers may be added in any order, so a block of narrow ones takes as much of the cache."""
+    steps: int = contraction["block"] * max(4 // instruction.right.bytes, 1)
+    return steps + -steps % instruction.depth
 
 
 def _is_short(kernel: Kernel) -> bool:
@@ -105,11 +129,11 @@ def _small_side(kernel: Kernel) -> int:
 
 
 def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
-    matrices = Matrices.of(kernel)
+    matrices, instruction = typed_matrices(kernel, target)
     kernel = matrices.kernel
-    element, depth = matrices.a.tensor.element, matrices.contraction["block"]
+    element, depth = instruction.accumulator, matrices.contraction["block"]
     _, m, n, _ = kernel.extents.values()
-    tile = _tile_for(kernel, matrices.b, target)
+    tile = _tile_for(matrices, instruction, target)
     pack_a = is_worth_packing(kernel, matrices.a, tile, "m", "k", "n")
     # So many rows of A, or columns of B, fill L2 with one block of k.
     room = target.l2_bytes // (max(depth, 256) * max(element.bytes, 4))
@@ -119,7 +143,7 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
     elif _is_short(kernel):
         columns = _WRITTEN_COLUMNS
         rows = part = _WRITTEN_ROWS * max(columns // max(sizes.limit(n), 32), 1)
-    elif comes_from_panels(kernel, matrices.b, tile.columns, "n"):
+    elif _has_panels(matrices, tile):
         rows = part = part + part // 4
         columns = _WEIGHT_COLUMNS
     elif sizes.at_most(m, part) and not pack_a:
@@ -146,14 +170,14 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
 
 
 def _blocks(
-    matrices: Matrices, schedule: ContractionSchedule, down: Side, across: Side
+    matrices: Matrices, schedule: ContractionSchedule, tile: RegisterTile, down: Side, across: Side
 ) -> tuple[Size, Size]:
     """Where the batch and the rows alone would leave threads idle, the columns are cut to suit
     them, and where those are too few as well, the rows."""
-    kernel, batches, tile = matrices.kernel, matrices.kernel.extents["$g"], schedule.tile
+    batches = matrices.kernel.extents["$g"]
     share: Size = 1
     owners: Size = 1
-    if comes_from_panels(kernel, matrices.b, tile.columns, "n"):
+    if _has_panels(matrices, tile):
         owners = sizes.minimum(
             threads_for_each(batches), sizes.maximum(down.tiles // _OWN_TILES, 1)
         )
@@ -172,27 +196,27 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
 
 
 def _in_tiles(frame: Frame, schedule: ContractionSchedule) -> Grid:
-    matrices = Matrices.of(frame.kernel)
-    windows = Windows.of(frame.kernel, matrices, frame.b.target) if schedule.pack_a else None
+    matrices, instruction = typed_matrices(frame.kernel, frame.b.target)
+    b, tile, contraction = frame.b, schedule.tile(instruction), matrices.contraction
+    windows = Windows.of(frame.kernel, matrices, tile, b.target) if schedule.pack_a else None
     frame = replace(frame, kernel=matrices.kernel)
-    b, tile, contraction = frame.b, schedule.tile, matrices.contraction
     batches, m, n, k = frame.kernel.extents.values()
     down = Side("m", m, tile.rows, sizes.ceildiv(schedule.block_rows, tile.rows))
     across = Side("n", n, tile.columns, sizes.ceildiv(schedule.block_columns, tile.columns))
 
-    row_blocks, column_blocks = _blocks(matrices, schedule, down, across)
+    row_blocks, column_blocks = _blocks(matrices, schedule, tile, down, across)
     g, row_block, column_block = b.split(
         TASK, g=batches, row_block=row_blocks, column_block=column_blocks
     )
     rows = down.share(b, row_block, row_blocks)
     columns = across.share(b, column_block, column_blocks)
-    origin, depth, element = frame.at(g=g), Span("k", 0, k), matrices.a.tensor.element
+    origin, depth, element = frame.at(g=g), Span("k", 0, k), instruction.accumulator
     sums = Matrix.allocate(b, rows.most + tile.rows, columns.most, element, "sums")
     left: Value | Callable[[Size, Size], Var] = matrices.a
     if windows and windows.saves_copying(schedule.block_rows):
-        left = windows.stage(origin, rows, tile.lanes)
+        left = windows.stage(origin, rows)
     product = BlockProduct(
-        origin, left, matrices.b, tile, rows, columns, depth, contraction["block"], sums
+        origin, left, matrices.b, tile, rows, columns, depth, _block(contraction, instruction), sums
     )
     epilogue = Epilogue(origin, contraction, tile, rows, columns)
     finish = epilogue.write_tile if schedule.write_tiles else None

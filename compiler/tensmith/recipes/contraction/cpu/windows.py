@@ -19,10 +19,11 @@ from dataclasses import dataclass, replace
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import Span, sweep
 from tensmith.kernel.point import Point
-from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane
+from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane, run_from
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.recipes.points import within
 from tensmith.targets import Target
+from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ranges import Ranges
@@ -62,10 +63,13 @@ class Windows:
     kernel: Kernel  # gives `image` at `$line` and `$column`, which counts pixels and channels
     slides: Sequence[_Slide]  # one for each axis of the rows, a batch of images included
     channels: Size
+    tile: RegisterTile
     target: Target
 
     @staticmethod
-    def of(kernel: Kernel, matrices: Matrices, target: Target) -> Windows | None:
+    def of(
+        kernel: Kernel, matrices: Matrices, tile: RegisterTile, target: Target
+    ) -> Windows | None:
         """None unless A slides over an image."""
         image, extents = matrices.a, dict(kernel.extents)
         accesses = {op: kernel.accesses[op] for op in kernel.cone(image) if op in kernel.accesses}
@@ -90,11 +94,13 @@ class Windows:
         is_in_order = slid == [axis for axis in slides if axis in slid]
         if not slid or not is_in_order or kernel.count(summed) == 0:
             return None
+        if kernel.count(summed) % tile.instruction.depth != 0:
+            return None
         *lines, pixel = counted_by.values()
         by_pixel = replace(kernel, extents=extents, accesses=accesses).regroup(
             g=matrices.groups["g"], line=lines, column=[pixel, *summed]
         )
-        return Windows(image, by_pixel, [*slides.values()], kernel.count(summed), target)
+        return Windows(image, by_pixel, [*slides.values()], kernel.count(summed), tile, target)
 
     @property
     def shape(self) -> Shape:
@@ -107,7 +113,7 @@ class Windows:
 
     @property
     def pitch(self) -> Size:
-        size = self.image.tensor.element.bytes
+        size = self.tile.instruction.left.bytes
         aliases = sizes.divide(self.channels * size, _ALIASING_BYTES)[1] == 0
         return self.channels + aliases * self.target.line_bytes // size
 
@@ -137,24 +143,27 @@ class Windows:
         pixels = min(reach + rows * area // max(windows, 1), narrow)
         return pixels * (1 + (sizes.limit(self.channels) >= _MANY_CHANNELS)) <= rows * taps
 
-    def stage(self, origin: Point, rows: Span, lanes: int) -> Callable[[Size, Size], Var]:
-        """Copies the rows' strip, and gives A's element at any of them and any k."""
+    def stage(self, origin: Point, rows: Span) -> Callable[[Size, Size], Var]:
+        """Copies the rows' strip, and gives A's run at any of them and any k."""
         b, first = origin.frame.b, origin.frame.b.let("first_pixel", self.position(rows.start))
         filled = (
-            self._copy(origin, rows, first, lanes),
+            self._copy(origin, rows, first, self.tile.word_lanes),
             self._window_table(b, rows, first),
-            self._step_table(b, lanes),
+            self._step_table(b, self.tile.lanes),
         )
         # Nothing writes them from here on, so the builder shares their loads.
         strip, windows, steps = (replace(buffer, read_only=True) for buffer in filled)
-        named = functools.cache(functools.partial(b.let, "offset"))
+        named, run = (
+            functools.cache(functools.partial(b.let, "offset")),
+            self.tile.instruction.depth,
+        )
 
         def element(row: Size, k: Size) -> Var:
             # The steps of an unrolled loop share an entry, if they lie in one run of memory.
             later = sizes.constant_term(k)
             later %= math.gcd(*(n for x in (k - later, self._run) for _, n in sizes.terms(x)))
-            window, step = named(b.load(windows, row - rows.start)), named(b.load(steps, k - later))
-            return b.load(strip, window + step + later)
+            window, step = b.load(windows, row - rows.start), b.load(steps, (k - later) // run)
+            return b.load(strip, run_from(named(window) + named(step) + later, run), run)
 
         return element
 
@@ -172,15 +181,15 @@ class Windows:
         return table
 
     def _step_table(self, b: LoopBuilder, lanes: int) -> Buffer:
-        taps = [slide.taps for slide in self.slides]
-        table = b.alloc(math.prod(taps) * self.channels + lanes, I64, "steps")
+        taps, run = [slide.taps for slide in self.slides], self.tile.instruction.depth
+        runs = self.channels // run
+        table = b.alloc(math.prod(taps) * runs + lanes, I64, "steps")
         for tap in b.range(math.prod(taps), hint="tap"):
             digits = zip(self.slides, sizes.delinearize(tap, taps), strict=True)
             pixel = sizes.linearize([slide.dilation * at for slide, at in digits], self.shape)
-            for vector in b.range(sizes.ceildiv(self.channels, lanes), hint="v"):
-                channel = vector * lanes + lane
-                offsets = b.index(pixel * self.pitch + channel, lanes=lanes)
-                b.store(table, tap * self.channels + channel, offsets)
+            for vector in b.range(sizes.ceildiv(runs, lanes), hint="v"):
+                at = vector * lanes + lane
+                b.store(table, tap * runs + at, b.index(pixel * self.pitch + at * run, lanes=lanes))
         return table
 
     def _copy(self, origin: Point, rows: Span, first: Size, lanes: int) -> Buffer:
@@ -188,7 +197,7 @@ class Windows:
         b, channels, along = origin.frame.b, self.channels, self.slides[-1]
         origin = within(origin, self.kernel)
         width, room = along.pixels, self.most_pixels(rows.most) * self.pitch + lanes
-        strip = b.alloc(room, self.image.tensor.element, "strip")
+        strip = b.alloc(room, self.tile.instruction.left, "strip")
         end = b.let("end", self.position(rows.start + rows.count - 1) + self.reach + 1)
         # Windows from one line of the result leave out the columns on either side.
         spare = along.windows - 1 - rows.start % along.windows - (rows.count - 1)
@@ -203,7 +212,7 @@ class Windows:
             def put(_: Size, column: Size, points: Sequence[Point], corner: Size = corner) -> None:
                 (point,) = points
                 at = corner + column + column // channels * (self.pitch - channels)
-                b.store(strip, at + lane, point[self.image], point.lanes)
+                b.store(strip, at + lane, point[self.image].convert(strip.element), point.lanes)
 
             columns = Span("column", start * channels, count * channels)
             sweep(origin, self.image, Span("line", line, 1), columns, lanes, put, aligned=False)

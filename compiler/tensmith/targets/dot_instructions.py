@@ -1,0 +1,77 @@
+"""The instructions with which a CPU's register tile multiplies. Layouts and recipes all ask here.
+
+Each adds `depth` products to every lane of a vector of accumulators. One operand is a run of so
+many elements, which all lanes share. The other has a run for each lane, side by side.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Value
+from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I8, I16, I32, UI8, DType
+
+from .description import Target
+
+
+@dataclass(frozen=True)
+class DotInstruction:
+    name: str
+    left: DType
+    right: DType
+    accumulator: DType
+    depth: int = 1
+    features: tuple[str, ...] = ()  # a target needs one of these
+    # With 2, it takes two rows at once, and each four lanes are 2 x 2 sums.
+    rows: int = 1
+
+    def takes(self, left: DType, right: DType) -> bool:
+        """Whether its operands hold every value of these types."""
+        pairs = (self.left, left), (self.right, right)
+        return all(own is x or (own is I16 and x in (I8, UI8)) for own, x in pairs)
+
+    @property
+    def turned(self) -> DotInstruction:
+        return self if self.rows > 1 else replace(self, left=self.right, right=self.left)
+
+
+# The fastest first. x86's `pmaddubsw` is missing because it saturates.
+DOT_INSTRUCTIONS = (
+    DotInstruction("usmmla", UI8, I8, I32, 8, ("i8mm",), rows=2),
+    DotInstruction("smmla", I8, I8, I32, 8, ("i8mm",), rows=2),
+    DotInstruction("ummla", UI8, UI8, I32, 8, ("i8mm",), rows=2),
+    DotInstruction("usdot", UI8, I8, I32, 4, ("i8mm",)),
+    DotInstruction("sdot", I8, I8, I32, 4, ("dotprod",)),
+    DotInstruction("udot", UI8, UI8, I32, 4, ("dotprod",)),
+    DotInstruction("vpdpbusd", UI8, I8, I32, 4, ("avx512vnni", "avxvnni")),
+    DotInstruction("pmaddwd", I16, I16, I32, 2, ("sse4.2",)),
+)
+
+
+def multiply_add(element: DType) -> DotInstruction:
+    """What serves where no other does. Narrower operands are widened for it."""
+    return DotInstruction("fma" if element.is_float else "mul", element, element, element)
+
+
+def dot_instruction(
+    target: Target, left: DType, right: DType, accumulator: DType, depth: Size
+) -> DotInstruction:
+    """For a sum of `depth` products. Integer sums are exact, so the choice changes no bit."""
+    fitting = (
+        each
+        for listed in DOT_INSTRUCTIONS
+        if listed.accumulator is accumulator and sizes.divide(depth, listed.depth)[1] == 0
+        if not set(listed.features).isdisjoint(target.requires)
+        for each in (listed, listed.turned)
+        if each.takes(left, right)
+    )
+    return next(fitting, multiply_add(accumulator))
+
+
+def instruction_for(target: Target, left: Value, right: Value, depth: Size) -> DotInstruction:
+    """A product states its operands' types by casting them to its accumulator's."""
+    own = ((narrow_source(x) or x).tensor.element for x in (left, right))
+    return dot_instruction(target, next(own), next(own), left.tensor.element, depth)
