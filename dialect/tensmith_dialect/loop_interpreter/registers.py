@@ -95,8 +95,10 @@ def compute(op: Op, *operands: Array) -> Array:
         case "loop.shuffle", [a, b]:
             return np.take(np.concatenate(np.broadcast_arrays(a, b), 1), list(op["lanes"]), 1)
         case "loop.dot", [a, b, sums]:
-            types = [np.uint8 if op[side] == "unsigned" else np.int8 for side in "ab"]
-            if not op["tiles"]:
+            types = [
+                np.uint8 if op.attributes.get(side) == "unsigned" else np.int8 for side in "ab"
+            ]
+            if not op.attributes.get("tiles", False):
                 return np.asarray(sums + _dot(a, b, *types))
             places = (tile_words(lanes, half) for half in range(2))
             return np.asarray(sums + sum(_dot(a[:, x], b[:, y], *types) for x, y in places))

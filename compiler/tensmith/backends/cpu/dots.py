@@ -25,13 +25,14 @@ def native_instruction(op: Op, target: Cpu) -> str | None:
     if not (bits in _PAIRS and _PAIRS[bits][0] in target.requires if is_x86 else bits == 128):
         return None
     features = {*target.requires} - ({"avxvnni"} if bits == 512 else set())
+    a, b, tiles = op["a"], op.attributes.get("b"), op.attributes.get("tiles", False)
     for each in DOT_INSTRUCTIONS:
-        fits = each.left in _TYPES[op["a"]] and each.right in _TYPES[op["b"]]
-        if fits and (each.rows > 1) == op["tiles"] and features.intersection(each.features):
+        fits = each.left in _TYPES[a] and each.right in _TYPES[b] and (each.rows > 1) == tiles
+        if fits and features.intersection(each.features):
             return each.name
     # A pair of products has to fit in 16 bits.
-    is_small = (op["a"], op["b"]) in (("small", None), ("small", "signed"), ("signed", None))
-    return "pmaddubsw" if is_x86 and is_small and not op["tiles"] else None
+    is_small = (a, b) in (("small", None), ("small", "signed"), ("signed", None))
+    return "pmaddubsw" if is_x86 and is_small and not tiles else None
 
 
 def native_dot(body: Body, op: Op, operands: Sequence[str], target: Cpu) -> str:

@@ -54,11 +54,11 @@ def _dot(op: Op, a: Var, b: Var, sums: Var) -> Var:
         return word << shift >> 24 if is_signed else _zero_filled(word << shift, 24)
 
     words = [(a, b)]
-    if op["tiles"]:
+    if op.attributes.get("tiles", False):
         places = (tile_words(sums.lanes, half) for half in range(2))
         words = [(a.b.shuffle(a, a, rows), a.b.shuffle(b, b, columns)) for rows, columns in places]
     products = [
-        byte(x, at, op["a"] == "signed") * byte(y, at, op["b"] != "unsigned")
+        byte(x, at, op["a"] == "signed") * byte(y, at, op.attributes.get("b") != "unsigned")
         for x, y in words
         for at in (24, 16, 8, 0)
     ]
