@@ -13,7 +13,8 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 
-from .node import Item, Schema, schema_of
+from .node import Item
+from .schema import Schema, schema_of
 from .types import CODE_OF_ELEMENT
 
 # These got their body in a later opset, which computes the same from the same attributes.

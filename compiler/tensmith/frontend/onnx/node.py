@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, helper
-from onnx.defs import OpSchema
+from onnx import FunctionProto, GraphProto, helper
 
 from tensmith.frontend.forms import Passed
 from tensmith.frontend.lists import TensorList
-from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Value
 
 from .encodings import Encoded
@@ -77,59 +73,10 @@ def imports(*ops: str) -> Callable[[_Function], _Function]:
 
 
 @dataclass(frozen=True)
-class Schema:
-    """What is said of an op in one opset. Reading it from ONNX's C++ object is slow."""
-
-    version: int
-    kinds: Mapping[str, int]
-    defaults: Mapping[str, AttributeProto]
-    required: Collection[str]
-    optional: Sequence[bool]  # for each input; the last stands for all that follow
-    input_counts: range
-    native: OpSchema | None = None  # ONNX's, which may have a function body
-    importer: Importer | None = None  # of an op that ONNX does not define
-
-    @classmethod
-    def of(cls, native: OpSchema) -> Schema:
-        attributes = native.attributes
-        return cls(
-            native.since_version,
-            {name: int(attribute.type) for name, attribute in attributes.items()},
-            {name: x.default_value for name, x in attributes.items() if x.default_value.type},
-            {name for name, attribute in attributes.items() if attribute.required},
-            [x.option != OpSchema.FormalParameterOption.Single for x in native.inputs],
-            range(native.min_input, native.max_input + 1),
-            native,
-        )
-
-    def check(self, inputs: Sequence[Item], given: Mapping[str, AttributeProto]) -> None:
-        if len(inputs) not in self.input_counts:
-            raise CompileError(f"it cannot take {counted(len(inputs), 'input')}")
-        for position, input in enumerate(inputs):
-            if input is None and not self.optional[min(position, len(self.optional) - 1)]:
-                raise CompileError(f"its input {position} cannot be left out")
-        for name, attribute in given.items():
-            if name not in self.kinds:
-                raise CompileError(f"in this opset it has no attribute '{name}'")
-            if attribute.type != self.kinds[name]:
-                raise CompileError(f"its attribute '{name}' has the wrong type")
-        if missing := {*self.required} - given.keys():
-            raise CompileError(f"it lacks the attribute '{min(missing)}'")
-
-
-@dataclass(frozen=True)
 class Required:
     kind: object
 
 
-_KINDS: Mapping[object, int] = {
-    int: AttributeProto.INT,
-    float: AttributeProto.FLOAT,
-    str: AttributeProto.STRING,
-    list[int]: AttributeProto.INTS,
-    list[float]: AttributeProto.FLOATS,
-    list[str]: AttributeProto.STRINGS,
-}
 # The ops that ONNX does not define, by domain and name: their importers and attributes.
 DECLARED: dict[tuple[str, str], tuple[Importer, Mapping[str, object]]] = {}
 
@@ -149,35 +96,3 @@ def declares(*ops: str, **attributes: object) -> Callable[[_Function], _Function
         return function
 
     return register
-
-
-def _declared_schema(importer: Importer, attributes: Mapping[str, object]) -> Schema:
-    inputs = [*inspect.signature(importer).parameters.values()][2:]
-    named = [x for x in inputs if x.kind is not x.VAR_POSITIONAL]
-    least, most = sum(x.default is x.empty for x in named), len(named) if named == inputs else 2**31
-    required = {name: x.kind for name, x in attributes.items() if isinstance(x, Required)}
-    defaults = {
-        name: helper.make_attribute(name, x)
-        for name, x in attributes.items()
-        if isinstance(x, int | float | str)
-    }
-    kinds = {
-        name: defaults[name].type if name in defaults else _KINDS[required.get(name, x)]
-        for name, x in attributes.items()
-    }
-    optional = ["None" in str(x.annotation) for x in inputs]
-    return Schema(1, kinds, defaults, required, optional, range(least, most + 1), None, importer)
-
-
-@functools.cache
-def schema_of(op: str, domain: str, opset: int) -> Schema | None:
-    if onnx.defs.has(op, opset, domain):
-        return Schema.of(onnx.defs.get_schema(op, opset, domain))
-    return _declared_schema(*DECLARED[domain, op]) if (domain, op) in DECLARED else None
-
-
-def attribute_value(attribute: AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if attribute.type == AttributeProto.STRINGS:
-        return [item.decode(errors="replace") for item in value]
-    return value.decode(errors="replace") if isinstance(value, bytes) else value

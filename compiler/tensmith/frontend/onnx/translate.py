@@ -31,9 +31,10 @@ from .fallback import through_onnx_runtime
 from .functions import body_of, resolved_node, schema_with_body
 from .legacy import upgraded
 from .model import Model, domain_of, opsets_of
-from .node import IMPORTERS, Item, Node, attribute_value, schema_of
+from .node import IMPORTERS, Item, Node
 from .ops.sequences import TAKE_SEQUENCES
 from .order import dependency_order
+from .schema import attribute_value, schema_of
 from .structures import as_tensors
 from .tensors import decode
 from .types import is_structured, stated_type, type_of
