@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import tensmith
+from tests.frontend.onnx.microsoft.cases import grouped
+from tests.frontend.onnx.microsoft.nodes import Weight, case
 from tests.frontend.onnx.texts import assert_as_onnx_runtime, model, normal, onnx
 
 pytest.importorskip("onnxruntime")
@@ -84,6 +86,26 @@ def test_a_rank_that_nothing_states_and_a_mode_that_the_importer_lacks():
     }"""
     source = with_domains(graph)
     assert_as_onnx_runtime(source, falling_back(source), x=normal(5, 2))
+
+
+def test_a_rank_whose_trial_needs_room_for_a_window():
+    graph = "(float[N, T] x) => (y) { y = com.microsoft.UnfoldTensor<size = 3, step = 2>(x) }"
+    source = with_domains(graph)
+    assert_as_onnx_runtime(source, falling_back(source), x=normal(2, 11))
+
+
+def test_a_form_of_a_known_op_that_is_not_imported():
+    cached, scales = grouped([12], 5, 7, cache=np.uint8), [Weight(np.float32([0.1]))] * 2
+    halves = (x[..., :8].copy() for x in cached.inputs[3:5])
+    cached.inputs = (*cached.inputs[:3], *halves, *cached.inputs[5:], *[None] * 5, *scales)
+    cached.attributes |= {f"{x}_quant_type": "PER_TENSOR" for x in "kv"} | {"kv_cache_bit_width": 4}
+    window = {"kernel_shape": [3], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
+    for row in cached, case("ai.onnx.AveragePool", normal(1, 1, 4), **window, opset_=19):
+        with pytest.raises(tensmith.CompileError, match='With fallback="onnxruntime"'):
+            tensmith.compile(row.model())
+        row.check("cpu", fallback="onnxruntime")
+    with pytest.raises(tensmith.CompileError, match="no attribute 'later'; nor can ONNX Runtime"):
+        falling_back(case("Gelu", normal(3), later=1).model())
 
 
 def test_in_a_function_in_a_loop_and_with_a_subgraph_of_its_own():

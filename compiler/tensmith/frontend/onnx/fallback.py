@@ -27,6 +27,8 @@ from .types import CODE_OF_ELEMENT, element_coded
 
 # The least whose initializers need not be inputs, and the newest that ONNX Runtime 1.18 reads.
 _IR_VERSIONS = (4, 10)
+# For every symbolic size. The index 1 fits the first, and most windows fit the second.
+_TRIAL_SIZES = (2, 32)
 
 
 def through_onnx_runtime(
@@ -141,11 +143,12 @@ def _rank(session: Any, output: int, model: Model, operands: Mapping[str, Value]
     for info in (*graph.value_info, *graph.output):
         if info.name == name and info.type.tensor_type.HasField("shape"):
             return len(info.type.tensor_type.shape.dim)
-    example = dict.fromkeys(sizes.names_of(n for x in operands.values() for n in x.tensor.shape), 2)
-    with contextlib.suppress(Exception):  # ONNX Runtime's own
-        ones = {
-            input: np.ones(x.tensor.concrete_shape(example), x.tensor.element.dtype)
-            for input, x in operands.items()
-        }
-        return int(session.run([name], ones)[0].ndim)
+    names = sizes.names_of(size for x in operands.values() for size in x.tensor.shape)
+    for example in (dict.fromkeys(names, size) for size in _TRIAL_SIZES):
+        with contextlib.suppress(Exception):  # ONNX Runtime's own
+            ones = {
+                input: np.ones(x.tensor.concrete_shape(example), x.tensor.element.dtype)
+                for input, x in operands.items()
+            }
+            return int(session.run([name], ones)[0].ndim)
     raise CompileError(f"nothing gives the rank of '{name}': state it in the model's value_info")

@@ -165,7 +165,7 @@ def _moe(
 def _quantized_moe(g: Graph, n: Node, x: Value, logits: Value, *given: Value | None) -> Value:
     """Each layer has weights, scales and a bias. Then come the zero points, and the shares."""
     if n["quant_type"] != "int" or n["weights_prepacked"] == 1 or any(given[13:]):
-        raise CompileError("its weights must be integers, and not laid out for a GPU's kernel")
+        raise Unsupported("its weights must be integers, and not laid out for a GPU's kernel")
     given = (*given, *[None] * 13)
 
     def layer(at: int) -> _Layer | None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
+from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
@@ -164,7 +165,7 @@ def _group_query_attention(
     def cached(past: Value | None, new: Value, scale: Value | None) -> tuple[Value, Value, Value]:
         if scale:
             if n["kv_cache_bit_width"] != 8 or (past and past.tensor.element is not I8):
-                raise CompileError("a quantized cache must hold 8-bit integers")
+                raise Unsupported("only a quantized cache of 8-bit integers is supported")
             scale = _step_of_cache(g, new, scale)
             new = g.to(g.round(g.div(widened(g, new), scale)), I8)
         past = past or resized(g, new, 2, 0)

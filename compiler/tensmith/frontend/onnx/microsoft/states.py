@@ -5,7 +5,6 @@ from __future__ import annotations
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
 from tensmith.frontend.source import Unsupported
-from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 
 from .activations import widened
@@ -36,7 +35,7 @@ def _causal_conv(
         or x.tensor.rank != 3
         or n["state_channels_last"] not in (-1, n["channels_last"])
     ):
-        raise CompileError("it needs one spatial axis, and one layout for its input and its state")
+        raise Unsupported("it needs one spatial axis, and one layout for its input and its state")
 
     def turned(value: Value) -> Value:
         return g.transpose(value, perm=[0, 2, 1]) if n["channels_last"] else value

@@ -10,6 +10,7 @@ from typing import Any
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
+from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
@@ -58,7 +59,7 @@ def _average_pool(g: Graph, n: Node, x: Value) -> Value:
     if n["ceil_mode"] and n["count_include_pad"] and not n["pads"] and n["auto_pad"] == "NOTSET":
         window = pool_window(attributes, x.tensor.shape)
         if any(not g.at_least(0, end, True) for end in _ends(window, x, y.tensor.shape)):
-            raise CompileError(
+            raise Unsupported(
                 "without `pads`, ONNX's reference counts a window's overhang as padding and "
                 "ONNX Runtime does not: state pads of 0 to leave it out"
             )
