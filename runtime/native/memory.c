@@ -37,7 +37,7 @@ static size_t round_up(size_t bytes, size_t multiple) {
 /* One of eight sizes in each octave, so that a tensor that grows a little fits its old block. */
 static size_t with_headroom(size_t bytes) {
     size_t step = PAGE;
-    while (step * 16 <= bytes) step *= 2;
+    while (step <= bytes / 16) step *= 2;
     return round_up(bytes, step);
 }
 
@@ -65,7 +65,7 @@ static void unmap_all(header *list) {
         list = block->older;
 }
 
-/* If none fits, old ones make way for the block to be mapped, and so never raise the peak. */
+/* If none fits, old ones make way for the block to be mapped, so that they do not raise the peak. */
 static header *take_spare(size_t bytes) {
     pthread_once(&once, watch_forks);
     lock_spares();
@@ -100,15 +100,20 @@ static header *map_block(size_t bytes, size_t capacity) {
     return block;
 }
 
+/* A block above SPARE_BYTES, such as a large program's weights, goes back to the system at once. */
 static void keep_spare(header *block) {
+    const int is_kept = block->bytes <= SPARE_BYTES;
     lock_spares();
-    block->older = spares;
-    spares = block;
-    spare_bytes += block->bytes;
     used_bytes -= block->bytes;
+    if (is_kept) {
+        block->older = spares;
+        spares = block;
+        spare_bytes += block->bytes;
+    }
     const size_t room = used_bytes > SPARE_BYTES ? used_bytes : SPARE_BYTES;
     header *dropped = spare_bytes > room ? surplus(0, room) : NULL;
     unlock_spares();
+    if (!is_kept) munmap(block->mapping, block->mapped_bytes);
     unmap_all(dropped);
 }
 

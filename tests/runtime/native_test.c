@@ -132,6 +132,12 @@ static void test_memory(void) {
     const int64_t limit = tsm_memory_limit();
     CHECK(tsm_can_hold(limit) && (limit == INT64_MAX || !tsm_can_hold(limit + 1)));
     CHECK(!tsm_allocate(SIZE_MAX) && !tsm_allocate(SIZE_MAX - 63));
+    /* One of two large programs is deleted. No page of either is touched. */
+    void *kept = tsm_allocate((size_t)400 << 20), *deleted = tsm_allocate((size_t)300 << 20);
+    const int before = mappings;
+    tsm_release(deleted);
+    CHECK(kept && deleted && mappings == before - 1);
+    tsm_release(kept);
     on_every_caller(use_blocks);
 }
 
