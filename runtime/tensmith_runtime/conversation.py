@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,8 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.dlpack import CPU
-from tensmith_dialect.errors import CompileError, InputError, ResourceError
+from tensmith_dialect.errors import CompileError, FailedGuard, InputError, ResourceError
 from tensmith_dialect.signature import PAST_CAPACITY, PAST_LENGTH, Signature, Tensor, observed_name
-from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import Array
 
 from .arrays import empty_together
@@ -55,10 +55,10 @@ class Conversation:
         self.outputs = signature.outputs[: -1 - len(self._pasts)]
         self._known = Signature((*self.inputs, signature.required[-1]))
         self._types = {x.type: x for x in self._pasts}
-        slacks = (x.condition.left - x.condition.right for x in signature.guards)
-        self._needs: set[Size] = {
-            _CAPACITY - slack for slack in slacks if PAST_CAPACITY in sizes.names(slack)
-        }
+        # Each `need` of the guards that say `capacity >= need`.
+        conditions = (x.condition for x in (*signature.guards, *program.executable.checks))
+        needs = (_CAPACITY - x.left + x.right for x in conditions if x.relation == "ge")
+        self._needs = {need for need in needs if PAST_CAPACITY not in sizes.names(need)}
         self._buffers: dict[str, Any] = {}
         self._length = self._capacity = 0
         if past is not None:
@@ -103,8 +103,16 @@ class Conversation:
         arguments = Signature(self.inputs).arrange(positional, needed if is_complete else named)
         with self._lock:
             marker = np.empty((self._length, 0), bool)
-            self._make_room(self._sizes([*arguments, marker]))
-            results = self.program(*positional, **named, **self._buffers, **{PAST_LENGTH: marker})
+            bound, named = self._sizes([*arguments, marker]), named | {PAST_LENGTH: marker}
+            while True:
+                self._make_room(bound)
+                try:
+                    results = self.program(*positional, **named, **self._buffers)
+                    break
+                except FailedGuard as error:  # only the run may give the new length
+                    bound |= error.sizes
+                    if self._rows_needed(bound) <= self._capacity:
+                        raise
             self._length = int(results[-1])
         results = results[: len(self.outputs)]
         if all(map(_is_on_host, arguments)):
@@ -123,8 +131,12 @@ class Conversation:
         }
         return {name: sizes.evaluate(x, seen) for name, x in self._known.derivations.items()}
 
+    def _rows_needed(self, bound: dict[str, int]) -> int:
+        known = (need for need in self._needs if sizes.names(need) <= bound.keys())
+        return max([self._length, *(sizes.evaluate(need, bound) for need in known)])
+
     def _make_room(self, bound: dict[str, int]) -> None:
-        needed = max(self._length, *(sizes.evaluate(need, bound) for need in self._needs))
+        needed = self._rows_needed(bound)
         shapes = {type: self._shape(x, bound) for type, x in self._types.items()}
         fits = bool(self._buffers) and needed <= self._capacity
         for type, x in self._types.items() if self._buffers else ():
@@ -178,7 +190,7 @@ class Conversation:
     def _start_from(self, past: Mapping[str, Any]) -> None:
         if not isinstance(past, Mapping):
             raise InputError(f"a past is a mapping of names to arrays, not {type(past).__name__}")
-        signature = Signature(tuple(Tensor(x.name, x.type) for x in self._pasts))
+        signature = Signature(tuple(replace(x, donate=None) for x in self._pasts))
         arrays = [*map(Tensor.accept, signature.inputs, signature.arrange((), past))]
         length = signature.bind(arrays)[PAST_CAPACITY]
         rows = {x.name: array for x, array in zip(self._pasts, arrays, strict=True)}

@@ -152,6 +152,49 @@ def test_group_query_attention_with_sequences_of_different_lengths():
         talk(x, last, mask)
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+def test_a_length_that_only_the_run_gives(device):
+    source = model(
+        """(float[T] x, float[P] past) => (y, present) {
+          wanted = Greater(x, zero)  rows = Compress(x, wanted)
+          present = Concat<axis = 0>(past, rows)  y = ReduceMax(present) }""",
+        zero=np.float32(0),
+    )
+    talk, seen = tensmith.compile(source, keep_past=True, device=device).conversation(), []
+    for count in 9, 200, 1, 400:
+        y = talk(x := normal(count))
+        seen += [*x[x > 0]]
+        assert (y.tolist(), talk.past["past"].tolist()) == ([max(seen)], seen)
+
+
+def test_group_query_attention_whose_total_length_is_an_input():
+    source = model(
+        f"""(float[B, T, 64] x, int32[B] last, int32 total, {PAIR}) => (y, k, v) {{
+          y, k, v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>
+            (x, "", "", pk, pv, last, total) }}"""
+    )
+    source.opset_import.add(domain="com.microsoft", version=1)
+    plain, program = tensmith.compile(source), tensmith.compile(source, keep_past=True)
+    assert_in_place(program)
+    talk, past = program.conversation(), [normal(1, 2, 0, 8)] * 2
+    for tokens in 100, 1, 150:
+        given = normal(1, tokens, 64), np.int32([talk.length + tokens - 1]), talk.length + tokens
+        y, *past = plain(*given, *past)
+        assert_same_bits(talk(*given), y)
+    assert len(program.variants) == 1
+
+
+def test_a_past_of_8_bit_floats_can_be_forked():
+    source = model(
+        """(float[T] x, float8e4m3fn[P] past) => (y, present) {
+          rows = Cast<to = 17>(x)  present = Concat<axis = 0>(past, rows)
+          y = Cast<to = 1>(present) }"""
+    )
+    talk = tensmith.compile(source, keep_past=True).conversation()
+    talk(np.float32([1, -2]))
+    assert copy.copy(talk)(np.float32([3])).tolist() == [1, -2, 3]
+
+
 def test_conversations_are_independent_and_can_be_cut_copied_and_reordered(program):
     x = normal(2, 2, 5, 8)
     one, other = program.conversation(), program.conversation()

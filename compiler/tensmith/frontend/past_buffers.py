@@ -37,10 +37,20 @@ def marker_type(*shape: Size) -> TensorType:
     return TensorType((*shape, 0), I1)
 
 
+def _require_room(b: Builder, length: Size) -> None:
+    """These guards tell a conversation how many rows a call needs."""
+    b.require(Condition(_CAPACITY, "ge", length, "the past's buffers need room for the step"))
+
+
 @dataclass(frozen=True, eq=False)
 class _Cache:
+    name: str
     past: Past
     buffer: Value
+    late: frozenset[str]  # the sizes that only the run gives
+
+    def length_of(self, present: Value) -> Size:
+        return present.tensor.shape[self.past.axis]
 
     def seen_as(self, b: Builder, buffer: Value, shape: Shape) -> Value:
         axis = self.past.axis
@@ -53,6 +63,8 @@ class _Cache:
         return is_concat or self.past.is_scattered_into(present)
 
     def holding(self, b: Builder, present: Value) -> Value:
+        if sizes.names(length := self.length_of(present)) & self.late:
+            _require_room(b, length)
         if self.past.is_scattered_into(present):
             return self._scattered(b, present)
         if self.past.starts(present):
@@ -107,8 +119,8 @@ class _Rewriting:
             (first, present), *_ = self.presents.items()
             results = [b.current(x) for x in op.operands if x not in self.presents.values()]
             results += [self.buffer(b, x, cache) for cache, x in self.presents.items()]
-            length = b.graph("size", of=present.tensor.shape[first.past.axis])
-            return b.keep(op, [*results, length])
+            _require_alike(b, self.presents)
+            return b.keep(op, [*results, b.graph("size", of=first.length_of(present))])
         if op.name == YIELD and self._passed(branch := self.parents[op]):
             return b.keep(op, self._yielded(b, branch, op.operands))
         if op.name == IF and self._passed(op):
@@ -152,26 +164,14 @@ class _Rewriting:
         return [results[at] for at in range(len(op.results))]
 
 
-def _require_room(
-    b: Builder, function: Function, named: Mapping[str, tuple[_Cache, Value]]
-) -> None:
-    """These guards tell a conversation how many rows a call needs."""
-    late, lengths = run_time_names(function), dict[str, list[Size]]()
-    for name, (cache, present) in named.items():
-        lengths[name] = [x.tensor.shape[cache.past.axis] for x in alternatives(present)]
-        if not sizes.names_of(lengths[name]).isdisjoint(late):
-            raise CompileError(f"'{name}' cannot be kept: only the run gives its new length")
-    (first, expected), *others = lengths.items()
-    for length in expected:
-        b.require(Condition(_CAPACITY, "ge", length, "the past's buffers need room for the step"))
-    for name, own in others:
-        reason = f"'{name}' and '{first}' have to grow alike to be kept together"
-        if len(own) != len(expected):
-            raise CompileError(reason)
-        for left, right in zip(own, expected, strict=True):
-            if (condition := Condition(left, "eq", right, reason)).decide() is False:
-                raise CompileError(f"{reason}: their lengths are {left} and {right}")
-            b.require(condition)
+def _require_alike(b: Builder, presents: Mapping[_Cache, Value]) -> None:
+    """A conversation has one length for all its buffers."""
+    (first, expected), *others = ((c, c.length_of(x)) for c, x in presents.items())
+    for cache, length in others:
+        reason = f"'{cache.name}' and '{first.name}' have to grow alike to be kept together"
+        if (condition := Condition(length, "eq", expected, reason)).decide() is False:
+            raise CompileError(f"{reason}: their lengths are {length} and {expected}")
+        b.require(condition)
 
 
 def with_buffers(function: Function, pairs: Mapping[str, tuple[str, int]]) -> Function:
@@ -180,22 +180,24 @@ def with_buffers(function: Function, pairs: Mapping[str, tuple[str, int]]) -> Fu
     arguments = dict(zip(function.inputs, function.arguments, strict=True))
     given = {port.name: value for port, value in arguments.items()}
     results = {port.name: x for port, x in zip(function.outputs, function.results, strict=True)}
-    b, named = Builder(), dict[str, tuple[_Cache, Value]]()
+    b, presents, late = Builder(), dict[_Cache, Value](), frozenset(run_time_names(function))
     b.location = function.location
     for name, (present, axis) in pairs.items():
         buffer = Value(with_length(given[name].tensor, axis, _CAPACITY), given[name].name)
-        named[name] = (cache := _Cache(Past(given[name], axis), buffer)), results[present]
+        presents[cache := _Cache(name, Past(given[name], axis), buffer, late)] = results[present]
         b.renamed[given[name]] = cache.seen_as(b, buffer, given[name].tensor.shape)
-    _require_room(b, function, named)
-    presents = dict(named.values())
+    lengths = (c.length_of(x) for c, present in presents.items() for x in alternatives(present))
+    for length in dict.fromkeys((cache.past.length, *lengths)):
+        if not sizes.names(length) & late:
+            _require_room(b, length)
     body = rewrite_block(b, function.body, _Rewriting(function, presents).rule)
 
     outputs = [port for port in function.outputs if results[port.name] not in presents.values()]
     inputs = {port: value for port, value in arguments.items() if port.name not in pairs}
     ports = {port.name: port for port in function.inputs}
-    for name, (cache, _) in named.items():
-        inputs[replace(ports[name], donate=len(outputs))] = cache.buffer
-        outputs.append(replace(ports[name], name=pairs[name][0]))
+    for cache in presents:
+        inputs[replace(ports[cache.name], donate=len(outputs))] = cache.buffer
+        outputs.append(replace(ports[cache.name], name=pairs[cache.name][0]))
     inputs[Port(PAST_LENGTH)] = Value(marker_type(cache.past.length), PAST_LENGTH)
     inputs = dict(sorted(inputs.items(), key=lambda input: input[0].seed))
     body = Block([*inputs.values()], [*b.ops, *body.ops])
