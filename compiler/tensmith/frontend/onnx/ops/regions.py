@@ -83,12 +83,6 @@ def _box_by_box(
     return resized(g, g.repeat(count, [blank], step)[0], 0, count)
 
 
-def _bound(g: Graph, count: Value) -> Size:
-    size = g.fresh_size("samples")
-    g.create("graph.bind_size", [g.shaped(count, ())], {"name": str(size), "clamp": True})
-    return size
-
-
 def _check_boxes(g: Graph, x: Value, boxes: Value, width: int, bins: Shape) -> None:
     if x.tensor.rank != 4 or boxes.tensor.rank != 2 or not g.equal(boxes.tensor.shape[1], width):
         raise CompileError(f"it takes images and rows of {width}, not {x.type} and {boxes.type}")
@@ -123,7 +117,7 @@ def _roi_align(g: Graph, n: Node, x: Value, boxes: Value, batches: Value) -> Val
             start, end = (g.part(corners, 1, at - axis, at - axis + 1) for at in (1, 3))
             extent = g.sub(end, start) if is_centred else g.max(g.sub(end, start), 1)
             start, step = (g.unsqueeze(each, axes=[2]) for each in (start, g.div(extent, along)))
-            grid.append(n["sampling_ratio"] or _bound(g, g.to(g.ceil(step), I64)))
+            grid.append(n["sampling_ratio"] or g.counted(g.shaped(g.to(g.ceil(step), I64), ())))
             first = g.add(start, g.mul(g.to(g.positions(along, 0, 2), table.element), step))
             middles = g.add(g.to(g.positions(grid[-1]), table.element), 0.5)
             at = g.add(first, g.div(g.mul(middles, step), table.number(grid[-1])))
@@ -167,7 +161,7 @@ def _max_roi_pool(g: Graph, n: Node, x: Value, boxes: Value) -> Value:
                     g.ceil(g.part(edges, 0, 1, along + 1)),
                 )
             )
-            widest = _bound(g, g.max(g.reduce(g.sub(high, low), kind="max"), 1))
+            widest = g.counted(g.max(g.reduce(g.sub(high, low), kind="max", keepdims=False), 1))
             # A narrower bin repeats its last pixel, and an empty one takes the border's 0.
             pixel = g.min(g.add(low, g.positions(widest)), g.sub(high, 1))
             pixel = g.select(g.compare(low, high, kind="lt"), pixel, -1)
