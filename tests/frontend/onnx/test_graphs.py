@@ -174,7 +174,7 @@ def test_one_error_lists_every_node_that_is_unsupported():
     assert str(error.value).splitlines()[1:] == [
         "  input 'words': the element type string is not supported",
         "  node 3 'custom' (Mystery): ONNX defines no such op in the domain 'local'",
-        "  node 4 'after' (ImageDecoder): the shape of its result depends on the data",
+        "  node 4 'after' (ImageDecoder): this op is not supported",
         "  node 5 'narrow' (Cast): the element type complex64 is not supported",
         "  node 7 'axis' (Softmax): axis 5 is out of range for a tensor of rank 2",
         "  node 9 'axes' (ReduceSum): it would need the data in 'x' to compile",

@@ -286,6 +286,10 @@ def grouped_queries():
         yield grouped(*shape, *turns, integers(batch, S, dtype=I64, below=9), do_rotary=1)
     for shape in step, chunk, ([S, 3], S, 0):
         yield grouped(*shape, local_window_size=3)
+    for shape in ([P, P], 1, P), ([S, S], S, S), ([T], S, T):  # another layer has filled the cache
+        row = grouped(*shape, *turns, do_rotary=1, local_window_size=4)
+        row.inputs = (row.inputs[0], *(x[:, :0] for x in row.inputs[1:3]), *row.inputs[3:])
+        yield row
     bias = floats(1, 6, S, T)
     yield grouped(*chunk, *none[:3], bias, softcap=1.5)
     yield grouped(*chunk, *none[:3], bias, weights(6, scale=2), local_window_size=4)
@@ -346,6 +350,7 @@ def states():
 
 
 def plain():
+    yield from (case(f"ai.onnx.Memcpy{way}Host", X) for way in ("From", "To"))
     yield case("Trilu", X)
     yield case("Trilu", X, I64(-1), upper=0)
     sampled = "GridSample", floats(B, 3, P, T), floats(B, 4, S, 2, scale=0.7)
@@ -363,6 +368,9 @@ def retired():
     image, old = floats(B, 3, P, T), {"opset_": 9}
     for op in ("Affine", "ScaledTanh", "ParametricSoftplus"):
         yield case(f"ai.onnx.{op}", X, alpha=0.5, beta=2.0, **old)
+    yield case("ai.onnx.ThresholdedRelu", X, alpha=0.5, **old)
+    for flags in {}, {"across_channels": 1}, {"normalize_variance": 0}:
+        yield case("ai.onnx.MeanVarianceNormalization", image, **flags, opset_=8)
     yield case("ai.onnx.Scale", X, scale=0.5, **old)
     yield case("ai.onnx.ImageScaler", image, scale=0.5, bias=[1.0, 2.0, 3.0], **old)
     yield case("ai.onnx.Crop", image, border=[1, 2, 3, 0], **old)

@@ -50,6 +50,11 @@ class _Step:
         present = g.scatter_nd(kept, g.concat(*rows, axis=3), new)
         return present, g.part(present, 2, 0, self.longest), g.positions(self.longest)
 
+    def shared(self, past: Value) -> tuple[Value, Value, Value]:
+        """The same for a layer without keys of its own, whose cache another layer has filled."""
+        present = resized(self.g, past, 2, sizes.maximum(past.tensor.shape[2], self.longest))
+        return present, resized(self.g, past, 2, self.longest), self.g.positions(self.longest)
+
     def slid(self, past: Value, new: Value, window: int) -> tuple[Value, Value, Value]:
         """The same for a cache that holds only the latest tokens. When it is full, it drops all
         those before the window. A row that holds nothing gets the position `end`."""
@@ -155,12 +160,14 @@ def _group_query_attention(
     end = g.add(g.shaped(g.to(last, I64), (batch, 1, 1, 1)), 1)
     count = g.shaped(g.to(counts, I64), end.tensor.shape) if counts else g.size(tokens)
     step = _Step(g, g.max(g.sub(end, count), 0), end, tokens, g.size_in(longest))
+    is_shared = k.tensor.shape[2] != tokens and not g.at_least(k.tensor.shape[2], 1, True)
     if n["do_rotary"]:
         if not (cosines and sines):
             raise CompileError("do_rotary needs the tables of cosines and sines")
         places = _turning_places(g, step, positions, bool(counts))
         tables = g.gather(cosines, places), g.gather(sines, places)
-        q, k = (rotated(g, x, *tables, n["rotary_interleaved"]) for x in (q, k))
+        q = rotated(g, q, *tables, n["rotary_interleaved"])
+        k = k if is_shared else rotated(g, k, *tables, n["rotary_interleaved"])
 
     def cached(past: Value | None, new: Value, scale: Value | None) -> tuple[Value, Value, Value]:
         if scale:
@@ -169,8 +176,10 @@ def _group_query_attention(
             scale = _step_of_cache(g, new, scale)
             new = g.to(g.round(g.div(widened(g, new), scale)), I8)
         past = past or resized(g, new, 2, 0)
-        is_sliding = n["sliding_window_cache"]
-        present, rows, at = step.slid(past, new, window) if is_sliding else step.appended(past, new)
+        if n["sliding_window_cache"]:
+            present, rows, at = step.slid(past, new, window)
+        else:
+            present, rows, at = step.shared(past) if is_shared else step.appended(past, new)
         return present, g.mul(g.to(rows, F32), scale) if scale else rows, at
 
     present_k, k, places = cached(past_key, k, k_scale)

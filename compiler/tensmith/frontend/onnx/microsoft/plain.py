@@ -8,6 +8,12 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 
 
+@declares("ai.onnx.MemcpyFromHost", "ai.onnx.MemcpyToHost")
+def _between_devices(g: Graph, n: Node, x: Value) -> Value:
+    """A session on a GPU puts these into the model that it saves."""
+    return x
+
+
 @declares("Trilu", upper=1)
 def _trilu(g: Graph, n: Node, x: Value, diagonal: Value | None = None) -> list[Value]:
     return n.standard("Trilu", x, diagonal, **n.attributes)

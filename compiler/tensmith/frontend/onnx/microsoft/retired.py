@@ -1,4 +1,4 @@
-"""Ops that ONNX had as experiments and dropped. ONNX Runtime still runs them, for early models."""
+"""Ops that ONNX had as experiments. ONNX Runtime still runs them, for early models."""
 
 from __future__ import annotations
 
@@ -32,6 +32,19 @@ def _image_scaler(g: Graph, n: Node, x: Value) -> Value:
 def _scaled_curve(g: Graph, n: Node, x: Value) -> Value:
     curve = g.tanh if n.op == "ScaledTanh" else g.softplus
     return g.mul(curve(g.mul(x, n["beta"])), n["alpha"])
+
+
+@declares("ai.onnx.ThresholdedRelu", alpha=1.0)
+def _thresholded_relu(g: Graph, n: Node, x: Value) -> list[Value]:
+    return n.standard(n.op, x, **n.attributes)
+
+
+@declares("ai.onnx.MeanVarianceNormalization", across_channels=0, normalize_variance=1)
+def _mean_variance(g: Graph, n: Node, x: Value) -> Value:
+    axes = [0, *range(1 if n["across_channels"] else 2, x.tensor.rank)]
+    if n["normalize_variance"]:
+        return n.standard(n.op, x, axes=axes)[0]
+    return g.sub(x, g.reduce(x, kind="mean", axes=axes))
 
 
 @declares("ai.onnx.Crop", border=Required(list[int]), scale=list[int])

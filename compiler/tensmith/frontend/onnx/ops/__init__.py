@@ -21,12 +21,8 @@ from . import (  # noqa: F401  # each fills IMPORTERS
     windows,
 )
 
-_REASONS = {
-    "the shape of its result depends on the data": "ImageDecoder",
-    "there are no strings": "RegexFullMatch StringConcat StringNormalizer StringSplit",
-}
+_ON_STRINGS = ("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit")
 
 
 def reason_against(op: str) -> str:
-    reasons = (reason for reason, names in _REASONS.items() if op in names.split())
-    return next(reasons, "this op is not supported")
+    return "there are no strings" if op in _ON_STRINGS else "this op is not supported"
