@@ -31,6 +31,7 @@ from .graph.simplify.name_steps import name_steps
 from .graph.simplify.redundancy import cse, dce
 from .graph.simplify.slice_pushdown import push_down_slices
 from .graph.split.concats import split_concats
+from .graph.split.products import split_products
 from .graph.split.reductions import split_reductions
 from .graph.split.scans import split_scans
 from .lower.legalize import legalize
@@ -71,6 +72,7 @@ _FUSING = (
     fuse,
     split_kernels,
     use_tensor_cores,
+    split_products,
     write_in_place,
     fuse_siblings,
 )

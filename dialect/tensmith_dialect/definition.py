@@ -38,6 +38,7 @@ DISCARDABLE: Mapping[str, Attribute] = {
     "plan.copy": STRING,  # why a kernel that only copies is needed
     "plan.materialized": BOOL,  # whether a kernel ends in a graph.materialize, where fusion stops
     "plan.algorithm": choice("contraction", "direct"),  # the recipe chosen for a window op
+    "plan.split": BOOL,  # whether a kernel is one of those that share a product's depth
     "plan.channels_last": BOOL,  # whether its result, if fusion stores it, has axis 1 innermost
 }
 

@@ -12,6 +12,7 @@ from tensmith_dialect.ops import definition_of
 NODES, CAPSULE, SLOTS = "plan.nodes", "plan.capsule", "plan.slots"
 COPY = "plan.copy"  # on a kernel that only copies: why it is needed
 MATERIALIZED = "plan.materialized"  # on a kernel that no other joins
+SPLIT = "plan.split"  # on the kernels among which a product's depth is shared
 ALGORITHM = "plan.algorithm"  # on a convolution or a pool, and its sum: the recipe chosen for it
 CHANNELS_LAST = "plan.channels_last"  # on an op whose result, if stored, has axis 1 innermost
 STATED, TUNED = "plan.schedule", "plan.tuned"

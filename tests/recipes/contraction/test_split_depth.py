@@ -1,0 +1,98 @@
+"""A long product with a small result shares its depth among threads, and keeps its bits."""
+
+import numpy as np
+import pytest
+
+import tensmith
+from tests.support.bits import assert_same_bits
+from tests.support.graphs import Graph
+from tests.support.programs import assert_computes, launches, module_of
+
+PLAIN = "%y = graph.matmul %a, %b; return %y"
+GRAM = "%t = graph.transpose %a; %y = graph.matmul %t, %a; return %y"
+FUSED = """%x = graph.relu %a; %w = graph.neg %b; %p = graph.matmul %x, %w
+    %s = graph.mul %p, 3; %y = graph.transpose %s; return %y"""
+DEVICES = ["cpu", "cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def split_early(module, device="cpu", **options):
+    """Split from a depth of 300 on, and compiled from that text."""
+    options |= {} if device == "cpu" else {"target": "sm_75"}
+    text = str(tensmith.run_passes(module, "widen,fuse,split-products{min-depth=300}", **options))
+    assert text.count("kernel.contract") == 2
+    tensmith.run_passes(tensmith.parse(text), "verify-legality{strict}", **options)
+    program = tensmith.compile(tensmith.parse(text), device=device, **options)
+    assert launches(program) == 4
+    return program
+
+
+@pytest.mark.parametrize(
+    ("body", "element", "shapes"),
+    [
+        (FUSED, "f32", {"a": "7x[K]", "b": "[K]x19"}),
+        (FUSED, "i32", {"a": "1x[K]", "b": "[K]x5"}),
+        (GRAM, "f64", {"a": "[K]x3"}),
+        (PLAIN, "f16", {"a": "2x3x[K]", "b": "[K]x1"}),
+    ],
+)
+def test_every_depth_has_the_fixed_orders_bits(body, element, shapes):
+    result = "?x" * (shapes["a"].count("x") + 1) + element
+    module = module_of(body, result, **{name: f"{x}x{element}" for name, x in shapes.items()})
+    program = split_early(module)
+    for depth in 0, 299, 512, 513, 1100:
+        assert_computes(program, Graph(module, {}, 0), {"K": depth})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_chains_of_negative_zero_stay_negative(device, request):
+    if device == "cuda":
+        request.getfixturevalue("gpu")
+    module = module_of(PLAIN, "?x?xf32", a="2x[K]xf32", b="[K]x3xf32")
+    program = split_early(module, device)
+    for depth in 5, 700:
+        a, b = np.full((2, depth), -1e-30, np.float32), np.full((depth, 3), 1e-30, np.float32)
+        b[:, 1], b[:256, 2] = np.arange(depth) ** 2 * 1e30, 0
+        expected = tensmith.compile(module)(a, b)
+        assert np.signbit(expected[0, 0]) and expected[0, 0] == 0
+        assert_same_bits(np.asarray(program(a, b)), expected)
+
+
+def test_rounds_bound_the_memory_and_open_sizes_decide():
+    module = module_of(GRAM, "?x?xf64", a="[K]x[N]xf64")
+    whole = tensmith.compile(tensmith.run_passes(module, "fuse,schedule"))
+    program = tensmith.compile(module, threads=3)
+    assert (launches(whole), launches(program)) == (1, 4)
+    for depth, width in (16700, 66), (16400, 97), (16384, 5), (16700, 0), (40, 9):
+        a = np.random.default_rng(0).standard_normal((depth, width))
+        assert_same_bits(program(a), whole(a))
+
+    def workspace(**dims):
+        return tensmith.compile(module, dims=dims).plan["workspace_bytes"]
+
+    assert 1 << 20 < workspace(K=10**8, N=96) < 3 << 20
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "stated", "count"),
+    [
+        ("64x100000", "100000x64", "", 4),
+        ("[M]x100000", "100000x64", "", 4),
+        ("64x100000", "100000x64", " {schedule = {pack_a = true}}", 1),
+        ("64x4096", "4096x64", "", 1),
+        ("[M]x100000", "100000x4096", "", 1),
+        ("16x8x100000", "16x100000x8", "", 1),
+        ("64x100000", "100000x1", "", 1),
+        ("[M]x[K]", "[K]x[N]", "", 1),
+    ],
+)
+def test_which_products_are_split(a, b, stated, count):
+    body = f"%y = graph.matmul %a, %b{stated}; return %y"
+    module = module_of(body, "?x" * (a.count("x") + 1) + "f32", a=f"{a}xf32", b=f"{b}xf32")
+    passes = "number-nodes,fuse,split-products,split-products"
+    assert str(tensmith.run_passes(module, passes)).count("kernel.compute") == count
+
+
+def test_floats_on_tensor_cores_stay_whole():
+    module = module_of(PLAIN, "?x?xf16", a="16x20000xf16", b="20000x16xf16")
+    assert launches(tensmith.compile(module, device="cuda-sim")) == 1
+    assert launches(tensmith.compile(module, device="cuda-sim", profile="reproducible")) == 4
