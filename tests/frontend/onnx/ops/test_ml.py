@@ -71,6 +71,8 @@ CASES = [
     ("TreeEnsembleClassifier", X, {**forest("class", 3, MODES[:2]), "classlabels_int64s": [5, 1, 3],
                                    "outputs": 2, "post_transform": "SOFTMAX_ZERO"}),
     ("TreeEnsembleClassifier", X, {**forest("class", 1, MODES[:1], least=-0.0), **TWO}),
+    ("TreeEnsembleClassifier", X, {**forest("class", 1, MODES[:1], least=-0.0), **TWO,
+                                   "base_values": [-0.5], "post_transform": "LOGISTIC"}),
     ("TreeEnsembleClassifier", X, {**forest("class", 1, MODES[:1]), **TWO, "base_values": [0.1],
                                    "post_transform": "LOGISTIC"}),
 ]

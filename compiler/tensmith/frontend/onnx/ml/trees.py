@@ -173,7 +173,8 @@ def _regressor(g: Graph, n: Node, x: Value) -> Value:
 @imports(f"{ML}.TreeEnsembleClassifier")
 def _classifier(g: Graph, n: Node, x: Value) -> list[Value]:
     """ONNX does not say what one score means for two classes. To ONNX Runtime it is the second's
-    probability if no weight is negative, and else its margin."""
+    probability if no weight is negative, and else its margin. A logistic transform takes either
+    for a logit."""
     labels, forest = array_in(g, n, "classlabels_int64s"), _numbered(g, n, "class")
     if len(labels) > 2:
         scores = _with_base(g, n, _scores(g, forest, x, len(labels), "SUM"))
@@ -186,6 +187,7 @@ def _classifier(g: Graph, n: Node, x: Value) -> list[Value]:
             "for two classes, only one score that is left as it is or logistic is supported"
         )
     is_margin = bool(forest.weights.min() < 0)
-    scores = g.concat(g.neg(score) if is_margin else g.sub(1, score), score, axis=1)
+    is_logit = is_margin or n["post_transform"] == "LOGISTIC"
+    scores = g.concat(g.neg(score) if is_logit else g.sub(1, score), score, axis=1)
     label = label_at(g, labels, g.compare(score, 0 if is_margin else 0.5, kind="gt"))
-    return [label, transformed(g, scores, n["post_transform"]) if is_margin else scores]
+    return [label, transformed(g, scores, n["post_transform"])]
