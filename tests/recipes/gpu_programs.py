@@ -1,10 +1,12 @@
 """Programs for the tests of the GPU's recipes."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 
 import tensmith
+from tensmith_runtime.cuda.sim.counters import Counters
 
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 
@@ -47,6 +49,14 @@ def scheduled(text, **settings):
 
 def simulated(text, **options):
     return tensmith.compile(tensmith.parse(text), device="cuda-sim", **options)
+
+
+def main_loops(program, launch):
+    """The counters of all that comes before the last product: what follows is the epilogue."""
+    lines = program.executable.code.decode().splitlines()
+    product = "mma.sync" if b"mma.sync" in program.executable.code else "fma.rn|dp4a"
+    last = max(at for at, line in enumerate(lines, 1) if re.search(product, line))
+    return Counters.sum(counters for at, counters in launch.by_line.items() if at <= last)
 
 
 def inputs_of(program, **dims):

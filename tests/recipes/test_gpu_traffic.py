@@ -6,8 +6,15 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith_runtime.cuda.sim.counters import Counters
-from tests.recipes.gpu_programs import attention, inputs_of, matmul, scheduled, simulated, workload
+from tests.recipes.gpu_programs import (
+    attention,
+    inputs_of,
+    main_loops,
+    matmul,
+    scheduled,
+    simulated,
+    workload,
+)
 from tests.support.bits import assert_same_bits
 
 SECTOR = 32
@@ -35,14 +42,6 @@ def assert_moves(launch, loaded, stored):
         (launch.total.store_sectors, stored),
     ):
         assert needed / SECTOR <= sectors <= 1.1 * needed / SECTOR
-
-
-def main_loops(program, launch):
-    """The counters of all that comes before the last product: what follows is the epilogue."""
-    lines = program.executable.code.decode().splitlines()
-    product = "mma.sync" if b"mma.sync" in program.executable.code else "fma.rn"
-    last = max(at for at, line in enumerate(lines, 1) if product in line)
-    return Counters.sum(counters for at, counters in launch.by_line.items() if at <= last)
 
 
 @pytest.mark.parametrize("count", [4096, 4099])

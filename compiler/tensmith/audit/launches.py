@@ -23,7 +23,7 @@ from tensmith_dialect.loop_interpreter.tasks import Allowance, LoopFault, OutOfW
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import FAULT, WORKERS, passed_to
 from tensmith_dialect.sizes import names_of
-from tensmith_dialect.types import Array, size_names
+from tensmith_dialect.types import F32, Array, size_names
 from tensmith_runtime import Program, load
 
 from .findings import LLVM, Finding
@@ -107,7 +107,8 @@ class LaunchAudit:
 
 
 def _apart(module: Module, op: Op, got: Sequence[Array], meant: Sequence[Array]) -> Verdict | None:
-    is_exact = all(x.name not in _APPROXIMATE for x in module.functions[op["kernel"]].body.walk())
+    ops = module.functions[op["kernel"]].body.walk()
+    is_exact = not any(x.name in _APPROXIMATE and x.results[0].type is F32 for x in ops)
     for result, a, b in zip(op.results, got, meant, strict=True):
         verdict = difference([a], [b]) if is_exact else nearness(a, b, licensed=False, near=_NEAR)
         if verdict and not verdict.holds and is_read(result, module):

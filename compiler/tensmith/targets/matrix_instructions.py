@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensmith_dialect.types import BF16, F16, F32, NARROW, DType
+from tensmith_dialect.ops.block import BYTE_FORMATS
+from tensmith_dialect.types import BF16, F16, F32, I32, NARROW, DType
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,7 @@ class MatrixInstruction:
     """It adds the product of a (rows x depth) and a (depth x columns) tile to accumulators."""
 
     format: str  # of the operands as it multiplies them
-    operand: DType  # as they lie in memory
+    operand: DType  # as they lie in memory; of two kinds of bytes, the left one
     accumulator: DType
     rows: int = 1
     columns: int = 1
@@ -25,6 +26,15 @@ class MatrixInstruction:
         return self.rows > 1
 
     @property
+    def takes_bytes(self) -> bool:
+        return self.format in BYTE_FORMATS
+
+    @property
+    def sums_in_blocks(self) -> bool:
+        """Whether it keeps the fixed order. Integers come to the same sum in any."""
+        return self.accumulator.is_float and not self.on_tensor_cores
+
+    @property
     def limits(self) -> tuple[float, float, float]:
         """The unit roundoff of its format, the least positive number, and the greatest."""
         fraction, exponent = {"f16": (10, 15), "bf16": (7, 127), "tf32": (10, 127)}[self.format]
@@ -33,9 +43,11 @@ class MatrixInstruction:
 
     @property
     def name(self) -> str:
-        if not self.on_tensor_cores:
-            return f"{'fma' if self.accumulator.is_float else 'mad'}.{self.accumulator}"
-        return f"mma.m{self.rows}n{self.columns}k{self.depth}.{self.format}"
+        if self.on_tensor_cores:
+            return f"mma.m{self.rows}n{self.columns}k{self.depth}.{self.format}"
+        if self.takes_bytes:
+            return f"dp4a.{self.format}"
+        return f"{'fma' if self.accumulator.is_float else 'mad'}.{self.accumulator}"
 
 
 # On tensor cores, online softmax takes the keys in blocks whose scores fit in registers.
@@ -49,6 +61,22 @@ MATRIX_INSTRUCTIONS = (
     MatrixInstruction("tf32", F32, F32, 16, 8, 8, 80, "tf32"),
 )
 BY_NAME = {instruction.name: instruction for instruction in MATRIX_INSTRUCTIONS}
+# These are exact, so they need no capsule and no licence. Again the fastest first.
+BYTE_INSTRUCTIONS = tuple(
+    MatrixInstruction(format, left, I32, *shape)
+    for shape in ((16, 8, 32, 80), (8, 8, 16, 75), (1, 1, 4, 75))
+    for format, (left, _) in BYTE_FORMATS.items()
+)
+
+
+def byte_instruction(format: str, tensor_cores: bool, capability: int) -> MatrixInstruction:
+    """For one of the `BYTE_FORMATS`."""
+    return next(
+        instruction
+        for instruction in BYTE_INSTRUCTIONS
+        if instruction.format == format and instruction.on_tensor_cores == tensor_cores
+        if instruction.capability <= capability
+    )
 
 
 def scalar_instruction(element: DType) -> MatrixInstruction:

@@ -8,18 +8,39 @@ reach `load_matrices` and `mma` together.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, SIZE, choice
 from tensmith_dialect.definition import Site
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.types import F32, I32, BufferType, Type
+from tensmith_dialect.types import F32, I8, I32, UI8, BufferType, DType, Type
 
 from .kernel import WHERE
 from .loop import addressed, expect, op
 
 VECTOR_BYTES = 16
-# For each format and depth of `mma`: the words of B that a thread holds. A has twice as many.
-MMA_WORDS = {("f16", 8): 1, ("f16", 16): 2, ("bf16", 16): 2, ("tf32", 8): 2}
+# The formats of a product of bytes, with the types of A and of B.
+BYTE_FORMATS = {"s8.s8": (I8, I8), "s8.u8": (I8, UI8), "u8.s8": (UI8, I8), "u8.u8": (UI8, UI8)}
+
+
+class Fragments(NamedTuple):
+    """The tiles of one `mma`. A has `down` x `deep` of them, and B's transpose `deep`. A thread has
+    two sums for each tile going down."""
+
+    down: int
+    deep: int
+    accumulator: DType
+
+
+# By format and depth.
+MMA_FRAGMENTS = {
+    ("f16", 8): Fragments(2, 1, F32),
+    ("f16", 16): Fragments(2, 2, F32),
+    ("bf16", 16): Fragments(2, 2, F32),
+    ("tf32", 8): Fragments(2, 2, F32),
+    **{(format, 16): Fragments(1, 1, I32) for format in BYTE_FORMATS},
+    **{(format, 32): Fragments(2, 2, I32) for format in BYTE_FORMATS},
+}
 
 
 def _buffer_in(space: str, type: Type) -> BufferType:
@@ -53,12 +74,14 @@ def _infer_load_matrices(site: Site) -> Sequence[Type]:
 
 
 def _infer_mma(site: Site) -> Sequence[Type]:
-    words = MMA_WORDS.get((site["format"], site["depth"]))
-    if words is None:
+    fragments = MMA_FRAGMENTS.get((site["format"], site["depth"]))
+    if fragments is None:
         raise CompileError(f"no instruction multiplies {site['format']} {site['depth']} deep")
-    if list(site.types) != [I32] * 3 * words + [F32] * 4:
-        raise CompileError(f"it takes {2 * words} i32 of A, {words} of B, and 4 f32 sums")
-    return [F32] * 4
+    down, deep, element = fragments
+    if list(site.types) != [I32] * (down + 1) * deep + [element] * 2 * down:
+        sums = f"{2 * down} {element} sums"
+        raise CompileError(f"it takes {down * deep} i32 of A, {deep} of B, and {sums}")
+    return [element] * 2 * down
 
 
 def _infer_exp2(site: Site) -> Type:
@@ -85,8 +108,9 @@ OPS = (
     op("mma", "fragments*",
         "Adds A (16 x depth) times B (depth x 8) to sums. It takes the tiles of A going down and "
         "then across, those of B's transpose, and two sums of each 8 rows. tf32 operands are f32, "
-        "which it rounds.",
-        _infer_mma, format=choice("f16", "bf16", "tf32"), depth=POSITIVE, effects=True),
+        "which it rounds. Bytes are summed in i32, which wraps. At depth 16 their A has 8 rows.",
+        _infer_mma, format=choice("f16", "bf16", "tf32", *BYTE_FORMATS), depth=POSITIVE,
+        effects=True),
     op("exp2", "x", "2^x by the GPU's own approximation, with 0 for a subnormal.", _infer_exp2),
 )
 # fmt: on

@@ -25,6 +25,8 @@ from .nvptx import PtxEmitter, shared_bytes
 
 
 def _is_native(op: Op, target: Gpu) -> bool:
+    if op.name != "loop.convert":
+        return op.name == "loop.dot" and not op.attributes.get("tiles")
     old, new = element_in(op.operands[0].type), element_in(op.result.type)
     return F16 in (old, new) or (new is BF16 and target.capability >= 80)
 

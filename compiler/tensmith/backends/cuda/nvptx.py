@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import ClassVar
 
 from tensmith.backends.llvm.function import FunctionEmitter
@@ -100,14 +101,19 @@ class PtxEmitter(FunctionEmitter):
         declaration = f"{symbol} = {linkage} addrspace({_SHARED}) {definition}, align 16"
         self.body.declarations[declaration] = None
 
-    def lane_by_lane(self, op: Op, operands: Sequence[str]) -> str:
-        """Vectors would become `f32x2` instructions, which ptxas fuses whatever their rounding."""
+    def lane_by_lane(self, op: Op, operands: Sequence[str], scalar: Callable[..., str]) -> str:
+        if lanes_in(op.result.type) == 1:
+            return scalar(*operands)
         body, type, result = self.body, llvm_type(op.result.type), "poison"
+        element = llvm_type(element_in(op.result.type))
         for at in range(lanes_in(op.result.type)):
-            x, y = (body.value(f"extractelement {type} {x}, i32 {at}") for x in operands)
-            scalar = body.value(f"{_SEPARATELY_ROUNDED[op.name]} float {x}, {y}")
-            result = body.value(f"insertelement {type} {result}, float {scalar}, i32 {at}")
+            own = scalar(*(body.value(f"extractelement {type} {x}, i32 {at}") for x in operands))
+            result = body.value(f"insertelement {type} {result}, {element} {own}, i32 {at}")
         return result
+
+    def separately_rounded(self, op: Op, x: str, y: str) -> str:
+        """Vectors would become `f32x2` instructions, which ptxas fuses whatever their rounding."""
+        return self.body.value(f"{_SEPARATELY_ROUNDED[op.name]} float {x}, {y}")
 
     def op(self, op: Op, operands: Sequence[str]) -> list[str]:
         body, name = self.body, op.name.removeprefix("loop.")
@@ -121,7 +127,9 @@ class PtxEmitter(FunctionEmitter):
             case "view":
                 return [operands[0]]
             case "add" | "sub" | "mul" if self.target.capability >= 100 and _is_floats(op):
-                return [self.lane_by_lane(op, operands)]
+                return [self.lane_by_lane(op, operands, partial(self.separately_rounded, op))]
+            case "dot":
+                return [self.lane_by_lane(op, operands, partial(nvvm.dot, body, op))]
             case "copy_bytes":
                 source, target = ((self.pointer(op.operands[at]), operands[at]) for at in (0, 1))
                 copy = "llvm.nvvm.cp.async.cg.shared.global.16.s"

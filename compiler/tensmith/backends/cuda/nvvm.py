@@ -1,4 +1,4 @@
-"""The ops that a GPU's threads run together, as NVVM intrinsics.
+"""The ops that a GPU's threads run together, and its dot product, as NVVM intrinsics.
 
 LLVM aborts on an intrinsic that the architecture lacks, so each is checked here first.
 """
@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 from tensmith.backends.llvm.text import Body, llvm_type
 from tensmith.targets import Gpu
-from tensmith.targets.matrix_instructions import MATRIX_INSTRUCTIONS
+from tensmith.targets.matrix_instructions import BYTE_INSTRUCTIONS, MATRIX_INSTRUCTIONS
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op
-from tensmith_dialect.ops.block import MMA_WORDS
 from tensmith_dialect.types import element_in
 
 
@@ -51,7 +50,8 @@ def load_matrices(body: Body, op: Op, row: tuple[str, str]) -> list[str]:
 
 def mma(body: Body, op: Op, operands: Sequence[str], gpu: Gpu) -> list[str]:
     format, depth = op["format"], op["depth"]
-    instruction = next(x for x in MATRIX_INSTRUCTIONS if (x.format, x.depth) == (format, depth))
+    known = (*MATRIX_INSTRUCTIONS, *BYTE_INSTRUCTIONS)
+    instruction = next(x for x in known if (x.format, x.depth) == (format, depth))
     if gpu.capability < instruction.capability:
         raise CompileError(f"{instruction.name} needs sm_{instruction.capability}")
 
@@ -63,7 +63,14 @@ def mma(body: Body, op: Op, operands: Sequence[str], gpu: Gpu) -> list[str]:
             word = body.value(body.call("i32", "llvm.nvvm.f2tf32.rna", ("float", x)))
         return "i32", word
 
-    words = 3 * MMA_WORDS[format, depth]
-    arguments = [*map(fragment, operands[:words]), *(("float", x) for x in operands[words:])]
-    types = "f32.f32" if format == "f16" else format
-    return _results(body, "float", 4, f"llvm.nvvm.mma.m16n8k{depth}.row.col.{types}", *arguments)
+    sums, type = len(op.results), llvm_type(instruction.accumulator)
+    arguments = [*map(fragment, operands[:-sums]), *((type, x) for x in operands[-sums:])]
+    types = {"f16": "f32.f32", "s8.s8": "s8", "u8.u8": "u8"}.get(format, format)
+    intrinsic = f"llvm.nvvm.mma.m{instruction.rows}n8k{depth}.row.col.{types}"
+    return _results(body, type, sums, intrinsic, *arguments)
+
+
+def dot(body: Body, op: Op, *words: str) -> str:
+    """One lane of `loop.dot`, as `dp4a`."""
+    a, b = ("u" if op.attributes.get(side) == "unsigned" else "s" for side in "ab")
+    return body.value(body.call("i32", f"llvm.nvvm.idp4a.{a}.{b}", *(("i32", x) for x in words)))

@@ -30,6 +30,20 @@ def registers(first, count):
     return "{" + ", ".join(f"%r{first + at}" for at in range(count)) + "}"
 
 
+def multiplied(form, *fragments):
+    """Each thread's sums, given its elements of A, B and C."""
+    words = [np.ascontiguousarray(x).view(np.uint32) for x in fragments]
+    counts, given = [x.shape[1] for x in words], np.hstack(words)
+    loads = "".join(f"ld.global.b32 %r{10 + at}, [%x+{4 * at}];" for at in range(sum(counts)))
+    operands = ", ".join(registers(10 + sum(counts[:at]), n) for at, n in enumerate(counts))
+    body = (
+        f"mad.wide.u32 %x, %t, {4 * sum(counts)}, %xs; {loads}"
+        f"mma.sync.aligned.{form} {registers(1, counts[2])}, {operands}; {STORE}"
+    )
+    _, got = launch(kernel(body), 1, 32, given, np.zeros((32, 4), fragments[2].dtype))
+    return got[:, : counts[2]]
+
+
 @pytest.mark.parametrize(("format", "depth"), LAYOUTS)
 def test_mma(format, depth):
     rng, layout = np.random.default_rng(0), LAYOUTS[format, depth]
@@ -41,17 +55,23 @@ def test_mma(format, depth):
         b[layout(np.arange(depth // 4))[1]].astype(DTYPES[format]),
         c[in_c].astype(np.float32),
     )
-    words = [np.ascontiguousarray(x).view(np.uint32) for x in fragments]
-    counts, given = [x.shape[1] for x in words], np.hstack(words)
-    loads = "".join(f"ld.global.b32 %r{10 + at}, [%x+{4 * at}];" for at in range(sum(counts)))
-    operands = ", ".join(registers(10 + sum(counts[:at]), n) for at, n in enumerate(counts))
-    body = (
-        f"mad.wide.u32 %x, %t, {4 * sum(counts)}, %xs; {loads}"
-        f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{format}.{format}.f32 "
-        f"{registers(1, 4)}, {operands}; {STORE}"
-    )
-    _, got = launch(kernel(body), 1, 32, given, np.zeros((32, 4), np.float32))
+    got = multiplied(f"m16n8k{depth}.row.col.f32.{format}.{format}.f32", *fragments)
     np.testing.assert_array_equal(got, (a @ b + c)[in_c])
+
+
+@pytest.mark.parametrize("format", ["s8.s8", "s8.u8", "u8.s8", "u8.u8"])
+@pytest.mark.parametrize(("rows", "depth"), [(8, 16), (16, 16), (16, 32)])
+def test_mma_of_bytes_wraps(rows, depth, format):
+    rng, types = np.random.default_rng(0), [{"s": np.int8, "u": np.uint8}[x] for x in format[::3]]
+    a = rng.integers(0, 256, (rows, depth)).astype(types[0])
+    b = rng.integers(0, 256, (depth, 8)).astype(types[1])
+    c = rng.choice([2**31 - 1, -(2**31), 5], (rows, 8)).astype(np.int32)
+    i, j, n = np.arange(rows * depth // 32), np.arange(depth // 4), np.arange(rows // 4)
+    in_a = GROUP + 8 * (i // 4 % 2), 4 * MEMBER + i % 4 + 16 * (i // 8)
+    in_b = 4 * MEMBER + j % 4 + 16 * (j // 4), GROUP
+    in_c = GROUP + 8 * (n // 2), 2 * MEMBER + n % 2
+    got = multiplied(f"m{rows}n8k{depth}.row.col.s32.{format}.s32", a[in_a], b[in_b], c[in_c])
+    np.testing.assert_array_equal(got, (a.astype(np.int32) @ b.astype(np.int32) + c)[in_c])
 
 
 @pytest.mark.parametrize("transposed", [False, True])

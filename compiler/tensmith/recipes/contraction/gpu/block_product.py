@@ -104,7 +104,7 @@ class Product:
         y, x, member = b.split(THREAD, warp_y=down, warp_x=across, member=WARP)
         place = (y * height, x * width, height, width, member)
         if self.instruction.on_tensor_cores:
-            return WarpTile.for_tensor_cores(b, *place)
+            return WarpTile.for_tensor_cores(b, *place, *self.tiles)
         return WarpTile.for_scalars(b, *place, *self.tiles)
 
     def run(
@@ -118,17 +118,21 @@ class Product:
     ) -> list[Var]:
         """This thread's sums over `depth`, which is the first step and the number of steps.
 
-        Multiply-adds run in chains of `block` steps, which are added in order. Tensor cores make
-        one chain, which may go on from `onto`.
+        FMAs run in chains of `block` steps, which are added in order. Integers and tensor cores
+        make one chain, which may go on from `onto`.
         """
         origin, warp, instruction = place.origin, place.warp, self.instruction
         b, (k_first, count), size = warp.b, depth, sum(x.tile.count for x in self.staged)
-        ring = view(b, place.memory, self.stages * size, instruction.operand)
+        elements = dict.fromkeys(x.tile.element for x in self.staged)  # bytes may differ in sign
+        rings = {x: view(b, place.memory, self.stages * size, x) for x in elements}
         firsts = place.corner[-len(self.staged) :]
-        stagings = [Staging(origin, x, ring, place.threads, self.asynchronous) for x in self.staged]
+        stagings = [
+            Staging(origin, x, rings[x.tile.element], place.threads, self.asynchronous)
+            for x in self.staged
+        ]
         copies, ahead = any(each.asynchronous for each in stagings), self.stages - 1
         slab = self.right.tile.depth
-        is_one_chain = instruction.on_tensor_cores or b.ranges.nonnegative(block - count)
+        is_one_chain = not instruction.sums_in_blocks or b.ranges.nonnegative(block - count)
         step = slab if is_one_chain else math.gcd(slab, block)
         slabs = sizes.ceildiv(count, step)
 
@@ -140,11 +144,14 @@ class Product:
             return k_first + (count if step == slab else sizes.minimum(count, (number + 1) * step))
 
         def multiply(number: Size, stage: Size, sums: list[Var]) -> None:
-            operands: list[Shared] = [(ring, tile) for tile in tiles_in(stage)]
+            operands: list[Shared] = [(rings[tile.element], tile) for tile in tiles_in(stage)]
             if resident is not None:
                 operands.insert(0, (resident, self.tiles[0].moved(number * step)))
             if instruction.on_tensor_cores:
                 warp.add_matrices(instruction, operands[0], operands[1], sums)
+                return
+            if instruction.takes_bytes:
+                warp.add_dots(instruction.format, operands[0], operands[1], sums)
                 return
             steps = step if count % step == 0 else sizes.minimum(step, count - number * step)
             is_whole = count % 4 == 0 and step % 4 == 0

@@ -1,29 +1,30 @@
 """A product with one row, which is bound by reading the matrix once.
 
 The fixed order's chains are independent, so a thread takes one chain of a few columns, straight
-from memory. The chains then meet in shared memory and are added in order.
+from memory. The chains then meet in shared memory and are added in order. Bytes take `dp4a`.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.gpu.threads import barrier, clamped, power_of_two_for
 from tensmith.kernel.gpu.vector_access import tail_of, unpacked
 from tensmith.kernel.point import Frame, Point
-from tensmith.loop.builder import Var, run_from
+from tensmith.loop.builder import Var, packed, run_from
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops.block import VECTOR_BYTES
+from tensmith_dialect.ops.block import BYTE_FORMATS
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import DType
 
-from .tiles import runs_along, widest_run
+from .tiles import read_lanes, runs_along, widest_run
+from .words import WORD, dot, uncast, words_across, words_along
 
-# The steps that a thread loads before it waits for the first.
+# The steps, or words of them, that a thread loads before it waits for the first.
 _STEPS = 8
 
 
@@ -35,22 +36,27 @@ class MatrixVector:
     chains: int
     side: int
     lanes: int
+    format: str | None  # of a product of bytes
 
     @staticmethod
-    def of(matrices: Matrices, threads: int, target: Target) -> MatrixVector:
+    def of(matrices: Matrices, threads: int, target: Target, format: str | None) -> MatrixVector:
         kernel, (batches, _, n, depth) = matrices.kernel, matrices.kernel.extents.values()
         wanted, lanes = sizes.ceildiv(depth, matrices.contraction["block"]), 1
         is_many = sizes.limit(batches * n) * sizes.smallest(wanted) >= target.filling_threads
-        if is_many and not runs_along(kernel, matrices.b, "k", "n"):
-            lanes = widest_run(kernel, matrices.b, "n", _vector(kernel, matrices.b, 4))
+        if (is_many or format) and not runs_along(kernel, matrices.b, "k", "n"):
+            lanes = widest_run(kernel, matrices.b, "n", read_lanes(kernel, matrices.b, "n", 4))
         least = max(target.line_bytes // 4 // lanes, 8)
         chains = power_of_two_for(sizes.limit(wanted), 1, max(threads // least, 1))
-        return MatrixVector(matrices, chains, threads // chains, lanes)
+        return MatrixVector(matrices, chains, threads // chains, lanes, format)
 
     @property
     def blocks(self) -> dict[str, Size]:
         batches, _, n, _ = self.matrices.kernel.extents.values()
         return {"g": batches, "strip": sizes.ceildiv(n, self.side * self.lanes)}
+
+    @property
+    def steps(self) -> int:
+        return _STEPS * WORD if self.format else _STEPS
 
     def lower(self, frame: Frame) -> None:
         b, op, lanes = frame.b, self.matrices.contraction, self.lanes
@@ -70,7 +76,7 @@ class MatrixVector:
         for turn in b.range(sizes.ceildiv(chains, self.chains), carry=total, hint="turn"):
             start = (turn * self.chains + y) * block
             count = b.let("count", sizes.maximum(sizes.minimum(block, depth - start), 0), 0, block)
-            is_whole = depth % _STEPS == 0 and block % _STEPS == 0
+            is_whole = depth % self.steps == 0 and block % self.steps == 0
             b.store(ends, place(y), self._chain(point, start, count, is_whole))
             barrier(b)
             made = sizes.minimum(self.chains, chains - turn * self.chains)
@@ -83,29 +89,48 @@ class MatrixVector:
             point.write()
 
     def _chain(self, point: Point, start: Size, count: Size, is_whole: bool) -> Var:
-        b, kernel, operands = point.frame.b, point.frame.kernel, (self.matrices.a, self.matrices.b)
+        b, steps, operands = point.frame.b, self.steps, (self.matrices.a, self.matrices.b)
         chain = [b.constant(0, operands[0].tensor.element, self.lanes)]
 
-        def steps(value: Value, first: Size, count: int) -> list[Var]:
-            if self.lanes > 1 and "$n" in kernel.axes_of(value):
-                return [point.at(k=first + at)[value] for at in range(count)]
-            lanes = widest_run(kernel, value, "k", _vector(kernel, value, count))
-            scalar = point.frame.at(g=point.names["$g"], m=0, n=point.names["$n"]).vector(lanes)
-            vectors = (scalar.at(k=run_from(first + at, lanes)) for at in range(0, count, lanes))
-            return [x for vector in vectors for x in unpacked(vector[value].widened(lanes))]
-
         def extend(first: Size, count: int) -> None:
-            for x, y in zip(*(steps(value, first, count) for value in operands), strict=True):
+            for x, y in zip(*(self._steps(point, x, first, count) for x in operands), strict=True):
                 chain[0] = b.fma(x, y, chain[0])
 
-        for step in b.range(count // _STEPS, carry=chain, hint="k"):
-            extend(start + step * _STEPS, _STEPS)
+        def add_dots(format: str, first: Size) -> None:
+            sides = zip(operands, BYTE_FORMATS[format], strict=True)
+            for x, y in zip(*(self._words(point, *side, first) for side in sides), strict=True):
+                chain[0] = dot(format, x, y, chain[0])
+
+        for step in b.range(count // steps, carry=chain, hint="k"):
+            if self.format:
+                add_dots(self.format, start + step * steps)
+            else:
+                extend(start + step * steps, steps)
         if not is_whole:
-            for k in b.range(count, count // _STEPS * _STEPS, carry=chain, hint="k"):
+            for k in b.range(count, count // steps * steps, carry=chain, hint="k"):
                 extend(start + k, 1)
         return chain[0]
 
+    def _has_columns(self, value: Value) -> bool:
+        return self.lanes > 1 and "$n" in self.matrices.kernel.axes_of(value)
 
-def _vector(kernel: Kernel, value: Value, most: int) -> int:
-    widths = (read.result.tensor.element.bytes for read in kernel.reads(value))
-    return min(VECTOR_BYTES // max(widths, default=1), most)
+    def _loaded(self, point: Point, value: Value, first: Size, count: int) -> list[Var]:
+        """So many steps of an operand: each a vector of its columns, or else vectors of steps."""
+        if self._has_columns(value):
+            return [point.at(k=first + at)[value].widened(self.lanes) for at in range(count)]
+        kernel = point.frame.kernel
+        lanes = widest_run(kernel, value, "k", read_lanes(kernel, value, "k", count))
+        scalar = point.frame.at(g=point.names["$g"], m=0, n=point.names["$n"]).vector(lanes)
+        vectors = (scalar.at(k=run_from(first + at, lanes)) for at in range(0, count, lanes))
+        return [vector[value].widened(lanes) for vector in vectors]
+
+    def _steps(self, point: Point, value: Value, first: Size, count: int) -> list[Var]:
+        loaded = self._loaded(point, value, first, count)
+        return loaded if self._has_columns(value) else [x for run in loaded for x in unpacked(run)]
+
+    def _words(self, point: Point, value: Value, element: DType, first: Size) -> list[Var]:
+        loaded = self._loaded(point, uncast(value, element), first, self.steps)
+        parts = [x.convert(element) for x in loaded]
+        if not self._has_columns(value):
+            return words_along(parts)
+        return [packed(words_across(parts[at : at + WORD])) for at in range(0, len(parts), WORD)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.kernel.gpu.threads import barrier, shared_out, view
@@ -16,7 +16,7 @@ from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import DType
 
-from .block_product import BlockTile
+from .block_product import BlockTile, Product
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,28 @@ class Outlet:
     rows: int
     columns: int
     band: int
+    padding: int = 8  # four rows of a warp's pairs of sums then fill the banks
 
     @staticmethod
     def within(size: int, element: DType, rows: int, columns: int, warp_rows: int) -> Outlet:
-        outlet = Outlet(element, rows, columns, rows)
-        while outlet.bytes > size and outlet.band > warp_rows:
-            outlet = Outlet(element, rows, columns, outlet.band // 2)
-        return outlet
+        return Outlet(element, rows, columns, rows)._fitted(size, warp_rows)
+
+    @staticmethod
+    def after(product: Product) -> Outlet:
+        """With B in halves a thread has four sums in a row, and with A its rows are two apart."""
+        (a, b), element = product.tiles, product.instruction.accumulator
+        padding = Outlet.padding * (1 + b.in_halves) // (1 + a.in_halves)
+        whole = Outlet(element, a.positions, b.positions, a.positions, padding)
+        return whole._fitted(product.bytes, product.warp_shape[0])
+
+    def _fitted(self, size: int, warp_rows: int) -> Outlet:
+        if self.bytes <= size or self.band <= warp_rows:
+            return self
+        return replace(self, band=self.band // 2)._fitted(size, warp_rows)
 
     @property
     def pitch(self) -> int:
-        return self.columns + 8  # four rows of a warp's pairs of sums then fill the banks
+        return self.columns + self.padding
 
     @property
     def bytes(self) -> int:

@@ -16,8 +16,8 @@ from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, require
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.recipes.general.gpu import unless_short
-from tensmith.targets import Gpu
-from tensmith.targets.matrix_instructions import MatrixInstruction
+from tensmith.targets import Gpu, Target
+from tensmith.targets.matrix_instructions import MatrixInstruction, byte_instruction
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK
@@ -29,6 +29,7 @@ from .outlet import Outlet
 from .resources import check_resources, instruction_of
 from .tiles import Operand
 from .warp_tile import smallest_warp_tile
+from .words import byte_format
 
 # Weights from this size on repay a second path in the kernel, for calls with one row.
 _LARGE_MATRIX = 1 << 16
@@ -56,8 +57,37 @@ class ContractionSchedule:
         check_threads(WARP * (block[0] // warp[0]) * (block[1] // warp[1]))
 
 
-def _product(matrices: Matrices, schedule: ContractionSchedule) -> Product:
-    kernel, instruction = matrices.kernel, instruction_of(matrices.contraction)
+@dataclass(frozen=True)
+class ByteSchedule(ContractionSchedule):
+    """Sums of bytes are exact, so the schedule can choose their instruction."""
+
+    tensor_cores: bool = True  # whether they may be used
+
+
+def _least_slab(instruction: MatrixInstruction) -> int:
+    return VECTOR_BYTES // instruction.operand.bytes * (1 + instruction.on_tensor_cores)
+
+
+def _holds_tiles(instruction: MatrixInstruction, schedule: ContractionSchedule) -> bool:
+    rows, columns = smallest_warp_tile(instruction)
+    return schedule.warp_rows >= rows and schedule.warp_columns >= columns
+
+
+def _instruction(
+    matrices: Matrices, schedule: ContractionSchedule, target: Target
+) -> MatrixInstruction:
+    """Bytes take the fastest one that the schedule's tiles hold."""
+    stated = instruction_of(matrices.contraction)
+    if not isinstance(schedule, ByteSchedule) or not (format := byte_format(matrices)):
+        return stated
+    kinds = (schedule.tensor_cores and target.subgroup == WARP, False)
+    offered = (byte_instruction(format, kind, target.capability) for kind in kinds)
+    fitting = (x for x in offered if _holds_tiles(x, schedule) and schedule.slab >= _least_slab(x))
+    return next(fitting, stated)
+
+
+def _product(matrices: Matrices, schedule: ContractionSchedule, target: Target) -> Product:
+    kernel, instruction = matrices.kernel, _instruction(matrices, schedule, target)
     return Product(
         instruction,
         Operand.of(kernel, matrices.a, instruction, m=schedule.block_rows, k=schedule.slab),
@@ -66,11 +96,6 @@ def _product(matrices: Matrices, schedule: ContractionSchedule) -> Product:
         schedule.stages,
         schedule.asynchronous,
     )
-
-
-def _outlet(product: Product) -> Outlet:
-    (a, b), element = product.tiles, product.instruction.accumulator
-    return Outlet.within(product.bytes, element, a.positions, b.positions, product.warp_shape[0])
 
 
 def _side(extent: Size, instruction: MatrixInstruction, target: Gpu) -> int:
@@ -86,11 +111,12 @@ def _side(extent: Size, instruction: MatrixInstruction, target: Gpu) -> int:
 def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
     """The largest tile that still gives every multiprocessor a block."""
     matrices = Matrices.of(kernel)
-    kernel, instruction = matrices.kernel, instruction_of(matrices.contraction)
+    kind = ByteSchedule if byte_format(matrices) else ContractionSchedule
+    probe = _product(matrices, kind(16, 16, 16, 16, 64), target)
+    kernel, instruction = matrices.kernel, probe.instruction
     m, n = (_side(kernel.extents[axis], instruction, target) for axis in ("$m", "$n"))
     batches, size = sizes.smallest(kernel.extents["$g"]), instruction.operand.bytes
     slab = max(64 // size, 16 * (size < 8))
-    probe = _product(matrices, ContractionSchedule(16, 16, 16, 16, slab))
     # Elements that are read one by one each take a register and a line of code.
     is_plain = size < 8 and all(x.lanes * size >= VECTOR_BYTES // 2 for x in probe.staged)
     most = 128 if is_plain else 64
@@ -107,27 +133,30 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
         warps = 8  # a slab on its way takes the registers of half the sums
     if instruction.on_tensor_cores and is_plain and rows * columns <= 4096:
         slab *= 2
+    if instruction.takes_bytes:  # a slab is multiplied to its end, however short the sum is
+        depth = sizes.limit(kernel.extents["$k"]) if is_plain else 0
+        slab = power_of_two_for(depth, 2 * VECTOR_BYTES, slab)
     warp = among_warps(instruction, rows, columns, warps)
-    schedule = ContractionSchedule(rows, columns, *warp, slab, 2, target.copies_asynchronously)
+    schedule = kind(rows, columns, *warp, slab, 2, target.copies_asynchronously)
     if not schedule.asynchronous or not any(operand.is_copied for operand in probe.staged):
         return schedule
     # As deep a pipeline as leaves room for a second block, which hides this one's barriers.
-    fitting = target.shared_bytes // _product(matrices, schedule).bytes
+    fitting = target.shared_bytes // _product(matrices, schedule, target).bytes
     return replace(schedule, stages=max(min(fitting, 4 if instruction.on_tensor_cores else 3), 2))
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: ContractionSchedule) -> None:
     matrices = Matrices.of(kernel)
-    kernel, product, op = matrices.kernel, _product(matrices, schedule), matrices.contraction
+    kernel, product = matrices.kernel, _product(matrices, schedule, target)
     instruction, (rows, columns) = product.instruction, smallest_warp_tile(product.instruction)
-    is_whole = schedule.warp_rows >= rows and schedule.warp_columns >= columns
+    is_whole = _holds_tiles(instruction, schedule)
     require(is_whole, f"with {instruction.name}, a warp's tile is at least {rows} x {columns}")
-    least = product.right.tile.vector * (1 + instruction.on_tensor_cores)
+    least = _least_slab(instruction)
     require(schedule.slab >= least, f"with {instruction.name}, slab is at least {least}")
-    is_one_chain = instruction.on_tensor_cores or kernel.ranges.nonnegative(
-        op["block"] - kernel.extents["$k"]
+    is_one_chain = not instruction.sums_in_blocks or kernel.ranges.nonnegative(
+        matrices.contraction["block"] - kernel.extents["$k"]
     )
-    shared = max(product.bytes, _outlet(product).bytes)
+    shared = max(product.bytes, Outlet.after(product).bytes)
     if _has_one_row_path(matrices):
         shared += 4 * product.threads * instruction.accumulator.bytes
     sums = product.registers * (1 if is_one_chain else 2)
@@ -143,9 +172,10 @@ def _has_one_row_path(matrices: Matrices) -> bool:
 
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     matrices = Matrices.of(frame.kernel)
-    product, (batches, *sides) = _product(matrices, schedule), matrices.kernel.extents.values()
+    product = _product(matrices, schedule, frame.b.target)
+    batches, *sides = matrices.kernel.extents.values()
     in_blocks = partial(_in_blocks, frame, matrices, product, schedule)
-    if product.instruction.on_tensor_cores:
+    if instruction_of(matrices.contraction).on_tensor_cores:  # its capsule decides the bits
         return in_blocks()
     return unless_short(frame, sides, batches, product.threads, in_blocks)
 
@@ -160,23 +190,29 @@ def _in_blocks(
         "row_block": sizes.ceildiv(m, schedule.block_rows),
         "column_block": sizes.ceildiv(n, schedule.block_columns),
     }
-    vector = MatrixVector.of(matrices, product.threads, b.target)
+    format = product.instruction.format if product.instruction.takes_bytes else None
+    vector = MatrixVector.of(matrices, product.threads, b.target, format)
+    for_row = (
+        byte_instruction(format, False, b.target.capability) if format else product.instruction
+    )
     # 1 for one row and 0 for more. With none, there are no blocks either way.
     one_row = sizes.minimum(m, 1) - sizes.minimum(sizes.maximum(m - 1, 0), 1)
     one_row *= _has_one_row_path(matrices)
     paths = b.branch(b.holds(1 - m)) if not isinstance(one_row, int) else [one_row == 1]
+    names = dict[str, None]()
     for streams in paths:
+        names[(for_row if streams else product.instruction).name] = None
         if streams:
             vector.lower(frame)
         else:
             _in_tiles(frame, matrices, product, counts)
     blocks = sizes.product(counts.values()) * (1 - one_row)
     blocks += sizes.product(vector.blocks.values()) * one_row
-    return Grid(blocks, product.threads, (product.instruction.name,))
+    return Grid(blocks, product.threads, tuple(reversed(names)))
 
 
 def _in_tiles(frame: Frame, matrices: Matrices, product: Product, counts: dict[str, Size]) -> None:
-    b, op, outlet = frame.b, matrices.contraction, _outlet(product)
+    b, op, outlet = frame.b, matrices.contraction, Outlet.after(product)
     g, row_block, column_block = b.split(TASK, **counts)
     corner = row_block * outlet.rows, column_block * outlet.columns
     memory = shared_memory(b, max(product.bytes, outlet.bytes))

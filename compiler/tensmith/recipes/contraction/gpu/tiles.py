@@ -23,7 +23,9 @@ from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.loop import LANE, THREAD
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import NARROW, DType
+from tensmith_dialect.types import DType
+
+from .words import byte_type, is_zero, uncast
 
 _BANK_GROUPS = 8  # of 16 bytes each
 
@@ -39,6 +41,9 @@ class Tile:
     # A warp takes words of four rows at once, which then have to start two vectors apart.
     by_words: bool = False
     start: Size = 0
+    # For bytes that `ldmatrix` transposes in pairs: of 16 steps, the first 8 rows have the first
+    # half of each word, and the next 8 the second.
+    in_halves: bool = False
 
     @property
     def vector(self) -> int:
@@ -66,6 +71,12 @@ class Tile:
     def at(self, position: Size, k: Size) -> Size:
         row, column = (position, k) if self.along_depth else (k, position)
         return self.start + row * self.pitch + column
+
+    def step_in(self, row: Size) -> Size:
+        """The step of the sum that a row holds, where positions are contiguous."""
+        if not self.in_halves:
+            return row
+        return row // 16 * 16 + row % 8 // 2 * 4 + row // 8 % 2 * 2 + row % 2
 
     def moved(self, elements: Size) -> Tile:
         return replace(self, start=self.start + elements)
@@ -99,18 +110,21 @@ class Operand:
     ) -> Operand:
         """`extents` has the tile's positions and then its depth, each under its axis's name."""
         (position, positions), (depth, steps) = extents.items()
-        element, unpadded = instruction.operand, _without_padding(value)
-        if element in NARROW and (source := narrow_source(unpadded)):
-            unpadded = source if source.tensor.element is element else unpadded
+        element = (instruction.takes_bytes and byte_type(value)) or instruction.operand
+        unpadded = _without_padding(uncast(_without_padding(value), element))
         read = unpadded.op if unpadded.tensor.element is element else None
         if read is None or read.name != "kernel.read" or kernel.needs[read]:
             read = None
-        value = read.result if read else value
+        value = read.result if read else uncast(value, element)
         if along_depth is None:
             along_depth = runs_along(kernel, value, depth, position)
         by_words = instruction.format == "tf32" and not along_depth
-        tile = Tile(element, positions, steps, along_depth, by_words)
-        lanes = widest_run(kernel, value, depth if along_depth else position, tile.vector)
+        in_halves = instruction.takes_bytes and instruction.on_tensor_cores and not along_depth
+        tile = Tile(element, positions, steps, along_depth, by_words, in_halves=in_halves)
+        axis, most = depth if along_depth else position, tile.vector
+        if instruction.takes_bytes:  # 16 floats for each vector of bytes would take the registers
+            most = read_lanes(kernel, value, axis, most)
+        lanes = widest_run(kernel, value, axis, most)
         return Operand(value, position, depth, tile, lanes, read)
 
 
@@ -122,6 +136,12 @@ def runs_along(kernel: Kernel, value: Value, axis: str, other: str) -> bool:
         return sum({0: 1, 1: 2, -1: 2}.get(s, 0) if isinstance(s, int) else 0 for s in strides)
 
     return merit(axis) >= merit(other)
+
+
+def read_lanes(kernel: Kernel, value: Value, axis: str, most: int) -> int:
+    """The elements in a vector of the widest type that is read along `axis`, up to `most`."""
+    reads = (read for read in kernel.reads(value) if f"${axis}" in kernel.depends[read])
+    return min(VECTOR_BYTES // max((x.result.tensor.element.bytes for x in reads), default=1), most)
 
 
 def widest_run(kernel: Kernel, value: Value, axis: str, most: int) -> int:
@@ -137,11 +157,10 @@ def _without_padding(value: Value) -> Value:
     if value.op is None or value.op.name != "graph.select":
         return value
     condition, inside, outside = value.op.operands
-    holds, read, fill = condition.op, (narrow_source(inside) or inside).op, outside.op
-    if not (holds and read and fill) or (holds.name, read.name) != ("kernel.holds", "kernel.read"):
+    holds, read = condition.op, (narrow_source(inside) or inside).op
+    if not (holds and read) or (holds.name, read.name) != ("kernel.holds", "kernel.read"):
         return value
-    is_zero = fill.name == "graph.constant" and not any(fill["value"].data)
-    return inside if is_zero and {*holds["where"]} <= {*read["where"]} else value
+    return inside if is_zero(outside) and {*holds["where"]} <= {*read["where"]} else value
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,7 +225,7 @@ class Staging:
         end, pending = kernel.extents[f"${operand.position}"] if end is None else end, []
         for (row, column), slot in zip(self.places, self.slots(tile), strict=True):
             run = run_from(column, operand.lanes)
-            position, k = (row, run) if tile.along_depth else (run, row)
+            position, k = (row, run) if tile.along_depth else (run, tile.step_in(row))
             point = self.origin.at(
                 **{operand.position: first + position, operand.depth: k_first + k}
             )

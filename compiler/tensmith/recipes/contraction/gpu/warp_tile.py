@@ -1,4 +1,4 @@
-"""A warp's tile of sums in its threads' registers, and the two ways to add a product to it."""
+"""A warp's tile of sums in its threads' registers, and the ways to add a product to it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from typing import TypeAlias
 from tensmith.kernel.gpu.vector_access import unpacked
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, packed, run_from
 from tensmith.targets.matrix_instructions import MatrixInstruction
+from tensmith_dialect.ops.block import MMA_FRAGMENTS
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, I32
 
 from .tiles import Tile
+from .words import WORD, dot, unzipped, words_across, words_along
 
 # Without tensor cores a warp is 4 x 8 threads. The eight that share a pass of shared memory then
 # read one vector of A, and eight neighbouring ones of B.
@@ -63,11 +65,14 @@ class WarpTile:
 
     @staticmethod
     def for_tensor_cores(
-        b: LoopBuilder, top: Size, left: Size, height: int, width: int, member: Size
+        b: LoopBuilder, top: Size, left: Size, height: int, width: int, member: Size, *tiles: Tile
     ) -> WarpTile:
+        """A tile in halves gives `mma` the even ones of 16 positions, and then the odd ones."""
         row, pair = b.let("quad", member // 4, 0, 7), b.let("in_quad", member % 4, 0, 3)
-        rows = Places(top + row, height // 8, 1, 8)
-        return WarpTile(b, top, left, member, rows, Places(left + 2 * pair, width // 4, 2, 8))
+        down, across = [1 + tile.in_halves for tile in tiles] or (1, 1)
+        rows = Places(top + down * row, height // 8, down, 8 * down)
+        columns = Places(left + 2 * across * pair, width // 4, 2 * across, 8 * across)
+        return WarpTile(b, top, left, member, rows, columns)
 
     @staticmethod
     def for_scalars(
@@ -132,6 +137,34 @@ class WarpTile:
             for k in builder.range(count, count // vector * vector, carry=sums, hint="k"):
                 extend(k, 1)
 
+    # Dot products of bytes
+
+    def _words(self, shared: Shared, places: Places, k: Size) -> list[Sequence[Var]]:
+        """For each word in a vector of steps, the thread's words of an operand."""
+        buffer, tile = shared
+
+        def load(position: Size, k: Size, lanes: int) -> Var:
+            return self.b.load(buffer, run_from(tile.at(position, k), lanes), lanes)
+
+        def across(position: Size, k: Size) -> list[Var]:
+            return words_across([load(position, k + at, places.run) for at in range(WORD)])
+
+        if tile.along_depth:
+            return list(zip(*(words_along([load(x, k, tile.vector)]) for x in places), strict=True))
+        return [
+            [word for at in places.runs() for word in across(at, k + step)]
+            for step in range(0, tile.vector, WORD)
+        ]
+
+    def add_dots(self, format: str, a: Shared, b: Shared, sums: list[Var]) -> None:
+        """Adds the product over all the depth of the tiles."""
+        vector = b[1].vector
+        for step in self.b.range(b[1].depth // vector, carry=sums, hint="k"):
+            rows = self._words(a, self.rows, step * vector)
+            for left, right in zip(rows, self._words(b, self.columns, step * vector), strict=True):
+                for at, (x, y) in enumerate(itertools.product(left, right)):
+                    sums[at] = dot(format, x, y, sums[at])
+
     # Tensor cores
 
     def fragment(self, shared: Shared, first: Size, k: int, is_left: bool) -> Fragment:
@@ -143,6 +176,11 @@ class WarpTile:
             own, other = (member % 4, 4) if tile.by_words else (member % 4 * 2, 1)
             places = (tile.at(first + 8 * h + member // 4, k + own + other * c) for h, c in order)
             return dict(zip(order, (b.load(buffer, at).bitcast(I32) for at in places), strict=True))
+        if tile.in_halves:  # a thread gets two steps of two neighbours from each 8 rows
+            rows = {"at": tile.at(first, k + member), "count": 4, "transposed": True}
+            halves = b.effect("load_matrices", [buffer], *[I32] * 4, **rows)
+            vectors = [unzipped(*halves[at : at + 2]) for at in (0, 2)]
+            return {(h, c): vectors[c][h] for h, c in order}
         half, vector = (member // 8 % 2, member // 16)[:: 1 if is_left else -1]
         position, step = first + 8 * half, k + tile.vector * vector
         at = tile.at(position, step) + member % 8 * tile.pitch
@@ -158,7 +196,10 @@ class WarpTile:
     ) -> None:
         """Adds the product over all the depth of B's tile. A may give its own (16 rows, k)."""
         vector, width = b[1].vector, self.columns.count
-        vectors = [(0, 1)] if instruction.depth > vector else [(0,), (1,)]
+        down, deep, element = MMA_FRAGMENTS[instruction.format, instruction.depth]
+        # Of a fragment's two tiles each way, those that one instruction takes.
+        rows, vectors = ([(0, 1)] if count == 2 else [(0,), (1,)] for count in (down, deep))
+        pairs = ((0, 2), (1, 3)) if b[1].in_halves else ((0, 1), (2, 3))
         how = {"format": instruction.format, "depth": instruction.depth}
         for k in range(0, b[1].depth, 2 * vector):
             lefts = [
@@ -167,12 +208,12 @@ class WarpTile:
             ]
             for j in range(width // 4):
                 right = self.fragment(b, self.left + 16 * j, k, is_left=False)
-                for used, half, (i, left) in itertools.product(vectors, (0, 1), enumerate(lefts)):
-                    first = 2 * i * width + 4 * j + 2 * half
-                    cells = (first, first + 1, first + width, first + width + 1)
-                    words = [left[h, c] for c in used for h in (0, 1)]
+                tiles = itertools.product(vectors, (0, 1), enumerate(lefts), rows)
+                for used, half, (i, left), own in tiles:
+                    cells = [(2 * i + h) * width + 4 * j + at for h in own for at in pairs[half]]
+                    words = [left[h, c] for c in used for h in own]
                     words += [right[half, c] for c in used]
                     operands = [*words, *(sums[at] for at in cells)]
-                    results = self.b.effect("mma", operands, *[F32] * 4, **how)
+                    results = self.b.effect("mma", operands, *[element] * len(cells), **how)
                     for at, result in zip(cells, results, strict=True):
                         sums[at] = result

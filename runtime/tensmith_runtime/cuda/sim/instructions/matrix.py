@@ -23,13 +23,13 @@ from tensmith_runtime.cuda.sim.types import B32, WARP, Type
 from .transfer import route
 from .warp import require_whole_warps
 
-# By the type of A: the depths of its m16n8 shapes, and the types of B and of the accumulator.
+# By the type of A: the (m, k) of its n8 shapes, and the types of B and of the accumulator.
 _FORMS = {
-    "f16": ((8, 16), ("f16",), ("f16", "f32")),
-    "bf16": ((8, 16), ("bf16",), ("f32",)),
-    "tf32": ((4, 8), ("tf32",), ("f32",)),
-    "s8": ((16, 32), ("s8", "u8"), ("s32",)),
-    "u8": ((16, 32), ("s8", "u8"), ("s32",)),
+    "f16": (((16, 8), (16, 16)), ("f16",), ("f16", "f32")),
+    "bf16": (((16, 8), (16, 16)), ("bf16",), ("f32",)),
+    "tf32": (((16, 4), (16, 8)), ("tf32",), ("f32",)),
+    "s8": (((8, 16), (16, 16), (16, 32)), ("s8", "u8"), ("s32",)),
+    "u8": (((8, 16), (16, 16), (16, 32)), ("s8", "u8"), ("s32",)),
 }
 
 
@@ -81,18 +81,19 @@ def _multiply(d: Decoder) -> Step:
         raise d.unknown("it takes .row.col")
     d.choice("row"), d.choice("col")
     result, left = d.type("f16", "f32", "s32"), d.type(*_FORMS)
-    depths, rights, accumulators = _FORMS[left.name]
+    shapes, rights, accumulators = _FORMS[left.name]
     right, accumulator = d.type(*rights), d.type(*accumulators)
-    depth = int(d.choice(*(f"m16n8k{k}" for k in depths)).removeprefix("m16n8k"))
+    named = {f"m{m}n8k{k}": (m // 8, k) for m, k in shapes}
+    down, depth = named[d.choice(*named)]
     if result is not accumulator:
         raise d.unknown("the result has the accumulator's type")
     saturates = not result.is_float and d.flag("satfinite")
     steps, per_tile = depth * left.bits // 128, accumulator.bits // 16
     destination, *sources = d.operands(4)
-    writers = [d.target(e, B32) for e in d.elements(destination, (2 * per_tile,))]
+    writers = [d.target(e, B32) for e in d.elements(destination, (down * per_tile,))]
     readers = [
         [d.source(e, B32) for e in d.elements(source, (count,))]
-        for source, count in zip(sources, (2 * steps, steps, 2 * per_tile), strict=True)
+        for source, count in zip(sources, (down * steps, steps, down * per_tile), strict=True)
     ]
 
     def step(batch: Batch) -> None:
@@ -101,7 +102,7 @@ def _multiply(d: Decoder) -> Step:
         a, b = _tiles(batch, a, left), _tiles(batch, b, right)
         columns = np.concatenate(b, axis=2).swapaxes(1, 2)
         for half, tile in enumerate(_tiles(batch, c, accumulator, per_tile)):
-            total = np.concatenate(a[half::2], axis=2) @ columns + tile
+            total = np.concatenate(a[half::down], axis=2) @ columns + tile
             total = _stored(total, result, saturates)
             words = total.view(np.uint32).reshape(batch.lanes.blocks, -1, per_tile)
             for at in range(per_tile):
