@@ -10,6 +10,7 @@ SETTINGS = [
     "winograd",
     "prefix-scan",
     "integer-dots",
+    "accuracy-level",
     *ALGEBRA,
     "tensor-cores",
 ]
@@ -24,7 +25,12 @@ def licensed(profile, **changes):
 
 def test_each_profile_has_its_settings():
     assert licensed("reproducible") == {}
-    assert licensed("default") == {"online-softmax": "on", "qdq": "on", "tensor-cores": "half"}
+    assert licensed("default") == {
+        "online-softmax": "on",
+        "qdq": "on",
+        "accuracy-level": "on",
+        "tensor-cores": "half",
+    }
     assert licensed("approximate") == dict.fromkeys(SETTINGS, "on") | {"tensor-cores": "tf32"}
 
 
@@ -37,7 +43,7 @@ def test_a_setting_changes_on_top_of_a_profile():
         qdq=False,
         tensor_cores=False,
     )
-    assert changed == {"contraction": "on", "reassociation": "on"}
+    assert changed == {"accuracy-level": "on", "contraction": "on", "reassociation": "on"}
 
 
 @pytest.mark.parametrize("setting", [*SETTINGS, "fp-algebra"])

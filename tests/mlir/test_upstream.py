@@ -22,7 +22,7 @@ from tests.support import kernels
 from tests.support.decisions import DECISIONS
 
 # Rewrites make these, and an export is of the graph before them.
-REFUSED = ("quantized_matmul", "winograd")
+REFUSED = ("quantized_matmul", "matmul_nbits", "winograd")
 WAVES = """
 func.func @main(%u0: tensor<[H]x[W]xf32>, %w: tensor<[W]x3xf32>, %steps: tensor<i64>)
     -> tensor<[H]x3xf32> {

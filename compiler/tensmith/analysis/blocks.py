@@ -10,8 +10,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tensmith_dialect.ir import Value
+from tensmith_dialect.ops.movement.views import VIEWS
+from tensmith_dialect.ops.products.nbits import BITS
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F16, F32, I8, I32, QUANTIZED, UI16
+
+_COPIES = (*VIEWS, "graph.pad", "graph.materialize", "graph.cast")
 
 
 @dataclass(frozen=True)
@@ -119,6 +124,32 @@ LAYOUTS: Mapping[str, Layout] = {
     "tq2_0": Layout(256, 1, lambda k: [_field(k, 0, 32, 2)], lambda m, k: (m.half(64),)),
 }
 # fmt: on
+
+
+def code_bits(codes: Value) -> int:
+    """The fewest of 2, 4 or 8 bits that hold these bytes, as the masks or shifts before them show.
+    Signed bytes need a sign bit."""
+    (low, high), is_signed = _extremes(codes), codes.tensor.element.kind == "signed"
+    span = 2 * max(-low, high + 1) if is_signed else high + 1
+    return next(bits for bits in BITS if span <= 1 << bits)
+
+
+def _extremes(x: Value) -> tuple[int, int]:
+    """Bounds on an integer tensor's elements and 0."""
+    op, (least, most) = x.op, x.tensor.element.limits
+    if op is None or not op.operands or not op.operands[0].tensor.element.is_integer:
+        return least, most
+    if op.name in _COPIES and len(op.operands) == 1:
+        low, high = _extremes(op.operands[0])
+        return (low, high) if least <= low and high <= most else (least, most)
+    literal = op.operands[-1].op
+    if literal and literal.name == "graph.constant" and literal["value"].is_splat:
+        number = literal["value"].elements.item()
+        if op.name == "graph.and" and number >= 0:
+            return 0, number
+        if op.name == "graph.right_shift" and number >= 0:
+            return least >> number, most >> number
+    return least, most
 
 
 def bytes_at(format: str, position: Size) -> list[Size]:

@@ -43,7 +43,8 @@ from .verdicts import Claim, Verdict, difference, nearness, worst
 # Of the largest result. The least accurate rewrite, Winograd F(4x4), errs by a hundredth of this.
 _NEAR = 1e-3
 # Some sixteen roundings of a narrow type, or of activations to 8 bits.
-_NEAR_IN = {"f16": 2.0**-7, "bf16": 2.0**-4, "graph.quantized_matmul": 2.0**-4}
+_NEAR_IN = {"f16": 2.0**-7, "bf16": 2.0**-4}
+_NEAR_IN |= dict.fromkeys(("graph.quantized_matmul", "graph.matmul_nbits"), 2.0**-4)
 # For the loop dialect's interpreter: a few seconds for a program's kernels together, and up to a
 # minute for one that is known to be wrong.
 _WORK, _WORK_ON_A_FAULT = 300_000, 5_000_000

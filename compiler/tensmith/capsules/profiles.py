@@ -17,6 +17,7 @@ SETTINGS: Mapping[str, tuple[tuple[str, ...], str, str]] = {
     "winograd": (_SWITCH, "off", "on"),
     "prefix-scan": (_SWITCH, "off", "on"),
     "integer-dots": (_SWITCH, "off", "on"),
+    "accuracy-level": (_SWITCH, "on", "on"),
     "contraction": (_SWITCH, "off", "on"),
     "reassociation": (_SWITCH, "off", "on"),
     "reciprocals": (_SWITCH, "off", "on"),

@@ -54,13 +54,6 @@ class Cpu(Target):
         """Whether IEEE's maximum, which keeps a NaN and orders the zeros, is one instruction."""
         return self.architecture != "x86_64"
 
-    @property
-    def byte_dots(self) -> str:
-        """Its instruction that adds four products of bytes to a lane, if it has one."""
-        if self.architecture == "x86_64":
-            return "vnni" if {"avx512vnni", "avxvnni"}.intersection(self.requires) else ""
-        return "sdot" if "dotprod" in self.requires else ""
-
 
 _V2 = ("sse4.2", "popcnt")
 _V3 = (*_V2, "avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")

@@ -27,6 +27,9 @@ class DotInstruction:
     features: tuple[str, ...] = ()  # a target needs one of these
     # With 2, it takes two rows at once, and each four lanes are 2 x 2 sums.
     rows: int = 1
+    is_symmetric: bool = False  # its left operand must not be -128
+    # If not 0, it sums in the 16-bit halves of a lane, which hold so many steps of k.
+    span: int = 0
 
     def takes(self, left: DType, right: DType) -> bool:
         """Whether its operands hold every value of these types."""
@@ -38,7 +41,7 @@ class DotInstruction:
         return self if self.rows > 1 else replace(self, left=self.right, right=self.left)
 
 
-# The fastest first. x86's `pmaddubsw` is missing because it saturates.
+# The fastest first. x86's `pmaddubsw` saturates, so only `code_instruction` has it.
 DOT_INSTRUCTIONS = (
     DotInstruction("usmmla", UI8, I8, I32, 8, ("i8mm",), rows=2),
     DotInstruction("smmla", I8, I8, I32, 8, ("i8mm",), rows=2),
@@ -69,6 +72,20 @@ def dot_instruction(
         if each.takes(left, right)
     )
     return next(fitting, multiply_add(accumulator))
+
+
+def code_instruction(target: Target, codes: DType, largest: int) -> DotInstruction:
+    """For activations from -127 to 127, and weights' codes of at most this magnitude, four at a
+    time. Where the target has none, legalization expands it."""
+    is_small = codes is UI8 and largest <= I8.limits[1]
+    for element in (I8, UI8) if is_small else (codes,):
+        if (found := dot_instruction(target, I8, element, I32, 4)).depth == 4:
+            return found
+    portable = DotInstruction("dot", I8, codes, I32, 4, is_symmetric=True)
+    if not is_small or "sse4.2" not in target.requires:
+        return portable
+    words = I16.limits[1] // (2 * I8.limits[1] * largest)
+    return replace(portable, name="pmaddubsw", span=4 << words.bit_length() - 1)
 
 
 def instruction_for(target: Target, left: Value, right: Value, depth: Size) -> DotInstruction:

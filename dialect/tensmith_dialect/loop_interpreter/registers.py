@@ -94,6 +94,10 @@ def compute(op: Op, *operands: Array) -> Array:
             return x.repeat(lanes, 1)
         case "loop.shuffle", [a, b]:
             return np.take(np.concatenate(np.broadcast_arrays(a, b), 1), list(op["lanes"]), 1)
+        case "loop.dot_halves", [*words]:
+            a, b, sums = (np.ascontiguousarray(x) for x in np.broadcast_arrays(*words))
+            products = a.view(np.int8).astype(np.int16) * b.view(np.int8)
+            return (sums.view(np.int16) + products[:, ::2] + products[:, 1::2]).view(np.int32)
         case "loop.dot", [a, b, sums]:
             types = [
                 np.uint8 if op.attributes.get(side) == "unsigned" else np.int8 for side in "ab"

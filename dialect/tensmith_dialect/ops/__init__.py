@@ -11,7 +11,7 @@ from . import block, flow, foreign, kernel, legal, loop, structure
 from .elementwise import complex, pointwise, random
 from .layers import convolution, pooling, resize, rotary, stencil, winograd
 from .movement import dynamic, indexing, sources, views
-from .products import contraction, einsum, linear_quantization, quantized
+from .products import contraction, einsum, linear_quantization, nbits, quantized
 from .reductions import normalization, reduction, scan
 from .routines import fourier, neighbors, sorting
 from .selection import compaction, suppression, unique
@@ -44,6 +44,7 @@ FAMILIES = (
     rotary,
     stencil,
     quantized,
+    nbits,
     structure,
     flow,
     foreign,

@@ -313,6 +313,9 @@ OPS = (
         "With `tiles`, each four lanes are 2 x 2 sums, two rows of a and two columns of b.",
         _infer_dot, a=choice("signed", "unsigned", "small"),
         b=choice("signed", "unsigned").optional(), tiles=BOOL.optional(False)),
+    op("dot_halves", "a b sums",
+        "Adds two products of a's and b's bytes to each 16-bit half of an i32, where they wrap. "
+        "Those of a are from 0 to 127, and those of b are signed.", _infer_dot),
     op("compare", "a b", "As graph.compare.",
         lambda site: with_lanes(I1, lanes_in(same(site.types))), kind=choice(*COMPARISONS)),
     op("select", "condition a b", "a where the condition holds, else b.", _infer_select,

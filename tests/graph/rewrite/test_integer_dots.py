@@ -10,10 +10,17 @@ from tensmith.backends.registry import source_of
 from tensmith.driver import lower_module
 from tensmith.options import Options
 from tensmith.report.plan import remarks_in
-from tensmith_dialect.ops.products.quantized import decoded
+from tensmith.targets.cpus import host_cpu
+from tensmith_dialect.ops.products.quantized import CODES, decoded
 from tensmith_dialect.types import QUANTIZED
 from tests.support.bits import assert_same_bits
-from tests.support.quantized import DEPTH, activations, blocks, layer
+from tests.support.quantized import DEPTH, activations, blocks, layer, linear_layer
+
+
+def rounded(x, run):
+    runs = np.pad(x, [(0, 0), (0, -x.shape[1] % run)]).reshape(len(x), -1, run)
+    peaks = np.abs(runs).max(-1, keepdims=True, initial=1e-20)
+    return (np.rint(runs * (127 / peaks)) * (peaks / 127.0)).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 @pytest.mark.parametrize("format", QUANTIZED)
@@ -22,10 +29,8 @@ def test_it_multiplies_the_rounded_activations(format):
     x[0, 1, :32], x[0, 2, 7] = 0, 300
     program = tensmith.compile(layer(format), constants={"w": w}, settings={"integer-dots": True})
     assert len(program.plan["launches"]) == 1
-    runs = x.reshape(2, 55, -1, 32)
-    peaks = np.abs(runs).max(-1, keepdims=True, initial=1e-20)
-    rounded = (np.rint(runs * (127 / peaks)) * (peaks / 127.0)).reshape(x.shape)
-    np.testing.assert_allclose(program(x), -rounded @ decoded(w, format).T, rtol=1e-5, atol=2e-4)
+    expected = -rounded(x.reshape(-1, DEPTH), 32).reshape(x.shape) @ decoded(w, format).T
+    np.testing.assert_allclose(program(x), expected, rtol=1e-5, atol=2e-4)
     assert_same_bits(program(x[:, 3:4]), program(x)[:, 3:4])
     x[1, 4, 9], x[1, 5, 9] = np.nan, np.inf
     assert np.flatnonzero(~np.isfinite(program(x)[1]).any(-1)).tolist() == [4, 5]
@@ -61,6 +66,65 @@ def test_each_target_uses_its_instruction(target, instruction):
     options = Options("approximate", target, {"M": 1}, {"w": blocks("q8_0")})
     code = source_of(lower_module(layer("q8_0"), options), options.target)
     assert instruction in generate(code, options.target, assembly=True).decode()
+
+
+@pytest.mark.parametrize(
+    ("form", "run"),
+    [
+        ({"bits": 4, "block": 32, "depth": 1400, "signed": True}, 32),
+        ({"bits": 2, "block": 512, "depth": 700, "zeros": True, "turned": True}, 256),
+        ({"bits": 4, "block": 24, "depth": 100, "zeros": True, "element": "f16"}, 24),
+        ({"bits": 8, "block": 0, "depth": 96, "signed": True, "zeros": True}, 32),
+    ],
+    ids=str,
+)
+def test_linear_codes_keep_their_bits_and_are_multiplied_in_integers(form, run):
+    module, constants, matrix = linear_layer(**form)
+    program = tensmith.compile(module, constants=constants, settings={"integer-dots": True})
+    x = activations(110, form["depth"]).astype(constants["s"].dtype)
+    error = 8 * np.finfo(x.dtype).eps if x.dtype == "f" else np.finfo(x.dtype).eps
+    expected = rounded(x.astype("f"), run) @ matrix
+    assert np.abs(program(x) - expected).max() < error * np.abs(expected).max()
+    assert_same_bits(program(x[3:4]), program(x)[3:4])
+    assert len(program.plan["launches"]) == 1
+    assert f"bits = {form['bits']}" in str(
+        tensmith.run_passes(module, "integer-dots", profile="approximate")
+    )
+
+
+@pytest.mark.parametrize(
+    ("stated", "options", "reason"),
+    [
+        (True, {}, "as the model's accuracy level allows"),
+        (True, {"profile": "reproducible"}, "accuracy-level is off"),
+        (True, {"settings": {"accuracy-level": False}}, "accuracy-level is off"),
+        (False, {}, "integer-dots is off"),
+    ],
+)
+def test_a_product_may_state_that_its_activations_can_be_rounded(stated, options, reason):
+    module, *_ = linear_layer(4, 32, 64, stated="{may_round = true}" * stated)
+    (remark,) = remarks_in(tensmith.run_passes(module, "integer-dots", **options))
+    assert reason in remark["reason"] and remark["applied"] == ("allows" in reason)
+
+
+def test_only_the_rows_that_are_read_are_multiplied():
+    text = str(linear_layer(4, 32, 64, stated="{may_round = true}")[0])
+    text = text.replace("-> tensor<[M]x", "-> tensor<1x").replace("[M]", "9")
+    last = "%last = graph.slice %y {starts = [8], ends = [9]}\n return %last"
+    module = tensmith.run_passes(tensmith.parse(text.replace("return %y", last)), "rewrite,crop")
+    (product,) = (op for op in module.entry.ops if op.name == "graph.matmul_nbits")
+    assert product.result.tensor.shape[0] == 1
+
+
+@pytest.mark.parametrize("format", ["q4_0", "q6_k", "tq2_0"])
+def test_sums_in_16_bits_hold_the_greatest_codes(format):
+    if host_cpu().architecture != "x86_64":
+        pytest.skip("needs x86")
+    w, x = blocks(format), np.ones((2, 2, DEPTH), "f")
+    w.reshape(-1, QUANTIZED[format].bytes)[:, CODES[format]] = 255
+    options = {"constants": {"w": w}, "dims": {"M": 2}, "profile": "approximate"}
+    program = tensmith.compile(layer(format), target="x86-64-v2", **options)
+    np.testing.assert_allclose(program(x), -x @ decoded(w, format).T, atol=2e-4)
 
 
 def test_check_allows_for_the_rounded_activations():

@@ -2,7 +2,7 @@
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.products.quantized import CODES, PANEL, WORD
-from tensmith_dialect.types import F32, I8, I16, I32, QUANTIZED, UI8, UI16
+from tensmith_dialect.types import F16, F32, I8, I16, I32, QUANTIZED, UI8, UI16
 from tests.support.draft import FLOATS
 from tests.support.steps.images import groups, images, window
 
@@ -43,6 +43,16 @@ def quantized_matmul(g, x):
     scales = g.op("and", g.argument([*outer, format.bytes - size, PANEL], UI8), 0x33)
     x = with_length(g, x, blocks * format.block)
     return g.op("quantized_matmul", x, codes, scales, format=name, columns=columns)
+
+
+def matmul_nbits(g, x):
+    bits, group, groups = g.choose(2, 4, 8), g.choose(16, 32, 128), g.choose(1, 2, 6)
+    outer = [sizes.ceildiv(columns := g.choose(1, 32, 33), PANEL), groups]
+    codes = g.argument([*outer, group * bits // 8 // WORD, PANEL, WORD], UI8)
+    types = [g.choose(F32, F16), g.choose(*_BYTES)][: g.choose(1, 2)]
+    operands = codes, *(g.argument([*outer, PANEL], element) for element in types)
+    attributes = {"bits": bits, "columns": columns, "offset": g.choose(0, 1 << bits - 1)}
+    return g.op("matmul_nbits", with_length(g, x, groups * group), *operands, **attributes)
 
 
 def _scales(g, x):
@@ -88,4 +98,13 @@ def conv_integer(g, x):
     return g.op("conv_integer", x, filters, *zeros, group=count, **attributes)
 
 
-STEPS = (weights, weights, quantized_matmul, quantize, dequantize, matmul_integer, conv_integer)
+STEPS = (
+    weights,
+    weights,
+    quantized_matmul,
+    matmul_nbits,
+    quantize,
+    dequantize,
+    matmul_integer,
+    conv_integer,
+)

@@ -24,6 +24,8 @@ def native_instruction(op: Op, target: Cpu) -> str | None:
     bits, is_x86 = 32 * lanes_in(op.result.type), target.architecture == "x86_64"
     if not (bits in _PAIRS and _PAIRS[bits][0] in target.requires if is_x86 else bits == 128):
         return None
+    if op.name == "loop.dot_halves":
+        return "pmaddubsw" if is_x86 else None
     features = {*target.requires} - ({"avxvnni"} if bits == 512 else set())
     a, b, tiles = op["a"], op.attributes.get("b"), op.attributes.get("tiles", False)
     for each in DOT_INSTRUCTIONS:
@@ -61,9 +63,13 @@ def native_dot(body: Body, op: Op, operands: Sequence[str], target: Cpu) -> str:
     x, y = as_bytes(a), as_bytes(b)
     if name != "pmaddubsw":
         return call(I32, f"aarch64.neon.{name}.v4i32.v16i8", (I32, sums), (I8, x), (I8, y))
-    if op["a"] == "signed":  # the sign moves from a to b
+    if op.attributes.get("a") == "signed":  # the sign moves from a to b
         x, y = (times_sign(z, x) for z in (x, y))
     pairs = call(I16, f"x86.{_PAIRS[bits][1]}", (I8, x), (I8, y))
+    if op.name == "loop.dot_halves":
+        halves = body.value(f"bitcast {type(I32)} {sums} to {type(I16)}")
+        total = body.value(f"add {type(I16)} {halves}, {pairs}")
+        return body.value(f"bitcast {type(I16)} {total} to {type(I32)}")
     ones = splat_literal("1", with_lanes(I16, 2 * lanes))
     fours = call(I32, f"x86.{_PAIRS[bits][2]}", (I16, pairs), (I16, ones))
     return body.value(f"add {type(I32)} {sums}, {fours}")

@@ -53,7 +53,7 @@ class CpuEmitter(FunctionEmitter):
                 return [body.value(f"freeze {self.pointer(op.result)} {operands[0]}")]
             case "loop.opaque" if op.result.type is I32:
                 return [body.value(f'call i32 asm "", "=r,0"(i32 {operands[0]}) memory(none)')]
-            case "loop.dot":
+            case "loop.dot" | "loop.dot_halves":
                 return [native_dot(body, op, operands, self.target)]
             case "loop.prefetch":
                 hints = int(op["write"]), {1: 3, 2: 2}.get(op["level"], 1), 1

@@ -31,7 +31,7 @@ _FEWEST_LANES = 8  # in a part of a vector that is too wide for one AVX-512 regi
 
 
 def _is_native(op: Op, target: Cpu) -> bool:
-    if op.name == "loop.dot":
+    if op.name in ("loop.dot", "loop.dot_halves"):
         return native_instruction(op, target) is not None
     # Without the instruction, LLVM would call a helper that the process lacks.
     return target.converts_f16 and F16 in (element_in(x.type) for x in (*op.operands, op.result))

@@ -20,7 +20,7 @@ _HALF = 0x3F000000  # 0.5, whose last place is the least subnormal f16
 
 def has_expansion(op: Op) -> bool:
     if op.name != "loop.convert":
-        return op.name in ("loop.dot", "loop.dot_pairs")
+        return op.name in ("loop.dot", "loop.dot_halves", "loop.dot_pairs")
     old, new = element_in(op.operands[0].type), element_in(op.result.type)
     if (is_narrow := old in NARROW or new in NARROW) and F32 not in (old, new):
         raise CompileError("f16 and bf16 convert only to and from f32")
@@ -32,6 +32,8 @@ def expanded(op: Op, operands: Sequence[Var]) -> Var:
         return _dot_pairs(*operands)
     if op.name == "loop.dot":
         return _dot(op, *operands)
+    if op.name == "loop.dot_halves":
+        return _dot_halves(*operands)
     (x,), new = operands, element_in(op.result.type)
     if new is F32:
         bits = x.bitcast(UI16).convert(I32)
@@ -64,6 +66,12 @@ def _dot(op: Op, a: Var, b: Var, sums: Var) -> Var:
     ]
     total: Var = reduce(operator.add, products)
     return sums + total
+
+
+def _dot_halves(a: Var, b: Var, sums: Var) -> Var:
+    products = [(a << at >> 24) * (b << at >> 24) for at in (24, 16, 8, 0)]
+    low, high = sums + products[0] + products[1], (sums >> 16) + products[2] + products[3]
+    return low & 0xFFFF | high << 16
 
 
 def _dot_pairs(x: Var, y: Var) -> Var:

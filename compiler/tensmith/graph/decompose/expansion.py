@@ -12,6 +12,7 @@ from functools import cache, partial
 
 from tensmith.analysis.constants import constant_values
 from tensmith.graph.convolution import choose
+from tensmith.graph.layout.few_bits import in_words, suits_words
 from tensmith.options import Options
 from tensmith.passes.discardable import rewrite_generated
 from tensmith.passes.manager import define_pass
@@ -99,6 +100,8 @@ def _lowering(
             return Stage.SEARCHES, partial(search, constant())
         case "matmul_integer" | "conv_integer" if all(x.tensor.rank > 1 for x in op.operands[:2]):
             return Stage.LAYERS, partial(in_bytes, target)
+        case "matmul" if target.packs_panels and suits_words(op, constant):
+            return Stage.LAYERS, in_words
         case "scatter" | "scatter_elements" | "scatter_nd":
             return Stage.REST, partial(shared_scatter, target)
         case "sort" | "top_k":

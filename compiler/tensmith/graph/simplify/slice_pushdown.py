@@ -26,7 +26,8 @@ from tensmith_dialect.types import I64
 
 from .fold import literal_of
 
-_PRODUCTS = ("graph.matmul", "graph.attend")
+_BY_PANELS = ("graph.quantized_matmul", "graph.matmul_nbits")
+_PRODUCTS = ("graph.matmul", "graph.attend", *_BY_PANELS)
 
 # For each operand, its axis that one of the result's runs along, if it has one.
 _Axes = Sequence[int | None]
@@ -86,6 +87,8 @@ def axes_along(op: Op, axis: int) -> _Axes | None:
         return _reshaped(shapes[0], result, axis)
     if op.name == "graph.transpose":
         return [permutation(op.attributes, rank)[axis]]
+    if op.name in _BY_PANELS:
+        return [axis, *[None] * len(shapes[1:])] if axis < rank - 1 else None
     if op.name in _PRODUCTS:
         if axis == rank - 1 or min(map(len, shapes[:2])) < 2:
             return None

@@ -1,7 +1,7 @@
 """A task quantizes its rows of activations into scratch, and then runs down its panels of weights.
 
-A panel is one run of memory. Tiles of rows share each vector of its codes, and a row that is left
-over takes the panel's whole width.
+A panel is one run of memory. Tiles of rows share a stretch of it that is decoded into scratch. A
+row that is left over, or the only one, decodes the panel's whole width in registers.
 """
 
 from __future__ import annotations
@@ -15,17 +15,23 @@ from tensmith.kernel.cpu.tasks import Side, block_of, threads_for_each
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.kernel.routine import Tensors
-from tensmith.loop.builder import lane
+from tensmith.loop.builder import Var, lane
 from tensmith.targets import Cpu
+from tensmith.targets.dot_instructions import code_instruction
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
-from tensmith_dialect.ops.products.quantized import PANEL, RUN, WORD
+from tensmith_dialect.ops.products.quantized import PANEL, RUN
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import F32, I32
+from tensmith_dialect.types import F32, I8, UI8
 
-from .integer_dots import Activations, Product, in_panel
+from .activations import QuantizedRows
+from .integer_dots import Product, extend
+from .weights import Decoded, Place, Weights, weights_of
 
-_TILE_VECTORS = 2
+# So deep a stretch of a panel, once decoded, leaves some of L1 to the rows that stream past it.
+_DECODED_DEPTH = 640
+# So many tiles share the fetching of the next stretch: at 4 bits, two lines for each group.
+_FETCHING_TILES = 4
 
 
 @dataclass(frozen=True)
@@ -35,85 +41,121 @@ class DotSchedule:
     block_rows: int
     block_columns: int  # each block of columns quantizes the rows again
     biased: bool
+    tile_vectors: int = 2
 
     def __post_init__(self) -> None:
         require(self.lanes in (2, 4, 8, 16), "lanes is 2, 4, 8 or 16")
         require(0 < self.tile_rows <= 16, "tile_rows is from 1 to 16")
         require(0 < self.block_rows <= 4096, "block_rows is from 1 to 4096")
         require(0 < self.block_columns <= 65536, "block_columns is from 1 to 65536")
+        divides = self.tile_vectors > 0 and PANEL % (self.tile_vectors * self.lanes) == 0
+        require(divides, f"a tile's columns divide {PANEL}")
 
 
 def _default_schedule(kernel: Kernel, target: Cpu) -> DotSchedule:
     # A sum has a float and an integer register. A few more hold codes, activations and scales.
-    rows = min((target.vectors.registers - 4) // (2 * _TILE_VECTORS), 6)
-    return DotSchedule(target.vectors.lanes(F32), rows, 96, 2048, target.byte_dots == "vnni")
+    rows = min((target.vectors.registers - 4) // (2 * DotSchedule.tile_vectors), 6)
+    signed, unsigned = (code_instruction(target, byte, UI8.limits[1]) for byte in (I8, UI8))
+    biased = bool(unsigned.features and not signed.features)
+    return DotSchedule(target.vectors.lanes(F32), rows, 96, 2048, biased)
 
 
 class _Task:
     def __init__(self, product: Product, schedule: DotSchedule, rows: Span) -> None:
-        self.product, self.b, self.lanes, self.rows = product, product.b, schedule.lanes, rows
-        b, depth, total = product.b, product.depth, F32 if product.layout.has_minimum else I32
-        self.words = Matrix.allocate(b, rows.most, depth // WORD, I32, "words")
-        self.steps = Matrix.allocate(b, rows.most, depth // RUN, F32, "steps")
-        self.totals = Matrix.allocate(b, rows.most, depth // product.group, total, "totals")
-        self.sums = Matrix.allocate(b, rows.most, PANEL, F32, "sums")
+        self.product, self.schedule, self.rows, self.lanes = product, schedule, rows, schedule.lanes
+        self.weights = weights_of(product.tensors, schedule.biased)
+        self.b, self.blocks = self.weights.b, product.depth // self.weights.block
+        self.activations = QuantizedRows(product, self.weights, rows, schedule.lanes)
+        self.sums = Matrix.allocate(self.b, rows.most, PANEL, F32, "sums")
 
-    def quantize(self) -> None:
-        for row in self.b.range(self.rows.count, hint="row"):
-            for run in self.b.range(self.product.depth // RUN, hint="run"):
-                words, step, totals = self.product.quantize(self.rows.start + row, run)
-                self.words.store(row, run * words.lanes, words)
-                self.steps.store(row, run, step)
-                for at, total in enumerate(totals):
-                    self.totals.store(row, run * len(totals) + at, total)
+    def _extend(
+        self, sums: list[Var], weights: Weights, columns: list[Place], first: Size, k: Size
+    ) -> None:
+        rows = [self.activations.at(first + at, k) for at in range(len(sums) // len(columns))]
+        # Where a dot is several instructions, LLVM spills in a tile that is unrolled further.
+        is_crowded = isinstance(weights, Decoded) and not weights.instruction.features
+        extend(sums, weights, columns, rows, RUN // 2 if is_crowded else RUN)
 
-    def activations(self, row: Size, k: Size) -> Activations:
-        words = [self.words.load(row, k // WORD + at) for at in range(self.product.group // WORD)]
-        total = self.totals.load(row, k // self.product.group)
-        return Activations(words, self.steps.load(row, k // RUN), total)
-
-    def tile(self, first: Size, height: int, start: Size, column: Size, count: int) -> None:
-        """Sums `count` vectors from a column of the panel at `start`."""
-        b, product, lanes = self.b, self.product, self.lanes
-        columns = [(in_panel(start)[0], column + at * lanes) for at in range(count)]
-        sums = [b.constant(0, F32, lanes)] * (height * count)
-        for block in b.range(product.depth // product.block, carry=sums, hint="block"):
-            for group in b.range(product.block // product.group, carry=sums, hint="group"):
-                k = group * product.group
-                rows = [
-                    self.activations(first + r, block * product.block + k) for r in range(height)
-                ]
-                product.extend(sums, columns, block, k, rows)
+    def stream(self, panel: Size, row: Size) -> None:
+        b, weights, lanes = self.b, self.weights, self.lanes
+        sums, groups = (
+            [b.constant(0, F32, lanes)] * (PANEL // lanes),
+            weights.block // weights.group,
+        )
+        for block in b.range(self.blocks, carry=sums, hint="block"):
+            for group in b.range(groups, carry=sums, hint="group"):
+                k = group * weights.group
+                columns = [Place(panel, at, lanes, block, k) for at in range(0, PANEL, lanes)]
+                self._extend(sums, weights, columns, row, block * weights.block + k)
         for at, total in enumerate(sums):
-            self.sums.store(first + at // count, columns[at % count][1], total)
+            self.sums.store(row, at * lanes, total)
+
+    def multiply(self, panel: Size, tiles: Size) -> None:
+        b, most = self.b, _DECODED_DEPTH // self.weights.block
+        if isinstance(self.blocks, int) and self.blocks:  # stretches of about one length
+            most = -(-self.blocks // -(-self.blocks // most))
+        decoded = Decoded(self.weights, most)
+        self.sums.clear(tiles * self.schedule.tile_rows, PANEL, PANEL)
+        for stretch in b.range(sizes.ceildiv(self.blocks, most), hint="stretch"):
+            blocks = Span(
+                "k", stretch * most, block_of(b, "blocks", self.blocks, most, stretch), most
+            )
+            decoded.fill(panel, blocks.start, blocks.count, self.lanes)
+            for tile in b.range(tiles, hint="tile"):
+                self._tile(decoded, panel, blocks, tile)
+
+    def _tile(self, decoded: Decoded, panel: Size, blocks: Span, tile: Size) -> None:
+        """It goes on with the chains that the stretches before it left in `sums`."""
+        b, weights, lanes, tall = self.b, self.weights, self.lanes, self.schedule.tile_rows
+        wide, groups = self.schedule.tile_vectors * lanes, weights.block // weights.group
+        for part in b.range(PANEL // wide, hint="part"):
+            starts = [part * wide + at for at in range(0, wide, lanes)]
+            places = [(tile * tall + row, at) for row in range(tall) for at in starts]
+            sums = [self.sums.load(*at, lanes) for at in places]
+            for group in b.range(blocks.count * groups, carry=sums, hint="group"):
+                step = tile * blocks.most * groups + group
+                self._fetch(panel, blocks.start + blocks.count, step)
+                columns = [Place(panel, at, lanes, group, 0) for at in starts]
+                k = blocks.start * weights.block + group * weights.group
+                self._extend(sums, decoded, columns, tile * tall, k)
+            for at, total in zip(places, sums, strict=True):
+                self.sums.store(*at, total)
+
+    def _fetch(self, panel: Size, block: Size, step: Size) -> None:
+        """The weights from a block on, which come from memory, while the tiles take their steps."""
+        weights, line = self.weights, self.b.target.line_bytes
+        for buffer, offset, count in weights.streams(panel, block):
+            pace = -(-count * weights.group // (_FETCHING_TILES * weights.block))
+            for at in range(0, pace, line // buffer.element.bytes):
+                self.b.prefetch(buffer, offset + step * pace + at, level=2)
 
     def write(self, start: Size, count: Size) -> None:
         for row in self.b.range(self.rows.count, hint="row"):
             for column, tail in vectors(self.b, count, PANEL):
-                index = self.product.index(self.rows.start + row, start + column + lane)
-                self.product.tensors.write(index, {0: self.sums.load(row, column, PANEL)}, tail)
+                sums = self.sums.load(row, column, PANEL)
+                self.product.write(self.rows.start + row, start + column + lane, sums, tail)
 
 
 def _lower(frame: Frame, schedule: DotSchedule) -> Grid:
-    b, product, tall = frame.b, Product(Tensors(frame), schedule.biased), schedule.tile_rows
+    b, product, tall = frame.b, Product(Tensors(frame)), schedule.tile_rows
     down = Side("m", product.rows, tall, sizes.ceildiv(schedule.block_rows, tall))
-    width = product.tensors.op["columns"]
-    across = Side("n", width, PANEL, sizes.ceildiv(schedule.block_columns, PANEL))
-    row_blocks = down.blocks_for()
+    across = Side("n", product.columns, PANEL, sizes.ceildiv(schedule.block_columns, PANEL))
+    # Where there are enough blocks of rows, each thread gets as many.
+    row_blocks = down.blocks_for(
+        sizes.minimum(sizes.maximum(down.blocks_for(), 1), threads_for_each(1))
+    )
     column_blocks = across.blocks_for(threads_for_each(row_blocks))
     row_block, column_block = b.split(TASK, row_block=row_blocks, column_block=column_blocks)
     rows = down.share(b, row_block, row_blocks)
     columns = across.share(b, column_block, column_blocks)
-    task, step = _Task(product, schedule, rows), _TILE_VECTORS * schedule.lanes
-    task.quantize()
-    for panel in b.range(sizes.ceildiv(columns.count, PANEL), hint="panel"):
-        start = columns.start + panel * PANEL
-        for tile in b.range(rows.count // tall, hint="tile"):
-            for part in b.range(PANEL // step, hint="part"):
-                task.tile(tile * tall, tall, start, part * step, _TILE_VECTORS)
-        for row in b.range(rows.count, rows.count // tall * tall, hint="row"):
-            task.tile(row, 1, start, 0, PANEL // schedule.lanes)
-        task.write(start, block_of(b, "width", columns.count, PANEL, panel, PANEL))
+    task, tiles = _Task(product, schedule, rows), rows.count // tall
+    for at in b.range(sizes.ceildiv(columns.count, PANEL), hint="panel"):
+        panel = columns.start // PANEL + at
+        for _ in b.when(tiles - 1):
+            task.multiply(panel, tiles)
+        for row in b.range(rows.count, tiles * tall, hint="row"):
+            task.stream(panel, row)
+        task.write(panel * PANEL, block_of(b, "width", columns.count, PANEL, at, PANEL))
     return Grid(row_blocks * column_blocks)
 
 

@@ -1,132 +1,125 @@
-"""The arithmetic of `graph.quantized_matmul`, which every target shares.
+"""The arithmetic of a product with quantized weights, which every target shares.
 
-Each 32 activations become bytes u under one step s. A group of weights is scale * (q - zero) -
+Each run of activations becomes bytes u under one step s. A group of weights is scale * (q - zero) -
 minimum, so the group adds
 
     (s * scale) * (sum of q * u - zero * sum of u) - minimum * (s * sum of u)
 
-to the result, in FMAs. The sums are exact integers, in whatever way a target gets them.
+to the result, in FMAs. The sums are exact integers, which the register tile takes with whatever
+instruction the target has.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from tensmith.analysis.blocks import LAYOUTS, Reader
-from tensmith.kernel.fixed_order import HALVES
 from tensmith.kernel.routine import Tensors
 from tensmith.kernel.scalar import apply
-from tensmith.loop.builder import Var, lane, run_from
+from tensmith.loop.builder import Var, lane
+from tensmith.recipes.contraction.cpu.register_tile import multiply
+from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
-from tensmith_dialect.ops.products.quantized import CODES, LEAST_PEAK, PANEL, RUN, WORD
-from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import F32, I8, I32, QUANTIZED, with_lanes
+from tensmith_dialect.ops.products.quantized import LEAST_PEAK, WORD
+from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.types import F32, I32, DType, with_lanes
+
+from .weights import Place, Weights
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_EACH_BYTE = 0x01010101
+
+
+class Product:
+    """The activations and the result, as matrices."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors, self.result = tensors, tensors.op.result.tensor
+        *outer, self.depth = tensors.op.operands[0].tensor.shape
+        self.rows, self.columns = sizes.product(outer), self.result.shape[-1]
+
+    def _index(self, row: Size, column: Size) -> list[Size]:
+        return [*sizes.delinearize(row, self.result.shape[:-1]), column]
+
+    def read(self, row: Size, k: Size, lanes: int) -> Var:
+        return self.tensors.read(0, self._index(row, k + lane), lanes).convert(F32)
+
+    def write(self, row: Size, column: Size, sums: Var, tail: Shape = ()) -> None:
+        result = apply("cast", sums, to=self.result.element)
+        self.tensors.write(self._index(row, column), {0: result}, tail)
+
+
+def magnitudes(x: Var) -> Var:
+    """As integers, which keep their order, and of which a NaN is the greatest."""
+    return x.b.apply("abs", x).bitcast(I32)
+
+
+def step_of(magnitude: Var) -> tuple[Var, Var]:
+    """The step of a run with this greatest magnitude, and its reciprocal."""
+    b = magnitude.b
+    peak = b.apply("max", magnitude, b.constant(LEAST_PEAK, F32).bitcast(I32)).bitcast(F32)
+    # An infinity's code is a NaN's payload, which varies by target. A NaN step hides it.
+    return peak / 127 + (peak - peak), 127 / peak
+
+
+def rounded(x: Var, reciprocal: Var) -> Var:
+    steps = x * reciprocal + _ROUNDER
+    return steps.bitcast(I32) - steps.like(_ROUNDER).bitcast(I32)
+
+
+def total_for(weights: Weights, total: Var, step: Var) -> Var:
+    """From the sum of a group's activations, the part of the correction that columns share."""
+    if weights.has_minimum:
+        return total.convert(F32) * -step
+    return -total if weights.has_zeros else total * -weights.zero
 
 
 @dataclass(frozen=True)
 class Activations:
     """A row's part in one group."""
 
-    words: Sequence[Var]  # four of its bytes in each
-    step: Var
-    total: Var  # of its bytes, times -zero; or where there is a minimum, as a float times -step
+    word: Callable[[Size], Var]  # four of its bytes
+    step: Callable[[], Var]
+    total: Callable[[], Var]
 
 
-class Product:
-    """If it is `biased`, a signed code is read as an unsigned one, 128 greater."""
-
-    def __init__(self, tensors: Tensors, biased: bool) -> None:
-        self.tensors, self.b, self.biased = tensors, tensors.frame.b, biased
-        format, shape = tensors.op["format"], tensors.op.operands[0].tensor.shape
-        self.layout, self.codes = LAYOUTS[format], CODES[format]
-        self.block, self.group = QUANTIZED[format].block, min(self.layout.group, RUN)
-        self.zero = 128 * biased if self.layout.zero is None else self.layout.zero
-        self.rows, self.depth = sizes.product(shape[:-1]), shape[-1]
-
-    def index(self, row: Size, column: Size) -> list[Size]:
-        return [*sizes.delinearize(row, self.tensors.op.result.tensor.shape[:-1]), column]
-
-    def quantize(self, row: Size, run: Size) -> tuple[Var, Var, list[Var]]:
-        """A run's words, its step, and each of its groups' `Activations.total`."""
-        b, x = self.b, self.tensors.read(0, self.index(row, run * RUN + lane), RUN)
-        # As integers, magnitudes keep their order, and a NaN is the greatest.
-        peak = _across(b.apply("abs", x).bitcast(I32), "max")
-        peak = b.apply("max", peak, b.constant(LEAST_PEAK, F32).bitcast(I32)).bitcast(F32)
-        rounded = x * (127 / peak) + _ROUNDER
-        codes = rounded.bitcast(I32) - rounded.like(_ROUNDER).bitcast(I32)
-        # An infinity's code is a NaN's payload, which varies by target. A NaN step hides it.
-        step = peak / 127 + (peak - peak)
-        starts = range(0, RUN, self.group)
-        sums = [
-            _across(b.shuffle(codes, codes, range(at, at + self.group)), "add") for at in starts
-        ]
-        if self.layout.has_minimum:
-            totals = [total.convert(F32) * -step for total in sums]
-        else:
-            totals = [total * -self.zero for total in sums]
-        return _as_words(codes.convert(I8)), step, totals
-
-    def extend(
-        self,
-        sums: list[Var],
-        columns: Sequence[tuple[Size, Size]],
-        block: Size,
-        k: Size,
-        rows: Sequence[Activations],
-    ) -> None:
-        """Adds the group at element `k` of a block. Each row has a vector of sums for each
-        (panel, first column in it)."""
-        b, lanes, has_minimum = self.b, sums[0].lanes, self.layout.has_minimum
-        starts = (b.constant(0, I32) if has_minimum or not self.zero else x.total for x in rows)
-        dots = [start.widened(lanes) for start in starts for _ in columns]
-        kind = "small" if self.layout.zero is not None else "unsigned" if self.biased else "signed"
-        for word in range(self.group // WORD):
-            codes = [self._codes(*column, block, k + word * WORD, lanes) for column in columns]
-            for at, total in enumerate(dots):
-                row, column = divmod(at, len(columns))
-                operands = [codes[column], rows[row].words[word].widened(lanes), total]
-                dots[at] = b.pure("dot", operands, total.value.type, a=kind)
-        scales = [self.layout.scales(self._reader(*column, block, lanes), k) for column in columns]
-        for at, total in enumerate(dots):
-            x, (scale, *minimum) = rows[at // len(columns)], scales[at % len(columns)]
-            sums[at] = b.fma(x.step * scale, total.convert(F32), sums[at])
-            sums[at] = b.fma(minimum[0], x.total, sums[at]) if minimum else sums[at]
-
-    def _reader(self, panel: Size, column: Size, block: Size, lanes: int) -> Reader:
-        first, own = 0 if self.codes.start else self.codes.stop, run_from(column, lanes)
-        return Reader(
-            apply,
-            lambda offset: self.tensors.read(2, [panel, block, offset - first, own], lanes),
-            lambda size: self.b.index(size, I32),
-        )
-
-    def _codes(self, panel: Size, column: Size, block: Size, k: Size, lanes: int) -> Var:
-        def word(offset: Size) -> Var:
-            number = (offset - self.codes.start) // WORD
-            index = [panel, block, number, column + lane // WORD, lane % WORD]
-            return _as_words(self.tensors.read(1, index, WORD * lanes))
-
-        if self.layout.zero is None:
-            codes = word(self.layout.fields(k)[0].offset)
-            return codes ^ 128 * _EACH_BYTE if self.biased else codes
-        reader = self._reader(panel, column, block, lanes)
-        unsigned: Var = self.layout.code(reader, k, word, _EACH_BYTE)
-        return unsigned
+def _bytes(words: Var, element: DType) -> Var:
+    return words.b.pure("bitcast", [words], with_lanes(element, WORD * words.lanes))
 
 
-def in_panel(column: Size) -> tuple[Size, Size]:
-    return column // PANEL, column % PANEL
+def extend(
+    sums: list[Var],
+    weights: Weights,
+    columns: Sequence[Place],
+    rows: Sequence[Activations],
+    unrolled: int,
+) -> None:
+    """Adds a group to the sums, of which each row has a vector for each of the `columns`.
+    So many steps of k are `unrolled`."""
+    b, lanes, instruction = weights.b, sums[0].lanes, weights.instruction
+    factors = [weights.factors(at) for at in columns]
 
+    def starts(x: Activations) -> list[Var]:
+        if weights.has_minimum or not (weights.zero or weights.has_zeros):
+            return []
+        total = x.total().widened(lanes)
+        return [total if each.zero is None else total * each.zero for each in factors]
 
-def _as_words(data: Var) -> Var:
-    return data.b.pure("bitcast", [data], with_lanes(I32, data.lanes // WORD))
+    def left(first: int, row: int, k: Size) -> Var:
+        return _bytes(rows[row].word((first + k) // WORD), instruction.left)
 
+    def right(first: int, k: Size, column: int) -> Var:
+        return _bytes(weights.codes(columns[column], (first + k) // WORD), instruction.right)
 
-def _across(x: Var, join: str) -> Var:
-    for half in (half for half in HALVES if half < x.lanes):
-        x = x.b.apply(join, *(x.b.shuffle(x, x, range(at, at + half)) for at in (0, half)))
-    return x
+    dots = [start for x in rows for start in starts(x)]
+    tile = RegisterTile(len(rows), len(columns), lanes, instruction)
+    span = min(instruction.span or weights.group, weights.group)
+    for first in range(0, weights.group, span):
+        operands, steps = (partial(left, first), partial(right, first)), min(span, unrolled) // WORD
+        dots = multiply(weights.tensors.frame, tile, span, *operands, steps, starts=dots)
+    for row, x in enumerate(rows):
+        step = x.step()
+        for at, (scale, minimum, _) in enumerate(factors, row * len(columns)):
+            sums[at] = b.fma(step * scale, dots[at].convert(F32), sums[at])
+            if minimum is not None:
+                sums[at] = b.fma(minimum, x.total(), sums[at])

@@ -141,8 +141,11 @@ OPS = (
                promises=[Promise("online", "blocks", EXP_ULPS)], bound=_attend_bound,
                probes=[Probe(["M K", "K N", "M K"][:n], {}, PRODUCTS, {2: I1}) for n in (2, 3)],
                decompose=_by_softmax),
-    Definition("graph.matmul", "The matrix product, with NumPy's rules for batches and vectors.",
-               ("a", "b"), _infer_matmul, _matmul, aliases=("graph.mat_mul",), form="contraction",
+    Definition("graph.matmul",
+               "The matrix product, with NumPy's rules for batches and vectors. With `may_round`, "
+               "the setting `accuracy-level` may round a to 8 bits, if b is quantized.",
+               ("a", "b"), _infer_matmul, _matmul, {"may_round": BOOL.optional()},
+               aliases=("graph.mat_mul",), form="contraction",
                promises=[IN_BLOCKS, _MATVEC], bound=lambda e: e.products(e.inputs[0].shape[-1]),
                probes=[Probe(["M K", "K N"], {}, PRODUCTS), Probe(["2 M K", "K"], {}, PRODUCTS)],
                decompose=_by_rows),

@@ -150,18 +150,28 @@ def _product(op: Concrete, x: Array, codes: Array, scales: Array) -> Array:
     return convert(widen(x) @ weights_in_panels(codes, scales, op.attributes).T, op.element)
 
 
+def activation_steps(x: Array, run: int) -> Array:
+    """For each element, the step of its run."""
+    runs = np.abs(x).reshape(*x.shape[:-1], x.shape[-1] // run, run)
+    return np.asarray((runs.max(-1, initial=LEAST_PEAK) / 127).repeat(run, -1))
+
+
+def rounding_error(e: ErrorModel, steps: Array, weights: Array) -> Array:
+    """An activation moves by half a step, and by four roundings of 127 steps."""
+    return np.asarray((0.5 + 4 * 127 * e.unit) * steps @ weights)
+
+
 def _bound(e: ErrorModel) -> Array:
-    """An activation moves by half a step, and by four roundings of 127 steps. Then a chain adds a
-    term or two for each 16. A group's offset, which a code of 0 shows, cancels in its terms."""
+    """A chain adds a term or two for each 16 elements. A group's offset, which a code of 0 shows,
+    cancels in its terms."""
     x, *panels = e.inputs
     codes, scales = (each.astype(np.uint8) for each in panels)
     weights, offsets = (
         np.abs(weights_in_panels(c, scales, e.attributes)).T for c in (codes, 0 * codes)
     )
-    runs = np.abs(x).reshape(*x.shape[:-1], x.shape[-1] // RUN, RUN)
-    steps = (runs.max(-1, initial=LEAST_PEAK) / 127).repeat(RUN, -1)
+    steps = activation_steps(x, RUN)
     reach = (np.abs(x) + steps) @ (weights + 2 * offsets)
-    allowed = (0.5 + 4 * 127 * e.unit) * steps @ weights + (x.shape[-1] / 16 + 4) * e.unit * reach
+    allowed = rounding_error(e, steps, weights) + (x.shape[-1] / 16 + 4) * e.unit * reach
     reach = np.maximum(reach, steps.max(-1, keepdims=True, initial=0) * _LARGEST_SCALE)
     return e.unless_overflow(allowed + e.tiny, np.where(np.isnan(reach), np.inf, reach))
 
@@ -173,7 +183,7 @@ def _product_probe(format: str, element: DType) -> Probe:
     return Probe(shapes, {"format": format, "columns": 37}, runs, {1: UI8, 2: UI8})
 
 
-def _multiply_adds(op: Op) -> Size:
+def multiply_adds(op: Op) -> Size:
     return 2 * op.result.tensor.count * op.operands[0].tensor.shape[-1]
 
 
@@ -195,6 +205,6 @@ OPS = (
                {"format": FORMAT, "columns": POSITIVE}, form="routine",
                promises=[Promise("integers", "groups", 0)], bound=_bound,
                probes=[_product_probe(*each) for each in QUANTIZED.items()],
-               routine=Routine(_multiply_adds, prologues=(0,), epilogue=True)),
+               routine=Routine(multiply_adds, prologues=(0,), epilogue=True)),
 )
 # fmt: on

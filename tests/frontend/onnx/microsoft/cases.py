@@ -174,7 +174,7 @@ def few_bits():
     yield product(200, block=128, zeros="floats")
     yield product(64, more=[Weight(I32(np.arange(64) % 2))])
     yield product(64, dtype=F16, **HALF)
-    yield product(64, accuracy_level=4, tolerance=2e-2)  # ONNX Runtime rounds x to 8 bits
+    yield product(64, accuracy_level=4, tolerance=2e-2)  # the interpreter does not round x
     flat = Weight(integers(6, 1, 16)), Weight(steps(6)), Weight(integers(6))
     yield case("MatMulNBits", floats(S, 32), *flat, K=32, N=6, block_size=32)
     for kind, depth in (0, 32), (1, 32), (1, 21):

@@ -94,3 +94,16 @@ def test_weights_stay_packed(row):
     assert_near(program(**row.feed), onnx_runtime(row.model())(**row.feed))
     held = sum(array.nbytes for array in program.executable.constants)
     assert held + workspace(program, S=1) < 256 * 256 * 0.75
+
+
+def test_accuracy_level_4_rounds_the_activations_as_onnx_runtime_does():
+    given = (
+        floats(S, 200),
+        Weight(integers(70, 2, 64)),
+        Weight(steps(70, 2)),
+        Weight(integers(70, 1)),
+    )
+    row = case("MatMulNBits", *given, K=200, N=70, block_size=128, accuracy_level=4)
+    row.check("cpu")
+    with pytest.raises(AssertionError):
+        row.check("cpu", profile="reproducible")

@@ -26,6 +26,7 @@ from tensmith_dialect.views import reshaped, resized, shown_below
 from .activations import biased, widened
 
 _MATRIX = dict.fromkeys(("K", "N", "block_size"), Required(int))
+_INT8_LEVEL = 4  # the `accuracy_level` that allows activations of 8 bits
 # The codes that share a run of bytes. Its length divides a product's blocks of the summed axis.
 _LONGEST_GROUP = 64
 # bitsandbytes' codes. FP4 has a sign in its highest bit, and NF4 the quantiles of a normal.
@@ -83,13 +84,6 @@ def dequantized(g: Graph, codes: Value, scales: Value, zeros: Value | int) -> Va
     return g.mul(g.sub(g.to(codes, wide), offsets), widened(g, scales))
 
 
-def _product(g: Graph, x: Value, rows: Value, depth: int) -> Value:
-    """`rows` has the weights of each column of the result, perhaps padded."""
-    columns = rows.tensor.shape[0]
-    matrix = resized(g, g.shaped(rows, (columns, rows.tensor.count // columns)), 1, depth)
-    return g.matmul(widened(g, x), g.transpose(matrix))
-
-
 def _block_size(n: Node) -> int:
     if (block := int(n["block_size"])) < 16 or block & block - 1:
         raise CompileError(f"its block_size must be a power of 2 from 16 on, not {block}")
@@ -107,7 +101,6 @@ def _matmul_n_bits(
     groups: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    """`accuracy_level` only allows a rounding of x, which is not done."""
     depth, columns, block, bits = n["K"], n["N"], _block_size(n), n["bits"]
     if n["weight_prepacked"]:
         raise CompileError("its weights are laid out for one of ONNX Runtime's GPU kernels")
@@ -130,11 +123,20 @@ def _matmul_n_bits(
     codes = unpacked(g, in_rows("weights", data, blocks, block // per_byte), bits)
     if zeros and zeros.tensor.element is UI8:
         packed = in_rows("zero points", zeros, sizes.ceildiv(blocks, per_byte))
-        zeros = resized(g, unpacked(g, packed, bits), 1, blocks)
-    offsets = for_codes(in_rows("zero points", zeros, blocks)) if zeros else 1 << bits - 1
-    steps = for_codes(in_rows("scales", scales, blocks))
-    rows = dequantized(g, from_runs(g, in_runs(g, codes, bits), bits), steps, offsets)
-    return g.to(biased(g, _product(g, x, rows, depth), bias), x.tensor.element)
+        zeros = g.to(resized(g, unpacked(g, packed, bits), 1, blocks), UI8)
+    zeros = zeros and in_rows("zero points", zeros, blocks)
+    scales, middle = in_rows("scales", scales, blocks), 1 << bits - 1
+    if groups is None and (zeros is None or zeros.tensor.element is UI8):
+        codes = resized(g, g.shaped(g.to(codes, UI8), (columns, blocks * block)), 1, depth)
+        stated = {"axis": 1, "block_size": block, "output_dtype": widened(g, x).tensor.element}
+        matrix = g.dequantize_linear(codes, scales, zeros or g.scalar(middle, UI8), **stated)
+    else:
+        codes = from_runs(g, in_runs(g, codes, bits), bits)
+        rows = dequantized(g, codes, for_codes(scales), for_codes(zeros) if zeros else middle)
+        matrix = resized(g, g.shaped(rows, (columns, blocks * block)), 1, depth)
+    may_round = n["accuracy_level"] == _INT8_LEVEL or None
+    y = g.matmul(widened(g, x), g.transpose(matrix), may_round=may_round)
+    return g.to(biased(g, y, bias), x.tensor.element)
 
 
 def _looked_up(g: Graph, codes: Value, table: tuple[float, ...]) -> Value:

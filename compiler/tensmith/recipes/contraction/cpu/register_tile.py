@@ -14,6 +14,7 @@ from tensmith_dialect.types import I16, I32, with_lanes
 # Counting, branching and prefetching are four instructions for each turn of the loop. A core that
 # shares its front end with another thread has no room for them beside every dozen FMAs.
 _FMAS_PER_TURN = 48
+_BOTH_HALVES = 0x00010001
 Fetch = Callable[[Size, int], None]
 
 
@@ -30,15 +31,19 @@ def multiply(
     right: Callable[[Size, int], Var],
     steps: int,
     fetches: Sequence[Fetch] = (),
+    starts: Sequence[Var] = (),
 ) -> list[Var]:
     """Row by row, each vector's sum over k of left(row, k) * right(k, vector).
 
     Both give the instruction's runs from k on: `left` one, and `right` one for each lane. A turn of
     the loop takes so many `steps`, after it has called each fetch(its first k, its length).
+    Integer sums may have `starts` other than 0.
     """
     b, instruction, run = frame.b, tile.instruction, tile.instruction.depth
     height = tile.rows + tile.rows % instruction.rows
     sums = [b.constant(0, instruction.accumulator, tile.lanes)] * (height * tile.vectors)
+    if starts and instruction.rows == 1 and not instruction.span:
+        sums, starts = list(starts), ()
 
     def step(k: Size) -> None:
         columns = [right(k, at).convert(instruction.right) for at in range(tile.vectors)]
@@ -57,7 +62,11 @@ def multiply(
             step((turn * steps + at) * run)
     for k in b.range(depth // run, depth // (steps * run) * steps, carry=sums, hint="k"):
         step(k * run)
-    return _from_squares(sums, tile) if instruction.rows > 1 else sums
+    if instruction.rows > 1:
+        sums = _from_squares(sums, tile)
+    elif instruction.span:
+        sums = [b.apply("dot_pairs", halves, _BOTH_HALVES) for halves in sums]
+    return [x + y for x, y in zip(starts, sums, strict=True)] if starts else sums
 
 
 def _step(frame: Frame, instruction: DotInstruction, x: Var, y: Var, sums: Var) -> Var:
@@ -77,6 +86,10 @@ def _dot(instruction: DotInstruction, x: Var, y: Var, sums: Var) -> Var:
     b, x = sums.b, x.widened(sums.lanes)
     if instruction.left is I16:
         return sums + b.apply("dot_pairs", x, y)
+    if instruction.span:
+        return b.apply("dot_halves", y, x, sums)
+    if instruction.is_symmetric:
+        return b.pure("dot", [y, x, sums], sums.value.type, 0, a=instruction.right.kind)
     signs = instruction.left.kind, instruction.right.kind
     if signs == ("signed", "unsigned"):
         x, y, signs = y, x, signs[::-1]
