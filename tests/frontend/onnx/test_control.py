@@ -255,6 +255,14 @@ CASES = {
             body = b (float u, float e) => (float v, float w) {{ v = Add(u, e)  w = Neg(v) }}>""",
         [SIGNS[0], SIGNS[2]],
     ),
+    **{
+        f"PyTorch's unbind of {size} columns": Case(
+            f"float[3, {size}] x",
+            "all = SplitToSequence<axis = 1, keepdims = 0>(x, one)  y = SequenceAt(all, one)",
+            [[normal(3, 2)]],
+        )
+        for size in ("N", 2)
+    },
     "slices without end": Case(
         X,
         " ".join(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tensmith.frontend import lists
@@ -64,19 +66,23 @@ def _split(g: Graph, n: Node, x: Value, split: Value | None = None) -> TensorLis
     if split and split.tensor.rank:
         if not split.tensor.is_static:
             return Ragged(x, g.scan(g.to(split, I64), kind="sum"), axis)
-        parts = g.shape_in(split)
-    elif not g.at_least(each := g.size_in(split) if split else 1, 1, True):
+        return _parts(g, x, axis, g.shape_in(split))
+    if not g.at_least(each := g.size_in(split) if split else 1, 1, True):
         raise CompileError("a part needs a positive length")
-    elif isinstance(length, int) and isinstance(each, int):
-        parts = tuple(min(each, length - start) for start in range(0, length, each))
-    elif each == 1:
+    # ONNX ignores `keepdims` beside a split. ONNX Runtime does not, and PyTorch's unbind needs that.
+    keeps_axis = each != 1 or n["keepdims"]
+    if isinstance(length, int) and isinstance(each, int):
+        parts = _parts(g, x, axis, [min(each, length - at) for at in range(0, length, each)])
+        return parts if keeps_axis else Tensors((*(g.squeeze(v, axes=[axis]) for v in parts.items),))
+    if each == 1:
         whole = moved(g, x, axis, 0)
-        return Stacked(g.unsqueeze(whole, axes=[axis + 1]) if split or n["keepdims"] else whole)
-    else:
-        ends = g.mul(g.add(g.positions(sizes.ceildiv(length, each)), 1), g.size(each))
-        return Ragged(x, g.min(ends, g.size(length)), axis)
-    items = g.results("split", x, axis=axis, split=parts) if parts else ()
-    return Tensors(tuple(v if split or n["keepdims"] else g.squeeze(v, axes=[axis]) for v in items))
+        return Stacked(g.unsqueeze(whole, axes=[axis + 1]) if keeps_axis else whole)
+    ends = g.mul(g.add(g.positions(sizes.ceildiv(length, each)), 1), g.size(each))
+    return Ragged(x, g.min(ends, g.size(length)), axis)
+
+
+def _parts(g: Graph, x: Value, axis: int, lengths: Sequence[Size]) -> Tensors:
+    return Tensors(tuple(g.results("split", x, axis=axis, split=lengths)) if lengths else ())
 
 
 @imports("ConcatFromSequence")
