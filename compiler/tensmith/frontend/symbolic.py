@@ -76,6 +76,8 @@ def evaluate_symbolic(op: Op, operands: Sequence[Array], at_least: AtLeast) -> l
     if op.name in _MOVES or (name == "gather" and not is_symbolic(operands[1])):
         moved = evaluate(op, (x, operands[1]) if name == "gather" else arrays, {})
         return [settled(array, type.element) for array in moved]
+    if type.element.is_integer and type.element.bits < 32:
+        raise NotSymbolic  # ordinary numbers make it wrap
     if name in _ARITHMETIC:
         result = _each(_ARITHMETIC[name], *arrays)
     elif name == "select":

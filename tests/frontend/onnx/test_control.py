@@ -263,6 +263,11 @@ CASES = {
         )
         for size in ("N", 2)
     },
+    "a count in bytes that wraps": Case(
+        "uint8 a, uint8 b",
+        "s = Add(a, b)  n = Cast<to = 7>(s)  y = Range(zero, n, one)",
+        [np.uint8([2, 3]), np.uint8([200, 60])],
+    ),
     "slices without end": Case(
         X,
         " ".join(
