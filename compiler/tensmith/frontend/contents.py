@@ -9,7 +9,7 @@ to lie two past `at`.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,19 @@ class DataDependent(CompileError):
 
 def is_small(type: TensorType, limit: int = _MAX_DECIDING) -> bool:
     return isinstance(count := type.count, int) and count <= limit
+
+
+def _followed(value: Value) -> Sequence[Value]:
+    """The operands that are read in its place."""
+    operands = op.operands if (op := value.op) and op.name in _FOLLOWED else ()
+    is_readable = all(is_small(x.tensor) and not x.tensor.element.is_float for x in operands)
+    return operands if is_readable else ()
+
+
+def _keeps_numbers(op: Op) -> bool:
+    if op.name == "graph.cast":
+        return op.result.tensor.element is I64 and op.operands[0].tensor.element.kind == "signed"
+    return op.name in BIJECTIONS and op.operands[0].tensor.is_static
 
 
 class Contents(Guards):
@@ -166,6 +179,14 @@ class Contents(Guards):
         """A tensor's one element as a size."""
         return self.sizes_in(with_shape(self, value, ()))[0]
 
+    def count_in(self, value: Value) -> Size:
+        """The same, or 0 if that is negative. Read as it stands, it needs no guard for its sign."""
+        while value not in self.known and (op := value.op) and _keeps_numbers(op):
+            value = op.operands[0]
+        if not _followed(value) and self.obstacle(value):
+            return self.counted(self._elements(value)[0], self.cause_of(value))
+        return Ranges().simplify(sizes.maximum(self.size_in(value), 0))
+
     def counted(self, number: Value, cause: Undecided | None = None, suffix: str = "") -> Size:
         """A `tensor<i64>` as a late size. A negative number counts as 0."""
         held = size_held_by(number, {})
@@ -198,20 +219,22 @@ class Contents(Guards):
         """Makes a small tensor of integers known, and one of flags if that needs no guess."""
         if value in self.known:
             return
-        if (op := value.op) and op.name in _FOLLOWED and depth:
-            operands = [x.tensor for x in op.operands]
-            if all(is_small(type) and not type.element.is_float for type in operands):
-                for operand in op.operands:
-                    self._read(operand, depth - 1)
+        for operand in _followed(value) if depth else ():
+            self._read(operand, depth - 1)
         obstacle = self._obstacle(value, self._unless_late)
         if obstacle and value.tensor.element.is_integer:
             cause = obstacle if isinstance(obstacle, Undecided) else None
-            flat = with_shape(self, cast(self, value, I64), (value.tensor.count,))
             array = np.empty(value.tensor.concrete_shape(), object)
-            for at in range(array.size):
-                number = value if value.type == flow.COUNT else self.graph("gather", flat, at)
+            for at, number in enumerate(self._elements(value)):
                 array.flat[at] = self._signed(number, cause)
             self.known[value] = array if sizes.names_of(array.flat) else array.astype(np.int64)
+
+    def _elements(self, value: Value) -> list[Value]:
+        """Each as a `tensor<i64>`."""
+        if value.type == flow.COUNT:
+            return [value]
+        flat = with_shape(self, cast(self, value, I64), (count := value.tensor.count,))
+        return [self.graph("gather", flat, at) for at in range(self.number(count))]
 
     def _signed(self, number: Value, cause: Undecided | None) -> Size:
         """No size is negative, so a number is the difference of two. Mostly the second is 0."""

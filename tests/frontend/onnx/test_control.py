@@ -80,7 +80,7 @@ CASES = {
     ),
     "a squeeze that depends on data": Case(X, f"{POSITIVE}  y = Squeeze(kept)", SIGNS, 2),
     "a range up to a sum": Case(
-        X, "s = ReduceSum<keepdims = 0>(x)  n = Cast<to = 7>(s)  y = Range(zero, n, two)", SIGNS, 2
+        X, "s = ReduceSum<keepdims = 0>(x)  n = Cast<to = 7>(s)  y = Range(zero, n, two)", SIGNS
     ),
     "a range of floats": Case(
         "float a, float b, float c",
@@ -268,6 +268,13 @@ CASES = {
         "s = Add(a, b)  n = Cast<to = 7>(s)  y = Range(zero, n, one)",
         [np.uint8([2, 3]), np.uint8([200, 60])],
     ),
+    "a range and a slice by one number": Case(
+        AT,
+        "n = Squeeze(at)  r = Range(zero, n, one)  p = Slice(x, first, at)  f = Cast<to = 1>(r)"
+        "  y = Concat<axis = 0>(f, p)",
+        [(normal(5), [n]) for n in (3, 0, -2, 9)],
+        2,
+    ),
     "slices without end": Case(
         X,
         " ".join(
@@ -304,7 +311,9 @@ def test_a_case_on_the_simulated_gpu(name):
         assert_as_onnx_runtime(source, program, **arguments)
 
 
-@pytest.mark.parametrize("name", ["nonzero", "branches of two lengths", "a list that grows"])
+@pytest.mark.parametrize(
+    "name", ["nonzero", "a range up to a sum", "branches of two lengths", "a list that grows"]
+)
 def test_a_saved_program_takes_all_that_the_live_one_does(name):
     with warnings.catch_warnings(action="error"):
         program = pickle.loads(pickle.dumps(tensmith.compile(source := CASES[name].model)))

@@ -62,7 +62,10 @@ def _range_length(g: Graph, start: Value, limit: Value, delta: Value) -> Size:
         raise CompileError("its delta cannot be 0")
     is_known = step is not None and not (g.obstacle(start) or g.obstacle(limit))
     if step is not None and start.tensor.element.is_integer:
-        return _steps_between(g, g.size_in(start), g.size_in(limit), int(step))
+        low = g.size_in(start)
+        # Upwards from 0 or more, any negative limit does what 0 does.
+        is_count = step > 0 and isinstance(low, int) and low >= 0 and g.obstacle(limit)
+        return _steps_between(g, low, (g.count_in if is_count else g.size_in)(limit), int(step))
     if is_known:
         bounds = [g.known[x].item() for x in (start, limit, delta)]
         if all(isinstance(x, sizes.Expr) or float(x).is_integer() for x in bounds):
