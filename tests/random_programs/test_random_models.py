@@ -21,9 +21,10 @@ def draft():
     return g
 
 
-@pytest.mark.parametrize("seed", range(1, 11))
+@pytest.mark.parametrize("seed", range(1, 13))
 def test_a_model_has_onnx_runtimes_results(seed):
-    assert "ONNX Runtime refuses it" not in Trial.draw(seed, control=0, data=0, saved=0).run()
+    trial = Trial.draw(seed, control=seed % 2, data=seed // 2 % 2, saved=seed % 3 == 0)
+    assert "ONNX Runtime refuses it" not in trial.run()
 
 
 def test_onnx_runtime_takes_every_step():
