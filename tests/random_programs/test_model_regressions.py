@@ -25,7 +25,6 @@ CASES = {
         )
         + " n = SequenceLength(all)  at = Sub(n, one)  y = SequenceAt(all, at)",
         [[np.full((2, 2), F(n))] for n in (0.25, 1, 0.0625, 0.25)],
-        4,
     ),
     "bounds from data, of an open number": Case(
         "float[3, 4] x, int64[N] k",

@@ -11,7 +11,7 @@ from tensmith_dialect.ir import Value
 
 from . import lists
 from .graph import Graph
-from .lists import Mismatch, Pattern, Ragged, Stacked, TensorList, Tensors
+from .lists import Flat, Mismatch, Pattern, Ragged, Stacked, TensorList, Tensors
 
 Passed: TypeAlias = Value | TensorList | None  # None for a value that is left out
 # "tensor" or "none"; or a list, as its number of items, or packed for items of a pattern.
@@ -47,6 +47,8 @@ def flattened(g: Graph, items: Iterable[Passed], forms: Iterable[Form]) -> list[
         x = lists.packed(g, x, form) if isinstance(form, Pattern) else x
         if isinstance(x, Tensors):
             return x.items
+        if isinstance(x, Flat):
+            return [x.vectors.whole, x.vectors.ends, x.shapes]
         return [x.whole, x.ends] if isinstance(x, Ragged) else [x.whole]
 
     return [x for pair in zip(items, forms, strict=True) for x in tensors(*pair)]
@@ -61,6 +63,8 @@ def _take(tensors: Iterator[Value], form: Form) -> Passed:
         return next(tensors) if form == "tensor" else None
     if isinstance(form, int):
         return Tensors(tuple(next(tensors) for _ in range(form)))
-    if None in form.shape:
-        return Ragged(next(tensors), next(tensors), form.shape.index(None))
+    if len(form.open_axes) > 1:
+        return Flat(Ragged(next(tensors), next(tensors), 0), next(tensors), form)
+    if form.open_axes:
+        return Ragged(next(tensors), next(tensors), *form.open_axes)
     return Stacked(next(tensors))

@@ -62,6 +62,9 @@ SOME = [(normal(3), n) for n in (2, 40, 1)]
 POSITIVE = "m = Greater(x, f0)  kept = Compress(x, m)"
 ON, LIST = "go = Identity(on)", "seq(float[]) s"
 NEW = "t = Cast<to = 1>(i)  e = Mul(x, t)"
+# Corners of `x`, whose rows and columns are counted by the step.
+CORNERS = "k = Add(i, pair)  h = Slice(x, first, k, first)  e = Slice(h, first, k, second)"
+IMAGE, IMAGES = "float[H, W, 2] x, int64 n", [(normal(5, 4, 2), 3), (normal(3, 6, 2), 20)]
 CASES = {
     "nonzero": Case(X, "y = NonZero(x)", SIGNS),
     "nonzero of a scalar": Case("float x", "y = NonZero(x)", [[F(0)], [F(2)]]),
@@ -274,6 +277,21 @@ CASES = {
         "  y = Concat<axis = 0>(f, p)",
         [(normal(5), [n]) for n in (3, 0, -2, 9)],
         2,
+    ),
+    "a list of corners": Case(
+        IMAGE,
+        "some = SplitToSequence<axis = 1>(x, two) "
+        + loop("all = Loop(n, yes, some)", LIST, "l", f"{ON} {CORNERS} l = SequenceInsert(s, e)")
+        + " fewer = SequenceErase(all, zero)  a = SequenceAt(fewer, zero)  b = SequenceAt(all, n)"
+        + " c = Reshape(a, rest)  d = Reshape(b, rest)  y = Concat<axis = 0>(c, d)",
+        IMAGES,
+    ),
+    "corners that can be joined after all": Case(
+        IMAGE,
+        "none = SequenceEmpty() "
+        + loop("all = Loop(n, yes, none)", LIST, "l", f"{ON} {CORNERS} l = SequenceInsert(s, e)")
+        + " y = ConcatFromSequence<axis = 1>(all)",
+        [(normal(2, 5, 2), 6), (normal(1, 0, 2), 2), (normal(4, 4, 2), 1)],
     ),
     "slices without end": Case(
         X,

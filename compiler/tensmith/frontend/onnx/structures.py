@@ -16,7 +16,7 @@ import numpy as np
 from onnx import TypeProto, ValueInfoProto
 
 from tensmith.frontend.graph import Graph
-from tensmith.frontend.lists import Ragged, Stacked, Tensors
+from tensmith.frontend.lists import Flat, Ragged, Stacked, Tensors
 from tensmith.options import Options
 from tensmith.weights.named import merged
 from tensmith_dialect.errors import CompileError, InputError
@@ -44,6 +44,10 @@ def as_tensors(g: Graph, x: Item) -> tuple[Value, Value]:
             return whole, g.vector((_STACKED,))
         case Ragged(whole, ends, axis):
             return whole, g.concat(g.vector((axis,)), ends, axis=0)
+        case Flat(vectors, shapes, pattern):
+            rows = g.pad(shapes, len(pattern.shape), axes=[1], pads=[1, 0])
+            layout = g.concat(g.vector((_FLAT,)), g.shaped(rows, (rows.tensor.count,)), axis=0)
+            return vectors.whole, layout
         case Tensors(items) if items:
             flat = g.concat(*(g.shaped(item, (item.tensor.count,)) for item in items), axis=0)
             shapes = (size for item in items for size in (item.tensor.rank, *item.tensor.shape))

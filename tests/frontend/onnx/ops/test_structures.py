@@ -48,6 +48,17 @@ def test_outputs_whose_length_the_call_decides():
     assert len(program.variants) == 1
 
 
+def test_an_output_whose_items_differ_along_two_axes():
+    graph = """(float[H, W] x, int64 n) => (seq(float[P, Q]) corners) {
+      none = SequenceEmpty()
+      corners = Loop(n, , none) <body = b (int64 i, bool on, seq(float[]) s) => (go, l) {
+        go = Identity(on)  k = Add(i, zeros)  e = Slice(x, zeros, k)  l = SequenceInsert(s, e) }>
+    }"""
+    program, x = tensmith.compile(model(graph, zeros=[0, 0])), normal(3, 5)
+    for n in 6, 0:
+        assert_lists_equal(program(x, np.array(n)), [x[:at, :at] for at in range(n)])
+
+
 def test_it_keeps_its_constants_and_says_what_it_cannot_do(tmp_path):
     graph = """(seq(float[N]) xs, float[2] w) => (y) {
       x = ConcatFromSequence<axis = 0>(xs)

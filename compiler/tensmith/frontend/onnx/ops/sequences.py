@@ -73,7 +73,9 @@ def _split(g: Graph, n: Node, x: Value, split: Value | None = None) -> TensorLis
     keeps_axis = each != 1 or n["keepdims"]
     if isinstance(length, int) and isinstance(each, int):
         parts = _parts(g, x, axis, [min(each, length - at) for at in range(0, length, each)])
-        return parts if keeps_axis else Tensors((*(g.squeeze(v, axes=[axis]) for v in parts.items),))
+        return (
+            parts if keeps_axis else Tensors((*(g.squeeze(v, axes=[axis]) for v in parts.items),))
+        )
     if each == 1:
         whole = moved(g, x, axis, 0)
         return Stacked(g.unsqueeze(whole, axes=[axis + 1]) if keeps_axis else whole)
