@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from tensmith_dialect import sizes
@@ -11,15 +12,16 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import TensorType
+from tensmith_dialect.types import I64, TensorType
 
 from .contents import DataDependent, is_small
 from .forms import Passed, common_form, flattened, rebuilt
-from .graph import Graph
+from .graph import MAX_DISPUTES, Disputed, Graph
 from .lists import Mismatch, Pattern
 from .source import Undecided, Unsupported
 
 Side: TypeAlias = Callable[[], Sequence[Passed]]
+DIFFERENT_STEPS = "its steps need different graphs"
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,34 @@ def branch(g: Graph, condition: Value, yes: Side, no: Side) -> Sequence[Passed]:
         else:
             try:
                 return _both(g, condition, yes, no)
-            except Mismatch as mismatch:
+            except Mismatch:
                 if g.is_repeated:  # a guard would hold every step to one side
-                    raise DataDependent(mismatch.message) from None
+                    return yes() if g.answer(g.size_in(g.to(condition, I64)) - 1) else no()
     return yes() if g.holds(condition) else no()
+
+
+def forked(g: Graph, build: Side) -> Sequence[Passed]:
+    """A whole region. If it comes to a dispute, it is built again for each answer, in the two sides
+    of a `graph.if`. What came before stays, and lends them its sizes."""
+    try:
+        return build()
+    except Disputed as dispute:
+        slack = dispute.slack
+    if len(g.answers) == MAX_DISPUTES:
+        raise DataDependent(DIFFERENT_STEPS)
+
+    def side(answer: bool) -> Sequence[Passed]:
+        g.answers[slack] = answer
+        try:
+            return build()
+        finally:
+            del g.answers[slack]
+
+    try:
+        condition = g.compare(g.size(slack), 0, kind="ge")
+        return _both(g, condition, partial(side, True), partial(side, False))
+    except Mismatch as mismatch:
+        raise DataDependent(mismatch.message) from None
 
 
 def _build(g: Graph, side: Side) -> _Built:
@@ -49,7 +75,7 @@ def _build(g: Graph, side: Side) -> _Built:
     guessed = len(g.deciding)
     with g.nested() as ops, g.optionally():
         try:
-            return _Built(ops, side())
+            return _Built(ops, forked(g, side))
         except (Unsupported, DataDependent):
             raise
         except CompileError as error:

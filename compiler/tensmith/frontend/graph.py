@@ -32,6 +32,8 @@ SMALL = 32
 # A size may repeat the one before it many times, so a chain of them grows exponentially. One with
 # more divisions, minima and maxima than this gets a name.
 _MAX_CLAMPS = 256
+# Each doubles the code of a loop's step.
+MAX_DISPUTES = 4
 
 
 def _pruned(function: Function) -> Function:
@@ -49,6 +51,13 @@ def _pruned(function: Function) -> Function:
     return without_dead_ops(rewrite(function, keep_conditions))
 
 
+class Disputed(Exception):
+    """The steps of a loop disagree on whether `slack` is negative, so no guard serves them all."""
+
+    def __init__(self, slack: Size) -> None:
+        self.slack = slack
+
+
 class Graph(Contents):
     """`g.add(x, 1.0)` builds `graph.add`."""
 
@@ -57,6 +66,7 @@ class Graph(Contents):
         self.arguments: dict[str, Value] = {}
         self._outermost, self._parameters = self.ops, dict[str, Value]()
         self.steps: list[Value] = []  # the numbers of the steps that it is in
+        self.answers: dict[Size, bool] = {}  # to the disputes whose sides it is in
         self._seed, self._draws, self._is_optional = seed, 0, False
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
@@ -149,6 +159,19 @@ class Graph(Contents):
     def is_repeated(self) -> bool:
         """Whether the ops that it builds now serve more than one step of a loop."""
         return not all(number in self.known for number in self.steps)
+
+    def at_least(self, a: Size, b: Size, likely: bool) -> bool:
+        slack, signs = a - b, (lambda n: n < 0, lambda n: n >= 0)
+        may_vary = self.is_repeated and self.is_late(slack) and len(self.answers) < MAX_DISPUTES
+        if slack in self.answers or (may_vary and all(self.has_failed(slack, x) for x in signs)):
+            return self.answer(slack)
+        return super().at_least(a, b, likely)
+
+    def answer(self, slack: Size) -> bool:
+        """Whether `slack` is 0 or more, in a step that is built once for each answer."""
+        if (verdict := self.answers.get(slack, Condition(slack, "ge", 0, "").decide())) is None:
+            raise Disputed(slack)
+        return verdict
 
     def short(self, size: Size, most: int) -> Size:
         """`size`, or if that is too involved, a name that the call computes."""

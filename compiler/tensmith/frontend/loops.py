@@ -11,6 +11,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,6 +25,7 @@ from tensmith_dialect.verifier import size_names_in
 from tensmith_dialect.views import resized
 
 from . import lists
+from .branches import DIFFERENT_STEPS, forked
 from .contents import DataDependent
 from .forms import Form, Passed, common_form, flattened, form_of, rebuilt
 from .graph import Graph
@@ -39,9 +41,8 @@ class Outcome(NamedTuple):
     goes_on: Value | None = None  # a flag, unless it always does
 
 
-Step: TypeAlias = Callable[
-    [Value, Sequence[Passed]], Outcome
-]  # from its number and what it carries
+# From its number and what it carries.
+Step: TypeAlias = Callable[[Value, Sequence[Passed]], Outcome]
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ def loop(g: Graph, limit: Size | None, start: Outcome, step: Step) -> Outcome:
     The first step stands apart if it changes a rank. All do if their graphs differ.
     """
     start = start._replace(goes_on=start.goes_on and _unless_true(g, start.goes_on))
+    step = partial(_forked_step, g, step)
     if limit != 1 or start.goes_on:
         try:
             return _looped(g, limit, start, step)
@@ -94,6 +96,16 @@ def loop(g: Graph, limit: Size | None, start: Outcome, step: Step) -> Outcome:
         return _unrolled(g, limit, start, step)
     pairs = zip(first.rows, end.rows, strict=True)
     return end._replace(rows=[g.concat(g.unsqueeze(a, axes=[0]), b, axis=0) for a, b in pairs])
+
+
+def _forked_step(g: Graph, step: Step, number: Value, carried: Sequence[Passed]) -> Outcome:
+    def results() -> Sequence[Passed]:
+        outcome = step(number, carried)
+        return [outcome.goes_on, *outcome.carried, *outcome.rows]
+
+    goes_on, *rest = forked(g, results)
+    rows = [x for x in rest[len(carried) :] if isinstance(x, Value)]
+    return Outcome(rest[: len(carried)], rows, goes_on if isinstance(goes_on, Value) else None)
 
 
 def _goes_on(g: Graph, outcome: Outcome, holds: Callable[[Value], bool]) -> bool:
@@ -193,7 +205,7 @@ def _traced(
             except Undecided as undecided:
                 if undecided.names.isdisjoint(g.late.keys() - outer):
                     raise
-                raise DataDependent("its steps need different graphs") from None
+                raise DataDependent(DIFFERENT_STEPS) from None
             inner = g.late.keys() - outer
             wider = [common_form(pair, inner) for pair in zip(items, outcome.carried, strict=True)]
             if wider != forms:

@@ -293,6 +293,31 @@ CASES = {
         + " y = ConcatFromSequence<axis = 1>(all)",
         [(normal(2, 5, 2), 6), (normal(1, 0, 2), 2), (normal(4, 4, 2), 1)],
     ),
+    "a squeeze whose rank differs from step to step": Case(
+        X,
+        loop(
+            "z, y = Loop(, yes, x)",
+            "float[] u",
+            "v, t",
+            """t = ReduceMax<keepdims = 0>(u)  m = Less(u, t)  k = NonZero(m)  at = Squeeze(k)
+               e = Gather(u, at)  v = Reshape(e, rest)  c = Size(v)  go = Greater(c, zero)""",
+        ),
+        [[normal(n)] for n in (30, 2, 1)],
+        3,
+    ),
+    "branches whose ranks differ from step to step": Case(
+        X,
+        "n = Size(x) "
+        + loop(
+            "y = Loop(n, yes, f0)",
+            "float u",
+            "v",
+            f"{ON}  e = Gather(x, i)  c = Greater(e, f0) "
+            + either("c", "p = Flatten(x)", "q = Neg(e)", "r")
+            + " t = ReduceSum<keepdims = 0>(r)  v = Add(u, t)",
+        ),
+        [[normal(n)] for n in (30, 1)],
+    ),
     "slices without end": Case(
         X,
         " ".join(
