@@ -318,6 +318,29 @@ CASES = {
         ),
         [[normal(n)] for n in (30, 1)],
     ),
+    "no step, where a step would fail for an empty input": Case(
+        X,
+        "n = Size(x)  some = Greater(n, zero) "
+        + loop(
+            "y = Loop(, some, f0)",
+            "float u",
+            "v",
+            "e = Gather(x, zero)  a = Abs(e)  v = Add(u, a)  go = Less(v, f1)",
+        ),
+        [[F([0.25, 3])], [F([])]],
+        2,
+    ),
+    "no step, where a step would fail to broadcast": Case(
+        "float[N] x, float[M] z, int64 n",
+        loop(
+            "w, y = Loop(n, yes, x)",
+            "float[] u",
+            "v, float t",
+            f"{ON}  e = Add(x, z)  t = ReduceSum<keepdims = 0>(e)  v = Mul(u, t)",
+        ),
+        [(normal(2), normal(2), 2), (normal(2), normal(3), 0)],
+        2,
+    ),
     "slices without end": Case(
         X,
         " ".join(
@@ -424,6 +447,32 @@ def test_a_conflict_between_names_is_left_to_a_variant(inputs, nodes, shapes):
     source = model(f"({inputs}) => (y) {{ {nodes} }}", w=normal(3), v=normal(4))
     arguments = {name: normal(*shape) for name, shape in zip("xz", shapes, strict=False)}
     assert_as_onnx_runtime(source, tensmith.compile(source), **arguments)
+
+
+@pytest.mark.parametrize("lengths", ["", "lengths"])
+def test_the_scan_of_opset_8(lengths):
+    graph = f"""(int64[B] lengths, float[B, 2] s, float[B, T, 2] x) => (last, y) {{
+      last, y = Scan({lengths}, s, x, x) <num_scan_inputs = 2, directions = [0, 1],
+        body = b (float[2] u, float[2] e, float[2] f) => (float[2] v, float[2] w) {{
+          v = Add(u, e)  w = Mul(v, f) }}> }}"""
+    program = tensmith.compile(source := model(graph, 8))
+    for counts in [4, 1, 3], [2]:
+        s, x = normal(len(counts), 2), normal(len(counts), counts[0], 2)
+        assert_as_onnx_runtime(source, program, lengths=np.array(counts), s=s, x=x)
+
+
+def test_narrow_tensors_pass_through_loops_and_branches():
+    step = "f = Cast<to = 1>(u)  h = Mul(f, half)  v = Cast<to = 17>(h)  e = Cast<to = 19>(f)"
+    nodes = (
+        "a = Cast<to = 17>(x) "
+        + loop("z, rows = Loop(n, yes, a)", "float8e4m3fn[N] u", "v, e", f"{ON} {step}")
+        + " c = Greater(n, one) "
+        + either("c", "p = Identity(z)", "q = Identity(a)", "r")
+        + " l = Cast<to = 1>(r)  m = Cast<to = 1>(rows)  y = Add(l, m)"
+    )
+    program = tensmith.compile(Case(COUNTED, nodes, []).model)
+    assert program(F([8, -2.1]), np.array(2)).tolist() == [[10, -2.5], [6, -1.5]]
+    assert program(F([8, -2.1]), np.array(1)).tolist() == [[16, -4]]
 
 
 def test_branches_share_their_weights():

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias, TypeVar
 import onnx
 from onnx import FunctionProto, GraphProto, helper
 
-from tensmith.frontend.forms import Passed
 from tensmith.frontend.lists import TensorList
 from tensmith_dialect.ir import Value
 
@@ -26,7 +25,7 @@ class Node:
     version: int  # the opset in which the op last changed, as far as the model's opset knows
     attributes: Mapping[str, Any]  # with the schema's defaults
     outputs: Sequence[str]  # an optional output that nothing wants has no name
-    run: Callable[[GraphProto, Sequence[Passed]], Sequence[Passed]]  # a subgraph, in its scope
+    run: Callable[[GraphProto, Sequence[Item]], Sequence[Item]]  # a subgraph, in its scope
     producer: str  # the tool that wrote the model
     call: Callable[[FunctionProto, Sequence[Item]], Sequence[Item]]
 

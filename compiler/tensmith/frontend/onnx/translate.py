@@ -14,7 +14,6 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfo
 
 from tensmith.capsules.capsule import ONNX_RUNTIME
 from tensmith.frontend.contents import Missing
-from tensmith.frontend.forms import Passed
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.lists import TensorList, Tensors
 from tensmith.frontend.source import Facts, NeedsArguments, Undecided, Unsupported
@@ -186,11 +185,6 @@ class Translation:
             raise CompileError(f"nothing before it gives the value '{name}'")
         return scope.values[name] if name else None
 
-    def _passed(self, scope: _Scope, name: str) -> Passed:
-        if isinstance(value := self._value(scope, name), Encoded):
-            raise Unsupported(f"a tensor of {value.encoding.name} cannot leave a subgraph")
-        return value
-
     def _node(self, scope: _Scope, node: NodeProto) -> None:
         made = len(self.g.ops)
         try:
@@ -287,7 +281,7 @@ class Translation:
         self._nodes(scope, function.node)
         return [values.get(name) for name in function.output]
 
-    def _subgraph(self, outer: _Scope, graph: GraphProto, inputs: Sequence[Passed]) -> list[Passed]:
+    def _subgraph(self, outer: _Scope, graph: GraphProto, inputs: Sequence[Item]) -> list[Item]:
         if len(inputs) != len(graph.input):
             raise CompileError(f"its subgraph must take {counted(len(inputs), 'input')}")
         own: dict[str, Item] = {i.name: x for i, x in zip(graph.input, inputs, strict=True)}
@@ -295,7 +289,7 @@ class Translation:
         if len(self.g.ops) > MAX_OPS:
             raise CompileError(f"it unrolls to more than {MAX_OPS} ops")
         self._nodes(scope, graph.node)
-        return [self._passed(scope, info.name) for info in graph.output]
+        return [self._value(scope, info.name) for info in graph.output]
 
     def _nodes(self, scope: _Scope, nodes: Sequence[NodeProto]) -> None:
         for at in dependency_order(nodes, scope.values):
@@ -310,12 +304,8 @@ class Translation:
 
 def _passes(node: NodeProto) -> bool:
     """Whether it hands on values of any kind."""
-    return node.op_type.startswith("Optional") or node.op_type in (
-        "Identity",
-        "If",
-        "Loop",
-        "SequenceMap",
-    )
+    op = node.op_type
+    return op.startswith("Optional") or op in ("Identity", "If", "Loop", "SequenceMap")
 
 
 def _resolved(attributes: Iterable[AttributeProto], scope: _Scope) -> dict[str, AttributeProto]:
