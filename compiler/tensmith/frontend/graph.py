@@ -158,7 +158,7 @@ class Graph(Contents):
     @property
     def is_repeated(self) -> bool:
         """Whether the ops that it builds now serve more than one step of a loop."""
-        return not all(number in self.known for number in self.steps)
+        return any(x not in self.known or is_symbolic(self.known[x]) for x in self.steps)
 
     def at_least(self, a: Size, b: Size, likely: bool) -> bool:
         slack, signs = a - b, (lambda n: n < 0, lambda n: n >= 0)

@@ -341,6 +341,19 @@ CASES = {
         [(normal(2), normal(2), 2), (normal(2), normal(3), 0)],
         2,
     ),
+    "a position whose sign follows the step": Case(
+        COUNTED,
+        "some = SequenceConstruct(x, x) "
+        + loop(
+            "all = Loop(n, yes, some)",
+            LIST,
+            "l",
+            f"{ON} {NEW} at = Sub(one, i)  l = SequenceInsert(s, e, at)",
+        )
+        + " y = ConcatFromSequence<axis = 0>(all)",
+        [(normal(2), 1), (normal(2), 5)],
+        2,
+    ),
     "slices without end": Case(
         X,
         " ".join(
@@ -385,6 +398,13 @@ def test_a_saved_program_takes_all_that_the_live_one_does(name):
         program = pickle.loads(pickle.dumps(tensmith.compile(source := CASES[name].model)))
     for arguments in CASES[name].arguments:
         assert_as_onnx_runtime(source, program, **arguments)
+
+
+def test_a_saved_program_inserts_at_a_position_that_it_checks():
+    case = CASES["a position whose sign follows the step"]
+    with pytest.warns(UserWarning, match="takes only calls with"):
+        program = pickle.loads(pickle.dumps(tensmith.compile(case.model)))
+    assert_as_onnx_runtime(case.model, program, **case.arguments[0])
 
 
 def test_saving_names_a_guard_that_fails_during_a_call(tmp_path):

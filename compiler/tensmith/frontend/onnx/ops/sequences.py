@@ -36,7 +36,7 @@ TAKE_SEQUENCES = frozenset(
 def _position(g: Graph, given: Value, length: Size, past_the_end: bool = False) -> Size:
     position = g.size_in(given)
     at = position if g.at_least(position, 0, True) else position + length
-    if not (g.at_least(at, 0, True) and g.at_least(length + past_the_end, at + 1, True)):
+    if not (g.at_least(at, 0, True) and g.at_least(length + int(past_the_end), at + 1, True)):
         raise CompileError(f"position {position} lies outside a sequence of {length}")
     return at
 
