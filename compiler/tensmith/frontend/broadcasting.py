@@ -25,7 +25,7 @@ def aligned(g: Contents, operands: Sequence[Value], trailing: int = 0) -> list[V
         if len(lengths) < 2:
             continue
         gaps = (a - b for a, b in itertools.pairwise(lengths))
-        if g.is_late(*lengths) and any(g.has_failed(gap, bool) for gap in gaps):
+        if g.is_late(*lengths) and (g.is_wary or any(g.has_failed(gap, bool) for gap in gaps)):
             whole = _common(g, lengths)
             for at in (at for at, size in along.items() if size not in (1, whole)):
                 values[at] = _stretched(g, values[at], axis, whole)

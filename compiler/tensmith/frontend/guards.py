@@ -21,6 +21,8 @@ from .source import ASSUMED, Facts, Undecided
 from .symbolic import NotSymbolic, equal
 
 _STEM = "node"
+# A call shows one failed guard at a time, and each costs a compilation.
+_PATIENCE = 2
 
 
 def proved(a: Size, b: Size, likely: bool = True) -> bool:
@@ -99,12 +101,17 @@ class Guards(Builder):
                 return True
         return False
 
+    @property
+    def is_wary(self) -> bool:
+        """Whether to assume nothing that the graph can do without."""
+        return len(self.facts.failures) > _PATIENCE
+
     def assumes(self, a: Size, b: Size) -> bool:
         """Whether the graph may rely on a >= b. If not, it has to serve both cases, since a late
         size can differ from one step of a loop to the next."""
         if (verdict := (condition := Condition(a, "ge", b, ASSUMED)).decide()) is not None:
             return verdict
-        if self.has_failed(a - b, lambda slack: slack < 0):
+        if self.is_wary or self.has_failed(a - b, lambda slack: slack < 0):
             return False
         self.require(condition)
         return True

@@ -354,6 +354,16 @@ CASES = {
         [(normal(2), 1), (normal(2), 5)],
         2,
     ),
+    "many positions that are all negative": Case(
+        "float[N] x, int64[6, 1] at",
+        " ".join(
+            f"k{k} = Constant<value_int = {k}>() a{k} = Gather(at, k{k}) s{k} = Slice(x, a{k}, end)"
+            for k in range(6)
+        )
+        + " y = Concat<axis = 0>(s0, s1, s2, s3, s4, s5)",
+        [(normal(4), [[-1]] * 6)],
+        4,
+    ),
     "slices without end": Case(
         X,
         " ".join(
