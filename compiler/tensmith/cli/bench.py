@@ -44,10 +44,10 @@ def command(job: Job, files: dict[str, str], seed: int, seconds: float, as_json:
     start = time.perf_counter()
     program = job.compile()
     compiling = time.perf_counter() - start
-    signature = program.executable.signature
-    inputs = gather_inputs(signature, job, files, seed)
+    inputs = gather_inputs(program.executable.signature, job, files, seed)
+    program, _ = job.call(program, inputs)
     arrays = list(inputs.values())
-    bound = signature.bind(arrays)
+    bound = program.executable.signature.bind(arrays)
 
     def call(times: int) -> float:
         start = time.perf_counter()

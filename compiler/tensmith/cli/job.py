@@ -264,18 +264,20 @@ class Job:
     def compile(self) -> Program:
         return make_program(self.executable, self.runs_on, self.threads, self.timing)
 
-    def call(self, program: Program, inputs: Mapping[str, Any]) -> Any:
-        """A model gets a variant where a guard fails during the call."""
+    def call(self, program: Program, inputs: Mapping[str, Any]) -> tuple[Program, Any]:
+        """The program that takes the call, and its results. It is a variant if a model's guard
+        fails during the call."""
         if self.is_saved or not self.opened.inputs:
-            return program.run(inputs)
+            return program, program.run(inputs)
         from tensmith.driver import compile_program  # late, as above
 
-        def attempt(failures: Sequence[Failure]) -> Any:
+        def attempt(failures: Sequence[Failure]) -> tuple[Program, Any]:
             if not failures:
-                return program.run(inputs)
+                return program, program.run(inputs)
             new = import_variant(self.opened, self.given_options, inputs, self.entry, failures)
             where = self.runs_on, self.threads, self.timing
-            return compile_program(new.module, new.options, *where).run(inputs)
+            variant = compile_program(new.module, new.options, *where)
+            return variant, variant.run(inputs)
 
         return until_taken(attempt)
 

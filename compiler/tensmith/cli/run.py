@@ -36,7 +36,7 @@ def command(job: Job, files: dict[str, str], seed: int, output: str | None) -> N
     program = job.compile()
     if output is not None and output.endswith(".npy") and len(program.outputs) != 1:
         raise InputError(f"{output} can hold one array, not {len(program.outputs)}: use .npz")
-    returned = job.call(program, gather_inputs(program.executable.signature, job, files, seed))
+    _, returned = job.call(program, gather_inputs(program.executable.signature, job, files, seed))
     arrays = returned if isinstance(returned, tuple) else (returned,)
     results = {tensor.name: array for tensor, array in zip(program.outputs, arrays, strict=True)}
     if output is not None:

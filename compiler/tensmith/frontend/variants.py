@@ -21,7 +21,7 @@ from tensmith.weights.layouts import Layout
 from tensmith.weights.named import merged
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition
-from tensmith_dialect.errors import CompileError, InputError, SizeConflict
+from tensmith_dialect.errors import CompileError, InputError, SizeConflict, counted
 from tensmith_dialect.signature import Signature, Tensor, as_array
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import Array, DType, TensorType
@@ -261,6 +261,10 @@ class SpecializingProgram(Program):
     def _warn_of_limits(self) -> None:
         if warning := saving_warning(self.executable):
             warnings.warn(warning, stacklevel=3)
+        elif self._variants:
+            others = counted(len(self._variants), "variant")
+            lost = f"the saved program refuses the calls for which this one has compiled {others}"
+            warnings.warn(lost, stacklevel=3)
 
     def run(self, inputs: Mapping[str, Any], out: Any = None) -> Any:
         return self._by_variant(inputs, lambda program: program.run(inputs, out))

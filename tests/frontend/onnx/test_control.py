@@ -423,11 +423,20 @@ def test_saving_names_a_guard_that_fails_during_a_call(tmp_path):
         program.save(tmp_path / "m.tsm")
 
 
+def test_saving_says_that_it_drops_a_variant(tmp_path):
+    case = Case("float[N] x, float[N] z", "y = Concat<axis = 0>(x, z)", [])
+    program = tensmith.compile(case.model)
+    program(normal(2), normal(3))
+    with pytest.warns(UserWarning, match="has compiled 1 variant"):
+        program.save(tmp_path / "m.tsm")
+
+
 def test_the_commands_with_a_guard_that_fails_during_the_call(tmp_path):
     onnx.save(CASES["two masks that broadcast"].model, path := tmp_path / "m.onnx")
     np.save(tmp_path / "x.npy", F([1, 2, -4]))
     tensmith_(f"run {path} --input x={tmp_path}/x.npy -o {tmp_path}/y.npy")
     assert np.load(tmp_path / "y.npy").tolist() == [-3, -2]
+    assert "call:" in tensmith_(f"bench {path} --input x={tmp_path}/x.npy --seconds 0").stdout
     assert "takes only calls with" in tensmith_(f"build {path} -o {tmp_path}/m.tsm").stderr
 
 
