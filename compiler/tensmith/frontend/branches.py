@@ -59,7 +59,7 @@ def forked(g: Graph, build: Side) -> Sequence[Passed]:
     def side(answer: bool) -> Sequence[Passed]:
         g.answers[slack] = answer
         try:
-            return build()
+            return forked(g, build)
         finally:
             del g.answers[slack]
 
