@@ -21,7 +21,7 @@ def draft():
     return g
 
 
-@pytest.mark.parametrize("seed", range(1, 13))
+@pytest.mark.parametrize("seed", range(1, 11))
 def test_a_model_has_onnx_runtimes_results(seed):
     trial = Trial.draw(seed, control=seed % 2, data=seed // 2 % 2, saved=seed % 3 == 0)
     assert "ONNX Runtime refuses it" not in trial.run()

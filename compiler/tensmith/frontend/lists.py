@@ -118,7 +118,7 @@ def packed(g: Graph, x: TensorList, pattern: Pattern | None = None) -> Stacked |
     """The list as one tensor, in the form that holds any items of the pattern."""
     pattern = pattern or common_pattern(x)
     if isinstance(x, Flat) or len(pattern.open_axes) > 1:
-        return flat(g, x, pattern)
+        return _flat(g, x, pattern)
     if pattern.open_axes:
         return _ragged(g, x, pattern)
     if isinstance(x, Tensors) and not x.items:
@@ -150,27 +150,23 @@ def _ragged(g: Graph, x: Tensors | Stacked | Ragged, pattern: Pattern) -> Ragged
     return Ragged(_join(g, parts, axis), g.vector(tuple(itertools.accumulate(lengths))), axis)
 
 
-def flat(g: Graph, x: TensorList, pattern: Pattern) -> Flat:
+def _flat(g: Graph, x: TensorList, pattern: Pattern) -> Flat:
     if isinstance(x, Flat):
         return replace(x, pattern=pattern)
     table, vector = (length_of(x), len(pattern.shape)), Pattern(pattern.element, (None,))
     if isinstance(x, Tensors):
-        vectors = Tensors(tuple(g.shaped(item, (item.tensor.count,)) for item in x.items))
+        items = Tensors(tuple(g.shaped(item, (item.tensor.count,)) for item in x.items))
         shapes = g.vector(tuple(size for item in x.items for size in item.tensor.shape))
-        return Flat(_ragged(g, vectors, vector), g.shaped(shapes, table), pattern)
+        return Flat(_ragged(g, items, vector), g.shaped(shapes, table), pattern)
+    shape = x.whole.tensor.shape
     if isinstance(x, Stacked):
-        count, *shape = x.whole.tensor.shape
-        rows = Stacked(g.shaped(x.whole, (count, sizes.product(shape))))
-        shapes = g.broadcast(g.vector(tuple(shape)), shape=table)
+        rows = Stacked(g.shaped(x.whole, (shape[0], sizes.product(shape[1:]))))
+        shapes = g.broadcast(g.vector(shape[1:]), shape=table)
         return Flat(_ragged(g, rows, vector), shapes, pattern)
-    shape, line = x.whole.tensor.shape, (x.whole.tensor.count,)
-    elements, places = (
-        g.shaped(each, line) for each in (x.whole, _places(g, x.ends, shape, x.axis))
-    )
-    across = sizes.product((*shape[: x.axis], *shape[x.axis + 1 :]))
-    vectors = Ragged(
-        g.scatter_elements(elements, places, elements), g.mul(x.ends, g.size(across)), 0
-    )
+    elements = g.shaped(x.whole, (x.whole.tensor.count,))
+    places = g.shaped(_places(g, x.ends, shape, x.axis), elements.tensor.shape)
+    across = g.size(sizes.product((*shape[: x.axis], *shape[x.axis + 1 :])))
+    vectors = Ragged(g.scatter_elements(elements, places, elements), g.mul(x.ends, across), 0)
     is_open = g.literal(np.arange(len(shape)) == x.axis)
     lengths = g.unsqueeze(g.sub(x.ends, _starts(g, x.ends)), axes=[1])
     return Flat(vectors, g.select(is_open, lengths, g.vector(shape)), pattern)
@@ -178,11 +174,8 @@ def flat(g: Graph, x: TensorList, pattern: Pattern) -> Flat:
 
 def _places(g: Graph, ends: Value, shape: Shape, axis: int) -> Value:
     """For each element of a ragged list, its position among the items' vectors."""
-    before, length, after = (
-        sizes.product(shape[:axis]),
-        shape[axis],
-        sizes.product(shape[axis + 1 :]),
-    )
+    before, after = sizes.product(shape[:axis]), sizes.product(shape[axis + 1 :])
+    length = shape[axis]
     # Along the axis: the start of the item that lies there, and its end.
     edges = g.filled(0, TensorType((length + 1,), I64))
     low = g.scan(g.scatter_elements(edges, ends, ends, reduction="max"), kind="max")

@@ -44,8 +44,8 @@ def as_tensors(g: Graph, x: Item) -> tuple[Value, Value]:
             return whole, g.vector((_STACKED,))
         case Ragged(whole, ends, axis):
             return whole, g.concat(g.vector((axis,)), ends, axis=0)
-        case Flat(vectors, shapes, pattern):
-            rows = g.pad(shapes, len(pattern.shape), axes=[1], pads=[1, 0])
+        case Flat(vectors, table, pattern):
+            rows = g.pad(table, len(pattern.shape), axes=[1], pads=[1, 0])
             layout = g.concat(g.vector((_FLAT,)), g.shaped(rows, (rows.tensor.count,)), axis=0)
             return vectors.whole, layout
         case Tensors(items) if items:

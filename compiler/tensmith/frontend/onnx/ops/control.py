@@ -29,7 +29,6 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import TensorType
 from tensmith_dialect.views import flipped, moved, resized
 
-
 _Run: TypeAlias = Callable[[GraphProto, Sequence[Passed]], Sequence[Passed]]
 
 
@@ -123,7 +122,8 @@ def _may_step(g: Graph, count: Size | None, enters: Value | None) -> bool:
 
 def _no_rows(g: Graph, info: ValueInfoProto) -> Value:
     """As in ONNX Runtime, a size that the body does not state is 0."""
-    row = type if isinstance(type := stated_type(info, {}), TensorType) else TensorType((), type)
+    stated = stated_type(info, {})
+    row = stated if isinstance(stated, TensorType) else TensorType((), stated)
     return g.filled(0, row.with_shape((0, *(n if isinstance(n, int) else 0 for n in row.shape))))
 
 

@@ -69,7 +69,7 @@ def _split(g: Graph, n: Node, x: Value, split: Value | None = None) -> TensorLis
         return _parts(g, x, axis, g.shape_in(split))
     if not g.at_least(each := g.size_in(split) if split else 1, 1, True):
         raise CompileError("a part needs a positive length")
-    # ONNX ignores `keepdims` beside a split. ONNX Runtime does not, and PyTorch's unbind needs that.
+    # ONNX ignores `keepdims` beside a split. PyTorch's unbind needs ONNX Runtime's reading.
     keeps_axis = each != 1 or n["keepdims"]
     if isinstance(length, int) and isinstance(each, int):
         parts = _parts(g, x, axis, [min(each, length - at) for at in range(0, length, each)])
