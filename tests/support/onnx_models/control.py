@@ -177,8 +177,7 @@ def sequence(g):
         case "construct":
             items = g.SequenceConstruct(x, g.cast(g.pick(ranks=[x.rank]), x.dtype))
         case "unbind":
-            each = g.choose(None, np.int64(1))  # PyTorch states it
-            items = g.SplitToSequence(x, each, axis=g.axis(x), keepdims=g.choose(0, 1))
+            items = g.SplitToSequence(x, axis=g.axis(x), keepdims=g.choose(0, 1))
         case _:
             each = np.int64(2) if g.chance(0.7) else scalar(g, g.Add(count(g), 1))
             items = g.SplitToSequence(x, each, axis=g.axis(x))
