@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TypeAlias
 
+from tensmith.targets.description import VectorFile
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
@@ -16,12 +17,14 @@ from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.types import NARROW, DType
+from tensmith_dialect.types import I1, NARROW, DType
 
 from .families import family_of
 
 # The ops whose values a recipe supplies.
 _GIVEN = (*OVER_AXES, "kernel.element")
+# A row of so many vectors repays a slow partial one.
+_LONG = 8
 
 Values: TypeAlias = Value | tuple[Value, ...]
 
@@ -223,6 +226,19 @@ class Kernel:
         reads = (op.result for op in self.all_ops if op.name == "kernel.read")
         values += [value for value in reads if value not in positions]
         return max((value.tensor.element for value in values), key=lambda e: e.part.bytes)
+
+    def lanes(self, vectors: VectorFile) -> int:
+        """For vectors along its rows. Where it computes on narrow integers alone they fill whole
+        registers, unless the rows are short and would end in a partial one."""
+        lanes, axes = vectors.lanes(self.widest), self.written_axes()[-1:]
+        types = {x.tensor.element for op in self.all_ops for x in op.results} - {I1}
+        if not all(x.is_integer and x.bytes < 4 for x in types) or not types or not axes:
+            return lanes
+        most, length = vectors.bytes // max(x.bytes for x in types), self.extents[axes[0]]
+        fitting = (
+            n for n in (most, most // 2) if length % n == 0 or sizes.limit(length) >= _LONG * n
+        )
+        return max(next(fitting, lanes), lanes)
 
     @cached_property
     def needs(self) -> dict[Op, list[Op]]:

@@ -112,6 +112,11 @@ def _is_scalar_literal(op: Op) -> bool:
     return op.name == "graph.constant" and op.result.tensor.rank == 0
 
 
+def _literal_factors(function: Function) -> set[Value]:
+    products = (op for op in function.ops if op.name == "graph.mul")
+    return {x for op in products for x in op.operands if x.op and _is_scalar_literal(x.op)}
+
+
 def _needs_copies(function: Function) -> dict[int, str]:
     """Every result needs a kernel that writes it and nothing else, unless it is its own donor.
     Gives the reason for each position that has none."""
@@ -153,6 +158,8 @@ class _Fusion:
         self.analysis.in_memory |= self.overwrites.staged
         self.outsized = outsized_values(function.ops, target.private_cache_bytes)
         self.results = set(function.results)
+        # What runs once reads these from memory, so that layers with other scales share kernels.
+        self.factors = set() if function.arguments else _literal_factors(function) - self.results
         self.requests: dict[Value, dict[tuple[Group, IndexedValue], _Use]] = {}
         self.groups: dict[Value, Group] = {}
         # What each kernel would read from memory if it grew no further.
@@ -178,6 +185,8 @@ class _Fusion:
     def place(self, op: Op) -> None:
         value = op.result
         requests = self.requests.pop(value, {})
+        if value in self.factors:
+            return
         if _is_scalar_literal(op) and value not in self.results:
             # It stays as it is for whoever reads it from memory.
             self.analysis.in_memory.discard(value)

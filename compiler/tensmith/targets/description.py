@@ -23,7 +23,7 @@ class VectorFile:
     masked_loads: bool  # without them, a partial vector takes a branch for each lane
 
     def lanes(self, element: DType) -> int:
-        """Narrow integers take f32's lanes: CPUs have no masked accesses for more of them."""
+        """Narrow types take f32's lanes, since most arithmetic on them widens them."""
         return self.bytes // max(4, element.part.bytes)
 
 

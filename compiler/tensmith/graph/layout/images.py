@@ -141,8 +141,20 @@ def _kernel_ends(function: Function, users: dict[Value, list[Op]]) -> dict[Op, V
         }
         end_of[value] = (reached.pop() if len(reached) == 1 else None) or value
         if is_window:  # a kernel has room for one
-            ends[op] = value if end_of[value] in ends.values() else end_of[value]
+            is_taken = end_of[value] in ends.values()
+            ends[op] = _narrowest_after(value, users) if is_taken else end_of[value]
     return ends
+
+
+def _narrowest_after(value: Value, users: Mapping[Value, Sequence[Op]]) -> Value:
+    """Of the pointwise values from this one to where another image joins, the least to store."""
+    chain = [value]
+    while len(users[chain[-1]]) == 1 and definition_of((op := users[chain[-1]][0]).name).pointwise:
+        whole = {x for x in op.operands if x.tensor.shape == value.tensor.shape}
+        if is_external(op) or whole != {chain[-1]} or op.result.tensor.shape != value.tensor.shape:
+            break
+        chain.append(op.result)
+    return min(chain, key=lambda x: x.tensor.element.bytes)
 
 
 def _is_cheap(op: Op) -> bool:

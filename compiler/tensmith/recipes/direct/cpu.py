@@ -46,7 +46,7 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> DirectSchedule:
     height = kernel.count(kernel.written_axes()[-2:-1])
     if is_chain and not is_unrolled(kernel):  # more of them then cost little code
         pixels = min(range(8, 3, -1), key=lambda n: height % n) if isinstance(height, int) else 8
-    return DirectSchedule(target.vectors.lanes(kernel.widest), pixels)
+    return DirectSchedule(kernel.lanes(target.vectors), pixels)
 
 
 def _margins(kernel: Kernel, along: str, apart_from: str) -> _Margins:
