@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tensmith_dialect.attributes import Dense
-from tensmith_dialect.types import F32, I1, I32, I64, TensorType
+from tensmith_dialect.types import F32, I1, I8, I16, I32, I64, UI8, TensorType
 from tests.support.steps.quantized import some_format, with_length
 
 
@@ -160,6 +160,48 @@ def quantized_layer(g, x):
     return _shared(g, g.op("matmul", x, g.op("transpose", w, perm=turn)), w)
 
 
+def between_quantizations(g, x):
+    """The scales are powers of two, so that the floats round nowhere before a quantization."""
+
+    def parameters(element, *exponents):
+        zero = Dense.scalar(g.choose(0, 0, 3, 127, element.limits[0]), element)
+        scale = Dense.scalar(2.0 ** g.choose(*exponents), F32)
+        return g.op("constant", value=scale), g.op("constant", value=zero)
+
+    def stored(y):
+        given = parameters(g.choose(I8, UI8), 0, 2, 5)
+        return g.op("dequantize_linear", g.op("quantize_linear", y, *given), *given)
+
+    def weights(shape, axis):
+        w = _weight(g, shape, element := _mostly(g, g.choose(I8, I8, UI8), I16))
+        if g.chance() or element is I16:
+            return g.op("dequantize_linear", w, *parameters(element, -4, -6))
+        scales = 2.0 ** -(4 + np.arange(shape[axis], dtype=np.float32) % 3)
+        return g.op("dequantize_linear", w, g.op("constant", value=Dense.of(scales)), axis=axis)
+
+    channels, is_image = g.choose(1, 3, 8, 16, 18, 20, 32, 64), g.chance(0.6)
+    rows, outputs = g.extent(1, 2, 5, 7, 13), g.choose(channels, channels, 5, 24, 70)
+    shape = [g.extent(1, 2), channels, rows, g.extent(1, 4, 9)] if is_image else [rows, channels]
+    element = g.choose(I8, UI8)
+    x = g.op("dequantize_linear", g.operand(shape, element), *parameters(element, -2, 0))
+    if is_image:
+        group, taps = g.choose(1, 1, channels, 2 - channels % 2), g.choose(1, 3)
+        w = weights([channels if group > 1 else outputs, channels // group, taps, taps], 0)
+        y = g.op("conv", x, w, group=group, pads=[taps // 2] * 4, strides=[g.choose(1, 1, 2)] * 2)
+    elif g.chance():
+        y = g.op("matmul", x, g.op("transpose", weights([outputs, channels], 0)))
+    else:
+        y = g.op("matmul", x, weights([channels, outputs], 1))
+    z = stored(g.op("relu", y) if g.chance(0.3) else y)
+    if z.type == x.type:
+        z = stored(
+            g.op("concat", z, x, axis=1) if g.chance(0.3) else g.op(g.choose("add", "sub"), z, x)
+        )
+    if is_image and g.chance(0.4):
+        z = stored(g.op("max_pool", z, kernel_shape=[3, 3], pads=[1] * 4))
+    return _shared(g, z, y)
+
+
 def some_rows(g, x):
     """A product of which only a slice is read, some steps later."""
     y = product = g.choose(attention, scaled_layer)(g, x)
@@ -179,5 +221,5 @@ def some_rows(g, x):
 
 STEPS = (
     *(convolution, convolution, attention, masked_reduction),
-    *(algebra, scaled_layer, quantized_layer, some_rows),
+    *(algebra, scaled_layer, quantized_layer, between_quantizations, some_rows),
 )

@@ -8,8 +8,10 @@ then left out. An image is padded with p, so that the terms are the same at its 
 
 from __future__ import annotations
 
+from functools import partial
+
 from tensmith.graph.convolution import choose
-from tensmith.graph.simplify.fold import folded, literal_of
+from tensmith.graph.simplify.fold import folded, literal_of, made_by
 from tensmith.targets import Target
 from tensmith.targets.dot_instructions import dot_instruction
 from tensmith_dialect import sizes
@@ -31,8 +33,12 @@ def in_bytes(target: Target, b: Builder, op: Op, *operands: Value) -> Value:
 
     left = max((operands[0].tensor.element, UI8, I8), key=depth_with)
     (x, p), (w, q) = (_factor(b, op, operands, *each) for each in enumerate((left, I8)))
-    is_conv = op.name == "graph.conv_integer"
-    return _convolution(target, b, op, x, w, p, q) if is_conv else _matmul(b, x, w, p, q)
+    if op.name == "graph.conv_integer":
+        return _convolution(target, b, op, x, w, p, q)
+    if made_by(op.operands[0], "cast", "quantize_linear"):
+        # Its producer stores the bytes, or each block of columns would quantize the floats again.
+        x = b.shared((op.operands[0], left), partial(b.graph, "materialize", x))
+    return _matmul(b, x, w, p, q)
 
 
 def _factor(

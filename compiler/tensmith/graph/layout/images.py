@@ -169,12 +169,21 @@ def _is_cheap_to_read(image: Value, depth: int = _CHEAP_OPS) -> bool:
     return is_cheap and depth > 0 and all(_is_cheap_to_read(x, depth - 1) for x in op.operands)
 
 
+def _is_reduced(value: Value, users: Mapping[Value, Sequence[Op]], steps: int = _CHEAP_OPS) -> bool:
+    return any(
+        reader.form == "reduction"
+        or reader.row_axes
+        or (reader.pointwise and steps and _is_reduced(user.result, users, steps - 1))
+        for user in users[value]
+        for reader in [definition_of(user.name)]
+    )
+
+
 def _reduces_across_channels(op: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
     """Whether it joins channels and pixels into rows that are then reduced, as a group norm does.
     The fixed order takes such a row channel by channel, so the channels have to come first."""
     if op.name not in RESHAPES or is_external(op) or keeps_channels(op, x := op.operands[0]):
         return False
-    readers = (definition_of(user.name) for user in users[op.result])
-    is_reduced = any(reader.form == "reduction" or reader.row_axes for reader in readers)
+    is_reduced = _is_reduced(op.result, users)
     is_image = x.tensor.rank > 2 and sizes.product(x.tensor.shape[2:]) != 1
     return is_reduced and is_image and not (x.op and x.op.name == "graph.materialize")

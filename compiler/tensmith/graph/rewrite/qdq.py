@@ -1,7 +1,7 @@
 """Runs the float ops between dequantizations and quantizations on the integers themselves.
 
     conv(s (x - p), t (w - q))      becomes   s t conv_integer(x, w, p, q)
-    quantize(s (x - p) + c, by t)   becomes   round(x (s / t) + (c - s p) / t)
+    quantize(s (x - p) + c, by t)   becomes   round((x - p) (s / t) + c / t)
 
 That is what a model in this form means, and its floats only stand for the integers. So sums are
 exact, and the scales are multiplied ahead of the calls.
@@ -29,6 +29,8 @@ _LONGEST_SUM = 2**31 // 255**2
 # Ops that pick elements of their first operand, which commutes with one scale for all of them.
 _PICKING = (*VIEWS, "gather", "max_pool")
 _MOST_STEPS = 8
+# The quotient of two scales has to be finite, and that of a mask may not be.
+_SCALES = 2.0**-40, 2.0**40
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class _Integers:
 
 
 def _is_positive(graph: Graph, scale: Value) -> bool:
-    return 0 < (graph.number_in(scale) or 0) < float("inf")
+    return _SCALES[0] < (graph.number_in(scale) or 0) < _SCALES[1]
 
 
 def _product(graph: Graph, op: Op) -> Match | Declined | None:
@@ -132,13 +134,16 @@ def _as_sum(graph: Graph, value: Value, most: int = _MOST_STEPS) -> _Sum | None:
     if value in graph.constants:
         return lambda b, factor: ([], [b.graph("mul", value, factor)])
     if found := _Integers.of(graph, value):
-        return lambda b, factor: _scaled(b, found, factor, value.tensor.rank)
+        if abs(graph.number_in(found.scale) or 0) > _SCALES[1]:
+            return None
+        return lambda b, factor: _scaled(graph, b, found, factor, value.tensor.rank)
     op = graph.made_by(value, "add", "sub", "mul")
     if not (op and most) or graph.users[value] > 1:
         return None
     if op.name == "graph.mul":
         x, by = sorted(op.operands, key=graph.constants.__contains__)
-        inner = _as_sum(graph, x, most - 1) if by in graph.constants else None
+        is_moderate = by in graph.constants and abs(graph.number_in(by) or 0) < _SCALES[1]
+        inner = _as_sum(graph, x, most - 1) if is_moderate else None
         return inner and (lambda b, factor: inner(b, b.graph("mul", by, factor)))
     first, second = (_as_sum(graph, x, most - 1) for x in op.operands)
     if not (first and second):
@@ -152,10 +157,13 @@ def _as_sum(graph: Graph, value: Value, most: int = _MOST_STEPS) -> _Sum | None:
     return both
 
 
-def _scaled(b: Rebuilder, x: _Integers, factor: Value, rank: int) -> _Terms:
-    factor = b.graph("mul", x.along(b, x.scale, x.axis or 0, rank), factor)
-    zeros = (x.along(b, zero, x.axis or 0, rank) for zero in x.source.operands[2:])
-    return [(x.codes(b), factor)], [b.graph("neg", b.graph("mul", z, factor)) for z in zeros]
+def _scaled(graph: Graph, b: Rebuilder, x: _Integers, factor: Value, rank: int) -> _Terms:
+    """A zero point goes first, since a large factor would magnify its product's rounding."""
+    steps = cast(b, x.codes(b), F32)
+    for zero in x.source.operands[2:]:
+        if graph.number_in(zero) != 0:
+            steps = b.graph("sub", steps, x.along(b, zero, x.axis or 0, rank))
+    return [(steps, b.graph("mul", x.along(b, x.scale, x.axis or 0, rank), factor))], []
 
 
 def _requantization(graph: Graph, op: Op) -> Match | Declined | None:
@@ -174,7 +182,7 @@ def _requantization(graph: Graph, op: Op) -> Match | Declined | None:
     if {x.tensor.element, scale.tensor.element, op["precision"] or F32} != {F32}:
         return Declined("the floats are not f32")
     if not _is_positive(graph, scale):
-        return Declined("the result's scale is not a positive literal")
+        return Declined("the result's scale is not a literal of ordinary size")
 
     def build(b: Rebuilder) -> Value:
         factor = b.graph("div", 1.0, with_shape(b, scale, ()))
@@ -183,7 +191,7 @@ def _requantization(graph: Graph, op: Op) -> Match | Declined | None:
         for constant in constants[1:]:
             steps = b.graph("add", steps, constant)
         for integers, own in reversed(codes):
-            steps = b.graph("fma", cast(b, integers, F32), own, steps)
+            steps = b.graph("fma", integers, own, steps)
         if bounded:
             limits = (b.graph("mul", limit, factor) for limit in bounded.operands[1:])
             steps = b.graph(bounded.name.removeprefix("graph."), steps, *limits, **bounded.meaning)

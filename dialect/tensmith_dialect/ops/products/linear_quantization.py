@@ -288,7 +288,7 @@ OPS = (
     Definition("graph.dequantize_linear",
                "(x - zero_point) * scale, in at least f32, with scales as graph.quantize_linear's.",
                _SCALED, _infer_dequantize, _dequantize, _GRANULARITY, form="layer",
-               promises=[exact("map")],
+               literals={1: F32}, promises=[exact("map")],
                probes=[Probe(["M N", "N", "N"], elements={0: UI8, 2: UI8})],
                decompose=_dequantize_parts, keeps_narrow=lambda op: True),
     Definition("graph.dynamic_quantize_linear",
