@@ -30,6 +30,8 @@ from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64
 
+from .panels import is_interleaved
+
 # The rows of a tile fall into too few sets of the cache where pixels are a multiple of this apart.
 _ALIASING_BYTES = 1024
 # Rows of A are packed from runs of whole vectors from here on, and then stay in L2 a block of k at
@@ -94,7 +96,12 @@ class Windows:
         is_in_order = slid == [axis for axis in slides if axis in slid]
         if not slid or not is_in_order or kernel.count(summed) == 0:
             return None
-        if kernel.count(summed) % tile.instruction.depth != 0:
+        # A strip gives whole runs, and a single row takes those only from interleaved filters.
+        run, in_runs = (
+            tile.instruction.depth,
+            is_interleaved(matrices.kernel, matrices.b, tile, "k", "n"),
+        )
+        if run > 1 and not (in_runs and kernel.count(summed) % run == 0):
             return None
         *lines, pixel = counted_by.values()
         by_pixel = replace(kernel, extents=extents, accesses=accesses).regroup(
