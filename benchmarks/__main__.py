@@ -19,7 +19,7 @@ from .nearby import NEARBY
 from .race import Workers, race
 from .report import Result, as_json, markdown
 from .science import SCIENCE
-from .suite import WORKLOADS
+from .suite import IN_BF16, WORKLOADS
 from .zoo import ARCHITECTURES, ZOO
 from .zoo.model import FOLDER_VARIABLE
 
@@ -42,6 +42,7 @@ def _chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str
 @click.option("--science", is_flag=True, help="Take the numerical programs instead.")
 @click.option("--zoo", is_flag=True, help="Take the models as users bring them instead.")
 @click.option("--architectures", is_flag=True, help="Take the cut-down architectures instead.")
+@click.option("--bf16", is_flag=True, help="Take the models with products in bf16 instead.")
 @click.option(
     "--folder",
     type=click.Path(file_okay=False, resolve_path=True),
@@ -58,6 +59,7 @@ def main(
     science: bool,
     zoo: bool,
     architectures: bool,
+    bf16: bool,
     folder: str | None,
     memory: bool,
     rounds: int,
@@ -69,13 +71,20 @@ def main(
 
     The exit status is 1 if an engine failed or gave a wrong result.
     """
-    flags = (nearby, NEARBY), (science, SCIENCE), (zoo, ZOO), (architectures, ARCHITECTURES)
+    flags = (
+        (nearby, NEARBY),
+        (science, SCIENCE),
+        (zoo, ZOO),
+        (architectures, ARCHITECTURES),
+        (bf16, IN_BF16),
+    )
     suite, *others = [suite for is_given, suite in flags if is_given] or [WORKLOADS]
     if others:
         raise click.UsageError("the options choose different suites: give one")
     if folder:
         os.environ[FOLDER_VARIABLE] = folder
-    engines = engines or (_FOR_MODELS if zoo or architectures else "*")
+    usual = ",".join(name for name, engine in ENGINES.items() if engine.in_bf16 == bf16)
+    engines = engines or (_FOR_MODELS if zoo or architectures else usual)
     workloads = [suite[name] for name in _chosen("workload", names, suite)]
     entrants = [ENGINES[name] for name in _chosen("engine", engines.split(","), ENGINES)]
     # These hold NumPy's OpenBLAS to an older kernel than it would choose.

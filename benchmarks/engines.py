@@ -33,13 +33,16 @@ class Engine:
     name: str
     form: str
     prepare: Callable[[Workload, Any, Data], Prepared]
+    in_bf16: bool = False
 
     @property
     def is_peer(self) -> bool:
         return self.form != "source"
 
 
-def _tensmith(workload: Workload, source: Any, data: Data, profile: str) -> Prepared:
+def _tensmith(
+    workload: Workload, source: Any, data: Data, profile: str, settings: tuple[str, ...] = ()
+) -> Prepared:
     program = workload.program()
     # A first compilation would import these.
     for name in ("tensmith.api", "tensmith_runtime.cpu", "platformdirs", "safetensors"):
@@ -48,8 +51,13 @@ def _tensmith(workload: Workload, source: Any, data: Data, profile: str) -> Prep
     for name in ("onnx.source", "onnx.translate") if is_model else ("text",):
         import_module(f"tensmith.frontend.{name}")
     return Prepared(
-        f"{version('tensmith')}, {profile}",
-        lambda: tensmith.compile(program, profile=profile, constants=data.constants),
+        ", ".join([version("tensmith"), profile, *settings]),
+        lambda: tensmith.compile(
+            program,
+            profile=profile,
+            settings=dict.fromkeys(settings, True),
+            constants=data.constants,
+        ),
     )
 
 
@@ -119,14 +127,18 @@ def _onnxruntime_fused(workload: Workload, kind: str, data: Data) -> Prepared:
     return Prepared(f"{onnxruntime.__version__}, after its transformer optimizer", build)
 
 
-def _openvino(workload: Workload, file: ModelFile, data: Data) -> Prepared:
+def _openvino(workload: Workload, file: ModelFile, data: Data, precision: str = "f32") -> Prepared:
     # Importing OpenVINO reports to its makers, unless this package cannot be imported.
     sys.modules["openvino_telemetry"] = None
     import openvino
 
+    if precision == "bf16" and "BF16" not in openvino.Core().get_property(
+        "CPU", "OPTIMIZATION_CAPABILITIES"
+    ):
+        raise tensmith.ResourceError("OpenVINO does not multiply bf16 on this CPU")
     path = file.path()
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # it would take bf16 where the CPU has that
+        "INFERENCE_PRECISION_HINT": precision,  # its own choice is bf16 where the CPU has that
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": int(os.environ["OMP_NUM_THREADS"]),
     }
@@ -137,7 +149,7 @@ def _openvino(workload: Workload, file: ModelFile, data: Data) -> Prepared:
             dict(zip(data.inputs, arrays, strict=True)), share_inputs=True
         ).to_tuple()
 
-    return Prepared(f"{openvino.__version__}, f32", build)
+    return Prepared(f"{openvino.__version__}, {precision}", build)
 
 
 def _torch(workload: Workload, form: Form, data: Data, compiled: bool) -> Prepared:
@@ -185,12 +197,19 @@ def _xla(workload: Workload, form: Form, data: Data) -> Prepared:
 _ENGINES = (
     Engine("tensmith", "source", partial(_tensmith, profile="approximate")),
     Engine("tensmith-default", "source", partial(_tensmith, profile="default")),
+    Engine(
+        "tensmith-bf16",
+        "source",
+        partial(_tensmith, profile="default", settings=("bf16-dots",)),
+        True,
+    ),
     Engine("numpy", "numpy", _numpy),
     Engine("scipy", "scipy", partial(_library, name="scipy")),
     Engine("ducc0", "ducc0", partial(_library, name="ducc0")),
     Engine("onnxruntime", "onnx", _onnxruntime),
     Engine("onnxruntime-fused", "transformer", _onnxruntime_fused),
     Engine("openvino", "model_file", _openvino),
+    Engine("openvino-bf16", "model_file", partial(_openvino, precision="bf16"), True),
     Engine("torch", "torch", partial(_torch, compiled=False)),
     Engine("torch-compile", "torch", partial(_torch, compiled=True)),
     Engine("xla", "jax", _xla),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,17 @@ import numpy as np
 from tensmith_dialect.types import Array
 
 from .exports import EXPORTS
-from .workload import Draw, HubFile, ModelFile, Workload, complex_normal, integers, normal
+from .workload import (
+    Check,
+    Draw,
+    HubFile,
+    ModelFile,
+    Workload,
+    complex_normal,
+    distance,
+    integers,
+    normal,
+)
 
 # NumPy fuses nothing, so its best form works in place.
 
@@ -287,3 +298,11 @@ _SUITE = (
 )
 
 WORKLOADS = {workload.name: workload for workload in _SUITE}
+
+# Both sides are held to one limit: eight roundings of bf16, in the 2-norm.
+IN_BF16 = {
+    f"{name}_bf16": replace(
+        WORKLOADS[name], name=f"{name}_bf16", target=1.2, check=Check(distance), tolerance=2.0**-5
+    )
+    for name in ("minilm_1x128", "minilm_8x512", "resnet50", "vit")
+}

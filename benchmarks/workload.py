@@ -48,6 +48,12 @@ def greatest_error(result: Array, reference: Array) -> float:
     return float(np.abs(result - reference).max() / np.abs(reference).max())
 
 
+def distance(result: Array, reference: Array) -> float:
+    """In the 2-norm, over the reference's."""
+    wide = reference.astype(np.float64)
+    return float(np.linalg.norm(result - wide) / np.linalg.norm(wide))
+
+
 @dataclass(frozen=True)
 class Check:
     """How a result's error is measured, and what the reference is called."""

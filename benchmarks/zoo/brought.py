@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workload import HubFile, integers, normal
+from benchmarks.workload import HubFile, distance, integers, normal
 from tensmith_dialect.types import Array
 
 from .architectures import untrained
-from .model import Model, Writer, distance, model
+from .model import Model, Writer, model
 from .tracing import calibrated, image, step, text, trace, trace_step
 
 _BATCH, _ANY_IMAGE = {0: "N"}, {0: "N", 2: "H", 3: "W"}

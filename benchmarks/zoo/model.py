@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-import numpy as np
-
 from benchmarks.engines import onnxruntime_session
 from benchmarks.exports import export_folder, written
-from benchmarks.workload import Check, Draw, Workload
+from benchmarks.workload import Check, Draw, Workload, distance
 from tensmith_dialect.types import Array
 
 Writer: TypeAlias = Callable[[Path], None]
@@ -40,12 +38,6 @@ class Model(Workload):
     def reference(self) -> list[Array]:
         inputs = self.draw().inputs
         return self.to_check(onnxruntime_session(str(self.path()), (*inputs,), 1)(*inputs.values()))
-
-
-def distance(result: Array, reference: Array) -> float:
-    """In the 2-norm, over the reference's."""
-    wide = reference.astype(np.float64)
-    return float(np.linalg.norm(result - wide) / np.linalg.norm(wide))
 
 
 def model(

@@ -18,6 +18,7 @@ from .capsules.profiles import resolve_settings
 from .capsules.providers import registry_with
 from .capsules.registry import CapsuleModule, Registry
 from .targets import Target, target_named
+from .targets.dot_instructions import bf16_dot
 
 __all__ = ["DEVICES", "Options"]
 
@@ -60,7 +61,8 @@ class Options:
         device, capability = (target.device, target.capability) if target else (HOST, 0)
         settings = resolve_settings(self.profile, self.settings)
         choices = (self.provider, self.assurance, self.fallback, self.profile)
-        return Policy(device, *choices, settings, capability)
+        dot = bf16_dot(self.target) if settings["bf16-dots"] == "on" else ""
+        return Policy(device, *choices, settings, capability, dot)
 
     @cached_property
     def registry(self) -> Registry:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from .fuse.fusion import fuse
 from .fuse.loops.fusion import fuse_loops
 from .fuse.siblings import fuse_siblings
+from .graph.decompose.bf16_operands import explain_bf16, round_operands
 from .graph.decompose.expansion import (
     decompose,
     expand_layers,
@@ -52,12 +53,14 @@ _SIMPLIFYING = tuple(map(Step, (fold, canonicalize, hoist_invariants, cse, dce))
 REWRITTEN = (*FRONT, *_SIMPLIFYING, Step(rewrite))
 PLANNED = (*REWRITTEN, Step(select_capsules), Step(group_kernels))
 _FUSING = (
+    explain_bf16,
     push_down_slices,
     widen,
     split_complex,
     expand_transforms,
     expand_searches,
     expand_layers,
+    round_operands,
     channels_last,
     pack_weights,
     store_narrow,

@@ -19,7 +19,7 @@ from .types import Array, DType
 
 # The orders of summation, which docs/numerics.md describes.
 Order: TypeAlias = Literal[
-    "none", "lanes", "blocks", "prefix", "stages", "tiles", "groups", "unspecified"
+    "none", "lanes", "blocks", "prefix", "stages", "tiles", "pairs", "groups", "unspecified"
 ]
 
 
@@ -96,11 +96,12 @@ class ErrorModel:
     unit: float
     tiny: float  # the least positive number
     huge: float
-    # On tensor cores: those three of the format that they multiply in, whether the operands are
+    # With an instruction: those three of the format that it multiplies, whether the operands are
     # rounded to it, and the keys in a block of online softmax.
     multiplied: tuple[float, float, float] | None = None
     rounds_operands: bool = False
     key_block: int = 256
+    flushes: bool = False  # subnormal operands and sums to 0
 
     @property
     def is_double(self) -> bool:
@@ -121,6 +122,8 @@ class ErrorModel:
             chain = min(length, min(length, 4096) / 32 + 6 + math.log2(length / 4096 + 1) + 1)
         elif self.order == "blocks":
             chain = min(length, 256) + length / 256
+        elif self.order == "pairs":  # rounding to odd doubles each error
+            chain = 2 * min(length, 512) + length / 512
         elif self.order == "tiles":  # terms are aligned and truncated, which doubles each error
             chain = 2 * length + 2
         return chain + length * self.is_double  # there the reference's own sum errs as much again
@@ -140,9 +143,15 @@ class ErrorModel:
         """For sums of `length` products of the first two operands, and any bias."""
         reach = self.on_magnitudes()
         allowed = (self.summing(length) + 2) * self.unit * reach + length * self.tiny
-        if self.multiplied and self.rounds_operands:
-            allowed = allowed + self._rounded_operands(*self.multiplied)
+        if self.multiplied and (self.rounds_operands or self.flushes):
+            unit, tiny, huge = self.multiplied
+            allowed = allowed + self._rounded_operands(unit * self.rounds_operands, tiny, huge)
+            allowed = allowed + 2 * length * tiny * self.flushes
         return self.unless_overflow(allowed, reach)
+
+    def rounds_to_infinity(self, x: Array) -> Array:
+        huge = self.multiplied[2] if self.multiplied and self.rounds_operands else np.inf
+        return np.asarray(finite_magnitude(x) > huge)
 
     def _rounded_operands(self, unit: float, tiny: float, huge: float) -> Array:
         """One may overflow, or become 0 beside an infinity. What it enters is not judged."""

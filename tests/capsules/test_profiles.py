@@ -12,6 +12,7 @@ SETTINGS = [
     "integer-dots",
     "accuracy-level",
     *ALGEBRA,
+    "bf16-dots",
     "tensor-cores",
 ]
 
@@ -31,7 +32,8 @@ def test_each_profile_has_its_settings():
         "accuracy-level": "on",
         "tensor-cores": "half",
     }
-    assert licensed("approximate") == dict.fromkeys(SETTINGS, "on") | {"tensor-cores": "tf32"}
+    on = dict.fromkeys((name for name in SETTINGS if name != "bf16-dots"), "on")
+    assert licensed("approximate") == on | {"tensor-cores": "tf32"}
 
 
 def test_a_setting_changes_on_top_of_a_profile():

@@ -14,8 +14,8 @@ def llvm_of(module, target="x86-64-v3"):
     return source_of(lower_module(module, options), options.target)
 
 
-def assembly(text, target):
-    options = Options(machine=target)
+def assembly(text, target, **given):
+    options = Options(machine=target, **given)
     ir = source_of(lower_module(tensmith.parse(text), options), options.target)
     return generate(ir, options.target, assembly=True).decode()
 

@@ -24,6 +24,7 @@ from tensmith.options import Options
 from tensmith.passes.discardable import CAPSULE, nodes_of
 from tensmith.passes.manager import Step, run_pipeline, run_steps
 from tensmith.pipeline import FRONT, PIPELINE, PLANNED
+from tensmith.plan.planner import audit_rows
 from tensmith.report.plan import remarks_in
 from tensmith_dialect.interpreter import Launcher
 from tensmith_dialect.ir import Module, Op
@@ -136,7 +137,10 @@ class _Checker:
             )
 
     def check(self, module: Module, steps: int | None, known: Mapping[str, int]) -> None:
-        options, near = self.options, tolerance(run_pipeline(module, PLANNED, self.options))
+        options, near = (
+            self.options,
+            tolerance(run_pipeline(module, PLANNED, self.options), self.options),
+        )
         short = module if steps is None else shortened(module, steps, known)
         # Launches that were written by hand are interpreted before their code runs.
         baselines = [self.judged(short, near)]
@@ -266,10 +270,12 @@ class _Checker:
         return self.after_fusion(finding, run) if finding.stage == "lower" else finding
 
 
-def tolerance(planned: Module) -> float:
+def tolerance(planned: Module, options: Options) -> float:
     """The share of the largest result by which two that need not have the same bits may differ."""
     ops = [op for function in planned.functions.values() for op in function.body.walk()]
     used = {op.name for op in ops} | {element_in(x.type).name for op in ops for x in op.results}
+    rows = audit_rows(planned, options.registry)
+    used |= {"bf16" for row in rows if row.capsule.needs_bf16_dots}
     return max(_NEAR_IN.get(name, _NEAR) for name in used)
 
 

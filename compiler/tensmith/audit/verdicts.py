@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.capsules.capsule import Numerics
+from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith.targets.matrix_instructions import BY_NAME, KEY_BLOCK
 from tensmith_dialect.attributes import substitute_in
 from tensmith_dialect.definition import Concrete, Definition
@@ -20,6 +21,9 @@ from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import F32, F64, NARROW, Array, TensorType, element_of
 
 from .complex_bounds import formula_errors, real_problems
+
+# The unit roundoff, the least normal number and the greatest.
+_NORMAL_BF16 = 2.0**-8, 2.0**-126, (2 - 2.0**-7) * 2.0**127
 
 
 @dataclass(frozen=True)
@@ -148,9 +152,12 @@ class Claim:
         # The largest float and infinity are one step apart.
         expected, wide = np.clip(widen(y), -huge, huge), [*map(widen, inputs)]
         model = ErrorModel(self.attributes, wide, expected, reference, *stated, unit, tiny, huge)
+        if self.numerics.instruction in BF16_DOTS:
+            rounds = y.dtype.name != "bfloat16"
+            return replace(model, multiplied=_NORMAL_BF16, rounds_operands=rounds, flushes=True)
         if not (used := BY_NAME.get(self.numerics.instruction)):
             return model
-        rounds = used.format != used.operand.name
+        rounds = y.dtype == np.float32
         return replace(model, multiplied=used.limits, rounds_operands=rounds, key_block=KEY_BLOCK)
 
     def _errors(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypeAlias
 
+from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith.targets.matrix_instructions import BY_NAME
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.limits import MAX_RANK
@@ -24,6 +25,7 @@ ORDERS = {
     "prefix": "prefix tiles of 32",
     "stages": "stages of butterflies",
     "tiles": "tensor cores",
+    "pairs": "bf16 pairs, blocks of 512",
     "groups": "8-bit groups, FMA chain",
     "unspecified": "any order",
 }
@@ -71,12 +73,12 @@ class Numerics:
     special_values: bool = True
     # Whether the bits are the same on every machine and in every batch, as `reproducible` needs.
     portable: bool = False
-    instruction: str = ""  # of the tensor cores, if they multiply its operands
+    instruction: str = ""  # that multiplies its operands, unless that is an FMA
 
     def __post_init__(self) -> None:
         check_choice("order", self.order, list(ORDERS))
         check_choice("accumulator", self.accumulator, ("operands", *ELEMENTS))
-        check_choice("matrix instruction", self.instruction, ("", *BY_NAME))
+        check_choice("matrix instruction", self.instruction, ("", *BY_NAME, *BF16_DOTS))
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,13 @@ class Capsule:
     def key(self) -> str:
         """What names it in the IR and in a plan."""
         return f"{self.provider}/{self.device}/{self.operation}/{self.name}"
+
+    @property
+    def needs_bf16_dots(self) -> bool:
+        """Whether its instruction takes bf16, for operands in f32 too."""
+        name = self.numerics.instruction
+        is_bf16 = name in BF16_DOTS or (name in BY_NAME and BY_NAME[name].format == "bf16")
+        return is_bf16 and "f32" in self.elements
 
     def refusal(self, operands: Sequence[TensorType], results: Sequence[TensorType]) -> str | None:
         """Why it cannot take these tensors, if it cannot."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith.targets.matrix_instructions import BY_NAME, matrix_instruction
 from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.support.arguments import check_choice, check_type
+from tensmith_dialect.types import BF16
 from tensmith_runtime.devices import HOST
 
 from .capsule import GENERATED, ONNX_RUNTIME, REFERENCE, Capsule
@@ -26,6 +28,7 @@ class Policy:
     profile: str = "default"
     settings: Mapping[str, str] = field(default_factory=dict)
     capability: int = 0  # of a GPU, such as 80
+    bf16_dot: str = ""  # a CPU's instruction, where the setting asks for one
 
     def __post_init__(self) -> None:
         check_choice("assurance", self.assurance, ASSURANCES)
@@ -41,6 +44,18 @@ class Policy:
     def named(self) -> str:
         """The provider that it prefers or insists on, or nothing."""
         return self.provider.partition(":")[2]
+
+    @property
+    def against_bf16_dots(self) -> str | None:
+        """Why no product takes bf16 operands under the setting of that name, if none does."""
+        if self.settings.get("bf16-dots", "off") == "off":
+            return f"bf16-dots is off under the profile '{self.profile}'"
+        if not self.capability:
+            return None if self.bf16_dot else "the target has no instruction that multiplies bf16"
+        setting = self.settings.get("tensor-cores", "off")
+        if matrix_instruction(BF16, setting, self.capability).on_tensor_cores:
+            return None
+        return f"with tensor-cores={setting} on sm_{self.capability}, nothing multiplies bf16"
 
     def check_provider(self, registry: Registry) -> None:
         known = sorted({capsule.provider for capsule in registry.capsules.values()})
@@ -65,7 +80,11 @@ class Policy:
             return f"it is trusted-external, and the assurance is '{self.assurance}'"
         if self.profile == "reproducible" and not capsule.numerics.portable:
             return "its bits differ between machines or batches, which 'reproducible' forbids"
-        if name := capsule.numerics.instruction:
+        if capsule.needs_bf16_dots and self.against_bf16_dots:
+            return self.against_bf16_dots
+        if (name := capsule.numerics.instruction) in BF16_DOTS:
+            return None if name == self.bf16_dot else f"the target has no {name}"
+        if name:
             operand, setting = BY_NAME[name].operand, self.settings.get("tensor-cores", "off")
             if (best := matrix_instruction(operand, setting, self.capability).name) != name:
                 return (

@@ -21,6 +21,7 @@ SETTINGS: Mapping[str, tuple[tuple[str, ...], str, str]] = {
     "contraction": (_SWITCH, "off", "on"),
     "reassociation": (_SWITCH, "off", "on"),
     "reciprocals": (_SWITCH, "off", "on"),
+    "bf16-dots": (_SWITCH, "off", "off"),
     "tensor-cores": (("off", "half", "tf32"), "half", "tf32"),
 }
 _ALGEBRA = ("contraction", "reassociation", "reciprocals")  # what `fp-algebra` sets at once

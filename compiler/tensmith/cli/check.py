@@ -135,7 +135,7 @@ def _compare_with_mlir(program: Program, job: Job, inputs: Mapping[str, Any]) ->
     """The program goes first: it refuses a bad index, where MLIR's code would abort."""
     got = results_of(program, [x.copy() for x in inputs.values()])
     expected = run_in_mlir(export(job.module, job.options), inputs, job.options.constants)
-    near = tolerance(run_pipeline(job.module, PLANNED, job.options))
+    near = tolerance(run_pipeline(job.module, PLANNED, job.options), job.options)
     for output, ours, theirs in zip(program.outputs, got, expected, strict=True):
         if output.type.element.part.is_float and ours.shape == theirs.shape:
             verdict = nearness(ours, theirs, licensed=False, near=near)

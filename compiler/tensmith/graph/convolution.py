@@ -140,6 +140,8 @@ def _against_winograd(conv: Op, window: Window, policy: Policy) -> str | None:
         return "the channels are in groups, which share no transformed input"
     if matrix_instruction(F32, policy.settings["tensor-cores"], policy.capability).on_tensor_cores:
         return "the direct form runs on tensor cores, which gain more than it saves"
+    if not policy.against_bf16_dots and (policy.capability or _tile_for(conv) == 2):
+        return "the direct form multiplies bf16, which gains more than it saves"
     return None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.analysis.constants import ops_run_once
@@ -21,6 +21,7 @@ from tensmith_dialect.ops.flow import names_bound_by
 from tensmith_dialect.verifier import size_names_in, verify_function
 from tensmith_runtime.devices import HOST
 
+from .bf16_dots import against_bf16
 from .numbering import number_nodes
 
 
@@ -63,6 +64,7 @@ def capsule_for(op: Op, policy: Policy, registry: Registry) -> Capsule | list[st
         candidates = [_capsule_named(op[CAPSULE], registry, op.location)]
     else:
         offered = registry.by_operation.get(operation_of(op).name, ())
+        offered = [x for x in offered if not (x.needs_bf16_dots and against_bf16(op))]
         candidates = sorted(offered, key=lambda capsule: policy.rank(capsule.provider))
     reasons = []
     for capsule in candidates:
@@ -172,6 +174,13 @@ def _row(nodes: tuple[int, ...], op: Op, attribute: str, registry: Registry) -> 
 def audit_rows(module: Module, registry: Registry) -> list[Row]:
     audits = (op for op in module.entry.ops if op.name == AUDIT)
     return [_row(op["nodes"], op, "capsule", registry) for op in audits]
+
+
+def stated_instructions(module: Module, registry: Registry) -> Callable[[Op], str | None]:
+    """Gives the instruction of the capsule that an op is a part of, if that names one."""
+    rows = (row for row in audit_rows(module, registry) if row.capsule.numerics.instruction)
+    names = {node: row.capsule.numerics.instruction for row in rows for node in row.nodes}
+    return lambda op: next((names[node] for node in nodes_of(op) if node in names), None)
 
 
 def check_contracts(module: Module, options: Options) -> None:

@@ -12,7 +12,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I8, I16, I32, UI8, DType
+from tensmith_dialect.types import BF16, F32, I8, I16, I32, UI8, DType
 
 from .description import Target
 
@@ -30,6 +30,8 @@ class DotInstruction:
     is_symmetric: bool = False  # its left operand must not be -128
     # If not 0, it sums in the 16-bit halves of a lane, which hold so many steps of k.
     span: int = 0
+    # How it rounds, if that is not as FMAs do. Then only a capsule can choose it.
+    rounding: str = ""
 
     def takes(self, left: DType, right: DType) -> bool:
         """Whether its operands hold every value of these types."""
@@ -51,12 +53,36 @@ DOT_INSTRUCTIONS = (
     DotInstruction("udot", UI8, UI8, I32, 4, ("dotprod",)),
     DotInstruction("vpdpbusd", UI8, I8, I32, 4, ("avx512vnni", "avxvnni")),
     DotInstruction("pmaddwd", I16, I16, I32, 2, ("sse4.2",)),
+    DotInstruction("bfmmla", BF16, BF16, F32, 4, ("bf16",), rows=2, rounding="odd"),
+    DotInstruction("bfdot", BF16, BF16, F32, 2, ("bf16",), rounding="odd"),
+    DotInstruction("vdpbf16ps", BF16, BF16, F32, 2, ("avx512bf16",), rounding="nearest"),
 )
+# Those that a capsule names. `bfmmla` has the bits of `bfdot`, and takes its place where it fits.
+BF16_DOTS = {each.name: each for each in DOT_INSTRUCTIONS if each.rounding and each.rows == 1}
+
+
+def bf16_dot(target: Target) -> str:
+    """The name of the one that the target has, or nothing."""
+    return next((x.name for x in BF16_DOTS.values() if {*x.features} & {*target.requires}), "")
+
+
+def stated_instruction(name: str | None, depth: Size) -> DotInstruction | None:
+    """The fastest one with the bits of that one, if it is among `BF16_DOTS`."""
+    if (stated := BF16_DOTS.get(name or "")) is None:
+        return None
+    alike = (each for each in DOT_INSTRUCTIONS if each.rounding == stated.rounding)
+    return next((each for each in alike if sizes.divide(depth, each.depth)[1] == 0), stated)
 
 
 def multiply_add(element: DType) -> DotInstruction:
     """What serves where no other does. Narrower operands are widened for it."""
     return DotInstruction("fma" if element.is_float else "mul", element, element, element)
+
+
+def in_one_row(instruction: DotInstruction) -> DotInstruction:
+    """The simplest one with the same bits."""
+    alike = (each for each in BF16_DOTS.values() if each.rounding == instruction.rounding)
+    return next(alike, multiply_add(instruction.accumulator))
 
 
 def dot_instruction(
@@ -67,7 +93,7 @@ def dot_instruction(
         each
         for listed in DOT_INSTRUCTIONS
         if listed.accumulator is accumulator and sizes.divide(depth, listed.depth)[1] == 0
-        if not set(listed.features).isdisjoint(target.requires)
+        if not listed.rounding and not set(listed.features).isdisjoint(target.requires)
         for each in (listed, listed.turned)
         if each.takes(left, right)
     )
@@ -88,7 +114,12 @@ def code_instruction(target: Target, codes: DType, largest: int) -> DotInstructi
     return replace(portable, name="pmaddubsw", span=4 << words.bit_length() - 1)
 
 
-def instruction_for(target: Target, left: Value, right: Value, depth: Size) -> DotInstruction:
-    """A product states its operands' types by casting them to its accumulator's."""
+def instruction_for(
+    target: Target, left: Value, right: Value, depth: Size, stated: str | None = None
+) -> DotInstruction:
+    """A product states its operands' types by casting them to its accumulator's. Its capsule may
+    have `stated` an instruction."""
+    if left.tensor.element is F32 and (instruction := stated_instruction(stated, depth)):
+        return instruction
     own = ((narrow_source(x) or x).tensor.element for x in (left, right))
     return dot_instruction(target, next(own), next(own), left.tensor.element, depth)

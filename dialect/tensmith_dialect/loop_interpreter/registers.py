@@ -16,6 +16,8 @@ from tensmith_dialect.ops.elementwise.pointwise import COMPARISONS
 from tensmith_dialect.ops.loop import tile_words
 from tensmith_dialect.types import I1, Array, element_in, lanes_in
 
+from .bf16_dots import dot_bf16
+
 
 def as_type(x: Array, dtype: type | np.dtype[np.generic]) -> Array:
     """Each row's bytes as other elements."""
@@ -106,4 +108,10 @@ def compute(op: Op, *operands: Array) -> Array:
                 return np.asarray(sums + _dot(a, b, *types))
             places = (tile_words(lanes, half) for half in range(2))
             return np.asarray(sums + sum(_dot(a[:, x], b[:, y], *types) for x, y in places))
+        case "loop.dot_bf16", [a, b, sums]:
+            if not op["tiles"]:
+                return dot_bf16(a, b, sums, op["rounding"])
+            for rows, columns in (tile_words(lanes, half) for half in range(2)):
+                sums = dot_bf16(a[:, rows], b[:, columns], sums, op["rounding"])
+            return sums
     raise NotImplementedError(op.name)

@@ -242,7 +242,7 @@ OPS = (
                ("value",), _infer_scan, attributes={**SCANNING, "axes": STRINGS}),
     Definition("kernel.contract",
                "Sums a * b over axes: a chain of FMAs in each block, and the blocks in order. "
-               "With an `instruction`, a GPU's tensor cores do it in their own way. "
+               "With an `instruction`, tensor cores or a CPU's bf16 dots do it in their own way. "
                "With `pairs`, it multiplies as loop.dot_pairs does.",
                ("a", "b"), _infer_contract,
                attributes={**_PRODUCT, "pairs": BOOL.optional(False)}),

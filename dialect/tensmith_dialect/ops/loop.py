@@ -43,6 +43,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Function
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import (
+    F32,
     I1,
     I32,
     I64,
@@ -134,8 +135,16 @@ def _infer_dot(site: Site) -> Type:
     return type
 
 
+def _infer_dot_bf16(site: Site) -> Type:
+    words, sums = same(site.types[:2]), register(site.types[2])
+    expect(element_in(sums) is F32, "it adds to f32")
+    expect(words == with_lanes(I32, lanes_in(sums)), "it takes a pair in an i32 for each sum")
+    expect(not site.attributes.get("tiles") or lanes_in(sums) % 4 == 0, "a tile takes four lanes")
+    return sums
+
+
 def tile_words(lanes: int, half: int) -> tuple[list[int], list[int]]:
-    """For each sum of a `loop.dot` in tiles: the lanes of a and b with one half of its bytes."""
+    """For each sum of a dot product in tiles: the lanes of a and b with one half of its terms."""
     rows = [at // 2 * 2 + half for at in range(lanes)]
     return rows, [at // 4 * 4 + at % 2 * 2 + half for at in range(lanes)]
 
@@ -316,6 +325,12 @@ OPS = (
     op("dot_halves", "a b sums",
         "Adds two products of a's and b's bytes to each 16-bit half of an i32, where they wrap. "
         "Those of a are from 0 to 127, and those of b are signed.", _infer_dot),
+    op("dot_bf16", "a b sums",
+        "Adds the two products of a's and b's bf16 halves to each f32, and flushes subnormal "
+        "operands and sums to 0. With `nearest` it is two FMAs, the high halves first, as on x86. "
+        "With `odd` it rounds each product, their sum and the total to odd, as on Arm. `tiles` is "
+        "as in loop.dot, and takes a row's two words in order.",
+        _infer_dot_bf16, rounding=choice("nearest", "odd"), tiles=BOOL.optional(False)),
     op("compare", "a b", "As graph.compare.",
         lambda site: with_lanes(I1, lanes_in(same(site.types))), kind=choice(*COMPARISONS)),
     op("select", "condition a b", "a where the condition holds, else b.", _infer_select,

@@ -11,7 +11,7 @@ from tensmith.backends.cuda.capsules import MODULE as PTX
 from tensmith.capsules.operations import OPERATIONS
 from tensmith.options import Options
 from tensmith.targets.matrix_instructions import BY_NAME, matrix_instruction
-from tensmith_dialect.types import BF16, F16, F32, F64, I8
+from tensmith_dialect.types import BF16, ELEMENTS, F16, F32, F64, I8
 from tests.recipes.gpu_programs import attention, inputs_of, matmul, scheduled, simulated, workload
 from tests.support.bits import assert_same_bits
 
@@ -109,9 +109,10 @@ def test_capsules_keep_their_bounds(capsule, device, request, monkeypatch):
         probe = operation.definition.probes[-1 if capsule.operation == "attend" else 0]
         one = replace(operation.definition, probes=[probe._replace(runs=probe.runs[-1:])])
         monkeypatch.setitem(OPERATIONS, operation.name, replace(operation, definition=one))
-    instruction = BY_NAME[capsule.name]
-    options = Options(machine=f"sm_{instruction.capability}", settings={"tensor-cores": "tf32"})
-    entry = certify(capsule, [instruction.operand], options, device)
+    instruction = BY_NAME[capsule.numerics.instruction]
+    settings = {"tensor-cores": "tf32", "bf16-dots": capsule.needs_bf16_dots}
+    options = Options(machine=f"sm_{instruction.capability}", settings=settings)
+    entry = certify(capsule, [ELEMENTS[capsule.elements[0]]], options, device)
     assert entry["holds"], entry["elements"]
 
 

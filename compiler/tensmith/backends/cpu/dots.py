@@ -1,4 +1,4 @@
-"""`loop.dot` as the target's instruction where it has one that fits."""
+"""`loop.dot` and `loop.dot_bf16` as the target's instruction where it has one that fits."""
 
 from __future__ import annotations
 
@@ -35,6 +35,24 @@ def native_instruction(op: Op, target: Cpu) -> str | None:
     # A pair of products has to fit in 16 bits.
     is_small = (a, b) in (("small", None), ("small", "signed"), ("signed", None))
     return "pmaddubsw" if is_x86 and is_small and not tiles else None
+
+
+def bf16_intrinsic(op: Op, target: Cpu) -> str | None:
+    bits = 32 * lanes_in(op.result.type)
+    if op["rounding"] == "nearest":
+        fits = "avx512bf16" in target.requires and bits in _PAIRS and not op["tiles"]
+        return f"x86.avx512bf16.dpbf16ps.{bits}" if fits else None
+    if "bf16" not in target.requires or bits != 128:
+        return None
+    return "aarch64.neon.bfmmla" if op["tiles"] else "aarch64.neon.bfdot.v4f32.v8bf16"
+
+
+def native_dot_bf16(body: Body, op: Op, operands: Sequence[str], target: Cpu) -> str:
+    (*words, sums), floats = operands, llvm_type(op.result.type)
+    old, new = llvm_type(op.operands[0].type), f"<{2 * lanes_in(op.result.type)} x bfloat>"
+    pairs = [(new, body.value(f"bitcast {old} {x} to {new}")) for x in words]
+    name = f"llvm.{bf16_intrinsic(op, target)}"
+    return body.value(body.call(floats, name, (floats, sums), *pairs))
 
 
 def native_dot(body: Body, op: Op, operands: Sequence[str], target: Cpu) -> str:

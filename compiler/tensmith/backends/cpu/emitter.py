@@ -12,7 +12,7 @@ from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.types import I32, PointerType
 from tensmith_runtime.executable import ALIGNMENT
 
-from .dots import native_dot
+from .dots import native_dot, native_dot_bf16
 
 _STACK_ALIGNMENT = 16  # what every ABI gives
 _RARELY = 1 << 16
@@ -55,6 +55,8 @@ class CpuEmitter(FunctionEmitter):
                 return [body.value(f'call i32 asm "", "=r,0"(i32 {operands[0]}) memory(none)')]
             case "loop.dot" | "loop.dot_halves":
                 return [native_dot(body, op, operands, self.target)]
+            case "loop.dot_bf16":
+                return [native_dot_bf16(body, op, operands, self.target)]
             case "loop.prefetch":
                 hints = int(op["write"]), {1: 3, 2: 2}.get(op["level"], 1), 1
                 arguments = ("ptr", operands[0]), *(("i32", str(hint)) for hint in hints)

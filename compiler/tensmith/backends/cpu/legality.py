@@ -20,7 +20,7 @@ from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import F16, F32, BufferType, DType, element_in
 from tensmith_runtime.executable import ALIGNMENT
 
-from .dots import native_instruction
+from .dots import bf16_intrinsic, native_instruction
 
 # LLVM's loop strength reduction takes more than quadratic time in a loop's addresses, and was a
 # third of its time for a model. So it is shown one pointer in place of this many or more that
@@ -33,6 +33,8 @@ _FEWEST_LANES = 8  # in a part of a vector that is too wide for one AVX-512 regi
 def _is_native(op: Op, target: Cpu) -> bool:
     if op.name in ("loop.dot", "loop.dot_halves"):
         return native_instruction(op, target) is not None
+    if op.name == "loop.dot_bf16":
+        return bf16_intrinsic(op, target) is not None
     # Without the instruction, LLVM would call a helper that the process lacks.
     return target.converts_f16 and F16 in (element_in(x.type) for x in (*op.operands, op.result))
 

@@ -12,6 +12,8 @@ from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import tile_words
 from tensmith_dialect.types import BF16, F32, I16, I32, NARROW, UI16, UI32, element_in, with_lanes
 
+from .bf16_dots import dot_bf16
+
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 # f32's exponent bias less f16's, and the least normal f16, both as an f32's bits.
 _REBIAS, _LEAST_NORMAL = 112 << 23, 113 << 23
@@ -20,7 +22,7 @@ _HALF = 0x3F000000  # 0.5, whose last place is the least subnormal f16
 
 def has_expansion(op: Op) -> bool:
     if op.name != "loop.convert":
-        return op.name in ("loop.dot", "loop.dot_halves", "loop.dot_pairs")
+        return op.name in ("loop.dot", "loop.dot_bf16", "loop.dot_halves", "loop.dot_pairs")
     old, new = element_in(op.operands[0].type), element_in(op.result.type)
     if (is_narrow := old in NARROW or new in NARROW) and F32 not in (old, new):
         raise CompileError("f16 and bf16 convert only to and from f32")
@@ -30,6 +32,8 @@ def has_expansion(op: Op) -> bool:
 def expanded(op: Op, operands: Sequence[Var]) -> Var:
     if op.name == "loop.dot_pairs":
         return _dot_pairs(*operands)
+    if op.name == "loop.dot_bf16":
+        return dot_bf16(op, *operands)
     if op.name == "loop.dot":
         return _dot(op, *operands)
     if op.name == "loop.dot_halves":

@@ -3,13 +3,15 @@ so they make the same promises, on evidence of their own."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from tensmith.capsules.capsule import ANY_SHAPES, GENERATED, Capsule, Contract, Evidence, Numerics
 from tensmith.capsules.operations import OPERATIONS, Operation
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS
 
+# The operations that a matrix instruction can serve.
+PRODUCTS = ("matmul", "conv", "conv_transpose", "attend", "einsum")
 SIZES_GUARDED = Contract(
     "shape",
     "The sizes meet the op's shape rule.",
@@ -75,6 +77,26 @@ def _capsule(operation: Operation, device: str, tests: Mapping[str, str]) -> Cap
         contracts,
         ANY_SHAPES,
     )
+
+
+def product_capsule(
+    name: str,
+    operation: str,
+    device: str,
+    elements: Sequence[str],
+    numerics: Numerics,
+    tests: str,
+    where: str = "",
+) -> Capsule:
+    """One whose instruction promises a bound and no portable bits. `tests` has its evidence."""
+    claims = {
+        f"Results lie within the bound{where}.": "test_capsules_keep_their_bounds",
+        "The bits are the same under every schedule.": "test_schedules_change_no_bit",
+    }
+    tested = (_tested("value", claim, f"{tests}::{test}") for claim, test in claims.items())
+    taken = (*elements, *["i1"] * (operation == "attend"))
+    contracts = (SIZES_GUARDED, CONTIGUOUS, *tested)
+    return Capsule(name, operation, GENERATED, device, taken, "checked", numerics, contracts)
 
 
 def generated_capsules(device: str, same_bits: Mapping[str, str]) -> list[Capsule]:

@@ -21,7 +21,7 @@ from tensmith_dialect.ops.movement.views import VIEWS
 from tensmith_dialect.types import F32, NARROW, TensorType
 
 # Every element of their result is one of their first operand's, or a zero.
-_COPIES = (*VIEWS, "graph.materialize", "graph.gather", "graph.pad")
+COPIES = (*VIEWS, "graph.materialize", "graph.gather", "graph.pad")
 
 
 def needs_f32(op: Op) -> bool:
@@ -50,7 +50,7 @@ def store_narrow(module: Module, options: Options) -> Module:
 
 
 def _cast_last(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-    if op.name not in _COPIES or (op.name == "graph.pad" and len(operands) > 1):
+    if op.name not in COPIES or (op.name == "graph.pad" and len(operands) > 1):
         return None
     (wide, *rest), source = operands, narrow_source(operands[0])
     if source is None or wide.op is None:

@@ -19,6 +19,7 @@ from tensmith.graph.convolution import pools_directly
 from tensmith.options import Options
 from tensmith.passes.discardable import ALGORITHM, CHANNELS_LAST
 from tensmith.passes.manager import define_pass
+from tensmith.plan.planner import stated_instructions
 from tensmith.targets import Target
 from tensmith.targets.dot_instructions import instruction_for
 from tensmith.targets.register_tiles import register_tile
@@ -39,6 +40,7 @@ def channels_last(module: Module, options: Options) -> Module:
     layouts = Layouts(module.entry, options.target)
     if not layouts.ends:
         return module
+    instruction_of = stated_instructions(module, options.registry)
 
     def converted(b: Builder, old: Value) -> Value:
         window = layouts.stored_last[old]
@@ -60,7 +62,9 @@ def channels_last(module: Module, options: Options) -> Module:
         if choice := layouts.choices.get(op):
             stated[ALGORITHM] = choice.channels_first if op in layouts.first else choice.algorithm
             if op not in layouts.first and not _is_laid_out(given[1]):
-                given[1] = _through_matrices(b, given[0], given[1], choice.matrices, options.target)
+                given[1] = _through_matrices(
+                    b, given[0], given[1], choice.matrices, options.target, instruction_of(op)
+                )
         results = b.keep(op, given, **{x: stated[x] for x in stated if x not in op.attributes})
         is_stored = not layouts.stored_first.isdisjoint(op.results)
         return [_with_channels_first(b, *results)] if is_stored else results
@@ -90,7 +94,7 @@ def _through_channels_last(b: Builder, x: Value, groups: int) -> Value:
 
 
 def _through_matrices(
-    b: Builder, image: Value, filters: Value, groups: int, target: Target
+    b: Builder, image: Value, filters: Value, groups: int, target: Target, stated: str | None
 ) -> Value:
     """For each group a matrix, with a column for each filter and its rows in the sum's order."""
     type, groups_or_one = filters.tensor, max(groups, 1)
@@ -103,7 +107,7 @@ def _through_matrices(
     )
     x = moved(b, x, 1, 2)
     if groups and target.packs_panels and count != 1:
-        instruction = instruction_for(target, image, filters, x.tensor.shape[1])
+        instruction = instruction_for(target, image, filters, x.tensor.shape[1], stated)
         width = register_tile(target, instruction, count // groups).columns
         x = through_panels(b, x, width, instruction.depth)
     else:

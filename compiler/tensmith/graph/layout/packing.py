@@ -13,6 +13,7 @@ from tensmith.analysis.constants import compact_constants, constant_values, dequ
 from tensmith.options import Options
 from tensmith.passes.discardable import SCHEDULE, is_external, nodes_of, rewrite_generated
 from tensmith.passes.manager import define_pass
+from tensmith.plan.planner import stated_instructions
 from tensmith.targets.dot_instructions import instruction_for
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
@@ -46,6 +47,8 @@ def pack_weights(module: Module, options: Options) -> Module:
     compact, parents = compact_constants(module.entry) & weights, module.entry.parents()
     statements = (op for op in module.entry.ops if op.name == SCHEDULE)
     stated = {node: op["settings"] for op in statements for node in op["nodes"]}
+
+    instruction_of = stated_instructions(module, options.registry)
 
     def panel_width(op: Op) -> int:
         """That of the node's own register tile. A setting that is no width is refused later."""
@@ -102,7 +105,8 @@ def pack_weights(module: Module, options: Options) -> Module:
             return b.graph("winograd", x, b.graph("materialize", weight), **op.meaning)
         if not target.packs_panels or (op.name == "graph.matmul" and type.shape[-1] == 1):
             return None  # with one column, the vectors run along the other operand's rows
-        width, run = panel_width(op), instruction_for(target, x, weight, type.shape[-2]).depth
+        width = panel_width(op)
+        run = instruction_for(target, x, weight, type.shape[-2], instruction_of(op)).depth
 
         def lay_out() -> Value:
             if chain:

@@ -185,17 +185,24 @@ def _conv_transpose(op: Concrete, x: Array, filters: Array) -> Array:
     return total[:, :, *(slice(a, a + n) for a, n in zip(window.before, wanted, strict=True))]
 
 
-def _bound(e: ErrorModel) -> Array:
+def _sums_bound(e: ErrorModel) -> Array:
     x, filters = e.inputs[:2]
     return e.products(x.shape[1] // e.attributes["group"] * math.prod(filters.shape[2:]))
+
+
+def _bound(e: ErrorModel) -> Array:
+    """A weight that rounds to an infinity meets the padding too, so its channel is not judged."""
+    filters = e.inputs[1]
+    odd = e.rounds_to_infinity(filters).any(tuple(range(1, filters.ndim)))
+    return np.where(np.reshape(odd, (-1, *[1] * (filters.ndim - 2))), np.inf, _sums_bound(e))
 
 
 def _transposed_bound(e: ErrorModel) -> Array:
     """An output channel with a weight that is not finite is not judged."""
     filters, groups = e.inputs[1], e.attributes["group"]
-    odd = (~np.isfinite(filters)).any(tuple(range(2, filters.ndim)))
+    odd = (~np.isfinite(filters) | e.rounds_to_infinity(filters)).any(tuple(range(2, filters.ndim)))
     odd = odd.reshape(groups, len(filters) // groups, filters.shape[1]).any(1)
-    return np.where(np.reshape(odd, (-1, *[1] * (filters.ndim - 2))), np.inf, _bound(e))
+    return np.where(np.reshape(odd, (-1, *[1] * (filters.ndim - 2))), np.inf, _sums_bound(e))
 
 
 def is_padded(op: Op) -> bool:

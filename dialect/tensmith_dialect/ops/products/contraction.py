@@ -102,6 +102,7 @@ def _attend_bound(e: ErrorModel) -> Array:
         faint, steps = max(faint, 2.0**-126), 3 * steps + 2 * unit / e.unit
     steps += (4 * e.ulps + 4) * (length / block + 2)
     allowed = (weights * steps * e.unit + 4 * faint) @ sizes + (length + 2) * e.tiny
+    allowed = allowed + 2 * (length + 1) * faint * e.flushes
     if e.rounds_operands:
         allowed = np.where((sizes > huge).any(-2, keepdims=True), np.inf, allowed + faint)
     # Whether a weight underflows to 0 decides between an infinity and NaN.

@@ -111,6 +111,11 @@ def _bound(e: ErrorModel) -> Array:
     if not length and not all(np.isfinite(x).all() for x in e.inputs):
         reach = np.array(np.inf)
     allowed = steps * (e.unit * e.on_magnitudes() + e.tiny * reach)
+    if e.multiplied:  # each product rounds both its operands, and may flush them and its terms
+        unit, tiny, _ = e.multiplied
+        allowed = allowed + (len(e.inputs) - 1) * (
+            2.1 * unit * e.on_magnitudes() + 4 * tiny * reach
+        )
     return e.unless_overflow(allowed, np.where(np.isnan(reach), np.inf, reach))
 
 

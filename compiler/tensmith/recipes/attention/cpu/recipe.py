@@ -17,14 +17,17 @@ from tensmith.kernel.fixed_order import LANES
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.recipes.attention.online import Attention, with_grouped_heads
+from tensmith.recipes.contraction.cpu.operands import factor, instruction_of, named
 from tensmith.recipes.contraction.cpu.recipe import TileSchedule
 from tensmith.recipes.reduction.cpu.row_passes import RowPasses
-from tensmith.targets import Cpu
-from tensmith.targets.dot_instructions import multiply_add
+from tensmith.targets import Cpu, Target
+from tensmith.targets.dot_instructions import BF16_DOTS, DotInstruction, multiply_add
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
+from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import F32
 
 from .query_block import QueryBlock
 from .running_softmax import PART_TILES, OnlineSoftmax
@@ -42,12 +45,22 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> TileSchedule:
     return TileSchedule(tile.rows, tile.vectors, tile.lanes, _ROW_TILES * tile.rows)
 
 
+def _instruction(product: Op, depth: Size, target: Target) -> DotInstruction:
+    """Integers are multiplied in the type of their sums."""
+    if product["instruction"] in BF16_DOTS:
+        return instruction_of(product, depth, target)
+    return multiply_add(product.result.tensor.element)
+
+
 def _lower(frame: Frame, schedule: TileSchedule) -> Grid:
     attention = Attention.of(with_grouped_heads(frame.kernel))
     frame = replace(frame, kernel=attention.kernel)
     b, element = frame.b, attention.values.tensor.element
-    tile = schedule.tile(multiply_add(element))
-    batches, m, n, keys, _ = frame.kernel.extents.values()
+    batches, m, n, keys, depth = frame.kernel.extents.values()
+    # Zeros complete the last run of keys, so any number of them suits the instruction.
+    tile = score_tile = schedule.tile(_instruction(attention.outer, 0, b.target))
+    if attention.inner:
+        score_tile = schedule.tile(_instruction(attention.inner, depth, b.target))
     is_online = attention.outer.name == "kernel.attend"
     limit: Size = -(-schedule.block_rows // tile.rows)
     if not is_online:
@@ -65,12 +78,16 @@ def _lower(frame: Frame, schedule: TileSchedule) -> Grid:
     width = sizes.round_up(width, math.lcm(LANES, tile.columns))
     scores = Matrix.allocate(b, height + tile.rows, width, element, "scores")
     sums = Matrix.allocate(b, rows.most + tile.rows, columns.most, element, "sums")
-    task = QueryBlock(frame.at(g=g), attention, tile, rows, columns, scores, sums)
+    weights = scores
+    if tile.instruction.left is not element:
+        weights = Matrix.allocate(b, height + tile.rows, width, tile.instruction.left, "weights")
+    origin = frame.at(g=g)
+    task = QueryBlock(origin, attention, tile, score_tile, rows, columns, scores, weights, sums)
     if is_online:
         OnlineSoftmax(task).run()
     else:
         _whole_rows(task)
-    return Grid(batches * blocks)
+    return Grid(batches * blocks, instructions=named(score_tile.instruction, tile.instruction))
 
 
 def _whole_rows(task: QueryBlock) -> None:
@@ -89,7 +106,10 @@ def _whole_rows(task: QueryBlock) -> None:
         for _, here in passes.each():
             for k, tail in vectors(b, length, LANES):
                 point = passes.at(here, 0, k, attention.weights, LANES, tail)
-                scores.store(0, k, point[attention.weights], LANES)
+                weight = point[factor(attention.weights, task.tile.instruction)]
+                if tail and task.weights is not task.scores:  # zeros complete the last run
+                    weight = b.select(b.holds(*tail, lanes=LANES), weight.convert(F32), 0)
+                task.store_weights(row, k, weight)
     task.weigh(Span("k", 0, length), adds=False)
     task.epilogue.write_block(task.sums)
 

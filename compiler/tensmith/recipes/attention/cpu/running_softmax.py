@@ -16,6 +16,9 @@ from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var, lane
 from tensmith.loop.math.exponential import exp_of_nonpositive
 from tensmith.recipes.attention.online import advance, normalized
+from tensmith.recipes.contraction.cpu.operands import as_run, runs_in
+from tensmith.recipes.contraction.cpu.register_tile import add_products
+from tensmith.targets.dot_instructions import in_one_row
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I1, I64
@@ -191,7 +194,7 @@ class OnlineSoftmax:
             total = [summing.identity(LANES)]
             for at in b.range(sizes.ceildiv(keys.count, LANES), carry=total, hint="v"):
                 weight = exp_of_nonpositive(task.scores.load(row, at * LANES, LANES) - shift)
-                task.scores.store(row, at * LANES, weight, LANES)
+                task.store_weights(row, at * LANES, weight)
                 total[0] += weight
             added = summing.across_lanes(total[0])
             self.totals.store(0, row, self.totals.load(0, row) * factor + added)
@@ -215,12 +218,18 @@ class OnlineSoftmax:
     def weigh_included(self, keys: Span) -> None:
         """The same chains as the register tile's, one vector at a time, without excluded keys."""
         task, b, lanes = self.task, self.b, self.lanes
-        assert self.mask is not None
+        instruction, mask = in_one_row(task.tile.instruction), self.mask
+        assert mask is not None
+
+        def included(row: Size, k: Size, column: Size, tail: Shape) -> Var:
+            admitted = task.origin.at(m=task.rows.start + row, k=keys.start + k)[mask]
+            return b.select(admitted, self.value_at(keys, k, column, tail), 0).widened(lanes)
+
         for row in b.range(task.rows.count, hint="row"):
             for column, tail in vectors(b, task.columns.count, lanes):
                 chain = [b.constant(0, self.element, lanes)]
-                for k in b.range(keys.count, carry=chain, hint="k"):
-                    admitted = task.origin.at(m=task.rows.start + row, k=keys.start + k)[self.mask]
-                    weight, value = task.scores.load(row, k), self.value_at(keys, k, column, tail)
-                    chain[0] = b.select(admitted, b.fma(weight, value, chain[0]), chain[0])
+                for k, count in runs_in(b, 0, keys.count, instruction.depth, chain):
+                    values = [included(row, k + step, column, tail) for step in range(count)]
+                    x, y = task.weights.load(row, k, instruction.depth), as_run(values, instruction)
+                    chain[0] = add_products(task.origin.frame, instruction, x, y, chain[0])
                 task.sums.store(row, column, task.sums.load(row, column, lanes) + chain[0], lanes)

@@ -17,7 +17,7 @@ from tensmith.kernel.cpu.tasks import Side, block_of
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith.recipes.points import AtPoint
-from tensmith.targets.dot_instructions import multiply_add
+from tensmith.targets.dot_instructions import in_one_row
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
@@ -162,7 +162,8 @@ class BlockProduct(AtPoint):
                 at = start + k * tile.columns + vector * tile.lanes * length + lane
                 return b.load(panels.buffer, at, tile.lanes * length)
 
-            sums = multiply(self.origin.frame, own, depth.count, a, right, steps, fetches)
+            count = sizes.round_up(depth.count, length)
+            sums = multiply(self.origin.frame, own, count, a, right, steps, fetches)
             self._accumulate(number, rows[0], panel * tile.columns, own.vectors, sums)
 
         def begin(panel: Size) -> Callable[[Size, int, Size, int], None] | None:
@@ -267,7 +268,7 @@ class BlockProduct(AtPoint):
     def _stream(self, rows: int) -> None:
         few, axis = replace(self, rows=replace(self.rows, count=rows, most=rows)), self.depth.axis
         if not is_interleaved(self.kernel, self.right, self.tile, axis, self.columns.axis):
-            plain = multiply_add(self.tile.instruction.accumulator)  # it waits for memory anyway
+            plain = in_one_row(self.tile.instruction)  # it waits for memory anyway
             few = replace(few, tile=replace(self.tile, instruction=plain))
         # A prologue runs in vectors, and not once for each step of a chain.
         is_computed = isinstance(self.left, Value) and plain_read(self.left) is None

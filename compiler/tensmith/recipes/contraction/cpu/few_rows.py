@@ -24,15 +24,17 @@ from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import DType
 
+from .operands import as_run, runs_in
 from .panels import (
     comes_from_panels,
     fetch_later_line,
+    is_interleaved,
     lies_pages_apart,
     panel_rows,
     panels_of,
     plain_read,
 )
-from .register_tile import multiply
+from .register_tile import add_products, multiply
 
 # Rows of B that are added to the sums between two visits to them, where those lie in scratch.
 _STREAMED_ROWS = 8
@@ -91,10 +93,20 @@ class FewRows(AtPoint):
         return [self.b.constant(0, self.element, lanes)] * (self.rows * count)
 
     def _extend(self, sums: list[Var], block: DepthBlock, k: Size, column: int, y: Var) -> None:
-        """Adds a product to each row's chain for one of the vectors of columns."""
+        """Adds a run's products to each row's chain for one of the vectors of columns."""
+        frame, instruction = self.origin.frame, self.tile.instruction
         for row, at in enumerate(range(column, len(sums), len(sums) // self.rows)):
-            factors = block.left(row, k).convert(self.element), y.convert(self.element)
-            sums[at] = self.origin.frame.multiply_add(*factors, sums[at])
+            x = block.left(row, k).convert(instruction.left)
+            sums[at] = add_products(frame, instruction, x, y, sums[at])
+
+    def _extend_by(
+        self, sums: list[Var], block: DepthBlock, k: Size, column: int, rows: Sequence[Var]
+    ) -> None:
+        """As `_extend`, for consecutive rows of B."""
+        instruction = self.tile.instruction
+        for step in range(0, len(rows), instruction.depth):
+            run = [y.widened(sums[0].lanes) for y in rows[step : step + instruction.depth]]
+            self._extend(sums, block, k + step, column, as_run(run, instruction))
 
     def _down_panels(self) -> None:
         b, tile = self.b, self.tile
@@ -102,7 +114,7 @@ class FewRows(AtPoint):
         def strip(first: Size, count: int) -> None:
             columns = Span(self.columns.axis, self.columns.start + first, count * tile.columns)
             for block in self.blocks():
-                if tile.instruction.depth > 1:
+                if is_interleaved(self.kernel, self.right, tile, self.depth_axis, columns.axis):
                     block.finish(first, self._in_runs(block, columns, count))
                     continue
                 sums = self._zeros(count * tile.vectors, tile.lanes)
@@ -151,12 +163,14 @@ class FewRows(AtPoint):
                         start_of_line = self._point(k, first + at, 1, ())
                         fetch_later_line(start_of_line, flipped, self.depth_axis, self.columns.axis)
                     for column, start in enumerate(starts):
-                        for step, y in enumerate(self._tile(flipped, k, start, lanes, partial)):
-                            self._extend(sums, block, number * lanes + step, column, y)
-                for k in b.range(depth.count, depth.count // lanes * lanes, carry=sums, hint="k"):
+                        square = self._tile(flipped, k, start, lanes, partial)
+                        self._extend_by(sums, block, number * lanes, column, square)
+                rest, run = depth.count // lanes * lanes, self.tile.instruction.depth
+                for k, count in runs_in(b, rest, depth.count, run, sums):
+                    steps = [depth.start + k + step for step in range(count)]
                     for column, start in enumerate(starts):
-                        point = self._point(depth.start + k, start + lane, lanes, partial)
-                        self._extend(sums, block, k, column, point[self.right])
+                        points = (self._point(at, start + lane, lanes, partial) for at in steps)
+                        self._extend_by(sums, block, k, column, [x[self.right] for x in points])
                 block.finish(first, sums)
 
     def _point(self, k: Size, column: Size, lanes: int, partial: Shape) -> Point:
@@ -181,18 +195,28 @@ class FewRows(AtPoint):
         chains = Matrix.allocate(b, self.rows, columns.most, self.element, "chains")
         reads = self.kernel.reads(self.right)
 
-        def extend(block: DepthBlock, k: Size, column: Size, points: Sequence[Point]) -> None:
-            sums = [chains.load(row, column, points[0].lanes) for row in rows]
-            for step, point in enumerate(points):
+        def extend(
+            block: DepthBlock, first: Size, k: Size, column: Size, points: Sequence[Point]
+        ) -> None:
+            sums, k = [chains.load(row, column, points[0].lanes) for row in rows], first + k
+            for step in range(len(points)):
                 start = self._point(block.depth.start + k + step, column, 1, ())
                 fetch_later_line(start, reads, columns.axis, self.depth_axis)
-                self._extend(sums, block, k + step, 0, point[self.right])
+            self._extend_by(sums, block, k, 0, [point[self.right] for point in points])
             for row, total in enumerate(sums):
                 chains.store(row, column, total)
 
         for block in self.blocks():
             chains.clear(self.rows, columns.count, lanes)
-            visit = functools.partial(extend, block)
-            sweep(self.origin, self.right, block.depth, columns, lanes, visit, _STREAMED_ROWS)
+            depth, run = block.depth, self.tile.instruction.depth
+            # A sweep leaves single rows over, so a second one takes the last runs.
+            whole = depth.count if run == 1 else depth.count // _STREAMED_ROWS * _STREAMED_ROWS
+            for first, count, unroll in (
+                (0, whole, _STREAMED_ROWS),
+                (whole, depth.count - whole, run),
+            ):
+                span = Span(depth.axis, depth.start + first, count)
+                visit = functools.partial(extend, block, first)
+                sweep(self.origin, self.right, span, columns, lanes, visit, unroll)
             for at in b.range(sizes.ceildiv(columns.count, lanes), hint="v"):
                 block.finish(at * lanes, [chains.load(row, at * lanes, lanes) for row in rows])

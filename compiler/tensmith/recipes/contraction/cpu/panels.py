@@ -7,6 +7,7 @@ prologue, so whatever was fused into it costs nothing in the inner loop.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,8 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.sizes import Size
+
+from .operands import as_run, runs_in
 
 _ROWS_AHEAD = 4
 # Decoding fills the core's window with too few loads to hide memory's latency. So it prefetches.
@@ -89,7 +92,7 @@ def panel_rows(
     tile: RegisterTile,
     carry: list[Var] | None = None,
 ) -> Iterator[tuple[Size, list[Var]]]:
-    """A loop over the rows of whole panels: (k, its vectors).
+    """A loop over the rows of whole panels: (k, the vectors of the instruction's run from there).
 
     It takes k in runs, so that what a run shares, such as a block's scale, is computed once.
     """
@@ -97,23 +100,30 @@ def panel_rows(
     period = kernel.period(kernel.cone(value), f"${axis}")
     starts = [columns.start + at for at in range(0, sizes.evaluate(columns.count, {}), lanes)]
 
-    def row(point: Point) -> list[Var]:
-        points = (point.at(**{columns.axis: start + lane}).vector(lanes) for start in starts)
-        return [each[value].widened(lanes) for each in points]
+    length = tile.instruction.depth
 
-    if not isinstance(period, int) or depth.start % period != 0 or depth.count % period != 0:
-        for k in b.range(depth.count, carry=carry, hint="k"):
-            yield k, row(origin.at(**{axis: depth.start + k}))
+    def row(point: Point, k: Size, count: int = length) -> list[Var]:
+        def vector(step: int, start: Size) -> Var:
+            at = {axis: k + step, columns.axis: start + lane}
+            return point.at(**at).vector(lanes)[value].widened(lanes)
+
+        runs = ([vector(step, start) for step in range(count)] for start in starts)
+        return [as_run(each, tile.instruction) for each in runs]
+
+    is_even = isinstance(period, int) and depth.start % period == depth.count % period == 0
+    if not isinstance(period, int) or not is_even or period % length:
+        for k, count in runs_in(b, 0, depth.count, length, carry):
+            yield k, row(origin, depth.start + k, count)
         return
     read = _reads_along(kernel, value, columns.axis)[0]
     in_runs = within(origin, kernel.in_runs(f"${axis}", period, "$run"))
     for run in b.range(depth.count // period, carry=carry, hint="run"):
         line = in_runs.at(run=depth.start // period + run)
-        for k in b.range(period, carry=carry, hint="k"):
-            for start in starts[:: tile.vectors]:
-                codes = line.at(**{axis: k, columns.axis: start}).access(read)[0]
+        for k, _ in runs_in(b, 0, period, length, carry):
+            for step, start in itertools.product(range(length), starts[:: tile.vectors]):
+                codes = line.at(**{axis: k + step, columns.axis: start}).access(read)[0]
                 b.prefetch(origin.frame.inputs[read.operands[0]], codes + _DECODED_AHEAD)
-            yield run * period + k, row(line.at(**{axis: k}))
+            yield run * period + k, row(line, k)
 
 
 def is_worth_packing(
@@ -249,14 +259,13 @@ def _packed_weights(
         run == 1 and is_plain and kernel.stride(read, f"${depth.axis}") == width
     ):
         return Panels(origin.frame.inputs[read.operands[0]], start, read)
-    buffer = b.alloc(depth.most * width, tile.instruction.right, "panel")
+    buffer = b.alloc(sizes.round_up(depth.most, run) * width, tile.instruction.right, "panel")
 
     def decode(panel: Size) -> None:
         own = Span(columns.axis, columns.start + panel * width, width)
         for k, row in panel_rows(origin, value, depth, own, tile):
             for at, vector in enumerate(row):
-                place = _in_panel(0, tile, k, at * tile.lanes + lane)
-                b.store(buffer, place, vector.convert(buffer.element))
+                b.store(buffer, _in_panel(0, tile, k, at * tile.lanes) + lane, vector)
 
     return Panels(buffer, lambda panel: 0, read, decode)
 
@@ -268,7 +277,8 @@ def panels_of(
     if comes_from_panels(kernel, value, tile, depth.axis, columns.axis):
         return _packed_weights(origin, value, depth, columns, tile)
     run = tile.instruction.depth
-    length = (depth.most + run) * width  # an extra row keeps the panels out of each other's sets
+    # An extra row keeps the panels out of each other's sets.
+    length = (sizes.round_up(depth.most, run) + run) * width
     buffer = b.alloc(
         sizes.ceildiv(columns.most, width) * length, tile.instruction.right, "packed_b"
     )
@@ -282,7 +292,7 @@ def panels_of(
         return panels
     # A partial panel is cleared first: stale bits could be subnormals, which are slow.
     for _ in b.when(columns.count % width - 1):
-        for vector in b.range(depth.count * tile.vectors, hint="zero"):
+        for vector in b.range(sizes.round_up(depth.count, run) * tile.vectors, hint="zero"):
             at = columns.count // width * length + vector * tile.lanes + lane
             b.store(buffer, at, b.constant(0, buffer.element, tile.lanes))
     if run > 1:
@@ -325,15 +335,12 @@ def _interleave(
                 b.store(buffer, place(k + at, column) + lane * run, row)
             return
         for at in range(0, len(rows), run):
-            b.store(buffer, place(k + at, column) + lane, _zipped(rows[at : at + run]))
+            b.store(
+                buffer, place(k + at, column) + lane, as_run(rows[at : at + run], tile.instruction)
+            )
 
+    for _ in b.when(depth.count % run - 1):  # zeros complete the last run
+        for vector in b.range(sizes.ceildiv(columns.count, tile.lanes), hint="zero"):
+            at = place(depth.count // run * run, vector * tile.lanes) + lane
+            b.store(buffer, at, b.constant(0, buffer.element, tile.lanes * run))
     sweep(origin, value, depth, columns, tile.lanes, put, unroll=run)
-
-
-def _zipped(rows: Sequence[Var]) -> Var:
-    if len(rows) == 1:
-        return rows[0]
-    even, odd = _zipped(rows[::2]), _zipped(rows[1::2])
-    return even.b.shuffle(
-        even, odd, (at // 2 + at % 2 * even.lanes for at in range(2 * even.lanes))
-    )

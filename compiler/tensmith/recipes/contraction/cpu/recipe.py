@@ -20,17 +20,17 @@ from tensmith.loop.builder import Var
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.recipes.general.short import unless_short
 from tensmith.targets import Cpu, Target
-from tensmith.targets.dot_instructions import DotInstruction, instruction_for, multiply_add
+from tensmith.targets.dot_instructions import DotInstruction, multiply_add
 from tensmith.targets.register_tiles import RegisterTile, register_tile
 from tensmith_dialect import sizes
-from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Shape, Size
 
 from .block_product import BlockProduct
 from .epilogue import Epilogue, suits_tiles
 from .few_rows import streamed_rows
+from .operands import block_for, factor, instruction_of, named
 from .panels import comes_from_panels, is_worth_packing, lies_pages_apart
 from .windows import Windows
 
@@ -64,7 +64,8 @@ class TileSchedule:
         require(0 < self.block_rows <= _MAX_BLOCK, f"block_rows is from 1 to {_MAX_BLOCK}")
 
     def tile(self, instruction: DotInstruction) -> RegisterTile:
-        require(self.lanes >= instruction.rows**2, f"{instruction.name} needs more lanes")
+        least = instruction.depth if instruction.rounding else instruction.rows**2
+        require(self.lanes >= least, f"{instruction.name} needs more lanes")
         return RegisterTile(self.tile_rows, self.tile_vectors, self.lanes, instruction)
 
 
@@ -86,13 +87,12 @@ class ContractionSchedule(TileSchedule):
 def typed_matrices(kernel: Kernel, target: Target) -> tuple[Matrices, DotInstruction]:
     """The instruction, and the operands as it takes them."""
     matrices = Matrices.of(kernel)
-    instruction = instruction_for(target, matrices.a, matrices.b, matrices.kernel.extents["$k"])
+    depth = matrices.kernel.extents["$k"]
+    instruction = instruction_of(matrices.contraction, depth, target)
     if kernel.multiplies_pairs:
         return matrices, multiply_add(instruction.accumulator)
-    if instruction.depth > 1:
-        a, b = (narrow_source(x) or x for x in (matrices.a, matrices.b))
-        matrices = replace(matrices, a=a, b=b)
-    return matrices, instruction
+    a, b = (factor(x, instruction) for x in (matrices.a, matrices.b))
+    return replace(matrices, a=a, b=b), instruction
 
 
 def _has_panels(matrices: Matrices, tile: RegisterTile) -> bool:
@@ -103,12 +103,6 @@ def _tile_for(matrices: Matrices, instruction: DotInstruction, target: Cpu) -> R
     """The one that weights were packed for, else the one that suits the columns."""
     tiles = [register_tile(target, instruction, n) for n in (matrices.kernel.extents["$n"], None)]
     return next((tile for tile in tiles if _has_panels(matrices, tile)), tiles[0])
-
-
-def _block(contraction: Op, instruction: DotInstruction) -> int:
-    """Integers may be added in any order, so a block of narrow ones takes as much of the cache."""
-    steps: int = contraction["block"] * max(4 // instruction.right.bytes, 1)
-    return steps + -steps % instruction.depth
 
 
 def _is_short(kernel: Kernel) -> bool:
@@ -190,7 +184,10 @@ def _blocks(
 
 
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
-    sides, rows = _sides_and_rows(Matrices.of(frame.kernel).kernel)
+    matrices, instruction = typed_matrices(frame.kernel, frame.b.target)
+    if instruction.rounding:  # only a register tile has its bits
+        return _in_tiles(frame, schedule)
+    sides, rows = _sides_and_rows(matrices.kernel)
     in_tiles = partial(_in_tiles, frame, schedule)
     return unless_short(frame, sides, schedule.small_side, in_tiles, rows - _MANY_ROWS)
 
@@ -215,9 +212,8 @@ def _in_tiles(frame: Frame, schedule: ContractionSchedule) -> Grid:
     left: Value | Callable[[Size, Size], Var] = matrices.a
     if windows and windows.saves_copying(schedule.block_rows):
         left = windows.stage(origin, rows)
-    product = BlockProduct(
-        origin, left, matrices.b, tile, rows, columns, depth, _block(contraction, instruction), sums
-    )
+    block = block_for(contraction, instruction)
+    product = BlockProduct(origin, left, matrices.b, tile, rows, columns, depth, block, sums)
     epilogue = Epilogue(origin, contraction, tile, rows, columns)
     finish = epilogue.write_tile if schedule.write_tiles else None
     # A short convolution's rows are narrow too, which the hardware's prefetcher does not help.
@@ -226,7 +222,7 @@ def _in_tiles(frame: Frame, schedule: ContractionSchedule) -> Grid:
     product.run(m, schedule.pack_a)
     if not schedule.write_tiles:
         epilogue.write_block(sums)
-    return Grid(batches * row_blocks * column_blocks)
+    return Grid(batches * row_blocks * column_blocks, instructions=named(instruction))
 
 
 RECIPE = Recipe(_default_schedule, _lower)

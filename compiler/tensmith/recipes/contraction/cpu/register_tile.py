@@ -53,7 +53,7 @@ def multiply(
             return
         for row, x in enumerate(rows):
             for at, y in enumerate(columns, row * tile.vectors):
-                sums[at] = _step(frame, instruction, x, y, sums[at])
+                sums[at] = add_products(frame, instruction, x, y, sums[at])
 
     for turn in b.range(depth // (steps * run), carry=sums, hint="k"):
         for fetch in fetches:
@@ -69,7 +69,8 @@ def multiply(
     return [x + y for x, y in zip(starts, sums, strict=True)] if starts else sums
 
 
-def _step(frame: Frame, instruction: DotInstruction, x: Var, y: Var, sums: Var) -> Var:
+def add_products(frame: Frame, instruction: DotInstruction, x: Var, y: Var, sums: Var) -> Var:
+    """Of the run `x` with each lane's run in `y`."""
     if instruction.depth == 1:
         return frame.multiply_add(x, y, sums)
     return _dot(
@@ -84,6 +85,9 @@ def _words(x: Var, lanes: int) -> Var:
 
 def _dot(instruction: DotInstruction, x: Var, y: Var, sums: Var) -> Var:
     b, x = sums.b, x.widened(sums.lanes)
+    if instruction.rounding:
+        how = {"rounding": instruction.rounding, "tiles": instruction.rows > 1}
+        return b.pure("dot_bf16", [x, y, sums], sums.value.type, 0, **how)
     if instruction.left is I16:
         return sums + b.apply("dot_pairs", x, y)
     if instruction.span:
