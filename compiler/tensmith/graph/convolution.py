@@ -39,6 +39,9 @@ _FEW_CHANNELS = 16
 # A depthwise window at the edge checks each tap, and shares no load with its neighbours. So many
 # such taps for each pixel take as long as a launch that copies the image with its padding.
 _CHECKS_PER_COPY = 9
+# Of an image whose size only the call gives: a network's middle stage. A needless copy of a large
+# image costs a fraction of the layer, and a small one without its padding several times the layer.
+_USUAL_PIXELS = 28 * 28
 
 
 @dataclass(frozen=True)
@@ -121,8 +124,10 @@ def leaves_lanes_idle(op: Op, target: Target) -> bool:
 
 
 def _checks_many_taps(image: Shape, window: Window, target: Target) -> bool:
-    sides = zip(image[2:], window.before, window.after, strict=True)
-    edges = (sizes.limit(before + after) / max(sizes.limit(n), 1) for n, before, after in sides)
+    usual = round(_USUAL_PIXELS ** (1 / len(window.taps)))
+    lengths = (max(n, 1) if isinstance(n, int) else usual for n in image[2:])
+    sides = zip(lengths, window.before, window.after, strict=True)
+    edges = (sizes.limit(before + after) / n for n, before, after in sides)
     inside = math.prod(max(1 - share, 0) for share in edges)  # the windows that meet no padding
     checked = (1 - inside) * sizes.limit(sizes.product(window.taps))
     return not target.is_simt and checked > _CHECKS_PER_COPY

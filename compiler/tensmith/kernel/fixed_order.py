@@ -72,17 +72,20 @@ class Reduction:
             x = self.join(low, high)
         return x
 
-    def in_registers(self, elements: Sequence[Var]) -> Var:
-        """A short block, with each element in a register of its own."""
-        # Joining the identity first matters to a sum, where 0 + -0 is 0, and not to an extreme.
-        start = self.identity(self.width)
-        is_neutral = self.kind in ("max", "min")
+    def in_registers(self, elements: Sequence[Var], step: int = 1) -> Var:
+        """A short block, with each element in a register of its own. Given every `step`-th element
+        of a block, for a power of two, it is the subtree of their lanes."""
+        start, count = self.identity(self.width), LANES // step
+        # Only "fmax" needs the identity in each lane, to drop a NaN. In a sum it turns -0 into 0,
+        # which it does as well at the end.
         lanes = [
-            x.widened(self.width) if is_neutral else self.join(start, x) for x in elements[:LANES]
+            self.join(start, x) if self.kind == "fmax" else x.widened(self.width)
+            for x in elements[:count]
         ]
-        for k, x in enumerate(elements[LANES:]):
-            lanes[k % LANES] = self.join(lanes[k % LANES], x)
-        return self.tree(lanes) if lanes else start
+        for k, x in enumerate(elements[count:]):
+            lanes[k % count] = self.join(lanes[k % count], x)
+        total = self.tree(lanes or [start])
+        return self.join(start, total) if self.kind == "sum" else total
 
     def tree(self, lanes: list[Var]) -> Var:
         """The tree over the first few of 32 lanes, each in a register of its own."""

@@ -150,6 +150,25 @@ def test_one_compilation_serves_every_image(filters):
         assert_same_bits(program(x), conv_in_order(x, w, **attributes))
 
 
+def test_a_large_window_meets_no_padding_and_stores_each_pixel_once():
+    body = """%c = graph.conv %x, %w {group = 16, pads = [3, 3, 3, 3]}; %y = graph.add %c, %x
+        %t = graph.transpose %y {perm = [0, 2, 3, 1]}; return %t"""
+    module = module_of(body, "1x[H]x[W]x16xf32", x="1x16x[H]x[W]xf32", w="16x1x7x7xf32")
+    assert "1x[H+6]x[W+6]x16xf32" in str(tensmith.run_passes(module, LOWERED))
+    (w,) = normal((16, 1, 7, 7))
+    program = tensmith.compile(module, constants={"w": w})
+    for x in normal(*((1, 16, 2, width) for width in (7, 8, 9, 23))):
+        expected = conv_in_order(x, w, group=16, pads=[3] * 4) + x
+        assert_same_bits(program(x), expected.transpose(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize("taps", [3, 70, 300])
+def test_a_pool_of_negative_zeros_gives_a_zero(taps):
+    body = f"%y = graph.average_pool %x {{kernel_shape = [{taps}]}}; return %y"
+    program = tensmith.compile(module_of(body, "1x1x?xf32", x="1x1x400xf32"))
+    assert_same_bits(program(np.full((1, 1, 400), -0.0, "f")), np.zeros((1, 1, 401 - taps), "f"))
+
+
 def test_padding_is_a_zero_that_is_multiplied():
     body = "%y = graph.conv %x, %w {pads = [1, 0], group = 2}; return %y"
     program = tensmith.compile(module_of(body, "1x2x3xf32", x="1x2x3xf32", w="2x1x2xf32"))
@@ -164,6 +183,7 @@ def test_padding_is_a_zero_that_is_multiplied():
         ((2, 19, 7, 13), (5, 7), [1, 1, 1, 1]),
         ((1, 19, 7, 13), (9, 11), [4, 5, 4, 1]),
         ((1, 2, 9, 120), (9, 11), [4, 5, 4, 1]),  # vectors along the lines
+        ((1, 32, 18, 19), (17, 17), [1, 0, 2, 1]),
         ((1, 3, 5, 6), (9, 1300), [2, 1, 4, 1294]),  # three blocks, nearly all of them padding
     ],
 )

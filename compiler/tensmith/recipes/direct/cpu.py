@@ -21,10 +21,12 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 
-from .sums import is_unrolled, with_taps, write_directly
+from .sums import is_clipped, is_unrolled, with_taps, write_directly
 
 # Some microseconds of work, and a row that is longer than this is cut too.
 _TASK_ELEMENTS = 16384
+# The widest vector of the loop dialect, and how many a row needs for its last one to matter little.
+_MOST_LANES, _LONG_ROW = 64, 4
 
 _Margins = dict[Size, tuple[int, Size]]
 
@@ -39,14 +41,28 @@ class DirectSchedule:
         require(0 < self.pixels <= 8, "pixels is from 1 to 8")
 
 
+def _widened(kernel: Kernel, width: Size, lanes: int) -> int:
+    """Up to four vectors as one, if they divide a row. A large window's loops are worth a partial
+    one at the end of a long row too: each step then has several chains to work on."""
+    for wide in (x for x in (4 * lanes, 2 * lanes) if x <= _MOST_LANES):
+        is_long = not is_unrolled(kernel) and sizes.limit(width) >= _LONG_ROW * wide
+        if is_long or width % wide == 0:
+            return wide
+    return lanes
+
+
 def _default_schedule(kernel: Kernel, target: Cpu) -> DirectSchedule:
-    # Four chains of FMAs hide their latency. A reduction's tree is wide enough by itself.
+    axes, lanes = kernel.written_axes(), kernel.lanes(target.vectors)
+    height, width = kernel.count(axes[-2:-1]), kernel.count(axes[-1:])
     is_chain = kernel.sums[0].name == "kernel.contract"
-    pixels = 4 if is_chain else 2 if is_unrolled(kernel) else 1
-    height = kernel.count(kernel.written_axes()[-2:-1])
-    if is_chain and not is_unrolled(kernel):  # more of them then cost little code
-        pixels = min(range(8, 3, -1), key=lambda n: height % n) if isinstance(height, int) else 8
-    return DirectSchedule(kernel.lanes(target.vectors), pixels)
+    if is_clipped(kernel):
+        return DirectSchedule(_widened(kernel, width, lanes), 1)
+    if is_unrolled(kernel) or not is_chain:
+        # Four chains of FMAs hide their latency. A tree in registers is wide enough with two.
+        return DirectSchedule(lanes, 4 if is_chain or not is_unrolled(kernel) else 2)
+    # In loops, more rows cost little code. Each shares all the loads of its neighbours but one.
+    rows = sizes.limit(height)
+    return DirectSchedule(lanes, min(range(8, 3, -1), key=lambda n: -(-rows // n) * (n + 1)))
 
 
 def _margins(kernel: Kernel, along: str, apart_from: str) -> _Margins:
@@ -82,7 +98,7 @@ def _lower(frame: Frame, schedule: DirectSchedule) -> Grid:
     inner_rows = replace(frame, kernel=kernel.assuming(margins))
     sides = _margins(inner_rows.kernel, "$c", "$r")
     interior = replace(frame, kernel=inner_rows.kernel.assuming(sides))
-    wide = next(n for n in (4, 2, 1) if n == 1 or (n * lanes <= 64 and width % (n * lanes) == 0))
+    wide = _widened(kernel, width, lanes)
 
     # The groups of rows are shifted, so that one starts where the interior does.
     starts = (-(at // slope) for slope, at in margins.values() if slope > 0 and isinstance(at, int))
@@ -97,31 +113,35 @@ def _lower(frame: Frame, schedule: DirectSchedule) -> Grid:
     g, block, part = b.split(TASK, **counts)
     start, count = (
         part * _TASK_ELEMENTS,
-        block_of(b, "width", width, _TASK_ELEMENTS, part, wide * lanes),
+        block_of(b, "width", width, _TASK_ELEMENTS, part, wide),
     )
 
-    def write_group(first: Size) -> None:
+    def write_group(first: Size, repeated: Size) -> None:
         for vector in b.range(sizes.ceildiv(count, lanes), hint="v"):
             c, spare = start + vector * lanes, count - (vector + 1) * lanes
             tail = () if count % lanes == 0 else (spare + lanes - 1 - lane,)
             for is_inside in b.branch(b.holds(spare, *_inside(sides, g, c, lanes))):
                 row = (interior if is_inside else inner_rows).at(g=g, c=c + lane)
                 row = row.vector(lanes, () if is_inside else tail)
-                write_directly([row.at(r=first + at) for at in range(pixels)])
+                write_directly([row.at(r=first + at) for at in range(pixels)], repeated)
 
     for group in b.range(block_of(b, "groups", groups, per_task, block), hint="rows"):
         first = (block * per_task + group) * pixels - shift
-        inside = _inside(margins, g, first, pixels)
-        for is_inside in b.branch(b.holds(first, height - pixels - first, *inside)):
+        # A large window's last group moves back to be whole, since a row alone shares no load.
+        moves = not is_unrolled(kernel) and (height + shift) % pixels != 0
+        repeated = b.let("back", sizes.maximum(first + pixels - height, 0)) if moves else 0
+        top = first - repeated
+        inside = _inside(margins, g, top, pixels)
+        for is_inside in b.branch(b.holds(top, height - pixels - top, *inside)):
             if is_inside:
-                write_group(first)
+                write_group(top, repeated)
                 continue
             for r in b.range(
                 sizes.minimum(first + pixels, height), sizes.maximum(first, 0), hint="r"
             ):
-                for c, tail in vectors(b, count, wide * lanes):
+                for c, tail in vectors(b, count, wide):
                     point = frame.at(g=g, r=r, c=start + c + lane)
-                    write_directly([point.vector(wide * lanes, tail)])
+                    write_directly([point.vector(wide, tail)])
     return Grid(sizes.product(counts.values()))
 
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tensmith.analysis.families import UNROLLED_POOL
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.fixed_order import LANES, Reduction
+from tensmith.kernel.keys import Keys
 from tensmith.kernel.point import Frame, Point
 from tensmith.loop.builder import Var
 from tensmith.recipes.points import within
@@ -25,6 +26,9 @@ from tensmith_dialect.sizes import Shape, Size
 
 # Terms of a chain that stand in the code one after another: a small window, or a large one's row.
 _UNROLLED_TERMS = 32
+# A larger pool is taken in so many parts. With more, each would skip through too much of the image.
+_SUBTREES = 8
+_ANY_ORDER = ("max", "min")
 
 
 def with_taps(frame: Frame, **groups: Sequence[str]) -> Frame:
@@ -39,17 +43,30 @@ def is_unrolled(kernel: Kernel) -> bool:
     return sizes.at_most(kernel.count(kernel.summed), min(most, op["block"]))
 
 
-def write_directly(points: Sequence[Point]) -> None:
-    """Sums and stores the points side by side. Neighbouring windows then share their loads."""
+def is_clipped(kernel: Kernel) -> bool:
+    """Whether it is a pool whose loops take one tap at a time."""
+    (op,) = kernel.sums
+    if op.name == "kernel.contract" or is_unrolled(kernel):
+        return False
+    most = min(_SUBTREES * _UNROLLED_TERMS, op["block"])
+    return op["kind"] in _ANY_ORDER or not sizes.at_most(kernel.count(kernel.summed), most)
+
+
+def write_directly(points: Sequence[Point], repeated: Size = 0) -> None:
+    """Sums and stores the points side by side. Neighbouring windows then share their loads.
+    The first few may be `repeated` ones, which are stored already."""
     kernel = points[0].frame.kernel
     (op,) = kernel.sums
     if op.name == "kernel.contract":
         sums = _chains(op, points)
+    elif not (is_unrolled(kernel) or is_clipped(kernel)):
+        sums = _by_subtrees(op, points)
     else:
         sums = [(_tree if is_unrolled(kernel) else _clipped)(op, point) for point in points]
-    for point, total in zip(points, sums, strict=True):
+    for at, (point, total) in enumerate(zip(points, sums, strict=True)):
         point.values[op.result] = total
-        point.write()
+        for _ in point.frame.b.when(at - repeated):
+            point.write()
 
 
 def _taps(kernel: Kernel) -> list[int]:
@@ -101,8 +118,32 @@ def _chains(op: Op, points: Sequence[Point]) -> list[Var]:
 
 def _tree(op: Op, point: Point) -> Var:
     every = itertools.product(*map(range, _taps(point.frame.kernel)))
-    terms = [_at_tap(point, tap)[op.operands[0]] for tap in every]
-    return Reduction.of(point.frame.b, op, len(terms), point.lanes).in_registers(terms)
+    keys = Keys.of(b := point.frame.b, op)
+    terms = [keys.encode(_at_tap(point, tap)[op.operands[0]]) for tap in every]
+    reduction = replace(Reduction.of(b, op, len(terms), point.lanes), element=keys.element)
+    return keys.decode(reduction.in_registers(terms))
+
+
+def _by_subtrees(op: Op, points: Sequence[Point]) -> list[Var]:
+    """A loop over the fixed order's subtrees, each of which takes every few taps in registers.
+    What a window reads in one step, its neighbour finds in the cache in the next."""
+    b, taps, width = points[0].frame.b, _taps(points[0].frame.kernel), points[0].lanes
+    reduction = Reduction.of(b, op, length := math.prod(taps), width)
+    subtrees = [b.alloc(_SUBTREES * width, reduction.element, "subtrees") for _ in points]
+
+    def place(subtree: Size) -> Size:
+        return subtree * width + reduction.lane
+
+    for first in b.range(_SUBTREES, hint="subtree"):
+        steps = range(0, length, _SUBTREES)
+        own = [b.digits(sizes.minimum(first + k, length - 1), taps, "tap") for k in steps]
+        has_last = b.holds(length - 1 - first - steps[-1])
+        for point, totals in zip(points, subtrees, strict=True):
+            *terms, last = (_at_tap(point, tap)[op.operands[0]] for tap in own)
+            terms.append(b.select(has_last, last, reduction.identity(width)))
+            b.store(totals, place(first), reduction.in_registers(terms, _SUBTREES))
+    places = [*map(place, range(_SUBTREES))]
+    return [reduction.tree([b.load(totals, at, width) for at in places]) for totals in subtrees]
 
 
 def _padding_of(kernel: Kernel, op: Op) -> Shape:
@@ -142,36 +183,48 @@ def _inside_image(op: Op, point: Point) -> tuple[Point, list[Size], list[Size]]:
 
 
 def _clipped(op: Op, point: Point) -> Var:
-    """A large window, with the lanes of the fixed order in scratch. Joining the identity changes
-    no bit, so the loops leave out the padding, however much of the window it is."""
-    b, taps = point.frame.b, _taps(point.frame.kernel)
+    """A large window. Joining the identity changes no bit, so the loops leave out the padding,
+    however much of the window it is."""
+    b, taps, width = point.frame.b, _taps(point.frame.kernel), point.lanes
     (point, starts, stops), length = _inside_image(op, point), math.prod(taps)
-    reduction = Reduction.of(b, op, length, point.lanes)
-    if length > op["block"]:
-        rows = b.let("rows", sizes.maximum(stops[0], 0), 0, taps[0])
-        reduction = replace(reduction, length=rows * (length // taps[0]))
-    lanes, width = b.alloc(LANES * point.lanes, reduction.element, "lanes"), point.lanes
+    reduction = Reduction.of(b, op, length, width)
 
-    def place(k: Size) -> Size:
-        return k % LANES * width + reduction.lane
-
-    def absorb(tap: Shape, start: Size, stop: Size) -> None:
-        """The terms from `start` to `stop`, as counted from the first one under this `tap`."""
+    def terms(
+        start: Size, stop: Size, carry: list[Var] | None = None, tap: Shape = ()
+    ) -> Iterator[tuple[Size, Var]]:
+        """Those from `start` to `stop` under the outer axes' `tap`, with their places."""
         if len(tap) == len(taps):
-            term = _at_tap(point, tap)[op.operands[0]]
-            b.store(lanes, place(-start), reduction.join(b.load(lanes, place(-start), width), term))
+            yield -start, _at_tap(point, tap)[op.operands[0]]
             return
         at, pitch = len(tap), math.prod(taps[len(tap) + 1 :])
         first = b.let("first", sizes.maximum(starts[at], start // pitch))
         last = b.let("last", sizes.minimum(stops[at], sizes.ceildiv(stop, pitch)), None, taps[at])
-        for _ in b.when(last - first - 1):  # a load without its guard cannot move out of a branch
-            for step in b.range(last, first, hint="tap"):
-                absorb((*tap, step), start - step * pitch, stop - step * pitch)
+        # A load without its guard cannot move out of a branch.
+        for _ in b.when(last - first - 1, carry=carry):
+            for step in b.range(last, first, carry=carry, hint="tap"):
+                yield from terms(start - step * pitch, stop - step * pitch, carry, (*tap, step))
+
+    if op["kind"] in _ANY_ORDER:  # one chain will do
+        keys = Keys.of(b, op)
+        reduction = replace(reduction, element=keys.element)
+        extreme = [reduction.identity(width)]
+        for _, term in terms(0, length, extreme):
+            extreme[0] = reduction.join(extreme[0], keys.encode(term))
+        return keys.decode(extreme[0])
+
+    if length > op["block"]:
+        rows = b.let("rows", sizes.maximum(stops[0], 0), 0, taps[0])
+        reduction = replace(reduction, length=rows * (length // taps[0]))
+    lanes = b.alloc(LANES * width, reduction.element, "lanes")  # those of the fixed order
+
+    def place(k: Size) -> Size:
+        return k % LANES * width + reduction.lane
 
     def reduce_block(start: Size, count: Size) -> Var:
         for k in range(LANES):
             b.store(lanes, place(k), reduction.identity(width))
-        absorb((), start, start + count)
+        for at, term in terms(start, start + count):
+            b.store(lanes, place(at), reduction.join(b.load(lanes, place(at), width), term))
         return reduction.tree([b.load(lanes, place(k), width) for k in range(LANES)])
 
     return reduction.over_blocks(reduce_block)

@@ -12,6 +12,7 @@ from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.fixed_order import LANES, Reduction, write_totals
+from tensmith.kernel.keys import Keys
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var, lane
 from tensmith.recipes.points import AtPoint, prefetch, with_invariants, within
@@ -19,8 +20,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Shape, Size
-
-from .keys import Keys
 
 # A gather is as fast as a vector for each run that is shorter than this.
 _LEAST_RUN = 8
@@ -140,10 +139,9 @@ class RowPasses(AtPoint):
         totals = Matrix.allocate(b, sizes.maximum(blocks, 1), self.rows.most, element, "totals")
         for number in b.range(blocks, hint="block"):
             count = block_of(b, "count", self.length, block, number, LANES)
-            inner = replace(reduction, element=keys.element) if keys else reduction
+            inner = replace(reduction, element=keys.element)
             for r, lanes in _Block(self, op, inner, keys, keep, number * block, count).chains():
-                total = inner.across_lanes(lanes)
-                totals.store(number, r, keys.decode(total) if keys else total)
+                totals.store(number, r, keys.decode(inner.across_lanes(lanes)))
         for _ in b.when(sizes.maximum(blocks - 2, -blocks)):
             for r in b.range(self.rows.count, hint="row"):
                 totals.store(0, r, reduction.of_blocks(partial(totals.load, column=r)))
@@ -225,7 +223,7 @@ class _Block:
     passes: RowPasses
     op: Op
     reduction: Reduction
-    keys: Keys | None  # what it reduces in place of the elements
+    keys: Keys
     keep: Mapping[Value, Matrix]
     start: Size
     count: Size
@@ -240,7 +238,7 @@ class _Block:
         x = point[self.op.operands[0]]
         for value, lines in self.keep.items():
             lines.store(r, k, point[value], point.lanes)
-        return self.keys.encode(x) if self.keys else x
+        return self.keys.encode(x)
 
     def _versions(self, row: Point, ops: Sequence[Op], carry: list[Var]) -> Iterator[Point]:
         """Branches for the rows that lie inside their guards from end to end, and for the others.

@@ -19,18 +19,30 @@ from tensmith_dialect.types import F32, F64, DType
 
 @dataclass(frozen=True)
 class Keys:
-    floats: DType
+    """What a reduction joins in place of its terms. These are the terms themselves."""
+
     element: DType
-    turn: int
 
     @staticmethod
-    def of(b: LoopBuilder, reduction: Op) -> Keys | None:
-        floats, sign = reduction.result.tensor.element, {"max": -1, "min": 1}.get(reduction["kind"])
-        assert isinstance(b.target, Cpu)
-        if not sign or floats not in (F32, F64) or b.target.has_float_extremes:
-            return None
-        format = format_of(b.constant(0, floats))
-        return Keys(floats, format.signed, sign * format.fraction_mask)
+    def of(b: LoopBuilder, reduction: Op) -> Keys:
+        terms, sign = reduction.result.tensor.element, {"max": -1, "min": 1}.get(reduction["kind"])
+        is_slow = isinstance(b.target, Cpu) and not b.target.has_float_extremes
+        if not (sign and terms in (F32, F64) and is_slow):
+            return Keys(terms)
+        format = format_of(b.constant(0, terms))
+        return _Integers(format.signed, terms, sign * format.fraction_mask)
+
+    def encode(self, x: Var) -> Var:
+        return x
+
+    def decode(self, key: Var) -> Var:
+        return key
+
+
+@dataclass(frozen=True)
+class _Integers(Keys):
+    floats: DType
+    turn: int
 
     def _flipped(self, bits: Var) -> Var:
         return bits ^ (bits >> self.element.bits - 1) & self.element.limits[1]
