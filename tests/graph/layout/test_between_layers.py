@@ -75,6 +75,8 @@ def test_a_group_norm_reads_rows_that_lie_in_order(device):
     norms = [kernel for kernel in kernels if kernel.family == "reduction"]
     steps = {x.stride(read, x.summed[-1]) for x in norms for read in x.reads(x.sums[0].operands[0])}
     assert steps - {0} == {1}
+    (turns_back,) = (Kernel.of(op) for op in fused if norms[-1].op.results[0] in op.operands)
+    assert [op.name for op in turns_back.ops] == ["kernel.read", "kernel.write"]
     assert_keeps_bits(module, inputs, device)
 
 
@@ -97,12 +99,26 @@ def test_a_resize_that_repeats_each_element_looks_nothing_up(attributes, gathers
 
 def test_a_resize_that_shrinks_interpolates_only_the_lines_that_it_needs():
     body = '%y = graph.resize %x {mode = "linear", sizes = [1, 2, 5, 9]}; return %y'
-    module = module_of(body, "?x?x?x?xf32", x="1x2x40x30xf32")
-    assert {shape[2] for shape in stored_shapes(module) if len(shape) == 4} == {5}
-    x = np.random.default_rng(0).standard_normal((1, 2, 40, 30), np.float32)
-    np.testing.assert_allclose(
-        tensmith.compile(module)(x), tensmith.interpret(module, {"x": x}), atol=1e-6
-    )
+    module = module_of(body, "?x?x?x?xf32", x="1x2x[H]x30xf32")
+    heights = [str(shape[2]) for shape in stored_shapes(module) if len(shape) == 4]
+    assert heights == ["min(10, H)", "5"]
+    program, rng = tensmith.compile(module), np.random.default_rng(0)
+    for x in (rng.standard_normal((1, 2, height, 30), np.float32) for height in (1, 9, 10, 40)):
+        np.testing.assert_allclose(program(x), tensmith.interpret(module, {"x": x}), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("scale", "convention", "gathers"),
+    [(2.0, "pytorch", 0), (3.0, "exact", 0), (3.0, "onnxruntime", 2), (1.5, "exact", 2)],
+)
+def test_images_of_any_size_repeat_their_pixels(scale, convention, gathers):
+    body = f"""%y = graph.resize %x {{scales = [1.0, 1.0, {scale}, {scale}], nearest_mode = "floor",
+        coordinate_transformation_mode = "asymmetric", convention = "{convention}"}}; return %y"""
+    module = module_of(body, "?x?x?x?xf32", x="1x2x[H]x[W]xf32")
+    assert str(tensmith.run_passes(module, "expand-layers")).count("graph.gather") == gathers
+    program = tensmith.compile(module)
+    for x in np.arange(222, dtype="f").reshape(1, 2, 3, 37), np.zeros((1, 2, 3, 0), "f"):
+        assert_same_bits(program(x), tensmith.interpret(module, {"x": x}))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensmith.analysis.cost import op_cycles
 from tensmith.graph.convolution import choose, leaves_lanes_idle, pads_in_place, runs_along_lines
@@ -82,11 +82,10 @@ class Layouts:
         between = (value.op for value in after & upstream(function, images))
         self.marked = {op for op in between if op and op.name not in VIEWS and passes_layout_on(op)}
         self.marked = (self.marked - self.first) | last.keys()
-        self.reading_copies |= {
-            op
-            for op in function.ops
-            if _reduces_across_channels(op, self.users) and op.operands[0] in after
-        }
+        for op in function.ops:
+            if _reduces_across_channels(op, self.users) and op.operands[0] in after:
+                self.reading_copies.add(op)
+                self.stored_first.update(_last_rows(function, op))
         # Winograd reads and writes whatever layout it is given.
         last = {op: end for op, end in last.items() if op.name != _WINOGRAD}
         results = set(last.values())
@@ -157,6 +156,10 @@ def _narrowest_after(value: Value, users: Mapping[Value, Sequence[Op]]) -> Value
     return min(chain, key=lambda x: x.tensor.element.bytes)
 
 
+def _is_stored(value: Value) -> bool:
+    return value.op is not None and value.op.name == "graph.materialize"
+
+
 def _is_cheap(op: Op) -> bool:
     return bool(definition_of(op.name).pointwise) and op_cycles(op) == 1
 
@@ -186,4 +189,17 @@ def _reduces_across_channels(op: Op, users: Mapping[Value, Sequence[Op]]) -> boo
         return False
     is_reduced = _is_reduced(op.result, users)
     is_image = x.tensor.rank > 2 and sizes.product(x.tensor.shape[2:]) != 1
-    return is_reduced and is_image and not (x.op and x.op.name == "graph.materialize")
+    return is_reduced and is_image and not _is_stored(x)
+
+
+def _last_rows(function: Function, joining: Op) -> Iterator[Value]:
+    """What comes of those rows, where it is made an image again. The norm's kernel stores that,
+    so that the one which turns the image has no group's statistics to look up."""
+    rows, shape = {joining.result}, joining.result.tensor.shape
+    for op in function.ops:
+        if rows.isdisjoint(op.operands) or not passes_layout_on(op):
+            continue
+        if op.result.tensor.shape == shape:
+            rows.add(op.result)
+        elif op.name in RESHAPES and not _is_stored(op.operands[0]):
+            yield op.operands[0]

@@ -18,7 +18,15 @@ from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.types import Array, TensorType
 from tensmith_dialect.views import OpBuilder
 
-from .resize_axes import RADIUS, TIE_STEPS, TIE_WIDTH, Resized, resized_axes, rounding_convention
+from .resize_axes import (
+    RADIUS,
+    TIE_STEPS,
+    TIE_WIDTH,
+    Resized,
+    resized_axes,
+    rounding_convention,
+    rounds_down,
+)
 from .resize_gathers import by_gathers
 
 _LONGEST = 1 << 20  # of the axes whose coordinates are looked at while compiling
@@ -151,15 +159,20 @@ def _resize(op: Concrete, x: Array) -> Array:
     return np.where(outside, fill, convert(y, op.element))
 
 
-def _repeats(attributes: Attributes, each: Resized) -> bool:
+def _repeats(attributes: Attributes, each: Resized) -> int:
+    """How often each element is the nearest one, or 0 unless all are equally often."""
     numbers = (each.before, each.after, each.growth, *(n for pair in each.scales for n in pair))
     if not all(isinstance(n, int) for n in numbers):
-        return False
+        (times, down), *others = each.scales
+        is_whole = isinstance(times, int) and down == 1 and each.after == times * each.before
+        is_exact = rounding_convention(attributes) == "exact" and rounds_down(attributes)
+        return times if is_whole and is_exact and not others else 0
     if not 0 < each.before <= each.after <= _LONGEST or each.after % each.before:
-        return False
+        return 0
     width, repeated = TIE_WIDTH[attributes["convention"]], np.arange(each.after)
     nearest = _nearest(_coordinates(attributes, each), attributes["nearest_mode"], width)
-    return np.array_equal(nearest.clip(0, each.before - 1), repeated * each.before // each.after)
+    times = int(each.after // each.before)
+    return times * np.array_equal(nearest.clip(0, each.before - 1), repeated // times)
 
 
 def _decompose(b: OpBuilder, op: Op, x: Value) -> Value:

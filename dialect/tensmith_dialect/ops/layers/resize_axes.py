@@ -117,5 +117,14 @@ def _with_growth(
 
 
 def rounding_convention(attributes: Attributes) -> str:
-    """Only the choice of a nearest element turns on a coordinate's last bit."""
-    return str(attributes["convention"]) if attributes["mode"] == "nearest" else "exact"
+    """Only the choice of a nearest element turns on a coordinate's last bit. An image that is
+    doubled repeats its pixels however large it is, as in ONNX Runtime."""
+    doubles = tuple(attributes["scales"] or ()) == (1, 1, 2, 2) and not attributes["axes"]
+    is_exact = attributes["mode"] != "nearest" or (doubles and rounds_down(attributes))
+    return "exact" if is_exact else str(attributes["convention"])
+
+
+def rounds_down(attributes: Attributes) -> bool:
+    """Whether element y of the result is element floor(y / scale)."""
+    how = attributes["coordinate_transformation_mode"], attributes["nearest_mode"]
+    return how == ("asymmetric", "floor")

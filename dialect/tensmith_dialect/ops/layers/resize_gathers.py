@@ -18,21 +18,21 @@ from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, F64, I64, TensorType
-from tensmith_dialect.views import OpBuilder, cast, reshaped, shown_below, with_shape
+from tensmith_dialect.views import OpBuilder, cast, iota, reshaped, resized, shown_below, with_shape
 
 from .resize_axes import RADIUS, TIE_STEPS, TIE_WIDTH, Resized, resized_axes, rounding_convention
 
 
-def by_gathers(b: OpBuilder, op: Op, x: Value, repeats: Callable[[Resized], bool]) -> Value:
-    """`repeats` says whether the nearest elements along an axis are each one equally often."""
+def by_gathers(b: OpBuilder, op: Op, x: Value, repeats: Callable[[Resized], int]) -> Value:
+    """`repeats` says how often every element of an axis is the nearest one, or else 0."""
     result = op.result.tensor
     axes = [_Axis(b, op, each) for each in resized_axes(op.attributes, x.tensor.shape)]
     if op["mode"] == "nearest":
         for axis in axes:
             at, each = axis.resized.axis, axis.resized
-            if repeats(each) and x.tensor.rank < MAX_RANK:
+            if (times := repeats(each)) and x.tensor.rank < MAX_RANK:
                 x = reshaped(b, x, at, at + 1, each.before, 1)
-                shape = (*x.tensor.shape[: at + 1], each.after // each.before)
+                shape = (*x.tensor.shape[: at + 1], times)
                 x = b.graph("broadcast", x, shape=(*shape, *x.tensor.shape[at + 2 :]))
                 x = reshaped(b, x, at, at + 2, each.after)
             else:
@@ -52,14 +52,21 @@ def by_gathers(b: OpBuilder, op: Op, x: Value, repeats: Callable[[Resized], bool
 
 
 def _interpolated(x: Value, axes: Sequence[_Axis]) -> Value:
-    """Along each axis in turn. What the earlier ones give is stored, since every tap of the last
-    reads it. But where those taps skip most of it, they pick their elements first."""
-    *earlier, last = axes
-    if not earlier:
-        return last.interpolated(x)
-    if last.skips_elements:
-        return last.interpolated(x, lambda picked: _interpolated(picked, earlier))
-    return last.interpolated(last.b.graph("materialize", _interpolated(x, earlier)))
+    """Along each axis in turn. What one gives is stored, since every tap of the next reads it.
+    The first leaves out the lines that the later ones' taps skip."""
+    first, *later = axes
+    needed = [axis.needed_lines() for axis in later]
+
+    def only_needed(picked: Value) -> Value:
+        for axis, (lines, _) in zip(later, needed, strict=True):
+            if lines is not None:
+                picked = first.b.graph("gather", picked, lines, axis=axis.resized.axis)
+        return picked
+
+    x = first.interpolated(x, first.tables[0], only_needed)
+    for axis, (_, positions) in zip(later, needed, strict=True):
+        x = axis.interpolated(axis.b.graph("materialize", x), positions)
+    return x
 
 
 @dataclass(frozen=True)
@@ -163,9 +170,9 @@ class _Axis:
         beyond = self.compare(x, "gt", self.number(self.resized.before - 1))
         return self.b.graph("or", self.compare(x, "lt", 0), beyond)
 
-    def stored(self, positions: Value) -> Value:
+    def stored(self, positions: Value, count: Size | None = None) -> Value:
         """As indices. One that is outside the axis takes the element at its edge."""
-        b, n = self.b, self.resized.before
+        b, n = self.b, self.resized.before if count is None else count
         return b.graph("materialize", shown_below(b, cast(b, positions, I64), n))
 
     def nearest(self) -> Value:
@@ -216,22 +223,30 @@ class _Axis:
             weights = b.graph("div", weights, total)
         return positions, weights
 
-    @property
-    def skips_elements(self) -> bool:
-        before, after = map(sizes.limit, (self.resized.before, self.resized.after))
-        is_simple = self.op["mode"] == "linear" and not self.op["antialias"]
-        return is_simple and 2 * after <= before
-
     @functools.cached_property
     def tables(self) -> tuple[Value, Value]:
         (positions, weights), element = self.taps(), self.op.result.tensor.element
         weights = cast(self.b, weights, element if element.is_float else F64)
         return self.stored(positions), self.b.graph("materialize", weights)
 
-    def interpolated(self, x: Value, then: Callable[[Value], Value] = lambda x: x) -> Value:
+    def needed_lines(self) -> tuple[Value | None, Value]:
+        """A line for each tap, if those are fewer than the operand has, and the taps' positions
+        among them. If only the call gives the sizes, it decides."""
+        b, n, (positions, _) = self.b, self.resized.before, self.tables
+        taps = positions.tensor.count
+        if self.op["antialias"] or sizes.limit(taps) > sizes.limit(n):
+            return None, positions
+        kept, flat = Ranges().simplify(sizes.minimum(taps, n)), with_shape(b, positions, (taps,))
+        skips = self.compare(self.number(taps), "le", self.number(n))
+        lines = b.graph("select", skips, resized(b, flat, 0, kept), iota(b, (kept,), 0))
+        places = b.graph("select", skips, iota(b, (taps,), 0), flat)
+        return self.stored(lines), self.stored(with_shape(b, places, positions.tensor.shape), kept)
+
+    def interpolated(
+        self, x: Value, positions: Value, then: Callable[[Value], Value] = lambda x: x
+    ) -> Value:
         """`then` works along other axes, on what each tap has picked."""
-        b, axis, m = self.b, self.resized.axis, self.resized.after
-        positions, weights = self.tables
+        b, axis, m, (_, weights) = self.b, self.resized.axis, self.resized.after, self.tables
 
         def term(positions: Value, weights: Value) -> Value:
             weights = self.spread(weights)
