@@ -111,9 +111,13 @@ def _converted(
 
 
 def _spectra(samples: Array) -> Array:
-    """Of frames of 512 samples, without phases: a sine source amplifies rounding in those."""
+    """Of frames of 512 samples, without phases, and compressed as loudness is.
+
+    Kokoro reads the phases of its source's spectrum, which jump between pi and -pi with a rounding.
+    If its style changes by 1e-6, ONNX Runtime's own magnitudes move by 0.5, and these by 0.2.
+    """
     frames = np.lib.stride_tricks.sliding_window_view(samples.ravel(), 512)[::256]
-    return np.abs(np.fft.rfft(frames * np.hanning(512)))
+    return np.cbrt(np.abs(np.fft.rfft(frames * np.hanning(512))))
 
 
 _MINILM_HUB = partial(_hub, "Xenova/all-MiniLM-L6-v2")
@@ -186,7 +190,7 @@ _ALL = (
             "speed": lambda _: np.ones(1, np.float32),
         },
         1.15,
-        tolerance=0.25,
+        tolerance=0.7,  # silence is at 1, and so is the same sound backwards
         error=lambda *sounds: distance(*map(_spectra, sounds)),
     ),
 )
