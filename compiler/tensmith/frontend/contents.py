@@ -17,6 +17,7 @@ import numpy as np
 from tensmith.analysis.bounds import Bounds, size_held_by
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense, identity
+from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.interpreter import evaluate
 from tensmith_dialect.ir import Op, Value
@@ -159,25 +160,25 @@ class Contents(Guards):
 
     # Contents that may wait for the run
 
-    def sizes_in(self, value: Value) -> Shape:
-        """A tensor's elements as sizes."""
+    def sizes_in(self, value: Value, signed: bool = True) -> Shape:
+        """A tensor's elements as sizes. Unless they are `signed`, a negative one fails the call."""
         if not value.tensor.element.is_integer:
             raise CompileError(f"it needs integers, not a {value.type}")
         if is_small(value.tensor):
-            self._read(value, MAX_NESTING)
+            self._read(value, MAX_NESTING, signed)
         elif isinstance(self.obstacle(value), DataDependent):
             self.number(value.tensor.count)  # then the run can read them
         return tuple(self.contents(value).ravel().tolist())
 
-    def shape_in(self, value: Value) -> Shape:
+    def shape_in(self, value: Value, signed: bool = True) -> Shape:
         """The same, except that an input which is a whole shape gets a variant for each value."""
         if value in self.inputs and value.tensor.count != 1:
             self.contents(value)
-        return self.sizes_in(value)
+        return self.sizes_in(value, signed)
 
-    def size_in(self, value: Value) -> Size:
+    def size_in(self, value: Value, signed: bool = True) -> Size:
         """A tensor's one element as a size."""
-        return self.sizes_in(with_shape(self, value, ()))[0]
+        return self.sizes_in(with_shape(self, value, ()), signed)[0]
 
     def count_in(self, value: Value) -> Size:
         """The same, or 0 if that is negative. Read as it stands, it needs no guard for its sign."""
@@ -215,18 +216,19 @@ class Contents(Guards):
             pending.pop()
         return found[value]
 
-    def _read(self, value: Value, depth: int) -> None:
+    def _read(self, value: Value, depth: int, signed: bool) -> None:
         """Makes a small tensor of integers known, and one of flags if that needs no guess."""
         if value in self.known:
             return
+        moves = value.op and (value.op.name == "graph.concat" or _keeps_numbers(value.op))
         for operand in _followed(value) if depth else ():
-            self._read(operand, depth - 1)
+            self._read(operand, depth - 1, signed or not moves)
         obstacle = self._obstacle(value, self._unless_late)
         if obstacle and value.tensor.element.is_integer:
             cause = obstacle if isinstance(obstacle, Undecided) else None
             array = np.empty(value.tensor.concrete_shape(), object)
             for at, number in enumerate(self._elements(value)):
-                array.flat[at] = self._signed(number, cause)
+                array.flat[at] = self._as_size(number, cause, signed)
             self.known[value] = array if sizes.names_of(array.flat) else array.astype(np.int64)
 
     def _elements(self, value: Value) -> list[Value]:
@@ -236,14 +238,16 @@ class Contents(Guards):
         flat = with_shape(self, cast(self, value, I64), (count := value.tensor.count,))
         return [self.graph("gather", flat, at) for at in range(self.number(count))]
 
-    def _signed(self, number: Value, cause: Undecided | None) -> Size:
+    def _as_size(self, number: Value, cause: Undecided | None, signed: bool) -> Size:
         """No size is negative, so a number is the difference of two. Mostly the second is 0."""
         above = self.counted(number, cause)
         if number in self.counters or self._bounds.lies_in(number, 0, I64.limits[1]):
             return above
         negated = self.graph("neg", self.graph("max", number, _FAR_BELOW))
         below = self.counted(negated, cause, "_negated")
-        if self.assumes(0, below):
+        if not signed:
+            self.require(Condition(0, "ge", below, "a size cannot be negative"))
+        if not signed or self.assumes(0, below):
             return above
         if sizes.substitute(below, self.example) != 0:
             self.example |= dict.fromkeys(sizes.names(above) - self.example.keys(), 0)

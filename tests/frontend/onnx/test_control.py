@@ -417,6 +417,16 @@ def test_a_saved_program_inserts_at_a_position_that_it_checks():
     assert_as_onnx_runtime(case.model, program, **case.arguments[0])
 
 
+def test_a_count_that_cannot_be_negative_is_no_limit_of_a_saved_program():
+    nodes = "top, i = TopK(x, at)  to = Concat<axis = 0>(at, second)  z = ConstantOfShape(to)"
+    case = Case(AT, f"{nodes}  y = Add(top, z)", [(normal(4), [3])])
+    with warnings.catch_warnings(action="error"):
+        program = pickle.loads(pickle.dumps(tensmith.compile(case.model)))
+    assert_as_onnx_runtime(case.model, program, **case.arguments[0])
+    with pytest.raises(tensmith.InputError, match="a size cannot be negative"):
+        program(normal(4), np.array([-1]))
+
+
 def test_saving_names_a_guard_that_fails_during_a_call(tmp_path):
     program = tensmith.compile(CASES["two masks that broadcast"].model)
     with pytest.warns(UserWarning, match="takes only calls with node2 == node4"):

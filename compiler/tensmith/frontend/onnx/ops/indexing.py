@@ -31,13 +31,13 @@ def _scatter_elements(g: Graph, n: Node, x: Value, index: Value, updates: Value)
 
 @imports("TopK")
 def _top_k(g: Graph, n: Node, x: Value, k: Value | None = None) -> list[Value]:
-    count = g.size_in(k) if k else n["k"]
+    count = g.size_in(k, signed=False) if k else n["k"]
     return [*g.results("top_k", x, k=count, **n.pick("axis", "largest"))]
 
 
 @imports("OneHot")
 def _one_hot(g: Graph, n: Node, indices: Value, depth: Value, values: Value) -> Value:
-    rank, count = indices.tensor.rank + 1, g.size_in(g.to(depth, I64))
+    rank, count = indices.tensor.rank + 1, g.size_in(g.to(depth, I64), signed=False)
     index = g.unsqueeze(g.to(indices, I64), axes=[n["axis"]])
     if n.version >= 11:
         index = g.select(g.compare(index, 0, kind="lt"), g.add(index, g.size(count)), index)

@@ -53,7 +53,8 @@ def _constant(g: Graph, n: Node) -> Value:
 
 @imports("ConstantOfShape")
 def _constant_of_shape(g: Graph, n: Node, shape: Value) -> Value:
-    return g.broadcast(g.shaped(n["value"] or g.scalar(0, F32), ()), shape=g.shape_in(shape))
+    fill = g.shaped(n["value"] or g.scalar(0, F32), ())
+    return g.broadcast(fill, shape=g.shape_in(shape, signed=False))
 
 
 def _range_length(g: Graph, start: Value, limit: Value, delta: Value) -> Size:
@@ -160,7 +161,7 @@ def _expand(g: Graph, n: Node, x: Value, shape: Value) -> Value:
 
 @imports("Tile")
 def _tile(g: Graph, n: Node, x: Value, repeats: Value) -> Value:
-    counts = g.shape_in(repeats)
+    counts = g.shape_in(repeats, signed=False)
     if len(counts) != x.tensor.rank:
         raise CompileError(f"it needs {x.tensor.rank} repeats")
     for axis, count in enumerate(counts):
@@ -181,7 +182,7 @@ def _concat(g: Graph, n: Node, *parts: Value) -> Value:
 
 @imports("Split")
 def _split(g: Graph, n: Node, x: Value, split: Value | None = None) -> Sequence[Value]:
-    parts = g.shape_in(split) if split else n["split"]
+    parts = g.shape_in(split, signed=False) if split else n["split"]
     if parts:
         return g.results("split", x, axis=n["axis"], split=parts)
     count, length = len(n.outputs), x.tensor.shape[normal_axis(n["axis"], x.tensor.rank)]
