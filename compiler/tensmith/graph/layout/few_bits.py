@@ -131,7 +131,8 @@ def _dequantized(b: Builder, op: Op, summed: int) -> Value:
     raised = b.graph("bitcast", b.graph("or", masked, table(powers.view(np.int32))), to=F32)
     steps = b.graph("sub", raised, table(powers + np.float32(offset)))
     steps = moved(b, reshaped(b, steps, 1, 3, depth), 1, summed)
-    steps = b.graph("sub", steps, for_each_code(zeros[0])) if zeros else steps
+    for each_block in zeros:  # as bytes, since a file may pack several columns' into one
+        steps = b.graph("sub", steps, for_each_code(b.graph("materialize", each_block)))
     return cast(b, b.graph("mul", steps, for_each_code(scales)), op.result.tensor.element)
 
 

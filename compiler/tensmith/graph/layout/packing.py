@@ -45,6 +45,8 @@ def pack_weights(module: Module, options: Options) -> Module:
         if is_data or (op.name not in _LAID_OUT and not weights.isdisjoint(op.operands)):
             weights.update(constant.intersection(op.results))
     compact, parents = compact_constants(module.entry) & weights, module.entry.parents()
+    stored = (op.result for op in module.entry.ops if op.name == "graph.materialize")
+    compact |= {x for x in stored if x in constant and x.tensor.element.is_integer}
     statements = (op for op in module.entry.ops if op.name == SCHEDULE)
     stated = {node: op["settings"] for op in statements for node in op["nodes"]}
 
@@ -77,10 +79,11 @@ def pack_weights(module: Module, options: Options) -> Module:
         if (found := Decoding.of(weight, compact)) is None or weight not in constant:
             return found if found and found.sources else None
         # A loop finds small floats in the cache, which is faster than decoding them in each step.
-        stays_near = op in parents and sizes.at_most(
-            weight.tensor.bytes, target.private_cache_bytes
-        )
-        return found if found.has_codes and not stays_near else None
+        is_small = sizes.at_most(weight.tensor.bytes, target.private_cache_bytes)
+        return found if found.has_codes and not (is_small and is_in_loop(op)) else None
+
+    def is_in_loop(op: Op) -> bool:
+        return op in parents and (parents[op].name != "graph.if" or is_in_loop(parents[op]))
 
     def pack(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         product = tied.get(op.operands[0]) if op.name == "graph.gather" else None
