@@ -114,17 +114,20 @@ def _nbits(graph: Graph, op: Op, found: LinearWeights, b: Rebuilder) -> Value:
             rows = reshaped(b, resized(b, rows, -1, padded), last, last + 2, blocks * padded)
         return resized(b, rows, -1, groups * group)
 
+    def by_column(given: Value) -> Value:
+        return given if summed == 1 or given.tensor.rank < 2 else moved(b, given, 0, 1)
+
     def for_each_group(parameter: Value) -> Value:
-        given = moved(b, parameter, summed, 1) if parameter.tensor.rank == 2 else parameter
-        given = with_shape(b, given, (*(*given.tensor.shape, 1, 1)[:2], 1))
-        each = b.graph("broadcast", given, shape=[columns, blocks, repeats := padded // group])
-        rows = resized(b, with_shape(b, each, (columns, blocks * repeats)), 1, groups)
+        if (rows := by_column(parameter)).tensor.shape != (columns, groups):
+            rows = with_shape(b, rows, (*rows.tensor.shape, 1, 1, 1)[:3])
+            rows = b.graph("broadcast", rows, shape=[columns, blocks, repeats := padded // group])
+            rows = resized(b, with_shape(b, rows, (columns, blocks * repeats)), 1, groups)
         return b.graph("materialize", moved(b, _by_panel(b, rows, groups), 1, 2))
 
     codes, offset = unsigned(b, codes, bits)
     if zeros and (zero := graph.number_in(zeros[0])) is not None:
         offset, zeros = offset + int(zero), []
-    rows, each = in_groups(moved(b, codes, summed, 1)), 8 // bits
+    rows, each = in_groups(by_column(codes)), 8 // bits
     fields = _by_panel(b, rows, groups, group // (each * WORD), each, WORD)
     words = b.graph("materialize", moved(b, joined_fields(b, fields, 4, bits), 1, 3))
     panels = words, *map(for_each_group, (scales, *zeros))

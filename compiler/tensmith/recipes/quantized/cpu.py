@@ -95,7 +95,8 @@ class _Task:
         if isinstance(self.blocks, int) and self.blocks:  # stretches of about one length
             most = -(-self.blocks // -(-self.blocks // most))
         decoded = Decoded(self.weights, most)
-        self.sums.clear(tiles * self.schedule.tile_rows, PANEL, PANEL)
+        if self.blocks != most:
+            self.sums.clear(tiles * self.schedule.tile_rows, PANEL, PANEL)
         for stretch in b.range(sizes.ceildiv(self.blocks, most), hint="stretch"):
             blocks = Span(
                 "k", stretch * most, block_of(b, "blocks", self.blocks, most, stretch), most
@@ -111,7 +112,8 @@ class _Task:
         for part in b.range(PANEL // wide, hint="part"):
             starts = [part * wide + at for at in range(0, wide, lanes)]
             places = [(tile * tall + row, at) for row in range(tall) for at in starts]
-            sums = [self.sums.load(*at, lanes) for at in places]
+            is_whole, zero = self.blocks == blocks.most, b.constant(0, F32, lanes)
+            sums = [zero if is_whole else self.sums.load(*at, lanes) for at in places]
             for group in b.range(blocks.count * groups, carry=sums, hint="group"):
                 step = tile * blocks.most * groups + group
                 self._fetch(panel, blocks.start + blocks.count, step)
