@@ -10,12 +10,14 @@ decodes one token at a time, from Python, with the scores of each as a NumPy arr
 from __future__ import annotations
 
 import multiprocessing
+import re
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,14 @@ from tensmith_runtime.cpu import thread_count
 
 # (tokens, their position) -> the next token's scores
 Reader = Callable[[Sequence[int], int], Any]
-ENGINES = ("approximate", "default", "llama.cpp", "llama.cpp, flash attention")
+_FORMATS, _EXACT = ("q8_0", "q4_0"), "f32 activations"
+_OURS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "approximate": {"profile": "approximate"},
+    _EXACT: {"settings": {"accuracy-level": False}},
+}
+_THEIRS = {"llama.cpp": False, "llama.cpp, flash attention": True}
+ENGINES = (*_OURS, *_THEIRS)
 _GGUF_NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -74,9 +83,9 @@ def write_gguf(path: Path, parameters: dict[str, Any], weights: str) -> None:
     writer.close()
 
 
-def _ours(profile: str, folder: Path, weights: str, threads: int, capacity: int) -> Reader:
+def _ours(engine: str, folder: Path, weights: str, threads: int, capacity: int) -> Reader:
     module, constants = generate.decoder_for(weights), folder / "model.safetensors"
-    decoder = tensmith.compile(module, constants=constants, profile=profile, threads=threads)
+    decoder = tensmith.compile(module, constants=constants, threads=threads, **_OURS[engine])
     conversation = generate.Conversation(decoder, capacity)
 
     def read(tokens: Sequence[int], position: int) -> Any:
@@ -86,12 +95,14 @@ def _ours(profile: str, folder: Path, weights: str, threads: int, capacity: int)
     return read
 
 
-def _theirs(flash: bool, folder: Path, threads: int, capacity: int) -> Reader:
-    """Through its C interface: the wrapper's own loop would add to its time."""
+def _theirs(flash: bool, folder: Path, threads: int, capacity: int) -> tuple[Reader, str]:
+    """Through its C interface: the wrapper's own loop would add to its time. It also says what
+    llama.cpp was built for, and how much it repacked for its fastest kernels."""
     import llama_cpp as llama
 
-    silent = llama.llama_log_callback(lambda *_: None)
-    llama.llama_log_set(silent, None)
+    log = list[bytes]()
+    logger = llama.llama_log_callback(lambda _, text, __: log.append(text))
+    llama.llama_log_set(logger, None)
     llama.llama_backend_init()
     path = bytes(folder / "model.gguf")
     model = llama.llama_model_load_from_file(path, llama.llama_model_default_params())
@@ -100,7 +111,7 @@ def _theirs(flash: bool, folder: Path, threads: int, capacity: int) -> Reader:
     settings.n_threads = settings.n_threads_batch = threads
     context = llama.llama_init_from_model(model, settings)
 
-    def read(tokens: Sequence[int], position: int, alive: object = silent) -> Any:
+    def read(tokens: Sequence[int], position: int, alive: object = logger) -> Any:
         if position == 0:
             llama.llama_memory_clear(llama.llama_get_memory(context), False)
         given = (llama.llama_token * len(tokens))(*tokens)
@@ -108,15 +119,19 @@ def _theirs(flash: bool, folder: Path, threads: int, capacity: int) -> Reader:
             raise RuntimeError("llama_decode failed")
         return np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), [49152])
 
-    return read
+    features = re.findall(r"(\w+) = 1", llama.llama_print_system_info().decode())
+    found = re.search(rb"REPACK model buffer size = *([\d.]+)", b"".join(log))
+    repacked = f"{float(found[1]) if found else 0:.0f} MiB"
+    return read, f"llama-cpp-python {llama.__version__} ({' '.join(features)}) repacked {repacked}"
 
 
-def _start(engine: str, folder: Path, weights: str, threads: int, capacity: int) -> None:
+def _start(engine: str, folder: Path, weights: str, threads: int, capacity: int) -> str:
     global _reader
-    if engine.startswith("llama.cpp"):
-        _reader = _theirs("flash" in engine, folder, threads, capacity)
-    else:
-        _reader = _ours(engine, folder, weights, threads, capacity)
+    if engine in _THEIRS:
+        _reader, build = _theirs(_THEIRS[engine], folder, threads, capacity)
+        return build
+    _reader = _ours(engine, folder, weights, threads, capacity)
+    return ""
 
 
 def _turn(tokens: list[int], prompt: int) -> tuple[float, float, Any]:
@@ -143,20 +158,10 @@ def bandwidth_meter(threads: int) -> Callable[[], float]:
     return lambda: x.nbytes / min(program.time_launches({"x": x})[0] for _ in range(3))
 
 
-@click.command()
-@click.option("--weights", type=click.Choice(["q8_0", "q4_0"]), default="q8_0", show_default=True)
-@click.option("--prompt", type=click.IntRange(1), default=128, show_default=True, help="Tokens.")
-@click.option("--decode", type=click.IntRange(1), default=64, show_default=True, help="Tokens.")
-@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
-@click.option("--threads", type=click.IntRange(1), help="By default, all the cores.")
-def main(weights: str, prompt: int, decode: int, rounds: int, threads: int | None) -> None:
-    """Prints each engine's speed, as the median of its rounds."""
+def _race(weights: str, tokens: list[int], prompt: int, rounds: int, threads: int) -> None:
     from safetensors.numpy import save_file
 
-    threads, parameters = thread_count(threads), generate.parameters_for(weights)
-    text = generate.chat("Why is the sky blue? " * (prompt + decode))
-    tokens = generate.load_tokenizer().encode(text).ids[: prompt + decode]
-    turns: dict[str, list[Any]] = {engine: [] for engine in ENGINES}
+    parameters, turns = generate.parameters_for(weights), {name: list[Any]() for name in ENGINES}
     bandwidth, peaks = bandwidth_meter(threads), []
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -165,8 +170,8 @@ def main(weights: str, prompt: int, decode: int, rounds: int, threads: int | Non
         spawn = multiprocessing.get_context("spawn")
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in ENGINES}
         given = folder, weights, threads, len(tokens)
-        for started in [worker.submit(_start, name, *given) for name, worker in workers.items()]:
-            started.result()
+        starts = [worker.submit(_start, name, *given) for name, worker in workers.items()]
+        *_, build = [started.result() for started in starts]
         for _ in range(rounds):
             peaks.append(bandwidth())
             for name, worker in workers.items():
@@ -175,18 +180,43 @@ def main(weights: str, prompt: int, decode: int, rounds: int, threads: int | Non
             time.sleep(_PAUSE_SECONDS)
 
     # A token reads every weight once, and the keys and values before it.
-    moved = (
-        sum(x.nbytes for x in parameters.values())
-        + (prompt + decode / 2) * generate.LAYERS * 6 * 64 * 2
+    cached = (prompt + len(tokens)) / 2 * generate.LAYERS * 6 * 64 * 2
+    moved, peak = sum(x.nbytes for x in parameters.values()) + cached, statistics.median(peaks)
+    click.echo(
+        f"{weights}: {moved / 1e6:.0f} MB a token; {threads} threads read {peak / 1e9:.0f} GB/s"
     )
-    peak, exact = statistics.median(peaks), turns["default"][0][2]
-    click.echo(f"{threads} threads read {peak / 1e9:.0f} GB/s; a token is {moved / 1e6:.0f} MB")
-    click.echo(f"{'':28}{'prompt/s':>9}{'decode/s':>9}{'GB/s':>6}{'share':>7}{'error':>7}")
-    for name, results in turns.items():
-        reading, step = (statistics.median(turn[at] for turn in results) for at in (0, 1))
-        error = np.linalg.norm(results[0][2] - exact) / np.linalg.norm(exact)
-        rates = f"{prompt / reading:9.0f}{1 / step:9.1f}{moved / step / 1e9:6.1f}"
-        click.echo(f"{name:28}{rates}{moved / step / peak:7.0%}{error:7.1%}")
+    click.echo(build)
+    _report(turns, prompt, moved / peak)
+
+
+def _report(turns: dict[str, list[Any]], prompt: int, fastest_step: float) -> None:
+    """A ratio is to the faster of llama.cpp's two settings, for each phase by itself."""
+    seconds = {name: np.median([turn[:2] for turn in own], 0) for name, own in turns.items()}
+    theirs, exact = np.min([seconds[name] for name in _THEIRS], 0), turns[_EXACT][0][2]
+    click.echo(f"{'':28} prefill/s  ratio  decode/s  ratio  bandwidth  error")
+    for name, (reading, step) in seconds.items():
+        error = np.linalg.norm(turns[name][0][2] - exact) / np.linalg.norm(exact)
+        prefill = f"{prompt / reading:10.0f}{theirs[0] / reading:7.2f}"
+        decoding = f"{1 / step:10.1f}{theirs[1] / step:7.2f}{fastest_step / step:11.0%}"
+        click.echo(f"{name:28}{prefill}{decoding}{error:7.1%}")
+
+
+@click.command()
+@click.option("--weights", type=click.Choice(_FORMATS), multiple=True, help="By default, both.")
+@click.option("--prompt", type=click.IntRange(1), default=128, show_default=True, help="Tokens.")
+@click.option("--decode", type=click.IntRange(1), default=64, show_default=True, help="Tokens.")
+@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
+@click.option("--threads", type=click.IntRange(1), help="By default, all the cores.")
+def main(
+    weights: Sequence[str], prompt: int, decode: int, rounds: int, threads: int | None
+) -> None:
+    """Prints each engine's tokens a second, as the median of its rounds."""
+    if not find_spec("llama_cpp"):
+        raise click.ClickException("it needs llama.cpp; run pip install llama-cpp-python")
+    text = generate.chat("Why is the sky blue? " * (prompt + decode))
+    tokens = generate.load_tokenizer().encode(text).ids[: prompt + decode]
+    for format in weights or _FORMATS:
+        _race(format, tokens, prompt, rounds, thread_count(threads))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,12 @@
 // Parameters carry the names that they have in model.safetensors.
 
 // PyTorch stores a linear layer's weight as outputs x inputs, and blocks run along the inputs.
+// As is usual with GGUF's formats, the activations may be rounded to 8 bits.
 func.func @linear(%x: tensor<[T]x[K]xf32>, %weight: tensor<[N]x[K]x!graph.q8_0>)
     -> tensor<[T]x[N]xf32> {
   %values = graph.dequantize %weight
   %transposed = graph.transpose %values
-  %y = graph.matmul %x, %transposed
+  %y = graph.matmul %x, %transposed {may_round = true}
   return %y
 }
 
