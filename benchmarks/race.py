@@ -75,7 +75,7 @@ def checked_error(
     error = check.error(result, reference)
     if not error <= tolerance:
         raise NoTime(
-            "wrong", f"its error against {check.against} is {error:.1e}, over {tolerance:.0e}"
+            "wrong", f"its error against {check.against} is {error:.1e}, over {tolerance:.1e}"
         )
     return error
 
@@ -169,13 +169,13 @@ def race(
             return race(workload, engines, rounds, fresh)
     engines = [engine for engine in engines if getattr(workload, engine.form) is not None]
     try:
-        reference = workload.reference()
+        limit = workload.limit(reference := workload.reference())
     except (ModuleNotFoundError, tensmith.ResourceError) as error:
         return {engine.name: Entry("missing", f"no reference: {error}") for engine in engines}
 
     entries: dict[str, Entry] = {}
     for engine in engines:
-        tolerance = (engine.is_peer and workload.peer_tolerance) or workload.tolerance
+        tolerance = (engine.is_peer and workload.peer_tolerance) or limit
         try:
             entries[engine.name] = _admit(workers[engine], workload, reference, tolerance)
         except NoTime as refusal:

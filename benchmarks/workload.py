@@ -135,6 +135,10 @@ class Workload:
     def to_check(self, results: Array | Sequence[Array]) -> list[Array]:
         return [*results[: self.checked]] if isinstance(results, Sequence) else [results]
 
+    def limit(self, reference: list[Array]) -> float:
+        """The greatest error of a result that is timed."""
+        return self.tolerance
+
     def reference(self) -> list[Array]:
         """The results in float64: NumPy's form or SciPy's, or else the interpreter's."""
         data = self.draw()

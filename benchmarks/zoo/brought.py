@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workload import HubFile, distance, integers, normal
+from benchmarks.engines import onnxruntime_session
+from benchmarks.workload import Draw, HubFile, distance, integers, normal
 from tensmith_dialect.types import Array
 
 from .architectures import untrained
-from .model import Model, Writer, model
+from .model import Model, Writer, ZooFile, model, quantized
 from .tracing import calibrated, image, step, text, trace, trace_step
 
 _BATCH, _ANY_IMAGE = {0: "N"}, {0: "N", 2: "H", 3: "W"}
 _SMOLLM = {"layers": 30, "heads": 3, "width": 64}
-# Two engines round to different integers here and there, and the layers amplify that.
-_QUANTIZED = 0.15
+_PROMPT = 128
 
 
 def _hub(repository: str, file: str) -> Writer:
@@ -106,8 +106,24 @@ def _to_int4(source: Model, path: Path) -> None:
 def _converted(
     source: Model, suffix: str, tool: Callable[[Model, Path], None], target: float, **fields: Any
 ) -> Model:
-    inputs = fields.pop("inputs", source.inputs)
-    return model(f"{source.name}_{suffix}", partial(tool, source), inputs, target, **fields)
+    return model(f"{source.name}_{suffix}", partial(tool, source), source.inputs, target, **fields)
+
+
+def _read_prompt(path: Path) -> None:
+    random, draws = np.random.default_rng(1), step(**_SMOLLM, past=0, length=_PROMPT)
+    session = onnxruntime_session(str(_DECODER.path()), (*draws,), 1)
+    np.save(path, session(*(draw(random) for draw in draws.values()))[1:])
+
+
+def _after_prompt() -> dict[str, Draw]:
+    """A step after the keys and values that the float model gave. After random ones, a last bit
+    changes a quantized model's scores altogether, and no result could be called wrong."""
+
+    def past(number: int, _: np.random.Generator) -> Array:
+        return np.array(np.load(PAST.path(), mmap_mode="r")[number])
+
+    given = {f"past_{n}": partial(past, n) for n in range(2 * _SMOLLM["layers"])}
+    return {**step(**_SMOLLM, past=_PROMPT), **given}
 
 
 def _spectra(samples: Array) -> Array:
@@ -120,6 +136,7 @@ def _spectra(samples: Array) -> Array:
     return np.cbrt(np.abs(np.fft.rfft(frames * np.hanning(512))))
 
 
+PAST = ZooFile("smollm_past", _read_prompt, ".npy")
 _MINILM_HUB = partial(_hub, "Xenova/all-MiniLM-L6-v2")
 _SENTENCE = text(1, 128) | {"token_type_ids": integers(1, 128, high=1)}
 _MINILM = model("minilm", _MINILM_HUB("onnx/model.onnx"), _SENTENCE, 1.15)
@@ -129,17 +146,11 @@ _ALL = (
     _MINILM,
     _converted(_MINILM, "optimized", _optimize, 1.15),
     _converted(_MINILM, "f16", _to_f16, 1.15, tolerance=1e-2),
-    model(
-        "minilm_int8",
-        _MINILM_HUB("onnx/model_quantized.onnx"),
-        _SENTENCE,
-        1.2,
-        tolerance=_QUANTIZED,
-    ),
-    _converted(_MINILM, "int4", _to_int4, 1.1, tolerance=_QUANTIZED),
+    quantized(_MINILM, "int8", _MINILM_HUB("onnx/model_quantized.onnx"), 1.2),
+    quantized(_MINILM, "int4", partial(_to_int4, _MINILM), 1.1),
     _RESNET,
-    _converted(_RESNET, "qdq", partial(_to_int8, "QDQ"), 1.1, tolerance=_QUANTIZED),
-    _converted(_RESNET, "qoperator", partial(_to_int8, "QOperator"), 1.1, tolerance=_QUANTIZED),
+    quantized(_RESNET, "qdq", partial(_to_int8, "QDQ", _RESNET), 1.1),
+    quantized(_RESNET, "qoperator", partial(_to_int8, "QOperator", _RESNET), 1.1),
     model(
         "mobilenet", _vision("MobileNetV2ForImageClassification", tf_padding=False), image(), 1.15
     ),
@@ -167,9 +178,7 @@ _ALL = (
     model("detr", _detr, image(480, 640), 1.15),
     model("detector", _detector, image(320, 320), 1.15),
     _DECODER,
-    _converted(
-        _DECODER, "int4", _to_int4, 1.1, inputs=step(**_SMOLLM, past=128), tolerance=_QUANTIZED
-    ),
+    quantized(_DECODER, "int4", partial(_to_int4, _DECODER), 1.1, _after_prompt()),
     model(
         "piper",
         _hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),

@@ -26,6 +26,24 @@ def test_a_voice_may_differ_in_phase_but_not_in_pitch():
         checked_error(np.sin(0.4 * time), np.sin(0.3 * time), kokoro.tolerance, kokoro.check)
 
 
+def test_a_quantized_model_is_held_to_onnx_runtimes_distance_from_its_original(
+    tmp_path, monkeypatch
+):
+    onnx, _ = map(pytest.importorskip, ("onnx", "onnxruntime"))
+    for name, factor in ("resnet", 1), ("resnet_qdq", 1.1):
+        text = f"""<ir_version: 9, opset_import: ["": 17]>
+        main (float[N, 3, H, W] x) => (float[N, 3, H, W] y) <float k = {{{factor}}}> {{
+            y = Mul(x, k)
+        }}"""
+        onnx.save(onnx.parser.parse_model(text), tmp_path / f"{name}.onnx")
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    model = ZOO["resnet_qdq"]
+    (original,) = reference = model.reference()
+    checked_error(0.9 * original, original, model.limit(reference), model.check)
+    with pytest.raises(NoTime, match="against the float model"):
+        checked_error(1.12 * original, original, model.limit(reference), model.check)
+
+
 def test_a_ready_file_is_raced_without_telemetry(tmp_path, monkeypatch):
     onnx = pytest.importorskip("onnx")
     for peer in ("onnxruntime", "openvino"):
