@@ -224,7 +224,7 @@ class _Body:
                 return self.create("kernel.scan", *operands, axes=step.reduced, **how)
             case "graph.winograd":
                 position = (self.create("kernel.index", of=at) for at in index[2:])
-                over = {"axes": step.reduced, "tile": op["tile"]}
+                over = {"axes": step.reduced, "tile": op["tile"], **op.discardable}
                 return self.create("kernel.winograd", *operands, *position, **over)
             case "graph.attend":
                 how = {**op.meaning, **op.discardable}

@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass
 
 from tensmith.capsules.policy import Policy
+from tensmith.plan.bf16_dots import has_whole_pairs
 from tensmith.targets import Target
 from tensmith.targets.matrix_instructions import matrix_instruction
 from tensmith_dialect import sizes
@@ -64,7 +65,9 @@ def choose(conv: Op, target: Target, policy: Policy | None = None, stated: bool 
     if reason is None and filters[1] == 1 and not stated:
         reason = "with one channel, the transforms take longer than the products that they save"
     if reason is None:
-        tile = _tile_for(conv)
+        # The large tile's transforms would magnify the rounding of bf16 too much.
+        is_narrow = policy and not policy.against_bf16_dots and has_whole_pairs(filters[1])
+        tile = 2 if is_narrow else _tile_for(conv)
         return Choice("winograd", f"a convolution became F({tile}x{tile}, 3x3)", tile)
     count, depth = sizes.limit(filters[0]) // groups, sizes.product(filters[1:])
     (batch, _, *pixels), matrices = conv.result.tensor.shape, groups
@@ -145,7 +148,7 @@ def _against_winograd(conv: Op, window: Window, policy: Policy) -> str | None:
         return "the channels are in groups, which share no transformed input"
     if matrix_instruction(F32, policy.settings["tensor-cores"], policy.capability).on_tensor_cores:
         return "the direct form runs on tensor cores, which gain more than it saves"
-    if not policy.against_bf16_dots and (policy.capability or _tile_for(conv) == 2):
+    if policy.capability and not policy.against_bf16_dots:
         return "the direct form multiplies bf16, which gains more than it saves"
     return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
+from tensmith_dialect.sizes import Size
 
 # With fewer terms in a sum, rounding the operands takes as long as the instruction saves. This also
 # keeps Winograd's transform of the filters in f32.
@@ -12,8 +13,18 @@ _LEAST_DEPTH = 16
 _LEAST_FILTERS = 16
 
 
+def has_whole_pairs(channels: Size) -> bool:
+    """Whether Winograd's products over so many channels take bf16."""
+    return sizes.divide(channels, 2)[1] == 0 and not sizes.at_most(channels, _LEAST_DEPTH - 1)
+
+
 def against_bf16(op: Op) -> str | None:
     """A function of the shapes alone: it decides the result's bits."""
+    if op.name == "graph.winograd":
+        if op["tile"] != 2:
+            return "the transforms of its tile would magnify the rounding"
+        is_fit = has_whole_pairs(op.operands[1].tensor.shape[1])
+        return None if is_fit else f"its channels may be odd, or are fewer than {_LEAST_DEPTH}"
     if op.name not in ("graph.matmul", "graph.conv"):
         return None
     shape = op.operands[1].tensor.shape

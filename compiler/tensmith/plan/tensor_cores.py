@@ -14,7 +14,7 @@ from tensmith_dialect.ir import Block, Module, Op, Value
 
 from .planner import stated_instructions
 
-_PRODUCTS = ("kernel.contract", "kernel.attend")
+_PRODUCTS = ("kernel.contract", "kernel.attend", "kernel.winograd")
 
 
 @define_pass("use-tensor-cores")

@@ -184,6 +184,29 @@ def test_attention_has_the_same_bits_on_each_of_its_paths():
     assert_same_bits(program.run(inputs), expected)
 
 
+@pytest.mark.skipif(ARCHITECTURE != "aarch64", reason="qemu has no AVX-512")
+def test_attention_on_arm(emulator):
+    """`bfmmla` takes the keys in fours, and a single row takes them in pairs."""
+    options = Options("default", TARGETS["neoverse-v1"], settings=ON)
+    program = emulator.load(compile_module(attention(), options))
+    inputs = attended(np.random.default_rng(0), 7, 45)
+    got = program(**inputs)
+    np.testing.assert_allclose(got, tensmith.interpret(attention(), inputs), atol=0.1)
+    assert_same_bits(program(**inputs | {x: inputs[x][6:] for x in ("q", "seen")}), got[6:])
+
+
+@needs_instruction
+def test_winograd_takes_the_small_tile_in_bf16():
+    """Small integers stay exact through its transforms."""
+    module = module_of(CONV, "1x21x13x15xf32", x="1x18x13x15xf32", w="21x18x3x3xf32")
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-3, 4, v.tensor.shape).astype(np.float32) for v in module.entry.arguments)
+    program = tensmith.compile(module, constants={"w": w}, settings=ON | {"winograd": True})
+    (launch,) = program.plan["launches"]
+    assert "winograd" in launch["kernel"] and launch["instructions"]
+    np.testing.assert_array_equal(program(x), tensmith.interpret(module, {"x": x, "w": w}))
+
+
 @needs_instruction
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("lanes", [8, 2])
@@ -207,7 +230,7 @@ def test_schedules_change_no_bit(lanes):
 @needs_instruction
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("element", [F32, BF16], ids=str)
-@pytest.mark.parametrize("operation", PRODUCTS)
+@pytest.mark.parametrize("operation", [*PRODUCTS, "winograd"])
 def test_capsules_keep_their_bounds(operation, element):
     options = Options(settings=ON)
     capsule = options.registry.capsules[f"generated/cpu/{operation}/{options.policy.bf16_dot}"]

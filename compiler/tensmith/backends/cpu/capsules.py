@@ -22,7 +22,7 @@ _BF16_DOTS = [
         Numerics("pairs", "f32", OPERATIONS[operation].promise.ulps, instruction=name),
         "tests/recipes/contraction/test_bf16_dots.py",
     )
-    for operation in PRODUCTS
+    for operation in (*PRODUCTS, "winograd")
     for name in BF16_DOTS
 ]
 # Those come first, where the policy admits them.

@@ -9,6 +9,7 @@ from functools import reduce
 from tensmith.loop.builder import Var
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op
+from tensmith_dialect.limits import MAX_LANES
 from tensmith_dialect.ops.loop import tile_words
 from tensmith_dialect.types import BF16, F32, I16, I32, NARROW, UI16, UI32, element_in, with_lanes
 
@@ -42,7 +43,7 @@ def expanded(op: Op, operands: Sequence[Var]) -> Var:
     if new is F32:
         bits = x.bitcast(UI16).convert(I32)
         return (bits << 16 if x.element is BF16 else _from_f16(bits)).bitcast(F32)
-    return (_to_bf16 if new is BF16 else _to_f16)(x.bitcast(I32)).convert(I16).bitcast(new)
+    return (_to_bf16(x) if new is BF16 else _to_f16(x.bitcast(I32)).convert(I16)).bitcast(new)
 
 
 def _zero_filled(bits: Var, dropped: int) -> Var:
@@ -86,9 +87,15 @@ def _dot_pairs(x: Var, y: Var) -> Var:
     return even + odd
 
 
-def _to_bf16(bits: Var) -> Var:
-    is_nan = (bits & _MAGNITUDE) > _INFINITY
-    return bits.b.select(is_nan, _zero_filled(bits, 16) | 0x40, _rounded(bits, 16))
+def _to_bf16(x: Var) -> Var:
+    """It rounds in the high half of each word. One shuffle then gathers those of two registers."""
+    b, bits = x.b, x.bitcast(I32)
+    rounded = b.select((bits & 1 << 16).eq(0), bits + 0x7FFF, bits + 0x8000)
+    words = b.select(x.ne(x), bits | 1 << 22, rounded)
+    if x.lanes == 1 or 2 * x.lanes > MAX_LANES:
+        return _zero_filled(words, 16).convert(I16)
+    halves = b.pure("bitcast", [words], with_lanes(I16, 2 * x.lanes))
+    return b.shuffle(halves, halves, range(1, 2 * x.lanes, 2))
 
 
 def _from_f16(bits: Var) -> Var:

@@ -2,7 +2,8 @@
 
 The rounding is spelled as casts to bf16 and back, so the passes after this one treat such a product
 as they do one that was written in bf16: its weights are packed narrow, and the kernel that makes an
-operand stores it narrow. Attention's weights exist only inside its recipe, which rounds them.
+operand stores it narrow. Attention's weights and Winograd's patches exist only inside their
+recipes, which round them.
 """
 
 from __future__ import annotations
@@ -40,7 +41,12 @@ from .narrow import COPIES
 
 SETTING = "bf16-dots"
 # The positions of the operands that are multiplied.
-_FACTORS = {"graph.matmul": (0, 1), "graph.conv": (0, 1), "graph.attend": (1,)}
+_FACTORS = {
+    "graph.matmul": (0, 1),
+    "graph.conv": (0, 1),
+    "graph.attend": (1,),
+    "graph.winograd": (1,),
+}
 _PAIR = 2
 
 
@@ -77,8 +83,6 @@ def _outcome(op: Op, options: Options) -> tuple[bool, str] | None:
 def _reason(op: Op, operation: str, policy: Policy) -> str | None:
     if lacking := policy.against_bf16_dots:
         return lacking
-    if operation == "winograd":
-        return "Winograd's transforms would magnify the rounding"
     if operation == "matvec":
         return "against a vector, each element is rounded for a single product"
     return against_bf16(op)
@@ -124,6 +128,8 @@ def round_operands(module: Module, options: Options) -> Module:
             factors = _in_pairs(b, op, factors, options.target)
         for at, x in zip(positions, factors, strict=True):
             given[at] = cast(b, x, F32)
+        if op.name == "graph.winograd":
+            given[0] = resized(b, given[0], 1, given[1].tensor.shape[1])
         return b.keep(op, given)
 
     module = rewrite_generated(module, multiply)
@@ -166,6 +172,8 @@ def _in_pairs(b: Builder, op: Op, factors: Sequence[Value], target: Target) -> l
 
     if op.name == "graph.matmul":
         return [padded(factors[0], -1), padded(factors[1], -2)]
+    if op.name == "graph.winograd":
+        return [padded(factors[0], 1)]
     if op.name == "graph.attend" or sizes.divide(factors[1].tensor.shape[1], _PAIR)[1] == 0:
         return list(factors)
     (image, filters), groups = factors, op["group"]

@@ -23,14 +23,15 @@ from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith.loop.transpose import transpose
 from tensmith.recipes.contraction.cpu.block_product import BlockProduct
+from tensmith.recipes.contraction.cpu.operands import block_for, factor, float_instruction, named
 from tensmith.recipes.contraction.cpu.recipe import TileSchedule
 from tensmith.targets import Cpu
-from tensmith.targets.dot_instructions import multiply_add
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import DType
 
 from .transforms import Convolution, input_line, output_line, transformed
 
@@ -125,10 +126,12 @@ class _Block:
             count = b.let("run", count, 1, self.longest_run)
             yield _Run(self.frame.at(n=n), row * across + x - start, count, y * tile, x * tile)
 
-    def matrices(self, count: int, rows: Size, columns: Size, name: str) -> _Stack:
+    def matrices(
+        self, count: int, rows: Size, columns: Size, name: str, element: DType | None = None
+    ) -> _Stack:
         """With room for whole vectors and whole squares."""
         rows, columns = sizes.round_up(rows, _SQUARE), sizes.round_up(columns, self.lanes)
-        element = self.convolution.image.tensor.element
+        element = element or self.convolution.image.tensor.element
         # An odd number of rows keeps the matrices out of each other's cache sets.
         return _Stack(Matrix.allocate(self.b, count * (rows + 1), columns, element, name), rows + 1)
 
@@ -158,7 +161,7 @@ class _Block:
     def to_patch(self, pixels: _Stack, patch: _Stack) -> None:
         side, lanes = self.convolution.side, self.lanes
         for i, j, x in transformed(input_line, side, lambda i, j: pixels[i].load(j, 0, lanes)):
-            patch[i * side + j].store(0, 0, x)
+            patch[i * side + j].store(0, 0, x.convert(patch.first.buffer.element))
 
     def read_line(self, run: _Run, i: Size, line: Matrix) -> None:
         """One row of the run's patches. The last tiles may reach past the image, into zeros."""
@@ -247,7 +250,7 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
     convolution = Convolution(frame.kernel)
     frame = frame.regroup(**convolution.groups)
     b, extents = frame.b, convolution.extents
-    tile = schedule.tile(multiply_add(convolution.image.tensor.element))
+    tile = schedule.tile(float_instruction(convolution.op, extents["c"], b.target))
     count = sizes.product(convolution.tile_counts)
     down = Side("tiles", count, tile.rows, sizes.ceildiv(schedule.block_rows, tile.rows))
     across = Side(
@@ -262,12 +265,18 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
     tiles = down.share(b, tile_block, tile_blocks)
     filters = across.share(b, filter_block, filter_blocks)
     block, products = _Block(frame, convolution, tile.lanes, tiles, filters), convolution.side**2
-    # A product's sums take the place of the patches before its own, which are still in the cache.
-    widest = sizes.maximum(extents["c"], filters.most)
-    sums = block.matrices(products + 1, tiles.most + tile.rows, widest, "products")
-    patches = sums.moved(sums.rows, 0)
+    height, instruction = tiles.most + tile.rows, tile.instruction
+    if instruction.left is instruction.accumulator:
+        # A product's sums replace the patches before its own, which are still in the cache.
+        widest = sizes.maximum(extents["c"], filters.most)
+        sums = block.matrices(products + 1, height, widest, "products")
+        patches = sums.moved(sums.rows, 0)
+    else:
+        sums = block.matrices(products, height, filters.most, "products")
+        patches = block.matrices(products, tiles.most, extents["c"], "patches", instruction.left)
     block.transform_patches(patches)
-    weights, depth, chain = convolution.filters, Span("c", 0, extents["c"]), convolution.op["block"]
+    weights, depth = factor(convolution.filters, instruction), Span("c", 0, extents["c"])
+    chain = block_for(convolution.op, instruction)
     # An even share may be a register tile short of the limit.
     fetching = max(min(sizes.smallest(count), schedule.block_rows) // tile.rows - 1, 2)
     for t in b.range(products, hint="product"):
@@ -276,7 +285,7 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
         )
         replace(product, fetching_tiles=fetching, successor=frame.at(t=t + 1)).run(count)
     block.write_tiles(sums)
-    return Grid(filter_blocks * tile_blocks)
+    return Grid(filter_blocks * tile_blocks, instructions=named(instruction))
 
 
 RECIPE = Recipe(_default_schedule, _lower)

@@ -97,8 +97,13 @@ def _bound(e: ErrorModel) -> Array:
     steps = e.summing(x.shape[1]) + (2 * tile + 2) * (2 if e.is_double else 1) + 2
     faint = e.tiny / e.unit
     allowed = steps * e.unit * (reach(x + faint, filters) + 64 * (x.shape[1] + 1) * faint)
+    if e.multiplied:  # the patches and the filters are rounded, and they and the sums may flush
+        unit, tiny, _ = e.multiplied
+        flushed = reach(x + tiny, filters + tiny) - reach(x, filters)
+        allowed = allowed + 2.1 * (unit * reach(x, filters) + flushed)
+        allowed = allowed + tiny * reach(1 + 0 * x, 2 + filters)
     # No entry of A^T x A^T is below 1/32. What is not finite may spread over its tile.
-    largest = 32 * reach(x, filters + 1)
+    largest = 32 * reach(x + bool(e.multiplied), filters + 1)
     return e.unless_overflow(allowed, np.where(np.isnan(largest), np.inf, largest))
 
 

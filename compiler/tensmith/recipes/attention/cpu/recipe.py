@@ -17,14 +17,12 @@ from tensmith.kernel.fixed_order import LANES
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.recipes.attention.online import Attention, with_grouped_heads
-from tensmith.recipes.contraction.cpu.operands import factor, instruction_of, named
+from tensmith.recipes.contraction.cpu.operands import factor, float_instruction, named
 from tensmith.recipes.contraction.cpu.recipe import TileSchedule
 from tensmith.recipes.reduction.cpu.row_passes import RowPasses
-from tensmith.targets import Cpu, Target
-from tensmith.targets.dot_instructions import BF16_DOTS, DotInstruction, multiply_add
+from tensmith.targets import Cpu
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
-from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32
@@ -45,22 +43,15 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> TileSchedule:
     return TileSchedule(tile.rows, tile.vectors, tile.lanes, _ROW_TILES * tile.rows)
 
 
-def _instruction(product: Op, depth: Size, target: Target) -> DotInstruction:
-    """Integers are multiplied in the type of their sums."""
-    if product["instruction"] in BF16_DOTS:
-        return instruction_of(product, depth, target)
-    return multiply_add(product.result.tensor.element)
-
-
 def _lower(frame: Frame, schedule: TileSchedule) -> Grid:
     attention = Attention.of(with_grouped_heads(frame.kernel))
     frame = replace(frame, kernel=attention.kernel)
     b, element = frame.b, attention.values.tensor.element
     batches, m, n, keys, depth = frame.kernel.extents.values()
     # Zeros complete the last run of keys, so any number of them suits the instruction.
-    tile = score_tile = schedule.tile(_instruction(attention.outer, 0, b.target))
+    tile = score_tile = schedule.tile(float_instruction(attention.outer, 0, b.target))
     if attention.inner:
-        score_tile = schedule.tile(_instruction(attention.inner, depth, b.target))
+        score_tile = schedule.tile(float_instruction(attention.inner, depth, b.target))
     is_online = attention.outer.name == "kernel.attend"
     limit: Size = -(-schedule.block_rows // tile.rows)
     if not is_online:

@@ -6,7 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from tensmith.loop.builder import LoopBuilder, Var
 from tensmith.targets import Target
-from tensmith.targets.dot_instructions import DotInstruction, instruction_for
+from tensmith.targets.dot_instructions import (
+    BF16_DOTS,
+    DotInstruction,
+    instruction_for,
+    multiply_add,
+)
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
@@ -22,6 +27,13 @@ def instruction_of(contraction: Op, depth: Size, target: Target) -> DotInstructi
         cause = f"{instruction.name} sums pairs, and the depth {depth} may be odd"
         raise CompileError(cause, contraction.location)
     return instruction
+
+
+def float_instruction(product: Op, depth: Size, target: Target) -> DotInstruction:
+    """For a recipe that computes one of the operands in the type of the sums."""
+    if product["instruction"] in BF16_DOTS:
+        return instruction_of(product, depth, target)
+    return multiply_add(product.result.tensor.element)
 
 
 def named(*instructions: DotInstruction) -> tuple[str, ...]:

@@ -139,7 +139,8 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
         rows = part = _WRITTEN_ROWS * max(columns // max(sizes.limit(n), 32), 1)
     elif _has_panels(matrices, tile):
         rows = part = part + part // 4
-        columns = _WEIGHT_COLUMNS
+        # Each block of columns packs A again, which weighs more beside a faster instruction.
+        columns = _WEIGHT_COLUMNS * (2 if pack_a and instruction.rounding else 1)
     elif sizes.at_most(m, part) and not pack_a:
         # A stays in L2 for all the tasks, so B is packed in blocks that are still near when read.
         is_flipped = transposed_reads(kernel, matrices.b, "k", "n", tile.lanes)
