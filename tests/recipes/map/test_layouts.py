@@ -68,3 +68,12 @@ def test_a_few_columns_are_picked_by_shuffles(columns):
     )
     assert_computes(tensmith.compile(module), Graph(module, {}, 0), {"N": 45})
     assert "masked.gather" not in llvm_of(module, "x86-64-v4")
+
+
+def test_a_scale_for_every_few_columns_leaves_a_transpose_in_tiles():
+    body = """%s = graph.slice %x {axes = [1], starts = [0], ends = [1]}
+        %g = graph.slice %s {starts = [0], ends = [32], steps = [4]}
+        %e = graph.broadcast %g {shape = [8, 4]}; %r = graph.reshape %e {shape = [32, 1]}
+        %m = graph.mul %x, %r; %y = graph.transpose %m"""
+    code = checked(body, "32x43xf32", "43x32xf32", [{}])
+    assert "shufflevector <8 x float>" in code and "store <8 x float>" in code

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.interior import interior
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.cpu.sweep import MAX_TILE, Span, sweep
+from tensmith.kernel.cpu.sweep import MAX_TILE, Span, sweep, transposed_reads
 from tensmith.kernel.cpu.tasks import deal_blocks
 from tensmith.kernel.gpu.threads import power_of_two_for
 from tensmith.kernel.point import Frame, Point
@@ -76,9 +76,13 @@ def _sweep(origin: Point, rows: Span, columns: Span, lanes: int) -> None:
 
 def _split_axes(kernel: Kernel) -> tuple[Kernel, list[str]]:
     """An axis that an index divides, as one of a tiled or a reshaped tensor is, becomes two. The
-    sweep sees to long runs of the last axis."""
+    sweep sees to long runs of the last axis, and needs all of it to turn an input in tiles."""
     axes = kernel.written_axes()
-    for at in reversed(range(len(axes))):
+    is_turned = any(
+        transposed_reads(kernel, kernel.written, axis[1:], axes[-1][1:], MAX_TILE)
+        for axis in axes[:-1]
+    )
+    for at in reversed(range(len(axes) - is_turned)):
         while (period := kernel.period(kernel.ops, axis := axes[at])) is not None:
             runs, rest = sizes.divide(kernel.extents[axis], period)
             if rest != 0 or (axis == axes[-1] and not sizes.at_most(period, MAX_COLUMNS)):
