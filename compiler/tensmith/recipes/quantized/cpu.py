@@ -30,8 +30,6 @@ from .weights import Decoded, Place, Weights, weights_of
 
 # So deep a stretch of a panel, once decoded, leaves some of L1 to the rows that stream past it.
 _DECODED_DEPTH = 640
-# So many tiles share the fetching of the next stretch: at 4 bits, two lines for each group.
-_FETCHING_TILES = 4
 
 
 @dataclass(frozen=True)
@@ -115,19 +113,19 @@ class _Task:
             is_whole, zero = self.blocks == blocks.most, b.constant(0, F32, lanes)
             sums = [zero if is_whole else self.sums.load(*at, lanes) for at in places]
             for group in b.range(blocks.count * groups, carry=sums, hint="group"):
-                step = tile * blocks.most * groups + group
-                self._fetch(panel, blocks.start + blocks.count, step)
+                step = part * blocks.count * groups + group
+                self._fetch(panel, blocks.start + blocks.count, step, groups * PANEL // wide)
                 columns = [Place(panel, at, lanes, group, 0) for at in starts]
                 k = blocks.start * weights.block + group * weights.group
                 self._extend(sums, decoded, columns, tile * tall, k)
             for at, total in zip(places, sums, strict=True):
                 self.sums.store(*at, total)
 
-    def _fetch(self, panel: Size, block: Size, step: Size) -> None:
-        """The weights from a block on, which come from memory, while the tiles take their steps."""
+    def _fetch(self, panel: Size, block: Size, step: Size, steps: int) -> None:
+        """The next stretch comes from memory while a tile runs, a block in so many `steps`."""
         weights, line = self.weights, self.b.target.line_bytes
         for buffer, offset, count in weights.streams(panel, block):
-            pace = -(-count * weights.group // (_FETCHING_TILES * weights.block))
+            pace = -(-count // steps)
             for at in range(0, pace, line // buffer.element.bytes):
                 self.b.prefetch(buffer, offset + step * pace + at, level=2)
 
