@@ -53,6 +53,7 @@ def test_the_generator_has_every_op():
         (patterns.algebra, "fp-algebra"),
         (patterns.scaled_layer, "fp-algebra"),
         (patterns.quantized_layer, "integer-dots"),
+        (patterns.linear_layer, "integer-dots"),
         (patterns.between_quantizations, "qdq"),
     ],
 )

@@ -160,6 +160,18 @@ def quantized_layer(g, x):
     return _shared(g, g.op("matmul", x, g.op("transpose", w, perm=turn)), w)
 
 
+def linear_layer(g, x):
+    block, columns, summed = g.choose(8, 16, 24, 32, 128), g.choose(1, 3, 32, 33), g.choose(0, 1)
+    x = with_length(g, x, length := g.choose(block, 2 * block, 2 * block + 4, 3 * block - 1))
+    shape, blocks = ([n, columns][:: 1 - 2 * summed] for n in (length, -(-length // block)))
+    codes = g.op("right_shift", _weight(g, shape, byte := g.choose(I8, UI8)), g.choose(0, 4, 4, 6))
+    zeros = [_weight(g, blocks, byte)] if g.chance() else []
+    scales = _weight(g, blocks, x.tensor.element)
+    w = g.op("dequantize_linear", codes, scales, *zeros, axis=summed, block_size=block)
+    product = g.op("matmul", x, g.op("transpose", w) if summed else w, may_round=g.chance())
+    return _shared(g, product, w)
+
+
 def between_quantizations(g, x):
     """The scales are powers of two, so that the floats round nowhere before a quantization."""
 
@@ -221,5 +233,5 @@ def some_rows(g, x):
 
 STEPS = (
     *(convolution, convolution, attention, masked_reduction),
-    *(algebra, scaled_layer, quantized_layer, between_quantizations, some_rows),
+    *(algebra, scaled_layer, quantized_layer, linear_layer, between_quantizations, some_rows),
 )
