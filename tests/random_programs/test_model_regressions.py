@@ -10,6 +10,21 @@ from tests.frontend.onnx.texts import assert_as_onnx_runtime, normal
 HALVED = "v = Mul(u, half)  t = ReduceSum<keepdims = 0>(v)  go = Greater(t, f1)"
 CASES = {
     "a hardmax of nothing": Case(X, "y = Hardmax(x)", [[normal(3)], [F([])]], 2),
+    **{
+        f"{pool} of an empty batch without pixels": Case(
+            "float[N, 1, M] x",
+            f"y = {pool}<kernel_shape = [3], strides = [2], {padding}>(x)",
+            [[normal(0, 1, 0)]],
+            2,
+        )
+        for pool, padding in [
+            ("AveragePool", 'auto_pad = "SAME_UPPER"'),
+            ("MaxPool", "pads = [2, 2], ceil_mode = 1"),
+        ]
+    },
+    "a reflection of nothing": Case(
+        X, 'p = Concat<axis = 0>(second, rest)  y = Pad<mode = "reflect">(x, p)', [[F([])]], 2
+    ),
     "one step whose condition is data": Case(
         X, loop("y = Loop(one, yes, x)", "float[] u", "v", HALVED), SIGNS
     ),

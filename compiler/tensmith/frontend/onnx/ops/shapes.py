@@ -268,6 +268,8 @@ def _pad(
     fill = g.scalar(n["value"], x.tensor.element) if n["value"] is not None else fill
     operands = [g.shaped(fill, ())] if fill and n["mode"] == "constant" else []
     widths, along = g.shape_in(pads) if pads else n["pads"], axes_of(g, n, axes)
+    if x.tensor.count == 0 and (empty := g.pad(x, pads=widths, axes=along)).tensor.count == 0:
+        return empty  # in any mode
     if n["mode"] != "constant":  # what a negative pad crops is not repeated
         crops = [0 if g.at_least(width, 0, True) else width for width in widths]
         x = g.pad(x, pads=crops, axes=along) if any(crop != 0 for crop in crops) else x

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensmith.frontend.graph import Graph
-from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
+from tensmith.frontend.onnx.node import IMPORTERS, Importer, Node, imports
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
@@ -52,7 +52,24 @@ def _conv_transpose(g: Graph, n: Node, x: Value, *inputs: Value | None) -> Value
     return g.conv_transpose(x, *filter(None, inputs), **attributes, output_shape=wanted)
 
 
+def _also_of_nothing(pool: Callable[[Graph, Node, Value], Value | list[Value]]) -> Importer:
+    """An empty batch need not have pixels. A stride's worth of them gives one window more."""
+
+    def importer(g: Graph, n: Node, x: Value) -> Value | list[Value]:
+        shape = x.tensor.shape
+        axes = [axis for axis in range(2, len(shape)) if shape[axis] == 0]
+        if not (axes and g.equal(shape[0], 0)):
+            return pool(g, n, x)
+        strides, zeros = pool_window(sliding(n), shape).strides, [0] * len(axes)
+        ys = pool(g, n, g.pad(x, axes=axes, pads=[*zeros, *(strides[axis - 2] for axis in axes)]))
+        fewer = [*zeros, *[-1] * len(axes)]
+        return [g.pad(y, axes=axes, pads=fewer) for y in (ys if isinstance(ys, list) else [ys])]
+
+    return importer
+
+
 @imports("AveragePool")
+@_also_of_nothing
 def _average_pool(g: Graph, n: Node, x: Value) -> Value:
     attributes = sliding(n, "ceil_mode", "count_include_pad")
     y = g.average_pool(x, **attributes)
@@ -89,6 +106,7 @@ def _tap_axes(rank: int) -> Sequence[int]:
 
 
 @imports("MaxPool")
+@_also_of_nothing
 def _max_pool(g: Graph, n: Node, x: Value) -> list[Value]:
     y = g.max_pool(x, **sliding(n, "ceil_mode"))
     if not n.wants(1):
@@ -119,6 +137,7 @@ def _max_unpool(g: Graph, n: Node, x: Value, index: Value, wanted: Value | None 
 
 
 @imports("LpPool")
+@_also_of_nothing
 def _lp_pool(g: Graph, n: Node, x: Value) -> Value:
     pooled = g.max_pool(x, **sliding(n, "ceil_mode")).tensor.shape
     taps = _frames(g, x, n, pooled, 0)
