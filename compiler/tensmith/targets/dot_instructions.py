@@ -16,6 +16,9 @@ from tensmith_dialect.types import BF16, F32, I8, I16, I32, UI8, DType
 
 from .description import Target
 
+# The bytes in a lane. The integer ops pad their depth to a multiple, which a dot instruction takes.
+WORD = 4
+
 
 @dataclass(frozen=True)
 class DotInstruction:

@@ -15,6 +15,7 @@ from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith.loop.transpose import transpose
+from tensmith.targets.dot_instructions import WORD
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Shape, Size
@@ -87,6 +88,8 @@ def sweep(
         *(kernel.full_writes if value in (kernel.root, kernel.written) else ()),
     ]
     period = None if flipped or unroll > 1 else kernel.period(ops, f"${columns.axis}")
+    if isinstance(period, int) and not aligned and lanes >= b.target.vectors.bytes:
+        lanes = _lanes_for_runs(period, lanes)
     if period is not None and (
         period % lanes == 0 or (not aligned and 2 * sizes.limit(period) > lanes)
     ):
@@ -117,6 +120,12 @@ def sweep(
     for row in b.range(rows.count, groups * unroll, hint="row"):
         for column, tail in vectors(b, columns.count, lanes):
             visit(row, column, [point(row, column + lane, lanes, tail)])
+
+
+def _lanes_for_runs(period: int, lanes: int) -> int:
+    """A vector of bytes that spans several runs would be gathered lane by lane."""
+    halves = (lanes >> times for times in range(lanes.bit_length()) if lanes >> times >= WORD)
+    return next((n for n in halves if period % n == 0 or period > 2 * n), lanes)
 
 
 def _sweep_runs(
