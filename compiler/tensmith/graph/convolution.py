@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from tensmith.capsules.policy import Policy
 from tensmith.plan.bf16_dots import has_whole_pairs
 from tensmith.targets import Target
+from tensmith.targets.dot_instructions import WORD
 from tensmith.targets.matrix_instructions import matrix_instruction
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
@@ -74,7 +75,9 @@ def choose(conv: Op, target: Target, policy: Policy | None = None, stated: bool 
     is_fixed = isinstance(depth, int) and depth > 0
     is_chain = is_fixed and sizes.at_most(depth, CHAIN)
     if groups > 1:
+        has_dots = conv.result.tensor.element.is_integer and not sizes.at_most(filters[1], WORD - 1)
         fills_vectors = target.packs_panels and is_chain and count in _GROUPS_IN_VECTORS
+        fills_vectors = fills_vectors and not has_dots  # even half a panel of those does more
         matrices = 0 if count < _FEW_FILTERS or fills_vectors else groups
         is_direct = not matrices or (is_chain and sizes.product([batch, *pixels]) == 1)
         is_stored = filters[1] == 1 and _checks_many_taps(image, window, target)

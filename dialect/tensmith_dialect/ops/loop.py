@@ -79,7 +79,7 @@ KERNEL_ATTRIBUTES: Mapping[str, Attribute] = {
     "loop.operations": SIZE,  # for the plan: its arithmetic,
     "loop.bytes": SIZE,  # and the memory that it has to touch,
     "loop.schedule": SETTINGS,  # and the schedule that it was made with
-    "loop.instructions": STRINGS,  # on a GPU, the instruction of each of its matrix products
+    "loop.instructions": STRINGS,  # of its matrix products: on a CPU, only dot products
 }
 _MASKS: tuple[Kind, ...] = ("bool",)
 STATUS = BufferType(1, I32)

@@ -13,23 +13,20 @@ from functools import partial
 from tensmith.graph.convolution import choose
 from tensmith.graph.simplify.fold import folded, literal_of, made_by
 from tensmith.targets import Target
-from tensmith.targets.dot_instructions import dot_instruction
+from tensmith.targets.dot_instructions import WORD, dot_instruction
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.ops.products.linear_quantization import ZERO_POINT_AXES, zero_point_shape
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I8, I32, UI8, DType
+from tensmith_dialect.types import I8, I16, I32, UI8, DType
 from tensmith_dialect.views import cast, per_channel, reshaped, resized, with_shape
-
-# The depth is padded to whole words, which every dot instruction takes.
-_WORD = 4
 
 
 def in_bytes(target: Target, b: Builder, op: Op, *operands: Value) -> Value:
     def depth_with(left: DType) -> int:
-        return dot_instruction(target, left, I8, I32, _WORD).depth
+        return dot_instruction(target, left, I8, I32, WORD).depth
 
     left = max((operands[0].tensor.element, UI8, I8), key=depth_with)
     (x, p), (w, q) = (_factor(b, op, operands, *each) for each in enumerate((left, I8)))
@@ -73,7 +70,7 @@ def _sum(b: Builder, x: Value, *axes: int) -> Value:
 
 
 def _in_words(b: Builder, x: Value, axis: int) -> Value:
-    return resized(b, x, axis, sizes.round_up(x.tensor.shape[axis], _WORD))
+    return resized(b, x, axis, sizes.round_up(x.tensor.shape[axis], WORD))
 
 
 def _less(b: Builder, sums: Value, zero: Value, totals: Value) -> Value:
@@ -110,7 +107,10 @@ def _convolution(
         return reshaped(b, x, 1, 3, groups * x.tensor.shape[2])
 
     image, weights, fill = x, w, p or b.scalar(0, x.tensor.element)
-    if choose(op, target).algorithm == "contraction" and channels % _WORD != 0:
+    is_direct = choose(op, target).algorithm == "direct"
+    if is_direct and q:  # it takes no dot instruction, so its filters need not be bytes
+        weights = cast(b, _centred(b, w, q), I16)
+    if not is_direct and channels % WORD != 0:
         image = (
             joined(_in_words(b, in_groups(x, channels), 2)) if groups > 1 else _in_words(b, x, 1)
         )
@@ -119,7 +119,7 @@ def _convolution(
     if p:
         totals = with_shape(b, _sum(b, _centred(b, w, q), *range(1, rank)), (filters,))
         sums = _less(b, sums, p, per_channel(b, totals, rank))
-    if q:
+    if q and not is_direct:
         pixels = joined(_sum(b, cast(b, in_groups(x, channels), I32), 2))
         ones = b.graph("broadcast", b.scalar(1, I32), shape=[groups, 1, *taps])
         edge = b.graph("mul", _wide(b, fill), cast(b, b.graph("size", of=channels), I32))

@@ -37,8 +37,8 @@ def float_instruction(product: Op, depth: Size, target: Target) -> DotInstructio
 
 
 def named(*instructions: DotInstruction) -> tuple[str, ...]:
-    """For the plan: those that decide bits."""
-    return tuple(each.name for each in instructions if each.rounding)
+    """For the plan: those that are no plain multiply-add."""
+    return tuple(each.name for each in instructions if each.rounding or each.depth > 1)
 
 
 def factor(x: Value, instruction: DotInstruction) -> Value:
