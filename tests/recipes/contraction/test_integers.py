@@ -7,9 +7,11 @@ import pytest
 
 import tensmith
 import tensmith_runtime
-from tensmith.driver import compile_module
+from tensmith.backends.registry import source_of
+from tensmith.driver import compile_module, lower_module
 from tensmith.options import Options
 from tensmith.targets import TARGETS, host_cpu
+from tensmith_dialect.ir import Module
 from tensmith_dialect.types import ELEMENTS
 from tests.plan.foreign import ARCHITECTURE, Emulator
 from tests.support.bits import assert_same_bits
@@ -65,6 +67,15 @@ CASES = {
         "34x18x3xui8",
         "ui8",
         "34xui8",
+    ),
+    "small groups": (
+        conv("pads = [1, 1], group = 3, strides = [2]"),
+        "1x24x[(M + 1) floordiv 2]",
+        "w",
+        "1x18x[M]xui8",
+        "24x6x3xi8",
+        "ui8",
+        "i8",
     ),
     "depthwise": (
         conv("pads = [1, 1, 1, 1], group = 20"),
@@ -171,6 +182,31 @@ def test_each_target_uses_its_instruction(target, depth, instruction):
     assert instruction in code and "pmaddubsw" not in code
 
 
+def test_the_plan_names_the_instruction_even_of_small_groups():
+    body = "%y = graph.conv_integer %x, %w {group = 4}; return %y"
+    module = module_of(body, "1x32x8x8xi32", x="1x32x10x10xui8", w="32x8x3x3xi8")
+    plan = compile_module(module, Options("default", TARGETS["znver4"])).plan
+    assert [name for launch in plan["launches"] for name in launch["instructions"]] == ["vpdpbusd"]
+
+
+def test_a_pixel_shorter_than_a_vector_is_copied_as_one_run():
+    body = conv("pads = [1, 1, 1, 1], strides = [2, 2]")
+    module = module_of(body, "1x64x8x8xi32", x="1x32x16x16xui8", w="64x32x3x3xi8", p="ui8", q="i8")
+    lowered = lower_module(module, Options("default", TARGETS["znver4"]))
+    (kernel,) = (x for x in lowered.functions.values() if "loop.instructions" in x.attributes)
+    assert "masked.gather" not in source_of(Module.of(kernel), TARGETS["znver4"])
+
+
+def test_a_depthwise_layer_takes_its_zero_points_out_of_the_filters():
+    types = {"x": "1x32x5x5xui8", "w": "32x1x3x3xui8", "p": "ui8", "q": "32xui8"}
+    module, rng = module_of(conv("group = 32"), "1x32x3x3xi32", **types), np.random.default_rng(0)
+    constants = {name: drawn(type, rng) for name, type in types.items()}
+    x = constants.pop("x")
+    program = tensmith.compile(module, constants=constants)
+    assert sum("direct" in launch["kernel"] for launch in program.plan["launches"]) == 1
+    assert_same_bits(program(x), tensmith.interpret(module, {"x": x}, constants=constants))
+
+
 def test_pairs_of_i16_in_text_from_an_earlier_release():
     kernel = """%y = kernel.compute %a, %b {axes = ["$m", "$n", "$k"], extents = [9, 20, 3]}
       do(%0: tensor<9x3xi32>, %1: tensor<3x20xi32>) {
@@ -182,5 +218,6 @@ def test_pairs_of_i16_in_text_from_an_earlier_release():
     inputs = {"a": a.view(np.int32), "b": b.view(np.int32).T}
     for body in kernel, "%y = routine.matmul_pairs %a, %b; return %y":
         module = module_of(body, "9x20xi32", a="9x3xi32", b="3x20xi32")
-        for got in tensmith.compile(module)(**inputs), tensmith.interpret(module, inputs):
+        resumed = tensmith.compile(tensmith.run_passes(module, "decompose,fuse"))
+        for got in resumed(**inputs), tensmith.interpret(module, inputs):
             assert_same_bits(got, a.astype(np.int32) @ b.T)

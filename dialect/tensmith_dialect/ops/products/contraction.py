@@ -153,7 +153,7 @@ OPS = (
     Definition("routine.matmul_pairs",
                "graph.matmul where each i32 holds two i16: the product of the low halves plus "
                "that of the high halves. No pass makes it any more.", ("a", "b"), _infer_pairs,
-               lambda op, a, b: by_halves(np.matmul, a, b), form="layer",
+               lambda op, a, b: by_halves(np.matmul, a, b), form="composite",
                promises=[exact("contraction")], decompose=_halves),
 )
 # fmt: on
