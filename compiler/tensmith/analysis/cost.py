@@ -20,6 +20,7 @@ from .kernel import Kernel
 _DIVISIONS = ("graph.div", "graph.rem", "graph.mod", "graph.sqrt", "graph.reciprocal")
 # Threefry has 20 rounds of three instructions, and adds its key to both words six times.
 _EXACT_CYCLES = {**dict.fromkeys(_DIVISIONS, 8), "graph.random_fold_in": 72}
+_DECODING_OPS = 3  # a cast, a zero point and a scale
 # Of a loop whose length data decides.
 _GUESSED_STEPS = 64
 # A loop that may never end must not pass for a call so short that nothing could interrupt it.
@@ -32,6 +33,19 @@ def op_cycles(op: Op) -> int:
     if definition.pointwise and not definition.exact:
         return 20
     return _EXACT_CYCLES.get(op.name, 1)
+
+
+def codes_of(value: Value, steps: int = _DECODING_OPS) -> Value | None:
+    """The narrower integers that it is dequantized from by scalars. It is cheaper for each reader
+    to do that again than to load the floats."""
+    op = value.op
+    if not (op and steps and op.name in ("graph.cast", "graph.sub", "graph.mul")):
+        return None
+    (x, *others), element = op.operands, value.tensor.element
+    if not element.is_float or any(each.tensor.rank for each in others):
+        return None
+    is_narrower = x.tensor.element.is_integer and x.tensor.element.bytes < element.bytes
+    return x if is_narrower else codes_of(x, steps - 1)
 
 
 @dataclass(frozen=True)

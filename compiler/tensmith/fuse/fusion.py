@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.analysis.blocks import bytes_at
-from tensmith.analysis.cost import op_cycles
+from tensmith.analysis.cost import codes_of, op_cycles
 from tensmith.analysis.index_maps import (
     CONTRACTIONS,
     PIECEWISE,
@@ -311,6 +311,11 @@ class _Fusion:
             return True
         if self.is_recomputed(op, requests):
             return True
+        if len(requests) == len(asking) > 1 and codes_of(value):
+            return all(
+                self.analysis.runs_as_often(op, group) and group.axes_in(x.index) >= use.loops
+                for (group, x), use in requests.items()
+            )
         if len(requests) > 1:
             return self.is_cheaper_again(op, requests)
         (((group, element), use),) = requests.items()

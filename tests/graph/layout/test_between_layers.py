@@ -163,3 +163,13 @@ def test_heads_that_become_channels_stay_a_batch_of_matrices():
         %o = graph.matmul %h, %s; %r = graph.reshape %o {shape = [1, 32, 6, 10]}
         %b = graph.add %r, %a""")
     assert (4, 8, 60) in stored_shapes(module)
+
+
+@pytest.mark.parametrize("over", ['kind = "max"', 'kind = "min", axes = [1, 2, 3]'])
+def test_an_extreme_of_whole_images_reads_them_as_they_lie(over):
+    module, inputs = around(f"%m = graph.reduce %a {{{over}}}; %b = graph.div %a, %m")
+    ops = tensmith.run_passes(module, TO_KERNELS).entry.ops
+    kernels = [Kernel.of(op) for op in ops if op.name == "kernel.compute"]
+    (kernel,) = (x for x in kernels if any(op.name == "kernel.reduce" for op in x.sums))
+    assert kernel.stride(kernel.reads(kernel.sums[0].operands[0])[0], kernel.summed[-1]) == 1
+    assert_keeps_bits(module, inputs, "cpu")

@@ -74,6 +74,25 @@ def test_only_bytes_lie_between_the_kernels():
     assert program.plan["workspace_bytes"] <= 3 * 64 * 6 * 7
 
 
+def test_what_two_ops_dequantize_is_stored_as_bytes():
+    body = f"""{CONV}; %v = graph.dequantize_linear %q, 0.11, %z
+      %mean = graph.global_average_pool %v; %gated = graph.mul %v, %mean
+      %out = graph.quantize_linear %gated, 0.1, %z; return %out"""
+    module, constants = module_of(body, "1x64x6x7xui8", **IMAGE), drawn(IMAGE)
+    x = constants.pop("x")
+    program = tensmith.compile(module, constants=constants)
+    assert program.plan["workspace_bytes"] <= 3 * 64 * 6 * 7
+    expected = tensmith.interpret(module, {"x": x}, constants=constants)
+    assert np.abs(program(x).astype(int) - expected).mean() < 0.01
+
+
+def test_a_window_that_misses_the_image_stays_minus_infinity():
+    body = f"""{ZEROS} %p = graph.max_pool %a {{kernel_shape = [2], pads = [1, 1], dilations = [3]}}
+      %y = graph.quantize_linear %p, 2.0, %z; return %y"""
+    program = tensmith.compile(module_of(body, "1x1x1xui8", x="1x1x2xui8"))
+    assert program(np.full((1, 1, 2), 200, np.uint8)).item() == 0
+
+
 def test_a_pool_of_bytes_fills_its_vectors():
     body = f"""{ZEROS} %p = graph.max_pool %a {{kernel_shape = [2, 1]}}
       %y = graph.quantize_linear %p, 0.02, %z; return %y"""

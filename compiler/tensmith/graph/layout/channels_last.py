@@ -57,6 +57,8 @@ def channels_last(module: Module, options: Options) -> Module:
         stated: dict[str, Any] = {CHANNELS_LAST: True} if op in layouts.marked else {}
         if op in layouts.reading_copies:
             given[0] = _with_channels_first(b, given[0])
+        if layouts.reduces_as_it_lies(op):
+            given[0] = moved(b, given[0], 1, -1)
         if op.name in POOLS and op in layouts.ends and pools_directly(op, options.target):
             stated[ALGORITHM] = "direct"
         if choice := layouts.choices.get(op):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from tensmith.analysis.cost import op_cycles
+from tensmith.analysis.cost import codes_of, op_cycles
 from tensmith.graph.convolution import choose, leaves_lanes_idle, pads_in_place, runs_along_lines
 from tensmith.passes.discardable import is_external
 from tensmith.targets import Target
@@ -14,6 +14,7 @@ from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS
+from tensmith_dialect.ops.reductions.reduction import reduced_axes
 
 from .reach import downstream, keeps_channels, moves_channels, passes_layout_on, upstream
 
@@ -94,6 +95,14 @@ class Layouts:
             if not all(moves_channels(user, 1, -1) for user in self.users[end]):
                 self.stored_last[end] = op
 
+    def reduces_as_it_lies(self, op: Op) -> bool:
+        """Whether it takes whole images that have their channels last, and in any order."""
+        if op.name != "graph.reduce" or is_external(op) or op["kind"] not in ("min", "max"):
+            return False
+        (x,) = op.operands
+        is_whole = {*range(1, x.tensor.rank)} <= {*reduced_axes(op.attributes, x.tensor.rank)}
+        return is_whole and x.tensor.rank > 2 and (x in self.stored_last or x.op in self.marked)
+
     def _needs_copy(self, op: Op, results: set[Value]) -> bool:
         """A CPU's product copies its operand anyway, and computes a prologue on the way."""
 
@@ -142,7 +151,8 @@ def _kernel_ends(function: Function, users: dict[Value, list[Op]]) -> dict[Op, V
         if is_window:  # a kernel has room for one
             is_taken = end_of[value] in ends.values()
             ends[op] = _narrowest_after(value, users) if is_taken else end_of[value]
-    return ends
+    images = {*map(_image, ends)}
+    return {op: end if end in images else codes_of(end) or end for op, end in ends.items()}
 
 
 def _narrowest_after(value: Value, users: Mapping[Value, Sequence[Op]]) -> Value:
@@ -173,9 +183,9 @@ def _is_cheap_to_read(image: Value, depth: int = _CHEAP_OPS) -> bool:
 
 
 def _is_reduced(value: Value, users: Mapping[Value, Sequence[Op]], steps: int = _CHEAP_OPS) -> bool:
+    """In a fixed order. Integers may take any."""
     return any(
-        reader.form == "reduction"
-        or reader.row_axes
+        (value.tensor.element.is_float and (reader.form == "reduction" or reader.row_axes))
         or (reader.pointwise and steps and _is_reduced(user.result, users, steps - 1))
         for user in users[value]
         for reader in [definition_of(user.name)]

@@ -15,6 +15,7 @@ from typing import TypeAlias
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.layers.pooling import pool_window
 from tensmith_dialect.ops.movement.views import VIEWS, permutation
 from tensmith_dialect.ops.products.linear_quantization import is_per_tensor, saturated, spread
 from tensmith_dialect.types import F32, F64, I8, I32, UI8
@@ -53,7 +54,7 @@ class _Integers:
             return None
         if not (found := _Integers.of(graph, op.operands[0], most - 1)):
             return None
-        if op.name == "graph.max_pool" and not _is_positive(graph, found.scale):
+        if op.name == "graph.max_pool" and not (_is_positive(graph, found.scale) and _picks(op)):
             return None
         if found.axis is not None:
             if op.name != "graph.transpose":
@@ -88,6 +89,17 @@ class _Integers:
 
 def _is_positive(graph: Graph, scale: Value) -> bool:
     return _SCALES[0] < (graph.number_in(scale) or 0) < _SCALES[1]
+
+
+def _picks(pool: Op) -> bool:
+    """Whether each window meets the image. One that does not gives -inf, which no integer is."""
+    window = pool_window(pool.attributes, pool.operands[0].tensor.shape)
+    sides = zip(window.before, window.after, window.taps, window.dilations, strict=True)
+    return all(
+        sizes.at_most(pad, taps - 1 if dilation == 1 else 0)
+        for *pads, taps, dilation in sides
+        for pad in pads
+    )
 
 
 def _product(graph: Graph, op: Op) -> Match | Declined | None:
