@@ -32,8 +32,7 @@ class LinearWeights:
 
     @classmethod
     def of(cls, product: Op, made_by: Callable[..., Op | None] = made_by) -> LinearWeights | None:
-        """A product of two quantized tensors is another matter."""
-        if product.name != "graph.matmul" or made_by(product.operands[0], "dequantize_linear"):
+        if product.name != "graph.matmul":
             return None
         weight, views, summed = product.operands[1], list[Op](), 0
         while (view := made_by(weight, "transpose", "cast")) and weight.tensor.element.is_float:
@@ -108,10 +107,8 @@ def in_words(b: Builder, product: Op, x: Value, _: Value) -> Value:
 def _dequantized(b: Builder, op: Op, summed: int) -> Value:
     """A field that stays in its place under the exponent of 2^(23 - its first bit) is that power
     plus the code. So a mask and a subtraction give the code less its zero point, exactly."""
-    (codes, scales, *zeros), bits = (
-        (_unstored(b, x) for x in op.operands),
-        code_bits(op.operands[0]),
-    )
+    codes, scales, *zeros = (_unstored(b, x) for x in op.operands)
+    bits = code_bits(op.operands[0])
     shape, each = op.result.tensor.shape, UI16.bits // bits
     depth, starts = shape[summed], bits * np.arange(each, dtype=np.int32)
 

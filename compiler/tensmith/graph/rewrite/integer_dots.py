@@ -87,6 +87,8 @@ def _by_codes(graph: Graph, op: Op) -> Match | Declined | None:
     """Linear quantization."""
     if (found := LinearWeights.of(op, graph.made_by)) is None:
         return None
+    if not found.block and graph.made_by(op.operands[0], "dequantize_linear"):
+        return None  # both are integers already, which `qdq` multiplies as they are
     if not found.is_matrix or found.block is None:
         return _ACROSS
     if found.dequantize.result not in graph.constants:

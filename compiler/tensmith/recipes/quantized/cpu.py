@@ -76,12 +76,9 @@ class _Task:
 
     def stream(self, panel: Size, row: Size) -> None:
         b, weights, lanes = self.b, self.weights, self.lanes
-        sums, groups = (
-            [b.constant(0, F32, lanes)] * (PANEL // lanes),
-            weights.block // weights.group,
-        )
+        sums = [b.constant(0, F32, lanes)] * (PANEL // lanes)
         for block in b.range(self.blocks, carry=sums, hint="block"):
-            for group in b.range(groups, carry=sums, hint="group"):
+            for group in b.range(weights.block // weights.group, carry=sums, hint="group"):
                 k = group * weights.group
                 columns = [Place(panel, at, lanes, block, k) for at in range(0, PANEL, lanes)]
                 self._extend(sums, weights, columns, row, block * weights.block + k)
@@ -96,9 +93,8 @@ class _Task:
         if self.blocks != most:
             self.sums.clear(tiles * self.schedule.tile_rows, PANEL, PANEL)
         for stretch in b.range(sizes.ceildiv(self.blocks, most), hint="stretch"):
-            blocks = Span(
-                "k", stretch * most, block_of(b, "blocks", self.blocks, most, stretch), most
-            )
+            count = block_of(b, "blocks", self.blocks, most, stretch)
+            blocks = Span("k", stretch * most, count, most)
             decoded.fill(panel, blocks.start, blocks.count, self.lanes)
             for tile in b.range(tiles, hint="tile"):
                 self._tile(decoded, panel, blocks, tile)
@@ -141,9 +137,8 @@ def _lower(frame: Frame, schedule: DotSchedule) -> Grid:
     down = Side("m", product.rows, tall, sizes.ceildiv(schedule.block_rows, tall))
     across = Side("n", product.columns, PANEL, sizes.ceildiv(schedule.block_columns, PANEL))
     # Where there are enough blocks of rows, each thread gets as many.
-    row_blocks = down.blocks_for(
-        sizes.minimum(sizes.maximum(down.blocks_for(), 1), threads_for_each(1))
-    )
+    owners = sizes.minimum(sizes.maximum(down.blocks_for(), 1), threads_for_each(1))
+    row_blocks = down.blocks_for(owners)
     column_blocks = across.blocks_for(threads_for_each(row_blocks))
     row_block, column_block = b.split(TASK, row_block=row_blocks, column_block=column_blocks)
     rows = down.share(b, row_block, row_blocks)

@@ -86,12 +86,8 @@ class Blocks(Weights):
     def __init__(self, tensors: Tensors, biased: bool) -> None:
         super().__init__(tensors)
         format = tensors.op["format"]
-        self.layout, self.bytes, self.block = (
-            LAYOUTS[format],
-            CODES[format],
-            QUANTIZED[format].block,
-        )
-        self.group, self.run = min(self.layout.group, RUN), RUN
+        self.layout, self.bytes = LAYOUTS[format], CODES[format]
+        self.block, self.group, self.run = QUANTIZED[format].block, min(self.layout.group, RUN), RUN
         self.has_minimum = self.layout.has_minimum
         if self.layout.zero is None:
             self.instruction, self.zero = self._instruction(8, biased), 128 * biased
