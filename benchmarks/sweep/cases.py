@@ -26,6 +26,7 @@ import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
 from benchmarks.workload import aligned
+from tensmith_dialect.errors import did_you_mean
 from tensmith_dialect.types import ELEMENTS, Array
 
 FAMILIES = {path.stem: path for path in sorted(Path(__file__).parent.glob("families/*.txt"))}
@@ -71,6 +72,8 @@ class _Graph:
                 name in ELEMENTS
             ):
                 return [self._input(*self._drawn(node))]
+            case ast.Subscript(ast.Name(name)) if name not in self._named:
+                raise ValueError(f"'{name}' is no element type{did_you_mean(name, ELEMENTS)}")
             case ast.Subscript(several, ast.Constant(int(at))):
                 return [self.values(several)[at]]
             case ast.Call(ast.Name("const"), [tensor]):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ pytest.importorskip("onnx")
 from benchmarks.sweep import measure
 from benchmarks.sweep.__main__ import main
 from benchmarks.sweep.cases import FAMILIES, cases_of, expanded, model_of
+from tensmith_dialect.types import ELEMENTS
 
 
 def test_braces_give_a_case_for_each_choice():
@@ -21,6 +23,12 @@ def test_a_table_holds_distinct_expressions(family):
     assert len(set(cases)) == len(cases) > 0
     for case in cases:
         compile(case, family, "eval")
+        assert set(re.findall(r"(\w+)\[", case)) <= {*ELEMENTS, *re.findall(r"(\w+) :=", case)}
+
+
+def test_an_unknown_type_is_named():
+    with pytest.raises(ValueError, match="'u8' is no element type"):
+        model_of("Abs(u8[3, 4])")
 
 
 def test_a_line_becomes_a_model():
