@@ -222,6 +222,24 @@ def test_overlapping_maxima_are_shared_axis_by_axis(side, stride, passes, device
     assert_same_bits(program(x), tensmith.interpret(module, {"x": x}))
 
 
+@pytest.mark.parametrize(
+    ("image", "attributes"),
+    [
+        ((1, 2, 300), {"kernel_shape": [103], "pads": [51, 7]}),
+        ((1, 9, 5, 700), {"kernel_shape": [1, 200], "strides": [2, 3], "dilations": [1, 2]}),
+        ((1, 2, 301), {"kernel_shape": [150], "strides": [2], "ceil_mode": 1}),
+    ],
+)
+def test_a_long_maximum_is_that_of_short_ones(image, attributes):
+    body = f"%y = graph.max_pool %x {attributes_of(**attributes)}; return %y"
+    module, (x,) = module_of(body, "?x" * len(image) + "f32", x=spelled(image)), normal(image)
+    x[0, 0] = np.sort(x[0, 0])  # each window's last tap wins, and in the next channel its first
+    x[0, 1] = -x[0, 0]
+    program = tensmith.compile(module)
+    assert families(program).count("direct") == 2
+    assert_same_bits(program(x), tensmith.interpret(module, {"x": x}))
+
+
 def test_max_pool_in_ceil_mode_starts_no_window_in_the_padding(device):
     pool = "graph.max_pool %x {kernel_shape = [2], strides = [2], pads = [1, 1], ceil_mode = true}"
     module = module_of(f"%y = {pool}; return %y", "1x1x3xf32", x="1x1x5xf32")

@@ -137,34 +137,58 @@ def _by_frames(b: OpBuilder, op: Op, x: Value) -> Value:
         axes = zip(op.result.tensor.shape[2:], window.strides, window.room(shape), strict=True)
         overhang = [(count - 1) * stride - room for count, stride, room in axes]
     after = [a + z for a, z in zip(window.after, overhang, strict=True)]
-    every = range(len(window.taps))
+    whole, every = replace(window, after=after), range(len(window.taps))
 
-    def reduce(x: Value, kind: str, axes: Sequence[int], before: Shape, after: Shape) -> Value:
+    def reduce(x: Value, kind: str, axes: Sequence[int], w: Window) -> Value:
         """Over the taps along some of the axes."""
-        pads = [side[at] if at in axes else 0 for side in (before, after) for at in every]
+        pads = [side[at] if at in axes else 0 for side in (w.before, w.after) for at in every]
         x, over = padded(b, x, pads, identity(kind, element)), list[int]()
         for at in axes:
-            how = {"size": window.taps[at], "step": window.strides[at]}
-            x = b.graph("frame", x, axis=2 + at + len(over), dilation=window.dilations[at], **how)
+            how = {"size": w.taps[at], "step": w.strides[at], "dilation": w.dilations[at]}
+            x = b.graph("frame", x, axis=2 + at + len(over), **how)
             over.append(3 + at + len(over))
         return b.graph("reduce", x, kind=kind, axes=over, keepdims=False, **chosen(op))
 
     if op.name == "graph.max_pool":
         for some in [[at] for at in every] if _is_worth_separating(op, window) else [[*every]]:
-            x = reduce(x, "max", some, (*window.before,), (*after,))
+            for part in _nested(whole, some, shape[2:]):
+                x = reduce(x, "max", some, part)
         return x
     # The divisor is the same sum over an image of ones, which is a product of one for each axis.
-    counted, uncounted = shape[2:], ((*window.before,), (*after,))
+    counted, uncounted = shape[2:], whole
     if op["count_include_pad"]:
         counted = tuple(map(sizes.total, zip(counted, window.before, window.after, strict=True)))
-        uncounted = (0,) * len(every), (*overhang,)
-    whole = [at for at in every if all(sizes.at_most(side[at], 0) for side in uncounted)]
-    count = b.scalar(math.prod(window.taps[at] for at in whole), element)
-    for at in (at for at in every if at not in whole):
+        uncounted = replace(window, before=[0] * len(every), after=overhang)
+    sides = uncounted.before, uncounted.after
+    full = [at for at in every if all(sizes.at_most(side[at], 0) for side in sides)]
+    count = b.scalar(math.prod(window.taps[at] for at in full), element)
+    for at in (at for at in every if at not in full):
         line = [1, 1, *(n if axis == at else 1 for axis, n in enumerate(counted))]
         ones = b.graph("broadcast", b.scalar(1, element), shape=line)
-        count = b.graph("mul", count, reduce(ones, "sum", [at], *uncounted))
-    return b.graph("div", reduce(x, "sum", every, (*window.before,), (*after,)), count)
+        count = b.graph("mul", count, reduce(ones, "sum", [at], uncounted))
+    return b.graph("div", reduce(x, "sum", every, whole), count)
+
+
+def _nested(w: Window, axes: Sequence[int], image: Shape) -> list[Window]:
+    """A long window's maximum is that of a few short ones', which its neighbours share: with t
+    taps, about sqrt(t) windows that lie sqrt(t) apart. Gives both passes, if they save steps."""
+    at = max(axes, key=w.taps.__getitem__)
+    taps, gap = w.taps[at], math.isqrt(w.taps[at])
+    count = taps // gap
+    short = taps - (count - 1) * gap
+    steps = (short + _STEPS_PER_PASS) * w.strides[at] + count + _STEPS_PER_PASS
+    is_line = math.prod(w.taps[axis] for axis in axes) == taps
+    if not is_line or steps >= taps or sizes.at_most(image[at], taps):
+        return [w]
+
+    def only(number: int, others: Sequence[int] = (1,) * len(image)) -> list[int]:
+        return [*others[:at], number, *others[at + 1 :]]
+
+    unpadded = [0] * len(image)
+    return [
+        replace(w, taps=only(short), strides=only(1, w.strides)),
+        Window(only(count), only(w.strides[at]), only(gap * w.dilations[at]), unpadded, unpadded),
+    ]
 
 
 def _is_worth_separating(op: Op, window: Window) -> bool:
