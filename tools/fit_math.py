@@ -78,6 +78,14 @@ def fits(single: bool) -> Iterator[Fit]:
         5 if single else 11,
     )
     yield Fit(
+        "COARSE_EXP2",
+        "2^x = 1 + x P(x)",
+        lambda x: mp.expm1(x * mp.ln2) / x,
+        lambda x: abs(x) / 2**x,
+        (-0.5001, 0.5001),
+        3,
+    )
+    yield Fit(
         "EXPM1",
         "expm1(x) = x + x^2 P(x)",
         lambda x: (mp.expm1(x) - x) / x**2,

@@ -8,7 +8,7 @@ from fractions import Fraction
 from tensmith.loop.builder import Var
 from tensmith_dialect.types import F32
 
-from .coefficients import EXP, EXPM1, LN2
+from .coefficients import COARSE_EXP2, EXP, EXPM1, LN2
 from .floats import (
     at_least,
     at_most,
@@ -77,6 +77,14 @@ def exp_of_nonpositive(x: Var) -> Var:
     lift = 2 * format_of(x).precision  # enough that neither factor is ever subnormal
     power, r = split(at_least(x, format_of(x).underflow - 8), lift)
     return polynomial(r, stretched((1, *EXP[x.element]), 1, 2.0**-lift)) * power
+
+
+def coarse_exp_of_nonpositive(x: Var) -> Var:
+    """To 2^-13, for a result that is rounded to bf16. Below the normal numbers it soon gives 0."""
+    x = at_least(x, float(-format_of(x).bias * LN2))
+    n, exponent = _octaves(x, 1, 0)
+    fraction = x.b.fma(x, float(1 / LN2), -n)
+    return polynomial(fraction, (1, *COARSE_EXP2[x.element])) * _power_of_two(exponent, x)
 
 
 def exp_of_sum(x: Var, tail: Var) -> Var:

@@ -14,20 +14,27 @@ from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.fixed_order import LANES, Reduction
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var, lane
-from tensmith.loop.math.exponential import exp_of_nonpositive
+from tensmith.loop.math.exponential import coarse_exp_of_nonpositive, exp_of_nonpositive
 from tensmith.recipes.attention.online import advance, normalized
 from tensmith.recipes.contraction.cpu.operands import as_run, runs_in
 from tensmith.recipes.contraction.cpu.register_tile import add_products
 from tensmith.targets.dot_instructions import in_one_row
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I1, I64
+from tensmith_dialect.types import BF16, I1, I32, I64, with_lanes
 
 from .query_block import QueryBlock
 
 # Online softmax takes a task's rows this many tiles at a time. Their scores then stay in the cache,
 # and a causal mask wastes only a small triangle.
 PART_TILES = 8
+
+
+def _in_bf16(weight: Var) -> Var:
+    """Ties go up, which is as near and takes one addition. The row's total keeps any NaN."""
+    b, count = weight.b, 2 * weight.lanes
+    halves = b.pure("bitcast", [weight.bitcast(I32) + 0x8000], with_lanes(BF16, count))
+    return b.shuffle(halves, halves, range(1, count, 2))
 
 
 class OnlineSoftmax:
@@ -189,12 +196,14 @@ class OnlineSoftmax:
         """Turns the scores into weights, and rescales the earlier sums. Whether any is not 0."""
         task, b, lanes = self.task, self.b, self.lanes
         summing, found = Reduction(b, "sum", self.element), [b.constant(0, I1)]
+        is_narrow = task.weights.buffer.element is BF16
+        exp = coarse_exp_of_nonpositive if is_narrow else exp_of_nonpositive
         for row in b.range(task.rows.count, carry=found, hint="row"):
             shift, factor = self.shifts.load(0, row), self.factors.load(0, row)
             total = [summing.identity(LANES)]
             for at in b.range(sizes.ceildiv(keys.count, LANES), carry=total, hint="v"):
-                weight = exp_of_nonpositive(task.scores.load(row, at * LANES, LANES) - shift)
-                task.store_weights(row, at * LANES, weight)
+                weight = exp(task.scores.load(row, at * LANES, LANES) - shift)
+                task.store_weights(row, at * LANES, _in_bf16(weight) if is_narrow else weight)
                 total[0] += weight
             added = summing.across_lanes(total[0])
             self.totals.store(0, row, self.totals.load(0, row) * factor + added)
