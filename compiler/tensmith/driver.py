@@ -26,6 +26,7 @@ from .options import Options
 from .passes.discardable import is_node, nodes_of
 from .passes.manager import run_pipeline
 from .pipeline import BACK, PIPELINE, PLANNED
+from .plan.planner import with_instructions_of
 from .report.plan import launches_of, plan_of
 from .weights.blueprint import Blueprint, Parameter
 from .weights.layouts import layout_of
@@ -197,4 +198,6 @@ def _lower_setup(
         setup = inline.run(module.with_entry(call["callee"]), options)
     # Hoisted nodes were planned with the rest. A function that a user wrote still has to be.
     is_planned = all(nodes_of(op) for op in setup.entry.ops if is_node(op) or op.is_control_flow)
+    if is_planned:  # where this machine lacks their instruction, it emulates it
+        setup = with_instructions_of(module, setup, options.registry)
     return run_pipeline(setup, BACK if is_planned else PIPELINE, options, timing), options

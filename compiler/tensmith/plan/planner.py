@@ -14,6 +14,7 @@ from tensmith.capsules.registry import Registry
 from tensmith.options import Options
 from tensmith.passes.discardable import AUDIT, CAPSULE, is_node, nodes_of
 from tensmith.passes.manager import define_pass
+from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
 from tensmith_dialect.ir import Function, Module, Op, Value
@@ -181,6 +182,15 @@ def stated_instructions(module: Module, registry: Registry) -> Callable[[Op], st
     rows = (row for row in audit_rows(module, registry) if row.capsule.numerics.instruction)
     names = {node: row.capsule.numerics.instruction for row in rows for node in row.nodes}
     return lambda op: next((names[node] for node in nodes_of(op) if node in names), None)
+
+
+def with_instructions_of(whole: Module, part: Module, registry: Registry) -> Module:
+    """`part`, which was taken out of `whole`, with the rows that name an instruction of a CPU."""
+    audits = [op for op in whole.entry.ops if op.name == AUDIT]
+    pairs = zip(audits, audit_rows(whole, registry), strict=True)
+    rows = [op for op, row in pairs if row.capsule.numerics.instruction in BF16_DOTS]
+    *ops, end = part.entry.body.ops
+    return part.with_functions(part.entry.with_ops([*ops, *rows, end])) if rows else part
 
 
 def check_contracts(module: Module, options: Options) -> None:

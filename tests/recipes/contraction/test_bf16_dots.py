@@ -157,6 +157,18 @@ def test_the_emulation_has_the_bits_of_the_hardware_at_the_ends_of_the_range():
         assert_same_bits(program(x, w), product(x, w, bf16_dot(host_cpu())), exponent)
 
 
+@pytest.mark.parametrize("name", ["znver4", "neoverse-v1"])
+def test_a_product_of_constants_has_the_bits_of_the_target(name):
+    body = "%p = graph.matmul %a, %b; %y = graph.add %p, %x; return %y"
+    module = module_of(body, "1x8xf32", x="1x8xf32", a="1x18xf32", b="18x8xf32")
+    rng = np.random.default_rng(0)
+    constants = {"a": drawn("1x18xf32", rng), "b": drawn("18x8xf32", rng)}
+    constants["a"] *= np.float32(7) ** rng.integers(-3, 3, 18)  # so that the sums round
+    (stored,) = compile_module(module, Options("default", name, {}, constants, ON)).constants
+    expected = product(*constants.values(), bf16_dot(TARGETS[name]))
+    assert_same_bits(np.frombuffer(stored, np.float32).reshape(1, 8), expected)
+
+
 def attention():
     types = {"q": "[M]x18xf32", "k": "[K]x18xf32", "v": "[K]x20xf32", "seen": "[M]x[K]xi1"}
     return module_of(ATTENTION, "[M]x20xf32", **types)
