@@ -112,7 +112,7 @@ def test_on_this_machine(case):
 
 
 @pytest.mark.skipif(ARCHITECTURE != "aarch64", reason="qemu has no AVX-512")
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("case", CASES)
 def test_on_arm(case, emulator):
     def load(module, constants):
@@ -220,7 +220,7 @@ def test_winograd_takes_the_small_tile_in_bf16():
 
 
 @needs_instruction
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("lanes", [8, 2])
 def test_schedules_change_no_bit(lanes):
     """With 2 lanes no instruction fits, and the expansion runs."""
@@ -240,7 +240,7 @@ def test_schedules_change_no_bit(lanes):
 
 
 @needs_instruction
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("element", [F32, BF16], ids=str)
 @pytest.mark.parametrize("operation", [*PRODUCTS, "winograd"])
 def test_capsules_keep_their_bounds(operation, element):
