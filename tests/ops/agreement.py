@@ -6,7 +6,11 @@ from tensmith_dialect.interpreter import Interpreter, evaluate
 from tests.support.bits import as_tuple
 from tests.support.limits import assert_within_limits, is_exact
 
-ON_TENSOR_CORES = {(c.operation, c.elements[0]): c.name for c in PTX.capsules if "k16" in c.name}
+ON_TENSOR_CORES = {
+    (c.operation, c.elements[0]): c.name
+    for c in PTX.capsules
+    if "k16" in c.name and not c.needs_bf16_dots
+}
 
 
 def instruction_of(op, program):

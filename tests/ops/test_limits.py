@@ -6,6 +6,8 @@ import pytest
 from tensmith.audit.verdicts import Verdict
 from tensmith.backends.cpu.capsules import MODULE as CPU
 from tensmith.backends.cuda.capsules import MODULE as PTX
+from tensmith.targets.dot_instructions import BF16_DOTS
+from tensmith.targets.matrix_instructions import BY_NAME
 from tensmith_dialect.interpreter import evaluate
 from tests.support import limits
 from tests.support.graphs import Graph
@@ -59,6 +61,10 @@ def test_an_extreme_element_excuses_only_the_results_that_it_reaches(extreme, mo
 def test_no_capsule_promises_less_than_the_tests_demand():
     for capsule in (*CPU.capsules, *PTX.capsules):
         stated, limit = capsule.numerics, limits.NUMERICS.get(capsule.operation, limits.Numerics())
+        if stated.instruction in BF16_DOTS:  # attention's weights are then rounded to 2^-8
+            limit = limits.Numerics("pairs", ulps=2**11 * (capsule.operation == "attend"))
         assert stated.ulps <= limit.ulps, capsule.key
-        assert stated.order == ("tiles" if stated.instruction else limit.order), capsule.key
+        assert stated.order == ("tiles" if stated.instruction in BY_NAME else limit.order), (
+            capsule.key
+        )
         assert stated.special_values and not stated.relative_to_operand, capsule.key
