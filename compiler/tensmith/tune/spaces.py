@@ -87,9 +87,8 @@ def _of_product(
     """The bound counts what a core must issue: the tiles' FMAs and loads, and packing's loads."""
     matrices, instruction = typed_matrices(kernel, target)
     tile = RegisterTile(1, 1, lanes := int(space.default["lanes"]), instruction)
-    copies_rows = (
-        Windows.of(kernel, matrices, tile, target) is None
-    )  # a strip is too small to count
+    # A strip is too small to count.
+    copies_rows = Windows.of(kernel, matrices, tile, target) is None
     kernel = kernel.regroup(**matrices.groups)
     g, m, n, k = (sizes.evaluate(extent, bound) for extent in kernel.extents.values())
     choices = {

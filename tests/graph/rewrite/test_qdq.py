@@ -74,11 +74,18 @@ def test_only_bytes_lie_between_the_kernels():
     assert program.plan["workspace_bytes"] <= 3 * 64 * 6 * 7
 
 
-def test_what_two_ops_dequantize_is_stored_as_bytes():
-    body = f"""{CONV}; %v = graph.dequantize_linear %q, 0.11, %z
-      %mean = graph.global_average_pool %v; %gated = graph.mul %v, %mean
-      %out = graph.quantize_linear %gated, 0.1, %z; return %out"""
-    module, constants = module_of(body, "1x64x6x7xui8", **IMAGE), drawn(IMAGE)
+@pytest.mark.parametrize(
+    "floats",
+    [
+        "%mean = graph.global_average_pool %v; %u = graph.mul %v, %mean",
+        "%u = graph.average_pool %v {kernel_shape = [3, 1], strides = [3, 1], pads = [1, 0, 0, 0]}",
+    ],
+    ids=["gate", "pool"],
+)
+def test_float_ops_read_the_bytes(floats):
+    body = f"""{CONV}; %v = graph.dequantize_linear %q, 0.11, %z; {floats}
+      %out = graph.quantize_linear %u, 0.1, %z; return %out"""
+    module, constants = module_of(body, "1x64x?x7xui8", **IMAGE), drawn(IMAGE)
     x = constants.pop("x")
     program = tensmith.compile(module, constants=constants)
     assert program.plan["workspace_bytes"] <= 3 * 64 * 6 * 7

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
 
 from tensmith.analysis.cost import codes_of, op_cycles
 from tensmith.graph.convolution import choose, leaves_lanes_idle, pads_in_place, runs_along_lines
@@ -127,6 +129,8 @@ class Layouts:
 
 def _image(op: Op) -> Value:
     image = narrow_source(op.operands[0]) or op.operands[0]
+    if op.name in POOLS and all(map(operator.le, op["kernel_shape"], op["strides"] or repeat(1))):
+        return codes_of(image) or image  # each pixel is read once, and dequantized then
     return image.op.operands[0] if image.op and pads_in_place(image.op) else image
 
 
