@@ -120,6 +120,14 @@ def test_initialization(nest):
     assert_agrees(affine.written_before(read, writes), early)
 
 
+def test_a_proof_that_outgrows_the_sizes_is_declined(monkeypatch):
+    width = sizes.symbol("W" * 100)
+    write = Reference(box(p=A, i=width), (p * width + i,), True, (0,))
+    read = Reference(box(j=A * width), (j,), time=(1,))
+    monkeypatch.setattr(sizes, "MAX_SIZE_LENGTH", 100)
+    assert isinstance(affine.written_before(read, [write]), Declined)
+
+
 @pytest.mark.parametrize(
     ("space", "cell"),
     [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tensmith_dialect import sizes
+from tensmith_dialect.errors import CompileError
 from tensmith_dialect.sizes import Shape, Size
 
 from . import witness
@@ -122,9 +124,10 @@ def covered(writes: Sequence[Reference], shape: Shape, given: Space) -> Verdict:
 def written_before(read: Reference, writes: Sequence[Reference]) -> Verdict:
     """Has some write always reached the cell by the time that it is read?"""
     earlier = (_conditions_to_reach(read.expanded, write.expanded) for write in writes)
-    ways = list(itertools.islice((way for way in earlier if way is not None), _MAX_WRITES))
-    if _one_holds(read.expanded.space, ways) or read.space.is_empty():
-        return PROVED
+    with contextlib.suppress(CompileError):  # a guess at the write may outgrow what sizes can spell
+        ways = list(itertools.islice((way for way in earlier if way is not None), _MAX_WRITES))
+        if _one_holds(read.expanded.space, ways) or read.space.is_empty():
+            return PROVED
     return witness.unwritten(read, writes, "no write is proved to reach each cell in time")
 
 
