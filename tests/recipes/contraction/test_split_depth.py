@@ -1,5 +1,7 @@
 """A long product with a small result shares its depth among threads, and keeps its bits."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -90,6 +92,31 @@ def test_which_products_are_split(a, b, stated, count):
     module = module_of(body, "?x" * (a.count("x") + 1) + "f32", a=f"{a}xf32", b=f"{b}xf32")
     passes = "number-nodes,fuse,split-products,split-products"
     assert str(tensmith.run_passes(module, passes)).count("kernel.compute") == count
+
+
+def split_text(body, target=None, **types):
+    module = module_of(body, "?x?xf32", **{name: f"{x}xf32" for name, x in types.items()})
+    return str(tensmith.run_passes(module, "fuse,split-products", target=target))
+
+
+@pytest.mark.parametrize(("a", "count"), [("[N]x[N]", 1), ("[2*N]x[N]", 1), ("[K*N]x[N]", 4)])
+def test_a_depth_that_grows_with_the_result_stays_whole(a, count):
+    assert split_text(GRAM, a=a, sizes="[K]x[N]").count("kernel.compute") == count
+
+
+@pytest.mark.parametrize(
+    ("b", "split", "whole"), [("20000x1", 16, 17), ("20000x4", 1, 400), ("20000x5", 400, 500)]
+)
+def test_a_call_that_streams_many_rows_stays_whole(b, split, whole):
+    zeros = tensmith.parse(split_text(PLAIN, "haswell", a="[M]x20000", b=b)).entry.ops[0]
+    assert [zeros.result.tensor.concrete_shape({"M": m})[0] for m in (split, whole)] == [1, 0]
+
+
+def test_no_round_is_idle():
+    text = split_text(PLAIN, "sm_80", a="320x1000000", b="1000000x352")
+    rounds = int(re.search(r"steps = (\d+)", text)[1])
+    length = int(re.search(r"extents = \[(\d+), 320, 352, 256\]", text)[1])
+    assert (rounds - 1) * length < 1000000 // 256 <= rounds * length
 
 
 def test_floats_on_tensor_cores_stay_whole():

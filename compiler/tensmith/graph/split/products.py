@@ -84,18 +84,23 @@ def _suits(kernel: Kernel, target: Target, min_depth: int) -> Size:
     batches = kernel.count({*kernel.written_axes()} - (a ^ b))
     tiles = batches * sizes.product(sizes.ceildiv(side, _SIDE) for side in sides)
     spare = target.parallel_tasks - 1 - tiles
+    # A depth that grows only with the result, as attention's keys do, is short where that is small.
+    longest = sizes.limit(sizes.substitute(depth, dict.fromkeys(sizes.names(tiles), 1)))
+    if tiles == 0 or sizes.smallest(spare) < 0 or longest < min_depth:
+        return 0
     along = [any(kernel.stride(read, k) == 1 for read in kernel.reads(x)) for x in operands]
     # Where all sizes are open, it is seldom worth the code. A sum over rows is, as in X^T X or a
     # weight's gradient: those are samples, and usually many.
-    is_likely = isinstance(depth, int) or sizes.limit(spare) >= 0 or not any(along)
-    # Blocks would cut the long runs in which such a matrix streams from memory.
-    streams = any(
-        is_along and sizes.smallest(own) > _STREAMS and sizes.at_most(other, _FEW)
-        for is_along, own, other in zip(along, sides, reversed(sides), strict=True)
-    )
-    if tiles == 0 or sizes.smallest(spare) < 0 or streams or not is_likely:
+    if not isinstance(depth, int) and sizes.limit(spare) < 0 and any(along):
         return 0
-    return sizes.minimum(sizes.maximum(sizes.minimum(spare, depth - min_depth) + 1, 0), 1)
+    room = sizes.minimum(spare, depth - min_depth)
+    # Blocks would cut the long runs in which a matrix streams from memory past a few vectors.
+    for is_along, own, other in zip(along, sides, reversed(sides), strict=True):
+        if is_along and sizes.smallest(other) <= _FEW and sizes.limit(own) > _STREAMS:
+            room = sizes.minimum(room, sizes.maximum(_STREAMS - own, other - _FEW - 1))
+            if sizes.smallest(own) > _STREAMS and sizes.at_most(other, _FEW):
+                return 0
+    return sizes.minimum(sizes.maximum(room + 1, 0), 1)
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,8 @@ class _Product:
 
     def totals(self, b: Builder, index: str) -> Value:
         """Of all the rounds, which are equally long. They take no memory unless the sizes suit."""
-        rounds = sizes.ceildiv(self.stack(self.blocks).bytes, _ROUND_BYTES)
+        fitting = sizes.floordiv(_ROUND_BYTES, sizes.maximum(self.stack(1).bytes, 1))
+        rounds = sizes.ceildiv(self.blocks, sizes.maximum(fitting, 1))
         even = sizes.ceildiv(self.blocks, sizes.maximum(rounds, 1))
         length = sizes.minimum(even, self.before_last)  # which shows that its reads are in bounds
 
