@@ -8,10 +8,12 @@ from random import Random
 import tensmith
 from tensmith.driver import compile_module
 from tensmith.graph.simplify.redundancy import dce
+from tensmith.graph.split.products import split_products
 from tensmith.options import Options
 from tensmith.passes.manager import Step, run_pipeline, run_steps
 from tensmith.pipeline import FRONT, PIPELINE, PLANNED
 from tensmith.targets import TARGETS, host_cpu
+from tensmith_dialect.ops.kernel import CHAIN
 from tensmith_dialect.sizes import names_of
 from tensmith_dialect.text.printer import print_module
 from tensmith_runtime import load
@@ -152,6 +154,8 @@ class Trial:
             return compile_module(module, options)
         stages = [module]
         for step in PIPELINE:
+            if step.transform is split_products:  # no trial's depth is long, but some have blocks
+                step = Step(split_products, {"min_depth": CHAIN + 1})
             (outcome,) = run_steps(module, [step], options)
             module = outcome.module
             if outcome.name == "schedule" and "schedules" in self.ways:
