@@ -37,6 +37,8 @@ class Recipe(Generic[Schedule]):
     lower: Callable[[Frame, Schedule], Grid]
     # Refuses settings that are sound in themselves, but not for this kernel on this target.
     check: Callable[[Kernel, Any, Schedule], None] = lambda kernel, target, schedule: None
+    # Supplies what a statement leaves out, where the default's settings are too much beside it.
+    modest_schedule: Callable[[Kernel, Any], Schedule] | None = None
 
 
 def one_of(choices: Sequence[_Value], *, default: _Value) -> _Value:

@@ -45,7 +45,12 @@ def default_schedule(kernel: Kernel, target: Target) -> Any:
 def schedule_of(kernel: Kernel, target: Target, stated: Settings | None = None) -> Any:
     """The recipe's default, with the given settings, or else the kernel's own, in its place."""
     default, stated = default_schedule(kernel, target), stated or kernel.op["schedule"] or {}
-    settings = asdict(default)
+    recipe, settings = recipe_of(kernel, target), asdict(default)
+
+    def checked(base: Any) -> Any:
+        recipe.check(kernel, target, chosen := replace(base, **stated))
+        return chosen
+
     try:
         for name, value in stated.items():
             if name not in settings:
@@ -57,9 +62,11 @@ def schedule_of(kernel: Kernel, target: Target, stated: Settings | None = None) 
                 raise CompileError(
                     f"the setting '{name}' must be like {settings[name]}, not {value!r}"
                 )
-        chosen = replace(default, **stated)
-        recipe_of(kernel, target).check(kernel, target, chosen)
-        return chosen
+        if recipe.modest_schedule:
+            with contextlib.suppress(CompileError):
+                return checked(default)
+            default = recipe.modest_schedule(kernel, target)
+        return checked(default)
     except CompileError as error:
         raise CompileError(error.message, kernel.op.location) from None
 

@@ -110,6 +110,17 @@ def test_stated_tiles_take_the_fastest_instruction_that_they_hold(settings, name
 
 
 @pytest.mark.parametrize(
+    ("shape", "target", "settings"),
+    [((4096, 4096, 4096), "sm_80", {"block_rows": 32}), ((64, 160, 64), "sm_75", {"stages": 8})],
+)
+def test_the_other_settings_make_room_for_a_stated_one(shape, target, settings):
+    module = tensmith.parse(product(*shape, **settings))
+    module = tensmith.run_passes(module, "number-nodes,fuse,schedule", target=target)
+    (kernel,) = (op for op in module.entry.ops if op.name == "kernel.compute")
+    assert settings.items() <= kernel["schedule"].items()
+
+
+@pytest.mark.parametrize(
     "padded",
     [
         "%p = graph.pad %x {axes = [2, 3], pads = [1, 1, 1, 1]}; %v = graph.cast %p {to = i32}",

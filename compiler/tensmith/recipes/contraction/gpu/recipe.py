@@ -108,11 +108,13 @@ def _side(extent: Size, instruction: MatrixInstruction, target: Gpu) -> int:
     return min(sizes.limit(extent), filling)
 
 
-def _default_schedule(kernel: Kernel, target: Gpu) -> ContractionSchedule:
-    """The largest tile that still gives every multiprocessor a block."""
+def _default_schedule(kernel: Kernel, target: Gpu, *, modest: bool = False) -> ContractionSchedule:
+    """The largest tile that still gives every multiprocessor a block. A `modest` one for bytes is
+    that of wider integers, with small warp tiles and a short slab."""
     matrices = Matrices.of(kernel)
     kind = ByteSchedule if byte_format(matrices) else ContractionSchedule
-    probe = _product(matrices, kind(16, 16, 16, 16, 64), target)
+    probed = ContractionSchedule if modest else kind
+    probe = _product(matrices, probed(16, 16, 16, 16, 64), target)
     kernel, instruction = matrices.kernel, probe.instruction
     m, n = (_side(kernel.extents[axis], instruction, target) for axis in ("$m", "$n"))
     batches, size = sizes.smallest(kernel.extents["$g"]), instruction.operand.bytes
@@ -220,4 +222,4 @@ def _in_tiles(frame: Frame, matrices: Matrices, product: Product, counts: dict[s
     outlet.write(place, op, product.run(place, (0, frame.kernel.extents["$k"]), op["block"]))
 
 
-RECIPE = Recipe(_default_schedule, _lower, _check)
+RECIPE = Recipe(_default_schedule, _lower, _check, partial(_default_schedule, modest=True))
