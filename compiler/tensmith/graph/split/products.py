@@ -63,7 +63,7 @@ def split_products(module: Module, options: Options, *, min_depth: int = 16384) 
 
 
 def _is_long_product(op: Op, min_depth: int) -> bool:
-    """A stated schedule is meant for the whole product, and tensor cores have no blocks."""
+    """A stated schedule is for the whole product, and a stated instruction has its own order."""
     if op.name != "kernel.compute" or SPLIT in op.attributes or op["schedule"] is not None:
         return False
     extents = dict(zip(op["axes"], op["extents"], strict=True))
