@@ -38,6 +38,13 @@ CASES = {
     "odd depth": (MATMUL, "2x[M]x19", "wq", "2x[M]x37xi8", "37x19xui8", "i8", "19xui8"),
     "arguments": (MATMUL, "[M]x[N]", "", "[M]x[K]xui8", "[K]x[N]xui8", "[M]xui8", "[N]xui8"),
     "transposed": (written("%v = graph.transpose %w"), "[M]x21", "", "[M]x44xi8", "21x44xui8"),
+    "turned result": (
+        "%t = graph.matmul_integer %x, %w; %y = graph.transpose %t; return %y",
+        "19x[M]",
+        "",
+        "[M]x24xui8",
+        "24x19xi8",
+    ),
     "signed": (written(), "[M]x48", "w", "[M]x24xi8", "24x48xi8"),
     "unsigned": (written(), "[M]x16", "w", "[M]x24xui8", "24x16xui8"),
     "i16": (written(), "[M]x16", "w", "[M]x6xi16", "6x16xi8"),

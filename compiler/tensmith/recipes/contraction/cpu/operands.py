@@ -20,8 +20,10 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F16
 
 
-def instruction_of(contraction: Op, depth: Size, target: Target) -> DotInstruction:
-    left, right = contraction.operands[:2]
+def instruction_of(
+    contraction: Op, left: Value, right: Value, depth: Size, target: Target
+) -> DotInstruction:
+    """The operands are in the tile's order, which may not be the contraction's."""
     instruction = instruction_for(target, left, right, depth, contraction["instruction"])
     if sizes.divide(depth, instruction.depth)[1] != 0:
         cause = f"{instruction.name} sums pairs, and the depth {depth} may be odd"
@@ -32,7 +34,7 @@ def instruction_of(contraction: Op, depth: Size, target: Target) -> DotInstructi
 def float_instruction(product: Op, depth: Size, target: Target) -> DotInstruction:
     """For a recipe that computes one of the operands in the type of the sums."""
     if product["instruction"] in BF16_DOTS:
-        return instruction_of(product, depth, target)
+        return instruction_of(product, product.operands[0], product.operands[1], depth, target)
     return multiply_add(product.result.tensor.element)
 
 

@@ -88,7 +88,7 @@ def typed_matrices(kernel: Kernel, target: Target) -> tuple[Matrices, DotInstruc
     """The instruction, and the operands as it takes them."""
     matrices = Matrices.of(kernel)
     depth = matrices.kernel.extents["$k"]
-    instruction = instruction_of(matrices.contraction, depth, target)
+    instruction = instruction_of(matrices.contraction, matrices.a, matrices.b, depth, target)
     if kernel.multiplies_pairs:
         return matrices, multiply_add(instruction.accumulator)
     a, b = (factor(x, instruction) for x in (matrices.a, matrices.b))
