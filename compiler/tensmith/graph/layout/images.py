@@ -155,8 +155,10 @@ def _kernel_ends(function: Function, users: dict[Value, list[Op]]) -> dict[Op, V
         if is_window:  # a kernel has room for one
             is_taken = end_of[value] in ends.values()
             ends[op] = _narrowest_after(value, users) if is_taken else end_of[value]
-    images = {*map(_image, ends)}
-    return {op: end if end in images else codes_of(end) or end for op, end in ends.items()}
+    # Floats that a window reads, or that the graph itself turns, are stored anyway.
+    floats = {*map(_image, ends)}
+    floats |= {x for x in ends.values() if all(moves_channels(op, 1, -1) for op in users[x])}
+    return {op: end if end in floats else codes_of(end) or end for op, end in ends.items()}
 
 
 def _narrowest_after(value: Value, users: Mapping[Value, Sequence[Op]]) -> Value:
