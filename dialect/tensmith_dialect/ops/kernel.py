@@ -255,6 +255,6 @@ OPS = (
                "The element of graph.winograd's result at a row and a column. The axes count a "
                "patch's products, the channels, and the image's rows and columns.",
                ("image", "filters", "row", "column"), _infer_winograd,
-               attributes={**_PRODUCT, "tile": TILE}),
+               attributes={"axes": STRINGS, "tile": TILE} | _PRODUCT),
 )
 # fmt: on
