@@ -1,11 +1,15 @@
 """A long product with a small result shares its depth among threads, and keeps its bits."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tensmith
+from tensmith.analysis.fingerprints import fingerprint
+from tensmith.graph.split.products import split_products
+from tensmith.options import Options
 from tests.support.bits import assert_same_bits
 from tests.support.graphs import Graph
 from tests.support.programs import assert_computes, launches, module_of
@@ -123,3 +127,12 @@ def test_floats_on_tensor_cores_stay_whole():
     module = module_of(PLAIN, "?x?xf16", a="16x20000xf16", b="20000x16xf16")
     assert launches(tensmith.compile(module, device="cuda-sim")) == 1
     assert launches(tensmith.compile(module, device="cuda-sim", profile="reproducible")) == 4
+
+
+def test_a_product_that_was_tuned_whole_stays_whole():
+    module = module_of(PLAIN, "8x8xf32", a="8x20000xf32", b="20000x8xf32")
+    fused, options = tensmith.run_passes(module, "fuse"), Options()
+    record = {fingerprint(fused.entry.ops[0], options.target): {"tile_rows": 2}}
+    for tuned, products in ({}, 2), (record, 1):
+        text = str(split_products.run(fused, replace(options, tuned=tuned)))
+        assert text.count("kernel.contract") == products

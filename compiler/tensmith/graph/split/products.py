@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tensmith.analysis.fingerprints import fingerprint
 from tensmith.analysis.kernel import Kernel
 from tensmith.options import Options
 from tensmith.passes.discardable import ALGORITHM, NODES, SCHEDULE, SPLIT, nodes_of
@@ -48,6 +49,8 @@ def split_products(module: Module, options: Options, *, min_depth: int = 16384) 
 
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if not _is_long_product(op, min_depth) or not scheduled.isdisjoint(nodes_of(op)):
+            return None
+        if fingerprint(op, options.target) in options.tuned:  # it was tuned whole
             return None
         kernel = Kernel.of(op)
         if kernel.family != "contraction" or len(kernel.extents) > MAX_RANK:
