@@ -118,3 +118,19 @@ def test_extremes_are_found_among_integers(kind, element):
     inputs = {"x": x.reshape(-1, 45)}
     assert_same_bits(tensmith.compile(module).run(inputs), expected_bits(module, inputs))
     assert f"llvm.s{kind}.v32" in llvm_of(module)
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_a_norm_finds_the_range_for_a_dynamic_quantization(special):
+    body = """%n = graph.layer_norm %x, %g; %y = graph.mul %n, %g
+      %q, %scale, %zero = graph.dynamic_quantize_linear %y; return %q, %scale, %zero"""
+    module = module_of(body, "[M]x96xui8, f32, ui8", x="[M]x96xf32", g="96xf32")
+    kernels = str(
+        tensmith.run_passes(module, "number-nodes,expand-layers,decompose,fuse,fuse-siblings")
+    )
+    (norm,) = (text for text in kernels.split("kernel.compute") if '"sum"' in text)
+    assert '"min"' in norm and '"max"' in norm
+    program = tensmith.compile(module)
+    for rows in 0, 1, 37:
+        inputs = Graph(module, {}, 0).inputs({"M": rows}, special)
+        assert_same_bits(program.run(inputs), expected_bits(module, inputs))

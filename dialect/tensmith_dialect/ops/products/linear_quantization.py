@@ -240,9 +240,11 @@ def _dequantize_parts(b: OpBuilder, op: Op, x: Value, *parameters: Value) -> Val
     return cast(b, b.graph("mul", cast(b, steps, wide), cast(b, scale, wide)), element)
 
 
-def _dynamic_parts(b: OpBuilder, op: Op, x: Value) -> list[Value]:
+def quantized_over(b: OpBuilder, x: Value, lows: Value, highs: Value) -> list[Value]:
+    """Dynamic quantization, given tensors that hold x's least and its greatest element."""
     low, high = (
-        b.graph(kind, b.graph("reduce", x, kind=kind, keepdims=False), 0) for kind in ("min", "max")
+        b.graph(kind, b.graph("reduce", among, kind=kind, keepdims=False), 0)
+        for kind, among in (("min", lows), ("max", highs))
     )
     step = b.graph("div", b.graph("sub", high, low), UI8.limits[1])
     scale = b.graph("select", b.graph("compare", high, low, kind="eq"), 1, step)
@@ -295,7 +297,7 @@ OPS = (
                "Quantizes to ui8 over the range of x and 0. It gives the integers, the f32 scale "
                "(1 if x is all zeros) and the zero point.",
                ("x",), _infer_dynamic, _dynamic_quantize, form="layer", promises=[exact("map")],
-               probes=[Probe(["M N"])], decompose=_dynamic_parts),
+               probes=[Probe(["M N"])], decompose=lambda b, op, x: quantized_over(b, x, x, x)),
     Definition("graph.matmul_integer",
                "The matrix product in i32 of 8-bit integers less their zero points, of which there "
                "may be one for each row of a and one for each column of b.",

@@ -26,7 +26,7 @@ from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK, WORKERS
 from tensmith_dialect.sizes import Size
 
-from .row_passes import RowPasses, run_length, worth_keeping
+from .row_passes import RowPasses, extremes_of_result, run_length, worth_keeping
 from .rows import RowSchedule, deal_strips, row_schedule, side_by_side
 from .strips import Strip
 
@@ -167,9 +167,10 @@ def _along_rows(frame: Frame, schedule: RowSchedule) -> Grid:
     for number in (task * tiles + step for step in b.range(here, hint="tile")):
         span = Span("r", number * tall, block_of(b, "rows", rows, tall, number), tile)
         passes = RowPasses(frame.at(), span, {}, min(schedule.lanes, LANES))
-        for op in kernel.sums:
+        riding = extremes_of_result(kernel)
+        for op in (op for op in kernel.sums if op not in riding):
             passes.reduce(op)
-        passes.write()
+        passes.write(riding)
     return Grid(tasks)
 
 

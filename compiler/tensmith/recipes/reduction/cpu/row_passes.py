@@ -51,6 +51,20 @@ def run_length(kernel: Kernel, ops: Sequence[Op]) -> Size | None:
     return period
 
 
+def extremes_of_result(kernel: Kernel) -> list[Op]:
+    """The least and greatest of what it writes in whole vectors. The order of their terms changes
+    no bit, so they take no pass of their own, and are found as the rows are written."""
+    if kernel.extents["$k"] % LANES != 0 or not kernel.writes_summed_axes:
+        return []
+    needed = kernel.used_by((*kernel.written, *(op.operands[0] for op in kernel.sums)))
+    return [
+        op
+        for op in kernel.sums * (run_length(kernel, kernel.ops) is None)
+        if op["kind"] in ("min", "max") and op.operands[0] in kernel.written
+        if op.result not in needed
+    ]
+
+
 def _sought(kernel: Kernel, op: Op) -> Value | None:
     """For a reduction that seeks a position, as argmax does: the condition, which is mostly false,
     without which an element is the identity."""
@@ -160,10 +174,10 @@ class RowPasses(AtPoint):
                 row = self.rows.start + r + (0 if op in kernel.writes else self.rows.most)
                 prefetch(self.origin.at(**{axis: row}, k=k * is_short), [op], "k", LANES)
 
-    def write(self) -> None:
+    def write(self, extremes: Sequence[Op] = ()) -> None:
         b, kernel, root, lanes = self.b, self.kernel, self.kernel.written, self.lanes
-        ops, full = [*kernel.cone(root, self.kept), *kernel.full_writes], self.length // LANES
-        for _, row in self.each() if kernel.row_writes else ():
+        ops = [*kernel.cone(root, self.kept), *kernel.full_writes]
+        for _, row in self.each() if kernel.row_writes and not extremes else ():
             write_totals(row)
         if not kernel.writes_summed_axes:
             for _, row in self.each():
@@ -176,13 +190,25 @@ class RowPasses(AtPoint):
                         run.at(row, r, at, root, lanes, tail).write()
         else:
             for r, row in self.each():
-                with_invariants(row, root)
-                for vector in b.range(full, hint="v"):
-                    self.at(row, r, vector * LANES, root, LANES).write()
-                for vector in b.range(self.length // lanes, full * LANES // lanes, hint="v"):
-                    self.at(row, r, vector * lanes, root, lanes).write()
-                for _ in b.when(self.length % lanes - 1):
-                    self._write_end(row, r)
+                self._write_row(with_invariants(row, root), r, extremes)
+
+    def _write_row(self, row: Point, r: Size, extremes: Sequence[Op]) -> None:
+        b, root, lanes, full = self.b, self.kernel.written, self.lanes, self.length // LANES
+        keys = [Keys.of(b, op) for op in extremes]
+        joins = [Reduction(b, op["kind"], x.element) for op, x in zip(extremes, keys, strict=True)]
+        found = [reduction.identity(LANES) for reduction in joins]
+        for vector in b.range(full, carry=found, hint="v"):
+            (point := self.at(row, r, vector * LANES, root, LANES)).write()
+            for at, op in enumerate(extremes):
+                found[at] = joins[at].join(found[at], keys[at].encode(point[op.operands[0]]))
+        for vector in b.range(self.length // lanes, full * LANES // lanes, hint="v"):
+            self.at(row, r, vector * lanes, root, lanes).write()
+        for _ in b.when(self.length % lanes - 1):
+            self._write_end(row, r)
+        for at, op in enumerate(extremes):
+            row.values[op.result] = keys[at].decode(joins[at].across_lanes(found[at]))
+        if extremes:
+            write_totals(row)
 
     def _write_end(self, row: Point, r: Size) -> None:
         """A masked store can take as long as a dozen others. So the last vector ends with the row,
