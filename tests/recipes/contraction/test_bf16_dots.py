@@ -123,6 +123,18 @@ def test_on_arm(case, emulator):
     check(case, "bfdot", load)
 
 
+@needs_instruction
+def test_groups_at_a_single_pixel_take_the_instruction_too():
+    """In f32 they are summed directly. Each has an odd number of channels."""
+    body = "%y = graph.conv %x, %w {group = 2}; return %y"
+    module = module_of(body, "1x34x1x1xf32", x="1x6x3x3xf32", w="34x3x3x3xf32")
+    rng, name = np.random.default_rng(0), bf16_dot(host_cpu())
+    x, w = drawn("1x6x3x3xf32", rng), drawn("34x3x3x3xf32", rng)
+    groups = zip(np.split(x, 2, 1), np.split(w, 2), strict=True)
+    expected = np.concatenate([convolved(name, *group)[..., 1:2, 1:2] for group in groups], 1)
+    assert_same_bits(tensmith.compile(module, constants={"w": w}, settings=ON)(x), expected)
+
+
 def lowered(module, target):
     """Its loops, without the plan that only that target may carry out."""
     text = str(lower_module(module, Options(machine=target, settings=ON)))

@@ -14,7 +14,6 @@ from collections.abc import Collection, Sequence
 from tensmith.capsules.operations import operation_of
 from tensmith.capsules.policy import Policy
 from tensmith.capsules.providers.generated import PRODUCTS
-from tensmith.graph.convolution import choose
 from tensmith.graph.simplify.redundancy import without_dead_ops
 from tensmith.options import Options
 from tensmith.passes.discardable import (
@@ -27,7 +26,6 @@ from tensmith.passes.discardable import (
 from tensmith.passes.manager import define_pass
 from tensmith.plan.bf16_dots import against_bf16
 from tensmith.plan.planner import audit_rows
-from tensmith.targets import Target
 from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
@@ -125,7 +123,7 @@ def round_operands(module: Module, options: Options) -> Module:
         given, positions = list(operands), _FACTORS[op.name]
         factors = [rounded(b, op.operands[at]) for at in positions]
         if products[op]:
-            factors = _in_pairs(b, op, factors, options.target)
+            factors = _in_pairs(b, op, factors)
         for at, x in zip(positions, factors, strict=True):
             given[at] = cast(b, x, F32)
         if op.name == "graph.winograd":
@@ -164,7 +162,7 @@ def _only_multiplied(function: Function, products: Collection[Op]) -> set[Value]
     return narrow - wide
 
 
-def _in_pairs(b: Builder, op: Op, factors: Sequence[Value], target: Target) -> list[Value]:
+def _in_pairs(b: Builder, op: Op, factors: Sequence[Value]) -> list[Value]:
     """Zeros complete the last pair of the depth, or of each tap's channels."""
 
     def padded(x: Value, axis: int) -> Value:
@@ -179,7 +177,5 @@ def _in_pairs(b: Builder, op: Op, factors: Sequence[Value], target: Target) -> l
     (image, filters), groups = factors, op["group"]
     if groups == 1:
         return [padded(image, 1), padded(filters, 1)]
-    if choose(op, target).algorithm == "direct":
-        return list(factors)
     image = padded(reshaped(b, image, 1, 2, groups, filters.tensor.shape[1]), 2)
     return [reshaped(b, image, 1, 3, groups * image.tensor.shape[2]), padded(filters, 1)]
