@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from tensmith_dialect import sizes
+from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op
+from tensmith_dialect.ops import definition_of
 from tensmith_dialect.sizes import Size
 
 # With fewer terms in a sum, rounding the operands takes as long as the instruction saves. This also
@@ -11,6 +13,8 @@ from tensmith_dialect.sizes import Size
 _LEAST_DEPTH = 16
 # A group with fewer filters is summed directly, or leaves most of a register tile empty.
 _LEAST_FILTERS = 16
+_PLAIN_PRODUCTS = ("graph.matmul", "graph.conv")
+_COMPOSITE_PRODUCTS = ("graph.einsum", "graph.conv_transpose")
 
 
 def has_whole_pairs(channels: Size) -> bool:
@@ -25,7 +29,11 @@ def against_bf16(op: Op) -> str | None:
             return "the transforms of its tile would magnify the rounding"
         is_fit = has_whole_pairs(op.operands[1].tensor.shape[1])
         return None if is_fit else f"its channels may be odd, or are fewer than {_LEAST_DEPTH}"
-    if op.name not in ("graph.matmul", "graph.conv"):
+    if op.name in _COMPOSITE_PRODUCTS and (decompose := definition_of(op.name).decompose):
+        decompose(b := Builder(), op, *op.operands)
+        reasons = [against_bf16(x) for x in b.ops if x.name in _PLAIN_PRODUCTS]
+        return None if None in reasons else next(iter(reasons), "it needs no matrix product")
+    if op.name not in _PLAIN_PRODUCTS:
         return None
     shape = op.operands[1].tensor.shape
     is_conv, groups = op.name == "graph.conv", op.attributes.get("group", 1)

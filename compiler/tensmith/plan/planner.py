@@ -65,7 +65,9 @@ def capsule_for(op: Op, policy: Policy, registry: Registry) -> Capsule | list[st
         candidates = [_capsule_named(op[CAPSULE], registry, op.location)]
     else:
         offered = registry.by_operation.get(operation_of(op).name, ())
-        offered = [x for x in offered if not (x.needs_bf16_dots and against_bf16(op))]
+        narrow = [x for x in offered if x.needs_bf16_dots]
+        if narrow and (policy.against_bf16_dots or against_bf16(op)):
+            offered = [x for x in offered if not x.needs_bf16_dots]
         candidates = sorted(offered, key=lambda capsule: policy.rank(capsule.provider))
     reasons = []
     for capsule in candidates:

@@ -296,6 +296,23 @@ def test_a_remark_says_whether_it_applies(target, settings, type, reason):
     assert str(again) == text
 
 
+@pytest.mark.parametrize(
+    ("statement", "x", "w", "y", "reason"),
+    [
+        ('einsum %x, %w {equation = "ik,jk"}', "4x32", "8x32", "4x8", "takes bf16"),
+        ('einsum %x, %w {equation = "ik,jk"}', "4x3", "8x3", "4x8", "fewer than 16 terms"),
+        ('einsum %x, %w {equation = "ik,ik->i"}', "4x32", "4x32", "4", "no matrix product"),
+        ("conv_transpose %x, %w", "1x16x4", "16x8x3", "1x8x6", "takes bf16"),
+        ("conv_transpose %x, %w {group = 16}", "1x16x4", "16x1x3", "1x16x6", "than 16 filters"),
+    ],
+)
+def test_an_op_goes_by_the_products_that_it_becomes(statement, x, w, y, reason):
+    module = module_of(f"%y = graph.{statement}; return %y", f"{y}xf32", x=f"{x}xf32", w=f"{w}xf32")
+    passes = "group-kernels,explain-bf16,expand-layers,round-operands"
+    text = str(tensmith.run_passes(module, passes, target="znver4", settings=ON))
+    assert reason in text and ("takes" in reason) == ("xbf16>" in text)
+
+
 def test_text_that_was_planned_for_it_needs_the_setting_and_the_instruction():
     module = module_of(MATMUL, "4x8xf32", x="4x32xf32", w="32x8xf32")
     planned = tensmith.run_passes(module, "group-kernels", target="znver4", settings=ON)
