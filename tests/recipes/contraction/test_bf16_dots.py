@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 import tensmith
 import tensmith_runtime
 from tensmith.audit.certify import certify
+from tensmith.audit.verdicts import Claim
 from tensmith.capsules.providers.generated import PRODUCTS
 from tensmith.driver import compile_module, lower_module
 from tensmith.options import Options
@@ -217,6 +218,15 @@ def test_attention_on_arm(emulator):
     got = program(**inputs)
     np.testing.assert_allclose(got, tensmith.interpret(attention(), inputs), atol=0.1)
     assert_same_bits(program(**inputs | {x: inputs[x][6:] for x in ("q", "seen")}), got[6:])
+
+
+@pytest.mark.parametrize(("error", "holds"), [(2**-8, True), (2**-6, False)])
+def test_the_bound_on_attention_stays_tight_over_many_keys(error, holds):
+    body, types = "%y = graph.attend %s, %v; return %y", {"s": "1x8192xf32", "v": "8192x1xf32"}
+    op = module_of(body, "1x1xf32", **types).entry.results[0].op
+    numerics = Options().registry.capsules["generated/cpu/attend/vdpbf16ps"].numerics
+    inputs, one = [np.ones(x.tensor.shape, np.float32) for x in op.operands], np.ones((1, 1), "f")
+    assert Claim.of(op, {}, numerics).judge(inputs, one + error, one).holds == holds
 
 
 @needs_instruction

@@ -100,7 +100,9 @@ def _attend_bound(e: ErrorModel) -> Array:
         # The weights, and tf32's values, are rounded. The exponential flushes subnormals to 0.
         unit, faint, huge = e.multiplied
         faint, steps = max(faint, 2.0**-126), 3 * steps + 2 * unit / e.unit
-    steps += (4 * e.ulps + 4) * (length / block + 2)
+    # With bf16 dots only the weights take a coarse exponential, and the rescaling does not.
+    ulps = min(e.ulps, EXP_ULPS) if e.order == "pairs" else e.ulps
+    steps += (4 * ulps + 4) * (length / block + 2) + 4 * (e.ulps - ulps)
     allowed = (weights * steps * e.unit + 4 * faint) @ sizes + (length + 2) * e.tiny
     allowed = allowed + 2 * (length + 1) * faint * e.flushes
     if e.rounds_operands:
