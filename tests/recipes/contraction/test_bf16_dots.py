@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -230,6 +231,18 @@ def test_the_bound_on_attention_stays_tight_over_many_keys(error, holds):
 
 
 @needs_instruction
+def test_the_short_exponential_is_as_exact_as_its_capsule_states():
+    """Only the first key has a value, so the result is 1 / (1 + e^x), where e^x is not rounded."""
+    module = module_of(
+        "%y = graph.attend %s, %v; return %y", "999x2xf32", s="999x2xf32", v="2x2xf32"
+    )
+    x = np.linspace(-2.5, 0, 999, dtype=np.float32)
+    program = tensmith.compile(module, settings=ON)
+    y = program(np.stack([0 * x, x], 1), np.array([[1, 1], [0, 0]], np.float32))
+    np.testing.assert_allclose(1 / y[:, 0].astype(float) - 1, np.exp(x), rtol=2**11 * 2.0**-24)
+
+
+@needs_instruction
 def test_winograd_takes_the_small_tile_in_bf16():
     """Small integers stay exact through its transforms."""
     module = module_of(CONV, "1x21x13x15xf32", x="1x18x13x15xf32", w="21x18x3x3xf32")
@@ -268,6 +281,26 @@ def test_schedules_change_no_bit(lanes):
 def test_capsules_keep_their_bounds(operation, element):
     options = Options(settings=ON)
     capsule = options.registry.capsules[f"generated/cpu/{operation}/{options.policy.bf16_dot}"]
+    entry = certify(capsule, [element], options, "cpu")
+    assert entry["holds"], entry["elements"]
+
+
+@pytest.mark.skipif(ARCHITECTURE != "aarch64", reason="qemu has no AVX-512")
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("element", [F32, BF16], ids=str)
+@pytest.mark.parametrize("operation", [*PRODUCTS, "winograd"])
+def test_capsules_keep_their_bounds_on_arm(operation, element, emulator, monkeypatch):
+    def load(executable, *_):
+        inputs = executable.signature.inputs
+        return SimpleNamespace(executable=executable, inputs=inputs, run=emulator.load(executable))
+
+    def results_of(program, arrays):
+        return [program.run(**{x.name: y for x, y in zip(program.inputs, arrays, strict=True)})]
+
+    monkeypatch.setattr("tensmith.audit.certify.load", load)
+    monkeypatch.setattr("tensmith.audit.certify.results_of", results_of)
+    options = Options(machine="neoverse-v1", settings=ON)
+    capsule = options.registry.capsules[f"generated/cpu/{operation}/bfdot"]
     entry = certify(capsule, [element], options, "cpu")
     assert entry["holds"], entry["elements"]
 
