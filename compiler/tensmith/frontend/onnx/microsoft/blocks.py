@@ -117,8 +117,8 @@ def _matmul_n_bits(
     def for_codes(parameter: Value) -> Value:
         if groups is None:
             return g.unsqueeze(parameter, axes=[2])
-        spread = g.gather(parameter, resized(g, groups, 0, blocks * block), axis=1)
-        return reshaped(g, spread, 1, 2, blocks, block)
+        gathered = g.gather(parameter, resized(g, groups, 0, blocks * block), axis=1)
+        return reshaped(g, gathered, 1, 2, blocks, block)
 
     codes = unpacked(g, in_rows("weights", data, blocks, block // per_byte), bits)
     if zeros and zeros.tensor.element is UI8:
