@@ -45,6 +45,6 @@ def test_greedy_tokens_in_f32_are_those_of_transformers(tokenizer):
 
 def test_the_command_answers_with_quantized_weights(tokenizer):
     pytest.importorskip("gguf")
-    arguments = ["What is the capital of France?", "--tokens", "7", "--profile", "approximate"]
+    arguments = ["What is the capital of France?", "--tokens", "7"]
     result = CliRunner().invoke(generate.main, arguments)
     assert (result.exit_code, result.stdout) == (0, "The capital of France is Paris.\n")

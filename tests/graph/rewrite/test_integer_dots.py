@@ -16,6 +16,9 @@ from tensmith_dialect.types import QUANTIZED
 from tests.support.bits import assert_same_bits
 from tests.support.quantized import DEPTH, activations, blocks, layer, linear_layer
 
+_IS_X86 = host_cpu().architecture == "x86_64"
+needs_x86 = pytest.mark.skipif(not _IS_X86, reason="needs x86")
+
 
 def rounded(x, run):
     runs = np.pad(x, [(0, 0), (0, -x.shape[1] % run)]).reshape(len(x), -1, run)
@@ -107,6 +110,13 @@ def test_a_product_may_state_that_its_activations_can_be_rounded(stated, options
     assert reason in remark["reason"] and remark["applied"] == ("allows" in reason)
 
 
+def test_a_product_with_gguf_blocks_may_state_it_too():
+    text = str(layer("q4_0")).replace("%x, %wt", "%x, %wt {may_round = true}")
+    passes, constants = "bind,integer-dots", {"w": blocks("q4_0")}
+    module = tensmith.run_passes(tensmith.parse(text), passes, constants=constants)
+    assert "graph.quantized_matmul" in str(module)
+
+
 def test_only_the_rows_that_are_read_are_multiplied():
     text = str(linear_layer(4, 32, 64, stated="{may_round = true}")[0])
     text = text.replace("-> tensor<[M]x", "-> tensor<1x").replace("[M]", "9")
@@ -116,15 +126,50 @@ def test_only_the_rows_that_are_read_are_multiplied():
     assert product.result.tensor.shape[0] == 1
 
 
+@needs_x86
 @pytest.mark.parametrize("format", ["q4_0", "q6_k", "tq2_0"])
 def test_sums_in_16_bits_hold_the_greatest_codes(format):
-    if host_cpu().architecture != "x86_64":
-        pytest.skip("needs x86")
     w, x = blocks(format), np.ones((2, 2, DEPTH), "f")
     w.reshape(-1, QUANTIZED[format].bytes)[:, CODES[format]] = 255
     options = {"constants": {"w": w}, "dims": {"M": 2}, "profile": "approximate"}
     program = tensmith.compile(layer(format), target="x86-64-v2", **options)
     np.testing.assert_allclose(program(x), -x @ decoded(w, format).T, atol=2e-4)
+
+
+@needs_x86
+@pytest.mark.parametrize("bits", [2, 4])
+def test_a_long_group_widens_its_16_bit_sums_in_time(bits):
+    module, constants, _ = linear_layer(bits, 256, 256, stated="{may_round = true}")
+    constants["w"][:] = 255
+    program = tensmith.compile(module, constants=constants, dims={"M": 1}, target="x86-64-v2")
+    expected = 256 * (2**bits - 1) * constants["s"]
+    np.testing.assert_allclose(program(np.ones((1, 256), "f")), expected, rtol=1e-6)
+
+
+@needs_x86
+def test_sums_in_16_bits_are_interpreted_as_they_run():
+    module, constants, _ = linear_layer(4, 16, 16, stated="{may_round = true}")
+    options = Options("default", "x86-64-v2", {"M": 1}, constants)
+    assert "loop.dot_halves" in str(lower_module(module, options))
+    assert check(module, options, "cpu", {"x": activations(1, 16)}).failure is None
+
+
+@pytest.mark.parametrize(
+    ("bits", "schedule"),
+    [
+        (4, "lanes = 2, tile_rows = 2, tile_vectors = 1"),  # no instruction takes two lanes
+        (8, "biased = true, tile_rows = 1, block_rows = 2, block_columns = 32"),
+    ],
+)
+def test_schedules_and_targets_change_no_bit(bits, schedule):
+    def result(stated, **options):
+        module, constants, _ = linear_layer(bits, 16, 32, zeros=True, stated=f"{{{stated}}}")
+        program = tensmith.compile(module, constants=constants, dims={"M": 3}, **options)
+        return program(activations(3, 32))
+
+    plain = {"target": "x86-64-v2"} if _IS_X86 else {}
+    scheduled = result(f"may_round = true, schedule = {{{schedule}}}", **plain)
+    assert_same_bits(scheduled, result("may_round = true"))
 
 
 def test_check_allows_for_the_rounded_activations():
