@@ -178,3 +178,33 @@ def test_a_loop_in_place_is_not_shared_by_a_cluster():
     stated = text.replace("clusters = false", "clusters = true")
     with pytest.raises(tensmith.CompileError, match="reads what it writes"):
         tensmith.compile(tensmith.parse(stated), device="cuda-sim")
+
+
+def test_a_loop_whose_update_is_always_empty():
+    module = tensmith.parse("""
+    func.func @main(%x: tensor<1xf32>, %n: tensor<i64>) -> tensor<1xf32> {
+      %y = graph.for %i to %n iter_args(%u = %x) {
+        %next = graph.add %i, 1
+        graph.bind_size %next {name = "K"}
+        %rest = graph.slice %x {starts = ["min(K, 1)"], ends = [1], axes = [0]}
+        %start = graph.size {of = "min(K, 1)"}
+        %v = graph.dynamic_update %u, %rest, %start
+        graph.yield %v
+      }
+      return %y
+    }""")
+    assert tensmith.compile(module)(np.float32([5]), np.array(3)).tolist() == [5]
+
+
+def test_a_zeroed_row_on_tensor_cores_takes_no_infinite_value():
+    module = tensmith.parse("""
+    func.func @main(%s: tensor<5x63xf16>, %v: tensor<63x12xf16>, %m: tensor<5x63xi1>)
+        -> tensor<5x12xf16> {
+      %y = graph.attend %s, %v, %m {zero_nan_rows = true}
+      return %y
+    }""")
+    s, v = np.zeros((5, 63), np.float16), np.ones((63, 12), np.float16)
+    s[1], v[7, 2] = np.nan, np.inf
+    inputs = {"s": s, "v": v, "m": np.ones((5, 63), bool)}
+    got = tensmith.compile(module, device="cuda-sim", target="sm_80")(**inputs)
+    assert got.tobytes() == tensmith.interpret(module, inputs).tobytes()

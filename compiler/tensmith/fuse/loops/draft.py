@@ -69,6 +69,10 @@ class Draft:
         for x, rows in left.items():
             if not s.stored[x]:
                 s.store_rows(x, rows)
+        if {*s.stored} - {
+            x.source for scope in (s.t.root, *s.scopes.values()) for x in scope.stores
+        }:
+            raise NeedsAll("it updates no element of a tensor that it carries")
 
     def _add_exits(self) -> None:
         s, t = self.states, self.states.t

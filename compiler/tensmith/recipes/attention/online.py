@@ -94,9 +94,11 @@ def advance(peak: Var, block_peak: Var) -> tuple[Var, Var, Var]:
     return new, shift, exp_of_nonpositive(peak - shift)
 
 
-def normalized(weighted: Var, total: Var, length: Size, zero_nan_rows: bool) -> Var:
+def normalized(
+    weighted: Var, total: Var, length: Size, zero_nan_rows: bool, zero: float = 0
+) -> Var:
     """o / l, and 0 for no keys at all. Adding 0 hides a zero's sign, which skipping changes."""
     b = weighted.b
     result = weighted * b.select(b.holds(length - 1), 1 / total, 0) + 0
     # A row of nothing but -inf has l = 0. One with a NaN or +inf has l = NaN.
-    return b.select(total > 0, result, 0) if zero_nan_rows else result
+    return b.select(total > 0, result, zero) if zero_nan_rows else result

@@ -30,6 +30,11 @@ class ExcludedValues:
             for _ in self.b.when(-sizes.symbol(THREAD)):
                 self.b.store(self.found, 0, self.b.constant(0, I32))
 
+    @property
+    def zero(self) -> float:
+        """For a row whose softmax is NaN. No other result is -0, so `restore` can tell."""
+        return 0.0 if self.attention.mask is None else -0.0
+
     def clear(self) -> None:
         """Each thread looks at what it has itself brought, so no barrier is needed before."""
         b, values, operand = self.b, self.values, self.values.operand
@@ -55,7 +60,9 @@ class ExcludedValues:
                     if needed:  # any weight but 0 leaves such a value as it is
                         weight = b.select(self._score(key).eq(-math.inf), 0, value.like(1))
                         amended[0] = b.select(counts, amended[0] + weight * value, amended[0])
-        return amended[0]
+        if not attention.outer["zero_nan_rows"]:
+            return amended[0]
+        return b.select(result.bitcast(I32).eq(I32.limits[0]), 0, amended[0])
 
     def _score(self, key: Point) -> Var:
         b, inner = self.b, self.attention.inner

@@ -192,7 +192,7 @@ class Block:
         for total, row in zip(state[count:], self.sums.by_rows(state[2 * count :]), strict=False):
             for mask in (1, 2):
                 total += exchange(total, mask)
-            results += [normalized(weighted, total, self.length, zeroes) for weighted in row]
+            results += [normalized(x, total, self.length, zeroes, excluded.zero) for x in row]
         self.plan.outlet.write(self.place, self.attention.outer, results, excluded.restore)
 
     def staging(self, operand: Operand, buffer: Buffer) -> Staging:
