@@ -233,6 +233,8 @@ CASES = (
         limits=within("matmul", "blocks")),
     row("matmul-integers", (I8, I16, I64, UI16, UI32, UI64), _SMALL_PRODUCTS[-1:],
         use("matmul", "M, K", "K, N")),
+    row("matmul-may-round", [F32], _SMALL_PRODUCTS[-1:],
+        use("matmul", "M, K", "K, N", may_round=True), limits=within("matmul", "blocks")),
     row("matmul-transposed", [F32], _PRODUCTS,
         use("matmul", "M, K", transposed("K, N")), use("matmul", transposed("M, K"), "K, N")),
     row("matmul-vectors", [F32], _PRODUCTS,

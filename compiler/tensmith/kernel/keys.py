@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from tensmith.loop.builder import LoopBuilder, Var
 from tensmith.loop.math.floats import format_of
-from tensmith.targets import Cpu
 from tensmith_dialect.ir import Op
 from tensmith_dialect.types import F32, F64, DType
 
@@ -26,8 +25,7 @@ class Keys:
     @staticmethod
     def of(b: LoopBuilder, reduction: Op) -> Keys:
         terms, sign = reduction.result.tensor.element, {"max": -1, "min": 1}.get(reduction["kind"])
-        is_slow = isinstance(b.target, Cpu) and not b.target.has_float_extremes
-        if not (sign and terms in (F32, F64) and is_slow):
+        if not sign or terms not in (F32, F64) or b.target.has_float_extremes:
             return Keys(terms)
         format = format_of(b.constant(0, terms))
         return _Integers(format.signed, terms, sign * format.fraction_mask)

@@ -51,7 +51,6 @@ class Cpu(Target):
 
     @property
     def has_float_extremes(self) -> bool:
-        """Whether IEEE's maximum, which keeps a NaN and orders the zeros, is one instruction."""
         return self.architecture != "x86_64"
 
 

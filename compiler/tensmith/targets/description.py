@@ -76,3 +76,8 @@ class Target(ABC):
     def capability(self) -> int:
         """The generation of its matrix units, which a capsule may ask for."""
         return 0
+
+    @property
+    def has_float_extremes(self) -> bool:
+        """Whether IEEE's maximum, which keeps a NaN and orders the zeros, is quick."""
+        return True
