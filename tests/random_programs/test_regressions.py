@@ -182,18 +182,20 @@ def test_a_loop_in_place_is_not_shared_by_a_cluster():
 
 def test_a_loop_whose_update_is_always_empty():
     module = tensmith.parse("""
-    func.func @main(%x: tensor<1xf32>, %n: tensor<i64>) -> tensor<1xf32> {
+    func.func @main(%all: tensor<[N]xf32>, %n: tensor<i64>) -> tensor<[min(1, N)]xf32> {
+      %x = graph.slice %all {starts = [0], ends = [1], axes = [0]}
       %y = graph.for %i to %n iter_args(%u = %x) {
         %next = graph.add %i, 1
         graph.bind_size %next {name = "K"}
-        %rest = graph.slice %x {starts = ["min(K, 1)"], ends = [1], axes = [0]}
-        %start = graph.size {of = "min(K, 1)"}
-        %v = graph.dynamic_update %u, %rest, %start
+        %rest = graph.slice %x {starts = ["min(K, min(1, N))"], ends = ["min(1, N)"], axes = [0]}
+        %twice = graph.add %rest, %rest
+        %start = graph.size {of = "min(K, min(1, N))"}
+        %v = graph.dynamic_update %u, %twice, %start
         graph.yield %v
       }
       return %y
     }""")
-    assert tensmith.compile(module)(np.float32([5]), np.array(3)).tolist() == [5]
+    assert tensmith.compile(module)(np.float32([5, 6]), np.array(3)).tolist() == [5]
 
 
 def test_a_zeroed_row_on_tensor_cores_takes_no_infinite_value():
