@@ -210,3 +210,32 @@ def test_a_zeroed_row_on_tensor_cores_takes_no_infinite_value():
     inputs = {"s": s, "v": v, "m": np.ones((5, 63), bool)}
     got = tensmith.compile(module, device="cuda-sim", target="sm_80")(**inputs)
     assert got.tobytes() == tensmith.interpret(module, inputs).tobytes()
+
+
+def test_attention_whose_scores_are_the_same_for_all_keys():
+    module = tensmith.parse("""
+    func.func @main(%q: tensor<9x4xf32>, %v: tensor<12x5xf32>, %m: tensor<9x12xi1>)
+        -> tensor<9x5xf32> {
+      %k = graph.iota : tensor<4x12xf32>
+      %s = graph.matmul %q, %k
+      %scaled = graph.div %s, 3.0
+      %masked = graph.select %m, %scaled, -1.0
+      %p = graph.softmax %masked
+      %y = graph.matmul %p, %v
+      return %y
+    }""")
+    rng = np.random.default_rng(0)
+    inputs = {"q": rng.random((9, 4), "f"), "v": rng.random((12, 5), "f"), "m": np.tri(9, 12) > 0}
+    got = tensmith.compile(module, profile="reproducible")(**inputs)
+    np.testing.assert_allclose(got, tensmith.interpret(module, inputs), rtol=1e-5)
+
+
+def test_rows_that_are_narrow_but_not_fixed():
+    module = tensmith.parse("""
+    func.func @main(%x: tensor<40x[N]xf32>, %w: tensor<40x1xf32>) -> tensor<40x[min(3, N)]xf32> {
+      %few = graph.slice %x {starts = [0], ends = [3], axes = [1]}
+      %y = graph.mul %few, %w
+      return %y
+    }""")
+    x = np.arange(200, dtype="f").reshape(40, 5)
+    np.testing.assert_array_equal(tensmith.compile(module)(x, x[:, :1]), x[:, :3] * x[:, :1])

@@ -36,8 +36,10 @@ def with_invariants(point: Point, values: Values) -> Point:
     """Computes now what is costly towards `values`, and varies along no axis that is still open.
     The builder would move it out of the loops too, but not past a math function's rare branch."""
     kernel = point.frame.kernel
+    later = {op.result for op in kernel.sums} - point.values.keys()  # the recipe gives these
     for op in kernel.cone(values, point.values):
-        if op_cycles(op) > 1 and kernel.depends[op] <= point.names.keys():
+        is_invariant = op_cycles(op) > 1 and kernel.depends[op] <= point.names.keys()
+        if is_invariant and later.isdisjoint(kernel.used_by(op.result, point.values)):
             point.values[op.result] = point[op.result]
     return point
 

@@ -94,7 +94,8 @@ def _split_axes(kernel: Kernel) -> tuple[Kernel, list[str]]:
 
 def _as_narrow_rows(kernel: Kernel, axes: list[str]) -> Kernel | None:
     """With the last few elements as its columns, unless they belong to a longer run."""
-    few = (at for at in range(len(axes)) if sizes.at_most(kernel.count(axes[at:]), MAX_COLUMNS))
+    counts = enumerate(kernel.count(axes[at:]) for at in range(len(axes)))
+    few = (at for at, count in counts if isinstance(count, int) and count <= MAX_COLUMNS)
     first = next(few, len(axes))
     outer, columns = axes[:first], axes[first:]
     if not outer or kernel.count(columns) in (0, 1) or outer[-1] in contiguous_run(kernel, axes):
