@@ -232,10 +232,10 @@ def test_attention_whose_scores_are_the_same_for_all_keys():
 
 def test_rows_that_are_narrow_but_not_fixed():
     module = tensmith.parse("""
-    func.func @main(%x: tensor<40x[N]xf32>, %w: tensor<40x1xf32>) -> tensor<40x[min(3, N)]xf32> {
-      %few = graph.slice %x {starts = [0], ends = [3], axes = [1]}
-      %y = graph.mul %few, %w
+    func.func @main(%x: tensor<[N]x4xf32>, %at: tensor<i64>) -> tensor<[N]x4xf32> {
+      %few = graph.iota : tensor<[N]x[min(4, N)]xf32>
+      %y = graph.dynamic_update %x, %few, %at {axis = 1}
       return %y
     }""")
-    x = np.arange(200, dtype="f").reshape(40, 5)
-    np.testing.assert_array_equal(tensmith.compile(module)(x, x[:, :1]), x[:, :3] * x[:, :1])
+    y = tensmith.compile(module)(np.ones((3, 4), "f"), np.array(1))
+    assert y.tolist() == [[1, row, row, row] for row in range(3)]
