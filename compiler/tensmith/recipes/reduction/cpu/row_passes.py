@@ -284,7 +284,8 @@ class _Block:
         passes, reduction, (operand,) = self.passes, self.reduction, self.op.operands
         b, kernel, lanes = passes.b, passes.kernel, passes.lanes
         # A row's last pass before its write has the least to do with memory.
-        fetches = self.op is kernel.sums[-1] and (
+        riding = extremes_of_result(kernel)
+        fetches = self.op is [op for op in kernel.sums if op not in riding][-1] and (
             kernel.writes_summed_axes
             or len(kernel.sums) > 1
             or any(op_cycles(x) > 1 and "$k" in kernel.depends[x] for x in ops)
