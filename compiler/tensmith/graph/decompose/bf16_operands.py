@@ -33,8 +33,9 @@ from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.movement.views import BIJECTIONS
 from tensmith_dialect.types import BF16, F16, F32, F64, TensorType
-from tensmith_dialect.views import cast, reshaped, resized
+from tensmith_dialect.views import cast, resized
 
+from .depth_padding import channels_in_runs, in_runs
 from .narrow import COPIES
 
 SETTING = "bf16-dots"
@@ -164,18 +165,10 @@ def _only_multiplied(function: Function, products: Collection[Op]) -> set[Value]
 
 def _in_pairs(b: Builder, op: Op, factors: Sequence[Value]) -> list[Value]:
     """Zeros complete the last pair of the depth, or of each tap's channels."""
-
-    def padded(x: Value, axis: int) -> Value:
-        return resized(b, x, axis, sizes.round_up(x.tensor.shape[axis], _PAIR))
-
     if op.name == "graph.matmul":
-        return [padded(factors[0], -1), padded(factors[1], -2)]
+        return [in_runs(b, factors[0], -1, _PAIR), in_runs(b, factors[1], -2, _PAIR)]
     if op.name == "graph.winograd":
-        return [padded(factors[0], 1)]
-    if op.name == "graph.attend" or sizes.divide(factors[1].tensor.shape[1], _PAIR)[1] == 0:
+        return [in_runs(b, factors[0], 1, _PAIR)]
+    if op.name == "graph.attend":
         return list(factors)
-    (image, filters), groups = factors, op["group"]
-    if groups == 1:
-        return [padded(image, 1), padded(filters, 1)]
-    image = padded(reshaped(b, image, 1, 2, groups, filters.tensor.shape[1]), 2)
-    return [reshaped(b, image, 1, 3, groups * image.tensor.shape[2]), padded(filters, 1)]
+    return channels_in_runs(b, factors[0], factors[1], op["group"], _PAIR)

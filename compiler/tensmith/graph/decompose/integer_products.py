@@ -14,14 +14,15 @@ from tensmith.graph.convolution import choose
 from tensmith.graph.simplify.fold import folded, literal_of, made_by
 from tensmith.targets import Target
 from tensmith.targets.dot_instructions import WORD, dot_instruction
-from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.ops.products.linear_quantization import ZERO_POINT_AXES, zero_point_shape
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I8, I16, I32, UI8, DType
-from tensmith_dialect.views import cast, per_channel, reshaped, resized, with_shape
+from tensmith_dialect.views import cast, per_channel, reshaped, with_shape
+
+from .depth_padding import channels_in_runs, in_runs
 
 
 def in_bytes(target: Target, b: Builder, op: Op, *operands: Value) -> Value:
@@ -69,10 +70,6 @@ def _sum(b: Builder, x: Value, *axes: int) -> Value:
     return b.graph("reduce", x, kind="sum", axes=axes, keepdims=True)
 
 
-def _in_words(b: Builder, x: Value, axis: int) -> Value:
-    return resized(b, x, axis, sizes.round_up(x.tensor.shape[axis], WORD))
-
-
 def _less(b: Builder, sums: Value, zero: Value, totals: Value) -> Value:
     return b.graph("sub", sums, b.graph("mul", _wide(b, zero), totals))
 
@@ -82,7 +79,8 @@ def _centred(b: Builder, w: Value, q: Value | None) -> Value:
 
 
 def _matmul(b: Builder, x: Value, w: Value, p: Value | None, q: Value | None) -> Value:
-    sums = b.graph("matmul", cast(b, _in_words(b, x, -1), I32), cast(b, _in_words(b, w, -2), I32))
+    left, right = (cast(b, in_runs(b, y, axis, WORD), I32) for y, axis in ((x, -1), (w, -2)))
+    sums = b.graph("matmul", left, right)
     if p:
         sums = _less(b, sums, p, _sum(b, _centred(b, w, q), -2))
     return _less(b, sums, q, _sum(b, cast(b, x, I32), -1)) if q else sums
@@ -110,11 +108,8 @@ def _convolution(
     is_direct = choose(op, target).algorithm == "direct"
     if is_direct and q:  # it takes no dot instruction, so its filters need not be bytes
         weights = cast(b, _centred(b, w, q), I16)
-    if not is_direct and channels % WORD != 0:
-        image = (
-            joined(_in_words(b, in_groups(x, channels), 2)) if groups > 1 else _in_words(b, x, 1)
-        )
-        weights = _in_words(b, w, 1)
+    if not is_direct:
+        image, weights = channels_in_runs(b, x, w, groups, WORD)
     sums = convolved(image, weights, fill)
     if p:
         totals = with_shape(b, _sum(b, _centred(b, w, q), *range(1, rank)), (filters,))

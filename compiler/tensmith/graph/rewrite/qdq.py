@@ -18,7 +18,7 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.layers.pooling import pool_window
 from tensmith_dialect.ops.movement.views import VIEWS, permutation
 from tensmith_dialect.ops.products.linear_quantization import is_per_tensor, saturated, spread
-from tensmith_dialect.types import F32, F64, I8, I32, UI8
+from tensmith_dialect.types import F32, F64, I8, UI8
 from tensmith_dialect.views import cast, per_channel, with_shape
 
 from .licensed import Declined, Graph, Match, Rebuilder, define_rewrite
@@ -220,7 +220,7 @@ def _undoes(graph: Graph, op: Op, source: Op) -> bool:
         return [*known, 0][:2]
 
     return (
-        source.operands[0].tensor.element is op.result.tensor.element is not I32
+        source.operands[0].tensor.element is op.result.tensor.element
         and _is_positive(graph, op.operands[1])
         and parameters(op) == parameters(source)
     )

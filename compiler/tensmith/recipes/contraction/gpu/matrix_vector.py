@@ -14,6 +14,7 @@ from tensmith.kernel.point import Frame, Point
 from tensmith.loop.builder import Var, packed, run_from
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.targets import Target
+from tensmith.targets.dot_instructions import WORD
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.block import BYTE_FORMATS
@@ -22,7 +23,7 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import DType
 
 from .tiles import read_lanes, runs_along, widest_run
-from .words import WORD, dot, uncast, words_across, words_along
+from .words import dot, uncast, words_across, words_along
 
 # The steps, or words of them, that a thread loads before it waits for the first.
 _STEPS = 8

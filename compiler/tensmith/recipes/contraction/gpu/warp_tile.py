@@ -9,13 +9,14 @@ from typing import TypeAlias
 
 from tensmith.kernel.gpu.vector_access import unpacked
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, packed, run_from
+from tensmith.targets.dot_instructions import WORD
 from tensmith.targets.matrix_instructions import MatrixInstruction
 from tensmith_dialect.ops.block import MMA_FRAGMENTS
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, I32
 
 from .tiles import Tile
-from .words import WORD, dot, unzipped, words_across, words_along
+from .words import dot, unzipped, words_across, words_along
 
 # Without tensor cores a warp is 4 x 8 threads. The eight that share a pass of shared memory then
 # read one vector of A, and eight neighbouring ones of B.

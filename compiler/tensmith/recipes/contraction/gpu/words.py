@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from tensmith.kernel.gpu.vector_access import unpacked
 from tensmith.loop.builder import Var, packed
 from tensmith.recipes.contraction.matrices import Matrices
+from tensmith.targets.dot_instructions import WORD
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.block import BYTE_FORMATS
 from tensmith_dialect.types import I8, I32, UI8, DType, with_lanes
-
-WORD = 4
 
 
 def is_zero(value: Value) -> bool:
