@@ -239,3 +239,16 @@ def test_rows_that_are_narrow_but_not_fixed():
     }""")
     y = tensmith.compile(module)(np.ones((3, 4), "f"), np.array(1))
     assert y.tolist() == [[1, row, row, row] for row in range(3)]
+
+
+def test_a_convolution_whose_image_narrows_as_a_size_grows():
+    module = tensmith.parse("""
+    func.func @main(%x: tensor<1x32x13x8xf32>, %w: tensor<64x32x3x3xf32>, %n: tensor<[N]xi1>)
+        -> tensor<1x64x11x[6-min(8, N)]xf32> {
+      %rest = graph.slice %x {starts = ["min(8, N)"], ends = [8], axes = [3]}
+      %y = graph.conv %rest, %w
+      return %y
+    }""")
+    x, w = np.ones((1, 32, 13, 8), "f"), np.ones((64, 32, 3, 3), "f")
+    y = tensmith.compile(module)(x, w, np.zeros(2, bool))
+    np.testing.assert_array_equal(y, np.full((1, 64, 11, 4), 288))

@@ -97,10 +97,8 @@ class Windows:
         if not slid or not is_in_order or kernel.count(summed) == 0:
             return None
         # A strip gives whole runs, and a single row takes those only from interleaved filters.
-        run, in_runs = (
-            tile.instruction.depth,
-            is_interleaved(matrices.kernel, matrices.b, tile, "k", "n"),
-        )
+        run = tile.instruction.depth
+        in_runs = is_interleaved(matrices.kernel, matrices.b, tile, "k", "n")
         if run > 1 and not (in_runs and kernel.count(summed) % run == 0):
             return None
         *lines, pixel = counted_by.values()
@@ -146,7 +144,7 @@ class Windows:
         area = sizes.limit(sizes.product(self.shape))
         reach, width = sizes.limit(self.reach), sizes.limit(self.shape[-1])
         along, taps = self.slides[-1], math.prod(slide.taps for slide in self.slides)
-        narrow = (reach // width + 1) * (along.stride * rows + along.reach)
+        narrow = (reach // max(width, 1) + 1) * (along.stride * rows + along.reach)
         pixels = min(reach + rows * area // max(windows, 1), narrow)
         return pixels * (1 + (sizes.limit(self.channels) >= _MANY_CHANNELS)) <= rows * taps
 
@@ -160,10 +158,8 @@ class Windows:
         )
         # Nothing writes them from here on, so the builder shares their loads.
         strip, windows, steps = (replace(buffer, read_only=True) for buffer in filled)
-        named, run = (
-            functools.cache(functools.partial(b.let, "offset")),
-            self.tile.instruction.depth,
-        )
+        named = functools.cache(functools.partial(b.let, "offset"))
+        run = self.tile.instruction.depth
 
         def element(row: Size, k: Size) -> Var:
             # The steps of an unrolled loop share an entry, if they lie in one run of memory.
