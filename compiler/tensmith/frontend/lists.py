@@ -134,7 +134,7 @@ def _join(g: Graph, parts: Sequence[Value], axis: int) -> Value:
     return g.concat(*parts, axis=axis) if parts[1:] else parts[0]
 
 
-def _even_ends(g: Graph, count: Size, each: Size) -> Value:
+def even_ends(g: Graph, count: Size, each: Size) -> Value:
     return g.mul(g.add(g.positions(count), 1), g.size(each))
 
 
@@ -143,7 +143,7 @@ def _ragged(g: Graph, x: Tensors | Stacked | Ragged, pattern: Pattern) -> Ragged
     if isinstance(x, Ragged):
         return x
     if isinstance(x, Stacked):
-        ends = _even_ends(g, length_of(x), x.whole.tensor.shape[1 + axis])
+        ends = even_ends(g, length_of(x), x.whole.tensor.shape[1 + axis])
         return Ragged(merged(g, x.whole, axis), ends, axis)
     parts = x.items or [g.filled(0, TensorType(_least(pattern), pattern.element))]
     lengths = (item.tensor.shape[axis] for item in x.items)
@@ -284,7 +284,7 @@ def stacked(g: Graph, x: TensorList) -> Value:
         return x.whole
     x, count = _along(g, x, x.pattern.open_axes[0]) if isinstance(x, Flat) else x, length_of(x)
     each = sizes.floordiv(x.whole.tensor.shape[x.axis], sizes.maximum(count, 1))
-    _require_equal(g, x.ends, _even_ends(g, count, each))
+    _require_equal(g, x.ends, even_ends(g, count, each))
     return moved(g, reshaped(g, x.whole, x.axis, x.axis + 1, count, each), x.axis, 0)
 
 

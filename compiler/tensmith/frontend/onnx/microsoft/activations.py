@@ -6,12 +6,6 @@ from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, declares
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
-from tensmith_dialect.types import F32
-
-
-def widened(g: Graph, x: Value) -> Value:
-    """ONNX Runtime's fused ops round a narrow type only at their ends."""
-    return g.to(x, F32) if x.tensor.element.bits < 32 else x
 
 
 def biased(g: Graph, x: Value, bias: Value | None) -> Value:

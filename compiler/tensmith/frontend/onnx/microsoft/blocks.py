@@ -14,6 +14,7 @@ from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.encodings import Encoded, decoded
 from tensmith.frontend.onnx.node import Node, Required, declares
 from tensmith.frontend.onnx.ops.encoded import takes_encoded
+from tensmith.frontend.onnx.ops.layers import widened
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
@@ -23,7 +24,7 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, I32, I64, UI8
 from tensmith_dialect.views import reshaped, resized, shown_below
 
-from .activations import biased, widened
+from .activations import biased
 
 _MATRIX = dict.fromkeys(("K", "N", "block_size"), Required(int))
 _INT8_LEVEL = 4  # the `accuracy_level` that allows activations of 8 bits

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, declares
+from tensmith.frontend.onnx.ops.layers import widened
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
@@ -15,7 +16,7 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 from tensmith_dialect.views import reshaped, resized, row_sums
 
-from .activations import activated, biased, swish, widened
+from .activations import activated, biased, swish
 from .blocks import dequantized, from_runs, in_runs, unpacked
 
 _ROUTING = {

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
+from tensmith.frontend.onnx.ops.layers import widened
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
@@ -18,7 +19,6 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, I8, I64
 from tensmith_dialect.views import resized, shown_below
 
-from .activations import widened
 from .heads import attended, in_heads
 from .rotary import rotated
 

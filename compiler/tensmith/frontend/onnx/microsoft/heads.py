@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensmith.frontend.graph import Graph
+from tensmith.frontend.onnx.ops.layers import widened
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.views import moved, reshaped
-
-from .activations import widened
 
 
 class Attended(NamedTuple):

@@ -6,13 +6,15 @@ import functools
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
+from tensmith.frontend.onnx.ops.layers import widened
 from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import F32, I32, TensorType
-from tensmith_dialect.views import moved, reshaped
+from tensmith_dialect.views import reshaped
 
-from .activations import activated, biased, widened
+from .activations import activated, biased
+from .layers import channels_first, channels_last
 
 
 def _normalized(
@@ -109,7 +111,7 @@ _GROUPS = {"groups": Required(int), "activation": Required(int), "epsilon": 1e-5
 
 @declares("GroupNorm", **_GROUPS, channels_last=1)
 def _group_norm(g: Graph, n: Node, x: Value, scale: Value, shift: Value) -> Value:
-    wide = moved(g, widened(g, x), -1, 1) if n["channels_last"] else widened(g, x)
+    wide = channels_first(g, widened(g, x), n["channels_last"])
     (_, channels, *_), groups, rank = wide.tensor.shape, n["groups"], x.tensor.rank
     if groups < 1 or g.number(channels) % groups:
         raise CompileError(f"its {channels} channels do not make {groups} groups")
@@ -120,7 +122,7 @@ def _group_norm(g: Graph, n: Node, x: Value, scale: Value, shift: Value) -> Valu
     grouped = reshaped(g, wide, 1, 2, groups, channels // groups)
     y = g.shaped(g.layer_norm(grouped, *affine, axis=2, epsilon=n["epsilon"]), wide.tensor.shape)
     y = g.to(g.silu(y) if n["activation"] else y, x.tensor.element)
-    return moved(g, y, 1, -1) if n["channels_last"] else y
+    return channels_last(g, y, n["channels_last"])
 
 
 @declares("SkipGroupNorm", **_GROUPS, channels_last=1)

@@ -6,13 +6,13 @@ import numpy as np
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
+from tensmith.frontend.onnx.ops.layers import widened
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.layers.rotary import partners
 from tensmith_dialect.types import I64
 from tensmith_dialect.views import reshaped, resized
 
-from .activations import widened
 from .heads import in_heads, joined
 
 _ROTARY = {

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
+from tensmith.frontend.onnx.ops.layers import widened
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect.ir import Value
-
-from .activations import widened
 
 # These ask for what only ONNX Runtime's GPU kernels do, unless they are 0.
 _EXTRAS = ("state_update_capacity", "state_length", "input_channel_offset", "input_channels")

@@ -48,7 +48,7 @@ def _det(g: Graph, n: Node, x: Value) -> Value:
     if x.tensor.rank < 2 or not g.equal(*x.tensor.shape[-2:]):
         raise CompileError(f"it takes square matrices, not a {x.type}")
     *batch, size, _ = x.tensor.shape
-    matrices = g.shaped(_widened(g, x), (count := sizes.product(batch), size, size))
+    matrices = g.shaped(widened(g, x), (count := sizes.product(batch), size, size))
     ones = g.filled(1, matrices.tensor.with_shape((count, 1, 1)))
 
     def eliminate(k: Value, a: Value, product: Value) -> list[Value]:
@@ -116,14 +116,15 @@ def _instance_normalization(g: Graph, n: Node, x: Value, scale: Value, bias: Val
     return g.layer_norm(x, *affine, axis=2, epsilon=n["epsilon"])
 
 
-def _widened(g: Graph, x: Value) -> Value:
+def widened(g: Graph, x: Value) -> Value:
+    """An op of several steps rounds a narrow type only at its end."""
     return g.to(x, F32) if x.tensor.element.bits < 32 else x
 
 
 def lp_norm(g: Graph, x: Value, p: int, axes: Iterable[int]) -> Value:
     if p < 1:
         raise CompileError("p must be positive")
-    wide, over = _widened(g, x), {"axes": list(axes), "noop_with_empty_axes": True}
+    wide, over = widened(g, x), {"axes": list(axes), "noop_with_empty_axes": True}
     if p == 2:
         norm = g.reduce(wide, kind="l2", **over)
     elif p == 1:
@@ -135,14 +136,14 @@ def lp_norm(g: Graph, x: Value, p: int, axes: Iterable[int]) -> Value:
 
 @imports("LpNormalization")
 def _lp_normalization(g: Graph, n: Node, x: Value) -> Value:
-    wide = _widened(g, x)
+    wide = widened(g, x)
     norm = lp_norm(g, wide, n["p"], [n["axis"]])
     return g.to(g.select(g.compare(norm, 0, kind="eq"), 0, g.div(wide, norm)), x.tensor.element)
 
 
 @imports("LRN")
 def _local_response_normalization(g: Graph, n: Node, x: Value) -> Value:
-    wide, size = _widened(g, x), n["size"]
+    wide, size = widened(g, x), n["size"]
     squares = g.pad(g.mul(wide, wide), axes=[1], pads=[(size - 1) // 2, size // 2])
     total = g.reduce(g.frame(squares, axis=1, size=size), kind="sum", axes=[2], keepdims=False)
     divisor = g.pow(g.fma(total, n["alpha"] / size, n["bias"]), n["beta"])

@@ -79,7 +79,7 @@ def _split(g: Graph, n: Node, x: Value, split: Value | None = None) -> TensorLis
     if each == 1:
         whole = moved(g, x, axis, 0)
         return Stacked(g.unsqueeze(whole, axes=[axis + 1]) if keeps_axis else whole)
-    ends = g.mul(g.add(g.positions(sizes.ceildiv(length, each)), 1), g.size(each))
+    ends = lists.even_ends(g, sizes.ceildiv(length, each), each)
     return Ragged(x, g.min(ends, g.size(length)), axis)
 
 
