@@ -5,7 +5,7 @@ import pytest
 
 import tensmith
 from tests.frontend.onnx.test_control import LIST, SIGNS, Case, F, X, either, loop
-from tests.frontend.onnx.texts import assert_as_onnx_runtime, normal
+from tests.frontend.onnx.texts import normal
 
 HALVED = "v = Mul(u, half)  t = ReduceSum<keepdims = 0>(v)  go = Greater(t, f1)"
 CASES = {
@@ -52,11 +52,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_case(name):
-    case = CASES[name]
-    program = tensmith.compile(source := case.model)
-    for arguments in case.arguments:
-        assert_as_onnx_runtime(source, program, **arguments)
-    assert len(getattr(program, "variants", [program])) <= case.variants
+    CASES[name].check()
 
 
 def test_saving_names_a_guard_that_only_an_empty_input_passes(tmp_path):

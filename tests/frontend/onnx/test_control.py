@@ -45,6 +45,12 @@ class Case(NamedTuple):
         names = [input.name for input in self.model.graph.input]
         return [dict(zip(names, map(np.asarray, call), strict=True)) for call in self.calls]
 
+    def check(self):
+        program = tensmith.compile(source := self.model)
+        for arguments in self.arguments:
+            assert_as_onnx_runtime(source, program, **arguments)
+        assert len(getattr(program, "variants", [program])) <= self.variants
+
 
 def either(condition, then, otherwise, result="y"):
     sides = f"then_branch = a() => (p) {{ {then} }}, else_branch = b() => (q) {{ {otherwise} }}"
@@ -378,11 +384,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_case(name):
-    case = CASES[name]
-    program = tensmith.compile(source := case.model)
-    for arguments in case.arguments:
-        assert_as_onnx_runtime(source, program, **arguments)
-    assert len(getattr(program, "variants", [program])) <= case.variants
+    CASES[name].check()
 
 
 @pytest.mark.parametrize("name", CASES)
