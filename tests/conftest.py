@@ -20,7 +20,8 @@ def pytest_addoption(parser):
         "--no-skips", action="store_true", help="fail a skipped test, unless it needs a real GPU"
     )
     parser.addoption("--require-gpu", action="store_true", help="fail a skipped GPU test")
-    parser.addoption("--all-rows", action="store_true", help="run all of each `sampled` test")
+    parser.addoption("--all-rows", action="store_true", help="run all of most `sampled` tests")
+    parser.addoption("--whole", action="store_true", help="also of those that are `always` sampled")
 
 
 def pytest_configure(config):
@@ -28,7 +29,7 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "gpu: needs a real NVIDIA GPU")
     config.addinivalue_line("markers", "alone: it records times, so nothing may share its GPU")
-    config.addinivalue_line("markers", "sampled(n): one row in n runs, unless --all-rows")
+    config.addinivalue_line("markers", "sampled(n, always=False): one row in n runs")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -36,9 +37,12 @@ def pytest_collection_modifyitems(config, items):
 
     def runs(item):
         mark = item.get_closest_marker("sampled")
-        return mark is None or zlib.crc32(item.name.encode()) % mark.args[0] == 0
+        if mark is None or (all_rows and not mark.kwargs.get("always")):
+            return True
+        return zlib.crc32(item.name.encode()) % mark.args[0] == 0
 
-    if not (config.getoption("--all-rows") or config.getoption("--require-gpu")):
+    all_rows = config.getoption("--all-rows") or config.getoption("--require-gpu")
+    if not config.getoption("--whole"):
         config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
         items[:] = filter(runs, items)
 
