@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from tensmith_dialect.errors import CompileError, hint_among
 
+from .amd import AMD_GPUS
+from .apple import APPLE_GPUS
 from .cpus import AVX2, AVX512, CPUS, NEON, SSE, Cpu, host_cpu
 from .description import Target, VectorFile
-from .gpus import GPUS, Gpu
+from .gpus import Gpu
+from .nvidia import NVIDIA_GPUS
+from .webgpu import WEB_GPUS
 
 __all__ = [
     "AVX2", "AVX512", "NEON", "SSE", "TARGETS",
     "Cpu", "Gpu", "Target", "VectorFile", "host_cpu", "target_named",
 ]  # fmt: skip
 
-TARGETS: dict[str, Target] = {**CPUS, **GPUS}
+TARGETS: dict[str, Target] = {**CPUS, **NVIDIA_GPUS, **AMD_GPUS, **APPLE_GPUS, **WEB_GPUS}
 
 
 def target_named(name: str | None) -> Target:
@@ -28,7 +32,7 @@ def target_named(name: str | None) -> Target:
     if listed:
         return listed
     if str(name).startswith("sm_"):
-        known = ", ".join(GPUS)
+        known = ", ".join(NVIDIA_GPUS)
         raise CompileError(f"unknown GPU architecture '{name}': it must be one of {known}")
     hint = hint_among(str(name), TARGETS, "known")
     raise CompileError(f"unknown target '{name}'{hint}")

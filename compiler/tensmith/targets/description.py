@@ -40,7 +40,6 @@ class Target(ABC):
     # It takes so many tasks, or so many subgroups, to occupy a large machine of its kind.
     parallel_tasks: int
     parallel_subgroups: int
-    filling_threads: int  # the threads that hide memory's latency on all of it
     # What one core gets through in a cycle. That decides if a launch is worth waking the others.
     lane_operations_per_cycle: int = 16
     bytes_per_cycle: int = 16
@@ -51,17 +50,24 @@ class Target(ABC):
     l1_bytes: int = 32 * KIB
     # The cache that all tasks share. What is larger comes from memory in every call.
     last_level_bytes: int = 32 * MIB
-    # The longest run that a task sorts at once, if its scratch memory sets a limit.
-    longest_sort: int | None = None
     # Whether products read their right operand from packed panels, as wide as a register tile.
     packs_panels: bool = False
     # Whether a product's shape chooses among matrix instructions, and with that its bits.
     has_matrix_units: bool = False
+    # Whether lanes are threads: a check then predicates a load, and a serial loop idles the rest.
+    is_simt: bool = False
+    # The real types that it cannot compute with, nor with complex numbers made of them.
+    lacks: tuple[DType, ...] = ()
 
     @property
-    def is_simt(self) -> bool:
-        """Lanes are then threads: a check predicates a load, and a serial loop idles the rest."""
-        return self.subgroup > 1
+    @abstractmethod
+    def filling_threads(self) -> int:
+        """The threads that hide memory's latency on all of a large machine of its kind."""
+
+    @property
+    def longest_sort(self) -> int | None:
+        """The longest run that a task sorts at once, if its scratch memory sets a limit."""
+        return None
 
     @property
     @abstractmethod
@@ -69,8 +75,9 @@ class Target(ABC):
         """The fast memory that a task has to itself."""
 
     @property
-    @abstractmethod
-    def triple(self) -> str: ...
+    def triple(self) -> str:
+        """LLVM's, if LLVM generates code for it."""
+        return ""
 
     @property
     def capability(self) -> int:

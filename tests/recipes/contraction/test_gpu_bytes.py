@@ -8,7 +8,7 @@ import pytest
 
 import tensmith
 from tensmith.backends.cuda.ptxas import assemble
-from tensmith.targets.gpus import GPUS
+from tensmith.targets.nvidia import NVIDIA_GPUS
 from tests.recipes.gpu_programs import main_loops, scheduled, simulated
 from tests.support.bits import assert_same_bits
 from tests.support.programs import module_of
@@ -164,7 +164,7 @@ def test_quantizing_fuses_on_both_sides(device):
 
 def test_the_largest_tiles_assemble_without_spills(ptxas, request):
     known = subprocess.check_output([ptxas, "--help"], text=True)
-    targets = GPUS if request.config.getoption("--all-rows") else ["sm_75", "sm_80"]
+    targets = NVIDIA_GPUS if request.config.getoption("--all-rows") else ["sm_75", "sm_80"]
     for target in (name for name in targets if f"'{name}'" in known):
         program = simulated(product("[M]", 4096, 4096), target=target)
         assert program.plan["launches"][0]["schedule"]["block_columns"] == 128

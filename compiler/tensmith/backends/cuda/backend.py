@@ -15,7 +15,7 @@ from tensmith.backends.llvm.codegen import generate
 from tensmith.backends.registry import source_of
 from tensmith.recipes.families import recipes_for
 from tensmith.targets import Gpu, Target
-from tensmith.targets.gpus import GPUS
+from tensmith.targets.nvidia import NVIDIA_GPUS
 from tensmith_dialect.ir import Module, Op
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.types import BF16, F16, element_in
@@ -51,9 +51,9 @@ def _default_target(device: str) -> str:
     from tensmith_runtime.cuda.native import default_target
 
     # The driver compiles PTX for any later device, so the newest that is not above it will do.
-    gpu = default_target()
-    older = [name for name, target in GPUS.items() if target.capability <= int(gpu[3:])]
-    return older[-1] if older else gpu
+    found = default_target()
+    older = [name for name, gpu in NVIDIA_GPUS.items() if gpu.capability <= int(found[3:])]
+    return older[-1] if older else found
 
 
 _PTX = Format(
