@@ -32,7 +32,7 @@ from tensmith_dialect.ir import Block, Function, Module, Port, Value, default_ou
 from tensmith_dialect.text.parser import parse
 from tensmith_dialect.text.printer import print_module
 from tensmith_runtime import Executable, saved, tables
-from tensmith_runtime.cuda.call import resolve
+from tensmith_runtime.gpu.call import resolve
 from tensmith_runtime.saved import container, encoding
 
 ROOT = Path(__file__).parents[1]
@@ -160,7 +160,7 @@ def _use(executable: Executable) -> None:
             executable, [len(executable.objects[x.kernel]) for x in executable.launches], 2
         )
     else:
-        resolve(executable, dict.fromkeys(signature.derivations, 3))
+        resolve(executable, dict.fromkeys(signature.derivations, 3), lambda launch: 2**31 - 1)
 
 
 def read_saved(data: bytes) -> None:

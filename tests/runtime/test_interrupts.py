@@ -18,9 +18,9 @@ from tensmith.backends.llvm.code_cache import KERNELS
 from tensmith.backends.llvm.codegen import Job
 from tensmith_dialect.types import F32
 from tensmith_runtime.allocations import allocation_census
-from tensmith_runtime.cuda.array import DeviceArray
 from tensmith_runtime.cuda.sim import Simulator
 from tensmith_runtime.finalizers import interruptible, on_collection
+from tensmith_runtime.gpu.array import DeviceArray
 
 TEXT = """
 func.func @main(%x: tensor<[N]xf32>) -> tensor<[N]xf32> {

@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensmith_dialect import dlpack
 from tensmith_dialect.errors import ResourceError
 from tensmith_dialect.types import Array
+from tensmith_runtime.gpu import driver as shared
 
 # The legacy default stream, which PyTorch and CuPy use unless told otherwise. The driver API
 # (CU_STREAM_LEGACY) and DLPack give it the same number.
@@ -91,12 +93,14 @@ class _Module:
     kernels: dict[str, Any] = field(default_factory=dict)
 
 
-class Device:
+class Device(shared.Device):
     """One GPU's primary context, which PyTorch and CuPy use too.
 
     The context is current only during a call, so each thread keeps the one that it had. It is never
     released, since exported results may outlive every program.
     """
+
+    dlpack_kinds, dlpack_stream = (dlpack.CUDA, dlpack.CUDA_MANAGED), STREAM
 
     def __init__(self, api: Any, ordinal: int) -> None:
         self._api, self.ordinal = api, ordinal

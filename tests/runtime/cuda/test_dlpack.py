@@ -13,7 +13,7 @@ from tensmith_dialect import dlpack
 from tensmith_dialect.signature import as_array
 from tensmith_dialect.types import ELEMENTS
 from tensmith_runtime import load
-from tensmith_runtime.cuda.array import export
+from tensmith_runtime.gpu.array import export
 from tests.runtime.cuda.programs import (
     DOUBLE,
     EMBED,

@@ -12,8 +12,8 @@ from tensmith_dialect.errors import InputError
 from tensmith_dialect.types import Array, DType
 from tensmith_runtime._native import dlpack_capsule
 
+from .driver import Device
 from .memory import Allocation
-from .native import STREAM, Device
 
 
 class DeviceArray:
@@ -92,7 +92,9 @@ class DeviceArray:
         return int(self.numpy())
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, self._gpu.ordinal
+        if not self._gpu.dlpack_kinds:
+            raise BufferError("this device's memory cannot be exported: numpy() gives a copy")
+        return self._gpu.dlpack_kinds[0], self._gpu.ordinal
 
     def __dlpack__(
         self,
@@ -133,14 +135,16 @@ def export(
 
 def device_array(gpu: Device | None, value: Any, role: str) -> DeviceArray | None:
     """`value` where it lies, or None if that is not on a GPU, or the program has none."""
+    if isinstance(value, DeviceArray) and value._gpu is gpu:
+        return value
     if gpu is None or isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return None
     try:
         kind, ordinal = value.__dlpack_device__()
-        if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+        if kind not in gpu.dlpack_kinds:
             return None
-        if kind == dlpack.CUDA and ordinal != gpu.ordinal:
+        if kind == gpu.dlpack_kinds[0] and ordinal != gpu.ordinal:
             raise InputError(f"{role} is on GPU {ordinal}, and the program on GPU {gpu.ordinal}")
-        return DeviceArray(gpu, dlpack.borrow(value, STREAM))
+        return DeviceArray(gpu, dlpack.borrow(value, gpu.dlpack_stream))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{role} cannot be read: {error}") from error

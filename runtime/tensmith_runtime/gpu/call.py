@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
 from tensmith_dialect.errors import ResourceError
 from tensmith_runtime.executable import Buffer, Executable, Launch
 from tensmith_runtime.instructions import evaluated, spelled
-
-MAX_BLOCKS = 2**31 - 1  # along a grid's x, on every architecture
 
 
 @dataclass(frozen=True)
@@ -26,17 +24,21 @@ class Call:
     workspace: Mapping[Buffer, tuple[int, int]]
 
 
-def numbers_of(launch: Launch, bound: Mapping[str, int]) -> tuple[int, tuple[int, ...]]:
+def numbers_of(
+    launch: Launch, bound: Mapping[str, int], max_blocks: Callable[[Launch], int]
+) -> tuple[int, tuple[int, ...]]:
     """Its blocks and its sizes."""
-    if (blocks := evaluated(launch.tasks, bound)) > MAX_BLOCKS:
+    if (blocks := evaluated(launch.tasks, bound)) > (most := max_blocks(launch)):
         raise ResourceError(
-            f"{launch.kernel} needs {blocks} blocks, and a grid holds {MAX_BLOCKS}{spelled(bound)}",
+            f"{launch.kernel} needs {blocks} blocks, and a grid holds {most}{spelled(bound)}",
             launch.location,
         )
     return blocks, tuple(evaluated(size, bound) for size in launch.sizes if blocks > 0)
 
 
-def resolve(executable: Executable, bound: Mapping[str, int]) -> Call:
+def resolve(
+    executable: Executable, bound: Mapping[str, int], max_blocks: Callable[[Launch], int]
+) -> Call:
     number, signature = cache(partial(evaluated, bound=bound)), executable.signature
     types = {
         at: x.type for at, x in enumerate(signature.outputs) if at not in signature.open_outputs
@@ -44,7 +46,7 @@ def resolve(executable: Executable, bound: Mapping[str, int]) -> Call:
     for type in types.values():
         number(type.bytes)
     launches = {
-        position: numbers_of(launch, bound)
+        position: numbers_of(launch, bound, max_blocks)
         for position, launch in enumerate(executable.launches)
         if executable.is_planned(position, launch.tasks, *launch.sizes)
     }

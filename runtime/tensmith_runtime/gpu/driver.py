@@ -1,0 +1,74 @@
+"""The few calls through which programs reach a GPU, or the simulator of one."""
+
+from __future__ import annotations
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from tensmith_dialect.types import Array
+from tensmith_runtime.executable import Launch
+
+# Kernels move 16 bytes at a time, and count on every tensor to start at a multiple of that.
+TENSOR_ALIGNMENT = 16
+
+
+class Driver(Protocol):
+    """Device memory is addressed by plain integers. Calls and launches take effect in order."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """The address of `size` uninitialized bytes, aligned to 256. `size` may be 0."""
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, address: int, source: Array) -> None:
+        """Copies a contiguous array's bytes to the device."""
+
+    @abstractmethod
+    def download(self, target: Array, address: int) -> None:
+        """Fills a contiguous array from the device, once all earlier launches have ended."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+
+class Kernels(Protocol):
+    """An Executable's code on a device, until this object is collected."""
+
+    def max_blocks(self, launch: Launch) -> int: ...
+
+    def launch(
+        self, launch: Launch, blocks: int, addresses: Sequence[int], sizes: Sequence[int]
+    ) -> None:
+        """There is an address for each of the launch's buffers, and a number for each size."""
+
+
+class Device(Driver):
+    """The Driver of a real GPU. Arrays stay on it between calls, and its launches can be timed.
+    Any other Driver is a simulator, and gives each buffer an allocation of its exact length."""
+
+    ordinal = 0
+    # Where its addresses are real ones: DLPack's kinds of the memory that it can read, its own
+    # first, and DLPack's number of the stream that it launches on.
+    dlpack_kinds: tuple[int, ...] = ()
+    dlpack_stream: int | None = None
+
+    @abstractmethod
+    def move(self, target: int, source: int, size: int) -> None:
+        """Copies bytes from one address to another."""
+
+    def time(self, launches: Sequence[Callable[[], None]]) -> list[float]:
+        """Runs the launches, and gives the seconds of each: by the host's clock, unless the
+        device has a better one."""
+        seconds = []
+        self.synchronize()
+        for launch in launches:
+            start = time.perf_counter()
+            launch()
+            self.synchronize()
+            seconds.append(time.perf_counter() - start)
+        return seconds
