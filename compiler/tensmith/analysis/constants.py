@@ -26,14 +26,15 @@ def _is_huge_splat(op: Op) -> bool:
     return is_splat and sizes.evaluate(op.result.tensor.bytes, {}) > MAX_STORED_SPLAT_BYTES
 
 
-def constant_values(function: Function) -> set[Value]:
-    """The values that are the same in every call, and can be computed ahead of them. What can fail
-    is not taken out of a region, which may never run."""
+def constant_values(function: Function, pinned: Collection[Op] = ()) -> set[Value]:
+    """The values that are the same in every call, and can be computed ahead of them: without the
+    `pinned` ops. What can fail is not taken out of a region, which may never run."""
     constant, parents = set[Value](), function.parents()
     for op in function.ops:
         if (
             op.name.startswith(("graph.", "routine."))
             and constant.issuperset(op.operands)
+            and op not in pinned
             and not size_names_in(op)
             and not _is_huge_splat(op)
             and not op.is_control_flow
@@ -61,15 +62,14 @@ def compact_constants(function: Function) -> set[Value]:
     return compact
 
 
-def worth_storing(function: Function) -> list[Value]:
+def worth_storing(function: Function, pinned: Collection[Op] = ()) -> list[Value]:
     """The constants that take work to compute, and are compact or laid out for speed."""
-    constant, compact = constant_values(function), compact_constants(function)
+    constant, compact = constant_values(function, pinned), compact_constants(function)
     stored = {
         value: None
         for op in function.ops
-        for value in op.results
-        if (op.name in _LAYOUTS and value in constant)
-        or (op.name not in _LEFT and value in compact)
+        for value in filter(constant.__contains__, op.results)
+        if op.name in _LAYOUTS or (op.name not in _LEFT and value in compact)
     }
     needed = _needed(function, _outcomes(function), stored)
     return [value for value in stored if value in needed] if function.arguments else []
@@ -92,12 +92,26 @@ def _needed(
     return needed
 
 
+def constant_products(function: Function) -> set[Op]:
+    """The ops on constants whose capsules may name a matrix instruction."""
+    makers = {value.op for value in constant_values(function) if value.op}
+    return {
+        op for op in makers if any(x.order == "blocks" for x in definition_of(op.name).promises)
+    }
+
+
 def ops_run_once(function: Function) -> set[Op]:
-    """The ops that `hoist-constants` takes out of the function altogether."""
-    stored = set(worth_storing(function))
-    staying = _needed(function, _outcomes(function), stored) - stored
-    moved = {value.op for value in _needed(function, stored) if value.op}
-    return {op for op in moved if staying.isdisjoint(op.results)}
+    """The ops that `hoist-constants` is sure to take out of the function altogether. A product that
+    stays may get an instruction that only the device has, and then all that follows it stays."""
+    products, pinned = constant_products(function), set[Op]()
+    while True:
+        stored = set(worth_storing(function, pinned))
+        staying = _needed(function, _outcomes(function), stored) - stored
+        moved = {value.op for value in _needed(function, stored) if value.op}
+        once = {op for op in moved if staying.isdisjoint(op.results)}
+        if products - once <= pinned:
+            return once
+        pinned |= products - once
 
 
 def dequantized_rows(weight: Value) -> list[Op]:

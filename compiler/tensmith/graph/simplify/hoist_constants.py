@@ -1,17 +1,20 @@
 """Work that depends only on constants runs once, when the program is built.
 
 It moves into a function that the entry calls with `once`. That function is compiled like any
-other, so binding a constant changes no bit.
+other, so binding a constant changes no bit. It runs on this machine, so a product whose capsule
+names a GPU's instruction stays where it is.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from tensmith.analysis.constants import constant_values, worth_storing
+from tensmith.analysis.constants import constant_products, constant_values, worth_storing
 from tensmith.options import Options
 from tensmith.passes.discardable import NODES, nodes_of
 from tensmith.passes.manager import define_pass
+from tensmith.plan.planner import stated_instructions
+from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith_dialect.attributes import Symbol
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Block, Function, Module, Op, Value, default_outputs, fresh_name
@@ -22,11 +25,12 @@ from .redundancy import repeat_key, without_dead_ops
 @define_pass("hoist-constants")
 def hoist_constants(module: Module, options: Options) -> Module:
     """Moves the work on constants into a function that runs once."""
-    entry = module.entry
-    stored = worth_storing(entry)
+    entry, instruction = module.entry, stated_instructions(module, options.registry)
+    pinned = {op for op in constant_products(entry) if instruction(op) not in (None, *BF16_DOTS)}
+    stored = worth_storing(entry, pinned)
     if not stored:
         return module
-    constant, copier, copies = constant_values(entry), Builder(), dict[Value, Value]()
+    constant, copier, copies = constant_values(entry, pinned), Builder(), dict[Value, Value]()
     made: dict[Hashable, Op] = {}  # two branches that pack one weight share the result
     for op in entry.ops:
         if not constant.isdisjoint(op.results):
