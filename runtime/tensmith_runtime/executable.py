@@ -73,6 +73,7 @@ class Executable:
     plan: Mapping[str, Any] = field(default_factory=dict)
     loops: tuple[Loop, ...] = ()  # for a host that follows no instructions, as in the first release
     # For a CPU, each kernel's object file. They all call their one function ENTRY_POINT.
+    # For WGSL, each kernel's bindings.
     objects: Mapping[str, bytes] = field(default_factory=dict)
     instructions: tuple[Instruction, ...] = ()  # none for one run of each launch, in order
 

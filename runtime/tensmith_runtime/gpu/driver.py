@@ -56,6 +56,9 @@ class Device(Driver):
     # first, and DLPack's number of the stream that it launches on.
     dlpack_kinds: tuple[int, ...] = ()
     dlpack_stream: int | None = None
+    # Whether tensors that are live together need allocations of their own. In WebGPU a kernel
+    # cannot bind one buffer both to read and to write, and a buffer may be as short as 256 MiB.
+    lends_apart = False
 
     @abstractmethod
     def move(self, target: int, source: int, size: int) -> None:

@@ -70,6 +70,36 @@ class Arena:
         return Allocation(self._driver, size)
 
 
+class Apart:
+    """As `Arena`, with an allocation for each slot of the workspace and each staged buffer. Those
+    of the last call are kept, by length."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._spare: deque[dict[int, list[Allocation]]] = deque(maxlen=1)
+
+    @contextlib.contextmanager
+    def lend(self, call: Call, staged: Mapping[Buffer, int]) -> Iterator[dict[Buffer, int]]:
+        # An empty tensor may have the offset of the next slot.
+        places: dict[Buffer, Buffer | int] = {buffer: buffer for buffer in staged}
+        lengths: dict[Buffer | int, int] = {buffer: length for buffer, length in staged.items()}
+        for buffer, (offset, length) in call.workspace.items():
+            place = places[buffer] = offset if length else buffer
+            lengths[place] = max(length, lengths.get(place, 0))
+        spare, kept = {}, dict[int, list[Allocation]]()
+        with contextlib.suppress(IndexError):
+            spare = self._spare.pop()
+        found = {place: spare[n].pop() for place, n in lengths.items() if spare.get(n)}
+        spare.clear()
+        lent = {at: found.get(at) or Allocation(self._driver, n) for at, n in lengths.items()}
+        for allocation in lent.values():
+            kept.setdefault(allocation.size, []).append(allocation)
+        try:
+            yield {buffer: lent[place].address for buffer, place in places.items()}
+        finally:
+            self._spare.append(kept)
+
+
 class Fenced:
     """Lends each buffer an allocation of its exact length, so the simulator sees any overrun."""
 

@@ -22,7 +22,7 @@ from tensmith_runtime.program import Program, check_out, contiguous, writable
 from .array import DeviceArray, device_array
 from .call import Call, numbers_of, resolve
 from .driver import TENSOR_ALIGNMENT, Device, Driver, Kernels
-from .memory import Allocation, Arena, Fenced, Heap
+from .memory import Allocation, Apart, Arena, Fenced, Heap
 
 Operand: TypeAlias = Array | DeviceArray
 
@@ -45,7 +45,8 @@ class GpuProgram(Program):
         super().__init__(executable)
         self.driver, self._kernels = driver, kernels
         self._gpu = driver if isinstance(driver, Device) else None
-        self._temporaries = Arena(driver) if self._gpu else Fenced(driver)
+        lender = Fenced if self._gpu is None else Apart if self._gpu.lends_apart else Arena
+        self._temporaries: Arena | Apart | Fenced = lender(driver)
         self._can_fail = any(_STATUS in launch.buffers for launch in executable.launches)
         self._resolve = functools.lru_cache(_REMEMBERED_SIZES)(
             lambda *bound: resolve(executable, dict(bound), kernels.max_blocks)
