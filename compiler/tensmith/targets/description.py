@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tensmith_dialect.types import DType
+from tensmith_dialect.types import I64, DType
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -58,6 +58,10 @@ class Target(ABC):
     is_simt: bool = False
     # The real types that it cannot compute with, nor with complex numbers made of them.
     lacks: tuple[DType, ...] = ()
+    # Whether `loop.fma` is sure to round once. If not, the math splits products that must be exact.
+    fuses_products: bool = True
+    # The type of a kernel's indices. Where it is narrower than a size, a call checks that they fit.
+    index: DType = I64
 
     @property
     @abstractmethod

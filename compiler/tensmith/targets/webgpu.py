@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensmith_dialect.types import F64
+from tensmith_dialect.types import F64, I32
 
 from .description import KIB
 from .gpus import Gpu
@@ -14,12 +14,14 @@ from .gpus import Gpu
 class WebGpu(Gpu):
     device = "wgsl"
     architecture = "wgsl"
+    fuses_products = False
+    index = I32
 
 
 # The default limits, which every adapter has. Its size is that of a laptop's GPU.
 _DEFAULT = WebGpu(
     name="webgpu",
-    shared_bytes=16 * KIB,
+    shared_bytes=16 * KIB - 16,  # the rest holds a condition that all threads have to agree on
     most_threads=256,
     subgroup=1,
     multiprocessors=16,

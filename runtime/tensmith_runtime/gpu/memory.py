@@ -82,7 +82,7 @@ class Apart:
     def lend(self, call: Call, staged: Mapping[Buffer, int]) -> Iterator[dict[Buffer, int]]:
         # An empty tensor may have the offset of the next slot.
         places: dict[Buffer, Buffer | int] = {buffer: buffer for buffer in staged}
-        lengths: dict[Buffer | int, int] = {buffer: length for buffer, length in staged.items()}
+        lengths = dict[Buffer | int, int](staged.items())
         for buffer, (offset, length) in call.workspace.items():
             place = places[buffer] = offset if length else buffer
             lengths[place] = max(length, lengths.get(place, 0))

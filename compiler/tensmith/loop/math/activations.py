@@ -9,7 +9,16 @@ from tensmith.loop.builder import Var
 
 from .coefficients import ERF, EXP, GELU_RATE, HAZARD, HAZARD_DIVISOR, NORMAL_PEAK
 from .exponential import clamp_exponent, exp_of_sum, saturating_growth, split, split_product
-from .floats import at_least, at_most, format_of, magnitude, polynomial, stretched, times_sign
+from .floats import (
+    at_least,
+    at_most,
+    cancelling,
+    format_of,
+    magnitude,
+    polynomial,
+    stretched,
+    times_sign,
+)
 from .logarithm import log1p
 
 _CUBIC = Fraction("0.044715")
@@ -80,7 +89,7 @@ def _gelu_tanh(x: Var) -> Var:
     high, low = format.parts(1 / _CUBIC, spare=6)  # high - w is exact, as w < 2^6 high
     w = b.fma(x, x, high)
     power, r = split_product(x, w, GELU_RATE, _headroom(x))
-    r = b.fma(x, b.fma(x, x, high - w) + low, r)
+    r = b.fma(x, cancelling(x, x, high - w) + low, r)
     saturated = x > _gelu_argument(format.saturation)
     return b.select(saturated, x, x * power / _logistic_divisor(power, r, rate))
 

@@ -13,6 +13,7 @@ from .floats import (
     at_least,
     at_most,
     bits_of,
+    cancelling,
     exact_sum,
     format_of,
     magnitude,
@@ -36,7 +37,9 @@ def _power_of_two(exponent: Var, like: Var) -> Var:
 
 def _reduced(x: Var, n: Var) -> Var:
     """x - n ln 2."""
-    high, low = format_of(x).parts(-LN2)
+    format = format_of(x)
+    spare = 0 if x.b.target.fuses_products else format.bias.bit_length() + 1  # n * high is exact
+    high, low = format.parts(-LN2, spare=spare)
     return x.b.fma(n, low, x.b.fma(n, high, x))
 
 
@@ -51,7 +54,7 @@ def split_product(x: Var, y: Var, rate: Fraction, shift: int) -> tuple[Var, Var]
     format = format_of(x)
     n, exponent = _octaves(x * y, rate, shift)
     high, low = format.parts(-LN2 / rate, spare=format.bias.bit_length() + 1)  # n * high is exact
-    return _power_of_two(exponent, x), x.b.fma(n, low, x.b.fma(x, y, n * high))
+    return _power_of_two(exponent, x), x.b.fma(n, low, cancelling(x, y, n * high))
 
 
 def _scaled(y: Var, exponent: Var) -> Var:
@@ -92,7 +95,7 @@ def exp_of_sum(x: Var, tail: Var) -> Var:
     b, format = x.b, format_of(x)
     n, exponent = _octaves(x, 1, format.bias)
     high, low = format.parts(-LN2)
-    r, tail = exact_sum(b.fma(n, high, x), b.fma(n, low, tail))
+    r, tail = exact_sum(cancelling(n, high, x), b.fma(n, low, tail))
     head, error = exact_sum(x.like(1), r)
     rest = b.fma(r * r, polynomial(r, EXPM1[x.element]), b.fma(tail, head, error))
     return _scaled(head + rest, exponent)
@@ -114,7 +117,7 @@ def saturating_growth(x: Var, rate: int) -> Var:
     b = x.b
     n, exponent = _octaves(x, rate, 0)
     high, low = format_of(x).parts(-LN2 / rate)
-    power, r = _power_of_two(exponent, x), b.fma(n, high, x)
+    power, r = _power_of_two(exponent, x), cancelling(n, high, x)
     bend = polynomial(r, stretched(EXPM1[x.element], rate, rate))
     if x.element is F32:
         small = b.fma(r * r, bend, r)

@@ -109,4 +109,21 @@ def exact_sum(large: Var, small: Var) -> tuple[Var, Var]:
 def exact_product(x: Var, y: Var | float) -> tuple[Var, Var]:
     """The product and its rounding error."""
     product = x * y
-    return product, x.b.fma(x, y, -product)
+    if x.b.target.fuses_products:
+        return product, x.b.fma(x, y, -product)
+    # Dekker's: the products of the halves are exact, and so is each sum of them.
+    (a, b), (c, d) = _halves(x), _halves(y if isinstance(y, Var) else x.like(y))
+    return product, a * c - product + a * d + b * c + b * d
+
+
+def _halves(x: Var) -> tuple[Var, Var]:
+    high = (bits_of(x) & -(1 << (format_of(x).precision + 1) // 2)).bitcast(x.element)
+    return high, x - high
+
+
+def cancelling(x: Var, y: Var | float, z: Var) -> Var:
+    """x y + z, where so much cancels that the product must not be rounded by itself."""
+    if x.b.target.fuses_products:
+        return x.b.fma(x, y, z)
+    product, error = exact_product(x, y)
+    return product + z + error

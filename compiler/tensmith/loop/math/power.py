@@ -9,7 +9,15 @@ from tensmith.loop.builder import Var
 
 from .coefficients import ATANH, LN2
 from .exponential import clamp_exponent, exp_of_sum
-from .floats import exact_product, exact_sum, format_of, magnitude, polynomial, times_sign
+from .floats import (
+    cancelling,
+    exact_product,
+    exact_sum,
+    format_of,
+    magnitude,
+    polynomial,
+    times_sign,
+)
 from .logarithm import split
 
 
@@ -18,7 +26,7 @@ def _long_log(n: Var, f: Var) -> tuple[Var, Var]:
     b, format = f.b, format_of(f)
     inverse = 1 / (2 + f)
     s = f * inverse
-    s_tail = b.fma(-s, f, b.fma(s, -2, f)) * inverse
+    s_tail = cancelling(-s, f, b.fma(s, -2, f)) * inverse
     square, square_tail = exact_product(s, s)
     cube, cube_tail = exact_product(square, s)
     third, third_tail = format.parts(Fraction(1, 3))

@@ -11,6 +11,8 @@ from .floats import bits_of, format_of, magnitude, times_sign
 
 def rem(x: Var, y: Var) -> Var:
     b, format = x.b, format_of(x)
+    if not b.target.fuses_products:
+        return _rem_in_integers(x, y)
     dividend, divisor = magnitude(x), magnitude(y)
     normal = b.select(divisor < format.least_normal, divisor * 2.0**format.precision, divisor)
     mantissa = bits_of(normal) & format.fraction_mask
@@ -26,3 +28,26 @@ def rem(x: Var, y: Var) -> Var:
         state[0] = b.select(rest >= divisor, b.select(left < 0, left + step, left), rest)
         again(b.any(state[0] >= divisor))
     return times_sign(state[0], x)
+
+
+def _unpacked(x: Var) -> tuple[Var, Var]:
+    """The significand of |x| as an integer, and its exponent, which is 1 for a subnormal."""
+    format, bits = format_of(x), magnitude(x).bitcast(format_of(x).unsigned)
+    exponent = x.b.apply("max", bits >> format.fraction_bits, 1)
+    return bits - (exponent - 1 << format.fraction_bits), exponent
+
+
+def _rem_in_integers(x: Var, y: Var) -> Var:
+    """Without an exact FMA: a step takes as many bits as a word has beyond the significand."""
+    b, format = x.b, format_of(x)
+    (dividend, high), (divisor, low) = _unpacked(x), _unpacked(y)
+    state = [dividend, b.apply("max", high, low) - low]
+    for again in b.repeat(state):
+        rest, left = state
+        step = b.apply("min", left, x.element.bits - format.precision)
+        state[:] = b.apply("rem", rest << step, b.apply("max", divisor, 1)), left - step
+        again(b.any(state[1].ne(0)))
+    unit = (low << format.fraction_bits).bitcast(x.element)
+    result = state[0].convert(x.element) * 2.0**-format.fraction_bits * unit
+    result = b.select(magnitude(x) < magnitude(y), x, times_sign(result, x))
+    return b.select((magnitude(x) < math.inf) & (magnitude(y) > 0), result, math.nan)

@@ -14,6 +14,7 @@ from .coefficients import COS, SIN, TWO_OVER_PI
 from .floats import (
     Format,
     bits_of,
+    cancelling,
     exact_product,
     exact_sum,
     format_of,
@@ -32,7 +33,7 @@ def _reduce_moderate(x: Var) -> list[Var]:
     rounded = b.fma(x, float(TWO_OVER_PI), format.rounder)
     n = rounded - format.rounder
     product, product_error = exact_product(n, middle)
-    r, sum_error = exact_sum(b.fma(n, high, x), product)
+    r, sum_error = exact_sum(cancelling(n, high, x), product)
     return [bits_of(rounded), r, sum_error + b.fma(n, low, product_error)]
 
 
