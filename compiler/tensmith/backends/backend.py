@@ -13,7 +13,7 @@ from tensmith_dialect.ir import Function, Module
 from tensmith_dialect.sizes import Size
 from tensmith_runtime import Executable
 
-from .legalize.kernel import Legality, Legalizer
+from .legalize.kernel import Legality, legalized
 from .llvm.backlog import Backlog
 
 
@@ -22,9 +22,9 @@ class Format:
     """Something that `tensmith emit` writes. Given a folder, it prefers `files` to `text`."""
 
     suffix: str = ""
-    text: Callable[[Module, Target], str | bytes] | None = None
+    text: Callable[[Module, Any], str | bytes] | None = None
     # (the program, what makes its lowered module, target, folder, name) -> the files written
-    files: Callable[[Executable, Callable[[], Module], Target, Path, str], list[Path]] | None = None
+    files: Callable[[Executable, Callable[[], Module], Any, Path, str], list[Path]] | None = None
     # A table about the kernels in that folder, with its headings first.
     report: Callable[[Path], Sequence[Sequence[Any]]] | None = None
     # Whether a host that was written for an earlier version of the files cannot run a program.
@@ -35,8 +35,8 @@ class Format:
 class Backend:
     recipes: Mapping[str, Recipe[Any]]  # by family of kernels
     legality: Legality
-    # Prints legal kernels, each under its symbol.
-    render: Callable[[Iterable[tuple[str, Function]], Target], str]
+    # Prints legal kernels of a module, each under its symbol.
+    render: Callable[[Iterable[tuple[str, Function]], Any, Module], str]
     # Starts on a module's code. The result waits for it, and gives the Executable's fields.
     generate: Callable[[Module, Target, Backlog], Callable[[], dict[str, Any]]]
     # The memory that a kernel needs of its launch: the `scratch_bytes` and the `shared_bytes`.
@@ -45,4 +45,4 @@ class Backend:
     default_target: Callable[[str], str | None]  # of one of its devices
 
     def legalized(self, kernel: Function, target: Target) -> Function:
-        return kernel.with_ops(Legalizer(kernel, self.legality, target).ops())
+        return legalized(kernel, self.legality, target)

@@ -34,9 +34,8 @@ def backend_for(target: Target) -> Backend:
 def source_of(module: Module, target: Target, symbols: Mapping[str, str] | None = None) -> str:
     """The text of the kernels that `symbols` names, by default all, in the back end's language."""
     backend, named = backend_for(target), symbols_of(module) if symbols is None else symbols
-    return backend.render(
-        ((named[name], backend.legalized(module.functions[name], target)) for name in named), target
-    )
+    kernels = ((named[name], backend.legalized(module.functions[name], target)) for name in named)
+    return backend.render(kernels, target, module)
 
 
 def target_for(device: str, target: str | None) -> str | None:

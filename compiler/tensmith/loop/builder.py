@@ -275,6 +275,8 @@ class LoopBuilder:
 
     def compare(self, kind: str, a: Operand, b: Operand) -> Var:
         aligned = self._aligned((a, b))
+        if aligned[0].element.kind == "unsigned" and b == 0 and kind in ("lt", "ge"):
+            return self.constant(kind == "ge", I1, aligned[0].lanes)
         return self.pure("compare", aligned, with_lanes(I1, aligned[0].lanes), kind=kind)
 
     def select(self, condition: Var, a: Operand, b: Operand) -> Var:

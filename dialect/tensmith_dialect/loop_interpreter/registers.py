@@ -60,6 +60,7 @@ _PLAIN: Mapping[str, Callable[..., Array]] = {
     "loop.select": np.where,
     "loop.any": lambda x: x.any(1, keepdims=True),
     "loop.dot_pairs": lambda a, b: _dot(a, b, np.int16, np.int16),
+    "loop.pack": lambda *scalars: np.concatenate(np.broadcast_arrays(*scalars), 1),
     "loop.exp2": _exp2,
     "loop.opaque": lambda x: x,
 }

@@ -53,6 +53,12 @@ def _infer_lanes(site: Site) -> Type:
     return type
 
 
+def _infer_pack(site: Site) -> Type:
+    expect(len(site.types) > 1, "it needs a scalar for each lane of a vector")
+    expect(isinstance(element := same(site.types), DType), "it packs scalars")
+    return with_lanes(element_in(element), len(site.types))
+
+
 def _infer_offset(site: Site) -> Type:
     pointer, by = as_pointer(site.types[0]), lanes_in(register(site.types[1], INTEGRAL))
     expect(pointer.lanes == 1 or by in (1, pointer.lanes), "its operands differ in lanes")
@@ -97,6 +103,7 @@ OPS = (
     op("size", "", "A size that the kernel is passed, or `$task` or `$thread`.", _infer_size,
         name=STRING),
     op("lanes", "", "A vector of the listed integers.", _infer_lanes, values=INTEGERS),
+    op("pack", "scalars*", "A vector of its operands.", _infer_pack),
     op("offset", "pointer by", "The pointer `by` elements on. A vector gives one per lane.",
         _infer_offset),
     op("read", "pointer mask?",

@@ -7,28 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tensmith.backends.artifacts.bundle import needs_new_host
 from tensmith.backends.artifacts.symbols import symbols_of
 from tensmith.backends.backend import Backend, Format
 from tensmith.backends.legalize.kernel import Legality
+from tensmith.backends.legalize.shared_memory import shared_bytes
 from tensmith.backends.llvm.backlog import Backlog
 from tensmith.backends.llvm.codegen import generate
 from tensmith.backends.registry import source_of
 from tensmith.recipes.families import recipes_for
-from tensmith.targets import Gpu, Target
+from tensmith.targets import Target
 from tensmith.targets.nvidia import NVIDIA_GPUS
-from tensmith_dialect.ir import Module, Op
+from tensmith_dialect.ir import Module
 from tensmith_dialect.ops.block import VECTOR_BYTES
-from tensmith_dialect.types import BF16, F16, element_in
 
-from .bundle import needs_new_host, resources_in, write_bundle
-from .nvptx import PtxEmitter, shared_bytes
-
-
-def _is_native(op: Op, target: Gpu) -> bool:
-    if op.name != "loop.convert":
-        return op.name == "loop.dot" and not op.attributes.get("tiles")
-    old, new = element_in(op.operands[0].type), element_in(op.result.type)
-    return F16 in (old, new) or (new is BF16 and target.capability >= 80)
+from .bundle import resources_in, write_bundle, write_source
+from .language import cuda_source
+from .nvptx import PtxEmitter, is_native
 
 
 def _generate(module: Module, target: Target, backlog: Backlog) -> Callable[[], dict[str, Any]]:
@@ -67,12 +62,25 @@ _CUBIN = Format(
     report=_resources,
     needs_new_host=needs_new_host,
 )
+_CUDA = Format(
+    ".cu",
+    cuda_source,
+    lambda program, lower, gpu, folder, name: write_source(
+        program, cuda_source(lower(), gpu), folder
+    ),
+)
 BACKEND = Backend(
     recipes=recipes_for("gpu"),
-    legality=Legality(_is_native, aligned_bytes=VECTOR_BYTES),
+    legality=Legality(is_native, aligned_bytes=VECTOR_BYTES),
     render=PtxEmitter.render,
     generate=_generate,
     memory=lambda kernel: (0, shared_bytes(kernel)),
-    formats={"ptx": _PTX, "asm": _PTX, "llvm": Format(".ll", source_of), "cubin": _CUBIN},
+    formats={
+        "ptx": _PTX,
+        "asm": _PTX,
+        "llvm": Format(".ll", source_of),
+        "cubin": _CUBIN,
+        "cuda": _CUDA,
+    },
     default_target=_default_target,
 )

@@ -6,6 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import ClassVar
 
+from tensmith.backends.legalize.shared_memory import (
+    allocated_bytes,
+    block_threads,
+    is_shared,
+    shared_bytes,
+)
 from tensmith.backends.llvm.function import FunctionEmitter
 from tensmith.backends.llvm.text import llvm_type
 from tensmith.targets import Gpu
@@ -13,7 +19,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op
 from tensmith_dialect.limits import MAX_GPU_PARAMETERS
 from tensmith_dialect.ops.loop import TASK, THREAD
-from tensmith_dialect.types import F32, BufferType, element_in, lanes_in
+from tensmith_dialect.types import BF16, F16, F32, element_in, lanes_in
 from tensmith_runtime.cuda.driver import dynamic_part
 
 from . import nvvm
@@ -23,24 +29,29 @@ _DYNAMIC_SHARED = "@tsm_dynamic_shared"
 _SEPARATELY_ROUNDED = {"loop.add": "fadd", "loop.sub": "fsub", "loop.mul": "fmul"}
 
 
-def _bytes(op: Op) -> int:
-    type = op.result.type
-    assert isinstance(type, BufferType)
-    if not isinstance(type.count, int):
-        raise CompileError("a GPU buffer needs a fixed size", op.location)
-    return -(-type.count * type.element.bytes // 16) * 16
+def is_native(op: Op, target: Gpu) -> bool:
+    if op.name != "loop.convert":
+        return op.name == "loop.dot" and not op.attributes.get("tiles")
+    old, new = element_in(op.operands[0].type), element_in(op.result.type)
+    return F16 in (old, new) or (new is BF16 and target.capability >= 80)
 
 
-def _is_shared(op: Op) -> bool:
-    return op.name == "loop.alloc" and getattr(op.result.type, "space", "") == "shared"
+def is_tiled(kernel: Function) -> bool:
+    """Left to itself, ptxas spills a tiled product's sums to make room for one more block."""
+    return shared_bytes(kernel) > 0 and "loop.instructions" in kernel.attributes
+
+
+def check_parameters(kernel: Function) -> None:
+    count = len(kernel.arguments) + len(kernel.attributes.get("loop.sizes", ()))
+    if count > MAX_GPU_PARAMETERS:
+        raise CompileError(
+            f"a GPU kernel takes at most {MAX_GPU_PARAMETERS} tensors and sizes, not {count}",
+            kernel.location,
+        )
 
 
 def _is_floats(op: Op) -> bool:
     return element_in(op.result.type) is F32 and lanes_in(op.result.type) > 1
-
-
-def shared_bytes(function: Function) -> int:
-    return sum(map(_bytes, filter(_is_shared, function.body.walk())))
 
 
 class PtxEmitter(FunctionEmitter):
@@ -49,16 +60,7 @@ class PtxEmitter(FunctionEmitter):
 
     def header(self) -> str:
         function, body = self.function, self.body
-        threads = function.attributes.get("loop.threads")
-        if threads is None:
-            raise CompileError(f"@{function.name} was lowered for a CPU", function.location)
-        limit, needed = self.target.shared_bytes, shared_bytes(function)
-        if threads > 1024 or needed > limit:
-            raise CompileError(
-                f"a block on {self.target.name} has at most 1024 threads and {limit} bytes of "
-                f"shared memory, not {threads} and {needed}",
-                function.location,
-            )
+        threads, needed = block_threads(function, self.target), shared_bytes(function)
         # Where the next shared buffer starts, in a kernel that has too many bytes to declare them.
         self.dynamic_offset = 0 if dynamic_part(needed) else None
         parameters = []
@@ -68,24 +70,17 @@ class PtxEmitter(FunctionEmitter):
         for position, name in enumerate(function.attributes.get("loop.sizes", ())):
             self.sizes[name] = f"%size{position}"
             parameters.append(f"i64 %size{position}")
-        if len(parameters) > MAX_GPU_PARAMETERS:
-            raise CompileError(
-                f"a GPU kernel takes at most {MAX_GPU_PARAMETERS} tensors and sizes, "
-                f"not {len(parameters)}",
-                function.location,
-            )
+        check_parameters(function)
         for name, register in ((TASK, "ctaid"), (THREAD, "tid")):
             narrow = body.value(body.call("i32", f"llvm.nvvm.read.ptx.sreg.{register}.x"))
             self.sizes[name] = body.value(f"zext i32 {narrow} to i64")
         signature = f"@{self.symbol}({', '.join(parameters)})"
-        # Left to itself, ptxas spills a tiled product's sums to make room for one more block.
-        is_tiled = needed and "loop.instructions" in function.attributes
-        bounds = f'"nvvm.maxntid"="{threads}"' + ' "nvvm.minctasm"="1"' * bool(is_tiled)
+        bounds = f'"nvvm.maxntid"="{threads}"' + ' "nvvm.minctasm"="1"' * is_tiled(function)
         return f"define ptx_kernel void {signature} {bounds}"
 
     def allocate(self, op: Op) -> str:
-        name, array = self.body.fresh("memory"), f"[{_bytes(op)} x i8]"
-        if not _is_shared(op):
+        name, array = self.body.fresh("memory"), f"[{allocated_bytes(op)} x i8]"
+        if not is_shared(op):
             self.body.lines.insert(0, f"%{name} = alloca {array}, align 16")
             return f"%{name}"
         if self.dynamic_offset is None:
@@ -94,7 +89,7 @@ class PtxEmitter(FunctionEmitter):
             return symbol
         self.declare_shared(_DYNAMIC_SHARED, "external", "global [0 x i8]")
         start = f"ptr addrspace({_SHARED}) {_DYNAMIC_SHARED}, i64 {self.dynamic_offset}"
-        self.dynamic_offset += _bytes(op)
+        self.dynamic_offset += allocated_bytes(op)
         return f"getelementptr (i8, {start})"
 
     def declare_shared(self, symbol: str, linkage: str, definition: str) -> None:

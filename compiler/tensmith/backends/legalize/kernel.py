@@ -7,12 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from tensmith.loop.builder import LoopBuilder, Var
 from tensmith.targets import Target
 from tensmith_dialect import sizes
-from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Function, Op, Value
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK, THREAD
@@ -23,8 +22,8 @@ from .accesses import Accesses
 from .expansions import expanded, has_expansion
 from .indices import Indices, cast
 from .masks import Masks
-
-_T = TypeVar("_T")
+from .scalars import as_scalars
+from .translate import translate
 
 
 @dataclass(frozen=True)
@@ -41,22 +40,16 @@ class Legality:
     # A subclass works around the code generator's faults.
     masks: type[Masks] = Masks
     accesses: type[Accesses] = Accesses
+    has_vectors: bool = True
+    # Whatever else the language needs of a kernel that is otherwise legal.
+    finish: Callable[[Function, Any], Function] = lambda kernel, target: kernel
 
 
-def translate(
-    block: Block, values: dict[Value, _T], op_to: Callable[[Op, list[_T]], Sequence[_T]]
-) -> list[_T]:
-    """Gives each op what stands for its operands, and notes what stands for its results. The
-    answer is what the terminator yields. An error gets its op's name and location."""
-    for op in block.ops[:-1]:
-        try:
-            results = op_to(op, [values[operand] for operand in op.operands])
-        except CompileError as error:
-            if error.location is not None:
-                raise
-            raise CompileError(f"{op.name}: {error.message}", op.location) from None
-        values.update(zip(op.results, results, strict=True))
-    return [values[operand] for operand in block.ops[-1].operands]
+def legalized(kernel: Function, legality: Legality, target: Target) -> Function:
+    kernel = kernel.with_ops(Legalizer(kernel, legality, target).ops())
+    if not legality.has_vectors:
+        kernel = as_scalars(kernel, legality.index, target)
+    return legality.finish(kernel, target)
 
 
 class Legalizer:
@@ -77,9 +70,8 @@ class Legalizer:
         for name in (*attributes.get("loop.sizes", ()), TASK, *threads):
             (indices.names[name],) = b.effect("size", (), indices.type, name=name)
         for op, offset in self.offsets.items():
-            self.renamed[op.result] = b.effect("alloc", [indices.value(offset)], op.result.type)[
-                0
-            ].value
+            (buffer,) = b.effect("alloc", [indices.value(offset)], op.result.type)
+            self.renamed[op.result], buffer.value.name = buffer.value, op.result.name
         self.block(self.function.body)
         return [*b.ops, self.function.body.ops[-1]]
 
@@ -104,7 +96,9 @@ class Legalizer:
             case "loop.holds":
                 return [self.masks.of(op["where"], lanes_in(op.result.type)).value]
             case "loop.let":
-                indices.names[op["name"]] = cast(b.here(operands[0]), indices.type)
+                indices.names[op["name"]] = named = cast(b.here(operands[0]), indices.type)
+                if named.value.op is not None and named.value.name is None:
+                    named.value.name = op["name"].removeprefix("$")
                 return ()
             case "loop.alloc" if op in self.offsets:
                 return [self.renamed[op.result]]
@@ -126,7 +120,10 @@ class Legalizer:
             case _ if has_expansion(op) and not self.is_native(op, b.target):
                 return [expanded(op, [*map(b.here, operands)]).value]
         types = [result.type for result in op.results]
-        return b.add(Op(op.name, operands, attributes, types, (), op.location), depth)
+        results = b.add(Op(op.name, operands, attributes, types, (), op.location), depth)
+        if depth == 0:
+            results[0].name = op.result.name
+        return results
 
     def loop(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         b, indices, (body,) = self.b, self.indices, op.regions

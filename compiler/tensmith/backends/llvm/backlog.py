@@ -38,13 +38,15 @@ class Backlog:
             job.close()
         del self._pool  # its threads have finalizers, and an error's traceback may keep this value
 
+    def printed(self, render: Callable[[], str]) -> str:
+        with self._timing.stage("emit"):
+            return render()
+
     def add(
         self, render: Callable[[], str], target: Target, kernels: int = 1, assembly: bool = False
     ) -> Callable[[], bytes]:
         """Starts on the IR that `render` gives. The result waits for its code."""
-        with self._timing.stage("emit"):
-            ir = render()
-        key = kernel_key(ir, target)
+        key = kernel_key(ir := self.printed(render), target)
         if (code := KERNELS.get(key)) is not None:
             self._done[key] = code
         if key in self._done or key in self._waiting:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
-from tensmith.backends.legalize.kernel import translate
+from tensmith.backends.legalize.translate import translate
 from tensmith.targets import Target
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Block, Function, Op, Value
+from tensmith_dialect.ir import Block, Function, Module, Op, Value
 from tensmith_dialect.ops.legal import as_pointer, in_memory
 from tensmith_dialect.types import I64, element_in, lanes_in
 
@@ -36,7 +36,7 @@ class FunctionEmitter:
         self.sizes: dict[str, str] = {}  # each an i64
 
     @classmethod
-    def render(cls, kernels: Iterable[tuple[str, Function]], target: Target) -> str:
+    def render(cls, kernels: Iterable[tuple[str, Function]], target: Target, _: Module) -> str:
         """A module with each kernel under its symbol."""
         declarations: dict[str, None] = {}
         functions = [cls(kernel, symbol, target, declarations).text() for symbol, kernel in kernels]

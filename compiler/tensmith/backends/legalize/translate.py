@@ -1,0 +1,27 @@
+"""The walk over a block that legalization and every renderer share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Block, Op, Value
+
+_T = TypeVar("_T")
+
+
+def translate(
+    block: Block, values: dict[Value, _T], op_to: Callable[[Op, list[_T]], Sequence[_T]]
+) -> list[_T]:
+    """Gives each op what stands for its operands, and notes what stands for its results. The
+    answer is what the terminator yields. An error gets its op's name and location."""
+    for op in block.ops[:-1]:
+        try:
+            results = op_to(op, [values[operand] for operand in op.operands])
+        except CompileError as error:
+            if error.location is not None:
+                raise
+            raise CompileError(f"{op.name}: {error.message}", op.location) from None
+        values.update(zip(op.results, results, strict=True))
+    return [values[operand] for operand in block.ops[-1].operands]

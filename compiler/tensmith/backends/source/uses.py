@@ -1,0 +1,78 @@
+"""Which ops and values of a legal kernel are needed, and where. A compiler warns of any other."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tensmith_dialect.ir import Block, Op, Value
+from tensmith_dialect.ops import definition_of
+
+_DECLARATIONS = ("loop.alloc", "loop.view", "loop.yield", "func.return")
+
+
+def _acts(op: Op) -> bool:
+    if op.regions:
+        return any(_acts(inner) for region in op.regions for inner in region.ops)
+    return definition_of(op.name).effects and op.name not in _DECLARATIONS
+
+
+def _last(values: Sequence[Value], op: Op) -> Sequence[Value]:
+    """The values that go with an op's results. Those before them steer it."""
+    return values[len(values) - len(op.results) :]
+
+
+def _steering(op: Op) -> Sequence[Value]:
+    """What it needs if it runs at all."""
+    if op.name == "loop.repeat":
+        return op.regions[0].ops[-1].operands[:1]
+    return op.operands[:2] if op.name == "loop.range" else op.operands
+
+
+def _passed(op: Op) -> Iterator[tuple[Value, ...]]:
+    """For each result of a loop or a branch: itself, and all that becomes it."""
+    sides: list[Sequence[Value]] = [op.results, *(region.ops[-1].operands for region in op.regions)]
+    if op.name != "loop.if":
+        sides += [op.operands, op.regions[0].arguments]
+    return zip(*(_last(side, op) for side in sides), strict=True)
+
+
+class Uses:
+    def __init__(self, body: Block) -> None:
+        self.ops: set[Op] = set()
+        self.counts = Counter[Value]()
+        self.in_loops: set[Value] = set()  # used in a loop that they are made outside of
+        self.yielded: set[Value] = set()  # by the op right after their own
+        self._mark(body)
+        self._place(body)
+
+    def _mark(self, body: Block) -> None:
+        # A loop's result and its region's argument are one variable.
+        variables: dict[Value, tuple[Op, tuple[Value, ...]]] = {}
+        for op in body.walk():
+            for passed in _passed(op) if op.regions else ():
+                own = passed[:1] if op.name == "loop.if" else (passed[0], passed[-1])
+                variables |= dict.fromkeys(own, (op, passed))
+        waiting: list[Op | Value] = [*filter(_acts, body.walk())]
+        kept = set[tuple[Value, ...]]()
+        while waiting:
+            if isinstance(each := waiting.pop(), Op):
+                waiting += () if each in self.ops else _steering(each)
+                self.ops.add(each)
+                continue
+            self.counts[each] += 1
+            maker, passed = variables.get(each, (each.op, ()))
+            waiting += [maker] if maker else []
+            waiting += () if passed in kept else passed
+            kept.add(passed)
+
+    def _place(self, block: Block) -> set[Value]:
+        """Gives the values that the block takes from outside."""
+        free = set(block.ops[-1].operands)
+        self.yielded.update(free.intersection(x for op in block.ops[-2:-1] for x in op.results))
+        for op in (op for op in reversed(block.ops) if op in self.ops):
+            inner = set[Value]().union(*map(self._place, op.regions))
+            self.in_loops |= set() if op.name == "loop.if" else inner
+            free.update(op.operands, inner)
+            free.difference_update(op.results)
+        return free.difference(block.arguments)
