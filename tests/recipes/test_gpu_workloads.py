@@ -3,7 +3,7 @@
 `python -m benchmarks.assemble` has all architectures and the models. Here they take turns.
 """
 
-import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,41 +13,13 @@ from tensmith.audit.check import check
 from tensmith.backends.cuda.ptxas import assemble, find_ptxas
 from tensmith.driver import compile_module
 from tensmith.options import Options
-from tensmith_dialect import sizes
-from tests.recipes.gpu_programs import WORKLOADS, attention, matmul, workload
-from tests.support.bits import as_tuple, assert_same_bits
-
-NAMES = sorted(path.stem for path in WORKLOADS.glob("*.mlir"))
-# Most are past a block of 256, a tile or a warp, and no multiple of it.
-SMALLER = {12: 1, 56: 7, 128: 12, 768: 40, 1024: 72, 2048: 35, 3072: 264, 4096: 300, 16384: 50}
+from tests.recipes.gpu_programs import attention, matmul, workload
+from tests.support.devices import WORKLOAD_NAMES, assert_workload_agrees
 
 
-def reduced(name):
-    def smaller(type):
-        return re.sub(r"\d+(?=x)", lambda n: str(SMALLER.get(int(n[0]), n[0])), type[0])
-
-    module = tensmith.parse(re.sub(r"tensor<[^>]*>", smaller, workload(name)))
-    random, inputs = np.random.default_rng(0), {}
-    for port, argument in zip(module.entry.inputs, module.entry.arguments, strict=True):
-        type = argument.tensor
-        shape = [sizes.evaluate(size, dict.fromkeys(sizes.names(size), 37)) for size in type.shape]
-        x = random.integers(0, 50, shape) if type.element.is_integer else random.normal(size=shape)
-        inputs[port.name] = x.astype(type.element.dtype)
-    return module, inputs
-
-
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", WORKLOAD_NAMES)
 def test_it_has_the_bits_of_the_cpu_and_agrees_with_the_interpreter(name):
-    module, inputs = reduced(name)
-    cpu, gpu = (
-        tensmith.compile(module, profile="reproducible", device=device).run(inputs)
-        for device in ("cpu", "cuda-sim")
-    )
-    assert_same_bits(gpu, cpu)
-    for got, wanted in zip(
-        as_tuple(gpu), as_tuple(tensmith.interpret(module, inputs)), strict=True
-    ):
-        assert np.abs(got - wanted).max() <= 1e-5 * np.abs(wanted).max()
+    assert_workload_agrees(name, partial(tensmith.compile, device="cuda-sim"))
 
 
 def test_flash_attention_has_the_bits_of_its_separate_nodes():

@@ -4,9 +4,12 @@ A result has to pass twice. The audit's formulas judge it under the figures in i
 capsule declares. And in case a formula is loosened, so does a limit that uses none of them.
 """
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 
+from tensmith.audit.subnormals import excused
 from tensmith.audit.verdicts import Claim
 from tensmith.capsules import Numerics
 from tensmith.capsules.operations import operation_of
@@ -134,12 +137,18 @@ def _assert_within_own_limit(op, operands, sizes, got, expected, instruction, la
     assert_none(wrong, got, expected, f"outside the tests' own limit: {label}")
 
 
-def assert_within_limits(op, operands, sizes, got, expected, instruction="", label=None):
-    """`instruction` names the tensor cores' one, if they computed `got`."""
+def assert_within_limits(
+    op, operands, sizes, got, expected, instruction="", label=None, flushes=False
+):
+    """`instruction` names the tensor cores' one, if they computed `got`. A device that `flushes`
+    may err by the least normal number."""
     label = label or op.name
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape), label
+    if flushes:
+        got = excused((), got, expected, pointwise=False)
     if is_exact(op):
         return assert_same_bits(got, expected, label)
     _assert_within_own_limit(op, operands, sizes, got, expected, instruction, label)
-    verdict = Claim.of(op, sizes, numerics_of(op, instruction)).judge(operands, got, expected)
+    numerics = replace(numerics_of(op, instruction), subnormals=not flushes)
+    verdict = Claim.of(op, sizes, numerics).judge(operands, got, expected)
     assert verdict.holds, f"{verdict}\n{label}"

@@ -31,6 +31,7 @@ from tensmith_runtime.devices import HOST
 
 from .inputs import inputs_for
 from .single import function_of
+from .subnormals import without_subnormals
 from .verdicts import Claim, Verdict, worst
 
 FORMAT_VERSION = 1
@@ -123,6 +124,8 @@ def _trials(
         types = [(x.type.concrete_shape(sizes), x.type.element) for x in program.inputs]
         claim = Claim.of(op, sizes, capsule.numerics)
         for inputs in inputs_for(claim.definition, types, capsule.numerics.special_values, seed):
+            if not capsule.numerics.subnormals:
+                inputs = [*map(without_subnormals, inputs)]
             operands = inputs[: len(op.operands)]
             pairs = zip(results_of(program, inputs), evaluate(op, operands, sizes), strict=True)
             yield from (claim.judge(operands, *pair) for pair in pairs)

@@ -21,6 +21,7 @@ from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import F32, F64, NARROW, Array, TensorType, element_of
 
 from .complex_bounds import formula_errors, real_problems
+from .subnormals import LEAST_NORMAL, excused, is_subnormal, may_flush
 
 # The unit roundoff, the least normal number and the greatest.
 _NORMAL_BF16 = 2.0**-8, 2.0**-126, (2 - 2.0**-7) * 2.0**127
@@ -121,6 +122,15 @@ class Claim:
     @np.errstate(all="ignore")
     def judge(self, inputs: Sequence[Array], got: Array, expected: Array) -> Verdict:
         """One result against the reference's on the same inputs."""
+        if self.numerics.subnormals:
+            return self._judge(inputs, got, expected)
+        pointwise = bool(self.definition.pointwise)
+        verdict = self._judge(inputs, excused(inputs, got, expected, pointwise), expected)
+        # Outside a pointwise op, a subnormal operand may reach any element.
+        is_promised = pointwise or not any(is_subnormal(x).any() for x in inputs)
+        return verdict if is_promised or verdict.holds else Verdict()
+
+    def _judge(self, inputs: Sequence[Array], got: Array, expected: Array) -> Verdict:
         element, kind = element_of(expected.dtype), self.attributes.get("kind")
         if kind == "fmax":  # it may give either zero
             return compare_bits(got + np.zeros_like(got), expected + np.zeros_like(expected))
@@ -141,6 +151,11 @@ class Claim:
             share, ulps = self._errors(bound or ErrorModel.in_ulps, inputs, got, expected)
         return worst_of(share, float(np.nanmax(ulps, initial=0)), got, expected)
 
+    def _tiny(self, dtype: np.dtype[Any]) -> float:
+        """The least positive number that it can give."""
+        flushes = not self.numerics.subnormals and may_flush(dtype)
+        return LEAST_NORMAL if flushes else limits_of(dtype)[1]
+
     def _model(self, inputs: Sequence[Array], y: Array) -> ErrorModel:
         def reference(*arrays: Array) -> Array:
             assert self.definition.reference is not None
@@ -148,7 +163,7 @@ class Claim:
             return np.asarray(self.definition.reference(in_f64, *arrays))
 
         stated = self.numerics.order, self.numerics.ulps, self.numerics.relative_to_operand
-        unit, tiny, huge = limits_of(y.dtype)
+        (unit, _, huge), tiny = limits_of(y.dtype), self._tiny(y.dtype)
         # The largest float and infinity are one step apart.
         expected, wide = np.clip(widen(y), -huge, huge), [*map(widen, inputs)]
         model = ErrorModel(self.attributes, wide, expected, reference, *stated, unit, tiny, huge)
@@ -168,8 +183,8 @@ class Claim:
         a, b = np.clip(widen(got), -model.huge, model.huge), model.expected
         if element_of(expected.dtype) in NARROW:
             # It errs as in f32. Then it and the reference each round, by half a last place.
-            unit, tiny, huge = limits_of(F32.dtype)
-            allowed = bound(replace(model, unit=unit, tiny=tiny, huge=huge))
+            unit, _, huge = limits_of(F32.dtype)
+            allowed = bound(replace(model, unit=unit, tiny=self._tiny(F32.dtype), huge=huge))
             allowed = allowed + model.spacing(np.abs(b) + allowed)
         else:
             allowed = bound(model)

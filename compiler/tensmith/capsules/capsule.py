@@ -74,6 +74,9 @@ class Numerics:
     # Whether the bits are the same on every machine and in every batch, as `reproducible` needs.
     portable: bool = False
     instruction: str = ""  # that multiplies its operands, unless that is an FMA
+    # Whether it keeps the subnormal numbers of f32 and bf16. If not, it promises nothing for such
+    # an operand, and any result may err by the least normal number besides.
+    subnormals: bool = True
 
     def __post_init__(self) -> None:
         check_choice("order", self.order, list(ORDERS))

@@ -54,9 +54,11 @@ _SPREADS = _tested(
 )
 
 
-def _capsule(operation: Operation, device: str, tests: Mapping[str, str]) -> Capsule:
+def _capsule(operation: Operation, device: str, tests: Mapping[str, str], flushes: bool) -> Capsule:
     name, promise = operation.promise.method, operation.promise
-    numerics = Numerics(promise.order, ulps=promise.ulps, portable=True)
+    numerics = Numerics(
+        promise.order, ulps=promise.ulps, portable=not flushes, subnormals=not flushes
+    )
     same_bits = (
         _tested(
             "value", f"The bits are the same {where}.", f"tests/plan/test_reproducible.py::{test}"
@@ -99,6 +101,9 @@ def product_capsule(
     return Capsule(name, operation, GENERATED, device, taken, "checked", numerics, contracts)
 
 
-def generated_capsules(device: str, same_bits: Mapping[str, str]) -> list[Capsule]:
-    """One for each operation. `same_bits` says where they are the same, and which test shows it."""
-    return [_capsule(operation, device, same_bits) for operation in OPERATIONS.values()]
+def generated_capsules(
+    device: str, same_bits: Mapping[str, str], flushes: bool = False
+) -> list[Capsule]:
+    """One for each operation. `same_bits` says where they are the same, and which test shows it.
+    A device that `flushes` subnormal numbers has no portable bits."""
+    return [_capsule(operation, device, same_bits, flushes) for operation in OPERATIONS.values()]
