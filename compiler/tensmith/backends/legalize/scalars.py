@@ -53,7 +53,7 @@ def _unsigned(element: DType) -> DType:
     return element if element is I1 else ELEMENTS[f"ui{element.bits}"]
 
 
-def _regrouped(lanes: Lanes, new: DType) -> Lanes:
+def regrouped(lanes: Lanes, new: DType) -> Lanes:
     """The same bits as wider or narrower lanes, of which the first is the lowest."""
     old, word = lanes[0].element, _unsigned(new)
     lanes = [x.bitcast(_unsigned(old)) for x in lanes]
@@ -116,7 +116,7 @@ class _Scalars:
             case "any":
                 return [[reduce(operator.or_, operands[0])]]
             case "bitcast" if len(types) != len(operands[0]):
-                return [_regrouped(operands[0], element_in(types[0]))]
+                return [regrouped(operands[0], element_in(types[0]))]
         here = len(types) * [b.here(Value(I1)).depth]  # legalization has placed each op already
         lanes = ([x[at % len(x)] for x in operands] for at in range(len(types)))
         return [[b.pure(name, *x, **op.attributes) for x in zip(lanes, types, here, strict=True)]]

@@ -126,7 +126,9 @@ class Language:
     buffer_parameter: str = "$const$T *$name"
     function: str = "static inline $T $name($parameters) {"
     procedure: str = "static inline void $name($parameters) {"
-    vector: str = ""  # defines the type $T, of $lanes elements $E and so many $bytes
+    # Defines the type $T, of $lanes elements $E and so many $bytes. A function gives that template
+    # for a type and whether it is to be signed.
+    vector: str | Callable[[VectorType, bool, Speller], str] = ""
 
 
 def is_primary(text: str) -> bool:
@@ -207,7 +209,9 @@ class Speller:
         name, length = f"{scalar}x{type.lanes}", type.lanes * element.bytes
         if name not in self.definitions:
             fields = {"T": name, "E": scalar, "lanes": type.lanes, "bytes": length}
-            self.definitions[name] = filled(self.language.vector, **fields)
+            template = self.language.vector
+            template = template(type, signed, self) if callable(template) else template
+            self.definitions[name] = filled(template, **fields)
         return name
 
     def integer(self, number: int, element: DType) -> Term:
