@@ -29,6 +29,7 @@ class Format:
     report: Callable[[Path], Sequence[Sequence[Any]]] | None = None
     # Whether a host that was written for an earlier version of the files cannot run a program.
     needs_new_host: Callable[[Executable], bool] = lambda executable: False
+    target: str | None = None  # that it is written for where none is named, if not this machine
 
 
 @dataclass(frozen=True)

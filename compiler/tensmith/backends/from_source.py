@@ -15,7 +15,7 @@ from tensmith.backends.registry import source_of
 from tensmith.backends.source.language import Language
 from tensmith.backends.source.text import render
 from tensmith.recipes.families import recipes_for
-from tensmith.targets import Target
+from tensmith.targets import TARGETS, Target
 from tensmith_dialect.ir import Module
 from tensmith_runtime import Executable
 
@@ -32,18 +32,19 @@ def source_backend(
     default_target: Callable[[str], str],
     completed: Callable[[Code, Executable], Code] = lambda code, executable: code,
 ) -> Backend:
-    """`name` is its format, and the suffix of its file. `completed` adds to a bundle."""
+    """`name` is its own, its format's, and the suffix of its file. `completed` adds to a bundle."""
 
     def write(program: Executable, lower: object, gpu: Target, folder: Path, _: str) -> list[Path]:
         code = Code({"source": (f"kernels.{name}", program.code)})
         return write_bundle(program, completed(code, program), folder)
 
+    first = next(key for key, target in TARGETS.items() if target.device == name)
     return Backend(
         recipes=recipes_for("gpu"),
         legality=legality,
         render=lambda kernels, target, module: render(language_for(target), kernels, module),
         generate=_generate,
         memory=lambda kernel: (0, shared_bytes(kernel)),
-        formats={name: Format(f".{name}", source_of, write)},
+        formats={name: Format(f".{name}", source_of, write, target=first)},
         default_target=default_target,
     )

@@ -22,7 +22,7 @@ from tensmith_runtime.devices import backend_names
 from .job import Job, subcommand, timing_flag
 from .output import print_table, write_file
 
-_FORMATS = dict.fromkeys(kind for name in backend_names() for kind in backend_named(name).formats)
+_FORMATS = {kind: x for name in backend_names() for kind, x in backend_named(name).formats.items()}
 
 
 @subcommand()
@@ -31,7 +31,7 @@ _FORMATS = dict.fromkeys(kind for name in backend_names() for kind in backend_na
     "--format",
     "kind",
     type=click.Choice([*(kind for kind in _FORMATS if kind != "cubin"), "mlir"]),
-    help="By default, ptx for a GPU and asm for a CPU.",
+    help="By default the target's own: asm, ptx, hip, metal or wgsl.",
 )
 @click.option(
     "--cubin", is_flag=True, help="Also assemble with ptxas, and report registers and spills."
@@ -50,9 +50,12 @@ _FORMATS = dict.fromkeys(kind for name in backend_names() for kind in backend_na
 def command(
     job: Job, kind: str | None, cubin: bool, output: str | None, name: str, new_host: bool
 ) -> None:
-    """Write the generated code. For a GPU: the PTX, launch.json and the packed constants. As obj:
-    an object file with the constants, and a C header. As mlir: the graph in upstream dialects."""
+    """Write the generated code. For a GPU: its kernels, launch.json and the packed constants. As c:
+    portable source, a header and the weights. As obj: an object file with the constants, and a C
+    header. As mlir: the graph in upstream dialects."""
     check_name(name)
+    if kind in _FORMATS and not (job.target or job.device or job.is_saved):
+        job = job.for_target(_FORMATS[kind].target)
     target, output = job.options.target, None if output == "-" else output
     if cubin:
         if kind not in (None, "ptx", "asm"):

@@ -154,6 +154,11 @@ class Job:
     def timing(self) -> Timing:
         return Timing()
 
+    def for_target(self, target: str | None) -> Job:
+        other = replace(self, target=target)
+        vars(other)["timing"] = self.timing
+        return other
+
     @cached_property
     def is_saved(self) -> bool:
         """By its suffix, or else by its first bytes."""

@@ -68,6 +68,7 @@ _CUDA = Format(
     lambda program, lower, gpu, folder, name: write_source(
         program, cuda_source(lower(), gpu), folder
     ),
+    target="sm_80",
 )
 BACKEND = Backend(
     recipes=recipes_for("gpu"),

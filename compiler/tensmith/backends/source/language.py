@@ -180,7 +180,7 @@ def _keys(op: Op) -> Iterator[str]:
     elif name in ("alloc", "table", "view", "select", "splat", "pack"):
         types = [op.result.type]
     else:
-        types = [op.result.type] if memory and op.results else registers[:1]
+        types = [op.results[0].type] if memory and op.results else registers[:1]
     first = [op["kind"]] if name == "compare" else memory[:1]
     for parts in itertools.product([*first, ""], *map(_classes, types)):
         yield ".".join(filter(None, (name, *parts)))
