@@ -16,6 +16,7 @@ DEVICES = {
     HOST: Device(HOST, "tensmith_runtime.cpu:CpuProgram"),
     "cuda": Device("cuda", "tensmith_runtime.cuda.program:on_gpu"),
     "cuda-sim": Device("cuda", "tensmith_runtime.cuda.program:on_simulator"),
+    "webgpu": Device("wgsl", "tensmith_runtime.webgpu.program:on_webgpu"),
 }
 
 

@@ -12,13 +12,18 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Call, Monomial, Size
-from tensmith_dialect.types import ELEMENTS, DType, with_lanes
+from tensmith_dialect.types import ELEMENTS, DType, element_in, with_lanes
 
 # Parts that change less often come first.
 _PLACE = attrgetter("lanes", "depth")
 
 
 def cast(x: Var, element: DType) -> Var:
+    """Wraps. What was only widened from that type needs no way back."""
+    op = x.value.op
+    source = op.operands[0] if op is not None and op.name == "loop.convert" else None
+    if source is not None and element_in(source.type) is element and element.bits < x.element.bits:
+        return Var(x.b, source, x.depth)
     return x.bitcast(element) if x.element.bits == element.bits else x.convert(element)
 
 

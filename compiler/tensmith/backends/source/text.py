@@ -50,11 +50,16 @@ def _comments(kernel: Function, launches: list[str]) -> Iterator[str]:
         yield comment(f"It multiplies with {', '.join(instructions)}.")
 
 
-def render(language: Language, kernels: Iterable[tuple[str, Function]], module: Module) -> str:
+def render(
+    language: Language,
+    kernels: Iterable[tuple[str, Function]],
+    module: Module,
+    printer: type[KernelPrinter] = KernelPrinter,
+) -> str:
     """Legal kernels of `module`, each under its symbol."""
     speller, launches, code, commented = Speller(language), _launches(module), [], []
     for symbol, kernel in kernels:
-        code.append(KernelPrinter(kernel, symbol, speller).text())
+        code.append(printer(kernel, symbol, speller).text())
         commented.append("\n".join([*_comments(kernel, launches.get(kernel.name, [])), code[-1]]))
     definitions = speller.needed_by("\n".join(code))
     return "\n\n".join(filter(None, [language.prelude.strip(), *definitions, *commented])) + "\n"
