@@ -55,10 +55,9 @@ def test_rows_keep_their_bits_in_waves_of_64(made_up, op, shape):
 
 
 @pytest.mark.parametrize("module", [rows("sum", "5x700"), rows("scan", "5x700"), attention()])
-def test_a_subgroup_that_holds_no_cluster_is_refused(made_up, module):
-    module = tensmith.parse(str(module))
-    with pytest.raises(tensmith.CompileError, match="multiple of 32 threads, not 16"):
-        tensmith.compile(module, device="cuda-sim", target=made_up("sm_80", subgroup=16))
+def test_a_subgroup_that_holds_no_cluster_is_not_used(made_up, module):
+    module, target = tensmith.parse(str(module)), made_up("sm_80", subgroup=16)
+    assert b"shfl" not in tensmith.compile(module, device="cuda-sim", target=target).executable.code
 
 
 @pytest.mark.parametrize("text", [matmul(64, 64, 64, "f16"), attention("f16")])

@@ -1,12 +1,13 @@
 """Compaction. A cluster of threads takes a block, 32 neighbouring elements at a time.
 
 Each thread learns by exchanges how many of those before it have a pick, and writes its own.
+Without subgroups, one thread takes a block.
 """
 
 from __future__ import annotations
 
-from tensmith.kernel.fixed_order import HALVES, LANES
-from tensmith.kernel.gpu.threads import BlockSchedule, check_clusters, exchange
+from tensmith.kernel.fixed_order import HALVES
+from tensmith.kernel.gpu.threads import BlockSchedule, exchange, in_lock_step
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.kernel.routine import Tensors
@@ -23,7 +24,7 @@ def _count_flags(flag: Var, member: Size) -> tuple[Var, Var]:
     """Those of the cluster's earlier members, and those of all."""
     b, total = flag.b, flag.convert(I32)
     before = total.like(0)
-    for half in sorted(HALVES):
+    for half in sorted(half for half in HALVES if half < in_lock_step(b.target)):
         other = exchange(total, half)
         before += b.select((b.index(member, I32) & half).ne(0), other, 0)
         total += other
@@ -31,10 +32,10 @@ def _count_flags(flag: Var, member: Size) -> tuple[Var, Var]:
 
 
 def _compact(tensors: Tensors, block: Block, member: Size) -> None:
-    b = tensors.frame.b
+    b, width = tensors.frame.b, in_lock_step(tensors.frame.b.target)
     end = [b.constant(0, I32)]
-    for step in b.range(sizes.ceildiv(block.length, LANES), carry=end, hint="step"):
-        own = step * LANES + member
+    for step in b.range(sizes.ceildiv(block.length, width), carry=end, hint="step"):
+        own = step * width + member
         at = block.first + b.let("at", sizes.minimum(own, block.length - 1), 0, block.length - 1)
         flag = tensors.read(0, (at,)) & b.holds(block.length - 1 - own)
         before, total = _count_flags(flag, member)
@@ -47,10 +48,10 @@ def _compact(tensors: Tensors, block: Block, member: Size) -> None:
 
 
 def _lower(frame: Frame, schedule: BlockSchedule) -> Grid:
-    b, tensors, clusters = frame.b, Tensors(frame), schedule.threads // LANES
-    blocks = blocks_of(tensors.op)
+    b, tensors, width = frame.b, Tensors(frame), in_lock_step(frame.b.target)
+    blocks, clusters = blocks_of(tensors.op), schedule.threads // width
     (task,) = b.split(TASK, part=sizes.ceildiv(blocks, clusters))
-    cluster, member = b.split(THREAD, cluster=clusters, member=LANES)
+    cluster, member = b.split(THREAD, cluster=clusters, member=width)
     for _ in b.when(blocks - 1 - task * clusters - cluster):
         block = Block.of(tensors, task * clusters + cluster)
         for _ in b.when(block.picks - 1):
@@ -58,6 +59,4 @@ def _lower(frame: Frame, schedule: BlockSchedule) -> Grid:
     return Grid(sizes.ceildiv(blocks, clusters), schedule.threads)
 
 
-RECIPE = Recipe(
-    lambda kernel, target: BlockSchedule(), _lower, lambda _, target, __: check_clusters(target)
-)
+RECIPE = Recipe(lambda kernel, target: BlockSchedule(), _lower)

@@ -1,7 +1,8 @@
 """Fourier transforms of rows that fit a block's shared memory.
 
 In each sweep a thread takes its butterflies' points into registers, and after a barrier puts the
-results back, so one copy of the rows is enough.
+results back, so one copy of the rows is enough. Which rows take one kernel decides bits, and is the
+same on every target. So where one is too long for shared memory, it lies in the workspace.
 """
 
 from __future__ import annotations
@@ -10,15 +11,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.threads import barrier, check_threads, clamped, whole_subgroups
+from tensmith.kernel.gpu.threads import barrier, check_threads, clamped, gpu_of, whole_subgroups
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.complex import Complex
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
+from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import BufferType
 
 from .stockham import Algorithm, Rows, Sweep
 
@@ -37,15 +40,24 @@ class FftSchedule:
         require(self.rows > 0, "rows is positive")
 
 
+def _pitch(rows: Rows) -> int:
+    """An odd step between rows spreads them over the banks."""
+    return rows.slots | 1
+
+
+def _shared_rows(rows: Rows, target: Gpu) -> int:
+    """So many fit in shared memory, as two planes of whole vectors."""
+    plane = target.shared_bytes // 2 // VECTOR_BYTES * VECTOR_BYTES
+    return plane // (_pitch(rows) * rows.transform.part.bytes)
+
+
 def _default_schedule(kernel: Kernel, target: Gpu) -> FftSchedule:
     rows = Rows(kernel)
-    fitting = _BLOCK_BYTES[any(rows.lie_side_by_side)] // (
-        2 * rows.transform.part.bytes * rows.slots
-    )
+    row_bytes = 2 * rows.transform.part.bytes * rows.slots
+    fitting = min(_BLOCK_BYTES[any(rows.lie_side_by_side)] // row_bytes, _shared_rows(rows, target))
     count = max(min(fitting, sizes.limit(sizes.product(rows.shape))), 1)
-    return FftSchedule(
-        whole_subgroups(target, -(-count * rows.padded // _POINTS_PER_THREAD)), count
-    )
+    threads = whole_subgroups(target, -(-count * rows.padded // _POINTS_PER_THREAD))
+    return FftSchedule(min(threads, target.most_threads), count)
 
 
 def _lower(frame: Frame, schedule: FftSchedule) -> Grid:
@@ -53,18 +65,21 @@ def _lower(frame: Frame, schedule: FftSchedule) -> Grid:
     algorithm, total = Algorithm(Tensors(frame), rows), sizes.product(rows.shape)
     blocks = sizes.ceildiv(total, schedule.rows)
     (block,), (thread,) = b.split(TASK, block=blocks), b.split(THREAD, item=threads)
-    pitch = rows.slots | 1  # an odd step between rows spreads them over the banks
-    planes = [
-        b.alloc(schedule.rows * pitch, rows.transform.part, name, "shared")
-        for name in ("real", "imag")
-    ]
+    pitch, part, names = _pitch(rows), rows.transform.part, ("real", "imag")
+    size = schedule.rows * pitch
+    start: Size = 0
+    if _shared_rows(rows, gpu_of(b)):
+        planes = [b.alloc(size, part, name, "shared") for name in names]
+    else:
+        planes = [b.argument(BufferType(blocks * size, part), name) for name in names]
+        start = block * size
 
     def load(at: Size) -> Complex:
-        return Complex(*(b.load(plane, at) for plane in planes))
+        return Complex(*(b.load(plane, start + at) for plane in planes))
 
     def store(at: Size, z: Complex) -> None:
-        b.store(planes[0], at, z.real)
-        b.store(planes[1], at, z.imag)
+        b.store(planes[0], start + at, z.real)
+        b.store(planes[1], start + at, z.imag)
 
     def elements(count: int, side_by_side: bool) -> Iterator[tuple[Size, Size]]:
         """This thread's share of the block's (row, slot)s. Neighbours are so in memory too."""

@@ -8,7 +8,7 @@ from functools import partial
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH
-from tensmith.kernel.gpu.threads import BlockSchedule, check_clusters, grid_for, own_item
+from tensmith.kernel.gpu.threads import BlockSchedule, grid_for, in_lock_step, own_item
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.targets import Gpu
@@ -45,7 +45,7 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> GeneralSchedule:
         is_outermost = nest.axes[op] <= {*nest.written}
         shared.update(axes if op.name == "kernel.reduce" and is_outermost else ())
     long = [axis for axis in shared if sizes.limit(kernel.extents[axis]) >= LANES]
-    if not long or _has_one_owner(kernel) or target.subgroup % LANES:
+    if not long or _has_one_owner(kernel) or in_lock_step(target) == 1:
         return GeneralSchedule()
     reads = [op for op in kernel.all_ops if op.name == "kernel.read"]
     is_across = bool(nest.parallel) and all(
@@ -57,7 +57,8 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> GeneralSchedule:
 
 def _check(kernel: Kernel, target: Gpu, schedule: GeneralSchedule) -> None:
     if schedule.clusters:
-        check_clusters(target)
+        rule = f"it needs subgroups of a multiple of {LANES} threads, not {target.subgroup}"
+        require(in_lock_step(target) > 1, rule)
         require(not _has_one_owner(kernel), "a point that reads what it writes is one thread's")
 
 

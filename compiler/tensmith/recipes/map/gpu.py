@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from tensmith.analysis.interior import without_padding
 from tensmith.analysis.kernel import Kernel
@@ -16,8 +17,10 @@ from tensmith.kernel.gpu.threads import (
     BlockSchedule,
     barrier,
     clamped,
+    gpu_of,
     grid_for,
     own_item,
+    whole_subgroups,
 )
 from tensmith.kernel.gpu.vector_access import access_lanes, check_access_lanes, cycles_of, tail_of
 from tensmith.kernel.point import Frame, Point
@@ -33,6 +36,7 @@ from tensmith_dialect.sizes import Size
 _LAYOUTS = ("packets", "rows", "apart", "tiles")
 # A tile is as wide as shared memory has banks. A shorter side would leave most threads idle.
 _SIDE, _SHORTEST_SIDE = 32, 12
+_PITCH = _SIDE + 1  # odd, so that a column lies in all the banks
 _MOST_TILES = 4  # 33 KiB of f64
 # Up to this much arithmetic, one load for each thread would leave the memory idle.
 _LIGHT_CYCLES = 16
@@ -55,7 +59,7 @@ def _in_rows(kernel: Kernel, split: int) -> dict[str, list[str]]:
     return {"r": axes[:split], "i": axes[split:]}
 
 
-def _crossing(kernel: Kernel) -> tuple[int, list[Op]]:
+def _crossing(kernel: Kernel, target: Gpu) -> tuple[int, list[Op]]:
     """Where to split the result's axes into rows and columns, and the reads that run down these."""
     axes, reads = kernel.written_axes(), kernel.reads(kernel.written)
     strided = [op for op in reads if axes and not kernel.is_dense(op, axes[-1], _SIDE)]
@@ -63,12 +67,13 @@ def _crossing(kernel: Kernel) -> tuple[int, list[Op]]:
         found = [op for op in strided if kernel.stride(op, axes[split - 1]) in (1, -1)]
         sides = (sizes.limit(kernel.count(part)) for part in (axes[:split], axes[split:]))
         if found and min(sides) >= _SHORTEST_SIDE:
-            return split, found[:_MOST_TILES]
+            ends = accumulate(_SIDE * _PITCH * op.result.tensor.element.bytes for op in found)
+            return split, found[: min(sum(end <= target.shared_bytes for end in ends), _MOST_TILES)]
     return -1, []
 
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> MapSchedule:
-    if _crossing(kernel)[1]:
+    if _crossing(kernel, target)[1]:
         return MapSchedule(layout="tiles")
     axes, many = kernel.written_axes(), target.filling_threads
     count = kernel.count(axes)
@@ -77,7 +82,7 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> MapSchedule:
     for layout, split in (("packets", 0), ("rows", -1))[: len(axes)]:
         grouped = kernel.regroup(**_in_rows(kernel, split))
         lanes, length = access_lanes(grouped, "$i"), kernel.count(axes[split:])
-        if lanes > 1 and (length % lanes == 0 or sizes.limit(length) >= target.subgroup):
+        if lanes > 1 and (length % lanes == 0 or sizes.limit(length) >= whole_subgroups(target, 1)):
             return MapSchedule(lanes=lanes, layout=layout)
     is_light = cycles_of(kernel.ops) <= _LIGHT_CYCLES and sizes.limit(count) > 4 * many
     return MapSchedule(lanes=4 if is_light else 1)
@@ -135,25 +140,26 @@ def for_each_element(
 
 
 def _in_tiles(frame: Frame, threads: int) -> Grid:
-    split, reads = _crossing(frame.kernel)
+    split, reads = _crossing(frame.kernel, gpu_of(frame.b))
     frame = frame.regroup(**_in_rows(frame.kernel, split))
     b, (rows, columns), height = frame.b, frame.kernel.extents.values(), threads // _SIDE
     counts = {"down": sizes.ceildiv(rows, _SIDE), "across": sizes.ceildiv(columns, _SIDE)}
     top, left = (_SIDE * tile for tile in b.split(TASK, **counts))
     y, x = b.split(THREAD, y=height, x=_SIDE)
-    pitch = _SIDE + 1  # odd, so that a column lies in all the banks
-    tiles = {op: b.alloc(_SIDE * pitch, op.result.tensor.element, "tile", "shared") for op in reads}
+    tiles = {
+        op: b.alloc(_SIDE * _PITCH, op.result.tensor.element, "tile", "shared") for op in reads
+    }
     row, steps = clamped(b, "row", top + x, rows), [y + at for at in range(0, _SIDE, height)]
     points = [frame.at(r=row, i=clamped(b, "column", left + at, columns)) for at in steps]
     for op, tile in tiles.items():
         for at, element in zip(steps, [point[op.result] for point in points], strict=True):
-            b.store(tile, at * pitch + x, element)
+            b.store(tile, at * _PITCH + x, element)
     barrier(b)
     for step in b.range(_SIDE // height, hint="step"):
         at = step * height + y
         for _ in b.when(rows - 1 - top - at, columns - 1 - left - x):
             point = frame.at(r=top + at, i=left + x)
-            point.values.update({op.result: b.load(tiles[op], x * pitch + at) for op in reads})
+            point.values.update({op.result: b.load(tiles[op], x * _PITCH + at) for op in reads})
             point.write()
     return Grid(sizes.product(counts.values()), threads)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.gpu.threads import BlockSchedule, barrier, grid_for, own_item, shared_out
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, require
@@ -15,9 +16,11 @@ from tensmith.kernel.routine import Tensors
 from tensmith.loop.builder import Var
 from tensmith.recipes.sort.entries import Entry, key_of
 from tensmith.recipes.sort.gpu import bitonic_pairs
+from tensmith.targets import Gpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I64
 
 from .kd_tree import Box, TreeBuffers, depth_for, range_of
 from .ranking import Ranking
@@ -99,8 +102,17 @@ def _search_tree(tensors: Tensors, query: Size) -> None:
     search_tree(Ranking.allocate(tensors, 1)(query, 0), depth_of_tree(tensors), lanes=1)
 
 
+def _tree_schedule(kernel: Kernel, target: Gpu) -> BlockSchedule:
+    """Each thread has a box in shared memory: two corners and an index."""
+    assert kernel.routine is not None
+    points = kernel.routine.operands[0].tensor
+    box = 2 * sizes.evaluate(points.shape[1], {}) * points.element.bytes + I64.bytes
+    fitting = 1 << (target.shared_bytes // box).bit_length() - 1
+    return BlockSchedule(min(fitting, target.most_threads, 512))
+
+
 BUILD_TREE = Recipe(
-    lambda kernel, target: BlockSchedule(512),
+    _tree_schedule,
     _build_tree,
     lambda kernel, target, x: require(is_power_of_two(x.threads), "threads is a power of two"),
 )

@@ -6,7 +6,7 @@ Where neighbouring rows are contiguous instead, each thread takes a row of its o
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tensmith.analysis.kernel import Kernel
@@ -15,14 +15,22 @@ from tensmith.kernel.gpu.threads import (
     across_cluster,
     barrier,
     exchange,
+    gpu_of,
     grid_for,
+    in_lock_step,
     own_item,
     shared_out,
 )
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.loop.builder import Var
-from tensmith.recipes.reduction.gpu.teams import CHUNK, RowSchedule, Team, check_teams, row_schedule
+from tensmith.recipes.reduction.gpu.teams import (
+    RowSchedule,
+    Team,
+    check_teams,
+    chunk_for,
+    row_schedule,
+)
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Shape, Size
@@ -34,13 +42,18 @@ def _pieces(kernel: Kernel) -> tuple[Size, Size]:
     return pieces_of(kernel.regroup(r=kernel.row_axes(), k=kernel.summed))
 
 
+def _chunk(kernel: Kernel, target: Gpu) -> int:
+    """The tiles' ends take less than a byte for each element."""
+    return chunk_for(target, kernel.sums[0].result.tensor.element.bytes + 1)
+
+
 def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
     pieces, longest = _pieces(kernel)
-    return row_schedule(kernel, target, longest, pieces)
+    return row_schedule(kernel, target, _chunk(kernel, target), longest, pieces)
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: RowSchedule) -> None:
-    check_teams(schedule, target, _pieces(kernel)[1])
+    check_teams(schedule, target, _chunk(kernel, target), _pieces(kernel)[1])
 
 
 def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
@@ -52,7 +65,7 @@ def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
         return Scan.of(frame.at(r=b.let("row", r, 0, rows - 1)), b.let("at", piece, 0, pieces - 1))
 
     if not schedule.across_rows:
-        team = Team(b, schedule, rows * pieces, longest)
+        team = Team(b, schedule, _chunk(frame.kernel, gpu_of(b)), rows * pieces, longest)
         scan = scan_of(team.row)
         (_in_pairs if scan.op["block"] == 1 else _in_tiles)(scan, team)
         return team.grid
@@ -102,7 +115,18 @@ def _in_tiles(scan: Scan, team: Team) -> None:
     # The last element of each tile, and then the chain of those before it.
     ends = b.alloc(team.room // LANES, reduction.element, "ends", "shared")
 
-    def scan_tile(tile: Size, count: Size) -> None:
+    def own_tiles(count: Size) -> Iterator[tuple[Size, Shape]]:
+        """This cluster's, each with the condition that it exists. Where the whole block takes
+        part in an exchange, all the clusters take equally many steps."""
+        clusters, cluster = team.size // LANES, (team.member - team.in_cluster) // LANES
+        tiles = sizes.ceildiv(count, LANES)
+        if in_lock_step(b.target) > 1:
+            yield from ((tile, ()) for tile in shared_out(b, tiles, cluster, clusters))
+            return
+        for step in b.range(sizes.ceildiv(tiles, clusters), hint="step"):
+            yield (tile := step * clusters + cluster), (tiles - 1 - tile,)
+
+    def scan_tile(tile: Size, exists: Shape, count: Size) -> None:
         """Each round doubles the run that `whole` covers, and so the scan's last element."""
         k, x = tile * LANES + team.in_cluster, [nothing]
         for _ in b.when(count - 1 - k, carry=x):
@@ -112,8 +136,8 @@ def _in_tiles(scan: Scan, team: Team) -> None:
             other = exchange(whole, d)
             inside = b.select((b.index(team.in_cluster) & d).ne(0), join(other, inside), inside)
             whole = join(whole, other)
-        b.store(chunk, team.slot(k), inside)
-        b.store(ends, team.first_tile + tile, whole, where=(-team.in_cluster,))
+        b.store(chunk, team.slot(k), inside, where=exists)
+        b.store(ends, team.first_tile + tile, whole, where=(-team.in_cluster, *exists))
 
     def scan_chunk(start: Size, count: Size, blocks: Var, tiles: Var, total: Var) -> list[Var]:
         def term(k: Size, tail: Shape) -> Var:
@@ -124,9 +148,8 @@ def _in_tiles(scan: Scan, team: Team) -> None:
         if not b.ranges.nonnegative(reduction.block - reduction.length):  # a later block needs it
             total = team.chain(reduction, total, count, lambda k: b.load(chunk, team.slot(k)))
             barrier(b)
-        clusters, cluster = team.size // LANES, (team.member - team.in_cluster) // LANES
-        for tile in shared_out(b, sizes.ceildiv(count, LANES), cluster, clusters):
-            scan_tile(tile, count)
+        for tile, exists in own_tiles(count):
+            scan_tile(tile, exists, count)
         barrier(b)
         chain = [tiles]
         for _ in b.when(-team.member, carry=chain):
@@ -154,7 +177,7 @@ def _in_tiles(scan: Scan, team: Team) -> None:
 
 def _in_pairs(scan: Scan, team: Team) -> None:
     """Blocks of one element, as the totals of a long scan's blocks are."""
-    b, reduction, (operand,) = scan.b, replace(scan.reduction, block=CHUNK), scan.op.operands
+    b, reduction, (operand,) = scan.b, replace(scan.reduction, block=team.chunk), scan.op.operands
     nothing, chunk = reduction.identity(1), team.allocate(reduction.element, "chunk")
 
     def scan_chunk(start: Size, count: Size, after_earlier: Callable[[Var], Var]) -> Var:

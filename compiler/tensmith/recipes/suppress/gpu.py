@@ -6,8 +6,10 @@ ones. In one pass the threads drop what overlaps the last kept box, and find the
 
 from __future__ import annotations
 
-from tensmith.kernel.fixed_order import HALVES, LANES
-from tensmith.kernel.gpu.threads import BlockSchedule, barrier, check_clusters, exchange, shared_out
+from collections.abc import Iterator
+
+from tensmith.kernel.fixed_order import HALVES
+from tensmith.kernel.gpu.threads import BlockSchedule, barrier, exchange, in_lock_step, shared_out
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.kernel.routine import Tensors
@@ -17,7 +19,7 @@ from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I1, I64
 
-from .groups import Group, groups_of
+from .groups import Group, groups_of, longest_group
 
 
 def _own_best(group: Group, none: Entry, kept: Size, thread: Size, threads: int) -> list[Var]:
@@ -41,31 +43,53 @@ def _own_best(group: Group, none: Entry, kept: Size, thread: Size, threads: int)
 
 def _least(own: Entry, board: Entries, thread: Size, threads: int) -> Entry:
     """Over the block, in every thread."""
-    for half in HALVES:
+    width = in_lock_step(board.b.target)
+    for half in (half for half in HALVES if half < width):
         own = own.ordered(Entry([exchange(word, half) for word in own.words]))[0]
-    board.store(thread // LANES, own, (-(thread % LANES),))
+    board.store(thread // width, own, (-(thread % width),))
     barrier(board.b)
-    for cluster in range(threads // LANES):
+    for cluster in range(threads // width):
         own = own.ordered(board.load(cluster))[0]
     return own
+
+
+def _rounds(group: Group, most: Var, state: list[Var]) -> Iterator[Var]:
+    """One for each kept box, with whether it has work. Where memory may not decide how many
+    barriers are passed, there are as many as the largest group has boxes."""
+    b = most.b
+
+    def goes_on(kept: Var, has_more: Var) -> Var:
+        return has_more & (kept < most)
+
+    if in_lock_step(b.target) > 1:
+        yield from (b.constant(1, I1) for _ in b.as_long_as(goes_on, state))
+    else:
+        rounds = b.range(longest_group(group.tensors.op), carry=state, hint="round")
+        yield from (goes_on(*state) for _ in rounds)
 
 
 def _lower(frame: Frame, schedule: BlockSchedule) -> Grid:
     b, tensors, threads = frame.b, Tensors(frame), schedule.threads
     group, picks = Group.of_task(tensors), tensors.buffer(0)
     (thread,) = b.split(THREAD, item=threads)
-    board = Entries.allocate(b, threads // LANES, tensors.op.operands[0].tensor.element, "shared")
+    element = tensors.op.operands[0].tensor.element
+    board = Entries.allocate(b, threads // in_lock_step(b.target), element, "shared")
     for at in shared_out(b, group.count, thread, threads):
         b.store(picks, group.first + at, group.candidate(at))
     barrier(b)
     most, state = b.apply("min", group.limit, b.index(group.count)), [b.index(0), b.constant(1, I1)]
-    for _ in b.as_long_as(lambda kept, has_more: has_more & (kept < most), state):
-        kept = b.let("kept", state[0], 0, group.count - 1)
-        place, *words = _own_best(group, board.last(), kept, thread, threads)
+    for has_work in _rounds(group, most, state):
+        own = [b.index(0), *board.last().words]
+        for works in b.branch(has_work, own):
+            if works:
+                kept = b.let("kept", state[0], 0, group.count - 1)
+                own[:] = _own_best(group, board.last(), kept, thread, threads)
+        place, *words = own
         best = _least(Entry(words), board, thread, threads)
         has_more = best < board.last()
         for is_own in b.branch(has_more & ~(best < Entry(words))):
             if is_own:
+                kept = b.let("kept", state[0], 0, group.count - 1)
                 ends = [
                     group.first + at for at in (kept, b.let("at", place, kept, group.count - 1))
                 ]
@@ -80,5 +104,5 @@ def _lower(frame: Frame, schedule: BlockSchedule) -> Grid:
 
 
 RECIPE = Recipe(
-    lambda kernel, target: BlockSchedule(), _lower, lambda _, target, __: check_clusters(target)
+    lambda kernel, target: BlockSchedule(256 if in_lock_step(target) > 1 else 32), _lower
 )

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.threads import barrier, clamped, power_of_two_for, shared_out, view
+from tensmith.kernel.gpu.threads import barrier, clamped, gpu_of, power_of_two_for, shared_out, view
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import Buffer, Var
@@ -26,7 +26,8 @@ from tensmith_dialect.sizes import Size
 
 from .transforms import Convolution, input_line, output_line, transformed
 
-_FILTERS, _SLAB, _STAGES = 16, 8, 2
+_FILTERS = (16, 8, 4)  # of a block: the most for which shared memory has room
+_SLAB, _STAGES = 8, 2
 _DOWN, _ACROSS = 2, 4  # the threads of one product, which share a pass of shared memory
 
 
@@ -38,12 +39,23 @@ class WinogradSchedule:
         require(self.tiles in (2, 4, 8, 16), "tiles is 2, 4, 8 or 16")
 
 
-def _product(kernel: Kernel, schedule: WinogradSchedule) -> tuple[Kernel, Product]:
+def _threads_down(convolution: Convolution, target: Gpu) -> int:
+    return min(target.most_threads // (convolution.side**2 * _ACROSS), _DOWN)
+
+
+def _filters(kernel: Kernel, target: Gpu) -> int:
+    products = ((x, _product(kernel, target, x // 2, x)[1]) for x in _FILTERS)
+    return next(
+        (x for x, product in products if product.bytes <= target.shared_bytes), _FILTERS[-1]
+    )
+
+
+def _product(kernel: Kernel, target: Gpu, tiles: int, filters: int) -> tuple[Kernel, Product]:
     """In its kernel, `$column` counts the filters of the block `$run` for each product in turn."""
     convolution = Convolution(kernel)
     element, products = convolution.image.tensor.element, convolution.side**2
     words, instruction = -(-element.bytes // 4), scalar_instruction(element)
-    rows, columns = max(schedule.tiles // words, _DOWN), _FILTERS // words
+    rows, columns = max(tiles // words, _threads_down(convolution, target)), filters // words
     kernel = kernel.regroup(**convolution.groups).in_runs("$m", columns, "$run")
     inside = convolution.extents["m"] - 1 - sizes.symbol("$run") * columns - sizes.symbol("$m")
     guarded = {
@@ -61,13 +73,15 @@ def _product(kernel: Kernel, schedule: WinogradSchedule) -> tuple[Kernel, Produc
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> WinogradSchedule:
     tiles = sizes.limit(sizes.product(Convolution(kernel).tile_counts))
-    _, largest = _product(kernel, WinogradSchedule(16))
-    most = 16 if largest.bytes <= target.portable_shared_bytes else 8
+    filters = _filters(kernel, target)
+    _, largest = _product(kernel, target, filters, filters)
+    most = filters if largest.bytes <= target.portable_shared_bytes else filters // 2
     return WinogradSchedule(power_of_two_for(tiles, 2, most))
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: WinogradSchedule) -> None:
-    fits = _product(kernel, schedule)[1].bytes <= target.shared_bytes
+    _, product = _product(kernel, target, schedule.tiles, _filters(kernel, target))
+    fits = product.bytes <= target.shared_bytes
     require(fits, f"{target.name} has too little shared memory for {schedule.tiles} tiles")
 
 
@@ -94,10 +108,14 @@ def _write_tile(origin: Point, convolution: Convolution, y: Size, x: Size, sums:
 
 
 def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
-    convolution, (stacked, product) = Convolution(frame.kernel), _product(frame.kernel, schedule)
+    convolution, target = Convolution(frame.kernel), gpu_of(frame.b)
+    stacked, product = _product(
+        frame.kernel, target, schedule.tiles, _filters(frame.kernel, target)
+    )
+    height = _threads_down(convolution, target)
     frame, extents = frame.regroup(**convolution.groups), convolution.extents
     b, tile, side, thread = frame.b, convolution.tile, convolution.side, sizes.symbol(THREAD)
-    (rows, columns), threads = product.warp_shape, side**2 * _DOWN * _ACROSS
+    (rows, columns), threads = product.warp_shape, side**2 * height * _ACROSS
     tiles = sizes.product(convolution.tile_counts)
     blocks = {"tile_block": sizes.ceildiv(tiles, rows), "run": stacked.extents["$run"]}
     tile_block, run = b.split(TASK, **blocks)
@@ -116,9 +134,9 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
                 for i, j, value in transformed(input_line, side, pixel):
                     b.store(ring, slab.at((i * side + j) * rows + row, k), value)
 
-    t, down, across = b.split(THREAD, product=side**2, down=_DOWN, across=_ACROSS)
+    t, down, across = b.split(THREAD, product=side**2, down=height, across=_ACROSS)
     (left, right), memory = product.tiles, shared_memory(b, product.bytes)
-    own_rows = Places.among(_DOWN, down, t * rows, rows, left)
+    own_rows = Places.among(height, down, t * rows, rows, left)
     own_columns = Places.among(_ACROSS, across, t * columns, columns, right)
     own = WarpTile(b, t * rows, t * columns, down * _ACROSS + across, own_rows, own_columns)
     place = BlockTile(replace(frame, kernel=stacked).at(run=run), (0, 0), threads, own, memory)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensmith.analysis.masks import admitted_range, support_of
-from tensmith.kernel.fixed_order import LANES, Reduction
-from tensmith.kernel.gpu.threads import across_cluster, clamped
+from tensmith.kernel.fixed_order import Reduction
+from tensmith.kernel.gpu.threads import across_cluster, clamped, in_lock_step
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var
 from tensmith.recipes.attention.online import Attention
@@ -26,7 +26,8 @@ class Reach:
 
     @staticmethod
     def of(origin: Point, attention: Attention, top: Size, rows: int, member: Size) -> Reach:
-        """Every warp works it out for all the block's rows, so all get the same."""
+        """Every cluster works it out for all the block's rows, so all get the same. Without
+        subgroups every thread does, since the result decides how many barriers are passed."""
         b, kernel = origin.frame.b, origin.frame.kernel
         length = kernel.extents["$k"]
         if attention.mask is None:
@@ -36,22 +37,23 @@ class Reach:
             return Reach(0, length, 0, 0)
         nothing, everything = [b.index(length), b.index(0)], [b.index(0), b.index(length)]
         joins = [Reduction(b, kind, I64) for kind in ("min", "max", "max", "min")]
-        bounds = [*nothing, *everything]
-        for step in b.range(-(-rows // LANES), carry=bounds, hint="rows"):
-            own = top + sizes.minimum(step * LANES + member, rows - 1)
+        bounds, width = [*nothing, *everything], in_lock_step(b.target)
+        for step in b.range(-(-rows // width), carry=bounds, hint="rows"):
+            own = top + sizes.minimum(step * width + member % width, rows - 1)
             row = origin.at(m=clamped(b, "row", own, kernel.extents["$m"]))
             runs = [_admitted(row, conditions) for conditions in support.alternatives]
             ends = (row.at(k=k).names for k in (0, length - 1))
             provided = (sizes.substitute(size, at) for at in ends for size in support.provided)
             is_known, seen = b.holds(*provided), nothing
             for start, end in runs:
-                pairs = zip(joins, seen, (start, end), strict=False)
-                seen = [b.select(start < end, x.join(old, new), old) for x, old, new in pairs]
+                both = zip(joins, seen, (start, end), strict=False)
+                seen = [b.select(start < end, x.join(old, new), old) for x, old, new in both]
             sure = runs[0] if runs and support.exact else nothing
             found = zip((*seen, *sure), (*everything, *nothing), strict=True)
             news = (b.select(is_known, known, unknown) for known, unknown in found)
             bounds[:] = [x.join(old, new) for x, old, new in zip(joins, bounds, news, strict=True)]
-        totals = (across_cluster(x, bound, member) for x, bound in zip(joins, bounds, strict=True))
+        pairs = zip(joins, bounds, strict=True)
+        totals = (across_cluster(x, bound, member) if width > 1 else bound for x, bound in pairs)
         return Reach(*(b.let("key", total, 0, length) for total in totals))
 
 

@@ -18,10 +18,11 @@ from tensmith.kernel.gpu.threads import (
     WARP,
     across_cluster,
     barrier,
-    check_clusters,
     clamped,
+    gpu_of,
     power_of_two_for,
     shared_out,
+    shared_room,
 )
 from tensmith.kernel.point import Point
 from tensmith.kernel.recipe import require
@@ -32,6 +33,7 @@ from tensmith.recipes.contraction.gpu.block_product import (
     BlockTile,
     Product,
     among_warps,
+    least_slab,
     shared_memory,
 )
 from tensmith.recipes.contraction.gpu.outlet import Outlet
@@ -42,6 +44,7 @@ from tensmith.recipes.contraction.gpu.resources import (
 )
 from tensmith.recipes.contraction.gpu.tiles import Operand, Tile
 from tensmith.targets import Gpu
+from tensmith.targets.description import KIB
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import THREAD
@@ -55,6 +58,8 @@ _THREADS = _WARPS * WARP
 _CLUSTERS = _THREADS // LANES
 # What stands for the weight of an excluded key, whose values must not even be multiplied by 0.
 _EXCLUDED = -1
+# With less shared memory than this, slabs are thinner in proportion.
+_ROOM_FOR_DEEP_SLABS = 64 * KIB
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class ScoreRowsSchedule:
 
     def __post_init__(self) -> None:
         require(self.block_rows in (8, 16, 32, 64), "block_rows is 8, 16, 32 or 64")
-        require(self.block_keys in (64, 128, 256), "block_keys is 64, 128 or 256")
+        require(self.block_keys in (32, 64, 128, 256), "block_keys is 32, 64, 128 or 256")
         require(self.block_columns in (16, 32, 64, 128), "block_columns is 16, 32, 64 or 128")
 
     @property
@@ -82,13 +87,13 @@ class _Plan:
     scores: Tile | None
 
     @staticmethod
-    def of(attention: Attention, schedule: ScoreRowsSchedule) -> _Plan:
+    def of(attention: Attention, schedule: ScoreRowsSchedule, target: Gpu) -> _Plan:
         rows, keys, columns = schedule.block_rows, schedule.block_keys, schedule.block_columns
-        kernel = attention.kernel
+        kernel, thinning = attention.kernel, -(-_ROOM_FOR_DEEP_SLABS // target.shared_bytes)
         span, scoring, scores = -(-attention.outer["block"] // keys) * keys, None, None
         if attention.inner and attention.queries and attention.keys:
             inner = instruction_of(attention.inner)
-            slab = max(64 // inner.operand.bytes, 8)
+            slab = max(64 // inner.operand.bytes // thinning, least_slab(inner), 8)
             scoring = Product(
                 inner,
                 Operand.of(kernel, attention.queries, inner, m=rows, d=slab),
@@ -99,10 +104,11 @@ class _Plan:
             )
             scores = Tile(inner.accumulator, rows, span, along_depth=True, by_words=True)
         outer = instruction_of(attention.outer)
+        slab = max((32 if columns < 128 else 16) // thinning, least_slab(outer), 8)
         weighing = Product(
             outer,
             Tile(outer.operand, rows, span, along_depth=True, by_words=not outer.on_tensor_cores),
-            Operand.of(kernel, attention.values, outer, n=columns, k=32 if columns < 128 else 16),
+            Operand.of(kernel, attention.values, outer, n=columns, k=slab),
             among_warps(outer, rows, columns, _WARPS),
             2,
             schedule.asynchronous,
@@ -138,20 +144,26 @@ def default_schedule(attention: Attention, target: Gpu) -> ScoreRowsSchedule:
     room = min(target.shared_bytes // 2, target.portable_shared_bytes)  # for two blocks at once
     while True:
         schedule = ScoreRowsSchedule(rows, keys, columns, target.copies_asynchronously)
-        needed = _Plan.of(attention, schedule).shared_bytes(attention.kernel)
-        if needed <= room or (keys, rows) == (64, least):
+        needed = _Plan.of(attention, schedule, target).shared_bytes(attention.kernel)
+        if needed > room and keys > 64:
+            keys //= 2
+        elif needed > room and rows > least:
+            rows //= 2
+        elif needed > shared_room(target) and keys > 32 and least == 8:
+            keys //= 2
+        elif needed > shared_room(target) and columns > 32:
+            columns //= 2
+        else:
             return schedule
-        rows, keys = (rows, keys // 2) if keys > 64 else (rows // 2, keys)
 
 
 def check(attention: Attention, target: Gpu, schedule: ScoreRowsSchedule) -> None:
-    check_clusters(target)
-    plan = _Plan.of(attention, schedule)
+    plan = _Plan.of(attention, schedule, target)
     for product in plan.products:
         is_whole = not product.instruction.on_tensor_cores or schedule.block_rows >= 16
         require(is_whole and product.threads == _THREADS, "its tiles are too small for 4 warps")
     sums = sum(product.registers for product in plan.products) + plan.weighing.registers
-    shared = plan.shared_bytes(attention.kernel)
+    shared = plan.shared_bytes(attention.kernel) + target.shared_bytes - shared_room(target)
     check_resources(target, attention.kernel, schedule.asynchronous, _THREADS, sums, shared)
 
 
@@ -168,7 +180,7 @@ class Block:
         self.origin, self.attention, self.top = origin, attention, corner[0]
         self.b = b = origin.frame.b
         self.kernel, self.rows = origin.frame.kernel, schedule.block_rows
-        self.plan = plan = _Plan.of(attention, schedule)
+        self.plan = plan = _Plan.of(attention, schedule, gpu_of(b))
         self.length, self.element = self.kernel.extents["$k"], plan.outlet.element
         memory = shared_memory(b, plan.memory_bytes)
         self.tiles = {

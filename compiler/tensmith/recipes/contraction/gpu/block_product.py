@@ -16,6 +16,7 @@ from tensmith.kernel.point import Point
 from tensmith.loop.builder import Buffer, LoopBuilder, Var
 from tensmith.targets.matrix_instructions import MatrixInstruction
 from tensmith_dialect import sizes
+from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I8, I64
@@ -35,6 +36,10 @@ def among_warps(
         elif columns > least_columns:
             columns //= 2
     return rows, columns
+
+
+def least_slab(instruction: MatrixInstruction) -> int:
+    return VECTOR_BYTES // instruction.operand.bytes * (1 + instruction.on_tensor_cores)
 
 
 def shared_memory(b: LoopBuilder, size: int) -> Buffer:

@@ -6,6 +6,7 @@ convolution's left operand is its windows, which only its index tells from a mat
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,11 +20,12 @@ from tensmith.recipes.general.gpu import unless_short
 from tensmith.targets import Gpu, Target
 from tensmith.targets.matrix_instructions import MatrixInstruction, byte_instruction
 from tensmith_dialect import sizes
+from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 
-from .block_product import BlockTile, Product, among_warps, shared_memory
+from .block_product import BlockTile, Product, among_warps, least_slab, shared_memory
 from .matrix_vector import MatrixVector
 from .outlet import Outlet
 from .resources import check_resources, instruction_of
@@ -64,10 +66,6 @@ class ByteSchedule(ContractionSchedule):
     tensor_cores: bool = True  # whether they may be used
 
 
-def _least_slab(instruction: MatrixInstruction) -> int:
-    return VECTOR_BYTES // instruction.operand.bytes * (1 + instruction.on_tensor_cores)
-
-
 def _holds_tiles(instruction: MatrixInstruction, schedule: ContractionSchedule) -> bool:
     rows, columns = smallest_warp_tile(instruction)
     return schedule.warp_rows >= rows and schedule.warp_columns >= columns
@@ -82,7 +80,7 @@ def _instruction(
         return stated
     kinds = (schedule.tensor_cores and target.subgroup == WARP, False)
     offered = (byte_instruction(format, kind, target.capability) for kind in kinds)
-    fitting = (x for x in offered if _holds_tiles(x, schedule) and schedule.slab >= _least_slab(x))
+    fitting = (x for x in offered if _holds_tiles(x, schedule) and schedule.slab >= least_slab(x))
     return next(fitting, stated)
 
 
@@ -109,6 +107,18 @@ def _side(extent: Size, instruction: MatrixInstruction, target: Gpu) -> int:
 
 
 def _default_schedule(kernel: Kernel, target: Gpu, *, modest: bool = False) -> ContractionSchedule:
+    """Where shared memory or registers are short, the slab gets thinner, and then the tile smaller.
+    If nothing fits, the check says why."""
+    for longest in (128, 64, 32, 16):
+        schedule = _preferred(kernel, target, longest, modest)
+        for slab in (schedule.slab, max(schedule.slab // 2, 8)):
+            with contextlib.suppress(CompileError):
+                _check(kernel, target, thinner := replace(schedule, slab=slab))
+                return thinner
+    return schedule
+
+
+def _preferred(kernel: Kernel, target: Gpu, longest: int, modest: bool) -> ContractionSchedule:
     """The largest tile that still gives every multiprocessor a block. A `modest` one for bytes is
     that of wider integers, with small warp tiles and a short slab."""
     matrices = Matrices.of(kernel)
@@ -121,7 +131,7 @@ def _default_schedule(kernel: Kernel, target: Gpu, *, modest: bool = False) -> C
     slab = max(64 // size, 16 * (size < 8))
     # Elements that are read one by one each take a register and a line of code.
     is_plain = size < 8 and all(x.lanes * size >= VECTOR_BYTES // 2 for x in probe.staged)
-    most = 128 if is_plain else 64
+    most = min(128 if is_plain else 64, longest)
     rows, columns = (power_of_two_for(x, 16, most) for x in (m, n))
     least = 512 if m <= 16 else _BUSY_TILE  # few rows only stream the other operand
     while (
@@ -153,7 +163,7 @@ def _check(kernel: Kernel, target: Gpu, schedule: ContractionSchedule) -> None:
     instruction, (rows, columns) = product.instruction, smallest_warp_tile(product.instruction)
     is_whole = _holds_tiles(instruction, schedule)
     require(is_whole, f"with {instruction.name}, a warp's tile is at least {rows} x {columns}")
-    least = _least_slab(instruction)
+    least = least_slab(instruction)
     require(schedule.slab >= least, f"with {instruction.name}, slab is at least {least}")
     is_one_chain = not instruction.sums_in_blocks or kernel.ranges.nonnegative(
         matrices.contraction["block"] - kernel.extents["$k"]

@@ -38,6 +38,7 @@ def check_resources(
             cause = f"spreads its fragments over {WARP} threads, and not {target.subgroup}"
             raise CompileError(f"{instruction.name} {cause}")
     require(target.copies_asynchronously or not asynchronous, "asynchronous copies need sm_80")
+    require(threads <= target.most_threads, f"{target.name} has {target.most_threads} threads")
     room = min(target.block_registers // threads, target.thread_registers)
     room -= _OTHER_REGISTERS // (1 + (sums < 32))
     require(sums <= room, f"a thread has {room} registers for sums, and these tiles need {sums}")

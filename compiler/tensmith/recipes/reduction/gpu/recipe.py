@@ -21,7 +21,7 @@ from tensmith.kernel.fixed_order import (
     compute_serially,
     write_totals,
 )
-from tensmith.kernel.gpu.threads import across_cluster, barrier, clamped, shared_out, view
+from tensmith.kernel.gpu.threads import across_cluster, barrier, clamped, gpu_of, shared_out, view
 from tensmith.kernel.gpu.vector_access import access_lanes, cycles_of, tail_of
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
@@ -34,7 +34,7 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Shape, Size
 
-from .teams import CHUNK, RowSchedule, Team, check_teams, row_schedule
+from .teams import LONGEST_CHUNK, RowSchedule, Team, check_teams, chunk_for, row_schedule
 
 _READ_CYCLES = 8
 _LOADS_IN_FLIGHT = 4
@@ -46,8 +46,19 @@ def _is_short(kernel: Kernel) -> bool:
     return isinstance(length, int) and length <= UNROLLED_LENGTH
 
 
+def _chunk(kernel: Kernel, target: Gpu) -> int:
+    """Each of a row's buffers is as wide as the widest value that a pass may keep in it."""
+    if chunk_for(target, 2 * kernel.widest.bytes) == LONGEST_CHUNK:
+        return LONGEST_CHUNK
+    kernel, widths = kernel.regroup(r=kernel.row_axes(), k=kernel.summed), [1, 0]
+    for each in (*_passes(kernel, True), *_passes(kernel, False)):
+        for value, buffer in each.after.items():
+            widths[buffer] = max(widths[buffer], value.tensor.element.bytes)
+    return chunk_for(target, sum(widths))
+
+
 def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
-    schedule = row_schedule(kernel, target, kernel.count(kernel.summed))
+    schedule = row_schedule(kernel, target, _chunk(kernel, target), kernel.count(kernel.summed))
     if not schedule.across_rows or _is_short(kernel):
         return schedule
     lanes = access_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$r")
@@ -55,9 +66,9 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: RowSchedule) -> None:
-    check_teams(schedule, target, kernel.count(kernel.summed))
-    is_small = not schedule.across_rows or schedule.threads * schedule.lanes <= CHUNK // 2
-    require(is_small, f"across rows, threads times lanes is at most {CHUNK // 2}")
+    check_teams(schedule, target, _chunk(kernel, target), kernel.count(kernel.summed))
+    is_small = not schedule.across_rows or schedule.threads * schedule.lanes <= LONGEST_CHUNK // 2
+    require(is_small, f"across rows, threads times lanes is at most {LONGEST_CHUNK // 2}")
 
 
 def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
@@ -72,10 +83,10 @@ def _in_rows(frame: Frame, schedule: RowSchedule) -> Grid:
     rows, summed = frame.kernel.row_axes(), frame.kernel.summed
     if schedule.across_rows and _is_short(frame.kernel):
         return for_each_element(frame.regroup(i=rows, k=summed), schedule, compute_serially)
-    frame = frame.regroup(r=rows, k=summed)
+    chunk, frame = _chunk(frame.kernel, gpu_of(frame.b)), frame.regroup(r=rows, k=summed)
     if schedule.across_rows:
         return _down_columns(frame, schedule)
-    team = Team(frame.b, schedule, *frame.kernel.extents.values())
+    team = Team(frame.b, schedule, chunk, *frame.kernel.extents.values())
     _Row(team, frame.at(r=team.row)).run()
     return team.grid
 
@@ -135,7 +146,7 @@ class _Row:
         self.kernel = kernel = row.frame.kernel
         self.length = kernel.extents["$k"]
         blocks = [op["block"] for op in kernel.sums]
-        self.spare = min(CHUNK, *blocks) - self.length  # not negative if the row can be kept
+        self.spare = min(team.chunk, *blocks) - self.length  # not negative if the row can be kept
         self.keeps = 1 not in blocks and not self.b.ranges.nonnegative(-1 - self.spare)
         self.passes = _passes(kernel, self.keeps)
         self.buffers: dict[tuple[Value, int], Buffer] = {}
@@ -229,7 +240,7 @@ class _Row:
             return total
 
         if reduction.block == 1:
-            return replace(reduction, block=CHUNK).over_blocks(in_pairs)
+            return replace(reduction, block=team.chunk).over_blocks(in_pairs)
         return reduction.over_blocks(in_lanes)
 
 

@@ -15,9 +15,10 @@ from tensmith.kernel.fixed_order import LANES, Reduction, prefers_across_rows
 from tensmith.kernel.gpu.threads import (
     BlockSchedule,
     barrier,
-    check_clusters,
     clamped,
+    in_lock_step,
     shared_out,
+    shared_room,
     whole_subgroups,
 )
 from tensmith.kernel.gpu.vector_access import access_lanes, check_access_lanes
@@ -29,7 +30,7 @@ from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64, DType
 
-CHUNK = 4096  # a power of two, so that chunks pair off as their elements do
+LONGEST_CHUNK = 4096
 # With 16 elements for each thread, a multiprocessor has enough of its rows' loads in flight.
 _THREAD_ELEMENTS = 16
 _TEAMS = (32, 64, 128, 256)
@@ -53,52 +54,65 @@ class RowSchedule(BlockSchedule):
             require(self.threads % (4 * LANES) == 0, "with a team of 0, 128 divides threads")
 
 
-def row_schedule(kernel: Kernel, target: Gpu, length: Size, pieces: Size = 1) -> RowSchedule:
+def chunk_for(target: Gpu, element_bytes: int) -> int:
+    """The elements that a block keeps. A power of two, so that chunks pair off as elements do."""
+    return min(1 << (shared_room(target) // element_bytes).bit_length() - 1, LONGEST_CHUNK)
+
+
+def row_schedule(
+    kernel: Kernel, target: Gpu, chunk: int, length: Size, pieces: Size = 1
+) -> RowSchedule:
     """For rows that come in independent pieces of at most `length` elements."""
-    if prefers_across_rows(kernel, target.subgroup):
+    if prefers_across_rows(kernel, whole_subgroups(target, 1)):
         return RowSchedule(across_rows=True)
     rows = kernel.count(kernel.row_axes()) * pieces
     lanes = access_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$k")
+    is_alone = in_lock_step(target) == 1
     if not isinstance(length, int):
-        return RowSchedule(lanes=lanes)
+        return RowSchedule(64, team=64, lanes=lanes) if is_alone else RowSchedule(lanes=lanes)
     is_few = isinstance(rows, int) and rows < 4 * target.multiprocessors
     wanted = length // (lanes if is_few else _THREAD_ELEMENTS)
     team = next((team for team in _TEAMS if wanted <= team), _TEAMS[-1])
-    threads = whole_subgroups(target, team if is_few else max(team, 128))
+    threads = whole_subgroups(target, team if is_few or is_alone else max(team, 128))
+    while _capacity(length, chunk) * (threads // team) > chunk:
+        team *= 2
+    team = threads if is_alone else team
     return RowSchedule(threads, team=team, lanes=lanes if length >= 2 * LANES else 1)
 
 
-def check_teams(schedule: RowSchedule, target: Gpu, length: Size) -> None:
-    if not schedule.across_rows:
-        check_clusters(target)
+def check_teams(schedule: RowSchedule, target: Gpu, chunk: int, length: Size) -> None:
+    if in_lock_step(target) == 1 and not schedule.across_rows:
+        require(schedule.team == schedule.threads, "without subgroups, a team is the whole block")
     if schedule.team and not schedule.across_rows:
-        room = _capacity(length) * (schedule.threads // schedule.team)
-        require(room <= CHUNK, f"a block's rows have room for {CHUNK} elements: take a larger team")
+        room = _capacity(length, chunk) * (schedule.threads // schedule.team)
+        require(room <= chunk, f"a block's rows have room for {chunk} elements: take a larger team")
 
 
-def _capacity(length: Size) -> int:
-    return min(-(-max(length, 1) // LANES) * LANES, CHUNK) if isinstance(length, int) else CHUNK
+def _capacity(length: Size, chunk: int) -> int:
+    return min(-(-max(length, 1) // LANES) * LANES, chunk) if isinstance(length, int) else chunk
 
 
 class Team:
-    def __init__(self, b: LoopBuilder, schedule: RowSchedule, rows: Size, length: Size) -> None:
+    def __init__(
+        self, b: LoopBuilder, schedule: RowSchedule, chunk: int, rows: Size, length: Size
+    ) -> None:
         size: Size
         teams: Size
         tiles: Size
         if schedule.team:
             size, teams = schedule.team, schedule.threads // schedule.team
-            tiles, room = _capacity(length) // LANES, _capacity(length) * teams
+            tiles, room = _capacity(length, chunk) // LANES, _capacity(length, chunk) * teams
         else:  # one, two or four rows, as many as fit
             half, quarter = (
-                sizes.minimum(sizes.maximum(CHUNK // parts + 1 - length, 0), 1) for parts in (2, 4)
+                sizes.minimum(sizes.maximum(chunk // parts + 1 - length, 0), 1) for parts in (2, 4)
             )
-            teams, quarters, room = 1 + half + 2 * quarter, 4 - 2 * half - quarter, CHUNK
+            teams, quarters, room = 1 + half + 2 * quarter, 4 - 2 * half - quarter, chunk
         blocks = sizes.ceildiv(rows, teams)
         (block,) = b.split(TASK, block=blocks)
         cluster, in_cluster = b.split(THREAD, cluster=schedule.threads // LANES, member=LANES)
         if not schedule.team:
             teams, quarters = b.let("teams", teams, 1, 4), b.let("quarters", quarters, 1, 4)
-            size, tiles = schedule.threads // 4 * quarters, CHUNK // LANES // 4 * quarters
+            size, tiles = schedule.threads // 4 * quarters, chunk // LANES // 4 * quarters
         clusters = size // LANES
         place = b.let("team", cluster // clusters, 0, teams - 1)
         self.member = b.let("rank", cluster % clusters, 0, clusters - 1) * LANES + in_cluster
@@ -108,7 +122,7 @@ class Team:
         self.exists = rows - 1 - number
         self.first_tile = place * tiles  # of 32 elements, that it has in each shared buffer
         self.room = room  # the elements of a buffer, for all the block's teams
-        self.b, self.size, self.lanes = b, size, schedule.lanes
+        self.b, self.size, self.lanes, self.chunk = b, size, schedule.lanes, chunk
         self.grid = Grid(blocks, schedule.threads)
 
     def allocate(self, element: DType, name: str) -> Buffer:
@@ -119,12 +133,13 @@ class Team:
 
     def chunks(self, count: Size, carry: list[Var]) -> Iterator[tuple[Size, Size]]:
         """(first element, number of elements) of each."""
-        if self.b.ranges.nonnegative(CHUNK - count):
+        most = self.chunk
+        if self.b.ranges.nonnegative(most - count):
             yield 0, count
             return
-        for chunk in self.b.range(sizes.ceildiv(count, CHUNK), carry=carry, hint="chunk"):
-            filled = sizes.minimum(CHUNK, count - CHUNK * chunk)
-            yield CHUNK * chunk, self.b.let("filled", filled, 1, CHUNK)
+        for chunk in self.b.range(sizes.ceildiv(count, most), carry=carry, hint="chunk"):
+            filled = sizes.minimum(most, count - most * chunk)
+            yield most * chunk, self.b.let("filled", filled, 1, most)
 
     def elements(self, count: Size) -> Iterator[Size]:
         """This thread's share of `count` steps."""
@@ -180,7 +195,7 @@ class Team:
         b = self.b
         width = [b.constant(1, I64)]
         for again in b.repeat(width):
-            half = b.let("half", width[0], 1, CHUNK)
+            half = b.let("half", width[0], 1, self.chunk)
             for pair in self.elements(count // (2 * half)):
                 last = self.slot(2 * half * (pair + 1) - 1)
                 b.store(
@@ -188,14 +203,14 @@ class Team:
                 )
             barrier(b)
             width[0] *= 2
-            again(width[0] * 2 <= b.index(sizes.minimum(count, CHUNK)))
+            again(width[0] * 2 <= b.index(sizes.minimum(count, self.chunk)))
 
         def prefix(end: Size) -> Var:
             state = [b.index(end), reduction.identity(1)]
             for _ in b.when(end - 1, carry=state):
                 for more in b.repeat(state):
                     j, total = state
-                    subtree = b.load(buffer, self.slot(b.let("end", j, 1, CHUNK) - 1))
+                    subtree = b.load(buffer, self.slot(b.let("end", j, 1, self.chunk) - 1))
                     state[:] = j & (j - 1), reduction.join(subtree, total)
                     more(state[0].ne(0))
             return state[1]
