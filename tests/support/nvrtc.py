@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+import tensmith
 from tensmith.backends.cuda.language import cuda_source
-from tensmith.driver import compile_module, lower_module
+from tensmith.driver import lower_module
+from tensmith.options import Options
 from tensmith_runtime import load
 
 
@@ -25,7 +27,13 @@ def ptx_of(source, target, *flags):
     return bytes(ptx).rstrip(b"\0")
 
 
-def through_nvrtc(module, options, device="cuda-sim"):
-    source = cuda_source(lower_module(module, options), options.target)
-    code = ptx_of(source, options.target.name)
-    return load(replace(compile_module(module, options), code=code), device)
+def source_for(module, profile="default", target="sm_80", constants=None):
+    options = Options(profile, target, {}, constants or {})
+    return cuda_source(lower_module(module, options), options.target)
+
+
+def through_nvrtc(module, target="sm_80", **options):
+    """As `tensmith.compile` for the simulator."""
+    code = ptx_of(source_for(module, target=target, **options), target)
+    program = tensmith.compile(module, device="cuda-sim", target=target, **options)
+    return load(replace(program.executable, code=code), "cuda-sim")

@@ -25,6 +25,7 @@ from .language import WORD, Head, Parameter, Speller, Term, filled, indented, is
 from .uses import Uses
 
 _LONGEST_IN_PLACE = 48  # characters, so that most lines stay under 100
+_MOST_IN_PLACE = 3  # operands, likewise
 _NAME = re.compile(r"[\w.]+")
 _TABLE_ROW = 8
 _UNUSED = Term("", I1)
@@ -147,6 +148,8 @@ class KernelPrinter:
         if operands and all(x.is_literal for x in operands):
             # Or the compiler would work it out, and refuse an overflow or an infinity.
             operands[0] = self.declare(self.language.constant, operands[0])
+        if len(operands) > _MOST_IN_PLACE:
+            operands = [*map(self.named, operands)]
         if op.name in ("loop.add", "loop.mul") and op.result.type is self.index:
             combine = self.speller.sum if op.name == "loop.add" else self.speller.product
             return [self.result(op.result, combine(*operands))]
