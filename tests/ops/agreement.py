@@ -9,8 +9,10 @@ from tests.support.limits import assert_within_limits, is_exact
 
 def instruction_of(op, program):
     """The matrix instruction that the plan names for ops of this kind and type, if any."""
+    if is_exact(op):
+        return ""
     wanted = operation_of(op).name, op.results[0].tensor.element.name
-    for capsule in () if is_exact(op) else program.plan["capsules"].values():
+    for capsule in program.plan["capsules"].values():
         is_tiled = capsule["numerics"]["order"] == "tiles"
         if is_tiled and (capsule["operation"], capsule["elements"][0]) == wanted:
             return capsule["numerics"]["instruction"]
