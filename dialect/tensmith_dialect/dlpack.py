@@ -15,7 +15,7 @@ VERSION = (1, 0)
 _READ_ONLY, _COPIED = 1, 2
 _TYPE_CODES = {"signed": 0, "unsigned": 1, "float": 2, "complex": 5, "bool": 6}
 _BFLOAT = 4
-CPU, CUDA, CUDA_MANAGED = 1, 2, 13
+CPU, CUDA, ROCM, CUDA_MANAGED = 1, 2, 10, 13
 _HOST_READS = (CPU, 3, 11, CUDA_MANAGED)  # 3 and 11 are memory that CUDA and ROCm have pinned
 
 

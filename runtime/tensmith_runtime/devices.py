@@ -16,6 +16,10 @@ DEVICES = {
     HOST: Device(HOST, "tensmith_runtime.cpu:CpuProgram"),
     "cuda": Device("cuda", "tensmith_runtime.cuda.program:on_gpu"),
     "cuda-sim": Device("cuda", "tensmith_runtime.cuda.program:on_simulator"),
+    "hip": Device("hip", "tensmith_runtime.hip.native:on_gpu"),
+    "hip-sim": Device("hip", "tensmith_runtime.hip.simulated:on_shim"),
+    "metal": Device("metal", "tensmith_runtime.metal.native:on_gpu"),
+    "metal-sim": Device("metal", "tensmith_runtime.metal.simulated:on_shim"),
     "webgpu": Device("wgsl", "tensmith_runtime.webgpu.program:on_webgpu"),
 }
 

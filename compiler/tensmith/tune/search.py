@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from tensmith.lower.schedules import Settings
 
 ILLEGAL, TOO_LARGE, TOO_SLOW = "illegal", "over capacity", "bounded"
+DECLINED = "declined by the device"
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,11 @@ from tensmith_dialect.ir import Module, Op, Value, default_outputs
 from tensmith_dialect.types import Array
 from tensmith_runtime import Program
 from tensmith_runtime.arrays import aligned_copy
+from tensmith_runtime.gpu.driver import DeclinedCode
 from tensmith_runtime.program import make_program
 
 from .peaks import Peaks
-from .search import ILLEGAL, Search
+from .search import DECLINED, ILLEGAL, Search
 from .spaces import space_of
 
 _SCHEDULING = PIPELINE.index(Step(schedule))
@@ -125,16 +126,19 @@ class Tuner:
         return {key: ratio for key, ratio in ratios.items() if ratio < _MARGIN}
 
     def _try(self, candidates: Schedules) -> None:
+        program, refusal = None, ILLEGAL
         try:
-            program: Program | None = self._build({**self.best, **candidates})
+            program = self._build({**self.best, **candidates})
         except CompileError:  # some limits show only when a recipe runs
-            program = None
+            pass
+        except DeclinedCode:
+            refusal = DECLINED
         if program is None or difference(self._results(program), self.expected):
             for key, settings in candidates.items():
                 if len(candidates) > 1:
                     self._try({key: settings})
                 elif program is None:
-                    self.subjects[key].search.pruned[ILLEGAL] += 1
+                    self.subjects[key].search.pruned[refusal] += 1
                 else:
                     self.faults.append(f"a {self.subjects[key].family} with {settings}")
             return

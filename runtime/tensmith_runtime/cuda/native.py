@@ -184,10 +184,7 @@ class Device(shared.Device):
         arguments: Sequence[int],
         dynamic_shared_bytes: int = 0,
     ) -> None:
-        # The driver reads each parameter's width from its cell, whose low bytes come first.
-        cells = (ctypes.c_uint64 * len(arguments))(*arguments)
-        first = ctypes.addressof(cells)
-        pointers = (ctypes.c_void_p * len(cells))(*range(first, first + 8 * len(cells), 8))
+        pointers = shared.parameter_pointers(arguments)
         with self._current():
             if kernel not in module.kernels:
                 found = self._call("cuModuleGetFunction", module.handle, kernel.encode())

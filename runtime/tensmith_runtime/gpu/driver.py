@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+import ctypes
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from tensmith_dialect.errors import ResourceError
 from tensmith_dialect.types import Array
 from tensmith_runtime.executable import Launch
 
 # Kernels move 16 bytes at a time, and count on every tensor to start at a multiple of that.
 TENSOR_ALIGNMENT = 16
+
+
+class DeclinedCode(ResourceError):
+    """The device's own compiler gives up on correct code. It may take another schedule's."""
+
+
+def parameter_pointers(arguments: Sequence[int]) -> ctypes.Array[ctypes.c_uint64]:
+    """A pointer to each argument, as CUDA and HIP take them, and then the arguments themselves. The
+    driver reads each parameter's width from its cell, whose low bytes come first."""
+    count = len(arguments)
+    cells = (ctypes.c_uint64 * (2 * count))()
+    first = ctypes.addressof(cells) + 8 * count
+    cells[:] = [*range(first, first + 8 * count, 8), *arguments]
+    return cells
 
 
 class Driver(Protocol):

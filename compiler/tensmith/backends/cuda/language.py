@@ -7,7 +7,12 @@ from collections.abc import Mapping
 from functools import cache, partial
 
 from tensmith.backends.legalize.kernel import Legality
-from tensmith.backends.legalize.shared_memory import block_threads, shared_bytes, shared_layout
+from tensmith.backends.legalize.shared_memory import (
+    block_threads,
+    check_parameters,
+    shared_bytes,
+    shared_layout,
+)
 from tensmith.backends.source import c_family
 from tensmith.backends.source.language import Head, Helper, Language, Speller, Spelling
 from tensmith.backends.source.text import source_text
@@ -17,7 +22,7 @@ from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.types import element_in
 from tensmith_runtime.cuda.driver import dynamic_part
 
-from .nvptx import check_parameters, is_native, is_tiled
+from .nvptx import is_native, is_tiled
 from .nvvm import mma_instruction
 
 _INLINE = "static __device__ __forceinline__"

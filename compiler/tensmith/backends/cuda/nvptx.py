@@ -9,6 +9,7 @@ from typing import ClassVar
 from tensmith.backends.legalize.shared_memory import (
     allocated_bytes,
     block_threads,
+    check_parameters,
     is_shared,
     shared_bytes,
 )
@@ -17,7 +18,6 @@ from tensmith.backends.llvm.text import llvm_type
 from tensmith.targets import Gpu
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op
-from tensmith_dialect.limits import MAX_GPU_PARAMETERS
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.types import BF16, F16, F32, element_in, lanes_in
 from tensmith_runtime.cuda.driver import dynamic_part
@@ -39,15 +39,6 @@ def is_native(op: Op, target: Gpu) -> bool:
 def is_tiled(kernel: Function) -> bool:
     """Left to itself, ptxas spills a tiled product's sums to make room for one more block."""
     return shared_bytes(kernel) > 0 and "loop.instructions" in kernel.attributes
-
-
-def check_parameters(kernel: Function) -> None:
-    count = len(kernel.arguments) + len(kernel.attributes.get("loop.sizes", ()))
-    if count > MAX_GPU_PARAMETERS:
-        raise CompileError(
-            f"a GPU kernel takes at most {MAX_GPU_PARAMETERS} tensors and sizes, not {count}",
-            kernel.location,
-        )
 
 
 def _is_floats(op: Op) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensmith.targets import Gpu
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op
+from tensmith_dialect.limits import MAX_GPU_PARAMETERS
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.types import BufferType
 
@@ -31,6 +32,15 @@ def shared_layout(kernel: Function) -> tuple[dict[Op, int], int]:
 
 def shared_bytes(kernel: Function) -> int:
     return shared_layout(kernel)[1]
+
+
+def check_parameters(kernel: Function) -> None:
+    count = len(kernel.arguments) + len(kernel.attributes.get("loop.sizes", ()))
+    if count > MAX_GPU_PARAMETERS:
+        raise CompileError(
+            f"a GPU kernel takes at most {MAX_GPU_PARAMETERS} tensors and sizes, not {count}",
+            kernel.location,
+        )
 
 
 def block_threads(kernel: Function, target: Gpu) -> int:

@@ -74,17 +74,27 @@ def real(x: np.floating) -> str:
     return f"f{8 * x.itemsize}_with_bits({x.view(f'u{x.itemsize}'):#x}u)"
 
 
-def definitions(qualifiers: str) -> dict[str, str]:
-    """What `real` and the spellings call."""
+def definitions(qualifiers: str, bitcast: str = "") -> dict[str, str]:
+    """What `real` and the spellings call. `bitcast` gives the bits of x as the type {}, where the
+    language can say that."""
     found = {}
     for f, u in ("f32", "u32"), ("f64", "u64"):
         for name, old, new in (f"{f}_with_bits", u, f), (f"bits_of_{f}", f, u):
-            found[name] = (
-                f"{qualifiers} {new} {name}({old} x) {{\n"
-                f"    const union {{ {old} given; {new} wanted; }} both = {{x}};\n"
-                "    return both.wanted;\n}"
+            union = f"const union {{ {old} given; {new} wanted; }} both = {{x}};"
+            body = (
+                f"return {bitcast.format(new)};" if bitcast else f"{union}\n    return both.wanted;"
             )
+            found[name] = f"{qualifiers} {new} {name}({old} x) {{\n    {body}\n}}"
     return found
+
+
+def exchanges(qualifiers: str, shuffle: str) -> dict[str, str]:
+    """What `EXCHANGES` calls. `shuffle` gives the word x of the thread that `mask` leads to."""
+    halves = "(u64)exchange_u32((u32)(x >> 32), mask) << 32 | exchange_u32((u32)x, mask)"
+    return {
+        f"exchange_{u}": f"{qualifiers} {u} exchange_{u}({u} x, u32 mask) {{\n    return {y};\n}}"
+        for u, y in (("u32", shuffle), ("u64", halves))
+    }
 
 
 def functions(prefix: str = "", single: str = "f") -> dict[str, str]:
@@ -166,4 +176,12 @@ WIDE_ACCESSES: Mapping[str, Spelling] = {
     "write.vector": lambda op, s: f"*({s.type(op.operands[1].type)} *)&$a[$i] = $b;",
     "shuffle.vector": lambda op, speller: f"$a.at[{op['lanes'][0]}]",
     "pack.vector": "$T{{$operands}}",
+}
+
+# For a GPU whose threads exchange only words.
+EXCHANGES: Mapping[str, Spelling] = {
+    "exchange": "($T)exchange_u32($a, $mask)",
+    "exchange.f32": "f32_with_bits(exchange_u32(bits_of_f32($a), $mask))",
+    "exchange.f64": "f64_with_bits(exchange_u64(bits_of_f64($a), $mask))",
+    **dict.fromkeys(("exchange.i64", "exchange.ui64"), "exchange_u64($a, $mask)"),
 }

@@ -106,7 +106,9 @@ class KernelPrinter:
                 return [self.named(speller.apply("splat", op.result.type, scalar))]
             case "loop.size":
                 if op["name"] in self.places:
-                    self.places[op["name"]] = op["name"].removeprefix("$")
+                    self.places[op["name"]] = (
+                        self.language.thread if op["name"] == THREAD else "task"
+                    )
                 return [Term({**self.sizes, **self.places}[op["name"]], op.result.type)]
             case "loop.offset":
                 speller.roots[op.result] = speller.roots[op.operands[0]]
@@ -256,6 +258,10 @@ class KernelPrinter:
                 self.assign(results, self.block(otherwise))
         return results
 
+    def advance(self, counter: Term, step: int) -> str:
+        by = self.language.integer(step, element_in(counter.type), False, True)
+        return f"{counter.text} += {by}"
+
     def loop(self, op: Op, operands: list[Term]) -> list[Term]:
         (region,), language, speller = op.regions, self.language, self.speller
         is_counted = op.name == "loop.range"
@@ -273,7 +279,7 @@ class KernelPrinter:
         element = element_in(index.type)
         test = speller.apply("compare", I1, counter, stop, kind="lt").text
         first = language.integer(start.number, element, False, True) if start.number == 0 else start
-        step = f"{counter.text} += {language.integer(op['step'], element, False, True)}"
+        step = self.advance(counter, op["step"])
         fields = {"T": speller.type(element), "name": counter.text, "test": test, "step": step}
         with self.nested(filled(language.counted_loop, a=first, **fields)):
             self.assign(carried, self.block(region))

@@ -115,6 +115,7 @@ class Language:
     definitions: Mapping[str, str] = field(default_factory=dict)
     # Buffers in these spaces are declared outside the kernel, and have its symbol in their names.
     outer_spaces: tuple[str, ...] = ("table",)
+    thread: str = "thread"  # the name of a thread's number in its block
 
     signed: str = "($S)$a"
     constant: str = "const $T $name = $a;"

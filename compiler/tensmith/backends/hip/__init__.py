@@ -1,0 +1,1 @@
+"""HIP source for AMD's GPUs."""

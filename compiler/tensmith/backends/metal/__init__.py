@@ -1,0 +1,1 @@
+"""Metal source for Apple's GPUs."""

@@ -1,0 +1,1 @@
+"""Compiles and launches HIP source, on an AMD GPU or on the host."""
