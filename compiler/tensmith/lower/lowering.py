@@ -10,7 +10,6 @@ from tensmith.analysis.bounds import Bounds
 from tensmith.analysis.cost import kernel_cost
 from tensmith.analysis.kernel import Kernel
 from tensmith.analysis.legality import NO_RACE, doubts, kernel_findings
-from tensmith.analysis.reach import reach_of
 from tensmith.kernel.index_check import IndexCheck, checks_in, messages_of
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid
@@ -26,9 +25,10 @@ from tensmith_dialect.ir import Function, Module, Op, Value, fresh_name
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import at_launch
 from tensmith_dialect.sizes import Shape, Size, substitute, symbol
-from tensmith_dialect.types import I64, BufferType, TensorType
+from tensmith_dialect.types import BufferType, TensorType
 
 from .long_sizes import with_short_sizes
+from .narrow_indices import with_narrow_indices
 from .schedules import lowering_key, recipe_of, schedule_of
 
 
@@ -37,6 +37,7 @@ def lower(module: Module, options: Options) -> Module:
     """Turns each kernel into a loop function and a launch. Equal kernels share one function."""
     functions, made = dict(module.functions), dict[object, Function]()
     bounds, parents = Bounds.of(module), module.entry.parents()
+    guards: dict[object, list[Condition]] = {}
 
     def launch(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.name != "kernel.compute":
@@ -50,9 +51,12 @@ def lower(module: Module, options: Options) -> Module:
                 x.question != NO_RACE for x in doubts(kernel_findings(op, bounds.at(op)))
             )
             function = _lower_kernel(name, kernel, options.target, parallel, steps)
-            functions[name] = made[key] = _deriving(function, derived)
-        if options.target.index is not I64:
-            b.require(_indices_fit(made[key], options.target))
+            function, guards[key] = with_narrow_indices(
+                _deriving(function, derived), options.target
+            )
+            functions[name] = made[key] = function
+        for guard in guards[key]:
+            b.require(guard)
         attributes: dict[str, Any] = {"kernel": Symbol(made[key].name), "into": op["into"]}
         attributes |= {name: op[name] for name in (COPY, TUNED) if name in op.attributes}
         if checks:
@@ -70,11 +74,6 @@ def lower(module: Module, options: Options) -> Module:
 
     entry = rewrite(module.entry, launch, functions)
     return module.with_functions(entry, *made.values())
-
-
-def _indices_fit(kernel: Function, target: Target) -> Condition:
-    reason = f"the indices of {kernel.name} must fit the {target.index.bits} bits of {target.name}"
-    return Condition(target.index.limits[1], "ge", reach_of(kernel), reason)
 
 
 def _steps_around(op: Op, parents: Mapping[Op | Value, Op]) -> Shape:

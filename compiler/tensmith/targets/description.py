@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tensmith_dialect.types import I64, DType
+from tensmith_dialect.types import DType
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -60,8 +60,8 @@ class Target(ABC):
     lacks: tuple[DType, ...] = ()
     # Whether `loop.fma` is sure to round once. If not, the math splits products that must be exact.
     fuses_products: bool = True
-    # The type of a kernel's indices. Where it is narrower than a size, a call checks that they fit.
-    index: DType = I64
+    # Whether indices of 32 bits are worth a guard that they fit.
+    prefers_narrow_indices: bool = False
 
     @property
     @abstractmethod

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensmith_dialect.types import F64, I32
+from tensmith_dialect.types import F64
 
 from .description import KIB
 from .gpus import Gpu
@@ -15,13 +15,13 @@ class WebGpu(Gpu):
     device = "wgsl"
     architecture = "wgsl"
     fuses_products = False
-    index = I32
+    prefers_narrow_indices = True
 
 
 # The default limits, which every adapter has. Its size is that of a laptop's GPU.
 _DEFAULT = WebGpu(
     name="webgpu",
-    shared_bytes=16 * KIB - 16,  # the rest holds a condition that all threads have to agree on
+    shared_bytes=16 * KIB,
     most_threads=256,
     subgroup=1,
     multiprocessors=16,

@@ -75,6 +75,7 @@ KERNEL_ATTRIBUTES: Mapping[str, Attribute] = {
     "loop.sizes": STRINGS,  # the sizes that it is passed, after its buffers
     # Those of them that the host computes from the program's sizes.
     "loop.derived": table_of(SIZE, "a table of sizes"),
+    "loop.narrow_indices": BOOL,  # guards before each launch let its indices have 32 bits
     "loop.cycles": SIZE,  # a rough cost: cheap launches stay on the calling thread
     "loop.operations": SIZE,  # for the plan: its arithmetic,
     "loop.bytes": SIZE,  # and the memory that it has to touch,

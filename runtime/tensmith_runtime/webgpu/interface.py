@@ -1,13 +1,14 @@
 """How a host passes a WGSL kernel its arguments. `launch.json` tells other hosts the same.
 
-Group 0 has one uniform of 32-bit numbers: a zero, the count of workgroups, the launch's sizes, and
-the first word of each tensor that shares its binding. Group 1 has the kernel's `bindings`.
+Group 0 has one uniform of 32-bit numbers: a zero, the count of workgroups, the launch's sizes as
+two each, and the first word of each tensor that shares its binding. Group 1 has the `Binding`s.
 """
 
 from __future__ import annotations
 
 import base64
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from tensmith_dialect.errors import CompileError
 
 VERSION = 1
 MOST_BINDINGS = 8  # WebGPU's default limit on the storage buffers of a stage
-MOST_NUMBERS = 256
+MOST_NUMBERS = 1024
 LARGEST_INDEX = 2**31 - 1
 
 
@@ -29,11 +30,11 @@ class Binding:
     table: bytes = b""
 
 
-def as_data(bindings: tuple[Binding, ...]) -> list[dict[str, Any]]:
+def as_data(bindings: Sequence[Binding]) -> list[dict[str, Any]]:
     return [asdict(x) | {"table": base64.b64encode(x.table).decode()} for x in bindings]
 
 
-def encoded(bindings: tuple[Binding, ...]) -> bytes:
+def encoded(bindings: Sequence[Binding]) -> bytes:
     """What `Executable.objects` holds for a kernel."""
     return json.dumps({"version": VERSION, "bindings": as_data(bindings)}).encode()
 

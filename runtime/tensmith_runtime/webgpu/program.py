@@ -38,7 +38,8 @@ class WgslKernels:
     def launch(
         self, launch: Launch, blocks: int, addresses: Sequence[int], sizes: Sequence[int]
     ) -> None:
-        device, numbers, buffers, copies_back = self._device, [*sizes], [], []
+        device, buffers, copies_back = self._device, [], []
+        numbers = [word for size in sizes for word in (size & 0xFFFFFFFF, size >> 32)]
         for binding in self._bindings[launch.kernel]:
             own = [addresses[at] for at in binding.arguments]
             tensors = [*map(device.buffer_at, own or [self._tables[binding.table].address])]

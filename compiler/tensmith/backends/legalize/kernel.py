@@ -6,7 +6,7 @@ The builder runs no shape rule, which would double this stage's time. The pass `
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensmith.loop.builder import LoopBuilder, Var
@@ -46,6 +46,8 @@ class Legality:
 
 
 def legalized(kernel: Function, legality: Legality, target: Target) -> Function:
+    if kernel.attributes.get("loop.narrow_indices"):
+        legality = replace(legality, index=I32)
     kernel = kernel.with_ops(Legalizer(kernel, legality, target).ops())
     if not legality.has_vectors:
         kernel = as_scalars(kernel, legality.index, target)

@@ -1,21 +1,19 @@
-"""The back end for WebGPU."""
+"""The back end for WebGPU. Beside its code, each kernel has its bindings as an object."""
 
 from __future__ import annotations
 
 import importlib.resources
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
-from tensmith.backends.artifacts.bundle import Code, write_bundle
+from tensmith.backends.artifacts.bundle import Code
 from tensmith.backends.artifacts.symbols import symbols_of
-from tensmith.backends.backend import Backend, Format
-from tensmith.backends.legalize.kernel import Legality
-from tensmith.backends.legalize.shared_memory import block_threads, shared_bytes
+from tensmith.backends.from_source import source_backend
+from tensmith.backends.legalize.kernel import Legality, legalized
+from tensmith.backends.legalize.shared_memory import block_threads
 from tensmith.backends.llvm.backlog import Backlog
-from tensmith.backends.registry import source_of
 from tensmith.backends.source.text import render
-from tensmith.recipes.families import recipes_for
 from tensmith.targets.webgpu import WebGpu
 from tensmith_dialect.ir import Function, Module
 from tensmith_runtime import Executable
@@ -25,53 +23,45 @@ from .kernel import WgslPrinter
 from .language import WGSL
 from .memory import Layout
 
-LOADER = "tensmith.js"
+_LOADER = "tensmith.js"
+
+
+def _checked(kernel: Function, target: WebGpu) -> Function:
+    block_threads(kernel, target)
+    return kernel
+
+
+_LEGALITY = Legality(lambda op, target: False, has_vectors=False, finish=_checked)
 
 
 def _render(kernels: Iterable[tuple[str, Function]], target: WebGpu, module: Module) -> str:
-    def checked() -> Iterator[tuple[str, Function]]:
-        for symbol, kernel in kernels:
-            block_threads(kernel, target)
-            yield symbol, kernel
-
-    return render(WGSL, checked(), module, WgslPrinter)
+    return render(WGSL, kernels, module, WgslPrinter)
 
 
 def _generate(module: Module, target: Any, backlog: Backlog) -> Callable[[], dict[str, Any]]:
-    kernels = {
-        symbol: BACKEND.legalized(module.functions[name], target)
-        for name, symbol in symbols_of(module).items()
-    }
-    fields = {
-        "code": _render(kernels.items(), target, module).encode(),
-        "objects": {x: interface.encoded(Layout(kernels[x], x).bindings) for x in kernels},
-    }
-    return lambda: fields
+    objects: dict[str, bytes] = {}
+
+    def kernels() -> Iterable[tuple[str, Function]]:
+        for name, symbol in symbols_of(module).items():
+            kernel = legalized(module.functions[name], _LEGALITY, target)
+            objects[symbol] = interface.encoded(Layout(kernel, symbol).bindings)
+            yield symbol, kernel
+
+    code = backlog.printed(lambda: _render(kernels(), target, module)).encode()
+    return lambda: {"code": code, "objects": objects}
 
 
-def _write_files(program: Executable, folder: Path) -> list[Path]:
-    loader = (importlib.resources.files(__package__) / LOADER).read_bytes()
-    code = Code(
-        {"source": ("kernels.wgsl", program.code), "loader": (LOADER, loader)},
-        lambda launch: {
-            "bindings": interface.as_data(interface.decoded(program.objects[launch.kernel]))
-        },
+def _with_loader(code: Code, program: Executable) -> Code:
+    loader = (importlib.resources.files(__package__) / _LOADER).read_bytes()
+    bindings = {name: interface.decoded(text) for name, text in program.objects.items()}
+    return Code(
+        {**code.files, "loader": (_LOADER, loader)},
+        lambda launch: {"bindings": interface.as_data(bindings[launch.kernel])},
     )
-    return write_bundle(program, code, folder)
 
 
-_WGSL = Format(
-    ".wgsl",
-    source_of,
-    lambda program, lower, gpu, folder, name: _write_files(program, folder),
-    target="webgpu",
-)
-BACKEND: Backend = Backend(
-    recipes=recipes_for("gpu"),
-    legality=Legality(lambda op, target: False, WebGpu.index, has_vectors=False),
+BACKEND = replace(
+    source_backend("wgsl", lambda target: WGSL, _LEGALITY, lambda device: "webgpu", _with_loader),
     render=_render,
     generate=_generate,
-    memory=lambda kernel: (0, shared_bytes(kernel)),
-    formats={"wgsl": _WGSL},
-    default_target=lambda device: "webgpu",
 )

@@ -11,11 +11,11 @@ from tensmith_dialect.types import BF16, F16, F32, F64, I1
 
 from . import floats, integers
 
-FIRST_SIZE = 2  # among a launch's numbers
+FIRST_SIZE = 2  # among a launch's numbers, of which each size takes two
 
 
-def launch_number(position: int) -> str:
-    return f"launch[{position // 4}].{'xyzw'[position % 4]}"
+def launch_number(position: int, words: int = 1) -> str:
+    return f"launch[{position // 4}].{'xyzw'[position % 4 :][:words]}"
 
 
 def _head(head: Head) -> Iterator[str]:
@@ -30,7 +30,9 @@ def _head(head: Head) -> Iterator[str]:
     )
     yield "let task = group.y * grid.x + group.x;"
     yield f"if task >= {launch_number(1)} {{ return; }}"
-    yield from (f"let {x} = {launch_number(at)};" for at, x in enumerate(head.sizes, FIRST_SIZE))
+    words = 1 if head.function.attributes.get("loop.narrow_indices") else 2
+    for at, name in enumerate(head.sizes):
+        yield f"let {name} = {launch_number(FIRST_SIZE + 2 * at, words)};"
 
 
 def _library() -> dict[str, str]:

@@ -1,13 +1,5 @@
 // A zero, the count of workgroups, the launch's sizes, and where tensors start in a shared binding.
-@group(0) @binding(0) var<uniform> launch: array<vec4u, 64>;
-
-var<workgroup> agreed_word: u32;
-
-// What all threads have computed alike, in a form that shows it. Only that may decide a barrier.
-fn agreed(x: u32, thread: u32) -> u32 {
-    if thread == 0u { agreed_word = x; }
-    return workgroupUniformLoad(&agreed_word);
-}
+@group(0) @binding(0) var<uniform> launch: array<vec4u, 256>;
 
 // A WGSL compiler may reassociate, and assume that nothing is infinite or NaN. So it must not know
 // where an operand comes from, and floats are compared as integers.

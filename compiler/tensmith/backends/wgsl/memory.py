@@ -104,7 +104,7 @@ class Layout:
         self.bindings: list[Binding] = []
         self.outside: list[str] = []  # the declarations ahead of the kernel,
         self.inside: list[str] = []  # and those at its start
-        self._numbers = FIRST_SIZE + len(kernel.attributes.get("loop.sizes", ()))
+        self._numbers = FIRST_SIZE + 2 * len(kernel.attributes.get("loop.sizes", ()))
         tables = self._in("table")
         for group in self._groups(MOST_BINDINGS - bool(tables)):
             self._bind(group)
@@ -114,8 +114,8 @@ class Layout:
             self._allocate(buffer, at)
         if self._numbers > MOST_NUMBERS:
             raise CompileError(
-                f"a WGSL kernel takes at most {MOST_NUMBERS - FIRST_SIZE} sizes and tensors, "
-                f"not {self._numbers - FIRST_SIZE}",
+                f"a WGSL kernel has {MOST_NUMBERS} words for its sizes and the places of its "
+                f"tensors, and this one needs {self._numbers}",
                 kernel.location,
             )
 

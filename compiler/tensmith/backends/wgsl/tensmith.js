@@ -8,9 +8,9 @@
 
 const VERSION = 3;
 const MOST_GROUPS = 65535; // along one dimension of a grid
-const LARGEST_INDEX = 2 ** 31 - 1;
+const LARGEST_INDEX = 2 ** 31 - 1, MOST_TASKS = LARGEST_INDEX - 2 ** 16;
 // A launch binds so many numbers, from a multiple of 64 on, and a submission has room for many.
-const MOST_NUMBERS = 256, NUMBERS_ALIGNMENT = 64, NUMBERS_ROOM = 64 * 256;
+const MOST_NUMBERS = 1024, NUMBERS_ALIGNMENT = 64, NUMBERS_ROOM = 64 * 256;
 const LAUNCHES_PER_CHECK = 1024; // so that a long loop ends soon after a fault
 
 // f16 and bf16 are their bits, and a complex number is two floats.
@@ -351,9 +351,13 @@ class Call {
   #launch(launch) {
     const groups = this.#number(launch.grid[0]);
     if (groups <= 0) return;
+    if (groups > MOST_TASKS) {
+      throw new Error(`${launch.kernel} needs ${groups} blocks, and a grid holds ${MOST_TASKS}`);
+    }
     const { pipeline, layout, bindings, tables } = this.program.kernels.get(launch.kernel);
-    const sizes = launch.arguments.filter((x) => "value" in x).map((x) => this.#number(x.value));
-    const numbers = [0, groups, ...sizes], copiesBack = [];
+    const sizes = launch.arguments.filter((x) => "value" in x).map((x) => this.#value(x.value));
+    const numbers = [0, groups, ...new Int32Array(BigInt64Array.from(sizes).buffer)];
+    const copiesBack = [];
     const resources = bindings.map((binding, at) => {
       const tensors = binding.arguments.map((n) => this.buffers.get(keyOf(launch.arguments[n])));
       if (tensors.length < 2) return { buffer: tensors[0] ?? tables[at] };
