@@ -53,7 +53,7 @@ class Uses:
             for passed in _passed(op) if op.regions else ():
                 own = passed[:1] if op.name == "loop.if" else (passed[0], passed[-1])
                 variables |= dict.fromkeys(own, (op, passed))
-        waiting: list[Op | Value] = [*filter(_acts, body.walk())]
+        waiting: list[Op | Value] = [*filter(_acts, body.walk()), *body.ops[-1].operands]
         kept = set[tuple[Value, ...]]()
         while waiting:
             if isinstance(each := waiting.pop(), Op):
