@@ -23,6 +23,7 @@ from tensmith_dialect.types import I64, NARROW
 
 from .index_check import IndexCheck
 from .runs import TwoRuns
+from .saturation import saturating
 from .scalar import pointwise
 
 
@@ -154,6 +155,9 @@ class Point:
             case "graph.cast" if (source := op.operands[0].op) and source.name == "kernel.index":
                 if element.is_integer:  # a narrow iota needs no 64-bit vectors
                     return b.index(self.access(source)[0], element, self.lanes)
+            case "graph.cast" | "graph.sub" if not b.target.is_simt:  # a GPU's casts saturate
+                if (rounded := saturating(op, self.values)) is not None:
+                    return rounded
         operands = [self.values[operand] for operand in op.operands]
         return pointwise(op.name.removeprefix("graph."), operands, op.meaning)
 

@@ -21,8 +21,9 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
 
-# A tile's epilogue stands once for each kind of tile.
-_MOST_OPS = 12
+# A tile's epilogue stands once for each kind of tile. Integers are summed so fast that a longer one
+# repays its code: this many ops requantize twice, around a residual sum.
+_MOST_OPS, _MOST_AFTER_INTEGERS = 12, 32
 
 
 def _is_heavy(kernel: Kernel) -> bool:
@@ -32,9 +33,10 @@ def _is_heavy(kernel: Kernel) -> bool:
 def suits_tiles(kernel: Kernel) -> bool:
     """Whether the epilogue is short, and steps evenly through memory along `$m` and `$n`."""
     accesses = (*kernel.reads(kernel.root), kernel.write)
+    most = _MOST_AFTER_INTEGERS if kernel.sums[0].result.tensor.element.is_integer else _MOST_OPS
     return (
         not _is_heavy(kernel)
-        and len(kernel.cone(kernel.root)) <= _MOST_OPS
+        and len(kernel.cone(kernel.root)) <= most
         and all(kernel.stride(op, "$n") in (0, 1) for op in accesses)
         and all(kernel.stride(op, "$m") is not None for op in accesses)
     )
