@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from .fuse.fusion import fuse
 from .fuse.loops.fusion import fuse_loops
+from .fuse.ranges import fuse_ranges
 from .fuse.siblings import fuse_siblings
 from .graph.decompose.bf16_operands import explain_bf16, round_operands
 from .graph.decompose.expansion import (
@@ -76,6 +77,7 @@ _FUSING = (
     split_kernels,
     use_tensor_cores,
     split_products,
+    fuse_ranges,
     write_in_place,
     fuse_siblings,
 )

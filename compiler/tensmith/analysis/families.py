@@ -8,6 +8,7 @@ from tensmith.passes.discardable import ALGORITHM
 from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.kernels.verifier import WHOLE_OPS
 from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.kernel import is_routine
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 # Up to an 8 x 8 window, the direct recipe reduces in registers, and neighbours share their loads.
 UNROLLED_POOL = 64
+RANGED = "ranged"
+_RUN_UNIT = 64  # elements of any type that fill whole vectors
 
 
 def fits_special_recipe(kernel: Kernel) -> bool:
@@ -90,7 +93,42 @@ def _routine_fits(kernel: Kernel) -> bool:
     return True
 
 
+def finds_extremes(kernel: Kernel, write: Op, x: Value) -> bool:
+    """Whether it writes the greatest of x's bits, as integers, along one axis of whole vectors."""
+    reduce = write.operands[0].op
+    if not (reduce and reduce.name == "kernel.reduce" and reduce["kind"] == "max"):
+        return False
+    (terms,), axes = reduce.operands, kernel.over[reduce]
+    is_bits = terms.op is not None and terms.op.name == "graph.bitcast" and x in terms.op.operands
+    length = kernel.count(axes)
+    is_whole = isinstance(length, int) and length > 0 and length % _RUN_UNIT == 0
+    return is_bits and terms.tensor.element.is_integer and len(axes) == 1 and is_whole
+
+
+def _is_ranged(kernel: Kernel) -> bool:
+    """Whether it writes a product, and otherwise only the extremes of runs of its columns."""
+    if kernel.has_stores or kernel.has_control_flow or kernel.routine or not kernel.row_writes:
+        return False
+    product, *reduces = kernel.sums or [None]
+    if not (product and product.name == "kernel.contract" and len(kernel.full_writes) == 1):
+        return False
+    run, (a, b) = kernel.written_axes()[-1], map(kernel.axes_of, product.operands)
+    written, used = kernel.axes_in(kernel.write), kernel.used_by((kernel.root, *product.operands))
+    return (
+        run in a ^ b
+        and kernel.stride(kernel.write, run) == 1
+        and written.isdisjoint(kernel.over[product])
+        and {op.result for op in reduces} == {op.operands[0] for op in kernel.row_writes}
+        and all(kernel.over[op] == (run,) and op.result not in used for op in reduces)
+        and all(kernel.axes_in(op) == written - {run} for op in kernel.row_writes)
+        and all(finds_extremes(kernel, op, kernel.root) for op in kernel.row_writes)
+        and not any(map(kernel.positions_in, kernel.writes))
+    )
+
+
 def family_of(kernel: Kernel) -> str:
+    if len(kernel.op.results) > 1 and _is_ranged(kernel):
+        return RANGED
     if not fits_special_recipe(kernel):
         if any(op.name in WHOLE_OPS for op in kernel.ops):
             raise CompileError(

@@ -13,6 +13,7 @@ _PLACES = {
     "general": "general.{}:RECIPE",
     "scan": "scan.{}:RECIPE",
     "contraction": "contraction.{}.recipe:RECIPE",
+    "ranged": "ranged.{}:RECIPE",
     "direct": "direct.{}:RECIPE",
     "attention": "attention.{}.recipe:RECIPE",
     "winograd": "winograd.{}:RECIPE",

@@ -129,7 +129,7 @@ def test_a_norm_finds_the_range_for_a_dynamic_quantization(special):
         tensmith.run_passes(module, "number-nodes,expand-layers,decompose,fuse,fuse-siblings")
     )
     (norm,) = (text for text in kernels.split("kernel.compute") if '"sum"' in text)
-    assert '"min"' in norm and '"max"' in norm
+    assert norm.count('"max"') == 2
     program = tensmith.compile(module)
     for rows in 0, 1, 37:
         inputs = Graph(module, {}, 0).inputs({"M": rows}, special)

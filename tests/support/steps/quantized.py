@@ -75,6 +75,13 @@ def quantize(g, x):
     return g.op("quantize_linear", x, g.operand(shape, x.tensor.element), *zero, **attributes)
 
 
+def ranged_product(g, x):
+    """Its columns are whole runs, whose extremes the product's kernel finds."""
+    x = g.ranked(g.typed(g.floats(x), [F32]), 2)
+    y = g.op("matmul", x, g.operand([x.tensor.shape[-1], g.choose(64, 128, 320, 384)], F32))
+    return g.results("dynamic_quantize_linear", g.op("relu", y) if g.chance() else y)
+
+
 def dequantize(g, x):
     x = g.typed(x, (*_BYTES, I16, UI16, I32))
     shape, attributes = _scales(g, x)
@@ -104,6 +111,7 @@ STEPS = (
     quantized_matmul,
     matmul_nbits,
     quantize,
+    ranged_product,
     dequantize,
     matmul_integer,
     conv_integer,

@@ -25,7 +25,7 @@ from tensmith_dialect.ops.flow import run_time_names
 from tensmith_dialect.signature import Signature
 
 from .complex_parts import by_parts, reduces_complex
-from .dynamic_ranges import by_rows, follows_rows
+from .dynamic_ranges import in_range_of_bits
 from .fourier import in_kernels
 from .index_checks import with_safe_indices
 from .integer_products import in_bytes
@@ -103,8 +103,8 @@ def _lowering(
             return Stage.LAYERS, partial(in_bytes, target)
         case "matmul" if target.packs_panels and suits_words(op, constant):
             return Stage.LAYERS, in_words
-        case "dynamic_quantize_linear" if follows_rows(op.operands[0]):
-            return Stage.LAYERS, by_rows
+        case "dynamic_quantize_linear":
+            return Stage.LAYERS, partial(in_range_of_bits, target)
         case "scatter" | "scatter_elements" | "scatter_nd":
             return Stage.REST, partial(shared_scatter, target)
         case "sort" | "top_k":

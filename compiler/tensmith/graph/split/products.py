@@ -20,7 +20,6 @@ from tensmith.passes.discardable import ALGORITHM, NODES, SCHEDULE, SPLIT, nodes
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith_dialect import sizes
-from tensmith_dialect.attributes import substitute_in
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Block, Module, Op, Value, fresh_name
 from tensmith_dialect.limits import MAX_RANK
@@ -30,6 +29,8 @@ from tensmith_dialect.pins import pins_in
 from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import TensorType
+
+from .copies import copy_at
 
 # A task with a shorter side spends as long on fetching its operands as on multiplying them.
 _SIDE = 32
@@ -179,7 +180,7 @@ class _Product:
         for op in ops:
             # Its index looks like a window's, which would go to the direct recipe.
             inner.discardable = {ALGORITHM: "contraction"} if op is self.sum else {}
-            _copy(inner, op, values, {k: number * self.block + sizes.symbol(k)})
+            copy_at(inner, op, values, {k: number * self.block + sizes.symbol(k)})
         inner.discardable = {}
         inner.create(WRITE, [values[self.sum.result]], {"at": (sizes.symbol(axis), *self.cell)})
         extents = {axis: count, **self.extents, k: self.block}
@@ -219,7 +220,7 @@ class _Product:
         arguments = [*values.values(), Value(totals.type)]
         where = () if self.suits == 1 else (self.suits - 1,)
         for op in kernel.ops:
-            _copy(inner, op, values, {k: start + sizes.symbol(k)})
+            copy_at(inner, op, values, {k: start + sizes.symbol(k)})
             if op is self.sum:
                 place, chain = {"at": (0, *self.cell), "where": where}, values[op.result]
                 earlier = inner.create("kernel.read", arguments[-1:], place).result
@@ -232,13 +233,6 @@ class _Product:
         stated = {**kernel.op.attributes, "extents": tuple(extents.values())}
         types, body = [x.type for x in kernel.op.results], Block(arguments, inner.ops)
         return b.create("kernel.compute", [*self.operands, totals], stated, types, [body]).results
-
-
-def _copy(b: Builder, op: Op, values: dict[Value, Value], axes: Mapping[str, Size]) -> None:
-    b.location, types = op.location, [x.type for x in op.results]
-    operands, attributes = [values[x] for x in op.operands], substitute_in({**op.attributes}, axes)
-    results = b.create(op.name, operands, attributes, types).results
-    values.update(zip(op.results, results, strict=True))
 
 
 def _compute(

@@ -240,12 +240,14 @@ def _dequantize_parts(b: OpBuilder, op: Op, x: Value, *parameters: Value) -> Val
     return cast(b, b.graph("mul", cast(b, steps, wide), cast(b, scale, wide)), element)
 
 
-def quantized_over(b: OpBuilder, x: Value, lows: Value, highs: Value) -> list[Value]:
-    """Dynamic quantization, given tensors that hold x's least and its greatest element."""
-    low, high = (
-        b.graph(kind, b.graph("reduce", among, kind=kind, keepdims=False), 0)
-        for kind, among in (("min", lows), ("max", highs))
-    )
+def _dynamic_parts(b: OpBuilder, op: Op, x: Value) -> list[Value]:
+    least, greatest = (b.graph("reduce", x, kind=kind, keepdims=False) for kind in ("min", "max"))
+    return quantized_over(b, x, least, greatest)
+
+
+def quantized_over(b: OpBuilder, x: Value, least: Value, greatest: Value) -> list[Value]:
+    """Dynamic quantization, given x's extremes. One that lies beyond 0 need not be right."""
+    low, high = b.graph("min", least, 0), b.graph("max", greatest, 0)
     step = b.graph("div", b.graph("sub", high, low), UI8.limits[1])
     scale = b.graph("select", b.graph("compare", high, low, kind="eq"), 1, step)
     zero = saturated(b, b.graph("div", b.graph("neg", low), scale), (), UI8)
@@ -297,7 +299,7 @@ OPS = (
                "Quantizes to ui8 over the range of x and 0. It gives the integers, the f32 scale "
                "(1 if x is all zeros) and the zero point.",
                ("x",), _infer_dynamic, _dynamic_quantize, form="layer", promises=[exact("map")],
-               probes=[Probe(["M N"])], decompose=lambda b, op, x: quantized_over(b, x, x, x)),
+               probes=[Probe(["M N"])], decompose=_dynamic_parts),
     Definition("graph.matmul_integer",
                "The matrix product in i32 of 8-bit integers less their zero points, of which there "
                "may be one for each row of a and one for each column of b.",

@@ -6,6 +6,7 @@ each sum, on the way to memory.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +15,7 @@ from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, transposed_reads
 from tensmith.kernel.cpu.tasks import Side, threads_for_each
-from tensmith.kernel.point import Frame
+from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, check_lanes, require
 from tensmith.loop.builder import Var
 from tensmith.recipes.contraction.matrices import Matrices
@@ -187,20 +188,27 @@ def _blocks(
 def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     matrices, instruction = typed_matrices(frame.kernel, frame.b.target)
     if instruction.rounding:  # only a register tile has its bits
-        return _in_tiles(frame, schedule)
+        return in_tiles(frame, schedule)
     sides, rows = _sides_and_rows(matrices.kernel)
-    in_tiles = partial(_in_tiles, frame, schedule)
-    return unless_short(frame, sides, schedule.small_side, in_tiles, rows - _MANY_ROWS)
+    tiled = partial(in_tiles, frame, schedule)
+    return unless_short(frame, sides, schedule.small_side, tiled, rows - _MANY_ROWS)
 
 
-def _in_tiles(frame: Frame, schedule: ContractionSchedule) -> Grid:
+def in_tiles(
+    frame: Frame,
+    schedule: ContractionSchedule,
+    run: int = 1,
+    then: Callable[[Point, Span, Span], None] = lambda origin, rows, columns: None,
+) -> Grid:
+    """A task's columns are whole `run`s. It calls `then` on the block that it has written."""
     matrices, instruction = typed_matrices(frame.kernel, frame.b.target)
     b, tile, contraction = frame.b, schedule.tile(instruction), matrices.contraction
     windows = Windows.of(frame.kernel, matrices, tile, b.target) if schedule.pack_a else None
     frame = replace(frame, kernel=matrices.kernel)
     batches, m, n, k = frame.kernel.extents.values()
     down = Side("m", m, tile.rows, sizes.ceildiv(schedule.block_rows, tile.rows))
-    across = Side("n", n, tile.columns, sizes.ceildiv(schedule.block_columns, tile.columns))
+    unit = math.lcm(tile.columns, run)
+    across = Side("n", n, unit, sizes.ceildiv(schedule.block_columns, unit))
 
     row_blocks, column_blocks = _blocks(matrices, schedule, tile, down, across)
     g, row_block, column_block = b.split(
@@ -223,6 +231,7 @@ def _in_tiles(frame: Frame, schedule: ContractionSchedule) -> Grid:
     product.run(m, schedule.pack_a)
     if not schedule.write_tiles:
         epilogue.write_block(sums)
+    then(origin, rows, columns)
     return Grid(batches * row_blocks * column_blocks, instructions=named(instruction))
 
 

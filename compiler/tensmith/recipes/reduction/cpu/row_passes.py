@@ -52,15 +52,17 @@ def run_length(kernel: Kernel, ops: Sequence[Op]) -> Size | None:
 
 
 def extremes_of_result(kernel: Kernel) -> list[Op]:
-    """The least and greatest of what it writes in whole vectors. The order of their terms changes
-    no bit, so they take no pass of their own, and are found as the rows are written."""
+    """The least and greatest of what it writes in whole vectors, or of its bits. The order of their
+    terms changes no bit, so they are found as the rows are written, and take no pass."""
     if kernel.extents["$k"] % LANES != 0 or not kernel.writes_summed_axes:
         return []
     needed = kernel.used_by((*kernel.written, *(op.operands[0] for op in kernel.sums)))
+    casts = (op for op in kernel.ops if op.name == "graph.bitcast")
+    written = {*kernel.written, *(op.result for op in casts if op.operands[0] in kernel.written)}
     return [
         op
         for op in kernel.sums * (run_length(kernel, kernel.ops) is None)
-        if op["kind"] in ("min", "max") and op.operands[0] in kernel.written
+        if op["kind"] in ("min", "max") and op.operands[0] in written
         if op.result not in needed
     ]
 

@@ -1,0 +1,1 @@
+"""A product that also finds the extremes of each run of its columns."""
