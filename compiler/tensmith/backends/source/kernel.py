@@ -40,7 +40,6 @@ class KernelPrinter:
         self.outside: list[str] = []
         self.lines: list[str] = []
         self.counts = Counter[str]()
-        self.read, self.written = set[Value](), set[Value]()
         stated = [op.result.type for op in function.body.ops if op.name == "loop.size"]
         self.index: DType = element_in(stated[0]) if stated else I64
         self.sizes = {name: self.fresh(name) for name in function.attributes.get("loop.sizes", ())}
@@ -51,10 +50,10 @@ class KernelPrinter:
         for x in arguments:
             is_plain = re.fullmatch(r"(in|out)\d*", x.name or "") and not self.counts[x.name or ""]
             self.counts[x.name or ""] += bool(is_plain)
-            self.buffer(x, x.name if x.name and is_plain else self.fresh(x.name), x)
+            self.buffer(x, x.name if x.name and is_plain else self.fresh(x.name))
         self.block(self.function.body)
         buffers = [
-            Parameter(self.values[x].buffer, self.speller.type(x.type), x, *self.accesses(x))
+            Parameter(self.values[x].buffer, self.speller.type(x.type), x, x in self.uses.written)
             for x in arguments
         ]
         sizes, places = [*self.sizes.values()], self.places.values()
@@ -62,9 +61,6 @@ class KernelPrinter:
             Head(self.symbol, self.function, buffers, sizes, *places)
         )
         return "\n".join([*self.outside, opening, *map(indented, [*start, *self.lines]), "}"])
-
-    def accesses(self, buffer: Value) -> tuple[bool, bool]:
-        return buffer in self.read, buffer in self.written
 
     # Names
 
@@ -111,12 +107,10 @@ class KernelPrinter:
                     )
                 return [Term({**self.sizes, **self.places}[op["name"]], op.result.type)]
             case "loop.offset":
-                speller.roots[op.result] = speller.roots[op.operands[0]]
                 return [self.result(op.result, self.offset(*operands))]
             case "loop.alloc" | "loop.table" | "loop.view":
                 return [self.allocate(op, operands)]
             case "loop.opaque" if is_memory(op.result.type):
-                speller.roots[op.result] = speller.roots[op.operands[0]]
                 return [self.result(op.result, operands[0])]
             case "loop.range" | "loop.repeat":
                 return self.loop(op, operands)
@@ -142,11 +136,6 @@ class KernelPrinter:
         return self.speller.literal(data, element)
 
     def instruction(self, op: Op, operands: list[Term]) -> Sequence[Term]:
-        touched = [self.speller.roots[x] for x in op.operands if is_memory(x.type)]
-        if op.name == "loop.write":
-            self.written.update(touched)
-        else:
-            self.read.update(touched)
         if operands and all(x.is_literal for x in operands):
             # Or the compiler would work it out, and refuse an overflow or an infinity.
             operands[0] = self.declare(self.language.constant, operands[0])
@@ -157,7 +146,7 @@ class KernelPrinter:
             return [self.result(op.result, combine(*operands))]
         if len(op.results) == 1:
             x = Term(self.speller.spell(op, operands), op.result.type)
-            can_wait = not touched or op.result in self.uses.yielded
+            can_wait = op.name != "loop.read" or op.result in self.uses.yielded
             if can_wait and not definition_of(op.name).effects:
                 return [self.result(op.result, x)]
             return [self.declare(self.language.constant, x, op.result.name)]
@@ -169,10 +158,9 @@ class KernelPrinter:
 
     # Memory
 
-    def buffer(self, value: Value, name: str, root: Value) -> Term:
+    def buffer(self, value: Value, name: str) -> Term:
         if as_pointer(value.type).space in self.language.outer_spaces:
             name = f"{self.symbol}_{name}"
-        self.speller.roots[value] = root
         self.values[value] = replace(self.speller.integer(0, self.index), buffer=name)
         return self.values[value]
 
@@ -191,17 +179,10 @@ class KernelPrinter:
         return replace(by, buffer=pointer.buffer)
 
     def allocate(self, op: Op, operands: list[Term]) -> Term:
-        """A statement that declares $name, with $count elements or $bytes, and a table's $values.
-        Where a view is spelled as nothing, it keeps its buffer's name."""
+        """Its spelling declares $name, of $count elements or $bytes, or a table's $values."""
         type, speller = op.result.type, self.speller
         assert isinstance(type, BufferType)
-        root = speller.roots[op.operands[0]] if op.name == "loop.view" else op.result
-        if speller.spelling(op) == "":
-            speller.roots[op.result] = root
-            return operands[0]
-        x = self.buffer(
-            op.result, self.fresh(op.result.name or op.name.removeprefix("loop.")), root
-        )
+        x = self.buffer(op.result, self.fresh(op.result.name or op.name.removeprefix("loop.")))
         fields: dict[str, object] = {"name": x.buffer}
         if isinstance(type.count, int):
             count = max(type.count, 1)

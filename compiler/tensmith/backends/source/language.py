@@ -85,7 +85,6 @@ class Parameter(NamedTuple):
     name: str
     type: str  # of an element
     value: Value
-    is_read: bool
     is_written: bool
 
 
@@ -192,7 +191,6 @@ class Speller:
 
     def __init__(self, language: Language) -> None:
         self.language, self.definitions = language, dict(language.definitions)
-        self.roots: dict[Value, Value] = {}  # the argument, table or allocation behind a pointer
         self._helpers: dict[tuple[str, str], str] = {}
 
     # Types and numbers

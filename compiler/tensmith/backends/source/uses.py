@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import definition_of
 
+from .language import is_memory
+
 _DECLARATIONS = ("loop.alloc", "loop.view", "loop.yield", "func.return")
 
 
-def _acts(op: Op) -> bool:
+def root_of(pointer: Value) -> Value:
+    """The argument, table or allocation that a pointer or a view leads into."""
+    while pointer.op is not None and pointer.op.name not in ("loop.alloc", "loop.table"):
+        pointer = pointer.op.operands[0]
+    return pointer
+
+
+def _acts(op: Op, observed: Container[Value]) -> bool:
     if op.regions:
-        return any(_acts(inner) for region in op.regions for inner in region.ops)
+        return any(_acts(inner, observed) for region in op.regions for inner in region.ops)
+    if op.name == "loop.write":
+        return root_of(op.operands[0]) in observed
     return definition_of(op.name).effects and op.name not in _DECLARATIONS
 
 
@@ -43,6 +54,11 @@ class Uses:
         self.counts = Counter[Value]()
         self.in_loops: set[Value] = set()  # used in a loop that they are made outside of
         self.yielded: set[Value] = set()  # by the op right after their own
+        self.read, self.written = set[Value](), set[Value]()  # roots
+        for op in body.walk():
+            if not any(is_memory(x.type) for x in op.results):
+                touched = self.written if op.name == "loop.write" else self.read
+                touched.update(root_of(x) for x in op.operands if is_memory(x.type))
         self._mark(body)
         self._place(body)
 
@@ -53,7 +69,9 @@ class Uses:
             for passed in _passed(op) if op.regions else ():
                 own = passed[:1] if op.name == "loop.if" else (passed[0], passed[-1])
                 variables |= dict.fromkeys(own, (op, passed))
-        waiting: list[Op | Value] = [*filter(_acts, body.walk()), *body.ops[-1].operands]
+        waiting: list[Op | Value] = [*body.ops[-1].operands]
+        observed = {*body.arguments, *self.read}
+        waiting += (op for op in body.walk() if _acts(op, observed))
         kept = set[tuple[Value, ...]]()
         while waiting:
             if isinstance(each := waiting.pop(), Op):

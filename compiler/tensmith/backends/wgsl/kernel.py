@@ -35,7 +35,7 @@ class WgslPrinter(KernelPrinter):
         return f"{counter.text} = {self.speller.apply('add', I64, counter, by).text}"
 
     def allocate(self, op: Op, operands: list[Term]) -> Term:
-        return self.buffer(op.result, op.name, self.layout.roots[op.result])
+        return self.buffer(op.result, op.name)
 
     def instruction(self, op: Op, operands: list[Term]) -> Sequence[Term]:
         if op.name == "loop.barrier":
