@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import definition_of
@@ -20,12 +20,9 @@ def root_of(pointer: Value) -> Value:
     return pointer
 
 
-def _acts(op: Op, observed: Container[Value]) -> bool:
-    if op.regions:
-        return any(_acts(inner, observed) for region in op.regions for inner in region.ops)
-    if op.name == "loop.write":
-        return root_of(op.operands[0]) in observed
-    return definition_of(op.name).effects and op.name not in _DECLARATIONS
+def _touched(op: Op) -> list[Value]:
+    gives_memory = any(is_memory(x.type) for x in op.results)
+    return [] if gives_memory else [root_of(x) for x in op.operands if is_memory(x.type)]
 
 
 def _last(values: Sequence[Value], op: Op) -> Sequence[Value]:
@@ -54,35 +51,39 @@ class Uses:
         self.counts = Counter[Value]()
         self.in_loops: set[Value] = set()  # used in a loop that they are made outside of
         self.yielded: set[Value] = set()  # by the op right after their own
-        self.read, self.written = set[Value](), set[Value]()  # roots
-        for op in body.walk():
-            if not any(is_memory(x.type) for x in op.results):
-                touched = self.written if op.name == "loop.write" else self.read
-                touched.update(root_of(x) for x in op.operands if is_memory(x.type))
+        self.written: set[Value] = set()  # arguments and allocations
         self._mark(body)
         self._place(body)
 
     def _mark(self, body: Block) -> None:
-        # A loop's result and its region's argument are one variable.
         variables: dict[Value, tuple[Op, tuple[Value, ...]]] = {}
+        parents: dict[Op, list[Op]] = {}
+        writes: defaultdict[Value, list[Op]] = defaultdict(list)  # which a read makes needed
+        waiting: list[Op | Value] = [*body.ops[-1].operands]
         for op in body.walk():
+            parents |= {inner: [op] for region in op.regions for inner in region.ops}
             for passed in _passed(op) if op.regions else ():
+                # A loop's result and its region's argument are one variable.
                 own = passed[:1] if op.name == "loop.if" else (passed[0], passed[-1])
                 variables |= dict.fromkeys(own, (op, passed))
-        waiting: list[Op | Value] = [*body.ops[-1].operands]
-        observed = {*body.arguments, *self.read}
-        waiting += (op for op in body.walk() if _acts(op, observed))
+            if op.name == "loop.write":
+                writes[root_of(op.operands[0])].append(op)
+            elif definition_of(op.name).effects and not (op.regions or op.name in _DECLARATIONS):
+                waiting.append(op)
+        self.written.update(writes)
+        waiting += (op for x in body.arguments for op in writes.pop(x, ()))
         kept = set[tuple[Value, ...]]()
         while waiting:
-            if isinstance(each := waiting.pop(), Op):
-                waiting += () if each in self.ops else _steering(each)
+            if isinstance(each := waiting.pop(), Value):
+                self.counts[each] += 1
+                maker, passed = variables.get(each, (each.op, ()))
+                waiting += [maker] if maker else []
+                waiting += () if passed in kept else passed
+                kept.add(passed)
+            elif each not in self.ops:
                 self.ops.add(each)
-                continue
-            self.counts[each] += 1
-            maker, passed = variables.get(each, (each.op, ()))
-            waiting += [maker] if maker else []
-            waiting += () if passed in kept else passed
-            kept.add(passed)
+                waiting += (*_steering(each), *parents.get(each, ()))
+                waiting += (op for root in _touched(each) for op in writes.pop(root, ()))
 
     def _place(self, block: Block) -> set[Value]:
         """Gives the values that the block takes from outside."""
