@@ -41,6 +41,12 @@ class DotInstruction:
         pairs = (self.left, left), (self.right, right)
         return all(own is x or (own is I16 and x in (I8, UI8)) for own, x in pairs)
 
+    def chain(self, block: int) -> int:
+        """The steps in one chain of a product with this `block`. Narrow operands get more, which
+        take as much of the cache."""
+        steps = block * max(4 // self.right.bytes, 1)
+        return steps + -steps % self.depth
+
     @property
     def turned(self) -> DotInstruction:
         return self if self.rows > 1 else replace(self, left=self.right, right=self.left)

@@ -10,6 +10,9 @@ import tensmith
 from tensmith.analysis.fingerprints import fingerprint
 from tensmith.graph.split.products import split_products
 from tensmith.options import Options
+from tensmith.targets import host_cpu
+from tensmith.targets.dot_instructions import bf16_dot
+from tests.recipes.contraction.test_bf16_dots import product
 from tests.support.bits import assert_same_bits
 from tests.support.graphs import Graph
 from tests.support.programs import assert_computes, launches, module_of
@@ -88,7 +91,7 @@ def test_rounds_bound_the_memory_and_open_sizes_decide():
         ("[M]x100000", "100000x4096", "", 1),
         ("16x8x100000", "16x100000x8", "", 1),
         ("64x100000", "100000x1", "", 1),
-        ("[M]x[K]", "[K]x[N]", "", 1),
+        ("[M]x[K]", "[K]x[N]", "", 4),
     ],
 )
 def test_which_products_are_split(a, b, stated, count):
@@ -114,6 +117,28 @@ def test_a_depth_that_grows_with_the_result_stays_whole(a, count):
 def test_a_call_that_streams_many_rows_stays_whole(b, split, whole):
     zeros = tensmith.parse(split_text(PLAIN, "haswell", a="[M]x20000", b=b)).entry.ops[0]
     assert [zeros.result.tensor.concrete_shape({"M": m})[0] for m in (split, whole)] == [1, 0]
+
+
+def test_open_sizes_decide_in_each_call_on_a_cpu_alone():
+    module = module_of(PLAIN, "?x?xf32", a="[M]x[K]xf32", b="[K]x[N]xf32")
+    program = split_early(module)
+    for m, k, n in (5, 1100, 19), (40, 700, 2), (130, 600, 130), (3, 0, 3), (0, 600, 2):
+        assert_computes(program, Graph(module, {}, 0), {"M": m, "K": k, "N": n})
+    assert split_text(PLAIN, "sm_80", a="[M]x[K]", b="[K]x[N]").count("kernel.compute") == 1
+
+
+@pytest.mark.skipif(not bf16_dot(host_cpu()), reason="this CPU has no bf16 dots")
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_bf16_dots_are_split_at_their_own_longer_blocks(is_bound):
+    rng, depth = np.random.default_rng(0), 17001 if is_bound else "[K]"
+    module = module_of(PLAIN, "?x?xf32", a=f"7x{depth}xf32", b=f"{depth}x19xf32")
+    a, b = (rng.standard_normal(shape, np.float32) for shape in ((7, 17001), (17001, 19)))
+    options = {"settings": {"bf16-dots": True}, "constants": {"b": b} if is_bound else {}}
+    program = tensmith.compile(module, **options)
+    assert sum(bool(x["instructions"]) for x in program.plan["launches"]) == 2
+    for k in [17001] if is_bound else [17001, 16896, 515]:
+        x, w = np.ascontiguousarray(a[:, :k]), b[:k]
+        assert_same_bits(program(*[x, w][: 2 - is_bound]), product(x, w, bf16_dot(host_cpu())))
 
 
 def test_no_round_is_idle():

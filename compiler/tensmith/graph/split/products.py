@@ -19,6 +19,7 @@ from tensmith.options import Options
 from tensmith.passes.discardable import ALGORITHM, NODES, SCHEDULE, SPLIT, nodes_of
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
+from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Block, Module, Op, Value, fresh_name
@@ -67,14 +68,14 @@ def split_products(module: Module, options: Options, *, min_depth: int = 16384) 
 
 
 def _is_long_product(op: Op, min_depth: int) -> bool:
-    """A stated schedule is for the whole product, and a stated instruction has its own order."""
+    """A stated schedule is for the whole product, and tensor cores have an order of their own."""
     if op.name != "kernel.compute" or SPLIT in op.attributes or op["schedule"] is not None:
         return False
     extents = dict(zip(op["axes"], op["extents"], strict=True))
     return any(
         x.name == "kernel.contract"
         and len(x["axes"]) == 1
-        and x["instruction"] is None
+        and (x["instruction"] is None or (x["instruction"] in BF16_DOTS and x["block"] % 2 == 0))
         and sizes.limit(extents[x["axes"][0]]) >= min_depth
         for x in op.regions[0].ops
     )
@@ -93,9 +94,9 @@ def _suits(kernel: Kernel, target: Target, min_depth: int) -> Size:
     if tiles == 0 or sizes.smallest(spare) < 0 or longest < min_depth:
         return 0
     along = [any(kernel.stride(read, k) == 1 for read in kernel.reads(x)) for x in operands]
-    # Where all sizes are open, it is seldom worth the code. A sum over rows is, as in X^T X or a
-    # weight's gradient: those are samples, and usually many.
-    if not isinstance(depth, int) and sizes.limit(spare) < 0 and any(along):
+    # Where all sizes are open, a GPU's host would pay for the rounds' loop in each call, and seldom
+    # gain. It does for a sum over rows, as in X^T X: those are samples, and usually many.
+    if target.is_simt and not isinstance(depth, int) and sizes.limit(spare) < 0 and any(along):
         return 0
     room = sizes.minimum(spare, depth - min_depth)
     # Blocks would cut the long runs in which a matrix streams from memory past a few vectors.
@@ -120,6 +121,8 @@ class _Product:
     @property
     def block(self) -> int:
         block: int = self.sum["block"]
+        if stated := BF16_DOTS.get(self.sum["instruction"]):
+            return stated.chain(block)
         return block if self.sum.result.tensor.element.is_float else block * _INTEGER_BLOCKS
 
     @property

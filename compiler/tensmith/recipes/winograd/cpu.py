@@ -23,7 +23,7 @@ from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith.loop.transpose import transpose
 from tensmith.recipes.contraction.cpu.block_product import BlockProduct
-from tensmith.recipes.contraction.cpu.operands import block_for, factor, float_instruction, named
+from tensmith.recipes.contraction.cpu.operands import factor, float_instruction, named
 from tensmith.recipes.contraction.cpu.recipe import TileSchedule
 from tensmith.targets import Cpu
 from tensmith.targets.register_tiles import register_tile
@@ -276,7 +276,7 @@ def _lower(frame: Frame, schedule: WinogradSchedule) -> Grid:
         patches = block.matrices(products, tiles.most, extents["c"], "patches", instruction.left)
     block.transform_patches(patches)
     weights, depth = factor(convolution.filters, instruction), Span("c", 0, extents["c"])
-    chain = block_for(convolution.op, instruction)
+    chain = instruction.chain(convolution.op["block"])
     # An even share may be a register tile short of the limit.
     fetching = max(min(sizes.smallest(count), schedule.block_rows) // tile.rows - 1, 2)
     for t in b.range(products, hint="product"):

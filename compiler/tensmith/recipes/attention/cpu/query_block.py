@@ -12,7 +12,7 @@ from tensmith.recipes.attention.online import Attention
 from tensmith.recipes.contraction.cpu.block_product import BlockProduct
 from tensmith.recipes.contraction.cpu.epilogue import Epilogue
 from tensmith.recipes.contraction.cpu.few_rows import streamed_rows
-from tensmith.recipes.contraction.cpu.operands import block_for, factor
+from tensmith.recipes.contraction.cpu.operands import factor
 from tensmith.recipes.contraction.cpu.panels import Panels, panels_of
 from tensmith.recipes.points import AtPoint
 from tensmith.targets.register_tiles import RegisterTile
@@ -68,14 +68,14 @@ class QueryBlock(AtPoint):
         if inner and queries and matrix:
             tile, depth = self.score_tile, Span("d", 0, self.extent("d"))
             left, right = (factor(x, tile.instruction) for x in (queries, matrix))
-            block = block_for(inner, tile.instruction)
+            block = tile.instruction.chain(inner["block"])
             product = BlockProduct(
                 self.origin, left, right, tile, self.rows, keys, depth, block, into
             )
             replace(product, packed=self.packed_keys).run(self.extent("m"))
 
     def weigh(self, keys: Span, adds: bool) -> None:
-        tile, block = self.tile, block_for(self.attention.outer, self.tile.instruction)
+        tile, block = self.tile, self.tile.instruction.chain(self.attention.outer["block"])
         if self.attention.outer.name == "kernel.attend":
             block = self.attention.outer["block"]
         operands = self.origin, self.weights, self.values

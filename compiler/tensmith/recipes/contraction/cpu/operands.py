@@ -49,12 +49,6 @@ def factor(x: Value, instruction: DotInstruction) -> Value:
     return source if source and source.tensor.element is not F16 else x
 
 
-def block_for(contraction: Op, instruction: DotInstruction) -> int:
-    """The steps in a chain. Narrow operands get more, which take as much of the cache."""
-    steps: int = contraction["block"] * max(4 // instruction.right.bytes, 1)
-    return steps + -steps % instruction.depth
-
-
 def runs_in(
     b: LoopBuilder, start: Size, stop: Size, run: int, carry: list[Var] | None
 ) -> Iterator[tuple[Size, int]]:

@@ -31,7 +31,7 @@ from tensmith_dialect.sizes import Shape, Size
 from .block_product import BlockProduct
 from .epilogue import Epilogue, suits_tiles
 from .few_rows import streamed_rows
-from .operands import block_for, factor, instruction_of, named
+from .operands import factor, instruction_of, named
 from .panels import comes_from_panels, is_worth_packing, lies_pages_apart
 from .windows import Windows
 
@@ -221,7 +221,7 @@ def in_tiles(
     left: Value | Callable[[Size, Size], Var] = matrices.a
     if windows and windows.saves_copying(schedule.block_rows):
         left = windows.stage(origin, rows)
-    block = block_for(contraction, instruction)
+    block = instruction.chain(contraction["block"])
     product = BlockProduct(origin, left, matrices.b, tile, rows, columns, depth, block, sums)
     epilogue = Epilogue(origin, contraction, tile, rows, columns)
     finish = epilogue.write_tile if schedule.write_tiles else None
