@@ -62,7 +62,8 @@ class Options:
         settings = resolve_settings(self.profile, self.settings)
         choices = (self.provider, self.assurance, self.fallback, self.profile)
         dot = bf16_dot(self.target) if settings["bf16-dots"] == "on" else ""
-        return Policy(device, *choices, settings, capability, dot)
+        unit = target.matrix_unit if target else ""
+        return Policy(device, *choices, settings, capability, dot, unit)
 
     @cached_property
     def registry(self) -> Registry:

@@ -172,7 +172,7 @@ class Claim:
             return replace(model, multiplied=_NORMAL_BF16, rounds_operands=rounds, flushes=True)
         if not (used := BY_NAME.get(self.numerics.instruction)):
             return model
-        rounds = y.dtype == np.float32
+        rounds = y.dtype == np.float32 and used.format != "f32"
         return replace(model, multiplied=used.limits, rounds_operands=rounds, key_block=KEY_BLOCK)
 
     def _errors(

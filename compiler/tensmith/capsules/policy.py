@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tensmith.targets.dot_instructions import BF16_DOTS
-from tensmith.targets.matrix_instructions import BY_NAME, matrix_instruction
+from tensmith.targets.matrix_instructions import BY_NAME, MatrixInstruction, matrix_instruction
 from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.support.arguments import check_choice, check_type
-from tensmith_dialect.types import BF16
+from tensmith_dialect.types import BF16, DType
 from tensmith_runtime.devices import HOST
 
 from .capsule import GENERATED, ONNX_RUNTIME, REFERENCE, Capsule
@@ -29,6 +29,7 @@ class Policy:
     settings: Mapping[str, str] = field(default_factory=dict)
     capability: int = 0  # of a GPU, such as 80
     bf16_dot: str = ""  # a CPU's instruction, where the setting asks for one
+    matrix_unit: str = ""  # of a GPU that has one
 
     def __post_init__(self) -> None:
         check_choice("assurance", self.assurance, ASSURANCES)
@@ -50,12 +51,20 @@ class Policy:
         """Why no product takes bf16 operands under the setting of that name, if none does."""
         if self.settings.get("bf16-dots", "off") == "off":
             return f"bf16-dots is off under the profile '{self.profile}'"
-        if not self.capability:
+        if not self.matrix_unit:
             return None if self.bf16_dot else "the target has no instruction that multiplies bf16"
-        setting = self.settings.get("tensor-cores", "off")
-        if matrix_instruction(BF16, setting, self.capability).on_tensor_cores:
+        if self.instruction_for(BF16).on_tensor_cores:
             return None
-        return f"with tensor-cores={setting} on sm_{self.capability}, nothing multiplies bf16"
+        return f"{self._with_tensor_cores}, nothing multiplies bf16"
+
+    def instruction_for(self, operand: DType) -> MatrixInstruction:
+        setting = self.settings.get("tensor-cores", "off")
+        return matrix_instruction(operand, setting, self.capability, self.matrix_unit)
+
+    @property
+    def _with_tensor_cores(self) -> str:
+        where = f"sm_{self.capability}" if self.capability else "this target"
+        return f"with tensor-cores={self.settings.get('tensor-cores', 'off')} on {where}"
 
     def check_provider(self, registry: Registry) -> None:
         known = sorted({capsule.provider for capsule in registry.capsules.values()})
@@ -84,10 +93,6 @@ class Policy:
             return self.against_bf16_dots
         if (name := capsule.numerics.instruction) in BF16_DOTS:
             return None if name == self.bf16_dot else f"the target has no {name}"
-        if name:
-            operand, setting = BY_NAME[name].operand, self.settings.get("tensor-cores", "off")
-            if (best := matrix_instruction(operand, setting, self.capability).name) != name:
-                return (
-                    f"with tensor-cores={setting} on sm_{self.capability}, {operand} takes {best}"
-                )
+        if name and (best := self.instruction_for(operand := BY_NAME[name].operand).name) != name:
+            return f"{self._with_tensor_cores}, {operand} takes {best}"
         return None

@@ -13,7 +13,6 @@ from tensmith.capsules.policy import Policy
 from tensmith.plan.bf16_dots import has_whole_pairs
 from tensmith.targets import Target
 from tensmith.targets.dot_instructions import WORD
-from tensmith.targets.matrix_instructions import matrix_instruction
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.kernel import CHAIN
@@ -149,9 +148,9 @@ def _against_winograd(conv: Op, window: Window, policy: Policy) -> str | None:
             return f"the {name} are {list(steps)}, not 1"
     if conv["group"] != 1:
         return "the channels are in groups, which share no transformed input"
-    if matrix_instruction(F32, policy.settings["tensor-cores"], policy.capability).on_tensor_cores:
+    if policy.instruction_for(F32).on_tensor_cores:
         return "the direct form runs on tensor cores, which gain more than it saves"
-    if policy.capability and not policy.against_bf16_dots:
+    if policy.matrix_unit and not policy.against_bf16_dots:
         return "the direct form multiplies bf16, which gains more than it saves"
     return None
 

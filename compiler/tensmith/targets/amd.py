@@ -20,8 +20,8 @@ class AmdGpu(Gpu):
 
 # The compute units of a Radeon RX 7900 XTX, an RX 9070 XT and an Instinct MI300X.
 _MODELS = (
-    AmdGpu(name="gfx1100", multiprocessors=96),
-    AmdGpu(name="gfx1201", multiprocessors=64),
-    AmdGpu(name="gfx942", multiprocessors=304, subgroup=64),
+    AmdGpu(name="gfx1100", multiprocessors=96, matrix_unit="wmma11"),
+    AmdGpu(name="gfx1201", multiprocessors=64, matrix_unit="wmma12"),
+    AmdGpu(name="gfx942", multiprocessors=304, subgroup=64, matrix_unit="mfma"),
 )
 AMD_GPUS = {gpu.name: gpu for gpu in _MODELS}

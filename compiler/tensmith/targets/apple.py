@@ -23,6 +23,7 @@ _APPLE7 = AppleGpu(
     multiprocessors=32,
     block_registers=53248,
     thread_registers=128,
+    matrix_unit="simdgroup",
     lacks=(F64,),
 )
 APPLE_GPUS = {_APPLE7.name: _APPLE7}

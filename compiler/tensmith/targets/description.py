@@ -54,6 +54,8 @@ class Target(ABC):
     packs_panels: bool = False
     # Whether a product's shape chooses among matrix instructions, and with that its bits.
     has_matrix_units: bool = False
+    # The kind of its matrix unit, which has its instructions in `matrix_instructions.py`.
+    matrix_unit: str = ""
     # Whether lanes are threads: a check then predicates a load, and a serial loop idles the rest.
     is_simt: bool = False
     # The real types that it cannot compute with, nor with complex numbers made of them.
@@ -85,7 +87,7 @@ class Target(ABC):
 
     @property
     def capability(self) -> int:
-        """The generation of its matrix units, which a capsule may ask for."""
+        """The generation of NVIDIA's matrix unit, which a capsule may ask for."""
         return 0
 
     @property

@@ -23,6 +23,7 @@ class Gpu(Target):
     block_registers: int = 65536
     thread_registers: int = 255
     copies_asynchronously: bool = False  # from global to shared memory
+    matrix_unit: str = ""
     lacks: tuple[DType, ...] = ()
     features: str = ""
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensmith_dialect.ops.fragments import NVIDIA
+
 from .description import KIB
 from .gpus import Gpu
 
@@ -11,6 +13,7 @@ from .gpus import Gpu
 @dataclass(frozen=True, kw_only=True)
 class NvidiaGpu(Gpu):
     multiprocessors: int = 108  # an A100's
+    matrix_unit: str = NVIDIA
 
     device = "cuda"
     architecture = "nvptx64"

@@ -265,9 +265,10 @@ class Tasks:
             raise Violation(f"a thread of the {group} does not reach it", missing.ravel())
 
     def of_warp(self, op: Op, *operands: Any) -> Sequence[Register]:
-        self.together(warps.WARP, "warp")
+        width = op["width"] if op.name == "loop.exchange" else warps.WARP
+        self.together(warps.fragments_of(op).threads if op.name == "loop.mma" else width, "warp")
         if op.name == "loop.exchange":
-            partners = self.rows[:, 0] ^ op["mask"] % warps.WARP
+            partners = self.rows[:, 0] ^ op["mask"] % width
             return [marked(*(self.each(x(*operands))[partners] for x in (numbers_of, marks_of)))]
         if op.name == "loop.mma":
             return warps.mma(op, [self.each(self.defined(x, _MULTIPLIED)) for x in operands])

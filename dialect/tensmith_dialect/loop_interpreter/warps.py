@@ -1,4 +1,4 @@
-"""The ops that a warp's threads run together. Each value has a row for every thread."""
+"""The ops that a subgroup's threads run together. Each value has a row for every thread."""
 
 from __future__ import annotations
 
@@ -8,9 +8,17 @@ import numpy as np
 
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.arithmetic import widen
-from tensmith_dialect.ops.block import BYTE_FORMATS, MMA_FRAGMENTS
-from tensmith_dialect.types import ELEMENTS, Array
+from tensmith_dialect.ops.fragments import (
+    BYTE_FORMATS,
+    FORMATS,
+    FRAGMENTS,
+    Fragments,
+    Layout,
+    words_in,
+)
+from tensmith_dialect.types import Array, DType
 
+from .memory import Violation
 from .registers import as_type
 
 WARP = 32
@@ -23,28 +31,44 @@ def load_matrices(op: Op, rows: Array) -> list[Array]:
     return [as_type(tiles[:, at], np.int32).reshape(-1, 1) for at in range(op["count"])]
 
 
-def _tile(words: Array, format: str, side: int) -> Array:
-    """For each warp, 8 rows of numbers. `side` is 0 for A and 1 for B."""
+def _places(layout: Layout, threads: int) -> tuple[Array, Array]:
+    """The row and the column of each thread's elements."""
+    thread, element = np.ogrid[:threads, : layout.elements]
+    rows, columns = (axis.part("t", thread) + axis.part("e", element) for axis in layout)
+    return rows, columns
+
+
+def _matrix(layout: Layout, threads: int, words: Sequence[Array], element: DType) -> Array:
+    """For each subgroup."""
+    held = as_type(np.concatenate(words, 1), element.dtype).reshape(-1, threads, layout.elements)
+    matrix = np.zeros((len(held), layout.rows.extent, layout.columns.extent), element.dtype)
+    matrix[:, *(places := _places(layout, threads))] = held
+    if (differs := as_type(matrix[:, *places], np.uint8) != as_type(held, np.uint8)).any():
+        message = "threads that have to hold copies of an operand's elements differ"
+        raise Violation(message, differs.any(2).ravel())
+    return matrix
+
+
+def _multiplied(x: Array, format: str) -> Array:
     if format in BYTE_FORMATS:
-        numbers = as_type(words, BYTE_FORMATS[format][side].dtype).astype(np.int64)
-    elif format == "tf32":  # to 10 bits, with ties away from zero
-        exact = words.view(np.float32)
-        rounded = (words + 0x1000 & -0x2000).view(np.float32)
-        numbers = widen(np.where(np.isnan(exact), exact, rounded))
-    else:
-        numbers = widen(as_type(words, ELEMENTS[format].dtype))
-    return numbers.reshape(len(words) // WARP, 8, -1)
+        return x.astype(np.int64)
+    if format == "tf32":  # to 10 bits, with ties away from zero
+        x = np.where(np.isnan(x), x, (x.view(np.int32) + 0x1000 & -0x2000).view(np.float32))
+    return widen(x)
 
 
-def mma(op: Op, fragments: Sequence[Array]) -> list[Array]:
+def fragments_of(op: Op) -> Fragments:
+    return FRAGMENTS[op["unit"], op["format"], op["depth"]]
+
+
+def mma(op: Op, operands: Sequence[Array]) -> list[Array]:
     """It rounds once. A GPU may round in other ways."""
-    down, deep, accumulator = MMA_FRAGMENTS[op["format"], op["depth"]]
-    lefts, rights = fragments[: down * deep], fragments[down * deep : -2 * down]
-    b, results = np.concatenate([_tile(x, op["format"], 1) for x in rights], 2), []
-    for half in range(down):
-        a = np.concatenate([_tile(x, op["format"], 0) for x in lefts[half::down]], 2)
-        pairs = (a[:, :, None] * b[:, None]).sum(3).reshape(-1, 2)
-        for at in 0, 1:
-            total = fragments[2 * (half - down) + at] + pairs[:, at : at + 1]
-            results.append(total.astype(accumulator.dtype))
-    return results
+    (threads, of_a, of_b, of_sums), format = fragments_of(op), op["format"]
+    middle, end = words_in(of_a, format), len(operands) - of_sums.elements
+    sides = zip(
+        (of_a, of_b), (operands[:middle], operands[middle:end]), FORMATS[format], strict=True
+    )
+    a, b = (_multiplied(_matrix(x, threads, words, of), format) for x, words, of in sides)
+    product = (a[:, :, None] * b[:, None]).sum(3)[:, *_places(of_sums, threads)]
+    added = product.reshape(-1, of_sums.elements).T[..., None]
+    return [(x + y).astype(x.dtype) for x, y in zip(operands[end:], added, strict=True)]

@@ -1,46 +1,24 @@
-"""The loop dialect's ops for a GPU block: asynchronous copies and tensor cores.
+"""The loop dialect's ops for a GPU block: asynchronous copies and matrix units.
 
-A warp holds a matrix in fragments. One 32-bit word of each of its threads makes a tile of 8 rows of
-16 bytes, of which thread t has word t mod 4 of row t floordiv 4. Every thread of a warp has to
-reach `load_matrices` and `mma` together.
+Every thread of a subgroup has to reach `load_matrices` and `mma` together. For the first, one word
+of each thread makes a tile of 8 rows of 16 bytes, of which thread t has word t mod 4 of row
+t floordiv 4. `fragments.py` has the layouts of the second.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, SIZE, choice
 from tensmith_dialect.definition import Site
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.types import F32, I8, I32, UI8, BufferType, DType, Type
+from tensmith_dialect.types import F32, I32, BufferType, Type
 
+from .fragments import FORMATS, FRAGMENTS, NVIDIA, UNITS, accumulator_of, words_in
 from .kernel import WHERE
 from .loop import addressed, expect, op
 
 VECTOR_BYTES = 16
-# The formats of a product of bytes, with the types of A and of B.
-BYTE_FORMATS = {"s8.s8": (I8, I8), "s8.u8": (I8, UI8), "u8.s8": (UI8, I8), "u8.u8": (UI8, UI8)}
-
-
-class Fragments(NamedTuple):
-    """The tiles of one `mma`. A has `down` x `deep` of them, and B's transpose `deep`. A thread has
-    two sums for each tile going down."""
-
-    down: int
-    deep: int
-    accumulator: DType
-
-
-# By format and depth.
-MMA_FRAGMENTS = {
-    ("f16", 8): Fragments(2, 1, F32),
-    ("f16", 16): Fragments(2, 2, F32),
-    ("bf16", 16): Fragments(2, 2, F32),
-    ("tf32", 8): Fragments(2, 2, F32),
-    **{(format, 16): Fragments(1, 1, I32) for format in BYTE_FORMATS},
-    **{(format, 32): Fragments(2, 2, I32) for format in BYTE_FORMATS},
-}
 
 
 def _buffer_in(space: str, type: Type) -> BufferType:
@@ -74,14 +52,14 @@ def _infer_load_matrices(site: Site) -> Sequence[Type]:
 
 
 def _infer_mma(site: Site) -> Sequence[Type]:
-    fragments = MMA_FRAGMENTS.get((site["format"], site["depth"]))
-    if fragments is None:
-        raise CompileError(f"no instruction multiplies {site['format']} {site['depth']} deep")
-    down, deep, element = fragments
-    if list(site.types) != [I32] * (down + 1) * deep + [element] * 2 * down:
-        sums = f"{2 * down} {element} sums"
-        raise CompileError(f"it takes {down * deep} i32 of A, {deep} of B, and {sums}")
-    return [element] * 2 * down
+    unit, format, depth = site["unit"], site["format"], site["depth"]
+    if (fragments := FRAGMENTS.get((unit, format, depth))) is None:
+        raise CompileError(f"no instruction multiplies {format} {depth} deep on the unit {unit}")
+    a, b = (words_in(layout, format) for layout in (fragments.a, fragments.b))
+    sums = [accumulator_of(format)] * fragments.sums.elements
+    if list(site.types) != [I32] * (a + b) + sums:
+        raise CompileError(f"it takes {a} i32 of A, {b} of B, and {len(sums)} {sums[0]} sums")
+    return sums
 
 
 def _infer_exp2(site: Site) -> Type:
@@ -106,10 +84,10 @@ OPS = (
         "at which aligned offsets the rows of tile i are.", _infer_load_matrices,
         at=SIZE, count=POSITIVE, transposed=BOOL.optional(False), effects=True),
     op("mma", "fragments*",
-        "Adds A (16 x depth) times B (depth x 8) to sums. It takes the tiles of A going down and "
-        "then across, those of B's transpose, and two sums of each 8 rows. tf32 operands are f32, "
-        "which it rounds. Bytes are summed in i32, which wraps. At depth 16 their A has 8 rows.",
-        _infer_mma, format=choice("f16", "bf16", "tf32", *BYTE_FORMATS), depth=POSITIVE,
+        "Adds A times B to sums, on a subgroup's matrix `unit`. It takes a thread's elements of A "
+        "and then of B, packed in words, and then its sums, all as the vendor's instruction lays "
+        "them out. tf32 operands are f32, which it rounds. Bytes are summed in i32, which wraps.",
+        _infer_mma, format=choice(*FORMATS), depth=POSITIVE, unit=choice(*UNITS).optional(NVIDIA),
         effects=True),
     op("exp2", "x", "2^x by the GPU's own approximation, with 0 for a subnormal.", _infer_exp2),
 )

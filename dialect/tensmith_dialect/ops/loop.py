@@ -366,7 +366,8 @@ OPS = (
     op("yield", "values*", "Ends a region.", lambda site: [], effects=True),
     op("barrier", "", "Waits for the block's threads, and for their writes to shared memory.",
         lambda site: [], effects=True),
-    op("exchange", "x", "x from the thread of the warp whose number differs by xor with `mask`.",
-        lambda site: element_in(register(site.types[0])), mask=INTEGER, effects=True),
+    op("exchange", "x", "x from the thread whose number differs by xor with `mask`, in a subgroup "
+        "of at least `width`.", lambda site: element_in(register(site.types[0])), mask=INTEGER,
+        width=POSITIVE.optional(32), effects=True),
 )
 # fmt: on

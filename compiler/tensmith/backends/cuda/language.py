@@ -17,13 +17,13 @@ from tensmith.backends.source import c_family
 from tensmith.backends.source.language import Head, Helper, Language, Speller, Spelling
 from tensmith.backends.source.text import source_text
 from tensmith.targets import Gpu
+from tensmith.targets.matrix_instructions import instruction_in
 from tensmith_dialect.ir import Function, Module, Op
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.types import element_in
 from tensmith_runtime.cuda.driver import dynamic_part
 
 from .nvptx import is_native, is_tiled
-from .nvvm import mma_instruction
 
 _INLINE = "static __device__ __forceinline__"
 _SHARED = "(u32)__cvta_generic_to_shared"
@@ -64,7 +64,7 @@ def _load_matrices(op: Op, speller: Speller) -> str:
 
 
 def _mma(gpu: Gpu, op: Op, speller: Speller) -> str:
-    instruction, format, sums = mma_instruction(op, gpu), op["format"], len(op.results)
+    instruction, format, sums = instruction_in(op, gpu), op["format"], len(op.results)
     right = (words := len(op.operands) - sums) // (1 + instruction.rows // 8)
     total, held = ("s32", "r") if instruction.takes_bytes else ("f32", "f")
     types = format if instruction.takes_bytes else f"{format}.{format}"

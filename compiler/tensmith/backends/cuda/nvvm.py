@@ -9,12 +9,7 @@ from collections.abc import Sequence
 
 from tensmith.backends.llvm.text import Body, llvm_type
 from tensmith.targets import Gpu
-from tensmith.targets.matrix_instructions import (
-    BYTE_INSTRUCTIONS,
-    MATRIX_INSTRUCTIONS,
-    MatrixInstruction,
-)
-from tensmith_dialect.errors import CompileError
+from tensmith.targets.matrix_instructions import instruction_in
 from tensmith_dialect.ir import Op
 from tensmith_dialect.types import element_in
 
@@ -52,17 +47,8 @@ def load_matrices(body: Body, op: Op, row: tuple[str, str]) -> list[str]:
     return _results(body, "i32", op["count"], intrinsic, row)
 
 
-def mma_instruction(op: Op, gpu: Gpu) -> MatrixInstruction:
-    format, depth = op["format"], op["depth"]
-    known = (*MATRIX_INSTRUCTIONS, *BYTE_INSTRUCTIONS)
-    instruction = next(x for x in known if (x.format, x.depth) == (format, depth))
-    if gpu.capability < instruction.capability:
-        raise CompileError(f"{instruction.name} needs sm_{instruction.capability}")
-    return instruction
-
-
 def mma(body: Body, op: Op, operands: Sequence[str], gpu: Gpu) -> list[str]:
-    instruction, format, depth = mma_instruction(op, gpu), op["format"], op["depth"]
+    instruction, format, depth = instruction_in(op, gpu), op["format"], op["depth"]
 
     def fragment(word: str) -> tuple[str, str]:
         if format == "f16":

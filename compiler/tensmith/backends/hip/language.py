@@ -13,6 +13,8 @@ from tensmith_dialect.ir import Op
 from tensmith_dialect.types import F16, element_in
 from tensmith_runtime.hip.architectures import generation_macro
 
+from .matrices import spell_mma
+
 _INLINE = "static __device__ inline"
 _ALIGNED = "__attribute__((aligned(16)))"
 _TASK, _THREAD = "__builtin_amdgcn_workgroup_id_x()", "__builtin_amdgcn_workitem_id_x()"
@@ -98,7 +100,7 @@ def language_for(gpu: Gpu) -> Language:
         integer=c_family.integers("ll"),
         real=c_family.real,
         head=partial(_head, gpu),
-        spellings={**_SPELLINGS, "dot": partial(_dot, gpu)},
+        spellings={**_SPELLINGS, "dot": partial(_dot, gpu), "mma": partial(spell_mma, gpu)},
         definitions={
             **c_family.definitions(_INLINE, "__builtin_bit_cast({}, x)"),
             **c_family.exchanges(_INLINE, f"__builtin_amdgcn_ds_bpermute({source} * 4, x)"),

@@ -4,7 +4,9 @@ numbers, and Apple's do. So no capsule is portable, and `reproducible` is refuse
 
 from __future__ import annotations
 
-from tensmith.capsules.providers.generated import generated_capsules
+from tensmith.capsules.providers.generated import generated_capsules, matrix_capsules
 from tensmith.capsules.registry import CapsuleModule
 
-MODULE = CapsuleModule("metal", [*generated_capsules("metal", {}, flushes=True)])
+_TESTS, _WHERE = "tests/backends/test_matrix_units.py", ", on the host's shim"
+_MATRIX_UNITS = matrix_capsules("metal", ["simdgroup"], _TESTS, _WHERE, exp2_ulps=4, flushes=True)
+MODULE = CapsuleModule("metal", [*_MATRIX_UNITS, *generated_capsules("metal", {}, flushes=True)])

@@ -14,6 +14,8 @@ from tensmith_dialect.ops.legal import as_pointer
 from tensmith_dialect.types import F16, F64, element_in
 from tensmith_runtime.metal import slots
 
+from .matrices import MULTIPLY, spell_mma
+
 _INLINE = "static inline"
 _ALIGNED = "__attribute__((aligned(16)))"
 _PRELUDE = """\
@@ -112,10 +114,11 @@ def language_for(gpu: Gpu) -> Language:
         integer=c_family.integers("l"),
         real=c_family.real,
         head=partial(_head, gpu),
-        spellings=_SPELLINGS,
+        spellings={**_SPELLINGS, "mma": partial(spell_mma, gpu)},
         definitions={
             **c_family.definitions(_INLINE, "as_type<{}>(x)"),
             **c_family.exchanges(_INLINE, "simd_shuffle_xor(x, (ushort)(mask % 32))"),
+            "multiply_8x8": MULTIPLY,
         },
         thread="member",  # `thread` is an address space
         vector="struct alignas($bytes) $T { $E at[$lanes]; };",

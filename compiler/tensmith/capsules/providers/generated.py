@@ -3,11 +3,12 @@ so they make the same promises, on evidence of their own."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from tensmith.capsules.capsule import ANY_SHAPES, GENERATED, Capsule, Contract, Evidence, Numerics
 from tensmith.capsules.operations import OPERATIONS, Operation
+from tensmith.targets.matrix_instructions import MATRIX_INSTRUCTIONS, MatrixInstruction
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS
 
 # The operations that a matrix instruction can serve.
@@ -107,3 +108,29 @@ def generated_capsules(
     """One for each operation. `same_bits` says where they are the same, and which test shows it.
     A device that `flushes` subnormal numbers has no portable bits."""
     return [_capsule(operation, device, same_bits, flushes) for operation in OPERATIONS.values()]
+
+
+def matrix_capsules(
+    device: str,
+    units: Collection[str],
+    tests: str,
+    where: str,
+    exp2_ulps: float = 2,
+    flushes: bool = False,
+) -> list[Capsule]:
+    """One for each product and each instruction of these matrix units. They come before those of
+    `generated_capsules`, so that they serve where the policy admits them."""
+
+    def capsule(name: str, operation: str, element: str, instruction: MatrixInstruction) -> Capsule:
+        sums, ulps = instruction.accumulator.name, exp2_ulps if operation == "attend" else 0
+        numerics = Numerics(
+            "tiles", sums, ulps, instruction=instruction.name, subnormals=not flushes
+        )
+        return product_capsule(name, operation, device, (element,), numerics, tests, where)
+
+    own = [x for x in MATRIX_INSTRUCTIONS if x.unit in units]
+    bf16_dots = (
+        capsule(f"f32.{x.name}", op, "f32", x) for op in PRODUCTS for x in own if x.format == "bf16"
+    )
+    whole = (op for op in PRODUCTS if op != "einsum")
+    return [*bf16_dots, *(capsule(x.name, op, x.operand.name, x) for op in whole for x in own)]

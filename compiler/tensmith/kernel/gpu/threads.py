@@ -1,7 +1,8 @@
 """What the threads of a block do together.
 
 Three widths are apart. The target's `subgroup` runs in lock step. A cluster is `LANES` neighbouring
-threads of a subgroup, one for each lane of the fixed order. A `WARP` holds a tile of a product.
+threads of a subgroup, one for each lane of the fixed order. A warp holds a tile of a product: it
+is a `WARP` of threads, or as many as its matrix instruction takes.
 
 Where no subgroup holds a cluster, values pass through shared memory, and so all the block's threads
 take part in each exchange. WGSL then has to prove that they all reach each barrier: the conditions
@@ -115,7 +116,7 @@ def _through_memory(x: Var, threads: Sequence[Size]) -> list[Var]:
 def exchange(x: Var, mask: int) -> Var:
     """x from the thread whose number differs by xor with `mask`, which is a power of two."""
     if in_lock_step(x.b.target) > 1:
-        return x.b.effect("exchange", [x], x.element, mask=mask)[0]
+        return x.b.effect("exchange", [x], x.element, mask=mask, width=max(2 * mask, LANES))[0]
     thread = sizes.symbol(THREAD)
     return _through_memory(x, [thread + mask * (1 - thread // mask % 2 * 2)])[0]
 

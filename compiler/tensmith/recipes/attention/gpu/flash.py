@@ -1,20 +1,21 @@
 """Online softmax on tensor cores, with the scores in registers from first to last.
 
-Each warp owns some queries. For a block of keys its scores come out of `mma` with four threads to
-a row, so a row's maximum takes two exchanges. Two neighbouring tiles of sums are laid out just as
-one fragment of A is, so the weights go into the second product where they stand. The values load
+Each warp owns some queries. For a block of keys its scores come out of `mma` with two or four
+threads to a row, so a row's maximum takes as few exchanges. The sums are laid out just as a
+fragment of A is, so the weights go into the second product where they stand. The values load
 while the scores are computed, and the next keys while the values are weighed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from itertools import chain, cycle
 
-from tensmith.kernel.gpu.threads import WARP, barrier, clamped, exchange, view
+from tensmith.kernel.gpu.threads import barrier, clamped, exchange, view
 from tensmith.kernel.gpu.vector_access import unpacked
 from tensmith.kernel.point import Point
 from tensmith.kernel.recipe import require
@@ -27,10 +28,11 @@ from tensmith.recipes.contraction.gpu.block_product import (
     shared_memory,
     wait_for_copies,
 )
+from tensmith.recipes.contraction.gpu.nvidia_tile import tile_for
 from tensmith.recipes.contraction.gpu.outlet import Outlet
 from tensmith.recipes.contraction.gpu.resources import check_resources, instruction_of
 from tensmith.recipes.contraction.gpu.tiles import GuardedPoint, Operand, Staging, Tile
-from tensmith.recipes.contraction.gpu.warp_tile import Fragment, WarpTile
+from tensmith.recipes.contraction.gpu.warp_tile import warp_threads
 from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import KEY_BLOCK
 from tensmith_dialect import sizes
@@ -64,10 +66,6 @@ class FlashSchedule:
     def block_rows(self) -> int:
         return self.warps * self.warp_rows
 
-    @property
-    def threads(self) -> int:
-        return self.warps * WARP
-
 
 @dataclass(frozen=True)
 class _Plan:
@@ -92,7 +90,7 @@ class _Plan:
                 schedule.asynchronous,
             )
         outer = instruction_of(attention.outer)
-        lies = False if outer.operand is F32 else None  # `Block.fragment` says why
+        lies = False if outer.format == "tf32" else None  # `NvidiaTile._of_sums` says why
         values = Operand.of(kernel, attention.values, outer, lies, n=columns, k=KEY_BLOCK)
         values = replace(values, tile=replace(values.tile, by_words=False))
         room = scoring.bytes if scoring else 0
@@ -114,13 +112,23 @@ def _may_be_resident(attention: Attention) -> bool:
 
 
 def default_schedule(attention: Attention, target: Gpu) -> FlashSchedule:
-    """32 rows to a warp would halve the reads of shared memory, but may spill under a mask."""
+    """32 rows to a warp would halve the reads of shared memory, but may spill under a mask. Where
+    a strip of the values is too much for a block, there are narrower ones."""
     n = sizes.limit(attention.kernel.extents["$n"])
-    strips = max(-(-n // _MOST_COLUMNS), 1)
-    columns, resident = max(-(-n // (16 * strips)), 1) * 16, _may_be_resident(attention)
-    schedule = FlashSchedule(4, 16, columns, resident, target.copies_asynchronously)
-    needed = _Plan.of(attention, schedule).shared_bytes
-    return replace(schedule, resident=resident and needed <= target.portable_shared_bytes)
+    for most in (_MOST_COLUMNS, 64, 32, 16):
+        strips = max(-(-n // most), 1)
+        columns, resident = max(-(-n // (16 * strips)), 1) * 16, _may_be_resident(attention)
+        schedule = FlashSchedule(4, 16, columns, resident, target.copies_asynchronously)
+        needed = _Plan.of(attention, schedule).shared_bytes
+        schedule = replace(schedule, resident=resident and needed <= target.portable_shared_bytes)
+        with contextlib.suppress(CompileError):
+            check(attention, target, schedule)
+            break
+    return schedule
+
+
+def _threads(attention: Attention, schedule: FlashSchedule) -> int:
+    return schedule.warps * warp_threads(instruction_of(attention.outer))
 
 
 def check(attention: Attention, target: Gpu, schedule: FlashSchedule) -> None:
@@ -130,9 +138,9 @@ def check(attention: Attention, target: Gpu, schedule: FlashSchedule) -> None:
         not schedule.resident or _may_be_resident(attention),
         f"resident needs scores on tensor cores, of a fixed depth up to {_DEEPEST_RESIDENT}",
     )
-    shared = _Plan.of(attention, schedule).shared_bytes
-    sums = schedule.warp_rows * (KEY_BLOCK + schedule.block_columns) // WARP
-    check_resources(target, attention.kernel, schedule.asynchronous, schedule.threads, sums, shared)
+    shared, threads = _Plan.of(attention, schedule).shared_bytes, _threads(attention, schedule)
+    sums = schedule.block_rows * (KEY_BLOCK + schedule.block_columns) // threads
+    check_resources(target, attention.kernel, schedule.asynchronous, threads, sums, shared)
 
 
 class Block:
@@ -147,16 +155,16 @@ class Block:
         self.attention, self.plan = attention, _Plan.of(attention, schedule)
         self.instruction, self.copies = instruction_of(attention.outer), schedule.asynchronous
         _, m, _, self.length, self.depth = attention.kernel.extents.values()
-        b, height = self.b, schedule.warp_rows
-        warp, member = b.split(THREAD, warp=schedule.warps, member=WARP)
+        b, height, instruction = self.b, schedule.warp_rows, self.instruction
+        warp, member = b.split(THREAD, warp=schedule.warps, member=warp_threads(instruction))
         self.scores, self.sums = (
-            WarpTile.for_tensor_cores(b, warp * height, 0, height, width, member)
+            tile_for(instruction).of(b, instruction, (warp * height, 0), (height, width), member)
             for width in (KEY_BLOCK, schedule.block_columns)
         )
         self.rows = [origin.at(m=clamped(b, "row", corner[0] + r, m)) for r in self.sums.rows]
         self.reach = Reach.of(origin, attention, corner[0], schedule.block_rows, member)
         memory = shared_memory(b, self.plan.memory_bytes)
-        self.place = BlockTile(origin, corner, schedule.threads, self.sums, memory)
+        self.place = BlockTile(origin, corner, _threads(attention, schedule), self.sums, memory)
         self.keys: tuple[Staging, Tile] | None = None  # where the queries are resident
 
     def run(self) -> None:
@@ -182,15 +190,15 @@ class Block:
             barrier(b)
             finish_keys = self.fetch_keys(first + KEY_BLOCK)
             weights = self.scores.by_rows(self.softmax(self.scored(first, products), state))
-            sums, fragments = state[2 * count :], partial(self.fragment, weights)
-            self.sums.add_matrices(self.instruction, fragments, (values.buffer, tile), sums)
+            sums = state[2 * count :]
+            self.sums.add_matrices(self.instruction, weights, (values.buffer, tile), sums)
             state[2 * count :] = sums
             finish_keys()
         wait_for_copies(b, self.copies)
         barrier(b)
         results, zeroes = [], self.attention.outer["zero_nan_rows"]
         for total, row in zip(state[count:], self.sums.by_rows(state[2 * count :]), strict=False):
-            for mask in (1, 2):
+            for mask in self.sums.row_masks:
                 total += exchange(total, mask)
             results += [normalized(x, total, self.length, zeroes, excluded.zero) for x in row]
         self.plan.outlet.write(self.place, self.attention.outer, results, excluded.restore)
@@ -233,7 +241,7 @@ class Block:
         """
         b, attention, reach = self.b, self.attention, self.reach
         has_tail = self.length % KEY_BLOCK != 0
-        columns = [k + lane for k in self.scores.columns.runs()]
+        columns = [k + lane for k in [*self.scores.columns][::2]]
         points = [
             GuardedPoint.of(
                 row.at(k=first + k).vector(2), *[self.length - 1 - first - k] * has_tail
@@ -277,7 +285,7 @@ class Block:
         rows = zip(self.scores.by_rows(scores), self.sums.by_rows(state[2 * count :]), strict=True)
         for at, (row, weighted) in enumerate(rows):
             peak = reduce(greater, row, state[at])
-            for mask in (1, 2):
+            for mask in self.sums.row_masks:
                 peak = greater(peak, exchange(peak, mask))
             shift = b.select(peak.eq(-math.inf), 0, peak)  # -inf less -inf would be NaN
             factor, own = exp(state[at] - shift), [exp(score - shift) for score in row]
@@ -286,16 +294,3 @@ class Block:
             sums += [x * factor for x in weighted]
         state[2 * count :] = sums
         return weights
-
-    def fragment(self, rows: Sequence[Sequence[Var]], i: int, k: int) -> Fragment:
-        """A thread has two neighbouring keys of every eight. In tf32 they count as its steps t and
-        t + 4, which is why the values are read word by word, in that same order."""
-        element = self.instruction.operand
-
-        def word(row: Sequence[Var], c: int) -> Var:
-            if element is F32:
-                return row[k // 4 + c].bitcast(I32)
-            pair = packed(row[k // 4 + 2 * c :][:2]).convert(element)
-            return self.b.pure("bitcast", [pair], I32)
-
-        return {(h, c): word(rows[2 * i + h], c) for h in (0, 1) for c in (0, 1)}

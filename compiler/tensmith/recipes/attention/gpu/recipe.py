@@ -42,12 +42,14 @@ def _lower(frame: Frame, schedule: AttentionSchedule) -> Grid:
     # The last rows of a causal mask are the most work, so they go first.
     corner = (blocks - 1 - row_block) * schedule.block_rows, strip * schedule.block_columns
     origin = replace(frame, kernel=attention.kernel).at(g=g)
+    block: flash.Block | score_rows.Block
     if isinstance(schedule, flash.FlashSchedule):
-        flash.Block(origin, attention, schedule, corner).run()
+        block = flash.Block(origin, attention, schedule, corner)
     else:
-        score_rows.Block(origin, attention, schedule, corner).run()
+        block = score_rows.Block(origin, attention, schedule, corner)
+    block.run()
     names = tuple(instruction.name for instruction in instructions_in(frame.kernel))
-    return Grid(sizes.product(counts.values()), schedule.threads, names)
+    return Grid(sizes.product(counts.values()), block.place.threads, names)
 
 
 RECIPE = Recipe(_default_schedule, _lower, _check)

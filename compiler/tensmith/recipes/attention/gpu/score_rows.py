@@ -15,7 +15,6 @@ from functools import partial
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.fixed_order import LANES, Reduction
 from tensmith.kernel.gpu.threads import (
-    WARP,
     across_cluster,
     barrier,
     clamped,
@@ -43,6 +42,7 @@ from tensmith.recipes.contraction.gpu.resources import (
     instructions_in,
 )
 from tensmith.recipes.contraction.gpu.tiles import Operand, Tile
+from tensmith.recipes.contraction.gpu.warp_tile import warp_threads
 from tensmith.targets import Gpu
 from tensmith.targets.description import KIB
 from tensmith_dialect import sizes
@@ -53,8 +53,7 @@ from tensmith_dialect.types import I1
 
 from .reach import Reach
 
-_WARPS = 4
-_THREADS = _WARPS * WARP
+_THREADS = 128
 _CLUSTERS = _THREADS // LANES
 # What stands for the weight of an excluded key, whose values must not even be multiplied by 0.
 _EXCLUDED = -1
@@ -73,10 +72,6 @@ class ScoreRowsSchedule:
         require(self.block_rows in (8, 16, 32, 64), "block_rows is 8, 16, 32 or 64")
         require(self.block_keys in (32, 64, 128, 256), "block_keys is 32, 64, 128 or 256")
         require(self.block_columns in (16, 32, 64, 128), "block_columns is 16, 32, 64 or 128")
-
-    @property
-    def threads(self) -> int:
-        return _THREADS
 
 
 @dataclass(frozen=True)
@@ -98,7 +93,7 @@ class _Plan:
                 inner,
                 Operand.of(kernel, attention.queries, inner, m=rows, d=slab),
                 Operand.of(kernel, attention.keys, inner, k=keys, d=slab),
-                among_warps(inner, rows, keys, _WARPS),
+                among_warps(inner, rows, keys, _THREADS // warp_threads(inner)),
                 2,
                 schedule.asynchronous,
             )
@@ -109,7 +104,7 @@ class _Plan:
             outer,
             Tile(outer.operand, rows, span, along_depth=True, by_words=not outer.on_tensor_cores),
             Operand.of(kernel, attention.values, outer, n=columns, k=slab),
-            among_warps(outer, rows, columns, _WARPS),
+            among_warps(outer, rows, columns, _THREADS // warp_threads(outer)),
             2,
             schedule.asynchronous,
         )

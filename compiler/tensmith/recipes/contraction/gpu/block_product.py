@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensmith.kernel.gpu.threads import WARP, barrier, view
+from tensmith.kernel.gpu.threads import barrier, view
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Buffer, LoopBuilder, Var
 from tensmith.targets.matrix_instructions import MatrixInstruction
@@ -21,8 +21,10 @@ from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I8, I64
 
+from .matrix_tile import MatrixTile
+from .nvidia_tile import tile_for
 from .tiles import Operand, Staging, Tile
-from .warp_tile import Shared, WarpTile, smallest_warp_tile
+from .warp_tile import Shared, WarpTile, smallest_warp_tile, warp_threads
 
 
 def among_warps(
@@ -89,7 +91,7 @@ class Product:
 
     @property
     def threads(self) -> int:
-        return WARP * math.prod(self.warps)
+        return warp_threads(self.instruction) * math.prod(self.warps)
 
     @property
     def staged(self) -> list[Operand]:
@@ -102,15 +104,18 @@ class Product:
     @property
     def registers(self) -> int:
         """For one set of a thread's sums."""
-        return math.prod(self.warp_shape) // WARP * -(-self.instruction.accumulator.bytes // 4)
+        sums = math.prod(self.warp_shape) // warp_threads(self.instruction)
+        return sums * -(-self.instruction.accumulator.bytes // 4)
 
     def warp_tile(self, b: LoopBuilder) -> WarpTile:
         (down, across), (height, width) = self.warps, self.warp_shape
-        y, x, member = b.split(THREAD, warp_y=down, warp_x=across, member=WARP)
-        place = (y * height, x * width, height, width, member)
-        if self.instruction.on_tensor_cores:
-            return WarpTile.for_tensor_cores(b, *place, *self.tiles)
-        return WarpTile.for_scalars(b, *place, *self.tiles)
+        instruction, members = self.instruction, warp_threads(self.instruction)
+        y, x, member = b.split(THREAD, warp_y=down, warp_x=across, member=members)
+        corner = y * height, x * width
+        if instruction.on_tensor_cores:
+            tile = tile_for(instruction)
+            return tile.of(b, instruction, corner, self.warp_shape, member, self.tiles)
+        return WarpTile.for_scalars(b, *corner, height, width, member, *self.tiles)
 
     def run(
         self,
@@ -153,6 +158,7 @@ class Product:
             if resident is not None:
                 operands.insert(0, (resident, self.tiles[0].moved(number * step)))
             if instruction.on_tensor_cores:
+                assert isinstance(warp, MatrixTile)
                 warp.add_matrices(instruction, operands[0], operands[1], sums)
                 return
             if instruction.takes_bytes:

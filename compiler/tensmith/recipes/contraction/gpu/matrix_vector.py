@@ -17,7 +17,7 @@ from tensmith.targets import Target
 from tensmith.targets.dot_instructions import WORD
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops.block import BYTE_FORMATS
+from tensmith_dialect.ops.fragments import BYTE_FORMATS
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import DType

@@ -78,8 +78,7 @@ def _instruction(
     stated = instruction_of(matrices.contraction)
     if not isinstance(schedule, ByteSchedule) or not (format := byte_format(matrices)):
         return stated
-    kinds = (schedule.tensor_cores and target.subgroup == WARP, False)
-    offered = (byte_instruction(format, kind, target.capability) for kind in kinds)
+    offered = (byte_instruction(format, kind, target) for kind in (schedule.tensor_cores, False))
     fitting = (x for x in offered if _holds_tiles(x, schedule) and schedule.slab >= least_slab(x))
     return next(fitting, stated)
 
@@ -204,9 +203,7 @@ def _in_blocks(
     }
     format = product.instruction.format if product.instruction.takes_bytes else None
     vector = MatrixVector.of(matrices, product.threads, b.target, format)
-    for_row = (
-        byte_instruction(format, False, b.target.capability) if format else product.instruction
-    )
+    for_row = byte_instruction(format, False, b.target) if format else product.instruction
     # 1 for one row and 0 for more. With none, there are no blocks either way.
     one_row = sizes.minimum(m, 1) - sizes.minimum(sizes.maximum(m - 1, 0), 1)
     one_row *= _has_one_row_path(matrices)

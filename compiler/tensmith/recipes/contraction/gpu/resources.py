@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.threads import WARP
 from tensmith.kernel.recipe import require
 from tensmith.targets import Gpu
-from tensmith.targets.matrix_instructions import BY_NAME, MatrixInstruction, scalar_instruction
+from tensmith.targets.matrix_instructions import (
+    BY_NAME,
+    MatrixInstruction,
+    scalar_instruction,
+    why_not_on,
+)
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op
 
-# What ptxas takes beside the sums: fragments, addresses and counters.
+# What a compiler takes beside the sums: fragments, addresses and counters.
 _OTHER_REGISTERS = 64
 
 
@@ -32,11 +36,8 @@ def check_resources(
 ) -> None:
     """`sums` counts the registers that a thread keeps sums in, and `shared` a block's bytes."""
     for instruction in instructions_in(kernel):
-        if instruction.capability > target.capability:
-            raise CompileError(f"{instruction.name} needs sm_{instruction.capability}")
-        if instruction.on_tensor_cores and target.subgroup != WARP:
-            cause = f"spreads its fragments over {WARP} threads, and not {target.subgroup}"
-            raise CompileError(f"{instruction.name} {cause}")
+        if instruction.on_tensor_cores and (cause := why_not_on(target, instruction)):
+            raise CompileError(cause)
     require(target.copies_asynchronously or not asynchronous, "asynchronous copies need sm_80")
     require(threads <= target.most_threads, f"{target.name} has {target.most_threads} threads")
     room = min(target.block_registers // threads, target.thread_registers)

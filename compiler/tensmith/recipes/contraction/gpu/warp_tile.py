@@ -7,24 +7,25 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tensmith.kernel.gpu.threads import WARP
 from tensmith.kernel.gpu.vector_access import unpacked
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, packed, run_from
 from tensmith.targets.dot_instructions import WORD
 from tensmith.targets.matrix_instructions import MatrixInstruction
-from tensmith_dialect.ops.block import MMA_FRAGMENTS
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import F32, I32
 
 from .tiles import Tile
-from .words import dot, unzipped, words_across, words_along
+from .words import dot, words_across, words_along
 
 # Without tensor cores a warp is 4 x 8 threads. The eight that share a pass of shared memory then
 # read one vector of A, and eight neighbouring ones of B.
 _DOWN, _ACROSS = 4, 8
 _RUN = 4
-# A thread's words of 16 positions and two vectors of depth, by (which 8 positions, which vector).
-Fragment: TypeAlias = dict[tuple[int, int], Var]
 Shared: TypeAlias = tuple[Buffer, Tile]
+
+
+def warp_threads(instruction: MatrixInstruction) -> int:
+    return instruction.fragments.threads if instruction.on_tensor_cores else WARP
 
 
 def smallest_warp_tile(instruction: MatrixInstruction) -> tuple[int, int]:
@@ -63,17 +64,6 @@ class WarpTile:
     member: Size
     rows: Places
     columns: Places
-
-    @staticmethod
-    def for_tensor_cores(
-        b: LoopBuilder, top: Size, left: Size, height: int, width: int, member: Size, *tiles: Tile
-    ) -> WarpTile:
-        """A tile in halves gives `mma` the even ones of 16 positions, and then the odd ones."""
-        row, pair = b.let("quad", member // 4, 0, 7), b.let("in_quad", member % 4, 0, 3)
-        down, across = [1 + tile.in_halves for tile in tiles] or (1, 1)
-        rows = Places(top + down * row, height // 8, down, 8 * down)
-        columns = Places(left + 2 * across * pair, width // 4, 2 * across, 8 * across)
-        return WarpTile(b, top, left, member, rows, columns)
 
     @staticmethod
     def for_scalars(
@@ -165,56 +155,3 @@ class WarpTile:
             for left, right in zip(rows, self._words(b, self.columns, step * vector), strict=True):
                 for at, (x, y) in enumerate(itertools.product(left, right)):
                     sums[at] = dot(format, x, y, sums[at])
-
-    # Tensor cores
-
-    def fragment(self, shared: Shared, first: Size, k: int, is_left: bool) -> Fragment:
-        """The words come in the order in which `mma` wants them in neighbouring registers."""
-        (buffer, tile), b, member = shared, self.b, self.member
-        order = [(0, 0), (1, 0), (0, 1), (1, 1)] if is_left else [(0, 0), (0, 1), (1, 0), (1, 1)]
-        if tile.element is F32 and not tile.along_depth:  # only 16-bit tiles can be transposed
-            # Without `by_words`, a thread's two steps are neighbours, as its columns of sums are.
-            own, other = (member % 4, 4) if tile.by_words else (member % 4 * 2, 1)
-            places = (tile.at(first + 8 * h + member // 4, k + own + other * c) for h, c in order)
-            return dict(zip(order, (b.load(buffer, at).bitcast(I32) for at in places), strict=True))
-        if tile.in_halves:  # a thread gets two steps of two neighbours from each 8 rows
-            rows = {"at": tile.at(first, k + member), "count": 4, "transposed": True}
-            halves = b.effect("load_matrices", [buffer], *[I32] * 4, **rows)
-            vectors = [unzipped(*halves[at : at + 2]) for at in (0, 2)]
-            return {(h, c): vectors[c][h] for h, c in order}
-        half, vector = (member // 8 % 2, member // 16)[:: 1 if is_left else -1]
-        position, step = first + 8 * half, k + tile.vector * vector
-        at = tile.at(position, step) + member % 8 * tile.pitch
-        how = {"at": at, "count": 4, "transposed": not tile.along_depth}
-        return dict(zip(order, b.effect("load_matrices", [buffer], *[I32] * 4, **how), strict=True))
-
-    def add_matrices(
-        self,
-        instruction: MatrixInstruction,
-        a: Shared | Callable[[int, int], Fragment],
-        b: Shared,
-        sums: list[Var],
-    ) -> None:
-        """Adds the product over all the depth of B's tile. A may give its own (16 rows, k)."""
-        vector, width = b[1].vector, self.columns.count
-        down, deep, element = MMA_FRAGMENTS[instruction.format, instruction.depth]
-        # Of a fragment's two tiles each way, those that one instruction takes.
-        rows, vectors = ([(0, 1)] if count == 2 else [(0,), (1,)] for count in (down, deep))
-        pairs = ((0, 2), (1, 3)) if b[1].in_halves else ((0, 1), (2, 3))
-        how = {"format": instruction.format, "depth": instruction.depth}
-        for k in range(0, b[1].depth, 2 * vector):
-            lefts = [
-                a(i, k) if callable(a) else self.fragment(a, self.top + 16 * i, k, is_left=True)
-                for i in range(self.rows.count // 2)
-            ]
-            for j in range(width // 4):
-                right = self.fragment(b, self.left + 16 * j, k, is_left=False)
-                tiles = itertools.product(vectors, (0, 1), enumerate(lefts), rows)
-                for used, half, (i, left), own in tiles:
-                    cells = [(2 * i + h) * width + 4 * j + at for h in own for at in pairs[half]]
-                    words = [left[h, c] for c in used for h in own]
-                    words += [right[half, c] for c in used]
-                    operands = [*words, *(sums[at] for at in cells)]
-                    results = self.b.effect("mma", operands, *[element] * len(cells), **how)
-                    for at, result in zip(cells, results, strict=True):
-                        sums[at] = result

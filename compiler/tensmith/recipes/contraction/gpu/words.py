@@ -9,7 +9,7 @@ from tensmith.loop.builder import Var, packed
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.targets.dot_instructions import WORD
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops.block import BYTE_FORMATS
+from tensmith_dialect.ops.fragments import BYTE_FORMATS
 from tensmith_dialect.types import I8, I32, UI8, DType, with_lanes
 
 
@@ -42,11 +42,11 @@ def byte_format(matrices: Matrices) -> str | None:
 
 
 def words_along(parts: Sequence[Var]) -> list[Var]:
-    """Of bytes, or vectors of them, that follow each other in the sum."""
-    if parts[0].lanes < WORD:
+    """Of elements, or vectors of them, that follow each other in the sum."""
+    if parts[0].lanes < (count := WORD // parts[0].element.bytes):
         scalars = [x for part in parts for x in unpacked(part)]
-        parts = [packed(scalars[at : at + WORD]) for at in range(0, len(scalars), WORD)]
-    vectors = (x.b.pure("bitcast", [x], with_lanes(I32, x.lanes // WORD)) for x in parts)
+        parts = [packed(scalars[at : at + count]) for at in range(0, len(scalars), count)]
+    vectors = (x.b.pure("bitcast", [x], with_lanes(I32, x.lanes // count)) for x in parts)
     return [word for vector in vectors for word in unpacked(vector)]
 
 
