@@ -43,6 +43,12 @@ def _write_image(
     return publish(files, folder)
 
 
+def _write_c(*arguments: Any) -> list[Path]:
+    from tensmith.backends.c.files import write_files  # late: no JIT needs it
+
+    return write_files(LEGALITY, *arguments)
+
+
 BACKEND = Backend(
     recipes=recipes_for("cpu"),
     legality=LEGALITY,
@@ -53,6 +59,7 @@ BACKEND = Backend(
         "asm": Format(".s", lambda module, cpu: generate(source_of(module, cpu), cpu, True)),
         "llvm": Format(".ll", source_of),
         "obj": Format(files=_write_image),
+        "c": Format(files=_write_c),
     },
     default_target=lambda device: None,
 )

@@ -1,0 +1,66 @@
+"""The header: a struct for the inputs and one for the outputs, with a member for each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tensmith.backends.source.text import comment
+from tensmith_dialect.signature import Signature, Tensor
+from tensmith_dialect.types import F32, F64, NARROW
+
+from .literals import identifier
+
+
+def members(tensors: Sequence[Tensor], stem: str) -> list[str]:
+    names: dict[str, None] = {}
+    for tensor in tensors:
+        names[identifier(tensor.name, stem, names)] = None
+    return [*names]
+
+
+def _element(tensor: Tensor) -> str:
+    element = tensor.type.stored.element.part
+    if element in (F32, F64):
+        return "float" if element is F32 else "double"
+    return f"{'' if element.kind == 'signed' else 'u'}int{8 * element.bytes}_t"
+
+
+def _remarks(tensor: Tensor) -> Iterator[str]:
+    type = tensor.type
+    if type.element in NARROW or tensor.encoding:
+        yield f"as the bits of {tensor.encoding or type.element}"
+    if type.element.is_complex:
+        yield "with each real part before its imaginary one"
+    if type.element.kind == "bool":
+        yield "as 0 and 1"
+    if type.stored != type:
+        yield f"as a {type.stored}"
+    if tensor.size is not None:
+        yield f"which is {tensor.size}"
+    if tensor.seed:
+        yield "a seed"
+
+
+def _member(tensor: Tensor, name: str, is_const: bool, remark: str) -> Iterator[str]:
+    described = ", ".join(filter(None, [str(tensor.type), *_remarks(tensor), remark]))
+    yield from comment(f"'{tensor.name}': {described}").splitlines()
+    shape = f" int64_t shape[{tensor.type.rank}];" * (tensor.type.rank > 0)
+    yield f"struct {{ {'const ' * is_const}{_element(tensor)} *data;{shape} }} {name};"
+
+
+def _struct(name: str, lines: Sequence[str]) -> str:
+    body = "".join(f"    {line}\n" for line in lines or ["char none;"])
+    return f"typedef struct {{\n{body}}} {name};"
+
+
+def structs(signature: Signature, name: str) -> str:
+    inputs, outputs = members(signature.inputs, "input"), members(signature.outputs, "output")
+    taken, given = list[str](), list[str]()
+    for tensor, member in zip(signature.inputs, inputs, strict=True):
+        remark = "" if tensor.donate is None else f"donated to {outputs[tensor.donate]}"
+        taken += _member(tensor, member, tensor.donate is None, remark)
+    remarks = dict.fromkeys(signature.open_outputs, "whose data must be null: the run sizes it")
+    remarks |= {at: f"left in {inputs[donor]}" for at, donor in signature.donors.items()}
+    for at, (tensor, member) in enumerate(zip(signature.outputs, outputs, strict=True)):
+        given += _member(tensor, member, False, remarks.get(at, ""))
+    return f"{_struct(f'{name}_inputs', taken)}\n\n{_struct(f'{name}_outputs', given)}"
