@@ -19,6 +19,7 @@ import numpy as np
 from mpmath import mp
 
 import tensmith
+from tensmith.audit.subnormals import LEAST_NORMAL, is_subnormal
 from tensmith.loop.math import FUNCTIONS
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.types import Array
@@ -149,6 +150,13 @@ def ulp_errors(got: Array, exact: Array) -> Array:
     return np.where(np.isnan(exact), np.where(np.isnan(got), 0, np.inf), error)
 
 
+@np.errstate(all="ignore")
+def flushable(operands: Sequence[Array], got: Array, exact: Array) -> Array:
+    """Where a device that flushes subnormal numbers promises nothing."""
+    is_close = (abs(got - exact) <= LEAST_NORMAL) & (got != exact)
+    return np.asarray(is_close | np.any([*map(is_subnormal, operands)], axis=0))
+
+
 def _mixture(random: np.random.Generator, dtype: Any, count: int) -> Array:
     """Any bits at all, ordinary sizes, the whole domain of exp, and the neighbourhood of 1."""
     even, reach = random.uniform(-1, 1, count), 1.2 * math.log(np.finfo(dtype).max)
@@ -208,6 +216,7 @@ def _samples(case: Case, element: str, count: int) -> Iterator[list[Array]]:
 @click.option("--all", "whole", is_flag=True, help="All 2^32 inputs of each function of one f32.")
 @click.option("--between", type=(float, float), help="Only the f32s between two of one sign.")
 @click.option("--samples", type=click.IntRange(1), default=1_000_000, show_default=True)
+@click.option("--device", default="cpu", show_default=True, help="Not with --all.")
 def main(
     names: Sequence[str],
     element: str,
@@ -215,20 +224,25 @@ def main(
     whole: bool,
     between: tuple[float, float] | None,
     samples: int,
+    device: str,
 ) -> None:
     failed = []
     for case in (CASES[name] for name in names or CASES):
-        program, worst, where = tensmith.compile(case.module(element), threads=1), -1.0, ""
+        program = tensmith.compile(case.module(element), device=device, threads=1)
+        (numerics,) = (x["numerics"] for x in program.plan["capsules"].values())
+        worst, where, bound = -1.0, "", numerics["ulps"]
         if element == "f32" and case.arity == 1:
             batches = _worst_chunks(case) if whole else _patterns(stride, between)
         else:
             batches = _samples(case, element, samples)
         for operands in batches:
-            errors = ulp_errors(program(*operands), case.exact(*operands))
+            errors = ulp_errors(got := program(*operands), exact := case.exact(*operands))
+            if not numerics["subnormals"]:
+                errors[flushable(operands, got, exact)] = 0
             if errors[at := errors.argmax()] > worst:
                 worst, where = errors[at], ", ".join(str(x[at]) for x in operands)
-        click.echo(f"{case.name:10} {worst:6.2f} of {case.bound} at {where}")
-        failed += [case.name] * bool(worst > case.bound)
+        click.echo(f"{case.name:10} {worst:6.2f} of {bound} at {where}")
+        failed += [case.name] * bool(worst > bound)
     if failed:
         raise click.ClickException(f"beyond the bound: {', '.join(failed)}")
 

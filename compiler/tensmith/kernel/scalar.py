@@ -9,6 +9,7 @@ from typing import Any
 from tensmith.loop.builder import LoopBuilder, Var
 from tensmith.loop.math import FUNCTIONS
 from tensmith.loop.math.complex import complex_pointwise
+from tensmith.loop.math.fused import fma
 from tensmith.loop.math.rounding import cast
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.types import F32, I1, NARROW
@@ -41,7 +42,7 @@ def pointwise(name: str, operands: list[Var], attributes: dict[str, Any]) -> Var
         case "select":
             return b.select(*operands)
         case "fma":
-            return b.fma(*operands)
+            return fma(*operands)
         case "max" | "min":
             primitive = {"max": "or", "min": "and"}[name] if x.element is I1 else name
             return functools.reduce(functools.partial(b.apply, primitive), operands)

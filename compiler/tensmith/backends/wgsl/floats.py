@@ -7,8 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from tensmith.backends.source.c_family import RELATIONS
-from tensmith.backends.source.language import Helper, Spelling
-from tensmith_dialect.types import UI64, DType
+from tensmith.backends.source.language import Helper, Speller, Spelling
+from tensmith_dialect.ir import Op
+from tensmith_dialect.types import UI32, UI64, DType
 
 from . import integers
 
@@ -36,10 +37,17 @@ def _extreme(relation: str, zeros: str) -> Helper:
     )
 
 
+def _fma(op: Op, speller: Speller) -> str:
+    """A compiler would fold the constants of neighbouring steps of a polynomial together. A matrix
+    product has none, and keeps the bare instruction."""
+    has_constant = any(x.op is not None and x.op.name == "loop.constant" for x in op.operands)
+    return "hidden(fma($a, $b, $c))" if has_constant else "fma($a, $b, $c)"
+
+
 def _from_integer(old: DType) -> str:
     if old.bits == 64:
         return f"f32_of_{'i' if old.kind == 'signed' else 'u'}64($a)"
-    return f"f32({integers.extended(old)})"
+    return "f32_of_u32($a)" if old is UI32 else f"f32({integers.extended(old)})"
 
 
 def _saturated(new: DType) -> Helper:
@@ -64,7 +72,7 @@ SPELLINGS: Mapping[str, Spelling] = {
     },
     "div.f32": "quotient($a, $b)",
     "sqrt.f32": "root($a)",
-    "fma.f32": "fma($a, $b, $c)",
+    "fma.f32": _fma,
     "neg.f32": Helper("return bitcast<f32>(bitcast<u32>($a) ^ 0x80000000u);"),
     "abs.f32": Helper("return bitcast<f32>(magnitude($a));"),
     **{

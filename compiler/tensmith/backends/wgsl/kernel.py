@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tensmith.backends.source.kernel import KernelPrinter
 from tensmith.backends.source.language import Speller, Term, is_primary
+from tensmith.backends.source.uses import root_of
 from tensmith_dialect.ir import Function, Op
 from tensmith_dialect.ops.legal import in_memory
 from tensmith_dialect.ops.loop import TASK, THREAD
@@ -44,7 +45,7 @@ class WgslPrinter(KernelPrinter):
             return []
         if op.name not in ("loop.read", "loop.write"):
             return super().instruction(op, operands)
-        place = self.layout.places[self.layout.roots[op.operands[0]]]
+        place = self.layout.places[root_of(op.operands[0])]
         element = element_in(in_memory(element_in(op.operands[0].type)))
         # A constant index out of bounds is an error, even in code that never runs.
         at = replace(operands[0], buffer="")

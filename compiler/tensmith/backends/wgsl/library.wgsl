@@ -76,6 +76,11 @@ fn root(a: f32) -> f32 {
     return select(select(special, rounded, is_normal(a)), with_bits(0x7fc00000u), rank(a) < 0);
 }
 
+// Some drivers round twice from 2^31 on.
+fn f32_of_u32(a: u32) -> f32 {
+    return select(f32(i32(a)), 2.0f * f32(i32((a >> 1u) | (a & 1u))), a >= 0x80000000u);
+}
+
 fn widen_i32(x: i32) -> vec2u {
     return vec2u(u32(x), u32(x >> 31u));
 }

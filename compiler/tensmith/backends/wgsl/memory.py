@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tensmith.backends.legalize.shared_memory import allocated_bytes
-from tensmith.backends.source.language import is_memory
+from tensmith.backends.source.uses import root_of
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Value
@@ -81,23 +81,14 @@ class _Use:
     written: set[DType] = field(default_factory=set)
 
 
-def roots_in(kernel: Function) -> dict[Value, Value]:
-    """The argument, table or allocation behind each pointer and buffer."""
-    roots = {x: x for x in kernel.arguments}
-    for op in kernel.body.walk():
-        if op.results and is_memory(op.results[0].type):
-            roots[op.result] = roots[op.operands[0]] if op.operands else op.result
-    return roots
-
-
 class Layout:
     """Of a legal kernel. The names that it declares outside the kernel start with `symbol`."""
 
     def __init__(self, kernel: Function, symbol: str) -> None:
-        self.kernel, self.symbol, self.roots = kernel, symbol, roots_in(kernel)
+        self.kernel, self.symbol = kernel, symbol
         self.uses: dict[Value, _Use] = {}
         for op in (x for x in kernel.body.walk() if x.name in ("loop.read", "loop.write")):
-            use = self.uses.setdefault(self.roots[op.operands[0]], _Use())
+            use = self.uses.setdefault(root_of(op.operands[0]), _Use())
             element = element_in(in_memory(element_in(op.operands[0].type)))
             (use.read if op.results else use.written).add(element)
         self.places: dict[Value, Place] = {}

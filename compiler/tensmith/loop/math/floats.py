@@ -72,6 +72,13 @@ def magnitude(x: Var) -> Var:
     return x.b.apply("abs", x)
 
 
+def unpacked(x: Var) -> tuple[Var, Var]:
+    """The significand of |x| as an integer, and its exponent, which is 1 for a subnormal."""
+    format, bits = format_of(x), magnitude(x).bitcast(format_of(x).unsigned)
+    exponent = x.b.apply("max", bits >> format.fraction_bits, 1)
+    return bits - (exponent - 1 << format.fraction_bits), exponent
+
+
 def times_sign(y: Var, x: Var) -> Var:
     """y, negated where x has its sign bit set."""
     sign = x.bitcast(format_of(y).signed) & (1 << y.element.bits - 1)

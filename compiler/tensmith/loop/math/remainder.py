@@ -6,7 +6,7 @@ import math
 
 from tensmith.loop.builder import Var
 
-from .floats import bits_of, format_of, magnitude, times_sign
+from .floats import bits_of, format_of, magnitude, times_sign, unpacked
 
 
 def rem(x: Var, y: Var) -> Var:
@@ -30,17 +30,10 @@ def rem(x: Var, y: Var) -> Var:
     return times_sign(state[0], x)
 
 
-def _unpacked(x: Var) -> tuple[Var, Var]:
-    """The significand of |x| as an integer, and its exponent, which is 1 for a subnormal."""
-    format, bits = format_of(x), magnitude(x).bitcast(format_of(x).unsigned)
-    exponent = x.b.apply("max", bits >> format.fraction_bits, 1)
-    return bits - (exponent - 1 << format.fraction_bits), exponent
-
-
 def _rem_in_integers(x: Var, y: Var) -> Var:
     """Without an exact FMA: a step takes as many bits as a word has beyond the significand."""
     b, format = x.b, format_of(x)
-    (dividend, high), (divisor, low) = _unpacked(x), _unpacked(y)
+    (dividend, high), (divisor, low) = unpacked(x), unpacked(y)
     state = [dividend, b.apply("max", high, low) - low]
     for again in b.repeat(state):
         rest, left = state
