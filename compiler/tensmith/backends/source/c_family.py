@@ -121,7 +121,7 @@ def _saturate(op: Op, speller: Speller) -> Helper:
 def _extreme(relation: str, bits: str) -> Helper:
     """A NaN wins, and -0 is less than 0."""
     return Helper(
-        "if ($a != $a || $b != $b) return $a + $b;\n"
+        "if ($a != $a || $b != $b) return $a != $a ? $a : $b;\n"
         f"if ($a == $b) return ${{T}}_with_bits(bits_of_$T($a) {bits} bits_of_$T($b));\n"
         f"return $a {relation} $b ? $a : $b;"
     )
