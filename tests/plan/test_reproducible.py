@@ -16,6 +16,7 @@ from tests.examples.minilm import random_tokens, random_weights
 from tests.ops.cases import CASES
 from tests.plan.foreign import ARCHITECTURE, Emulator
 from tests.support.bits import as_tuple, assert_same_bits
+from tests.support.shim import compiler_for, needs_compiler
 
 
 class Encoder:
@@ -144,3 +145,10 @@ def test_ptx_has_the_bits_of_the_cpu(subject, gpu_device, request):
     assert_same_bits(
         tensmith.compile(subject.module, **options)(**inputs), on_host(subject)(**inputs), subject
     )
+
+
+@needs_compiler
+@pytest.mark.sampled(48, always=True)
+def test_hip_has_the_bits_of_the_cpu(subject):
+    options = {"profile": "reproducible", "constants": subject.constants}
+    assert_bits_of_the_host(compiler_for("gfx942")(subject.module, **options), subject)

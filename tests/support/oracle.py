@@ -27,7 +27,7 @@ from tests.support.orders import matmul_in_order, reduce_in_order, scan_in_order
 _HOST = Options()
 # The ops whose roundings a rewrite may move.
 _ROUNDING = {"add", "sub", "mul", "div", "fma", "pow", "exp", "softmax", "reduce"}
-_ROUNDING |= {"matmul", "conv", "batch_norm"}
+_ROUNDING |= {"matmul", "conv", "batch_norm", "average_pool"}
 # The noise, in units of roundoff. f16 and bf16 have no digits to spare, and sum in f32.
 _NOISE, _NARROW_NOISE = 16, 2
 # An error may be this many times the furthest of the samples, which end once it is.
@@ -83,7 +83,7 @@ def _model_of(op, operands):
 
 
 def _evaluator(gpu):
-    on_host, on_gpu = SingleOps(_HOST, "cpu"), gpu and SingleOps(gpu, "cuda-sim")
+    on_host, on_gpu = SingleOps(_HOST, "cpu"), gpu and SingleOps(gpu, f"{gpu.target.device}-sim")
 
     def run(op, operands, sizes):
         if not is_node(op) or is_exact(op):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -46,14 +45,16 @@ class Api:
 
 def _open(name: str) -> ctypes.CDLL:
     """From ROCM_PATH if that is set. Otherwise first by name, as PyTorch may have loaded it."""
-    root = os.environ.get("ROCM_PATH")
+    root, reasons = os.environ.get("ROCM_PATH"), []
     for folder in [f"{root}/lib/"] if root else ["", "/opt/rocm/lib/"]:
         for version in _VERSIONS:
-            with contextlib.suppress(OSError):
+            try:
                 return ctypes.CDLL(f"{folder}lib{name}.so.{version}")
-    where = f"in {root}/lib" if root else "found: install it, or set ROCM_PATH"
+            except OSError as error:
+                reasons.append(f"\n  {error}")
     raise ResourceError(
-        f'device="hip" needs a GPU with ROCm 6 or 7, and lib{name} is not {where}; {NO_GPU}'
+        f'device="hip" needs an AMD GPU with ROCm 6 or 7, whose folder ROCM_PATH may name; {NO_GPU}'
+        + "".join(reasons)
     )
 
 

@@ -3,7 +3,7 @@ correctly, and the source turns contraction off. So they have the bits of every 
 
 from __future__ import annotations
 
-from tensmith.capsules.providers.generated import generated_capsules, matrix_capsules
+from tensmith.capsules.providers.generated import SHIM_TESTS, generated_capsules, matrix_capsules
 from tensmith.capsules.registry import CapsuleModule
 from tensmith.targets.amd import AMD_GPUS
 
@@ -13,4 +13,6 @@ _UNITS = [gpu.matrix_unit for gpu in AMD_GPUS.values()]
 _MATRIX_UNITS = matrix_capsules(
     "hip", _UNITS, "tests/backends/test_matrix_units.py", ", on the host's shim", flushes=True
 )
-MODULE = CapsuleModule("hip", [*_MATRIX_UNITS, *generated_capsules("hip", _SAME_BITS)])
+MODULE = CapsuleModule(
+    "hip", [*_MATRIX_UNITS, *generated_capsules("hip", _SAME_BITS, tests=SHIM_TESTS)]
+)

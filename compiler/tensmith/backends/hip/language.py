@@ -24,7 +24,9 @@ _PRELUDE = """\
 #if defined(__HIP_DEVICE_COMPILE__) && !defined({generation})
 #error "these kernels are for {name} and its generation"
 #endif
-#ifndef __launch_bounds__
+#if defined(__CLANG_HIP_RUNTIME_WRAPPER_H__) && !defined(__HIPCC_RTC__)  // hipcc
+#include <hip/hip_runtime.h>
+#elif !defined(__launch_bounds__)  // Clang without ROCm
 #define __global__ __attribute__((global))
 #define __device__ __attribute__((device))
 #define __shared__ __attribute__((shared))

@@ -4,9 +4,11 @@ numbers, and Apple's do. So no capsule is portable, and `reproducible` is refuse
 
 from __future__ import annotations
 
-from tensmith.capsules.providers.generated import generated_capsules, matrix_capsules
+from tensmith.capsules.providers.generated import SHIM_TESTS, generated_capsules, matrix_capsules
 from tensmith.capsules.registry import CapsuleModule
 
 _TESTS, _WHERE = "tests/backends/test_matrix_units.py", ", on the host's shim"
 _MATRIX_UNITS = matrix_capsules("metal", ["simdgroup"], _TESTS, _WHERE, exp2_ulps=4, flushes=True)
-MODULE = CapsuleModule("metal", [*_MATRIX_UNITS, *generated_capsules("metal", {}, flushes=True)])
+MODULE = CapsuleModule(
+    "metal", [*_MATRIX_UNITS, *generated_capsules("metal", {}, flushes=True, tests=SHIM_TESTS)]
+)

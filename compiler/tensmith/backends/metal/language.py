@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 
 from tensmith.backends.legalize.shared_memory import block_threads, check_parameters
-from tensmith.backends.source import c_family
+from tensmith.backends.source import c_family, doubles
 from tensmith.backends.source.language import Head, Helper, Language, Parameter, Speller, Spelling
 from tensmith.targets import Gpu
 from tensmith_dialect.ir import Op
@@ -110,11 +110,11 @@ def language_for(gpu: Gpu) -> Language:
     return Language(
         name="Metal",
         prelude=_PRELUDE.format(name=gpu.name),
-        types={element: name for element, name in c_family.TYPES.items() if element is not F64},
+        types={**c_family.TYPES, F64: "u64"},
         integer=c_family.integers("l"),
-        real=c_family.real,
+        real=lambda x: c_family.real(x) if x.itemsize < 8 else f"{x.view('u8'):#x}ul",
         head=partial(_head, gpu),
-        spellings={**_SPELLINGS, "mma": partial(spell_mma, gpu)},
+        spellings={**_SPELLINGS, **doubles.spellings(gpu), "mma": partial(spell_mma, gpu)},
         definitions={
             **c_family.definitions(_INLINE, "as_type<{}>(x)"),
             **c_family.exchanges(_INLINE, "simd_shuffle_xor(x, (ushort)(mask % 32))"),

@@ -4,10 +4,12 @@ so they make the same promises, on evidence of their own."""
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from typing import Literal
 
 from tensmith.capsules.capsule import ANY_SHAPES, GENERATED, Capsule, Contract, Evidence, Numerics
 from tensmith.capsules.operations import OPERATIONS, Operation
+from tensmith.targets import TARGETS
 from tensmith.targets.matrix_instructions import MATRIX_INSTRUCTIONS, MatrixInstruction
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS
 
@@ -34,19 +36,14 @@ def _tested(kind: Literal["shape", "layout", "value"], claim: str, test: str) ->
     return Contract(kind, claim, Evidence("test", test))
 
 
-_SHARED = (
-    SIZES_GUARDED,
-    _tested(
-        "shape",
-        "It takes every size, 0 and 1 included.",
-        "tests/ops/test_ops.py::test_symbolic_sizes",
-    ),
-    CONTIGUOUS,
-    _tested(
-        "value",
-        "Results lie within the bound, special values included.",
-        "tests/audit/test_certify.py::test_generated_capsules_keep_their_bounds",
-    ),
+# The tests of every size, and of the bounds: for LLVM's code, and for source that the shim runs.
+_LLVM_TESTS = (
+    "tests/ops/test_ops.py::test_symbolic_sizes",
+    "tests/audit/test_certify.py::test_generated_capsules_keep_their_bounds",
+)
+SHIM_TESTS = (
+    "tests/backends/test_on_the_shim.py::test_the_op_table",
+    "tests/backends/test_on_the_shim.py::test_capsules_keep_their_bounds",
 )
 _SPREADS = _tested(
     "value",
@@ -55,7 +52,20 @@ _SPREADS = _tested(
 )
 
 
-def _capsule(operation: Operation, device: str, tests: Mapping[str, str], flushes: bool) -> Capsule:
+@cache
+def _lacked_on(device: str) -> set[str]:
+    """The types that a back end's targets lack. Inside an op it emulates them, but slowly."""
+    lacked = {x for target in TARGETS.values() if target.device == device for x in target.lacks}
+    return {name for name, element in ELEMENTS.items() if element.part in lacked}
+
+
+def _capsule(
+    operation: Operation,
+    device: str,
+    tests: Mapping[str, str],
+    flushes: bool,
+    shared: Sequence[Contract],
+) -> Capsule:
     name, promise = operation.promise.method, operation.promise
     numerics = Numerics(
         promise.order, ulps=promise.ulps, portable=not flushes, subnormals=not flushes
@@ -67,8 +77,9 @@ def _capsule(operation: Operation, device: str, tests: Mapping[str, str], flushe
         for where, test in tests.items()
     )
     indexed = [_INDEXED] * (operation.definition.index_operand is not None)
-    contracts = (*_SHARED, *same_bits, *indexed, *[_SPREADS] * (operation.name == "winograd"))
-    elements = tuple(TENSOR_ELEMENTS if operation.definition.form == "blocks" else ELEMENTS)
+    contracts = (*shared, *same_bits, *indexed, *[_SPREADS] * (operation.name == "winograd"))
+    known = TENSOR_ELEMENTS if operation.definition.form == "blocks" else ELEMENTS
+    elements = tuple(name for name in known if name not in _lacked_on(device))
     return Capsule(
         name,
         operation.name,
@@ -103,11 +114,21 @@ def product_capsule(
 
 
 def generated_capsules(
-    device: str, same_bits: Mapping[str, str], flushes: bool = False
+    device: str,
+    same_bits: Mapping[str, str],
+    flushes: bool = False,
+    tests: tuple[str, str] = _LLVM_TESTS,
 ) -> list[Capsule]:
     """One for each operation. `same_bits` says where they are the same, and which test shows it.
-    A device that `flushes` subnormal numbers has no portable bits."""
-    return [_capsule(operation, device, same_bits, flushes) for operation in OPERATIONS.values()]
+    A device that `flushes` subnormal numbers has no portable bits. `tests` are those of every
+    size and of the bounds."""
+    shared = (
+        SIZES_GUARDED,
+        _tested("shape", "It takes every size, 0 and 1 included.", tests[0]),
+        CONTIGUOUS,
+        _tested("value", "Results lie within the bound, special values included.", tests[1]),
+    )
+    return [_capsule(x, device, same_bits, flushes, shared) for x in OPERATIONS.values()]
 
 
 def matrix_capsules(
