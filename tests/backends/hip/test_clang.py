@@ -61,6 +61,17 @@ def test_each_operation_rounds_once_and_keeps_subnormal_numbers():
     assert b"fmul contract" in unguarded.stdout
 
 
+def test_a_result_is_rounded_to_f32_before_it_is_narrowed():
+    ends = ("mul %a, %b", "fma %a, %b, %a", "div %a, %b", "sqrt %a", "add %a, %b")
+    ops = "".join(f"%y{at} = graph.{end}\n" for at, end in enumerate(ends))
+    types, results = ", ".join(["tensor<9xf16>"] * 5), ", ".join(f"%y{at}" for at in range(5))
+    text = f"func.func @main(%a: tensor<9xf16>, %b: tensor<9xf16>) -> ({types}) {{ {ops}"
+    source = source_for(tensmith.parse(f"{text} return {results} }}"), "gfx1201")
+    assembly = clang(source, "gfx1201", "-S").stdout.decode()
+    narrow = set(re.findall(r"\bv_\w*f16\w*", assembly))
+    assert narrow and all(name.startswith("v_cvt_") for name in narrow)
+
+
 def test_source_for_another_generation_does_not_compile():
     source = source_for(tensmith.parse(ROUNDS), "gfx1100")
     assert_compiles(source, "gfx1151")

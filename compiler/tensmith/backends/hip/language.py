@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from tensmith.backends.legalize.shared_memory import block_threads, check_parameters
 from tensmith.backends.source import c_family
-from tensmith.backends.source.language import Head, Language, Speller, Spelling
+from tensmith.backends.source.language import Head, Helper, Language, Speller, Spelling
 from tensmith.targets import Gpu
 from tensmith_dialect.ir import Op
 from tensmith_dialect.types import F16, element_in
@@ -40,6 +40,11 @@ _SYNCHRONIZE = f"""{_INLINE} void synchronize() {{
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }}"""
+# LLVM would fold the conversion into the arithmetic before it. It makes a product a `v_fma_mixlo`
+# that adds +0, and so loses the sign of a zero. The empty assembly hides where the value came from.
+_TO_HALF = Helper(
+    '#ifdef __AMDGCN__\nasm("" : "+v"($a));\n#endif\nreturn __builtin_bit_cast(u16, (_Float16)$a);'
+)
 
 
 def _signs(op: Op) -> list[bool]:
@@ -73,7 +78,7 @@ _SPELLINGS: Mapping[str, Spelling] = {
     "popcount.integer": "($T)__builtin_popcount($a)",
     **dict.fromkeys(("popcount.i64", "popcount.ui64"), "($T)__builtin_popcountll($a)"),
     "convert.f16.f32": "(f32)__builtin_bit_cast(_Float16, (u16)$a)",
-    "convert.f32.f16": "__builtin_bit_cast(u16, (_Float16)$a)",
+    "convert.f32.f16": _TO_HALF,
     "exp2": "__builtin_amdgcn_exp2f($a)",
     "alloc.shared": f"__shared__ {_ALIGNED} $T $name[$count];",
     "alloc.private": f"{_ALIGNED} $T $name[$count];",
