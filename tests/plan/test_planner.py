@@ -119,10 +119,9 @@ def test_failure_lists_every_node_and_every_candidate():
         "  node 0, relu",
         "  node 1, exp",
     ]
-    assert [line.split(": ")[1].split(" (")[0] for line in lines[2:6]] == [
+    assert [line.split(": ")[1].split(" (")[0] for line in lines[2:5]] == [
         "it does not take f16",
         "the policy admits only the provider 'mine'",
-        "it runs on the device 'cuda', not 'cpu'",
         "the policy admits only the provider 'mine'",
     ]
 

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.analysis.constants import ops_run_once
-from tensmith.capsules.capsule import ONNX_RUNTIME, Capsule
+from tensmith.capsules.capsule import FRAMEWORKS, GENERATED, Capsule
 from tensmith.capsules.operations import operation_of
 from tensmith.capsules.policy import Policy
 from tensmith.capsules.registry import Registry
 from tensmith.options import Options
 from tensmith.passes.discardable import AUDIT, CAPSULE, is_node, nodes_of
 from tensmith.passes.manager import define_pass
+from tensmith.targets import Target
 from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
@@ -65,6 +66,7 @@ def capsule_for(op: Op, policy: Policy, registry: Registry) -> Capsule | list[st
         candidates = [_capsule_named(op[CAPSULE], registry, op.location)]
     else:
         offered = registry.by_operation.get(operation_of(op).name, ())
+        offered = [x for x in offered if x.provider != GENERATED or x.device == policy.device]
         narrow = [x for x in offered if x.needs_bf16_dots]
         if narrow and (policy.against_bf16_dots or against_bf16(op)):
             offered = [x for x in offered if not x.needs_bf16_dots]
@@ -74,7 +76,8 @@ def capsule_for(op: Op, policy: Policy, registry: Registry) -> Capsule | list[st
         if (reason := _refusal(capsule, policy, registry) or _misfit(capsule, op)) is None:
             return capsule
         reasons.append(f"{capsule.key}: {reason}")
-    return reasons or [f"it needs the fallback '{ONNX_RUNTIME}'"]  # any other op has generated code
+    # Any op but another framework's has generated code.
+    return reasons or [f"it needs the fallback '{FRAMEWORKS[operation_of(op).name]}'"]
 
 
 class _Policies:
@@ -124,17 +127,35 @@ def _unaudited(module: Module) -> list[Op]:
     return [op for op in ops if is_node(op) and audited.isdisjoint(nodes_of(op))]
 
 
+def _beyond(target: Target, op: Op) -> list[str]:
+    """The node's types that the target lacks. Then no capsule's own reason says more."""
+    elements = dict.fromkeys(x.tensor.element for x in (*op.operands, *op.results))
+    return [f"{target.name} has no {x}" for x in elements if x.part in target.lacks]
+
+
+def _check_portable(options: Options) -> None:
+    policy, capsules = options.policy, options.registry.capsules.values()
+    own = [capsule.numerics for capsule in capsules if capsule.device == policy.device]
+    if policy.profile == "reproducible" and not any(numerics.portable for numerics in own):
+        why = "" if all(x.subnormals for x in own) else ", as it may flush subnormal numbers"
+        raise CompileError(
+            f"{options.target.name} does not promise the bits of other machines{why}. That is what "
+            "'reproducible' forbids: use the profile 'default' there"
+        )
+
+
 def with_capsules(module: Module, options: Options) -> tuple[Module, list[str]]:
     """The module with a capsule stated on each node that has one, and why the others have none."""
     module, registry = number_nodes.run(module, options), options.registry
     policies, chosen, failures = _Policies(module, options.policy), {}, []
     for op in _unaudited(module):
-        found = capsule_for(op, policies.of(nodes_of(op)), registry)
+        found = capsule_for(op, policy := policies.of(nodes_of(op)), registry)
         if isinstance(found, Capsule):
             chosen[op] = found.key
         else:
             where = f" at {op.location}" if op.location else ""
-            reasons = "".join(f"\n    {reason}" for reason in found)
+            causes = _beyond(options.target, op) if policy is options.policy else []
+            reasons = "".join(f"\n    {reason}" for reason in causes or found)
             failures.append(f"\n  node {nodes_of(op)[0]}, {operation_of(op).name}{where}{reasons}")
 
     def annotate(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
@@ -149,6 +170,7 @@ def select_capsules(module: Module, options: Options) -> Module:
     verify_function(module.entry, module.functions)
     module, failures = with_capsules(module, options)
     if failures:
+        _check_portable(options)
         raise CompileError(f"no capsule fits {counted(len(failures), 'node')}:{''.join(failures)}")
     return module
 

@@ -6,7 +6,9 @@ import importlib.resources
 import re
 from collections.abc import Iterator
 
+from tensmith.backends.source import doubles
 from tensmith.backends.source.language import Head, Language
+from tensmith.targets import TARGETS
 from tensmith_dialect.types import BF16, F16, F32, F64, I1
 
 from . import floats, integers
@@ -56,6 +58,7 @@ WGSL = Language(
     spellings={
         **integers.SPELLINGS,
         **floats.SPELLINGS,
+        **doubles.spellings(TARGETS["webgpu"]),
         "select": "select($c, $b, $a)",
         # Or `a < b, c > d` would be read as a template.
         "select.bool": "select(bool($c), bool($b), $a)",

@@ -57,11 +57,11 @@ class Format:
         return [float(head), *(self.parts(value - head, count - 1) if count > 1 else ())]
 
 
-_FORMATS = {F32: Format(I32, UI32, 23, 127), F64: Format(I64, UI64, 52, 1023)}
+FORMATS = {F32: Format(I32, UI32, 23, 127), F64: Format(I64, UI64, 52, 1023)}
 
 
 def format_of(x: Var) -> Format:
-    return _FORMATS[x.element]
+    return FORMATS[x.element]
 
 
 def bits_of(x: Var) -> Var:
@@ -113,10 +113,15 @@ def exact_sum(large: Var, small: Var) -> tuple[Var, Var]:
     return total, (large - total) + small
 
 
+def _is_fused(x: Var) -> bool:
+    """A type that the target lacks is emulated, with an FMA that rounds once."""
+    return x.b.target.fuses_products or x.element in x.b.target.lacks
+
+
 def exact_product(x: Var, y: Var | float) -> tuple[Var, Var]:
     """The product and its rounding error."""
     product = x * y
-    if x.b.target.fuses_products:
+    if _is_fused(x):
         return product, x.b.fma(x, y, -product)
     # Dekker's: the products of the halves are exact, and so is each sum of them.
     (a, b), (c, d) = _halves(x), _halves(y if isinstance(y, Var) else x.like(y))
@@ -130,7 +135,7 @@ def _halves(x: Var) -> tuple[Var, Var]:
 
 def cancelling(x: Var, y: Var | float, z: Var) -> Var:
     """x y + z, where so much cancels that the product must not be rounded by itself."""
-    if x.b.target.fuses_products:
+    if _is_fused(x):
         return x.b.fma(x, y, z)
     product, error = exact_product(x, y)
     return product + z + error
