@@ -92,6 +92,26 @@ def gpu():
         pytest.skip(str(error))
 
 
+@pytest.fixture(scope="session")
+def webgpu():
+    """Skips the test where `wgpu` finds no GPU, not even one in software."""
+    from tensmith_dialect.errors import ResourceError
+    from tensmith_runtime.webgpu.device import current_device
+
+    try:
+        return current_device()
+    except ResourceError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def browser(tmp_path_factory):
+    from tests.support.browser import open_browser
+
+    with open_browser(tmp_path_factory.mktemp("browser")) as opened:
+        yield opened
+
+
 @pytest.fixture(params=["cpu", "cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     if request.param == "cuda":
