@@ -18,8 +18,9 @@ from tensmith_runtime.finalizers import interruptible
 
 from .backends.registry import target_for
 from .capsules.registry import CapsuleModule
+from .frontend.source import Source
 from .frontend.specialize import Variant, import_variant, until_taken
-from .frontend.table import Constants, Foreign, open_constants, open_source
+from .frontend.table import MLIR_BYTECODE, Constants, Foreign, exported, open_constants, open_source
 from .frontend.variants import Compilation
 from .options import Options
 from .passes.manager import Pass, parse_pipeline, registry, run_pipeline
@@ -32,22 +33,28 @@ class PolicyOptions(TypedDict, total=False):
     settings: Mapping[str, str | bool]  # changes to the profile, such as {"winograd": True}
     provider: str  # "auto", "prefer:NAME" or "only:NAME"
     assurance: str  # "checked", or "trusted" to admit external code
-    fallback: str  # "none"; or "reference" or "onnxruntime", to run what nothing else can
+    fallback: str  # "none"; or "reference", "onnxruntime" or "torch", for what nothing else runs
     modules: Sequence[CapsuleModule | str]  # to enable, such as "torch"
 
 
-def parse(text: str) -> Module:
-    """The module that IR text spells."""
+def parse(text: str | bytes) -> Module:
+    """The module that IR text spells: ours, StableHLO, or linalg on tensors. It also takes MLIR's
+    bytecode."""
+    if isinstance(text, bytes) and text.startswith(MLIR_BYTECODE):
+        return load(text)
     if not isinstance(text, str):
         raise CompileError(f"parse takes IR text as a str, not {type(text).__name__}")
-    from tensmith_dialect.text import parser  # late: other sources need no Lark
+    from .frontend.text import parsed  # late: other sources need no Lark
 
-    return parser.parse(text)
+    return found if isinstance(found := parsed(text, "<string>"), Module) else _module_of(found)
 
 
 def load(path: Foreign) -> Module:
     """The module in a file of IR text, or a model's, which brings its weights along."""
-    source = open_source(path)
+    return _module_of(open_source(path))
+
+
+def _module_of(source: Source) -> Module:
     module = import_variant(source, Options()).module
     source.weights.keep(source.weights)
     is_model = source.inputs or source.weights  # then other options or calls import it anew
@@ -83,6 +90,7 @@ def compile(
     dims: Mapping[str, int] | None = None,
     entry: str | None = None,
     keep_past: bool | Mapping[str, str] = False,
+    examples: Any = None,
     **policy: Unpack[PolicyOptions],
 ) -> Program:
     """A callable program.
@@ -90,12 +98,13 @@ def compile(
     `constants` feeds `graph.parameter`, and binds arguments by name, which then leave the call's
     signature. `dims` fixes sizes. `target` is an LLVM CPU name or `sm_80` and the like; by default
     it is the device's own. `keep_past` leaves a decoder's keys and values to the program's
-    conversations: all that it finds, or those inputs that it maps to their outputs.
+    conversations: all that it finds, or those inputs that it maps to their outputs. `examples`
+    are the arguments that a `torch.nn.Module` is traced with, or a list of several calls'.
     """
     options = _options(profile, target_for(device, target), dims, constants, policy)
     timing = Timing()
     with rare_collections(), timing.stage("parse"):  # an import counts as parsing
-        opened = open_source(source)
+        opened = open_source(source if examples is None else exported(source, examples))
         if keep_past is not False:
             from .frontend.past import KeepingPast  # late: most programs need none of it
 

@@ -32,12 +32,22 @@ class FrontEnd:
     suffixes: tuple[str, ...] = ()
     start: bytes | None = None  # a pattern for the first bytes of its files
     has_weights: bool = True
+    package: str | None = None  # that it cannot be imported without
 
     def read(self, given: object, name: str) -> Source:
-        source: Source = import_module(self.module).read(given, name)
+        try:
+            source: Source = import_module(self.module).read(given, name)
+        except ModuleNotFoundError as error:
+            if error.name != self.package:
+                raise
+            raise CompileError(
+                f"reading {name} needs a package: pip install {error.name}"
+            ) from None
         return source
 
 
+MLIR_BYTECODE = b"ML\xefR"
+_TORCH = "tensmith.frontend.torch.exported"
 # The first that fits is taken.
 FRONT_ENDS = [
     FrontEnd(
@@ -46,6 +56,10 @@ FRONT_ENDS = [
         (".onnx",),
         # A model's first field is its IR version, and the tag of another follows.
         rb"\x08[\x00-\x7f][\x12\x1a\x22\x28\x32\x3a\x42\x72]",
+    ),
+    FrontEnd("tensmith.frontend.mlir.source", ("Lowered", "Exported"), has_weights=False),
+    FrontEnd(
+        _TORCH, ("ExportedProgram", "torch.nn.modules.module.Module"), (".pt2",), package="torch"
     ),
     FrontEnd("tensmith.frontend.text", start=b"", has_weights=False),
 ]
@@ -81,7 +95,10 @@ def _find(given: object) -> tuple[FrontEnd | None, str]:
         name = os.fsdecode(given)
         by_suffix = (each for each in FRONT_ENDS if name.lower().endswith(each.suffixes))
         return next(by_suffix, None) or _by_content(start_of(name)), name
-    classes = {each.__name__ for each in type(given).__mro__}
+    if isinstance(given, bytes) and given.startswith(MLIR_BYTECODE):
+        return _by_content(given), "<bytes>"
+    mro = type(given).__mro__
+    classes = {name for x in mro for name in (x.__name__, f"{x.__module__}.{x.__name__}")}
     return next((x for x in FRONT_ENDS if classes & {*x.classes}), None), "<bytes>"
 
 
@@ -95,6 +112,13 @@ def open_source(given: object) -> Source:
     if front_end is None:
         raise CompileError(f"expected a module or a path, not {type(given).__name__}")
     return front_end.read(given, name)
+
+
+def exported(module: object, examples: object) -> object:
+    """A PyTorch module as the program that these calls trace."""
+    if not hasattr(module, "named_parameters"):
+        raise CompileError(f"examples go with a torch.nn.Module, not a {type(module).__name__}")
+    return import_module(_TORCH).export(module, examples)
 
 
 def open_stream(file: BinaryIO, name: str) -> Source:

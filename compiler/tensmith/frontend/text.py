@@ -1,21 +1,46 @@
-"""The front end for IR text."""
+"""The front end for IR text, which hands upstream MLIR on to the front end for that."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Module
 from tensmith_dialect.limits import MAX_TEXT_BYTES, too_long
 from tensmith_dialect.text.parser import parse
 from tensmith_runtime.executable import MAGIC
 
 from .source import Finished, Source
-from .table import read_stream
+from .table import MLIR_BYTECODE, read_stream
+
+# As source, since text of our own never needs them compiled.
+_UPSTREAM = r"\b(?:stablehlo|chlo|mhlo|vhlo|jax|linalg|tensor|arith|math|scf|complex)\.[a-z_]"
+# An op of our dialects, or a return without types.
+_OURS = r'(?m)(?:=|^)[ \t]*(?:"?(?:graph|kernel|loop|flow|routine)\.\w|(?:func\.)?return %[^:\n]*$)'
+
+
+def parsed(text: str, name: str) -> Module | Source:
+    """Text that our parser refuses is upstream MLIR if it has only upstream's ops."""
+    try:
+        return parse(text, name)
+    except CompileError:
+        if len(text) > MAX_TEXT_BYTES or not re.search(_UPSTREAM, text) or re.search(_OURS, text):
+            raise
+    return _upstream(text, name)
+
+
+def _upstream(given: str | bytes, name: str) -> Source:
+    from .mlir.source import open_upstream  # late: it has every importer
+
+    return open_upstream(given, name)
 
 
 def read(given: object, name: str) -> Source:
     data = given if isinstance(given, bytes) else _contents(name)
+    if data.startswith(MLIR_BYTECODE):
+        return _upstream(data, name)
     if data.startswith(MAGIC):
         raise CompileError(
             f"{name} is a saved program, which holds no IR: open it with tensmith_runtime.load"
@@ -27,7 +52,7 @@ def read(given: object, name: str) -> Source:
         raise CompileError(f"{name} is binary, or not whole {error.encoding} text") from None
     if "\0" in text:
         raise CompileError(f"{name} is a binary file, not IR text")
-    return Finished(parse(text, name))
+    return Finished(found) if isinstance(found := parsed(text, name), Module) else found
 
 
 def _contents(path: str) -> bytes:

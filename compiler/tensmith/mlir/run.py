@@ -20,16 +20,20 @@ from tensmith_runtime.program import contiguous
 
 from .export import Export
 
-_MISSING = (
+NO_BINDINGS = (
     "{python} cannot import mlir. Install it with `conda create --prefix DIR --channel conda-forge "
     "mlir-python-bindings`, and set TENSMITH_MLIR_PYTHON to DIR/bin/python"
 )
 
 
+def bindings_python() -> str:
+    return os.environ.get("TENSMITH_MLIR_PYTHON") or sys.executable
+
+
 def run_in_mlir(
     export: Export, inputs: Mapping[str, Any], constants: Mapping[str, Array]
 ) -> list[Array]:
-    signature, python = export.signature, os.environ.get("TENSMITH_MLIR_PYTHON") or sys.executable
+    signature, python = export.signature, bindings_python()
     arrays = list(map(contiguous, signature.inputs, signature.arrange((), inputs)))
     signature.bind(arrays)
     if missing := [f"'{name}'" for name in export.parameters if name not in constants]:
@@ -51,7 +55,7 @@ def run_in_mlir(
         except OSError as error:
             raise ResourceError(f"cannot run {python}: {error.strerror}") from None
         if "No module named 'mlir" in done.stderr:
-            raise ResourceError(_MISSING.format(python=python))
+            raise ResourceError(NO_BINDINGS.format(python=python))
         if done.returncode:
             said = "\n".join((done.stdout + done.stderr).strip().splitlines()[-12:])
             raise Error(f"MLIR failed with exit status {done.returncode}:\n{said}")

@@ -1,0 +1,1 @@
+"""Upstream MLIR: StableHLO and CHLO, and linalg, tensor, arith, math and scf on tensors."""

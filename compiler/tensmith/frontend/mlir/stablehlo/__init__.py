@@ -1,0 +1,14 @@
+"""The importers of StableHLO and CHLO, which register themselves."""
+
+from . import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    matrices,
+    products,
+    random,
+    reductions,
+    shapes,
+    sorting,
+    windows,
+)

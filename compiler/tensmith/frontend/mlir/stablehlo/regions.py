@@ -1,0 +1,59 @@
+"""Tells what the region of a reduction, a scatter or a sort computes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tensmith.frontend.mlir.literals import Literal
+from tensmith.frontend.mlir.nodes import Region, Ssa
+from tensmith.frontend.mlir.translate import ELEMENTWISE
+from tensmith_dialect.types import I1
+
+_JOINS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
+_ON_FLAGS = {"add": "max", "or": "max", "maximum": "max", "multiply": "min", "and": "min"}
+# No pattern is longer, and a spelling can double with each op.
+_LONGEST = 2000
+
+
+def join_of(region: Region) -> str | None:
+    """The graph op that a region is, if a reduction or a scatter can take that."""
+    if len(region.arguments) != 2 or len(region.nodes) != 2:
+        return None
+    node, element = region.nodes[0], region.arguments[0].type.dtype
+    if {*node.operands} != {*region.arguments} or [*region.results] != [*node.results]:
+        return None
+    name = node.name.removeprefix("stablehlo.")
+    if element.is_complex:
+        return "add" if name == "add" else None
+    return ((_JOINS | _ON_FLAGS) if element is I1 else _JOINS).get(name)
+
+
+def is_elementwise(region: Region) -> bool:
+    return all(
+        node.name in ELEMENTWISE and all(not x.type.shape for x in node.results)
+        for node in region.nodes[:-1]
+    )
+
+
+def spellings(region: Region, names: Mapping[Ssa, str]) -> dict[Ssa, str]:
+    """Each value as an expression in these names for the arguments, such as `GT(a,b)`.
+
+    Two values with one spelling are computed alike. Where that is not sure, a value has none.
+    """
+    found = dict(names)
+    for node in region.nodes[:-1]:
+        if len(node.results) != 1 or not all(x in found for x in node.operands):
+            continue
+        name, value = node.name.removeprefix("stablehlo."), node.get("value")
+        if name == "compare":
+            order = node.word("compare_type", "NOTYPE")
+            name = node.word("comparison_direction") + "!" * (order == "TOTALORDER")
+        elif isinstance(value, Literal):
+            name = f"{value.text()}:{node.type.text}"
+        elif node.attributes or node.regions:
+            continue
+        elif "convert" in name:
+            name += node.type.text
+        if len(text := f"{name}({','.join(found[x] for x in node.operands)})") < _LONGEST:
+            found[node.results[0]] = text
+    return found
