@@ -18,6 +18,7 @@ from tensmith.driver import compile_module, lower_module
 from tensmith.frontend.specialize import import_variant
 from tensmith.frontend.table import open_source
 from tensmith.options import Options
+from tensmith_dialect.ir import Module
 from tensmith_dialect.signature import Tensor
 from tensmith_dialect.types import Array
 from tensmith_runtime import Executable, Program
@@ -31,24 +32,24 @@ class Error(ctypes.Structure):
     _fields_ = (("status", ctypes.c_int), ("message", ctypes.c_char * 512))
 
 
-def emit(
-    source: Any, folder: Path, name: str = "program", target: str | None = None, **options: Any
-) -> Executable:
-    """Gives the same program as the JIT compiled it."""
-    variant = import_variant(open_source(source), Options(machine=target, **options))
-    module, chosen = variant.module, variant.options
-    executable, write = (
-        compile_module(module, chosen),
-        backend_for(chosen.target).formats["c"].files,
-    )
+def emit_module(module: Module, options: Options, folder: Path) -> Executable:
+    """Writes program.c with its header and weights, and gives the JIT's form of the same."""
+    executable, target = compile_module(module, options), options.target
+    write = backend_for(target).formats["c"].files
     assert write
-    write(executable, lambda: lower_module(module, chosen), chosen.target, folder, name)
+    write(executable, lambda: lower_module(module, options), target, folder, "program")
     return executable
 
 
-def build(folder: Path, command: Sequence[str], name: str = "program") -> Path:
-    library = folder / f"{name}.so"
-    files = [str(folder / f"{name}.c"), "-o", str(library), "-lm"]
+def emit(source: Any, folder: Path, target: str | None = None, **options: Any) -> Executable:
+    variant = import_variant(open_source(source), Options(machine=target, **options))
+    return emit_module(variant.module, variant.options, folder)
+
+
+def build(folder: Path, command: Sequence[str]) -> Path:
+    """Each library has a path of its own, or the loader would take it for an earlier one."""
+    library = Path(tempfile.mkdtemp(dir=folder), "program.so")
+    files = [str(folder / "program.c"), "-o", str(library), "-lm"]
     done = subprocess.run([*command, "-shared", "-fPIC", *files], capture_output=True, text=True)
     if done.returncode or done.stderr:
         raise RuntimeError(f"{' '.join(command)} says:\n{done.stderr[:4000]}")
@@ -67,11 +68,9 @@ class CProgram(Program):
     def __init__(self, executable: Executable, library: Path, threads: int = 0) -> None:
         super().__init__(executable)
         functions, error = ctypes.CDLL(str(library)), Error()
-        start, self._run, close = (
-            functions[f"{library.stem}_{x}"] for x in ("open", "run", "close")
-        )
+        start, self._run, close = (functions[f"program_{x}"] for x in ("open", "run", "close"))
         start.restype, self._run.argtypes = ctypes.c_void_p, [ctypes.c_void_p] * 4
-        weights = bytes(library.with_suffix(".weights"))
+        weights = bytes(library.parent.with_name("program.weights"))
         self._session = ctypes.c_void_p(start(weights, threads, ctypes.byref(error)))
         if not self._session:
             raise tensmith.ResourceError(error.message.decode())

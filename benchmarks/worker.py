@@ -46,7 +46,7 @@ def _median_call(call: Form, arguments: Sequence[Array], batch: int, duration: f
     return statistics.median(samples)
 
 
-def _time(call: Form, arguments: Sequence[Array]) -> float:
+def seconds_per_call(call: Form, arguments: Sequence[Array]) -> float:
     estimate = _median_call(call, arguments, 1, _WARM_SECONDS)
     return _median_call(call, arguments, 1 + int(_SAMPLE_SECONDS / estimate), _ROUND_SECONDS)
 
@@ -71,7 +71,7 @@ def _start(
         connection.send(("wrong", "its result is not a fresh array"))
         return None
     connection.send(("ready", prepared.version, startup, results))
-    return partial(_time, call, arguments)
+    return partial(seconds_per_call, call, arguments)
 
 
 def _serve(connection: Connection, engine: Engine) -> None:

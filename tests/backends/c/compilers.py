@@ -1,6 +1,7 @@
 """The ways in which the tests build emitted C, and hold it against the JIT."""
 
 import io
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensmith
-from benchmarks.emitted_c import compile_c
+from benchmarks.emitted_c import compile_c, emit
 from tensmith_runtime import Program, load
 from tensmith_runtime.program import contiguous
 from tests.support.bits import as_tuple, assert_same_bits
@@ -31,6 +32,10 @@ BUILDS = {
 def command(compiler, *flags):
     found = shutil.which(f"{compiler}-22") or shutil.which(compiler)
     return [found or pytest.skip(f"needs {compiler}"), *WARNINGS, *flags]
+
+
+def gcc_for(architecture):
+    return "gcc" if architecture == platform.machine() else f"{architecture}-linux-gnu-gcc"
 
 
 def compiled(source, build="iso", threads=2, **options):
@@ -68,6 +73,17 @@ class Process(Program):
                 buffer.shape
             )
         return out
+
+
+def emulated(module, folder, **options):
+    """Scheduled and built for the architecture that this machine is not."""
+    other, target, flag = "x86_64", "x86-64-v3", "-march=x86-64-v3"
+    if platform.machine() == other:
+        other, target, flag = "aarch64", "neoverse-v1", "-march=armv8.4-a+bf16+i8mm"
+    emulator = shutil.which(f"qemu-{other}") or pytest.skip(f"needs qemu-{other}")
+    executable = emit(module, folder, target=target, **options)
+    build = gcc_for(other), "-O2", flag, "-static", "-pthread"
+    return Process(executable, folder, build, (emulator, "-cpu", "max"))
 
 
 def assert_as_the_jit(program, calls, jit=None):

@@ -1,6 +1,5 @@
 """The emitted files as a user's host meets them."""
 
-import platform
 import re
 import zlib
 from pathlib import Path
@@ -9,11 +8,12 @@ import numpy as np
 import pytest
 
 import tensmith
-from benchmarks.emitted_c import CProgram, build, emit
+from benchmarks.emitted_c import CProgram, build, compile_c, emit
+from tensmith.targets import host_cpu
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Function, Module, Port, Value
 from tensmith_dialect.types import F32, TensorType
-from tests.backends.c.compilers import BUILDS, HERE, ISO, SANITIZED, command, compiled
+from tests.backends.c.compilers import BUILDS, HERE, ISO, SANITIZED, command, compiled, gcc_for
 from tests.support.command import tensmith_
 from tests.support.decisions import DECISIONS
 from tests.support.native import run, succeeds
@@ -86,9 +86,28 @@ def test_fast_math_is_refused(compiler, flag, folder):
     assert done.returncode and "needs IEEE 754 arithmetic" in done.stderr
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("-ffp-contract=fast", "-march=native"),
+        ("-funsafe-math-optimizations",),
+        ("-freciprocal-math",),
+        ("-fno-signed-zeros",),
+    ],
+    ids=" ".join,
+)
+def test_what_no_macro_tells_is_found_when_opening(flags):
+    host = host_cpu()
+    if "-march=native" in flags and host.architecture == "x86_64" and "fma" not in host.requires:
+        pytest.skip("needs a CPU with FMA")
+    module = tensmith.parse("func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x }")
+    with pytest.raises(tensmith.ResourceError, match="changed the arithmetic"):
+        compile_c(module, command("clang", "-O1", "-DTENSMITH_VECTORS=0", *flags))
+
+
 def test_excess_precision_is_refused(folder):
-    compiler = "gcc" if platform.machine() == "x86_64" else "x86_64-linux-gnu-gcc"
-    done = run(*command(compiler, "-mfpmath=387"), "-E", folder / "grow.c")
+    done = run(*command(gcc_for("x86_64"), "-mfpmath=387"), "-E", folder / "grow.c")
     assert done.returncode and "cannot have excess precision" in done.stderr
 
 
@@ -100,10 +119,10 @@ def lookup(tmp_path_factory):
     library = build(folder, command(*BUILDS["iso"]))
 
     def load(weights):
-        library.with_suffix(".weights").write_bytes(weights)
+        (folder / "program.weights").write_bytes(weights)
         return CProgram(executable, library)
 
-    return load, library.with_suffix(".weights").read_bytes()
+    return load, (folder / "program.weights").read_bytes()
 
 
 def test_the_weights_are_as_the_manual_says(lookup):

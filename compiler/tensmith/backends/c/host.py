@@ -35,8 +35,9 @@ def _call(function: str, arguments: Iterable[str], end: str = ";") -> list[str]:
 
 
 def _listed(macro: str, items: Sequence[str]) -> list[str]:
-    """As several arguments, so that a line may break between them."""
-    return f"{macro}({chr(0).join(items)})".split("\0") if items else ["NULL"]
+    """As several arguments if it is long, so that a line may break between them."""
+    text = f"{macro}({', '.join(items) or 0})"
+    return [text] if len(text) < _WIDTH - 20 else text.split(", ")
 
 
 def _block(opening: str, lines: Iterable[str]) -> list[str]:
@@ -87,9 +88,12 @@ class HostProgram:
         memory = [*self.memory()]
         moving = [f"char *{x} = workspace + {size(b.offset)};" for b, x in self.moving.items()]
         program = [*self.instructions(self.executable.host_program, False)]
+        for at in self.signature.open_outputs:  # its shape, too, may overflow
+            shape = ", ".join(map(size, self.signature.outputs[at].type.shape))
+            program.append(f"const int64_t shape{at}[] = {{{shape}}};")
         results = [*self.results()]
         paragraphs = (
-            ["(void)inputs, (void)outputs;", *self.shapes(), stop],
+            [*self.shapes(), stop],
             [*checked, *checks],
             size.lines,
             [*memory, stop, *moving],
@@ -111,12 +115,12 @@ class HostProgram:
                 yield f"check_axes(call, {name}, {member}.shape, {input.type.rank});"
 
     def guards(self) -> Iterator[str]:
-        stated = {guard.condition: guard for guard in self.signature.guards}
-        for condition in self.signature.checks:
-            derived = self.signature.derivations.get(str(condition.left), condition.left)
-            is_axis = str(derived).startswith("$in") and str(derived)[-1].isdigit()
-            is_known = is_axis and str(derived) in self.observed and condition.right == 0
-            if not (is_known and condition.relation == "ge"):  # `check_axes` has seen to it
+        signature = self.signature
+        stated = {guard.condition: guard for guard in signature.guards}
+        axes = [sizes.symbol(observed_name(*at)) for at in signature.observed if at[1] is not None]
+        for condition in signature.checks:
+            slack = sizes.substitute(condition.left - condition.right, signature.derivations)
+            if condition.relation == "eq" or slack not in axes:  # else `check_axes` has seen to it
                 yield from self.check(stated.get(condition, Guard(condition)), False)
 
     def memory(self) -> Iterator[str]:
@@ -124,7 +128,7 @@ class HostProgram:
         for at, (input, member) in enumerate(zip(signature.inputs, self.inputs, strict=True)):
             is_written = "false" if input.donate is None else "true"
             given = f'"{escaped(input.name)}"', f"{member}.data", size(input.type.bytes), is_written
-            yield from _call(f"MAYBE_UNUSED void *in{at} = borrow", ["call", *given])
+            yield from _call(f"void *in{at} = borrow", ["call", *given])
         for at, (output, member) in enumerate(zip(signature.outputs, self.outputs, strict=True)):
             named = "call", f'"{escaped(output.name)}"', f"{member}.data"
             if at in signature.open_outputs:
@@ -137,7 +141,7 @@ class HostProgram:
                     f"void *out{at} = provide", [*named, *wanted, f"{output.type.rank}"]
                 )
         room = "&call->error", "&call->workspace->tensors", size(self.executable.workspace_bytes)
-        yield from _call("MAYBE_UNUSED char *workspace = reserve", room)
+        yield from _call("char *workspace = reserve", room)
 
     def results(self) -> Iterator[str]:
         donors = self.signature.donors
@@ -145,7 +149,8 @@ class HostProgram:
             buffer = Buffer("input", donors[at]) if at in donors else Buffer("output", at)
             yield f"{member}.data = {'(void *)' * (buffer in self.blocks)}{self.address(buffer)};"
             for axis, length in enumerate(self.signature.outputs[at].type.shape):
-                yield f"{member}.shape[{axis}] = {self.size(length)};"
+                spelled = f"shape{at}[{axis}]" if buffer in self.blocks else self.size(length)
+                yield f"{member}.shape[{axis}] = {spelled};"
 
     # The instructions
 

@@ -33,6 +33,10 @@ def _x86_arithmetic(op: Op, name: str, bits: int) -> Iterator[Choice]:
         yield level, f"{mm}_sqrt_{suffix}(a)"
     elif name in _ROUNDINGS:
         yield level, f"{mm}_round{'scale' * (bits == 512)}_{suffix}(a, {_ROUNDINGS[name][0]})"
+    elif name == "pick" and op["run"] == 16:
+        yield level, f"{mm}_shuffle_epi8((__m{bits}i)a, (__m{bits}i)b)"
+    elif name == "pick" and op["run"] == bits // 8:
+        yield f"{_AVX512} __AVX512VBMI__", f"{mm}_permutexvar_epi8((__m{bits}i)b, (__m{bits}i)a)"
     elif name == "convert" and F16 in (old, new) and bits > 128:
         given = f"cvtph_ps((__m{bits // 2}i)a)" if old is F16 else "cvtps_ph(a, 0)"
         yield level if bits == 512 else "__F16C__", f"{mm}_{given}"
@@ -122,6 +126,8 @@ def _arm(op: Op, name: str, bits: int) -> Iterator[Choice]:
         yield macro, f"v{name}q_{new}({'a' if name == 'sqrt' else 'a, b'})"
     elif name in _ROUNDINGS:
         yield macro, f"vrnd{_ROUNDINGS[name][1]}q_{new}(a)"
+    elif name == "pick" and op["run"] == 16:
+        yield macro, "vqtbl1q_u8(a, b)"
     elif name == "convert" and {old, new} == {F16, F32}:
         yield macro, f"vcvt_{new}_{old}({'(float16x4_t)' * (old is F16)}a)"
     else:

@@ -16,7 +16,7 @@ from .vectors import Vectors
 _EXPANDED = "dot dot_bf16 dot_halves dot_pairs convert.half.f32 convert.f32.half"
 _ON_VECTORS = (
     "add sub mul div rem fma max min neg abs sqrt floor ceil trunc round and or xor shl shr "
-    "popcount compare select any convert bitcast splat shuffle read write"
+    "popcount compare select any convert bitcast splat shuffle pick read write"
 )
 
 

@@ -50,7 +50,11 @@ def as_lane(x: Term) -> str:
 
 def returning(expression: str) -> str:
     return textwrap.fill(
-        f"return {expression};", _WIDTH, subsequent_indent="    ", break_on_hyphens=False
+        f"return {expression};",
+        _WIDTH,
+        subsequent_indent="    ",
+        break_on_hyphens=False,
+        break_long_words=False,
     )
 
 

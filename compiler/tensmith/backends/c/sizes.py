@@ -29,7 +29,7 @@ class Sizes:
         self.names: set[str] = set()
         for name in later:
             self.known[sizes.symbol(name)] = variable = self._fresh(f"n_{name}")
-            self.lines.append(f"MAYBE_UNUSED int64_t {variable} = 0;")
+            self.lines.append(f"int64_t {variable} = 0;")
 
     def _fresh(self, hint: str) -> str:
         self.names.add(name := identifier(hint, "n", self.names))

@@ -74,6 +74,8 @@ def _by_lanes(op: Op, speller: Speller) -> str:
             return _built(op.result.type, f"LANE(b, at) ? {place} : 0")
         case "loop.write":
             return _each_lane(given[1].type, f"if (LANE(c, at)) {place} = LANE(b, at)")
+        case "loop.pick":
+            return _built(op.result.type, "LANE(a, at / $run * $run + LANE(b, at))")
         case "loop.any":
             return f"i32 y = 0;\n{_each_lane(given[0].type, 'y |= LANE(a, at)')}\nreturn y != 0;"
     lane = speller.spell(scalar_op(op), [lane_of(x, "at") for x in given])

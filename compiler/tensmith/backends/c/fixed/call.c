@@ -4,7 +4,8 @@
 #define STEP static MAYBE_UNUSED OUT_OF_LINE
 
 #define SIZES(...) ((const int64_t[]){__VA_ARGS__})
-#define BUFFERS(...) (void *const[]){__VA_ARGS__}, (int)(sizeof(void *[]){__VA_ARGS__} / sizeof(void *))
+#define BUFFERS(...) \
+    (void *const[]){__VA_ARGS__}, (int)(sizeof(void *[]){__VA_ARGS__} / sizeof(void *))
 #define FAULT &call->fault.status, call->fault.details
 #define SWAP(type, a, b) do { type held = a; a = b; b = held; } while (0)
 

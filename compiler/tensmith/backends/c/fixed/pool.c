@@ -40,8 +40,8 @@ static void run_alone(job *job) {
 
 enum {
     MOST_THREADS = 256,
-    LOOKS_PER_YIELD = 2000, /* about a microsecond */
-    YIELDS_BEFORE_SLEEP = 300
+    LOOKS_PER_YIELD = 64,
+    LOOKS_BEFORE_SLEEP = 20000 /* up to a millisecond, which bridges the gap between two calls */
 };
 
 /* `state` packs the job's number, whether it can still be joined, and how many workers are in it. */
@@ -65,6 +65,14 @@ typedef struct pool {
     share shares[MOST_THREADS];
 } pool;
 
+/* Yielding now and then keeps more threads than cores from starving the one that has the work. */
+static void relax(unsigned looks) {
+    if (looks % LOOKS_PER_YIELD == 0) sched_yield();
+#if defined(__GNUC__) && defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
 static void take_tasks(pool *pool, int self) {
     job job = *pool->job;
     fault own = {0};
@@ -82,10 +90,8 @@ static void take_tasks(pool *pool, int self) {
 
 static uint64_t await_job_after(pool *pool, uint64_t number) {
     uint64_t state;
-    for (long looks = 1; looks < (long)LOOKS_PER_YIELD * YIELDS_BEFORE_SLEEP; looks++) {
+    for (unsigned looks = 1; looks < LOOKS_BEFORE_SLEEP; relax(looks++))
         if ((state = pool->state) >> NUMBER_SHIFT != number) return state;
-        if (looks % LOOKS_PER_YIELD == 0) sched_yield();
-    }
     pthread_mutex_lock(&pool->lock);
     pool->sleepers++;
     while ((state = pool->state) >> NUMBER_SHIFT == number)
@@ -133,8 +139,7 @@ static void run_together(pool *pool, job *job) {
     post(pool, job);
     take_tasks(pool, 0);
     pool->state &= ~(uint64_t)IS_OPEN;
-    for (unsigned looks = 1; pool->state & JOINED; looks++)
-        if (looks % LOOKS_PER_YIELD == 0) sched_yield();
+    for (unsigned looks = 1; pool->state & JOINED; looks++) relax(looks);
     pool->is_busy = false;
 }
 

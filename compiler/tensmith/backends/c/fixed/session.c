@@ -12,17 +12,17 @@ struct program_session {
 
 /* Some flags overrule the pragmas and define no macro, such as clang's -ffp-contract=fast. */
 static void check_arithmetic(program_error *error) {
-    static volatile float given[] = {1 + FLT_EPSILON, 1 + 2 * FLT_EPSILON, 0x1p30f};
+    static volatile float near_one = 1 + FLT_EPSILON, large = 0x1p30f, five = 5, minus_zero = -0.0f;
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);
-    const float x = given[0], square = given[1], large = given[2];
-    const float product = x * x, sum = square + large;
-    volatile const bool is_exact = product - square == 0 && sum - large == 0;
+    const float x = near_one, y = large;
+    volatile const float fused = x * x - (1 + 2 * FLT_EPSILON), reordered = x + y - y;
+    volatile const float quotient = five / 3, zero = minus_zero + 0.0f;
     fesetenv(&callers);
-    if (!is_exact)
-        fail(error, PROGRAM_BAD_BUILD, "the C compiler fused or reordered arithmetic: compile this "
-             "code without -ffp-contract=fast or -fassociative-math");
+    if (fused != 0 || reordered != 0 || quotient != 0x1.aaaaaap0f || signbit(zero))
+        fail(error, PROGRAM_BAD_BUILD, "the C compiler changed the arithmetic: compile this code "
+             "without -ffp-contract=fast, -funsafe-math-optimizations or their like");
 }
 
 /* It takes `copy`, and `bytes` counts the weights that are there or else at `given`. */
