@@ -17,6 +17,7 @@ from tests.backends.c.compilers import BUILDS, HERE, ISO, SANITIZED, command, co
 from tests.support.command import tensmith_
 from tests.support.decisions import DECISIONS
 from tests.support.native import run, succeeds
+from tools.write_reference import DOCS
 
 LOOKUP = """
 func.func @main(%ids: tensor<[N]xi64>, %total: tensor<[N]x2xf32> {graph.donate = 1})
@@ -69,6 +70,21 @@ def test_two_programs_in_one_host(flags, folder, monkeypatch):
     sources = HERE / "host.c", "lookup.c", "grow.c"
     succeeds(run(*command(*flags), "-pthread", "-I.", *sources, "-lm", "-o", "host"))
     assert succeeds(run("./host")) == MESSAGES
+
+
+def test_the_manuals_host(tmp_path, monkeypatch):
+    def block(page, language):
+        return re.search(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
+
+    monkeypatch.chdir(tmp_path)
+    Path("model.mlir").write_text(block("tutorial.md", "mlir"))
+    Path("host.c").write_text(block("c.md", "c"))
+    np.savez("weights.npz", weight=np.ones((10, 64), "f"), bias=np.ones(10, "f"))
+    tensmith_("emit model.mlir --constants weights.npz --format c --name model -o out")
+    succeeds(run(*command("cc", *ISO), "-Iout", "host.c", "out/model.c", "-lm"))
+    assert succeeds(run("./a.out")) == "5 x 10\n"
+    Path("out/model.weights").unlink()
+    assert run("./a.out").stderr == "cannot read out/model.weights\n"
 
 
 def test_a_host_in_cpp(folder, monkeypatch):

@@ -48,7 +48,7 @@ def test_the_host_decides_as_it_runs(name):
 @pytest.mark.sampled(60, always=True)
 @pytest.mark.parametrize("seed", range(300))
 def test_random_programs(seed, monkeypatch, tmp_path):
-    """A trial, with its schedules, targets and oracle, that runs the C in place of the JIT's code."""
+    """A trial, with its schedules, targets and oracle, that runs C in place of the JIT's code."""
     compiler = command(*[*BUILDS.values()][seed % len(BUILDS)])
     monkeypatch.setattr(trial, "compile_module", partial(emit_module, folder=tmp_path))
     monkeypatch.setattr(

@@ -166,3 +166,23 @@ def test_the_machines_instructions_are_used(target, flag, instructions, tmp_path
     compiler = gcc_for("aarch64" if "arm" in flag else "x86_64")
     flags = "-O1", f"-march={flag}", "-S", "-o-", tmp_path / "program.c"
     assert set(instructions.split()) <= set(succeeds(run(*command(compiler), *flags)).split())
+
+
+@pytest.mark.sampled(8, always=True)
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("target", ["x86-64-v2", "haswell", "x86-64-v4", "znver4", "neoverse-n1"])
+def test_a_table_of_bytes_scheduled_for_any_target(target, build):
+    """Each target looks it up with shuffles of another width."""
+    table = np.random.default_rng(0).permutation(256).astype("u1")
+    program = compiled(
+        """func.func @main(%codes: tensor<[N]xui8>) -> tensor<[N]xui8> {
+          %table = graph.parameter {name = "table"} : tensor<256xui8>
+          %y = graph.gather %table, %codes
+          return %y
+        }""",
+        build,
+        target=target,
+        constants={"table": table},
+    )
+    codes = np.arange(301).astype("u1")
+    assert np.array_equal(program(codes), table[codes])
