@@ -30,7 +30,7 @@ def fma(x: Var, y: Var, z: Var) -> Var:
     total = total + _aligned(addend, exponent - addend_exponent, bits_of(z))
     half = exponent >> 1
     rounded = total.convert(F32) * _power_of_two(half) * _power_of_two(exponent - half)
-    # A product that is 0 or not finite is exact, and beside an infinity a finite one does not count.
+    # A product that is 0 or not finite is exact. Beside an infinity, a finite one does not count.
     is_exact = ~(_is_ordinary(x) & _is_ordinary(y))
     beside_z = b.select(magnitude(z) < math.inf, b.select(z.eq(0), x * y, rounded), z)
     return b.select(is_exact, x * y + z, beside_z)
