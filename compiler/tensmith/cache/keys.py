@@ -35,7 +35,7 @@ def _sources() -> Iterator[os.DirEntry[str]]:
     folders = list(_PACKAGES)
     while folders:
         for file in sorted(os.scandir(folders.pop()), key=lambda file: file.name):
-            if file.name.endswith((".py", ".lark")):
+            if file.name.endswith((".py", ".lark", ".wgsl")):
                 yield file
             elif file.is_dir() and file.name != "__pycache__":
                 folders.append(file.path)
