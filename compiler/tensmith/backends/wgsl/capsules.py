@@ -14,24 +14,17 @@ _ARITHMETIC = Contract(
     "The device's sums, products and conversions round to nearest, and keep infinities and NaN.",
     Evidence("boundary", "the GPU's driver: WGSL itself leaves both open"),
 )
-_TESTED = Contract(
-    "value",
-    "Results lie within the bound, on a software GPU.",
-    Evidence("test", "tests/backends/wgsl/test_numerics.py::test_capsules_keep_their_bounds"),
+_TESTS = (
+    "tests/backends/wgsl/test_tables.py::test_the_op_table",
+    "tests/backends/wgsl/test_numerics.py::test_capsules_keep_their_bounds",
 )
 
 
 def _without_fusion(capsule: Capsule) -> Capsule:
-    """Polynomials whose steps round twice lose less than one more ulp."""
-    ulps = capsule.numerics.ulps and capsule.numerics.ulps + 1
-    guards = (x for x in capsule.contracts if x.evidence.kind != "test" or x.kind != "value")
-    return replace(
-        capsule,
-        numerics=replace(capsule.numerics, ulps=ulps),
-        contracts=(*guards, _TESTED, _ARITHMETIC),
-    )
+    """A polynomial whose steps round twice gets one more ulp."""
+    numerics = replace(capsule.numerics, ulps=capsule.numerics.ulps and capsule.numerics.ulps + 1)
+    return replace(capsule, numerics=numerics, contracts=(*capsule.contracts, _ARITHMETIC))
 
 
-MODULE = CapsuleModule(
-    "wgsl", [*map(_without_fusion, generated_capsules("wgsl", {}, flushes=True))]
-)
+_GENERATED = generated_capsules("wgsl", {}, flushes=True, tests=_TESTS)
+MODULE = CapsuleModule("wgsl", [*map(_without_fusion, _GENERATED)])
