@@ -11,6 +11,7 @@ import tensmith
 import tensmith_runtime
 from tensmith.audit.certify import admitted, certify
 from tensmith.audit.check import check
+from tensmith.audit.subnormals import without_subnormals
 from tensmith.capsules.operations import OPERATIONS
 from tensmith.options import Options
 from tensmith.targets import TARGETS
@@ -149,6 +150,17 @@ def test_hip_keeps_subnormal_numbers_and_metal_does_not():
         assert capsule["numerics"]["subnormals"] == capsule["numerics"]["portable"] == keeps
     with pytest.raises(tensmith.CompileError, match="'reproducible' forbids"):
         compiler_for("apple7")(tensmith.parse(DOUBLE), profile="reproducible")
+
+
+def test_metals_remainder_needs_no_subnormal_number_on_the_way():
+    module = tensmith.parse("""
+    func.func @main(%a: tensor<999xf32>, %b: tensor<999xf32>) -> tensor<999xf32> {
+      %y = graph.rem %a, %b
+      return %y
+    }""")
+    a, b = np.random.default_rng(0).uniform(1, 40, (2, 999)).astype(np.float32)
+    b *= np.float32(2.0**-126)
+    assert_same_bits(compiler_for("apple7")(module)(a, b), without_subnormals(np.fmod(a, b)))
 
 
 @each_language

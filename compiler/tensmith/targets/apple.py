@@ -14,6 +14,7 @@ from .gpus import Gpu
 class AppleGpu(Gpu):
     device = "metal"
     architecture = "air64"
+    keeps_subnormals = False
 
 
 # The M1's family, whose code every later one runs, with the cores of an M1 Max.

@@ -62,6 +62,7 @@ class Target(ABC):
     lacks: tuple[DType, ...] = ()
     # Whether `loop.fma` is sure to round once. If not, the math splits products that must be exact.
     fuses_products: bool = True
+    keeps_subnormals: bool = True  # in its arithmetic on f32
     # Whether indices of 32 bits are worth a guard that they fit.
     prefers_narrow_indices: bool = False
 

@@ -14,7 +14,7 @@ from .gpus import Gpu
 class WebGpu(Gpu):
     device = "wgsl"
     architecture = "wgsl"
-    fuses_products = False
+    fuses_products = keeps_subnormals = False
     prefers_narrow_indices = True
 
 

@@ -11,7 +11,7 @@ from .floats import bits_of, format_of, magnitude, times_sign, unpacked
 
 def rem(x: Var, y: Var) -> Var:
     b, format = x.b, format_of(x)
-    if not b.target.fuses_products:
+    if not (b.target.fuses_products and b.target.keeps_subnormals):
         return _rem_in_integers(x, y)
     dividend, divisor = magnitude(x), magnitude(y)
     normal = b.select(divisor < format.least_normal, divisor * 2.0**format.precision, divisor)
@@ -31,7 +31,7 @@ def rem(x: Var, y: Var) -> Var:
 
 
 def _rem_in_integers(x: Var, y: Var) -> Var:
-    """Without an exact FMA: a step takes as many bits as a word has beyond the significand."""
+    """Where an FMA may be inexact: a step takes as many bits as a word has beyond the significand."""
     b, format = x.b, format_of(x)
     (dividend, high), (divisor, low) = unpacked(x), unpacked(y)
     state = [dividend, b.apply("max", high, low) - low]

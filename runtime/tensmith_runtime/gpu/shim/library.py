@@ -91,7 +91,8 @@ class Library:
             raise InputError(f"a block has from 1 to {MOST_THREADS} threads, not {threads}")
         entry = ctypes.cast(self._code[ENTRY_PREFIX + kernel], ctypes.c_void_p)
         cells = (ctypes.c_uint64 * len(arguments))(*arguments)
-        buffers = (_Region * len(regions))(*((x.name.encode(), x.start, x.bytes) for x in regions))
+        named = (_Region(x.name.encode(), x.start, x.bytes) for x in regions)
+        buffers = (_Region * len(regions))(*named)
         machine = self._dialect.subgroup, self._dialect.shared_bytes, self._dialect.flushes
         for first in range(0, blocks, _BLOCKS_AT_ONCE):
             count, fault = min(blocks - first, _BLOCKS_AT_ONCE), _Fault()
