@@ -122,11 +122,16 @@ def _only(
     g: Graph, fails: Value, ops: list[Op], error: CompileError, side: Side
 ) -> Sequence[Passed]:
     """The side without a fault, after a check that the call does not take the other."""
+    fail_if(g, fails, error.message, ops)
+    return side()
+
+
+def fail_if(g: Graph, fails: Value, reason: str, ops: Sequence[Op] = ()) -> None:
+    """A call in which the flag is true runs `ops`, and then fails."""
     with g.nested() as failing:
-        g.create(flow.FAIL, (), {"reason": error.message})
+        g.create(flow.FAIL, (), {"reason": reason})
     regions = [Block((), [*each, Op(flow.YIELD, (), {}, ())]) for each in ([*ops, *failing], [])]
     g.create(flow.IF, [fails], regions=regions)
-    return side()
 
 
 def _joined(

@@ -17,7 +17,7 @@ from tensmith_dialect.errors import InputError, SizeConflict
 from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I64, UI32, UI64, TensorType
+from tensmith_dialect.types import F32, I64, UI32, UI64, TensorType
 from tensmith_dialect.views import cast, resized, with_shape
 
 from .broadcasting import aligned
@@ -229,6 +229,16 @@ class Graph(Contents):
         """0, 1, 2 and so on, shaped as by `along`."""
         shape = (length, *[1] * (rank - 1 - normal_axis(axis, rank)))
         return self.graph("iota", type=TensorType(shape, I64))
+
+    def widened(self, x: Value) -> Value:
+        """An op of several steps rounds a narrow type only at its end."""
+        return self.to(x, F32) if x.tensor.element.bits < 32 else x
+
+    def moments(self, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+        """The mean and the variance."""
+        mean = self.reduce(x, kind="mean", axes=axes)
+        centred = self.sub(x, mean)
+        return mean, self.reduce(self.mul(centred, centred), kind="mean", axes=axes)
 
     def part(self, x: Value, axis: int, start: Size, end: Size) -> Value:
         return self.graph("slice", x, axes=[axis], starts=[start], ends=[end])

@@ -33,7 +33,7 @@ from .source import Declared, Failure, NeedsArguments, Source, is_assumed
 from .specialize import MAX_ATTEMPTS, Variant, failure_in, import_variant, shape_of
 
 # Each variant has code of its own, and may have weights in a new layout. The oldest makes room.
-_MAX_VARIANTS = 16
+MAX_VARIANTS = 16
 _MAX_LISTED = 5
 
 
@@ -154,7 +154,7 @@ def saving_warning(executable: Executable) -> str | None:
     )
 
 
-def _takes(program: Program, values: Mapping[str, Array], arguments: Mapping[str, Any]) -> bool:
+def takes(program: Program, values: Mapping[str, Array], arguments: Mapping[str, Any]) -> bool:
     """Whether the names, sizes and deciding values are those that a variant was compiled for."""
     if {input.name for input in program.inputs} != arguments.keys():
         return False
@@ -314,10 +314,10 @@ class SpecializingProgram(Program):
         if (
             refusal
             and self._general
-            and (self._is_complete or _takes(self._general, {}, arguments))
+            and (self._is_complete or takes(self._general, {}, arguments))
         ):
             failures.append(failure_in(refusal))  # it raises unless a variant may help
-        for _ in range(_MAX_VARIANTS + MAX_ATTEMPTS):
+        for _ in range(MAX_VARIANTS + MAX_ATTEMPTS):
             if (variant := self._variant(arguments, refusal, failures, tried)) in tried:
                 break
             try:
@@ -358,12 +358,12 @@ class SpecializingProgram(Program):
                 message = f"{refusal.message}\ncompiling a variant for this call failed: {cause}"
                 raise InputError(message, refusal.location, refusal.notes + error.notes) from error
             compiled = _Compiled(program, variant.values, digest)
-            self._variants = [*self._variants[1 - _MAX_VARIANTS :], compiled]
+            self._variants = [*self._variants[1 - MAX_VARIANTS :], compiled]
             return compiled
 
     def _cached(self, arguments: Mapping[str, Any], tried: Sequence[_Compiled]) -> _Compiled | None:
         untried = (x for x in self._variants if x not in tried)
-        return next((x for x in untried if _takes(x.program, x.values, arguments)), None)
+        return next((x for x in untried if takes(x.program, x.values, arguments)), None)
 
 
 def _check_declared(variant: Variant, arguments: Mapping[str, Any]) -> None:

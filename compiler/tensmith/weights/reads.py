@@ -43,6 +43,7 @@ class Watched(Weights):
 
     def __init__(self, constants: Mapping[str, Array]) -> None:
         super().__init__({name: partial(constants.__getitem__, name) for name in constants})
+        self.watched = constants
         self.outlines: dict[str, None] = {}
         self.values_read: dict[str, None] = {}
 
@@ -60,7 +61,6 @@ def outline_of(constants: Mapping[str, Array], name: str) -> Array:
     """Zeros with a constant's shape and type, for a pass that does not need its values."""
     if isinstance(constants, Watched):
         constants.outlines[name] = None
-        array = constants.readers[name]()
-    else:
-        array = constants[name]
+        return outline_of(constants.watched, name)
+    array = constants[name]
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)

@@ -14,7 +14,6 @@ from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.encodings import Encoded, decoded
 from tensmith.frontend.onnx.node import Node, Required, declares
 from tensmith.frontend.onnx.ops.encoded import takes_encoded
-from tensmith.frontend.onnx.ops.layers import widened
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
@@ -80,9 +79,9 @@ def from_runs(g: Graph, data: Value, bits: int) -> Value:
 
 
 def dequantized(g: Graph, codes: Value, scales: Value, zeros: Value | int) -> Value:
-    wide = widened(g, scales).tensor.element
+    wide = g.widened(scales).tensor.element
     offsets = zeros if isinstance(zeros, int) else g.to(zeros, wide)
-    return g.mul(g.sub(g.to(codes, wide), offsets), widened(g, scales))
+    return g.mul(g.sub(g.to(codes, wide), offsets), g.widened(scales))
 
 
 def _block_size(n: Node) -> int:
@@ -129,14 +128,14 @@ def _matmul_n_bits(
     scales, middle = in_rows("scales", scales, blocks), 1 << bits - 1
     if groups is None and (zeros is None or zeros.tensor.element is UI8):
         codes = resized(g, g.shaped(g.to(codes, UI8), (columns, blocks * block)), 1, depth)
-        stated = {"axis": 1, "block_size": block, "output_dtype": widened(g, x).tensor.element}
+        stated = {"axis": 1, "block_size": block, "output_dtype": g.widened(x).tensor.element}
         matrix = g.dequantize_linear(codes, scales, zeros or g.scalar(middle, UI8), **stated)
     else:
         codes = from_runs(g, in_runs(g, codes, bits), bits)
         rows = dequantized(g, codes, for_codes(scales), for_codes(zeros) if zeros else middle)
         matrix = resized(g, g.shaped(rows, (columns, blocks * block)), 1, depth)
     may_round = n["accuracy_level"] == _INT8_LEVEL or None
-    y = g.matmul(widened(g, x), g.transpose(matrix), may_round=may_round)
+    y = g.matmul(g.widened(x), g.transpose(matrix), may_round=may_round)
     return g.to(biased(g, y, bias), x.tensor.element)
 
 
@@ -168,7 +167,7 @@ def _matmul_bnb4(g: Graph, n: Node, x: Value, data: Value, peaks: Value) -> Valu
         values = resized(g, g.shaped(values, (blocks * block,)), 0, columns * depth)
     matrix = g.shaped(values, (columns, depth))
     return g.to(
-        g.matmul(widened(g, x), g.transpose(matrix) if n["transB"] else matrix), x.tensor.element
+        g.matmul(g.widened(x), g.transpose(matrix) if n["transB"] else matrix), x.tensor.element
     )
 
 

@@ -7,7 +7,6 @@ from typing import TypeAlias
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, declares
-from tensmith.frontend.onnx.ops.layers import widened
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
@@ -39,7 +38,7 @@ def _own(g: Graph, stack: Value, expert: Size) -> Value:
 
 
 def _product(g: Graph, x: Value, w: Value, bias: Value | None, expert: Size) -> Value:
-    return biased(g, g.matmul(x, g.transpose(widened(g, w))), bias and _own(g, bias, expert))
+    return biased(g, g.matmul(x, g.transpose(g.widened(w))), bias and _own(g, bias, expert))
 
 
 def _plain(g: Graph, w: Value, bias: Value | None) -> _Layer:
@@ -122,16 +121,16 @@ def _mixture(
         raise Unsupported("use_sparse_mixer and swiglu_limit_after_activation are not supported")
     (up, down, side), (*batch, width) = layers, x.tensor.shape
     tokens, count = sizes.product(batch), g.number(logits.tensor.shape[-1])
-    logits = g.shaped(widened(g, logits), (tokens, count))
+    logits = g.shaped(g.widened(logits), (tokens, count))
     _, chosen = g.results("top_k", logits, k=n["k"])
-    weights = g.gather_elements(widened(g, shares) if shares else g.softmax(logits), chosen, axis=1)
+    weights = g.gather_elements(g.widened(shares) if shares else g.softmax(logits), chosen, axis=1)
     if n["normalize_routing_weights"]:
         weights = g.div(weights, g.reduce(weights, kind="sum", axes=[1]))
 
     def run(rows: Value, expert: Size) -> Value:
         return down(_hidden(g, n, up(rows, expert), side(rows, expert) if side else None), expert)
 
-    results = _by_expert(g, g.shaped(widened(g, x), (tokens, width)), chosen, count, run)
+    results = _by_expert(g, g.shaped(g.widened(x), (tokens, width)), chosen, count, run)
     y = g.reduce(g.mul(results, g.unsqueeze(weights, axes=[2])), kind="sum", axes=[1])
     return g.to(g.shaped(y, x.tensor.shape), x.tensor.element)
 

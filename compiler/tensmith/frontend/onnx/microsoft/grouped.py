@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
-from tensmith.frontend.onnx.ops.layers import widened
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
@@ -174,7 +173,7 @@ def _group_query_attention(
             if n["kv_cache_bit_width"] != 8 or (past and past.tensor.element is not I8):
                 raise Unsupported("only a quantized cache of 8-bit integers is supported")
             scale = _step_of_cache(g, new, scale)
-            new = g.to(g.round(g.div(widened(g, new), scale)), I8)
+            new = g.to(g.round(g.div(g.widened(new), scale)), I8)
         past = past or resized(g, new, 2, 0)
         if n["sliding_window_cache"]:
             present, rows, at = step.slid(past, new, window)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensmith.frontend.graph import Graph
-from tensmith.frontend.onnx.ops.layers import widened
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.views import moved, reshaped
@@ -59,7 +58,7 @@ def attended(
     def grouped(x: Value) -> Value:
         return reshaped(g, x, 1, 3, groups, heads // groups * queries)
 
-    q, k, v = (widened(g, x) for x in (q, after_sink(k, 2), after_sink(v, 2)))
+    q, k, v = (g.widened(x) for x in (q, after_sink(k, 2), after_sink(v, 2)))
     scores = g.shaped(
         g.matmul(grouped(q), moved(g, k, 2, 3)), (batch, heads, queries, keys + extra)
     )

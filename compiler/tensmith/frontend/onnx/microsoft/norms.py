@@ -6,7 +6,6 @@ import functools
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
-from tensmith.frontend.onnx.ops.layers import widened
 from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
@@ -37,7 +36,7 @@ def _layer_norm(
     g: Graph, n: Node, x: Value, scale: Value, bias: Value | None = None
 ) -> list[Value]:
     """ONNX has it from opset 17 on. The result has the scale's type."""
-    y, *statistics = _normalized(g, n, widened(g, x), scale, bias, n["axis"])
+    y, *statistics = _normalized(g, n, g.widened(x), scale, bias, n["axis"])
     return [g.to(y, scale.tensor.element), *statistics]
 
 
@@ -57,7 +56,7 @@ def _skip_layer_norm(
     bias: Value | None = None,
 ) -> list[Value]:
     # The bias comes first, so that it joins the product that made x.
-    total = g.add(biased(g, widened(g, x), bias), widened(g, skip))
+    total = g.add(biased(g, g.widened(x), bias), g.widened(skip))
     y, *statistics = _normalized(g, n, total, scale, shift)
     return [g.to(y, x.tensor.element), *statistics, g.to(total, x.tensor.element)]
 
@@ -72,9 +71,9 @@ def _skip_rms_norm(
 @declares("GatedRMSNorm", epsilon=1e-5, activation="silu")
 def _gated_rms_norm(g: Graph, n: Node, x: Value, scale: Value, gate: Value) -> Value:
     shape, width = x.tensor.shape, g.number(scale.tensor.count)
-    rows = g.shaped(widened(g, x), (*shape[:-1], shape[-1] // width, width))
-    y = g.shaped(g.rms_norm(rows, widened(g, scale), epsilon=n["epsilon"]), shape)
-    gate = activated(g, widened(g, gate), n["activation"], "silu", "swish", "sigmoid")
+    rows = g.shaped(g.widened(x), (*shape[:-1], shape[-1] // width, width))
+    y = g.shaped(g.rms_norm(rows, g.widened(scale), epsilon=n["epsilon"]), shape)
+    gate = activated(g, g.widened(gate), n["activation"], "silu", "swish", "sigmoid")
     return g.to(g.mul(y, gate), x.tensor.element)
 
 
@@ -96,9 +95,9 @@ def embed_layer_norm(
         raise CompileError("it needs tokens of rank 2, and segments along with their table")
     batch, length = tokens.tensor.shape
     pairs = (words, tokens), (places, positions or g.positions(length)), (kinds, segments)
-    rows = (widened(g, g.gather(table, index)) for table, index in pairs if table and index)
+    rows = (g.widened(g.gather(table, index)) for table, index in pairs if table and index)
     total, element = functools.reduce(g.add, rows), words.tensor.element
-    y = g.layer_norm(total, widened(g, scale), widened(g, shift), epsilon=n["epsilon"])
+    y = g.layer_norm(total, g.widened(scale), g.widened(shift), epsilon=n["epsilon"])
     lengths = g.filled(0, TensorType((batch,), I32))
     if mask:
         ones = g.to(g.compare(mask, 1, kind="eq"), I32)
@@ -111,7 +110,7 @@ _GROUPS = {"groups": Required(int), "activation": Required(int), "epsilon": 1e-5
 
 @declares("GroupNorm", **_GROUPS, channels_last=1)
 def _group_norm(g: Graph, n: Node, x: Value, scale: Value, shift: Value) -> Value:
-    wide = channels_first(g, widened(g, x), n["channels_last"])
+    wide = channels_first(g, g.widened(x), n["channels_last"])
     (_, channels, *_), groups, rank = wide.tensor.shape, n["groups"], x.tensor.rank
     if groups < 1 or g.number(channels) % groups:
         raise CompileError(f"its {channels} channels do not make {groups} groups")

@@ -6,7 +6,6 @@ import numpy as np
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
-from tensmith.frontend.onnx.ops.layers import widened
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.layers.rotary import partners
@@ -36,7 +35,7 @@ def rotated(g: Graph, x: Value, cosines: Value, sines: Value, is_interleaved: bo
         both = g.concat(*(g.unsqueeze(each, axes=[axis]) for each in (first, second)), axis=axis)
         return g.unsqueeze(g.materialize(reshaped(g, both, 2, 4, width)), axes=[1])
 
-    cosines, sines, own = (widened(g, each) for each in (cosines, sines, resized(g, x, 3, width)))
+    cosines, sines, own = (g.widened(each) for each in (cosines, sines, resized(g, x, 3, width)))
     others = partners(g, own, width, "interleaved" if is_interleaved else "half")
     y = g.add(g.mul(own, spread(cosines, cosines)), g.mul(others, spread(g.neg(sines), sines)))
     y = g.to(y, x.tensor.element)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
-from tensmith.frontend.onnx.ops.layers import widened
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect.ir import Value
 
@@ -87,5 +86,5 @@ def _linear_attention(
 def _gates(
     g: Graph, n: Node, a: Value, bias: Value, rate: Value, b: Value | None = None
 ) -> list[Value]:
-    decay = g.to(g.mul(rate, g.softplus(g.add(widened(g, a), bias))), a.tensor.element)
+    decay = g.to(g.mul(rate, g.softplus(g.add(g.widened(a), bias))), a.tensor.element)
     return [decay, g.sigmoid(b)] if b else [decay]

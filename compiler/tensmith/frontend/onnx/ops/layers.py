@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
@@ -48,7 +48,7 @@ def _det(g: Graph, n: Node, x: Value) -> Value:
     if x.tensor.rank < 2 or not g.equal(*x.tensor.shape[-2:]):
         raise CompileError(f"it takes square matrices, not a {x.type}")
     *batch, size, _ = x.tensor.shape
-    matrices = g.shaped(widened(g, x), (count := sizes.product(batch), size, size))
+    matrices = g.shaped(g.widened(x), (count := sizes.product(batch), size, size))
     ones = g.filled(1, matrices.tensor.with_shape((count, 1, 1)))
 
     def eliminate(k: Value, a: Value, product: Value) -> list[Value]:
@@ -69,12 +69,6 @@ def _det(g: Graph, n: Node, x: Value) -> Value:
     return g.to(g.shaped(product, batch), x.tensor.element)
 
 
-def _moments(g: Graph, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    mean = g.reduce(x, kind="mean", axes=axes)
-    centred = g.sub(x, mean)
-    return mean, g.reduce(g.mul(centred, centred), kind="mean", axes=axes)
-
-
 @imports("BatchNormalization")
 def _batch_normalization(g: Graph, n: Node, x: Value, *given: Value) -> list[Value]:
     shape, element = x.tensor.shape, x.tensor.element
@@ -84,7 +78,7 @@ def _batch_normalization(g: Graph, n: Node, x: Value, *given: Value) -> list[Val
         x = g.shaped(x, (*shape[:1], sizes.product(shape[1:])))
     x, statistics, updated = g.to(x, wide), running, []
     if n["training_mode"]:
-        moments = _moments(g, x, [0, *range(2, x.tensor.rank)])
+        moments = g.moments(x, [0, *range(2, x.tensor.rank)])
         statistics = [g.shaped(moment, x.tensor.shape[1:2]) for moment in moments]
         for old, new, typed in zip(running, statistics, given[2:], strict=True):
             mixed = g.add(g.mul(old, n["momentum"]), g.mul(new, 1 - n["momentum"]))
@@ -99,7 +93,7 @@ def _layer_normalization(g: Graph, n: Node, x: Value, *affine: Value | None) -> 
     if len(n.outputs) == 1:
         return [y]
     axes = list(range(normal_axis(n["axis"], x.tensor.rank), x.tensor.rank))
-    mean, variance = _moments(g, g.to(x, F32), axes)
+    mean, variance = g.moments(g.to(x, F32), axes)
     return [y, mean, g.rsqrt(g.add(variance, n["epsilon"]))]
 
 
@@ -116,15 +110,10 @@ def _instance_normalization(g: Graph, n: Node, x: Value, scale: Value, bias: Val
     return g.layer_norm(x, *affine, axis=2, epsilon=n["epsilon"])
 
 
-def widened(g: Graph, x: Value) -> Value:
-    """An op of several steps rounds a narrow type only at its end."""
-    return g.to(x, F32) if x.tensor.element.bits < 32 else x
-
-
 def lp_norm(g: Graph, x: Value, p: int, axes: Iterable[int]) -> Value:
     if p < 1:
         raise CompileError("p must be positive")
-    wide, over = widened(g, x), {"axes": list(axes), "noop_with_empty_axes": True}
+    wide, over = g.widened(x), {"axes": list(axes), "noop_with_empty_axes": True}
     if p == 2:
         norm = g.reduce(wide, kind="l2", **over)
     elif p == 1:
@@ -136,14 +125,14 @@ def lp_norm(g: Graph, x: Value, p: int, axes: Iterable[int]) -> Value:
 
 @imports("LpNormalization")
 def _lp_normalization(g: Graph, n: Node, x: Value) -> Value:
-    wide = widened(g, x)
+    wide = g.widened(x)
     norm = lp_norm(g, wide, n["p"], [n["axis"]])
     return g.to(g.select(g.compare(norm, 0, kind="eq"), 0, g.div(wide, norm)), x.tensor.element)
 
 
 @imports("LRN")
 def _local_response_normalization(g: Graph, n: Node, x: Value) -> Value:
-    wide, size = widened(g, x), n["size"]
+    wide, size = g.widened(x), n["size"]
     squares = g.pad(g.mul(wide, wide), axes=[1], pads=[(size - 1) // 2, size // 2])
     total = g.reduce(g.frame(squares, axis=1, size=size), kind="sum", axes=[2], keepdims=False)
     divisor = g.pow(g.fma(total, n["alpha"] / size, n["bias"]), n["beta"])

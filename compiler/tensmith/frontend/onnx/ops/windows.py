@@ -11,15 +11,15 @@ from typing import Any
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Importer, Node, imports
 from tensmith.frontend.source import Unsupported
+from tensmith.frontend.windows import frames, overhangs, tap_axes, winners
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.ops.layers.pooling import pool_window
-from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.types import F32, I64, NARROW, TensorType
+from tensmith_dialect.types import F32, NARROW, TensorType
 
 from .layers import lp_norm
 
@@ -75,34 +75,13 @@ def _average_pool(g: Graph, n: Node, x: Value) -> Value:
     y = g.average_pool(x, **attributes)
     if n["ceil_mode"] and n["count_include_pad"] and not n["pads"] and n["auto_pad"] == "NOTSET":
         window = pool_window(attributes, x.tensor.shape)
-        if any(not g.at_least(0, end, True) for end in _ends(window, x, y.tensor.shape)):
+        ends = overhangs(window, x.tensor.shape, y.tensor.shape)
+        if any(not g.at_least(0, end, True) for end in ends):
             raise Unsupported(
                 "without `pads`, ONNX's reference counts a window's overhang as padding and "
                 "ONNX Runtime does not: state pads of 0 to leave it out"
             )
     return y
-
-
-def _ends(window: Window, x: Value, pooled: Shape) -> Shape:
-    """How far past the end of each axis the last window reaches."""
-    axes = zip(x.tensor.shape[2:], pooled[2:], window.strides, window.spans, strict=True)
-    reached = ((count - 1) * stride + span - n for n, count, stride, span in axes)
-    return tuple(end - before for end, before in zip(reached, window.before, strict=True))
-
-
-def _frames(g: Graph, x: Value, n: Node, pooled: Shape, fill: float) -> Value:
-    """[N, C, H, W] becomes [N, C, windows, taps, windows, taps]."""
-    window = pool_window(sliding(n), x.tensor.shape)
-    axes = list(range(2, x.tensor.rank))
-    x = g.pad(x, fill, axes=axes, pads=[*window.before, *_ends(window, x, pooled)])
-    each = zip(axes, window.taps, window.strides, window.dilations, strict=True)
-    for axis, taps, stride, dilation in reversed([*each]):
-        x = g.frame(x, axis=axis, size=taps, step=stride, dilation=dilation)
-    return x
-
-
-def _tap_axes(rank: int) -> Sequence[int]:
-    return list(range(3, 2 * rank - 2, 2))
 
 
 @imports("MaxPool")
@@ -111,13 +90,9 @@ def _max_pool(g: Graph, n: Node, x: Value) -> list[Value]:
     y = g.max_pool(x, **sliding(n, "ceil_mode"))
     if not n.wants(1):
         return [y]
-    shape, element, over = x.tensor.shape, x.tensor.element, _tap_axes(x.tensor.rank)
-    taps = _frames(g, x, n, y.tensor.shape, identity("max", element))
-    wins = g.compare(taps, g.unsqueeze(y, axes=over), kind="eq")
-    wins = g.or_(wins, g.is_nan(taps)) if element.is_float else wins
-    never = I64.limits[1]
-    places = _frames(g, g.shaped(g.positions(x.tensor.count), shape), n, y.tensor.shape, never)
-    first = g.reduce(g.select(wins, places, never), kind="min", axes=over, keepdims=False)
+    shape = x.tensor.shape
+    places = g.shaped(g.positions(x.tensor.count), shape)
+    first = winners(g, x, y, pool_window(sliding(n), shape), places)
     if n["storage_order"]:  # each image counts by columns
         order = [0, 1, *range(len(shape) - 1, 1, -1)]
         counted = g.shaped(g.positions(x.tensor.count), [shape[axis] for axis in order])
@@ -140,8 +115,8 @@ def _max_unpool(g: Graph, n: Node, x: Value, index: Value, wanted: Value | None 
 @_also_of_nothing
 def _lp_pool(g: Graph, n: Node, x: Value) -> Value:
     pooled = g.max_pool(x, **sliding(n, "ceil_mode")).tensor.shape
-    taps = _frames(g, x, n, pooled, 0)
-    return g.shaped(lp_norm(g, taps, n["p"], _tap_axes(x.tensor.rank)), pooled)
+    taps = frames(g, x, pool_window(sliding(n), x.tensor.shape), pooled, 0)
+    return g.shaped(lp_norm(g, taps, n["p"], tap_axes(x.tensor.rank)), pooled)
 
 
 @imports("Col2Im")
