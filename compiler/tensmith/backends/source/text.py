@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
-from pathlib import PurePath
 
 from tensmith.backends.artifacts.symbols import symbols_of
 from tensmith.backends.legalize.kernel import Legality, legalized
@@ -16,6 +15,7 @@ from tensmith_dialect.ir import Function, Module
 from .kernel import KernelPrinter
 from .language import Language, Speller
 
+_FOLDER = re.compile(r"^[^(]*/")  # a model's node follows its file, in parentheses
 _WIDTH = 100
 _LISTED_LAUNCHES = 4
 
@@ -36,7 +36,7 @@ def _launches(module: Module) -> dict[str, list[str]]:
         nodes = nodes_of(op)
         names = ", ".join(dict.fromkeys(operations[x] for x in nodes if x in operations))
         line = f"Node{'s' * (len(nodes) > 1)} {spans(nodes)} ({names})" if nodes else "A copy"
-        where = f", at {PurePath(str(op.location)).name}" if op.location else ""
+        where = f", at {_FOLDER.sub('', str(op.location))}" if op.location else ""
         gives = ", ".join(str(x.type) for x in op.results)
         found.setdefault(op["kernel"], []).append(f"{line}: {gives}{where}")
     return found
