@@ -12,7 +12,7 @@ from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import Array
 from tensmith_runtime.devices import DEVICES, HOST
 
-from .capsules.capsule import ONNX_RUNTIME
+from .capsules.capsule import FRAMEWORKS
 from .capsules.policy import Policy
 from .capsules.profiles import resolve_settings
 from .capsules.providers import registry_with
@@ -68,6 +68,6 @@ class Options:
     @cached_property
     def registry(self) -> Registry:
         registry = registry_with(self.modules)
-        if self.fallback == ONNX_RUNTIME and ONNX_RUNTIME not in self.modules:
-            return registry_with([*self.modules, ONNX_RUNTIME])
+        if self.fallback in FRAMEWORKS.values() and self.fallback not in self.modules:
+            return registry_with([*self.modules, self.fallback])
         return registry

@@ -17,6 +17,9 @@ from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS, Array, TensorType
 from tensmith_runtime.devices import backend_names
 
 GENERATED, REFERENCE, ONNX_RUNTIME = "generated", "reference", "onnxruntime"
+LIBTORCH = "torch"
+# The provider that runs another framework's nodes, by their operation.
+FRAMEWORKS = {"onnx": ONNX_RUNTIME, "aten": LIBTORCH}
 # The orders in which a capsule may sum, in a few words. docs/numerics.md has them whole.
 ORDERS = {
     "none": "",

@@ -27,12 +27,15 @@ for _op in (op for name, op in DEFINITIONS.items() if name.startswith("graph."))
     for _promise in _op.promises:  # one that names an earlier op's operation stands for that
         _name = _op.operation_for(_promise)
         OPERATIONS.setdefault(_name, Operation(_name, _op, _promise))
-# It has neither generated code nor a reference, so it is not among those.
-ONNX_NODE = Operation("onnx", DEFINITIONS[FOREIGN], *DEFINITIONS[FOREIGN].promises)
+# They have neither generated code nor a reference, so they are not among those.
+FOREIGN_NODES = {
+    name: Operation(name.removeprefix("foreign."), DEFINITIONS[name], *DEFINITIONS[name].promises)
+    for name in FOREIGN
+}
 
 
 def operation_of(op: Op) -> Operation:
-    if op.name == FOREIGN:
-        return ONNX_NODE
+    if op.name in FOREIGN:
+        return FOREIGN_NODES[op.name]
     definition = DEFINITIONS[op.name]
     return OPERATIONS[definition.operation_for(definition.promise_for(op))]

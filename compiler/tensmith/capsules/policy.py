@@ -12,11 +12,11 @@ from tensmith_dialect.support.arguments import check_choice, check_type
 from tensmith_dialect.types import BF16, DType
 from tensmith_runtime.devices import HOST
 
-from .capsule import GENERATED, ONNX_RUNTIME, REFERENCE, Capsule
+from .capsule import FRAMEWORKS, GENERATED, REFERENCE, Capsule
 from .registry import Registry
 
 ASSURANCES = ("checked", "trusted")
-FALLBACKS = ("none", REFERENCE, ONNX_RUNTIME)
+FALLBACKS = ("none", REFERENCE, *FRAMEWORKS.values())
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tensmith_dialect.support.lazy import cached_property
 from tensmith_runtime.devices import HOST
 
 from .capsule import GENERATED, Capsule
-from .operations import ONNX_NODE, OPERATIONS
+from .operations import FOREIGN_NODES, OPERATIONS
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _why_unavailable(module: CapsuleModule) -> str | None:
 
 
 def _validate(capsule: Capsule) -> None:
-    if capsule.operation not in OPERATIONS and capsule.operation != ONNX_NODE.name:
+    if capsule.operation not in OPERATIONS and f"foreign.{capsule.operation}" not in FOREIGN_NODES:
         hint = did_you_mean(capsule.operation, OPERATIONS)
         raise CompileError(f"the capsule {capsule.key} is for an unknown operation{hint}")
     if callable(capsule.run) == (capsule.provider == GENERATED):

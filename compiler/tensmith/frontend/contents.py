@@ -287,7 +287,7 @@ class Contents(Guards):
         pending, steps, seen, unknown = [value], dict[Op, None](), set[Value](), set[Value]()
         while pending:
             op = (value := pending[-1]).op
-            if op is None or op.regions or op.name == FOREIGN or value in self.inputs:
+            if op is None or op.regions or op.name in FOREIGN or value in self.inputs:
                 unknown.add(value)
             elif waiting := [x for x in op.operands if x not in seen and x not in self.known]:
                 pending += waiting

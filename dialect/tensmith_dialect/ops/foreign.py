@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from tensmith_dialect.attributes import STRING, choice
+from tensmith_dialect.attributes import INTEGERS, STRING, choice
 from tensmith_dialect.definition import Definition
 from tensmith_dialect.numerics import Promise
 
-FOREIGN = "foreign.onnx"
+FOREIGN = ONNX, ATEN = "foreign.onnx", "foreign.aten"
 
 OPS = (
     Definition(
-        FOREIGN,
+        ONNX,
         "The ONNX node `op`, as a `model` of its own in base64. Its result types are stated. Where "
         'only running it gives their sizes, one that `gives` "shapes" comes first, with a ticket '
         'and then all those shapes in an i64 vector. One that gives "kept" takes that vector last.',
@@ -22,5 +22,14 @@ OPS = (
             "model": STRING,
         },
         promises=[Promise("session", "unspecified", 0, operation="onnx")],
+    ),
+    Definition(
+        ATEN,
+        "PyTorch's op `op`, with its `arguments` in JSON, where the operands stand by number. It "
+        "gives those of the op's `results` that are listed, and their types are stated.",
+        ("inputs*",),
+        lambda site: site.declared_tensors(),
+        attributes={"op": STRING, "arguments": STRING, "results": INTEGERS},
+        promises=[Promise("dispatcher", "unspecified", 0, operation="aten")],
     ),
 )

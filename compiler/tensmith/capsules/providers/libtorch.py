@@ -10,12 +10,13 @@ import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensmith.capsules.capsule import Capsule, Contract, Evidence, Numerics
+from tensmith.capsules.capsule import LIBTORCH, Capsule, Contract, Evidence, Numerics
 from tensmith.capsules.registry import CapsuleModule
 from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.types import Array
 from tensmith_runtime.devices import HOST
 
+from . import aten_nodes
 from .generated import SIZES_GUARDED
 
 _CONTRACTS = (
@@ -54,7 +55,7 @@ def _capsule(operation: str, numerics: Numerics, call: _Call) -> Capsule:
             call(torch.ops.aten, tensors, torch.from_numpy(outputs[0]), attributes)
 
     return Capsule(
-        "aten", operation, "torch", HOST, ("f32", "f64"), "external", numerics, _CONTRACTS, run=run
+        "aten", operation, LIBTORCH, HOST, ("f32", "f64"), "external", numerics, _CONTRACTS, run=run
     )
 
 
@@ -92,8 +93,9 @@ def _unavailable() -> str | None:
 _SAME_NAME = ("exp", "log", "tanh", "erf", "sin", "cos", "rsqrt")
 
 MODULE = CapsuleModule(
-    "torch",
+    LIBTORCH,
     [
+        aten_nodes.CAPSULE,
         _capsule("matmul", _SUM, _plain("matmul")),
         _capsule("matvec", _SUM, _plain("matmul")),
         _capsule("conv", _SUM, _convolution),

@@ -16,7 +16,7 @@ from tensmith.frontend.symbolic import is_symbolic
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value, fresh_name
-from tensmith_dialect.ops.foreign import FOREIGN
+from tensmith_dialect.ops.foreign import ONNX
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, Array, DType, TensorType
 
@@ -58,13 +58,13 @@ def through_onnx_runtime(
     ]
     if None in axes:
         vector = [TensorType((1 + len(axes),), I64)]
-        shapes = g.create(FOREIGN, inputs, {**stated, "gives": "shapes"}, vector).result
+        shapes = g.create(ONNX, inputs, {**stated, "gives": "shapes"}, vector).result
         for at in (at for at, size in enumerate(axes) if size is None):
             axes[at] = g.counted(g.shaped(g.part(shapes, 0, at + 1, at + 2), ()))
         inputs, stated = [*inputs, shapes], {**stated, "gives": "kept"}
     known = (size for size in axes if size is not None)
     declared = [TensorType(tuple(next(known) for _ in shape), element) for element, shape in types]
-    results = iter(g.create(FOREIGN, inputs, stated, declared).results)
+    results = iter(g.create(ONNX, inputs, stated, declared).results)
     return [next(results) if name else None for name in node.output]
 
 

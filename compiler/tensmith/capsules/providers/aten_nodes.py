@@ -1,0 +1,86 @@
+"""Runs the ATen ops that have no importer through PyTorch's dispatcher."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensmith.capsules.capsule import ANY_SHAPES, LIBTORCH, Capsule, Contract, Evidence, Numerics
+from tensmith_dialect.errors import Error, InputError
+from tensmith_dialect.types import ELEMENTS, Array
+from tensmith_runtime.devices import HOST
+
+
+def _tensor(torch: Any, array: Array) -> Any:
+    """In the same memory. PyTorch has no read-only tensors, and is trusted to write no operand."""
+    dtype = getattr(torch, array.dtype.name)
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype)
+    data = array.reshape(-1).view(np.uint8)
+    data.flags.writeable = True
+    return torch.from_numpy(data).view(dtype).view(array.shape)
+
+
+def _results(torch: Any, inputs: Sequence[Array], attributes: Mapping[str, Any]) -> list[Any]:
+    def read(spelled: Mapping[str, Any]) -> Any:
+        ((kind, what),) = spelled.items()
+        if kind in ("name", "complex"):
+            return getattr(torch, what) if kind == "name" else complex(*what)
+        return _tensor(torch, inputs[what]) if kind == "tensor" else inputs[what].item()
+
+    positional, named, *seeds = json.loads(attributes["arguments"], object_hook=read)
+    op = operator.attrgetter(attributes["op"])(torch.ops)
+    if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
+        raise ValueError("it is no op that leaves its arguments as they are")
+    with torch.random.fork_rng([]) if seeds else contextlib.nullcontext():
+        for seed in seeds:
+            torch.default_generator.manual_seed(seed)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            results = torch.utils._pytree.tree_leaves(op(*positional, **dict(named)))
+    return [results[at] for at in attributes["results"]]
+
+
+def _run(inputs: Sequence[Array], outputs: Sequence[Array], attributes: Mapping[str, Any]) -> None:
+    torch: Any = importlib.import_module("torch")
+    try:
+        results = _results(torch, inputs, attributes)
+    except Exception as error:  # an op raises what it likes
+        raise InputError(f"{attributes['op']}: {error}") from None
+    for array, result in zip(outputs, results, strict=True):
+        output = _tensor(torch, array)
+        if (result.dtype, result.shape) != (output.dtype, output.shape):
+            given, wanted = (f"{x.dtype} with shape {tuple(x.shape)}" for x in (result, output))
+            raise Error(f"{attributes['op']} gave {given}, where the program expects {wanted}")
+        output.copy_(result)
+
+
+_CONTRACTS = (
+    Contract(
+        "shape",
+        "The results have the types that the op states.",
+        Evidence("guard", "each is compared before it is copied into the program's buffer"),
+    ),
+    Contract(
+        "value",
+        "The results are PyTorch's. Nothing here bounds their error.",
+        Evidence("boundary", "the installed LibTorch"),
+    ),
+)
+CAPSULE = Capsule(
+    "dispatcher",
+    "aten",
+    LIBTORCH,
+    HOST,
+    tuple(ELEMENTS),
+    "external",
+    Numerics("unspecified", special_values=False),
+    _CONTRACTS,
+    ANY_SHAPES,
+    _run,
+)
