@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from tensmith_runtime.gpu.driver import TENSOR_ALIGNMENT as TENSOR_ALIGNMENT
 from tensmith_runtime.gpu.driver import Driver
 
 # The most shared memory that a kernel can declare.

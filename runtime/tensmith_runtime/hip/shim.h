@@ -39,13 +39,13 @@ static int dot4(bool is_a_signed, unsigned a, bool is_b_signed, unsigned b, unsi
 }  // namespace shim
 
 // The types are those that Clang asks for.
-#define SHIM_PRODUCT(name, unit, format, Element, elements, sums)                                \
-    typedef Element shim_operand_##name __attribute__((vector_size(2 * elements)));              \
-    typedef float shim_sums_##name __attribute__((vector_size(4 * sums)));                       \
-    static shim_sums_##name __builtin_amdgcn_##name(                                             \
-        shim_operand_##name a, shim_operand_##name b, shim_sums_##name c, int = 0, int = 0, int = 0) { \
-        shim::multiply(shim::Unit::unit, shim::Format::format, &a, &b, &c);                      \
-        return c;                                                                                \
+#define SHIM_PRODUCT(name, unit, format, Element, elements, sums)                        \
+    typedef Element shim_in_##name __attribute__((vector_size(2 * elements)));           \
+    typedef float shim_out_##name __attribute__((vector_size(4 * sums)));                \
+    static shim_out_##name __builtin_amdgcn_##name(shim_in_##name a, shim_in_##name b,   \
+                                                   shim_out_##name c, ...) {             \
+        shim::multiply(shim::Unit::unit, shim::Format::format, &a, &b, &c);              \
+        return c;                                                                        \
     }
 
 #if defined(__GFX9__)

@@ -26,8 +26,8 @@ SHIM_UNCHECKED static unsigned shuffle(unsigned word, unsigned source_lane) {
     return scheduler->shuffle(word, source_lane);
 }
 
-SHIM_UNCHECKED static void multiply(Unit unit, Format of, const void *a, const void *b, void *sums) {
-    scheduler->multiply({unit, of, a, b, (float *)sums});
+SHIM_UNCHECKED static void multiply(Unit unit, Format of, const void *a, const void *b, void *c) {
+    scheduler->multiply({unit, of, a, b, (float *)c});
 }
 
 // It stands for the declaration of an array in shared memory. `number` tells those of a file apart.

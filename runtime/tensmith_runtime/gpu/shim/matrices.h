@@ -26,14 +26,15 @@ static Cell in_simdgroup(unsigned lane, unsigned element) {
     return {lane / 16 * 4 + lane / 2 % 4, lane / 8 % 2 * 4 + lane % 2 * 2 + element};
 }
 
+#define CELL(row, column) [](unsigned lane, unsigned element) { return Cell{row, column}; }
+
 // In the order of `Unit`.
 static const Layout LAYOUTS[] = {
-    {32, 16, 16, 8, [](unsigned l, unsigned e) { return Cell{l % 16, e}; },
-     [](unsigned l, unsigned e) { return Cell{2 * e + l / 16, l % 16}; }, true},
-    {32, 16, 8, 8, [](unsigned l, unsigned e) { return Cell{l % 16, e / 4 * 8 + l / 16 * 4 + e % 4}; },
-     [](unsigned l, unsigned e) { return Cell{l / 16 * 8 + e, l % 16}; }, true},
-    {64, 16, 4, 4, [](unsigned l, unsigned e) { return Cell{l % 16, l / 16 * 4 + e}; },
-     [](unsigned l, unsigned e) { return Cell{l / 16 * 4 + e, l % 16}; }, true},
+    {32, 16, 16, 8, CELL(lane % 16, element), CELL(2 * element + lane / 16, lane % 16), true},
+    {32, 16, 8, 8, CELL(lane % 16, element / 4 * 8 + lane / 16 * 4 + element % 4),
+     CELL(lane / 16 * 8 + element, lane % 16), true},
+    {64, 16, 4, 4, CELL(lane % 16, lane / 16 * 4 + element),
+     CELL(lane / 16 * 4 + element, lane % 16), true},
     {32, 8, 2, 2, in_simdgroup, in_simdgroup, false},
 };
 
@@ -57,6 +58,7 @@ static void multiply_across(const Fiber *lanes) {
     float a[16][16], b[16][16];
     for (unsigned lane = 0; lane < layout.lanes; lane++) {
         const Fragments &own = lanes[lane].fragments, &twin = lanes[lane % distinct].fragments;
+        // On gfx11 the upper half of a wave repeats the lower half's 32 bytes of each operand.
         if (lane >= distinct && (memcmp(own.a, twin.a, 32) || memcmp(own.b, twin.b, 32))) {
             scheduler.thread = lanes + lane - fibers;
             fail("divergence", "lane %u must have the operands of lane %u", lane, lane % distinct);

@@ -43,6 +43,10 @@ static void multiply(Fragments fragments) {
     wait_for_others(State::at_product);
 }
 
+static void set_all(Fiber *first, unsigned count, State state) {
+    for (unsigned at = 0; at < count; at++) first[at].state = state;
+}
+
 static bool are_together(const Fiber &a, const Fiber &b) {
     return a.state == b.state && a.site == b.site;
 }
@@ -67,7 +71,7 @@ static bool complete_product(Fiber *lanes, unsigned count) {
     for (unsigned lane = 1; lane < count; lane++)
         if (!are_together(*lanes, lanes[lane])) return false;
     multiply_across(lanes);
-    for (unsigned lane = 0; lane < count; lane++) lanes[lane].state = State::ready;
+    set_all(lanes, count, State::ready);
     return true;
 }
 
@@ -93,14 +97,14 @@ static bool complete_barrier() {
     for (scheduler.thread = 0; scheduler.thread < launch.threads; scheduler.thread++)
         if (!are_together(running(), fibers[waiting]))
             fail("divergence", "it does not reach the barrier at which thread %u waits", waiting);
-    for (unsigned thread = 0; thread < launch.threads; thread++) fibers[thread].state = State::ready;
+    set_all(fibers, launch.threads, State::ready);
     epoch += is_shared_memory_ordered;
     return true;
 }
 
 static void run_block() {
     start_block();
-    for (unsigned thread = 0; thread < launch.threads; thread++) fibers[thread].state = State::fresh;
+    set_all(fibers, launch.threads, State::fresh);
     do {
         for (unsigned first = 0; first < launch.threads; first += launch.subgroup) {
             unsigned left = launch.threads - first;
