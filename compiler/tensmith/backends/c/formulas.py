@@ -13,7 +13,7 @@ from tensmith.targets import Target
 from tensmith_dialect.ir import Block, Function, Op, Value
 from tensmith_dialect.types import ELEMENTS, I1, I32, DType, Type, element_in, with_lanes
 
-from .parts import parameters
+from .bodies import parameters
 
 
 def _extreme(name: str, x: Var, y: Var) -> Var:

@@ -10,7 +10,7 @@ from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.legal import as_pointer
 from tensmith_dialect.types import F16, F32, F64, element_in, lanes_in
 
-from .parts import GNU
+from .bodies import GNU
 
 # The macro, and an expression in the operands a, b and c. For a write, statements.
 Choice: TypeAlias = tuple[str, str]

@@ -10,19 +10,11 @@ from tensmith.targets import Cpu
 from tensmith_dialect.ir import Op
 from tensmith_dialect.types import ELEMENTS, I1, DType, Type, element_in, lanes_in, with_lanes
 
+from .bodies import GNU, alternatives, as_lane, lane_of, parameters, returning, types_in
 from .formulas import by_formula
 from .intrinsics import intrinsics
-from .parts import (
-    GNU,
-    Parts,
-    alternatives,
-    as_lane,
-    halves,
-    lane_of,
-    parameters,
-    returning,
-    types_in,
-)
+from .parts import Parts, halves
+from .shuffles import shuffled
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<"}
 _SIGNED_OPERATORS = {"div": "/", "rem": "%", "shr": ">>"}
@@ -102,11 +94,11 @@ class Vectors:
         parts, name, given = self.parts(speller), op.name.removeprefix("loop."), parameters(op)
         is_masked = I1 in map(element_in, types_in(op))
         if name == "shuffle":
-            return parts.shuffled(op)
+            return shuffled(op, parts)
         if name == "any" and parts.is_split(given[0].type):
             sides = (speller.apply("any", I1, x).text for x in parts.split(given[0]))
             return returning(" || ".join(sides))
-        if parts.needs_halves(op) and not (name == "bitcast" and is_masked):
+        if any(map(parts.is_split, types_in(op))) and not (name == "bitcast" and is_masked):
             return parts.by_halves(op)
         match name:
             case "splat":
