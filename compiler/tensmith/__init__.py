@@ -9,15 +9,22 @@ from tensmith_dialect.ir import Module
 from tensmith_runtime import Program, Timing, allocation_census
 
 if TYPE_CHECKING:
-    from .api import compile, interpret, load, parse, run_passes
+    from .api import compile, interpret, jit, load, parse, run_passes, trace
+    from .frontend.builder import FunctionBuilder, tensor_type
+    from .frontend.numpy.control import cond, fori_loop, scan, while_loop
     from .passes.manager import Pass, define_pass
 else:
+    _HOMES = {
+        **dict.fromkeys(("Pass", "define_pass"), ".passes.manager"),
+        **dict.fromkeys(("FunctionBuilder", "tensor_type"), ".frontend.builder"),
+        **dict.fromkeys(("cond", "fori_loop", "scan", "while_loop"), ".frontend.numpy.control"),
+    }
 
     def __getattr__(name):
         """The back end is imported at its first use, since a command may not need it."""
         if name not in __all__:
             raise AttributeError(f"module 'tensmith' has no attribute '{name}'")
-        home = ".passes.manager" if name in ("Pass", "define_pass") else ".api"
+        home = _HOMES.get(name, ".api")
         return globals().setdefault(name, getattr(import_module(home, __name__), name))
 
     def __dir__():
@@ -28,6 +35,7 @@ __all__ = [
     "Builder",
     "CompileError",
     "Error",
+    "FunctionBuilder",
     "InputError",
     "Module",
     "Pass",
@@ -36,10 +44,17 @@ __all__ = [
     "Timing",
     "allocation_census",
     "compile",
+    "cond",
     "define_pass",
+    "fori_loop",
     "interpret",
+    "jit",
     "load",
     "parse",
     "rewrite_graphs",
     "run_passes",
+    "scan",
+    "tensor_type",
+    "trace",
+    "while_loop",
 ]

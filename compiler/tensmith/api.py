@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from tensmith_dialect.errors import CompileError, InputError
@@ -111,6 +112,32 @@ def compile(
             opened = KeepingPast(opened, keep_past, options, entry)
         where = entry, device, threads, timing
         return opened.program(options, lambda x, given: Compilation(x, given, *where).program())
+
+
+def jit(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    profile: str = "default",
+    device: str = HOST,
+    target: str | None = None,
+    threads: int | None = None,
+    **policy: Unpack[PolicyOptions],
+) -> Any:
+    """A function of ordinary NumPy code, compiled at its first call. Also a decorator."""
+    _options(profile, target_for(device, target), None, None, policy)  # a wrong one fails here
+    from .frontend.numpy.jitted import Jitted  # late: other sources need none of it
+
+    where = partial(compile, profile=profile, device=device, target=target, threads=threads)
+    jitted = partial(Jitted, compile=partial(where, **policy))
+    return jitted if function is None else jitted(function)
+
+
+def trace(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Module:
+    """The module of NumPy code, for arguments like these. A `tensor_type` may stand for an array."""
+    from .frontend.numpy.tracing import Freedom, traced  # late: as above
+
+    return traced(function, arguments, named, Freedom({}, hides_arrays=False)).module
 
 
 def run_passes(

@@ -1,0 +1,261 @@
+"""What a function reads besides its arguments, so that compiled code never goes stale.
+
+The walk follows the names in the user's code: globals, cells, defaults, attributes and the items of
+containers. An array in a global or a cell becomes a hidden argument. All else is watched, and a call
+that finds it changed traces again.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import operator
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensmith_dialect.errors import CompileError
+from tensmith_dialect.types import Array, element_of
+
+from .arrays import Traced
+from .interception import RANDOM, unwrapped
+from .places import is_users
+from .trees import leaves_of
+
+_ATOMS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, np.ufunc)
+_BY_ANY_NAME = {"getattr", "vars", "__dict__"}
+
+
+class Watch(NamedTuple):
+    read: Callable[[], Any]
+    value: Any
+    name: str
+
+
+@dataclass(frozen=True)
+class _Names:
+    globals: frozenset[str]
+    attributes: frozenset[str]
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> _Names:
+    inner = [_names_in(x) for x in code.co_consts if isinstance(x, CodeType)]
+    read = {x.argval for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL")}
+    return _Names(
+        frozenset(read).union(*(x.globals for x in inner)),
+        frozenset(code.co_names).union(*(x.attributes for x in inner)),
+    )
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Equal numbers count as one, but for -0.0 and 0.0."""
+    return a is b or (type(a) is type(b) and isinstance(a, _ATOMS) and repr(a) == repr(b))
+
+
+def _content(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _item(items: Any, at: int) -> Any:
+    return items[at] if at < len(items) else None
+
+
+def _state_of(x: Any) -> str | None:
+    """Of a source of random numbers."""
+    if isinstance(x, random.Random):
+        return repr(x.getstate()) if type(x) is not random.SystemRandom else None
+    if type(x).__module__.startswith("numpy.random"):
+        return repr(getattr(getattr(x, "bit_generator", None), "state", None) or x.__getstate__())
+    return None
+
+
+class Captures:
+    def __init__(self, function: Any, others: Iterable[Any], home: str) -> None:
+        """`others` are the arguments that are not traced."""
+        self.watches: list[Watch] = []
+        self.arrays: list[Watch] = []  # the hidden arguments
+        self.frozen: list[tuple[Array, bytes, str]] = []  # the arrays that are constants
+        self.globals_read: list[tuple[dict[str, Any], str]] = []
+        self._home, self._seen = home, dict[int, Any]()
+        self._attributes = {"__call__", "__wrapped__"}
+        self._owners: list[tuple[Any, set[str], str]] = []  # with the attributes that were followed
+        self._generators: list[tuple[Any, str | None]] = []
+        self._variables: dict[FunctionType, dict[str, Any]] = {}
+        self._copies: list[Watch] = []  # of the variables in the functions that `bound` has made
+        self._pending = deque([(function, "", True), *((x, "an argument", False) for x in others)])
+        while self._pending:
+            self._visit(*self._pending.popleft())
+            for owner in self._owners if not self._pending else ():
+                self._follow_attributes(*owner)
+
+    def _watch(self, read: Callable[[], Any], name: str, is_variable: bool = False) -> Any:
+        """A variable is one that a copy of its function can have another value in."""
+        value = unwrapped(read())
+        if is_variable and type(value) is np.ndarray and element_of(value.dtype):
+            self.arrays.append(Watch(read, value, name))
+        else:
+            self.watches.append(Watch(read, value, name))
+            self._pending.append((value, name, is_variable))
+        return value
+
+    def _visit(self, x: Any, name: str, is_variable: bool) -> None:
+        if isinstance(x, Traced) or isinstance(x, _ATOMS):
+            return
+        if (key := id(x) + is_variable) in self._seen:
+            return
+        self._seen[key] = x
+        if isinstance(x, np.ndarray):
+            self.frozen.append((x, x.tobytes(), name))
+        elif isinstance(x, FunctionType):
+            self._visit_function(x, is_variable)
+        elif isinstance(x, Mapping | list | deque):
+            self.watches.append(Watch(x.__len__, len(x), ""))
+            for at in [*x] if isinstance(x, Mapping) else range(len(x)):
+                read = partial(x.get, at) if isinstance(x, Mapping) else partial(_item, x, at)
+                self._watch(read, f"{name}[{at!r}]")
+        elif isinstance(x, set):
+            self.watches.append(Watch(partial(operator.eq, x, {*x}), True, ""))
+        elif (state := _state_of(x)) is not None:
+            self._generators.append((x, state))
+        elif not isinstance(x, ModuleType) or is_users(vars(x), self._home):
+            self._pending += ((part, name, False) for part in _parts_of(x))
+            if self._is_open(x):
+                self._owners.append((x, set(), name))
+
+    def _is_open(self, x: Any) -> bool:
+        """Whether its attributes are followed. A library's object is taken as a record."""
+        if not isinstance(x, type):
+            return True
+        return is_users(getattr(sys.modules.get(x.__module__), "__dict__", {}), self._home)
+
+    def _visit_function(self, function: FunctionType, is_variable: bool) -> None:
+        self._owners.append((function, set(), function.__name__))
+        if not is_users(function.__globals__, self._home):
+            return
+        names, namespace = _names_in(function.__code__), function.__globals__
+        self._attributes |= names.attributes
+        self.globals_read += ((namespace, name) for name in names.globals)
+        reads = {name: partial(namespace.get, name) for name in sorted(names.globals)}
+        reads = {
+            name: read
+            for name, read in reads.items()
+            if unwrapped(read()) is not None or (name in namespace and name != "len")
+        }
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        reads |= {name: partial(_content, cell) for name, cell in cells}
+        found = {name: self._watch(read, name, is_variable) for name, read in reads.items()}
+        if is_variable:
+            self._variables[function] = found
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        self._pending += ((x, f"a default of {function.__name__}", False) for x in defaults)
+        if "random" in names.attributes:
+            self._pending += (
+                (x, "", False) for x in (np.random.random.__self__, random.random.__self__)
+            )
+
+    def _follow_attributes(self, x: Any, followed: set[str], name: str) -> None:
+        own = getattr(x, "__dict__", {})
+        members = (item for kind in type(x).__mro__ for item in vars(kind).items())
+        has_slots = hasattr(type(x), "__slots__")
+        slots = {key for key, each in members if has_slots and type(each) is MemberDescriptorType}
+        inherited = (
+            {key for kind in type(x).__mro__[:-1] for key in vars(kind)} - own.keys() - slots
+        )
+        for key in inherited & self._attributes - followed if type(own) is dict else ():
+            followed.add(key)  # an attribute of its own would hide that of its class
+            self.watches.append(Watch(partial(own.get, key), None, ""))
+        takes_all = not self._attributes.isdisjoint(_BY_ANY_NAME) and not isinstance(x, ModuleType)
+        for key in sorted({*own, *slots} - followed - {"__dict__", "__weakref__"}):
+            is_special = isinstance(x, type) and key.startswith("__") and callable(own.get(key))
+            if (
+                key in self._attributes
+                or (takes_all and key[:1] != "_")
+                or (is_special and key != "__init__")
+            ):
+                followed.add(key)
+                read = partial(own.get, key) if key in own else partial(getattr, x, key, None)
+                self._watch(read, f"{name}.{key}")
+
+    def bound(self, function: Any, stand_ins: Mapping[int, Traced]) -> Any:
+        """The function with stand-ins for its hidden arguments, by their ids. It is a copy, as are
+        the functions through which it reads them, since other threads may call the originals."""
+        new: dict[int, Any] = dict(stand_ins)
+        copies: dict[FunctionType, FunctionType] = {}
+        while needy := [
+            f
+            for f, found in self._variables.items()
+            if f not in copies and any(id(x) in new for x in found.values())
+        ]:
+            for f in needy:
+                closure = tuple(CellType(_content(cell)) for cell in f.__closure__ or ())
+                copy = FunctionType(
+                    f.__code__, {**f.__globals__}, f.__name__, f.__defaults__, closure
+                )
+                copy.__kwdefaults__, copy.__dict__ = f.__kwdefaults__, f.__dict__
+                copies[f] = new[id(f)] = copy
+        for f, copy in copies.items():
+            own = dict(zip(f.__code__.co_freevars, copy.__closure__ or (), strict=True))
+            for name, x in self._variables[f].items():
+                if name in own:
+                    own[name].cell_contents = new.get(id(x), x)
+                elif id(x) in new:
+                    copy.__globals__[name] = new[id(x)]
+            reads = {
+                name: partial(copy.__globals__.get, name) for name in _names_in(f.__code__).globals
+            }
+            reads |= {name: partial(_content, cell) for name, cell in own.items()}
+            self._copies += (Watch(read, read(), name) for name, read in reads.items())
+        return new.get(id(function), function)
+
+    def check_unchanged(self) -> None:
+        """After the trace. A container may have grown, as a cache does, but not by data."""
+        changed = [name for array, bytes_, name in self.frozen if array.tobytes() != bytes_]
+        for read, value, name in (*self.watches, *self.arrays, *self._copies):
+            if name and not is_same(unwrapped(read()), unwrapped(value)):
+                changed.append(name)
+        if changed:
+            raise CompileError(
+                f"the function changes {changed[0]}, which compiled code would not do again: "
+                "return the new value, or write to an array that is an argument"
+            )
+        if any(_state_of(x) != state for x, state in self._generators):
+            raise CompileError(RANDOM)
+        grown = [x for x in self.watches if not is_same(unwrapped(x.read()), x.value)]
+        held = [getattr(x.read, "__self__", None) or x.read() for x in grown]
+        if any(isinstance(x, Traced) and not x.is_settled for x in leaves_of(held)):
+            raise CompileError("the function leaves a traced value in a list or a dict: return it")
+        self.watches = [x for x in self.watches if not any(x is each for each in grown)]
+
+
+def _parts_of(x: Any) -> Iterator[Any]:
+    """Those that cannot be replaced."""
+    if isinstance(x, tuple):
+        yield from x
+    elif isinstance(x, MethodType):
+        yield from (x.__func__, x.__self__)
+    elif isinstance(x, BuiltinMethodType):
+        yield x.__self__
+    elif isinstance(x, partial):
+        yield from (x.func, x.args, x.keywords)
+    elif isinstance(x, property | functools.cached_property | staticmethod | classmethod):
+        yield from (getattr(x, name, None) for name in ("fget", "func", "__func__"))
+    yield from x.__mro__[1:] if isinstance(x, type) else [type(x)]

@@ -1,0 +1,224 @@
+"""Elementwise ufuncs. NumPy resolves the types, and a formula of graph ops gives the value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .arrays import RULES, Traced, Unsupported, asarray, op, written
+from .conversion import check_broadcast
+from .numbers import is_weak
+from .tracer import current, element_for, refusal
+
+_COMPARISONS = {np.equal: "eq", np.not_equal: "ne", np.less: "lt", np.less_equal: "le"}
+_COMPARISONS |= {np.greater: "gt", np.greater_equal: "ge"}
+# Up to here, repeated products are as accurate as graph.pow.
+_MULTIPLIED = 4
+
+
+def _by_kind(usual: Any, **special: Any) -> Callable[..., Any]:
+    """A formula or an op's name, with others for some of NumPy's kinds: b, i, u, f and c."""
+
+    def compute(*operands: Traced) -> Any:
+        kind = operands[0].dtype.kind
+        formula = next((x for kinds, x in special.items() if kind in kinds), usual)
+        return op(formula, *operands) if isinstance(formula, str) else formula(*operands)
+
+    return compute
+
+
+def _same(x: Any) -> Any:
+    return x.__copy__()
+
+
+def _never(x: Any) -> Any:
+    return np.zeros_like(x, bool)[()]
+
+
+def _bits(x: Any) -> Any:
+    return op("bitcast", x, to=element_for(f"i{x.dtype.itemsize}"))
+
+
+def _copysign(a: Any, b: Any) -> Any:
+    return op("select", np.signbit(b), -abs(a), abs(a))
+
+
+def _floor_divide_integers(a: Any, b: Any) -> Any:
+    rest = op("rem", a, b)
+    return op("div", a, b) - ((rest != 0) & ((rest < 0) != (b < 0)))
+
+
+def _floor_divide_floats(a: Any, b: Any) -> Any:
+    """From the exact remainder, as Python does: 1 // 0.1 is 9."""
+    rest = op("rem", a, b)
+    whole = np.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
+    return op("select", b == 0, a / b, op("select", whole == 0, _copysign(whole, a / b), whole))
+
+
+def _mod_floats(a: Any, b: Any) -> Any:
+    rest = op("mod", a, b)
+    return op("select", rest == 0, _copysign(rest, b), rest)
+
+
+def _power(a: Any, b: Any) -> Any:
+    known = current().known.get(b.value)
+    exponent = known.item() if known is not None and known.dtype != object and not b.ndim else None
+    if exponent is not None and a.dtype.kind in "iu" and exponent < 0:
+        raise refusal("integers to negative integer powers are not allowed")
+    if exponent in range(1, _MULTIPLIED + 1):
+        times = int(exponent.real)  # type: ignore[union-attr]
+        return _same(a) if times == 1 else a ** (times - times // 2) * a ** (times // 2)
+    if exponent in (0.5, -1):
+        return op("sqrt" if exponent == 0.5 else "reciprocal", a)
+    if a.dtype.kind == "c":
+        return op("select", a == 0, asarray(b == 0, a.dtype), np.exp(b * np.log(a)))
+    return op("pow", a, b)
+
+
+def _hypot(a: Any, b: Any) -> Any:
+    wide = np.promote_types(a.dtype, np.float32)
+    return asarray(abs(op("complex", asarray(a, wide), asarray(b, wide))), a.dtype)
+
+
+def _logaddexp(a: Any, b: Any, unit: float = 1) -> Any:
+    gap = op("select", a == b, 0, -abs(a - b))
+    return np.maximum(a, b) + np.log1p(np.exp(gap * unit)) / unit
+
+
+def _logarithm(x: Any, base: int) -> Any:
+    """Exact at the powers of its base, so that it can be rounded down."""
+    rough = np.log(asarray(x, np.float64)) / math.log(base)
+    whole = np.rint(rough)
+    return asarray(op("select", base**whole == x, whole, rough), x.dtype)
+
+
+def _cbrt(x: Any) -> Any:
+    root = _copysign(abs(x) ** (1 / 3), x)
+    better = root - (root - x / (root * root)) / 3
+    return op("select", np.isfinite(better), better, root)
+
+
+def _skipping_nan(name: str) -> Callable[..., Any]:
+    def compute(a: Any, b: Any) -> Any:
+        return op("select", a != a, b, op("select", b != b, a, op(name, a, b)))
+
+    return _by_kind(name, f=compute)
+
+
+def _logical(name: str) -> Callable[..., Any]:
+    return lambda *operands: op(name, *(asarray(x, bool) for x in operands))
+
+
+def _complex_log(z: Any) -> Any:
+    return op("complex", np.log(abs(z)), np.arctan2(z.imag, z.real))
+
+
+_OPS = """subtract divide negative fmod sqrt exp expm1 log1p sin cos tan arcsin arccos arctan arctan2
+sinh cosh tanh arcsinh arccosh arctanh rint bitwise_and bitwise_or bitwise_xor left_shift right_shift
+maximum minimum"""
+FORMULAS: dict[Any, Callable[..., Any]] = {
+    **{getattr(np, name): partial(op, name) for name in _OPS.split()},
+    **{ufunc: partial(op, "compare", kind=kind) for ufunc, kind in _COMPARISONS.items()},
+    **{getattr(np, name): _by_kind(name, b=_same) for name in ("floor", "ceil", "trunc")},
+    **{getattr(np, f"logical_{name}"): _logical(name) for name in ("and", "or", "xor", "not")},
+    np.add: _by_kind("add", b="or"),
+    np.multiply: _by_kind("mul", b="and"),
+    np.floor_divide: _by_kind("div", i=_floor_divide_integers, f=_floor_divide_floats),
+    np.remainder: _by_kind("mod", f=_mod_floats),
+    np.divmod: lambda a, b: (a // b, a % b),
+    np.modf: lambda x: (_copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)),
+    np.power: _power,
+    np.float_power: _power,
+    np.positive: _same,
+    np.absolute: _by_kind("abs", b=_same),
+    np.fabs: partial(op, "abs"),
+    np.sign: _by_kind("sign", c=lambda z: op("select", z == 0, z, z / abs(z))),
+    np.signbit: lambda x: _bits(x) < 0,
+    np.copysign: _copysign,
+    np.heaviside: lambda x, half: op("select", x == 0, half, np.maximum(np.sign(x), 0)),
+    np.square: lambda x: x * x,
+    np.reciprocal: _by_kind("reciprocal", iu=lambda x: op("div", 1, x)),
+    np.cbrt: _cbrt,
+    np.hypot: _hypot,
+    np.exp2: lambda x: 2**x,
+    np.log: _by_kind("log", c=_complex_log),
+    np.log2: _by_kind(partial(_logarithm, base=2), c=lambda z: np.log(z) / math.log(2)),
+    np.log10: _by_kind(partial(_logarithm, base=10), c=lambda z: np.log(z) / math.log(10)),
+    np.logaddexp: _logaddexp,
+    np.logaddexp2: partial(_logaddexp, unit=math.log(2)),
+    **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
+    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
+    np.fmax: _skipping_nan("max"),
+    np.fmin: _skipping_nan("min"),
+    np.invert: partial(op, "not"),
+    np.conjugate: _by_kind(_same, c="conj"),
+    np.isnan: _by_kind(_never, fc="is_nan"),
+    np.isinf: _by_kind(_never, fc="is_inf"),
+    np.isfinite: lambda x: ~(np.isnan(x) | np.isinf(x)),
+}
+
+
+def loop_types(ufunc: Any, inputs: Any, dtype: Any = None, casting: str = "same_kind") -> Any:
+    """The types of the operands in the loop that NumPy would choose, and then of its results."""
+    given = [x.__class__ if is_weak(x) else x.dtype for x in inputs]
+    given = [np.dtype(x) if x is bool or all(map(is_weak, inputs)) else x for x in given]
+    fixed = {"signature": (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout} if dtype else {}
+    try:
+        return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), casting=casting, **fixed)
+    except TypeError as error:
+        raise refusal(str(error)) from None
+
+
+def _compared(ufunc: Any, a: Any, b: Any) -> Any:
+    """Integers compare by value, even if no type holds both."""
+    for at, (x, other) in enumerate(((a, b), (b, a))):
+        if type(x) is int:
+            low, high = asarray(other).type.element.limits
+            if not low <= x <= high:
+                return np.full_like(asarray(other), ufunc(*[(x, low), (low, x)][at]), bool)[()]
+    a, b = (asarray(x, asarray(y).dtype if type(x) is int else None) for x, y in ((a, b), (b, a)))
+    if (common := np.promote_types(a.dtype, b.dtype)).kind != "f":
+        return FORMULAS[ufunc](asarray(a, common), asarray(b, common))
+    is_negative, verdict = (a < 0, ufunc(-1, 0)) if a.dtype.kind == "i" else (b < 0, ufunc(0, -1))
+    unsigned = FORMULAS[ufunc](asarray(a, np.uint64), asarray(b, np.uint64))
+    return op("select", is_negative, bool(verdict), unsigned)
+
+
+def _call(
+    ufunc: Any,
+    *inputs: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+) -> Any:
+    if ufunc in (np.equal, np.not_equal) and any(x is None or type(x) is str for x in inputs):
+        raise Unsupported(" with an operand that is no number")
+    inputs = tuple(x if is_weak(x) else asarray(x) for x in inputs)
+    check_broadcast(*(x for x in inputs if isinstance(x, Traced)))
+    types = loop_types(ufunc, inputs, dtype, casting)
+    if ufunc in _COMPARISONS and all(each.kind in "iu" for each in types[:2]):
+        result = _compared(ufunc, *(asarray(x, "i8") if _is_flag(x) else x for x in inputs))
+    else:
+        result = FORMULAS[ufunc](*map(asarray, inputs, types))
+    if ufunc.nout == 1:
+        return written(out, result, casting, where)
+    return tuple(map(partial(written, casting=casting, where=where), out or [None] * 2, result))
+
+
+def _is_flag(x: Any) -> bool:
+    return type(x) is bool or (isinstance(x, Traced) and x.dtype == bool)
+
+
+def _outer(ufunc: Any, a: Any, b: Any, **named: Any) -> Any:
+    a, b = asarray(a), asarray(b)
+    return ufunc(a[(..., *[None] * b.ndim)], b, **named)
+
+
+for _ufunc in FORMULAS:
+    RULES[_ufunc] = partial(_call, _ufunc)
+    RULES[_ufunc.outer] = partial(_outer, _ufunc)

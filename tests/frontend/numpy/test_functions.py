@@ -1,0 +1,43 @@
+"""Every rule against NumPy: interpreted at fixed sizes, and compiled at symbolic ones."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensmith
+from tensmith.frontend.numpy.trees import leaves_of
+from tests.frontend.numpy.agreement import assert_agrees, assert_equal_arrays, interpreted
+
+LINES = Path(__file__).with_name("expressions.txt").read_text().splitlines()[1:]
+ROWS = [pytest.param(line, id=f"line{number}") for number, line in enumerate(LINES, 2)]
+
+
+def function_of(line):
+    return eval(f"lambda x, y, v, c, i, k, z: ({line})", {"np": np, "__name__": "row"})
+
+
+def arguments(m, n, k):
+    random = np.random.default_rng(m)
+    x, y, v, c = map(random.standard_normal, [(m, n), (m, n), n, (m, n, 3)])
+    i = random.integers(-5, 6, (m, n), np.int32)
+    return x, y, v, c, i, random.integers(0, 4, k), x + 1j * y
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+@pytest.mark.parametrize("line", ROWS)
+def test_a_module_means_what_numpy_computes(line):
+    function, arrays = function_of(line), arguments(4, 5, 3)
+    expected = leaves_of(function(*arrays))
+    got = interpreted(lambda *given: [np.array(x) for x in leaves_of(function(*given))], *arrays)
+    for a, b in zip(got, expected, strict=True):
+        assert_equal_arrays(a, b)
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+@pytest.mark.sampled(4, always=True)
+@pytest.mark.parametrize("line", ROWS)
+def test_compiled_code_agrees_at_fixed_and_then_at_symbolic_sizes(line):
+    fast = tensmith.jit(function := function_of(line))
+    for sizes in (4, 5, 3), (6, 9, 7), (8, 11, 5):
+        assert_agrees(function, *arguments(*sizes), fast=fast)
