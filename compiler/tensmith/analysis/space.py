@@ -12,6 +12,9 @@ from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.lazy import cached_property
 
+# Values that mention each other double in length at each step. A longer one stays a name.
+_LONGEST_EXPANSION = 1000
+
 
 @dataclass(frozen=True)
 class Index:
@@ -109,7 +112,8 @@ class Reference:
         for index in self.space.indices:
             low, high = (sizes.substitute(end, values) for end in (index.low, index.high))
             indices.append(replace(index, low=low, high=high))
-            values |= {index.name: low} if low == high else {}
+            if low == high and sizes.complexity(low) <= _LONGEST_EXPANSION:
+                values[index.name] = low
         if not values:
             return self
         facts, cell = (
