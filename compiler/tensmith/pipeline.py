@@ -10,6 +10,7 @@ from .fuse.fusion import fuse
 from .fuse.loops.fusion import fuse_loops
 from .fuse.ranges import fuse_ranges
 from .fuse.siblings import fuse_siblings
+from .fuse.tables import tabulate_bytes
 from .graph.decompose.bf16_operands import explain_bf16, round_operands
 from .graph.decompose.expansion import (
     decompose,
@@ -78,6 +79,7 @@ _FUSING = (
     use_tensor_cores,
     split_products,
     fuse_ranges,
+    tabulate_bytes,
     write_in_place,
     fuse_siblings,
 )

@@ -25,6 +25,7 @@ from .families import family_of
 _GIVEN = (*OVER_AXES, "kernel.element")
 # A row of so many vectors repays a slow partial one.
 _LONG = 8
+BYTE_VALUES = 256
 
 Values: TypeAlias = Value | tuple[Value, ...]
 
@@ -226,6 +227,18 @@ class Kernel:
         reads = (op.result for op in self.all_ops if op.name == "kernel.read")
         values += [value for value in reads if value not in positions]
         return max((value.tensor.element for value in values), key=lambda e: e.part.bytes)
+
+    @cached_property
+    def lookups(self) -> list[Op]:
+        """Its reads from a table with a byte for each byte. A vector of those takes a few shuffles,
+        which serve a whole register as well as a part."""
+        reads = (op for op in self.ops if op.name == "kernel.read" and self.positions_in(op))
+        return [
+            op
+            for op in reads
+            if op.operands[0].tensor.stored.shape == (BYTE_VALUES,)
+            and op.result.tensor.element.bits == 8
+        ]
 
     def lanes(self, vectors: VectorFile) -> int:
         """For vectors along its rows. Where it computes on narrow integers alone they fill whole

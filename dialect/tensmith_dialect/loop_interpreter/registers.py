@@ -97,6 +97,10 @@ def compute(op: Op, *operands: Array) -> Array:
             return x.repeat(lanes, 1)
         case "loop.shuffle", [a, b]:
             return np.take(np.concatenate(np.broadcast_arrays(a, b), 1), list(op["lanes"]), 1)
+        case "loop.pick", [*vectors]:
+            table, positions = np.broadcast_arrays(*vectors)
+            starts = np.arange(lanes) // op["run"] * op["run"]
+            return np.take_along_axis(table, starts + positions % op["run"], 1)
         case "loop.dot_halves", [*words]:
             a, b, sums = (np.ascontiguousarray(x) for x in np.broadcast_arrays(*words))
             products = a.view(np.int8).astype(np.int16) * b.view(np.int8)

@@ -14,6 +14,7 @@ from tensmith_dialect.types import (
     I1,
     I8,
     I32,
+    UI8,
     BufferType,
     DType,
     PointerType,
@@ -57,6 +58,12 @@ def _infer_pack(site: Site) -> Type:
     expect(len(site.types) > 1, "it needs a scalar for each lane of a vector")
     expect(isinstance(element := same(site.types), DType), "it packs scalars")
     return with_lanes(element_in(element), len(site.types))
+
+
+def _infer_pick(site: Site) -> Type:
+    type = same(site.types)
+    expect(element_in(type) is UI8 and lanes_in(type) % site["run"] == 0, "it takes runs of ui8")
+    return type
 
 
 def _infer_offset(site: Site) -> Type:
@@ -115,6 +122,9 @@ OPS = (
         _infer_copy_bytes, effects=True),
     op("range", "start stop carried*", "As loop.for. The region's first argument counts.",
         _infer_range, step=POSITIVE, regions=1, effects=True),
+    op("pick", "bytes positions",
+        "Each lane takes the byte at its position in its own `run` of lanes. A position is below "
+        "`run`.", _infer_pick, run=POSITIVE),
     op("opaque", "x", "x, of which the code generator is to assume nothing.",
         lambda site: site.types[0]),
 )

@@ -89,6 +89,14 @@ def dequantize(g, x):
     return g.op("dequantize_linear", x, g.operand(shape, g.choose(*FLOATS)), *zero, **attributes)
 
 
+def between_bytes(g, x):
+    """A function that may get a table."""
+    x, scale = g.typed(x, _BYTES), g.operand([], F32)
+    y = g.op("dequantize_linear", x, scale, *[g.operand([], x.tensor.element)] * g.chance())
+    y = g.op("mul", y, g.op(g.choose("sigmoid", "tanh", "gelu"), y))
+    return g.op("quantize_linear", y, scale, g.operand([], g.choose(*_BYTES)))
+
+
 def matmul_integer(g, x):
     x, element, columns = g.ranked(g.typed(x, _BYTES), 1), g.choose(*_BYTES), g.extent()
     w = g.operand([x.tensor.shape[-1], columns], element)
@@ -113,6 +121,7 @@ STEPS = (
     quantize,
     ranged_product,
     dequantize,
+    between_bytes,
     matmul_integer,
     conv_integer,
 )

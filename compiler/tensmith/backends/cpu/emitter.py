@@ -13,6 +13,7 @@ from tensmith_dialect.types import I32, PointerType
 from tensmith_runtime.executable import ALIGNMENT
 
 from .dots import native_dot, native_dot_bf16
+from .lookups import native_pick
 
 _STACK_ALIGNMENT = 16  # what every ABI gives
 _RARELY = 1 << 16
@@ -57,6 +58,8 @@ class CpuEmitter(FunctionEmitter):
                 return [native_dot(body, op, operands, self.target)]
             case "loop.dot_bf16":
                 return [native_dot_bf16(body, op, operands, self.target)]
+            case "loop.pick":
+                return [native_pick(body, op, operands, self.target)]
             case "loop.prefetch":
                 hints = int(op["write"]), {1: 3, 2: 2}.get(op["level"], 1), 1
                 arguments = ("ptr", operands[0]), *(("i32", str(hint)) for hint in hints)

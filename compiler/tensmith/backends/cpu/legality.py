@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
+from tensmith.analysis.kernel import BYTE_VALUES
 from tensmith.backends.legalize.accesses import Accesses
 from tensmith.backends.legalize.kernel import Legality
 from tensmith.backends.legalize.masks import Masks
@@ -17,10 +19,21 @@ from tensmith_dialect.ops.legal import as_pointer
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.types import F16, F32, BufferType, DType, element_in
+from tensmith_dialect.types import (
+    F16,
+    F32,
+    I8,
+    UI8,
+    BufferType,
+    DType,
+    element_in,
+    lanes_in,
+    with_lanes,
+)
 from tensmith_runtime.executable import ALIGNMENT
 
 from .dots import bf16_intrinsic, native_instruction
+from .lookups import looked_up
 
 # LLVM's loop strength reduction takes more than quadratic time in a loop's addresses, and was a
 # third of its time for a model. So it is shown one pointer in place of this many or more that
@@ -111,6 +124,31 @@ class _Accesses(Accesses):
             self.b.effect("write", (place, lane), align=align)
 
 
-LEGALITY = Legality(
+class _WithLookups(_Accesses):
+    def access(self, op: Op, stored: Var | None) -> list[Var]:
+        found = self._looked_up(op) if stored is None else None
+        return super().access(op, stored) if found is None else [found]
+
+    def _looked_up(self, op: Op) -> Var | None:
+        b, table, at = self.b, op.operands[0], op["at"]
+        element, lanes = element_in(op.result.type), lanes_in(op.result.type)
+        is_table = isinstance(table.type, BufferType) and table.type.count == BYTE_VALUES
+        if not (is_table and element in (I8, UI8) and lanes > 1) or self.indices.line_of(at):
+            return None
+
+        def read(start: int, count: int) -> Var:
+            place = [self.address(table, start)]
+            return b.effect("read", place, with_lanes(element, count), align=1)[0].bitcast(UI8)
+
+        assert isinstance(b.target, Cpu)
+        found = looked_up(b.target, self.indices.in_lanes(at, UI8, lanes), read)
+        if found is not None and op["where"]:
+            found = b.select(self.masks.of(op["where"], lanes), found, 0)
+        return None if found is None else found.bitcast(element)
+
+
+# For a renderer that has no shuffles by data.
+PORTABLE = Legality(
     _is_native, scratch=lambda kernel: scratch_layout(kernel)[0], masks=_Masks, accesses=_Accesses
 )
+LEGALITY = replace(PORTABLE, accesses=_WithLookups)

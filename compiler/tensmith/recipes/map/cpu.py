@@ -41,7 +41,8 @@ class MapSchedule:
 def _default_schedule(kernel: Kernel, target: Cpu) -> MapSchedule:
     # A polynomial is one long chain. Two registers' worth at a time give the core two of them.
     chains = 2 if any(op_cycles(op) > 1 for op in kernel.ops) else 1
-    return MapSchedule(min(kernel.lanes(target.vectors) * chains, 64), task_elements=8192)
+    lanes = max(kernel.lanes(target.vectors) * chains, target.vectors.bytes * bool(kernel.lookups))
+    return MapSchedule(min(lanes, 64), task_elements=8192)
 
 
 def contiguous_run(kernel: Kernel, axes: list[str]) -> list[str]:

@@ -32,7 +32,7 @@ def _is_heavy(kernel: Kernel) -> bool:
 
 def suits_tiles(kernel: Kernel) -> bool:
     """Whether the epilogue is short, and steps evenly through memory along `$m` and `$n`."""
-    accesses = (*kernel.reads(kernel.root), kernel.write)
+    accesses = {*kernel.reads(kernel.root), kernel.write}.difference(kernel.lookups)
     most = _MOST_AFTER_INTEGERS if kernel.sums[0].result.tensor.element.is_integer else _MOST_OPS
     return (
         not _is_heavy(kernel)
@@ -55,7 +55,10 @@ class Epilogue(AtPoint):
     def write_block(self, sums: Matrix) -> None:
         # A polynomial is one long chain. Two registers' worth at a time give the core two of them.
         is_paired = _is_heavy(self.kernel) and self.tile.vectors % 2 == 0
-        self._write(self.rows, self.columns, self.tile.lanes * (1 + is_paired), sums)
+        lanes = self.tile.lanes * (1 + is_paired)
+        if self.kernel.lookups and self.tile.is_one_vector:
+            lanes = self.tile.columns
+        self._write(self.rows, self.columns, lanes, sums)
 
     def write_tile(self, rows: Span, column: Size, tile: Sequence[Sequence[Var]]) -> None:
         """The tile's vectors, row by row. It may reach beyond the block."""
