@@ -79,18 +79,47 @@ def test_only_bytes_lie_between_the_kernels():
     [
         "%mean = graph.global_average_pool %v; %u = graph.mul %v, %mean",
         "%u = graph.average_pool %v {kernel_shape = [3, 1], strides = [3, 1], pads = [1, 0, 0, 0]}",
+        "%u = graph.average_pool %v {kernel_shape = [3, 1]}",
     ],
-    ids=["gate", "pool"],
+    ids=["gate", "pool", "overlapping pool"],
 )
 def test_float_ops_read_the_bytes(floats):
+    """The scales' ratio puts no mean of three on a tie, which may fall either way."""
     body = f"""{CONV}; %v = graph.dequantize_linear %q, 0.11, %z; {floats}
-      %out = graph.quantize_linear %u, 0.1, %z; return %out"""
+      %out = graph.quantize_linear %u, 0.103, %z; return %out"""
     module, constants = module_of(body, "1x64x?x7xui8", **IMAGE), drawn(IMAGE)
     x = constants.pop("x")
     program = tensmith.compile(module, constants=constants)
     assert program.plan["workspace_bytes"] <= 3 * 64 * 6 * 7
     expected = tensmith.interpret(module, {"x": x}, constants=constants)
-    assert np.abs(program(x).astype(int) - expected).mean() < 0.01
+    apart = np.abs(program(x).astype(int) - expected)
+    assert apart.max() <= 1 and apart.mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("element", "zero", "window"),
+    [
+        ("ui8", 117, "kernel_shape = [3, 3], pads = [1, 1, 1, 1]"),
+        (
+            "i8",
+            -128,
+            "kernel_shape = [3, 2], strides = [2, 2], pads = [1, 0, 0, 0], ceil_mode = true",
+        ),
+        ("ui8", 0, "kernel_shape = [8, 16], pads = [2, 0, 0, 3], count_include_pad = true"),
+        ("i8", 127, "kernel_shape = [8, 16], pads = [0, 3, 0, 0]"),
+    ],
+)
+def test_an_average_pool_sums_bytes_with_the_bits_of_their_floats(element, zero, window):
+    body = f"""%z = graph.constant dense<{zero}> : tensor<{element}>
+      %a = graph.dequantize_linear %x, 0.25, %z; %y = graph.average_pool %a {{{window}}}
+      return %y"""
+    module = module_of(body, "1x32x?x?xf32", x=f"1x32x9x17x{element}")
+    assert "tensor<i16>" in str(tensmith.run_passes(module, "qdq,decompose,fuse"))
+    (x,) = drawn({"x": f"1x32x9x17x{element}"}).values()
+    x[0, 0], x[0, 1] = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    # With a power of two for a scale, the floats' sums are exact too.
+    expected = tensmith.compile(module, profile="reproducible")(x)
+    np.testing.assert_array_equal(tensmith.compile(module)(x), expected)
 
 
 def test_a_window_that_misses_the_image_stays_minus_infinity():

@@ -210,7 +210,8 @@ def between_quantizations(g, x):
             g.op("concat", z, x, axis=1) if g.chance(0.3) else g.op(g.choose("add", "sub"), z, x)
         )
     if is_image and g.chance(0.4):
-        z = stored(g.op("max_pool", z, kernel_shape=[3, 3], pads=[1] * 4))
+        pool = g.choose("max_pool", "average_pool")
+        z = stored(g.op(pool, z, kernel_shape=[3, 3], pads=[1] * 4, ceil_mode=g.chance(0.2)))
     return _shared(g, z, y)
 
 

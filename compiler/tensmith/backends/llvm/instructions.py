@@ -8,9 +8,12 @@ from functools import cache
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op
-from tensmith_dialect.types import BF16, I1, I32, NARROW, Type, element_in, lanes_in, with_lanes
+from tensmith_dialect.types import BF16, I1, I8, I32, NARROW, Type, element_in, lanes_in, with_lanes
 
 from .text import Body, llvm_type, mangled, scalar_literal, splat_literal, vector_literal
+
+# Without mask registers, LLVM spreads an i1 over so many lanes one lane at a time.
+_WIDE_MASK = 16
 
 # (float, signed, unsigned). A name with a dot is an intrinsic.
 _ARITHMETIC = {
@@ -46,6 +49,12 @@ def _predicate(kind: str, type: Type) -> str:
     if element_in(type).is_float:
         return "fcmp une" if kind == "ne" else f"fcmp o{kind}"
     return f"icmp {'' if kind in ('eq', 'ne') else ' su'[_family(type)]}{kind}"
+
+
+def _splat(body: Body, scalar: str, type: Type) -> str:
+    first = body.value(f"insertelement {llvm_type(type)} poison, {scalar}, i64 0")
+    both = f"{llvm_type(type)} {first}, {llvm_type(type)} poison"
+    return f"shufflevector {both}, <{lanes_in(type)} x i32> zeroinitializer"
 
 
 def _saturate(body: Body, x: str, source: Type, result: Type) -> str:
@@ -129,10 +138,12 @@ def instruction(body: Body, op: Op, operands: Sequence[str]) -> str:
             return f"{_predicate(op['kind'], source)} {typed[0]}, {operands[1]}"
         case "select":
             return f"select {', '.join(typed)}"
+        case "splat" if source is I1 and lanes_in(result) >= _WIDE_MASK:
+            bytes, byte = with_lanes(I8, lanes_in(result)), body.value(f"sext {typed[0]} to i8")
+            spread = body.value(_splat(body, f"i8 {byte}", bytes))
+            return f"icmp slt {llvm_type(bytes)} {spread}, zeroinitializer"
         case "splat":
-            first = body.value(f"insertelement {llvm_type(result)} poison, {typed[0]}, i64 0")
-            both = f"{llvm_type(result)} {first}, {llvm_type(result)} poison"
-            return f"shufflevector {both}, <{lanes_in(result)} x i32> zeroinitializer"
+            return _splat(body, typed[0], result)
         case "convert":
             return _convert(body, operands[0], source, result)
         case "any" if lanes_in(source) > 1:

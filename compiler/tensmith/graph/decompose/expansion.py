@@ -12,6 +12,7 @@ from functools import cache, partial
 
 from tensmith.analysis.constants import constant_values
 from tensmith.graph.convolution import choose
+from tensmith.graph.layout.byte_pools import in_integers
 from tensmith.graph.layout.few_bits import in_words, suits_words
 from tensmith.options import Options
 from tensmith.passes.discardable import rewrite_generated
@@ -105,6 +106,8 @@ def _lowering(
             return Stage.LAYERS, in_words
         case "dynamic_quantize_linear":
             return Stage.LAYERS, partial(in_range_of_bits, target)
+        case "average_pool":
+            return Stage.REST, in_integers
         case "scatter" | "scatter_elements" | "scatter_nd":
             return Stage.REST, partial(shared_scatter, target)
         case "sort" | "top_k":

@@ -18,6 +18,7 @@ from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS
 from tensmith_dialect.ops.reductions.reduction import reduced_axes
 
+from .byte_pools import bytes_under
 from .reach import downstream, keeps_channels, moves_channels, passes_layout_on, upstream
 
 POOLS = ("graph.max_pool", "graph.average_pool")
@@ -129,6 +130,8 @@ class Layouts:
 
 def _image(op: Op) -> Value:
     image = narrow_source(op.operands[0]) or op.operands[0]
+    if found := bytes_under(op, image):
+        return found[0]
     if op.name in POOLS and all(map(operator.le, op["kernel_shape"], op["strides"] or repeat(1))):
         return codes_of(image) or image  # each pixel is read once, and dequantized then
     return image.op.operands[0] if image.op and pads_in_place(image.op) else image

@@ -9,10 +9,12 @@ exact, and the scales are multiplied ahead of the calls.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from tensmith.graph.layout.byte_pools import MOST_TAPS, bytes_under
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.layers.pooling import pool_window
@@ -136,6 +138,28 @@ def _product(graph: Graph, op: Op) -> Match | Declined | None:
     return Match(_SETTING, "a product of dequantized tensors sums their integers", build)
 
 
+def _average(graph: Graph, op: Op) -> Match | Declined | None:
+    if op.name != "graph.average_pool" or not (x := _Integers.of(graph, op.operands[0])):
+        return None
+    if not x.is_bytes or op.result.tensor.element is not F32:
+        return Declined("it is for bytes that stand for f32")
+    zeros = [graph.number_in(zero) for zero in x.source.operands[2:]]
+    if x.axis is not None or None in zeros or not _is_positive(graph, x.scale):
+        return Declined("the scale and the zero point are not literals of ordinary size")
+    if math.prod(op["kernel_shape"]) > MOST_TAPS:
+        return Declined(f"a window has more than {MOST_TAPS} pixels")
+
+    def build(b: Rebuilder) -> Value:
+        steps = cast(b, x.codes(b), F32)
+        for zero in filter(None, zeros):
+            steps = b.graph("sub", steps, zero)
+        return b.graph(
+            "mul", b.graph("average_pool", steps, **op.meaning), x.along(b, x.scale, 0, 1)
+        )
+
+    return Match(_SETTING, "an average pool of a dequantized image sums its integers", build)
+
+
 # For a factor, the integers with their own factors, and the constants. The value is their sum.
 _Terms: TypeAlias = tuple[list[tuple[Value, Value]], list[Value]]
 _Sum: TypeAlias = Callable[[Rebuilder, Value], _Terms]
@@ -149,6 +173,8 @@ def _as_sum(graph: Graph, value: Value, most: int = _MOST_STEPS) -> _Sum | None:
         if abs(graph.number_in(found.scale) or 0) > _SCALES[1]:
             return None
         return lambda b, factor: _scaled(graph, b, found, factor, value.tensor.rank)
+    if (pool := graph.made_by(value, "average_pool")) and bytes_under(pool, pool.operands[0]):
+        return lambda b, factor: ([(value, factor)], [])
     op = graph.made_by(value, "add", "sub", "mul")
     if not (op and most) or graph.users[value] > 1:
         return None
@@ -243,5 +269,6 @@ qdq = define_rewrite(
     _SETTING,
     "Runs products, sums, pools and concats of dequantized tensors on their integers.",
     _product,
+    _average,
     _requantization,
 )

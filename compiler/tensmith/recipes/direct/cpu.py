@@ -55,11 +55,15 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> DirectSchedule:
     axes, lanes = kernel.written_axes(), kernel.lanes(target.vectors)
     height, width = kernel.count(axes[-2:-1]), kernel.count(axes[-1:])
     is_chain = kernel.sums[0].name == "kernel.contract"
+    is_exact = kernel.sums[0].result.tensor.element.is_integer
+    filling = target.vectors.bytes // kernel.sums[0].result.tensor.element.bytes
+    if lanes < filling <= 2 * lanes and width % filling == 0:  # a register of narrow sums
+        lanes = filling
     if is_clipped(kernel):
         return DirectSchedule(_widened(kernel, width, lanes), 1)
     if is_unrolled(kernel) or not is_chain:
         # Four chains of FMAs hide their latency. A tree in registers is wide enough with two.
-        return DirectSchedule(lanes, 4 if is_chain or not is_unrolled(kernel) else 2)
+        return DirectSchedule(lanes, 4 if is_chain or is_exact or not is_unrolled(kernel) else 2)
     # In loops, more rows cost little code. Each shares all the loads of its neighbours but one.
     rows = sizes.limit(height)
     return DirectSchedule(lanes, min(range(8, 3, -1), key=lambda n: -(-rows // n) * (n + 1)))

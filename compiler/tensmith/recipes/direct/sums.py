@@ -9,8 +9,10 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from tensmith.analysis.families import UNROLLED_POOL
 from tensmith.analysis.kernel import Kernel
@@ -81,6 +83,7 @@ def _at_tap(point: Point, tap: Shape) -> Point:
 def _chains(op: Op, points: Sequence[Point]) -> list[Var]:
     b, (left, right), taps = points[0].frame.b, op.operands, _taps(points[0].frame.kernel)
     element, length, block = left.tensor.element, math.prod(taps), op["block"]
+    b.multiplies_in("scalar")
     # A run of terms is unrolled: the innermost axes, or a part of a long one.
     run = max(
         n for n in itertools.accumulate([1, *taps[::-1]], operator.mul) if n <= _UNROLLED_TERMS
@@ -116,7 +119,22 @@ def _chains(op: Op, points: Sequence[Point]) -> list[Var]:
     return totals
 
 
+def _by_lines(op: Op, point: Point) -> Var:
+    """Integers join in any order. So each line across the way that the window slides comes first,
+    and neighbouring windows share it."""
+    kernel, (term,) = point.frame.kernel, op.operands
+    join, taps = Reduction(point.frame.b, op["kind"], term.tensor.element).join, _taps(kernel)
+    in_lanes = any(kernel.stride(read, kernel.summed[-1]) == 1 for read in kernel.reads(term))
+    lines = defaultdict[int, list[Var]](list)
+    for tap in itertools.product(*map(range, taps)):
+        line = lines[tap[0 if in_lanes else -1]]
+        line.append(_at_tap(point, tap)[term].widened(point.lanes))
+    return reduce(join, (reduce(join, line) for line in lines.values()))
+
+
 def _tree(op: Op, point: Point) -> Var:
+    if op.result.tensor.element.is_integer:
+        return _by_lines(op, point)
     every = itertools.product(*map(range, _taps(point.frame.kernel)))
     keys = Keys.of(b := point.frame.b, op)
     terms = [keys.encode(_at_tap(point, tap)[op.operands[0]]) for tap in every]

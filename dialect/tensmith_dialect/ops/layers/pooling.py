@@ -20,7 +20,7 @@ from tensmith_dialect.ops.reductions.reduction import identity, reduce_rows
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import F32, NARROW, Array, Kind, TensorType
-from tensmith_dialect.views import OpBuilder, padded, per_channel
+from tensmith_dialect.views import OpBuilder, cast, padded, per_channel
 
 from .convolution import SLIDING, Window, chosen
 
@@ -129,8 +129,9 @@ def _batch_norm_bound(e: ErrorModel) -> Array:
     return e.unless_overflow(error + 2 * e.spacing(e.expected), reach)
 
 
-def _by_frames(b: OpBuilder, op: Op, x: Value) -> Value:
-    shape, element = x.tensor.shape, x.tensor.element
+def by_frames(b: OpBuilder, op: Op, x: Value, zero: int = 0) -> Value:
+    """An average may be given integers, which stand for its image once `zero` is taken off."""
+    shape, element = x.tensor.shape, op.result.tensor.element
     window = pool_window(op.attributes, shape)
     overhang: list[Size] = [0] * len(window.taps)
     if rounds_up(op.attributes):
@@ -139,10 +140,10 @@ def _by_frames(b: OpBuilder, op: Op, x: Value) -> Value:
     after = [a + z for a, z in zip(window.after, overhang, strict=True)]
     whole, every = replace(window, after=after), range(len(window.taps))
 
-    def reduce(x: Value, kind: str, axes: Sequence[int], w: Window) -> Value:
+    def reduce(x: Value, kind: str, axes: Sequence[int], w: Window, fill: int = 0) -> Value:
         """Over the taps along some of the axes."""
         pads = [side[at] if at in axes else 0 for side in (w.before, w.after) for at in every]
-        x, over = padded(b, x, pads, identity(kind, element)), list[int]()
+        x, over = padded(b, x, pads, fill or identity(kind, x.tensor.element)), list[int]()
         for at in axes:
             how = {"size": w.taps[at], "step": w.strides[at], "dilation": w.dilations[at]}
             x = b.graph("frame", x, axis=2 + at + len(over), **how)
@@ -166,7 +167,9 @@ def _by_frames(b: OpBuilder, op: Op, x: Value) -> Value:
         line = [1, 1, *(n if axis == at else 1 for axis, n in enumerate(counted))]
         ones = b.graph("broadcast", b.scalar(1, element), shape=line)
         count = b.graph("mul", count, reduce(ones, "sum", [at], uncounted))
-    return b.graph("div", reduce(x, "sum", every, whole), count)
+    total = reduce(x, "sum", every, whole, zero)
+    total = b.graph("sub", total, zero * math.prod(window.taps)) if zero else total
+    return b.graph("div", cast(b, total, element), count)
 
 
 def _nested(w: Window, axes: Sequence[int], image: Shape) -> list[Window]:
@@ -232,13 +235,13 @@ OPS = (
                "The greatest element of each window over images [N, C, ...]. With `ceil_mode` a "
                "last window may overhang the end, if it starts before the padding there.",
                ("x",), _infer_pool, _max_pool, _POOLING, form="composite", promises=_GREATEST,
-               probes=_WINDOWS, decompose=_by_frames),
+               probes=_WINDOWS, decompose=by_frames),
     Definition("graph.average_pool",
                "The mean of each window. Padding counts only with `count_include_pad`, and what "
                "overhangs it never does.",
                ("x",), _infer_pool, _average_pool,
                {**_POOLING, "count_include_pad": BOOL.optional(False)}, form="composite",
-               promises=_MEAN, bound=_average_bound, probes=_WINDOWS, decompose=_by_frames),
+               promises=_MEAN, bound=_average_bound, probes=_WINDOWS, decompose=by_frames),
     Definition("graph.global_max_pool", "The greatest element of each channel of each image.",
                ("x",), lambda site: _infer_global_pool(site, NUMBERS),
                lambda op, x: _global_pool(op, x, "max"), form="layer", promises=_GREATEST,
