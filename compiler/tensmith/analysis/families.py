@@ -109,9 +109,9 @@ def _is_ranged(kernel: Kernel) -> bool:
     """Whether it writes a product, and otherwise only the extremes of runs of its columns."""
     if kernel.has_stores or kernel.has_control_flow or kernel.routine or not kernel.row_writes:
         return False
-    product, *reduces = kernel.sums or [None]
-    if not (product and product.name == "kernel.contract" and len(kernel.full_writes) == 1):
+    if [op.name for op in kernel.sums[:1]] != ["kernel.contract"] or len(kernel.full_writes) > 1:
         return False
+    product, *reduces = kernel.sums
     run, (a, b) = kernel.written_axes()[-1], map(kernel.axes_of, product.operands)
     written, used = kernel.axes_in(kernel.write), kernel.used_by((kernel.root, *product.operands))
     return (

@@ -76,7 +76,8 @@ def _joined(product: Kernel, searches: Sequence[Kernel]) -> Op | None:
     if others or product.family != "contraction":
         return None
     *rows, column = product.write["at"]
-    if (outer := sizes.as_atom(column)) not in product.extents or outer in sizes.names_of(rows):
+    outer = sizes.as_atom(column) or ""
+    if outer not in product.extents or outer in sizes.names_of(rows):
         return None
     lets = (op["name"] for op in product.ops if op.name == "kernel.let")
     inner, b = fresh_name("$run", {*product.extents, *lets}), Builder()
