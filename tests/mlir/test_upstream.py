@@ -1,8 +1,6 @@
 """Upstream MLIR as a second compiler, for the whole table of ops."""
 
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -20,9 +18,8 @@ from tensmith_dialect.interpreter import Interpreter
 from tests.ops.cases import CASES
 from tests.support import kernels
 from tests.support.decisions import DECISIONS
+from tests.support.upstream import REFUSED, assert_row_agrees, inputs_of, skip_without_bindings
 
-# Rewrites make these, and an export is of the graph before them.
-REFUSED = ("quantized_matmul", "matmul_nbits", "winograd")
 WAVES = """
 func.func @main(%u0: tensor<[H]x[W]xf32>, %w: tensor<[W]x3xf32>, %steps: tensor<i64>)
     -> tensor<[H]x3xf32> {
@@ -40,9 +37,7 @@ func.func @main(%u0: tensor<[H]x[W]xf32>, %w: tensor<[W]x3xf32>, %steps: tensor<
 
 @pytest.fixture(scope="module")
 def mlir():
-    python = os.environ.get("TENSMITH_MLIR_PYTHON") or sys.executable
-    if subprocess.run([python, "-c", "import mlir.ir"], capture_output=True).returncode:
-        pytest.skip("TENSMITH_MLIR_PYTHON names no Python with mlir-python-bindings")
+    skip_without_bindings()
 
 
 @pytest.fixture
@@ -64,21 +59,10 @@ def test_mlir_decides_as_it_runs(decision, mlir):
 @pytest.mark.parametrize("case", [x for x in CASES if x.name not in REFUSED], ids=str)
 def test_mlir_computes_what_the_interpreter_does(case, mlir):
     exported = export(case.module, Options(constants=case.constants))
-    # MLIR's complex formulas have their own answers at infinities.
-    inputs = case.inputs(case.dims[-1], edges=case.pointwise and "complex" not in case.name)
+    inputs = inputs_of(case)
     expected = Interpreter(case.module)(**inputs, **case.constants)
     actual = run_in_mlir(exported, inputs, case.constants)
-    for use, got, wanted in zip(case.use_of_each_result, actual, expected, strict=True):
-        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), use
-        if wanted.dtype.kind in "iub":
-            np.testing.assert_array_equal(got, wanted, err_msg=str(use))
-            continue
-        # MLIR sums in one chain, and a sum may cancel.
-        bits = wanted.real.dtype.itemsize * 8
-        tolerance = {16: 1e-2, 32: 1e-5, 64: 1e-13}[bits]
-        got, wanted = got.astype(complex), wanted.astype(complex)
-        scale = 1 if case.pointwise else np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
-        np.testing.assert_allclose(got, wanted, tolerance, tolerance * scale, err_msg=str(use))
+    assert_row_agrees(case, actual, expected)
 
 
 @pytest.mark.parametrize("case", [x for x in CASES if x.name in REFUSED], ids=str)

@@ -91,7 +91,8 @@ def _named(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
     elif op.name == "graph.select":
         found = _angle(b, *operands)
     elif op.name in ("graph.mul", "graph.div") and op.result.tensor.element.is_float:
-        found = _norm(b, op.name, operands) or _gated(b, op.name, operands)
+        rules = (rule(b, op.name, operands) for rule in (_norm, _scaled_norm, _gated))
+        found = next(filter(None, rules), None)
     if found and found.type != op.result.type:  # a number of higher rank has broadcast it
         del b.ops[start:]
         return None
@@ -198,34 +199,74 @@ def _trailing_mean(value: Value) -> tuple[Value, int] | None:
     return (x, axes[0] - rank) if axes and axes == tuple(range(axes[0], rank)) else None
 
 
-def _divisions(name: str, operands: Sequence[Value]) -> Iterator[Sequence[Value]]:
-    """(a, b) for a / b, which may be written a * (1 / b)."""
-    if name == "graph.div":
-        yield operands
-        return
-    for a, inverse in (operands, operands[::-1]):
-        op = made_by(inverse, "reciprocal", "div")
-        if op and (op.name == "graph.reciprocal" or _number(op.operands[0]) == 1):
-            yield a, op.operands[-1]
+def _roots(name: str, operands: Sequence[Value]) -> Iterator[tuple[Value, Value]]:
+    """(a, b) for a / sqrt(b), which may be written a * (1 / sqrt(b)) or a * rsqrt(b)."""
+    for a, divisor in (operands, operands[::-1]) if name == "graph.mul" else (operands,):
+        if name == "graph.div":
+            root = made_by(divisor, "sqrt")
+        elif op := made_by(divisor, "reciprocal", "div"):
+            is_inverse = op.name == "graph.reciprocal" or _number(op.operands[0]) == 1
+            root = made_by(op.operands[-1], "sqrt") if is_inverse else None
+        else:
+            root = made_by(divisor, "rsqrt")
+        if root:
+            yield a, root.operands[0]
+
+
+def _squared(value: Value) -> Value | None:
+    op = made_by(value, "mul")
+    return op.operands[0] if op and op.operands[0] is op.operands[1] else None
+
+
+def _mean_square(value: Value) -> tuple[Value, int] | None:
+    """(y, axis), if `value` is the trailing mean of y * y."""
+    mean = _trailing_mean(value)
+    return (y, mean[1]) if mean and (y := _squared(mean[0])) else None
+
+
+def _centred(y: Value) -> tuple[Value, int] | None:
+    """(x, axis), if y is x less its trailing mean."""
+    op = made_by(y, "sub")
+    return (
+        mean
+        if op and (mean := _trailing_mean(op.operands[1])) and mean[0] is op.operands[0]
+        else None
+    )
+
+
+def _variance(value: Value) -> tuple[Value, int] | None:
+    """(x, axis), for the mean square of a centred x, or Flax's max(0, mean(x * x) - mean(x)^2)."""
+    if square := _mean_square(value):
+        centred = _centred(square[0])
+        return centred if centred and centred[1] == square[1] else None
+    for zero, gap in _orders(value, "max"):
+        if (
+            _number(zero) == 0
+            and (op := made_by(gap, "sub"))
+            and (mean := _squared(op.operands[1]))
+        ):
+            square = _mean_square(op.operands[0])
+            return square if square == _trailing_mean(mean) else None
+    return None
 
 
 def _norm(b: Builder, name: str, operands: Sequence[Value]) -> Value | None:
     """y / sqrt(mean(y * y) + epsilon), where y is x or x - mean(x)."""
-    for y, divisor in _divisions(name, operands):
-        root = made_by(divisor, "sqrt")
-        for variance, small in _orders(root.operands[0], "add") if root else ():
-            mean, epsilon = _trailing_mean(variance), _number(small)
-            square = mean and made_by(mean[0], "mul")
-            if not (mean and square) or epsilon is None or len({*square.operands}) != 1:
+    for y, radicand in _roots(name, operands):
+        for spread, small in _orders(radicand, "add"):
+            if (epsilon := _number(small)) is None:
                 continue
-            squared, centring = square.operands[0], made_by(y, "sub")
-            # Some exporters subtract the mean twice over.
-            again = made_by(squared, "sub")
-            if squared is not y and not (
-                centring and again and centring.operands == again.operands
-            ):
-                continue
-            if centring and _trailing_mean(centring.operands[1]) == (centring.operands[0], mean[1]):
-                return b.graph("layer_norm", centring.operands[0], axis=mean[1], epsilon=epsilon)
-            return b.graph("rms_norm", y, axis=mean[1], epsilon=epsilon)
+            if (centred := _centred(y)) and centred == _variance(spread):
+                return b.graph("layer_norm", centred[0], axis=centred[1], epsilon=epsilon)
+            if (square := _mean_square(spread)) and square[0] is y:
+                return b.graph("rms_norm", y, axis=square[1], epsilon=epsilon)
+    return None
+
+
+def _scaled_norm(b: Builder, name: str, operands: Sequence[Value]) -> Value | None:
+    """Flax multiplies the reciprocal root by the scale first."""
+    for y, factor in (operands, operands[::-1]) if name == "graph.mul" else ():
+        for root, scale in _orders(factor, "mul"):
+            if made_by(root, "rsqrt") and (normal := _norm(b, name, [y, root])):
+                return b.graph("mul", normal, scale)
     return None

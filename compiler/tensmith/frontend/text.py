@@ -17,8 +17,11 @@ from .table import MLIR_BYTECODE, read_stream
 
 # As source, since text of our own never needs them compiled.
 _UPSTREAM = r"\b(?:stablehlo|chlo|mhlo|vhlo|jax|linalg|tensor|arith|math|scf|complex)\.[a-z_]"
-# An op of our dialects, or a return without types.
-_OURS = r'(?m)(?:=|^)[ \t]*(?:"?(?:graph|kernel|loop|flow|routine)\.\w|(?:func\.)?return %[^:\n]*$)'
+# An op of our dialects, a named size, or a return without types.
+_OURS = (
+    r'(?m)(?:=|^)[ \t]*"?(?:graph|kernel|loop|flow|routine)\.\w'
+    r"|tensor<(?:\d+x)*\[|\breturn %[%\w#,\s]*(?:\}|\Z)"
+)
 
 
 def parsed(text: str, name: str) -> Module | Source:

@@ -18,6 +18,10 @@ from tensmith_dialect.ops import definition_of
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.views import with_shape
 
+from .idioms import less_own_peak, mean
+
+_IDIOMS = {"div": mean, "sub": less_own_peak}
+
 
 def _significant(shape: Shape) -> Shape:
     return tuple(itertools.dropwhile(lambda size: size == 1, shape))
@@ -65,10 +69,10 @@ class Broadcasting(Graph):
         """Broadcast to a shape in which its own axes are these."""
         if not (core := self.core(x)).tensor.rank:
             return self.spread(core, shape)
-        kept, axes = [1] * len(shape), axes[len(axes) - core.tensor.rank :]
+        axes = axes[len(axes) - core.tensor.rank :]
         own = dict(zip(axes, core.tensor.shape, strict=True))
-        core = self.arranged(core, axes)
-        return self.spread(self.reshaped(core, [own.get(*x) for x in enumerate(kept)]), shape)
+        kept = [own.get(axis, 1) for axis in range(len(shape))]
+        return self.spread(self.reshaped(self.arranged(core, axes), kept), shape)
 
     def arranged(self, x: Value, order: Sequence[int]) -> Value:
         """Undoes `permuted`."""
@@ -107,11 +111,13 @@ class Broadcasting(Graph):
         if any(core is not x for x, core in inner.items()):
             y = self.graph(name, *(inner.get(x, x) for x in operands), **attributes)  # type: ignore[arg-type]
             columns = itertools.zip_longest(*(x.tensor.shape[::-1] for x in (y, *tensors)))
-            shape = [next((n for n in sizes if n not in (1, None)), 1) for sizes in columns]
+            shape = [next((n for n in each if n not in (1, None)), 1) for each in columns]
             return self.spread(y, shape[::-1])
         sources = {x: source for x in tensors if (source := _before_squeeze(x))}
         shapes = {(x.tensor.shape, source.tensor.shape) for x, source in sources.items()}
         if len(sources) == len(inner) and len(shapes) == 1:
             y = self.graph(name, *(sources.get(x, x) for x in operands), **attributes)  # type: ignore[arg-type]
             return self.reshaped(y, tensors[0].tensor.shape)
-        return super().graph(name, *operands, **attributes)
+        values = [x for x in operands if isinstance(x, Value)]
+        named = name in _IDIOMS and len(values) == 2 and _IDIOMS[name](self, *values)
+        return named or super().graph(name, *operands, **attributes)

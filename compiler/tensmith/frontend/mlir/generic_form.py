@@ -1,6 +1,6 @@
 """Reads MLIR's generic form, which spells every op of every dialect alike:
 
-%sum:2 = "dialect.op"(%a, %b#1) <{property = 1}> ({ region }) {attribute} : (types) -> types loc(...)
+%y:2 = "dialect.op"(%a, %b#1) <{property = 1}> ({ region }) {attribute} : (types) -> types loc(...)
 """
 
 from __future__ import annotations
@@ -176,8 +176,8 @@ class _Reader(_Tokens):
         node.results = results = [Ssa(type, node) for type in given]
         if names and sum(count for _, count in names) != len(given):
             raise CompileError(f"{name} states {counted(len(given), 'result')}", start)
-        for name, count in names:
-            self.scope[name], results = results[:count], results[count:]
+        for name, many in names:
+            self.scope[name], results = results[:many], results[many:]
         self.location_of(node)
         return node
 

@@ -71,7 +71,7 @@ def _of_bytes(digits: str, element: DType, count: int) -> Array:
     if element is not I1:
         return data.view(element.dtype)
     is_packed = data.size == -(-count // 8) != count
-    return (np.unpackbits(data, count=count, bitorder="little") if is_packed else data) != 0
+    return (np.unpackbits(data, count=count, bitorder="little") if is_packed else data).astype(bool)
 
 
 def _of_words(text: str, element: DType) -> Array:

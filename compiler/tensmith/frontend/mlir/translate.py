@@ -12,6 +12,7 @@ import numpy as np
 from tensmith.analysis.bounds import Bounds
 from tensmith.frontend.contents import DataDependent
 from tensmith.frontend.source import Unsupported
+from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Block, Op, Value
@@ -178,6 +179,8 @@ class Translator:
         g, rank = self.g, x.tensor.rank
         if not (core := g.core(x)).tensor.rank:
             return core
+        if 0 in x.tensor.shape:  # in a loop without steps
+            return g.scalar(0, x.tensor.element)
         if x in g.known and all(g.number_in(index) is not None for index in at):
             for index in at:  # a shape stays known
                 x = g.gather(x, index)
@@ -190,7 +193,10 @@ class Translator:
         if op and op.name == "graph.compare" and op["kind"] in _RELATIONS and self.are_sizes(op):
             (a, b), (sign, gap) = map(g.size_in, op.operands), _RELATIONS[op["kind"]]
             a, b = (a, b)[::sign]
-            g.require(Condition(a, "eq" if op["kind"] == "eq" else "ge", b + gap, reason))
+            relation = "eq" if op["kind"] == "eq" else "ge"
+            if Condition(sizes.substitute(a - b, g.example), relation, gap, "").decide() is False:
+                raise CompileError(reason)
+            g.require(Condition(a, relation, b + gap, reason))
         elif not g.number_in(flag):
             with g.nested() as failing:
                 g.create(flow.FAIL, (), {"reason": reason})
@@ -204,11 +210,6 @@ class Translator:
             if isinstance(obstacle, DataDependent) or (obstacle and obstacle.inputs):
                 return False
         return op.operands[0].tensor.element.is_integer
-
-
-@importer("func.call")
-def _call(t: Translator, n: Node, *arguments: Any) -> list[Any]:
-    return t.run(t.function(n["callee"]), *arguments)
 
 
 @importer("stablehlo.constant", "chlo.constant", "arith.constant", elementwise=True)

@@ -1,4 +1,4 @@
-"""Loops, branches and tuples, and the ops that only annotate a value.
+"""Loops, branches and tuples.
 
 StableHLO has one loop. JAX passes everything that a `scan` or a `fori_loop` reads through it, and
 counts in it. So values that no step changes are taken out, and a loop that counts up to a limit
@@ -7,9 +7,7 @@ becomes a `graph.for`, in which every counter follows from the step's number.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tensmith.frontend.branches import branch
@@ -17,7 +15,7 @@ from tensmith.frontend.loops import Outcome, loop
 from tensmith.frontend.mlir.counters import counted_from, looped, steps_between, tensors_in, widened
 from tensmith.frontend.mlir.literals import Literal
 from tensmith.frontend.mlir.nodes import Node, Region, Ssa
-from tensmith.frontend.mlir.translate import IMPORTERS, Translator, importer
+from tensmith.frontend.mlir.translate import Translator, importer
 from tensmith_dialect.ir import Value
 from tensmith_dialect.limits import MAX_NESTING
 from tensmith_dialect.sizes import Size
@@ -114,7 +112,9 @@ def _while(t: Translator, n: Node, *initial: Value) -> list[Value]:
 
     enters = t.run(test, *initial)[0] if count is None else None
     ends = looped(t, [initial[at] for at in carried], step, count, enters)
-    return state(g.size(count or 0), ends)
+    # As a known size, arithmetic on a counter would be taken not to wrap.
+    last = g.size(count or 0) if isinstance(count, int | None) else g.graph("size", of=count)
+    return state(last, ends)
 
 
 def _like(t: Translator, values: Sequence[Value], models: Sequence[Value]) -> list[Value]:
@@ -173,30 +173,5 @@ def _scan(t: Translator, n: Node, *operands: Value) -> list[Value]:
     return [*(turned(moved(g, x, 0, axis)) for x in ends.rows), *tensors_in(ends.carried)]
 
 
-@importer("stablehlo.composite")
-def _composite(t: Translator, n: Node, *operands: Value) -> Any:
-    """An export wraps a CHLO op in one."""
-    if (name := n["name"]) in ("chlo.top_k", "chlo.erf"):
-        op = replace(n, name=name, attributes=n.get("composite_attributes", {}))
-        return IMPORTERS[name](t, op, *operands)
-    return t.run(t.function(n["decomposition"]), *operands)
-
-
-@importer("the custom call @shape_assertion")
-def _shape_assertion(t: Translator, n: Node, flag: Value, *shown: Value) -> list[Value]:
-    def size(place: re.Match[str]) -> str:
-        x = shown[int(place[1])]
-        return str(t.g.known[x].item()) if x in t.g.known else "?"
-
-    t.check(flag, re.sub(r"\{(\d+)\}", size, n["error_message"]))
-    return []
-
-
 importer("stablehlo.tuple")(lambda t, n, *parts: parts)
 importer("stablehlo.get_tuple_element")(lambda t, n, parts: [parts[n["index"]]])
-importer(
-    "stablehlo.optimization_barrier",
-    "sdy.sharding_constraint",
-    *(f"the custom call @{name}" for name in ("Sharding", "annotate_device_placement")),
-)(lambda t, n, *operands: [*operands])
-importer("the custom call @mhlo.erf")(lambda t, n, x: t.g.erf(x))

@@ -16,7 +16,6 @@ from tensmith.frontend.mlir.generic_form import read_generic
 from tensmith.frontend.mlir.nodes import Node
 from tensmith.frontend.mlir.translate import IMPORTERS, Translator, formulas, importer
 from tensmith.frontend.mlir.upstream import decomposition
-from tensmith.frontend.symbolic import is_symbolic
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import I1, UI8, DType
@@ -37,7 +36,7 @@ _RENAMED = {
     "round_nearest_even": "round",
     "shift_left": "left_shift",
 }
-_SAME = "add abs atan2 ceil floor complex log sqrt rsqrt tan tanh or xor not"
+_SAME = "add abs atan2 ceil floor complex log sqrt rsqrt tan tanh sign and or xor not"
 _CHLO_ON_FLOATS = "acos acosh asin asinh atan atanh cosh sinh erf tan"
 _CHLO_DECOMPOSED = (
     "bessel_i1e digamma erfc erf_inv lgamma next_after polygamma zeta is_inf is_pos_inf is_neg_inf"
@@ -52,19 +51,6 @@ def _by_zero(name: str, answer: Callable[[Broadcasting, Value], Value]) -> Calla
         return g.select(g.compare(b, 0, kind="eq"), answer(g, a), y)
 
     return apply
-
-
-def _sign(g: Broadcasting, x: Value) -> Value:
-    """That of a size is taken as 1, under a guard. JAX asks for it to divide sizes."""
-    if x.tensor.rank == 0 and x in g.known and is_symbolic(g.known[x]):
-        if g.at_least(g.known[x].item(), 1, True):
-            return g.scalar(1, x.tensor.element)
-    return on_any_type("sign")(g, x)
-
-
-def _and(g: Broadcasting, a: Value, b: Value) -> Value:
-    is_zero = (x for x in (a, b) if not x.tensor.rank and g.number_in(x) == 0)
-    return (a.type == b.type and next(is_zero, None)) or g.and_(a, b)
 
 
 def _select(g: Broadcasting, flag: Value, a: Value, b: Value) -> Value:
@@ -102,8 +88,6 @@ formulas(
     {
         "divide": _by_zero("div", lambda g, a: g.not_(g.scalar(0, a.tensor.element))),
         "remainder": _by_zero("rem", lambda g, a: a),
-        "sign": _sign,
-        "and": _and,
         "select": _select,
         "maximum": _maximum,
         "minimum": _minimum,

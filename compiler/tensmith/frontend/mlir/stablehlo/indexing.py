@@ -79,7 +79,7 @@ class _Slices:
     def of(
         g: Broadcasting, indices: Value, vector: int, axes: Sequence[Sequence[int]], shape: Shape
     ) -> _Slices:
-        """`axes` has those that the tuples index, and the batched ones of the operand and indices."""
+        """`axes` lists the indexed axes, and the batched ones of the operand and the indices."""
         indexed, *batched = axes
         batch = (*indices.tensor.shape[:vector], *indices.tensor.shape[vector + 1 :])
         starts = {axis: _component(g, indices, vector, at) for at, axis in enumerate(indexed)}
@@ -167,9 +167,9 @@ def _scatter(t: Translator, n: Node, *operands: Value) -> list[Value]:
     s = _Slices.of(g, operands[count], vector, [axes[x] for x in names], shape)
     order = [*(axis for axis in range(len(given)) if axis not in window), *window]
     updates = [g.reshaped(g.permuted(x, order), (*s.batch, *shape)) for x in updates]
-    if (lone := s.lone(g)) is not None and is_elementwise(region):
-        if found := _scattered_once(t, region, xs, lone, [g.reshaped(x, shape) for x in updates]):
-            return found
+    lone = s.lone(g) if is_elementwise(region) else None
+    if lone is not None and (found := _scattered_once(t, region, xs, lone, shape, updates)):
+        return found
     zeros = g.spread(g.size(0), s.batch)
     indexed = [axis for axis in range(len(whole)) if axis in s.starts or shape[axis] != whole[axis]]
     starts = {a: _within_reach(t, s.starts.get(a, zeros), shape[a], whole[a]) for a in indexed}
@@ -194,10 +194,11 @@ def _scattered_once(
     region: Region,
     xs: Sequence[Value],
     starts: dict[int, Value],
-    parts: Sequence[Value],
+    shape: Shape,
+    updates: Sequence[Value],
 ) -> list[Value] | None:
     """One slice is updated where it lies, unless it may lie partly outside."""
-    g, whole, shape = t.g, xs[0].tensor.shape, parts[0].tensor.shape
+    g, whole, parts = t.g, xs[0].tensor.shape, [t.g.reshaped(x, shape) for x in updates]
     lasts = [size - part for size, part in zip(whole, shape, strict=True)]
     starts = {axis: widened(t, start) for axis, start in starts.items()}
     if any(shape[axis] != 1 and not lies_in(t, x, 0, lasts[axis]) for axis, x in starts.items()):

@@ -38,7 +38,8 @@ def _philox(g: Broadcasting, key: Sequence[Value], words: Sequence[Value]) -> Se
     return words
 
 
-def _counted_on(g: Broadcasting, low: Value, high: Value, steps: Value) -> list[Value]:
+def _counted_on(g: Broadcasting, counter: Sequence[Value], steps: Value) -> list[Value]:
+    low, high = counter
     later = g.add(low, g.to(steps, UI64))
     return [later, g.add(high, g.to(g.compare(later, low, kind="lt"), UI64))]
 
@@ -55,12 +56,12 @@ def _rng_bit_generator(
     key, *counter = (g.gather(state, at % length) for at in range(3))
     count, each = sizes.product(shape), 2 if element.bits == 64 else 4
     blocks = sizes.ceildiv(count, each)
-    counters = _counted_on(g, *counter, steps=g.positions(blocks, 0, 2))
+    counters = _counted_on(g, counter, g.positions(blocks, 0, 2))
     words = _philox(g, _halves(g, key), [half for x in counters for half in _halves(g, x)])
     if element.bits == 64:
         pairs = zip(words[::2], words[1::2], strict=True)
         words = [g.or_(g.to(low, UI64), g.left_shift(g.to(high, UI64), 32)) for low, high in pairs]
     flat = resized(g, g.reshaped(g.concat(*words, axis=1), [blocks * each]), 0, count)
-    following = [key, *_counted_on(g, *counter, steps=g.size(blocks))][:length]
+    following = [key, *_counted_on(g, counter, g.size(blocks))][:length]
     drawn = as_bits(g, g.to(flat, integer_of(element, False)), element)
     return [g.concat(*(g.reshaped(x, [1]) for x in following), axis=0), g.reshaped(drawn, shape)]

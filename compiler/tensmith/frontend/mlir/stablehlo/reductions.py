@@ -42,7 +42,7 @@ def reduced(
     g = t.g
     if join := join_of(region):
         return [with_start(g, g.reduced(xs[0], KINDS[join], axes), join, starts[0])]
-    if found := _first_extreme(g, region, xs, starts, axes):
+    if found := _first_extreme(t, region, xs, starts, axes):
         return found
     k, shape = Kernel(t), xs[0].tensor.shape
     kept = [axis for axis in range(len(shape)) if axis not in axes]
@@ -58,15 +58,16 @@ def reduced(
 
 
 def _first_extreme(
-    g: Broadcasting,
+    t: Translator,
     region: Region,
     xs: Sequence[Value],
     starts: Sequence[Value],
     axes: Sequence[int],
 ) -> list[Value] | None:
+    g = t.g
     if len(xs) != 2 or len(axes) != 1 or not is_iota(g, xs[1], axes[0]):
         return None
-    spelled = spellings(region, dict(zip(region.arguments, "aibj", strict=True)))
+    spelled = spellings(t, region, dict(zip(region.arguments, "aibj", strict=True)))
     if not (
         found := _FIRST_EXTREME.fullmatch(" ".join(spelled.get(x, "") for x in region.results))
     ):

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from tensmith.frontend.mlir.literals import Literal
 from tensmith.frontend.mlir.nodes import Region, Ssa
-from tensmith.frontend.mlir.translate import ELEMENTWISE
+from tensmith.frontend.mlir.translate import ELEMENTWISE, Translator
+from tensmith_dialect.limits import MAX_NESTING
 from tensmith_dialect.types import I1
 
 _JOINS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
@@ -35,25 +36,40 @@ def is_elementwise(region: Region) -> bool:
     )
 
 
-def spellings(region: Region, names: Mapping[Ssa, str]) -> dict[Ssa, str]:
-    """Each value as an expression in these names for the arguments, such as `GT(a,b)`.
+def spellings(
+    t: Translator, region: Region, names: Mapping[Ssa, str], depth: int = MAX_NESTING
+) -> dict[Ssa, str]:
+    """Each value as an expression in these names for the arguments, such as `GT(a,0)`.
 
     Two values with one spelling are computed alike. Where that is not sure, a value has none.
     """
     found = dict(names)
     for node in region.nodes[:-1]:
-        if len(node.results) != 1 or not all(x in found for x in node.operands):
+        t.count_node()
+        found |= {x: text for x in node.operands if (text := _number(x))}
+        if not all(x in found for x in node.operands):
             continue
-        name, value = node.name.removeprefix("stablehlo."), node.get("value")
+        name, operands = node.name.removeprefix("stablehlo."), [found[x] for x in node.operands]
+        if name == "func.call" and depth:
+            callee = t.function(node["callee"])
+            given = dict(zip(callee.arguments, operands, strict=True))
+            inner = spellings(t, callee, given, depth - 1)
+            pairs = zip(node.results, callee.results, strict=True)
+            found |= {x: inner[y] for x, y in pairs if y in inner}
+            continue
         if name == "compare":
             order = node.word("compare_type", "NOTYPE")
             name = node.word("comparison_direction") + "!" * (order == "TOTALORDER")
-        elif isinstance(value, Literal):
-            name = f"{value.text()}:{node.type.text}"
-        elif node.attributes or node.regions:
+        elif node.attributes or node.regions or len(node.results) != 1:
             continue
         elif "convert" in name:
-            name += node.type.text
-        if len(text := f"{name}({','.join(found[x] for x in node.operands)})") < _LONGEST:
+            name = "" if node.type == node.operands[0].type else name + node.type.text
+        if len(text := f"{name}({','.join(operands)})" if name else operands[0]) < _LONGEST:
             found[node.results[0]] = text
     return found
+
+
+def _number(x: Ssa) -> str | None:
+    """A constant may stand outside the region."""
+    value = x.node.get("value") if x.node and x.node.name == "stablehlo.constant" else None
+    return value.text() if isinstance(value, Literal) and not x.type.shape else None

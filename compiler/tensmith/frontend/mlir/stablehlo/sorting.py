@@ -1,4 +1,4 @@
-"""Sorts, which are all stable. A comparator of keys becomes `graph.sort`, and any other a network."""
+"""Sorts, all stable. A comparator of keys becomes `graph.sort`, and any other a network."""
 
 from __future__ import annotations
 
@@ -24,23 +24,13 @@ def _made_by(x: Ssa, name: str) -> Sequence[Ssa]:
     return x.node.operands if x.node and x.node.name == f"stablehlo.{name}" else ()
 
 
-def _keys(region: Region) -> list[tuple[Node, bool]] | None:
+def _keys(t: Translator, region: Region) -> list[tuple[Node, bool]] | None:
     """If it compares one key after another, each comparison, and whether that key descends:
 
     f(a) < f(b) or (f(a) == f(b) and g(a) < g(b))
     """
-    sides = [f"{'ab'[at % 2]}{at // 2}" for at in range(len(region.arguments))]
-    lefts, rights = (
-        spellings(
-            region,
-            {
-                x: side[1:]
-                for x, side in zip(region.arguments, sides, strict=True)
-                if side[0] == own
-            },
-        )
-        for own in "ab"
-    )
+    sides = ({x: f"x{at}" for at, x in enumerate(region.arguments[side::2])} for side in (0, 1))
+    lefts, rights = (spellings(t, region, names) for names in sides)
 
     def key(x: Ssa, *directions: str) -> tuple[object, bool] | None:
         if not (pair := _made_by(x, "compare")) or x.node is None or pair[0].type.dtype.is_complex:
@@ -59,10 +49,10 @@ def _keys(region: Region) -> list[tuple[Node, bool]] | None:
         found.append((first.node, less[1]))
         if not others:
             return found
-        tie, *later = _made_by(others[0], "and") or [None]
-        if not (tie and (equal := key(tie, "EQ")) and equal[0] == less[0]):
+        both = _made_by(others[0], "and")
+        if not (both and (equal := key(both[0], "EQ")) and equal[0] == less[0]):
             return None
-        (rest,) = later
+        rest = both[1]
 
 
 @importer("stablehlo.sort")
@@ -71,7 +61,7 @@ def _sort(t: Translator, n: Node, *xs: Value) -> list[Value]:
     if xs[0].tensor.shape[axis] in (0, 1):
         return [*xs]
     order: Value | None = None
-    if is_elementwise(region) and (keys := _keys(region)):
+    if is_elementwise(region) and (keys := _keys(t, region)):
         t.lifted(region, *(x for x in xs for _ in "ab"))
         for compare, descending in reversed(keys):
             key = g.spread(ordered(g, compare, t[compare.operands[0]]), xs[0].tensor.shape)
@@ -92,7 +82,11 @@ def _by_network(t: Translator, region: Region, xs: Sequence[Value], axis: int) -
     masks = [x for n in levels for x in (2**n - 1, *(2**bit for bit in reversed(range(n - 1))))]
 
     def step(number: Value, carried: Sequence[Value]) -> Outcome:
-        (order,), mask, k = carried, g.gather(g.literal(np.int64(masks)), number), Kernel(t)
+        (order,), mask, k = (
+            carried,
+            g.gather(g.literal(np.array(masks, np.int64)), number),
+            Kernel(t),
+        )
         s, place = k.g, k.axes(shape)
 
         def read(x: Value, index: Value) -> Value:

@@ -26,7 +26,7 @@ from .shapes import dilated
 
 @dataclass(frozen=True)
 class Window:
-    """Each list has an entry for every axis. `spread` dilates the tensor, `dilations` the window."""
+    """Lists with an entry for each axis. `spread` dilates the tensor, and `dilations` the taps."""
 
     shape: Sequence[Size]
     strides: Sequence[int]

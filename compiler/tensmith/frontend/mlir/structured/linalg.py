@@ -1,4 +1,4 @@
-"""A `linalg.generic` is a `kernel.compute`, and so is a named op, whose generic form has its region.
+"""A `linalg.generic` is a `kernel.compute`, and so is a named op, which has a region too.
 
 A sum, product or extreme over the reduction axes becomes `kernel.reduce` or `kernel.contract`. Any
 other region takes those axes in order, as loops. An op that only copies becomes a view.

@@ -18,8 +18,9 @@ from tensmith.frontend.mlir.translate import IMPORTERS, Translator, formulas, im
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import I1, I8
 
-_INTEGER_TESTS = "eq ne slt sle sgt sge ult ule ugt uge".split()
-_FLOAT_TESTS = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split()
+_INTEGER_TESTS = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
+_FLOAT_TESTS = ("", "eq", "gt", "ge", "lt", "le", "lt gt", "lt ge")
+_OPPOSITES = (6, 5, 4, 3, 2, 1, 7, 0)
 _FUNCTIONS = (
     "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor fma log log1p rsqrt "
     "sin sinh sqrt tan tanh trunc"
@@ -47,7 +48,8 @@ def _on_integers(signed: bool, formula: Callable[..., Value] | str) -> Callable[
 
 
 def _floor_quotient(g: Broadcasting, a: Value, b: Value) -> Value:
-    return g.div(g.sub(a, g.mod(a, b)), b)
+    was_rounded_up = g.compare(g.mod(a, b), g.rem(a, b), kind="ne")
+    return g.sub(g.div(a, b), g.to(was_rounded_up, a.tensor.element))
 
 
 def _ceil_quotient(g: Broadcasting, a: Value, b: Value) -> Value:
@@ -143,18 +145,16 @@ def _compare_integers(t: Translator, n: Node, *operands: Value) -> Value:
     return t.g.compare(*(read(t.g, x) for x in operands), kind=test[-2:])
 
 
-@importer("arith.cmpf")
-def _compare_floats(t: Translator, n: Node, a: Value, b: Value) -> Value:
-    """The predicate's bits say which of equal, greater, less and unordered make it true."""
-    g, cases = t.g, n["predicate"]
-    if (test := _FLOAT_TESTS[cases]) in ("oeq", "ogt", "oge", "olt", "ole", "une"):
-        return g.compare(a, b, kind=test[1:])
-    flags = [
-        *(g.compare(a, b, kind=x) for x in ("eq", "gt", "lt")),
-        g.or_(g.is_nan(a), g.is_nan(b)),
-    ]
-    never = g.spread(g.scalar(0, I1), flags[0].tensor.shape)
-    return functools.reduce(g.or_, (x for bit, x in enumerate(flags) if cases >> bit & 1), never)
+def _compared(g: Broadcasting, a: Value, b: Value, predicate: int) -> Value:
+    """Each of the predicates from 8 on is the opposite of an ordered one, and holds for NaN."""
+    if predicate > 7:
+        return g.not_(_compared(g, a, b, _OPPOSITES[predicate - 8]))
+    if not (kinds := _FLOAT_TESTS[predicate].split()):
+        return g.spread(g.scalar(0, I1), a.tensor.shape)
+    return functools.reduce(g.or_, (g.compare(a, b, kind=kind) for kind in kinds))
+
+
+importer("arith.cmpf")(lambda t, n, a, b: _compared(t.g, a, b, n["predicate"]))
 
 
 @importer(

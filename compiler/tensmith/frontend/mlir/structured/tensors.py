@@ -58,8 +58,8 @@ def _from_elements(t: Translator, n: Node, *elements: Value) -> Value:
 
 @importer("tensor.insert")
 def _insert(t: Translator, n: Node, element: Value, x: Value, *at: Value) -> Value:
-    if not at:
-        return element
+    if not at or 0 in x.tensor.shape:
+        return x if at else element
     return t.g.dynamic_update(x, t.g.reshaped(element, [1] * len(at)), *at, axes=[*range(len(at))])
 
 
