@@ -20,7 +20,7 @@ _UPSTREAM = r"\b(?:stablehlo|chlo|mhlo|vhlo|jax|linalg|tensor|arith|math|scf|com
 # An op of our dialects, a named size, or a return without types.
 _OURS = (
     r'(?m)(?:=|^)[ \t]*"?(?:graph|kernel|loop|flow|routine)\.\w'
-    r"|tensor<(?:\d+x)*\[|\breturn %[%\w#,\s]*(?:\}|\Z)"
+    r"|%\w+: tensor<(?:\d+x)*\[|\breturn %[%\w#,\s]*(?:\}|\Z)"
 )
 
 

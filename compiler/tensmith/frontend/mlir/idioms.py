@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from tensmith.analysis.index_maps import view_source
 from tensmith.frontend.graph import Graph
 from tensmith.graph.simplify.fold import made_by
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import F32, F64
@@ -26,10 +26,8 @@ def mean(g: Graph, total: Value, count: Value) -> Value | None:
 
 def _traced(x: Value, at: Shape, ranges: Ranges) -> tuple[Value, Shape]:
     """Where an element was before reshapes and transposes."""
-    while (op := made_by(x, "reshape", "transpose")) and (
-        index := definition_of(op.name).source_index
-    ):
-        x, at = op.operands[0], tuple(map(ranges.simplify, index(op, at)))
+    while op := made_by(x, "reshape", "transpose"):
+        x, at = op.operands[0], tuple(map(ranges.simplify, view_source(op, at).index))
     return x, at
 
 

@@ -10,14 +10,14 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from tensmith.analysis.bounds import Bounds
+from tensmith.frontend.branches import fail_if
 from tensmith.frontend.contents import DataDependent
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, counted
-from tensmith_dialect.ir import Block, Op, Value
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
-from tensmith_dialect.ops import flow
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import TensorType
 
@@ -198,10 +198,7 @@ class Translator:
                 raise CompileError(reason)
             g.require(Condition(a, relation, b + gap, reason))
         elif not g.number_in(flag):
-            with g.nested() as failing:
-                g.create(flow.FAIL, (), {"reason": reason})
-            sides = [Block((), [*ops, Op(flow.YIELD, (), {}, ())]) for ops in ([], failing)]
-            g.create(flow.IF, [flag], regions=sides)
+            fail_if(g, g.not_(flag), reason)
 
     def are_sizes(self, op: Op) -> bool:
         """Whether its operands are integers that follow from the arguments' shapes."""
