@@ -15,6 +15,7 @@ from tensmith_dialect.errors import did_you_mean
 from .chart import chart
 from .engines import ENGINES
 from .memory import add_peaks
+from .modules import MODULES
 from .nearby import NEARBY
 from .race import Workers, race
 from .report import Result, as_json, markdown
@@ -23,6 +24,7 @@ from .suite import IN_BF16, WORKLOADS
 from .zoo import ARCHITECTURES, ZOO
 from .zoo.model import FOLDER_VARIABLE
 
+_FOR_MODULES = "tensmith-torch,eager,inductor"
 _FOR_MODELS = "tensmith-default,onnxruntime,openvino"
 
 
@@ -42,6 +44,7 @@ def _chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str
 @click.option("--science", is_flag=True, help="Take the numerical programs instead.")
 @click.option("--zoo", is_flag=True, help="Take the models as users bring them instead.")
 @click.option("--architectures", is_flag=True, help="Take the cut-down architectures instead.")
+@click.option("--pytorch", is_flag=True, help="Take the models under torch.compile instead.")
 @click.option("--bf16", is_flag=True, help="Take the models with products in bf16 instead.")
 @click.option(
     "--folder",
@@ -59,6 +62,7 @@ def main(
     science: bool,
     zoo: bool,
     architectures: bool,
+    pytorch: bool,
     bf16: bool,
     folder: str | None,
     memory: bool,
@@ -76,6 +80,7 @@ def main(
         (science, SCIENCE),
         (zoo, ZOO),
         (architectures, ARCHITECTURES),
+        (pytorch, MODULES),
         (bf16, IN_BF16),
     )
     suite, *others = [suite for is_given, suite in flags if is_given] or [WORKLOADS]
@@ -84,6 +89,8 @@ def main(
     if folder:
         os.environ[FOLDER_VARIABLE] = folder
     usual = ",".join(name for name, engine in ENGINES.items() if engine.in_bf16 == bf16)
+    usual = usual if science else usual.replace("tensmith-stablehlo,", "")
+    usual = _FOR_MODULES if pytorch else usual
     engines = engines or (_FOR_MODELS if zoo or architectures else usual)
     workloads = [suite[name] for name in _chosen("workload", names, suite)]
     entrants = [ENGINES[name] for name in _chosen("engine", engines.split(","), ENGINES)]

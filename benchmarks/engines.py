@@ -37,7 +37,7 @@ class Engine:
 
     @property
     def is_peer(self) -> bool:
-        return self.form != "source"
+        return not self.name.startswith("tensmith")
 
 
 def _tensmith(
@@ -59,6 +59,12 @@ def _tensmith(
             constants=data.constants,
         ),
     )
+
+
+def _jit(workload: Workload, form: Form, data: Data) -> Prepared:
+    for name in ("frontend.numpy.jitted", "api"):  # a first call would import these
+        import_module(f"tensmith.{name}")
+    return Prepared(f"{version('tensmith')}, default, jit", lambda: tensmith.jit(form))
 
 
 def _numpy(workload: Workload, form: Form, data: Data) -> Prepared:
@@ -180,6 +186,24 @@ def _torch(workload: Workload, form: Form, data: Data, compiled: bool) -> Prepar
     return Prepared(str(torch.__version__), lambda: call)
 
 
+def _module(workload: Workload, pretrained: Any, data: Data, backend: str | None) -> Prepared:
+    import torch
+
+    torch.set_grad_enabled(False)
+    model = pretrained.load([*data.inputs])
+    if backend:
+        import torch._inductor.compile_fx  # both back ends would import much of it
+
+        torch._inductor.config.freezing = backend == "inductor"
+        torch._dynamo.lookup_backend(backend)
+        model = torch.compile(model, backend=backend, fullgraph=True)
+
+    def call(*arrays: Any) -> Any:
+        return model(*map(torch.from_numpy, arrays)).numpy()
+
+    return Prepared(str(torch.__version__), lambda: call)
+
+
 def _xla(workload: Workload, form: Form, data: Data) -> Prepared:
     import jax
 
@@ -194,6 +218,20 @@ def _xla(workload: Workload, form: Form, data: Data) -> Prepared:
     return Prepared(f"JAX {jax.__version__}", lambda: call)
 
 
+def _from_stablehlo(workload: Workload, form: Form, data: Data) -> Prepared:
+    """What XLA is given, as text. Tracing it counts with the imports."""
+    import jax
+
+    jax.config.update("jax_enable_x64", workload.jax_x64)
+    function = jax.jit(partial(form, jax, **data.constants), keep_unused=True)
+    text = function.lower(*data.inputs.values()).as_text()
+    for name in ("tensmith.frontend.mlir.source", "tensmith.frontend.text", "tensmith_runtime.cpu"):
+        import_module(name)
+    return Prepared(
+        f"{version('tensmith')}, default", lambda: tensmith.compile(tensmith.parse(text))
+    )
+
+
 _ENGINES = (
     Engine("tensmith", "source", partial(_tensmith, profile="approximate")),
     Engine("tensmith-default", "source", partial(_tensmith, profile="default")),
@@ -203,6 +241,9 @@ _ENGINES = (
         partial(_tensmith, profile="default", settings=("bf16-dots",)),
         True,
     ),
+    Engine("tensmith-stablehlo", "jax", _from_stablehlo),
+    Engine("tensmith-torch", "module", partial(_module, backend="tensmith")),
+    Engine("tensmith-jit", "jit", _jit),
     Engine("numpy", "numpy", _numpy),
     Engine("scipy", "scipy", partial(_library, name="scipy")),
     Engine("ducc0", "ducc0", partial(_library, name="ducc0")),
@@ -212,6 +253,8 @@ _ENGINES = (
     Engine("openvino-bf16", "model_file", partial(_openvino, precision="bf16"), True),
     Engine("torch", "torch", partial(_torch, compiled=False)),
     Engine("torch-compile", "torch", partial(_torch, compiled=True)),
+    Engine("eager", "module", partial(_module, backend=None)),
+    Engine("inductor", "module", partial(_module, backend="inductor")),
     Engine("xla", "jax", _xla),
 )
 

@@ -20,13 +20,14 @@ import tensmith
 from tensmith_dialect.types import Array
 
 from .engines import ENGINES, Engine
+from .modules import MODULES
 from .nearby import NEARBY
 from .science import SCIENCE
 from .suite import IN_BF16, WORKLOADS
 from .workload import Form, Workload
 from .zoo import ARCHITECTURES, ZOO
 
-_ALL = WORKLOADS | IN_BF16 | NEARBY | SCIENCE | ZOO | ARCHITECTURES
+_ALL = WORKLOADS | IN_BF16 | NEARBY | SCIENCE | ZOO | ARCHITECTURES | MODULES
 
 # Enough to wake a thread pool and refill the caches after another engine's turn.
 _WARM_SECONDS = 0.05

@@ -107,12 +107,18 @@ class Workload:
     ducc0: Form | None = None
     onnx: str | ModelFile | None = None
     transformer: str | None = None
+    module: Any = None  # loads it as a PyTorch module
     peer: str | None = None  # the engine that the ratio is taken against, if not the fastest
     jax_x64: bool = False
+    traces: bool = False  # whether `tensmith.jit` takes the NumPy form as it is written
     checked: int = 1  # how many of its results are compared with the reference
     check: Check = field(default_factory=Check)
     tolerance: float = TOLERANCE
     peer_tolerance: float | None = None  # keeps less accurate peers in the race; never ours
+
+    @property
+    def jit(self) -> Form | None:
+        return self.numpy if self.traces else None
 
     @property
     def model_file(self) -> ModelFile | None:

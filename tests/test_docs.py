@@ -49,6 +49,8 @@ def run_mlir(text):
 
 
 def run_python(text, names):
+    for package in re.findall(r"^import (torch|jax)\b", text, re.MULTILINE):
+        pytest.importorskip(package)
     code = compile(text, "<example>", "exec")
     if home := re.match(r"# In (?:compiler/|dialect/)?(\S+)\.py,", text):
         names = dict(vars(importlib.import_module(home[1].replace("/", "."))))

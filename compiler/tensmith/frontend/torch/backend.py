@@ -54,10 +54,9 @@ def tensmith(
 
     def forward(module: torch.fx.GraphModule, _: object) -> CompiledGraph:
         """A weight that takes a gradient is about to change, so it is not worth packing."""
-        static = TracingContext.get().fw_metadata.static_input_indices
-        inputs = [x.meta.get("val") for x in module.graph.find_nodes(op="placeholder")]
-        fixed = {at for at in static if not getattr(inputs[at], "requires_grad", False)}
-        return CompiledGraph(module, fixed, settings)
+        facts = TracingContext.get().fw_metadata
+        trained = {at for at, input in enumerate(facts.input_info) if input.requires_grad}
+        return CompiledGraph(module, {*facts.static_input_indices} - trained, settings)
 
     def inference(module: torch.fx.GraphModule, _: object) -> CompiledGraph:
         static = TracingContext.get().fw_metadata.static_input_indices

@@ -121,8 +121,9 @@ class Exported(FxSource):
         super().__init__(name, graph, [*returned, *writes], stored, weights)
 
     def program(self, options: Options, compile: Callable[[Source, Options], Program]) -> Program:
-        program, hidden = compile(self, options), sum(bool(x.replaces) for x in self.results)
-        return StatefulProgram(program, weights_of(self._state), hidden) if hidden else program
+        program = compile(self, options)
+        changed = [x.replaces.name for x in self.results if x.replaces]
+        return StatefulProgram(program, weights_of(self._state), changed) if changed else program
 
     def module(self, facts: Facts) -> Module:
         check_imported(self.name, self.graph, facts.fallback)
@@ -130,9 +131,6 @@ class Exported(FxSource):
 
     def _weight(self, g: Graph, name: str, type: TensorType) -> Value:
         return g.stored(name, type)
-
-    def _may_donate(self, g: Graph) -> bool:
-        return True
 
     def _require(self, walk: Translation) -> None:
         require(walk.symbols, self._ranges, self._guards)

@@ -92,6 +92,11 @@ def typed(g: Graph, x: Operand, element: DType) -> Value:
     return g.to(x, element)
 
 
+def ranked(g: Graph, x: Value) -> Value:
+    """PyTorch lets a tensor of rank 0 have an axis 0."""
+    return x if x.tensor.rank else g.shaped(x, (1,))
+
+
 Importer: TypeAlias = Callable[..., Any]
 _I = TypeVar("_I", bound=Importer)
 # By an op's name, such as `add` or `prims.iota`, or by that of one overload, such as `max.dim`.

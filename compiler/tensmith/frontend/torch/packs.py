@@ -98,12 +98,11 @@ class Packs:
             try:
                 return _call(program, arrays)
             except InputError as error:
-                if takes(program, {}, self._named(arrays)):
-                    failures.append(failure_in(error))  # it raises unless a variant may help
-                elif is_new:
+                is_late = takes(program, {}, self._named(arrays))
+                failure = failure_in(error) if is_late else None  # it raises what nothing avoids
+                if is_new and (failure in (None, *failures) or len(failures) > MAX_ATTEMPTS):
                     raise
-                if len(failures) > MAX_ATTEMPTS:
-                    raise
+                failures += filter(None, [failure])
 
     def _named(self, arrays: Sequence[Array]) -> dict[str, Array]:
         return dict(zip(self.source.inputs, arrays, strict=True))

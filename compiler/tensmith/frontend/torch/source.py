@@ -130,17 +130,14 @@ class FxSource(Source):
             x = walk.value(output.value)
             results[output.name] = g.transpose(x, perm=output.order) if output.order else x
         module = g.module(results)
-        return self._donating(module) if self._may_donate(g) else module
+        # A call that fails a guard on a late size is made again, and needs its arguments intact.
+        return module if g.late else self._donating(module)
 
     def _weight(self, g: Graph, name: str, type: TensorType) -> Value:
         return g.graph("parameter", name=name, type=type)
 
     def _require(self, walk: Translation) -> None:
         """Guards what the tracer has assumed, unless the tracer does so itself."""
-
-    def _may_donate(self, g: Graph) -> bool:
-        """A call that fails a guard on a late size is made again, with its first arguments."""
-        return not g.late
 
     def _donating(self, module: Module) -> Module:
         taken = {x.replaces.name: at for at, x in enumerate(self.results) if x.replaces}

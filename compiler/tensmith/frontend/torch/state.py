@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect.errors import InputError
-from tensmith_dialect.signature import Signature, Tensor
+from tensmith_dialect.signature import Signature, Tensor, as_array
 from tensmith_dialect.types import Array
 from tensmith_runtime import Program
 
@@ -18,7 +18,9 @@ class StatefulProgram(Program):
     """It keeps the buffers between calls, and gives only what the module returns. What is saved
     of it is the program within, which takes the buffers and gives all that has changed too."""
 
-    def __init__(self, program: Program, state: Mapping[str, Array], changed: int) -> None:
+    def __init__(
+        self, program: Program, state: Mapping[str, Array], changed: Sequence[str]
+    ) -> None:
         self._program, self._changed = program, changed
         self.state = {name: np.array(array, order="C") for name, array in state.items()}
         self._one_call = threading.Lock()
@@ -32,7 +34,7 @@ class StatefulProgram(Program):
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return self._program.outputs[: -self._changed]
+        return self._program.outputs[: -len(self._changed)]
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         if positional:
@@ -49,8 +51,12 @@ class StatefulProgram(Program):
         if out is not None:
             raise InputError("a program that changes buffers or arguments takes no out")
         with self._one_call:
-            returned = self._program.run({**self.state, **inputs})
-        results = returned[: -self._changed] if isinstance(returned, tuple) else ()
+            returned = self._program.run(arguments := {**self.state, **inputs})
+            returned = returned if isinstance(returned, tuple) else (returned,)
+            results = returned[: -len(self._changed)]
+            for name, result in zip(self._changed, returned[len(results) :], strict=True):
+                if result is not arguments[name]:  # it was not donated
+                    as_array(arguments[name], f"argument '{name}'")[...] = result
         return results[0] if len(results) == 1 else results
 
     def _measure(self, inputs: Mapping[str, Any]) -> Sequence[tuple[float, int]]:

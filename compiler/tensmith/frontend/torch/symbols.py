@@ -87,6 +87,10 @@ class Symbols:
     def type(self, tensor: torch.Tensor) -> TensorType:
         return TensorType(tuple(map(self.size, tensor.shape)), element_of(tensor.dtype))
 
+    def is_new(self, number: Any) -> bool:
+        """Whether it is a symbol that nothing has given a value yet."""
+        return (symbol := symbol_of(number)) is not None and symbol not in self.bound
+
     def size(self, number: Any) -> Size:
         size = size_from(expression_of(number), self._size_named)
         return self.g.size_in(self.value(number)) if size is None else size

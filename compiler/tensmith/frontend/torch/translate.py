@@ -156,8 +156,8 @@ class Translation:
                 bound[symbol] = item
             return example if isinstance(example, SYMBOLIC) else item
         for theirs, ours in zip(example.shape, item.tensor.shape, strict=False):
-            if (symbol := symbol_of(theirs)) is not None and symbol not in bound:
-                bound[symbol] = ours
+            if self.symbols.is_new(theirs):
+                bound[symbol_of(theirs)] = ours
         shape = self.symbols.type(example).shape
         return self.g.shaped(typed(self.g, item, element_of(example.dtype)), shape)
 

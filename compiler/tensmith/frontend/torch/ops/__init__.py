@@ -10,5 +10,6 @@ from . import (  # noqa: F401
     pointwise,
     reductions,
     shapes,
+    sorting,
     windows,
 )

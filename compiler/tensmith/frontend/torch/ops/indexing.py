@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensmith.frontend.graph import Graph
-from tensmith.frontend.torch.node import Node, Operand, imports, typed
+from tensmith.frontend.source import Unsupported
+from tensmith.frontend.torch.node import Node, Operand, imports, ranked, typed
 from tensmith.frontend.torch.tensors import inverse
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
@@ -15,6 +16,8 @@ from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I1, I64, UI8
 from tensmith_dialect.views import reshaped
+
+from .sorting import count_below
 
 _REDUCTIONS = {
     **dict.fromkeys(("add", "sum"), "add"),
@@ -24,11 +27,6 @@ _REDUCTIONS = {
     "mean": "mean",
     None: "none",
 }
-
-
-def _ranked(g: Graph, x: Value) -> Value:
-    """PyTorch lets a tensor of rank 0 have an axis 0."""
-    return x if x.tensor.rank else g.shaped(x, (1,))
 
 
 def _from_start(g: Graph, index: Value, length: Size) -> Value:
@@ -44,7 +42,7 @@ def _embedding(g: Graph, n: Node, table: Value, index: Value, *_: Any) -> Value:
 
 @imports("index_select")
 def _index_select(g: Graph, n: Node, x: Value, axis: int, index: Value) -> Value:
-    x = _ranked(g, x)
+    x = ranked(g, x)
     return g.gather(x, _from_start(g, index, x.tensor.shape[axis]), axis=axis)
 
 
@@ -52,8 +50,8 @@ def _index_select(g: Graph, n: Node, x: Value, axis: int, index: Value) -> Value
 def _gather(g: Graph, n: Node, x: Value, axis: int, index: Value) -> Value:
     if index.tensor.count == 0:
         return g.filled(0, n.type)
-    x = _ranked(g, x)
-    index = _from_start(g, _ranked(g, index), x.tensor.shape[axis])
+    x = ranked(g, x)
+    index = _from_start(g, ranked(g, index), x.tensor.shape[axis])
     return g.gather_elements(x, index, axis=axis)
 
 
@@ -63,10 +61,10 @@ def _scatter(
 ) -> Value:
     if index.tensor.count == 0:
         return x
-    x, kind = _ranked(g, x), "add" if n.op == "scatter_add" else _REDUCTIONS[n["reduce"]]
+    x, kind = ranked(g, x), "add" if n.op == "scatter_add" else _REDUCTIONS[n["reduce"]]
     element = n.element if kind == "none" else n.computed
     x, updates = g.to(x, element), typed(g, given, element)
-    index = _from_start(g, _ranked(g, index), x.tensor.shape[axis])
+    index = _from_start(g, ranked(g, index), x.tensor.shape[axis])
     shape = index.tensor.shape
     if updates.tensor.rank:
         updates = g.slice(updates, starts=[0] * len(shape), ends=shape)
@@ -161,7 +159,7 @@ def _masked_scatter(g: Graph, n: Node, x: Value, mask: Value, source: Value) -> 
 
 @imports("nonzero")
 def _nonzero(g: Graph, n: Node, x: Value) -> Value:
-    (found,) = g.binding("nonzero", typed(g, _ranked(g, x), I1))
+    (found,) = g.binding("nonzero", typed(g, ranked(g, x), I1))
     return g.part(g.transpose(found), 1, 0, x.tensor.rank)
 
 
@@ -172,11 +170,20 @@ def _masked_select(g: Graph, n: Node, x: Value, mask: Value) -> Value:
     return g.binding("compress", g.shaped(x, (x.tensor.count,)), flags)[0]
 
 
-@imports("sort")
-def _sort(g: Graph, n: Node, x: Value, *_: Any) -> Sequence[Value]:
-    return g.results("sort", _ranked(g, x), axis=n["dim"], descending=n["descending"])
-
-
-@imports("topk")
-def _top_k(g: Graph, n: Node, x: Value, k: Size, axis: int, largest: bool, _: Any) -> Any:
-    return g.results("top_k", _ranked(g, x), k=k, axis=axis, largest=largest)
+@imports("_embedding_bag", "_embedding_bag_forward_only")
+def _embedding_bag(g: Graph, n: Node, table: Value, index: Value, starts: Value, *_: Any) -> Any:
+    if any(n.wants(at) for at in (1, 2, 3)):
+        raise Unsupported("it has no gradient")
+    kind, bags = ("add", "add", "max")[n["mode"]], n.shape[0]
+    rows = g.widened(_index_select(g, n, table, 0, index))
+    rows = g.mul(rows, g.along(g.widened(w), 0, 2)) if (w := n["per_sample_weights"]) else rows
+    # What belongs to no bag goes to one more, which is dropped.
+    bag = g.sub(count_below(g, g.to(starts, I64), g.positions(index.tensor.count), True), 1)
+    bag = g.select(g.compare(index, n["padding_idx"], kind="eq"), g.size(bags), bag)
+    neutral = identity("max" if kind == "max" else "sum", rows.tensor.element)
+    joined = g.filled(neutral, rows.tensor.with_shape((bags + 1, n.shape[1])))
+    joined = g.scatter(joined, bag, rows, kind=kind)
+    ones = g.filled(1, rows.tensor.with_shape((index.tensor.count, 1)))
+    counts = g.scatter(g.filled(0, rows.tensor.with_shape((bags + 1, 1))), bag, ones, kind="add")
+    joined = g.div(joined, counts) if n["mode"] == 1 else joined
+    return [g.part(g.select(g.compare(counts, 0, kind="eq"), 0, joined), 0, 0, bags)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,13 +19,16 @@ def _product(g: Graph, n: Node, a: Value, b: Value, *_: Any) -> Value:
     return g.matmul(g.to(a, n.element), g.to(b, n.element))
 
 
-@imports("addmm.default", "baddbmm.default")
+@imports("addmm.default", "baddbmm.default", "addbmm.default")
 def _added_product(g: Graph, n: Node, bias: Value, a: Value, b: Value) -> Value:
     def scaled(x: Value, factor: Operand) -> Value:
         x = g.to(x, n.computed)
         return x if factor == 1 else g.mul(x, typed(g, factor, n.computed))
 
-    product = scaled(g.matmul(a, b), n["alpha"])
+    product = g.matmul(a, b)
+    if n.op == "addbmm":
+        product = g.reduce(product, kind="sum", axes=[0], keepdims=False)
+    product = scaled(product, n["alpha"])
     return product if n["beta"] == 0 else g.add(product, scaled(bias, n["beta"]))
 
 
@@ -76,3 +80,27 @@ def _batch_norm(g: Graph, n: Node, x: Value, *given: Any) -> Sequence[Value]:
     element = max(x.tensor.element, mean.tensor.element, key=lambda each: each.bits)
     y = g.batch_norm(*(g.to(v, element) for v in (*operands, mean, variance)), epsilon=epsilon)
     return [y, *[g.filled(0, mean.tensor.with_shape((0,)))] * 2]
+
+
+def _norms(g: Graph, differences: Value, p: float) -> Value:
+    lengths = g.abs(g.widened(differences))
+    if p in (2, math.inf):
+        return g.reduce(lengths, kind="l2" if p == 2 else "max", axes=[-1])
+    if p in (0, 1):
+        return g.reduce(lengths if p else g.sign(lengths), kind="sum", axes=[-1])
+    return g.pow(g.reduce(g.pow(lengths, p), kind="sum", axes=[-1]), 1 / p)
+
+
+@imports("_cdist_forward")
+def _distances(g: Graph, n: Node, a: Value, b: Value, p: float, _: Any) -> Value:
+    if a.tensor.shape[-1] == 0:
+        return g.filled(0, n.type)
+    return _norms(g, g.sub(g.unsqueeze(a, axes=[-2]), g.unsqueeze(b, axes=[-3])), p)
+
+
+@imports("_pdist_forward")
+def _pairwise_distances(g: Graph, n: Node, x: Value, p: float) -> Value:
+    if 0 in (*n.shape, *x.tensor.shape):
+        return g.filled(0, n.type)
+    pairs = np.triu_indices(g.number(x.tensor.shape[0]), 1)
+    return _norms(g, g.sub(*(g.gather(x, g.literal(rows)) for rows in pairs)), p)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.torch.node import IMPORTERS, Node, Operand, imports, typed
 from tensmith_dialect.ir import Value
-from tensmith_dialect.types import I1
+from tensmith_dialect.types import ELEMENTS, I1, I64
 
 _SAME_NAME = """
     acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 fmod log log1p maximum minimum mul
@@ -142,3 +142,34 @@ def _leaky_relu(g: Graph, x: Value, slope: Value) -> Value:
 def _elu(g: Graph, x: Value, alpha: Value, scale: Value, steepness: Value) -> Value:
     below = g.mul(g.expm1(g.mul(x, steepness)), g.mul(alpha, scale))
     return g.select(g.compare(x, 0, kind="gt"), g.mul(x, scale), below)
+
+
+@imports("fmax", "fmin")
+def _skipping_nan(g: Graph, n: Node, *operands: Value) -> Value:
+    a, b = (typed(g, x, n.computed) for x in operands)
+    a, b = (g.select(g.compare(x, x, kind="eq"), x, other) for x, other in ((a, b), (b, a)))
+    return g.graph(n.op.removeprefix("f"), a, b)
+
+
+@imports("signbit")
+def _is_negative(g: Graph, n: Node, x: Value) -> Value:
+    element = x.tensor.element
+    bits = g.bitcast(x, to=ELEMENTS[f"i{element.bits}"]) if element.is_float else g.to(x, I64)
+    return g.compare(bits, 0, kind="lt")
+
+
+@imports("copysign")
+def _copy_sign(g: Graph, n: Node, *operands: Operand) -> Value:
+    x, like = (typed(g, each, n.computed) for each in operands)
+    return g.select(_is_negative(g, n, like), g.neg(g.abs(x)), g.abs(x))
+
+
+@imports("hypot")
+@_computing
+def _hypotenuse(g: Graph, a: Value, b: Value) -> Value:
+    return g.abs(g.complex(a, b))
+
+
+@imports("polar")
+def _polar(g: Graph, n: Node, length: Value, angle: Value) -> Value:
+    return g.complex(g.mul(length, g.cos(angle)), g.mul(length, g.sin(angle)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensmith.frontend.graph import Graph
-from tensmith.frontend.torch.node import Node, imports, typed
+from tensmith.frontend.torch.node import Node, imports, ranked, typed
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import F64, I1, UI8
@@ -78,7 +78,7 @@ def _running(g: Graph, n: Node, x: Value, axis: int) -> Value:
 @imports("cummax", "cummin")
 def _running_extreme(g: Graph, n: Node, x: Value, axis: int) -> list[Value]:
     """The index is that of the last element which equals the extreme so far."""
-    x = _ordered(g, x if x.tensor.rank else g.shaped(x, (1,)))
+    x = _ordered(g, ranked(g, x))
     extreme = g.scan(x, kind=n.op.removeprefix("cum"), axis=axis)
     wins = g.or_(g.compare(x, extreme, kind="eq"), g.compare(x, x, kind="ne"))
     places = g.select(wins, g.positions(x.tensor.shape[axis], axis, x.tensor.rank), 0)
@@ -87,5 +87,5 @@ def _running_extreme(g: Graph, n: Node, x: Value, axis: int) -> list[Value]:
 
 @imports("_softmax", "_log_softmax")
 def _softmax(g: Graph, n: Node, x: Value, axis: int, _: Any) -> Value:
-    x = g.to(x if x.tensor.rank else g.shaped(x, (1,)), n.element)
+    x = g.to(ranked(g, x), n.element)
     return g.graph(n.op.removeprefix("_"), x, axis=axis)

@@ -104,8 +104,18 @@ def _bound(g: Graph, at: Size, length: Size) -> Size:
 
 
 @imports("slice")
-def _slice(g: Graph, n: Node, x: Value, axis: int, start: Size | None, _: Any, step: Size) -> Value:
-    count, length, step = n.shape[axis], x.tensor.shape[axis], g.number(step)
+def _slice(
+    g: Graph, n: Node, x: Value, axis: int, start: Size | None, stop: Size | None, step: Size
+) -> Value:
+    length, step = x.tensor.shape[axis], g.number(step)
+    if n.walk.symbols.is_new(n.example.shape[axis]):  # a bound comes from data
+        first, end = (
+            _bound(g, start or 0, length),
+            _bound(g, length if stop is None else stop, length),
+        )
+        end = end if g.at_least(end, first, True) else first
+        return g.slice(x, axes=[axis], starts=[first], ends=[end], steps=[step])
+    count = n.shape[axis]
     if count == 0:
         return g.filled(0, n.type)
     if count == length:

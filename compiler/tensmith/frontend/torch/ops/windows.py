@@ -109,6 +109,7 @@ def _max_pool(g: Graph, n: Node, x: Value, *_: Any) -> list[Value]:
 
 
 @imports("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
+@imports("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward")
 def _max_pool_backward(g: Graph, n: Node, dy: Value, *_: Any) -> Value:
     def flat(x: Value) -> Value:
         start = x.tensor.rank - _rank(n)
@@ -176,16 +177,41 @@ def _adaptive_average_pool(g: Graph, n: Node, x: Value, wanted: Shape) -> Value:
         taps = [length // count for length, count in pairs]
         return g.average_pool(_batched(g, x, len(taps)), kernel_shape=taps, strides=taps)
 
-    def means(x: Value, length: Any, count: Any) -> Value:
-        scaled = g.mul(g.positions(count, 0, 2), length)
-        first, end = g.div(scaled, count), g.div(g.add(scaled, length + count - 1), count)
-        places = g.add(first, g.positions(min(length // count + 2, length)))
-        taps = g.gather(x, g.min(places, length - 1), axis=-1)
-        taps = g.select(g.compare(places, end, kind="lt"), taps, 0)
-        total = g.reduce(taps, kind="sum", axes=[-1], keepdims=False)
-        return g.div(total, g.to(g.shaped(g.sub(end, first), (count,)), x.tensor.element))
+    def means(x: Value, length: Size, count: Size) -> Value:
+        places, last = _adaptive_windows(g, length, count)
+        taps = g.gather(x, g.min(places, last), axis=-1)
+        is_inside = g.compare(places, last, kind="le")
+        total, terms = (
+            g.reduce(each, kind="sum", axes=[-1], keepdims=False)
+            for each in (g.select(is_inside, taps, 0), g.to(is_inside, x.tensor.element))
+        )
+        return g.div(total, terms)
 
     return _by_axis(g, n, x, means)
+
+
+def _adaptive_windows(g: Graph, length: Size, count: Size) -> tuple[Value, Value]:
+    """For each, the places from its start on, as many as the longest has; and its last place."""
+    length, count = g.number(length), g.number(count)
+    scaled = g.mul(g.positions(count, 0, 2), length)
+    places = g.add(g.div(scaled, count), g.positions(min(length // count + 2, length)))
+    return places, g.div(g.add(scaled, length - 1), count)
+
+
+@imports("adaptive_max_pool2d", "adaptive_max_pool3d")
+def _adaptive_max_pool(g: Graph, n: Node, x: Value, wanted: Shape) -> list[Value]:
+    """From the last axis to the first, so that the first of equal peaks wins."""
+    if n.type.count == 0:
+        return [g.filled(0, n.type)] * 2
+    plane = x.tensor.shape[-len(wanted) :]
+    index = g.broadcast(g.shaped(g.positions(sizes.product(plane)), plane), shape=x.tensor.shape)
+    for axis in range(-1, -1 - len(wanted), -1):
+        places = g.min(*_adaptive_windows(g, plane[axis], wanted[axis]))
+        x, index = (g.gather(each, places, axis=axis) for each in (x, index))
+        best = g.reduce(x, kind="argmax", axes=[axis])
+        picked = (g.gather_elements(each, best, axis=axis) for each in (x, index))
+        x, index = (g.squeeze(each, axes=[axis]) for each in picked)
+    return [x, index]
 
 
 @imports("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")

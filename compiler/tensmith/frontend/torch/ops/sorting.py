@@ -1,0 +1,66 @@
+"""Sorts, order statistics, and searches in what is sorted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensmith.frontend.graph import Graph
+from tensmith.frontend.torch.node import Node, Operand, imports, ranked, typed
+from tensmith_dialect import sizes
+from tensmith_dialect.ir import Value
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I64, TensorType
+from tensmith_dialect.views import shown_below
+
+
+@imports("sort")
+def _sort(g: Graph, n: Node, x: Value, *_: Any) -> Sequence[Value]:
+    return g.results("sort", ranked(g, x), axis=n["dim"], descending=n["descending"])
+
+
+@imports("topk")
+def _top_k(g: Graph, n: Node, x: Value, k: Size, axis: int, largest: bool, _: Any) -> Any:
+    return g.results("top_k", ranked(g, x), k=k, axis=axis, largest=largest)
+
+
+@imports("kthvalue")
+def _kth_value(g: Graph, n: Node, x: Value, k: Size, axis: int, _: Any) -> list[Value]:
+    return [g.part(each, axis, k - 1, k) for each in g.results("sort", ranked(g, x), axis=axis)]
+
+
+@imports("median", "nanmedian")
+def _median(g: Graph, n: Node, x: Value, *_: Any) -> Value | list[Value]:
+    """The lower of two. NaN sorts last, and the plain median is the first of those if any."""
+    axis = n["dim"] or 0
+    x = g.shaped(x, (x.tensor.count,)) if n["dim"] is None else ranked(g, x)
+    count = g.reduce(g.to(g.compare(x, x, kind="eq"), I64), kind="sum", axes=[axis])
+    at = g.div(g.sub(count, 1), 2)
+    if n.op == "median":
+        at = g.select(g.compare(count, g.size(x.tensor.shape[axis]), kind="lt"), count, at)
+    found = [g.gather_elements(each, at, axis=axis) for each in g.results("sort", x, axis=axis)]
+    return found[0] if n["dim"] is None else found
+
+
+def count_below(g: Graph, rows: Value, x: Value, or_equal: bool) -> Value:
+    """By bisection, for each element of `x`, how many in its sorted row come before it."""
+    length = rows.tensor.shape[-1]
+    found = g.filled(0, TensorType(x.tensor.shape, I64))
+    if not g.at_least(length, 1, True):
+        return found
+    bits = length.bit_length() if isinstance(length, int) else 40
+
+    def step(number: Value, count: Value) -> list[Value]:
+        more = g.min(g.add(count, g.right_shift(g.size(1 << bits >> 1), number)), g.size(length))
+        last = g.gather_elements(rows, shown_below(g, g.sub(more, 1), length), axis=-1)
+        return [g.select(g.compare(last, x, kind="gt" if or_equal else "ge"), count, more)]
+
+    return g.repeat(bits, [found], step)[0]
+
+
+@imports("searchsorted")
+def _search_sorted(g: Graph, n: Node, rows: Value, x: Operand) -> Value:
+    rows, x = (typed(g, each, n.promoted(2)) for each in (rows, x))
+    rows = g.gather_elements(rows, n["sorter"], axis=-1) if n["sorter"] else rows
+    x = g.shaped(x, (sizes.product(x.tensor.shape),)) if rows.tensor.rank == 1 else x
+    return count_below(g, rows, x, n["right"] or n["side"] == "right")

@@ -1,0 +1,25 @@
+"""PyTorch's own samples, for a part of the ops that the support table lists as supported."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("expecttest")
+
+import tests.support.torch_compile  # noqa: E402, F401  # it quiets PyTorch's logging
+from tests.support.opinfo import Outcome, op_infos, outcome_of, samples_of  # noqa: E402
+
+_PAGE = (Path(__file__).parents[3] / "docs" / "pytorch-ops.md").read_text("utf-8")
+SUPPORTED = re.findall(r"`(.*?)`", _PAGE.partition("## Supported (")[2].partition("##")[0])
+
+
+@pytest.mark.sampled(16, always=True)
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_an_op_agrees_with_eager_mode(name):
+    torch.manual_seed(0)
+    info = op_infos()[name]
+    samples = (x for dtype in (torch.float32, torch.int64) for x in samples_of(info, dtype, 1))
+    outcomes = (outcome_of(info, sample) for sample in samples)
+    assert next((x for x in outcomes if x.status != "untraced"), None) in (None, Outcome("agrees"))
