@@ -44,7 +44,10 @@ def _numerics(numerics: Mapping[str, Any]) -> str:
 
 
 def _instructions(launch: Mapping[str, Any]) -> str:
-    return " and ".join(dict.fromkeys(launch["instructions"]))
+    """With how its products are summed, which a released plan does not say."""
+    names = " and ".join(dict.fromkeys(launch["instructions"]))
+    ways = " and ".join(launch.get("products", ()))
+    return f"{names} ({ways})" if names and ways else names or ways
 
 
 def _print(plan: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from tensmith.targets import Target
 from tensmith_dialect import sizes
@@ -178,6 +178,7 @@ class LoopBuilder:
         self.target = target
         self.location: Location | None = None  # of the ops that it makes
         self.known: dict[Hashable, Any] = {}  # what has been made, and is still in scope
+        self.products: dict[str, None] = {}  # see `multiplies_in`
         self._scopes = [_Scope(Ranges())]
         self.ops = self._scopes[0].ops  # of the function's own block
         self._arguments: list[Value] = []
@@ -191,6 +192,10 @@ class LoopBuilder:
     def argument(self, type: BufferType, name: str, read_only: bool = False) -> Buffer:
         self._arguments.append(Value(type, name))
         return Buffer(self._arguments[-1], read_only)
+
+    def multiplies_in(self, way: Literal["matrix unit", "register tile", "scalar"]) -> None:
+        """Notes for the plan how the code that follows sums a product."""
+        self.products[way] = None
 
     def finish(self, name: str, tasks: Size, **attributes: Size) -> Function:
         """The kernel. `attributes` are its other `loop.` attributes, such as a GPU's `threads`."""

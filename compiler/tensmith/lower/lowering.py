@@ -120,4 +120,6 @@ def _lower_kernel(
     discardable: dict[str, Any] = {"loop.schedule": asdict(settings)}
     if grid.instructions:
         discardable["loop.instructions"] = grid.instructions
+    if b.products:
+        discardable["loop.products"] = tuple(b.products)
     return replace(function, attributes={**function.attributes, **discardable})

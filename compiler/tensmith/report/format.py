@@ -85,6 +85,8 @@ def check_plan(plan: Mapping[str, Any], launches: int) -> None:
             _is_plain(plan[key]) and _fits(plan[key], _PLAN.get(key, object))
         ):
             raise CompileError(f"its plan's '{key}' is malformed")
+    if not _fits([launch.get("products", []) for launch in plan["launches"]], [[str]]):
+        raise CompileError("its plan's 'launches' is malformed")
     audited = {node for group in plan["groups"] for node in group["nodes"]}
     if (
         len(plan["launches"]) != launches

@@ -54,7 +54,7 @@ def _nodes(planned: Module) -> list[dict[str, Any]]:
     return [
         {
             "id": nodes_of(op)[0],
-            "op": f"{op.name} {op['op']}" if op.name == FOREIGN else op.name,
+            "op": f"{op.name} {op['op']}" if op.name in FOREIGN else op.name,
             "name": op.results[0].name,
             "types": [str(result.type) for result in op.results],
             "operands": list(map(source, op.operands)),
@@ -66,7 +66,7 @@ def _nodes(planned: Module) -> list[dict[str, Any]]:
 
 
 def _launch(op: Op, lowered: Module, symbols: dict[str, str]) -> dict[str, Any]:
-    schedule, instructions = {}, ()
+    schedule, instructions, products = {}, (), ()
     if is_external(op):  # how much arithmetic another provider does is not known
         kernel, provider, operations = op[CAPSULE], provider_in(op[CAPSULE]), None
         moved = total(value.tensor.bytes for value in (*op.operands, *op.results))
@@ -75,6 +75,7 @@ def _launch(op: Op, lowered: Module, symbols: dict[str, str]) -> dict[str, Any]:
         cost = lowered.functions[op["kernel"]].attributes
         operations, moved = _plain(cost.get("loop.operations", 0)), cost.get("loop.bytes", 0)
         schedule, instructions = cost.get("loop.schedule", {}), cost.get("loop.instructions", ())
+        products = cost.get("loop.products", ())
     return {
         "kernel": kernel,
         "provider": provider,
@@ -85,6 +86,7 @@ def _launch(op: Op, lowered: Module, symbols: dict[str, str]) -> dict[str, Any]:
         "operations": operations,
         "bytes": _plain(moved),
         "instructions": list(instructions),
+        "products": list(products),
         "schedule": schedule,
         "in_place": op.attributes.get("into") is not None,
         "copy": op.attributes.get(COPY),

@@ -81,6 +81,7 @@ KERNEL_ATTRIBUTES: Mapping[str, Attribute] = {
     "loop.bytes": SIZE,  # and the memory that it has to touch,
     "loop.schedule": SETTINGS,  # and the schedule that it was made with
     "loop.instructions": STRINGS,  # of its matrix products: on a CPU, only dot products
+    "loop.products": STRINGS,  # how those are summed: "matrix unit", "register tile" or "scalar"
 }
 _MASKS: tuple[Kind, ...] = ("bool",)
 STATUS = BufferType(1, I32)

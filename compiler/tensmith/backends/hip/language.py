@@ -113,6 +113,8 @@ def language_for(gpu: Gpu) -> Language:
             **c_family.exchanges(_INLINE, f"__builtin_amdgcn_ds_bpermute({source} * 4, x)"),
             "synchronize": _SYNCHRONIZE,
         },
+        # The recipes unroll what pays. Clang would go on until attention spills.
+        counted_loop="#pragma nounroll\nfor ($T $name = $a; $test; $step) {",
         function=f"{_INLINE} $T $name($parameters) {{",
         vector="struct __attribute__((aligned($bytes), may_alias)) $T { $E at[$lanes]; };",
     )

@@ -61,6 +61,7 @@ class _Sums:
     def contracted(self) -> list[Var]:
         """The blocks are added to -0, which changes no bit."""
         b, elements = self.b, [op.result.tensor.element for op, _ in self.instances]
+        b.multiplies_in("scalar")
         if b.ranges.nonnegative(self.block - self.length):
             return self.chains(0, self.length)
         totals = [b.constant(-0.0, element, self.width) for element in elements]

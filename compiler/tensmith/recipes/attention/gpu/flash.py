@@ -37,6 +37,7 @@ from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import KEY_BLOCK
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ops.fragments import NVIDIA
 from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, I32
@@ -46,6 +47,9 @@ from .reach import Reach
 
 _LOG2_E = 1 / math.log(2)
 _MOST_COLUMNS, _DEEPEST_RESIDENT = 128, 256
+# Without `ldmatrix` each element of a fragment takes a register as it is loaded. Beside those,
+# Clang spills with more sums than this on RDNA 3 and 4.
+_MOST_SUMS_BESIDE_ELEMENTS = 80
 
 
 @dataclass(frozen=True)
@@ -121,14 +125,21 @@ def default_schedule(attention: Attention, target: Gpu) -> FlashSchedule:
         schedule = FlashSchedule(4, 16, columns, resident, target.copies_asynchronously)
         needed = _Plan.of(attention, schedule).shared_bytes
         schedule = replace(schedule, resident=resident and needed <= target.portable_shared_bytes)
-        with contextlib.suppress(CompileError):
-            check(attention, target, schedule)
-            break
+        if target.matrix_unit == NVIDIA or _sums(attention, schedule) <= _MOST_SUMS_BESIDE_ELEMENTS:
+            with contextlib.suppress(CompileError):
+                check(attention, target, schedule)
+                break
     return schedule
 
 
 def _threads(attention: Attention, schedule: FlashSchedule) -> int:
     return schedule.warps * warp_threads(instruction_of(attention.outer))
+
+
+def _sums(attention: Attention, schedule: FlashSchedule) -> int:
+    """Of each thread."""
+    count = schedule.block_rows * (KEY_BLOCK + schedule.block_columns)
+    return count // _threads(attention, schedule)
 
 
 def check(attention: Attention, target: Gpu, schedule: FlashSchedule) -> None:
@@ -139,7 +150,7 @@ def check(attention: Attention, target: Gpu, schedule: FlashSchedule) -> None:
         f"resident needs scores on tensor cores, of a fixed depth up to {_DEEPEST_RESIDENT}",
     )
     shared, threads = _Plan.of(attention, schedule).shared_bytes, _threads(attention, schedule)
-    sums = schedule.block_rows * (KEY_BLOCK + schedule.block_columns) // threads
+    sums = _sums(attention, schedule)
     check_resources(target, attention.kernel, schedule.asynchronous, threads, sums, shared)
 
 

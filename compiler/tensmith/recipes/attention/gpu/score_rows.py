@@ -85,7 +85,12 @@ class _Plan:
     def of(attention: Attention, schedule: ScoreRowsSchedule, target: Gpu) -> _Plan:
         rows, keys, columns = schedule.block_rows, schedule.block_keys, schedule.block_columns
         kernel, thinning = attention.kernel, -(-_ROOM_FOR_DEEP_SLABS // target.shared_bytes)
-        span, scoring, scores = -(-attention.outer["block"] // keys) * keys, None, None
+        outer, scoring, scores = instruction_of(attention.outer), None, None
+        # FMAs sum a whole block of keys at a time. Matrix units make one chain, of any spans.
+        span = (
+            -(-attention.outer["block"] // (thinning if outer.on_tensor_cores else 1) // keys)
+            * keys
+        )
         if attention.inner and attention.queries and attention.keys:
             inner = instruction_of(attention.inner)
             slab = max(64 // inner.operand.bytes // thinning, least_slab(inner), 8)
@@ -98,7 +103,6 @@ class _Plan:
                 schedule.asynchronous,
             )
             scores = Tile(inner.accumulator, rows, span, along_depth=True, by_words=True)
-        outer = instruction_of(attention.outer)
         slab = max((32 if columns < 128 else 16) // thinning, least_slab(outer), 8)
         weighing = Product(
             outer,
@@ -134,7 +138,8 @@ def default_schedule(attention: Attention, target: Gpu) -> ScoreRowsSchedule:
     _, m, n, keys, _ = map(sizes.limit, attention.kernel.extents.values())
     products = instructions_in(attention.kernel)
     least = 16 if any(instruction.on_tensor_cores for instruction in products) else 8
-    columns = power_of_two_for(n, 64 if products[-1].on_tensor_cores else 16, 128)
+    narrowest = 64 if products[-1].on_tensor_cores else 16
+    columns = power_of_two_for(n, narrowest, 128)
     rows, keys = power_of_two_for(m, least, 32), power_of_two_for(keys, 64, 128)
     room = min(target.shared_bytes // 2, target.portable_shared_bytes)  # for two blocks at once
     while True:
@@ -146,7 +151,7 @@ def default_schedule(attention: Attention, target: Gpu) -> ScoreRowsSchedule:
             rows //= 2
         elif needed > shared_room(target) and keys > 32 and least == 8:
             keys //= 2
-        elif needed > shared_room(target) and columns > 32:
+        elif needed > shared_room(target) and columns > max(narrowest, 32):
             columns //= 2
         else:
             return schedule

@@ -81,6 +81,7 @@ class FewRows(AtPoint):
         return self.tile.instruction.accumulator
 
     def run(self) -> None:
+        self.b.multiplies_in("register tile")
         kernel, axes = self.kernel, (self.depth_axis, self.columns.axis)
         if comes_from_panels(kernel, self.right, self.tile, *axes):
             self._down_panels()

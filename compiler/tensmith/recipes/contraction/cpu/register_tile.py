@@ -40,6 +40,7 @@ def multiply(
     Integer sums may have `starts` other than 0.
     """
     b, instruction, run = frame.b, tile.instruction, tile.instruction.depth
+    b.multiplies_in("register tile")
     height = tile.rows + tile.rows % instruction.rows
     sums = [b.constant(0, instruction.accumulator, tile.lanes)] * (height * tile.vectors)
     if starts and instruction.rows == 1 and not instruction.span:

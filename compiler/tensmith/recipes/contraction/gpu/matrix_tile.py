@@ -14,6 +14,7 @@ from typing import TypeAlias
 from tensmith.kernel.gpu.threads import exchange
 from tensmith.loop.builder import LoopBuilder, Var, packed, run_from
 from tensmith.targets.matrix_instructions import MatrixInstruction
+from tensmith_dialect import sizes
 from tensmith_dialect.ops.fragments import Axis, Fragments, Layout
 from tensmith_dialect.sizes import Size
 
@@ -82,12 +83,17 @@ class MatrixTile(WarpTile):
     def add_matrices(
         self, instruction: MatrixInstruction, a: Shared | Held, b: Shared, sums: list[Var]
     ) -> None:
-        """Adds the product over all the depth of B's tile."""
+        """Adds the product over all the depth of B's tile. That is a loop where it can be: LLVM
+        would move unrolled products past a barrier to their first use, and keep every fragment."""
         _, of_a, of_b, of_sums = _arranged(instruction)
         height, width, own = of_sums.rows.extent, of_sums.columns.extent, of_sums.elements
-        for k in range(0, b[1].depth, instruction.depth):
+        steps = b[1].depth // instruction.depth
+        for step in (
+            range(steps) if isinstance(a, list) else self.b.range(steps, carry=sums, hint="k")
+        ):
+            k = step * instruction.depth
             lefts = [
-                self._held(instruction, a[i], k)
+                self._held(instruction, a[i], sizes.evaluate(step, {}))
                 if isinstance(a, list)
                 else self._loaded(a, of_a, self.top + height * i, k)
                 for i in range(self.rows.count)
@@ -106,12 +112,13 @@ class MatrixTile(WarpTile):
         cells: Sequence[int],
         sums: list[Var],
     ) -> None:
+        self.b.multiplies_in("matrix unit")
         operands, types = [*words, *(sums[at] for at in cells)], [instruction.accumulator]
         results = self.b.effect("mma", operands, *types * len(cells), **instruction.attributes)
         for at, result in zip(cells, results, strict=True):
             sums[at] = result
 
-    def _loaded(self, shared: Shared, layout: Layout, first: Size, k: int) -> list[Var]:
+    def _loaded(self, shared: Shared, layout: Layout, first: Size, k: Size) -> list[Var]:
         """The words of a fragment, in vectors as far as its elements are neighbours in the tile."""
         (buffer, tile), b = shared, self.b
         run = min(_run_along(layout.columns if tile.along_depth else layout.rows), tile.vector)
@@ -126,11 +133,11 @@ class MatrixTile(WarpTile):
         )
         return words_along([b.load(buffer, run_from(at, run), run) for at in places])
 
-    def _held(self, instruction: MatrixInstruction, row: Sequence[Var], k: int) -> list[Var]:
+    def _held(self, instruction: MatrixInstruction, row: Sequence[Var], step: int) -> list[Var]:
         """The words of A. A thread has just the sums that it needs, unless the instruction wants
         a whole row in each of two threads."""
         b, own, columns = self.b, self.layout.elements, self.layout.columns
-        run, first = _run_along(columns), k // instruction.depth * own
+        run, first = _run_along(columns), step * own
         vectors = (packed(row[at : at + run]) for at in range(first, first + own, run))
         runs = [words_along([x.convert(instruction.operand)]) for x in vectors]
         if _arranged(instruction).a.columns == columns:

@@ -62,6 +62,7 @@ class MatrixVector:
     def lower(self, frame: Frame) -> None:
         b, op, lanes = frame.b, self.matrices.contraction, self.lanes
         (_, _, n, depth), block = frame.kernel.extents.values(), op["block"]
+        b.multiplies_in("scalar")
         g, strip = b.split(TASK, **self.blocks)
         y, x = b.split(THREAD, y=self.chains, x=self.side)
         vector, vectors = strip * self.side + x, sizes.ceildiv(n, lanes)

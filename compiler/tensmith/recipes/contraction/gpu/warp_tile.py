@@ -114,6 +114,7 @@ class WarpTile:
         """Extends each sum's chain by exactly `count` steps, which `is_whole` vectors may make.
         With `skips`, a negative element of A stands for no step at all."""
         builder, vector = self.b, min(a[1].vector, _RUN)
+        builder.multiplies_in("register tile")
 
         def extend(k: Size, steps: int) -> None:
             columns = self._steps(b, self.columns, k, steps)
@@ -150,6 +151,7 @@ class WarpTile:
     def add_dots(self, format: str, a: Shared, b: Shared, sums: list[Var]) -> None:
         """Adds the product over all the depth of the tiles."""
         vector = b[1].vector
+        self.b.multiplies_in("register tile")
         for step in self.b.range(b[1].depth // vector, carry=sums, hint="k"):
             rows = self._words(a, self.rows, step * vector)
             for left, right in zip(rows, self._words(b, self.columns, step * vector), strict=True):
