@@ -13,11 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 import tensmith
 import tensmith.capsules
 import tensmith.cli
 import tensmith_runtime
+from tensmith.frontend.numpy.arrays import METHODS, RULES, Traced
+from tensmith.frontend.numpy.ufuncs import FORMULAS
 from tensmith.graph.rewrite.tier import ALGEBRAIC, STRUCTURAL
 from tensmith.pipeline import PASSES, PIPELINE
 from tensmith_dialect.attributes import REQUIRED, Attribute
@@ -151,8 +154,22 @@ def _names() -> Iterator[str]:
         seen |= set(names.values())
 
 
+def _traced() -> Iterator[str]:
+    for module in np, np.linalg, np.fft, np.lib.stride_tricks:
+        names = sorted(name for name, x in vars(module).items() if callable(x) and x in RULES)
+        yield f"**`{module.__name__}`:** {_code(names)}.\n"
+    for method in "reduce", "accumulate", "at":
+        names = sorted(x.__name__ for x in FORMULAS if getattr(x, method) in RULES)
+        yield f"**The ufunc method `{method}`:** {_code(names)}.\n"
+    yield "Every elementwise ufunc above also has `outer`, `out`, `where` and `dtype`.\n"
+    members = (name for name in dir(np.ndarray) if not name.startswith("_"))
+    own = {*METHODS.split(), *vars(Traced)}
+    yield f"**An array's members:** {_code(x for x in members if x in own or x in RULES)}.\n"
+
+
 def pages() -> dict[Path, str]:
     generated = {"ops": _ops(), "passes": _passes(), "command": _commands(), "python": _names()}
+    generated["numpy"] = _traced()
     texts = {}
     for name, parts in generated.items():
         path = DOCS / f"{name}.md"

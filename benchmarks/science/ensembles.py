@@ -60,6 +60,7 @@ def mandelbrot(height: int = 500, width: int = 500, steps: int = 200) -> Workloa
         },
         numpy=in_numpy,
         jax=in_jax,
+        traces=True,
     )
 
 
@@ -97,6 +98,7 @@ def montecarlo(paths: int = 100_000, steps: int = 64) -> Workload:
         {"paths": given(paths), "steps": given(steps)},
         numpy=in_numpy,
         jax=in_jax,
+        traces=True,
         tolerance=TOLERANCE,
     )
 

@@ -36,6 +36,7 @@ def _sweeps(name: str, shape: tuple[int, ...], steps: int, sweep: Callable[[Any]
         numpy=in_numpy,
         jax=lambda jax, a, b, steps: jax.lax.fori_loop(0, steps, step, (a, b)),
         checked=2,
+        traces=True,
     )
 
 
@@ -68,6 +69,7 @@ def hdiff(rows: int = 128, columns: int = 128, levels: int = 160) -> Workload:
         "hdiff",
         {"in": uniform(rows + 4, columns + 4, levels), "coeff": uniform(rows, columns, levels)},
         numpy=partial(diffuse, np),
+        traces=True,
         jax=lambda jax, a, coeff: diffuse(jax.numpy, a, coeff),
     )
 

@@ -15,7 +15,7 @@ from .cases import given, program, uniform
 
 def bmm3(count: int = 200_000) -> Workload:
     inputs = dict.fromkeys("ab", uniform(count, 3, 3))
-    return program("bmm3", inputs, numpy=np.matmul, jax=lambda jax, a, b: a @ b)
+    return program("bmm3", inputs, numpy=np.matmul, jax=lambda jax, a, b: a @ b, traces=True)
 
 
 def _distances(x: Any, y: Any) -> Any:
@@ -27,6 +27,7 @@ def cdist(count: int = 2000, width: int = 3) -> Workload:
         "cdist",
         dict.fromkeys("xy", uniform(count, width, dtype=np.float32)),
         numpy=_distances,
+        traces=True,
         jax=lambda jax, x, y: _distances(x, y),
         tolerance=TOLERANCE,
     )
@@ -61,6 +62,7 @@ def kmeans(count: int = 100_000, width: int = 8, clusters: int = 16, steps: int 
         "kmeans",
         {"x": lambda _: points(), "c0": lambda _: points()[:clusters], "steps": given(steps)},
         numpy=in_numpy,
+        traces=True,
         jax=in_jax,
         tolerance=TOLERANCE,
     )
@@ -84,7 +86,7 @@ def nbody(bodies: int = 1000, steps: int = 5) -> Workload:
 
     state = dict.fromkeys(("pos0", "vel0"), uniform(bodies, 3))
     inputs = state | {"mass": uniform(bodies), "steps": given(steps)}
-    return program("nbody", inputs, numpy=in_numpy, jax=in_jax, checked=2)
+    return program("nbody", inputs, numpy=in_numpy, jax=in_jax, checked=2, traces=True)
 
 
 def spmv(rows: int = 100_000) -> Workload:

@@ -17,6 +17,7 @@ def accum(rows: int = 1000, columns: int = 1000) -> Workload:
         "accum",
         {"t0": uniform(rows, columns)},
         numpy=lambda x: x + 1,
+        traces=True,
         jax=lambda jax, x: jax.lax.fori_loop(0, len(x), lambda j, y: y.at[j].set(y[j] + 1), x),
     )
 

@@ -52,7 +52,7 @@ def tensor_type(shape: Sequence[int | str], dtype: Any) -> TensorType:
 
 
 class FunctionBuilder(Builder):
-    """Builds one function: `argument`, `constant` and `graph` give values, and `finish` a module."""
+    """Builds a function: `argument`, `constant` and `graph` give values, and `finish` a module."""
 
     def __init__(self, name: str = "main") -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class FunctionBuilder(Builder):
     def argument(
         self, name: str, type: TensorType, *, size: str | None = None, donate: int | None = None
     ) -> Value:
-        """`size` is the size that its value binds, and `donate` the result that takes its memory."""
+        """`size` is a size that its value binds, and `donate` the result that takes its memory."""
         if any(port.name == name for port in self._arguments):
             raise CompileError(f"there is already an argument '{name}'")
         if not isinstance(type, TensorType):

@@ -275,3 +275,19 @@ def test_a_trace_is_a_plain_module_with_its_weights():
 def test_importing_tensmith_loads_no_front_end():
     code = "import sys, tensmith; sys.exit('tensmith.frontend' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_two_variables_that_held_one_array_may_part():
+    a = b = np.ones(2)
+    fast = tensmith.jit(lambda x: x + a - b)
+    assert fast(np.zeros(2)).tolist() == [0, 0]
+    b = np.zeros(2)
+    assert fast(np.zeros(2)).tolist() == [1, 1]
+
+
+def test_a_number_that_varies_may_be_an_axis_or_a_width():
+    def f(x, n):
+        joined = np.concatenate([x, x], n), np.stack([x, x], n), np.swapaxes(x, 0, n)
+        return *joined, x.sum(n), np.roll(x, n, n), np.pad(x, n), x.round(n), np.diff(x, n, n)
+
+    compilations(f, [(np.arange(24.0).reshape(2, 3, 4) / 7, n) for n in (0, 1, 2)])

@@ -117,3 +117,11 @@ def leaks(x):
 def test_misuse_is_refused(function, message):
     with pytest.raises(tensmith.CompileError, match=message):
         tensmith.trace(function, np.ones(3))
+
+
+def test_a_window_at_a_traced_start_fails_where_numpy_would_shorten_it():
+    fast, x = tensmith.jit(lambda x, k: x[k[0] : k[0] + 2]), np.arange(5.0)
+    assert [fast(x, np.array([k])).tolist() for k in (3, -3)] == [[3, 4], [2, 3]]
+    for k in 4, -1, -2, -6:
+        with pytest.raises(tensmith.InputError):
+            fast(x, np.array([k]))

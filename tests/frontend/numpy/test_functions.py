@@ -35,7 +35,7 @@ def test_a_module_means_what_numpy_computes(line):
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN")
-@pytest.mark.sampled(4, always=True)
+@pytest.mark.sampled(6, always=True)
 @pytest.mark.parametrize("line", ROWS)
 def test_compiled_code_agrees_at_fixed_and_then_at_symbolic_sizes(line):
     fast = tensmith.jit(function := function_of(line))

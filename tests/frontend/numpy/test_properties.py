@@ -10,9 +10,7 @@ import tensmith
 from tensmith.frontend.numpy.ufuncs import FORMULAS
 from tests.frontend.numpy.agreement import assert_agrees, assert_equal_arrays, interpreted
 
-DTYPES = st.sampled_from(["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]).map(
-    np.dtype
-)
+DTYPES = st.sampled_from("?bhiqBHIQfd").map(np.dtype)
 SHAPES = hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -7.25, 8.0, 1000.0, np.inf, -np.inf, np.nan]
 
@@ -27,6 +25,7 @@ def counting(shape):
     return np.arange(1.0, 1 + np.prod(shape)).reshape(shape)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("ufunc", FORMULAS, ids=lambda ufunc: ufunc.__name__)
 @settings(max_examples=settings().max_examples // 10)
 @given(data=st.data())

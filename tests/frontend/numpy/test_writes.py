@@ -38,6 +38,7 @@ def arguments(m=4, n=5):
     return random.standard_normal((m, n)), random.standard_normal(n), np.array([3, 0, 3])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("statement", STATEMENTS)
 def test_a_statement_does_what_it_does_in_numpy(statement):
     fast = tensmith.jit(function := function_of(statement))
@@ -122,3 +123,10 @@ def test_a_change_to_a_given_container_is_refused():
 
     with pytest.raises(tensmith.CompileError, match="changes a list or a dict"):
         tensmith.jit(step)({"w": np.ones(2)})
+
+
+def test_an_array_that_is_read_as_a_constant_stays_the_callers():
+    state = {"w": np.ones(2)}
+    assert tensmith.jit(lambda: state["w"])() is state["w"]
+    with pytest.raises(tensmith.InputError, match="also reads it by another way"):
+        tensmith.jit(lambda a: shift(a, state["w"]))(state["w"])

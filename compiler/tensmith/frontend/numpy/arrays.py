@@ -26,36 +26,8 @@ RULES: dict[Any, Callable[..., Any]] = {}
 _signature = functools.cache(inspect.signature)
 
 # The methods that are a function of the same name.
-_METHODS = [
-    "all",
-    "any",
-    "argmax",
-    "argmin",
-    "argsort",
-    "clip",
-    "conj",
-    "conjugate",
-    "cumprod",
-    "cumsum",
-    "diagonal",
-    "dot",
-    "max",
-    "mean",
-    "min",
-    "nonzero",
-    "prod",
-    "ravel",
-    "repeat",
-    "round",
-    "searchsorted",
-    "squeeze",
-    "std",
-    "sum",
-    "swapaxes",
-    "take",
-    "trace",
-    "var",
-]
+METHODS = """all any argmax argmin argsort clip conj conjugate cumprod cumsum diagonal dot max
+mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
 _BRANCH = (
     "Python cannot branch on a traced value, which only the compiled code will have. Write "
     "np.where(c, a, b) to choose elements, tensmith.cond for an `if`, tensmith.while_loop for a "
@@ -223,7 +195,7 @@ class Traced(NDArrayOperatorsMixin):
     imag = property(np.imag, lambda self, part: self.imag.__setitem__(..., part))
 
     def __getattr__(self, name: str) -> Any:
-        if name in _METHODS:
+        if name in METHODS.split():
             return functools.partial(getattr(np, name), self)
         if (member := RULES.get(name)) is not None:
             is_method = callable(getattr(np.ndarray, name))
@@ -242,21 +214,8 @@ def _in_place(name: str) -> Callable[[Traced, Any], Any]:
     return lambda x, other: getattr(x, make)(other) if x.is_scalar else update(x, other)
 
 
-for _name in [
-    "add",
-    "sub",
-    "mul",
-    "matmul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "lshift",
-    "rshift",
-    "and",
-    "xor",
-    "or",
-]:
+_UPDATES = "add sub mul matmul truediv floordiv mod pow lshift rshift and xor or"
+for _name in _UPDATES.split():
     setattr(Traced, f"__i{_name}__", _in_place(_name))
 
 
@@ -275,24 +234,34 @@ def dispatch(function: Any, /, *given: Any, **named: Any) -> Any:
             name = (f"{owner.__name__}." if type(owner) is np.ufunc else "") + function.__name__
             module = getattr(function, "__module__", None) or "numpy"
             raise refusal(f"{module}.{name} cannot be traced{unsupported}") from None
-        given, named = mapped(lambda x: x.plain() if isinstance(x, Traced) else x, (given, named))
+        given, named = mapped(_plain, (given, named))
         result = function(*given, **named)
-        return mapped(_lifted, result) if RUNNING.tracer else result
+        return mapped(functools.partial(_lifted, operands), result) if RUNNING.tracer else result
     if not all(x.is_ordered for x in operands):  # NumPy's results follow their operands' strides
         for x in traced_in(result):
             x.buffer.is_ordered &= any(x.buffer is each.buffer for each in operands)
     return result
 
 
-def _lifted(x: Any) -> Any:
-    return asarray(x) if type(x) is np.ndarray and x.dtype.kind in "biufc" else x
+def _plain(x: Any) -> Any:
+    return x.plain() if isinstance(x, Traced) else x
+
+
+def _lifted(operands: Sequence[Traced], x: Any) -> Any:
+    """What NumPy has computed itself. A read-only array is a view of an operand."""
+    if type(x) is not np.ndarray or x.dtype.kind not in "biufc":
+        return x
+    result = asarray(x)
+    if operands and not x.flags.writeable:
+        result.buffer.join(operands[0].buffer)
+    return result
 
 
 def _by_rule(function: Any, given: Sequence[Any], named: dict[str, Any]) -> Any:
     if (trace := RULES.get(function)) is None or RUNNING.tracer is None:
         raise Unsupported("" if RUNNING.tracer else " after the traced function has returned")
     signature = _signature(trace)
-    named = {name: x for name, x in named.items() if x is not np._NoValue}  # type: ignore[attr-defined]
+    named = {name: x for name, x in named.items() if x is not np._NoValue}
     out = None if "out" in signature.parameters else named.pop("out", None)
     try:
         signature.bind(*given, **named)
@@ -340,6 +309,7 @@ def asarray(x: Any, dtype: Any = None) -> Traced:
 def op(name: str, /, *operands: Any, **attributes: Any) -> Any:
     """The result of `graph.<name>`. A Python number takes the type of the last array."""
     values = (x.value if isinstance(x, Traced) else x for x in operands)
+    attributes = mapped(_plain, attributes)  # an axis may be a Python number that varies
     return Traced(current().graph(name, *values, **attributes))
 
 

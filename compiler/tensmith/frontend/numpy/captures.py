@@ -1,19 +1,20 @@
 """What a function reads besides its arguments, so that compiled code never goes stale.
 
 The walk follows the names in the user's code: globals, cells, defaults, attributes and the items of
-containers. An array in a global or a cell becomes a hidden argument. All else is watched, and a call
-that finds it changed traces again.
+containers. An array in a global or a cell becomes a hidden argument. All else is watched, and a
+call that finds it changed traces again.
 """
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import (
@@ -75,6 +76,30 @@ def _content(cell: CellType) -> Any:
         return None
 
 
+def _variables_of(function: FunctionType) -> dict[str, Callable[[], Any]]:
+    """What reads each of its cells, and each global that it names, but for built-in ones."""
+    code, namespace = function.__code__, function.__globals__
+    names = (
+        x for x in sorted(_names_in(code).globals) if x in namespace or x not in vars(builtins)
+    )
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    reads: dict[str, Callable[[], Any]] = {name: partial(namespace.get, name) for name in names}
+    return reads | {name: partial(_content, cell) for name, cell in cells}
+
+
+def _copy_of(f: FunctionType) -> FunctionType:
+    """With globals and cells of its own."""
+    closure = tuple(CellType(_content(cell)) for cell in f.__closure__ or ())
+    copy = FunctionType(f.__code__, {**f.__globals__}, f.__name__, f.__defaults__, closure)
+    copy.__kwdefaults__, copy.__dict__ = f.__kwdefaults__, f.__dict__
+    return copy
+
+
+def _is_hook(name: str, member: Any) -> bool:
+    """Whether it is a method that Python calls without its name, as for an operator."""
+    return name.startswith("__") and isinstance(member, FunctionType)
+
+
 def _item(items: Any, at: int) -> Any:
     return items[at] if at < len(items) else None
 
@@ -83,8 +108,10 @@ def _state_of(x: Any) -> str | None:
     """Of a source of random numbers."""
     if isinstance(x, random.Random):
         return repr(x.getstate()) if type(x) is not random.SystemRandom else None
-    if type(x).__module__.startswith("numpy.random"):
-        return repr(getattr(getattr(x, "bit_generator", None), "state", None) or x.__getstate__())
+    if isinstance(x, np.random.Generator):
+        return repr(x.bit_generator.state)
+    if isinstance(x, np.random.RandomState):
+        return repr(x.get_state(legacy=False))
     return None
 
 
@@ -99,7 +126,9 @@ class Captures:
         self._attributes = {"__call__", "__wrapped__"}
         self._owners: list[tuple[Any, set[str], str]] = []  # with the attributes that were followed
         self._generators: list[tuple[Any, str | None]] = []
-        self._variables: dict[FunctionType, dict[str, Any]] = {}
+        # By function and variable: the position among `arrays`, or the function that it holds.
+        self._hidden: dict[FunctionType, dict[str, int]] = {}
+        self._callees: dict[FunctionType, dict[str, FunctionType]] = {}
         self._copies: list[Watch] = []  # of the variables in the functions that `bound` has made
         self._pending = deque([(function, "", True), *((x, "an argument", False) for x in others)])
         while self._pending:
@@ -109,16 +138,12 @@ class Captures:
 
     def _watch(self, read: Callable[[], Any], name: str, is_variable: bool = False) -> Any:
         """A variable is one that a copy of its function can have another value in."""
-        value = unwrapped(read())
-        if is_variable and type(value) is np.ndarray and element_of(value.dtype):
-            self.arrays.append(Watch(read, value, name))
-        else:
-            self.watches.append(Watch(read, value, name))
-            self._pending.append((value, name, is_variable))
+        self.watches.append(Watch(read, value := unwrapped(read()), name))
+        self._pending.append((value, name, is_variable))
         return value
 
     def _visit(self, x: Any, name: str, is_variable: bool) -> None:
-        if isinstance(x, Traced) or isinstance(x, _ATOMS):
+        if isinstance(x, (Traced, *_ATOMS)):
             return
         if (key := id(x) + is_variable) in self._seen:
             return
@@ -151,80 +176,51 @@ class Captures:
         self._owners.append((function, set(), function.__name__))
         if not is_users(function.__globals__, self._home):
             return
-        names, namespace = _names_in(function.__code__), function.__globals__
+        names = _names_in(function.__code__)
         self._attributes |= names.attributes
-        self.globals_read += ((namespace, name) for name in names.globals)
-        reads = {name: partial(namespace.get, name) for name in sorted(names.globals)}
-        reads = {
-            name: read
-            for name, read in reads.items()
-            if unwrapped(read()) is not None or (name in namespace and name != "len")
-        }
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        reads |= {name: partial(_content, cell) for name, cell in cells}
-        found = {name: self._watch(read, name, is_variable) for name, read in reads.items()}
-        if is_variable:
-            self._variables[function] = found
+        self.globals_read += ((function.__globals__, name) for name in names.globals)
+        for name, read in _variables_of(function).items():
+            if is_variable and type(x := read()) is np.ndarray and element_of(x.dtype):
+                self._hidden.setdefault(function, {})[name] = len(self.arrays)
+                self.arrays.append(Watch(read, x, name))
+            elif isinstance(x := self._watch(read, name, is_variable), FunctionType):
+                self._callees.setdefault(function, {})[name] = x
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         self._pending += ((x, f"a default of {function.__name__}", False) for x in defaults)
-        if "random" in names.attributes:
-            self._pending += (
-                (x, "", False) for x in (np.random.random.__self__, random.random.__self__)
-            )
+        if "random" in names.attributes:  # their owners are the modules' own generators
+            self._pending += ((x, "", False) for x in (np.random.random, random.random))
 
     def _follow_attributes(self, x: Any, followed: set[str], name: str) -> None:
-        own = getattr(x, "__dict__", {})
-        members = (item for kind in type(x).__mro__ for item in vars(kind).items())
-        has_slots = hasattr(type(x), "__slots__")
-        slots = {key for key, each in members if has_slots and type(each) is MemberDescriptorType}
-        inherited = (
-            {key for kind in type(x).__mro__[:-1] for key in vars(kind)} - own.keys() - slots
-        )
-        for key in inherited & self._attributes - followed if type(own) is dict else ():
-            followed.add(key)  # an attribute of its own would hide that of its class
-            self.watches.append(Watch(partial(own.get, key), None, ""))
-        takes_all = not self._attributes.isdisjoint(_BY_ANY_NAME) and not isinstance(x, ModuleType)
-        for key in sorted({*own, *slots} - followed - {"__dict__", "__weakref__"}):
-            is_special = isinstance(x, type) and key.startswith("__") and callable(own.get(key))
-            if (
-                key in self._attributes
-                or (takes_all and key[:1] != "_")
-                or (is_special and key != "__init__")
-            ):
-                followed.add(key)
+        own, kinds = getattr(x, "__dict__", {}), type(x).__mro__[:-1]
+        inherited = {key: member for kind in kinds for key, member in vars(kind).items()}
+        slots = {key for key, member in inherited.items() if type(member) is MemberDescriptorType}
+        slots = slots - {"__dict__", "__weakref__"} if "__slots__" in inherited else set()
+        wanted = self._attributes | {key for key, member in own.items() if _is_hook(key, member)}
+        if not self._attributes.isdisjoint(_BY_ANY_NAME) and not isinstance(x, ModuleType):
+            wanted |= {key for key in (*own, *slots) if not key.startswith("_")}
+        for key in sorted({*own, *inherited} & wanted - followed):
+            followed.add(key)
+            if key in own or key in slots:
                 read = partial(own.get, key) if key in own else partial(getattr, x, key, None)
                 self._watch(read, f"{name}.{key}")
+            elif type(own) is dict:  # one of its own would hide that of its class
+                self.watches.append(Watch(partial(own.get, key), None, ""))
 
-    def bound(self, function: Any, stand_ins: Mapping[int, Traced]) -> Any:
-        """The function with stand-ins for its hidden arguments, by their ids. It is a copy, as are
-        the functions through which it reads them, since other threads may call the originals."""
-        new: dict[int, Any] = dict(stand_ins)
-        copies: dict[FunctionType, FunctionType] = {}
-        while needy := [
-            f
-            for f, found in self._variables.items()
-            if f not in copies and any(id(x) in new for x in found.values())
-        ]:
-            for f in needy:
-                closure = tuple(CellType(_content(cell)) for cell in f.__closure__ or ())
-                copy = FunctionType(
-                    f.__code__, {**f.__globals__}, f.__name__, f.__defaults__, closure
-                )
-                copy.__kwdefaults__, copy.__dict__ = f.__kwdefaults__, f.__dict__
-                copies[f] = new[id(f)] = copy
+    def bound(self, function: Any, stand_ins: Sequence[Traced]) -> Any:
+        """The function with stand-ins for its hidden arguments. It is a copy, as are the functions
+        through which it reads them, since other threads may call the originals."""
+        needy = {*self._hidden}
+        while more := {f for f, x in self._callees.items() if needy & {*x.values()}} - needy:
+            needy |= more
+        copies = {f: _copy_of(f) for f in needy}
         for f, copy in copies.items():
-            own = dict(zip(f.__code__.co_freevars, copy.__closure__ or (), strict=True))
-            for name, x in self._variables[f].items():
-                if name in own:
-                    own[name].cell_contents = new.get(id(x), x)
-                elif id(x) in new:
-                    copy.__globals__[name] = new[id(x)]
-            reads = {
-                name: partial(copy.__globals__.get, name) for name in _names_in(f.__code__).globals
-            }
-            reads |= {name: partial(_content, cell) for name, cell in own.items()}
-            self._copies += (Watch(read, read(), name) for name, read in reads.items())
-        return new.get(id(function), function)
+            new: dict[str, Any] = {n: stand_ins[at] for n, at in self._hidden.get(f, {}).items()}
+            new |= {n: copies[x] for n, x in self._callees.get(f, {}).items() if x in copies}
+            for name, cell in zip(f.__code__.co_freevars, copy.__closure__ or (), strict=True):
+                cell.cell_contents = new.pop(name, cell.cell_contents)
+            copy.__globals__.update(new)
+            self._copies += (Watch(x, x(), name) for name, x in _variables_of(copy).items())
+        return copies.get(function, function) if isinstance(function, FunctionType) else function
 
     def check_unchanged(self) -> None:
         """After the trace. A container may have grown, as a cache does, but not by data."""

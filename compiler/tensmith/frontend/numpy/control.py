@@ -231,7 +231,7 @@ def scan(
     length: Any = None,
     reverse: bool = False,
 ) -> Any:
-    """`carry, y = f(carry, x)` for each row `x` of `xs`. It gives the last carry, and the stacked `y`."""
+    """`carry, y = f(carry, x)` for each row of `xs`. It gives the last carry, and all the `y`."""
     is_traced = RUNNING.tracer is not None
     xs = mapped(lambda x: x if x is None else (asarray if is_traced else np.asarray)(x), xs)
     lengths = [x.shape[0] for x in leaves_of(xs) if x is not None] + [length] * (length is not None)

@@ -71,6 +71,9 @@ def _sliced(axis: int, key: slice, length: Size) -> tuple[_Range, bool]:
     if start is not None and stop is not None and g.is_late(start) and step > 0:
         is_window = not g.is_late(stop - start) and g.at_least(stop - start, 1)
         if is_window:  # it keeps its length wherever it moves, so it may not leave the axis
+            if not Condition(start, "ge", 0, "").decide():
+                reason = "a slice with a traced start cannot stop at 0, where NumPy's is empty"
+                g.require(Condition(sizes.maximum(stop, -stop), "ge", 1, reason))
             return _Range(axis, g.size(start), sizes.ceildiv(stop - start, step), step), False
     low, high = (0, length) if step > 0 else (-1, length - 1)
     first, last = (low, high) if step > 0 else (high, low)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MethodType
 from typing import Any
@@ -45,7 +45,7 @@ class _ByIdentity:
         return isinstance(other, _ByIdentity) and other.x is self.x
 
 
-def _key(x: Any) -> Hashable:
+def _key(x: Any) -> Any:
     """All of a leaf that chooses its variants, but for a float's value."""
     if (kind := type(x)) is float or kind is complex or isinstance(x, np.number | np.bool_):
         return kind
@@ -58,7 +58,24 @@ def _key(x: Any) -> Hashable:
     return kind, x
 
 
-def _outline(x: Any) -> Hashable:
+def _describe(items: Iterable[Any], leaves: list[Any], keys: list[Any]) -> None:
+    """`flatten` and `_key` in one pass, since every call comes through here."""
+    for x in items:
+        if (kind := type(x)) is _ARRAY:
+            keys += x.dtype, x.shape
+        elif kind is float:
+            keys.append(kind)
+        elif kind is dict or is_branch(x):
+            is_mapping = isinstance(x, dict)
+            keys.append((kind, *x) if is_mapping else (kind, len(x)))
+            _describe(x.values() if is_mapping else x, leaves, keys)
+            continue
+        else:
+            keys.append(_key(x))
+        leaves.append(x)
+
+
+def _outline(x: Any) -> Any:
     """What no variant leaves open."""
     if type(x) is _ARRAY:
         return x.dtype, x.ndim
@@ -105,6 +122,10 @@ class Jitted:
     def __repr__(self) -> str:
         return f"<tensmith.jit of {self._function!r}>"
 
+    def __reduce__(self) -> str:
+        """By name, as a function is pickled."""
+        return str(getattr(self, "__qualname__", self))
+
     def __get__(self, owner: object, kind: object = None) -> Any:
         return self if owner is None else MethodType(self, owner)
 
@@ -116,27 +137,17 @@ class Jitted:
     def __call__(self, /, *given: Any, **named: Any) -> Any:
         if RUNNING.tracer is not None:
             return self._function(*given, **named)
-        leaves: Sequence[Any] = given
-        structure, keys = None, []
-        for x in given:
-            if type(x) is _ARRAY:
-                keys += x.dtype, x.shape
-            elif type(x) is float:
-                keys.append(float)
-            elif is_branch(x):
-                break
-            else:
-                keys.append(_key(x))
-        else:
-            structure = None if named else 0
-        if structure is None:
-            structure = flatten((given, named), leaves := [])
-            keys = [(x.dtype, x.shape) if type(x) is _ARRAY else _key(x) for x in leaves]
-        for variant in self._ready.get(key := (structure, *keys), ()):
+        leaves: list[Any] = []
+        keys: list[Any] = []
+        _describe(given, leaves, keys)
+        if named:
+            keys.append((*named,))
+            _describe(named.values(), leaves, keys)
+        for variant in self._ready.get(key := (*keys,), ()):
             if (admitted := variant.admit(leaves)) is not None:
                 return variant.run(admitted)
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            kind = self._kind((structure, *map(_outline, leaves)))
+            kind = self._kind((flatten((given, named), []), *map(_outline, leaves)))
             if len(self._ready) >= _MAX_READY:
                 self._ready.clear()
             self._ready[key] = ready = [x for x in kind.variants[::-1] if x.fits(leaves)]

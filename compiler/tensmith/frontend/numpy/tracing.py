@@ -152,14 +152,15 @@ class _Inputs:
 
 
 def _run(function: Callable[..., Any], given: Any, named: Any) -> Any:
-    before = flatten((given, named), leaves := [])
+    leaves, after = list[Any](), list[Any]()
+    before = flatten((given, named), leaves)
     try:
         result = function(*given, **named)
     except (ValueError, TypeError, IndexError) as error:  # NumPy wraps what a conversion raises
         if isinstance(cause := error.__cause__ or error.__context__, CompileError):
             raise cause from None
         raise
-    is_alike = flatten((given, named), after := []) == before
+    is_alike = flatten((given, named), after) == before
     if not is_alike or any(a is not b for a, b in zip(leaves, after, strict=True)):
         raise refusal(
             "the function changes a list or a dict that it was given, which compiled code would "
@@ -192,13 +193,14 @@ def traced(
             at: x for at, x in enumerate(stand_ins) if type(x) is Traced and at not in aliases
         }
         first = {at: x.value for at, x in arrays.items()}
-        by_id = {id(x): stand_ins[at] for at, x in enumerate(hidden, len(leaves))}
-        result = _run(captures.bound(function, by_id), *rebuilt(call, stand_ins))
+        result = _run(captures.bound(function, stand_ins[len(leaves) :]), *rebuilt(call, stand_ins))
         captures.check_unchanged()
         written = [at for at, x in arrays.items() if x.value is not first[at]]
         if lost := [names[at] for at in written if at not in inputs.values]:
             raise refusal(f"a module cannot write to {lost[0]}: pass it as an argument")
-        results, result = _results(result, arrays, freedom.hides_arrays)
+        results, result = _results(
+            result, arrays, [x[0] for x in captures.frozen], freedom.hides_arrays
+        )
         results += [arrays[at].value for at in written]
         module = g.module({f"output{at}": x for at, x in enumerate(results)})
     donors = {inputs.values[x]: at for at, x in enumerate(written, len(results) - len(written))}
@@ -223,9 +225,9 @@ def traced(
 
 
 def _results(
-    result: Any, arguments: Mapping[int, Traced], passes_on: bool
+    result: Any, arguments: Mapping[int, Traced], frozen: Sequence[Any], passes_on: bool
 ) -> tuple[list[Value], Any]:
-    """With `passes_on`, an argument that is returned is no result of the module."""
+    """With `passes_on`, a returned argument or frozen array is no result of the module."""
     values: list[Value] = []
     outputs = {id(x): Output(at, "argument") for at, x in arguments.items() if passes_on}
     leaves = [x for x in leaves_of(result) if isinstance(x, Traced)]
@@ -235,6 +237,8 @@ def _results(
         if not isinstance(x, Traced | np.ndarray) and (passes_on or not np.isscalar(x)):
             if any(isinstance(y, Traced) for y in leaves_of(getattr(x, "__dict__", None))):
                 raise refusal(f"a {type(x).__name__} cannot hold results: return a tuple or a dict")
+            return x
+        if passes_on and type(x) is np.ndarray and any(np.may_share_memory(x, y) for y in frozen):
             return x
         if id(x) not in outputs:
             array = asarray(x)

@@ -117,9 +117,9 @@ def _complex_log(z: Any) -> Any:
     return op("complex", np.log(abs(z)), np.arctan2(z.imag, z.real))
 
 
-_OPS = """subtract divide negative fmod sqrt exp expm1 log1p sin cos tan arcsin arccos arctan arctan2
-sinh cosh tanh arcsinh arccosh arctanh rint bitwise_and bitwise_or bitwise_xor left_shift right_shift
-maximum minimum"""
+_OPS = """subtract divide negative fmod sqrt exp expm1 log1p sin cos tan arcsin arccos arctan
+arctan2 sinh cosh tanh arcsinh arccosh arctanh rint bitwise_and bitwise_or bitwise_xor left_shift
+right_shift maximum minimum"""
 FORMULAS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): partial(op, name) for name in _OPS.split()},
     **{ufunc: partial(op, "compare", kind=kind) for ufunc, kind in _COMPARISONS.items()},

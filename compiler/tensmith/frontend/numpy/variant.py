@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,15 @@ from tensmith_runtime import Program
 from .captures import is_same
 from .interception import unwrapped
 from .tracing import Freedom, Output, Trace
-from .trees import mapped
+from .trees import is_branch
 
 NUMBERS = (int, float, complex)
 
 
 def aliases_in(leaves: Sequence[Any]) -> tuple[tuple[int, int], ...]:
     """Each array that is an earlier one again, with the position of that."""
+    if len({*map(id, leaves)}) == len(leaves):
+        return ()
     first: dict[Any, int] = {}
     arrays = ((at, x) for at, x in enumerate(leaves) if type(x) is np.ndarray)
     pairs = ((at, first.setdefault(id(x), at)) for at, x in arrays)
@@ -33,10 +35,32 @@ def _layouts(leaves: Sequence[Any]) -> list[bool]:
     return [x.flags.c_contiguous for x in leaves if type(x) is np.ndarray]
 
 
-def _finish(kind: str, x: Any) -> Any:
-    if kind == "view":  # a write to it could not reach the array that NumPy's would be part of
-        x.flags.writeable = False
-    return x[()] if kind == "scalar" else x.item() if kind == "number" else x
+def _read_only(x: Any) -> Any:
+    """A write to it could not reach the array that NumPy's view would be a part of."""
+    x.flags.writeable = False
+    return x
+
+
+def _assembler(tree: Any) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+    """What makes the function's result from a call's leaves and the program's results."""
+    if is_branch(tree):
+        is_mapping, make = isinstance(tree, dict), getattr(type(tree), "_make", type(tree))
+        parts = [*map(_assembler, tree.values() if is_mapping else tree)]
+        if is_mapping:
+            return lambda *x: make(zip(tree, [part(*x) for part in parts], strict=True))
+        return lambda leaves, results: make([part(leaves, results) for part in parts])
+    match tree:
+        case Output(at, "argument"):
+            return lambda leaves, _: leaves[at]
+        case Output(at, "array"):
+            return lambda _, results: results[at]
+        case Output(at, "view"):
+            return lambda _, results: _read_only(results[at])
+        case Output(at, "scalar"):
+            return lambda _, results: results[at][()]
+        case Output(at, "number"):
+            return lambda _, results: results[at].item()
+    return lambda *_: tree
 
 
 class Variant:
@@ -61,10 +85,10 @@ class Variant:
             freedom.aliases,
             _layouts(everything) if trace.minds_layout else None,
         )
-        # Whether the leaves are the program's arguments as they stand, and whether its results are.
+        # Whether the leaves are the program's arguments as they stand.
         self._passes = [*trace.inputs] == [*range(len(everything))] and not freedom.numbers
         self._is_single = len(trace.module.entry.outputs) == 1
-        self._returns = self._is_single and trace.result == Output(0, "array")
+        self._assemble = _assembler(trace.result)
 
     def fits(self, leaves: Sequence[Any]) -> bool:
         """Whether it takes arrays of these shapes, and these integers."""
@@ -109,16 +133,7 @@ class Variant:
             results = self._run_writing(leaves)
         else:
             results = self.program(*(leaves if self._passes else self._arguments(leaves)))
-        if self._returns:
-            return results
-        results = (results,) if self._is_single else results
-
-        def leaf(x: Any) -> Any:
-            if type(x) is not Output:
-                return x
-            return leaves[x.at] if x.kind == "argument" else _finish(x.kind, results[x.at])
-
-        return mapped(leaf, self.trace.result)
+        return self._assemble(leaves, (results,) if self._is_single else results)
 
     def _arguments(self, leaves: Sequence[Any]) -> list[Any]:
         return [

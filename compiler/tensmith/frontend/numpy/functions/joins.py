@@ -48,17 +48,6 @@ def column_stack(tup: Any) -> Any:
     return concatenate([x if np.ndim(x) > 1 else at_least(2, x).T for x in tup], 1)
 
 
-RULES |= {
-    np.vstack: lambda tup: concatenate([at_least(2, x) for x in tup], 0),
-    np.dstack: lambda tup: concatenate([at_least(3, x) for x in tup], 2),
-    np.append: lambda arr, values, axis=None: concatenate([arr, values], axis),
-    np.flatnonzero: lambda a: nonzero(np.ravel(a))[0],
-    np.argwhere: lambda a: stack(nonzero(a), 1),
-    np.extract: lambda condition, arr: compress(np.ravel(condition), arr),
-    "compress": lambda a, condition, axis=None: compress(condition, a, axis),
-}
-
-
 def _pairs(given: Any, rank: int) -> list[Any]:
     """What stands before and after each axis, from any of the short forms."""
     rows = [*given] if np.ndim(given) == 2 else [given if np.ndim(given) else [given]]
@@ -143,14 +132,14 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     *choices, last = unified(*choicelist, default)
     pairs = [*zip(condlist, choices, strict=True)][::-1]
-    return functools.reduce(lambda rest, pair: where(*pair, rest), pairs, last)
+    return functools.reduce(lambda rest, pair: where(pair[0], pair[1], rest), pairs, last)
 
 
 @rule(np.take)
 def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
     (a, axis), index = with_axis(a, axis), as_index(indices)
     if mode != "raise":
-        index = index % a.shape[axis] if mode == "wrap" else np.clip(index, 0, a.shape[axis] - 1)
+        index = index % a.shape[axis] if mode == "wrap" else index.clip(0, a.shape[axis] - 1)
     return op("gather", a, index, axis=axis)
 
 
@@ -179,3 +168,14 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
 @rule(np.compress)
 def compress(condition: Any, a: Any, axis: Any = None) -> Any:
     return take(a, nonzero(condition)[0], axis)
+
+
+RULES |= {
+    np.vstack: lambda tup: concatenate([at_least(2, x) for x in tup], 0),
+    np.dstack: lambda tup: concatenate([at_least(3, x) for x in tup], 2),
+    np.append: lambda arr, values, axis=None: concatenate([arr, values], axis),
+    np.flatnonzero: lambda a: nonzero(np.ravel(a))[0],
+    np.argwhere: lambda a: stack(nonzero(a), 1),
+    np.extract: lambda condition, arr: compress(np.ravel(condition), arr),
+    "compress": lambda a, condition, axis=None: compress(condition, a, axis),
+}

@@ -91,17 +91,6 @@ def polyval(p: Any, x: Any) -> Any:
     return functools.reduce(lambda y, c: y * x + c, asarray(p), np.zeros_like(asarray(x)))
 
 
-RULES |= {
-    np.allclose: functools.wraps(isclose)(lambda *given, **named: _flag(isclose(*given, **named))),
-    np.fix: lambda x: np.trunc(x),
-    np.isposinf: lambda x: x == math.inf,
-    np.isneginf: lambda x: x == -math.inf,
-    np.isreal: lambda x: x.imag == 0,
-    np.iscomplex: lambda x: x.imag != 0,
-    np.ediff1d: lambda ary: diff(np.ravel(ary)),
-}
-
-
 def _part(a: Any, axis: int, start: int | None, stop: int | None) -> Any:
     return a[along(axis, slice(start, stop))]
 
@@ -145,3 +134,14 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
         x = asarray(x)
         dx = diff(x)[(..., *[None] * (y.ndim - 1 - at))] if x.ndim == 1 else diff(x, 1, axis)
     return (dx * (_part(y, at, 1, None) + _part(y, at, None, -1)) / 2.0).sum(at)
+
+
+RULES |= {
+    np.allclose: functools.wraps(isclose)(lambda *given, **named: _flag(isclose(*given, **named))),
+    np.fix: lambda x: np.trunc(x),
+    np.isposinf: lambda x: x == math.inf,
+    np.isneginf: lambda x: x == -math.inf,
+    np.isreal: lambda x: x.imag == 0,
+    np.iscomplex: lambda x: x.imag != 0,
+    np.ediff1d: lambda ary: diff(np.ravel(ary)),
+}

@@ -84,7 +84,7 @@ def unique(
     return_inverse: bool = False,
     return_counts: bool = False,
 ) -> Any:
-    values, first, inverse, counts = map(Traced, current().binding("unique", np.ravel(ar).value))
+    values, first, inverse, counts = map(Traced, current().binding("unique", ar.ravel().value))
     extras = (
         (first, return_index),
         (inverse.reshape(ar.shape), return_inverse),

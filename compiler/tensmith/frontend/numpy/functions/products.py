@@ -178,7 +178,7 @@ def _fourier(name: str, a: Any, n: Any = None, axis: int = -1, norm: Any = None)
 def _fourier_over(
     name: str, usual: Any, a: Any, s: Any = None, axes: Any = None, norm: Any = None
 ) -> Any:
-    """The real transform runs along the last axis: first on the way there, and last on the way back."""
+    """A real transform takes the last axis: first on the way there, and last on the way back."""
     axes = axes or usual or range(-(a.ndim if s is None else len(s)), 0)
     others = {"rfft": "fft", "irfft": "ifft"}.get(name, name)
     steps = [*zip([others] * (len(axes) - 1) + [name], s or [None] * len(axes), axes, strict=True)]

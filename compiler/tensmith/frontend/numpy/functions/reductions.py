@@ -1,4 +1,4 @@
-"""The methods `reduce`, `accumulate` and `at` of ufuncs, and the statistics that are made of them."""
+"""The methods `reduce`, `accumulate` and `at` of ufuncs, and the statistics made of them."""
 
 from __future__ import annotations
 

@@ -48,18 +48,6 @@ def result_type(*given: Any) -> Any:
     return np.result_type(traced, *others)
 
 
-RULES |= {
-    np.ndim: lambda a: a.ndim,
-    np.iscomplexobj: lambda x: x.dtype.kind == "c",
-    np.isrealobj: lambda x: x.dtype.kind != "c",
-    "itemsize": lambda a: a.dtype.itemsize,
-    "nbytes": lambda a: a.size * a.itemsize,
-    "fill": lambda a, value: operator.setitem(a, ..., value),
-    "item": lambda a, *at: a.known(_ITEM).item(*at),
-    "flatten": lambda a, order="C": np.ravel(copy(a), order),
-    "reshape": lambda a, *to, **named: reshape(a, to[0] if len(to) == 1 else to, **named),
-    "transpose": lambda a, *axes: transpose(a, axes[0] if len(axes) == 1 else axes or None),
-}
 _ITEM = "a traced value cannot become a Python number: leave out .item(), and return the array"
 
 
@@ -275,3 +263,17 @@ RULES |= {
 }
 if hasattr(np, "unstack"):  # since NumPy 2.1
     RULES[np.unstack] = lambda x, axis=0: tuple(moveaxis(x, axis, 0))
+
+
+RULES |= {
+    np.ndim: lambda a: a.ndim,
+    np.iscomplexobj: lambda x: x.dtype.kind == "c",
+    np.isrealobj: lambda x: x.dtype.kind != "c",
+    "itemsize": lambda a: a.dtype.itemsize,
+    "nbytes": lambda a: a.size * a.itemsize,
+    "fill": lambda a, value: operator.setitem(a, ..., value),
+    "item": lambda a, *at: a.known(_ITEM).item(*at),
+    "flatten": lambda a, order="C": np.ravel(copy(a), order),
+    "reshape": lambda a, *to, **named: reshape(a, to[0] if len(to) == 1 else to, **named),
+    "transpose": lambda a, *axes: transpose(a, axes[0] if len(axes) == 1 else axes or None),
+}
