@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from tensmith.kernel.fixed_order import HALVES, LANES, Reduction
 from tensmith.kernel.gpu.vector_access import unpacked
@@ -32,8 +33,8 @@ def check_threads(threads: int) -> None:
 
 
 def gpu_of(b: LoopBuilder) -> Gpu:
-    assert isinstance(b.target, Gpu)
-    return b.target
+    """Only a GPU's back end runs these recipes."""
+    return cast("Gpu", b.target)
 
 
 def in_lock_step(target: Target) -> int:
