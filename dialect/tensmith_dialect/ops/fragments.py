@@ -7,6 +7,7 @@ columns 2 (t mod 4) and 2 (t mod 4) + 1. Threads that differ only in an unlisted
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,21 +67,18 @@ def _layout(text: str) -> Layout:
     return Layout(*(Axis(tuple(side.split())) for side in text.split("|")))
 
 
-def _fragments(threads: int, a: str, b: str, sums: str) -> Fragments:
-    return Fragments(threads, *map(_layout, (a, b, sums)))
-
-
-_HALVES, _SUMS = ("f16", "bf16"), "t2 t3 t4 e1 | e0 t0 t1"
+_HALVES = ("f16", "bf16")
+_SUMS, _BYTES = "t2 t3 t4 e1 | e0 t0 t1", "t2 t3 t4 | e0 e1 t0 t1"
 _WMMA11, _WMMA12 = "t0 t1 t2 t3 | e0 e1 e2 e3", "t0 t1 t2 t3 | e0 e1 t4 e2"
 _MFMA, _APPLE = "t0 t1 t2 t3 | e0 e1 t4 t5", "t1 t2 t4 | e0 t0 t3"
 # The unit, its formats, its threads, and then "rows | columns" of A, B's transpose and the sums.
 # fmt: off
-_TABLE = (
+_TABLE: tuple[tuple[str, Collection[str], int, str, str, str], ...] = (
     # From PTX's manual.
     (NVIDIA, ["f16"], 32, "t2 t3 t4 e1 | e0 t0 t1", "t2 t3 t4 | e0 t0 t1", _SUMS),
     (NVIDIA, _HALVES, 32, "t2 t3 t4 e1 | e0 t0 t1 e2", "t2 t3 t4 | e0 t0 t1 e1", _SUMS),
     (NVIDIA, ["tf32"], 32, "t2 t3 t4 e0 | t0 t1 e1", "t2 t3 t4 | t0 t1 e0", _SUMS),
-    (NVIDIA, BYTE_FORMATS, 32, *["t2 t3 t4 | e0 e1 t0 t1"] * 2, "t2 t3 t4 | e0 t0 t1"),
+    (NVIDIA, BYTE_FORMATS, 32, _BYTES, _BYTES, "t2 t3 t4 | e0 t0 t1"),
     (NVIDIA, BYTE_FORMATS, 32, "t2 t3 t4 e2 | e0 e1 t0 t1 e3", "t2 t3 t4 | e0 e1 t0 t1 e2", _SUMS),
     # From AMD's matrix instruction calculator, for RDNA 3, RDNA 4 and CDNA 3.
     ("wmma11", _HALVES, 32, _WMMA11, _WMMA11, "t4 e0 e1 e2 | t0 t1 t2 t3"),
@@ -92,9 +90,8 @@ _TABLE = (
 # fmt: on
 # By unit, format and depth.
 FRAGMENTS = {
-    (unit, format, fragments.a.columns.extent): fragments
+    (unit, format, _layout(a).columns.extent): Fragments(threads, *map(_layout, (a, b, sums)))
     for unit, formats, threads, a, b, sums in _TABLE
-    for fragments in [_fragments(threads, a, b, sums)]
     for format in formats
 }
 UNITS = tuple(dict.fromkeys(unit for unit, _, _ in FRAGMENTS))
