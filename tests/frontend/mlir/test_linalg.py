@@ -101,6 +101,16 @@ def test_named_ops_are_kernels_or_views():
         np.testing.assert_array_equal(peaks, np.vstack([y, bias]).max(0))
 
 
+def test_a_narrow_product_sums_in_f32():
+    module = tensmith.parse("""
+func.func @main(%a: tensor<4096xf16>, %out: tensor<f16>) -> tensor<f16> {
+  %y = linalg.dot ins(%a, %a : tensor<4096xf16>, tensor<4096xf16>) outs(%out : tensor<f16>)
+      -> tensor<f16>
+  return %y : tensor<f16>
+}""")
+    assert tensmith.compile(module)(np.ones(4096, "f2"), np.float16(4)) == 4100
+
+
 def test_windows_and_a_reduction_of_any_region():
     program = tensmith.compile(tensmith.parse("""
 !image = tensor<1x?x2xf32>

@@ -169,3 +169,25 @@ def test_a_shape_assertion_refuses_the_call():
     for length, message in (5, "Division had remainder"), (0, "Expected value >= 1"):
         with pytest.raises(tensmith.InputError, match=message):
             program(floats(length))
+
+
+def test_batch_norm_and_its_gradient():
+    text = """
+!x = tensor<4x3x5xf32>
+!v = tensor<3xf32>
+func.func @main(%x: !x, %scale: !v, %offset: !v, %dy: !x) -> (!x, !x, !v, !v) {
+  %y:3 = "stablehlo.batch_norm_training"(%x, %scale, %offset) HOW : (!x, !v, !v) -> (!x, !v, !v)
+  %d:3 = "stablehlo.batch_norm_grad"(%x, %scale, %y#1, %y#2, %dy) HOW
+      : (!x, !v, !v, !v, !x) -> (!x, !v, !v)
+  return %y#0, %d#0, %d#1, %d#2 : !x, !x, !v, !v
+}""".replace("HOW", "{epsilon = 0.25 : f32, feature_index = 1 : i64}")
+
+    def normalized(x, scale, offset):
+        return jax.nn.standardize(x, (0, 2), epsilon=0.25) * scale[:, None] + offset[:, None]
+
+    def both(x, scale, offset, dy):
+        y, backwards = jax.vjp(normalized, x, scale, offset)
+        return y, backwards(dy)
+
+    arguments = floats(4, 3, 5), floats(3), floats(3), floats(4, 3, 5)
+    assert_agrees(tensmith.compile(tensmith.parse(text)), both, *arguments)

@@ -160,8 +160,8 @@ def _scatter(t: Translator, n: Node, *operands: Value) -> list[Value]:
     whole, window, given = xs[0].tensor.shape, axes["update_window_dims"], updates[0].tensor.shape
     if 0 in (*whole, *given):
         return xs
-    dropped, own = (*axes["inserted_window_dims"], *axes["input_batching_dims"]), iter(window)
-    shape = tuple(1 if axis in dropped else given[next(own)] for axis in range(len(whole)))
+    dropped, own = (*axes["inserted_window_dims"], *axes["input_batching_dims"]), [*window]
+    shape = tuple(1 if axis in dropped else given[own.pop(0)] for axis in range(len(whole)))
     names = "scatter_dims_to_operand_dims", "input_batching_dims", "scatter_indices_batching_dims"
     vector = (axes["index_vector_dim"] or [0])[0]
     s = _Slices.of(g, operands[count], vector, [axes[x] for x in names], shape)

@@ -20,7 +20,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.text.size_syntax import parse_size
-from tensmith_dialect.types import I1
+from tensmith_dialect.types import F32, I1, NARROW
 
 _MAP = re.compile(r"affine_map<\s*\(([^)]*)\)\s*->\s*\((.*)\)\s*>", re.DOTALL)
 _REDUCTIONS = {
@@ -29,7 +29,7 @@ _REDUCTIONS = {
     **dict.fromkeys(("arith.maximumf", "arith.maxsi"), "max"),
     **dict.fromkeys(("arith.minimumf", "arith.minsi"), "min"),
 }
-_NAMED = """generic map reduce transpose broadcast fill copy elemwise_unary elemwise_binary
+_NAMED = """generic map reduce transpose broadcast fill copy elemwise_unary elemwise_binary elementwise
 add sub mul div div_unsigned max min powf select abs ceil floor erf exp log negf reciprocal round
 rsqrt sqrt square tanh dot matvec vecmat matmul matmul_transpose_a matmul_transpose_b mmt4d
 batch_matvec batch_vecmat batch_matmul batch_matmul_transpose_a batch_matmul_transpose_b
@@ -167,11 +167,12 @@ def _reduced(
     g, over = k.g, {"axes": [*map(str, axes)]}
     for node, term in joins:
         x, kind = k[term], _REDUCTIONS[node.name]
+        wide = F32 if x.tensor.element in NARROW else x.tensor.element
         if kind == "sum" and x.op and x.op.name == "graph.mul" and not x.tensor.element.is_complex:
-            total = g.create("kernel.contract", x.op.operands, over).result
+            total = g.create("kernel.contract", [g.to(y, wide) for y in x.op.operands], over).result
         else:
-            total = g.create("kernel.reduce", [x], {"kind": kind, **over}).result
-        k.values[term] = total
+            total = g.create("kernel.reduce", [g.to(x, wide)], {"kind": kind, **over}).result
+        k.values[term] = g.to(total, x.tensor.element)
         k.node(node)
         k.values[term] = x
     return [k[node.results[0]] for node, _ in joins]

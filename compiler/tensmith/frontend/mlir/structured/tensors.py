@@ -19,8 +19,8 @@ _DYNAMIC = I64.limits[0]
 
 
 def _mixed(t: Translator, n: Node, given: Iterable[Value], *names: str) -> list[list[Value]]:
-    rest = iter(given)
-    return [[next(rest) if x == _DYNAMIC else t.g.size(x) for x in n.ints(name)] for name in names]
+    rest = [*given]
+    return [[rest.pop(0) if x == _DYNAMIC else t.g.size(x) for x in n.ints(name)] for name in names]
 
 
 def _sizes(t: Translator, values: Iterable[Value]) -> Shape:
