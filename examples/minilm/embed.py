@@ -55,7 +55,7 @@ def tokenize(sentences: Sequence[str]) -> dict[str, NDArray[np.int64]]:
 
 @click.command()
 @click.argument("sentences", nargs=-1, required=True)
-@click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda-sim.")
+@click.option("--device", default="cpu", show_default=True, help="cpu, cuda, webgpu and so on.")
 @click.option(
     "--profile", default="default", show_default=True, help="reproducible, default or approximate."
 )
