@@ -21,7 +21,7 @@ from tensmith_runtime.executable import ENTRY_POINT
 
 from .emitter import CpuEmitter
 from .image import header, object_file
-from .legality import LEGALITY, PORTABLE, scratch_layout
+from .legality import LEGALITY, scratch_layout
 
 
 def _generate(module: Module, target: Target, backlog: Backlog) -> Callable[[], dict[str, Any]]:
@@ -46,7 +46,7 @@ def _write_image(
 def _write_c(*arguments: Any) -> list[Path]:
     from tensmith.backends.c.files import write_files  # late: no JIT needs it
 
-    return write_files(PORTABLE, *arguments)
+    return write_files(LEGALITY, *arguments)
 
 
 BACKEND = Backend(

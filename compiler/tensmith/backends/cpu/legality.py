@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tensmith.analysis.kernel import BYTE_VALUES
 from tensmith.backends.legalize.accesses import Accesses
@@ -106,28 +105,12 @@ class _Accesses(Accesses):
     def access(self, op: Op, stored: Var | None) -> list[Var]:
         """Nothing moves out of a guard's branch, so the address is made before it. Its parts then
         leave the loops that they do not depend on."""
+        if stored is None and (found := self._looked_up(op)) is not None:
+            return [found]
         is_guarded = not all(map(self.indices.varies, op["where"]))
         if is_guarded and (line := self.indices.line_of(op["at"])) and line[1] in (0, 1):
             self.address(op.operands[0], line[0])
         return super().access(op, stored)
-
-    def write(self, op: Op, x: Var, where: Sequence[Size], align: int) -> None:
-        """Lanes that lie evenly apart need no vector of addresses, which LLVM would take apart."""
-        first, step = self.indices.line_of(op["at"]) or (0, 0)
-        if where or abs(step) <= 1 or x.lanes == 1:
-            return super().write(op, x, where, align)
-        for at in range(x.lanes):
-            lane, place = (
-                self.b.shuffle(x, x, [at]),
-                self.address(op.operands[0], first + step * at),
-            )
-            self.b.effect("write", (place, lane), align=align)
-
-
-class _WithLookups(_Accesses):
-    def access(self, op: Op, stored: Var | None) -> list[Var]:
-        found = self._looked_up(op) if stored is None else None
-        return super().access(op, stored) if found is None else [found]
 
     def _looked_up(self, op: Op) -> Var | None:
         b, table, at = self.b, op.operands[0], op["at"]
@@ -146,9 +129,19 @@ class _WithLookups(_Accesses):
             found = b.select(self.masks.of(op["where"], lanes), found, 0)
         return None if found is None else found.bitcast(element)
 
+    def write(self, op: Op, x: Var, where: Sequence[Size], align: int) -> None:
+        """Lanes that lie evenly apart need no vector of addresses, which LLVM would take apart."""
+        first, step = self.indices.line_of(op["at"]) or (0, 0)
+        if where or abs(step) <= 1 or x.lanes == 1:
+            return super().write(op, x, where, align)
+        for at in range(x.lanes):
+            lane, place = (
+                self.b.shuffle(x, x, [at]),
+                self.address(op.operands[0], first + step * at),
+            )
+            self.b.effect("write", (place, lane), align=align)
 
-# For a renderer that has no shuffles by data.
-PORTABLE = Legality(
+
+LEGALITY = Legality(
     _is_native, scratch=lambda kernel: scratch_layout(kernel)[0], masks=_Masks, accesses=_Accesses
 )
-LEGALITY = replace(PORTABLE, accesses=_WithLookups)
