@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -36,6 +36,8 @@ def test_a_ufunc_promotes_and_broadcasts_as_numpy(ufunc, data):
         operands[data.draw(st.integers(0, 1))] = data.draw(
             st.sampled_from([True, 0, 3, -2, 300, 0.5])
         )
+    if ufunc is np.reciprocal and operands[0].dtype.kind != "f":
+        assume(operands[0].all())  # NumPy casts an infinity there, which C leaves undefined
     given = [x for x in operands if isinstance(x, np.ndarray)]
 
     def call(*traced):

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from tensmith.frontend.broadcasting import aligned
-from tensmith.frontend.source import ASSUMED
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.types import I64
+from tensmith_dialect.types import I1, I64, TensorType
 
 from .arrays import Traced, asarray, destination, rule
 from .numbers import Number, is_weak, promoted
@@ -66,6 +65,11 @@ def spelled(shape: Shape) -> str:
     return str(tuple(sizes.substitute(size, current().example) for size in shape))
 
 
+def _outline(shape: Shape) -> Value:
+    """A tensor that only lends its shape."""
+    return current().filled(0, TensorType(shape, I1))
+
+
 def broadcast(value: Value, shape: Shape) -> Value:
     """To exactly this shape. Leading axes of 1 may go, as in an assignment."""
     g, own = current(), list(value.tensor.shape)
@@ -81,7 +85,7 @@ def broadcast(value: Value, shape: Shape) -> Value:
         raise refusal(f"shape {spelled(value.tensor.shape)} does not broadcast to {spelled(shape)}")
     value = g.shaped(value, own)
     if g.is_late(*own) and tuple(own) != shape:
-        value = aligned(g, [value, Value(value.tensor.with_shape(shape))])[0]
+        value = aligned(g, [value, _outline(shape)])[0]
     if value.tensor.shape != shape:
         value = g.shaped(g.broadcast(value, shape=shape), shape)
     return value
@@ -94,9 +98,10 @@ def common_shape(*shapes: Shape) -> Shape:
         lengths = [*dict.fromkeys(size for size in along if size != 1)]
         first, *others = [size for size in lengths if not (lengths[1:] and g.is_one(size))] or [1]
         for size in others:
-            if not g.is_late(size - first) and not g.equal(size, first):
+            if g.is_late(size - first):  # either may turn out to be 1
+                (first,) = g.or_(_outline((first,)), _outline((size,))).tensor.shape
+            elif not g.equal(size, first):
                 raise refusal(f"shapes {' and '.join(map(spelled, shapes))} do not broadcast")
-            g.require(Condition(size, "eq", first, ASSUMED))
         result.append(first)
     return tuple(result)
 
