@@ -31,7 +31,7 @@ def rem(x: Var, y: Var) -> Var:
 
 
 def _rem_in_integers(x: Var, y: Var) -> Var:
-    """Where an FMA may be inexact: a step takes as many bits as a word has beyond the significand."""
+    """For an inexact FMA: a step takes as many bits as a word has beyond the significand."""
     b, format = x.b, format_of(x)
     (dividend, high), (divisor, low) = unpacked(x), unpacked(y)
     state = [dividend, b.apply("max", high, low) - low]
