@@ -21,7 +21,15 @@ from .backends.registry import target_for
 from .capsules.registry import CapsuleModule
 from .frontend.source import Source
 from .frontend.specialize import Variant, import_variant, until_taken
-from .frontend.table import MLIR_BYTECODE, Constants, Foreign, exported, open_constants, open_source
+from .frontend.table import (
+    MLIR_BYTECODE,
+    Constants,
+    Foreign,
+    exported,
+    open_constants,
+    open_source,
+    open_text,
+)
 from .frontend.variants import Compilation
 from .options import Options
 from .passes.manager import Pass, parse_pipeline, registry, run_pipeline
@@ -45,9 +53,7 @@ def parse(text: str | bytes) -> Module:
         return load(text)
     if not isinstance(text, str):
         raise CompileError(f"parse takes IR text as a str, not {type(text).__name__}")
-    from .frontend.text import parsed  # late: other sources need no Lark
-
-    return found if isinstance(found := parsed(text, "<string>"), Module) else _module_of(found)
+    return found if isinstance(found := open_text(text), Module) else _module_of(found)
 
 
 def load(path: Foreign) -> Module:
@@ -134,7 +140,7 @@ def jit(
 
 
 def trace(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Module:
-    """The module of NumPy code, for arguments like these. A `tensor_type` may stand for an array."""
+    """The module of NumPy code, for arguments like these. A `tensor_type` stands for an array."""
     from .frontend.numpy.tracing import Freedom, traced  # late: as above
 
     return traced(function, arguments, named, Freedom({}, hides_arrays=False)).module

@@ -48,6 +48,9 @@ class FrontEnd:
 
 MLIR_BYTECODE = b"ML\xefR"
 _TORCH = "tensmith.frontend.torch.exported"
+# Its files look like ours, so they come to it through the front end for text.
+UPSTREAM = FrontEnd("tensmith.frontend.mlir.source", ("Lowered", "Exported"), has_weights=False)
+_TEXT = FrontEnd("tensmith.frontend.text", start=b"", has_weights=False)
 # The first that fits is taken.
 FRONT_ENDS = [
     FrontEnd(
@@ -57,11 +60,11 @@ FRONT_ENDS = [
         # A model's first field is its IR version, and the tag of another follows.
         rb"\x08[\x00-\x7f][\x12\x1a\x22\x28\x32\x3a\x42\x72]",
     ),
-    FrontEnd("tensmith.frontend.mlir.source", ("Lowered", "Exported"), has_weights=False),
+    UPSTREAM,
     FrontEnd(
         _TORCH, ("ExportedProgram", "torch.nn.modules.module.Module"), (".pt2",), package="torch"
     ),
-    FrontEnd("tensmith.frontend.text", start=b"", has_weights=False),
+    _TEXT,
 ]
 _WEIGHT_FILES = [*ARCHIVES, *(x for each in FRONT_ENDS if each.has_weights for x in each.suffixes)]
 WEIGHT_FILES = f"{', '.join(_WEIGHT_FILES[:-1])} or {_WEIGHT_FILES[-1]}"
@@ -96,7 +99,7 @@ def _find(given: object) -> tuple[FrontEnd | None, str]:
         by_suffix = (each for each in FRONT_ENDS if name.lower().endswith(each.suffixes))
         return next(by_suffix, None) or _by_content(start_of(name)), name
     if isinstance(given, bytes) and given.startswith(MLIR_BYTECODE):
-        return _by_content(given), "<bytes>"
+        return UPSTREAM, "<bytes>"
     mro = type(given).__mro__
     classes = {name for x in mro for name in (x.__name__, f"{x.__module__}.{x.__name__}")}
     return next((x for x in FRONT_ENDS if classes & {*x.classes}), None), "<bytes>"
@@ -119,6 +122,11 @@ def exported(module: object, examples: object) -> object:
     if not hasattr(module, "named_parameters"):
         raise CompileError(f"examples go with a torch.nn.Module, not a {type(module).__name__}")
     return import_module(_TORCH).export(module, examples)
+
+
+def open_text(text: str) -> Module | Source:
+    found: Module | Source = import_module(_TEXT.module).parsed(text, "<string>")
+    return found
 
 
 def open_stream(file: BinaryIO, name: str) -> Source:

@@ -13,10 +13,10 @@ from tensmith_dialect.text.parser import parse
 from tensmith_runtime.executable import MAGIC
 
 from .source import Finished, Source
-from .table import MLIR_BYTECODE, read_stream
+from .table import MLIR_BYTECODE, UPSTREAM, read_stream
 
 # As source, since text of our own never needs them compiled.
-_UPSTREAM = r"\b(?:stablehlo|chlo|mhlo|vhlo|jax|linalg|tensor|arith|math|scf|complex)\.[a-z_]"
+_THEIRS = r"\b(?:stablehlo|chlo|mhlo|vhlo|jax|linalg|tensor|arith|math|scf|complex)\.[a-z_]"
 # An op of our dialects, a named size, or a return without types.
 _OURS = (
     r'(?m)(?:=|^)[ \t]*"?(?:graph|kernel|loop|flow|routine)\.\w'
@@ -29,21 +29,15 @@ def parsed(text: str, name: str) -> Module | Source:
     try:
         return parse(text, name)
     except CompileError:
-        if len(text) > MAX_TEXT_BYTES or not re.search(_UPSTREAM, text) or re.search(_OURS, text):
+        if len(text) > MAX_TEXT_BYTES or not re.search(_THEIRS, text) or re.search(_OURS, text):
             raise
-    return _upstream(text, name)
-
-
-def _upstream(given: str | bytes, name: str) -> Source:
-    from .mlir.source import open_upstream  # late: it has every importer
-
-    return open_upstream(given, name)
+    return UPSTREAM.read(text, name)
 
 
 def read(given: object, name: str) -> Source:
     data = given if isinstance(given, bytes) else _contents(name)
     if data.startswith(MLIR_BYTECODE):
-        return _upstream(data, name)
+        return UPSTREAM.read(data, name)
     if data.startswith(MAGIC):
         raise CompileError(
             f"{name} is a saved program, which holds no IR: open it with tensmith_runtime.load"

@@ -31,15 +31,16 @@ _MAX_LITERAL = 4096
 
 
 def read(given: Any, name: str) -> Source:
-    """One of JAX's `Lowered` and `Exported`."""
+    """Text, bytecode, or one of JAX's `Lowered` and `Exported`."""
+    if isinstance(given, str | bytes):
+        return _opened(given, name)
     if hasattr(given, "mlir_module_serialized"):
-        return open_upstream(bytes(given.mlir_module_serialized), f"<{given.fun_name}>")
-    return open_upstream(given.as_text(debug_info=True), "<lowered>")
+        return _opened(bytes(given.mlir_module_serialized), f"<{given.fun_name}>")
+    return _opened(given.as_text(debug_info=True), "<lowered>")
 
 
 @rare_collections()
-def open_upstream(given: str | bytes, file: str) -> Source:
-    """Text, or bytecode."""
+def _opened(given: str | bytes, file: str) -> Source:
     nodes = _nodes(given, file)
     while [node.name for node in nodes] == ["builtin.module"] and nodes[0].regions:
         nodes = nodes[0].regions[0].nodes

@@ -29,11 +29,11 @@ _REDUCTIONS = {
     **dict.fromkeys(("arith.maximumf", "arith.maxsi"), "max"),
     **dict.fromkeys(("arith.minimumf", "arith.minsi"), "min"),
 }
-_NAMED = """generic map reduce transpose broadcast fill copy elemwise_unary elemwise_binary elementwise
+_NAMED = """generic map reduce transpose broadcast fill copy elemwise_unary elemwise_binary
 add sub mul div div_unsigned max min powf select abs ceil floor erf exp log negf reciprocal round
 rsqrt sqrt square tanh dot matvec vecmat matmul matmul_transpose_a matmul_transpose_b mmt4d
 batch_matvec batch_vecmat batch_matmul batch_matmul_transpose_a batch_matmul_transpose_b
-batch_mmt4d batch_reduce_matmul quantized_matmul quantized_batch_matmul contract
+batch_mmt4d batch_reduce_matmul quantized_matmul quantized_batch_matmul contract elementwise
 conv_1d conv_2d conv_3d conv_1d_ncw_fcw conv_1d_nwc_wcf conv_2d_nchw_fchw conv_2d_ngchw_fgchw
 conv_2d_ngchw_gfchw conv_2d_nhwc_fhwc conv_2d_nhwc_hwcf conv_2d_nhwc_hwcf_q conv_2d_nhwc_fhwc_q
 conv_3d_ncdhw_fcdhw conv_3d_ndhwc_dhwcf depthwise_conv_1d_ncw_cw depthwise_conv_1d_nwc_wc
