@@ -50,7 +50,7 @@ class CompiledGraph:
         # One attribute, so that another thread never sees half of a change.
         self._form = (
             Packs(source, self._settings),
-            [*map(self._positions.get, stored)],
+            [self._positions[x] for x in stored],
             feeds,
             places,
         )

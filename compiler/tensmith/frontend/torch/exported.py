@@ -44,7 +44,9 @@ def export(module: Any, examples: Any) -> torch.export.ExportedProgram:
         raise CompileError(
             "examples must be a tuple or a dict of arguments, such as (x,), or a list of those"
         )
-    pairs = [(call, {}) if isinstance(call, tuple) else ((), call) for call in calls]
+    pairs: list[tuple[Any, Any]] = [
+        (call, {}) if isinstance(call, tuple) else ((), call) for call in calls
+    ]
     if len({str(pytree.tree_structure(pair)) for pair in pairs}) > 1:
         raise CompileError("all the examples must have the same arguments")
     # PyTorch takes a size of 0 or 1 for a number, so it traces the largest.
@@ -111,9 +113,8 @@ class Exported(FxSource):
                 returned.append(Output(f"output_{len(returned)}", value))
         tensors = {**program.constants, **program.state_dict}
         stored = {node: spec.target for node, spec in inputs.items() if spec.kind in _STORED}
-        self._state = {
-            node.name: tensors[stored.pop(node)] for x in writes if (node := x.replaces) in stored
-        }
+        changed = [x.replaces for x in writes if x.replaces]
+        self._state = {node.name: tensors[stored.pop(node)] for node in changed if node in stored}
         used = [target for node, target in stored.items() if node.users]
         if abstract := [target for target in used if not tensors[target].is_cpu]:
             raise Unsupported(f"the weight '{abstract[0]}' of {name} is not on the CPU")

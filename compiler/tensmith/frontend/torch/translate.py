@@ -21,7 +21,7 @@ from tensmith_dialect.ir import Value
 from .decompositions import definition_of, is_plumbing
 from .fallback import through_libtorch
 from .node import Node, importer_of, name_of, typed
-from .symbols import SYMBOLIC, Symbols, symbol_of
+from .symbols import SYMBOLIC, Symbols, expression_of, symbol_of
 from .tensors import array_of, element_of
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -96,8 +96,15 @@ class Translation:
             self.items[node] = results[at] if at < len(results) else None
         elif node.op == "call_function" and is_plumbing(node):
             self.items[node] = node.meta["val"]
-        elif node.op == "call_function":
+        elif node.op == "call_function" and not self._is_about_memory(node):
             self.bind(node, self._called(node))
+
+    def _is_about_memory(self, node: torch.fx.Node) -> bool:
+        """An assertion on a symbol that no shape has: the offset of a view whose start is data."""
+        if node.target is not torch.ops.aten._assert_scalar.default:
+            return False
+        truth = expression_of(self.items.get(node.args[0]))
+        return not getattr(truth, "free_symbols", set()) <= self.symbols.bound.keys()
 
     def _attribute(self, attribute: Any) -> Any:
         if isinstance(attribute, torch.Tensor):

@@ -19,9 +19,11 @@ from tensmith_dialect.views import reshaped
 
 from .sorting import count_below
 
-_REDUCTIONS = {
-    **dict.fromkeys(("add", "sum"), "add"),
-    **dict.fromkeys(("multiply", "prod"), "mul"),
+_REDUCTIONS: dict[str | None, str] = {
+    "add": "add",
+    "sum": "add",
+    "multiply": "mul",
+    "prod": "mul",
     "amax": "max",
     "amin": "min",
     "mean": "mean",
@@ -85,10 +87,10 @@ def _scatter(
 
 
 class _Subscript(NamedTuple):
-    """`x[indices]` is `index` along `axis` of `merged`, in which the indexed axes are one."""
+    """`x[indices]` is `places` along `axis` of `merged`, in which the indexed axes are one."""
 
     merged: Value
-    index: Value
+    places: Value
     axis: int
     order: list[int]  # of the axes before they were merged
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -104,3 +105,14 @@ def _pairwise_distances(g: Graph, n: Node, x: Value, p: float) -> Value:
         return g.filled(0, n.type)
     pairs = np.triu_indices(g.number(x.tensor.shape[0]), 1)
     return _norms(g, g.sub(*(g.gather(x, g.literal(rows)) for rows in pairs)), p)
+
+
+@imports("_trilinear")
+def _trilinear(g: Graph, n: Node, *given: Any) -> Value:
+    """Each of three tensors lacks some axes of their product, of which others are summed."""
+    rank = given[0].tensor.rank + len(given[3])
+    *terms, kept = (
+        "".join(string.ascii_lowercase[axis] for axis in range(rank) if axis not in lacked)
+        for lacked in ([axis % rank for axis in axes] for axes in given[3:7])
+    )
+    return g.einsum(*given[:3], equation=f"{','.join(terms)}->{kept}")

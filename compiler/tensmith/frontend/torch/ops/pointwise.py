@@ -59,6 +59,13 @@ def _rounded(g: Graph, n: Node, x: Value) -> Value:
     return g.graph(n.op, x) if x.tensor.element.is_float else x
 
 
+@imports("round.decimals")
+def _rounded_to_decimals(g: Graph, n: Node, x: Value) -> Value:
+    x, power = g.widened(x), 10.0 ** abs(n["decimals"])
+    there, back = (g.mul, g.div) if n["decimals"] >= 0 else (g.div, g.mul)
+    return back(g.round(there(x, power)), power)
+
+
 @imports("sign")
 def _sign(g: Graph, n: Node, x: Value) -> Value:
     """That of NaN is 0."""
@@ -168,6 +175,14 @@ def _copy_sign(g: Graph, n: Node, *operands: Operand) -> Value:
 @_computing
 def _hypotenuse(g: Graph, a: Value, b: Value) -> Value:
     return g.abs(g.complex(a, b))
+
+
+@imports("angle")
+def _angle(g: Graph, n: Node, x: Value) -> Value:
+    if x.tensor.element.is_complex:
+        return g.atan2(g.imag(x), g.real(x))
+    x = g.to(x, n.computed)
+    return g.select(g.is_nan(x), x, g.mul(g.to(g.compare(x, 0, kind="lt"), n.computed), math.pi))
 
 
 @imports("polar")
