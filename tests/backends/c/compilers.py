@@ -25,6 +25,7 @@ SANITIZED = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-
 BUILDS = {
     "gcc": ("gcc", "-O2", "-march=native", "-pthread"),
     "clang": ("clang", "-O2", "-march=native", "-pthread"),
+    "narrow": ("gcc", "-O1", "-pthread"),  # for the oldest machine, whose registers may be narrower
     "iso": ("cc", "-O0", *ISO),
 }
 

@@ -18,6 +18,7 @@ from tests.backends.c.compilers import (
 )
 from tests.ops.case import edge_values
 from tests.support.native import run, succeeds
+from tests.support.state import module_of
 
 NUMBERS = ["f32", "f64", "i8", "ui8", "i16", "ui16", "i32", "ui32", "i64", "ui64"]
 
@@ -186,3 +187,10 @@ def test_a_table_of_bytes_scheduled_for_any_target(target, build):
     )
     codes = np.arange(301).astype("u1")
     assert np.array_equal(program(codes), table[codes])
+
+
+@pytest.mark.parametrize("build", ["gcc", "clang"])
+def test_a_masked_store_of_half_a_register_touches_no_other_lane(build):
+    module = module_of("%x: <[N]xi64>", " <[N]xi32>", "%y = graph.cast %x {to = i32}; return %y")
+    calls = ({"x": np.arange(length) << 20} for length in (1, 1, 9, 9, 17, 17))
+    assert_as_the_jit(compiled(module, build), calls)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tensmith.backends.source.language import Term, is_memory
 from tensmith_dialect.ir import Op
@@ -35,6 +35,11 @@ def lane_of(x: Term, at: object) -> Term:
 
 def as_lane(x: Term) -> str:
     return f"-(i32)({x.text})" if x.type is I1 else x.text
+
+
+def listed(lanes: Iterable[Term]) -> str:
+    """C's initializers may leave inner braces out, so this fits however a vector is held."""
+    return f"($T){{{', '.join(map(as_lane, lanes))}}}"
 
 
 def returning(expression: str) -> str:

@@ -63,6 +63,7 @@ def write_files(
     digest = _digest(kernels, program, str(length))
     numbers = {"CODE_DIGEST": f"UINT64_C({digest:#x})", "WEIGHTS_VERSION": weights.VERSION}
     numbers |= {"WEIGHTS_BYTES": f"INT64_C({length})", **host.limits()}
+    numbers["TARGET_REGISTER_BYTES"] = target.vectors.bytes
     made = comment(
         f"Made by Tensmith, and scheduled for {target.name}. It is right on any little-endian "
         f"machine, and fast on that one if the compiler is told of it: cc -O2 -march=native "

@@ -76,9 +76,10 @@ def _x86_masked(op: Op) -> Iterator[Choice]:
     if op.results:
         yield _AVX512, f"{mm}_maskz_loadu_epi{width}({flags}, PLACE(a, i))"
     else:
-        # If LLVM 22 sees that a truncating store has one lane, it stores that at its old width.
-        hidden = f'u16 flags = {flags};\n__asm__("" : "+r"(flags));\n'
-        yield _AVX512, f"{hidden}{mm}_mask_storeu_epi{width}(PLACE(a, i), flags, {x});"
+        # Or what makes the value may be folded into the store: by gcc 12 a vextract, which faults
+        # on lanes that are off, and by LLVM 22 a truncation, which may store a lane too wide.
+        hidden = '__asm__("" : "+v"(b));'
+        yield _AVX512, f"{hidden}\n{mm}_mask_storeu_epi{width}(PLACE(a, i), {flags}, {x});"
     if bits < 512 and width >= 32:
         mask = mask if width == 32 else f"{mm}_cvtepi32_epi64({mask})"
         load, store = (
@@ -134,11 +135,11 @@ def _arm(op: Op, name: str, bits: int) -> Iterator[Choice]:
         yield from ((f"{macro} {x}", call) for x, call in _arm_dots(op, name))
 
 
-def intrinsics(op: Op, architecture: str) -> Iterator[tuple[str, str]]:
+def intrinsics(op: Op) -> Iterator[tuple[str, str]]:
     """For an op on single registers: conditions of `#if` with their statements, the best first."""
     types = [x.type for x in (*op.operands[op.name in ("loop.read", "loop.write") :], *op.results)]
     bits = max(lanes_in(type) * element_in(type).bits for type in types)
-    choices = _x86 if architecture == "x86_64" else _arm
-    for macros, text in choices(op, op.name.removeprefix("loop."), bits):
+    name = op.name.removeprefix("loop.")
+    for macros, text in (*_x86(op, name, bits), *_arm(op, name, bits)):
         condition = " && ".join([GNU, *(f"defined({x})" for x in macros.split())])
         yield condition, f"return ($T){text};" if op.results else text

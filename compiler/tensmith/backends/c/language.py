@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tensmith.backends.source import c_family
-from tensmith.backends.source.language import Head, Language, Speller, Spelling
+from tensmith.backends.source.language import Head, Language, Speller, Spelling, Term
 from tensmith.targets import Cpu
 from tensmith_dialect.ir import Op
+from tensmith_dialect.types import element_in
 
+from .bodies import listed
 from .literals import fixed_text
 from .vectors import Vectors
 
@@ -20,6 +22,14 @@ _ON_VECTORS = (
 )
 
 
+def _lanes(op: Op, speller: Speller) -> str:
+    return listed(speller.integer(x, element_in(op.result.type)) for x in op["values"])
+
+
+def _pack(op: Op, speller: Speller) -> str:
+    return listed(Term(f"$x{at}", x.type) for at, x in enumerate(op.operands))
+
+
 def _prefetch(op: Op, speller: Speller) -> str:
     return f"PREFETCH(PLACE($a, $i), {int(op['write'])}, {max(4 - op['level'], 1)});"
 
@@ -29,6 +39,8 @@ _SPELLINGS: Mapping[str, Spelling] = {
     **c_family.functions(),
     "alloc": "$T *const $name = (void *)(scratch + $a);",
     "table": "static const $T $name[$count] = {$values};",
+    "lanes": _lanes,
+    "pack": _pack,
     "prefetch": _prefetch,
     "poll": "",  # nothing stops a call
 }
@@ -60,10 +72,9 @@ def language_for(target: Cpu) -> Language:
         spellings={
             **_SPELLINGS,
             **dict.fromkeys(helped, vectors.helper),
-            **dict.fromkeys(("lanes", "pack"), vectors.listed),
         },
         definitions=c_family.definitions("INLINE"),
         function="INLINE $T $name($parameters) {",
         procedure="INLINE void $name($parameters) {",
-        vector=lambda type, is_signed, speller: vectors.parts(speller).definition(type, is_signed),
+        vector=vectors.definition,
     )

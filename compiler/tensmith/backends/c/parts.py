@@ -67,11 +67,9 @@ class Parts:
         return returning(self.join(type, *map(Term, (low, high), halves(type))))
 
     def _half(self, op: Op, side: int) -> str:
-        """It may be one lane, and no op on scalars splats or takes a mask."""
+        """It may be one lane, and no access to a scalar takes a mask."""
         given, results = parameters(op), [halves(x.type)[side] for x in op.results]
         terms = [self.split(x)[side] if lanes_in(x.type) > 1 else x for x in given]
-        if op.name == "loop.splat" and lanes_in(results[0]) == 1:
-            return terms[0].text
         mask = terms.pop().text if given[0].buffer and terms[-1].type is I1 else None
         types = [x.type for x in terms]
         if given[0].buffer:

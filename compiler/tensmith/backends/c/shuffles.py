@@ -10,7 +10,7 @@ from tensmith.backends.source.language import Term
 from tensmith_dialect.ir import Op
 from tensmith_dialect.types import lanes_in
 
-from .bodies import GNU, alternatives, as_lane, lane_of, parameters, returning
+from .bodies import GNU, alternatives, lane_of, listed, parameters, returning
 from .parts import Parts, halves
 
 Source: TypeAlias = tuple[Term, int]  # a register, and a lane in that
@@ -54,10 +54,10 @@ def shuffled(op: Op, parts: Parts) -> str:
     first, *_ = registers = [*dict.fromkeys(x for x, _ in sources)]
     if sources == [*_sources(parts, first)]:
         return returning(first.text)
-    if len(sources) == 1:
-        return returning(lane_of(*sources[0]).text)
-    listed = (f"LANE({x.text}, {at})" if lanes_in(x.type) > 1 else as_lane(x) for x, at in sources)
-    portable = returning(f"VECTOR($T, {', '.join(listed)})")
+    scalars = [lane_of(x, at) if lanes_in(x.type) > 1 else x for x, at in sources]
+    if len(scalars) == 1:
+        return returning(scalars[0].text)
+    portable = returning(listed(scalars))
     if len({x.type for x in registers}) > 1 or lanes_in(first.type) == 1:
         return portable
     if len(registers) > 2:

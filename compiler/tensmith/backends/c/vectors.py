@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 
 from tensmith.backends.source.c_family import RELATIONS
 from tensmith.backends.source.language import Helper, Speller, Term, scalar_op
 from tensmith.targets import Cpu
 from tensmith_dialect.ir import Op
-from tensmith_dialect.types import ELEMENTS, I1, DType, Type, element_in, lanes_in, with_lanes
+from tensmith_dialect.types import ELEMENTS, I1, Type, VectorType, element_in, lanes_in, with_lanes
 
-from .bodies import GNU, alternatives, as_lane, lane_of, parameters, returning, types_in
+from .bodies import GNU, alternatives, as_lane, lane_of, listed, parameters, returning, types_in
 from .formulas import by_formula
 from .intrinsics import intrinsics
 from .parts import Parts, halves
@@ -18,6 +19,12 @@ from .shuffles import shuffled
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<"}
 _SIGNED_OPERATORS = {"div": "/", "rem": "%", "shr": ">>"}
+_REGISTER_BYTES = (16, 32, 64)  # as fixed/vectors.c chooses
+_PICKED = """\
+const u8 *from = (const u8 *)&a;
+u8 *to = (u8 *)&b;
+for (int at = 0; at < (int)sizeof b; at++) to[at] = from[at / $run * $run + to[at] % $run];
+return b;"""
 _REINTERPRETED = "$T y;\nmemcpy(&y, {}, sizeof y);\nreturn y;"
 
 
@@ -66,8 +73,6 @@ def _by_lanes(op: Op, speller: Speller) -> str:
             return _built(op.result.type, f"LANE(b, at) ? {place} : 0")
         case "loop.write":
             return _each_lane(given[1].type, f"if (LANE(c, at)) {place} = LANE(b, at)")
-        case "loop.pick":
-            return _built(op.result.type, "LANE(a, at / $run * $run + LANE(b, at))")
         case "loop.any":
             return f"i32 y = 0;\n{_each_lane(given[0].type, 'y |= LANE(a, at)')}\nreturn y != 0;"
     lane = speller.spell(scalar_op(op), [lane_of(x, "at") for x in given])
@@ -81,55 +86,51 @@ class Vectors:
         self.target = target
         self.known: dict[object, Helper] = {}
 
-    def parts(self, speller: Speller) -> Parts:
-        return Parts(self.target.vectors.bytes, speller)
+    def _for_each_machine(self, spell: Callable[[Parts], str], speller: Speller) -> str:
+        """The C compiler's registers may be narrower than the target's."""
+        widths = [width for width in _REGISTER_BYTES if width <= self.target.vectors.bytes]
+        texts = [spell(Parts(width, speller)) for width in widths]
+        steps = zip(widths, texts, texts[1:], strict=False)
+        return alternatives(
+            [(f"REGISTER_BYTES <= {n}", x) for n, x, y in steps if x != y], texts[-1]
+        )
+
+    def definition(self, type: VectorType, is_signed: bool, speller: Speller) -> str:
+        return self._for_each_machine(lambda parts: parts.definition(type, is_signed), speller)
 
     def helper(self, op: Op, speller: Speller) -> Helper:
         types = (x.type for x in (*op.operands, *op.results))
         if (key := (op.name, *types, *op.attributes.items())) not in self.known:
-            self.known[key] = Helper(self._body(op, speller))
+            self.known[key] = Helper(self._for_each_machine(partial(self._body, op), speller))
         return self.known[key]
 
-    def _body(self, op: Op, speller: Speller) -> str:
-        parts, name, given = self.parts(speller), op.name.removeprefix("loop."), parameters(op)
-        is_masked = I1 in map(element_in, types_in(op))
-        if name == "shuffle":
-            return shuffled(op, parts)
-        if name == "any" and parts.is_split(given[0].type):
-            sides = (speller.apply("any", I1, x).text for x in parts.split(given[0]))
-            return returning(" || ".join(sides))
-        if any(map(parts.is_split, types_in(op))) and not (name == "bitcast" and is_masked):
-            return parts.by_halves(op)
+    def _body(self, op: Op, parts: Parts) -> str:
+        speller, name, given = parts.speller, op.name.removeprefix("loop."), parameters(op)
+        is_masked, is_split = (
+            I1 in map(element_in, types_in(op)),
+            any(map(parts.is_split, types_in(op))),
+        )
         match name:
             case "splat":
-                lanes = [as_lane(given[0])] * lanes_in(op.result.type)
-                return returning(f"VECTOR($T, {', '.join(lanes)})")
+                return returning(listed([given[0]] * lanes_in(op.result.type)))
+            case "shuffle":
+                return shuffled(op, parts)
+            case "any" if is_split:
+                sides = (speller.apply("any", I1, x).text for x in parts.split(given[0]))
+                return returning(" || ".join(sides))
+            case "pick" if not is_split or lanes_in(halves(op.result.type)[0]) % op["run"]:
+                return alternatives([] if is_split else [*intrinsics(op)], _PICKED)
+            case _ if is_split and not (name == "bitcast" and is_masked):
+                return parts.by_halves(op)
             case "bitcast" if not is_masked:
                 return _REINTERPRETED.format("&a")
             case "read" if not is_masked:
                 return _REINTERPRETED.format("&a[i]")
             case "write" if not is_masked:
                 return "memcpy(&a[i], &b, sizeof b);"
-        choices = [*intrinsics(op, self.target.architecture)]
+        choices = [*intrinsics(op)]
         if formula := by_formula(op, speller, self.target):
             return alternatives(choices, formula)
         if not given[0].buffer and (expression := _with_operators(op, speller)):
             choices.append((GNU, returning(expression)))
         return alternatives(choices, _by_lanes(op, speller))
-
-    def listed(self, op: Op, speller: Speller) -> str:
-        """`loop.lanes` and `loop.pack`."""
-        element, parts = element_in(op.result.type), self.parts(speller)
-
-        def spelled(type: Type, lanes: Sequence[Term]) -> Term:
-            if isinstance(type, DType):
-                return lanes[0]
-            if not parts.is_split(type):
-                return Term(f"VECTOR({speller.type(type)}, {', '.join(map(as_lane, lanes))})", type)
-            low, high = halves(type)
-            sides = spelled(low, lanes[: lanes_in(low)]), spelled(high, lanes[lanes_in(low) :])
-            return Term(parts.join(type, *sides), type)
-
-        lanes = [Term(f"$x{at}", element) for at in range(len(op.operands))]
-        lanes += (speller.integer(x, element) for x in op.attributes.get("values", ()))
-        return f"({spelled(op.result.type, lanes).text})"

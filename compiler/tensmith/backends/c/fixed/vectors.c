@@ -2,9 +2,7 @@
    struct of two parts. A mask has an i32 for each lane, with all bits or none. */
 #if TENSMITH_VECTORS
 #define VECTOR_OF(element, lanes) element __attribute__((vector_size(sizeof(element) * lanes)))
-#define VECTOR(type, ...) ((type){__VA_ARGS__})
 #define LANE(vector, at) (vector)[at]
-#define INLINE static inline MAYBE_UNUSED __attribute__((always_inline))
 #define PREFETCH(place, is_written, locality) __builtin_prefetch(place, is_written, locality)
 #if defined(__SSE4_1__)
 #include <immintrin.h>
@@ -13,9 +11,7 @@
 #endif
 #else
 #define VECTOR_OF(element, lanes) struct { element lane[lanes]; }
-#define VECTOR(type, ...) ((type){{__VA_ARGS__}})
 #define LANE(vector, at) (vector).lane[at]
-#define INLINE static inline MAYBE_UNUSED
 #define PREFETCH(place, is_written, locality) (void)0
 #endif
 
@@ -23,11 +19,29 @@
 #define HAS_AVX512 1
 #endif
 
+#if !TENSMITH_VECTORS || defined(HAS_AVX512)
+#define REGISTER_BYTES 64
+#elif defined(__AVX2__)
+#define REGISTER_BYTES 32
+#else
+#define REGISTER_BYTES 16
+#endif
+
+/* Where each FMA is a call of libm, a register tile that is inlined is slow to compile for nothing. */
+#if defined(__x86_64__) && !defined(__FMA__) && TARGET_REGISTER_BYTES > 16
+#define INLINE static MAYBE_UNUSED OUT_OF_LINE
+#elif TENSMITH_VECTORS
+#define INLINE static inline MAYBE_UNUSED __attribute__((always_inline))
+#else
+#define INLINE static inline MAYBE_UNUSED
+#endif
+
 /* As &buffer[at], for a place that may lie outside the buffer. */
 #define PLACE(buffer, at) ((void *)((uintptr_t)(buffer) + (uintptr_t)(at) * sizeof *(buffer)))
 
 /* What these warn of is no mistake in generated code. */
 #ifdef __GNUC__
+#pragma GCC diagnostic ignored "-Wmissing-braces"
 #pragma GCC diagnostic ignored "-Wpsabi"
 #pragma GCC diagnostic ignored "-Wtautological-compare"
 #pragma GCC diagnostic ignored "-Wtype-limits"
