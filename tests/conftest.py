@@ -29,7 +29,7 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "gpu: needs a real NVIDIA GPU")
     config.addinivalue_line("markers", "alone: it records times, so nothing may share its GPU")
-    config.addinivalue_line("markers", "sampled(n, always=False): one row in n runs")
+    config.addinivalue_line("markers", "sampled(n, m=n, always=False): one row in m runs; in CI, n")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
         mark = item.get_closest_marker("sampled")
         if mark is None or (all_rows and not mark.kwargs.get("always")):
             return True
-        return zlib.crc32(item.name.encode()) % mark.args[0] == 0
+        return zlib.crc32(item.name.encode()) % mark.args[0 if all_rows else -1] == 0
 
     all_rows = config.getoption("--all-rows") or config.getoption("--require-gpu")
     if not config.getoption("--whole"):

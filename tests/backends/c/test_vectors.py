@@ -95,7 +95,7 @@ def edges(e, lanes):
     return [{x: random.choice(values, lanes) for x in "ab"} for _ in range(2000 // lanes)]
 
 
-@pytest.mark.sampled(50, always=True)
+@pytest.mark.sampled(70, 100, always=True)
 @pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize("lanes", [2, 3, 8, 16, 23, 64])
 @pytest.mark.parametrize("element", NUMBERS)
@@ -169,7 +169,7 @@ def test_the_machines_instructions_are_used(target, flag, instructions, tmp_path
     assert set(instructions.split()) <= set(succeeds(run(*command(compiler), *flags)).split())
 
 
-@pytest.mark.sampled(8, always=True)
+@pytest.mark.sampled(8, 16, always=True)
 @pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize("target", ["x86-64-v2", "haswell", "x86-64-v4", "znver4", "neoverse-n1"])
 def test_a_table_of_bytes_scheduled_for_any_target(target, build):
