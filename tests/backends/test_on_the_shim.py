@@ -61,7 +61,7 @@ func.func @main(%x: tensor<[N]xf32>, %i: tensor<i64>) -> (tensor<[N]xf32>, tenso
 }"""
 
 
-@pytest.mark.sampled(64, always=True)
+@pytest.mark.sampled(80, always=True)
 @pytest.mark.parametrize(
     ("target", "case"), [(x, case) for x in SHIMS for case in rows(TARGETS[x].lacks)], ids=str
 )
@@ -89,7 +89,7 @@ def test_capsules_keep_their_bounds(target, operation):
     assert entry["holds"], entry["elements"]
 
 
-@pytest.mark.sampled(32, always=True)
+@pytest.mark.sampled(48, always=True)
 @pytest.mark.parametrize("number", range(32))
 @pytest.mark.parametrize("target", SHIMS)
 def test_random_programs(target, number):
@@ -103,6 +103,7 @@ def test_random_programs(target, number):
     replace(trial, target=target).run(SHIMS[target])
 
 
+@pytest.mark.sampled(2)
 @each_language
 def test_check_follows_a_program(target):
     module, inputs = reduced("softmax")
@@ -122,6 +123,7 @@ def test_loops_branches_and_a_bad_index(target):
     assert program(x, np.int64(69))[1] == 69 / 128
 
 
+@pytest.mark.sampled(2)
 @each_language
 def test_a_donated_argument_is_updated(target):
     a = np.arange(9, dtype=np.float32)

@@ -148,7 +148,7 @@ def test_ptx_has_the_bits_of_the_cpu(subject, gpu_device, request):
 
 
 @needs_compiler
-@pytest.mark.sampled(48, always=True)
+@pytest.mark.sampled(50, always=True)
 def test_hip_has_the_bits_of_the_cpu(subject):
     options = {"profile": "reproducible", "constants": subject.constants}
     assert_bits_of_the_host(compiler_for("gfx942")(subject.module, **options), subject)

@@ -37,14 +37,14 @@ def assert_compiles(source, target):
     assert done.stdout.startswith(b"\x7fELF") and done.stdout[16:20] == bytes([3, 0, 224, 0])
 
 
-@pytest.mark.sampled(64, always=True)
+@pytest.mark.sampled(150, always=True)
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize("target", AMD)
 def test_the_op_table_compiles(target, case):
     assert_compiles(source_for(case.module, target, case.constants), target)
 
 
-@pytest.mark.sampled(12, always=True)
+@pytest.mark.sampled(20, always=True)
 @pytest.mark.parametrize("name", WORKLOAD_NAMES)
 @pytest.mark.parametrize("target", AMD)
 def test_workloads_compile(target, name):

@@ -30,7 +30,7 @@ def errors_in(source):
     )
 
 
-@pytest.mark.sampled(24, always=True)
+@pytest.mark.sampled(40, always=True)
 @pytest.mark.parametrize("case", rows(TARGETS["apple7"].lacks), ids=str)
 def test_the_op_table(case):
     assert errors_in(source_for(case.module, "apple7", case.constants)) == ""

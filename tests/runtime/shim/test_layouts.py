@@ -70,6 +70,7 @@ def test_the_calibration_sees_another_layout():
     assert swapped != source and not multiplies(swapped, *launch, "half", METAL)
 
 
+@pytest.mark.sampled(3)
 @needs_clang  # for its vector types
 @pytest.mark.parametrize("element", ["half", "bfloat16"])
 @pytest.mark.parametrize("target", AMD)
