@@ -165,8 +165,11 @@ def test_attention_in_f16_is_one_launch():
         np.testing.assert_allclose(program(q, k.T, v), expected, atol=2**-10)
 
 
-def test_a_kernel_that_would_accumulate_in_f16_is_refused():
+@pytest.mark.parametrize(
+    "op", ['graph.reduce %a {kind = "sum", keepdims = false}', "graph.matmul %a, %a"]
+)
+def test_a_kernel_that_would_accumulate_in_f16_is_refused(op):
     x = np.ones(3, np.float16)
-    module = module_of('graph.reduce %a {kind = "sum", keepdims = false}', x[0], [x])
+    module = module_of(op, x[0], [x])
     with pytest.raises(tensmith.CompileError, match="cannot accumulate in f16"):
         tensmith.compile(tensmith.run_passes(module, "fuse"))

@@ -99,7 +99,7 @@ class Kernel:
         over = {inner: inner["axes"] for inner in ops if inner.name in OVER_AXES}
         kernel = Kernel(op, dict(zip(op["axes"], op["extents"], strict=True)), accesses, over)
         for inner in kernel.sums:
-            rounds = inner.attributes.get("kind") in ("sum", "prod")
+            rounds = inner.attributes.get("kind", "sum") in ("sum", "prod")
             if rounds and (element := inner.result.tensor.element) in NARROW:
                 raise CompileError(
                     f"a kernel cannot accumulate in {element}: cast to f32, as 'widen' does",
