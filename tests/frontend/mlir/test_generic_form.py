@@ -160,3 +160,27 @@ def test_any_comparator_sorts_stably(length):
     order = np.argsort(x, 1, kind="stable")
     expected = [np.take_along_axis(each, order, 1) for each in (x, y)]
     np.testing.assert_array_equal(tensmith.compile(tensmith.parse(text))(x, y), expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "element", "meaning"),
+    [
+        ("subtract", "", "i32", lambda a, b: a - b),
+        ("maximum", "broadcast_dimensions = array<i64: 0>", "i32", lambda a, b: np.maximum(a, b.T)),
+        ("shift_right_logical", "", "i32", lambda a, b: a >> b),
+        ("compare", "comparison_direction = #chlo<comparison_direction LT>", "i1", np.less),
+    ],
+)
+def test_chlo_broadcasts_by_itself(op, attributes, element, meaning):
+    A, B, Y = "tensor<?x1xi32>", "tensor<3xi32>", f"tensor<?x?x{element}>"
+    line = f'%y = "chlo.broadcast_{op}"(%a, %b) {{{attributes}}} : ({A}, {B}) -> {Y}'
+    module = tensmith.parse(function(f"%a: {A}, %b: {B}", f"{line}\n%y : {Y}"))
+    a, b = np.int32([[9], [1], [40]]), np.int32([[0, 2, 3]])
+    got = tensmith.interpret(module, {"arg0": a, "arg1": b[0]})
+    np.testing.assert_array_equal(got, meaning(a, b), strict=True)
+
+
+def test_a_constant_like_another_tensor():
+    line = f'%y = "chlo.constant_like"(%x) <{{value = 2.5 : f32}}> : ({F4}) -> {F4}'
+    module = tensmith.parse(function(f"%x: {F4}", f"{line}\n%y : {F4}"))
+    assert tensmith.interpret(module, {"arg0": np.zeros(4, "f")}).tolist() == [2.5] * 4

@@ -191,3 +191,14 @@ func.func @main(%x: !x, %scale: !v, %offset: !v, %dy: !x) -> (!x, !x, !v, !v) {
 
     arguments = floats(4, 3, 5), floats(3), floats(3), floats(4, 3, 5)
     assert_agrees(tensmith.compile(tensmith.parse(text)), both, *arguments)
+
+
+@pytest.mark.parametrize("shapes", [None, ("n,",)])
+def test_an_export_for_several_platforms_takes_only_its_arguments(shapes):
+    def function(x):
+        return lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos)
+
+    x = floats(3)
+    specs = jax.export.symbolic_args_specs((x,), shapes) if shapes else [x]
+    export = jax.export.export(jax.jit(function), platforms=["cpu", "cuda"])(*specs)
+    assert_agrees(tensmith.compile(export), function, x)

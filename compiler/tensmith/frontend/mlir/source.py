@@ -22,7 +22,7 @@ from . import stablehlo, structured  # noqa: F401  (they register their importer
 from .broadcasts import Broadcasting
 from .generic_form import CustomSyntax, read_generic
 from .literals import Literal
-from .nodes import Node, Region
+from .nodes import Node, Region, Ssa
 from .translate import IMPORTERS, Context, Translator, key_of
 from .upstream import in_generic_form
 
@@ -78,12 +78,14 @@ class UpstreamSource(Source):
         large = (x for x in literals if x.elements.size > _MAX_LITERAL)
         self.large = {x: f"{entry}.constant{at}" for at, x in enumerate(large)}
         weights = merged([{name: x.array for x, name in self.large.items()}])
+        self.platform = _platform_index(functions[entry])
         super().__init__(file, weights, _inputs(functions[entry]))
 
     @ieee_arithmetic()
     def module(self, facts: Facts) -> Module:
         g = Broadcasting(facts)
-        arguments = [g.argument(name, name) for name in self.inputs]
+        arguments = [g.scalar(0, x.type.dtype) for x in self.platform]
+        arguments += [g.argument(name, name) for name in self.inputs]
         t = Translator(g, Context(self.functions, self.large))
         try:
             results = _flattened(t.run(self.functions[self.entry], *arguments))
@@ -98,11 +100,19 @@ def _flattened(items: Sequence[Any]) -> Iterator[Value]:
         yield from _flattened(item) if isinstance(item, tuple) else [item]
 
 
+def _platform_index(function: Node) -> Sequence[Ssa]:
+    """An export for several platforms first takes which of them it runs on, as no caller does."""
+    first, *_ = function.get("arg_attrs") or [{}]
+    is_index = first.get("jax.global_constant") == "_platform_index"
+    return function.regions[0].arguments[:is_index]
+
+
 def _inputs(function: Node) -> dict[str, TensorType]:
     """Each `?` is a size of its own, until an op or an assertion says that two are equal."""
     inputs, taken = dict[str, TensorType](), list[str]()
-    stated = dict(enumerate(function.get("arg_attrs", ())))
-    for at, x in enumerate(function.regions[0].arguments):
+    hidden = len(_platform_index(function))
+    stated = dict(enumerate(function.get("arg_attrs", ())[hidden:]))
+    for at, x in enumerate(function.regions[0].arguments[hidden:]):
         label = re.sub(r"\W+", "_", x.label or "", flags=re.ASCII).strip("_")
         name = fresh_name(str(stated.get(at, {}).get("graph.name") or label or f"arg{at}"), inputs)
         shape = []

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from tensmith.frontend.mlir import bits
 from tensmith.frontend.mlir.broadcasts import Broadcasting
@@ -40,6 +41,10 @@ _SAME = "add abs atan2 ceil floor complex log sqrt rsqrt tan tanh sign and or xo
 _CHLO_ON_FLOATS = "acos acosh asin asinh atan atanh cosh sinh erf tan"
 _CHLO_DECOMPOSED = (
     "bessel_i1e digamma erfc erf_inv lgamma next_after polygamma zeta is_inf is_pos_inf is_neg_inf"
+)
+_CHLO_BROADCASTING = (
+    "add subtract multiply divide remainder power atan2 maximum minimum complex compare select and "
+    "or xor shift_left shift_right_arithmetic shift_right_logical next_after polygamma zeta"
 )
 
 
@@ -177,3 +182,25 @@ def _special_function(t: Translator, n: Node, *operands: Value) -> Value:
             raise CompileError(f"its formula needs {node.name}, which is not supported")
         node.location = None
     return t.lifted(body, *operands)[0]
+
+
+@importer(*(f"chlo.broadcast_{name}" for name in _CHLO_BROADCASTING.split()))
+def _broadcasting(t: Translator, n: Node, *operands: Value) -> Value:
+    """As in NumPy, unless it states which axes the operand of the lower rank has."""
+    g, rank, name = t.g, len(n.type.shape), n.name.removeprefix("chlo.broadcast_")
+
+    def ranked(x: Value) -> Value:
+        if x.tensor.rank in (0, rank):
+            return x
+        axes = n.ints("broadcast_dimensions", range(rank - x.tensor.rank, rank))
+        own = dict(zip(axes, x.tensor.shape, strict=True))
+        return g.placed(x, axes, [own.get(axis, 1) for axis in range(rank)])
+
+    plain = replace(n, name=f"{'chlo' if f'chlo.{name}' in IMPORTERS else 'stablehlo'}.{name}")
+    y: Value = IMPORTERS[plain.name](t, plain, *map(ranked, operands))
+    return y
+
+
+@importer("chlo.constant_like", elementwise=True)
+def _constant_like(t: Translator, n: Node, x: Value) -> Value:
+    return t.g.spread(t.constant(n["value"], n.type), x.tensor.shape)
