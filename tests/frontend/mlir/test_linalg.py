@@ -219,3 +219,88 @@ def test_each_comparison_of_floats():
 def test_an_error_of_upstreams_parser_points_into_the_text():
     with pytest.raises(tensmith.CompileError, match=r"<string>:12:35: use of undeclared"):
         tensmith.parse(NAMED.replace("ins(%m :", "ins(%q :"))
+
+
+def negated_at(index):
+    return f"""
+!v = tensor<?xf32>
+func.func @main(%x: !v, %out: !v) -> !v {{
+  %y = linalg.generic {{iterator_types = ["parallel"], indexing_maps = [
+      affine_map<(i) -> ({index})>, affine_map<(i) -> (i)>]}} ins(%x : !v) outs(%out : !v) {{
+  ^bb0(%a: f32, %b: f32):
+    %r = arith.negf %a : f32
+    linalg.yield %r : f32
+  }} -> !v
+  return %y : !v
+}}"""
+
+
+def test_an_index_that_falls_is_checked_at_both_ends():
+    program, x = tensmith.compile(tensmith.parse(negated_at("3 - i"))), floats(4)
+    np.testing.assert_array_equal(program(x, x[:3]), -x[:0:-1])
+    for given, out in (x[:3], x[:3]), (x, floats(5)):
+        with pytest.raises(tensmith.InputError, match="a linalg op reads that"):
+            program(given, out)
+
+
+def test_an_index_may_wrap_around():
+    program, x = tensmith.compile(tensmith.parse(negated_at("i mod 4"))), floats(4)
+    np.testing.assert_array_equal(program(x, floats(9)), -np.resize(x, 9))
+
+
+def test_what_was_lowered_from_jax_keeps_its_attributes():
+    text = NAMED.replace("%b: tensor<3x4xf32>", '%b: tensor<3x4xf32> {mhlo.sharding = ""}')
+    assert "kernel.contract" in str(tensmith.parse(text))
+
+
+def test_logarithms_are_exact_at_the_powers_of_their_base():
+    a, b = np.float32([2**13, 2**15, 2**-30, 1, 0]), np.float32([10, 1e3, 1e7, 1e10, np.inf])
+    expected = {"math.log2 %a": [13, 15, -30, 0, -np.inf], "math.log10 %b": [1, 3, 7, 10, np.inf]}
+    assert_ops_give(expected, a, b, "tensor<5xf32>", "tensor<5xf32>")
+
+
+def test_the_tiles_of_a_forall():
+    program = tensmith.compile(tensmith.parse("""
+!grid = tensor<?x6xf32>
+!tile = tensor<1x2xf32>
+func.func @main(%x: !grid, %n: index) -> (!grid, !grid) {
+  %r:2 = scf.forall (%i, %j) = (1, 0) to (%n, 6) step (1, 3) shared_outs(%y = %x, %z = %x)
+      -> (!grid, !grid) {
+    %a = tensor.extract_slice %y[%i, %j] [1, 2] [1, 1] : !grid to !tile
+    %b = arith.negf %a : !tile
+    %c = arith.mulf %a, %a : !tile
+    scf.forall.in_parallel {
+      tensor.parallel_insert_slice %c into %z[%i, %j] [1, 2] [1, 1] : !tile into !grid
+      tensor.parallel_insert_slice %b into %y[%i, %j] [1, 2] [1, 1] : !tile into !grid
+    }
+  }
+  return %r#0, %r#1 : !grid, !grid
+}"""))  # fmt: skip
+    x, (rows, columns) = floats(4, 6), np.ogrid[:4, :6]
+    for n in 3, 0:
+        changes = (rows >= 1) & (rows < n) & (columns % 3 < 2)
+        np.testing.assert_array_equal(program(x, np.array(n)), np.where(changes, [-x, x * x], x))
+
+
+def test_affine_arithmetic_in_tiles_and_in_a_kernel():
+    program = tensmith.compile(tensmith.parse("""
+!v = tensor<?xindex>
+func.func @main(%x: !v, %n: index) -> !v {
+  %tiles = affine.apply affine_map<()[n] -> (n ceildiv 3)>()[%n]
+  %r = scf.forall (%i) in (%tiles) shared_outs(%y = %x) -> !v {
+    %at = affine.apply affine_map<(i) -> (i * 3)>(%i)
+    %size = affine.min affine_map<(i)[n] -> (-i + n, 3)>(%at)[%n]
+    %a = tensor.extract_slice %x[%at] [%size] [1] : !v to !v
+    %b = linalg.map ins(%a : !v) outs(%a : !v) (%v: index) {
+      %w = affine.max affine_map<(v, i) -> (-v floordiv 2 + v mod 3, i - 9)>(%v, %at)
+      linalg.yield %w : index
+    }
+    scf.forall.in_parallel {
+      tensor.parallel_insert_slice %b into %y[%at] [%size] [1] : !v into !v
+    }
+  }
+  return %r : !v
+}"""))  # fmt: skip
+    x = np.array([-7, 3, 30, 5, -1, 40, 1, 99])
+    expected = np.maximum(-x // 2 + x % 3, np.arange(8) // 3 * 3 - 9)
+    np.testing.assert_array_equal(program(x, np.array(8)), expected)

@@ -1,7 +1,7 @@
 """Lets upstream read what only it can: the dialects' own syntaxes, and bytecode.
 
-jaxlib has StableHLO, and runs in this process. mlir-python-bindings has linalg and tensor, and may
-belong to another Python.
+jaxlib has StableHLO, and runs in this process. mlir-python-bindings has linalg, and may belong
+to another Python.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from tensmith.mlir.run import NO_BINDINGS, bindings_python
 from tensmith_dialect.errors import CompileError, Location, ResourceError
 
 _OF_STABLEHLO = re.compile(rb"\b(stablehlo|chlo|mhlo|vhlo|jax)\.|StableHLO")
+# What was StableHLO keeps JAX's attributes. Bytecode lists its dialects, after its producer.
+_OF_LINALG = re.compile(rb"= linalg\.[a-z]|\AML\xefR.MLIR.*\0linalg\0", re.DOTALL)
 _DIAGNOSTIC = re.compile(r'error: (?:"-":(\d+):(\d+): )?(.*)')
 _NO_JAXLIB = "{what} needs jaxlib: pip install 'tensmith[stablehlo]'"
 
@@ -25,7 +27,7 @@ _NO_JAXLIB = "{what} needs jaxlib: pip install 'tensmith[stablehlo]'"
 def in_generic_form(given: str | bytes, file: str) -> str:
     data = given.encode(errors="replace") if isinstance(given, str) else given
     source = given if isinstance(given, str) else ""
-    if not _OF_STABLEHLO.search(data):
+    if _OF_LINALG.search(data) or not _OF_STABLEHLO.search(data):
         return _by_bindings(data, file, source)
     ir = _jaxlib("ir", f"{file} is not in MLIR's generic form, so reading it")
     with _context() as context:

@@ -1,3 +1,3 @@
-"""The importers of linalg, tensor, arith, math, complex and scf, which register themselves."""
+"""The importers of linalg and the dialects that go with it, which register themselves."""
 
-from . import control, linalg, scalars, tensors  # noqa: F401
+from . import affine, control, linalg, scalars, tensors  # noqa: F401

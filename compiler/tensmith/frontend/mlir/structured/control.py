@@ -13,6 +13,8 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import I64
 
+from .tensors import insert_slice, mixed
+
 
 @importer("scf.for")
 def _for(t: Translator, n: Node, *operands: Value) -> list[Value]:
@@ -26,6 +28,33 @@ def _for(t: Translator, n: Node, *operands: Value) -> list[Value]:
         return Outcome(t.run(n.regions[0], index, *carried))
 
     return looped(t, operands[3:], step, steps_between(t, first, limit, stride))
+
+
+@importer("scf.forall")
+def _forall(t: Translator, n: Node, *operands: Value) -> list[Value]:
+    """Its steps may run in any order, and do in row-major order."""
+    (region,), count = n.regions, len(n.results)
+    bounds = mixed(t, n, operands, "staticLowerBound", "staticUpperBound", "staticStep")
+    loops = [*zip(*bounds, strict=True)]
+
+    def inside(indices: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
+        if len(indices) < len(loops):
+            first, limit, stride = loops[len(indices)]
+
+            def step(number: Value, carried: Sequence[Value]) -> Outcome:
+                return Outcome(inside([*indices, counted_from(t, first, stride, number)], carried))
+
+            return looped(t, outputs, step, steps_between(t, first, limit, stride))
+        t.run(region, *indices, *outputs)
+        shared = dict(zip(region.arguments[len(indices) :], outputs, strict=True))
+        for node in region.nodes[-1].regions[0].nodes:
+            if node.name != "tensor.parallel_insert_slice":
+                raise CompileError(f"it cannot end in {node.name}")
+            part, into, *given = node.operands
+            shared[into] = insert_slice(t, node, t[part], shared[into], *(t[x] for x in given))
+        return [*shared.values()]
+
+    return inside([], operands[len(operands) - count :])
 
 
 @importer("scf.while")

@@ -71,6 +71,22 @@ def _maps(n: Node, operands: Sequence[Value]) -> list[Shape]:
     ]
 
 
+def _ends(index: Size, extents: dict[Size, Size]) -> tuple[Size, Size]:
+    """At two corners of the loops. Unless it divides, they are its least and its greatest."""
+    low, high = dict[str, Size](), dict[str, Size]()
+    for loop, extent in extents.items():
+        slope = sizes.substitute(index, {(name := str(loop)): loop + 1}) - index
+        falls = isinstance(slope, int) and slope < 0
+        low[name], high[name] = (extent - 1, 0) if falls else (0, extent - 1)
+    return sizes.substitute(index, low), sizes.substitute(index, high)
+
+
+def _read(k: Kernel, x: Value, at: Sequence[Size]) -> Value:
+    """An index that divides may leave its axis between its ends."""
+    pairs = zip(at, x.tensor.shape, strict=True)
+    return k.read(x, at, [gap for i, n in pairs if sizes.clamps_in(i) for gap in (i, n - 1 - i)])
+
+
 @dataclass(frozen=True)
 class _Space:
     extents: dict[Size, Size]  # of each loop, in their order
@@ -86,13 +102,13 @@ class _Space:
                     found[index] = size
         count = len(sizes.names_of(index for at in maps for index in at))
         extents = {loop: found[loop] for loop in map(_loop, range(count))}
-        last = {str(loop): extent - 1 for loop, extent in extents.items()}
         for x, at in zip(operands, maps, strict=True):
             pairs = [*zip(x.tensor.shape, at, strict=True)]
             for size, index in pairs if 0 not in extents.values() else ():
                 if index not in extents:
-                    reach = sizes.substitute(index, last) + 1
-                    g.require(Condition(size, "ge", reach, "a linalg op reads that far"))
+                    least, greatest = _ends(index, extents)
+                    g.require(Condition(size, "ge", greatest + 1, "a linalg op reads that far"))
+                    g.require(Condition(least, "ge", 0, "a linalg op reads that index"))
             fitted.append(g.fitted(x, [extents.get(index, size) for size, index in pairs]))
         return _Space(extents, fitted, maps)
 
@@ -101,7 +117,7 @@ class _Space:
         names = {str(loop): index for loop, index in loops.items()}
         k.point = [loops.get(loop, 0) for loop in self.extents]
         return [
-            k.read(x, [sizes.substitute(index, names) for index in at])
+            _read(k, x, [sizes.substitute(index, names) for index in at])
             for x, at in zip(self.operands, self.maps, strict=True)
             if sizes.names_of(at) <= names.keys()
         ]

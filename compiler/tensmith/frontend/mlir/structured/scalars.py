@@ -47,25 +47,33 @@ def _on_integers(signed: bool, formula: Callable[..., Value] | str) -> Callable[
     return apply
 
 
-def _floor_quotient(g: Broadcasting, a: Value, b: Value) -> Value:
+def floor_quotient(g: Broadcasting, a: Value, b: Value) -> Value:
     was_rounded_up = g.compare(g.mod(a, b), g.rem(a, b), kind="ne")
     return g.sub(g.div(a, b), g.to(was_rounded_up, a.tensor.element))
 
 
-def _ceil_quotient(g: Broadcasting, a: Value, b: Value) -> Value:
+def ceil_quotient(g: Broadcasting, a: Value, b: Value) -> Value:
     is_inexact = g.compare(g.rem(a, b), 0, kind="ne")
-    return g.add(_floor_quotient(g, a, b), g.to(is_inexact, a.tensor.element))
+    return g.add(floor_quotient(g, a, b), g.to(is_inexact, a.tensor.element))
 
 
 def _skipping_nan(name: str) -> Callable[..., Value]:
     return lambda g, a, b: g.select(g.is_nan(a), b, g.select(g.is_nan(b), a, g.graph(name, a, b)))
 
 
+def _logarithm(g: Broadcasting, given: Value, base: int) -> Value:
+    """Exact at the powers of its base, so that it can be rounded down."""
+    x = g.widened(given)
+    whole = g.round(rough := g.div(g.log(x), math.log(base)))
+    is_power = g.compare(g.pow(base, whole), x, kind="eq")
+    return g.to(g.select(is_power, whole, rough), given.tensor.element)
+
+
 _BY_SIGN: dict[str, Callable[..., Value] | str] = {
     **{name: name for name in ("div", "rem", "max", "min")},
     "shr": "right_shift",
-    "ceildiv": _ceil_quotient,
-    "floordiv": _floor_quotient,
+    "ceildiv": ceil_quotient,
+    "floordiv": floor_quotient,
 }
 formulas("arith", {f"{name}f": name for name in ("add", "sub", "mul", "div", "rem", "neg")})
 formulas("arith", {f"{name}i": name for name in ("and", "or", "xor")})
@@ -92,8 +100,8 @@ formulas(
         **dict.fromkeys(("powf", "ipowi"), "pow"),
         "fpowi": lambda g, x, n: g.pow(x, g.to(n, x.tensor.element)),
         "exp2": lambda g, x: g.pow(2, x),
-        "log2": lambda g, x: g.div(g.log(x), math.log(2)),
-        "log10": lambda g, x: g.div(g.log(x), math.log(10)),
+        "log2": functools.partial(_logarithm, base=2),
+        "log10": functools.partial(_logarithm, base=10),
         "roundeven": "round",
         "round": bits.rounded_away,
         "cbrt": bits.cube_root,

@@ -18,7 +18,7 @@ from tensmith_dialect.types import I64
 _DYNAMIC = I64.limits[0]
 
 
-def _mixed(t: Translator, n: Node, given: Iterable[Value], *names: str) -> list[list[Value]]:
+def mixed(t: Translator, n: Node, given: Iterable[Value], *names: str) -> list[list[Value]]:
     rest = [*given]
     return [[rest.pop(0) if x == _DYNAMIC else t.g.size(x) for x in n.ints(name)] for name in names]
 
@@ -71,13 +71,13 @@ def _collapse_shape(t: Translator, n: Node, x: Value) -> Value:
 
 @importer("tensor.expand_shape")
 def _expand_shape(t: Translator, n: Node, x: Value, *given: Value) -> Value:
-    return t.g.reshaped(x, _sizes(t, *_mixed(t, n, given, "static_output_shape")))
+    return t.g.reshaped(x, _sizes(t, *mixed(t, n, given, "static_output_shape")))
 
 
 def _slice(
     t: Translator, n: Node, given: Sequence[Value]
 ) -> tuple[list[Value], Shape, list[Value]]:
-    offsets, counts, strides = _mixed(
+    offsets, counts, strides = mixed(
         t, n, given, "static_offsets", "static_sizes", "static_strides"
     )
     return offsets, _sizes(t, counts), strides
@@ -107,7 +107,7 @@ def _extract_slice(t: Translator, n: Node, x: Value, *given: Value) -> Value:
 
 
 @importer("tensor.insert_slice")
-def _insert_slice(t: Translator, n: Node, part: Value, x: Value, *given: Value) -> Value:
+def insert_slice(t: Translator, n: Node, part: Value, x: Value, *given: Value) -> Value:
     g, (offsets, shape, strides), rank = t.g, _slice(t, n, given), x.tensor.rank
     part = g.reshaped(part, shape)
     if all(g.number_in(stride) == 1 for stride in strides):
@@ -128,7 +128,7 @@ importer("tensor.generate")(lambda t, n, *given: _generated(t, n, _shape(t, n.ty
 @importer("tensor.pad")
 def _pad(t: Translator, n: Node, x: Value, *given: Value) -> Value:
     g, (region,) = t.g, n.regions
-    low, high = (_sizes(t, each) for each in _mixed(t, n, given, "static_low", "static_high"))
+    low, high = (_sizes(t, each) for each in mixed(t, n, given, "static_low", "static_high"))
     if all({*region.arguments}.isdisjoint(node.operands) for node in region.walk()):
         return g.padded(x, t.run(region, *[g.size(0)] * x.tensor.rank)[0], low, high)
     shape = tuple(map(sizes.total, zip(x.tensor.shape, low, high, strict=True)))
