@@ -120,7 +120,7 @@ def network():
     return nn.Sequential(*layers, nn.Flatten(2), nn.Linear(9, 16), nn.LayerNorm(16))
 
 
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sampled(7))])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sampled(2))])
 def test_training_has_the_gradients_and_statistics_of_eager_mode(dynamic):
     def loss(model, x):
         y = model(x).unsqueeze(1)

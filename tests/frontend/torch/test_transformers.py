@@ -94,7 +94,7 @@ def test_an_architecture_runs_in_generated_code(name):
         assert any("attend" in key for key in program.plan["capsules"])
 
 
-@pytest.mark.sampled(3, always=True)
+@pytest.mark.sampled(31, always=True)
 @pytest.mark.parametrize("name", ["llama", "bert", "gpt2"])
 def test_one_program_takes_any_batch_and_length(name):
     fast, programs = compiled(model := model_of(name), dynamic=True)

@@ -67,6 +67,15 @@ _CONTRACTS = (
         Evidence("guard", "each is compared before it is copied into the program's buffer"),
     ),
     Contract(
+        "layout",
+        "PyTorch reads the program's buffers, and its results are copied into row-major ones.",
+        Evidence(
+            "test",
+            "tests/frontend/torch/test_backend.py"
+            "::test_pytorch_runs_the_missing_ops_where_the_policy_admits_it",
+        ),
+    ),
+    Contract(
         "value",
         "The results are PyTorch's. Nothing here bounds their error.",
         Evidence("boundary", "the installed LibTorch"),
