@@ -1,8 +1,10 @@
 """Which kernels join into one with several results. Every program is also checked for its bits."""
 
+import numpy as np
 import pytest
 
 import tensmith
+from tensmith.fuse.merging import Merge
 from tests.support import state
 from tests.support.programs import checked_program, launches, module_of
 from tests.support.state import assert_like_interpreter, ramp
@@ -119,3 +121,17 @@ def test_a_large_flat_map_does_not_follow_short_rows(rows, width, other, count):
     body, full = f"%b = {SUM.format('%x')}; %a = graph.mul %x, {other}", f"{rows}x{width}xf32"
     module = module_of(f"{body}; return %a, %b", f"{full}, {rows}x1xf32", x=full)
     assert launches(checked_program(module, {"N": 37})) == count
+
+
+def test_no_kernel_is_built_that_has_too_many_results(monkeypatch):
+    """Building one takes long, and an unrolled loop would offer the same full kernel again."""
+    counts, build = [], Merge.build
+
+    def counted(merge, is_needed):
+        counts.append(len((sibling := build(merge, is_needed)).results))
+        return sibling
+
+    monkeypatch.setattr(Merge, "build", counted)
+    module = tensmith.trace(lambda x: [x * n for n in range(2, 13)], np.ones(64))
+    assert len(tensmith.compile(module).plan["launches"]) == 2
+    assert max(counts) == 8

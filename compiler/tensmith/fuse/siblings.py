@@ -169,16 +169,18 @@ class _Families:
         members = {*first.members, *second.members}
         is_one_step = not self.yields(first).isdisjoint(self.yields(second))
         a, b = first.sibling, second.sibling
+        needed = {x for x in (*a.results, *b.results) if not members.issuperset(self.users[x])}
+        if len(needed) > _MAX_RESULTS:
+            return None
         may_save = min(a.cycles, b.cycles) > STORING_CYCLES and not a.nodes.isdisjoint(b.nodes)
         for merge in merges(a, b):
             shares = is_one_step or merge.shares(self.origin)
             if not ((shares or may_save) and merge.suits_the_guest(self.target)):
                 continue
-            sibling = merge.build(lambda x: not members.issuperset(self.users[x]))
+            sibling = merge.build(needed.__contains__)
             if (
                 (shares or a.cycles + b.cycles - sibling.cycles > STORING_CYCLES)
                 and sibling.cycles <= self.max_cycles
-                and len(sibling.results) <= _MAX_RESULTS
                 and _is_sound(sibling, merge, bounds)
             ):
                 return sibling
