@@ -29,3 +29,11 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(tensmith.CompileError, match=message):
             mistake()
+
+
+def test_what_is_no_name_or_no_value_is_refused():
+    b, type = tensmith.FunctionBuilder(), tensmith.tensor_type((2,), "f32")
+    with pytest.raises(tensmith.CompileError, match="name is a str"):
+        b.argument(3, type)
+    with pytest.raises(tensmith.CompileError, match="finish takes values"):
+        b.finish([b.argument("x", type)])

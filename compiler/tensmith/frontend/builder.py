@@ -62,6 +62,8 @@ class FunctionBuilder(Builder):
         self, name: str, type: TensorType, *, size: str | None = None, donate: int | None = None
     ) -> Value:
         """`size` is a size that its value binds, and `donate` the result that takes its memory."""
+        if not isinstance(name, str):
+            raise CompileError(f"an argument's name is a str, not {name!r}")
         if any(port.name == name for port in self._arguments):
             raise CompileError(f"there is already an argument '{name}'")
         if not isinstance(type, TensorType):
@@ -76,6 +78,8 @@ class FunctionBuilder(Builder):
 
     def finish(self, *results: Value) -> Module:
         """The verified module, whose function returns these values."""
+        if wrong := [type(x).__name__ for x in results if not isinstance(x, Value)]:
+            raise CompileError(f"finish takes values, as in finish(a, b), and no {wrong[0]}")
         with self.nested() as ending:
             self.create("func.return", results)
         body = Block([*self._arguments.values()], [*self.ops, *ending])
