@@ -77,6 +77,15 @@ def test_a_number_that_steers_the_trace_is_static():
     assert compilations(f, [(np.ones(2), *each) for each in values]) == 6
 
 
+def test_a_number_that_varies_is_still_pythons():
+    def f(x, n, dt):
+        assert not hasattr(dt, "__len__") and not hasattr(n, "shape") and hasattr(x, "shape")
+        noise = np.random.default_rng(n).random(2, "f")
+        return x * divmod(7, n)[0] * math.trunc(dt) * round(dt, 1) + noise, x * (n * 10**6) ** 4
+
+    compilations(f, [(np.ones(2, "f"), n, dt) for n, dt in [(2, 1.5), (3, 2.25)]])
+
+
 def test_integers_keep_their_sign_and_their_range():
     def f(x, n):
         return x + n, n // 2, n % 3, x < n
@@ -181,6 +190,8 @@ def test_side_effects_that_would_not_repeat_are_refused():
         (lambda x: x + random.random(2), "draws random numbers"),
         (lambda x: x + np.random.rand(2), "draws random numbers"),
         (lambda x: x + np.random.default_rng().random(2), "draws random numbers"),
+        (lambda x: x + np.random.RandomState().rand(2), "draws random numbers"),
+        (lambda x: np.random.Generator(np.random.PCG64()).random(2), "draws random numbers"),
     ]:
         with pytest.raises(tensmith.CompileError, match=message):
             tensmith.jit(function)(np.ones(2))

@@ -24,6 +24,7 @@ STATEMENTS = [
     "d = np.diagonal(x); b = np.broadcast_to(v, x.shape); x += 1; v -= 1; r = d + 0, b + 0",
     "np.copyto(x, v, where=x > 0); np.put_along_axis(x, x.argmin(1)[:, None], 7, 1)",
     "x[k[0]] = 1; x[k[1] : k[1] + 1, 1:] -= 1; v[k[0] :] = 0; np.asarray(v)[0] = 3",
+    "x.T.flat[::3] += 1; r = x.flat[1:]; r += 1; v.conj()[0] = 2",
 ]
 
 
@@ -63,6 +64,11 @@ def test_a_write_to_a_reshaped_temporary_needs_no_strides():
         ("r = np.hanning(5); r += v", "cannot be written into a plain array"),
         ("r = np.hanning(5); r[0] = v[0]", r"np.array\(plain\)"),
         ("r = np.hanning(5); r[:] = v", r"np.array\(plain\)"),
+        ("r = x.T.flatten('K')", "depends on strides"),
+        ("r = x.T.copy('K'); r.ravel()[0] = 1; r += 0", "only strides would tell"),
+        ("np.atleast_1d(v, np.hanning(5))[1][:] = v", r"np.array\(plain\)"),
+        ("np.broadcast_arrays(v, np.hanning(5))[1][:] = v", r"np.array\(plain\)"),
+        ("x.shape = -1", "keeps its shape"),
         ("x.put(0, 1)", "ndarray.put cannot be traced"),
     ],
 )
@@ -108,6 +114,13 @@ def test_a_write_through_a_reshape_follows_the_arguments_layout():
     assert x[0, 0] == 8
     with pytest.raises(tensmith.CompileError, match="strides"):
         fast(np.asfortranarray(x), v, k)
+
+
+def test_memory_order_is_not_taken_from_an_earlier_call():
+    fast, x = tensmith.jit(lambda x: x.ravel("K") + 0), np.arange(4.0).reshape(2, 2)
+    assert fast(x).tolist() == [0, 1, 2, 3]
+    with pytest.raises(tensmith.CompileError, match="depends on strides"):
+        fast(x.T)
 
 
 def test_a_returned_argument_is_itself_and_a_returned_view_is_read_only():

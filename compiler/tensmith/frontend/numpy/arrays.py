@@ -17,7 +17,7 @@ from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import Array, TensorType
 
 from .memory import Buffer, View
-from .tracer import RUNNING, current, element_for, refusal
+from .tracer import RUNNING, current, element_for, refusal, running
 from .trees import leaves_of, mapped
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -26,8 +26,8 @@ RULES: dict[Any, Callable[..., Any]] = {}
 _signature = functools.cache(inspect.signature)
 
 # The methods that are a function of the same name.
-METHODS = """all any argmax argmin argsort clip conj conjugate cumprod cumsum diagonal dot max
-mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
+METHODS = """all any argmax argmin argsort clip cumprod cumsum diagonal dot max mean min
+nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
 _BRANCH = (
     "Python cannot branch on a traced value, which only the compiled code will have. Write "
     "np.where(c, a, b) to choose elements, tensmith.cond for an `if`, tensmith.while_loop for a "
@@ -87,13 +87,13 @@ class Traced(NDArrayOperatorsMixin):
     @property
     def is_settled(self) -> bool:
         """Whether it depends on no data."""
-        with self.buffer.tracer.running():
+        with running(self.buffer.tracer):
             return self.buffer.tracer.is_settled(self.value)
 
     def known(self, why_not: str) -> Array:
         if not self.is_settled:
             raise refusal(why_not)
-        with self.buffer.tracer.running():
+        with running(self.buffer.tracer):
             return self.buffer.tracer.evaluated(self.value)
 
     def plain(self) -> Any:
@@ -194,6 +194,14 @@ class Traced(NDArrayOperatorsMixin):
     real = property(np.real, lambda self, part: self.real.__setitem__(..., part))
     imag = property(np.imag, lambda self, part: self.imag.__setitem__(..., part))
 
+    @property
+    def shape(self) -> Any:
+        return RULES[np.shape](self)
+
+    @shape.setter
+    def shape(self, _: Any) -> None:
+        raise refusal("a traced array keeps its shape: write `x = x.reshape(...)`")
+
     def __getattr__(self, name: str) -> Any:
         if name in METHODS.split():
             return functools.partial(getattr(np, name), self)
@@ -234,7 +242,7 @@ def dispatch(function: Any, /, *given: Any, **named: Any) -> Any:
             name = (f"{owner.__name__}." if type(owner) is np.ufunc else "") + function.__name__
             module = getattr(function, "__module__", None) or "numpy"
             raise refusal(f"{module}.{name} cannot be traced{unsupported}") from None
-        given, named = mapped(_plain, (given, named))
+        given, named = mapped(plain, (given, named))
         result = function(*given, **named)
         return mapped(functools.partial(_lifted, operands), result) if RUNNING.tracer else result
     if not all(x.is_ordered for x in operands):  # NumPy's results follow their operands' strides
@@ -243,7 +251,7 @@ def dispatch(function: Any, /, *given: Any, **named: Any) -> Any:
     return result
 
 
-def _plain(x: Any) -> Any:
+def plain(x: Any) -> Any:
     return x.plain() if isinstance(x, Traced) else x
 
 
@@ -309,7 +317,7 @@ def asarray(x: Any, dtype: Any = None) -> Traced:
 def op(name: str, /, *operands: Any, **attributes: Any) -> Any:
     """The result of `graph.<name>`. A Python number takes the type of the last array."""
     values = (x.value if isinstance(x, Traced) else x for x in operands)
-    attributes = mapped(_plain, attributes)  # an axis may be a Python number that varies
+    attributes = mapped(plain, attributes)  # an axis may be a Python number that varies
     return Traced(current().graph(name, *values, **attributes))
 
 

@@ -14,7 +14,7 @@ import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import (
@@ -34,12 +34,12 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.types import Array, element_of
 
 from .arrays import Traced
+from .escapes import settle
 from .interception import RANDOM, unwrapped
 from .places import is_users
-from .trees import leaves_of
 
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, np.ufunc)
-_BY_ANY_NAME = {"getattr", "vars", "__dict__"}
+_BY_ANY_NAME = {"getattr", "hasattr", "vars", "__dict__"}
 
 
 class Watch(NamedTuple):
@@ -52,16 +52,29 @@ class Watch(NamedTuple):
 class _Names:
     globals: frozenset[str]
     attributes: frozenset[str]
+    imports: frozenset[tuple[int, str]]  # with the number of leading dots
 
 
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> _Names:
     inner = [_names_in(x) for x in code.co_consts if isinstance(x, CodeType)]
-    read = {x.argval for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL")}
+    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    read = {x.argval for x in steps if x.opname.endswith("_GLOBAL")}
+    imports = {
+        (steps[at - 2].argval, x.argval) for at, x in enumerate(steps) if x.opname == "IMPORT_NAME"
+    }
     return _Names(
         frozenset(read).union(*(x.globals for x in inner)),
         frozenset(code.co_names).union(*(x.attributes for x in inner)),
+        frozenset(imports).union(*(x.imports for x in inner)),
     )
+
+
+def _imported_by(function: FunctionType) -> Iterator[str]:
+    """The modules that its own import statements name."""
+    package = str(function.__globals__.get("__package__"))
+    for dots, name in sorted(_names_in(function.__code__).imports):
+        yield f"{package.rsplit('.', dots - 1)[0]}.{name}".rstrip(".") if dots else name
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -125,6 +138,9 @@ class Captures:
         self._home, self._seen = home, dict[int, Any]()
         self._attributes = {"__call__", "__wrapped__"}
         self._owners: list[tuple[Any, set[str], str]] = []  # with the attributes that were followed
+        self._containers: list[tuple[Any, Collection[Any], str]] = []  # with the keys they had
+        self._logs: list[Watch] = []  # the lengths of lists, and the members of sets
+        self._imports: list[str] = []  # of the modules that the trace may be the first to load
         self._generators: list[tuple[Any, str | None]] = []
         # By function and variable: the position among `arrays`, or the function that it holds.
         self._hidden: dict[FunctionType, dict[str, int]] = {}
@@ -153,18 +169,23 @@ class Captures:
         elif isinstance(x, FunctionType):
             self._visit_function(x, is_variable)
         elif isinstance(x, Mapping | list | deque):
-            self.watches.append(Watch(x.__len__, len(x), ""))
-            for at in [*x] if isinstance(x, Mapping) else range(len(x)):
+            keys = dict.fromkeys(x) if isinstance(x, Mapping) else range(len(x))
+            self._containers.append((x, keys, name))
+            length = Watch(x.__len__, len(x), "")
+            (self.watches if isinstance(x, Mapping) else self._logs).append(length)
+            for at in keys:
                 read = partial(x.get, at) if isinstance(x, Mapping) else partial(_item, x, at)
                 self._watch(read, f"{name}[{at!r}]")
         elif isinstance(x, set):
-            self.watches.append(Watch(partial(operator.eq, x, {*x}), True, ""))
+            self._logs.append(Watch(partial(operator.eq, x, {*x}), True, ""))
         elif (state := _state_of(x)) is not None:
             self._generators.append((x, state))
         elif not isinstance(x, ModuleType) or is_users(vars(x), self._home):
             self._pending += ((part, name, False) for part in _parts_of(x))
             if self._is_open(x):
                 self._owners.append((x, set(), name))
+                if isinstance(own := getattr(x, "__dict__", None), Mapping):
+                    self._containers.append((own, {*own}, f"an attribute of {name or 'self'}"))
 
     def _is_open(self, x: Any) -> bool:
         """Whether its attributes are followed. A library's object is taken as a record."""
@@ -185,6 +206,11 @@ class Captures:
                 self.arrays.append(Watch(read, x, name))
             elif isinstance(x := self._watch(read, name, is_variable), FunctionType):
                 self._callees.setdefault(function, {})[name] = x
+        for name in _imported_by(function):
+            if name in sys.modules:
+                self._pending.append((sys.modules[name], name, False))
+            else:
+                self._imports.append(name)
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         self._pending += ((x, f"a default of {function.__name__}", False) for x in defaults)
         if "random" in names.attributes:  # their owners are the modules' own generators
@@ -198,11 +224,15 @@ class Captures:
         wanted = self._attributes | {key for key, member in own.items() if _is_hook(key, member)}
         if not self._attributes.isdisjoint(_BY_ANY_NAME) and not isinstance(x, ModuleType):
             wanted |= {key for key in (*own, *slots) if not key.startswith("_")}
+            if type(own) is dict and "__dict__" not in followed:  # one that it lacks may come
+                followed.add("__dict__")
+                self.watches.append(Watch(own.__len__, len(own), ""))
         for key in sorted({*own, *inherited} & wanted - followed):
             followed.add(key)
             if key in own or key in slots:
                 read = partial(own.get, key) if key in own else partial(getattr, x, key, None)
                 self._watch(read, f"{name}.{key}")
+                self.globals_read += [(own, key)] * isinstance(x, ModuleType)
             elif type(own) is dict:  # one of its own would hide that of its class
                 self.watches.append(Watch(partial(own.get, key), None, ""))
 
@@ -223,7 +253,8 @@ class Captures:
         return copies.get(function, function) if isinstance(function, FunctionType) else function
 
     def check_unchanged(self) -> None:
-        """After the trace. A container may have grown, as a cache does, but not by data."""
+        """After the trace. A list may have grown, as a log does. Where a cache has been filled or a
+        module loaded, the next call traces again, and watches what is in it."""
         changed = [name for array, bytes_, name in self.frozen if array.tobytes() != bytes_]
         for read, value, name in (*self.watches, *self.arrays, *self._copies):
             if name and not is_same(unwrapped(read()), unwrapped(value)):
@@ -235,11 +266,12 @@ class Captures:
             )
         if any(_state_of(x) != state for x, state in self._generators):
             raise CompileError(RANDOM)
-        grown = [x for x in self.watches if not is_same(unwrapped(x.read()), x.value)]
-        held = [getattr(x.read, "__self__", None) or x.read() for x in grown]
-        if any(isinstance(x, Traced) and not x.is_settled for x in leaves_of(held)):
-            raise CompileError("the function leaves a traced value in a list or a dict: return it")
-        self.watches = [x for x in self.watches if not any(x is each for each in grown)]
+        for container, keys, name in self._containers:
+            settle(container, keys, name)
+        self.watches += (x for x in self._logs if x.read() == x.value)
+        for name in self._imports:
+            if name in sys.modules and is_users(vars(sys.modules[name]), self._home):
+                self.watches.append(Watch(partial(sys.modules.get, name), None, ""))
 
 
 def _parts_of(x: Any) -> Iterator[Any]:

@@ -15,16 +15,18 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, ModuleType
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tensmith_dialect.errors import CompileError
 
-from .arrays import RULES, Traced, asarray, dispatch, traced_in
+from .arrays import RULES, Traced, asarray, dispatch, plain, traced_in
+from .conversion import unified
 from .places import is_users
-from .tracer import RUNNING, refusal
+from .tracer import RUNNING, refusal, running
+from .trees import mapped
 
 RANDOM = (
     "the function draws random numbers, which compiled code would repeat: draw them outside, and "
@@ -34,6 +36,8 @@ _MAKERS = """arange array asanyarray asarray ascontiguousarray empty empty_like 
 identity indices linspace ones ones_like tri zeros zeros_like"""
 # Their first argument is a list of arrays, which NumPy looks into.
 _JOINS = "column_stack concat concatenate dstack hstack multi_dot select stack vstack"
+_SEEDED = "MT19937 PCG64 PCG64DXSM Philox RandomState SFC64 SeedSequence"
+_MEMOIZED = type(functools.cache(len))
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
 
@@ -52,27 +56,62 @@ def _maker(original: Callable[..., Any]) -> Callable[..., Any]:
     return make
 
 
-def _generator(seed: Any = None) -> Any:
-    if seed is None and RUNNING.tracer is not None:
+def _seeded(make: Any, /, *given: Any, **named: Any) -> Any:
+    if RUNNING.tracer is not None and all(x is None for x in (*given, *named.values())):
         raise refusal(RANDOM)
-    return np.random.default_rng(seed)
+    return _Untraced(make)(*given, **named)
+
+
+class _Untraced:
+    """A function that takes and gives plain values. What a cache keeps outlives the trace."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.function, name)
+
+    def __call__(self, /, *given: Any, **named: Any) -> Any:
+        given, named = mapped(plain, (given, named))
+        with running(None):
+            return self.function(*given, **named)
+
+
+class _Joiner:
+    """`np.r_` or `np.c_`."""
+
+    def __init__(self, original: Any, join: Callable[..., Any]) -> None:
+        self.original, self.join = original, join
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if type(key) is tuple else (key,)
+        if not traced_in(parts) or isinstance(parts[0], str):
+            return self.original[key]
+        arrays = [self.original[x] if type(x) is slice else x for x in parts]
+        return self.join([np.atleast_1d(x) for x in unified(*arrays)])
 
 
 def _length(x: Any, /) -> Any:
     return x.shape[0] if isinstance(x, Traced) and x.ndim else len(x)
 
 
+def _has(x: Any, name: str, /) -> bool:
+    return hasattr(x.__class__ if isinstance(x, Traced) else x, name)
+
+
+_BUILT_IN = {"len": _length, "hasattr": _has}
+_JOINERS = {"r_": _Joiner(np.r_, np.concatenate), "c_": _Joiner(np.c_, np.column_stack)}
 _WRAPPERS = {id(x): (x, _maker(x)) for x in (getattr(np, name) for name in _MAKERS.split())}
-_WRAPPERS[id(np.random.default_rng)] = np.random.default_rng, _generator
+_WRAPPERS |= {id(x): (x, functools.partial(_seeded, x)) for x in [np.random.default_rng]}
 _ORIGINALS = {id(wrapper): original for original, wrapper in _WRAPPERS.values()}
-_ORIGINALS[id(_length)] = None  # a built-in name, which the module itself lacks
+_ORIGINALS |= dict.fromkeys(map(id, _BUILT_IN.values()))  # the module itself lacks those names
 _NUMPY = id(np), "__class__"
 _lock, _users = threading.Lock(), Counter[tuple[int, str]]()
 
 
 def unwrapped(x: Any) -> Any:
     """What a name has while no trace runs, or None."""
-    return _ORIGINALS.get(id(x), x)
+    return x.function if type(x) is _Untraced else _ORIGINALS.get(id(x), x)
 
 
 def _scalar(kind: Any, *given: Any) -> Any:
@@ -89,14 +128,17 @@ def _taking_lists(function: Any, /, *given: Any, **named: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _attributes_loaded(code: CodeType) -> dict[int, tuple[str, bool]]:
-    """By the instruction's offset: the name, and whether a call of it follows."""
+def _attributes_loaded(code: CodeType) -> dict[int, tuple[str, str]]:
+    """By the instruction's offset: the name, and what follows it: an attribute, "()" or ""."""
     steps = [*dis.get_instructions(code)]
     starts = [x.positions and (x.positions.lineno, x.positions.col_offset) for x in steps]
     calls = {at for x, at in zip(steps, starts, strict=True) if x.opname.startswith("CALL")}
     return {
-        x.offset: (x.argval, at in calls and not (following.opname in _LOADS and then == at))
-        for (x, at), (following, then) in itertools.pairwise(zip(steps, starts, strict=True))
+        x.offset: (
+            x.argval,
+            y.argval if y.opname in _LOADS and then == at else "()" * (at in calls),
+        )
+        for (x, at), (y, then) in itertools.pairwise(zip(steps, starts, strict=True))
         if x.opname in _LOADS
     }
 
@@ -106,17 +148,23 @@ class _Intercepted(ModuleType):
     needs a real array, so a wrapper goes only to the very instruction that names it."""
 
     def __getattribute__(self, name: str) -> Any:
-        found, tracer, frame = super().__getattribute__(name), RUNNING.tracer, sys._getframe(1)
-        if tracer is None or not callable(found) or not is_users(frame.f_globals, tracer.home):
+        found, tracer = super().__getattribute__(name), RUNNING.tracer
+        if tracer is None or not is_users((frame := sys._getframe(1)).f_globals, tracer.home):
             return found
-        named, is_called = _attributes_loaded(frame.f_code).get(frame.f_lasti, ("", False))
+        named, use = _attributes_loaded(frame.f_code).get(frame.f_lasti, ("", ""))
         if named != name or frame.f_code.co_name == "<module>":
             return found
         if id(found) in _WRAPPERS:
             return _WRAPPERS[id(found)][1]
-        if is_called and isinstance(found, type) and issubclass(found, np.number | np.bool_):
+        if use == "reduce" and type(found) is np.ufunc:
+            return SimpleNamespace(reduce=functools.partial(_taking_lists, found.reduce))
+        if use != "()" or not callable(found):
+            return _JOINERS.get(name, found)
+        if name in _SEEDED.split():
+            return functools.partial(_seeded, found)
+        if isinstance(found, type) and issubclass(found, np.number | np.bool_):
             return functools.partial(_scalar, found)
-        if is_called and found in RULES and name not in _JOINS.split():
+        if found in RULES and name not in _JOINS.split():
             return functools.partial(_taking_lists, found)
         return found
 
@@ -126,19 +174,21 @@ def _set_class(kind: type[ModuleType]) -> None:
         module.__class__ = kind
 
 
-def _wrapper_for(namespace: dict[str, Any], name: str) -> Any:
+def _wrapper_for(namespace: dict[str, Any], name: str, home: str) -> Any:
     if (found := unwrapped(namespace.get(name))) is None:
-        return _length if name == "len" else None
+        return _BUILT_IN.get(name)
+    if type(found) is _MEMOIZED and is_users(getattr(found.__wrapped__, "__globals__", {}), home):
+        return _Untraced(found)
     return _WRAPPERS.get(id(found), (None, None))[1]
 
 
 @contextlib.contextmanager
-def intercepted(globals_read: Iterable[tuple[dict[str, Any], str]]) -> Iterator[None]:
+def intercepted(globals_read: Iterable[tuple[dict[str, Any], str]], home: str) -> Iterator[None]:
     """In NumPy's own module, and among the given globals: `from numpy import zeros` makes one."""
     with _lock:
         _users[_NUMPY] += 1
         _set_class(_Intercepted)
-        places = [(*place, x) for place in globals_read if (x := _wrapper_for(*place))]
+        places = [(*place, x) for place in globals_read if (x := _wrapper_for(*place, home))]
         for namespace, name, wrapper in places:
             _users[id(namespace), name] += 1
             namespace[name] = wrapper
@@ -152,7 +202,7 @@ def intercepted(globals_read: Iterable[tuple[dict[str, Any], str]]) -> Iterator[
                 _users[key := (id(namespace), name)] -= 1
                 if not _users[key]:
                     del _users[key]
-                    if namespace.get(name) is wrapper:
+                    if name in namespace and unwrapped(namespace[name]) is unwrapped(wrapper):
                         namespace[name] = unwrapped(wrapper)
                         if namespace[name] is None:
                             del namespace[name]

@@ -69,6 +69,15 @@ class Number(Traced):
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __trunc__(self) -> int:
+        return int(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.plain(), digits)
+
     def __getattr__(self, name: str) -> Any:
         if name in RULES or not hasattr(self.__class__, name):
             return super().__getattr__(name)
@@ -112,13 +121,21 @@ def promoted(*operands: Any) -> np.dtype[Any]:
     return np.result_type(*(x.__class__() if is_weak(x) else asarray(x).dtype for x in operands))
 
 
+def _overflows(size: Size) -> bool:
+    """Whether it needs Python's long integers in this call, or would but for a factor of 0."""
+    if (g := current()).is_late(size):
+        return False
+    example = {name: max(g.example[name], 1) for name in sizes.names(size)}
+    return abs(sizes.evaluate(size, example)) > I64.limits[1]
+
+
 def _on_sizes(name: str, a: Size, b: Size) -> Any:
     """None where the result is no size, and no guard gives it."""
     g = current()
-    if name in ("add", "sub", "mul"):
-        return number(getattr(operator, name)(a, b))
-    if name == "pow" and isinstance(b, int) and 0 <= b <= _MAX_EXPONENT:
-        return number(sizes.product([a] * b))
+    is_product = name == "pow" and isinstance(b, int) and 0 <= b <= _MAX_EXPONENT
+    if is_product or name in ("add", "sub", "mul"):
+        size = sizes.product([a] * g.number(b)) if is_product else getattr(operator, name)(a, b)
+        return g.number(size) if _overflows(size) else number(size)
     if name in ("floordiv", "mod") and not g.is_late(b) and g.at_least(b, 1):
         return number(getattr(operator, name)(a, b))
     if name == "truediv" or g.is_late(a, b):

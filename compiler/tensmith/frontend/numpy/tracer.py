@@ -42,6 +42,15 @@ class _Running(threading.local):
 RUNNING = _Running()
 
 
+@contextlib.contextmanager
+def running(tracer: Tracer | None) -> Iterator[None]:
+    outer, RUNNING.tracer = RUNNING.tracer, tracer
+    try:
+        yield
+    finally:
+        RUNNING.tracer = outer
+
+
 def current() -> Tracer:
     if RUNNING.tracer is None:
         raise CompileError("a traced array is used after its function has returned: return it")
@@ -74,14 +83,6 @@ class Tracer(Graph):
         self._settled: set[Value] = set()  # all that depends on no data
         self._evaluated: dict[Value, Array] = {}
         self._names: dict[tuple[TensorType, bytes], str] = {}
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        outer, RUNNING.tracer = RUNNING.tracer, self
-        try:
-            yield
-        finally:
-            RUNNING.tracer = outer
 
     def create(self, name: str, operands: Sequence[Value] = (), *rest: Any, **more: Any) -> Op:
         self.location = running_line(self.home)

@@ -21,10 +21,11 @@ from tensmith_dialect.types import TensorType, element_of
 
 from .arrays import Traced, asarray
 from .captures import Captures
+from .escapes import stand_ins_within
 from .interception import intercepted
 from .numbers import Number, number
 from .places import package_of
-from .tracer import Tracer, refusal
+from .tracer import Tracer, refusal, running
 from .trees import flatten, leaves_of, mapped, paths_in, rebuilt
 
 # What a symbolic size is taken for where the code branches on it and no call gives it.
@@ -179,7 +180,7 @@ def traced(
     hidden = [x.value for x in captures.arrays]
     names = [*_names(function, given, named), *(x.name for x in captures.arrays)]
     aliases, stand_ins = dict(freedom.aliases), list[Any]()
-    with g.running(), intercepted(captures.globals_read):
+    with running(g), intercepted(captures.globals_read, g.home):
         for at, (name, x) in enumerate(zip(names, [*leaves, *hidden], strict=True)):
             if at in aliases:
                 stand_ins.append(stand_ins[aliases[at]])
@@ -235,7 +236,7 @@ def _results(
 
     def output(x: Any) -> Any:
         if not isinstance(x, Traced | np.ndarray) and (passes_on or not np.isscalar(x)):
-            if any(isinstance(y, Traced) for y in leaves_of(getattr(x, "__dict__", None))):
+            if any(True for _ in stand_ins_within(x)):
                 raise refusal(f"a {type(x).__name__} cannot hold results: return a tuple or a dict")
             return x
         if passes_on and type(x) is np.ndarray and any(np.may_share_memory(x, y) for y in frozen):

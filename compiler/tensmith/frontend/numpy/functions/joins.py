@@ -20,7 +20,7 @@ from tensmith.frontend.numpy.arrays import (
 )
 from tensmith.frontend.numpy.conversion import as_index, check_broadcast, unified
 from tensmith.frontend.numpy.indexing import nonzero
-from tensmith.frontend.numpy.numbers import number, shape_of, size_of
+from tensmith.frontend.numpy.numbers import number, polynomial_of, shape_of, size_of
 from tensmith.frontend.numpy.tracer import current
 
 from .shapes import along, at_least, broadcast_to, expand_dims, with_axis
@@ -168,6 +168,18 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
 @rule(np.compress)
 def compress(condition: Any, a: Any, axis: Any = None) -> Any:
     return take(a, nonzero(condition)[0], axis)
+
+
+@rule(np.delete)
+def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    arr, axis = with_axis(arr, axis)
+    if polynomial_of(obj) is not None:
+        arr[along(axis, obj)]  # it has to be in range
+        before, rest = arr[along(axis, slice(obj))], arr[along(axis, slice(obj, None))]
+        return concatenate([before, rest[along(axis, slice(1, None))]], axis)
+    kept = iota(arr.extents[axis]) >= 0
+    kept[[*obj] if type(obj) is tuple else obj] = False
+    return compress(kept, arr, axis)
 
 
 RULES |= {

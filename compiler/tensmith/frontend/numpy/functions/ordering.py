@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tensmith.frontend.numpy.arrays import RULES, Traced, asarray, rule
+from tensmith.frontend.numpy.arrays import RULES, Traced, Unsupported, asarray, dispatch, rule
 from tensmith.frontend.numpy.conversion import unified
 from tensmith.frontend.numpy.numbers import is_weak, promoted, size_of
 from tensmith.frontend.numpy.tracer import current, refusal
@@ -64,6 +64,32 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     bins, side = asarray(bins), "left" if right else "right"
     falling = bins.size - searchsorted(bins[::-1], x, side)
     return np.where(bins[0] > bins[-1], falling, searchsorted(bins, x, side))[()]
+
+
+def _edges(a: Any, count: Any, ends: Any) -> Any:
+    low, high = ends if ends is not None else (a.min(), a.max()) if a.size else (0, 1)
+    dtype, margin = promoted(low, high, a), 0.5 * (low == high)
+    if isinstance(margin, Traced) and not is_weak(margin):
+        margin = asarray(margin, promoted(low, high, 0.0))
+    dtype = dtype if dtype.kind == "f" else np.dtype(float)
+    return dispatch(np.linspace, low - margin, high + margin, count + 1, dtype=dtype)
+
+
+@rule(np.histogram)
+def histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> Any:
+    if isinstance(bins, str):
+        raise Unsupported(f" with bins={bins!r}: give their number or their edges")
+    a = asarray(a).ravel()
+    edges = asarray(bins).copy() if np.ndim(bins) else _edges(a, bins, range)
+    shares = asarray(1 if weights is None else np.ravel(weights))
+    # The last bin has its right edge too. What lies outside goes to a bin at either end.
+    places = searchsorted(edges, a, "right") - (a == edges[-1])
+    counts = np.zeros_like(shares, shape=edges.size + 1)
+    np.add.at(counts, places, shares)
+    counts = counts[1:-1].copy()
+    return counts / asarray(np.diff(edges), float) / counts.sum() if density else counts, edges
 
 
 @rule(np.interp)

@@ -31,7 +31,7 @@ def with_axis(a: Any, axis: Any) -> tuple[Any, int]:
     return (np.ravel(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
 
 
-@rule(np.shape, "shape")
+@rule(np.shape)
 def shape(a: Any) -> tuple[Any, ...]:
     return tuple(map(number, asarray(a).extents))
 
@@ -54,7 +54,7 @@ _ITEM = "a traced value cannot become a Python number: leave out .item(), and re
 @rule(np.copy, "copy")
 def copy(a: Traced, order: str = "C") -> Any:
     result = Traced(a.value, a.is_scalar)
-    result.buffer.is_ordered = order != "F"
+    result.buffer.is_ordered = order == "C" or (order != "F" and a.is_ordered)
     return result
 
 
@@ -72,6 +72,7 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
         return reshape(a.T, wanted[::-1]).T
     if order != "C" and not a.is_ordered:
         raise refusal(f"order='{order}' depends on strides, which a traced array does not have")
+    g.minds_layout |= order != "C"
     wrong = f"an array of shape {spelled(a.extents)} cannot become {spelled(tuple(wanted))}"
     if -1 in wanted:
         rest = -sizes.product(wanted)
@@ -99,6 +100,26 @@ def contiguous(a: Traced) -> Any:
     result = copy(a)
     result.buffer.join(a.buffer)
     return result
+
+
+@rule("flat")
+class _Flat:
+    """A read gives a copy, and a write reaches the array whatever its strides."""
+
+    def __init__(self, a: Traced) -> None:
+        self._line = _with_shape(a, [a.type.count])
+
+    def __len__(self) -> int:
+        return len(self._line)
+
+    def __iter__(self) -> Any:
+        return iter(self._line)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._line[key].copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._line[key] = value
 
 
 @rule(np.transpose, "T")
@@ -150,13 +171,18 @@ def squeeze(a: Any, axis: Any = None) -> Any:
     return _with_shape(asarray(a), [n for at, n in enumerate(a.extents) if at not in ones])
 
 
+def _viewable(a: Any) -> Any:
+    """A plain array stays plain, since a write to its view has to reach its memory."""
+    return a if type(a) is np.ndarray else asarray(a)
+
+
 def at_least(rank: int, *arrays: Any) -> Any:
     def raised(a: Traced) -> Any:
         if a.ndim >= rank:
             return a
         return raised(a[None] if a.ndim < 2 else a[..., None])
 
-    results = tuple(raised(asarray(a)) for a in arrays)
+    results = tuple(raised(_viewable(a)) for a in arrays)
     return results[0] if len(results) == 1 else results
 
 
@@ -175,7 +201,8 @@ def broadcast_to(array: Any, shape: Any) -> Any:
 def broadcast_arrays(*args: Any) -> tuple[Any, ...]:
     arrays = [*map(asarray, args)]
     shape = common_shape(*(a.extents for a in arrays))
-    return tuple(a if a.extents == shape else broadcast_to(a, shape) for a in arrays)
+    pairs = zip(args, arrays, strict=True)
+    return tuple(_viewable(x) if a.extents == shape else broadcast_to(a, shape) for x, a in pairs)
 
 
 @rule(np.flip)
@@ -228,6 +255,12 @@ def imag(val: Any) -> Any:
     return Traced(view.read(val.value)) if val.is_scalar else val.viewed(view)
 
 
+@rule("conj", "conjugate")
+def conjugate(a: Traced) -> Any:
+    """Unlike the ufunc, the method gives a real array itself."""
+    return np.conj(a) if a.dtype.kind == "c" else a
+
+
 @rule("view")
 def view(a: Traced, dtype: Any = None) -> Any:
     g, before, after = current(), a.type.element, element_for(dtype or a.dtype)
@@ -273,7 +306,7 @@ RULES |= {
     "nbytes": lambda a: a.size * a.itemsize,
     "fill": lambda a, value: operator.setitem(a, ..., value),
     "item": lambda a, *at: a.known(_ITEM).item(*at),
-    "flatten": lambda a, order="C": np.ravel(copy(a), order),
+    "flatten": lambda a, order="C": copy(ravel(a, order)),
     "reshape": lambda a, *to, **named: reshape(a, to[0] if len(to) == 1 else to, **named),
     "transpose": lambda a, *axes: transpose(a, axes[0] if len(axes) == 1 else axes or None),
 }
