@@ -5,7 +5,7 @@ import pytest
 import tensmith
 
 
-@pytest.fixture(params=["wgpu", "chromium"])
+@pytest.fixture(params=["wgpu", pytest.param("chromium", marks=pytest.mark.sampled(4))])
 def compile(request):
     """Each host of WGSL: the device, and the JavaScript loader on emitted files."""
     if request.param == "chromium":
