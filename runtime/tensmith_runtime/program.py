@@ -221,7 +221,8 @@ def make_program(
 ) -> Program:
     """`timing` has the stages that led to `executable`, and becomes the program's. `siblings` are
     programs for the same device that may have some of the same arrays as constants."""
-    timing, found = timing or Timing(), DEVICES.get(device or executable.device)
+    own = (x for x in DEVICES.values() if x.backend == executable.device)
+    timing, found = timing or Timing(), DEVICES.get(device) if device else next(own, None)
     if found is None or found.backend != executable.device:
         raise CompileError(f"code for {executable.target} cannot run on the device '{device}'")
     with timing.stage("link"):

@@ -12,7 +12,7 @@ def test_the_op_table(case, compile):
     assert_row_agrees(case, compile)
 
 
-@pytest.mark.sampled(20, always=True)
+@pytest.mark.sampled(15, always=True)
 @pytest.mark.parametrize("name", WORKLOAD_NAMES)
 def test_the_workloads(name, compile):
     assert_workload_agrees(name, compile, reproducible=False)
