@@ -24,5 +24,10 @@ DEVICES = {
 }
 
 
+def first_device(backend: str) -> str:
+    """What runs a back end's code where no device is named."""
+    return next((name for name, device in DEVICES.items() if device.backend == backend), backend)
+
+
 def backend_names() -> tuple[str, ...]:
     return tuple(dict.fromkeys(device.backend for device in DEVICES.values()))

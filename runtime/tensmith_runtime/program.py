@@ -16,7 +16,7 @@ from tensmith_dialect.signature import Signature, Tensor, as_array
 from tensmith_dialect.types import Array
 
 from .allocations import count_while_alive
-from .devices import DEVICES
+from .devices import DEVICES, first_device
 from .executable import Executable
 from .finalizers import interruptible
 from .timing import Timing
@@ -221,8 +221,7 @@ def make_program(
 ) -> Program:
     """`timing` has the stages that led to `executable`, and becomes the program's. `siblings` are
     programs for the same device that may have some of the same arrays as constants."""
-    own = (x for x in DEVICES.values() if x.backend == executable.device)
-    timing, found = timing or Timing(), DEVICES.get(device) if device else next(own, None)
+    timing, found = timing or Timing(), DEVICES.get(device or first_device(executable.device))
     if found is None or found.backend != executable.device:
         raise CompileError(f"code for {executable.target} cannot run on the device '{device}'")
     with timing.stage("link"):

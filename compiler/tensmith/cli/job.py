@@ -30,6 +30,7 @@ from tensmith_dialect.ir import Module
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import Array
 from tensmith_runtime import Executable, Program, Timing
+from tensmith_runtime.devices import first_device
 from tensmith_runtime.executable import MAGIC
 from tensmith_runtime.program import make_program
 
@@ -255,7 +256,9 @@ class Job:
 
     @property
     def runs_on(self) -> str:
-        return self.device or (self.executable if self.is_saved else self.options.policy).device
+        return self.device or first_device(
+            (self.executable if self.is_saved else self.options.policy).device
+        )
 
     @property
     def passes(self) -> dict[str, Pass]:
