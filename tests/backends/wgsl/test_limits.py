@@ -95,6 +95,17 @@ def test_a_call_whose_indices_need_more_than_32_bits_fails(compile):
             program.run({"n": np.int64(size)})
 
 
+@pytest.mark.parametrize(
+    "use", ["gather %x, %i", "dynamic_slice %x, %i {axes = [0], sizes = [1]}"], ids=lambda x: x[:6]
+)
+def test_an_index_is_checked_before_it_loses_its_high_word(webgpu, use):
+    body = f"%y = graph.{use}; %z = graph.reshape %y {{shape = [1]}}; return %z"
+    program = tensmith.compile(module_of(body, "1xi32", x="4xi32", i="i64"), device="webgpu")
+    for index in 2**32 + 1, 1 - 2**32:
+        with pytest.raises(tensmith.Error, match=str(index)):
+            program(np.arange(4, dtype=np.int32), np.int64(index))
+
+
 def test_a_kernel_whose_indices_outgrow_its_tensors_keeps_64_bits(compile):
     body = """%spread = graph.broadcast %x {shape = ["N", "N"]}
         %flat = graph.reshape %spread {shape = [-1]}

@@ -10,6 +10,7 @@ import tensmith
 from tensmith.audit.certify import admitted, certify
 from tensmith.audit.subnormals import is_subnormal, without_subnormals
 from tensmith.capsules.operations import OPERATIONS
+from tensmith.driver import compile_module
 from tensmith.options import Options
 from tensmith_dialect.types import C64, F32, I32, UI64
 from tensmith_runtime import load
@@ -110,3 +111,18 @@ def test_reproducible_and_f64_are_refused():
         plan("f32", profile="reproducible")
     with pytest.raises(tensmith.CompileError, match="f64"):
         plan("f64")
+
+
+def test_rope_is_accurate_at_any_position_without_a_sine_in_f64(compile):
+    module = module_of(
+        "%y = graph.rope %x, %p; return %y", "[N]x16xf32", x="[N]x16xf32", p="[N]xi64"
+    )
+    # Checked first, since a browser would never finish compiling the emulated sine.
+    code = compile_module(module, Options(machine="webgpu")).code.decode()
+    assert code.count("fma_f64(") < 21  # which one sine has
+    random = np.random.default_rng(0)
+    positions = random.integers(-(2**58), 2**58, 500) >> random.integers(0, 58, 500)
+    # These pairs turn into the cosines and the sines themselves.
+    inputs = {"x": np.repeat(np.float32([[1, 0]] * 500), 8, axis=1), "p": positions}
+    errors = compile(module).run(inputs) - tensmith.interpret(module, inputs)
+    assert np.abs(errors).max() <= 2**-23

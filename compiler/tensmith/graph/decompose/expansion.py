@@ -24,6 +24,7 @@ from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.flow import run_time_names
 from tensmith_dialect.signature import Signature
+from tensmith_dialect.types import F64
 
 from .complex_parts import by_parts, reduces_complex
 from .dynamic_ranges import in_range_of_bits
@@ -32,6 +33,7 @@ from .index_checks import with_safe_indices
 from .integer_products import in_bytes
 from .narrow import in_f32, needs_f32
 from .neighbors import search
+from .rotations import with_f32_waves
 from .scatters import shared_scatter
 from .sorts import in_runs
 
@@ -106,6 +108,8 @@ def _lowering(
             return Stage.LAYERS, in_words
         case "dynamic_quantize_linear":
             return Stage.LAYERS, partial(in_range_of_bits, target)
+        case "rope" if F64 in target.lacks:
+            return Stage.LAYERS, with_f32_waves
         case "average_pool":
             return Stage.REST, in_integers
         case "scatter" | "scatter_elements" | "scatter_nd":

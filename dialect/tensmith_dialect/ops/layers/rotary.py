@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import F64, I32, I64, Array, TensorType
 from tensmith_dialect.views import OpBuilder, reshaped, resized
+
+# The cosines and the sines of angles in f64.
+Waves: TypeAlias = Callable[[OpBuilder, Value], Iterable[Value]]
 
 
 def rotated_width(attributes: Attributes, shape: Shape) -> int:
@@ -87,13 +91,17 @@ def _bound(e: ErrorModel) -> Array:
     return e.unless_overflow(2 * ulps * e.unit * reach + 2 * e.tiny, reach)
 
 
-def _decompose(b: OpBuilder, op: Op, x: Value, position: Value) -> Value:
+def _waves(b: OpBuilder, angles: Value) -> Iterable[Value]:
+    return (b.graph(name, angles) for name in ("cos", "sin"))
+
+
+def turned_pairs(b: OpBuilder, op: Op, x: Value, position: Value, waves: Waves = _waves) -> Value:
     """x * cos + partner(x) * sin, with tables that every layer at a position shares."""
     type, width = x.tensor, rotated_width(op.attributes, x.tensor.shape)
     if type.count == 0:
         return x
     pairs = resized(b, x, -1, width)
-    tables = _tables(b, op, type, position, width)
+    tables = _tables(b, op, type, position, waves)
     spread = position_shape(op.attributes, type.rank, tables[0].tensor.shape[:-1])
     cosines, sines = (b.graph("reshape", t, shape=(*spread[:-1], width)) for t in tables)
     others = partners(b, pairs, width, op["pairs"])
@@ -103,9 +111,10 @@ def _decompose(b: OpBuilder, op: Op, x: Value, position: Value) -> Value:
     return b.graph("concat", turned, b.graph("pad", x, axes=[-1], pads=[-width, 0]), axis=-1)
 
 
-def _tables(b: OpBuilder, op: Op, type: TensorType, position: Value, width: int) -> list[Value]:
+def _tables(b: OpBuilder, op: Op, type: TensorType, position: Value, waves: Waves) -> list[Value]:
     """The first element of a pair turns by the negative angle, which gives the sine its sign. They
     are computed in f64: in f32 an angle at position 100,000 is off by 0.004."""
+    width = rotated_width(op.attributes, type.shape)
     rates, (first, second) = np.empty(width), pairing(op.attributes, width)
     rates[second] = frequencies(op.attributes, width)
     rates[first] = -rates[second]
@@ -119,7 +128,7 @@ def _tables(b: OpBuilder, op: Op, type: TensorType, position: Value, width: int)
         rate = b.graph("constant", value=Dense.of(rates))
         return [
             b.graph("materialize", b.graph("cast", wave, to=type.element))
-            for wave in (b.graph(name, b.graph("mul", steps, rate)) for name in ("cos", "sin"))
+            for wave in waves(b, b.graph("mul", steps, rate))
         ]
 
     return b.shared((position, length, type.element, Dense.of(rates)), build)
@@ -151,6 +160,6 @@ OPS = (
                promises=[Promise("tables", "none", 2)], bound=_bound,
                probes=[Probe(["M N 8", ""], elements={1: I64}),
                        Probe(["M N 9", "M N"], {"pairs": "interleaved", "width": 6},
-                             PLAIN, {1: I64})], decompose=_decompose),
+                             PLAIN, {1: I64})], decompose=turned_pairs),
 )
 # fmt: on
