@@ -26,9 +26,7 @@ def _wgpu() -> Any:
     try:
         import wgpu
     except ImportError as error:
-        raise ResourceError(
-            "device=\"webgpu\" needs wgpu: pip install 'tensmith[webgpu]'"
-        ) from error
+        raise ResourceError('device="webgpu" needs wgpu: pip install wgpu') from error
     return wgpu
 
 

@@ -90,7 +90,7 @@ def test_threads_share_the_device(webgpu):
 
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "wgpu", None)
-    with pytest.raises(tensmith.ResourceError, match=r"pip install 'tensmith\[webgpu\]'"):
+    with pytest.raises(tensmith.ResourceError, match="pip install wgpu"):
         best_adapter()
 
 

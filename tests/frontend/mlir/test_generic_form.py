@@ -125,7 +125,7 @@ def test_a_wrong_literal_is_refused(literal):
 
 def test_custom_syntax_says_what_to_install(monkeypatch, tmp_path):
     text = "func.func @main(%x: T) -> T {\n  %y = OP %x : T\n  return %y : T\n}".replace("T", F4)
-    with pytest.raises(tensmith.ResourceError, match=r"pip install 'tensmith\[stablehlo\]'"):
+    with pytest.raises(tensmith.ResourceError, match="pip install jaxlib"):
         tensmith.parse(text.replace("OP", "stablehlo.abs"))
     python = tmp_path / "python"
     python.write_text("#!/bin/sh\necho \"No module named 'mlir'\" >&2\nexit 1\n")

@@ -158,7 +158,7 @@ def test_the_wrong_gpu_is_named(metal, family, message):
 
 
 @pytest.mark.parametrize(
-    ("platform", "message"), [("darwin", r"pip install 'tensmith\[metal\]'"), ("linux", "a Mac's")]
+    ("platform", "message"), [("darwin", "pip install pyobjc"), ("linux", "a Mac's")]
 )
 def test_missing_bindings_are_named(monkeypatch, platform, message):
     executable = compiled(DOUBLE, "apple7")

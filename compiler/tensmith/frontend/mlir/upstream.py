@@ -21,7 +21,7 @@ _OF_STABLEHLO = re.compile(rb"\b(stablehlo|chlo|mhlo|vhlo|jax)\.|StableHLO")
 # What was StableHLO keeps JAX's attributes. Bytecode lists its dialects, after its producer.
 _OF_LINALG = re.compile(rb"= linalg\.[a-z]|\AML\xefR.MLIR.*\0linalg\0", re.DOTALL)
 _DIAGNOSTIC = re.compile(r'error: (?:"-":(\d+):(\d+): )?(.*)')
-_NO_JAXLIB = "{what} needs jaxlib: pip install 'tensmith[stablehlo]'"
+_NO_JAXLIB = "{what} needs jaxlib: pip install jaxlib"
 
 
 def in_generic_form(given: str | bytes, file: str) -> str:
