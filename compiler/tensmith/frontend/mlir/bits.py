@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from tensmith_dialect.ir import Value
-from tensmith_dialect.types import BF16, ELEMENTS, F16, F32, F64, I1, NARROW, DType
+from tensmith_dialect.types import BF16, ELEMENTS, F16, F32, F64, I1, DType
 
 from .broadcasts import Broadcasting
 
@@ -80,25 +80,11 @@ def in_total_order(g: Broadcasting, x: Value) -> Value:
     return g.xor(bits, g.and_(g.right_shift(bits, integer.bits - 1), integer.limits[1]))
 
 
-def with_sign_of(g: Broadcasting, x: Value, sign: Value) -> Value:
-    top = 2 ** (x.tensor.element.bits - 1)
-    bits = g.or_(g.and_(unsigned(g, x), top - 1), g.and_(unsigned(g, sign), top))
-    return as_bits(g, bits, x.tensor.element)
-
-
 def rounded_away(g: Broadcasting, x: Value) -> Value:
     """To the nearest integer, with ties away from zero."""
     whole = g.trunc(x)
     is_far = g.compare(g.abs(g.sub(x, whole)), 0.5, kind="ge")
     return g.select(is_far, g.add(whole, g.sign(x)), whole)
-
-
-def cube_root(g: Broadcasting, given: Value) -> Value:
-    """1/3 is rounded, and a step of Newton's method makes up for that."""
-    x = g.to(given, F32) if given.tensor.element in NARROW else given
-    root = g.mul(g.sign(x), g.pow(g.abs(x), 1 / 3))
-    step = g.div(g.sub(g.div(g.div(x, root), root), root), 3)
-    return g.to(g.select(g.is_nan(step), root, g.add(root, step)), given.tensor.element)
 
 
 def with_precision(g: Broadcasting, x: Value, exponent_bits: int, fraction_bits: int) -> Value:

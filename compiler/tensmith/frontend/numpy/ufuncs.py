@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tensmith.frontend import formulas
+
 from .arrays import RULES, Traced, Unsupported, asarray, op, written
 from .conversion import check_broadcast
 from .numbers import is_weak
-from .tracer import current, element_for, refusal
+from .tracer import current, refusal
 
 _COMPARISONS = {np.equal: "eq", np.not_equal: "ne", np.less: "lt", np.less_equal: "le"}
 _COMPARISONS |= {np.greater: "gt", np.greater_equal: "ge"}
@@ -39,24 +41,11 @@ def _never(x: Any) -> Any:
     return np.zeros_like(x, bool)[()]
 
 
-def _bits(x: Any) -> Any:
-    return op("bitcast", x, to=element_for(f"i{x.dtype.itemsize}"))
+def _shared(formula: Callable[..., Any], **named: Any) -> Callable[..., Any]:
+    return lambda *operands: Traced(formula(current(), *(x.value for x in operands), **named))
 
 
-def _copysign(a: Any, b: Any) -> Any:
-    return op("select", np.signbit(b), -abs(a), abs(a))
-
-
-def _floor_divide_integers(a: Any, b: Any) -> Any:
-    rest = op("rem", a, b)
-    return op("div", a, b) - ((rest != 0) & ((rest < 0) != (b < 0)))
-
-
-def _floor_divide_floats(a: Any, b: Any) -> Any:
-    """From the exact remainder, as Python does: 1 // 0.1 is 9."""
-    rest = op("rem", a, b)
-    whole = np.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
-    return op("select", b == 0, a / b, op("select", whole == 0, _copysign(whole, a / b), whole))
+_copysign = _shared(formulas.with_sign_of)
 
 
 def _mod_floats(a: Any, b: Any) -> Any:
@@ -79,34 +68,13 @@ def _power(a: Any, b: Any) -> Any:
     return op("pow", a, b)
 
 
-def _hypot(a: Any, b: Any) -> Any:
-    wide = np.promote_types(a.dtype, np.float32)
-    return asarray(abs(op("complex", asarray(a, wide), asarray(b, wide))), a.dtype)
-
-
 def _logaddexp(a: Any, b: Any, unit: float = 1) -> Any:
     gap = op("select", a == b, 0, -abs(a - b))
     return np.maximum(a, b) + np.log1p(np.exp(gap * unit)) / unit
 
 
 def _logarithm(x: Any, base: int) -> Any:
-    """Exact at the powers of its base, so that it can be rounded down."""
-    rough = np.log(asarray(x, np.float64)) / math.log(base)
-    whole = np.rint(rough)
-    return asarray(op("select", base**whole == x, whole, rough), x.dtype)
-
-
-def _cbrt(x: Any) -> Any:
-    root = _copysign(abs(x) ** (1 / 3), x)
-    better = root - (root - x / (root * root)) / 3
-    return op("select", np.isfinite(better), better, root)
-
-
-def _skipping_nan(name: str) -> Callable[..., Any]:
-    def compute(a: Any, b: Any) -> Any:
-        return op("select", a != a, b, op("select", b != b, a, op(name, a, b)))
-
-    return _by_kind(name, f=compute)
+    return asarray(_shared(formulas.logarithm, base=base)(asarray(x, np.float64)), x.dtype)
 
 
 def _logical(name: str) -> Callable[..., Any]:
@@ -127,7 +95,7 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, f"logical_{name}"): _logical(name) for name in ("and", "or", "xor", "not")},
     np.add: _by_kind("add", b="or"),
     np.multiply: _by_kind("mul", b="and"),
-    np.floor_divide: _by_kind("div", i=_floor_divide_integers, f=_floor_divide_floats),
+    np.floor_divide: _by_kind(_shared(formulas.floor_quotient), u="div"),
     np.remainder: _by_kind("mod", f=_mod_floats),
     np.divmod: lambda a, b: (a // b, a % b),
     np.modf: lambda x: (_copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)),
@@ -137,13 +105,13 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     np.absolute: _by_kind("abs", b=_same),
     np.fabs: partial(op, "abs"),
     np.sign: _by_kind("sign", c=lambda z: op("select", z == 0, z, z / abs(z))),
-    np.signbit: lambda x: _bits(x) < 0,
+    np.signbit: _shared(formulas.has_sign_bit),
     np.copysign: _copysign,
     np.heaviside: lambda x, half: op("select", x == 0, half, np.maximum(np.sign(x), 0)),
     np.square: lambda x: x * x,
     np.reciprocal: _by_kind("reciprocal", iu=lambda x: op("div", 1, x)),
-    np.cbrt: _cbrt,
-    np.hypot: _hypot,
+    np.cbrt: _shared(formulas.cube_root),
+    np.hypot: _shared(formulas.hypotenuse),
     np.exp2: lambda x: 2**x,
     np.log: _by_kind("log", c=_complex_log),
     np.log2: _by_kind(partial(_logarithm, base=2), c=lambda z: np.log(z) / math.log(2)),
@@ -152,8 +120,8 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     np.logaddexp2: partial(_logaddexp, unit=math.log(2)),
     **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
-    np.fmax: _skipping_nan("max"),
-    np.fmin: _skipping_nan("min"),
+    np.fmax: _shared(formulas.skipping_nan, kind="max"),
+    np.fmin: _shared(formulas.skipping_nan, kind="min"),
     np.invert: partial(op, "not"),
     np.conjugate: _by_kind(_same, c="conj"),
     np.isnan: _by_kind(_never, fc="is_nan"),

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from tensmith.frontend.formulas import cube_root
 from tensmith.frontend.mlir import bits
 from tensmith.frontend.mlir.broadcasts import Broadcasting
 from tensmith.frontend.mlir.complex_math import compared, on_any_type
@@ -79,7 +80,7 @@ _maximum, _minimum = _extreme("max", -math.inf), _extreme("min", math.inf)
 def _cube_root(g: Broadcasting, x: Value) -> Value:
     if x.tensor.element.is_complex:
         return on_any_type("pow")(g, x, g.scalar(1 / 3, x.tensor.element))
-    return bits.cube_root(g, x)
+    return cube_root(g, x)
 
 
 def _imag(g: Broadcasting, x: Value) -> Value:

@@ -7,13 +7,14 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 
+from tensmith.frontend.formulas import floor_quotient
 from tensmith.frontend.mlir.broadcasts import Broadcasting
 from tensmith.frontend.mlir.nodes import Node
 from tensmith.frontend.mlir.translate import Translator, importer
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 
-from .scalars import ceil_quotient, floor_quotient
+from .scalars import ceil_quotient
 
 _MAP = re.compile(r"affine_map<([^>]*)->\s*\((.*)\)\s*>", re.DOTALL)
 # With these signs, an affine expression has Python's grammar.

@@ -9,6 +9,13 @@ import functools
 import math
 from collections.abc import Callable
 
+from tensmith.frontend.formulas import (
+    cube_root,
+    floor_quotient,
+    logarithm,
+    skipping_nan,
+    with_sign_of,
+)
 from tensmith.frontend.mlir import bits
 from tensmith.frontend.mlir.bits import read_as, unsigned
 from tensmith.frontend.mlir.broadcasts import Broadcasting
@@ -47,26 +54,9 @@ def _on_integers(signed: bool, formula: Callable[..., Value] | str) -> Callable[
     return apply
 
 
-def floor_quotient(g: Broadcasting, a: Value, b: Value) -> Value:
-    was_rounded_up = g.compare(g.mod(a, b), g.rem(a, b), kind="ne")
-    return g.sub(g.div(a, b), g.to(was_rounded_up, a.tensor.element))
-
-
 def ceil_quotient(g: Broadcasting, a: Value, b: Value) -> Value:
     is_inexact = g.compare(g.rem(a, b), 0, kind="ne")
     return g.add(floor_quotient(g, a, b), g.to(is_inexact, a.tensor.element))
-
-
-def _skipping_nan(name: str) -> Callable[..., Value]:
-    return lambda g, a, b: g.select(g.is_nan(a), b, g.select(g.is_nan(b), a, g.graph(name, a, b)))
-
-
-def _logarithm(g: Broadcasting, given: Value, base: int) -> Value:
-    """Exact at the powers of its base, so that it can be rounded down."""
-    x = g.widened(given)
-    whole = g.round(rough := g.div(g.log(x), math.log(base)))
-    is_power = g.compare(g.pow(base, whole), x, kind="eq")
-    return g.to(g.select(is_power, whole, rough), given.tensor.element)
 
 
 _BY_SIGN: dict[str, Callable[..., Value] | str] = {
@@ -87,8 +77,8 @@ formulas(
         "shli": _on_integers(True, "left_shift"),
         "maximumf": "max",
         "minimumf": "min",
-        "maxnumf": _skipping_nan("max"),
-        "minnumf": _skipping_nan("min"),
+        "maxnumf": functools.partial(skipping_nan, kind="max"),
+        "minnumf": functools.partial(skipping_nan, kind="min"),
         "select": "select",
     },
 )
@@ -100,12 +90,12 @@ formulas(
         **dict.fromkeys(("powf", "ipowi"), "pow"),
         "fpowi": lambda g, x, n: g.pow(x, g.to(n, x.tensor.element)),
         "exp2": lambda g, x: g.pow(2, x),
-        "log2": functools.partial(_logarithm, base=2),
-        "log10": functools.partial(_logarithm, base=10),
+        "log2": functools.partial(logarithm, base=2),
+        "log10": functools.partial(logarithm, base=10),
         "roundeven": "round",
         "round": bits.rounded_away,
-        "cbrt": bits.cube_root,
-        "copysign": bits.with_sign_of,
+        "cbrt": cube_root,
+        "copysign": with_sign_of,
         "ctpop": bits.ones_in,
         "ctlz": bits.leading_zeros,
         "cttz": bits.trailing_zeros,

@@ -6,10 +6,11 @@ import functools
 import math
 from collections.abc import Callable
 
+from tensmith.frontend import formulas
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.torch.node import IMPORTERS, Node, Operand, imports, typed
 from tensmith_dialect.ir import Value
-from tensmith_dialect.types import ELEMENTS, I1, I64
+from tensmith_dialect.types import I1
 
 _SAME_NAME = """
     acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 fmod log log1p maximum minimum mul
@@ -39,8 +40,14 @@ IMPORTERS.update(
     abs=lambda g, n, x: g.abs(x),
     rsqrt=_computing(lambda g, x: g.reciprocal(g.sqrt(x))),
     exp2=_computing(lambda g, x: g.pow(2, x)),
-    log2=_computing(lambda g, x: g.div(g.log(x), math.log(2))),
-    log10=_computing(lambda g, x: g.div(g.log(x), math.log(10))),
+    log2=_computing(functools.partial(formulas.logarithm, base=2)),
+    log10=_computing(functools.partial(formulas.logarithm, base=10)),
+    fmax=_computing(functools.partial(formulas.skipping_nan, kind="max")),
+    fmin=_computing(functools.partial(formulas.skipping_nan, kind="min")),
+    floor_divide=_computing(formulas.floor_quotient),
+    copysign=_computing(formulas.with_sign_of),
+    hypot=_computing(formulas.hypotenuse),
+    signbit=lambda g, n, x: formulas.has_sign_bit(g, x),
     gelu=lambda g, n, x: g.gelu(x, approximate=n["approximate"]),
     where=lambda g, n, flag, *sides: g.select(
         g.to(flag, I1), *(typed(g, x, n.element) for x in sides)
@@ -91,24 +98,9 @@ def _sum(g: Graph, n: Node, a: Operand, b: Operand, *_: Operand) -> Value:
 def _div(g: Graph, n: Node, *operands: Operand) -> Value:
     a, b = (typed(g, x, n.computed) for x in operands)
     if n["rounding_mode"] == "floor":
-        return _floor_divide(g, a, b)
+        return formulas.floor_quotient(g, a, b)
     quotient = g.div(a, b)
     return g.trunc(quotient) if n["rounding_mode"] and n.computed.is_float else quotient
-
-
-def _floor_divide(g: Graph, a: Value, b: Value) -> Value:
-    """As Python's: what the remainder leaves divides exactly, but for rounding."""
-    rest = g.rem(a, b)
-    quotient = g.div(g.sub(a, rest), b)
-    differ = g.xor(g.compare(rest, 0, kind="lt"), g.compare(b, 0, kind="lt"))
-    is_above = g.and_(g.compare(rest, 0, kind="ne"), differ)
-    quotient = g.select(is_above, g.sub(quotient, 1), quotient)
-    if not a.tensor.element.is_float:
-        return quotient
-    return g.select(g.compare(b, 0, kind="eq"), g.div(a, b), g.round(quotient))
-
-
-IMPORTERS["floor_divide"] = _computing(_floor_divide)
 
 
 @imports("pow")
@@ -149,32 +141,6 @@ def _leaky_relu(g: Graph, x: Value, slope: Value) -> Value:
 def _elu(g: Graph, x: Value, alpha: Value, scale: Value, steepness: Value) -> Value:
     below = g.mul(g.expm1(g.mul(x, steepness)), g.mul(alpha, scale))
     return g.select(g.compare(x, 0, kind="gt"), g.mul(x, scale), below)
-
-
-@imports("fmax", "fmin")
-def _skipping_nan(g: Graph, n: Node, *operands: Value) -> Value:
-    a, b = (typed(g, x, n.computed) for x in operands)
-    a, b = (g.select(g.compare(x, x, kind="eq"), x, other) for x, other in ((a, b), (b, a)))
-    return g.graph(n.op.removeprefix("f"), a, b)
-
-
-@imports("signbit")
-def _is_negative(g: Graph, n: Node, x: Value) -> Value:
-    element = x.tensor.element
-    bits = g.bitcast(x, to=ELEMENTS[f"i{element.bits}"]) if element.is_float else g.to(x, I64)
-    return g.compare(bits, 0, kind="lt")
-
-
-@imports("copysign")
-def _copy_sign(g: Graph, n: Node, *operands: Operand) -> Value:
-    x, like = (typed(g, each, n.computed) for each in operands)
-    return g.select(_is_negative(g, n, like), g.neg(g.abs(x)), g.abs(x))
-
-
-@imports("hypot")
-@_computing
-def _hypotenuse(g: Graph, a: Value, b: Value) -> Value:
-    return g.abs(g.complex(a, b))
 
 
 @imports("angle")

@@ -1,0 +1,64 @@
+"""Functions of single elements that several front ends have, and the graph dialect does not."""
+
+from __future__ import annotations
+
+import math
+
+from tensmith_dialect.ir import Value
+from tensmith_dialect.types import ELEMENTS
+
+from .graph import Graph
+
+
+def has_sign_bit(g: Graph, x: Value) -> Value:
+    element = x.tensor.element
+    bits = g.bitcast(x, to=ELEMENTS[f"i{element.bits}"]) if element.is_float else x
+    return g.compare(bits, 0, kind="lt")
+
+
+def with_sign_of(g: Graph, x: Value, sign: Value) -> Value:
+    """On the bits, so that a NaN takes the sign too."""
+    element = x.tensor.element
+    word, top = ELEMENTS[f"ui{element.bits}"], 2 ** (element.bits - 1)
+    size, sign = (g.bitcast(each, to=word) for each in (x, sign))
+    return g.bitcast(g.or_(g.and_(size, top - 1), g.and_(sign, top)), to=element)
+
+
+def skipping_nan(g: Graph, a: Value, b: Value, kind: str) -> Value:
+    """The "max" or the "min", which is NaN only if both are."""
+    extreme = g.graph(kind, a, b)
+    if not a.tensor.element.is_float:
+        return extreme
+    return g.select(g.is_nan(a), b, g.select(g.is_nan(b), a, extreme))
+
+
+def floor_quotient(g: Graph, a: Value, b: Value) -> Value:
+    """From the exact remainder, as Python does: 1 // 0.1 is 9."""
+    element, rest, quotient = a.tensor.element, g.rem(a, b), g.div(a, b)
+    signs_differ = g.xor(g.compare(rest, 0, kind="lt"), g.compare(b, 0, kind="lt"))
+    excess = g.to(g.and_(g.compare(rest, 0, kind="ne"), signs_differ), element)
+    if not element.is_float:
+        return g.sub(quotient, excess)
+    whole = g.sub(g.round(g.div(g.sub(a, rest), b)), excess)
+    whole = g.select(g.compare(whole, 0, kind="eq"), with_sign_of(g, whole, quotient), whole)
+    return g.select(g.compare(b, 0, kind="eq"), quotient, whole)
+
+
+def hypotenuse(g: Graph, a: Value, b: Value) -> Value:
+    return g.to(g.abs(g.complex(g.widened(a), g.widened(b))), a.tensor.element)
+
+
+def logarithm(g: Graph, given: Value, base: int) -> Value:
+    """Exact at the powers of its base, so that it can be rounded down."""
+    x = g.widened(given)
+    whole = g.round(rough := g.div(g.log(x), math.log(base)))
+    is_power = g.compare(g.pow(base, whole), x, kind="eq")
+    return g.to(g.select(is_power, whole, rough), given.tensor.element)
+
+
+def cube_root(g: Graph, given: Value) -> Value:
+    """1/3 is rounded, and a step of Newton's method makes up for that."""
+    x = g.widened(given)
+    root = with_sign_of(g, g.pow(g.abs(x), 1 / 3), x)
+    step = g.div(g.sub(g.div(g.div(x, root), root), root), 3)
+    return g.to(g.select(g.is_nan(step), root, g.add(root, step)), given.tensor.element)
