@@ -139,6 +139,25 @@ def test_training_has_the_gradients_and_statistics_of_eager_mode(dynamic):
     assert len(programs) == 2
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_transformer_layers_of_torch_nn_in_inference(norm_first):
+    how = {"activation": "gelu" if norm_first else "relu", "norm_first": norm_first}
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **how).eval()
+    for weight in layer.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+
+    def f(x, padding, later):
+        masks = {"src_mask": later} if norm_first else {"src_key_padding_mask": padding}
+        return layer(x, **masks), layer.self_attn(x, x, x, padding, average_attn_weights=norm_first)
+
+    given = torch.randn(3, 5, 16), torch.ones(3, 5).triu(2) > 0, torch.ones(5, 5).triu(1) > 0
+    fast, programs = compiled(f)
+    with torch.no_grad():
+        assert_close(fast(*given), f(*given))
+    assert any("attend" in key for key in programs[0].plan["capsules"])
+
+
 def test_a_row_that_sees_no_key_is_zero_and_nan_stays_nan():
     q, k, v = torch.randn(3, 1, 2, 4, 8)
     q[0, 0, 2], mask = torch.nan, torch.ones(4, 4).tril(-1) > 0
@@ -177,14 +196,14 @@ scaled.register_fake(lambda x, by, text: torch.empty_like(x))
 
 
 def lacking(x):
-    y = torch.lgamma(x.exp()) + torch.lgamma(x)
+    y = torch.digamma(x.exp()) + torch.digamma(x)
     return scaled(y, 2.0, '"}\n'), *torch.linalg.qr(y), torch.poisson(x * 0)
 
 
 def test_every_missing_op_is_in_one_error():
     with pytest.raises(Exception, match='fallback="torch"') as raised:
         compiled(lacking)[0](torch.rand(3, 3))
-    for part in "aten.lgamma.default: it has no importer (2 uses, the first at", "linalg_qr":
+    for part in "aten.digamma.default: it has no importer (2 uses, the first at", "linalg_qr":
         assert part in str(raised.value)
     assert "tensmith_tests.scaled" in str(raised.value) and "test_backend.py" in str(raised.value)
 

@@ -81,7 +81,7 @@ def model_of(name):
     return transformers.AutoModel.from_config(config).eval()
 
 
-@pytest.mark.sampled(6, always=True)
+@pytest.mark.sampled(6, 9, always=True)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_an_architecture_runs_in_generated_code(name):
     model, inputs = model_of(name), ARCHITECTURES[name][0]()

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from . import ops  # noqa: F401  # it has the importers
+from .fast_paths import DEFINITIONS
 from .node import importer_of
 from .symbols import SYMBOLIC
 
@@ -75,7 +76,7 @@ def definition_of(node: torch.fx.Node) -> torch.fx.GraphModule | None:
 
 
 def _traced(node: torch.fx.Node) -> torch.fx.GraphModule | None:
-    if (define := decomposition_table.get(node.target)) is None:
+    if (define := decomposition_table.get(node.target, DEFINITIONS.get(node.target))) is None:
         return None
 
     def call(*given: Any) -> list[Any]:

@@ -11,5 +11,6 @@ from . import (  # noqa: F401
     reductions,
     shapes,
     sorting,
+    special,
     windows,
 )

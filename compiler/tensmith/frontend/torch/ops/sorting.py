@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensmith.frontend.graph import Graph
+from tensmith.frontend.source import Unsupported
 from tensmith.frontend.torch.node import Node, Operand, imports, ranked, typed
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
@@ -40,6 +41,24 @@ def _median(g: Graph, n: Node, x: Value, *_: Any) -> Value | list[Value]:
         at = g.select(g.compare(count, g.size(x.tensor.shape[axis]), kind="lt"), count, at)
     found = [g.gather_elements(each, at, axis=axis) for each in g.results("sort", x, axis=axis)]
     return found[0] if n["dim"] is None else found
+
+
+@imports("_unique2", "unique_consecutive")
+def _unique(g: Graph, n: Node, x: Value, *_: Any) -> list[Value | None]:
+    """The runs of equal elements. Each NaN is one, which `graph.unique` would merge."""
+    if n["dim"] is not None:
+        raise Unsupported("it compares whole slices")
+    x = g.shaped(x, (x.tensor.count,))
+    order = places = g.positions(x.tensor.count)
+    if n.op == "_unique2":
+        x, order = g.results("sort", x)
+    differs = g.compare(x, g.gather(x, g.sub(places, 1)), kind="ne")
+    starts = g.or_(differs, g.compare(places, 0, kind="eq"))
+    (values,) = g.binding("compress", x, starts)
+    runs = g.sub(g.scan(g.to(starts, I64), kind="sum"), 1)
+    zeros, ones = g.filled(0, TensorType(values.tensor.shape, I64)), g.filled(1, runs.tensor)
+    results = g.scatter(runs, order, runs, kind="replace"), g.scatter(zeros, runs, ones, kind="add")
+    return [values, *(y if n.wants(at) else None for at, y in enumerate(results, 1))]
 
 
 def count_below(g: Graph, rows: Value, x: Value, or_equal: bool) -> Value:
