@@ -95,6 +95,8 @@ def test_buffers_carry_over_and_arguments_change_in_place():
     assert [program(x)[0], program(x=x)[0], x[0], model.total[0]] == [10, 30, 4, 0]
     assert np.array_equal(program.state["b_total"], [3, 3, 3])
     assert [x.name for x in (*program.inputs, *program.outputs)] == ["x", "output_0"]
+    program((wider := torch.ones(6))[::2])
+    assert wider.tolist() == [2, 1] * 3
 
 
 @pytest.mark.parametrize(

@@ -51,12 +51,24 @@ class StatefulProgram(Program):
         if out is not None:
             raise InputError("a program that changes buffers or arguments takes no out")
         with self._one_call:
-            returned = self._program.run(arguments := {**self.state, **inputs})
+            arguments = {**self.state, **inputs}
+            changed = {
+                name: as_array(arguments[name], f"argument '{name}'")
+                for name in self._changed
+                if name in arguments
+            }
+            # One that is read-only stays as it is, to be refused.
+            laid_out = {
+                name: np.require(x, requirements=["C", "A"])
+                for name, x in changed.items()
+                if x.flags.writeable
+            }
+            returned = self._program.run(arguments | laid_out)
             returned = returned if isinstance(returned, tuple) else (returned,)
             results = returned[: -len(self._changed)]
             for name, result in zip(self._changed, returned[len(results) :], strict=True):
-                if result is not arguments[name]:  # it was not donated
-                    as_array(arguments[name], f"argument '{name}'")[...] = result
+                if result is not changed[name]:  # it was not donated
+                    changed[name][...] = result
         return results[0] if len(results) == 1 else results
 
     def _measure(self, inputs: Mapping[str, Any]) -> Sequence[tuple[float, int]]:
