@@ -81,6 +81,16 @@ def test_numpy_may_write_a_weight_at_any_time():
         check(fast, model)
 
 
+def test_a_weight_can_be_resized_once_its_mark_is_cleared():
+    model, (fast, _) = network(), compiled(call)
+    check(fast, model)
+    weight = model[0].weight.data
+    weight.data_ptr()
+    weight.untyped_storage().resize_(0).resize_(weight.nbytes)
+    weight.fill_(0.5)
+    check(fast, model)
+
+
 def test_two_graphs_watch_one_weight():
     model, (fast, _) = network(), compiled(call)
     other = torch.compile(lambda model: model(X), backend="tensmith")
