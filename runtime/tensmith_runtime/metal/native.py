@@ -44,9 +44,10 @@ class MetalDevice(Device):
     def __init__(self, metal: Any, objc: Any) -> None:
         # Outside an application, nothing else frees what Metal's calls return.
         self.metal, self.pool = metal, objc.autorelease_pool
-        self.handle = metal.MTLCreateSystemDefaultDevice()
-        if self.handle is None:
+        # The system's default device is the display's. Over ssh, or in a daemon, there may be none.
+        if not (devices := metal.MTLCopyAllDevices()):
             raise ResourceError(f"Metal finds no GPU; {_NO_GPU}")
+        self.handle = devices[0]  # a Mac with Apple's GPU has no other
         if not self.handle.supportsFamily_(_APPLE7):
             raise ResourceError(f"Tensmith needs an M1 or later, and this is {self.handle.name()}")
         self.buffers = AddressSpace[Any]()
@@ -165,7 +166,7 @@ def current_device() -> MetalDevice:
         import Metal
         import objc
     except ImportError as error:
-        lacks = "PyObjC: pip install 'tensmith[metal]'"
+        lacks = "PyObjC: pip install pyobjc-framework-Metal"
         lacks = lacks if sys.platform == "darwin" else f"a Mac's GPU; {_NO_GPU}"
         raise ResourceError(f'device="metal" needs {lacks}') from error
     return _gpu(Metal, objc)

@@ -125,8 +125,8 @@ class Metal:
         finally:
             self.pools -= 1
 
-    def MTLCreateSystemDefaultDevice(self):
-        return self if self.family else None
+    def MTLCopyAllDevices(self):
+        return [self] if self.family else []
 
     def name(self):
         return "an Intel Iris"
