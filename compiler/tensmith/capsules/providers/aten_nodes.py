@@ -41,7 +41,7 @@ def _results(torch: Any, inputs: Sequence[Array], attributes: Mapping[str, Any])
     with torch.random.fork_rng([]) if seeds else contextlib.nullcontext():
         for seed in seeds:
             torch.default_generator.manual_seed(seed)
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast(HOST, enabled=False):
             results = torch.utils._pytree.tree_leaves(op(*positional, **dict(named)))
     return [results[at] for at in attributes["results"]]
 

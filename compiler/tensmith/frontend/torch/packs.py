@@ -24,6 +24,7 @@ from tensmith_dialect.errors import InputError
 from tensmith_dialect.support.collector import rare_collections
 from tensmith_dialect.types import Array
 from tensmith_runtime import Program, Timing
+from tensmith_runtime.devices import HOST
 from tensmith_runtime.program import make_program
 
 from .source import FxSource, weights_of
@@ -170,7 +171,7 @@ def _call(program: Program, arrays: Sequence[Array]) -> list[Array]:
     """A changed argument is copied where the program cannot write it in place."""
     signature, given = program.executable.signature, [*arrays]
     if len(given) < len(signature.inputs):  # a seed, so that `torch.manual_seed` decides
-        given.append(np.array(torch.randint(2**63 - 1, (), device="cpu").item(), np.uint64))
+        given.append(np.array(torch.randint(2**63 - 1, (), device=HOST).item(), np.uint64))
     try:
         return results_of(program, given)
     except InputError:

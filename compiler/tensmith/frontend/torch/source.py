@@ -88,7 +88,7 @@ class FxSource(Source):
         """None for a number that the tensors' shapes give, or that is the same in every call."""
         example = node.meta.get("val")
         if isinstance(example, torch.Tensor):
-            if example.device.type != "cpu" or example.layout is not torch.strided:
+            if not example.is_cpu or example.layout is not torch.strided:
                 what = f"a tensor on {example.device} with the layout {example.layout}"
                 raise Unsupported(f"'{node.name}' is {what}, and only dense CPU tensors can pass")
             order = memory_order(example) if is_laid_out else None
