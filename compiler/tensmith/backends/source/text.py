@@ -47,7 +47,7 @@ def _comments(kernel: Function, launches: list[str]) -> Iterator[str]:
     if more := launches[_LISTED_LAUNCHES:]:
         yield comment(f"And {len(more)} more launches.")
     if instructions := kernel.attributes.get("loop.instructions"):
-        yield comment(f"It multiplies with {', '.join(instructions)}.")
+        yield comment(f"It multiplies with {', '.join(dict.fromkeys(instructions))}.")
 
 
 def render(
