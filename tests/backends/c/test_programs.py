@@ -30,7 +30,7 @@ def test_the_op_table(case, way):
     assert_as_the_jit(compiled(case.module, way, constants=case.constants), case.calls())
 
 
-@pytest.mark.sampled(24, 48, always=True)
+@pytest.mark.sampled(36, 48, always=True)
 @pytest.mark.parametrize("way", BUILDS)
 @pytest.mark.parametrize("name", WORKLOAD_NAMES)
 def test_the_workloads(name, way):
@@ -45,7 +45,7 @@ def test_the_host_decides_as_it_runs(name):
     assert_as_the_jit(program, ({"x": x, "n": n} for x, n in decisions.calls()))
 
 
-@pytest.mark.sampled(60, 300, always=True)
+@pytest.mark.sampled(120, 300, always=True)
 @pytest.mark.parametrize("seed", range(300))
 def test_random_programs(seed, monkeypatch, tmp_path):
     """A trial, with its schedules, targets and oracle, that runs C in place of the JIT's code."""
