@@ -126,3 +126,14 @@ def test_rope_is_accurate_at_any_position_without_a_sine_in_f64(compile):
     inputs = {"x": np.repeat(np.float32([[1, 0]] * 500), 8, axis=1), "p": positions}
     errors = compile(module).run(inputs) - tensmith.interpret(module, inputs)
     assert np.abs(errors).max() <= 2**-23
+
+
+def test_an_fft_of_a_symbolic_length_finds_its_roots_without_f64(compile):
+    module = module_of("%y = graph.fft %x; return %y", "[N]xcomplex<f32>", x="[N]xcomplex<f32>")
+    assert b"f64" not in compile_module(module, Options(machine="webgpu")).code
+    programs = compile(module), tensmith.compile(module)
+    for length in 2, 60, 211, 1024:
+        x = np.eye(1, length, 1, np.complex64)[0]  # whose transform is the roots themselves
+        exact = np.fft.fft(x.astype(complex))
+        ours, with_f64 = (np.linalg.norm(each.run({"x": x}) - exact) for each in programs)
+        assert ours <= 1.5 * with_f64

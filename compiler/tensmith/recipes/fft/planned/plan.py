@@ -11,7 +11,6 @@ element of the matrix is then a run of numbers, one from each row. The arithmeti
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -20,9 +19,10 @@ from tensmith.loop.complex import Complex
 from tensmith.loop.transpose import transpose
 from tensmith.recipes.fft.butterflies import dft
 from tensmith_dialect import sizes
-from tensmith_dialect.ops.routines.fourier_factors import cosine_and_sine
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import F32, F64, I32, I64, DType
+from tensmith_dialect.types import I32, I64, DType
+
+from .roots import as_power, root
 
 _PRIMES = (2, 3, 5, 7)
 _RADICES = (8, 4, *_PRIMES)
@@ -33,8 +33,6 @@ RUN = 16
 _UNBUNDLED = RUN * RUN
 # In a bundle's two matrices of complex f64. They fill L1, unless one vector of rows takes more.
 _POINT_BYTES = 32
-# The Taylor series' degree that leaves less than a hundredth of an ulp.
-_DEGREES = {F32: 12, F64: 18}
 
 
 def _matrix_size(n: Size) -> Size:
@@ -154,17 +152,6 @@ class _Matrix:
         return self.places + RUN * self.height + run * sizes.round_up(self.height, RUN)
 
 
-def _root(power: Var, n: Var, part: DType) -> Complex:
-    """exp(-2 pi i * power / n), computed in f64."""
-    b, turns, whole = power.b, 4 * power, n.convert(F64)
-    quarters = b.apply("round", turns * (1 / whole))
-    angle = (quarters * whole - turns) / whole * (math.pi / 2)
-    cosine, sine = cosine_and_sine(angle, _DEGREES[part])
-    z, quarters = Complex(cosine.convert(part), sine.convert(part)), quarters.convert(part)
-    z = Complex(z.imag, -z.real).where(quarters.eq(1) | quarters.eq(3), z)
-    return (-z).where(quarters.eq(2) | quarters.eq(3), z)
-
-
 def _sides(n: Var) -> tuple[Var, Var, Var]:
     """What is left of n without its small primes, and those shared evenly between two sides."""
     b, state = n.b, [n, n.like(1), n.like(1)]
@@ -240,23 +227,23 @@ class Plan:
         b, team, n, length = self.b, self.team, self.n, self.b.index(self.length)
 
         def index(size: Size) -> Var:
-            return b.index(size, I32, team.lanes).convert(F64)
+            return as_power(b.index(size, I32, team.lanes))
 
         for turns in b.range(2, hint="turns"):
             m = self.matrix(turns)
             for _, k in team.each(1, m.height):
-                team.store(m.roots + k, _root(index(k + team.lane), b.index(m.height), self.part))
+                team.store(m.roots + k, root(index(k + team.lane), b.index(m.height), self.part))
             for _ in self.when(self.convolves | b.holds(-turns)):
                 for k, place in team.each(m.height, sizes.minimum(RUN, m.width)):
                     power = index(k) * index(place + team.lane)
-                    team.store(m.places + k * RUN + place, _root(power, length, self.part))
+                    team.store(m.places + k * RUN + place, root(power, length, self.part))
                 for run, k in team.each(sizes.ceildiv(m.width, RUN), m.height):
                     power = index(k + team.lane) * index(run * RUN)
-                    team.store(m.runs(run) + k, _root(power, length, self.part))
+                    team.store(m.runs(run) + k, root(power, length, self.part))
         for _ in self.when(self.convolves):
             for _, first in team.each(1, n):
                 j, twice = b.index(first + team.lane, I64, team.lanes), b.index(2 * n)
-                z = _root(b.apply("rem", j * j, twice).convert(F64), twice, self.part)
+                z = root(as_power(b.apply("rem", j * j, twice)), twice, self.part)
                 for plane, x in enumerate((z.real, z.imag)):
                     b.store(team.memory, self._chirp(plane) + first + team.lane, x)
 
