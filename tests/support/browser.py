@@ -102,7 +102,7 @@ class Browser:
 
 def _typed_array(dtype):
     if dtype.kind in "fc" and dtype.itemsize > 2:
-        return "Float32Array"
+        return f"Float{np.finfo(dtype).bits}Array"
     sign = "Int" if dtype.kind == "i" else "Uint"
     return f"{'Big' * (dtype.itemsize == 8)}{sign}{8 * dtype.itemsize}Array"
 

@@ -72,6 +72,18 @@ def test_a_donated_argument_is_written_in_place(compile):
     assert compile(tensmith.parse(text)).run(inputs).tolist() == [0, -2, 2, 3, 4, 5, -1]
 
 
+def test_a_tensor_in_f64_passes_through(compile):
+    program = compile(module_of("return %x", "2xf64", x="2xf64", unused="1xcomplex<f64>"))
+    assert program.run({"x": np.array([0.1, 3]), "unused": np.array([1j])}).tolist() == [0.1, 3]
+
+
+def test_a_fault_is_named_on_a_server_that_answers_everything_with_a_page(browser):
+    program = browser.compile(_GATHER)
+    (program.folder / "faults.json").write_text("<!doctype html>")
+    with pytest.raises(PageError, match="out of range"):
+        program.run({"x": _X, "i": np.array([5])})
+
+
 def test_saved_pickled_and_cached_programs_run(webgpu, cache, tmp_path):
     first, second = (tensmith.compile(_GATHER, device="webgpu") for _ in range(2))
     assert second.timing.disk_cache == "hit"

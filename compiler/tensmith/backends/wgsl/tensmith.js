@@ -13,9 +13,10 @@ const LARGEST_INDEX = 2 ** 31 - 1, MOST_TASKS = LARGEST_INDEX - 2 ** 16;
 const MOST_NUMBERS = 1024, NUMBERS_ALIGNMENT = 64, NUMBERS_ROOM = 64 * 256;
 const LAUNCHES_PER_CHECK = 1024; // so that a long loop ends soon after a fault
 
-// f16 and bf16 are their bits, and a complex number is two floats.
+// f16 and bf16 are their bits, and a complex number is two floats. An f64 can only pass through.
 const ARRAYS = {
   f32: Float32Array, "complex<f32>": Float32Array, f16: Uint16Array, bf16: Uint16Array,
+  f64: Float64Array, "complex<f64>": Float64Array,
   i64: BigInt64Array, i32: Int32Array, i16: Int16Array, i8: Int8Array, i1: Uint8Array,
   ui64: BigUint64Array, ui32: Uint32Array, ui16: Uint16Array, ui8: Uint8Array,
 };
@@ -303,7 +304,7 @@ class Call {
     if (!faults.length) return;
     const [status] = new Int32Array(await this.#read(this.buffers.get("status 0"), 4));
     if (!status) return;
-    const fuller = await this.program.file("faults.json").then((x) => x.json(), () => null);
+    const fuller = await this.program.file("faults.json").then((x) => x.json()).catch(() => null);
     const details = fuller?.faults.find(({ code }) => code === status);
     if (!details) throw new Error(faults.find(({ code }) => code === status).message);
     const buffer = this.buffers.get(`workspace ${details.tensor}`);
