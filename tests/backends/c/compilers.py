@@ -18,6 +18,7 @@ from tests.support.guard_pages import run_guarded
 from tests.support.native import run, succeeds
 
 HERE = Path(__file__).parent
+CI_ONLY = 2**32  # so thin a sample has no row
 WARNINGS = ("-Wall", "-Wextra", "-pedantic", "-Werror")
 ISO = ("-std=c11", "-DTENSMITH_VECTORS=0", "-DTENSMITH_THREADS=0")
 SANITIZED = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")

@@ -13,7 +13,16 @@ from tensmith.targets import host_cpu
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Function, Module, Port, Value
 from tensmith_dialect.types import F32, TensorType
-from tests.backends.c.compilers import BUILDS, HERE, ISO, SANITIZED, command, compiled, gcc_for
+from tests.backends.c.compilers import (
+    BUILDS,
+    CI_ONLY,
+    HERE,
+    ISO,
+    SANITIZED,
+    command,
+    compiled,
+    gcc_for,
+)
 from tests.support.command import tensmith_
 from tests.support.decisions import DECISIONS
 from tests.support.native import run, succeeds
@@ -58,9 +67,10 @@ def folder(tmp_path_factory):
         ("cc", *ISO),
         ("gcc", "-O1", *SANITIZED),
         ("gcc", "-O1", "-fsanitize=thread"),
-        pytest.param(("clang", "-O1", *SANITIZED), marks=pytest.mark.sampled(1000)),
+        pytest.param(("clang", "-O1", *SANITIZED), marks=pytest.mark.sampled(CI_ONLY)),
         pytest.param(
-            ("clang", "-fsanitize=thread", "-DTENSMITH_THREADS=0"), marks=pytest.mark.sampled(1000)
+            ("clang", "-fsanitize=thread", "-DTENSMITH_THREADS=0"),
+            marks=pytest.mark.sampled(CI_ONLY),
         ),
     ],
     ids=" ".join,

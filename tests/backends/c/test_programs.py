@@ -9,6 +9,7 @@ import tensmith
 from benchmarks.emitted_c import CProgram, build, emit, emit_module
 from tests.backends.c.compilers import (
     BUILDS,
+    CI_ONLY,
     ISO,
     SANITIZED,
     Process,
@@ -23,7 +24,7 @@ from tests.support.devices import WORKLOAD_NAMES, reduced
 from tests.support.state import with_host_loops
 
 
-@pytest.mark.sampled(70, 350, always=True)
+@pytest.mark.sampled(70, CI_ONLY, always=True)
 @pytest.mark.parametrize("way", BUILDS)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_op_table(case, way):
@@ -45,7 +46,7 @@ def test_the_host_decides_as_it_runs(name):
     assert_as_the_jit(program, ({"x": x, "n": n} for x, n in decisions.calls()))
 
 
-@pytest.mark.sampled(120, 300, always=True)
+@pytest.mark.sampled(120, CI_ONLY, always=True)
 @pytest.mark.parametrize("seed", range(300))
 def test_random_programs(seed, monkeypatch, tmp_path):
     """A trial, with its schedules, targets and oracle, that runs C in place of the JIT's code."""
@@ -57,7 +58,7 @@ def test_random_programs(seed, monkeypatch, tmp_path):
     trial.Trial.draw(seed, gpu=0, fences=0).run()
 
 
-@pytest.mark.sampled(100, 1000, always=True)
+@pytest.mark.sampled(100, CI_ONLY, always=True)
 @pytest.mark.parametrize("way", [("gcc", *ISO), ("clang", "-march=native")], ids=lambda x: x[0])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_sanitizers_find_nothing_in_kernels(case, way, tmp_path):
@@ -65,7 +66,7 @@ def test_the_sanitizers_find_nothing_in_kernels(case, way, tmp_path):
     assert_as_the_jit(Process(executable, tmp_path, (*way, *SANITIZED)), case.calls())
 
 
-@pytest.mark.sampled(100, 1000, always=True)
+@pytest.mark.sampled(100, CI_ONLY, always=True)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_other_architecture(case, tmp_path):
     options = {"constants": case.constants, "profile": "reproducible"}

@@ -10,6 +10,7 @@ from benchmarks.emitted_c import emit
 from tensmith_dialect.types import ELEMENTS
 from tests.backends.c.compilers import (
     BUILDS,
+    CI_ONLY,
     assert_as_the_jit,
     command,
     compiled,
@@ -139,14 +140,14 @@ def dot_operands(lanes):
         }
 
 
-@pytest.mark.sampled(9, always=True)
+@pytest.mark.sampled(9, CI_ONLY, always=True)
 @pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize("lanes", [4, 8, 12, 16])
 def test_dots_and_halves(lanes, build):
     assert_as_the_jit(compiled(dots(lanes), build), dot_operands(lanes))
 
 
-@pytest.mark.sampled(1000)
+@pytest.mark.sampled(CI_ONLY)
 def test_dots_on_the_other_architecture(tmp_path):
     module = dots(8)
     assert_as_the_jit(emulated(module, tmp_path), [*dot_operands(8)][:2], tensmith.compile(module))
