@@ -299,6 +299,11 @@ class Kernel:
                 chosen[select] = select.operands[1 if all(passes) else 2]
         return chosen
 
+    @cached_property
+    def positions(self) -> frozenset[str]:
+        """The names of its gathered positions."""
+        return frozenset(op["name"] for op in self.ops if op.name == "kernel.let")
+
     def positions_in(self, op: Op) -> list[Op]:
         """The `kernel.let`s of the gathered positions that an access mentions."""
         return [need for need in self.needs[op] if need.name == "kernel.let"]
@@ -384,7 +389,7 @@ class Kernel:
 
     def conditions(self, ops: Iterable[Op], apart_from: Collection[str] = ()) -> list[Size]:
         """Those of `ops` that mention neither a gathered position nor any of these axes."""
-        unknown = {*apart_from, *(op["name"] for op in self.ops if op.name == "kernel.let")}
+        unknown = {*apart_from, *self.positions}
         found = (c for op in ops if op in self.accesses for c in self.accesses[op].where)
         return [c for c in dict.fromkeys(found) if sizes.names(c).isdisjoint(unknown)]
 

@@ -106,7 +106,7 @@ class Merge:
             and host.count(self.spanned) == guest.count(guest.extents)
             and all(
                 not read["where"]
-                and sizes.names_of(read["at"]).isdisjoint(_positions(self.second.kernel))
+                and sizes.names_of(read["at"]).isdisjoint(self.second.kernel.positions)
                 and self.cell(self.second, read) == self.cell(self.first, written[x])
                 for read, x in self.second.tensors.items()
                 if x in written
@@ -186,19 +186,13 @@ def _is_flat(kernel: Kernel) -> bool:
     return all(x.offset == written or isinstance(x.offset, int) for x in kernel.accesses.values())
 
 
-def _positions(kernel: Kernel) -> list[str]:
-    return [op["name"] for op in kernel.ops if op.name == "kernel.let"]
-
-
 def _axes_by_tensors(host: Sibling, guest: Sibling, passed: Sequence[Value]) -> _Axes:
     """Where the guest runs along a whole axis of a tensor, it takes the host's index there. The
     tensors that are `passed` from one to the other decide first."""
     pairs = ((x, a, b) for a, x in guest.tensors.items() for b, y in host.tensors.items() if x is y)
     axes: dict[str, Size] = {}
     for x, own, theirs in sorted(pairs, key=lambda pair: pair[0] not in passed):
-        if theirs.attributes.get("where") or sizes.names_of(theirs["at"]) & {
-            *_positions(host.kernel)
-        }:
+        if theirs.attributes.get("where") or sizes.names_of(theirs["at"]) & host.kernel.positions:
             continue
         for at, index, size in zip(own["at"], theirs["at"], x.tensor.shape, strict=True):
             if (axis := sizes.as_atom(at)) and guest.kernel.extents.get(axis) == size:

@@ -14,7 +14,7 @@ from tensmith.analysis.fingerprints import fingerprint
 from tensmith.analysis.kernel import Kernel
 from tensmith.graph.split.copies import copy_at
 from tensmith.options import Options
-from tensmith.passes.discardable import NODES, SCHEDULE, nodes_of
+from tensmith.passes.discardable import NODES, nodes_of, scheduled_nodes
 from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
@@ -26,7 +26,7 @@ from tensmith_dialect.ops.kernel import WRITE
 def fuse_ranges(module: Module, options: Options) -> Module:
     """Moves the search for a dynamic quantization's range into the product that it follows."""
     entry, searches = module.entry, defaultdict[Op, list[Kernel]](list)
-    scheduled = {node for op in entry.ops if op.name == SCHEDULE for node in op["nodes"]}
+    scheduled = scheduled_nodes(entry)
 
     def is_free(op: Op) -> bool:
         is_plain = op.name == "kernel.compute" and op["schedule"] is None and op["into"] is None
@@ -79,8 +79,7 @@ def _joined(product: Kernel, searches: Sequence[Kernel]) -> Op | None:
     outer = sizes.as_atom(column) or ""
     if outer not in product.extents or outer in sizes.names_of(rows):
         return None
-    lets = (op["name"] for op in product.ops if op.name == "kernel.let")
-    inner, b = fresh_name("$run", {*product.extents, *lets}), Builder()
+    inner, b = fresh_name("$run", {*product.extents, *product.positions}), Builder()
     values = {x: Value(x.type) for x in product.inputs}
     arguments, writes = [*values.values()], []
     for op in product.ops:

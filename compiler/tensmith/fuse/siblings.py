@@ -18,7 +18,7 @@ from tensmith.analysis.legality import NO_RACE, kernel_findings, may_overwrite
 from tensmith.analysis.liveness import Lifetimes, aliases
 from tensmith.analysis.space import PROVED
 from tensmith.options import Options
-from tensmith.passes.discardable import COPY, MATERIALIZED, SCHEDULE, is_launch, nodes_of
+from tensmith.passes.discardable import COPY, MATERIALIZED, is_launch, nodes_of, scheduled_nodes
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith_dialect.builder import Builder, rewrite
@@ -46,7 +46,7 @@ _TRIED = 4
 @define_pass("fuse-siblings")
 def fuse_siblings(module: Module, options: Options, *, max_cycles: int = 400) -> Module:
     """Joins maps and reductions over one space into kernels with several results."""
-    stated = {node for op in module.entry.ops if op.name == SCHEDULE for node in op["nodes"]}
+    stated = scheduled_nodes(module.entry)
     free = [op for op in module.entry.ops if _is_plain(op) and stated.isdisjoint(nodes_of(op))]
     if options.tuned:  # a kernel that was tuned by itself keeps its record
         free = [op for op in free if fingerprint(op, options.target) not in options.tuned]

@@ -134,7 +134,7 @@ def _looking_up(kernel: Kernel, functions: dict[Value, Value], tables: Sequence[
             needed.update(
                 [functions[y].op for y in op.results if y in functions] or kernel.needs[op]
             )
-    taken = {*kernel.extents, *(op["name"] for op in kernel.ops if op.name == "kernel.let")}
+    taken = {*kernel.extents, *kernel.positions}
     for op in filter(needed.__contains__, kernel.ops):
         if functions.keys().isdisjoint(op.results):
             copy_at(b, op, values, {})

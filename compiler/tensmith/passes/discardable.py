@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensmith.capsules.capsule import GENERATED, provider_in
 from tensmith_dialect.builder import Builder, Rule, rewrite
-from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops import definition_of
 
 NODES, CAPSULE, SLOTS = "plan.nodes", "plan.capsule", "plan.slots"
@@ -21,6 +21,11 @@ AUDIT, REMARK, SCHEDULE = "graph.audit", "graph.remark", "graph.schedule"
 
 def nodes_of(op: Op) -> tuple[int, ...]:
     return tuple(op.attributes.get(NODES, ()))
+
+
+def scheduled_nodes(function: Function) -> set[int]:
+    """Those for which the text states a schedule."""
+    return {node for op in function.ops if op.name == SCHEDULE for node in op["nodes"]}
 
 
 def spans(numbers: Sequence[int]) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tensmith.analysis.bounds import Bounds, sizes_by_value
 from tensmith.options import Options
-from tensmith.passes.discardable import SCHEDULE, nodes_of
+from tensmith.passes.discardable import nodes_of, scheduled_nodes
 from tensmith.plan.planner import audit_rows
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
@@ -47,7 +47,7 @@ class Planner:
         self.counts = {op["name"]: op.operands[0] for op in entry.ops if op.name == flow.BIND}
         self.times_bound = Counter(flow.run_time_names(entry))
         self.on_tensor_cores = {n for x in rows if x.capsule.numerics.instruction for n in x.nodes}
-        self.scheduled = {node for op in entry.ops if op.name == SCHEDULE for node in op["nodes"]}
+        self.scheduled = scheduled_nodes(entry)
 
     def outcomes(self, block: Block) -> Iterator[tuple[Op, Fused | str]]:
         for op in (op for op in block.ops if op.is_control_flow):

@@ -16,7 +16,16 @@ from tensmith.analysis.constants import constant_values
 from tensmith.graph.simplify.fold import folded, literal_of, made_by
 from tensmith.graph.simplify.redundancy import without_dead_ops
 from tensmith.options import Options
-from tensmith.passes.discardable import AUDIT, CAPSULE, NODES, REMARK, SCHEDULE, is_node, nodes_of
+from tensmith.passes.discardable import (
+    AUDIT,
+    CAPSULE,
+    NODES,
+    REMARK,
+    SCHEDULE,
+    is_node,
+    nodes_of,
+    scheduled_nodes,
+)
 from tensmith.passes.manager import Pass
 from tensmith.plan.numbering import number_nodes
 from tensmith.plan.planner import capsule_for
@@ -43,7 +52,7 @@ class Graph:
 
     @cached_property
     def _scheduled(self) -> set[int]:
-        return {node for op in self.function.ops if op.name == SCHEDULE for node in op["nodes"]}
+        return scheduled_nodes(self.function)
 
     def made_by(self, value: Value, *names: str) -> Op | None:
         """The `graph.<name>` that gives `value`. One whose capsule is stated has to stay."""

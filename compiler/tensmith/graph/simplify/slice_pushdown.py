@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from tensmith.analysis.constants import constant_values
 from tensmith.options import Options
-from tensmith.passes.discardable import SCHEDULE, is_external, is_node, nodes_of
+from tensmith.passes.discardable import is_external, is_node, nodes_of, scheduled_nodes
 from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
@@ -103,7 +103,7 @@ def axes_along(op: Op, axis: int) -> _Axes | None:
 def _narrowed(function: Function) -> dict[Value, tuple[_Cut, _Axes]]:
     """The values that can be computed already cut, and that are stored or come from such a one."""
     ops, constant = function.ops, constant_values(function)
-    stated = {node for op in ops if op.name == SCHEDULE for node in op["nodes"]}
+    stated = scheduled_nodes(function)
     wanted: dict[Value, _Cut | None] = {}  # None for the whole
     possible: dict[Value, tuple[_Cut, _Axes]] = {}
     for op in reversed(ops):

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from tensmith.analysis.fingerprints import fingerprint
 from tensmith.analysis.kernel import Kernel
 from tensmith.options import Options
-from tensmith.passes.discardable import ALGORITHM, NODES, SCHEDULE, SPLIT, nodes_of
+from tensmith.passes.discardable import ALGORITHM, NODES, SPLIT, nodes_of, scheduled_nodes
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith.targets.dot_instructions import BF16_DOTS
@@ -47,7 +47,7 @@ _INTEGER_BLOCKS = 4
 def split_products(module: Module, options: Options, *, min_depth: int = 16384) -> Module:
     """Shares the depth of a long product with a small result among threads, block by block."""
     entry = module.entry
-    scheduled = {node for op in entry.ops if op.name == SCHEDULE for node in op["nodes"]}
+    scheduled = scheduled_nodes(entry)
 
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if not _is_long_product(op, min_depth) or not scheduled.isdisjoint(nodes_of(op)):
@@ -94,9 +94,9 @@ def _suits(kernel: Kernel, target: Target, min_depth: int) -> Size:
     if tiles == 0 or sizes.smallest(spare) < 0 or longest < min_depth:
         return 0
     along = [any(kernel.stride(read, k) == 1 for read in kernel.reads(x)) for x in operands]
-    # Where all sizes are open, a GPU's host would pay for the rounds' loop in each call, and seldom
-    # gain. It does for a sum over rows, as in X^T X: those are samples, and usually many.
-    if target.is_simt and not isinstance(depth, int) and sizes.limit(spare) < 0 and any(along):
+    # Where all sizes are open, it seldom repays twice the compile time. A sum over rows does, as in
+    # X^T X or a weight's gradient: those are samples, and usually many.
+    if not isinstance(depth, int) and sizes.limit(spare) < 0 and any(along):
         return 0
     room = sizes.minimum(spare, depth - min_depth)
     # Blocks would cut the long runs in which a matrix streams from memory past a few vectors.
@@ -143,8 +143,7 @@ class _Product:
         return tuple(map(sizes.symbol, self.extents))
 
     def axis(self, stem: str) -> str:
-        lets = (op["name"] for op in self.kernel.ops if op.name == "kernel.let")
-        return fresh_name(stem, {*self.kernel.extents, *lets})
+        return fresh_name(stem, {*self.kernel.extents, *self.kernel.positions})
 
     def stack(self, count: Size) -> TensorType:
         """So many sums for each cell."""

@@ -182,7 +182,7 @@ def _inside_image(op: Op, point: Point) -> tuple[Point, list[Size], list[Size]]:
     b, kernel, assumed = point.frame.b, point.frame.kernel, []
     stops: list[Size] = [*_taps(kernel)]
     starts: list[Size] = [0] * len(stops)
-    unknown = {*kernel.summed, *(x["name"] for x in kernel.ops if x.name == "kernel.let")}
+    unknown = {*kernel.summed, *kernel.positions}
     for condition in _padding_of(kernel, op):
         for at, axis in enumerate(kernel.summed):
             slope, rest = sizes.linear_in(sizes.substitute(condition, point.names), axis) or (0, 0)
