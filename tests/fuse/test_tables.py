@@ -81,6 +81,16 @@ def test_a_products_epilogue_looks_up_its_activation():
     assert_same_bits(program.run(inputs), expected_bits(module, inputs))
 
 
+def test_a_gather_ahead_of_a_table_still_checks_its_indices():
+    module = module_of(f"%q = graph.gather %x, %i; {SILU}", "[N]x40xui8", x="9x40xui8", i="[N]xi64")
+    assert "$code" in str(tensmith.run_passes(module, FUSING))
+    inputs = {"x": np.arange(360).astype(np.uint8).reshape(9, 40), "i": np.array([1, -2, 6])}
+    program = tensmith.compile(module, profile="reproducible")
+    assert_same_bits(program.run(inputs), expected_bits(module, inputs))
+    with pytest.raises(tensmith.InputError, match="index 9 is out of range"):
+        program(inputs["x"], np.array([1, 9]))
+
+
 @pytest.mark.parametrize(
     "module",
     [

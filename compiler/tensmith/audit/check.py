@@ -45,7 +45,7 @@ from .verdicts import Claim, Verdict, difference, nearness, worst
 _NEAR = 1e-3
 # Some sixteen roundings of a narrow type, or of activations to 8 bits.
 _NEAR_IN = {"f16": 2.0**-7, "bf16": 2.0**-4}
-_NEAR_IN |= dict.fromkeys(("graph.quantized_matmul", "graph.matmul_nbits"), 2.0**-4)
+_NEAR_IN |= dict.fromkeys(("graph.quantized_matmul", "graph.matmul_nbits", "qdq"), 2.0**-4)
 # For the loop dialect's interpreter: a few seconds for a program's kernels together, and up to a
 # minute for one that is known to be wrong.
 _WORK, _WORK_ON_A_FAULT = 300_000, 5_000_000
@@ -276,6 +276,7 @@ def tolerance(planned: Module, options: Options) -> float:
     used = {op.name for op in ops} | {element_in(x.type).name for op in ops for x in op.results}
     rows = audit_rows(planned, options.registry)
     used |= {"bf16" for row in rows if row.capsule.needs_bf16_dots}
+    used |= {remark["name"] for remark in remarks_in(planned) if remark["applied"]}
     return max(_NEAR_IN.get(name, _NEAR) for name in used)
 
 

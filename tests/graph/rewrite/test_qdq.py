@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith.audit.certify import certify, used_by
+from tensmith.audit.check import check
+from tensmith.options import Options
 from tensmith.report.plan import remarks_in
 from tests.support.machine_code import assembly
 from tests.support.programs import module_of
@@ -120,6 +123,24 @@ def test_an_average_pool_sums_bytes_with_the_bits_of_their_floats(element, zero,
     # With a power of two for a scale, the floats' sums are exact too.
     expected = tensmith.compile(module, profile="reproducible")(x)
     np.testing.assert_array_equal(tensmith.compile(module)(x), expected)
+
+
+def test_a_tie_may_move_one_step_and_check_accepts_that():
+    body = """%a = graph.dequantize_linear %x, 0.11
+      %p = graph.average_pool %a {kernel_shape = [2, 2]}
+      %y = graph.quantize_linear %p, 0.11; return %y"""
+    module, inputs = module_of(body, "1x8x8x8xui8", x="1x8x9x9xui8"), drawn({"x": "1x8x9x9xui8"})
+    apart = tensmith.compile(module)(**inputs).astype(int) - tensmith.interpret(module, inputs)
+    sums = np.lib.stride_tricks.sliding_window_view(inputs["x"], (2, 2), (2, 3)).sum((-2, -1))
+    assert np.abs(apart).max() == 1 and not apart[sums % 4 != 2].any()
+    assert check(module, Options(), "cpu", inputs).failure is None
+
+
+@pytest.mark.parametrize("element", ["ui8", "i8", "i32"])
+def test_a_programs_dequantization_can_be_certified(element):
+    module = module_of("%y = graph.dequantize_linear %x, 0.5; return %y", "4xf32", x=f"4x{element}")
+    ((capsule, elements),) = used_by(module, Options()).items()
+    assert certify(capsule, elements, Options(), "cpu")["elements"][element]["holds"]
 
 
 def test_a_window_that_misses_the_image_stays_minus_infinity():

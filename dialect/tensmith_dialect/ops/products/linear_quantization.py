@@ -293,7 +293,7 @@ OPS = (
                "(x - zero_point) * scale, in at least f32, with scales as graph.quantize_linear's.",
                _SCALED, _infer_dequantize, _dequantize, _GRANULARITY, form="layer",
                literals={1: F32}, promises=[exact("map")],
-               probes=[Probe(["M N", "N", "N"], elements={0: UI8, 2: UI8})],
+               probes=[Probe(["M N", "N", "N"], elements=x) for x in ({0: UI8, 2: UI8}, {1: F32})],
                decompose=_dequantize_parts, keeps_narrow=lambda op: True),
     Definition("graph.dynamic_quantize_linear",
                "Quantizes to ui8 over the range of x and 0. It gives the integers, the f32 scale "
