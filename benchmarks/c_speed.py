@@ -10,7 +10,6 @@ from pathlib import Path
 from time import perf_counter
 
 import click
-import numpy as np
 
 from tensmith_runtime import Program, load
 from tensmith_runtime.cpu import thread_count
@@ -34,7 +33,7 @@ def _row(workload: Workload, commands: Sequence[str], threads: int, rounds: int)
     arguments = tuple(data.inputs.values())
     expected, *results = (workload.to_check(program(*arguments)) for program in programs)
     for command, result in zip(commands, results, strict=True):
-        if not all(map(np.array_equal, result, expected)):
+        if [x.tobytes() for x in result] != [x.tobytes() for x in expected]:
             raise click.ClickException(f"{workload.name} from {command} lacks the JIT's bits")
     turns = [[seconds_per_call(program, arguments) for program in programs] for _ in range(rounds)]
     jit, *others = map(statistics.median, zip(*turns, strict=True))

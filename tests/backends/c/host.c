@@ -27,7 +27,7 @@ static void *call_repeatedly(void *first) {
     memset(&outputs, 0, sizeof outputs);
     for (int at = 0; at < ROWS; at++) ids[at] = (at + *(int *)first) % 5;
     for (int call = 1; call <= 4; call++) { /* the first allocates what the others write into */
-        assert(look_up(ids, total, &outputs, NULL) == LOOKUP_OK);
+        assert(look_up(ids, total, &outputs, NULL) == LOOKUP_SUCCESS);
         assert(outputs.rows.shape[0] == ROWS && outputs.rows.shape[1] == 2);
         assert(outputs.sum.data == total);
         for (int at = 0; at < 2 * ROWS; at++) {
@@ -85,9 +85,10 @@ static void let_the_run_allocate(void) {
     grow_outputs outputs = {{NULL, {0}}};
     grow_error error;
     grow_session *grow = grow_open(NULL, 1, &error);
-    assert(grow && error.status == GROW_OK);
+    assert(grow && error.status == GROW_SUCCESS);
     fesetround(FE_UPWARD);
-    assert(grow_run(grow, &inputs, &outputs, &error) == GROW_OK && fegetround() == FE_UPWARD);
+    assert(grow_run(grow, &inputs, &outputs, &error) == GROW_SUCCESS);
+    assert(fegetround() == FE_UPWARD);
     fesetround(FE_TONEAREST);
     assert(outputs.output0.shape[0] == 6 && outputs.output0.data[5] == 2);
     assert(grow_run(grow, &inputs, &outputs, &error) == GROW_BAD_POINTER);
@@ -107,6 +108,7 @@ int main(void) {
     lookup_close(session);
     let_the_run_allocate();
     assert(!lookup_open(NULL, 0, NULL) && !lookup_open_memory(file + 1, 9, 0, NULL));
+    assert(lookup_run(NULL, NULL, NULL, NULL) == LOOKUP_BAD_POINTER);
     lookup_close(NULL);
     return 0;
 }

@@ -91,7 +91,7 @@ def test_the_manuals_host(tmp_path, monkeypatch):
     Path("host.c").write_text(block("c.md", "c"))
     np.savez("weights.npz", weight=np.ones((10, 64), "f"), bias=np.ones(10, "f"))
     tensmith_("emit model.mlir --constants weights.npz --format c --name model -o out")
-    succeeds(run(*command("cc", *ISO), "-Iout", "host.c", "out/model.c", "-lm"))
+    succeeds(run(*command("cc", *ISO), "host.c", "out/model.c", "-lm"))
     assert succeeds(run("./a.out")) == "5 x 10\n"
     Path("out/model.weights").unlink()
     assert run("./a.out").stderr == "cannot read out/model.weights\n"
@@ -169,6 +169,7 @@ def flipped(at):
         (flipped(1), "no weights that Tensmith wrote"),
         (flipped(8), "have version 2, and this code reads version 1"),
         (flipped(16), "written for other code"),
+        (flipped(63), "does not end in zeros"),
         (lambda data: data[:-1], "too short"),
         (lambda data: data + b"\0" * 99, "too long"),
         (flipped(70), "checksum is wrong"),
@@ -205,7 +206,7 @@ def test_memory_that_cannot_be_had_is_an_error():
 
 
 NAMES = [
-    *("int", "class", "errno", "linux", "NULL", "int64_t", "uint8_t", "data", "shape", "none"),
+    *("int", "class", "errno", "linux", "NULL", "int64_t", "wchar_t", "data", "shape", "none"),
     *("x", "X", "x_2", "0", "", "é名", "a*/b/*c", 'a"b\\', "a\nb\\\n", "%s%n%", "??/", "??)", "{}"),
     *("$a ${b}", "program_run", "/* @tensors */", "a\0b", "\ud800", "long" * 2000),
 ]
@@ -227,6 +228,27 @@ def test_names_stay_text(tmp_path):
         assert name[:300] in failure.value.message or not name.isprintable()
     (tmp_path / "host.cc").write_text('#include <cerrno>\n#include "program.h"\n')
     succeeds(run(*command("g++"), "-fsyntax-only", tmp_path / "host.cc"))
+
+
+def test_a_name_that_c_takes_is_kept(tmp_path):
+    names = "X", "x", "a.b", "a_b", "x_t", "x_2", "uint8_t"
+    b, arguments = Builder(), [Value(TensorType((), F32)) for _ in names]
+    b.create("func.return", arguments[:1])
+    function = Function("main", Block(arguments, b.ops), tuple(map(Port, names)), (Port("y"),))
+    emit(Module.of(function), tmp_path)
+    members = re.findall(r"\*data; } (\w+);", (tmp_path / "program.h").read_text())
+    assert members == ["x_3", "x", "a_b_2", "a_b", "x_t", "x_2", "input_uint8_t", "y"]
+
+
+def test_a_program_may_be_called_x(folder, monkeypatch):
+    """unistd.h has F_OK, R_OK, W_OK and X_OK."""
+    monkeypatch.chdir(folder)
+    tensmith_("emit grow.mlir --format c --name x -o .")
+    Path("main.c").write_text(
+        '#include <unistd.h>\n#include "x.h"\nint main(void) { return !x_open(NULL, 1, NULL); }\n'
+    )
+    succeeds(run(*command("cc", "-DTENSMITH_VECTORS=0"), "-pthread", "main.c", "x.c", "-lm"))
+    succeeds(run("./a.out"))
 
 
 def test_a_file_name_stays_text(tmp_path):

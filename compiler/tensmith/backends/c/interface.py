@@ -12,10 +12,11 @@ from .literals import identifier
 
 
 def members(tensors: Sequence[Tensor], stem: str) -> list[str]:
-    names: dict[str, None] = {}
-    for tensor in tensors:
-        names[identifier(tensor.name, stem, names)] = None
-    return [*names]
+    """Names that need no change choose first, so that `x` never stands for the tensor `X`."""
+    given, names = [tensor.name for tensor in tensors], dict[int, str]()
+    for at in sorted(range(len(given)), key=lambda x: identifier(given[x], stem, ()) != given[x]):
+        names[at] = identifier(given[at], stem, names.values())
+    return [names[at] for at in range(len(given))]
 
 
 def _element(tensor: Tensor) -> str:

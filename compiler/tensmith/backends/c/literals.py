@@ -22,8 +22,8 @@ _RESERVED = frozenset(re.sub("#.*", "", fixed_text("reserved.txt")).split())
 def identifier(text: str, stem: str, taken: Collection[str]) -> str:
     """A member's or a variable's name, also in C++. Upper case is left to macros."""
     name = "_".join(re.findall("[a-z0-9]+", text.lower()))[:_LONGEST_NAME].rstrip("_")
-    if not name[:1].isalpha() or name in _RESERVED or name.endswith("_t"):
-        name = f"{stem}_{name.removesuffix('_t')}".rstrip("_")
+    if not name[:1].isalpha() or name in _RESERVED:
+        name = f"{stem}_{name}".rstrip("_")
     names = (f"{name}_{count}" if count > 1 else name for count in range(1, len(taken) + 2))
     return next(x for x in names if x not in taken)
 

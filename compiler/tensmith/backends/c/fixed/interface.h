@@ -13,10 +13,10 @@ extern "C" {
 /* @tensors */
 
 typedef enum {
-    PROGRAM_OK,
+    PROGRAM_SUCCESS,
     PROGRAM_BAD_SIZES,   /* a shape, or a size that the run found, breaks a condition */
     PROGRAM_BAD_INDEX,   /* an index is out of range */
-    PROGRAM_BAD_POINTER, /* a tensor has no data, or one that is written overlaps another */
+    PROGRAM_BAD_POINTER, /* no session, no data, or a written tensor that overlaps another */
     PROGRAM_TOO_LARGE,   /* the sizes overflow 64 bits */
     PROGRAM_NO_MEMORY,
     PROGRAM_BAD_WEIGHTS, /* they are unreadable, damaged or for other code */

@@ -48,7 +48,7 @@ static program_session *start(program_error *own, const void *given, block copy,
 }
 
 program_session *program_open(const char *path, int threads, program_error *error) {
-    program_error own = {PROGRAM_OK, ""};
+    program_error own = {PROGRAM_SUCCESS, ""};
     block copy = {0};
     const size_t bytes = path ? read_weights(&own, path, &copy) : 0;
     return start(&own, NULL, copy, bytes, threads, error);
@@ -56,7 +56,7 @@ program_session *program_open(const char *path, int threads, program_error *erro
 
 program_session *program_open_memory(const void *weights, size_t bytes, int threads,
                                      program_error *error) {
-    program_error own = {PROGRAM_OK, ""};
+    program_error own = {PROGRAM_SUCCESS, ""};
     block copy = {0};
     if ((uintptr_t)weights % ALIGNMENT && reserve(&own, &copy, (int64_t)bytes))
         memcpy(copy.data, weights, bytes);
@@ -65,6 +65,10 @@ program_session *program_open_memory(const void *weights, size_t bytes, int thre
 
 program_status program_run(program_session *session, const program_inputs *inputs,
                            program_outputs *outputs, program_error *error) {
+    if (!session) {
+        if (error) *error = (program_error){PROGRAM_BAD_POINTER, "the session is null"};
+        return PROGRAM_BAD_POINTER;
+    }
     workspace own = {{0}, {0}};
     call call = {.pool = &session->pool, .weights = session->weights, .workspace = &own};
 #ifndef __STDC_NO_ATOMICS__

@@ -38,6 +38,8 @@ static void check_weights(program_error *error, const char *file, size_t bytes) 
              (unsigned long)header.version, WEIGHTS_VERSION);
     else if (header.code != CODE_DIGEST)
         fail(error, bad, "the weights were written for other code: emit both again");
+    else if (memcmp(header.zeros, (const char[sizeof header.zeros]){0}, sizeof header.zeros))
+        fail(error, bad, "the weights are damaged: their header does not end in zeros");
     else if (bytes != WEIGHTS_BYTES)
         fail(error, bad, "the weights are too %s", bytes < WEIGHTS_BYTES ? "short" : "long");
     else if (header.crc != crc_of((const unsigned char *)file + sizeof header, bytes - sizeof header))
