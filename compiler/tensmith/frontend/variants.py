@@ -311,11 +311,7 @@ class SpecializingProgram(Program):
         """After the general variant has refused the call, or without one. A variant that takes the
         arguments may still fail a guard as it runs, which tells the next import more."""
         failures, tried = list[Failure](), list[_Compiled]()
-        if (
-            refusal
-            and self._general
-            and (self._is_complete or takes(self._general, {}, arguments))
-        ):
+        if refusal and self._general and (self._is_complete or takes(self._general, {}, arguments)):
             failures.append(failure_in(refusal))  # it raises unless a variant may help
         for _ in range(MAX_VARIANTS + MAX_ATTEMPTS):
             if (variant := self._variant(arguments, refusal, failures, tried)) in tried:
