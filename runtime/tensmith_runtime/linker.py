@@ -72,7 +72,9 @@ def link(executable: Executable) -> Library:
     on_collection(library, held.clear)  # an interrupt in llvmlite's `close` could free them twice
     try:
         # An engine of its own: a shared one never gives all of a library's memory back.
-        held.append(engine := llvm.create_lljit_compiler())
+        # JITLink keeps an object's sections together. RuntimeDyld maps each by itself, and aborts
+        # if one lands more than 2 GiB from the code.
+        held.append(engine := llvm.create_lljit_compiler(use_jit_link=True))
         for kernel, code in executable.objects.items():
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
             held.append(linked := builder.export_symbol(ENTRY_POINT).link(engine, kernel))
