@@ -84,4 +84,4 @@ def test_mistakes(op, message):
 def test_x86_quantizes_in_vectors():
     module = module_of("%q = graph.quantize_linear %x, 0.5; return %q", "64x64xui8", x="64x64xf32")
     code = assembly(str(module), "x86-64-v3")
-    assert "vcvttps2dq" in code and "vcvttss2si" not in code
+    assert "vpackuswb" in code and "vcvttss2si" not in code

@@ -62,7 +62,8 @@ class _Saturated:
         return b.select(x < greatest, x, greatest) + _SHIFT
 
     def as_integer(self) -> Var:
-        return self.shifted().bitcast(I32).convert(self.element) + self.zero.convert(self.element)
+        steps, zero = (x.bitcast(I32) for x in (self.shifted(), self.zero + _SHIFT))
+        return steps.convert(self.element) + zero.convert(self.element)
 
     def as_float(self, less: Var | float = 0) -> Var:
         return self.shifted() - (_SHIFT - self.zero + less)
