@@ -83,9 +83,9 @@ class CProgram(Program):
         results = _members(self.outputs, out or [None] * len(self.outputs))
         if self._run(self._session, given.ctypes.data, results.ctypes.data, ctypes.byref(error)):
             raise tensmith.InputError(error.message.decode(errors="replace"))
-        return out or [*self._owned(iter(results.tolist()))]
+        return out or [*self._allocated(iter(results.tolist()))]
 
-    def _owned(self, words: Iterator[int]) -> Iterator[Array | None]:
+    def _allocated(self, words: Iterator[int]) -> Iterator[Array | None]:
         for at, output in enumerate(self.outputs):
             address, *shape = (next(words) for _ in range(1 + output.type.rank))
             if at in self.executable.signature.donors:
