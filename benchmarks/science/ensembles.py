@@ -98,7 +98,6 @@ def montecarlo(paths: int = 100_000, steps: int = 64) -> Workload:
         {"paths": given(paths), "steps": given(steps)},
         numpy=in_numpy,
         jax=in_jax,
-        traces=True,
         tolerance=TOLERANCE,
     )
 

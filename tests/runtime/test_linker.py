@@ -13,9 +13,11 @@ func.func @main(%x: tensor<64xf32>) -> tensor<64xf32> {
 def reserve(size):
     return mmap.mmap(-1, size, mmap.MAP_PRIVATE, prot=0)
 
-gaps = [reserve(mmap.PAGESIZE << shift) for shift in range(14, -1, -1) for _ in range(100)]
-far = reserve(3 << 30)
-gaps[-2].close()
+def fill_gaps():
+    return [reserve(mmap.PAGESIZE << shift) for shift in range(20, -1, -1) for _ in range(40)]
+
+near, between, far = fill_gaps(), reserve(8 << 30), fill_gaps()
+near[-1].close()
 assert tensmith_runtime.load(executable)(np.zeros(64, "f")).sum() == 64
 """
 
