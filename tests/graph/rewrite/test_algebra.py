@@ -140,6 +140,24 @@ def test_near_misses_stay(body, reason):
     assert [reason in remark["reason"] for remark in remarks_in(after)] == [True] * bool(reason)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "%p = graph.matmul %x, %w\n%y = graph.mul %p, 3.0",
+        "%p = graph.mul %x, 3.0\n%y = graph.matmul %p, %w",
+    ],
+)
+def test_a_scale_stays_out_of_weights_that_it_would_overflow(body):
+    module = tensmith.parse(f"""
+    func.func @main(%x: tensor<1x2xf16>) -> tensor<1x2xf16> {{
+      %w = graph.constant dense<[[1.0, 2.0], [30000.0, 1.0]]> : tensor<2x2xf16>
+      {body}
+      return %y
+    }}""")
+    program = tensmith.compile(module, profile="approximate")
+    assert program(np.float16([[1, 0]])).tolist() == [[3, 6]]
+
+
 def test_integers_stay():
     module = program("%p = graph.div %x, 3; %q = graph.mul %p, %z; %y = graph.add %q, 1", "i32")
     after = rewritten(module)

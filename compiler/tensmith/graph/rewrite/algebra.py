@@ -47,6 +47,18 @@ def _leaves_range(combine: Callable[..., Array], *constants: Value) -> bool:
         return bool(vanishes or np.any(~np.isfinite(rounded) | ((rounded < least) & (exact != 0))))
 
 
+def _greatest_product(weights: Array, scale: Array) -> Array:
+    return np.atleast_1d(np.abs(weights).max(initial=0) * np.abs(scale).max(initial=0))
+
+
+def _unscalable(graph: Graph, weights: Value, scale: Value) -> Declined | None:
+    if graph.users[weights] > 1:
+        return Declined("the weights have another user, and would be stored twice")
+    if _leaves_range(_greatest_product, weights, scale):
+        return Declined("the scaled weights are out of range")
+    return None
+
+
 def _division_by_constant(graph: Graph, op: Op) -> Match | Declined | None:
     if not _varies(graph, op, "div") or op.operands[1] not in graph.constants:
         return None
@@ -139,8 +151,8 @@ def _scaled_weights(
         return Declined("the scale changes along an axis that the weights lack")
     if graph.users[y] > 1:
         return Declined("the unscaled product has another user")
-    if graph.users[weights] > 1:
-        return Declined("the weights have another user, and would be stored twice")
+    if declined := _unscalable(graph, weights, scale):
+        return declined
 
     def build(b: Rebuilder) -> Value:
         def times_scale(value: Value) -> Value:
@@ -172,8 +184,8 @@ def _scale_before_weights(graph: Graph, op: Op) -> Match | Declined | None:
     x, _, scale = step
     if graph.users[scaled] > 1 or x.type != scaled.type:
         return None  # the multiplication would stay
-    if graph.users[weights] > 1:
-        return Declined("the weights have another user, and would be stored twice")
+    if declined := _unscalable(graph, weights, scale):
+        return declined
 
     def build(b: Rebuilder) -> Value:
         folded = b.graph("mul", weights, b.graph("reshape", scale, shape=()))
