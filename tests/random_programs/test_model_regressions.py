@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 import tensmith
+from tests.frontend.onnx import texts  # first, since it skips this file without onnx
 from tests.frontend.onnx.test_control import LIST, SIGNS, Case, F, X, either, loop
-from tests.frontend.onnx.texts import normal
 
 HALVED = "v = Mul(u, half)  t = ReduceSum<keepdims = 0>(v)  go = Greater(t, f1)"
 CASES = {
-    "a hardmax of nothing": Case(X, "y = Hardmax(x)", [[normal(3)], [F([])]], 2),
+    "a hardmax of nothing": Case(X, "y = Hardmax(x)", [[texts.normal(3)], [F([])]], 2),
     **{
         f"{pool} of an empty batch without pixels": Case(
             "float[N, 1, M] x",
             f"y = {pool}<kernel_shape = [3], strides = [2], {padding}>(x)",
-            [[normal(0, 1, 0)]],
+            [[texts.normal(0, 1, 0)]],
             2,
         )
         for pool, padding in [
@@ -45,7 +45,7 @@ CASES = {
         "float[3, 4] x, int64[N] k",
         "t = ReduceMax(x)  i = Cast<to = 7>(t)  j = Reshape(i, rest)  s = Concat<axis = 0>(j, k)"
         "  e = Concat<axis = 0>(end, end)  y = Slice(x, s, e)",
-        [[normal(3, 4), [1]], [normal(3, 4, seed=1), [2]]],
+        [[texts.normal(3, 4), [1]], [texts.normal(3, 4, seed=1), [2]]],
     ),
 }
 
