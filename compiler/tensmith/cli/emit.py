@@ -80,7 +80,7 @@ def command(
             print_table("Kernels", headings, rows)
         return
     if format.text is None:
-        raise click.UsageError("machine code needs a folder: add -o DIR")
+        raise click.UsageError(f"{kind} is written as several files, so add -o DIR")
     lowered = lower()
     if keys := {op[CAPSULE] for op in lowered.entry.ops if is_external(op)}:
         click.echo(f"note: the code leaves out what these run: {', '.join(sorted(keys))}", err=True)

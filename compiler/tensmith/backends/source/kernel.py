@@ -152,8 +152,7 @@ class KernelPrinter:
             return [self.declare(self.language.constant, x, op.result.name)]
         results = [self.declare(self.language.unset, Term("", x.type)) for x in op.results]
         names = {f"y{at}": x.text for at, x in enumerate(results)}
-        statement = self.speller.spell(op, operands, results=", ".join(names.values()), **names)
-        self.lines += statement.splitlines()
+        self.lines += self.speller.spell(op, operands, **names).splitlines()
         return results
 
     # Memory
@@ -179,14 +178,13 @@ class KernelPrinter:
         return replace(by, buffer=pointer.buffer)
 
     def allocate(self, op: Op, operands: list[Term]) -> Term:
-        """Its spelling declares $name, of $count elements or $bytes, or a table's $values."""
+        """Its spelling declares $name, of $count elements, and a table's $values."""
         type, speller = op.result.type, self.speller
         assert isinstance(type, BufferType)
         x = self.buffer(op.result, self.fresh(op.result.name or op.name.removeprefix("loop.")))
         fields: dict[str, object] = {"name": x.buffer}
         if isinstance(type.count, int):
-            count = max(type.count, 1)
-            fields |= {"count": count, "bytes": count * type.element.bytes}
+            fields["count"] = max(type.count, 1)
         elif not operands:
             raise CompileError("this buffer needs a fixed size")
         if op.name == "loop.table":

@@ -15,7 +15,7 @@ A spelling is a template with these fields:
     $name          an attribute of that name
 
 Integers are declared unsigned, because only those wrap in C. An op with no result or with several
-is spelled as a statement, and finds its variables in $y0, $y1, ... and $results.
+is spelled as a statement, and finds its variables in $y0, $y1 and so on.
 """
 
 from __future__ import annotations
@@ -123,7 +123,6 @@ class Language:
     counted_loop: str = "for ($T $name = $a; $test; $step) {"
     endless_loop: str = "for (;;) {"
     parameter: str = "$T $name"
-    buffer_parameter: str = "$const$T *$name"
     function: str = "static inline $T $name($parameters) {"
     procedure: str = "static inline void $name($parameters) {"
     # Defines the type $T, of $lanes elements $E and so many $bytes. A function gives that template
@@ -301,10 +300,7 @@ class Speller:
             name = _PARAMETERS[at]
             if x.buffer:
                 const = "const " * (op.name != "loop.write" and at == 0)
-                pointed = self.type(op.operands[at].type)
-                parameters.append(
-                    filled(language.buffer_parameter, T=pointed, name=name, const=const)
-                )
+                parameters.append(f"{const}{self.type(op.operands[at].type)} *{name}")
             terms.append(Term("ij"[at], x.type, None, name) if x.buffer else Term(name, x.type))
             parameters.append(filled(language.parameter, T=self.type(x.type), name=terms[-1].text))
         fields = {**self._fields(op, terms), "parameters": ", ".join(parameters), "name": "\0"}

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from tensmith.capsules.capsule import ANY_SHAPES, LIBTORCH, Capsule, Contract, Evidence, Numerics
-from tensmith_dialect.errors import Error, InputError
+from tensmith_dialect.errors import InputError
 from tensmith_dialect.types import ELEMENTS, Array
 from tensmith_runtime.devices import HOST
+
+from .checked_results import TYPES_CHECKED, check_result
 
 
 def _tensor(torch: Any, array: Array) -> Any:
@@ -54,18 +56,12 @@ def _run(inputs: Sequence[Array], outputs: Sequence[Array], attributes: Mapping[
         raise InputError(f"{attributes['op']}: {error}") from None
     for array, result in zip(outputs, results, strict=True):
         output = _tensor(torch, array)
-        if (result.dtype, result.shape) != (output.dtype, output.shape):
-            given, wanted = (f"{x.dtype} with shape {tuple(x.shape)}" for x in (result, output))
-            raise Error(f"{attributes['op']} gave {given}, where the program expects {wanted}")
+        check_result(attributes["op"], result, output)
         output.copy_(result)
 
 
 _CONTRACTS = (
-    Contract(
-        "shape",
-        "The results have the types that the op states.",
-        Evidence("guard", "each is compared before it is copied into the program's buffer"),
-    ),
+    TYPES_CHECKED,
     Contract(
         "layout",
         "PyTorch reads the program's buffers, and its results are copied into row-major ones.",

@@ -21,9 +21,11 @@ from tensmith.capsules.capsule import (
     Numerics,
 )
 from tensmith.capsules.registry import CapsuleModule
-from tensmith_dialect.errors import Error, InputError
+from tensmith_dialect.errors import InputError
 from tensmith_dialect.types import BF16, ELEMENTS, Array
 from tensmith_runtime.devices import HOST
+
+from .checked_results import TYPES_CHECKED, check_result
 
 _TICKETS = itertools.count()
 _FATAL = 4  # ONNX Runtime logs each error that it also raises
@@ -78,18 +80,12 @@ def _run(inputs: Sequence[Array], outputs: Sequence[Array], attributes: Mapping[
         _KEPT.by_model[attributes["model"]] = (ticket := next(_TICKETS)), results
         results = [np.array([ticket, *(size for x in results for size in x.shape)], np.int64)]
     for output, result in zip(outputs, results, strict=True):
-        if (result.dtype, result.shape) != (output.dtype, output.shape):
-            given, wanted = (f"{x.dtype} with shape {x.shape}" for x in (result, output))
-            raise Error(f"{attributes['op']} gave {given}, where the program expects {wanted}")
+        check_result(attributes["op"], result, output)
         output[...] = result
 
 
 _CONTRACTS = (
-    Contract(
-        "shape",
-        "The results have the types that the op states.",
-        Evidence("guard", "each is compared before it is copied into the program's buffer"),
-    ),
+    TYPES_CHECKED,
     Contract(
         "value",
         "The results are ONNX Runtime's. Nothing here bounds their error.",
