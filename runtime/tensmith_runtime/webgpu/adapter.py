@@ -44,6 +44,12 @@ def reporting(action: str) -> Iterator[None]:
 
 def best_adapter() -> Any:
     with reporting("find a GPU (on Linux it needs a Vulkan driver, if only Mesa's lavapipe)"):
+        from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+        # Looking for OpenGL makes Mesa's LLVM global, and Triton, which PyTorch imports, then
+        # crashes as it loads its own. An instance that the caller has made stays as it is.
+        with contextlib.suppress(RuntimeError):
+            set_instance_extras(backends=["Primary"])
         return _wgpu().gpu.request_adapter_sync(power_preference="high-performance")
 
 

@@ -1,7 +1,9 @@
 """What the device and the JavaScript loader do between launches, and with bad input."""
 
+import importlib.util
 import json
 import pickle
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -91,6 +93,13 @@ def test_saved_pickled_and_cached_programs_run(webgpu, cache, tmp_path):
     saved = [load(tmp_path / "gather.tsm", device) for device in ("webgpu", None)]
     for program in second, *saved, pickle.loads(pickle.dumps(first)):
         assert program(_X, _I).tolist() == [4, 0]
+
+
+def test_triton_loads_after_the_device_has_opened(webgpu):
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    opens = "from tensmith_runtime.webgpu.adapter import best_adapter; best_adapter()"
+    subprocess.run([sys.executable, "-c", f"{opens}; import triton"], check=True)
 
 
 def test_threads_share_the_device(webgpu):
