@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from . import sizes
 from .attributes import BOOL, INTEGERS, REQUIRED, STRING, STRINGS, Attribute, choice, table_of
+from .backward import THROUGH_PARTS, Derivative
 from .errors import CompileError, SizeConflict, counted, hint_among
 from .ir import Attributes, Block, Function, Op, Value
-from .numerics import Bound, Normwise, Probe, Promise
+from .numerics import MOVES, Bound, Normwise, Probe, Promise
 from .ranges import Ranges
 from .sizes import Shape, Size
 from .support.lazy import cached_property
@@ -276,6 +277,9 @@ class Definition:
     probes: Sequence[Probe] = ()
     # The op in terms of others, for any target. The compiler may have a faster way for its own.
     decompose: Expansion | None = None
+    # Its vector-Jacobian product, ZERO, THROUGH_PARTS or a NoDerivative. With a `formula`, it is
+    # THROUGH_PARTS unless it is stated.
+    derivative: Derivative | None = None
     routine: Routine | None = None
     # A view's index function: where in its operand the result's element at an index lies.
     source_index: Callable[[Op, Shape], Shape] | None = None
@@ -294,6 +298,8 @@ class Definition:
     literals: Mapping[int, DType] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.formula and self.derivative is None:
+            object.__setattr__(self, "derivative", THROUGH_PARTS)
         computes = self.name.startswith(("graph.", "routine.")) and self.form != "structure"
         if computes and (missing := [fact for fact, is_stated in self._facts() if not is_stated]):
             raise TypeError(f"the declaration of {self.name} lacks {', '.join(missing)}")
@@ -324,6 +330,13 @@ class Definition:
     @cached_property
     def pointwise(self) -> bool:
         return self.form == "pointwise"
+
+    @cached_property
+    def derives_in_f32(self) -> bool:
+        """Whether its derivative is given f16 and bf16 as f32. One that moves elements or is made
+        of products has no rounding to gain, and keeps the narrow types' instructions."""
+        moves = all(promise.method == MOVES.method for promise in self.promises)
+        return not moves and self.form != "contraction"
 
     @cached_property
     def exact(self) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tensmith_dialect.backward import Backward, Share
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Value
 from tensmith_dialect.numerics import ErrorModel, Probe, exact
 from tensmith_dialect.types import COMPLEX_OF, Array, DType, Kind, TensorType
 
@@ -47,6 +49,10 @@ def by_parts(reference: Callable[[Concrete, Array], Array], op: Concrete, z: Arr
     return joined(op, reference(real, z.real), reference(real, z.imag))
 
 
+def _parts_of_cotangent(d: Backward, real: Value, imag: Value) -> Sequence[Share]:
+    return d.b.graph("real", d.cotangent), d.b.graph("imag", d.cotangent)
+
+
 def _unary(name: str, summary: str, compute: Callable[[Array], Any], *aliases: str) -> Definition:
     def infer(site: Site) -> TensorType:
         element = site.element(site.tensors, COMPLEX)
@@ -55,13 +61,19 @@ def _unary(name: str, summary: str, compute: Callable[[Array], Any], *aliases: s
     def reference(op: Concrete, z: Array) -> Array:
         return np.array(compute(z))
 
-    return pointwise_op(name, summary, "z", infer, reference, aliases=aliases, promises=EXACT)
+    def derivative(d: Backward, z: Value) -> Value:
+        if name == "conj":
+            return d.b.graph("conj", d.cotangent)
+        return d.b.graph("complex", *((d.cotangent, 0) if name == "real" else (0, d.cotangent)))
+
+    facts = {"aliases": aliases, "promises": EXACT, "derivative": derivative}
+    return pointwise_op(name, summary, "z", infer, reference, **facts)
 
 
 # fmt: off
 OPS = (
     pointwise_op("complex", "real + i * imag.", "real imag", _infer_complex, joined,
-                 promises=EXACT),
+                 promises=EXACT, derivative=_parts_of_cotangent),
     _unary("real", "The real part.", np.real),
     _unary("imag", "The imaginary part.", np.imag),
     _unary("conj", "The complex conjugate.", np.conj, "graph.conjugate"),

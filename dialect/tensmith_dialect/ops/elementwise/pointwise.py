@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect.attributes import BOOL, ELEMENT, SIZE, choice
+from tensmith_dialect.backward import ZERO
 from tensmith_dialect.definition import (
     BITS,
     FLOATS,
@@ -45,7 +46,9 @@ from tensmith_dialect.types import (
     TensorType,
 )
 
+from . import slopes as slope
 from .complex import COMPLEX, EXACT, pointwise_op
+from .slopes import slopes
 
 EXP_ULPS = RSQRT_ULPS = 2
 COMPARISONS = {
@@ -74,6 +77,8 @@ def _op(
     """Declares a pointwise op. Where `ulps` is not 0, `compute` gets floats as float64. With
     `complex_ulps`, of the result's magnitude, it also takes complex numbers, inexactly."""
     promises = more.pop("promises", [_within(ulps)])
+    if result is I1 or "float" not in kinds:
+        more["derivative"] = ZERO
     if complex_ulps:
         kinds += COMPLEX
         promises += [Promise("parts", "none", complex_ulps, f"{name}.complex", when=_on_complex)]
@@ -115,6 +120,8 @@ def _gelu_bound(e: ErrorModel) -> Array:
 def _function(
     name: str, summary: str, compute: Callable[..., Any], ulps: float, **more: Any
 ) -> Definition:
+    if "slope" in more:
+        more["derivative"] = slopes(more.pop("slope"))
     return _op(name, "x", FLOATS, summary, compute, ulps, **more)
 
 
@@ -200,69 +207,95 @@ _TO_EACH = [Probe(["M N"], {"to": element}) for element in ELEMENTS.values()]
 
 # fmt: off
 OPS = (
-    _op("add", "a b", NUMBERS + COMPLEX, "a + b. Integers wrap.", np.add, 0),
-    _op("sub", "a b", NUMBERS + COMPLEX, "a - b.", np.subtract, 0, aliases="subtract"),
-    _op("mul", "a b", NUMBERS, "a * b.", np.multiply, 0, complex_ulps=3, aliases="multiply"),
+    _op("add", "a b", NUMBERS + COMPLEX, "a + b. Integers wrap.", np.add, 0,
+        derivative=slopes(1, 1)),
+    _op("sub", "a b", NUMBERS + COMPLEX, "a - b.", np.subtract, 0, aliases="subtract",
+        derivative=slopes(1, -1)),
+    _op("mul", "a b", NUMBERS, "a * b.", np.multiply, 0, complex_ulps=3, aliases="multiply",
+        derivative=slopes(lambda m, y, a, b: b, lambda m, y, a, b: a)),
+    _op("mul_no_nan", "a b", FLOATS, "a * b, but 0 if either is 0, though the other be NaN or "
+        "infinite.", lambda a, b: np.where((a == 0) | (b == 0), np.zeros_like(a), a * b), 0,
+        formula=lambda m, a, b: m.select(a.eq(0) | b.eq(0), a.like(0), a * b),
+        derivative=slope.of_mul_no_nan),
     _op("div", "a b", NUMBERS, "a / b. Integer division truncates, and x / 0 is 0.",
         arithmetic.divide, 0, complex_ulps=6, aliases="divide",
-        promises=[_within(0, "div.true"), _on_integers("div.truncating")]),
+        promises=[_within(0, "div.true"), _on_integers("div.truncating")],
+        derivative=slopes(lambda m, y, a, b: 1 / b, lambda m, y, a, b: -y / b)),
     _op("rem", "a b", NUMBERS, "The exact remainder, with the sign of a. Integer x rem 0 is 0.",
-        arithmetic.remainder, 0, aliases="fmod"),
+        arithmetic.remainder, 0, aliases="fmod", derivative=slopes(1, slope.of_divisor)),
     _op("mod", "a b", NUMBERS, "The remainder with the sign of b, or of a under `fmod`.", _mod, 0,
         attributes={"fmod": BOOL.optional(False)}, formula=_mod_formula,
         promises=[*EXACT, _within(0, "rem", attributes={"fmod": True})]),
-    _op("fma", "a b c", NUMBERS, "a * b + c, rounded once.", arithmetic.fma, 0),
-    _op("neg", "x", NUMBERS + COMPLEX, "-x.", np.negative, 0, aliases="negative"),
+    _op("fma", "a b c", NUMBERS, "a * b + c, rounded once.", arithmetic.fma, 0,
+        derivative=slopes(lambda m, y, a, b, c: b, lambda m, y, a, b, c: a, 1)),
+    _op("neg", "x", NUMBERS + COMPLEX, "-x.", np.negative, 0, aliases="negative",
+        derivative=slopes(-1)),
     _op("abs", "x", NUMBERS, "The magnitude. The least integer stays itself.", np.abs, 0,
-        complex_ulps=2),
+        complex_ulps=2, derivative=slope.of_abs),
     _op("sign", "x", NUMBERS, "-1, 0 or 1. Zeros and NaN stay as they are.",
-        lambda x: np.where(x == 0, x, np.sign(x)), 0,
+        lambda x: np.where(x == 0, x, np.sign(x)), 0, derivative=ZERO,
         formula=lambda m, x: m.select(x > 0, x.like(1), m.select(x < 0, -x.like(1), x))),
     _op("max", "a b more*", ORDERED, "The greatest. NaN propagates, and -0 is below +0.",
-        _fold(arithmetic.maximum), 0, aliases="maximum"),
+        _fold(arithmetic.maximum), 0, aliases="maximum", derivative=slope.of_extreme),
     _op("min", "a b more*", ORDERED, "The least. NaN propagates, and -0 is below +0.",
-        _fold(arithmetic.minimum), 0, aliases="minimum"),
+        _fold(arithmetic.minimum), 0, aliases="minimum", derivative=slope.of_extreme),
     _op("clamp", "x low high?", NUMBERS, "min(max(x, low), high).", _clamp, 0, aliases="clip",
-        formula=lambda m, x, low, *high: m.min(m.max(x, low), *high)),
+        formula=lambda m, x, low, *high: m.min(m.max(x, low), *high),
+        derivative=slopes(slope.is_unclamped, slope.is_at_low, slope.is_at_high)),
     _op("relu", "x", NUMBERS, "max(x, 0).", lambda x: arithmetic.maximum(x, np.zeros_like(x)), 0,
-        formula=lambda m, x: m.select(x <= 0, x.like(0), x)),
-    _op("floor", "x", NUMBERS, "Rounds down.", _whole(np.floor), 0),
-    _op("ceil", "x", NUMBERS, "Rounds up.", _whole(np.ceil), 0),
-    _op("trunc", "x", NUMBERS, "Rounds toward zero.", _whole(np.trunc), 0),
+        formula=lambda m, x: m.select(x <= 0, x.like(0), x),
+        derivative=slopes(lambda m, y, x: y > 0)),  # the next layer keeps y anyway
+    _op("floor", "x", NUMBERS, "Rounds down.", _whole(np.floor), 0, derivative=ZERO),
+    _op("ceil", "x", NUMBERS, "Rounds up.", _whole(np.ceil), 0, derivative=ZERO),
+    _op("trunc", "x", NUMBERS, "Rounds toward zero.", _whole(np.trunc), 0, derivative=ZERO),
     _op("round", "x", NUMBERS, "Rounds to nearest, ties to even.", _whole(np.rint), 0,
-        aliases="rint"),
-    _op("sqrt", "x", FLOATS, "The square root, correctly rounded.", np.sqrt, 0, complex_ulps=4),
+        aliases="rint", derivative=ZERO),
+    _op("sqrt", "x", FLOATS, "The square root, correctly rounded.", np.sqrt, 0, complex_ulps=4,
+        derivative=slopes(lambda m, y, x: 0.5 / y)),
     _op("reciprocal", "x", FLOATS, "1 / x.", np.reciprocal, 0, complex_ulps=4,
-        formula=lambda m, x: 1 / x),
+        formula=lambda m, x: 1 / x, derivative=slopes(lambda m, y, x: -y * y)),
     _op("pow", "a b", NUMBERS, "a to the power b, with C's special cases. Integers wrap.",
-        arithmetic.power, 4, aliases="power",
+        arithmetic.power, 4, aliases="power", derivative=slopes(slope.of_base, slope.of_exponent),
         promises=[_within(4, "pow.real"), _on_integers("pow.integer")]),
     _function("rsqrt", "1 / sqrt(x).", lambda x: 1 / np.sqrt(x), RSQRT_ULPS,
-              formula=lambda m, x: 1 / m.sqrt(x)),
-    _function("exp", "e to the power x.", np.exp, EXP_ULPS, complex_ulps=8),
-    _function("expm1", "exp(x) - 1, accurate near 0.", np.expm1, 4),
-    _function("log", "The natural logarithm.", np.log, 2),
-    _function("log1p", "log(1 + x), accurate near 0.", np.log1p, 4),
-    _function("sin", "The sine.", np.sin, 2),
-    _function("cos", "The cosine.", np.cos, 2),
-    _function("tan", "The tangent.", np.tan, 4),
-    _function("asin", "The inverse sine.", np.arcsin, 4, aliases="arcsin"),
-    _function("acos", "The inverse cosine.", np.arccos, 4, aliases="arccos"),
-    _function("atan", "The inverse tangent.", np.arctan, 4, aliases="arctan"),
-    _op("atan2", "y x", FLOATS, "The angle of the point (x, y).", np.arctan2, 4,
-        aliases="arctan2"),
-    _function("sinh", "The hyperbolic sine.", np.sinh, 4),
-    _function("cosh", "The hyperbolic cosine.", np.cosh, 4),
-    _function("tanh", "The hyperbolic tangent.", np.tanh, 2),
-    _function("asinh", "The inverse hyperbolic sine.", np.arcsinh, 4, aliases="arcsinh"),
-    _function("acosh", "The inverse hyperbolic cosine.", np.arccosh, 4, aliases="arccosh"),
-    _function("atanh", "The inverse hyperbolic tangent.", np.arctanh, 4, aliases="arctanh"),
-    _function("erf", "The error function.", lambda x: arithmetic.scalar_function(math.erf, x), 2),
-    _function("sigmoid", "1 / (1 + exp(-x)).", arithmetic.sigmoid, 4),
-    _function("silu", "x * sigmoid(x).", lambda x: arithmetic.gated(x, arithmetic.sigmoid(x)), 4),
-    _function("softplus", "log(1 + exp(x)).", lambda x: np.logaddexp(x, 0), 4),
+              formula=lambda m, x: 1 / m.sqrt(x), slope=lambda m, y, x: -0.5 * y * y * y),
+    _function("exp", "e to the power x.", np.exp, EXP_ULPS, complex_ulps=8,
+              slope=lambda m, y, x: y),
+    _function("expm1", "exp(x) - 1, accurate near 0.", np.expm1, 4, slope=lambda m, y, x: m.exp(x)),
+    _function("log", "The natural logarithm.", np.log, 2, slope=lambda m, y, x: 1 / x),
+    _function("log1p", "log(1 + x), accurate near 0.", np.log1p, 4,
+              slope=lambda m, y, x: 1 / (1 + x)),
+    _function("sin", "The sine.", np.sin, 2, slope=lambda m, y, x: m.cos(x)),
+    _function("cos", "The cosine.", np.cos, 2, slope=lambda m, y, x: -m.sin(x)),
+    _function("tan", "The tangent.", np.tan, 4, slope=lambda m, y, x: 1 + y * y),
+    _function("asin", "The inverse sine.", np.arcsin, 4, aliases="arcsin", slope=slope.of_asin),
+    _function("acos", "The inverse cosine.", np.arccos, 4, aliases="arccos",
+              slope=lambda m, y, x: -slope.of_asin(m, y, x)),
+    _function("atan", "The inverse tangent.", np.arctan, 4, aliases="arctan",
+              slope=lambda m, y, x: 1 / (1 + x * x)),
+    _op("atan2", "y x", FLOATS, "The angle of the point (x, y).", np.arctan2, 4, aliases="arctan2",
+        derivative=slopes(lambda m, _, y, x: slope.over_squared_length(m, x, x, y),
+                          lambda m, _, y, x: slope.over_squared_length(m, -y, x, y))),
+    _function("sinh", "The hyperbolic sine.", np.sinh, 4, slope=lambda m, y, x: m.cosh(x)),
+    _function("cosh", "The hyperbolic cosine.", np.cosh, 4, slope=lambda m, y, x: m.sinh(x)),
+    _function("tanh", "The hyperbolic tangent.", np.tanh, 2,
+              slope=lambda m, y, x: (1 - y) * (1 + y)),
+    _function("asinh", "The inverse hyperbolic sine.", np.arcsinh, 4, aliases="arcsinh",
+              slope=slope.of_asinh),
+    _function("acosh", "The inverse hyperbolic cosine.", np.arccosh, 4, aliases="arccosh",
+              slope=lambda m, y, x: m.rsqrt(x - 1) * m.rsqrt(x + 1)),
+    _function("atanh", "The inverse hyperbolic tangent.", np.arctanh, 4, aliases="arctanh",
+              slope=lambda m, y, x: 1 / ((1 - x) * (1 + x))),
+    _function("erf", "The error function.", lambda x: arithmetic.scalar_function(math.erf, x), 2,
+              slope=lambda m, y, x: m.exp(-x * x) * (2 / math.sqrt(math.pi))),
+    _function("sigmoid", "1 / (1 + exp(-x)).", arithmetic.sigmoid, 4,
+              slope=lambda m, y, x: y * (1 - y)),
+    _function("silu", "x * sigmoid(x).", lambda x: arithmetic.gated(x, arithmetic.sigmoid(x)), 4,
+              slope=slope.of_silu),
+    _function("softplus", "log(1 + exp(x)).", lambda x: np.logaddexp(x, 0), 4,
+              slope=lambda m, y, x: m.sigmoid(x)),
     _function("gelu", "x times the normal distribution function, or its tanh approximation.",
-              arithmetic.gelu, 8, bound=_gelu_bound,
+              arithmetic.gelu, 8, bound=_gelu_bound, slope=slope.of_gelu,
               promises=by_choice("approximate",
                                  {"none": _within(8, "gelu.erf"), "tanh": _within(8)}),
               attributes={"approximate": choice("none", "tanh").optional("none")}),
@@ -288,19 +321,19 @@ OPS = (
         np.right_shift, 0),
     pointwise_op("select", "a where the condition holds, else b.", "condition a b", _infer_select,
                  lambda op, condition, a, b: np.where(condition, a, b), aliases=("graph.where",),
-                 literals={0: I1}, promises=EXACT,
+                 literals={0: I1}, promises=EXACT, derivative=slope.of_select,
                  probes=[Probe(["M N", "N", "M 1"], elements={0: I1})]),
     pointwise_op("cast", "Converts. Float to integer truncates and saturates; NaN becomes 0.", "x",
                  _infer_cast, lambda op, x: convert(x, op.element), {"to": ELEMENT},
-                 promises=EXACT, probes=_TO_EACH),
+                 promises=EXACT, probes=_TO_EACH, derivative=slope.of_cast),
     pointwise_op("bitcast", "The same bits, as another type of the same width.", "x",
                  _infer_bitcast, lambda op, x: x.view(op.element.dtype), {"to": ELEMENT},
-                 promises=EXACT, probes=_TO_EACH),
+                 promises=EXACT, probes=_TO_EACH, derivative=slope.of_bitcast),
     pointwise_op("check_index",
                  "Counts negative indices from the end. One that `span` elements do not follow "
                  "inside the axis fails the call.", "index", _infer_check_index,
                  lambda op, index: checked_index(index, op["size"], op["span"]),
-                 {"size": SIZE, "span": SIZE.optional(1)}, promises=EXACT,
+                 {"size": SIZE, "span": SIZE.optional(1)}, promises=EXACT, derivative=ZERO,
                  probes=[Probe(["M N"], {"size": 3})]),
 )
 # fmt: on
