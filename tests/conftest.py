@@ -5,6 +5,8 @@ import zlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tensmith.passes import manager
+
 # One fixed slice of examples, so that a failure repeats. HYPOTHESIS_PROFILE=explore draws new ones.
 _patient = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
 settings.register_profile("seeded", derandomize=True, database=None, **_patient)
@@ -13,6 +15,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 # No test touches the user's cache, or gets another test's program from it. See the `cache` fixture.
 os.environ.update(TENSMITH_CACHE_SIZE="0", TENSMITH_CACHE_DIR=os.devnull)
+manager.VERIFY_EVERY_STEP = True
 
 
 def pytest_addoption(parser):

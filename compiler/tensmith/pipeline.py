@@ -49,7 +49,8 @@ from .plan.numbering import number_nodes
 from .plan.planner import group_kernels, select_capsules
 from .plan.tensor_cores import use_tensor_cores
 
-FRONT = tuple(map(Step, (inline, bind, name_steps, number_nodes)))
+_BINDING = Step(inline, verified=True), Step(bind, verified=True)
+FRONT = (*_BINDING, Step(name_steps), Step(number_nodes))
 _SIMPLIFYING = tuple(map(Step, (fold, canonicalize, hoist_invariants, cse, dce)))
 # Up to here a pass may change bits, under its licence. None after it does.
 REWRITTEN = (*FRONT, *_SIMPLIFYING, Step(rewrite))

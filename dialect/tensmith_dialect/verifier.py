@@ -21,12 +21,12 @@ from .types import I64, UI64, BufferType, TensorType, VectorType, size_names
 _TERMINATORS = ("func.return", "loop.yield", YIELD)
 
 
-def verify(module: Module, known_good: Collection[Function] = ()) -> None:
+def verify(module: Module, known_good: Collection[Function] = (), afresh: bool = True) -> None:
     """Skips a function that is known to be good, if all that it calls is too.
 
-    If none is, the ops may have been changed in place, so what they remember does not count.
+    `afresh` if the ops may have been changed in place, so that what they remember does not count.
     """
-    if not known_good:
+    if afresh:
         for op in (op for function in module.functions.values() for op in function.body.walk()):
             op.conditions = op.size_names = None
     trusted = {name for name, function in module.functions.items() if function in known_good}

@@ -7,7 +7,8 @@ import pytest
 
 import tensmith
 from tensmith.options import Options
-from tensmith.passes.manager import run_steps
+from tensmith.passes import manager
+from tensmith.passes.manager import Step, run_pipeline, run_steps
 from tensmith.pipeline import PIPELINE
 from tests.dialect.samples import function, sample
 
@@ -75,6 +76,11 @@ def test_a_bad_definition():
         tensmith.define_pass("p")(lambda module, options, *, by: module)
 
 
+@pytest.fixture
+def as_for_users(monkeypatch):
+    monkeypatch.setattr(manager, "VERIFY_EVERY_STEP", False)
+
+
 def with_ops(choose):
     return lambda m: m.with_functions(m.entry.with_ops(choose(list(m.entry.body.ops))))
 
@@ -103,10 +109,33 @@ def in_place(module):
         (lambda module: None, "returned NoneType, not a module"),
     ],
 )
-def test_a_pass_that_breaks_the_ir_is_caught(damage, cause):
+def test_a_pass_that_breaks_the_ir_is_caught(damage, cause, as_for_users):
     bad = tensmith.define_pass("bad")(lambda module, options: damage(module))
     with pytest.raises(tensmith.CompileError, match=cause):
         tensmith.run_passes(tensmith.parse(TEXT), "cse,bad", passes=[bad])
+
+
+def test_our_own_passes_are_verified_in_the_tests_and_stage_by_stage(monkeypatch):
+    damage, module = with_ops(lambda ops: ops[1:]), tensmith.parse(TEXT)
+    ours = [Step(tensmith.define_pass("bad")(lambda module, options: damage(module)))]
+    with pytest.raises(tensmith.CompileError, match="after the pass 'bad'"):
+        run_pipeline(module, ours, Options())
+    monkeypatch.setattr(manager, "VERIFY_EVERY_STEP", False)
+    assert len(run_pipeline(module, ours, Options()).entry.ops) == 2
+    with pytest.raises(tensmith.CompileError, match="after the pass 'bad'"):
+        list(run_steps(module, ours, Options()))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (with_ops(lambda ops: ops[1:]), "an operand is not defined"),
+        (with_ops(lambda ops: ops[:1] + ops), "defined twice"),
+    ],
+)
+def test_a_module_that_a_user_put_together_is_verified(damage, cause, as_for_users):
+    with pytest.raises(tensmith.CompileError, match=cause):
+        tensmith.compile(damage(tensmith.parse(TEXT)))
 
 
 def test_inlining_has_a_limit():

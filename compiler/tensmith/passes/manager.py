@@ -1,4 +1,9 @@
-"""Named passes with options, textual pipelines, and a run that verifies after each pass."""
+"""Named passes with options, textual pipelines, and their runs.
+
+What a user wrote is always verified: text, a module, and the result of each pass in a pipeline that
+they spell. What the compiler's own pipeline makes of that is verified only by `run_steps`, which is
+for those who look at each stage, and in the tests.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +21,8 @@ from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.verifier import verify
 from tensmith_runtime import Timing
 
+# The tests set it, so that each of their compilations verifies every stage.
+VERIFY_EVERY_STEP = False
 _NAME = r"[A-Za-z_][\w-]*"
 _STEP = re.compile(rf"\s*({_NAME})\s*(?:\{{([^{{}}]*)\}})?\s*(?:,|$)")
 
@@ -61,6 +68,8 @@ class Step:
     settings: Mapping[str, Any] = field(default_factory=dict)
     # Whether to verify even the functions that it hands back: it may have changed them in place.
     distrusted: bool = False
+    # Whether a fault in its result may be the user's: in their module, or from their `dims`.
+    verified: bool = False
 
 
 def registry(*groups: Iterable[Pass]) -> dict[str, Pass]:
@@ -120,26 +129,38 @@ def run_steps(
     """The verified module after each step."""
     timing = timing or Timing()
     for step in steps:
-        name = step.transform.name
-        with timing.stage(name), ieee_arithmetic(), rare_collections():
-            result = step.transform.run(module, options, **step.settings)
-        if not isinstance(result, Module):
-            raise CompileError(f"the pass '{name}' returned {type(result).__name__}, not a module")
-        try:
-            with timing.stage("verify"):
-                verify(result, known_good=() if step.distrusted else set(module.functions.values()))
-        except CompileError as error:
-            raise CompileError(
-                f"after the pass '{name}': {error.message}", error.location
-            ) from None
-        is_whole = result.weights or not module.weights  # a pass may build a module anew
-        module = result if is_whole else replace(result, weights=module.weights)
-        yield Outcome(name, module)
+        module = _verified(step, module, _run(step, module, options, timing), timing)
+        yield Outcome(step.transform.name, module)
 
 
 def run_pipeline(
     module: Module, steps: Sequence[Step], options: Options, timing: Timing | None = None
 ) -> Module:
-    for outcome in run_steps(module, steps, options, timing):
-        module = outcome.module
+    """The module after the last step."""
+    timing = timing or Timing()
+    for step in steps:
+        given, module = module, _run(step, module, options, timing)
+        if step.verified or step.distrusted or VERIFY_EVERY_STEP:
+            _verified(step, given, module, timing)
     return module
+
+
+def _run(step: Step, module: Module, options: Options, timing: Timing) -> Module:
+    name = step.transform.name
+    with timing.stage(name), ieee_arithmetic(), rare_collections():
+        result = step.transform.run(module, options, **step.settings)
+    if not isinstance(result, Module):
+        raise CompileError(f"the pass '{name}' returned {type(result).__name__}, not a module")
+    is_whole = result.weights or not module.weights  # a pass may build a module anew
+    return result if is_whole else replace(result, weights=module.weights)
+
+
+def _verified(step: Step, given: Module, result: Module, timing: Timing) -> Module:
+    try:
+        with timing.stage("verify"):
+            trusted = () if step.verified or step.distrusted else set(given.functions.values())
+            verify(result, trusted, afresh=step.distrusted)
+    except CompileError as error:
+        message = f"after the pass '{step.transform.name}': {error.message}"
+        raise CompileError(message, error.location) from None
+    return result

@@ -20,7 +20,7 @@ from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops.flow import names_bound_by
-from tensmith_dialect.verifier import size_names_in, verify_function
+from tensmith_dialect.verifier import size_names_in
 from tensmith_runtime.devices import HOST
 
 from .bf16_dots import against_bf16
@@ -167,7 +167,6 @@ def with_capsules(module: Module, options: Options) -> tuple[Module, list[str]]:
 @define_pass("select-capsules")
 def select_capsules(module: Module, options: Options) -> Module:
     """Selects a capsule for each node, by policy. One that the text states is kept, or refused."""
-    verify_function(module.entry, module.functions)
     module, failures = with_capsules(module, options)
     if failures:
         _check_portable(options)
