@@ -41,6 +41,14 @@ def lower_module(module: Module, options: Options, timing: Timing | None = None)
     return run_pipeline(module, PIPELINE, options, timing)
 
 
+def outline_module(module: Module, options: Options) -> Executable:
+    """Its code and its plan. It has no constants, so it can be looked at, but not run."""
+    options = with_tuning(options)
+    planned = run_pipeline(module, PLANNED, options)
+    lowered = run_pipeline(planned, BACK, options)
+    return replace(compile_lowered(lowered, options), plan=plan_of(planned, lowered, options))
+
+
 def plan_module(module: Module, options: Options) -> dict[str, Any]:
     options = with_tuning(options)
     planned = run_pipeline(module, PLANNED, options)

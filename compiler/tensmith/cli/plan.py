@@ -9,11 +9,12 @@ from typing import Any
 import click
 
 from tensmith.capsules.capsule import ORDERS
-from tensmith.driver import plan_module
+from tensmith.driver import outline_module, plan_module
 from tensmith.passes.discardable import spans
+from tensmith.targets import Gpu
 from tensmith_dialect.errors import counted, printable
 
-from .job import Job, subcommand
+from .job import Job, size_pairs, subcommand
 from .output import computed_by, print_table
 from .roofline import peaks_for, shown, with_roofline
 
@@ -23,11 +24,24 @@ from .roofline import peaks_for, shown, with_roofline
     "--json", "as_json", is_flag=True, help="The whole plan, with each capsule's contracts."
 )
 @click.option("--dot", is_flag=True, help="The graph for Graphviz, with its launches boxed.")
-def command(job: Job, as_json: bool, dot: bool) -> None:
+@click.option(
+    "--lint/--no-lint",
+    default=True,
+    help="On a GPU, remark on idle multiprocessors, uncoalesced access, bank conflicts and spills.",
+)
+@click.option(
+    "--at",
+    "call",
+    multiple=True,
+    metavar="NAME=SIZE",
+    callback=size_pairs,
+    help="For the lint: a call's value of a symbolic size.",
+)
+def command(job: Job, as_json: bool, dot: bool, lint: bool, call: dict[str, int]) -> None:
     """Show each node's capsule, the launches and the memory. A plan against the policy exits 1."""
     if as_json and dot:
         raise click.UsageError("give --json or --dot, not both")
-    plan = dict(job.executable.plan) if job.is_saved else plan_module(job.module, job.options)
+    plan = _plan(job, lint and not dot, call)
     is_sized = any(isinstance(launch["bytes"], int) for launch in plan["launches"])
     peaks = peaks_for(job) if is_sized and not dot else None
     plan["launches"] = [with_roofline(launch, {}, peaks) for launch in plan["launches"]]
@@ -36,6 +50,18 @@ def command(job: Job, as_json: bool, dot: bool) -> None:
         click.echo(json.dumps(plan, indent=2) if as_json else "\n".join(_dot(plan)))
     else:
         _print(plan)
+
+
+def _plan(job: Job, lints: bool, call: Mapping[str, int]) -> dict[str, Any]:
+    if lints and isinstance(gpu := job.options.target, Gpu):
+        from tensmith.audit.lint.remarks import lint  # late: it loads the simulator
+
+        executable = job.executable if job.is_saved else outline_module(job.module, job.options)
+        return {**executable.plan, "lint": asdict(lint(executable, gpu, call))}
+    if call:
+        raise click.UsageError("--at gives sizes to the lint, which runs only for a GPU target")
+    plan = job.executable.plan if job.is_saved else plan_module(job.module, job.options)
+    return {**plan, "lint": None}
 
 
 def _numerics(numerics: Mapping[str, Any]) -> str:
@@ -115,7 +141,20 @@ def _print(plan: Mapping[str, Any]) -> None:
             for each in plan["rewrites"]
         )
         print_table("Rewrites", ("rewrite", "outcome", "nodes", "reason"), rewrites)
+    if plan["lint"]:
+        _print_lint(plan["lint"])
     click.echo(f"workspace: {plan['workspace_bytes']} bytes")
+
+
+def _print_lint(lint: Mapping[str, Any]) -> None:
+    if remarks := [(spans(x["launches"]), x["kind"], x["message"]) for x in lint["remarks"]]:
+        print_table("Lint", ("launches", "kind", "remark"), remarks)
+    else:
+        click.echo("lint: no remarks")
+    if assumed := [f"{name} = {lint['sizes'][name]}" for name in lint["assumed"]]:
+        click.echo(printable(f"lint: assumed {', '.join(assumed)}; give others with --at"))
+    for each in lint["unchecked"]:
+        click.echo(printable(f"lint: not checked: {each}"))
 
 
 def _print_costs(plan: Mapping[str, Any]) -> None:

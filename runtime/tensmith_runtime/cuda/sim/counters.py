@@ -22,6 +22,7 @@ class Counters:
     store_sectors: int = 0
     shared_requests: int = 0
     bank_conflicts: int = 0
+    excess_sectors: int = 0
 
     @staticmethod
     def sum(parts: Iterable[Counters]) -> Counters:
@@ -35,6 +36,7 @@ class LaunchRecord:
     grid: Triple
     block: Triple
     by_line: Mapping[int, Counters]  # for each PTX line that reached global or shared memory
+    is_cut_short: bool = False  # only a sample can be
 
     @property
     def total(self) -> Counters:
@@ -49,10 +51,17 @@ def _distinct(units: Array, lanes: int) -> tuple[Array, Array]:
     return ordered, fresh
 
 
-def sectors(address: Array) -> tuple[int, int]:
-    """(requests, sectors) of aligned accesses to global memory, with -1 for an idle lane."""
-    ordered, fresh = _distinct(address // _SECTOR_BYTES, WARP)
-    return int(np.count_nonzero(ordered[:, -1] >= 0)), int(np.count_nonzero(fresh))
+def sectors(address: Array, width: int) -> tuple[int, int, int]:
+    """(requests, sectors, excess) of aligned accesses to global memory, with -1 for an idle lane.
+
+    The excess is beyond what the same bytes could take in one run, however badly that is aligned.
+    """
+    ordered, fresh = _distinct(address, WARP)
+    run = -(-(fresh.sum(axis=1) - 1) * width // _SECTOR_BYTES) + 1
+    sector = ordered // _SECTOR_BYTES
+    fresh[:, 1:] &= sector[:, 1:] != sector[:, :-1]
+    taken = fresh.sum(axis=1)
+    return int(np.count_nonzero(taken)), int(taken.sum()), int(np.maximum(taken - run, 0).sum())
 
 
 def bank_conflicts(address: Array, width: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ import numpy as np
 from tensmith_dialect.types import Array
 
 from .batch import Batch
-from .counters import Counters
+from .counters import Counters, LaunchRecord
 from .faults import KernelFault, Violation
 from .lanes import Lanes, Mask, both, simplified, some
 from .memory.copies import Copies
@@ -35,6 +35,8 @@ class Launch:
     block: Triple
     arguments: Sequence[int]
     dynamic_shared_bytes: int
+    sample: Sequence[int] | None = None  # the numbers of the blocks that run, if not all do
+    budget: float = math.inf  # blocks that run together stop after so many instructions
 
 
 def _coordinates(number: int | Array, extents: Triple) -> tuple[int | Array, ...]:
@@ -81,7 +83,8 @@ def _registers(program: Program, launch: Launch, blocks: Array, threads: Array) 
     return registers
 
 
-def _run(blocks: Sequence[BasicBlock], batch: Batch) -> None:
+def _run(blocks: Sequence[BasicBlock], batch: Batch, budget: float) -> bool:
+    """Whether the threads came to their end."""
     waiting: dict[int, Mask] = {0: batch.present}
     # Threads at a collective instruction that others have not reached. It begins its basic block,
     # and is tried again when more arrive. If none ever do, the fault stands.
@@ -95,6 +98,8 @@ def _run(blocks: Sequence[BasicBlock], batch: Batch) -> None:
     while waiting:
         position = min(waiting)
         block, mask = blocks[position], waiting.pop(position)
+        if (budget := budget - len(block.steps) - 1) < 0:
+            return False
         batch.mask = mask
         try:
             for line, step in block.steps:
@@ -120,19 +125,20 @@ def _run(blocks: Sequence[BasicBlock], batch: Batch) -> None:
     for position, (_, unmet) in stalled.items():
         lanes.line = blocks[position].steps[0][0]
         raise unmet
+    return True
 
 
-def run(module: Module, program: Program, launch: Launch, heap: Heap) -> dict[int, Counters]:
-    """Gives the counters of each line."""
-    count, size = math.prod(launch.grid), math.prod(launch.block)
+def run(module: Module, program: Program, launch: Launch, heap: Heap) -> LaunchRecord:
+    numbers = range(math.prod(launch.grid)) if launch.sample is None else launch.sample
+    size, has_ended = math.prod(launch.block), True
     threads = np.arange(-(-size // WARP) * WARP)[None]
     present = simplified(threads < size)
     layout = Layout("shared", program.shared.variables, launch.dynamic_shared_bytes)
     block_bytes = layout.size + threads.size * program.local.size
     at_once = max(min(_BATCH_THREADS // threads.size, _BATCH_BYTES // block_bytes), 1)
     counters = defaultdict[int, Counters](Counters)
-    for first in range(0, count, at_once):
-        blocks = np.arange(first, min(first + at_once, count))[:, None]
+    for first in range(0, len(numbers), at_once):
+        blocks = np.array(numbers[first : first + at_once])[:, None]
         lanes = Lanes(blocks.size, threads.size, counters)
         registers = _registers(program, launch, blocks, threads)
         shared = SharedMemory(lanes, layout, program.frame.narrowest_shared_access)
@@ -140,10 +146,11 @@ def run(module: Module, program: Program, launch: Launch, heap: Heap) -> dict[in
         batch = Batch(lanes, registers, present, present, heap, shared, local, Copies(shared))
         try:
             with np.errstate(all="ignore"):
-                _run(program.blocks, batch)
+                has_ended &= _run(program.blocks, batch, launch.budget)
         except Violation as cause:
-            x, y, z = map(int, _coordinates(first + cause.block, launch.grid))
+            x, y, z = map(int, _coordinates(numbers[first + cause.block], launch.grid))
             i, j, k = map(int, _coordinates(cause.thread, launch.block))
             location = module.location(lanes.line)
             raise KernelFault(cause, program.name, location, (x, y, z), (i, j, k)) from None
-    return dict(sorted(counters.items()))
+    by_line = dict(sorted(counters.items()))
+    return LaunchRecord(program.name, launch.grid, launch.block, by_line, not has_ended)

@@ -118,14 +118,17 @@ class Simulator:
         arguments: Sequence[int],
         dynamic_shared_bytes: int = 0,
     ) -> None:
+        launch = Launch(grid, block, list(map(operator.index, arguments)), dynamic_shared_bytes)
+        self.launches.append(self.run(module, kernel, launch))
+
+    def run(self, module: LoadedModule, kernel: str, launch: Launch) -> LaunchRecord:
+        """It may be a sample of the blocks. With `BLANK` for its addresses it needs no data."""
         if (program := module.programs.get(kernel)) is None:
             hint = did_you_mean(kernel, module.programs)
             raise InputError(f"the module has no kernel '{kernel}'{hint}")
-        launch = Launch(grid, block, list(map(operator.index, arguments)), dynamic_shared_bytes)
         _check(launch, program, module.syntax.architecture)
         with self._lock:
-            counters = run(module.syntax, program, launch, self._heap)
-            self.launches.append(LaunchRecord(kernel, grid, block, counters))
+            return run(module.syntax, program, launch, self._heap)
 
     def synchronize(self) -> None:
         """A launch has ended by the time that it returns."""

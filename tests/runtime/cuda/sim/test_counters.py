@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from tensmith_runtime.cuda.sim import Counters, Simulator
+from tensmith_runtime.cuda.sim.memory.heap import BLANK
+from tensmith_runtime.cuda.sim.scheduler import Launch
 from tests.runtime.cuda.sim.launching import kernel, line_of, run
 
 
@@ -12,15 +14,18 @@ def counters_of(setup, access, blocks=3, threads=64):
 
 
 @pytest.mark.parametrize(
-    ("stride", "shift", "sectors"), [(0, 0, 1), (4, 0, 4), (4, 4, 5), (8, 0, 8), (128, 0, 32)]
+    ("stride", "shift", "sectors", "excess"),
+    [(0, 0, 1, 0), (4, 0, 4, 0), (4, 4, 5, 0), (8, 0, 8, 3), (128, 0, 32, 27)],
 )
 @pytest.mark.parametrize("index", ["%t", "%r0"])
-def test_sectors_of_each_of_six_warps(index, stride, shift, sectors):
+def test_sectors_of_each_of_six_warps(index, stride, shift, sectors, excess):
     setup = f"mad.wide.u32 %d1, {index}, {stride}, %xs;"
     loads = counters_of(setup, f"ld.global.u32 %r1, [%d1+{shift}];")
-    assert loads == Counters(load_requests=6, load_sectors=6 * sectors)
+    assert loads == Counters(load_requests=6, load_sectors=6 * sectors, excess_sectors=6 * excess)
     stores = counters_of(setup, f"st.global.u32 [%d1+{shift}], 0;")
-    assert stores == Counters(store_requests=6, store_sectors=6 * sectors)
+    assert stores == Counters(
+        store_requests=6, store_sectors=6 * sectors, excess_sectors=6 * excess
+    )
 
 
 def test_idle_threads_count_for_nothing():
@@ -61,6 +66,22 @@ def test_a_launch_sums_its_lines_and_the_trips_of_a_loop():
     assert (record.kernel, record.grid, record.block) == ("k", (2, 1, 1), (32, 1, 1))
     assert len(record.by_line) == 2
     assert record.total == Counters(10, 40, 2, 8)
+
+
+def test_a_sample_of_a_huge_grid_needs_no_memory_and_stops_at_its_budget():
+    gpu, grid, block = Simulator(), (10**6, 1, 1), (32, 1, 1)
+    body = "again: ld.global.u32 %r1, [%x]; st.global.u32 [%y], 1; setp.{}.u32 %p1, %r1, 0;"
+    records = [
+        gpu.run(
+            gpu.load(kernel(body.format(test) + "@%p1 bra again;")),
+            "k",
+            Launch(grid, block, [BLANK, BLANK], 0, sample=[7, 999_999], budget=100),
+        )
+        for test in ("ne", "eq")
+    ]
+    assert (records[0].total, records[0].is_cut_short) == (Counters(2, 8, 2, 8), False)
+    assert records[1].is_cut_short
+    assert 20 < records[1].total.load_requests < 60
 
 
 def test_only_the_latest_launches_are_kept():

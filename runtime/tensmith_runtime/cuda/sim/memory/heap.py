@@ -17,7 +17,10 @@ from tensmith_runtime.cuda.sim.lanes import POISON, Access, Lanes, Mask, both, s
 # hold the null pointer, and the windows of generic addresses onto shared and local memory.
 SLOT_BITS = 40
 WINDOWS = {"shared": 1 << SLOT_BITS, "local": 2 << SLOT_BITS}
-_SLOTS = range(3, 1 << 63 - SLOT_BITS)
+# The next slot is blank: all of it reads as zeros, and forgets what is written.
+_BLANK_SLOT = 3
+BLANK = (2 * _BLANK_SLOT + 1) << SLOT_BITS - 1
+_SLOTS = range(4, 1 << 63 - SLOT_BITS)
 _GRAIN = 256
 
 
@@ -29,6 +32,17 @@ class _Allocation:
 
     def elements(self, access: Access) -> Array:
         return self.data.view(access.dtype).reshape(-1, access.count)
+
+    def offsets(self, access: Access, mask: Mask, what: str, length: Array | int) -> Array:
+        offset: Array = access.address - self.start
+        if some(outside := both(mask, (offset < 0) | (offset > self.size - length))):
+            fault = violation("out-of-bounds", "", outside, access.address)
+            fault.message = (
+                f"out-of-bounds global {what} of {access.width} bytes, at offset "
+                f"{(fault.address or 0) - self.start} in an allocation of {self.size} bytes"
+            )
+            raise fault
+        return offset
 
 
 def check_alignment(access: Access, what: str) -> None:
@@ -83,19 +97,15 @@ class Heap:
             slot = int(slots[block % slots.shape[0], thread % slots.shape[1]])
             others = both(mask, slots != slot)
             here = both(mask, ~others) if (is_split := some(others)) else mask
-            if (allocation := self._allocations.get(slot)) is None:
+            if slot == _BLANK_SLOT:
+                zeros = np.zeros((_GRAIN, access.count), access.dtype)
+                yield zeros, address // access.width % _GRAIN, here
+            elif (allocation := self._allocations.get(slot)) is None:
                 message = f"out-of-bounds global {what}: the address is in no live allocation"
                 raise violation("out-of-bounds", message, both(mask, ~others), address)
-            offset = address - allocation.start
-            if some(outside := both(here, (offset < 0) | (offset > allocation.size - length))):
-                fault = violation("out-of-bounds", "", outside, address)
-                fault.message = (
-                    f"out-of-bounds global {what} of {access.width} bytes, at offset "
-                    f"{(fault.address or 0) - allocation.start} in an allocation of "
-                    f"{allocation.size} bytes"
-                )
-                raise fault
-            yield allocation.elements(access), offset // access.width, here
+            else:
+                offset = allocation.offsets(access, here, what, length)
+                yield allocation.elements(access), offset // access.width, here
             if not is_split:
                 return
             mask = others
@@ -103,8 +113,9 @@ class Heap:
     def _traffic(self, lanes: Lanes, access: Access) -> tuple[int, int]:
         address = access.address
         address = address if access.mask is None else np.where(access.mask, address, -1)
-        requests, count = sectors(lanes.spread(address))
+        requests, count, excess = sectors(lanes.spread(address), access.width)
         repeats = lanes.blocks // len(address)
+        lanes.counters[lanes.line].excess_sectors += excess * repeats
         return requests * repeats, count * repeats
 
     def _gather(self, access: Access, length: Array | int) -> Array:
