@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import math
 
+from tensmith.analysis.softmax import normalized_exponentials, spelled_softmax
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.movement.views import BIJECTIONS, permutation
-from tensmith_dialect.ops.reductions.reduction import reduced_axes
 from tensmith_dialect.types import TensorType
 
 from .licensed import Declined, Graph, Match, Rebuilder, define_rewrite
@@ -20,32 +20,12 @@ from .licensed import Declined, Graph, Match, Rebuilder, define_rewrite
 _SETTING = "online-softmax"
 
 
-def _row_reduction(graph: Graph, value: Value, of: Value, *kinds: str) -> int | None:
-    """The axis, if `value` is `of` reduced along one axis and broadcasts back along it."""
-    if view := graph.made_by(value, "broadcast"):
-        value = view.operands[0]
-    kept = value.tensor.shape
-    if view := graph.made_by(value, "reshape", "unsqueeze"):
-        value = view.operands[0]
-    reduce = graph.made_by(value, "reduce")
-    if reduce is None or reduce["kind"] not in kinds or reduce.operands[0] is not of:
-        return None
-    shape, axes = of.tensor.shape, reduced_axes(reduce.attributes, of.tensor.rank)
-    wanted = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-    return axes[0] if len(axes) == 1 and (1,) * (len(shape) - len(kept)) + kept == wanted else None
-
-
 def _spelled_out(graph: Graph, op: Op) -> Match | Declined | None:
-    if op.name != "graph.div" or not (exp := graph.made_by(op.operands[0], "exp")):
+    if not normalized_exponentials(op, graph.made_by):
         return None
-    weights, total = op.operands
-    axis = _row_reduction(graph, total, weights, "sum")
-    if axis is None or op.result.type != weights.type:
-        return None
-    shift = graph.made_by(exp.operands[0], "sub")
-    x, peak = shift.operands if shift else (weights, weights)
-    if x.type != weights.type or _row_reduction(graph, peak, x, "max", "fmax") != axis:
+    if not (found := spelled_softmax(op, graph.made_by)):
         return Declined("the exponent is not x less its maximum along the axis that is summed")
+    (x, axis), weights = found, op.operands[0]
     if graph.users[weights] > 2:
         return Declined("the exponentials have another user")
     return Match(
