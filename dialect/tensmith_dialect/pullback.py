@@ -18,7 +18,7 @@ from .builder import Builder
 from .ir import Op, Value
 from .ops import definition_of
 from .terms import Terms
-from .types import F32, NARROW
+from .types import F32, NARROW, TensorType
 from .views import cast
 
 Cotangents = Sequence[Value | None]
@@ -84,7 +84,10 @@ def _through_parts(
     # A value that is two of the operands has a share as each.
     own = [b.graph("reshape", x, shape=x.tensor.shape, allowzero=True) if x in operands[:at] else x
            for at, x in enumerate(operands)]  # fmt: skip
-    start = len(b.ops)
+    types = [x.tensor for x in op.results]
+    if definition.derives_in_f32:
+        types = [TensorType(x.shape, F32) if x.element in NARROW else x for x in types]
+    op, start = Op(op.name, own, op.meaning, types, location=op.location), len(b.ops)
     if definition.formula:
         m = Terms(b)
         made = definition.formula(m, *map(m, own), **op.meaning).value

@@ -12,7 +12,7 @@ from .views import OpBuilder
 
 
 def _operator(name: str, is_reflected: bool = False, **attributes: Any) -> Callable[..., Term]:
-    def apply(self: Term, *others: Term | float) -> Term:
+    def apply(self: Term, *others: Term | Value | float) -> Term:
         operands = (*others, self) if is_reflected else (self, *others)
         return self.m.apply(name, *operands, **attributes)
 

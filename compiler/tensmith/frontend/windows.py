@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops.layers.convolution import Window
+from tensmith_dialect.ops.layers.windows import Window
 from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import I64

@@ -16,7 +16,8 @@ from tensmith.targets.dot_instructions import WORD
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.kernel import CHAIN
-from tensmith_dialect.ops.layers.convolution import Window, is_padded
+from tensmith_dialect.ops.layers.convolution import is_padded
+from tensmith_dialect.ops.layers.windows import Window
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import F32
 

@@ -8,7 +8,7 @@ import pytest
 import tensmith
 from tensmith.backends.registry import source_of
 from tensmith.targets import TARGETS
-from tensmith_dialect.ops.layers.convolution import Window
+from tensmith_dialect.ops.layers.windows import Window
 from tensmith_dialect.types import F64, I8, I32
 from tests.ops.agreement import assert_agrees
 from tests.ops.cases import at, row, use

@@ -12,7 +12,7 @@ from typing import Any
 
 from tensmith.capsules.capsule import LIBTORCH, Capsule, Contract, Evidence, Numerics
 from tensmith.capsules.registry import CapsuleModule
-from tensmith_dialect.ops.layers.convolution import Window
+from tensmith_dialect.ops.layers.windows import Window
 from tensmith_dialect.types import Array
 from tensmith_runtime.devices import HOST
 

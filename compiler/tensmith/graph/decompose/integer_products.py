@@ -16,7 +16,7 @@ from tensmith.targets import Target
 from tensmith.targets.dot_instructions import WORD, dot_instruction
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.layers.convolution import Window
+from tensmith_dialect.ops.layers.windows import Window
 from tensmith_dialect.ops.products.linear_quantization import ZERO_POINT_AXES, zero_point_shape
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I8, I16, I32, UI8, DType

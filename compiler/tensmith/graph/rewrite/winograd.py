@@ -13,7 +13,7 @@ import numpy as np
 from tensmith.graph.convolution import choose
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.layers.convolution import Window
+from tensmith_dialect.ops.layers.windows import Window
 from tensmith_dialect.ops.layers.winograd import Transforms
 from tensmith_dialect.views import per_channel
 

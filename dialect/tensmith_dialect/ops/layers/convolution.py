@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,63 +12,16 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import INTEGERS, POSITIVE, SIZES, choice, list_of
 from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Attributes, Op, Value
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.products.contraction import IN_BLOCKS
-from tensmith_dialect.ranges import Ranges
-from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import Array, TensorType
 from tensmith_dialect.views import OpBuilder, flipped, moved, padded, per_channel, reshaped, resized
 
-
-@dataclass(frozen=True)
-class Window:
-    """For each spatial axis: output o and tap t read input o * stride + t * dilation - before."""
-
-    taps: Sequence[Any]
-    strides: Sequence[int]
-    dilations: Sequence[int]
-    before: Sequence[Any]
-    after: Sequence[Any]
-
-    @staticmethod
-    def of(attributes: Attributes, shape: Sequence[Size], filters: Sequence[Size]) -> Window:
-        taps, rank = tuple(filters[2:]), len(shape) - 2
-        strides = attributes["strides"] or (1,) * rank
-        dilations = attributes["dilations"] or (1,) * rank
-        pads = attributes["pads"] or (0,) * 2 * rank
-        if not len(strides) == len(dilations) == rank or len(pads) != 2 * rank or min(pads) < 0:
-            raise CompileError(
-                f"it needs {rank} strides, {rank} dilations and {2 * rank} pads from 0"
-            )
-        mode = attributes["auto_pad"]
-        if mode != "NOTSET" and any(pads):
-            raise CompileError("it takes either 'pads' or 'auto_pad'")
-        if not mode.startswith("SAME"):
-            return Window(taps, strides, dilations, pads[:rank], pads[rank:])
-        totals = [
-            Ranges().simplify(sizes.maximum((sizes.ceildiv(n, s) - 1) * s + (t - 1) * d + 1 - n, 0))
-            for n, t, s, d in zip(shape[2:], taps, strides, dilations, strict=True)
-        ]
-        less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
-        before, after = (less, more) if mode == "SAME_UPPER" else (more, less)
-        return Window(taps, strides, dilations, before, after)
-
-    @property
-    def spans(self) -> tuple[Any, ...]:
-        """How many elements lie between the first tap and the last, both included."""
-        return tuple((t - 1) * d + 1 for t, d in zip(self.taps, self.dilations, strict=True))
-
-    def room(self, shape: Sequence[Size]) -> Shape:
-        """How far the window can move along each padded axis."""
-        axes = zip(shape[2:], self.spans, self.before, self.after, strict=True)
-        return tuple(n + before + after - span for n, span, before, after in axes)
-
-    def reach(self, tap: Sequence[int], counts: Sequence[int]) -> list[slice]:
-        """The part of a padded image that one tap passes over, in `counts` moves."""
-        axes = zip(tap, self.dilations, self.strides, counts, strict=True)
-        return [slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes]
+from .window_derivatives import of_conv, of_conv_transpose
+from .windows import Window, transposed_window
 
 
 def _check_filters(site: Site, outputs: Size) -> None:
@@ -129,31 +80,6 @@ def _conv(op: Concrete, x: Array, filters: Array) -> Array:
         weights = weights.reshape(groups, outputs // groups, filters.shape[1])
         total += weights @ seen.reshape(batch, groups, filters.shape[1], total.shape[-1])
     return total.reshape(op.shape)
-
-
-def transposed_window(
-    attributes: Attributes, shape: Sequence[Size], filters: Sequence[Size]
-) -> Window:
-    """Input i and tap t add to output i * stride + t * dilation - before.
-
-    `before` and `after` crop all that the taps reach. Where they are negative, they add zeros.
-    """
-    window, mode = Window.of(attributes, shape, filters), attributes["auto_pad"]
-    extra = attributes["output_padding"] or (0,) * len(window.taps)
-    wanted = attributes["output_shape"]
-    if len(extra) != len(window.taps) or len(wanted or extra) != len(extra) or min(extra) < 0:
-        raise CompileError(
-            f"'output_padding' and 'output_shape' need {len(window.taps)} sizes from 0"
-        )
-    before, after = list(window.before), list(window.after)
-    for axis, (n, s, span) in enumerate(zip(shape[2:], window.strides, window.spans, strict=True)):
-        if wanted or mode.startswith("SAME"):
-            total = (n - 1) * s + span + extra[axis] - (wanted[axis] if wanted else n * s)
-            half = total // 2 if mode == "SAME_UPPER" else total - total // 2
-            before[axis] = Ranges().simplify(sizes.maximum(half, 0))
-            after[axis] = total - before[axis]
-        after[axis] -= extra[axis]
-    return replace(window, before=before, after=after)
 
 
 def _infer_conv_transpose(site: Site) -> TensorType:
@@ -299,7 +225,7 @@ OPS = (
                probes=[Probe(["N 3 H W", "8 3 2 3"], {"pads": [1, 1, 0, 1]}, IMAGES),
                        Probe(["N 4 H W", "6 2 3 3", "6"],
                              {"group": 2, "pads": [1, 0, 2, 1], "strides": [2, 1]}, IMAGES)],
-               decompose=_as_bare),
+               decompose=_as_bare, derivative=of_conv),
     Definition("graph.conv_transpose",
                "The transpose of a convolution, with filters [C, M / group, ...], as ONNX defines "
                "it. A filter that is not finite may make any element of its output channel NaN.",
@@ -308,6 +234,6 @@ OPS = (
                 "output_shape": SIZES.optional()},
                form="layer", promises=[IN_BLOCKS], bound=_transposed_bound,
                probes=[Probe(["N 4 H W", "4 3 4 3", "6"], {"group": 2, "strides": [2, 2]},
-                             IMAGES)], decompose=_by_phases),
+                             IMAGES)], decompose=_by_phases, derivative=of_conv_transpose),
 )
 # fmt: on

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, FLOAT, POSITIVE, list_of
+from tensmith_dialect.backward import THROUGH_PARTS, Backward
 from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
@@ -22,7 +23,9 @@ from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import F32, NARROW, Array, Kind, TensorType
 from tensmith_dialect.views import OpBuilder, cast, padded, per_channel
 
-from .convolution import SLIDING, Window, chosen
+from .convolution import SLIDING, chosen
+from .window_derivatives import of_max_pool
+from .windows import Window
 
 # Storing a vector and loading it again takes about as long as so many maxima.
 _STEPS_PER_PASS = 8
@@ -129,16 +132,31 @@ def _batch_norm_bound(e: ErrorModel) -> Array:
     return e.unless_overflow(error + 2 * e.spacing(e.expected), reach)
 
 
+def _overhang(op: Op, window: Window) -> list[Size]:
+    """How far the last window along each axis ends beyond the padding."""
+    if not rounds_up(op.attributes):
+        return [0] * len(window.taps)
+    room = window.room(op.operands[0].tensor.shape)
+    axes = zip(op.result.tensor.shape[2:], window.strides, room, strict=True)
+    return [(count - 1) * stride - room for count, stride, room in axes]
+
+
+def _whole_window(op: Op) -> Window:
+    """With the overhang as padding."""
+    window = pool_window(op.attributes, op.operands[0].tensor.shape)
+    ends = zip(window.after, _overhang(op, window), strict=True)
+    return replace(window, after=[pad + more for pad, more in ends])
+
+
+def _max_pool_derivative(d: Backward, x: Value) -> Value:
+    return of_max_pool(d, x, _whole_window(d.op))
+
+
 def by_frames(b: OpBuilder, op: Op, x: Value, zero: int = 0) -> Value:
     """An average may be given integers, which stand for its image once `zero` is taken off."""
     shape, element = x.tensor.shape, op.result.tensor.element
     window = pool_window(op.attributes, shape)
-    overhang: list[Size] = [0] * len(window.taps)
-    if rounds_up(op.attributes):
-        axes = zip(op.result.tensor.shape[2:], window.strides, window.room(shape), strict=True)
-        overhang = [(count - 1) * stride - room for count, stride, room in axes]
-    after = [a + z for a, z in zip(window.after, overhang, strict=True)]
-    whole, every = replace(window, after=after), range(len(window.taps))
+    overhang, whole, every = _overhang(op, window), _whole_window(op), range(len(window.taps))
 
     def reduce(x: Value, kind: str, axes: Sequence[int], w: Window, fill: int = 0) -> Value:
         """Over the taps along some of the axes."""
@@ -235,21 +253,23 @@ OPS = (
                "The greatest element of each window over images [N, C, ...]. With `ceil_mode` a "
                "last window may overhang the end, if it starts before the padding there.",
                ("x",), _infer_pool, _max_pool, _POOLING, form="composite", promises=_GREATEST,
-               probes=_WINDOWS, decompose=by_frames),
+               probes=_WINDOWS, decompose=by_frames, derivative=_max_pool_derivative),
     Definition("graph.average_pool",
                "The mean of each window. Padding counts only with `count_include_pad`, and what "
                "overhangs it never does.",
                ("x",), _infer_pool, _average_pool,
                {**_POOLING, "count_include_pad": BOOL.optional(False)}, form="composite",
-               promises=_MEAN, bound=_average_bound, probes=_WINDOWS, decompose=by_frames),
+               promises=_MEAN, bound=_average_bound, probes=_WINDOWS, decompose=by_frames,
+               derivative=THROUGH_PARTS),
     Definition("graph.global_max_pool", "The greatest element of each channel of each image.",
                ("x",), lambda site: _infer_global_pool(site, NUMBERS),
                lambda op, x: _global_pool(op, x, "max"), form="layer", promises=_GREATEST,
-               probes=_WHOLE, decompose=_over_images),
+               probes=_WHOLE, decompose=_over_images, derivative=THROUGH_PARTS),
     Definition("graph.global_average_pool", "The mean of each channel of each image.",
                ("x",), lambda site: _infer_global_pool(site, FLOATS),
                lambda op, x: _global_pool(op, x, "sum"), form="layer", promises=_MEAN,
-               bound=_average_bound, probes=_WHOLE, decompose=_over_images),
+               bound=_average_bound, probes=_WHOLE, decompose=_over_images,
+               derivative=THROUGH_PARTS),
     Definition("graph.batch_norm",
                "(x - mean) * (scale / sqrt(variance + epsilon)) + bias, with one of each for every "
                "channel along axis 1: batch normalization for inference.",
@@ -257,6 +277,7 @@ OPS = (
                {"epsilon": FLOAT.optional(1e-5)},
                aliases=("graph.batch_normalization",), form="layer",
                promises=[Promise("map", "none", 5)], bound=_batch_norm_bound,
-               probes=[Probe(["M N 2", "N", "N", "N", "N"])], decompose=_batch_norm_parts),
+               probes=[Probe(["M N 2", "N", "N", "N", "N"])], decompose=_batch_norm_parts,
+               derivative=THROUGH_PARTS),
 )
 # fmt: on

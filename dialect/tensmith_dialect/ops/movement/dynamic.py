@@ -15,6 +15,8 @@ from tensmith_dialect.ops.elementwise.pointwise import checked_index
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, Array, TensorType
 
+from .index_derivatives import of_dynamic_slice, of_dynamic_update
+
 SLICE, UPDATE = "graph.dynamic_slice", "graph.dynamic_update"
 
 
@@ -109,11 +111,12 @@ OPS = (
                lambda op, x, *offsets: x[_part(op, x, offsets, op.shape)],
                {**_ALONG, "size": SIZE.optional(), "sizes": SIZES.optional()},
                literals=dict.fromkeys(range(1, 1 + MAX_RANK), I64), form="gather",
-               promises=[MOVES], probes=[Probe(["M+3 N", ""], {"size": 1}, elements={1: I64})]),
+               promises=[MOVES], probes=[Probe(["M+3 N", ""], {"size": 1}, elements={1: I64})],
+               derivative=of_dynamic_slice),
     Definition(UPDATE,
                "`x` with `update` in place of the part that graph.dynamic_slice takes at these "
                "offsets.", ("x", "update", "offset", "offsets*"), _infer_update, _update, _ALONG,
                literals=dict.fromkeys(range(2, 2 + MAX_RANK), I64), form="store", promises=[MOVES],
-               probes=[Probe(["M+3 N", "1 N", ""], elements={2: I64})]),
+               probes=[Probe(["M+3 N", "1 N", ""], elements={2: I64})], derivative=of_dynamic_update),
 )
 # fmt: on

@@ -26,6 +26,7 @@ from tensmith_dialect.ops.elementwise.pointwise import checked_index
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64, NARROW, Array, TensorType
 
+from .index_derivatives import of_gather, of_scatter
 from .positions import gather_rows, mean_element, scatter_kind, scatter_rows
 
 _JOINS = ("add", "mul", "max", "min")
@@ -158,19 +159,20 @@ _IN_ORDER, _INDEX = [exact("in_order")], {1: I64}
 
 # fmt: off
 _scatter = partial(Definition, form="composite", promises=_IN_ORDER, decompose=scatter_rows,
+                   derivative=of_scatter,
                    keeps_narrow=lambda op: scatter_kind(op.attributes) == "replace")
 OPS = (
     Definition("graph.gather_elements",
                "For each index, the element at its own position, but for `axis`, where the index "
                "says. NumPy's take_along_axis, without broadcasting.",
                ("x", "index"), _infer_elements, _elements, {"axis": INTEGER.optional(0)},
-               form="composite", promises=[MOVES],
+               form="composite", promises=[MOVES], derivative=of_gather,
                probes=[Probe(["M+3 N", "M N"], elements=_INDEX)], decompose=gather_rows),
     Definition("graph.gather_nd",
                "The slices that the tuples along the indices' last axis point at. The first "
                "`batch_dims` axes are shared, and a tuple indexes the axes after them.",
                ("x", "index"), _infer_tuples, _tuples, {"batch_dims": INTEGER.optional(0)},
-               form="composite", promises=[MOVES],
+               form="composite", promises=[MOVES], derivative=of_gather,
                probes=[Probe(["M+3 3 2", "N 2"], elements=_INDEX)], decompose=gather_rows),
     _scatter("graph.scatter",
              "x, with the updates joined to the slices that graph.gather would take. Repeated "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensmith_dialect.attributes import DENSE, INTEGER, SIZE, STRING
+from tensmith_dialect.backward import ZERO
 from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site, normal_axis
 from tensmith_dialect.numerics import MOVES, Probe
 from tensmith_dialect.ops.arithmetic import convert
@@ -34,10 +35,10 @@ OPS = (
                Site.declared_tensor, attributes={"name": STRING}, form="structure"),
     Definition("graph.iota", "Each element's index along an axis.", (), _infer_iota, _iota,
                {"axis": INTEGER.optional(0)}, form="generator", promises=[MOVES],
-               probes=[Probe(["M N"], {"axis": 1}, result="M N")]),
+               probes=[Probe(["M N"], {"axis": 1}, result="M N")], derivative=ZERO),
     Definition("graph.size", "The value of a size, as a `tensor<i64>`.", (),
                lambda site: TensorType((), I64), lambda op: np.array(op["of"], np.int64),
                {"of": SIZE}, form="generator", promises=[MOVES],
-               probes=[Probe(["M N"], {"of": "M*N+1"}, result="")]),
+               probes=[Probe(["M N"], {"of": "M*N+1"}, result="")], derivative=ZERO),
 )
 # fmt: on

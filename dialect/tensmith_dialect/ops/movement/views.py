@@ -11,6 +11,7 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGER, INTEGERS, POSITIVE, SIZES, choice
+from tensmith_dialect.backward import Backward
 from tensmith_dialect.definition import Concrete, Definition, Site, normal_axes, normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
@@ -21,6 +22,8 @@ from tensmith_dialect.sizes import Call, Shape, Size
 from tensmith_dialect.types import I64, Array, TensorType
 from tensmith_dialect.views import OpBuilder
 
+from . import view_derivatives as back
+from .index_derivatives import of_gather
 from .indexing import check_indices, take
 
 # Exporters write "to the end" as a huge bound. From here on a bound lies outside any axis.
@@ -172,6 +175,13 @@ def _sliced_index(op: Op, index: Shape) -> Shape:
     return tuple(each.start + each.step * at for each, at in zip(strides, index, strict=True))
 
 
+def _slice_derivative(d: Backward, x: Value) -> Value:
+    g = d.cotangent
+    for axis, each in enumerate(slice_strides(Site([x.type], d.op.attributes))):
+        g = back.unsliced(d.b, g, axis, each.start, each.step, x.tensor.shape[axis])
+    return g
+
+
 def _slice(op: Concrete, x: Array) -> Array:
     index = [slice(None)] * x.ndim
     for axis, start, end, step in _slice_axes(op.attributes):
@@ -306,58 +316,66 @@ def _split_by_crops(b: OpBuilder, op: Op, x: Value) -> list[Value]:
 _AXES = INTEGERS.optional()
 _MODES = dict.fromkeys(("constant", "edge", "reflect", "wrap"), MOVES)
 _moving = partial(Definition, promises=[MOVES])
+_reshaping = partial(_moving, form="reshape", derivative=back.of_reshape)
 
 # fmt: off
 OPS = (
-    _moving("graph.reshape", "The same elements in another shape. -1 is inferred; 0 copies.",
-            ("x",), _infer_reshape, _reshaped, {"shape": SIZES, "allowzero": BOOL.optional(False)},
-            form="reshape", probes=[Probe(["M N"], {"shape": ["N", "M"]})]),
-    _moving("graph.squeeze", "Drops axes of size 1.", ("x",), _infer_squeeze, _reshaped,
-            {"axes": _AXES}, form="reshape", probes=[Probe(["M 1 N"], {"axes": [1]})]),
-    _moving("graph.unsqueeze", "Inserts axes of size 1.", ("x",), _infer_unsqueeze, _reshaped,
-            {"axes": INTEGERS}, form="reshape", probes=[Probe(["M N"], {"axes": [1]})]),
-    _moving("graph.flatten", "A matrix whose rows are the axes before `axis`.", ("x",),
-            _infer_flatten, _reshaped, {"axis": INTEGER.optional(1)}, form="reshape",
-            probes=[Probe(["M N 2"])]),
+    _reshaping("graph.reshape", "The same elements in another shape. -1 is inferred; 0 copies.",
+               ("x",), _infer_reshape, _reshaped,
+               {"shape": SIZES, "allowzero": BOOL.optional(False)},
+               probes=[Probe(["M N"], {"shape": ["N", "M"]})]),
+    _reshaping("graph.squeeze", "Drops axes of size 1.", ("x",), _infer_squeeze, _reshaped,
+               {"axes": _AXES}, probes=[Probe(["M 1 N"], {"axes": [1]})]),
+    _reshaping("graph.unsqueeze", "Inserts axes of size 1.", ("x",), _infer_unsqueeze, _reshaped,
+               {"axes": INTEGERS}, probes=[Probe(["M N"], {"axes": [1]})]),
+    _reshaping("graph.flatten", "A matrix whose rows are the axes before `axis`.", ("x",),
+               _infer_flatten, _reshaped, {"axis": INTEGER.optional(1)}, probes=[Probe(["M N 2"])]),
     _moving("graph.transpose", "Permutes the axes; by default it reverses them.", ("x",),
             _infer_transpose, lambda op, x: np.transpose(x, op["perm"]), {"perm": _AXES},
-            form="transpose", source_index=_transposed_index, probes=[Probe(["M N"])]),
+            form="transpose", source_index=_transposed_index, probes=[Probe(["M N"])],
+            derivative=back.of_transpose),
     _moving("graph.broadcast", "Repeats along new leading axes and axes of size 1.", ("x",),
             _infer_broadcast, lambda op, x: np.broadcast_to(x, op.shape),
             {"shape": SIZES.optional()}, aliases=("graph.expand", "graph.broadcast_to"),
             form="view", probes=[Probe(["M 1 N"], {"shape": ["M", 3, "N"]})],
+            derivative=back.of_copy,
             source_index=lambda op, index: broadcast_index(index, op.operands[0].tensor.shape)),
     _moving("graph.slice",
             "Python's slices. Numbers are clamped; a symbolic bound must lie inside its axis.",
             ("x",),
             lambda site: site.tensors[0].with_shape(tuple(s.count for s in slice_strides(site))),
             _slice, {"starts": SIZES, "ends": SIZES, "axes": _AXES, "steps": _AXES}, form="view",
-            source_index=_sliced_index,
+            source_index=_sliced_index, derivative=_slice_derivative,
             probes=[Probe(["M N"], {"starts": [1, -1], "ends": [99, -99], "steps": [2, -3]})]),
     _moving("graph.split", "Cuts an axis into parts, one result each.", ("x",), _infer_split,
             _split, {"axis": INTEGER.optional(0), "split": SIZES.optional(),
                      "num_outputs": INTEGER.optional()}, form="composite",
-            probes=[Probe(["M N+2"], {"axis": 1, "split": [2, "N"]})], decompose=_split_by_crops),
+            probes=[Probe(["M N+2"], {"axis": 1, "split": [2, "N"]})], decompose=_split_by_crops,
+            derivative=back.of_split),
     _moving("graph.concat", "Joins tensors along an axis.", ("first", "rest*"), _infer_concat,
             lambda op, *parts: np.concatenate(parts, op["axis"]), {"axis": INTEGER},
-            aliases=("graph.concatenate",), form="piecewise",
+            aliases=("graph.concatenate",), form="piecewise", derivative=back.of_concat,
             probes=[Probe(["M N", "M 3", "M N"], {"axis": 1})]),
     Definition("graph.pad", "Pads by all the starts, then all the ends. A negative pad crops.",
                ("x", "fill?"), _infer_pad, _pad,
                {"pads": SIZES, "axes": _AXES, "mode": choice(*_MODES).optional("constant")},
                form="piecewise", promises=by_choice("mode", _MODES),
+               derivative=lambda d, x, *_: back.of_pad(d, x, pad_widths(d.op.meaning, x.tensor.rank)),
                probes=[Probe(["M N"], {"pads": [1, 9, 2, 0]}, PLAIN[1:])]),
     _moving("graph.frame",
             "Overlapping windows: an axis becomes [frames, size], and frame f has the elements "
             "f * step + t * dilation.", ("x",), _infer_frame, _frame,
             {"axis": INTEGER.optional(-1), "size": POSITIVE, "step": POSITIVE.optional(1),
              "dilation": POSITIVE.optional(1)}, form="view", source_index=_framed_index,
+            derivative=back.of_frame,
             probes=[Probe(["M N+4"], {"size": 3, "step": 2, "dilation": 2})]),
     _moving("graph.gather", "NumPy's take. An index out of range fails the call.", ("x", "index"),
             _infer_gather, take, {"axis": INTEGER.optional(0)}, aliases=("graph.take",),
-            literals={1: I64}, form="gather", probes=[Probe(["M+3 N", "N"], elements={1: I64})]),
+            literals={1: I64}, form="gather", probes=[Probe(["M+3 N", "N"], elements={1: I64})],
+            derivative=of_gather),
     _moving("graph.materialize", "Its operand, stored in memory: fusion stops here.", ("x",),
-            lambda site: site.tensors[0], lambda op, x: x, form="store", probes=[Probe(["M N"])]),
+            lambda site: site.tensors[0], lambda op, x: x, form="store", probes=[Probe(["M N"])],
+            derivative=back.of_copy),
 )
 # fmt: on
 RESHAPES = tuple(op.name for op in OPS if op.form == "reshape")

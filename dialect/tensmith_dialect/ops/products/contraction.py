@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from tensmith_dialect.attributes import BOOL
+from tensmith_dialect.backward import THROUGH_PARTS
 from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
@@ -18,7 +20,11 @@ from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS
 from tensmith_dialect.types import I1, I16, I32, Array, TensorType
 from tensmith_dialect.views import OpBuilder, cast, row_sums
 
+from .derivatives import of_matmul
+
 ZERO_NAN_ROWS = {"zero_nan_rows": BOOL.optional(False)}
+IN_TILES = {"in_tiles": BOOL.optional()}
+STATISTICS = ("peak", "total")  # of a row of scores
 
 
 def _infer_matmul(site: Site) -> TensorType:
@@ -58,7 +64,7 @@ def _halves(b: OpBuilder, op: Op, *words: Value) -> Value:
     return b.graph("add", b.graph("matmul", *low), b.graph("matmul", *high))
 
 
-def _infer_attend(site: Site) -> TensorType:
+def _infer_attend(site: Site) -> list[TensorType]:
     scores, values, *mask = site.tensors
     site.element([scores, values], FLOATS)
     if scores.rank < 2 or values.rank < 2:
@@ -66,7 +72,15 @@ def _infer_attend(site: Site) -> TensorType:
     for each in mask:
         if not site.broadcasts_to(scores.shape, each.shape) or each.element is not I1:
             raise CompileError(f"its mask must be i1 and broadcast to {scores}, unlike {each}")
-    return _infer_matmul(site)
+    rows = scores.with_shape((*scores.shape[:-1], 1))
+    return [_infer_matmul(site), *[rows] * (len(STATISTICS) if site["statistics"] else 0)]
+
+
+def row_statistics(scores: Array, mask: Array | bool, axes: tuple[int, ...]) -> list[Array]:
+    """In float64, the greatest admitted score that is no NaN, and the sum of exp(score - that)."""
+    scores = np.where(mask, widen(scores), -np.inf)
+    peak = np.fmax.reduce(scores, axes, keepdims=True, initial=-np.inf)
+    return [peak, np.exp(scores - np.where(peak == -np.inf, 0, peak)).sum(axes, keepdims=True)]
 
 
 def attention_weights(scores: Array, mask: Array | bool = True) -> Array:
@@ -76,7 +90,7 @@ def attention_weights(scores: Array, mask: Array | bool = True) -> Array:
     return np.asarray(weights / weights.sum(-1, keepdims=True))
 
 
-def _attend(op: Concrete, scores: Array, values: Array, mask: Array | bool = True) -> Array:
+def _attend(op: Concrete, scores: Array, values: Array, mask: Array | bool = True) -> list[Array]:
     weights, finite = attention_weights(scores, mask), np.isfinite(values)
     result = weights @ np.where(finite, widen(values), 0)
     admitted = np.broadcast_to(mask, weights.shape)
@@ -85,7 +99,8 @@ def _attend(op: Concrete, scores: Array, values: Array, mask: Array | bool = Tru
         result += np.where(admitted[..., key, None], weights[..., key, None] * odd, 0)
     if op["zero_nan_rows"]:
         result = np.where(np.isnan(weights).any(-1, keepdims=True), 0, result)
-    return convert(result, op.element)
+    rows = row_statistics(scores, mask, (-1,)) if op["statistics"] else []
+    return [convert(x, op.element) for x in (result, *rows)]
 
 
 def _attend_bound(e: ErrorModel) -> Array:
@@ -103,6 +118,8 @@ def _attend_bound(e: ErrorModel) -> Array:
     # With bf16 dots only the weights take a coarse exponential, and the rescaling does not.
     ulps = min(e.ulps, EXP_ULPS) if e.order == "pairs" else e.ulps
     steps += (4 * ulps + 4) * (length / block + 2) + 4 * (e.ulps - ulps)
+    if e.result:  # the peak is exact, and the total errs as the weights do
+        return (weights * steps).sum(-1, keepdims=True) * e.unit * e.expected * (e.result > 1)
     allowed = (weights * steps * e.unit + 4 * faint) @ sizes + (length + 2) * e.tiny
     allowed = allowed + 2 * (length + 1) * faint * e.flushes
     if e.rounds_operands:
@@ -120,38 +137,53 @@ def _by_rows(b: OpBuilder, op: Op, x: Value, y: Value) -> Value | None:
     return row_sums(b, b.graph("mul", x, y)) if y.tensor.rank == 1 else None
 
 
-def _by_softmax(b: OpBuilder, op: Op, scores: Value, values: Value, *mask: Value) -> Value:
+def _by_softmax(b: OpBuilder, op: Op, scores: Value, values: Value, *mask: Value) -> list[Value]:
     scores = b.graph("select", mask[0], scores, -math.inf) if mask else scores
     weights = b.graph("softmax", scores, axis=-1)
     if op["zero_nan_rows"]:
         weights = b.graph("select", b.graph("is_nan", weights), 0, weights)
-    return b.graph("matmul", weights, values)
+    result = b.graph("matmul", weights, values)
+    if not op["statistics"]:
+        return [result]
+    peak = b.graph("reduce", scores, kind="fmax", axes=[-1])
+    shift = b.graph("select", b.graph("compare", peak, -math.inf, kind="eq"), 0, peak)
+    terms = b.graph("exp", b.graph("sub", scores, shift))
+    return [result, peak, b.graph("reduce", terms, kind="sum", axes=[-1])]
 
 
 IN_BLOCKS = Promise("contraction", "blocks", 0)
 _MATVEC = Promise(
     "reduction", "lanes", 0, "matvec", when=lambda op: op.operands[1].tensor.rank == 1
 )
+_ONLINE = Promise("online", "blocks", EXP_ULPS)
+_WITH_ROWS = replace(_ONLINE, operation="attend.statistics", when=lambda op: len(op.results) > 1)
 
 # fmt: off
 OPS = (
     Definition("graph.attend",
                "softmax(scores) times values, by online softmax over blocks of 256 keys. A key "
                "that the mask excludes contributes nothing, even if its values are not finite. "
-               "With `zero_nan_rows`, a row whose softmax is NaN gives zeros.",
-               ("scores", "values", "mask?"), _infer_attend, _attend, ZERO_NAN_ROWS,
+               "With `zero_nan_rows`, a row whose softmax is NaN gives zeros. With "
+               "`statistics`, it also gives each row's maximum, and its sum of exp(score - "
+               "maximum).",
+               ("scores", "values", "mask?"), _infer_attend, _attend,
+               {**ZERO_NAN_ROWS, "statistics": BOOL.optional()},
                literals={2: I1}, form="contraction",
-               promises=[Promise("online", "blocks", EXP_ULPS)], bound=_attend_bound,
-               probes=[Probe(["M K", "K N", "M K"][:n], {}, PRODUCTS, {2: I1}) for n in (2, 3)],
-               decompose=_by_softmax),
+               promises=[_ONLINE, _WITH_ROWS], bound=_attend_bound,
+               probes=[Probe(["M K", "K N", "M K"][:n], stated, PRODUCTS, {2: I1})
+                       for stated in ({"statistics": True}, {}) for n in (2, 3)],
+               decompose=_by_softmax, derivative=THROUGH_PARTS),
     Definition("graph.matmul",
                "The matrix product, with NumPy's rules for batches and vectors. With `may_round`, "
-               "the setting `accuracy-level` may round a to 8 bits, if b is quantized.",
-               ("a", "b"), _infer_matmul, _matmul, {"may_round": BOOL.optional()},
+               "the setting `accuracy-level` may round a to 8 bits, if b is quantized. With "
+               "`in_tiles`, each tile of a is computed where it is multiplied, with the products "
+               "that it comes from, and tiles of zeros are skipped: -0 may then come out as +0.",
+               ("a", "b"), _infer_matmul, _matmul,
+               {"may_round": BOOL.optional(), **IN_TILES},
                aliases=("graph.mat_mul",), form="contraction",
                promises=[IN_BLOCKS, _MATVEC], bound=lambda e: e.products(e.inputs[0].shape[-1]),
                probes=[Probe(["M K", "K N"], {}, PRODUCTS), Probe(["2 M K", "K"], {}, PRODUCTS)],
-               decompose=_by_rows),
+               decompose=_by_rows, derivative=of_matmul),
     Definition("routine.matmul_pairs",
                "graph.matmul where each i32 holds two i16: the product of the low halves plus "
                "that of the high halves. No pass makes it any more.", ("a", "b"), _infer_pairs,

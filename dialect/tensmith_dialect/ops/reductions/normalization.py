@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from tensmith_dialect.attributes import FLOAT, INTEGER
+from tensmith_dialect.backward import Backward, Share, summed
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site, normal_axes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import ROWS, ErrorModel, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS, RSQRT_ULPS
+from tensmith_dialect.terms import Terms
 from tensmith_dialect.types import Array, TensorType
 from tensmith_dialect.views import OpBuilder
 
@@ -127,6 +130,28 @@ def _layer_norm_parts(b: OpBuilder, op: Op, x: Value, *affine: Value) -> Value:
     return _rms_norm_parts(b, op, b.graph("sub", x, mean_of(b, x, _trailing_axes(op))), *affine)
 
 
+def _of_softmax(d: Backward, x: Value) -> Value:
+    mean = summed(d.b, d.times(d.cotangent, d.result), [d["axis"]])
+    return d.times(d.b.graph("sub", d.cotangent, mean), d.result)
+
+
+def _of_log_softmax(d: Backward, x: Value) -> Value:
+    total = summed(d.b, d.cotangent, [d["axis"]])
+    return d.b.graph("sub", d.cotangent, d.times(total, d.b.graph("exp", d.result)))
+
+
+def _of_norm(d: Backward, x: Value, *affine: Value, centres: bool = False) -> Sequence[Share]:
+    """With z the normalized row and h its cotangent: (h - z * mean(h * z)) / deviation, and less
+    mean(h) where it centres. It needs only x, from which it takes z again."""
+    m, g = Terms(d.b), d.cotangent
+    mean = partial(mean_of, d.b, axes=_trailing_axes(d.op))
+    centred = m(x) - mean(x) if centres else m(x)
+    factor = m.rsqrt(m(mean((centred * centred).value)) + d["epsilon"])
+    z, h = (centred * factor).value, d.times(g, affine[0]) if affine else g
+    rest = (m(h) - mean(h) if centres else m(h)) - d.times(mean(d.times(h, z)), z)
+    return d.times(rest.value, factor.value), lambda: d.times(g, z), g
+
+
 _ALONG = {"axis": INTEGER.optional(-1)}
 _FROM = {**_ALONG, "epsilon": FLOAT.optional(1e-5)}
 
@@ -138,17 +163,19 @@ _norm = partial(Definition, form="composite", promises=[Promise("reduction", "la
                 row_axes=_trailing_axes)
 OPS = (
     _along("graph.softmax", "exp(x) over its sum along an axis.", ("x",), _infer_normalization,
-           _softmax, _ALONG, bound=_softmax_bound),
+           _softmax, _ALONG, bound=_softmax_bound, derivative=_of_softmax),
     _along("graph.log_softmax", "The logarithm of softmax.", ("x",), _infer_normalization,
-           _log_softmax, _ALONG, bound=lambda e: _softmax_bound(e, is_log=True)),
+           _log_softmax, _ALONG, bound=lambda e: _softmax_bound(e, is_log=True),
+           derivative=_of_log_softmax),
     _norm("graph.layer_norm",
           "(x - mean) / sqrt(variance + epsilon) * scale + bias, over the axes from `axis`.",
           ("x", "scale?", "bias?"), _infer_normalization, _layer_norm, _FROM,
           aliases=("graph.layer_normalization",), bound=lambda e: _norm_bound(e, centres=True),
-          probes=[Probe(["M N", "N", "N"], {}, ROWS)], decompose=_layer_norm_parts),
+          probes=[Probe(["M N", "N", "N"], {}, ROWS)], decompose=_layer_norm_parts,
+          derivative=partial(_of_norm, centres=True)),
     _norm("graph.rms_norm", "x / sqrt(mean(x * x) + epsilon) * scale, over the axes from `axis`.",
           ("x", "scale?"), _infer_normalization, _rms_norm, _FROM,
           aliases=("graph.rms_normalization",), bound=_norm_bound,
-          probes=[Probe(["M N", "N"], {}, ROWS)], decompose=_rms_norm_parts),
+          probes=[Probe(["M N", "N"], {}, ROWS)], decompose=_rms_norm_parts, derivative=_of_norm),
 )
 # fmt: on

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGERS, POSITIVE, choice
+from tensmith_dialect.backward import Backward
 from tensmith_dialect.definition import (
     FLOATS,
     NUMBERS,
@@ -27,6 +28,8 @@ from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import COMPLEX, by_parts
 from tensmith_dialect.types import I32, I64, Array, DType, TensorType
 from tensmith_dialect.views import OpBuilder, cast, shown_below
+
+from .derivatives import of_reduction
 
 # The kinds that code is generated for. The others are written in terms of these.
 PRIMITIVE_KINDS = ("sum", "prod", "max", "min", "fmax")
@@ -183,6 +186,10 @@ def _position_of_extreme(b: OpBuilder, op: Op, x: Value, over: dict[str, Any]) -
     return shown_below(b, winner, count)
 
 
+def _derivative(d: Backward, x: Value) -> Value:
+    return of_reduction(d, x, reduced_axes(d.op.attributes, x.tensor.rank))
+
+
 def _row_axes(op: Op) -> Collection[int]:
     rank = op.result.tensor.rank
     return reduced_axes(op.attributes, rank) if op["keepdims"] else range(rank)
@@ -206,6 +213,6 @@ OPS = (
                promises=by_choice("kind", _PROMISES), bound=_bound,
                probes=[Probe(["M N"], {"kind": kind, "axes": [axis]}, ROWS[2 * ("arg" in kind) :])
                        for kind in _ACCEPTS for axis in (0, 1)], decompose=_decompose,
-               row_axes=_row_axes),
+               derivative=_derivative, row_axes=_row_axes),
 )
 # fmt: on

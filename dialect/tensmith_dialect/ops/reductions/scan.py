@@ -14,6 +14,7 @@ from tensmith_dialect.ops.arithmetic import convert, extremes, widen
 from tensmith_dialect.ops.elementwise.complex import by_parts
 from tensmith_dialect.types import F64, Array, DType, TensorType
 
+from .derivatives import of_scan
 from .reduction import BLOCK, accumulation_bound, identity
 
 _IN_TILES, _EXACT = Promise("scan", "prefix", 0), exact("scan")
@@ -86,6 +87,7 @@ OPS = (
                ("x",), _infer_scan, _scan,
                {"kind": SCANNING["kind"], "axis": INTEGER.optional(0), **SCANNING},
                form="reduction", promises=by_choice("kind", _PROMISES), bound=_bound,
+               derivative=of_scan,
                probes=[Probe(["M N"], {"axis": 1}, ROWS[:-1]),
                        Probe(["M N"], {"exclusive": True, "reverse": True, "block": 33},
                              ROWS[:-2])]),

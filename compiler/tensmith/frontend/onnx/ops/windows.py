@@ -16,8 +16,8 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.limits import MAX_RANK
-from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.ops.layers.pooling import pool_window
+from tensmith_dialect.ops.layers.windows import Window
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import F32, NARROW, TensorType
 

@@ -12,8 +12,8 @@ from tensmith.frontend.torch.node import Node, imports
 from tensmith.frontend.windows import frames, overhangs, winners
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops.layers.convolution import Window
 from tensmith_dialect.ops.layers.pooling import pool_window
+from tensmith_dialect.ops.layers.windows import Window
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import DType
 from tensmith_dialect.views import moved, padded, reshaped

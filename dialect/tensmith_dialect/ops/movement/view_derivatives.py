@@ -1,0 +1,150 @@
+"""The transposes of the views. Each is a map wherever the sizes allow, and so fuses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from tensmith_dialect import sizes
+from tensmith_dialect.backward import Backward, Share, filled, summed
+from tensmith_dialect.ir import Value
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I1, TensorType
+from tensmith_dialect.views import OpBuilder, flipped, iota, reshaped, resized, with_shape
+
+from .index_derivatives import added_at
+
+# Up to so many overlapping frames are added one by one, and more by a reduction.
+_UNROLLED = 8
+
+
+def placed(b: OpBuilder, x: Value, axis: int, start: Size, size: Size) -> Value:
+    """An axis of `size` zeros with x from `start` on, less what falls outside."""
+    after = size - start - x.tensor.shape[axis]
+    if start == 0 == after:
+        return x
+    if isinstance(start, int) and isinstance(size, int) and isinstance(after, int):  # noqa: SIM102
+        if start <= 0 and after <= 0:
+            return b.graph("slice", x, axes=[axis], starts=[-start], ends=[size - start])
+    return b.graph("pad", x, axes=[axis], pads=[start, after])
+
+
+def part_of(b: OpBuilder, x: Value, axis: int, start: Size, size: Size) -> Value:
+    return placed(b, x, axis, -start, size)
+
+
+def dilated(b: OpBuilder, x: Value, axis: int, step: int) -> Value:
+    """With step - 1 zeros after each element."""
+    if step == 1:
+        return x
+    n = x.tensor.shape[axis]
+    x = resized(b, reshaped(b, x, axis, axis + 1, n, 1), axis + 1, step)
+    return reshaped(b, x, axis, axis + 2, n * step)
+
+
+def total(b: OpBuilder, terms: Sequence[Value]) -> Value:
+    return reduce(partial(b.graph, "add"), terms)
+
+
+def of_reshape(d: Backward, x: Value) -> Value:
+    return with_shape(d.b, d.cotangent, x.tensor.shape)
+
+
+def of_copy(d: Backward, x: Value) -> Value:
+    return d.cotangent
+
+
+def of_transpose(d: Backward, x: Value) -> Value:
+    if d["perm"] is None:
+        return d.b.graph("transpose", d.cotangent)
+    order = [axis % x.tensor.rank for axis in d["perm"]]
+    return d.b.graph("transpose", d.cotangent, perm=[*map(order.index, range(len(order)))])
+
+
+def unsliced(b: OpBuilder, g: Value, axis: int, start: Size, step: int, size: Size) -> Value:
+    g = dilated(b, g, axis, abs(step))
+    if step > 0:
+        return placed(b, g, axis, start, size)
+    return flipped(b, placed(b, g, axis, size - 1 - start, size), axis)
+
+
+def of_split(d: Backward, x: Value) -> Value:
+    parts = (g or filled(d.b, y.tensor) for g, y in zip(d.cotangents, d.results, strict=True))
+    return d.b.graph("concat", *parts, axis=d["axis"])
+
+
+def of_concat(d: Backward, *parts: Value) -> Sequence[Share]:
+    axis = d["axis"] % d.result.tensor.rank
+    lengths = [part.tensor.shape[axis] for part in parts]
+    return [
+        partial(part_of, d.b, d.cotangent, axis, sizes.total(lengths[:at]), length)
+        for at, length in enumerate(lengths)
+    ]
+
+
+def of_pad(d: Backward, x: Value, widths: Sequence[tuple[Size, Size]]) -> Sequence[Share]:
+    b = d.b
+
+    def of_x() -> Value:
+        g = d.cotangent
+        if d["mode"] == "constant":
+            return b.graph("pad", g, axes=d["axes"], pads=[-pad for pad in d["pads"]])
+        for axis, (size, width) in enumerate(zip(x.tensor.shape, widths, strict=True)):
+            g = g if width == (0, 0) else _folded(b, g, d["mode"], axis, size, *width)
+        return g
+
+    def of_fill() -> Value:
+        inside = filled(b, TensorType(x.tensor.shape, I1), True)
+        inside = b.graph("pad", inside, axes=d["axes"], pads=d["pads"])
+        return b.graph("select", inside, 0, d.cotangent)
+
+    return of_x, of_fill
+
+
+def _folded(
+    b: OpBuilder, g: Value, mode: str, axis: int, n: Size, before: Size, after: Size
+) -> Value:
+    """Adds each margin to the elements that it repeats."""
+    front, back = sizes.maximum(before, 0), sizes.maximum(after, 0)
+    longest = n - 1 if mode == "reflect" else n
+    if mode != "edge" and not all(sizes.at_most(pad, longest) for pad in (front, back)):
+        sources = b.graph("pad", iota(b, (n,), 0), pads=[before, after], mode=mode)
+        shape = (*g.tensor.shape[:axis], n, *g.tensor.shape[axis + 1 :])
+        return added_at(b, "scatter", g.tensor.with_shape(shape), sources, g, axis=axis)
+    # For each margin: where it starts in g, its length, and where it goes.
+    goes = {"edge": (0, n - 1), "reflect": (1, n - 1 - back), "wrap": (n - front, 0)}[mode]
+    terms = [part_of(b, g, axis, before, n)]
+    for start, length, to in (before - front, front, goes[0]), (before + n, back, goes[1]):
+        if length != 0:
+            margin = part_of(b, g, axis, start, length)
+            if length != 1 and mode != "wrap":
+                margin = summed(b, margin, [axis]) if mode == "edge" else flipped(b, margin, axis)
+            terms.append(placed(b, margin, axis, to, n))
+    return total(b, terms)
+
+
+def overlap_added(b: OpBuilder, g: Value, axis: int, step: int, dilation: int, n: Size) -> Value:
+    """The transpose of graph.frame: [frames, taps] from `axis` on become one axis of size n.
+
+    A frame is cut into pieces of `step` elements. Piece j of all the frames lie side by side, from
+    j * step on, so only as many terms meet as there are pieces.
+    """
+    frames, taps = g.tensor.shape[axis], sizes.evaluate(g.tensor.shape[axis + 1], {})
+    pieces = sorted({tap * dilation // step for tap in range(taps)})
+    g, count = dilated(b, g, axis + 1, dilation), pieces[-1] + 1
+    if len(pieces) <= _UNROLLED:
+        rows = (part_of(b, g, axis + 1, j * step, step) for j in pieces)
+        rows = (reshaped(b, row, axis, axis + 2, frames * step) for row in rows)
+        return total(b, [placed(b, next(rows), axis, j * step, n) for j in pieces])
+    # The pieces that meet lie on an antidiagonal of [frames, count], which is a dilated frame.
+    g = placed(b, resized(b, g, axis + 1, count * step), axis, count - 1, frames + 2 * count - 2)
+    length = (frames + 2 * count - 2) * count
+    g = part_of(b, reshaped(b, g, axis, axis + 2, length, step), axis, count - 1, length)
+    g = b.graph("frame", g, axis=axis, size=count, step=count, dilation=count - 1)
+    g = summed(b, g, [axis + 1], keepdims=False)
+    return placed(b, reshaped(b, g, axis, axis + 2, g.tensor.shape[axis] * step), axis, 0, n)
+
+
+def of_frame(d: Backward, x: Value) -> Value:
+    axis = d["axis"] % x.tensor.rank
+    return overlap_added(d.b, d.cotangent, axis, d["step"], d["dilation"], x.tensor.shape[axis])
