@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnx import TensorProto, ValueInfoProto
-
 from tensmith.frontend.graph import Graph
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
@@ -17,6 +15,7 @@ from tensmith_dialect.ir import Value
 from tensmith_dialect.types import F32, F64, I8, I32, I64, UI8, DType
 from tensmith_dialect.views import resized
 
+from .package import TensorProto, ValueInfoProto
 from .types import ENCODING_OF_CODE, Encoding, SmallFloat, stated_encoding
 
 # Of each float that is converted: the integer of its width, its fraction's bits and its bias.

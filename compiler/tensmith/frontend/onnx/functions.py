@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import onnx
-from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto
-
 from tensmith.frontend.lists import TensorList, patterns_in
 from tensmith.frontend.source import Undecided
 from tensmith_dialect import sizes
@@ -14,6 +11,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 
 from .node import Item
+from .package import AttributeProto, FunctionProto, NodeProto, TensorProto, TypeProto
 from .schema import Schema, schema_of
 from .types import CODE_OF_ELEMENT
 
@@ -75,11 +73,14 @@ def body_of(
 
 
 def _type_proto(value: Item) -> TypeProto:
+    type = TypeProto()
     if isinstance(value, TensorList):
         codes = (CODE_OF_ELEMENT[pattern.element] for pattern in patterns_in(value))
-        item = onnx.helper.make_tensor_type_proto(next(codes, onnx.TensorProto.FLOAT), None)
-        return onnx.helper.make_sequence_type_proto(item)
-    if not isinstance(value, Value):
-        return TypeProto()
-    shape = [size if isinstance(size, int) else str(size) for size in value.tensor.shape]
-    return onnx.helper.make_tensor_type_proto(CODE_OF_ELEMENT[value.tensor.element], shape)
+        type.sequence_type.elem_type.tensor_type.elem_type = next(codes, TensorProto.FLOAT)
+    elif isinstance(value, Value):
+        type.tensor_type.elem_type = CODE_OF_ELEMENT[value.tensor.element]
+        (shape := type.tensor_type.shape).SetInParent()  # a scalar has one too
+        for size in value.tensor.shape:
+            stated = {"dim_value": size} if isinstance(size, int) else {"dim_param": str(size)}
+            shape.dim.add(**stated)
+    return type

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnx import TensorProto
-
 from tensmith.frontend.graph import Graph
 from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
@@ -20,6 +18,7 @@ from tensmith_dialect.ir import Value
 from tensmith_dialect.types import I64
 
 from .node import Item, Node
+from .package import TensorProto
 
 
 def upgraded(g: Graph, n: Node, inputs: Sequence[Item]) -> tuple[Node, Sequence[Item]]:

@@ -5,20 +5,27 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import onnx
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
-
 from tensmith.frontend.source import Declared, Source
 from tensmith_dialect.errors import CompileError, did_you_mean
 from tensmith_dialect.ir import fresh_name
 from tensmith_dialect.support.lazy import cached_property
 
+from .attributes import attribute_of
 from .files import Contents
+from .package import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+)
 from .tensors import Stored
 from .types import stated_encoding, stated_type
 
 
-def opsets_of(owner: ModelProto | onnx.FunctionProto) -> dict[str, int]:
+def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
     return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
 
 
@@ -114,8 +121,10 @@ class Model(Source):
     @cached_property
     def inferred(self) -> dict[str, ValueInfoProto]:
         """What ONNX's own inference says of the graph's values. Only a failure needs it."""
+        from onnx import shape_inference  # late: see package.py
+
         try:
-            graph = onnx.shape_inference.infer_shapes(self.proto).graph
+            graph = shape_inference.infer_shapes(self.proto).graph
         except Exception:  # it has error types of its own, and the model is refused anyway
             graph = self.proto.graph
         return {info.name: info for info in (*graph.value_info, *graph.output)}
@@ -139,12 +148,13 @@ def _tensors_in(nodes: Iterable[NodeProto], weights: Stored) -> Iterator[tuple[s
         for attribute in node.attribute:
             if node.op_type == "Constant" and attribute.HasField("sparse_tensor"):
                 dense = weights.dense(attribute.sparse_tensor)
-                attribute.CopyFrom(onnx.helper.make_attribute("value", dense))
+                attribute.CopyFrom(attribute_of("value", dense))
             if attribute.type == AttributeProto.GRAPH:
                 _make_dense(attribute.g, weights)
                 # A subgraph's nodes know an initializer by its name, which may not be unique.
                 for tensor in reversed(attribute.g.initializer):
-                    constant = onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+                    constant = NodeProto(op_type="Constant", output=[tensor.name])
+                    constant.attribute.append(attribute_of("value", tensor))
                     attribute.g.node.insert(0, constant)
                 del attribute.g.initializer[:]
                 yield from _tensors_in(attribute.g.node, weights)

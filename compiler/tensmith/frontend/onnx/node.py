@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-import onnx
-from onnx import FunctionProto, GraphProto, helper
-
 from tensmith.frontend.lists import TensorList
 from tensmith_dialect.ir import Value
 
+from .attributes import attribute_of
 from .encodings import Encoded
+from .package import FunctionProto, GraphProto, newest_opset, schemas
 
 MICROSOFT = "com.microsoft"
 # The oldest `onnx` that is supported knows this opset.
@@ -44,12 +43,12 @@ class Node:
     ) -> list[Value]:
         """Builds one of ONNX's own ops. Attributes that are None keep their defaults."""
         ins, outs = [f"x{at}" for at in range(len(inputs))], [f"y{at}" for at in range(results)]
-        is_old = onnx.defs.has(op, _STANDARD_OPSET)
-        opset = helper.make_opsetid(
-            "", _STANDARD_OPSET if is_old else onnx.defs.onnx_opset_version()
-        )
-        node = helper.make_node(op, ins, outs, **attributes)
-        made = self.call(helper.make_function("", op, ins, outs, [node], [opset]), inputs)
+        is_old = schemas().has_schema(op, _STANDARD_OPSET)
+        function = FunctionProto(name=op, input=ins, output=outs)
+        function.opset_import.add(version=_STANDARD_OPSET if is_old else newest_opset())
+        stated = [attribute_of(name, x) for name, x in attributes.items() if x is not None]
+        function.node.add(op_type=op, input=ins, output=outs, attribute=stated)
+        made = self.call(function, inputs)
         return [value for value in made if isinstance(value, Value)]
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
 
-from onnx import AttributeProto, GraphProto, NodeProto
-
 from tensmith_dialect.errors import CompileError
+
+from .package import AttributeProto, GraphProto, NodeProto
 
 _SHOWN = 6  # of the values on a cycle
 

@@ -8,14 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
-from onnx import AttributeProto, helper
-from onnx.defs import OpSchema
-
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect.errors import CompileError, counted
 
+from .attributes import attribute_of
 from .node import DECLARED, Importer, Item, Required
+from .package import AttributeProto, schemas
 
 _KINDS: Mapping[object, int] = {
     int: AttributeProto.INT,
@@ -37,18 +35,19 @@ class Schema:
     required: Collection[str]
     optional: Sequence[bool]  # for each input; the last stands for all that follow
     input_counts: range
-    native: OpSchema | None = None  # ONNX's, which may have a function body
+    native: Any = None  # ONNX's OpSchema, which may have a function body
     importer: Importer | None = None  # of an op that ONNX does not define
 
     @classmethod
-    def of(cls, native: OpSchema) -> Schema:
-        attributes = native.attributes
+    def of(cls, native: Any) -> Schema:
+        attributes, single = native.attributes, schemas().OpSchema.FormalParameterOption.Single
+        defaults = {n: AttributeProto.FromString(x._default_value) for n, x in attributes.items()}
         return cls(
             native.since_version,
             {name: int(attribute.type) for name, attribute in attributes.items()},
-            {name: x.default_value for name, x in attributes.items() if x.default_value.type},
+            {name: default for name, default in defaults.items() if default.type},
             {name for name, attribute in attributes.items() if attribute.required},
-            [x.option != OpSchema.FormalParameterOption.Single for x in native.inputs],
+            [x.option != single for x in native.inputs],
             range(native.min_input, native.max_input + 1),
             native,
         )
@@ -76,7 +75,7 @@ def _declared_schema(importer: Importer, attributes: Mapping[str, object]) -> Sc
     least, most = sum(x.default is x.empty for x in named), len(named) if named == inputs else 2**31
     required = {name: x.kind for name, x in attributes.items() if isinstance(x, Required)}
     defaults = {
-        name: helper.make_attribute(name, x)
+        name: attribute_of(name, x)
         for name, x in attributes.items()
         if isinstance(x, int | float | str)
     }
@@ -90,13 +89,6 @@ def _declared_schema(importer: Importer, attributes: Mapping[str, object]) -> Sc
 
 @functools.cache
 def schema_of(op: str, domain: str, opset: int) -> Schema | None:
-    if onnx.defs.has(op, opset, domain):
-        return Schema.of(onnx.defs.get_schema(op, opset, domain))
+    if schemas().has_schema(op, opset, domain):
+        return Schema.of(schemas().get_schema(op, opset, domain))
     return _declared_schema(*DECLARED[domain, op]) if (domain, op) in DECLARED else None
-
-
-def attribute_value(attribute: AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if attribute.type == AttributeProto.STRINGS:
-        return [item.decode(errors="replace") for item in value]
-    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -8,10 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import onnx
-from google.protobuf.message import DecodeError
-from onnx import ModelProto
-
 from tensmith.frontend.source import Facts, NeedsArguments, Source
 from tensmith.options import Options
 from tensmith.weights.paging import evict
@@ -21,6 +17,7 @@ from tensmith_runtime import Program
 
 from .files import Contents, MappedFile
 from .model import Model
+from .package import ModelProto, build
 from .types import is_structured
 from .wire import skeleton_of
 
@@ -28,6 +25,8 @@ from .wire import skeleton_of
 def read(given: Any, name: str) -> Source:
     if isinstance(given, ModelProto):  # the caller may go on changing it
         return OnnxSource(copy.deepcopy(given), f"the model '{given.graph.name}'")
+    from google.protobuf.message import DecodeError  # late: `onnx` is what a user has to install
+
     try:
         is_data = isinstance(given, bytes | bytearray | memoryview)
         file = Contents(bytes(given)) if is_data else MappedFile(Path(name))
@@ -38,7 +37,7 @@ def read(given: Any, name: str) -> Source:
         raise CompileError(f"{name} is truncated, or is not an ONNX model: {error}") from None
     evict(file.view(0, len(file.data)))
     model = OnnxSource(proto, name, file)
-    model.identity = name, hashlib.sha256(skeleton).hexdigest(), onnx.__version__
+    model.identity = name, hashlib.sha256(skeleton).hexdigest(), build()
     return model
 
 

@@ -13,7 +13,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import TypeProto, ValueInfoProto
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.lists import Flat, Ragged, Stacked, Tensors
@@ -26,6 +25,7 @@ from tensmith_runtime import Executable, Program
 
 from .model import Model
 from .node import Item
+from .package import TypeProto, ValueInfoProto
 from .types import is_structured, leaf_of
 
 # The first number of an output's layout. Any other is the axis along which its items are joined.

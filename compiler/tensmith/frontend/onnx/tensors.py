@@ -6,15 +6,23 @@ import math
 from functools import partial
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from tensmith.weights.named import Weights
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.types import Array, DType, TensorType
 
 from .files import Contents, MappedFile, external_file
+from .package import SparseTensorProto, TensorProto
 from .types import ELEMENT_OF_CODE, ENCODING_OF_CODE, type_of
 from .wire import OWN_FILE
+
+_LISTS = {
+    "f32": ("float_data", np.float32),
+    "f64": ("double_data", np.float64),
+    "i64": ("int64_data", np.int64),
+    "ui32": ("uint64_data", np.uint64),
+    "ui64": ("uint64_data", np.uint64),
+}
 
 
 class Stored(Weights):
@@ -108,6 +116,14 @@ def _scattered(values: Array, indices: Array, shape: tuple[int, ...]) -> Array:
     return dense
 
 
+def _listed(tensor: TensorProto, element: DType) -> Array:
+    """Elements that are stored as numbers. One without a list of its own has its bits in one."""
+    field, dtype = _LISTS.get(element.name, ("int32_data", np.int32))
+    numbers = np.array(getattr(tensor, field), dtype)
+    bits = numbers if numbers.itemsize == element.bytes else numbers.astype(f"u{element.bytes}")
+    return bits.view(element.dtype)
+
+
 def decode(tensor: TensorProto) -> Array:
     """A tensor that holds its own elements."""
     type = type_of(tensor)
@@ -115,9 +131,12 @@ def decode(tensor: TensorProto) -> Array:
         if tensor.data_location == TensorProto.EXTERNAL:
             raise ValueError("only an initializer or a Constant's value can be external")
         if tensor.data_type in ENCODING_OF_CODE and not tensor.HasField("raw_data"):
+            from onnx import numpy_helper  # late: see package.py
+
             return decode(numpy_helper.from_array(numpy_helper.to_array(tensor)))
         if tensor.HasField("raw_data"):
             return np.frombuffer(tensor.raw_data, type.element.dtype).reshape(type.concrete_shape())
-        return np.broadcast_to(numpy_helper.to_array(tensor), tuple(tensor.dims))  # read-only
+        shape = type.concrete_shape()
+        return np.broadcast_to(_listed(tensor, type.element).reshape(shape), shape)  # read-only
     except ValueError as error:
         raise CompileError(f"the tensor '{tensor.name}' is no {type}: {error}") from None

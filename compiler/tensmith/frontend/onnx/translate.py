@@ -9,9 +9,6 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
-
 from tensmith.capsules.capsule import ONNX_RUNTIME
 from tensmith.frontend.contents import Missing
 from tensmith.frontend.graph import Graph
@@ -25,15 +22,23 @@ from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.types import TensorType
 
 from . import microsoft, ml, ops  # noqa: F401  # each has importers
+from .attributes import attribute_value
 from .encodings import Encoded, as_stated, codes_of, held_in
-from .fallback import through_onnx_runtime
 from .functions import body_of, resolved_node, schema_with_body
 from .legacy import upgraded
 from .model import Model, domain_of, opsets_of
 from .node import IMPORTERS, Item, Node
 from .ops.sequences import TAKE_SEQUENCES
 from .order import dependency_order
-from .schema import attribute_value, schema_of
+from .package import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    ValueInfoProto,
+    newest_opset,
+)
+from .schema import schema_of
 from .structures import as_tensors
 from .tensors import decode
 from .types import is_structured, stated_type, type_of
@@ -82,7 +87,7 @@ class Translation:
     def module(self) -> Module:
         """Raises one error for all that is unsupported, or else `Undecided` for what it lacks."""
         graph, g = self.model.proto.graph, self.g
-        if (opset := self.model.opsets.get("", 0)) > (newest := onnx.defs.onnx_opset_version()):
+        if (opset := self.model.opsets.get("", 0)) > (newest := newest_opset()):
             known = f"the package onnx knows only those up to {newest}: pip install --upgrade onnx"
             raise CompileError(f"{self.model.name} uses opset {opset}, and {known}")
         if _inlined_nodes(self.model, graph.node, {}, 0) > MAX_OPS:
@@ -208,6 +213,8 @@ class Translation:
         is_function = (domain_of(node.domain), node.op_type, node.overload) in self.model.functions
         if self.g.facts.fallback != ONNX_RUNTIME or is_function:
             raise lack
+        from .fallback import through_onnx_runtime  # late: it needs all of `onnx`
+
         alone = resolved_node(node, _resolved(node.attribute, scope))
         try:
             value = functools.partial(self._value, scope)

@@ -6,14 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from onnx import TensorProto, TypeProto, ValueInfoProto
-
 from tensmith.frontend.source import Unsupported, size_name
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import ELEMENTS, ENCODINGS, UI8, DType, Kind, TensorType
+
+from .package import TensorProto, TypeProto, ValueInfoProto
 
 _NAMES = {
     "DOUBLE": "f64",

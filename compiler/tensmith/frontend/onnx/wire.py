@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from onnx import TensorProto
+from .package import TensorProto
 
 # The location of external data that lies in the model's own file. No path has this character.
 OWN_FILE = "\0"

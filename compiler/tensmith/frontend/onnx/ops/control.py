@@ -9,7 +9,6 @@ from itertools import chain, repeat
 from typing import TypeAlias
 
 import numpy as np
-from onnx import GraphProto, ValueInfoProto
 
 from tensmith.frontend.branches import branch
 from tensmith.frontend.forms import Passed
@@ -18,6 +17,7 @@ from tensmith.frontend.loops import Outcome, loop
 from tensmith.frontend.onnx.encodings import Encoded, encoding_of
 from tensmith.frontend.onnx.node import Importer, Item, Node, imports
 from tensmith.frontend.onnx.ops.encoded import takes_encoded
+from tensmith.frontend.onnx.package import GraphProto, ValueInfoProto
 from tensmith.frontend.onnx.types import Encoding, stated_encoding, stated_type
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes

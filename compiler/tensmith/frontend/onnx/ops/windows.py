@@ -16,8 +16,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.limits import MAX_RANK
-from tensmith_dialect.ops.layers.pooling import pool_window
-from tensmith_dialect.ops.layers.windows import Window
+from tensmith_dialect.ops.layers.windows import Window, stated_window
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import F32, NARROW, TensorType
 
@@ -60,7 +59,7 @@ def _also_of_nothing(pool: Callable[[Graph, Node, Value], Value | list[Value]]) 
         axes = [axis for axis in range(2, len(shape)) if shape[axis] == 0]
         if not (axes and g.equal(shape[0], 0)):
             return pool(g, n, x)
-        strides, zeros = pool_window(sliding(n), shape).strides, [0] * len(axes)
+        strides, zeros = stated_window(sliding(n), shape).strides, [0] * len(axes)
         ys = pool(g, n, g.pad(x, axes=axes, pads=[*zeros, *(strides[axis - 2] for axis in axes)]))
         fewer = [*zeros, *[-1] * len(axes)]
         return [g.pad(y, axes=axes, pads=fewer) for y in (ys if isinstance(ys, list) else [ys])]
@@ -74,7 +73,7 @@ def _average_pool(g: Graph, n: Node, x: Value) -> Value:
     attributes = sliding(n, "ceil_mode", "count_include_pad")
     y = g.average_pool(x, **attributes)
     if n["ceil_mode"] and n["count_include_pad"] and not n["pads"] and n["auto_pad"] == "NOTSET":
-        window = pool_window(attributes, x.tensor.shape)
+        window = stated_window(attributes, x.tensor.shape)
         ends = overhangs(window, x.tensor.shape, y.tensor.shape)
         if any(not g.at_least(0, end, True) for end in ends):
             raise Unsupported(
@@ -92,7 +91,7 @@ def _max_pool(g: Graph, n: Node, x: Value) -> list[Value]:
         return [y]
     shape = x.tensor.shape
     places = g.shaped(g.positions(x.tensor.count), shape)
-    first = winners(g, x, y, pool_window(sliding(n), shape), places)
+    first = winners(g, x, y, stated_window(sliding(n), shape), places)
     if n["storage_order"]:  # each image counts by columns
         order = [0, 1, *range(len(shape) - 1, 1, -1)]
         counted = g.shaped(g.positions(x.tensor.count), [shape[axis] for axis in order])
@@ -102,7 +101,7 @@ def _max_pool(g: Graph, n: Node, x: Value) -> list[Value]:
 
 @imports("MaxUnpool")
 def _max_unpool(g: Graph, n: Node, x: Value, index: Value, wanted: Value | None = None) -> Value:
-    w, shape = pool_window(sliding(n), x.tensor.shape), x.tensor.shape
+    w, shape = stated_window(sliding(n), x.tensor.shape), x.tensor.shape
     axes = zip(shape[2:], w.strides, w.spans, w.before, w.after, strict=True)
     grown = ((count - 1) * stride + span - a - z for count, stride, span, a, z in axes)
     shape = g.shape_in(wanted) if wanted else (*shape[:2], *grown)
@@ -115,7 +114,7 @@ def _max_unpool(g: Graph, n: Node, x: Value, index: Value, wanted: Value | None 
 @_also_of_nothing
 def _lp_pool(g: Graph, n: Node, x: Value) -> Value:
     pooled = g.max_pool(x, **sliding(n, "ceil_mode")).tensor.shape
-    taps = frames(g, x, pool_window(sliding(n), x.tensor.shape), pooled, 0)
+    taps = frames(g, x, stated_window(sliding(n), x.tensor.shape), pooled, 0)
     return g.shaped(lp_norm(g, taps, n["p"], tap_axes(x.tensor.rank)), pooled)
 
 
