@@ -9,7 +9,7 @@ from tensmith_dialect.ir import Module
 from tensmith_runtime import Program, Timing, allocation_census
 
 if TYPE_CHECKING:
-    from .api import compile, interpret, jit, load, parse, run_passes, trace
+    from .api import compile, grad, interpret, jit, load, parse, run_passes, trace, value_and_grad
     from .frontend.builder import FunctionBuilder, tensor_type
     from .frontend.numpy.control import cond, fori_loop, scan, while_loop
     from .passes.manager import Pass, define_pass
@@ -47,6 +47,7 @@ __all__ = [
     "cond",
     "define_pass",
     "fori_loop",
+    "grad",
     "interpret",
     "jit",
     "load",
@@ -56,5 +57,6 @@ __all__ = [
     "scan",
     "tensor_type",
     "trace",
+    "value_and_grad",
     "while_loop",
 ]

@@ -26,6 +26,7 @@ from .frontend.table import (
     Constants,
     Foreign,
     exported,
+    has_front_end,
     open_constants,
     open_source,
     open_text,
@@ -144,6 +145,45 @@ def trace(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Mod
     from .frontend.numpy.tracing import Freedom, traced  # late: as above
 
     return traced(function, arguments, named, Freedom({}, hides_arrays=False)).module
+
+
+def grad(
+    source: Callable[..., Any] | Module | Foreign,
+    /,
+    argnums: int | Sequence[int] | None = None,
+    *,
+    wrt: str | Sequence[str] | None = None,
+    has_aux: bool = False,
+) -> Any:
+    """The gradient of a scalar result: a function for a function, and a module for anything else.
+
+    `argnums` counts positional arguments, and is 0 by default. `wrt` names a module's arguments or
+    parameters. With `has_aux` there are further results, which follow the gradients.
+    """
+    return _gradient(source, argnums, wrt, False, has_aux)
+
+
+def value_and_grad(
+    source: Callable[..., Any] | Module | Foreign,
+    /,
+    argnums: int | Sequence[int] | None = None,
+    *,
+    wrt: str | Sequence[str] | None = None,
+    has_aux: bool = False,
+) -> Any:
+    """As `grad`, but the scalar itself comes first."""
+    return _gradient(source, argnums, wrt, True, has_aux)
+
+
+def _gradient(source: Any, argnums: Any, wrt: Any, value: bool, aux: bool) -> Any:
+    from .frontend.gradient import Differentiated, Request  # late: most programs need none of it
+
+    request = Request.of(argnums, wrt, value, aux)
+    if not callable(source) or has_front_end(source):
+        return _module_of(Differentiated(open_source(source), request))
+    from .frontend.numpy.gradient import gradient_of
+
+    return gradient_of(source, request, jit)
 
 
 def run_passes(

@@ -112,7 +112,7 @@ class Op:
     @property
     def discardable(self) -> dict[str, Any]:
         """Those of its discardable attributes that pass on to the ops that replace it."""
-        passing = ("plan.nodes", "plan.channels_last")
+        passing = ("plan.nodes", "plan.channels_last", "plan.recomputed")
         return {name: self[name] for name in passing if name in self.attributes}
 
     notes = discardable  # its name in the first release

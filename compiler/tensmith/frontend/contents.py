@@ -287,6 +287,9 @@ class Contents(Guards):
         pending, steps, seen, unknown = [value], dict[Op, None](), set[Value](), set[Value]()
         while pending:
             op = (value := pending[-1]).op
+            name = op["name"] if op and op.name == "graph.parameter" else self.inputs.get(value)
+            if name in self.facts.variables:
+                raise DataDependent(f"it would need the value of '{name}', which has a gradient")
             if op is None or op.regions or op.name in FOREIGN or value in self.inputs:
                 unknown.add(value)
             elif waiting := [x for x in op.operands if x not in seen and x not in self.known]:

@@ -187,7 +187,7 @@ class Graph(Contents):
 
     def stored(self, name: str, type: TensorType) -> Value:
         """One of the weights. It stands outside all regions, so that branches share it."""
-        if is_small(type, SMALL):
+        if is_small(type, SMALL) and name not in self.facts.variables:
             return self.literal(np.array(self.weights[name], type.element.dtype))
         if name not in self._parameters:
             self._parameters[name] = self.graph("parameter", name=name, type=type)

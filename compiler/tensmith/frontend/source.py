@@ -58,6 +58,8 @@ class Facts:
     fallback: str = "none"  # the provider of what has no importer
     # The inputs that `keep_past` may update in place. Their unused rows need not be cleared.
     kept: frozenset[str] = frozenset()
+    # The inputs and weights that a gradient is taken for. The graph may not rest on their values.
+    variables: frozenset[str] = frozenset()
 
 
 class Undecided(Exception):

@@ -105,6 +105,10 @@ def _find(given: object) -> tuple[FrontEnd | None, str]:
     return next((x for x in FRONT_ENDS if classes & {*x.classes}), None), "<bytes>"
 
 
+def has_front_end(given: object) -> bool:
+    return _find(given)[0] is not None
+
+
 def open_source(given: object) -> Source:
     """A module that `tensmith.load` gave stands for its source, until it is changed."""
     if isinstance(given, Module):

@@ -12,9 +12,11 @@ from tensmith_dialect.ops import definition_of
 NODES, CAPSULE, SLOTS = "plan.nodes", "plan.capsule", "plan.slots"
 COPY = "plan.copy"  # on a kernel that only copies: why it is needed
 MATERIALIZED = "plan.materialized"  # on a kernel that no other joins
-SPLIT = "plan.split"  # on the kernels among which a product's depth is shared
+SPLIT = "plan.split"  # on the kernels among which one kernel's sums are shared
+NEEDED = "plan.needed"  # on a kernel: 0 for the sizes at which another gives its results, else 1
 ALGORITHM = "plan.algorithm"  # on a convolution or a pool, and its sum: the recipe chosen for it
 CHANNELS_LAST = "plan.channels_last"  # on an op whose result, if stored, has axis 1 innermost
+RECOMPUTED = "plan.recomputed"  # on an op that a gradient runs again, so as not to keep its result
 STATED, TUNED = "plan.schedule", "plan.tuned"
 AUDIT, REMARK, SCHEDULE = "graph.audit", "graph.remark", "graph.schedule"
 

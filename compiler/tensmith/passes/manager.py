@@ -24,7 +24,10 @@ from tensmith_runtime import Timing
 # The tests set it, so that each of their compilations verifies every stage.
 VERIFY_EVERY_STEP = False
 _NAME = r"[A-Za-z_][\w-]*"
-_STEP = re.compile(rf"\s*({_NAME})\s*(?:\{{([^{{}}]*)\}})?\s*(?:,|$)")
+_QUOTED = r'"[^"]*"'
+_STEP = re.compile(rf"\s*({_NAME})\s*(?:\{{((?:{_QUOTED}|[^{{}}])*+)\}})?\s*(?:,|$)")
+# A word among a pass's options, and what stands before it.
+_WORD = re.compile(rf"([\s,]*)((?:{_QUOTED}|\s*=\s*|[^\s,])+)")
 
 
 @dataclass(frozen=True)
@@ -82,12 +85,26 @@ def registry(*groups: Iterable[Pass]) -> dict[str, Pass]:
     return passes
 
 
+def _settings(transform: Pass, text: str) -> dict[str, Any]:
+    """An option whose default is a tuple takes a list: `wrt=w,"a name with spaces"`."""
+    settings, key = dict[str, Any](), ""
+    for before, word in _WORD.findall(text):
+        is_item = "," in before and "=" not in re.sub(_QUOTED, "", word)
+        if is_item and isinstance(settings.get(key), tuple):
+            settings[key] += (word.strip('"'),)
+        else:
+            key, settings[key] = _setting(transform, word)
+    return settings
+
+
 def _setting(transform: Pass, text: str) -> tuple[str, Any]:
-    key, given, value = text.partition("=")
+    key, given, value = map(str.strip, text.partition("="))
     defaults = transform.defaults
     if key not in defaults:
         hint = hint_among(key, defaults)
         raise CompileError(f"the pass '{transform.name}' has no option '{key}'{hint}")
+    if isinstance(defaults[key], tuple):
+        return key.replace("-", "_"), (value.strip('"'),) if value else ()
     kind = type(defaults[key]) if isinstance(defaults[key], int | float) else str
     try:
         flags = {"true": True, "1": True, "false": False, "0": False}
@@ -108,11 +125,8 @@ def parse_pipeline(text: str, passes: Mapping[str, Pass]) -> list[Step]:
             raise CompileError(f"cannot read the pipeline at '{text[position:].strip()}'")
         if step[1] not in passes:
             raise CompileError(f"unknown pass '{step[1]}'{did_you_mean(step[1], passes)}")
-        settings = re.sub(r"\s*=\s*", "=", step[2] or "").replace(",", " ").split()
         transform = passes[step[1]]
-        steps.append(
-            Step(transform, dict(_setting(transform, s) for s in settings), distrusted=True)
-        )
+        steps.append(Step(transform, _settings(transform, step[2] or ""), distrusted=True))
         position = step.end()
     return steps
 

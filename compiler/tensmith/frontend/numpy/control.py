@@ -28,7 +28,7 @@ from .trees import arranged, flatten, leaves_of, mapped, rebuilt
 
 
 @dataclass(frozen=True)
-class _Leaf:
+class Leaf:
     """A value that crosses a region's border, and what Python takes it for."""
 
     value: Value
@@ -37,16 +37,16 @@ class _Leaf:
     is_ordered: bool
 
     @staticmethod
-    def of(x: Any) -> _Leaf:
+    def of(x: Any) -> Leaf:
         array = asarray(x)
-        return _Leaf(array.value, is_weak(x), array.is_scalar, array.is_ordered)
+        return Leaf(array.value, is_weak(x), array.is_scalar, array.is_ordered)
 
     def holding(self, value: Value) -> Traced:
         result = Number(value) if self.is_weak else Traced(value, self.is_scalar)
         result.buffer.is_ordered = self.is_ordered
         return result
 
-    def fitted(self, other: _Leaf) -> _Leaf:
+    def fitted(self, other: Leaf) -> Leaf:
         """A Python number takes the type of what stands in its place elsewhere."""
         own, wanted = self.value.tensor.element.dtype, other.value.tensor.element.dtype
         joint = replace(self, is_ordered=self.is_ordered and other.is_ordered)
@@ -56,18 +56,18 @@ class _Leaf:
         return replace(other, value=current().to(self.value, element_for(dtype)))
 
 
-def _leaves(tree: Any) -> tuple[Hashable, list[_Leaf]]:
+def _leaves(tree: Any) -> tuple[Hashable, list[Leaf]]:
     leaves: list[Any] = []
     structure = flatten(tree, leaves), *(x is None for x in leaves)
-    return structure, [_Leaf.of(x) for x in leaves if x is not None]
+    return structure, [Leaf.of(x) for x in leaves if x is not None]
 
 
-def _tree(like: Any, leaves: Sequence[_Leaf], values: Sequence[Value]) -> Any:
-    rest = map(_Leaf.holding, leaves, values)
+def _tree(like: Any, leaves: Sequence[Leaf], values: Sequence[Value]) -> Any:
+    rest = map(Leaf.holding, leaves, values)
     return mapped(lambda x: None if x is None else next(rest), like)
 
 
-def _conformed(leaves: Sequence[_Leaf], others: Sequence[_Leaf], rule: str) -> list[Value]:
+def _conformed(leaves: Sequence[Leaf], others: Sequence[Leaf], rule: str) -> list[Value]:
     """Their values, in exactly the types of the others."""
     g, values = current(), []
     for leaf, other in zip(leaves, others, strict=True):
@@ -82,7 +82,7 @@ def _conformed(leaves: Sequence[_Leaf], others: Sequence[_Leaf], rule: str) -> l
 
 
 @contextlib.contextmanager
-def _region() -> Iterator[dict[Buffer, Value | None]]:
+def region() -> Iterator[dict[Buffer, Value | None]]:
     """Gives the buffers outside it that it writes. They have their former values afterwards."""
     (g := current()).writes.append(written := dict[Buffer, Value | None]())
     try:
@@ -113,16 +113,16 @@ def cond(
     if not isinstance(pred, Traced):
         return _copied((true_fun if pred else false_fun)(*operands))
     g, flag = current(), _flag(pred)
-    with g.nested() as yes_ops, _region() as written:
+    with g.nested() as yes_ops, region() as written:
         structure, yes = _leaves(like := true_fun(*operands))
         yes_wrote = {buffer: buffer.value for buffer in written}
-    with g.nested() as no_ops, _region() as written:
+    with g.nested() as no_ops, region() as written:
         other, no = _leaves(arranged(like, false_fun(*operands)))
         no_wrote = {buffer: buffer.value for buffer in written}
     if other != structure:
         raise refusal("the two sides of cond have to give the same tuples, lists and dicts")
     with g.nested() as casts:
-        leaves = [*map(_Leaf.fitted, yes, no)]
+        leaves = [*map(Leaf.fitted, yes, no)]
     buffers, regions = [*yes_wrote | no_wrote], []
     for ops, own, wrote in ([*yes_ops, *casts], leaves, yes_wrote), (no_ops, no, no_wrote):
         with g.nested() as ending:
@@ -144,7 +144,7 @@ def _loop(name: str, heads: Sequence[Value], step: Callable[..., Any], initial: 
         own = [Value(x.type) for x in heads]
         carried, outer = [Value(x.value.type) for x in start], [Value(x.type) for x in buffers]
         g.counters.update(own)
-        with g.nested() as ops, _region() as written:
+        with g.nested() as ops, region() as written:
             for buffer, value in zip(buffers, outer, strict=True):
                 buffer.assign(value)
             other, following = _leaves(
@@ -153,7 +153,7 @@ def _loop(name: str, heads: Sequence[Value], step: Callable[..., Any], initial: 
             if other != structure:
                 raise refusal("a loop's body has to give the tuples, lists and dicts that it takes")
             ends = [buffer.value for buffer in written]
-        fitted = [*map(_Leaf.fitted, start, following)]
+        fitted = [*map(Leaf.fitted, start, following)]
         kinds = (
             [(x.value.type, x.is_weak, x.is_ordered) for x in each] for each in (start, fitted)
         )
@@ -164,8 +164,8 @@ def _loop(name: str, heads: Sequence[Value], step: Callable[..., Any], initial: 
         values = _conformed(following, start, "a loop's body has to give the types that it takes")
         g.create(flow.YIELD, [*values, *ends])
     operands = [*heads, *(x.value for x in start), *(x.value for x in buffers)]
-    region = Block([*own, *carried, *outer], [*ops, *ending])
-    results = g.create(name, operands, regions=[region]).results
+    body = Block([*own, *carried, *outer], [*ops, *ending])
+    results = g.create(name, operands, regions=[body]).results
     for buffer, value in zip(buffers, results[len(start) :], strict=True):
         buffer.assign(value)
     return _tree(initial, start, results)
@@ -192,7 +192,7 @@ def while_loop(
         return value
 
     def step(value: Any) -> Any:
-        with _region() as written:
+        with region() as written:
             flag = _flag(cond_fun(value))
         if written:
             raise refusal("the condition of while_loop cannot write to an array")
@@ -268,7 +268,7 @@ def scan(
         return carry
 
     rows: list[Any] = []
-    with current().nested(), _region():  # only a step tells what the rows are like
+    with current().nested(), region():  # only a step tells what the rows are like
         fori_loop(0, 1, trial, init)
     made = (full((count, *type.shape), 0, type.element.dtype) for type in rows[1:])
     stacks = mapped(lambda y: None if y is None else next(made), rows[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from tensmith.options import Options
-from tensmith.passes.discardable import CAPSULE
+from tensmith.passes.discardable import CAPSULE, RECOMPUTED
 from tensmith.passes.manager import define_pass
 from tensmith_dialect.attributes import identity
 from tensmith_dialect.builder import Builder, rewrite
@@ -19,7 +19,7 @@ _CHECKS = ("graph.require", "graph.fail")
 
 def repeat_key(op: Op, operands: Sequence[Value]) -> Hashable:
     """Ops without regions that have the same key give the same results."""
-    meaning = op.meaning | {CAPSULE: op.attributes.get(CAPSULE)}
+    meaning = op.meaning | {name: op.attributes.get(name) for name in (CAPSULE, RECOMPUTED)}
     if op.name == "graph.require":
         del meaning["reason"], meaning["pinned"]
     return op.name, *operands, identity(meaning), *(result.type for result in op.results)
