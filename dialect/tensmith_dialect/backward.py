@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any, TypeAlias
 
 from .errors import CompileError
@@ -68,9 +67,16 @@ Share: TypeAlias = Value | Callable[[], Value | None] | None
 Pullback: TypeAlias = Callable[..., Share | Sequence[Share]]
 
 
-class Stated(Enum):
-    ZERO = "zero"  # it is constant wherever it is continuous, or has no float operand or result
-    THROUGH_PARTS = "through its parts"  # those of its `formula`, or else of its `decompose`
+class Zero:
+    """The op is constant wherever it is continuous, or has no float operand or result."""
+
+
+@dataclass(frozen=True)
+class Through:
+    """The derivative of the op's parts. Unless they are given here, as a decomposition, they are
+    those of its `formula` or its `decompose`."""
+
+    parts: Callable[..., Value | Sequence[Value]] | None = None
 
 
 @dataclass(frozen=True)
@@ -83,8 +89,8 @@ class NoDerivative:
         return CompileError(f"{op.name} has no derivative: {self.reason}", op.location)
 
 
-ZERO, THROUGH_PARTS = Stated
-Derivative: TypeAlias = Pullback | Stated | NoDerivative
+Derivative: TypeAlias = Pullback | Zero | Through | NoDerivative
+ZERO, THROUGH_PARTS = Zero(), Through()
 A_LATE_STEP = NoDerivative("it is a step of a compiled program: differentiate the original")
 
 

@@ -40,6 +40,7 @@ DISCARDABLE: Mapping[str, Attribute] = {
     "plan.materialized": BOOL,  # whether a kernel ends in a graph.materialize, where fusion stops
     "plan.algorithm": choice("contraction", "direct"),  # the recipe chosen for a window op
     "plan.split": BOOL,  # whether a kernel is one of those that share a product's depth
+    "plan.recomputed": BOOL,  # whether it repeats an op on purpose, so that less is kept
     "plan.channels_last": BOOL,  # whether its result, if fusion stores it, has axis 1 innermost
 }
 
@@ -311,6 +312,8 @@ class Definition:
         yield "a bound", self.bound or all(promise.is_exact for promise in self.promises)
         yield "probes", self.probes or self.name.startswith("routine.")  # it has no capsule
         yield "a decomposition", self.decompose or self.form not in ("composite", "layer")
+        yield "a derivative", self.derivative or self.name.startswith("routine.")
+        yield "parts", self.derivative != THROUGH_PARTS or self.decompose or self.formula
         yield "a routine", self.routine or self.form != "routine"
         yield "an index function", self.source_index or self.form not in ("transpose", "view")
         operations = set(map(self.operation_for, self.promises))

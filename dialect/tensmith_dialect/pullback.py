@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .backward import (
     A_LATE_STEP,
-    THROUGH_PARTS,
     ZERO,
     Backward,
     NoDerivative,
+    Through,
+    Zero,
     has_cotangent,
     unbroadcast,
 )
@@ -48,7 +49,7 @@ def pull_back(
     definition = definition_of(op.name)
     rule = definition.derivative
     active = [x and has_cotangent(value) for x, value in zip(active, operands, strict=True)]
-    if rule is ZERO or not any(active) or not any(cotangents):
+    if isinstance(rule, Zero) or not any(active) or not any(cotangents):
         return [None] * len(operands)
     if rule is None or isinstance(rule, NoDerivative):
         raise (rule or A_LATE_STEP).error(op)
@@ -59,8 +60,8 @@ def pull_back(
         return cast(b, x, F32) if is_narrow and definition.derives_in_f32 else x
 
     given, cotangents = [*map(wide, operands)], [*map(wide, cotangents)]
-    if rule is THROUGH_PARTS:
-        stated: Any = _through_parts(b, op, given, cotangents, active, masked)
+    if isinstance(rule, Through):
+        stated: Any = _through_parts(b, rule, op, given, cotangents, active, masked)
     else:
         stated = rule(Backward(b, op, [*map(wide, results)], cotangents, masked), *given)
     shares: list[Value | None] = [None] * len(operands)
@@ -73,6 +74,7 @@ def pull_back(
 
 def _through_parts(
     b: Builder,
+    rule: Through,
     op: Op,
     operands: Sequence[Value],
     cotangents: Cotangents,
@@ -88,31 +90,39 @@ def _through_parts(
     if definition.derives_in_f32:
         types = [TensorType(x.shape, F32) if x.element in NARROW else x for x in types]
     op, start = Op(op.name, own, op.meaning, types, location=op.location), len(b.ops)
-    if definition.formula:
-        m = Terms(b)
-        made = definition.formula(m, *map(m, own), **op.meaning).value
+    if expansion := rule.parts or definition.decompose:
+        made: Any = expansion(b, op, *own)
     else:
-        assert definition.decompose
-        made = definition.decompose(b, op, *own)
-    parts = b.ops[start:]
-    varying = {x for x, is_active in zip(own, active, strict=True) if is_active}
-    for part in parts:
-        if passes_back(part) and not varying.isdisjoint(part.reads):
-            varying.update(part.results)
-    sums: dict[Value, Value] = {}
+        assert definition.formula
+        made = definition.formula(m := Terms(b), *map(m, own), **op.meaning).value
+    sources = [x for x, is_active in zip(own, active, strict=True) if is_active]
+    seeds = zip([made] if isinstance(made, Value) else made, cotangents, strict=True)
+    sums = pull_back_along(b, b.ops[start:], sources, seeds, masked)
+    return [sums.get(x) for x in own]
 
-    def add(values: Sequence[Value], shares: Cotangents) -> None:
-        for x, share in zip(values, shares, strict=True):
+
+def pull_back_along(
+    b: Builder,
+    ops: Sequence[Op],
+    sources: Iterable[Value],
+    seeds: Iterable[tuple[Value, Value | None]],
+    masked: bool,
+) -> dict[Value, Value]:
+    """From some values' cotangents, back through ops without regions to those of the sources."""
+    varying, sums = set(sources), dict[Value, Value]()
+    for op in ops:
+        if passes_back(op) and not varying.isdisjoint(op.operands):
+            varying.update(op.results)
+
+    def add(shares: Iterable[tuple[Value, Value | None]]) -> None:
+        for x, share in shares:
             if share:
                 sums[x] = b.graph("add", sums[x], share) if x in sums else share
 
-    add([made] if isinstance(made, Value) else made, cotangents)
-    for part in reversed(parts):
-        arriving = [sums.get(x) for x in part.results]
-        wanted = [x in varying for x in part.operands]
-        add(
-            part.operands,
-            pull_back(b, part, part.operands, part.results, arriving, wanted, masked),
-        )
-        masked |= part.name in MASKING
-    return [sums.get(x) for x in own]
+    add(seeds)
+    for op in reversed(ops):
+        arriving, active = [*map(sums.get, op.results)], [x in varying for x in op.operands]
+        shares = pull_back(b, op, op.operands, op.results, arriving, active, masked)
+        add(zip(op.operands, shares, strict=True))
+        masked |= op.name in MASKING and any(shares)
+    return sums

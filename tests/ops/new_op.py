@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tensmith_dialect.attributes import FLOAT, INTEGER
+from tensmith_dialect.backward import THROUGH_PARTS
 from tensmith_dialect.definition import FLOATS, Definition, normal_axis
 from tensmith_dialect.numerics import ROWS, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops import DEFINITIONS
@@ -49,6 +50,7 @@ DEFINITIONS["graph.l2_normalize"] = Definition(
     bound=_bound,
     probes=[Probe(["M N"], {"axis": axis}, ROWS) for axis in (0, 1)],
     decompose=_decompose,
+    derivative=THROUGH_PARTS,
 )
 
 import tensmith  # noqa: E402

@@ -11,6 +11,7 @@ import pytest
 
 import tensmith
 from tensmith.capsules.operations import OPERATIONS
+from tensmith_dialect.backward import THROUGH_PARTS
 from tensmith_dialect.definition import Definition
 from tensmith_dialect.numerics import Promise, exact
 from tensmith_dialect.ops import DEFINITIONS, FAMILIES, names_of
@@ -23,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_nothing_is_exact_by_omission():
     op = DEFINITIONS["graph.softmax"]
-    with pytest.raises(TypeError, match=r"graph\.new lacks a form, promises, probes"):
+    with pytest.raises(TypeError, match=r"graph\.new lacks a form, promises, probes, a derivative"):
         Definition("graph.new", op.summary, op.operands, op.infer, op.reference)
 
 
@@ -36,6 +37,8 @@ def test_nothing_is_exact_by_omission():
         ("softmax", {"bound": None}, "a bound"),
         ("softmax", {"probes": []}, "probes"),
         ("softmax", {"decompose": None}, "a decomposition"),
+        ("softmax", {"derivative": None}, "a derivative"),
+        ("exp", {"derivative": THROUGH_PARTS}, "parts"),
         ("fft", {"routine": None}, "a routine"),
         ("frame", {"source_index": None}, "an index function"),
         # Its capsule would make the first promise alone, and so claim to be exact.
@@ -89,6 +92,7 @@ def test_a_new_op_is_one_declaration_and_one_row():
         "ops/test_ops.py::test_symbolic_sizes[cpu-l2_normalize]",
         "ops/test_ops.py::test_symbolic_sizes[cuda-sim-l2_normalize]",
         "ops/test_narrow.py::test_an_op_is_its_f32_form_rounded_once[l2_normalize]",
+        "ops/test_derivatives.py::test_against_finite_differences[l2_normalize]",
         "audit/test_certify.py::test_generated_capsules_keep_their_bounds[cpu-l2_normalize]",
         "mlir/test_upstream.py::test_mlir_computes_what_the_interpreter_does[l2_normalize]",
         "random_programs/test_random_graphs.py::test_the_generator_has_every_op",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensmith_dialect.attributes import INTEGERS, STRING, choice
+from tensmith_dialect.backward import NoDerivative
 from tensmith_dialect.definition import Definition
 from tensmith_dialect.numerics import Promise
 
@@ -22,6 +23,7 @@ OPS = (
             "model": STRING,
         },
         promises=[Promise("session", "unspecified", 0, operation="onnx")],
+        derivative=NoDerivative("only ONNX Runtime knows what it computes"),
     ),
     Definition(
         ATEN,
@@ -31,5 +33,6 @@ OPS = (
         lambda site: site.declared_tensors(),
         attributes={"op": STRING, "arguments": STRING, "results": INTEGERS},
         promises=[Promise("dispatcher", "unspecified", 0, operation="aten")],
+        derivative=NoDerivative("only PyTorch knows what it computes"),
     ),
 )

@@ -16,6 +16,7 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import ELEMENT, POSITIVE, SIZES
+from tensmith_dialect.backward import ZERO
 from tensmith_dialect.definition import (
     BITS,
     FLOATS,
@@ -279,6 +280,7 @@ def _sampler(
         reference,
         {"shape": SIZES.optional(()), "to": ELEMENT.optional(tried[0])},
         form="composite",
+        derivative=ZERO,
         probes=[Probe(shapes, {"shape": ["M+3"], "to": to}, elements=elements) for to in tried],
         literals={0: UI64, 1: I64, 2: I64},
         **{"promises": [exact("threefry")], **more},
@@ -291,12 +293,12 @@ OPS = (
                  "A new key from a key and an integer: Threefry-2x32 of that counter.", "key data",
                  _infer_fold_in, lambda op, key, data: _threefry(key, data),
                  literals={0: UI64, 1: I64}, promises=[exact("threefry")],
-                 formula=_threefry_formula),
+                 formula=_threefry_formula, derivative=ZERO),
     Definition("graph.random_split", "`count` new keys, one result each: 0, 1, ... folded in.",
                ("key",), _infer_split,
                lambda op, key: [_threefry(key, np.array(n)) for n in range(op["count"])],
                {"count": POSITIVE.optional(2)}, form="composite", promises=[exact("threefry")],
-               probes=[Probe(["M N"])], literals={0: UI64},
+               probes=[Probe(["M N"])], literals={0: UI64}, derivative=ZERO,
                decompose=lambda b, op, key: [b.graph("random_fold_in", key, n)
                                              for n in range(op["count"])]),
     _sampler("bits", "For each key, a tensor of this `shape` in which every bit is random.", BITS,

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, FLOAT, INTEGERS, SIZES, choice, list_of
+from tensmith_dialect.backward import THROUGH_PARTS
 from tensmith_dialect.definition import Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
@@ -221,6 +222,7 @@ OPS = (
                 "keep_aspect_ratio_policy": choice(*_POLICIES).optional("stretch"),
                 "convention": choice(*TIE_WIDTH).optional("exact")}, form="layer",
                promises=by_choice("mode", _PROMISES), bound=_bound,
-               probes=[Probe(["M N"], {"scales": [1.5, 0.4]})], decompose=_decompose),
+               probes=[Probe(["M N"], {"scales": [1.5, 0.4]})], decompose=_decompose,
+               derivative=THROUGH_PARTS),
 )
 # fmt: on

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import FLOAT, INTEGER, POSITIVE, Dense, choice
+from tensmith_dialect.backward import THROUGH_PARTS
 from tensmith_dialect.definition import FLOATS, INTEGRAL, Concrete, Definition, Site, normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
@@ -160,6 +161,7 @@ OPS = (
                promises=[Promise("tables", "none", 2)], bound=_bound,
                probes=[Probe(["M N 8", ""], elements={1: I64}),
                        Probe(["M N 9", "M N"], {"pairs": "interleaved", "width": 6},
-                             PLAIN, {1: I64})], decompose=turned_pairs),
+                             PLAIN, {1: I64})], decompose=turned_pairs,
+               derivative=THROUGH_PARTS),
 )
 # fmt: on

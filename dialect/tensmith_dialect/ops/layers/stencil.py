@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect.attributes import FLOAT, INTEGERS, Attribute, choice, list_of
+from tensmith_dialect.backward import THROUGH_PARTS
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site, normal_axes
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Attributes, Op, Value
@@ -206,6 +207,6 @@ OPS = (
                promises=[Promise("map", "none", 4)], bound=_bound,
                probes=[Probe(["M N"], {"kind": "laplacian", "spacing": [0.3, 2]}),
                        Probe(["M N", "2 1 N"], {"kind": "advection", "boundary": "periodic"})],
-               decompose=_decompose),
+               decompose=_decompose, derivative=THROUGH_PARTS),
 )
 # fmt: on

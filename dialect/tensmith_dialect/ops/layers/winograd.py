@@ -16,12 +16,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tensmith_dialect.attributes import Attribute
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import Attribute, Dense
+from tensmith_dialect.backward import Through
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe, Promise
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.views import OpBuilder, padded, reshaped, with_shape
 
 # Besides 0, each tile's points are these and their negatives. Every power of them is exact in f32.
 # Points whose product is near 1 keep the transforms' entries small: the customary 1 and 2 give
@@ -89,6 +93,24 @@ def _reference(op: Concrete, x: Array, filters: Array) -> Array:
     return convert(Transforms.of(op["tile"]).convolve_batch(x, filters), op.element)
 
 
+def _by_einsum(b: OpBuilder, op: Op, x: Value, filters: Value) -> Value:
+    tile, side, (*leading, height, width) = op["tile"], op["tile"] + 2, op.result.tensor.shape
+    whole = [sizes.ceildiv(n, tile) * tile for n in (height, width)]
+    x = padded(b, x, [0, 0, whole[0] - height, whole[1] - width])
+    for axis in 2, 4:
+        x = b.graph("frame", x, axis=axis, size=side, step=tile)
+    transforms = Transforms.of(tile)
+    to_points, to_tile = (
+        b.graph("constant", value=Dense.of(convert(matrix, x.tensor.element)))
+        for matrix in (transforms.input, transforms.output)
+    )
+    x = b.graph("einsum", x, to_points, to_points, equation="ncypxq,ip,jq->ncyixj")
+    x = b.graph("einsum", x, reshaped(b, filters, 0, 1, side, side), equation="ncyixj,ijcm->nmyixj")
+    x = b.graph("einsum", x, to_tile, to_tile, equation="nmyixj,pi,qj->nmypxq")
+    crops = [0, 0, height - whole[0], width - whole[1]]
+    return padded(b, with_shape(b, x, (*leading, *whole)), crops)
+
+
 def _bound(e: ErrorModel) -> Array:
     """As a sum of products, of the magnitudes that the transforms can reach. Along each of its
     two axes a tile of m has m / 2 roundings on the way in, and m / 2 + 1 on the way out."""
@@ -116,6 +138,6 @@ OPS = (
                _reference, {"tile": TILE}, form="contraction",
                promises=[Promise("tiles", "blocks", 0)], bound=_bound,
                probes=[Probe(["N 5 H W", f"{(m + 2) ** 2} 5 3"], {"tile": m}, IMAGES)
-                       for m in POINTS]),
+                       for m in POINTS], derivative=Through(_by_einsum)),
 )
 # fmt: on

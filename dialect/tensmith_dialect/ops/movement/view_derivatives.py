@@ -8,13 +8,14 @@ from functools import partial, reduce
 from tensmith_dialect import sizes
 from tensmith_dialect.backward import Backward, Share, filled, summed
 from tensmith_dialect.ir import Value
+from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I1, TensorType
 from tensmith_dialect.views import OpBuilder, flipped, iota, reshaped, resized, with_shape
 
 from .index_derivatives import added_at
 
-# Up to so many overlapping frames are added one by one, and more by a reduction.
+# Up to so many terms are added one by one, which makes a map. More take a reduction or a scatter.
 _UNROLLED = 8
 
 
@@ -23,9 +24,8 @@ def placed(b: OpBuilder, x: Value, axis: int, start: Size, size: Size) -> Value:
     after = size - start - x.tensor.shape[axis]
     if start == 0 == after:
         return x
-    if isinstance(start, int) and isinstance(size, int) and isinstance(after, int):  # noqa: SIM102
-        if start <= 0 and after <= 0:
-            return b.graph("slice", x, axes=[axis], starts=[-start], ends=[size - start])
+    if isinstance(size, int) and all(isinstance(pad, int) and pad <= 0 for pad in (start, after)):
+        return b.graph("slice", x, axes=[axis], starts=[-start], ends=[size - start])
     return b.graph("pad", x, axes=[axis], pads=[start, after])
 
 
@@ -106,11 +106,11 @@ def _folded(
 ) -> Value:
     """Adds each margin to the elements that it repeats."""
     front, back = sizes.maximum(before, 0), sizes.maximum(after, 0)
+    if mode == "wrap" and before + after == 0:  # a rotation
+        return b.graph("pad", g, axes=[axis], pads=[after, before], mode=mode)
     longest = n - 1 if mode == "reflect" else n
-    if mode != "edge" and not all(sizes.at_most(pad, longest) for pad in (front, back)):
-        sources = b.graph("pad", iota(b, (n,), 0), pads=[before, after], mode=mode)
-        shape = (*g.tensor.shape[:axis], n, *g.tensor.shape[axis + 1 :])
-        return added_at(b, "scatter", g.tensor.with_shape(shape), sources, g, axis=axis)
+    if mode != "edge" and not all(Ranges().nonnegative(longest - pad) for pad in (front, back)):
+        return _by_sources(b, g, mode, axis, n, before, after)
     # For each margin: where it starts in g, its length, and where it goes.
     goes = {"edge": (0, n - 1), "reflect": (1, n - 1 - back), "wrap": (n - front, 0)}[mode]
     terms = [part_of(b, g, axis, before, n)]
@@ -120,6 +120,23 @@ def _folded(
             if length != 1 and mode != "wrap":
                 margin = summed(b, margin, [axis]) if mode == "edge" else flipped(b, margin, axis)
             terms.append(placed(b, margin, axis, to, n))
+    return total(b, terms)
+
+
+def _by_sources(
+    b: OpBuilder, g: Value, mode: str, axis: int, n: Size, before: Size, after: Size
+) -> Value:
+    """Where a margin may be longer than the axis, the same pad of the indices says where it goes."""
+    shape, length = (*g.tensor.shape[:axis], n, *g.tensor.shape[axis + 1 :]), g.tensor.shape[axis]
+    places = iota(b, (n, *[1] * len(shape[axis + 1 :])), 0)
+    sources = b.graph("pad", places, axes=[0], pads=[before, after], mode=mode)
+    if not (isinstance(before, int) and isinstance(after, int)) or max(before, after) > _UNROLLED:
+        sources = with_shape(b, sources, (length,))
+        return added_at(b, "scatter", g.tensor.with_shape(shape), sources, g, axis=axis)
+    terms = [part_of(b, g, axis, before, n)]
+    for at in (*range(before), *(before + n + step for step in range(after))):
+        is_source = b.graph("compare", places, part_of(b, sources, 0, at, 1), kind="eq")
+        terms.append(b.graph("select", is_source, part_of(b, g, axis, at, 1), 0))
     return total(b, terms)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import STRING
+from tensmith_dialect.backward import THROUGH_PARTS
 from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
@@ -210,6 +211,6 @@ OPS = (
                _infer_einsum, _einsum, {"equation": STRING}, form="layer", promises=[IN_BLOCKS],
                bound=_bound,
                probes=[Probe(["M K", "N K", "M 2"], {"equation": "ik,jk,il->ji"}, PRODUCTS)],
-               decompose=_decompose),
+               decompose=_decompose, derivative=THROUGH_PARTS),
 )
 # fmt: on

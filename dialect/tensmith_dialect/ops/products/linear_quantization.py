@@ -9,6 +9,7 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, ELEMENT, INTEGER
+from tensmith_dialect.backward import THROUGH_PARTS, ZERO
 from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site, normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
@@ -288,18 +289,18 @@ OPS = (
                {**_GRANULARITY, "precision": ELEMENT.optional(), "saturate": BOOL.optional(True)},
                form="layer", promises=[exact("map")],
                probes=[Probe(["M N", "N", "N"], elements={2: I8})], decompose=_quantize_parts,
-               keeps_narrow=lambda op: True),
+               derivative=ZERO, keeps_narrow=lambda op: True),
     Definition("graph.dequantize_linear",
                "(x - zero_point) * scale, in at least f32, with scales as graph.quantize_linear's.",
                _SCALED, _infer_dequantize, _dequantize, _GRANULARITY, form="layer",
                literals={1: F32}, promises=[exact("map")],
                probes=[Probe(["M N", "N", "N"], elements=x) for x in ({0: UI8, 2: UI8}, {1: F32})],
-               decompose=_dequantize_parts, keeps_narrow=lambda op: True),
+               decompose=_dequantize_parts, derivative=THROUGH_PARTS, keeps_narrow=lambda op: True),
     Definition("graph.dynamic_quantize_linear",
                "Quantizes to ui8 over the range of x and 0. It gives the integers, the f32 scale "
                "(1 if x is all zeros) and the zero point.",
                ("x",), _infer_dynamic, _dynamic_quantize, form="layer", promises=[exact("map")],
-               probes=[Probe(["M N"])], decompose=_dynamic_parts),
+               probes=[Probe(["M N"])], decompose=_dynamic_parts, derivative=THROUGH_PARTS),
     Definition("graph.matmul_integer",
                "The matrix product in i32 of 8-bit integers less their zero points, of which there "
                "may be one for each row of a and one for each column of b.",
@@ -307,7 +308,7 @@ OPS = (
                _on_integers("graph.matmul_integer", _MATMUL), form="layer",
                promises=[exact("contraction")],
                probes=[Probe(["M K", "K N", "", "N"], {}, PRODUCTS, _MIXED)],
-               decompose=_product_in_i32),
+               decompose=_product_in_i32, derivative=ZERO),
     Definition("graph.conv_integer",
                "graph.conv in i32 of 8-bit integers less their zero points, of which the filters "
                "may have one for each output channel.",
@@ -315,6 +316,6 @@ OPS = (
                _on_integers("graph.conv_integer", _CONV), _CONV.attributes, form="layer",
                promises=[exact("contraction")],
                probes=[Probe(["N 4 H W", "6 4 3 3", "", "6"], {"pads": [1] * 4}, IMAGES, _MIXED)],
-               decompose=_product_in_i32),
+               decompose=_product_in_i32, derivative=ZERO),
 )
 # fmt: on

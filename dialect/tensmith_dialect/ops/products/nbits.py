@@ -5,14 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from tensmith_dialect.attributes import INTEGER, POSITIVE
+from tensmith_dialect.backward import Through
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Routine, Site
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, sizes_of
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.types import F64, I8, UI8, Array, TensorType
+from tensmith_dialect.types import F64, I8, I32, UI8, Array, TensorType
+from tensmith_dialect.views import OpBuilder, cast, moved, reshaped
 
-from .quantized import PANEL, WORD, activation_steps, multiply_adds, rounding_error
+from .quantized import PANEL, WORD, activation_steps, multiply_adds, rounding_error, times_rows
 
 BITS, GROUPS = (2, 4, 8), (16, 32, 64, 128, 256)
 _OFFSETS = range(-128, 384)  # a zero point of either byte, and what makes a signed code unsigned
@@ -57,6 +59,18 @@ def _product(op: Concrete, x: Array, *panels: Array) -> Array:
     return convert(widen(x) @ _weights(op.attributes, *panels).T, op.element)
 
 
+def _dequantized_product(b: OpBuilder, op: Op, x: Value, data: Value, *groups: Value) -> Value:
+    bits, words = op["bits"], data.tensor.shape[2]
+    by_column = b.graph("unsqueeze", cast(b, moved(b, data, 3, 1), I32), axes=[-2])
+    shifts = b.graph("mul", b.graph("iota", type=TensorType((8 // bits, 1), I32)), bits)
+    fields = b.graph("and", b.graph("right_shift", by_column, shifts), (1 << bits) - 1)
+    codes = b.graph("sub", reshaped(b, fields, 3, 6, words * WORD * (8 // bits)), op["offset"])
+    scales, *zeros = (b.graph("unsqueeze", moved(b, each, 2, 1), axes=[-1]) for each in groups)
+    codes = b.graph("sub", codes, cast(b, zeros[0], I32)) if zeros else codes
+    factors = (cast(b, each, x.tensor.element) for each in (codes, scales))
+    return times_rows(b, op, x, b.graph("mul", *factors))
+
+
 def _bound(e: ErrorModel) -> Array:
     """A chain adds a term for each group. Its factor, a step times a scale, may underflow."""
     (x, *panels), depth = e.inputs, e.inputs[0].shape[-1]
@@ -90,6 +104,7 @@ OPS = (
                {"bits": POSITIVE, "columns": POSITIVE, "offset": INTEGER.optional(0)},
                form="routine", promises=[Promise("integers", "groups", 0)], bound=_bound,
                probes=[_probe(4, 32, False), _probe(8, 16, True)], keeps_narrow=lambda op: True,
+               derivative=Through(_dequantized_product),
                routine=Routine(multiply_adds, prologues=(0,), epilogue=True,
                                family=lambda op: "quantized_matmul")),
 )

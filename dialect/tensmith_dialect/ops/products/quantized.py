@@ -10,13 +10,15 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tensmith_dialect.attributes import ELEMENT, POSITIVE, choice
+from tensmith_dialect.backward import ZERO, Through
 from tensmith_dialect.definition import FLOATS, Concrete, Definition, Routine, Site
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Attributes, Op
+from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import MOVES, ErrorModel, Probe, Promise, sizes_of
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, F64, QUANTIZED, UI8, Array, DType, TensorType
+from tensmith_dialect.views import OpBuilder, moved, reshaped, resized, with_shape
 
 FORMAT = choice(*QUANTIZED)
 # The bytes of a block that hold its codes. The others, on one side of them, hold its scales.
@@ -150,6 +152,22 @@ def _product(op: Concrete, x: Array, codes: Array, scales: Array) -> Array:
     return convert(widen(x) @ weights_in_panels(codes, scales, op.attributes).T, op.element)
 
 
+def times_rows(b: OpBuilder, op: Op, x: Value, panels: Value) -> Value:
+    """x times the transpose of a matrix that is given as [panel, row, ...], with no rounding."""
+    rows = with_shape(b, panels, (panels.tensor.shape[0] * PANEL, x.tensor.shape[-1]))
+    return b.graph("matmul", x, b.graph("transpose", resized(b, rows, 0, op["columns"])))
+
+
+def _dequantized_product(b: OpBuilder, op: Op, x: Value, codes: Value, scales: Value) -> Value:
+    format = op["format"]
+    parts = [moved(b, scales, 3, 1), reshaped(b, moved(b, codes, 3, 1), 3, 5, len(CODES[format]))]
+    data = b.graph("concat", *(parts if CODES[format].start else parts[::-1]), axis=-1)
+    panels, _, blocks, size = data.tensor.shape
+    data = with_shape(b, data, (panels * PANEL, blocks * size))
+    weights = b.graph("dequantize", data, format=format, to=x.tensor.element)
+    return times_rows(b, op, x, reshaped(b, weights, 0, 1, panels, PANEL))
+
+
 def activation_steps(x: Array, run: int) -> Array:
     """For each element, the step of its run."""
     runs = np.abs(x).reshape(*x.shape[:-1], x.shape[-1] // run, run)
@@ -193,7 +211,7 @@ OPS = (
                "The values of quantized blocks, in f32 and then cast. It also takes their bytes "
                "as ui8, with a `format`.", ("blocks",), _infer_dequantize, _dequantize,
                {"to": ELEMENT.optional(F32), "format": FORMAT.optional()}, form="blocks",
-               promises=[MOVES],
+               promises=[MOVES], derivative=ZERO,
                probes=[Probe([f"M {element.bytes}*N"], {"format": name},
                              sizes_of("MN", (0, 1), (3, 2)), {0: UI8})
                        for name, element in QUANTIZED.items()]),
@@ -205,6 +223,7 @@ OPS = (
                {"format": FORMAT, "columns": POSITIVE}, form="routine",
                promises=[Promise("integers", "groups", 0)], bound=_bound,
                probes=[_product_probe(*each) for each in QUANTIZED.items()],
+               derivative=Through(_dequantized_product),
                routine=Routine(multiply_adds, prologues=(0,), epilogue=True)),
 )
 # fmt: on

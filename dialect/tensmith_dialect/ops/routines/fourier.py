@@ -18,6 +18,7 @@ from tensmith_dialect.sizes import evaluate
 from tensmith_dialect.types import C128, F64, Array, DType, TensorType
 from tensmith_dialect.views import OpBuilder, iota, moved, resized
 
+from .derivatives import of_transform
 from .fourier_factors import (
     is_inverse,
     length_of,
@@ -98,7 +99,7 @@ def _transform(
     return Definition(f"graph.{name}", summary, ("x",), infer, reference, attributes,
                       form="routine", promises=[Promise("stockham", "stages", 0)], probes=probes,
                       bound=Normwise(functools.partial(_errors, f"graph.{name}")),
-                      decompose=_by_matrix,
+                      decompose=_by_matrix, derivative=of_transform,
                       routine=Routine(transform_operations, (0,), True, family=transform_family))
     # fmt: on
 

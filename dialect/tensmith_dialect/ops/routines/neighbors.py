@@ -22,6 +22,7 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, Array, TensorType
 from tensmith_dialect.views import OpBuilder, row_sums
 
+from .derivatives import of_neighbor
 from .sorting import WHOLE, first_by_counting
 
 LEAF = 32  # the most points in a leaf of the tree, and the points in a panel
@@ -166,7 +167,7 @@ OPS = (
                {"kind": choice("knn", "radius").optional("knn"), **_WANTED}, form="composite",
                promises=[exact("search")],
                probes=[Probe([f"N {d}", f"M {d}"], {"k": 5}) for d in (3, 4)],
-               decompose=_by_every_distance),
+               decompose=_by_every_distance, derivative=of_neighbor),
     Definition("routine.build_tree",
                "A balanced k-d tree: the points' coordinates and indices in the leaves' order, and "
                "the box and the lowest index of each node's finite points. Node n has the children "

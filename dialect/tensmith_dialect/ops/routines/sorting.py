@@ -21,6 +21,8 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, Array, TensorType
 from tensmith_dialect.views import OpBuilder, iota, moved, row_sums, with_shape
 
+from .derivatives import of_sort
+
 # No axis is this long, so a run of this length is the whole axis, and a position fits 32 bits.
 WHOLE = 2**32
 
@@ -135,7 +137,7 @@ OPS = (
                lambda op, x: _first(op, x, op["descending"], WHOLE),
                {**_ALONG, "descending": BOOL.optional(False)}, form="composite",
                promises=[exact("merges")], probes=[Probe(["M N"], {}, ROWS[:-2])],
-               decompose=_decompose),
+               decompose=_decompose, derivative=of_sort),
     Definition("graph.top_k",
                "The first `k` values and indices of graph.sort: descending if `largest`.",
                ("x",), lambda site: _results(site, _length(site), site["k"]),
@@ -143,7 +145,8 @@ OPS = (
                {"k": SIZE, **_ALONG, "largest": BOOL.optional(True)}, aliases=("graph.topk",),
                form="composite", promises=[exact("merges")],
                probes=[Probe(["N+3 M"], {"axis": 0, "k": 3},
-                             sizes_of("MN", (0, 2), (1, 0), (3, 300)))], decompose=_decompose),
+                             sizes_of("MN", (0, 2), (1, 0), (3, 300)))], decompose=_decompose,
+               derivative=of_sort),
     Definition("routine.sort_runs",
                "Sorts each `run` elements of an axis, and gives the first `keep` values and "
                "indices of each.",

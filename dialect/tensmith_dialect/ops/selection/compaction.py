@@ -12,6 +12,7 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import INTEGER, POSITIVE, SIZE
+from tensmith_dialect.backward import ZERO, Backward
 from tensmith_dialect.definition import BINDS, Concrete, Definition, Routine, Site, normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
@@ -120,6 +121,17 @@ def _decompose_compress(b: OpBuilder, op: Op, x: Value, condition: Value) -> Val
     return taken(b, x, compacted(b, mask, size_of(op)), axis)
 
 
+def _of_compress(d: Backward, x: Value, condition: Value) -> Value:
+    """A gather by the count of earlier picks. What was not picked reads a 0 at the end."""
+    b, axis = d.b, d["axis"] or 0
+    length = x.tensor.count if d["axis"] is None else x.tensor.shape[axis]
+    mask, count = resized(b, flat(b, condition), 0, length), d.cotangent.tensor.shape[axis]
+    before = b.graph("scan", cast(b, mask, I64), kind="sum", exclusive=True)
+    places = b.graph("select", mask, before, b.graph("size", of=count))
+    share = taken(b, resized(b, d.cotangent, axis, count + 1), places, axis)
+    return with_shape(b, share, x.tensor.shape)
+
+
 def _infer_compact(site: Site) -> TensorType:
     mask, values, *lists = site.tensors
     if mask.rank != 1 or mask.element is not I1 or any(x.element is not I64 for x in lists):
@@ -151,14 +163,14 @@ OPS = (
                "x", _infer_nonzero,
                lambda op, x: np.argwhere(x != 0).T.astype(np.int64), aliases=("graph.non_zero",),
                promises=[exact("compaction")], probes=[Probe(["M N"], {"binds": ["K"]})],
-               decompose=_decompose_nonzero, keeps_narrow=lambda op: True),
+               decompose=_decompose_nonzero, derivative=ZERO, keeps_narrow=lambda op: True),
     binding_op("compress",
                "The slices along an axis, or else the elements, at which the condition holds. It "
                "is false beyond its end.", "x condition", _infer_compress, _compress,
                attributes=AXIS, promises=[exact("compaction")],
                probes=[Probe(["M N", "N"], {"binds": ["K"], "axis": 1}, elements={1: I1}),
                        Probe(["M N", "M N"], {"binds": ["K"]}, elements={1: I1})],
-               decompose=_decompose_compress, keeps_narrow=lambda op: True),
+               decompose=_decompose_compress, derivative=_of_compress, keeps_narrow=lambda op: True),
     Definition("routine.compact",
                "The `count` values at which a mask holds. For each `block` of its elements, it is "
                "told how many hold before the block, and how many inside.",

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensmith_dialect.attributes import BOOL
+from tensmith_dialect.backward import ZERO
 from tensmith_dialect.definition import FLOATS, INTEGRAL, Concrete, Definition, Routine, Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
@@ -195,7 +196,7 @@ OPS = (
                "already taken is above `iou_threshold`. It gives the i64 rows (image, class, box).",
                "boxes scores limit iou_threshold score_threshold?", _infer, _reference,
                attributes=_FORMAT, promises=[exact("greedy")],
-               literals={2: I64}, decompose=_decompose,
+               literals={2: I64}, decompose=_decompose, derivative=ZERO,
                probes=[Probe(["M N 4", "M 2 N", "", "", ""], {"binds": ["K"]},
                              sizes_of("MN", (0, 3), (1, 0), (1, 1), (5, 70)), {2: UI8})]),
     Definition("routine.suppress",

@@ -12,10 +12,12 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL
+from tensmith_dialect.backward import Backward
 from tensmith_dialect.definition import ORDERED, Concrete, Site
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import Probe, exact
 from tensmith_dialect.ops.arithmetic import widen
+from tensmith_dialect.ops.movement.index_derivatives import added_at
 from tensmith_dialect.types import I32, I64, Array, TensorType
 from tensmith_dialect.views import OpBuilder, cast, iota, moved, shown_below, with_shape
 
@@ -98,6 +100,13 @@ def _decompose(b: OpBuilder, op: Op, x: Value) -> Sequence[Value]:
     return [taken(b, x, first, axis), first, _placed(b, runs, order), counts]
 
 
+def _derivative(d: Backward, x: Value) -> Value:
+    """Of equal elements, the first gets it all."""
+    type = x.tensor.with_shape((x.tensor.count,)) if d["axis"] is None else x.tensor
+    share = added_at(d.b, "scatter", type, d.results[1], d.cotangent, axis=d["axis"])
+    return with_shape(d.b, share, x.tensor.shape)
+
+
 # fmt: off
 OPS = (
     binding_op("unique",
@@ -105,7 +114,7 @@ OPS = (
                "`sorted`, or in order of appearance. It also gives the i64 index at which each "
                "first stands, which of them stands at each index, and how often each does.",
                "x", _infer, _reference, attributes={**AXIS, "sorted": BOOL.optional(True)},
-               promises=[exact("merges")], decompose=_decompose,
+               promises=[exact("merges")], decompose=_decompose, derivative=_derivative,
                probes=[Probe(["M N"], {"binds": ["K"]})]),
 )
 # fmt: on
