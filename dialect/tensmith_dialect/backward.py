@@ -7,12 +7,12 @@ PyTorch, so a step against it descends, and a holomorphic op multiplies by its s
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from .errors import CompileError
 from .ir import Op, Value
 from .sizes import Shape
+from .support.records import dataclass
 from .types import TensorType
 from .views import OpBuilder, with_shape
 

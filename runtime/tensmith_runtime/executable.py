@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from tensmith_dialect import sizes
@@ -12,6 +12,7 @@ from tensmith_dialect.ops.details import filled
 from tensmith_dialect.signature import Guard, Signature
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.lazy import cached_property
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, TensorType
 
 from . import instructions as host

@@ -13,7 +13,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -26,6 +25,7 @@ from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.movement.views import VIEWS, broadcast_index
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BF16, I1, Array, DType
 
 from .index_maps import view_source

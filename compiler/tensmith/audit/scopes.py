@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 from tensmith_dialect import sizes
@@ -11,6 +11,7 @@ from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Block, Module, Op
 from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.structure import stated_condition
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 Steps: TypeAlias = tuple[int, ...]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +11,7 @@ from tensmith.options import Options
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Module
 from tensmith_dialect.support.arguments import check_type
+from tensmith_dialect.support.records import dataclass
 
 from .source import Facts, Source
 

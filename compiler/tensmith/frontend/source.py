@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
 from tensmith.options import Options
@@ -19,6 +19,7 @@ from tensmith_dialect.errors import CompileError, Location
 from tensmith_dialect.flat_loops import with_regions
 from tensmith_dialect.ir import Module, fresh_name
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.text.size_syntax import is_size_name
 from tensmith_dialect.types import Array, DType, TensorType
 from tensmith_runtime import Program

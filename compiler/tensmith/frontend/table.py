@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
@@ -15,6 +14,7 @@ from tensmith.weights.named import Weights, merged
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module
 from tensmith_dialect.limits import MAX_TEXT_BYTES, too_long
+from tensmith_dialect.support.records import dataclass
 
 from .source import Finished, Source
 

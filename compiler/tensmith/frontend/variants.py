@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,6 +24,7 @@ from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, InputError, SizeConflict, counted
 from tensmith_dialect.signature import Signature, Tensor, as_array
 from tensmith_dialect.support.lazy import cached_property
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, DType, TensorType
 from tensmith_runtime import Executable, Program, Timing
 from tensmith_runtime.devices import HOST

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from tensmith.analysis.affine import is_bijective, lie_apart
 from tensmith.analysis.blocks import LAYOUTS, Reader
@@ -19,6 +19,7 @@ from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS
 from tensmith_dialect.ops.reductions.scan import SCANNING
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, QUANTIZED, DType, TensorType
 
 

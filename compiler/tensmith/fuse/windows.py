@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensmith.passes.discardable import is_external
 from tensmith_dialect.builder import site_of
@@ -12,6 +12,7 @@ from tensmith_dialect.ops.movement.dynamic import SLICE, offsets_of
 from tensmith_dialect.ops.movement.views import RESHAPES, slice_strides
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.support.records import dataclass
 
 
 def known_position(index: Value) -> Size | None:

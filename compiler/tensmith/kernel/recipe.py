@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Generic, TypeVar
 
 from tensmith.analysis.kernel import Kernel
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.records import dataclass
 
 from .point import Frame
 

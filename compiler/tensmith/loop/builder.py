@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
@@ -24,6 +24,7 @@ from tensmith_dialect.ir import Block, Function, Op, Port, Value
 from tensmith_dialect.ops import loop
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import (
     I1,
     I64,

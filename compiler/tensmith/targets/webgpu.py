@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F64
 
 from .description import KIB

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.movement.views import RESHAPES, pad_widths, permutation
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tensmith_dialect.errors import counted
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, I8, Array, DType
 
 from .undefined import UNWRITTEN, Register, marked, marks_of, numbers_of

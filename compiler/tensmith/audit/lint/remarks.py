@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from tensmith.backends.cuda.ptxas import assemble, find_ptxas
@@ -12,6 +12,7 @@ from tensmith.passes.discardable import spans
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import counted
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.text.size_syntax import parse_size
 from tensmith_runtime.cuda.driver import dynamic_part
 from tensmith_runtime.cuda.sim import KernelFault, LaunchRecord, Simulator

@@ -6,7 +6,7 @@ The builder runs no shape rule, which would double this stage's time. The pass `
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tensmith.loop.builder import LoopBuilder, Var
@@ -16,6 +16,7 @@ from tensmith_dialect.ir import Block, Function, Op, Value
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, I64, DType, element_in, lanes_in
 
 from .accesses import Accesses

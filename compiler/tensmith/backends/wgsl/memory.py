@@ -8,7 +8,7 @@ are atomic if a thread writes part of one, since its neighbour may write the res
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tensmith.backends.legalize.shared_memory import allocated_bytes
 from tensmith.backends.source.uses import root_of
@@ -16,6 +16,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Value
 from tensmith_dialect.ops.legal import as_pointer, in_memory
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, BufferType, DType, element_in
 from tensmith_runtime.webgpu.interface import MOST_BINDINGS, MOST_NUMBERS, Binding
 

@@ -10,7 +10,7 @@ import contextlib
 import copy
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ import numpy as np
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Block, Value
 from tensmith_dialect.ops import flow
+from tensmith_dialect.support.records import dataclass
 
 from .arrays import Traced, asarray
 from .functions.creation import full

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensmith.targets import Target
 from tensmith_dialect import sizes
@@ -11,6 +11,7 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.movement.positions import counter, row_major, scatter_rows
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.views import shown_below, with_shape
 
 # Updates for each private table: a task's share of a call, unless it cannot sort so many at once.

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensmith.analysis.constants import constant_values
@@ -32,6 +31,7 @@ from tensmith.plan.planner import capsule_for
 from tensmith_dialect.builder import Builder, rewrite, rewrite_block
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.support.lazy import cached_property
+from tensmith_dialect.support.records import dataclass
 
 
 class Graph:

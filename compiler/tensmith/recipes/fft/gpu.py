@@ -8,7 +8,6 @@ same on every target. So where one is too long for shared memory, it lies in the
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.gpu.threads import barrier, check_threads, clamped, gpu_of, whole_subgroups
@@ -21,6 +20,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BufferType
 
 from .stockham import Algorithm, Rows, Sweep

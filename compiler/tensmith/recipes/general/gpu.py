@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
@@ -17,6 +16,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.records import dataclass
 
 from .nest import Nest
 from .nested import runner_of

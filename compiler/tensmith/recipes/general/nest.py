@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensmith.analysis.cost import op_cycles
@@ -15,6 +14,7 @@ from tensmith_dialect.ir import Op
 from tensmith_dialect.kernels.dependences import Axes
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.lazy import cached_property
+from tensmith_dialect.support.records import dataclass
 
 Index: TypeAlias = Mapping[str, Size]  # a point, or with `lane` in it a vector of points
 

@@ -8,7 +8,7 @@ result's rows goes through a square tile in shared memory.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 
 from tensmith.analysis.interior import without_padding
@@ -31,6 +31,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.records import dataclass
 
 # "packets" of the whole tensor, vectors inside "rows", elements that lie "apart", or "tiles".
 _LAYOUTS = ("packets", "rows", "apart", "tiles")

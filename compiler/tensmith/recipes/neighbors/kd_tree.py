@@ -10,7 +10,6 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.builder import LoopBuilder, Var
@@ -18,6 +17,7 @@ from tensmith.recipes.sort.entries import NOWHERE
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.routines.neighbors import LEAF
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from tensmith_dialect.limits import MAX_RESULTS, MAX_SLICE_CLAMPS
 from tensmith_dialect.numerics import MOVES, PLAIN, Probe, by_choice
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Call, Shape, Size
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64, Array, TensorType
 from tensmith_dialect.views import OpBuilder
 

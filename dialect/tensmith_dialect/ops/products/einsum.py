@@ -8,7 +8,6 @@ import re
 import string
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +22,7 @@ from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.numerics import PRODUCTS, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, TensorType
 from tensmith_dialect.views import OpBuilder, moved, reshaped, resized, with_shape
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from tensmith_dialect.errors import CompileError, Location
+from tensmith_dialect.support.records import dataclass
 
 from .types import TYPES, Type
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
@@ -24,6 +24,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.records import dataclass
 
 from .block_product import BlockTile, Product, among_warps, least_slab, shared_memory
 from .matrix_vector import MatrixVector

@@ -8,7 +8,7 @@ threads down each.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from tensmith.analysis.cost import op_cycles
@@ -33,6 +33,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.support.records import dataclass
 
 from .teams import LONGEST_CHUNK, RowSchedule, Team, check_teams, chunk_for, row_schedule
 
