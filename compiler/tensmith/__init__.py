@@ -3,18 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tensmith_dialect.builder import Builder, rewrite_graphs
 from tensmith_dialect.errors import CompileError, Error, InputError, ResourceError
 from tensmith_dialect.ir import Module
 from tensmith_runtime import Program, Timing, allocation_census
 
 if TYPE_CHECKING:
+    from tensmith_dialect.builder import Builder, rewrite_graphs
+
     from .api import compile, grad, interpret, jit, load, parse, run_passes, trace, value_and_grad
     from .frontend.builder import FunctionBuilder, tensor_type
     from .frontend.numpy.control import cond, fori_loop, scan, while_loop
     from .passes.manager import Pass, define_pass
 else:
     _HOMES = {
+        **dict.fromkeys(("Builder", "rewrite_graphs"), "tensmith_dialect.builder"),
         **dict.fromkeys(("Pass", "define_pass"), ".passes.manager"),
         **dict.fromkeys(("FunctionBuilder", "tensor_type"), ".frontend.builder"),
         **dict.fromkeys(("cond", "fori_loop", "scan", "while_loop"), ".frontend.numpy.control"),

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from tensmith_dialect.errors import CompileError, InputError
-from tensmith_dialect.interpreter import Interpreter
 from tensmith_dialect.ir import Module
 from tensmith_dialect.parameters import fit_parameter
 from tensmith_dialect.support.arguments import check_choice, listed
@@ -20,7 +19,7 @@ from tensmith_runtime.finalizers import interruptible
 from .backends.registry import target_for
 from .capsules.registry import CapsuleModule
 from .frontend.source import Source
-from .frontend.specialize import Variant, import_variant, until_taken
+from .frontend.specialize import Variant, import_variant, until_taken, variables_in
 from .frontend.table import (
     MLIR_BYTECODE,
     Constants,
@@ -34,7 +33,6 @@ from .frontend.table import (
 from .frontend.variants import Compilation
 from .options import Options
 from .passes.manager import Pass, parse_pipeline, registry, run_pipeline
-from .pipeline import PASSES
 
 
 class PolicyOptions(TypedDict, total=False):
@@ -199,10 +197,13 @@ def run_passes(
     **policy: Unpack[PolicyOptions],
 ) -> Module:
     """The module after a pipeline such as `inline,fold{max-elements=64}`. `passes` adds more."""
+    from .pipeline import PASSES  # late: a warm cache needs no pass
+
     options = _options(profile, target, dims, constants, policy)
     added = listed("the passes", passes, object, "a pass")
     steps = parse_pipeline(pipeline, registry(PASSES.values(), added))
-    variant = import_variant(opened := open_source(source), options, entry=entry)
+    opened = open_source(source)
+    variant = import_variant(opened, options, entry=entry, variables=variables_in(steps))
     module = run_pipeline(variant.module, steps, variant.options)
     opened.weights.keep(opened.weights)
     return module
@@ -215,9 +216,16 @@ def interpret(
     constants: Constants | None = None,
     entry: str | None = None,
 ) -> Any:
-    """The NumPy interpreter's results for arguments given by name: one array, or a tuple."""
+    """The NumPy interpreter's results for arguments given by name: one array, or a tuple.
+
+    Given traced arrays as inputs or constants, it becomes a part of the function that is traced.
+    """
     if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
         raise InputError("interpret takes its inputs as a mapping of names to arrays")
+    from .frontend.numpy.modules import inlined, is_traced  # late: as above
+
+    if is_traced(inputs, constants):
+        return inlined(open_source(source), inputs, constants, entry)
     options = Options(constants=open_constants(constants))
     opened = open_source(source)
     return until_taken(
@@ -228,6 +236,8 @@ def interpret(
 
 
 def _interpret(variant: Variant, inputs: Mapping[str, Any]) -> Any:
+    from tensmith_dialect.interpreter import Interpreter  # late: a warm cache needs no op
+
     module, arrays = variant.module, variant.options.constants
     bound = {
         port.name: fit_parameter(port.name, arrays[port.name], argument.tensor, None)

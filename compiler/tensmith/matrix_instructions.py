@@ -1,6 +1,6 @@
 """Which instruction multiplies matrices on a GPU. It is defined in `tensmith.targets`."""
 
-from tensmith_dialect.ops.fragments import NVIDIA
+from tensmith_dialect.fragments import NVIDIA
 
 from .targets.matrix_instructions import (
     BY_NAME,

@@ -16,7 +16,6 @@ from tensmith_runtime.devices import DEVICES, HOST
 from .capsules.capsule import FRAMEWORKS
 from .capsules.policy import Policy
 from .capsules.profiles import resolve_settings
-from .capsules.providers import registry_with
 from .capsules.registry import CapsuleModule, Registry
 from .targets import Target, target_named
 from .targets.dot_instructions import bf16_dot
@@ -50,7 +49,8 @@ class Options:
                 raise CompileError(
                     f"the size {name} must be a whole number from 0 to 2^63 - 1, not {size!r}"
                 )
-        self.policy.check_provider(self.registry)
+        if self.policy.named or self.modules != () or self.fallback != "none":
+            self.policy.check_provider(self.registry)
 
     @property
     def target(self) -> Target:
@@ -68,6 +68,8 @@ class Options:
 
     @cached_property
     def registry(self) -> Registry:
+        from .capsules.providers import registry_with  # late: a warm cache needs no capsule
+
         registry = registry_with(self.modules)
         if self.fallback in FRAMEWORKS.values() and self.fallback not in self.modules:
             return registry_with([*self.modules, self.fallback])

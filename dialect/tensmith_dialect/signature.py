@@ -11,10 +11,9 @@ import numpy as np
 
 from . import sizes
 from .definition import Condition
+from .equations import solve_sizes
 from .errors import CompileError, FailedGuard, InputError, Location, Note, counted, hint_among
 from .ir import Function
-from .ops.flow import run_time_names
-from .ops.structure import solve_sizes
 from .parameters import describe_mismatch, is_other_format
 from .pins import Pin, explain
 from .sizes import Size
@@ -142,6 +141,8 @@ def _donation_guards(function: Function) -> Iterator[Guard]:
         taken.add(port.donate)
         given, wanted = argument.tensor, function.results[port.donate].tensor
         reason = f"{donated}, so {given} must be {wanted}"
+        from .ops.flow import run_time_names  # late: calling a program needs no ops
+
         if not sizes.names_of(wanted.shape).isdisjoint(run_time_names(function)):
             raise CompileError(f"{donated}, a {wanted}, whose size only the run gives")
         pairs = zip(given.shape, wanted.shape, strict=False)

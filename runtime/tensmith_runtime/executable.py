@@ -7,8 +7,8 @@ from dataclasses import field
 from typing import Any
 
 from tensmith_dialect import sizes
+from tensmith_dialect.details import filled
 from tensmith_dialect.errors import CompileError, InputError, Location
-from tensmith_dialect.ops.details import filled
 from tensmith_dialect.signature import Guard, Signature
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.lazy import cached_property

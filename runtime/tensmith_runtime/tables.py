@@ -9,9 +9,8 @@ from ctypes import c_int64, c_void_p
 from typing import Any
 
 from tensmith_dialect import sizes
+from tensmith_dialect.details import WORDS, WORKERS, spelled_with
 from tensmith_dialect.errors import ResourceError, printable
-from tensmith_dialect.ops.details import WORDS, spelled_with
-from tensmith_dialect.ops.loop import WORKERS
 from tensmith_dialect.signature import observed_name
 from tensmith_dialect.sizes import Call, Size
 

@@ -15,7 +15,7 @@ from tensmith.capsules.operations import OPERATIONS
 from tensmith.driver import lower_module, plan_module
 from tensmith.options import Options
 from tensmith.targets.matrix_instructions import BY_NAME
-from tensmith_dialect.ops.fragments import FRAGMENTS
+from tensmith_dialect.fragments import FRAGMENTS
 from tensmith_dialect.types import ELEMENTS
 from tests.backends.hip.test_clang import clang
 from tests.recipes.gpu_programs import attention, inputs_of, matmul, scheduled, workload

@@ -14,7 +14,7 @@ from tensmith.targets import Target, target_named
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module
 from tensmith_dialect.support.arguments import check_choice, check_type
-from tensmith_runtime.devices import DEVICES
+from tensmith_runtime.devices import DEVICES, HOST
 
 from .artifacts.symbols import symbols_of
 
@@ -42,6 +42,8 @@ def target_for(device: str, target: str | None) -> str | None:
     """`target`, checked against the device, or else the device's own."""
     check_choice("device", device, list(DEVICES))
     check_type("the target", target, str | None, "a name")
+    if target is None and device == HOST:  # a warm cache needs no back end
+        return None
     if target is None:
         return backend_named(DEVICES[device].backend).default_target(device)
     if target_named(target).device != DEVICES[device].backend:

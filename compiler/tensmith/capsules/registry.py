@@ -11,7 +11,6 @@ from tensmith_dialect.support.records import dataclass
 from tensmith_runtime.devices import HOST
 
 from .capsule import GENERATED, Capsule
-from .operations import FOREIGN_NODES, OPERATIONS
 
 
 @dataclass(frozen=True)
@@ -77,6 +76,8 @@ def _why_unavailable(module: CapsuleModule) -> str | None:
 
 
 def _validate(capsule: Capsule) -> None:
+    from .operations import FOREIGN_NODES, OPERATIONS  # late: a warm cache needs no op
+
     if capsule.operation not in OPERATIONS and f"foreign.{capsule.operation}" not in FOREIGN_NODES:
         hint = did_you_mean(capsule.operation, OPERATIONS)
         raise CompileError(f"the capsule {capsule.key} is for an unknown operation{hint}")

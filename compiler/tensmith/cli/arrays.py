@@ -8,12 +8,12 @@ import click
 import numpy as np
 
 from tensmith_dialect import sizes
+from tensmith_dialect.equations import solve_sizes
 from tensmith_dialect.errors import CompileError, InputError, printable
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.ops.flow import COUNT, LOOPS
 from tensmith_dialect.ops.products.quantized import random_blocks
-from tensmith_dialect.ops.structure import solve_sizes
 from tensmith_dialect.signature import Signature, Tensor
 from tensmith_dialect.support.arguments import check_choice
 from tensmith_dialect.types import Array

@@ -16,15 +16,12 @@ from tensmith.options import Options
 from tensmith.weights.named import Weights, merged
 from tensmith_dialect.definition import BROADCASTING
 from tensmith_dialect.errors import CompileError, Location
-from tensmith_dialect.flat_loops import with_regions
 from tensmith_dialect.ir import Module, fresh_name
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.text.size_syntax import is_size_name
 from tensmith_dialect.types import Array, DType, TensorType
 from tensmith_runtime import Program
-
-from .intermediates import with_intermediates
 
 # Tensors by name, in order. One whose rank is not stated has only its element type.
 Declared: TypeAlias = Mapping[str, TensorType | DType]
@@ -120,6 +117,8 @@ class Finished(Source):
     """A module that is the same for every call."""
 
     def __init__(self, module: Module) -> None:
+        from tensmith_dialect.flat_loops import with_regions  # late: a cached model needs no op
+
         super().__init__("the module", merged([module.weights or {}]), {})
         self._module = module.with_functions(*map(with_regions, module.functions.values()))
 
@@ -127,6 +126,8 @@ class Finished(Source):
         return self._module
 
     def saving(self, names: Sequence[str], entry: str | None) -> Source:
+        from .intermediates import with_intermediates  # late: few calls ask for any
+
         module = self._module if entry is None else self._module.with_entry(entry.removeprefix("@"))
         return Finished(with_intermediates(module, names))
 

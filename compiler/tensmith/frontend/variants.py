@@ -13,16 +13,18 @@ from typing import Any
 import numpy as np
 
 from tensmith.cache.keys import module_digest
+from tensmith.cache.programs import recall, remembered
 from tensmith.cache.slots import import_slot
-from tensmith.driver import blueprint_for, compile_program, recall
 from tensmith.options import Options
 from tensmith.weights.blueprint import Blueprint
-from tensmith.weights.layouts import Layout
 from tensmith.weights.named import merged
+from tensmith.weights.unpacking import Layout
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, InputError, SizeConflict, counted
+from tensmith_dialect.ir import Module
 from tensmith_dialect.signature import Signature, Tensor, as_array
+from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, DType, TensorType
@@ -97,9 +99,21 @@ class Compilation:
         if slot and (digest := slot.load()) and (found := recall(digest, weighted, self.timing)):
             return found
         variant = import_variant(source, options, entry=self.entry)
-        if slot:
-            slot.store(module_digest(variant.module), variant.reads)
-        return blueprint_for(variant.module, variant.options, self.timing)
+        if slot is None:
+            return self._blueprint(variant, variant.module)
+        with self.timing.stage("cache"), ieee_arithmetic():
+            slot.store(digest := module_digest(variant.module), variant.reads)
+        return self._blueprint(variant, digest)
+
+    def _blueprint(self, variant: Variant, key: Module | str) -> Blueprint:
+        """`key` is the variant's module, or its digest if that is at hand."""
+
+        def compile(options: Options) -> Blueprint:
+            from tensmith.driver import new_blueprint  # late: a warm cache needs no pass
+
+            return new_blueprint(variant.module, options, self.timing)
+
+        return remembered(key, variant.options, self.timing, compile)
 
     def _detached(self, held: Sequence[tuple[Layout, Array]] = ()) -> Compilation:
         """Cuts the ties to the caller's arrays and files, and keeps what a variant may read."""
@@ -335,6 +349,8 @@ class SpecializingProgram(Program):
         compilation = self._compilation
         if found := self._cached(arguments, tried):
             return found
+        from tensmith.driver import compile_program  # late: a warm cache needs no pass
+
         with self._compiling.setdefault(os.getpid(), threading.Lock()):
             if found := self._cached(arguments, tried):
                 return found

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from tensmith.loop.builder import Buffer, LoopBuilder, Var
 from tensmith_dialect import sizes
+from tensmith_dialect.details import DETAILS, WORDS
 from tensmith_dialect.errors import in_steps
 from tensmith_dialect.ir import Op
-from tensmith_dialect.ops.details import DETAILS, WORDS
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range
 from tensmith_dialect.ops.loop import FAULT, STATUS
 from tensmith_dialect.sizes import Shape, Size

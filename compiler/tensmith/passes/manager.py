@@ -19,7 +19,6 @@ from tensmith_dialect.ir import Module
 from tensmith_dialect.support.collector import rare_collections
 from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.support.records import dataclass
-from tensmith_dialect.verifier import verify
 from tensmith_runtime import Timing
 
 # The tests set it, so that each of their compilations verifies every stage.
@@ -171,6 +170,8 @@ def _run(step: Step, module: Module, options: Options, timing: Timing) -> Module
 
 
 def _verified(step: Step, given: Module, result: Module, timing: Timing) -> Module:
+    from tensmith_dialect.verifier import verify  # late: a warm cache needs no op
+
     try:
         with timing.stage("verify"):
             trusted = () if step.verified or step.distrusted else set(given.functions.values())

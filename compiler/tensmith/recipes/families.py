@@ -16,6 +16,7 @@ _PLACES = {
     "ranged": "ranged.{}:RECIPE",
     "direct": "direct.{}:RECIPE",
     "attention": "attention.{}.recipe:RECIPE",
+    "tiled": "tiled.{}:RECIPE",
     "winograd": "winograd.{}:RECIPE",
     "quantized_matmul": "quantized.{}:RECIPE",
     "scatter": "scatter.{}:RECIPE",
@@ -31,7 +32,15 @@ _PLACES = {
 }
 
 
+class _Recipes(dict[str, Recipe[Any]]):
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    def __missing__(self, family: str) -> Recipe[Any]:
+        self[family] = resolve_name(f"{__package__}.{_PLACES[family].format(self.kind)}")
+        return self[family]
+
+
 def recipes_for(kind: Literal["cpu", "gpu"]) -> dict[str, Recipe[Any]]:
-    """It imports those of that kind alone."""
-    places = {family: f"{__package__}.{place.format(kind)}" for family, place in _PLACES.items()}
-    return {family: resolve_name(place) for family, place in places.items()}
+    """By family. Each is imported when a kernel first needs it."""
+    return _Recipes(kind)

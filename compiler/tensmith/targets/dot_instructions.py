@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BF16, F32, I8, I16, I32, UI8, DType
@@ -129,6 +128,9 @@ def instruction_for(
 ) -> DotInstruction:
     """A product states its operands' types by casting them to its accumulator's. Its capsule may
     have `stated` an instruction."""
+    # Late, since options name instructions, and a warm cache needs no op.
+    from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+
     if left.tensor.element is F32 and (instruction := stated_instruction(stated, depth)):
         return instruction
     own = ((narrow_source(x) or x).tensor.element for x in (left, right))

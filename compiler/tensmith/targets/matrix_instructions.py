@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.fragments import BYTE_FORMATS, FORMATS, FRAGMENTS, NVIDIA, Fragments
 from tensmith_dialect.ir import Op
-from tensmith_dialect.ops.fragments import BYTE_FORMATS, FORMATS, FRAGMENTS, NVIDIA, Fragments
 from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BF16, F16, F32, I32, NARROW, DType
 

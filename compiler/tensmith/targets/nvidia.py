@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensmith_dialect.ops.fragments import NVIDIA
+from tensmith_dialect.fragments import NVIDIA
 from tensmith_dialect.support.records import dataclass
 
 from .description import KIB
@@ -17,6 +17,7 @@ class NvidiaGpu(Gpu):
     device = "cuda"
     architecture = "nvptx64"
     triple = "nvptx64-nvidia-cuda"
+    has_slow_indices = True
 
     @property
     def capability(self) -> int:

@@ -17,9 +17,9 @@ from tensmith_dialect.types import Array, TensorType
 from tensmith_runtime import Executable, Timing
 from tensmith_runtime.arrays import empty_together
 
-from .layouts import Layout
 from .paging import copy_evicting, evict
 from .sharing import shared
+from .unpacking import Layout
 
 _WORTH_EVICTING = 256 << 10  # bytes
 

@@ -1,4 +1,4 @@
-"""Gets a weight back from a program's constant, where packing has only permuted and padded it."""
+"""Finds the constants that are one weight, only permuted and padded."""
 
 from __future__ import annotations
 
@@ -6,19 +6,8 @@ import numpy as np
 
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.movement.views import RESHAPES, pad_widths, permutation
-from tensmith_dialect.support.records import dataclass
-from tensmith_dialect.types import Array
 
-
-@dataclass(frozen=True)
-class Layout:
-    name: str  # of the weight
-    steps: tuple[tuple[str, tuple[int, ...]], ...]  # from the constant back to the weight
-
-    def undo(self, x: Array) -> Array:
-        for step, numbers in self.steps:
-            x = x[*map(slice, numbers)] if step == "crop" else getattr(x, step)(numbers)
-        return x
+from .unpacking import Layout
 
 
 def layout_of(value: Value) -> Layout | None:

@@ -12,8 +12,8 @@ from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.signature import as_array
 from tensmith_dialect.types import Array
 
-from .layouts import Layout
 from .snapshot import snapshot
+from .unpacking import Layout
 
 
 class Weights(Mapping[str, Array]):

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensmith_dialect import sizes
+from tensmith_dialect.details import filled
 from tensmith_dialect.errors import InputError, ResourceError
 from tensmith_dialect.ir import Function, Module, Op, Value
-from tensmith_dialect.ops.details import filled
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import FAULT, WORKERS, passed_to
 from tensmith_dialect.support.ieee import ieee_arithmetic

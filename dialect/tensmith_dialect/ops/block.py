@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, SIZE, choice
 from tensmith_dialect.definition import Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.fragments import FORMATS, FRAGMENTS, NVIDIA, UNITS, accumulator_of, words_in
 from tensmith_dialect.types import F32, I32, BufferType, Type
 
-from .fragments import FORMATS, FRAGMENTS, NVIDIA, UNITS, accumulator_of, words_in
 from .kernel import WHERE
 from .loop import addressed, expect, op
 

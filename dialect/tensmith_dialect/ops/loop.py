@@ -39,6 +39,9 @@ from tensmith_dialect.definition import (
     Site,
     describe_kinds,
 )
+from tensmith_dialect.details import DETAILS
+from tensmith_dialect.details import FAULT as FAULT
+from tensmith_dialect.details import WORKERS as WORKERS
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Function
 from tensmith_dialect.sizes import Size
@@ -59,15 +62,11 @@ from tensmith_dialect.types import (
     with_lanes,
 )
 
-from .details import DETAILS
 from .elementwise.pointwise import COMPARISONS
 from .kernel import INTO, WHERE, check_into
 from .structure import function_named
 
 LANE, TASK, THREAD = "$lane", "$task", "$thread"
-# Sizes that the runtime supplies: the threads that share a call, and the number to leave in the
-# status word when a launch fails.
-WORKERS, FAULT = "$workers", "$fault"
 
 KERNEL_ATTRIBUTES: Mapping[str, Attribute] = {
     "loop.tasks": SIZE,
@@ -76,6 +75,9 @@ KERNEL_ATTRIBUTES: Mapping[str, Attribute] = {
     # Those of them that the host computes from the program's sizes.
     "loop.derived": table_of(SIZE, "a table of sizes"),
     "loop.narrow_indices": BOOL,  # guards before each launch let its indices have 32 bits
+    "loop.narrow_if": SIZE,  # they may have 32 bits in a launch where this is not negative
+    # For a size that indices divide by, the passed one that is (2^63 - 1) floordiv it.
+    "loop.reciprocals": table_of(SIZE, "a table of sizes"),
     "loop.cycles": SIZE,  # a rough cost: cheap launches stay on the calling thread
     "loop.operations": SIZE,  # for the plan: its arithmetic,
     "loop.bytes": SIZE,  # and the memory that it has to touch,

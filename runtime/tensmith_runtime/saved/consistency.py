@@ -14,10 +14,9 @@ from functools import cache
 from typing import Any
 
 from tensmith_dialect import sizes
+from tensmith_dialect.details import WORDS, WORKERS
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.limits import MAX_NESTING
-from tensmith_dialect.ops.details import WORDS
-from tensmith_dialect.ops.loop import WORKERS
 from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, DType, TensorType

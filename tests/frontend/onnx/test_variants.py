@@ -303,7 +303,7 @@ def test_a_refusal_says_why_no_variant_was_compiled(graph, monkeypatch):
         raise tensmith.CompileError("the real cause", notes=[Note("and its note")])
 
     program = tensmith.compile(product(graph))
-    monkeypatch.setattr("tensmith.frontend.variants.compile_program", fail)
+    monkeypatch.setattr("tensmith.driver.compile_program", fail)
     with pytest.raises(tensmith.InputError, match=r"(?s)the real cause.*and its note") as raised:
         assert_a_variant_has_w(program)
     assert isinstance(raised.value.__cause__, tensmith.CompileError)

@@ -14,8 +14,8 @@ from typing import Any
 
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition
+from tensmith_dialect.details import Word, pieces_of
 from tensmith_dialect.errors import Location
-from tensmith_dialect.ops.details import Word, pieces_of
 from tensmith_dialect.signature import Signature, Tensor, observed_name
 from tensmith_dialect.sizes import Call, Size
 from tensmith_dialect.support.records import dataclass

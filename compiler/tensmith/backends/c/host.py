@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tensmith.backends.source.language import indented
 from tensmith_dialect import sizes
+from tensmith_dialect.details import WORDS, Word, pieces_of
 from tensmith_dialect.errors import Location
-from tensmith_dialect.ops.details import WORDS, Word, pieces_of
 from tensmith_dialect.ops.loop import WORKERS
 from tensmith_dialect.signature import Guard, observed_name
 from tensmith_dialect.sizes import Size

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from tensmith.capsules.providers.generated import generated_capsules, matrix_capsules
 from tensmith.capsules.registry import CapsuleModule
-from tensmith_dialect.ops.fragments import NVIDIA
+from tensmith_dialect.fragments import NVIDIA
 
 _TESTS = "tests/recipes/contraction/test_tensor_cores.py"
 _TENSOR_CORES = matrix_capsules("cuda", [NVIDIA], _TESTS, ", on the PTX interpreter")

@@ -37,7 +37,7 @@ from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import KEY_BLOCK
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ops.fragments import NVIDIA
+from tensmith_dialect.fragments import NVIDIA
 from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass

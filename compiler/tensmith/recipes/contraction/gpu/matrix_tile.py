@@ -14,7 +14,7 @@ from tensmith.kernel.gpu.threads import exchange
 from tensmith.loop.builder import LoopBuilder, Var, packed, run_from
 from tensmith.targets.matrix_instructions import MatrixInstruction
 from tensmith_dialect import sizes
-from tensmith_dialect.ops.fragments import Axis, Fragments, Layout
+from tensmith_dialect.fragments import Axis, Fragments, Layout
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from tensmith.loop.builder import LoopBuilder, Var, packed
 from tensmith.targets.matrix_instructions import MatrixInstruction
-from tensmith_dialect.ops.fragments import NVIDIA
+from tensmith_dialect.fragments import NVIDIA
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, I32, DType
 

@@ -8,8 +8,8 @@ from tensmith.kernel.gpu.vector_access import unpacked
 from tensmith.loop.builder import Var, packed
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.targets.dot_instructions import WORD
+from tensmith_dialect.fragments import BYTE_FORMATS
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops.fragments import BYTE_FORMATS
 from tensmith_dialect.types import I8, I32, UI8, DType, with_lanes
 
 

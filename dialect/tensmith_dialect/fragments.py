@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from tensmith_dialect.support.records import dataclass
-from tensmith_dialect.types import BF16, F16, F32, I8, I32, UI8, DType
+from .support.records import dataclass
+from .types import BF16, F16, F32, I8, I32, UI8, DType
 
 # The formats of a product of bytes, with the types of A and of B.
 BYTE_FORMATS = {"s8.s8": (I8, I8), "s8.u8": (I8, UI8), "u8.s8": (UI8, I8), "u8.u8": (UI8, UI8)}

@@ -9,8 +9,11 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tensmith_dialect.types import I64, BufferType
+from .types import I64, BufferType
 
+# Sizes that the runtime supplies: the threads that share a call, and the number to leave in the
+# status word when a launch fails.
+WORKERS, FAULT = "$workers", "$fault"
 WORDS = 16
 DETAILS = BufferType(WORDS, I64)
 
