@@ -17,6 +17,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.kernel import CHAIN
 from tensmith_dialect.ops.layers.convolution import is_padded
+from tensmith_dialect.ops.layers.filter_gradient import FILTER_GRADIENT
 from tensmith_dialect.ops.layers.windows import Window
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import F32
@@ -94,6 +95,12 @@ def choose(conv: Op, target: Target, policy: Policy | None = None, stated: bool 
         channels_first = "direct"
     algorithm = "direct" if is_direct and is_fixed else "contraction"
     return Choice(algorithm, reason, 0, matrices, channels_first, is_stored and is_padded(conv))
+
+
+def stores_padding(op: Op, target: Target) -> bool:
+    if op.name == FILTER_GRADIENT:
+        return is_padded(op) and sizes.at_most(op.result.tensor.shape[1], _FEW_CHANNELS - 1)
+    return op.name == "graph.conv" and choose(op, target).stores_padding
 
 
 def pads_in_place(op: Op) -> bool:

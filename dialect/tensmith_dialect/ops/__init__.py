@@ -9,7 +9,7 @@ from tensmith_dialect.errors import CompileError, did_you_mean
 
 from . import block, flow, foreign, kernel, legal, loop, structure
 from .elementwise import complex, pointwise, random
-from .layers import convolution, pooling, resize, rotary, stencil, winograd
+from .layers import convolution, filter_gradient, pooling, resize, rotary, stencil, winograd
 from .movement import dynamic, indexing, sources, views
 from .products import contraction, einsum, linear_quantization, nbits, quantized
 from .reductions import normalization, reduction, scan
@@ -28,6 +28,7 @@ FAMILIES = (
     scan,
     contraction,
     convolution,
+    filter_gradient,
     pooling,
     winograd,
     indexing,

@@ -44,6 +44,14 @@ def conv(g, x):
     return g.op("conv", x, filters, *bias, group=count, **attributes)
 
 
+def conv_filter_gradient(g, x):
+    x = g.floats(images(g, x), 3, 5)
+    (count, inputs, outputs), element, attributes = groups(g, x), x.tensor.element, window(g, x)
+    filters = g.operand([count * outputs, inputs, *attributes["kernel_shape"]], element)
+    dy = g.op("conv", x, filters, group=count, **attributes)
+    return g.op("conv_filter_gradient", x, dy, group=count, **attributes)
+
+
 def conv_transpose(g, x):
     x = images(g, x)
     (count, _, outputs), element, attributes = groups(g, x), x.tensor.element, window(g, x)
@@ -113,4 +121,16 @@ def stencil(g, x):
     return g.op("stencil", *operands, kind=kind, axes=axes, **attributes)
 
 
-STEPS = (conv, conv, conv_transpose, winograd, pool, pool, batch_norm, resize, stencil, stencil)
+STEPS = (
+    conv,
+    conv,
+    conv_filter_gradient,
+    conv_transpose,
+    winograd,
+    pool,
+    pool,
+    batch_norm,
+    resize,
+    stencil,
+    stencil,
+)

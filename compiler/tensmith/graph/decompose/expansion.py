@@ -11,7 +11,7 @@ from enum import IntEnum, auto
 from functools import cache, partial
 
 from tensmith.analysis.constants import constant_values
-from tensmith.graph.convolution import choose
+from tensmith.graph.convolution import stores_padding
 from tensmith.graph.layout.byte_pools import in_integers
 from tensmith.graph.layout.few_bits import in_words, suits_words
 from tensmith.options import Options
@@ -84,8 +84,7 @@ def expand(module: Module, stages: Sequence[Stage], target: Target | None) -> Mo
 
     def is_early(op: Op) -> bool:
         """A convolution's pad needs a layout, if it is to be stored."""
-        is_due = Stage.LAYERS in stages and op.name == "graph.conv"
-        return is_due and target is not None and choose(op, target).stores_padding
+        return Stage.LAYERS in stages and target is not None and stores_padding(op, target)
 
     ways = {op: way(op, [Stage.REST] if is_early(op) else stages) for op in module.entry.ops}
     if not any(ways.values()):

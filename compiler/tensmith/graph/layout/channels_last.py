@@ -32,13 +32,14 @@ from tensmith_dialect.views import moved, reshaped
 
 from .images import POOLS, Layouts
 from .packing import through_panels
+from .reach import moves_channels
 
 
 @define_pass("channels-last")
 def channels_last(module: Module, options: Options) -> Module:
     """Lays out the images of convolutions and pools with the channels last, and packs filters."""
     layouts = Layouts(module.entry, options.target)
-    if not layouts.ends:
+    if not layouts.ends and not layouts.gradients:
         return module
     instruction_of = stated_instructions(module, options.registry)
 
@@ -53,6 +54,8 @@ def channels_last(module: Module, options: Options) -> Module:
             b.shared(old, partial(converted, b, old)) if old in layouts.stored_last else new
             for old, new in zip(op.operands, operands, strict=True)
         ]
+        if moves_channels(op, 1, -1) and op.operands[0] in layouts.stored_last and given[0].op:
+            return given[0].op.operands  # what is stored, before it was turned back
         b.discardable = op.discardable
         stated: dict[str, Any] = {CHANNELS_LAST: True} if op in layouts.marked else {}
         if op in layouts.reading_copies:

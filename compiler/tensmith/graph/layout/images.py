@@ -15,6 +15,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.ops.layers.filter_gradient import FILTER_GRADIENT
 from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS
 from tensmith_dialect.ops.reductions.reduction import reduced_axes
 
@@ -39,6 +40,9 @@ class Layouts:
                 self.users[operand].append(op)
         self.ends = _kernel_ends(function, self.users)
         self.choices = {op: choose(op, target) for op in self.ends if op.name == "graph.conv"}
+        self.gradients = [
+            op for op in function.ops if op.name == FILTER_GRADIENT and not is_external(op)
+        ]
         # The ops that keep the channels first, and the values that are stored so.
         self.first, self.stored_first = set[Op](), set[Value]()
         # The ops whose first operand is a copy with the channels first.
@@ -47,13 +51,13 @@ class Layouts:
         self.marked = set[Op]()
         # Each image that is stored with its channels last, and the window op that it is for.
         self.stored_last: dict[Value, Op] = {}
-        if self.ends:
+        if self.ends or self.gradients:
             self._keep_channels_first(function)
             self._put_channels_last(function)
 
     def _keep_channels_first(self, function: Function) -> None:
         """A layer alone is not worth two conversions, and a few channels do not fill a vector."""
-        readers = Counter(map(_image, self.ends))
+        readers = Counter([*map(_image, self.ends), *self._multiplied()])
         after = downstream(function, self.ends.values())
         before = upstream(function, readers, through_views=True)
         for op, end in reversed(self.ends.items()):  # in the function's order
@@ -75,6 +79,11 @@ class Layouts:
             elif is_alone and not is_turned and _is_cheap_to_read(op.operands[0]):
                 self.first.add(op)
 
+    def _multiplied(self) -> dict[Value, Op]:
+        """The images of filter gradients, which read each pixel too often to compute it."""
+        pairs = ((narrow_source(x) or x, op) for op in self.gradients for x in op.operands)
+        return {x: op for x, op in pairs if x.tensor.count != 0}
+
     def _runs_as_it_lies(self, op: Op) -> bool:
         choice = self.choices.get(op)
         return bool(choice.channels_first) if choice else runs_along_lines(op, self.target)
@@ -82,7 +91,7 @@ class Layouts:
     def _put_channels_last(self, function: Function) -> None:
         last = {op: end for op, end in self.ends.items() if op not in self.first}
         images = {*map(_image, last), *last.values(), *(op.result for op in last)}
-        after = downstream(function, images)
+        after = downstream(function, images := images | self._multiplied().keys())
         between = (value.op for value in after & upstream(function, images))
         self.marked = {op for op in between if op and op.name not in VIEWS and passes_layout_on(op)}
         self.marked = (self.marked - self.first) | last.keys()
@@ -94,9 +103,17 @@ class Layouts:
         last = {op: end for op, end in last.items() if op.name != _WINOGRAD}
         results = set(last.values())
         self.stored_last = {_image(op): op for op in last if self._needs_copy(op, results)}
+        copied = {x: op for x, op in self._multiplied().items() if not moves_channels(x.op, -1, 1)}
+        self.stored_last = copied | self._returned(function, after) | self.stored_last
         for op, end in last.items():
             if not all(moves_channels(user, 1, -1) for user in self.users[end]):
                 self.stored_last[end] = op
+
+    def _returned(self, function: Function, images: set[Value]) -> dict[Value, Op]:
+        """The images that are read from a result, where that has them with the channels last."""
+        turning = (x.op for x in function.results if x.op and moves_channels(x.op, 1, -1))
+        pairs = ((op.operands[0], op) for op in turning if not is_external(op))
+        return {x: op for x, op in pairs if x in images and len(self.users[x]) > 1}
 
     def reduces_as_it_lies(self, op: Op) -> bool:
         """Whether it takes whole images that have their channels last, and in any order."""

@@ -17,7 +17,7 @@ from typing import TypeAlias
 from tensmith.graph.layout.byte_pools import MOST_TAPS, bytes_under
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.layers.pooling import pool_window
+from tensmith_dialect.ops.layers.windows import stated_window
 from tensmith_dialect.ops.movement.views import VIEWS, permutation
 from tensmith_dialect.ops.products.linear_quantization import is_per_tensor, saturated, spread
 from tensmith_dialect.types import F32, F64, I8, UI8
@@ -95,7 +95,7 @@ def _is_positive(graph: Graph, scale: Value) -> bool:
 
 def _picks(pool: Op) -> bool:
     """Whether each window meets the image. One that does not gives -inf, which no integer is."""
-    window = pool_window(pool.attributes, pool.operands[0].tensor.shape)
+    window = stated_window(pool.attributes, pool.operands[0].tensor.shape)
     sides = zip(window.before, window.after, window.taps, window.dilations, strict=True)
     return all(
         sizes.at_most(pad, taps - 1 if dilation == 1 else 0)

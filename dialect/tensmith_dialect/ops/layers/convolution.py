@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,12 +16,13 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.ops.movement.view_derivatives import placed
 from tensmith_dialect.ops.products.contraction import IN_BLOCKS
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import Array, TensorType
 from tensmith_dialect.views import OpBuilder, flipped, moved, padded, per_channel, reshaped, resized
 
-from .window_derivatives import of_conv, of_conv_transpose
+from .window_derivatives import convolved, of_conv, of_conv_transpose
 from .windows import Window, transposed_window
 
 
@@ -153,6 +155,17 @@ def _as_bare(b: OpBuilder, op: Op, x: Value, filters: Value, *bias: Value) -> Va
     return b.graph("add", y, per_channel(b, bias[0], y.tensor.rank)) if bias else y
 
 
+def _unneeded(n: Size, more: Size, before: Size, after: Size) -> tuple[int, int]:
+    """How many of n + more results to leave out at each end: no more than padding gives, and not
+    all of them."""
+    if not isinstance(more, int):
+        return 0, 0
+    first, last = (
+        min(max(crop, 0), more) if isinstance(crop, int) else 0 for crop in (before, after)
+    )
+    return (first, last) if (n if isinstance(n, int) else 1) + more > first + last else (0, 0)
+
+
 def _by_phases(b: OpBuilder, op: Op, x: Value, filters: Value, *bias: Value) -> Value:
     """A transposed convolution as plain ones, with the filters reversed.
 
@@ -164,45 +177,56 @@ def _by_phases(b: OpBuilder, op: Op, x: Value, filters: Value, *bias: Value) -> 
     rank, groups = x.tensor.rank, op["group"]
     window = transposed_window(op.attributes, x.tensor.shape, filters.tensor.shape)
 
-    def convolve(x: Value, filters: Value) -> Value:
-        """At stride 1, over all that the taps reach. Filters are [group, M, C, ...]."""
+    def convolve(x: Value, filters: Value, crops: Sequence[tuple[int, int]]) -> Value:
+        """At stride 1, over what the taps reach less the crops. Filters are [group, M, C, ...]."""
         filters = reshaped(b, filters, 0, 2, groups * filters.tensor.shape[1])
         for axis in range(2, rank):
             filters = flipped(b, filters, axis)
         taps = zip(filters.tensor.shape[2:], window.dilations, strict=True)
-        pads = [(t - 1) * d for t, d in taps] * 2
-        if not all(isinstance(pad, int) for pad in pads):
-            x, pads = padded(b, x, pads), []
-        return b.graph("conv", x, filters, pads=pads, dilations=window.dilations, group=groups)
+        reach = [(t - 1) * d for t, d in taps]
+        pads = (map(operator.sub, reach, side) for side in zip(*crops, strict=True))
+        plain = Window(
+            filters.tensor.shape[2:], [1] * len(reach), window.dilations, *map(list, pads)
+        )
+        return convolved(b, x, filters, plain, groups)
 
-    def along(axis: int, x: Value, filters: Value) -> Value:
-        """With the strides of the axes from this one on."""
+    def along(axis: int, x: Value, filters: Value, crops: Sequence[tuple[int, int]]) -> Value:
+        """With the strides and the pads of the axes from this one on."""
         if axis == rank:
-            return convolve(x, filters)
+            return convolve(x, filters, crops)
         n, stride, taps = x.tensor.shape[axis], window.strides[axis - 2], window.taps[axis - 2]
-        if stride == 1:
-            return along(axis + 1, x, filters)
-        if window.dilations[axis - 2] > 1 or not isinstance(taps, int):
+        before, after = window.before[axis - 2], window.after[axis - 2]
+        if stride > 1 and (window.dilations[axis - 2] > 1 or not isinstance(taps, int)):
             # The phases take no simple share of the taps, so the image is spread out with zeros.
             x = resized(b, reshaped(b, x, axis, axis + 1, n, 1), axis + 1, stride)
             x = resized(b, reshaped(b, x, axis, axis + 2, n * stride), axis, (n - 1) * stride + 1)
-            return along(axis + 1, x, filters)
-        outputs, length, parts = filters.tensor.shape[1], n + (taps - 1) // stride, []
+            n, stride = x.tensor.shape[axis], 1
+        span, outputs, parts = window.spans[axis - 2], filters.tensor.shape[1], []
+        size = (n - 1) * stride + span - before - after
+        if stride == 1:
+            crop = _unneeded(n, span - 1, before, after)
+            y = along(axis + 1, x, filters, [*crops, crop])
+            return placed(b, y, axis, crop[0] - before, size)
+        skipped, length = before // stride, sizes.ceildiv(before % stride + size, stride)
         for first, end in (0, taps % stride), (taps % stride, min(stride, taps)):
             if (phases := end - first) > 0:
                 own = b.graph("slice", filters, axes=[axis + 1], starts=[first], ends=[taps])
                 own = b.graph("frame", own, axis=axis + 1, size=phases, step=stride)
                 own = reshaped(b, moved(b, own, axis + 2, 1), 1, 3, phases * outputs)
-                y = reshaped(b, along(axis + 1, x, own), 1, 2, groups, phases, outputs)
+                more = (taps - 1 - first) // stride
+                last = (taps - 1 - first - after) // stride
+                crop = _unneeded(n, more, sizes.ceildiv(before + 1 - end, stride), more - last)
+                y = reshaped(
+                    b, along(axis + 1, x, own, [*crops, crop]), 1, 2, groups, phases, outputs
+                )
                 y = reshaped(b, moved(b, y, 2, axis + 2), 1, 3, groups * outputs)
-                parts.append(resized(b, y, axis, length))
+                parts.append(placed(b, y, axis, crop[0] - skipped, length))
         y = b.graph("concat", *parts, axis=axis + 1) if len(parts) > 1 else parts[0]
         y = reshaped(b, resized(b, y, axis + 1, stride), axis, axis + 2, length * stride)
-        return resized(b, y, axis, (n - 1) * stride + taps)
+        return placed(b, y, axis, -(before % stride), size)
 
     filters = reshaped(b, filters, 0, 1, groups, filters.tensor.shape[0] // groups)
-    y = along(2, x, moved(b, filters, 2, 1))
-    y = padded(b, y, [-crop for crop in (*window.before, *window.after)])
+    y = along(2, x, moved(b, filters, 2, 1), [])
     return b.graph("add", y, per_channel(b, bias[0], rank)) if bias else y
 
 

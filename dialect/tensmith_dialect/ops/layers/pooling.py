@@ -25,16 +25,10 @@ from tensmith_dialect.views import OpBuilder, cast, padded, per_channel
 
 from .convolution import SLIDING, chosen
 from .window_derivatives import of_max_pool
-from .windows import Window
+from .windows import Window, stated_window
 
 # Storing a vector and loading it again takes about as long as so many maxima.
 _STEPS_PER_PASS = 8
-
-
-def pool_window(attributes: Attributes, shape: Shape) -> Window:
-    if len(attributes["kernel_shape"]) != len(shape) - 2:
-        raise CompileError(f"'kernel_shape' needs {len(shape) - 2} sizes")
-    return Window.of(attributes, shape, (0, 0, *attributes["kernel_shape"]))
 
 
 def rounds_up(attributes: Attributes) -> bool:
@@ -46,7 +40,7 @@ def _infer_pool(site: Site) -> TensorType:
     site.element([x], FLOATS if "count_include_pad" in site.attributes else NUMBERS)
     if not 3 <= x.rank <= 5:
         raise CompileError("it takes a batch of 1-D to 3-D images")
-    window, counts = pool_window(site.attributes, x.shape), []
+    window, counts = stated_window(site.attributes, x.shape), []
     if any(pad >= n for pad, n in zip(site["pads"] or (), window.spans * 2, strict=False)):
         raise CompileError("a pad must be shorter than the window")
     axes = zip(x.shape[2:], window.room(x.shape), window.strides, window.before, strict=True)
@@ -70,12 +64,12 @@ def _windows(op: Concrete, x: Array, window: Window, fill: float) -> Array:
 
 
 def _max_pool(op: Concrete, x: Array) -> Array:
-    rows = _windows(op, x, pool_window(op.attributes, x.shape), identity("max", op.element))
+    rows = _windows(op, x, stated_window(op.attributes, x.shape), identity("max", op.element))
     return convert(reduce_rows("max", rows, op.element), op.element)
 
 
 def _average_pool(op: Concrete, x: Array) -> Array:
-    window, counted = pool_window(op.attributes, x.shape), np.ones((1, 1, *x.shape[2:]))
+    window, counted = stated_window(op.attributes, x.shape), np.ones((1, 1, *x.shape[2:]))
     total = _windows(op, widen(x), window, 0).sum(-1)
     if op["count_include_pad"]:
         widths = [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)]
@@ -143,7 +137,7 @@ def _overhang(op: Op, window: Window) -> list[Size]:
 
 def _whole_window(op: Op) -> Window:
     """With the overhang as padding."""
-    window = pool_window(op.attributes, op.operands[0].tensor.shape)
+    window = stated_window(op.attributes, op.operands[0].tensor.shape)
     ends = zip(window.after, _overhang(op, window), strict=True)
     return replace(window, after=[pad + more for pad, more in ends])
 
@@ -155,7 +149,7 @@ def _max_pool_derivative(d: Backward, x: Value) -> Value:
 def by_frames(b: OpBuilder, op: Op, x: Value, zero: int = 0) -> Value:
     """An average may be given integers, which stand for its image once `zero` is taken off."""
     shape, element = x.tensor.shape, op.result.tensor.element
-    window = pool_window(op.attributes, shape)
+    window = stated_window(op.attributes, shape)
     overhang, whole, every = _overhang(op, window), _whole_window(op), range(len(window.taps))
 
     def reduce(x: Value, kind: str, axes: Sequence[int], w: Window, fill: int = 0) -> Value:

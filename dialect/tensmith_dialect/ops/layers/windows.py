@@ -8,9 +8,10 @@ from typing import Any
 
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Attributes
+from tensmith_dialect.ir import Attributes, Value
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.views import OpBuilder
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,26 @@ class Window:
         """The part of a padded image that one tap passes over, in `counts` moves."""
         axes = zip(tap, self.dilations, self.strides, counts, strict=True)
         return [slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes]
+
+
+def stated_window(attributes: Attributes, shape: Sequence[Size]) -> Window:
+    """Of an op that has no filters to give its taps."""
+    if len(attributes["kernel_shape"]) != len(shape) - 2:
+        raise CompileError(f"'kernel_shape' needs {len(shape) - 2} sizes")
+    return Window.of(attributes, shape, (0, 0, *attributes["kernel_shape"]))
+
+
+def frames(b: OpBuilder, x: Value, w: Window) -> Value:
+    """Padded images as [N, C, moves, taps, moves, taps, ...]."""
+    for at, (taps, step, dilation) in enumerate(zip(w.taps, w.strides, w.dilations, strict=True)):
+        x = b.graph("frame", x, axis=2 + 2 * at, size=taps, step=step, dilation=dilation)
+    return x
+
+
+def frames_last(b: OpBuilder, x: Value, w: Window) -> Value:
+    """Padded images as [N, moves, ..., taps, ..., C]."""
+    end = 2 + 2 * len(w.taps)
+    return b.graph("transpose", frames(b, x, w), perm=[0, *range(2, end, 2), *range(3, end, 2), 1])
 
 
 def transposed_window(

@@ -5,15 +5,21 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.torch.node import Node, imports
-from tensmith.frontend.windows import frames, overhangs, winners
+from tensmith.frontend.windows import overhangs, winners
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops.layers.pooling import pool_window
-from tensmith_dialect.ops.layers.windows import Window
+from tensmith_dialect.ops.layers.window_derivatives import (
+    convolved,
+    filter_gradient,
+    input_gradient,
+    spread_out,
+)
+from tensmith_dialect.ops.layers.windows import Window, stated_window
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import DType
 from tensmith_dialect.views import moved, padded, reshaped
@@ -54,13 +60,7 @@ def _spread(
 ) -> Value:
     """The transposed convolution whose result has this shape."""
     w = Window.of(window, shape, filters.tensor.shape)
-    beyond = overhangs(w, shape, x.tensor.shape)
-    extra = [after - size for after, size in zip(w.after, beyond, strict=True)]
-    if all(isinstance(n, int) and 0 <= n < s for n, s in zip(extra, w.strides, strict=True)):
-        return g.conv_transpose(x, filters, *filter(None, [bias]), **window, output_padding=extra)
-    whole = g.conv_transpose(x, filters, **{**window, "pads": None})
-    y = padded(g, whole, [-size for size in (*w.before, *beyond)])
-    return g.add(y, g.along(bias, 1, len(shape))) if bias else y
+    return spread_out(g, x, filters, w, window["group"], shape, *filter(None, [bias]))
 
 
 @imports("convolution_backward")
@@ -68,25 +68,21 @@ def _convolution_backward(
     g: Graph, n: Node, dy: Value, x: Value, filters: Value, *_: Any
 ) -> list[Value | None]:
     rank, groups = _with_fixed_taps(g, filters), g.number(n["groups"])
-    window, wanted = {**_sliding(g, n, rank), "group": groups}, n["output_mask"]
-    dx = dw = db = None
-    if wanted[0] and n["transposed"]:
-        dx = g.conv(dy, filters, **window)
-        dx = g.slice(dx, starts=[0] * (rank + 2), ends=x.tensor.shape)
-    elif wanted[0]:
-        dx = _spread(g, dy, filters, None, window, x.tensor.shape)
-    if wanted[1]:  # the sum over all windows, of the pixel that each gives times its taps
-        large, small = (dy, x) if n["transposed"] else (x, dy)
-        w = Window.of(window, large.tensor.shape, filters.tensor.shape)
-        order = [*range(0, 2 * rank + 2, 2), *range(1, 2 * rank + 2, 2)]
-        taps = g.transpose(frames(g, large, w, small.tensor.shape, 0), perm=order)
-        count = sizes.product(taps.tensor.shape[: rank + 1])
-        taps = g.shaped(taps, (count, groups, sizes.product(filters.tensor.shape[1:])))
-        pixels = g.shaped(moved(g, small, 1, 0), (groups, small.tensor.shape[1] // groups, count))
-        dw = g.matmul(pixels, moved(g, taps, 1, 0))
-    if wanted[2]:
-        db = g.reduce(dy, kind="sum", axes=[0, *range(2, rank + 2)])
-    return [dx, dw, db]
+    large, small = (dy, x) if n["transposed"] else (x, dy)
+    w, wanted = (
+        Window.of(_sliding(g, n, rank), large.tensor.shape, filters.tensor.shape),
+        n["output_mask"],
+    )
+    if n["transposed"]:  # its output padding may have room for more windows
+        w = replace(w, after=overhangs(w, large.tensor.shape, small.tensor.shape))
+        of_x = functools.partial(convolved, g, dy, filters, w, groups)
+    else:
+        of_x = functools.partial(input_gradient, g, dy, filters, w, groups, x.tensor.shape)
+    return [
+        of_x() if wanted[0] else None,
+        filter_gradient(g, large, small, w, groups) if wanted[1] else None,
+        g.reduce(dy, kind="sum", axes=[0, *range(2, rank + 2)]) if wanted[2] else None,
+    ]
 
 
 def _rank(n: Node) -> int:
@@ -105,7 +101,7 @@ def _max_pool(g: Graph, n: Node, x: Value, *_: Any) -> list[Value]:
         return [y]
     plane = x.tensor.shape[2:]
     places = g.shaped(g.positions(sizes.product(plane)), (1, 1, *plane))
-    return [y, winners(g, x, y, pool_window(window, x.tensor.shape), places)]
+    return [y, winners(g, x, y, stated_window(window, x.tensor.shape), places)]
 
 
 @imports("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
@@ -125,7 +121,7 @@ def _average_pool(g: Graph, n: Node, x: Value, *_: Any) -> Value:
     if n["divisor_override"] is None:
         counting = {name: n[name] for name in ("ceil_mode", "count_include_pad")}
         return g.average_pool(x, **window, **counting)
-    w, pooled = pool_window(window, x.tensor.shape), (1, 1, *n.shape[-_rank(n) :])
+    w, pooled = stated_window(window, x.tensor.shape), (1, 1, *n.shape[-_rank(n) :])
     x = padded(g, g.widened(x), [*w.before, *overhangs(w, x.tensor.shape, pooled)])
     means = g.average_pool(x, **{**window, "pads": None})
     return g.mul(means, math.prod(w.taps) / n["divisor_override"])
@@ -135,7 +131,7 @@ def _average_pool(g: Graph, n: Node, x: Value, *_: Any) -> Value:
 def _average_pool_backward(g: Graph, n: Node, dy: Value, x: Value, *_: Any) -> Value:
     rank, window = _rank(n), _sliding(g, n, _rank(n))
     dy, shape = _batched(g, g.widened(dy), rank), _batched(g, x, rank).tensor.shape
-    w, counts = pool_window(window, shape), []
+    w, counts = stated_window(window, shape), []
     for at, (length, count) in enumerate(zip(shape[2:], dy.tensor.shape[2:], strict=True)):
         first = g.sub(g.mul(g.positions(count, at, rank), w.strides[at]), g.size(w.before[at]))
         margin = w.before[at] if n["count_include_pad"] else 0
