@@ -21,6 +21,7 @@ from .race import Workers, race
 from .report import Result, as_json, markdown
 from .science import SCIENCE
 from .suite import IN_BF16, WORKLOADS
+from .training import TRAINING
 from .zoo import ARCHITECTURES, ZOO
 from .zoo.model import FOLDER_VARIABLE
 
@@ -45,6 +46,7 @@ def _chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str
 @click.option("--zoo", is_flag=True, help="Take the models as users bring them instead.")
 @click.option("--architectures", is_flag=True, help="Take the cut-down architectures instead.")
 @click.option("--pytorch", is_flag=True, help="Take the models under torch.compile instead.")
+@click.option("--training", is_flag=True, help="Take the training steps instead.")
 @click.option("--bf16", is_flag=True, help="Take the models with products in bf16 instead.")
 @click.option(
     "--folder",
@@ -63,6 +65,7 @@ def main(
     zoo: bool,
     architectures: bool,
     pytorch: bool,
+    training: bool,
     bf16: bool,
     folder: str | None,
     memory: bool,
@@ -81,6 +84,7 @@ def main(
         (zoo, ZOO),
         (architectures, ARCHITECTURES),
         (pytorch, MODULES),
+        (training, TRAINING),
         (bf16, IN_BF16),
     )
     suite, *others = [suite for is_given, suite in flags if is_given] or [WORKLOADS]

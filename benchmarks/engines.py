@@ -15,6 +15,7 @@ import numpy as np
 
 import tensmith
 
+from .training.steps import with_jax, with_jit, with_torch
 from .workload import Data, Form, ModelFile, Workload
 
 
@@ -232,6 +233,28 @@ def _from_stablehlo(workload: Workload, form: Form, data: Data) -> Prepared:
     )
 
 
+def _step_with_jit(workload: Workload, model: Any, data: Data) -> Prepared:
+    for name in ("frontend.numpy.jitted", "api"):  # a first call would import these
+        import_module(f"tensmith.{name}")
+    return Prepared(f"{version('tensmith')}, default", partial(with_jit, model, data.constants))
+
+
+def _step_with_torch(workload: Workload, model: Any, data: Data, backend: str | None) -> Prepared:
+    import torch
+
+    if backend:
+        torch._dynamo.lookup_backend(backend)
+    train = partial(with_torch, model, data.constants, torch, backend)
+    return Prepared(str(torch.__version__), train)
+
+
+def _step_with_jax(workload: Workload, model: Any, data: Data) -> Prepared:
+    import jax
+
+    jax.devices()
+    return Prepared(f"JAX {jax.__version__}", partial(with_jax, model, data.constants, jax))
+
+
 _ENGINES = (
     Engine("tensmith", "source", partial(_tensmith, profile="approximate")),
     Engine("tensmith-default", "source", partial(_tensmith, profile="default")),
@@ -256,6 +279,11 @@ _ENGINES = (
     Engine("eager", "module", partial(_module, backend=None)),
     Engine("inductor", "module", partial(_module, backend="inductor")),
     Engine("xla", "jax", _xla),
+    Engine("tensmith-step", "trained", _step_with_jit),
+    Engine("tensmith-torch-step", "trained", partial(_step_with_torch, backend="tensmith")),
+    Engine("eager-step", "trained", partial(_step_with_torch, backend=None)),
+    Engine("inductor-step", "trained", partial(_step_with_torch, backend="inductor")),
+    Engine("xla-step", "trained", _step_with_jax),
 )
 
 ENGINES = {engine.name: engine for engine in _ENGINES}

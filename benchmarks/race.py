@@ -188,4 +188,7 @@ def race(
                 entries[engine.name].rounds.append(workers[engine].answer("time"))
             except NoTime as refusal:
                 entries[engine.name] = Entry(refusal.status, str(refusal))
+    for engine in engines:
+        if workload.trained and entries[engine.name].status == "timed":
+            entries[engine.name].peak = workers[engine].answer("peak")
     return entries

@@ -98,13 +98,23 @@ def _memory(results: Sequence[Result]) -> list[str]:
     rows = []
     for result in results:
         peaks = {name: e.peak / 2**20 for name, e in result.entries.items() if e.peak}
-        if peaks:
+        if peaks and not result.workload.trained:
             ours, theirs = peaks["tensmith-default"], peaks["onnxruntime"]
             figures = ours, theirs, 1.25 * theirs + 100
             rows.append([result.workload.name, *(f"{figure:.0f}" for figure in figures)])
     title = "Peak memory, in MiB, with an empty cache. The goal is 1.25 times the peer's plus 100."
     header = ["Workload", "tensmith-default", "onnxruntime", "Goal"]
     return [title, table(header, rows)] if rows else []
+
+
+def _training_memory(results: Sequence[Result], engines: Sequence[str]) -> list[str]:
+    def cell(entry: Entry | None) -> str:
+        return f"{entry.peak / 2**20:.0f}" if entry and entry.peak else ""
+
+    trained = (result for result in results if result.workload.trained)
+    rows = [[x.workload.name, *(cell(x.entries.get(name)) for name in engines)] for x in trained]
+    title = "Each process's peak memory, in MiB, with an empty cache. The goal is eager mode's."
+    return [title, table(["Workload", *engines], rows)] if rows else []
 
 
 def markdown(results: Sequence[Result], with_startup: bool = True) -> str:
@@ -150,7 +160,8 @@ def markdown(results: Sequence[Result], with_startup: bool = True) -> str:
             "From the source to the first result, in ms, with empty caches and the imports done.",
             startup,
         ]
-    return "\n\n".join([*parts, *_memory(results), "\n".join(notes)])
+    parts += [*_memory(results), *_training_memory(results, engines)]
+    return "\n\n".join([*parts, "\n".join(notes)])
 
 
 def as_json(results: Sequence[Result]) -> dict[str, Any]:

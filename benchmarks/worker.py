@@ -1,17 +1,19 @@
 """The process that runs workloads on one engine.
 
 Given a workload's name, it sends the results to check. Asked for the "time", it sends that
-workload's seconds per call.
+workload's seconds per call, and for the "peak" its memory.
 """
 
 from __future__ import annotations
 
+import re
 import statistics
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
 from multiprocessing.connection import Connection
+from pathlib import Path
 from time import perf_counter
 
 import numpy as np
@@ -24,10 +26,11 @@ from .modules import MODULES
 from .nearby import NEARBY
 from .science import SCIENCE
 from .suite import IN_BF16, WORKLOADS
+from .training import TRAINING
 from .workload import Form, Workload
 from .zoo import ARCHITECTURES, ZOO
 
-_ALL = WORKLOADS | IN_BF16 | NEARBY | SCIENCE | ZOO | ARCHITECTURES | MODULES
+_ALL = WORKLOADS | IN_BF16 | NEARBY | SCIENCE | ZOO | ARCHITECTURES | MODULES | TRAINING
 
 # Enough to wake a thread pool and refill the caches after another engine's turn.
 _WARM_SECONDS = 0.05
@@ -65,7 +68,7 @@ def _start(
 
     start = perf_counter()
     call = prepared.build()
-    results = workload.to_check(call(*arguments))
+    results = workload.first_results(call, arguments)
     startup = perf_counter() - start
     others = (*arguments, *workload.to_check(call(*arguments)))
     if any(np.may_share_memory(result, other) for result in results for other in others):
@@ -75,11 +78,20 @@ def _start(
     return partial(seconds_per_call, call, arguments)
 
 
+def _peak_bytes() -> int | None:
+    """The greatest resident set so far, where Linux says it."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else None
+
+
 def _serve(connection: Connection, engine: Engine) -> None:
     timer = None
     while request := connection.recv():
         if request == "time" and timer:
             connection.send(timer())
+        elif request == "peak":
+            connection.send(_peak_bytes())
         else:
             timer = _start(connection, _ALL[request], engine)
 

@@ -108,6 +108,7 @@ class Workload:
     onnx: str | ModelFile | None = None
     transformer: str | None = None
     module: Any = None  # loads it as a PyTorch module
+    trained: Any = None  # the model, where a call is a step of its training
     peer: str | None = None  # the engine that the ratio is taken against, if not the fastest
     jax_x64: bool = False
     traces: bool = False  # whether `tensmith.jit` takes the NumPy form as it is written
@@ -141,6 +142,9 @@ class Workload:
     def to_check(self, results: Array | Sequence[Array]) -> list[Array]:
         return [*results[: self.checked]] if isinstance(results, Sequence) else [results]
 
+    def first_results(self, call: Form, arguments: Sequence[Array]) -> list[Array]:
+        return self.to_check(call(*arguments))
+
     def limit(self, reference: list[Array]) -> float:
         """The greatest error of a result that is timed."""
         return self.tolerance
@@ -148,7 +152,7 @@ class Workload:
     def reference(self) -> list[Array]:
         """The results in float64: NumPy's form or SciPy's, or else the interpreter's."""
         data = self.draw()
-        wide = Data(_widened(data.inputs), _widened(data.constants))
+        wide = Data(widened(data.inputs), widened(data.constants))
         if self.numpy:
             return self.to_check(self.numpy(*wide.inputs.values(), **wide.constants))
         if self.scipy:
@@ -160,6 +164,6 @@ class Workload:
         return self.to_check(tensmith.interpret(module, wide.inputs, constants=constants))
 
 
-def _widened(arrays: Mapping[str, Array]) -> dict[str, Array]:
+def widened(arrays: Mapping[str, Array]) -> dict[str, Array]:
     wide = {"f": np.float64, "c": np.complex128}
     return {name: a.astype(wide.get(a.dtype.kind, a.dtype)) for name, a in arrays.items()}
