@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensmith.options import Options
+from tensmith.passes.manager import Step
 from tensmith.weights.named import merged
 from tensmith.weights.reads import Reads, Watched
 from tensmith_dialect import sizes
@@ -58,12 +59,19 @@ def shape_of(argument: Any) -> tuple[int, ...]:
     return tuple(getattr(argument, "shape", ()))
 
 
+def variables_in(steps: Sequence[Step]) -> frozenset[str]:
+    """What a pipeline takes gradients for, and so an import must not fold."""
+    gradients = (step for step in steps if step.transform.name == "grad")
+    return frozenset(name for step in gradients for name in step.settings.get("wrt", ()))
+
+
 def import_variant(
     source: Source,
     options: Options,
     arguments: Mapping[str, Any] = {},
     entry: str | None = None,
     failures: Sequence[Failure] = (),
+    variables: frozenset[str] = frozenset(),
 ) -> Variant:
     """The source under the options' `constants` and `dims`, such that it takes `arguments`.
 
@@ -78,7 +86,7 @@ def import_variant(
     options = replace(options, constants=merged([weights, options.constants]))
     constants, fixed = Watched(options.constants), {n: int(x) for n, x in options.dims.items()}
     facts = Facts(constants, types, fixed, example | fixed if shown else None, failures=failures)
-    facts = replace(facts, fallback=options.fallback)
+    facts = replace(facts, fallback=options.fallback, variables=variables)
     while True:
         try:
             module = replace(source.module(facts), weights=weights or None)
