@@ -7,6 +7,7 @@ import ctypes
 import functools
 import itertools
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,14 +16,16 @@ from tensmith_dialect import dlpack
 from tensmith_dialect.errors import ResourceError
 from tensmith_dialect.types import Array
 from tensmith_runtime.gpu import driver as shared
+from tensmith_runtime.gpu.streams import Stream
 
-# The legacy default stream, which PyTorch and CuPy use unless told otherwise. The driver API
-# (CU_STREAM_LEGACY) and DLPack give it the same number.
-STREAM = 1
+from .libraries import LEGACY_STREAM, library_of
+
 _OLDEST_CAPABILITY = 75
 # CUDA 12.0: cuda-bindings finds every function through cuGetProcAddress_v2, which came with it.
 _OLDEST_DRIVER = 12000
 _LOG_BYTES = 4096
+# The driver takes a copy of so much pageable memory at once, and queues the transfer.
+_QUEUED_UPLOAD_BYTES = 64 * 1024
 _NO_GPU = 'device="cuda-sim" runs the same code without one'
 _STICKY = (
     "ILLEGAL_ADDRESS",
@@ -93,6 +96,10 @@ class _Module:
     kernels: dict[str, Any] = field(default_factory=dict)
 
 
+class _Thread(threading.local):
+    stream: Stream | None = None  # of the call that it is in
+
+
 class Device(shared.Device):
     """One GPU's primary context, which PyTorch and CuPy use too.
 
@@ -100,10 +107,11 @@ class Device(shared.Device):
     released, since exported results may outlive every program.
     """
 
-    dlpack_kinds, dlpack_stream = (dlpack.CUDA, dlpack.CUDA_MANAGED), STREAM
+    dlpack_kinds = dlpack.CUDA, dlpack.CUDA_MANAGED
+    library_of = staticmethod(library_of)
 
     def __init__(self, api: Any, ordinal: int) -> None:
-        self._api, self.ordinal = api, ordinal
+        self.api, self.ordinal, self._thread = api, ordinal, _Thread()
         self._call = functools.partial(_call, api)
         device = self._call("cuDeviceGet", ordinal)
         major, minor = (
@@ -121,13 +129,33 @@ class Device(shared.Device):
             )
         self._context = self._call("cuDevicePrimaryCtxRetain", device)
 
+    @property
+    def dlpack_stream(self) -> int:
+        return self._thread.stream.number if self._thread.stream else LEGACY_STREAM
+
     @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
+    def current(self) -> Iterator[Callable[..., Any]]:
+        """Gives a way to call the driver by a function's name."""
         self._call("cuCtxPushCurrent", self._context)
+        try:
+            yield self._call
+        finally:
+            self._call("cuCtxPopCurrent")
+
+    @contextlib.contextmanager
+    def on(self, stream: Stream | None) -> Iterator[None]:
+        if stream and stream.number != LEGACY_STREAM:
+            with self.current() as call:
+                if call("cuStreamIsCapturing", stream.number):
+                    raise ResourceError(
+                        "a call cannot be captured into a CUDA graph, which would outlive its "
+                        "workspace: it records graphs of its own"
+                    )
+        before, self._thread.stream = self._thread.stream, stream
         try:
             yield
         finally:
-            self._call("cuCtxPopCurrent")
+            self._thread.stream = before
 
     def load(self, ptx: str) -> _Module:
         target = re.search(r"^\s*\.target\s+sm_(\d+)", ptx, re.MULTILINE)
@@ -135,45 +163,55 @@ class Device(shared.Device):
             raise ResourceError(
                 f"the code is for sm_{target[1]}, newer than this GPU (sm_{self.capability})"
             )
-        log, option = bytearray(_LOG_BYTES), self._api.CUjit_option
+        log, option = bytearray(_LOG_BYTES), self.api.CUjit_option
         options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         image = ptx.encode() + b"\0"
         try:
-            with self._current():
+            with self.current():
                 return _Module(self._call("cuModuleLoadDataEx", image, 2, options, [log, len(log)]))
         except ResourceError as error:
             said = log.partition(b"\0")[0].decode(errors="replace")
             raise ResourceError(f"{error}\n{said}".strip()) from None
 
     def unload(self, module: _Module) -> None:
-        with self._current():
-            self._call("cuModuleUnload", module.handle)
+        self.drain()  # its kernels may still be queued
+        self.destroy("cuModuleUnload", module.handle)
+
+    def destroy(self, function: str, handle: Any) -> None:
+        with self.current():
+            self._call(function, handle)
+
+    def drain(self) -> None:
+        with self.current():
+            self._call("cuCtxSynchronize")
 
     def allocate(self, size: int) -> int:
-        with self._current():
+        with self.current():
             return int(self._call("cuMemAlloc", max(size, 1)))  # the driver refuses 0
 
     def free(self, address: int) -> None:
-        with self._current():
-            # Another library may still be reading an exported result, on any stream.
-            self._call("cuCtxSynchronize")
-            self._call("cuMemFree", address)
+        self.drain()  # a call or another library may still be using it, on any stream
+        self.destroy("cuMemFree", address)
 
     def upload(self, address: int, source: Array) -> None:
+        is_queued = self._thread.stream and source.nbytes <= _QUEUED_UPLOAD_BYTES
+        source = source.copy() if is_queued else source  # a pinned one would be read later
         self._copy("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes)
+        if not is_queued:
+            self.synchronize()
 
     def download(self, target: Array, address: int) -> None:
         self._copy("cuMemcpyDtoHAsync", target.ctypes.data, address, target.nbytes)
+        self.synchronize()
 
     def move(self, target: int, source: int, size: int) -> None:
         self._copy("cuMemcpyDtoDAsync", target, source, size)
 
     def _copy(self, function: str, target: int, source: int, size: int) -> None:
         """Only the asynchronous copies name their stream: the others follow a global setting."""
-        with self._current():
-            if size:
-                self._call(function, target, source, size, STREAM)
-            self._call("cuStreamSynchronize", STREAM)
+        if size:
+            with self.current():
+                self._call(function, target, source, size, self.dlpack_stream)
 
     def launch(
         self,
@@ -185,42 +223,47 @@ class Device(shared.Device):
         dynamic_shared_bytes: int = 0,
     ) -> None:
         pointers = shared.parameter_pointers(arguments)
-        with self._current():
-            if kernel not in module.kernels:
-                found = self._call("cuModuleGetFunction", module.handle, kernel.encode())
-                module.kernels[kernel] = found
-            function = module.kernels[kernel]
+        with self.current():
+            function = self.function(module, kernel, dynamic_shared_bytes)
+            shape = (*grid, *block, dynamic_shared_bytes, self.dlpack_stream)
+            self._call("cuLaunchKernel", function, *shape, ctypes.addressof(pointers), 0)
+
+    def function(self, module: _Module, kernel: str, dynamic_shared_bytes: int) -> Any:
+        """A kernel's handle, while the context is current."""
+        if kernel not in module.kernels:
+            found = self._call("cuModuleGetFunction", module.handle, kernel.encode())
             if dynamic_shared_bytes:  # beyond 48 KiB in all, a kernel has to ask
-                limit = (
-                    self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                )
-                try:
-                    self._call("cuFuncSetAttribute", function, limit, dynamic_shared_bytes)
-                except ResourceError as error:  # a later device may have less than the target
-                    if "INVALID_VALUE" not in error.message:
-                        raise
-                    raise ResourceError(
-                        f"{kernel} needs {dynamic_shared_bytes} bytes of shared memory, more than "
-                        f"this GPU has: compile for sm_{self.capability} ({error.message})"
-                    ) from None
-            shape = (*grid, *block, dynamic_shared_bytes)
-            self._call("cuLaunchKernel", function, *shape, STREAM, ctypes.addressof(pointers), 0)
+                self._allow_shared(found, kernel, dynamic_shared_bytes)
+            module.kernels[kernel] = found
+        return module.kernels[kernel]
+
+    def _allow_shared(self, function: Any, kernel: str, size: int) -> None:
+        limit = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        try:
+            self._call("cuFuncSetAttribute", function, limit, size)
+        except ResourceError as error:  # a later device may have less than the target
+            if "INVALID_VALUE" not in error.message:
+                raise
+            raise ResourceError(
+                f"{kernel} needs {size} bytes of shared memory, more than this GPU has: "
+                f"compile for sm_{self.capability} ({error.message})"
+            ) from None
 
     def synchronize(self) -> None:
-        with self._current():
-            self._call("cuStreamSynchronize", STREAM)
+        with self.current():
+            self._call("cuStreamSynchronize", self.dlpack_stream)
 
     def time(self, launches: Sequence[Callable[[], None]]) -> list[float]:
         """Runs the launches, and gives the seconds between the GPU's events around each."""
-        with self._current(), contextlib.ExitStack() as held:
+        with self.current(), contextlib.ExitStack() as held:
             events = []
             for _ in range(len(launches) + 1):
                 events.append(self._call("cuEventCreate", 0))
                 held.callback(self._call, "cuEventDestroy", events[-1])
-            self._call("cuEventRecord", events[0], STREAM)
+            self._call("cuEventRecord", events[0], self.dlpack_stream)
             for launch, event in zip(launches, events[1:], strict=True):
                 launch()
-                self._call("cuEventRecord", event, STREAM)
+                self._call("cuEventRecord", event, self.dlpack_stream)
             self.synchronize()
             return [self._seconds_between(*pair) for pair in itertools.pairwise(events)]
 
@@ -230,7 +273,7 @@ class Device(shared.Device):
         elapsed = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(int(address))
         milliseconds = ctypes.c_float()
         code = elapsed(ctypes.byref(milliseconds), int(start), int(end))
-        _check(self._api, "cuEventElapsedTime", code)
+        _check(self.api, "cuEventElapsedTime", code)
         return milliseconds.value / 1000
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from tensmith_runtime.executable import Executable, Launch
 from tensmith_runtime.gpu.memory import release_with
@@ -10,13 +11,14 @@ from tensmith_runtime.gpu.program import GpuProgram
 from tensmith_runtime.program import Program
 
 from .driver import PtxDriver, dynamic_part
-from .native import current_device
+from .graphs import CudaGraph
+from .native import Device, current_device
 
 
 class PtxKernels:
     def __init__(self, driver: PtxDriver, executable: Executable) -> None:
-        self._driver, self._module = driver, driver.load(executable.code.decode())
-        release_with(self, driver.unload, self._module)
+        self._driver, self.module = driver, driver.load(executable.code.decode())
+        release_with(self, driver.unload, self.module)
 
     def max_blocks(self, launch: Launch) -> int:
         return 2**31 - 1  # along a grid's x, on every architecture
@@ -26,7 +28,7 @@ class PtxKernels:
     ) -> None:
         grid, block = (blocks, 1, 1), (launch.threads, 1, 1)
         shared = dynamic_part(launch.shared_bytes)
-        self._driver.launch(self._module, launch.kernel, grid, block, [*addresses, *sizes], shared)
+        self._driver.launch(self.module, launch.kernel, grid, block, [*addresses, *sizes], shared)
 
 
 class CudaProgram(GpuProgram):
@@ -35,7 +37,9 @@ class CudaProgram(GpuProgram):
     def __init__(
         self, executable: Executable, driver: PtxDriver, siblings: Sequence[Program] = ()
     ) -> None:
-        super().__init__(executable, driver, PtxKernels(driver, executable), siblings)
+        kernels = PtxKernels(driver, executable)
+        record = partial(CudaGraph, driver, kernels.module) if isinstance(driver, Device) else None
+        super().__init__(executable, driver, kernels, siblings, record)
 
 
 def on_gpu(executable: Executable, threads: int | None, siblings: Sequence[Program]) -> Program:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,19 +15,34 @@ from tensmith_dialect.types import Array, DType
 from tensmith_runtime._native import dlpack_capsule
 
 from .driver import Device
-from .memory import Allocation
+from .memory import Allocation, release_with
+from .streams import Stream
 
 
 class DeviceArray:
     """`torch.from_dlpack` and `cupy.from_dlpack` take it without a copy. `numpy()` makes one."""
 
-    def __init__(self, gpu: Device, view: dlpack.View) -> None:
-        self._gpu, self.view = gpu, view
+    def __init__(self, gpu: Device, view: dlpack.View, stream: Stream | None = None) -> None:
+        """Work on it may be pending on `stream`, in whose order its memory is used again."""
+        self._gpu, self.view, self.stream = gpu, view, stream
 
     @staticmethod
-    def empty(gpu: Device, element: DType, shape: tuple[int, ...]) -> DeviceArray:
-        memory = Allocation(gpu, math.prod(shape) * element.bytes)
-        return DeviceArray(gpu, dlpack.View(memory, memory.address, element, shape))
+    def empty(
+        gpu: Device, element: DType, shape: tuple[int, ...], stream: Stream | None = None
+    ) -> DeviceArray:
+        """On a caller's stream it comes from the caller's pool, since the driver would wait."""
+        size = math.prod(shape) * element.bytes
+        if stream:
+            owner, address = stream.library.allocate(gpu.ordinal, size)
+        else:
+            address = (owner := Allocation(gpu, size)).address
+        return DeviceArray(gpu, dlpack.View(owner, address, element, shape), stream)
+
+    def wait(self) -> None:
+        """Returns once the call that computes it has ended."""
+        if self.stream:
+            with self._gpu.on(self.stream):
+                self._gpu.synchronize()
 
     def __repr__(self) -> str:
         return f"<tensmith.DeviceArray {self.dtype} {self.shape} on GPU {self._gpu.ordinal}>"
@@ -53,10 +70,10 @@ class DeviceArray:
         return self.nbytes == 0 or (in_order and view.address % view.element.bytes == 0)
 
     def overlaps(self, other: DeviceArray) -> bool:
-        (a, a_end), (b, b_end) = self._bounds(), other._bounds()
+        (a, a_end), (b, b_end) = self.bounds(), other.bounds()
         return max(a, b) < min(a_end, b_end)
 
-    def _bounds(self) -> tuple[int, int]:
+    def bounds(self) -> tuple[int, int]:
         view, width = self.view, self.view.element.bytes
         if view.strides is None or self.nbytes == 0:
             return view.address, view.address + self.nbytes
@@ -68,9 +85,10 @@ class DeviceArray:
 
     def numpy(self) -> Array:
         """A row-major copy in host memory."""
-        view, (start, end) = self.view, self._bounds()
+        view, (start, end) = self.view, self.bounds()
         span = np.empty(end - start, np.uint8)
-        self._gpu.download(span, start)
+        with self._gpu.on(self.stream):
+            self._gpu.download(span, start)
         if view.strides is None or self.nbytes == 0:
             return span.view(self.dtype).reshape(view.shape)
         strides = [stride * view.element.bytes for stride in view.strides]
@@ -104,7 +122,7 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """No stream has to wait: a call returns only once its results are complete."""
+        """On the stream that computes it nobody waits. For any other the host does."""
         here, element = self.__dlpack_device__(), self.view.element
         if dl_device == (dlpack.CPU, 0) and copy is not False:
             host = self.numpy()
@@ -112,11 +130,25 @@ class DeviceArray:
             return export(view, dl_device, max_version, is_copy=True)
         if dl_device not in (None, here):
             raise BufferError("a result is exported where it lies, or as a copy on the CPU")
-        if not copy:
+        if copy:
+            other = DeviceArray.empty(self._gpu, element, self.shape)
+            with self._gpu.on(self.stream):
+                self.copy_to(other.view.address)
+                self._gpu.synchronize()
+            return export(other.view, here, max_version, is_copy=True)
+        # To DLPack no stream means the default one.
+        if self.stream is None or self.stream.number == (stream or self._gpu.dlpack_stream):
             return export(self.view, here, max_version)
-        other = DeviceArray.empty(self._gpu, element, self.shape)
-        self.copy_to(other.view.address)
-        return export(other.view, here, max_version, is_copy=True)
+        self.wait()
+        return export(replace(self.view, owner=_Lent(self._gpu, self.view)), here, max_version)
+
+
+class _Lent:
+    """Memory that is in use on another stream than its pool knows of. It goes back once all work
+    has ended."""
+
+    def __init__(self, gpu: Device, view: dlpack.View) -> None:
+        release_with(self, lambda _: gpu.drain(), view.owner)
 
 
 def export(
@@ -133,9 +165,26 @@ def export(
     return dlpack_capsule(view.owner, address, device, type, axes, is_versioned, is_copy)
 
 
-def device_array(gpu: Device | None, value: Any, role: str) -> DeviceArray | None:
-    """`value` where it lies, or None if that is not on a GPU, or the program has none."""
+def callers_stream(gpu: Device, values: Iterable[Any]) -> Stream | None:
+    """The current one of the first library that made any of these."""
+    for value in values:
+        if isinstance(value, DeviceArray):
+            library = value.stream and value.stream.library
+        else:
+            library = gpu.library_of(value)
+        if library:
+            return library.stream(gpu.ordinal)
+    return None
+
+
+def device_array(
+    gpu: Device | None, value: Any, role: str, stream: Stream | None
+) -> DeviceArray | None:
+    """`value` where it lies, ready for the call's stream. None if that is not on a GPU, or the
+    program has none."""
     if isinstance(value, DeviceArray) and value._gpu is gpu:
+        if value.stream != stream:
+            value.wait()
         return value
     if gpu is None or isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return None
@@ -145,6 +194,8 @@ def device_array(gpu: Device | None, value: Any, role: str) -> DeviceArray | Non
             return None
         if kind == gpu.dlpack_kinds[0] and ordinal != gpu.ordinal:
             raise InputError(f"{role} is on GPU {ordinal}, and the program on GPU {gpu.ordinal}")
-        return DeviceArray(gpu, dlpack.borrow(value, gpu.dlpack_stream))
+        is_in_order = stream and gpu.library_of(value) == stream.library
+        view = dlpack.borrow(value, gpu.dlpack_stream)
+        return DeviceArray(gpu, view, stream if is_in_order else None)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{role} cannot be read: {error}") from error

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from tensmith_dialect.errors import ResourceError
 from tensmith_dialect.types import Array
 from tensmith_runtime.executable import Launch
+
+from .streams import Library, Stream
 
 # Kernels move 16 bytes at a time, and count on every tensor to start at a multiple of that.
 TENSOR_ALIGNMENT = 16
@@ -68,17 +71,33 @@ class Device(Driver):
     Any other Driver is a simulator, and gives each buffer an allocation of its exact length."""
 
     ordinal = 0
-    # Where its addresses are real ones: DLPack's kinds of the memory that it can read, its own
-    # first, and DLPack's number of the stream that it launches on.
+    # Where its addresses are real ones: DLPack's kinds of the memory that it reads, its own first.
     dlpack_kinds: tuple[int, ...] = ()
-    dlpack_stream: int | None = None
     # Whether tensors that are live together need allocations of their own. In WebGPU a kernel
     # cannot bind one buffer both to read and to write, and a buffer may be as short as 256 MiB.
     lends_apart = False
 
+    @property
+    def dlpack_stream(self) -> int | None:
+        """DLPack's number of the stream that this thread's work goes to."""
+        return None
+
     @abstractmethod
     def move(self, target: int, source: int, size: int) -> None:
-        """Copies bytes from one address to another."""
+        """Copies bytes from one address to another, in order with the launches."""
+
+    @staticmethod
+    def library_of(array: Any) -> Library | None:
+        """The one that made the array, if this device can join its streams."""
+        return None
+
+    def on(self, stream: Stream | None) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile this thread's work goes to that stream, or else to the device's default one."""
+        return contextlib.nullcontext()
+
+    def drain(self) -> None:
+        """Waits for the work on every stream."""
+        self.synchronize()
 
     def time(self, launches: Sequence[Callable[[], None]]) -> list[float]:
         """Runs the launches, and gives the seconds of each: by the host's clock, unless the

@@ -30,7 +30,7 @@ _PROPERTIES_BYTES = 8192  # several times those of a hipDeviceProp_t
 class HipDevice(Device):
     """It is the calling thread's current device only during a call."""
 
-    dlpack_kinds, dlpack_stream = (dlpack.ROCM,), 0
+    dlpack_kinds = (dlpack.ROCM,)
 
     def __init__(self, call: Api, ordinal: int) -> None:
         self.call, self.ordinal = call, ordinal
@@ -45,6 +45,10 @@ class HipDevice(Device):
                 "and gfx950"
             )
         self.target = target
+
+    @property
+    def dlpack_stream(self) -> int:
+        return 0
 
     @contextlib.contextmanager
     def current(self) -> Iterator[Api]:

@@ -1,11 +1,16 @@
-"""A stand-in for `cuda.bindings.driver` over the simulator. It refuses what the driver refuses."""
+"""A stand-in for `cuda.bindings.driver` over the simulator. It refuses what the driver refuses.
+
+Work on any stream but the legacy one stays queued until someone waits for it, so a missing wait
+gives a wrong result or a fault.
+"""
 
 import ctypes
 import enum
 import functools
 import re
 import threading
-from collections import namedtuple
+from collections import defaultdict, namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -72,7 +77,7 @@ class OwnMemory:
 
 
 class FakeCuda:
-    CUresult = Result
+    CUresult, CUDA_KERNEL_NODE_PARAMS = Result, SimpleNamespace
 
     class CUdevice_attribute(enum.IntEnum):
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
@@ -90,12 +95,24 @@ class FakeCuda:
         self.lock, self.threads, self.retained = threading.RLock(), {}, set()
         self.calls, self.launched, self.allocations, self.uploaded = [], [], {}, 0
         self.modules, self.functions, self.events, self.shared_limits = {}, {}, {}, {}
+        self.queues, self.capturing, self.graphs, self.runnable = defaultdict(list), set(), {}, {}
         self.fail = lambda function: None  # the code to fail a call with
         self.complaint = b""  # of the driver's compiler
 
     @property
     def stack(self):
         return self.threads.setdefault(threading.get_ident(), [])
+
+    def queue(self, stream, work):
+        self.queues[stream].append(work)
+        if stream in (0, LEGACY_STREAM):
+            self.finish(stream)
+
+    def finish(self, *streams):
+        for stream in streams:
+            for work in self.queues.pop(stream, ()):
+                work()
+        self.simulator.synchronize()
 
     @entry(needs_context=False)
     def cuInit(self, flags):
@@ -142,12 +159,15 @@ class FakeCuda:
 
     @entry()
     def cuCtxSynchronize(self):
-        self.simulator.synchronize()
+        self.finish(*self.queues)
 
     @entry()
     def cuStreamSynchronize(self, stream):
-        require(stream == LEGACY_STREAM)
-        self.simulator.synchronize()
+        self.finish(stream)
+
+    @entry()
+    def cuStreamIsCapturing(self, stream):
+        return int(stream in self.capturing)
 
     @entry()
     def cuModuleLoadDataEx(self, image, count, options, values):
@@ -196,35 +216,84 @@ class FakeCuda:
 
     @entry()
     def cuMemcpyHtoDAsync(self, target, source, size, stream):
-        require(stream == LEGACY_STREAM)
         self.uploaded += size
-        self.simulator.upload(target, np.frombuffer(self.host.read(source, size), np.uint8))
+        data = np.frombuffer(self.host.read(source, size), np.uint8)
+        self.queue(stream, lambda: self.simulator.upload(target, data))
 
     @entry()
     def cuMemcpyDtoHAsync(self, target, source, size, stream):
-        require(stream == LEGACY_STREAM)
-        self.simulator.download(data := np.empty(size, np.uint8), source)
-        self.host.write(target, data.tobytes())
+        self.queue(stream, lambda: self.host.write(target, self.bytes_at(source, size).tobytes()))
 
     @entry()
     def cuMemcpyDtoDAsync(self, target, source, size, stream):
-        require(stream == LEGACY_STREAM)
-        self.simulator.download(data := np.empty(size, np.uint8), source)
-        self.simulator.upload(target, data)
+        self.queue(stream, lambda: self.simulator.upload(target, self.bytes_at(source, size)))
+
+    def bytes_at(self, address, size):
+        self.simulator.download(data := np.empty(size, np.uint8), address)
+        return data
 
     @entry()
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
+        require(not extra)
+        self.queue(stream, self.kernel(function, (gx, gy, gz), (bx, by, bz), shared, parameters))
+
+    def kernel(self, function, grid, block, shared, parameters):
+        """Runs when it is called, with the arguments as they are now."""
         loaded, name, widths = self.functions[function]
-        grid, block = (gx, gy, gz), (bx, by, bz)
-        require(min(grid) > 0 and 0 < bx * by * bz <= 1024 and stream in (0, LEGACY_STREAM))
-        require(not extra and shared <= self.shared_limits.get(function, 48 * 1024))
+        require(min(grid) > 0 and 0 < np.prod(block) <= 1024)
+        require(shared <= self.shared_limits.get(function, 48 * 1024))
         cells = np.frombuffer(self.host.read(parameters, 8 * len(widths)), np.uint64).tolist()
         arguments = [
             int.from_bytes(self.host.read(cell, width), "little")
             for cell, width in zip(cells, widths, strict=True)
         ]
-        self.launched.append(Launched(name, grid, block, arguments))
-        self.simulator.launch(loaded, name, grid, block, arguments, shared)
+
+        def run():
+            self.launched.append(Launched(name, grid, block, arguments))
+            self.simulator.launch(loaded, name, grid, block, arguments, shared)
+
+        return run
+
+    def node(self, x):
+        grid, block = (x.gridDimX, x.gridDimY, x.gridDimZ), (x.blockDimX, x.blockDimY, x.blockDimZ)
+        return self.kernel(x.func, grid, block, x.sharedMemBytes, x.kernelParams)
+
+    @entry()
+    def cuGraphCreate(self, flags):
+        self.graphs[len(self.calls)] = {}
+        return len(self.calls)
+
+    @entry()
+    def cuGraphAddKernelNode(self, graph, before, count, parameters):
+        """Only a chain, whose order is then that of the nodes."""
+        nodes = self.graphs[graph]
+        require([*(before or ())] == [*nodes][-1:] and count == len(before or ()))
+        nodes[len(self.calls)] = self.node(parameters)
+        return len(self.calls)
+
+    @entry()
+    def cuGraphInstantiate(self, graph, flags):
+        self.runnable[len(self.calls)] = graph, {**self.graphs[graph]}
+        return len(self.calls)
+
+    @entry()
+    def cuGraphExecKernelNodeSetParams(self, runnable, node, parameters):
+        graph, nodes = self.runnable[runnable]
+        require(node in self.graphs.get(graph, ()))
+        nodes[node] = self.node(parameters)
+
+    @entry()
+    def cuGraphLaunch(self, runnable, stream):
+        for run in self.runnable[runnable][1].values():
+            self.queue(stream, run)
+
+    @entry()
+    def cuGraphExecDestroy(self, runnable):
+        del self.runnable[runnable]
+
+    @entry()
+    def cuGraphDestroy(self, graph):
+        del self.graphs[graph]
 
     @entry()
     def cuEventCreate(self, flags):

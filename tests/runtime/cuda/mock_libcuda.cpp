@@ -97,6 +97,19 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
                         unsigned by, unsigned bz, unsigned shared, CUstream stream,
                         void **parameters, void **extra)
   FORWARD(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra)
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) FORWARD(status, stream)
+CUresult cuGraphCreate(CUgraph *graph, unsigned flags) FORWARD(graph, flags)
+CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *before,
+                              size_t count, const CUDA_KERNEL_NODE_PARAMS *parameters)
+  FORWARD(node, graph, before, count, parameters)
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *runnable, CUgraph graph, unsigned long long flags)
+  FORWARD(runnable, graph, flags)
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec runnable, CUgraphNode node,
+                                        const CUDA_KERNEL_NODE_PARAMS *parameters)
+  FORWARD(runnable, node, parameters)
+CUresult cuGraphLaunch(CUgraphExec runnable, CUstream stream) FORWARD(runnable, stream)
+CUresult cuGraphExecDestroy(CUgraphExec runnable) FORWARD(runnable)
+CUresult cuGraphDestroy(CUgraph graph) FORWARD(graph)
 CUresult cuEventCreate(CUevent *event, unsigned flags) FORWARD(event, flags)
 CUresult cuEventRecord(CUevent event, CUstream stream) FORWARD(event, stream)
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end)

@@ -8,6 +8,7 @@ import struct
 import subprocess
 import tempfile
 import threading
+from types import SimpleNamespace
 
 from tensmith_runtime.cuda.sim import KernelFault
 from tests.runtime.cuda.fake import LEGACY_STREAM, Result
@@ -18,7 +19,9 @@ RESULTS = {
     **dict.fromkeys(["cuDeviceGet", "cuDeviceGetAttribute", "cuCtxGetDevice"], "i"),
     **dict.fromkeys(["cuDevicePrimaryCtxRetain", "cuCtxGetCurrent", "cuCtxPopCurrent"], "Q"),
     **dict.fromkeys(["cuModuleLoadData", "cuModuleLoadDataEx", "cuModuleGetFunction"], "Q"),
-    **dict.fromkeys(["cuMemAlloc", "cuEventCreate"], "Q"),
+    **dict.fromkeys(["cuMemAlloc", "cuEventCreate", "cuGraphCreate"], "Q"),
+    **dict.fromkeys(["cuGraphAddKernelNode", "cuGraphInstantiateWithFlags"], "Q"),
+    "cuStreamIsCapturing": "i",
     "cuEventElapsedTime": "f",
 }
 
@@ -45,6 +48,15 @@ class Peer:
         return self.read(address, int(self.calls.readline()))
 
 
+def kernel_node(peer, address):
+    """A CUDA_KERNEL_NODE_PARAMS, which has to name its kernel and arguments in one way only."""
+    axes = [f"{kind}Dim{axis}" for kind in ("grid", "block") for axis in "XYZ"]
+    *fields, extra, kern, _ = struct.unpack("Q7I4Q", peer.read(address, 72))
+    assert not extra and not kern
+    names = ["func", *axes, "sharedMemBytes", "kernelParams"]
+    return SimpleNamespace(**dict(zip(names, fields, strict=True)))
+
+
 def answer(cuda, peer, name, arguments):
     """Turns a C call into one of the bindings."""
     match name, arguments:
@@ -59,6 +71,13 @@ def answer(cuda, peer, name, arguments):
             return reply
         case "cuModuleGetFunction", [module, kernel]:
             return cuda.cuModuleGetFunction(module, peer.text(kernel))
+        case "cuGraphAddKernelNode", [graph, before, count, node]:
+            before = struct.unpack(f"{count}Q", peer.read(before, 8 * count)) if count else None
+            return cuda.cuGraphAddKernelNode(graph, before, count, kernel_node(peer, node))
+        case "cuGraphExecKernelNodeSetParams", [*which, node]:
+            return cuda.cuGraphExecKernelNodeSetParams(*which, kernel_node(peer, node))
+        case "cuGraphInstantiateWithFlags", _:
+            return cuda.cuGraphInstantiate(*arguments)
         case "cuMemcpyHtoD" | "cuMemcpyDtoH", _:
             return getattr(cuda, f"{name}Async")(*arguments, LEGACY_STREAM)
     return getattr(cuda, name)(*arguments)

@@ -190,6 +190,7 @@ import numpy as np
 import tensmith
 from tensmith_runtime import load
 from tensmith_runtime.cuda.native import current_device, default_target
+from tensmith_runtime.gpu.streams import Stream
 from tests.runtime.cuda.programs import EMBED, assert_embeds, compiled, embed_inputs
 
 try:
@@ -199,6 +200,10 @@ except tensmith.ResourceError as error:
 embed, (ids, scale) = load(compiled(EMBED)), embed_inputs(3)
 assert_embeds(embed(ids, scale), ids, scale)
 print(default_target(), min(embed.time_launches(dict(ids=ids, scale=scale))) > 0)
+for count in 3, 3, 30, 3:  # recorded, replayed, and changed for a workspace that has moved
+    with current_device().on(Stream(7, None, None)):
+        inputs = embed_inputs(count)
+    assert_embeds(embed(*inputs), *inputs)
 del embed
 
 device, word = current_device(), np.zeros(1, np.int32)
@@ -236,4 +241,5 @@ def test_nvidias_own_bindings_accept_every_call(bindings, mock_libcuda, monkeypa
         "sm_86 True",
         "-7",
     ]
-    assert not cuda.allocations and not cuda.stack
+    assert not (cuda.allocations or cuda.stack or cuda.graphs or cuda.runnable)
+    assert {"cuStreamIsCapturing", "cuGraphExecKernelNodeSetParams"} <= {*cuda.calls}
