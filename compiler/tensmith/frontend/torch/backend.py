@@ -6,32 +6,38 @@ where anything needs a gradient.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from tensmith.backends.registry import target_for
 from tensmith.options import Options
+from tensmith_dialect.errors import CompileError
 from tensmith_dialect.support.arguments import check_choice, check_type
 from tensmith_runtime.cpu import thread_count
 from tensmith_runtime.devices import HOST
 
 from .compiled import CompiledGraph
 from .decompositions import while_tracing
+from .on_gpu import gpu_of
 from .packs import Settings
+from .portable_attention import portable_attention
+from .saved import partition
 
 _POLICY = ("profile", "settings", "provider", "assurance", "fallback", "modules")
 _OPTIONS = (*_POLICY, "device", "target", "threads", "on_compile")
 
 
-def _settings(options: Mapping[str, Any]) -> Settings:
+def _settings(options: Mapping[str, Any], is_on_gpu: bool) -> Settings:
     for name in options:
         check_choice("option", name, _OPTIONS)
-    device, threads = options.get("device", HOST), options.get("threads")
+    device, threads = options.get("device", "cuda" if is_on_gpu else HOST), options.get("threads")
+    if is_on_gpu and device != "cuda":
+        raise CompileError(f"the graph's tensors are on a GPU, and '{device}' cannot read them")
     if device == HOST:
         threads = thread_count(threads)
         threads = threads if "threads" in options else min(threads, torch.get_num_threads())
@@ -50,8 +56,14 @@ def tensmith(
     mode: str | None = None,
 ) -> Any:
     """`mode` names one of Inductor's sets of options, and changes nothing here."""
-    settings = _settings(options or {})
+    with contextlib.ExitStack() as tracing:
+        if (gpu := gpu_of(graph)) is not None:
+            tracing.enter_context(torch.cuda.device(gpu))
+            tracing.enter_context(portable_attention(graph))
+        return _compiler(_settings(options or {}, gpu is not None))(graph, examples)
 
+
+def _compiler(settings: Settings) -> Any:
     def forward(module: torch.fx.GraphModule, _: object) -> CompiledGraph:
         """A weight that takes a gradient is about to change, so it is not worth packing."""
         facts = TracingContext.get().fw_metadata
@@ -66,7 +78,7 @@ def tensmith(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=lambda module, _: CompiledGraph(module, (), settings),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions=while_tracing(),
         keep_inference_input_mutations=True,
-    )(graph, examples)
+    )

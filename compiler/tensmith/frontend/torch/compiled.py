@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensmith.weights.named import Weights
 from tensmith_dialect.types import Array
 
 from .aliases import is_write, visible_views
+from .on_gpu import GpuMemory, gpu_of
 from .packs import Packs, Restless, Settings
+from .saved import order_of
 from .source import FxSource, Output, check_imported
-from .tensors import inverse, memory_order, tensor_of
+from .tensors import HostMemory
 
 _NAME = "the graph from torch.compile"
 
@@ -24,7 +27,9 @@ class CompiledGraph:
     def __init__(self, graph: torch.fx.GraphModule, fixed: Collection[int], settings: Settings):
         check_imported(_NAME, graph, settings.options.fallback)
         self._boxed_call = True  # AOTAutograd hands over its list of arguments
-        self._graph, self._settings = graph, settings
+        self._graph, self._settings, self._gpu = graph, settings, gpu_of(graph)
+        # Weights on a GPU are read where they lie: a packed copy would double their memory there.
+        fixed = fixed if self._gpu is None else ()
         nodes = [*graph.graph.nodes]
         self._positions = {x: at for at, x in enumerate(graph.graph.find_nodes(op="placeholder"))}
         self._returned = [*graph.graph.output_node().args[0]]
@@ -56,38 +61,41 @@ class CompiledGraph:
         )
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        results = self._run(arguments)
+        if self._gpu is None:
+            return self._call(arguments, HostMemory())
+        with torch.cuda.device(self._gpu):
+            return self._call(arguments, GpuMemory(self._gpu))
+
+    def _call(self, arguments: list[Any], memory: HostMemory) -> list[Any]:
+        results = self._run(arguments, memory)
         values = {node: arguments[self._positions[node]] for node in self._passed}
         arguments.clear()
         for output, array in zip(self._results, results, strict=False):
-            if not isinstance(output.value.meta["val"], torch.Tensor):
-                values[output.value] = array.item()
-                continue
-            array = array.transpose(inverse(output.order)) if output.order else array
-            values[output.value] = tensor_of(array)
+            if isinstance(example := output.value.meta["val"], torch.Tensor):
+                values[output.value] = memory.tensor(array, output.order, example)
+            else:
+                values[output.value] = np.asarray(array).item()
         for view in self._views:
             values[view] = _replayed(view, values)
         return [values[x] if isinstance(x, torch.fx.Node) else x for x in self._returned]
 
-    def _run(self, arguments: Sequence[Any]) -> list[Array]:
+    def _run(self, arguments: Sequence[Any], memory: HostMemory) -> list[Array]:
         while True:
             packs, weights, feeds, places = self._form
-            arrays = [input.array(arguments[at], is_written) for input, at, is_written in feeds]
+            arrays = [x.array(arguments[at], memory, is_written) for x, at, is_written in feeds]
             try:
                 results = packs.run([arguments[at] for at in weights], arrays)
             except Restless as restless:
                 self._use([x for x in packs.source.stored if x.name not in restless.names])
                 continue
             for at, result in zip(places, results[len(self._results) :], strict=True):
-                if result is not arrays[at]:
-                    arrays[at][...] = result
+                input, position, _ = feeds[at]
+                memory.write(arguments[position], input.order, arrays[at], result)
             return results
 
 
 def _output(node: torch.fx.Node, replaces: torch.fx.Node | None = None) -> Output:
-    example = (replaces or node).meta["val"]
-    order = memory_order(example) if isinstance(example, torch.Tensor) else None
-    return Output(node.name, node, order, replaces)
+    return Output(node.name, node, order_of(replaces or node), replaces)
 
 
 def _is_packable(node: torch.fx.Node) -> bool:

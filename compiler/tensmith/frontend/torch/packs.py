@@ -182,7 +182,9 @@ def _call(program: Program, arrays: Sequence[Array]) -> list[Array]:
 
 
 def _is_writable(at: int, arrays: Sequence[Array]) -> bool:
-    others = (*arrays[:at], *arrays[at + 1 :])
+    if not isinstance(arrays[at], np.ndarray):
+        return True  # one on a GPU has been made dense
+    others = (x for x in (*arrays[:at], *arrays[at + 1 :]) if isinstance(x, np.ndarray))
     return arrays[at].flags.carray and not any(np.may_share_memory(arrays[at], x) for x in others)
 
 

@@ -17,11 +17,12 @@ from tensmith.frontend.source import Facts, Source, Unsupported, size_name
 from tensmith.weights.named import Weights
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Module, Value, fresh_name
-from tensmith_dialect.types import F64, I1, I64, UI8, Array, TensorType
+from tensmith_dialect.types import F64, I1, I64, UI8, TensorType
 
 from .decompositions import lacking
+from .saved import order_of
 from .symbols import SYMBOLIC, expression_of, size_from, symbol_of
-from .tensors import array_of, element_of, inverse, memory_order
+from .tensors import HostMemory, array_of, element_of, inverse, is_on_gpu
 from .translate import Translation, refusal
 
 _NUMBERS = {torch.SymInt: I64, torch.SymFloat: F64, torch.SymBool: I1}
@@ -37,10 +38,9 @@ class Input:
     order: tuple[int, ...] | None = None  # of its axes, so that it passes without a copy
     is_size: bool = False  # then it travels as an axis of an empty tensor
 
-    def array(self, given: Any, is_written: bool = False) -> Array:
+    def array(self, given: Any, memory: HostMemory, is_written: bool) -> Any:
         if isinstance(given, torch.Tensor):
-            array = array_of(given, is_written)
-            return array.transpose(self.order) if self.order else array
+            return memory.array(given, self.order, is_written)
         if self.is_size:
             return np.empty((given, 0), np.uint8)
         return np.array(given, self.type.element.dtype)
@@ -88,10 +88,14 @@ class FxSource(Source):
         """None for a number that the tensors' shapes give, or that is the same in every call."""
         example = node.meta.get("val")
         if isinstance(example, torch.Tensor):
-            if not example.is_cpu or example.layout is not torch.strided:
+            is_reachable = example.is_cpu or (is_laid_out and is_on_gpu(example))
+            if not is_reachable or example.layout is not torch.strided:
                 what = f"a tensor on {example.device} with the layout {example.layout}"
-                raise Unsupported(f"'{node.name}' is {what}, and only dense CPU tensors can pass")
-            order = memory_order(example) if is_laid_out else None
+                raise Unsupported(
+                    f"'{node.name}' is {what}, and only dense CPU tensors can pass, or CUDA ones "
+                    "under torch.compile"
+                )
+            order = order_of(node) if is_laid_out else None
             shape = [self._size(example.shape[axis]) for axis in order or range(example.ndim)]
             type = TensorType(tuple(shape), element_of(example.dtype))
             return Input(node.name, node, type, order)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect.types import BF16, ELEMENTS, Array, DType
+
+Order: TypeAlias = tuple[int, ...] | None  # of a tensor's axes in memory, the slowest first
 
 _ELEMENTS = {getattr(torch, element.numpy_name): element for element in ELEMENTS.values()}
 
@@ -48,6 +50,26 @@ def tensor_of(array: Array) -> torch.Tensor:
     if array.dtype.kind == "V" and array.dtype == BF16.dtype:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def is_on_gpu(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_cuda)
+
+
+class HostMemory:
+    """How a call's tensors pass to a program and back. An array has its axes in `order`."""
+
+    def array(self, tensor: torch.Tensor, order: Order, is_written: bool) -> Any:
+        array = array_of(tensor, is_written)
+        return array.transpose(order) if order else array
+
+    def tensor(self, array: Any, order: Order, like: torch.Tensor) -> torch.Tensor:
+        return tensor_of(array.transpose(inverse(order)) if order else array)
+
+    def write(self, tensor: torch.Tensor, order: Order, given: Any, result: Any) -> None:
+        """Makes `result` the tensor's value. The program had it as `given`, to update in place."""
+        if result is not given:
+            given[...] = result
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:

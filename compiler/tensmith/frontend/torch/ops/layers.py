@@ -80,7 +80,9 @@ def _batch_norm(g: Graph, n: Node, x: Value, *given: Any) -> Sequence[Value]:
     operands = (x, scale or g.filled(1, mean.tensor), bias or g.filled(0, mean.tensor))
     element = max(x.tensor.element, mean.tensor.element, key=lambda each: each.bits)
     y = g.batch_norm(*(g.to(v, element) for v in (*operands, mean, variance)), epsilon=epsilon)
-    return [y, *[g.filled(0, mean.tensor.with_shape((0,)))] * 2]
+    if not n.fx.meta["val"][1].numel():  # only the CPU leaves out the statistics
+        return [y, *[g.filled(0, mean.tensor.with_shape((0,)))] * 2]
+    return [y, mean, g.rsqrt(g.add(g.widened(variance), epsilon))]
 
 
 def _norms(g: Graph, differences: Value, p: float) -> Value:
