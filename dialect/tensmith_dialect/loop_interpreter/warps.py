@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensmith_dialect.ir import Op
-from tensmith_dialect.ops.arithmetic import widen
-from tensmith_dialect.ops.fragments import (
+from tensmith_dialect.fragments import (
     BYTE_FORMATS,
     FORMATS,
     FRAGMENTS,
@@ -16,6 +14,8 @@ from tensmith_dialect.ops.fragments import (
     Layout,
     words_in,
 )
+from tensmith_dialect.ir import Op
+from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import Array, DType
 
 from .memory import Violation
