@@ -55,7 +55,9 @@ def test_a_program_runs_fails_is_timed_saved_and_released(rocm, tmp_path):
     ids, scale = embed_inputs(3)
     with pytest.raises(tensmith.InputError, match="99"):
         program(np.int32([0, 99, 1]), scale)
-    assert set(program.time_launches({"ids": ids, "scale": scale})) == {0.001}
+    inputs = {"ids": ids, "scale": scale}
+    assert program.time_launches(inputs) == [n / 1000 for n in program.count_launches(inputs)]
+    assert sum(program.count_launches(inputs)) > 1
     program.save(tmp_path / "embed.tsm")
     assert_embeds(tensmith_runtime.load(tmp_path / "embed.tsm")(ids, scale), ids, scale)
     del program

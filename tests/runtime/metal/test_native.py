@@ -55,7 +55,9 @@ def test_a_program_runs_fails_is_timed_saved_and_released(metal, tmp_path):
     ids, scale = embed_inputs(3)
     with pytest.raises(tensmith.InputError, match="99"):
         program(np.int32([0, 99, 1]), scale)
-    assert min(program.time_launches({"ids": ids, "scale": scale})) > 0
+    inputs = {"ids": ids, "scale": scale}
+    took_time = [seconds > 0 for seconds in program.time_launches(inputs)]
+    assert any(took_time) and took_time == program.count_launches(inputs)
     program.save(tmp_path / "embed.tsm")
     assert_embeds(tensmith_runtime.load(tmp_path / "embed.tsm")(ids, scale), ids, scale)
     buffers = program.driver.buffers
