@@ -102,6 +102,7 @@ class ErrorModel:
     rounds_operands: bool = False
     key_block: int = 256
     flushes: bool = False  # subnormal operands and sums to 0
+    result: int = 0  # which of the op's results is `expected`
 
     @property
     def is_double(self) -> bool:

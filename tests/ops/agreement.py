@@ -40,4 +40,5 @@ def assert_agrees(case, program, inputs):
         uses, case.module.entry.results, actual, expected, strict=True
     ):
         instruction = instruction_of(value.op, program)
-        assert_within_limits(*calls[value.op], got, wanted, instruction, use, flushing)
+        how = instruction, use, flushing, value.op.results.index(value)
+        assert_within_limits(*calls[value.op], got, wanted, *how)

@@ -67,7 +67,7 @@ def _pointwise_limit(op, operands, expected):
     return ulps * np.maximum(np.ldexp(unit, np.frexp(expected)[1]) * (expected != 0), tiny)
 
 
-def _sensitivity(op, operands, sizes, expected):
+def _sensitivity(op, operands, sizes, expected, at):
     """The most that a result moves when each operand moves, per unit of relative change."""
     rng, step, most = np.random.default_rng(0), 2.0**-6, 0
     for _ in range(8):
@@ -77,7 +77,7 @@ def _sensitivity(op, operands, sizes, expected):
             else x
             for x, value in zip(operands, op.operands, strict=True)
         ]
-        most = max(most, _peak(widen(evaluate(op, moved, sizes)[0]) - expected) / step)
+        most = max(most, _peak(widen(evaluate(op, moved, sizes)[at]) - expected) / step)
     return most
 
 
@@ -102,15 +102,15 @@ def _is_promised(op, operands):
     return finite.all((1, *range(3, finite.ndim))).reshape(-1, *[1] * (finite.ndim - 3))
 
 
-def _outside_normwise_limit(op, operands, sizes, got, expected, instruction):
+def _outside_normwise_limit(op, operands, sizes, got, expected, instruction, at):
     """A stable algorithm errs by some roundings of the result's size, or where terms cancel, of
     its sensitivity to the operands. What extreme values reach is left to the audit's bounds."""
-    element = op.result.tensor.element
+    element = op.results[at].tensor.element
     tamed, marked = ([_without_extremes(x, n) for x in operands] for n in (1, np.nan))
     is_plain, is_promised = np.ones(got.shape, bool), _is_promised(op, operands)
     if any(new is not old for new, old in zip(tamed, operands, strict=True)):
         # They do not reach a result that is the same with 1 or NaN in their place.
-        plain, spread = (np.atleast_1d(widen(evaluate(op, x, sizes)[0])) for x in (tamed, marked))
+        plain, spread = (np.atleast_1d(widen(evaluate(op, x, sizes)[at])) for x in (tamed, marked))
         operands, expected, is_plain = tamed, plain, (plain == expected) & (spread == expected)
     (unit, tiny), (summed, _) = roundoff(element), roundoff(F32 if element in NARROW else element)
     format = instruction.rpartition(".")[2] or numerics_of(op).order
@@ -120,25 +120,28 @@ def _outside_normwise_limit(op, operands, sizes, got, expected, instruction):
     error = np.where(is_judged, np.abs(got - expected), 0) - 2 * unit * np.abs(expected) - tiny
     error[~is_judged], scale = 0, _peak(expected)
     if not (error <= share * scale).all():
-        scale += _sensitivity(op, operands, sizes, expected)
+        scale += _sensitivity(op, operands, sizes, expected, at)
     return ~(error <= share * scale)
 
 
 @np.errstate(all="ignore")
-def _assert_within_own_limit(op, operands, sizes, got, expected, instruction, label):
-    element, (got, expected) = op.result.tensor.element, np.atleast_1d(widen(got), widen(expected))
+def _assert_within_own_limit(op, operands, sizes, got, expected, instruction, label, at):
+    element, (got, expected) = (
+        op.results[at].tensor.element,
+        np.atleast_1d(widen(got), widen(expected)),
+    )
     if op.name.removeprefix("graph.") in ULPS and element.is_float:
         huge = float(ml_dtypes.finfo(element.dtype).max)  # one step from infinity
         a, b = np.clip(got, -huge, huge), np.clip(expected, -huge, huge)
         is_near = np.abs(a - b) <= _pointwise_limit(op, operands, b)
         wrong = ~(is_near | (a == b) | np.isnan(a) & np.isnan(b))
     else:
-        wrong = _outside_normwise_limit(op, operands, sizes, got, expected, instruction)
+        wrong = _outside_normwise_limit(op, operands, sizes, got, expected, instruction, at)
     assert_none(wrong, got, expected, f"outside the tests' own limit: {label}")
 
 
 def assert_within_limits(
-    op, operands, sizes, got, expected, instruction="", label=None, flushes=False
+    op, operands, sizes, got, expected, instruction="", label=None, flushes=False, result=0
 ):
     """`instruction` names the tensor cores' one, if they computed `got`. A device that `flushes`
     may err by the least normal number."""
@@ -148,7 +151,7 @@ def assert_within_limits(
         got = excused((), got, expected, pointwise=False)
     if is_exact(op):
         return assert_same_bits(got, expected, label)
-    _assert_within_own_limit(op, operands, sizes, got, expected, instruction, label)
+    _assert_within_own_limit(op, operands, sizes, got, expected, instruction, label, result)
     numerics = replace(numerics_of(op, instruction), subnormals=not flushes)
-    verdict = Claim.of(op, sizes, numerics).judge(operands, got, expected)
+    verdict = Claim.of(op, sizes, numerics, result).judge(operands, got, expected)
     assert verdict.holds, f"{verdict}\n{label}"

@@ -11,7 +11,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import ROUTINES, definition_of
 from tensmith_dialect.ops.flow import LOOPS, REPEAT
-from tensmith_dialect.ops.kernel import OVER_AXES, overwritten
+from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 
@@ -105,7 +105,7 @@ def kernel_cost(kernel: Kernel, target: Target) -> Cost:
             count = ROUTINES[op.name].operations(op)
             operations += count
             instructions += count
-        elif op.name in OVER_AXES:
+        elif op in kernel.sums:
             if op.name == "kernel.winograd":  # a tile's outputs share its products
                 products = kernel.depends[op].union(kernel.over[op][:2])
                 count = kernel.count(products) // op["tile"] ** 2

@@ -13,6 +13,8 @@ from tensmith_dialect.kernels.verifier import WHOLE_OPS
 from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.kernel import is_routine
 
+from .tiles import tiled_products
+
 if TYPE_CHECKING:
     from .kernel import Kernel
 
@@ -27,7 +29,9 @@ def fits_special_recipe(kernel: Kernel) -> bool:
         return False
     if kernel.routine:
         return not kernel.sums and _routine_fits(kernel)
-    if len(kernel.writes) > 1 and not _siblings_fit(kernel):
+    if len(kernel.writes) - len(kernel.statistic_writes) > 1 and not _siblings_fit(kernel):
+        return False
+    if kernel.statistics and not _statistics_fit(kernel):
         return False
     if not kernel.sums:
         return True
@@ -63,6 +67,15 @@ def _siblings_fit(kernel: Kernel) -> bool:
         all(op.name == "kernel.reduce" for op in kernel.sums)
         and all(kernel.axes_in(write) == every - summed for write in kernel.row_writes)
         and not any(map(kernel.positions_in, kernel.writes))
+    )
+
+
+def _statistics_fit(kernel: Kernel) -> bool:
+    """They are written as they are, and attention's result beside them."""
+    return (
+        kernel.write not in kernel.statistic_writes
+        and kernel.used_by(kernel.root).isdisjoint(op.result for op in kernel.statistics)
+        and not any(map(kernel.positions_in, kernel.statistic_writes))
     )
 
 
@@ -129,6 +142,8 @@ def _is_ranged(kernel: Kernel) -> bool:
 def family_of(kernel: Kernel) -> str:
     if len(kernel.op.results) > 1 and _is_ranged(kernel):
         return RANGED
+    if tiled_products(kernel):
+        return "tiled"
     if not fits_special_recipe(kernel):
         if any(op.name in WHOLE_OPS for op in kernel.ops):
             raise CompileError(

@@ -12,7 +12,14 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.kernels.dependences import Dependences
-from tensmith_dialect.ops.kernel import OVER_AXES, STORE, WRITE, is_routine, results_touched
+from tensmith_dialect.ops.kernel import (
+    OVER_AXES,
+    STATISTIC,
+    STORE,
+    WRITE,
+    is_routine,
+    results_touched,
+)
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
@@ -161,12 +168,18 @@ class Kernel:
     def write(self) -> Op:
         """The last of those with the most axes, which the loops follow."""
         writes = self.writes[-1:] if self.routine else self.writes[::-1]
+        writes = [op for op in writes if op not in self.statistic_writes] or writes
         return max(writes, key=lambda write: len(self.axes_in(write)))
+
+    @cached_property
+    def statistic_writes(self) -> Sequence[Op]:
+        return [op for op in self.writes if op.operands[0].op in self.statistics]
 
     @cached_property
     def full_writes(self) -> Sequence[Op]:
         """`write`, and the others at each of its points."""
-        return [op for op in self.writes if self.axes_in(op) == self.axes_in(self.write)]
+        others = (op for op in self.writes if op not in self.statistic_writes)
+        return [op for op in others if self.axes_in(op) == self.axes_in(self.write)]
 
     @property
     def row_writes(self) -> Sequence[Op]:
@@ -198,7 +211,12 @@ class Kernel:
 
     @cached_property
     def sums(self) -> list[Op]:
-        return list(self.over)
+        return [op for op in self.over if op.name != STATISTIC]
+
+    @cached_property
+    def statistics(self) -> list[Op]:
+        """What attention's online softmax gives on its way."""
+        return [op for op in self.over if op.name == STATISTIC]
 
     @cached_property
     def multiplies_pairs(self) -> bool:

@@ -60,9 +60,9 @@ class Support:
         return () in self.alternatives
 
 
-def support_of(kernel: Kernel, mask: Value, along: str) -> Support:
-    """Each condition has a constant slope `along` one axis."""
-    reader = _Reader(kernel.ranges, [along], kernel)
+def support_of(kernel: Kernel, mask: Value, *along: str) -> Support:
+    """Each condition has a constant slope `along` these axes."""
+    reader = _Reader(kernel.ranges, along, kernel)
     alternatives, exact = reader.cases(mask, ()).get(_TRUE, ((), True))
     return Support(alternatives, tuple(dict.fromkeys(reader.provided)), exact)
 

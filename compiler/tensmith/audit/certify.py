@@ -128,7 +128,8 @@ def _trials(
                 inputs = [*map(without_subnormals, inputs)]
             operands = inputs[: len(op.operands)]
             pairs = zip(results_of(program, inputs), evaluate(op, operands, sizes), strict=True)
-            yield from (claim.judge(operands, *pair) for pair in pairs)
+            for at, pair in enumerate(pairs):
+                yield replace(claim, result=at).judge(operands, *pair)
 
 
 def certify(

@@ -198,10 +198,10 @@ class _Checker:
             verdict = worst(
                 difference([a], [b]) or Verdict()
                 if a.shape != b.shape
-                else claim.judge(run.operands, a, b)
+                else replace(claim, result=at).judge(run.operands, a, b)
                 if claim
                 else nearness(a, b, licensed=False, near=near)
-                for a, b in pairs
+                for at, (a, b) in enumerate(pairs)
             )
             if op not in self.findings or verdict.share > self.findings[op].verdict.share:
                 self.findings[op] = Finding(op, verdict, capsule, steps=run.steps)

@@ -114,10 +114,11 @@ class Claim:
     definition: Definition
     attributes: Attributes
     numerics: Numerics
+    result: int = 0  # the position of the one that it is about
 
     @staticmethod
-    def of(op: Op, sizes: Mapping[str, int], numerics: Numerics) -> Claim:
-        return Claim(definition_of(op.name), substitute_in(op.meaning, sizes), numerics)
+    def of(op: Op, sizes: Mapping[str, int], numerics: Numerics, result: int = 0) -> Claim:
+        return Claim(definition_of(op.name), substitute_in(op.meaning, sizes), numerics, result)
 
     @np.errstate(all="ignore")
     def judge(self, inputs: Sequence[Array], got: Array, expected: Array) -> Verdict:
@@ -167,6 +168,7 @@ class Claim:
         # The largest float and infinity are one step apart.
         expected, wide = np.clip(widen(y), -huge, huge), [*map(widen, inputs)]
         model = ErrorModel(self.attributes, wide, expected, reference, *stated, unit, tiny, huge)
+        model = replace(model, result=self.result)
         if self.numerics.instruction in BF16_DOTS:
             rounds = y.dtype.name != "bfloat16"
             return replace(model, multiplied=_NORMAL_BF16, rounds_operands=rounds, flushes=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import inf
 
 from tensmith.analysis.cost import op_cycles
@@ -13,7 +14,7 @@ from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import ROUTINES, definition_of, names_of
 from tensmith_dialect.ops.layers.convolution import is_bare_convolution
 from tensmith_dialect.ops.movement.dynamic import UPDATE
-from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, permutation
+from tensmith_dialect.ops.movement.views import BIJECTIONS, RESHAPES, VIEWS, permutation
 from tensmith_dialect.ops.reductions.reduction import PRIMITIVE_KINDS
 
 from .group import Group
@@ -57,9 +58,11 @@ class FusionAnalysis:
         ops = function.ops
         self.users = function.use_counts()
         self.in_memory = {v for op in ops if stays(op) for v in op.operands}
-        # Indices are checked even if no element of their gather is asked for.
-        self.in_memory |= {op.result for op in ops if op.name == "graph.check_index"}
         self.parents = function.parents()
+        # Indices are checked even if no element of their gather is asked for.
+        self.fused_checks = {check for op in ops for check in self._checks_inside(op)}
+        checks = (op for op in ops if op.name == "graph.check_index")
+        self.in_memory |= {op.result for op in checks if op not in self.fused_checks}
         # The values that could end the kernel of a reduction or a routine, and its op's name.
         self.anchor: dict[Value, str] = {}
         # Of those, the ones past a transpose that moved the last axis. Storing them is slow.
@@ -76,6 +79,20 @@ class FusionAnalysis:
             if not stays(op):
                 (self._add_routine if op.name in ROUTINES else self._add)(op)
 
+    def _checks_inside(self, op: Op) -> Iterator[Op]:
+        """Those that an atomic scatter can make as it goes, since it reads each index once."""
+        if op.name != "routine.scatter" or not op["atomic"]:
+            return
+        index, (batch, _, width) = op.operands[1], op.operands[2].tensor.shape
+        waiting = [index] if sizes.smallest(batch * width) > 0 else []
+        for value in waiting:  # it grows
+            is_whole = self.users[value] == 1 and value.tensor.count == index.tensor.count
+            if (maker := value.op) and is_whole and self.parents.get(maker) is self.parents.get(op):
+                if maker.name == "graph.check_index":
+                    yield maker
+                elif maker.name in RESHAPES or definition_of(maker.name).pointwise:
+                    waiting += maker.operands
+
     def _add_routine(self, op: Op) -> None:
         routine = ROUTINES[op.name]
         self.in_memory.update(x for n, x in enumerate(op.operands) if n not in routine.prologues)
@@ -85,16 +102,18 @@ class FusionAnalysis:
     def _add(self, op: Op) -> None:
         if not _is_decomposed(op):
             raise CompileError(f"{op.name} has to be decomposed before fusion", op.location)
-        value, pointwise = op.result, definition_of(op.name).pointwise
+        value, pointwise = op.results[0], definition_of(op.name).pointwise
         if op.name in (*_GATHERS, UPDATE):
             indices = op.operands[definition_of(op.name).index_operand :]
             self.in_memory |= self.reduced.intersection(indices)
         if op.name == UPDATE:
             self.in_memory.add(op.operands[0])
         if op.name in REDUCING or not self.reduced.isdisjoint(op.operands):
-            self.reduced.add(value)
+            self.reduced.update(op.results)
         if op.name in REDUCING:
-            self.anchor[value] = op.name
+            # The blocks' totals of a split reduction are no row that a kernel goes over again.
+            joins_blocks = op.name == "graph.reduce" and op["block"] == 1
+            self.anchor[value] = "totals" if joins_blocks else op.name
             if op.name == "graph.reduce" and "max" in op["kind"]:
                 self.softmaxes.add(value)
         elif pointwise or op.name in BIJECTIONS:
@@ -134,7 +153,10 @@ class FusionAnalysis:
     def is_stored(self, value: Value) -> bool:
         """Whether it lies in memory, whatever is fused."""
         op = value.op
-        return op is None or stays(op) or op.name in ALWAYS_STORED or value in self.in_memory
+        return op is None or stays(op) or self.is_always_stored(op) or value in self.in_memory
+
+    def is_always_stored(self, op: Op) -> bool:
+        return op.name in ALWAYS_STORED and op not in self.fused_checks
 
     def weighs_by_softmax(self, op: Op) -> bool:
         """Whether a matmul ends attention as it is written, which then runs a block of rows at a

@@ -36,7 +36,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.limits import MAX_GPU_PARAMETERS
-from tensmith_dialect.ops import ROUTINES
+from tensmith_dialect.ops import ROUTINES, definition_of
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.movement.dynamic import SLICE, UPDATE, offsets_of
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, broadcast_index, permutation
@@ -45,7 +45,6 @@ from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1
 
 from .analysis import (
-    ALWAYS_STORED,
     GENERATED,
     REDUCING,
     STORING_CYCLES,
@@ -57,6 +56,7 @@ from .group import Computed, Group
 from .outsized import outsized_values, recomputes
 from .overwrites import Overwrites, fill_afresh
 from .reductions import (
+    add_statistics,
     contraction_fits,
     join_contraction,
     join_reduction,
@@ -84,6 +84,7 @@ _MAX_RECOMPUTATIONS = 16
 # Each concat or pad around a value adds a condition to all that is read for it.
 _MAX_CONDITIONS = 16
 _MAX_READS = MAX_GPU_PARAMETERS // 2  # the rest is for one more op's operands, and for sizes
+_TILES = "tiles"
 
 
 @define_pass("fuse")
@@ -149,7 +150,7 @@ class _Use:
 
     loops: frozenset[str]
     contracted: bool = False
-    weights: str = ""  # the attention op whose row of weights it is a part of
+    weights: str = ""  # the attention op whose row of weights it is a part of, or `_TILES`
 
 
 class _Fusion:
@@ -170,6 +171,8 @@ class _Fusion:
         for op in from_results(self.function.ops):
             if op.name in ROUTINES and not stays(op):
                 self.place_routine(op)
+            elif op.attributes.get("statistics"):
+                self.place_with_statistics(op)
             elif not stays(op):
                 self.place(op)
         return without_dead_ops(rewrite(self.function, self.build))
@@ -181,6 +184,7 @@ class _Fusion:
         stored: dict[Value, Value] = {}
         for group in filter(None, map(self.groups.get, op.results)):
             stored |= group.build(b, self.groups)
+        b.renamed |= stored  # an attention's statistics come with the end of its epilogue
         return [stored.get(result, result) for result in op.results]
 
     def place(self, op: Op) -> None:
@@ -196,6 +200,26 @@ class _Fusion:
                 self.compute(group, element, use)
         elif requests or value in self.analysis.in_memory:
             (self.open_update if op.name == UPDATE else self.open)(value)
+
+    def place_with_statistics(self, op: Op) -> None:
+        """An attention joins a kernel only if that runs before all that read its statistics."""
+        (value, *rows), ops = op.results, self.function.ops
+        requests = self.requests.pop(value, {})
+        readers = [group.result.op for x in rows for group, _ in self.requests.pop(x, {})]
+        readers += [x for x in ops if stays(x) and not {*rows}.isdisjoint(x.operands)]
+        first = min((ops.index(x) for x in readers if x), default=len(ops))
+        early = {x for before in ops[:first] for x in before.results}
+        if (
+            value not in self.analysis.in_memory
+            and all(group.result in early and not group.channels_last for group, _ in requests)
+            and self.fits(op, requests)
+        ):
+            (((group, element), use),) = requests.items()
+            self.compute(group, element, use)
+        else:
+            self.open(value)
+            group = self.groups[value]
+        add_statistics(group, op)
 
     def place_routine(self, op: Op) -> None:
         """It joins the one kernel that asks for its results at one index, or else stores them."""
@@ -291,13 +315,15 @@ class _Fusion:
         return not is_turned or group.cycles > 2 * self.max_cycles
 
     def fits(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
-        value, asking = op.result, Counter(group for group, _ in requests)
-        if not requests or op.name in ALWAYS_STORED:
+        value, asking = op.results[0], Counter(group for group, _ in requests)
+        if not requests or self.analysis.is_always_stored(op):
             return False
         if any(self.overwrites.holds_back(value, group.result) for group in asking):
             return False
         if op.name in (*GENERATED, "graph.dequantize"):
             return True
+        if _stays_in_tiles(op, requests):
+            return all(self.analysis.runs_as_often(op, group) for group in asking)
         if (
             max(asking.values()) > _MAX_REQUESTS_PER_KERNEL
             or any(self.is_full(group, element) for group, element in requests)
@@ -344,7 +370,7 @@ class _Fusion:
     def is_cheaper_again(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
         """Whether one map should compute it at several indices, as a stencil of a stencil does."""
         (group, *others) = {group for group, _ in requests}
-        extra = (len(requests) - 1) * self.analysis.cycles(op.result)
+        extra = (len(requests) - 1) * self.analysis.cycles(op.results[0])
         if any(x.where or not group.is_affine(x.index) for _, x in requests):
             extra *= _AT_EDGES
         return (
@@ -355,7 +381,7 @@ class _Fusion:
         )
 
     def is_recomputed(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
-        if op.result not in self.outsized:
+        if op.results[0] not in self.outsized:
             return False
         # A comparison of a query's position with a key's costs no more than reading its result.
         is_mask = op.result.tensor.element is I1 and op_cycles(op) == 1
@@ -401,7 +427,9 @@ class _Fusion:
             is_outer = not group.contraction
             reduced, sources = join_contraction(group, op, index)
             uses = [_Use(group.axes_in(source.index), contracted=True) for source in sources]
-            if is_outer and (op.name == "graph.attend" or self.analysis.weighs_by_softmax(op)):
+            if is_outer and group.is_tiled:
+                uses[0] = _Use(uses[0].loops, weights=_TILES)
+            elif is_outer and (op.name == "graph.attend" or self.analysis.weighs_by_softmax(op)):
                 uses[0] = _Use(uses[0].loops, weights=op.name)
         else:
             sources = [IndexedValue(x, broadcast_index(index, x.tensor.shape)) for x in op.operands]
@@ -424,6 +452,22 @@ def _is_hoisted(element: IndexedValue, use: _Use) -> bool:
     """A scalar, such as a step's random key, is computed outside the loops. Behind a pad or a
     concat it is not, since what it reads has a condition on their indices."""
     return not element.index and not element.where and bool(use.loops)
+
+
+def _stays_in_tiles(op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
+    """What a product `in_tiles` is made from is computed again by it, and by any attention."""
+    uses = requests.values()
+    if (
+        not all(use.weights and not use.contracted for use in uses)
+        or len(uses) > _MAX_RECOMPUTATIONS
+    ):
+        return False
+    if all(use.weights != _TILES for use in uses):
+        return False
+    if op.name in CONTRACTIONS:
+        return all(scores_fit(group, op, element) for group, element in requests)
+    is_once = all(group.axes_in(x.index) >= use.loops for (group, x), use in requests.items())
+    return definition_of(op.name).pointwise and (is_once or op_cycles(op) == 1)
 
 
 def _attends(group: Group, use: _Use) -> bool:

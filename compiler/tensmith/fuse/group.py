@@ -15,7 +15,9 @@ from tensmith_dialect.attributes import Dense, sizes_in
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import ROUTINES
+from tensmith_dialect.ops.kernel import STATISTIC
 from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS
+from tensmith_dialect.ops.products.contraction import STATISTICS
 from tensmith_dialect.ops.reductions.scan import SCANNING
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
@@ -42,7 +44,7 @@ class Group:
     into: Value | None = None  # whose memory the result takes, with the cells that are not written
     extents: dict[str, Size] = field(default_factory=dict)
     ranges: Ranges = field(default_factory=Ranges)
-    # A routine's other results, which are stored too.
+    # A routine's or an attention's other results, which are stored too.
     siblings: list[IndexedValue] = field(default_factory=list)
     steps: list[Computed] = field(default_factory=list)
     peeled: list[Op] = field(default_factory=list)  # the ops between `root` and `result`
@@ -58,6 +60,10 @@ class Group:
     inner: tuple[str, ...] = ()  # the axes of a contraction inside that one
     cycles: int = 0
     channels_last: bool = False  # whether the result is stored with its axis 1 innermost
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.contraction is not None and bool(self.contraction.attributes.get("in_tiles"))
 
     def new_axis(self, extent: Size, may_be_empty: bool = False) -> str:
         """A kernel runs only when its result has elements, but a reduced axis may be empty."""
@@ -227,11 +233,17 @@ class _Body:
                 position = (self.create("kernel.index", of=at) for at in index[2:])
                 over = {"axes": step.reduced, "tile": op["tile"], **op.discardable}
                 return self.create("kernel.winograd", *operands, *position, **over)
+            case "graph.attend" if at := op.results.index(step.element.value):
+                return self.create(STATISTIC, *operands, axes=step.reduced, kind=STATISTICS[at - 1])
             case "graph.attend":
-                how = {**op.meaning, **op.discardable}
+                how = {"zero_nan_rows": op["zero_nan_rows"], **op.discardable}
                 return self.create("kernel.attend", *operands, axes=step.reduced, **how)
             case name if name in CONTRACTIONS:
-                how = {**op.discardable, **algorithm_of(op)}
+                how = {
+                    **op.discardable,
+                    **algorithm_of(op),
+                    "in_tiles": op.attributes.get("in_tiles"),
+                }
                 return self.create("kernel.contract", *operands, axes=step.reduced, **how)
             case name if name in (*VIEWS, "graph.materialize"):
                 return operands[0] if operands else b.scalar(0, element)  # of an empty tensor

@@ -200,12 +200,30 @@ def _axes_by_tensors(host: Sibling, guest: Sibling, passed: Sequence[Value]) -> 
     return axes
 
 
-class _Body:
+class SharedBody:
+    """The region of a kernel that is made of several, in which equal scalars are one."""
+
     def __init__(self) -> None:
         self.builder = Builder()
         self.inputs: dict[Value, Value] = {}
-        self.written: dict[Value, tuple[Value, Shape]] = {}
         self.positions: dict[Value, str] = {}
+
+    def name(self, index: Value) -> str:
+        if index not in self.positions:
+            self.positions[index] = f"$g{len(self.positions)}"
+            self.builder.create("kernel.let", [index], {"name": self.positions[index]})
+        return self.positions[index]
+
+    def scalar(self, op: Op, operands: Sequence[Value], attributes: dict[str, object]) -> Value:
+        b, types = self.builder, [op.result.type]
+        key = op.name, *operands, identity(attributes), *types
+        return b.shared(key, lambda: b.create(op.name, operands, attributes, types).result)
+
+
+class _Body(SharedBody):
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: dict[Value, tuple[Value, Shape]] = {}
 
     def position(self, tensor: Value) -> int:
         self.inputs.setdefault(tensor, Value(tensor.type))
@@ -234,14 +252,3 @@ class _Body:
                 if op.name == "kernel.reduce":
                     attributes["axes"] = merge.host.kernel.summed
                 scalars[op.result] = self.scalar(op, operands, attributes)
-
-    def name(self, index: Value) -> str:
-        if index not in self.positions:
-            self.positions[index] = f"$g{len(self.positions)}"
-            self.builder.create("kernel.let", [index], {"name": self.positions[index]})
-        return self.positions[index]
-
-    def scalar(self, op: Op, operands: Sequence[Value], attributes: dict[str, object]) -> Value:
-        b, types = self.builder, [op.result.type]
-        key = op.name, *operands, identity(attributes), *types
-        return b.shared(key, lambda: b.create(op.name, operands, attributes, types).result)

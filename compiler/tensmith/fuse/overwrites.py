@@ -53,7 +53,8 @@ class Overwrites:
                 self._gone |= {x: self._gone[x] | gone for x in parents[op].results}
             if not (stays(op) or op.name in (*ALWAYS_STORED, *ROUTINES)):
                 read = (x for x in op.operands if not (x.op and x.op.name in REDUCING))
-                self._reads[op.result] = _union(self._reads, read) | _union(self._bits, op.operands)
+                reads = _union(self._reads, read) | _union(self._bits, op.operands)
+                self._reads[op.results[0]] = reads
             elif targets[op] and not stays(op):
                 self.staged.update(self._to_stage(op, *targets[op]))
 

@@ -2,8 +2,9 @@
 
 A kernel has reductions over one set of axes, or one contraction. Attention has both: its
 contraction weighs the values by a row of weights, which may come from reductions along that row,
-and those from scores that an inner contraction gives. A scan or a routine shares its kernel with
-none of these. Only a reduction that is too large to store nests in another, on axes of its own.
+and those from scores that an inner contraction gives. A product `in_tiles` may have several.
+A scan or a routine shares its kernel with none of these. Only a reduction that is too large to
+store nests in another, on axes of its own.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from tensmith_dialect.ops.movement.views import broadcast_index
 from tensmith_dialect.ops.reductions.reduction import reduced_axes
 from tensmith_dialect.sizes import Shape, Size
 
-from .group import Group
+from .group import Computed, Group
 
 # The axes that an op reduces over, and its operands' elements.
 _Joined = tuple[tuple[str, ...], list[IndexedValue]]
@@ -58,17 +59,14 @@ def tiles_fit(group: Group, element: IndexedValue) -> bool:
 
 def scores_fit(group: Group, op: Op, element: IndexedValue) -> bool:
     """As the inner contraction, whose rows or columns alone run along the row of weights."""
-    if (
-        group.inner
-        or group.has_nested
-        or op.name != "graph.matmul"
-        or not _is_plain(group, element)
-    ):
+    if op.name != "graph.matmul" or op["in_tiles"] or not _is_plain(group, element):
+        return False
+    if group.has_nested or (group.inner and not group.is_tiled):
         return False
     if min(operand.tensor.rank for operand in op.operands) < 2:
         return False
     assert group.contraction is not None
-    if op.result.tensor.element is not group.contraction.result.tensor.element:
+    if op.result.tensor.element is not group.contraction.results[0].tensor.element:
         return False  # the scores become the weights in place
     along = [sizes.symbol(group.reduced[0]) == at for at in element.index[-2:]]
     fits = any(along) and _is_apart(group, element.index, along.index(True) - 2)
@@ -84,6 +82,14 @@ def join_contraction(group: Group, op: Op, index: Shape) -> _Joined:
         group.reduced, group.contraction = axes, op
         group.kept = group.axes_in(sources[0].index).difference(axes)
     return axes, sources
+
+
+def add_statistics(group: Group, op: Op) -> None:
+    """The kernel that has just taken in an attention stores its rows' maxima and sums too."""
+    step = group.steps[-1]
+    row = (*step.sources[0].index[:-1], 0)
+    group.siblings = [IndexedValue(x, row) for x in op.results[1:]]
+    group.steps += [Computed(x, step.sources[::2], step.reduced) for x in group.siblings]
 
 
 def scan_fits(group: Group, op: Op, element: IndexedValue) -> bool:

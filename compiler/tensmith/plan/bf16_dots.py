@@ -35,6 +35,8 @@ def against_bf16(op: Op) -> str | None:
         return None if None in reasons else next(iter(reasons), "it needs no matrix product")
     if op.name not in _PLAIN_PRODUCTS:
         return None
+    if op.attributes.get("in_tiles"):
+        return "its tiles of one operand are made in f32, and are read both ways"
     shape = op.operands[1].tensor.shape
     is_conv, groups = op.name == "graph.conv", op.attributes.get("group", 1)
     depth, columns = (sizes.product(shape[1:]), shape[0]) if is_conv else shape[-2:]

@@ -16,7 +16,7 @@ from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.kernel import is_routine, overwritten, results_touched
 from tensmith_dialect.ops.layers.winograd import Transforms
-from tensmith_dialect.ops.products.contraction import by_halves
+from tensmith_dialect.ops.products.contraction import STATISTICS, by_halves, row_statistics
 from tensmith_dialect.ops.reductions.reduction import reduce_rows
 from tensmith_dialect.ops.reductions.scan import scan_along
 from tensmith_dialect.sizes import Call, Size
@@ -188,6 +188,8 @@ class KernelInterpreter:
                 return self.reduce(op, "sum", np.asarray(a * b))
             case "kernel.attend":
                 return self.attend(op, *operands)
+            case "kernel.statistic":
+                return self.statistic(op, *operands)
             case "kernel.winograd":
                 return self.winograd(op, *operands)
         return self.evaluate(op, operands, self.bound)[0]
@@ -211,10 +213,19 @@ class KernelInterpreter:
             y = np.take_along_axis(y, position[..., None, None], axis)
         return convert(y[..., 0, 0], op.result.tensor.element)
 
+    def statistic(self, op: Op, score: Array, mask: Array | bool = True) -> Array:
+        axes = tuple(self.axes_of(op))
+        both = row_statistics(self.whole(score, axes), mask, axes)
+        return convert(both[STATISTICS.index(op["kind"])], op.result.tensor.element)
+
     def attend(self, op: Op, score: Array, value: Array, mask: Array | bool = True) -> Array:
         axes = tuple(self.axes_of(op))
         score = self.whole(np.where(mask, widen(score), -np.inf), axes)
-        weights = np.exp(score - score.max(axes, keepdims=True, initial=-np.inf))
+        peak = score.max(axes, keepdims=True, initial=-np.inf)
+        if op["partial"]:
+            weights = np.exp(score - np.where(peak == -np.inf, 0, peak))
+            return self.reduce(op, "sum", np.where(mask, weights * widen(value), 0))
+        weights = np.exp(score - peak)
         total = weights.sum(axes, keepdims=True)
         counts = np.where(np.isnan(total), not op["zero_nan_rows"], mask)
         terms = np.where(counts, weights / total * widen(value), 0)

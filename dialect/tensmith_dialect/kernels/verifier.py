@@ -12,6 +12,7 @@ from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.kernel import (
     LOAD,
     OVER_AXES,
+    STATISTIC,
     STORE,
     WRITE,
     is_routine,
@@ -103,7 +104,13 @@ class _Rules:
         if op.name in WHOLE_OPS:
             _require(op, not is_nested, "it cannot stand in a loop or a branch")
             _require(op, not self.stored, f"it cannot share a kernel with a {STORE}")
-        if op.name == "kernel.read":
+        if op.name == STATISTIC:
+            attends = (x for x in self.body.ops if x.name == "kernel.attend" and not is_nested)
+            is_beside = any(
+                (x.operands[::2], x["axes"]) == (op.operands, op["axes"]) for x in attends
+            )
+            _require(op, is_beside, "it needs a kernel.attend with its score, mask and axes")
+        elif op.name == "kernel.read":
             cause = f"stores change this operand: take it with {LOAD}, or pass it twice"
             _require(op, op.operands[0] not in self.changing, cause)
         elif op.name in OVER_AXES:

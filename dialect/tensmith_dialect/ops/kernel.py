@@ -56,12 +56,16 @@ from tensmith_dialect.ir import Attributes, Block, Op
 from tensmith_dialect.types import I1, I32, I64, TensorType, Type
 
 from .layers.winograd import TILE
-from .products.contraction import ZERO_NAN_ROWS
+from .products.contraction import IN_TILES, STATISTICS, ZERO_NAN_ROWS
 from .reductions.reduction import BLOCK, PRIMITIVE_KINDS
 from .reductions.scan import SCANNING, scanned_element
 
+STATISTIC = "kernel.statistic"
 # The ops that run along the kernel's axes that they name.
-OVER_AXES = ("kernel.reduce", "kernel.scan", "kernel.contract", "kernel.attend", "kernel.winograd")
+OVER_AXES = (
+    *(f"kernel.{name}" for name in ("reduce", "scan", "contract", "attend", "winograd")),
+    STATISTIC,
+)
 # Sizes that all have to be at least 0 for something to hold.
 WHERE = SIZES.optional(())
 WRITE, STORE, LOAD = "kernel.write", "kernel.store", "kernel.load"
@@ -183,7 +187,16 @@ def _infer_attend(site: Site) -> TensorType:
     score, value, *mask = _scalars(site)
     if any(each.element is not I1 for each in mask) or site["block"] % 64 or site["block"] > 4096:
         raise CompileError("it needs an i1 mask, and a block that is a multiple of 64 up to 4096")
+    if site["partial"] and site["zero_nan_rows"]:
+        raise CompileError("'zero_nan_rows' belongs to the division, which 'partial' leaves out")
     return TensorType((), site.element([score, value], FLOATS))
+
+
+def _infer_statistic(site: Site) -> TensorType:
+    score, *mask = _scalars(site)
+    if any(each.element is not I1 for each in mask):
+        raise CompileError("it needs an i1 mask")
+    return TensorType((), site.element([score], FLOATS))
 
 
 def _infer_winograd(site: Site) -> TensorType:
@@ -243,14 +256,21 @@ OPS = (
     Definition("kernel.contract",
                "Sums a * b over axes: a chain of FMAs in each block, and the blocks in order. "
                "With an `instruction`, tensor cores or a CPU's bf16 dots do it in their own way. "
-               "With `pairs`, it multiplies as loop.dot_pairs does.",
+               "With `pairs`, it multiplies as loop.dot_pairs does. With `in_tiles`, it may give "
+               "+0 for -0.",
                ("a", "b"), _infer_contract,
-               attributes={**_PRODUCT, "pairs": BOOL.optional(False)}),
+               attributes={**_PRODUCT, "pairs": BOOL.optional(False), **IN_TILES}),
     Definition("kernel.attend",
                "Sums value * softmax(score) over axes, by online softmax over blocks, leaving out "
-               "the points where the mask is false.",
+               "the points where the mask is false. If `partial`, it sums value * exp(score - "
+               "maximum), and leaves the division to another kernel.",
                ("score", "value", "mask?"), _infer_attend,
-               attributes={**_PRODUCT, **ZERO_NAN_ROWS}),
+               attributes={**_PRODUCT, **ZERO_NAN_ROWS, "partial": BOOL.optional(False)}),
+    Definition(STATISTIC,
+               "A row's maximum, or its sum of exp(score - maximum), as the kernel.attend beside "
+               "it finds them for the same score, mask and axes.",
+               ("score", "mask?"), _infer_statistic,
+               attributes={"kind": choice(*STATISTICS), "axes": STRINGS}),
     Definition("kernel.winograd",
                "The element of graph.winograd's result at a row and a column. The axes count a "
                "patch's products, the channels, and the image's rows and columns.",

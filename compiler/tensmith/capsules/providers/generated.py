@@ -15,6 +15,7 @@ from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS
 
 # The operations that a matrix instruction can serve.
 PRODUCTS = ("matmul", "conv", "conv_transpose", "attend", "einsum")
+_ATTENDS = ("attend", "attend.statistics")
 SIZES_GUARDED = Contract(
     "shape",
     "The sizes meet the op's shape rule.",
@@ -108,7 +109,7 @@ def product_capsule(
         "The bits are the same under every schedule.": "test_schedules_change_no_bit",
     }
     tested = (_tested("value", claim, f"{tests}::{test}") for claim, test in claims.items())
-    taken = (*elements, *["i1"] * (operation == "attend"))
+    taken = (*elements, *["i1"] * (operation in _ATTENDS))
     contracts = (SIZES_GUARDED, CONTIGUOUS, *tested)
     return Capsule(name, operation, GENERATED, device, taken, "checked", numerics, contracts)
 
@@ -143,7 +144,7 @@ def matrix_capsules(
     `generated_capsules`, so that they serve where the policy admits them."""
 
     def capsule(name: str, operation: str, element: str, instruction: MatrixInstruction) -> Capsule:
-        sums, ulps = instruction.accumulator.name, exp2_ulps if operation == "attend" else 0
+        sums, ulps = instruction.accumulator.name, exp2_ulps if operation in _ATTENDS else 0
         numerics = Numerics(
             "tiles", sums, ulps, instruction=instruction.name, subnormals=not flushes
         )
@@ -153,5 +154,5 @@ def matrix_capsules(
     bf16_dots = (
         capsule(f"f32.{x.name}", op, "f32", x) for op in PRODUCTS for x in own if x.format == "bf16"
     )
-    whole = (op for op in PRODUCTS if op != "einsum")
+    whole = (op for op in dict.fromkeys((*PRODUCTS, *_ATTENDS)) if op != "einsum")
     return [*bf16_dots, *(capsule(x.name, op, x.operand.name, x) for op in whole for x in own)]

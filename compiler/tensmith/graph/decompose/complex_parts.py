@@ -13,7 +13,7 @@ from tensmith_dialect.ops import definition_of
 
 def reduces_complex(op: Op) -> bool:
     reduces = definition_of(op.name).form in ("reduction", "contraction")
-    return reduces and op.result.tensor.element.is_complex
+    return reduces and op.results[0].tensor.element.is_complex
 
 
 def by_parts(b: Builder, op: Op, *operands: Value) -> Value:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from tensmith.analysis.constants import constant_values
 from tensmith.graph.simplify.fold import folded, literal_of, made_by
@@ -33,6 +33,8 @@ from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.support.records import dataclass
 
+_T = TypeVar("_T")
+
 
 class Graph:
     """The entry function as a rule sees it."""
@@ -41,6 +43,14 @@ class Graph:
         self.function, self.options = function, options
         self.users = function.use_counts()
         self.replaced: set[Value] = set()  # in this walk: a pattern over them waits for the next
+        self._found: dict[object, Any] = {}
+
+    def once(self, find: Callable[[Graph], _T]) -> _T:
+        """For a pattern that spans several ops: what `find` gave when a rule first asked."""
+        if find not in self._found:
+            self._found[find] = find(self)
+        found: _T = self._found[find]
+        return found
 
     @cached_property
     def constants(self) -> set[Value]:
@@ -78,6 +88,15 @@ class Rebuilder(Builder):
             self.ops.pop()
             return super().graph("constant", value=literals[0])
         return result
+
+    def mark(self) -> tuple[int, int]:
+        return len(self.ops), len(self._shared)
+
+    def go_back(self, ops: int, shared: int) -> None:
+        """Forgets what it has built since a `mark`."""
+        del self.ops[ops:]
+        while len(self._shared) > shared:
+            self._shared.popitem()
 
 
 @dataclass(frozen=True)
@@ -173,13 +192,13 @@ def _with_merged_remarks(function: Function) -> Function:
 
 
 def _attempt(match: Match, b: Rebuilder, options: Options) -> Value | Declined:
-    policy, start = options.policy, len(b.ops)
+    policy, (start, shared) = options.policy, b.mark()
     if policy.settings[match.setting] == "off":
         return Declined(f"{match.setting} is off under the profile '{policy.profile}'")
     result = match.build(b)
     for made in filter(is_node, b.ops[start:]):
         if isinstance(capsule_for(made, policy, options.registry), list):
-            del b.ops[start:]
+            b.go_back(start, shared)
             return Declined(f"the policy admits no capsule for the {made.name} that it would make")
     return result
 

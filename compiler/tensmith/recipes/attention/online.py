@@ -15,6 +15,7 @@ import math
 from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var
 from tensmith.loop.math.exponential import exp_of_nonpositive
 from tensmith_dialect.errors import CompileError
@@ -48,6 +49,7 @@ class Attention:
                     "no recipe fits: both operands of its scores vary by key", kernel.op.location
                 )
         written, by_row = kernel.row_axes(), weights.union(*mask)
+        by_row = by_row.union(*(kernel.accesses[op].names for op in kernel.statistic_writes))
         shared = values | (kernel.axes_of(keys) if keys else frozenset())
         m = [axis for axis in written if axis in by_row - shared]
         n = [axis for axis in written if axis not in by_row]
@@ -68,6 +70,12 @@ class Attention:
     @property
     def mask(self) -> Value | None:
         return self.outer.operands[2] if len(self.outer.operands) > 2 else None
+
+    def write_statistics(self, row: Point, peak: Var, total: Var) -> None:
+        """Those that the kernel has, once the row has seen all its keys."""
+        for write in self.kernel.statistic_writes:
+            statistic = write.operands[0].op
+            row.store(write, peak if statistic and statistic["kind"] == "peak" else total)
 
 
 def with_grouped_heads(kernel: Kernel) -> Kernel:
@@ -94,11 +102,11 @@ def advance(peak: Var, block_peak: Var) -> tuple[Var, Var, Var]:
     return new, shift, exp_of_nonpositive(peak - shift)
 
 
-def normalized(
-    weighted: Var, total: Var, length: Size, zero_nan_rows: bool, zero: float = 0
-) -> Var:
+def normalized(weighted: Var, total: Var, length: Size, attend: Op, zero: float = 0) -> Var:
     """o / l, and 0 for no keys at all. Adding 0 hides a zero's sign, which skipping changes."""
+    if attend["partial"]:
+        return weighted + 0
     b = weighted.b
     result = weighted * b.select(b.holds(length - 1), 1 / total, 0) + 0
     # A row of nothing but -inf has l = 0. One with a NaN or +inf has l = NaN.
-    return b.select(total > 0, result, zero) if zero_nan_rows else result
+    return b.select(total > 0, result, zero) if attend["zero_nan_rows"] else result

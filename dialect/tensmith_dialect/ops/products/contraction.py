@@ -77,7 +77,8 @@ def _infer_attend(site: Site) -> list[TensorType]:
 
 
 def row_statistics(scores: Array, mask: Array | bool, axes: tuple[int, ...]) -> list[Array]:
-    """In float64, the greatest admitted score that is no NaN, and the sum of exp(score - that)."""
+    """In float64, the greatest admitted score, and the sum of exp(score - that). A NaN makes the
+    sum NaN, and the maximum may skip it."""
     scores = np.where(mask, widen(scores), -np.inf)
     peak = np.fmax.reduce(scores, axes, keepdims=True, initial=-np.inf)
     return [peak, np.exp(scores - np.where(peak == -np.inf, 0, peak)).sum(axes, keepdims=True)]
@@ -119,7 +120,8 @@ def _attend_bound(e: ErrorModel) -> Array:
     ulps = min(e.ulps, EXP_ULPS) if e.order == "pairs" else e.ulps
     steps += (4 * ulps + 4) * (length / block + 2) + 4 * (e.ulps - ulps)
     if e.result:  # the peak is exact, and the total errs as the weights do
-        return (weights * steps).sum(-1, keepdims=True) * e.unit * e.expected * (e.result > 1)
+        allowed = (weights * steps).sum(-1, keepdims=True) * e.unit * e.expected * (e.result > 1)
+        return np.where(np.isnan(scores).any(-1, keepdims=True), np.inf, allowed)
     allowed = (weights * steps * e.unit + 4 * faint) @ sizes + (length + 2) * e.tiny
     allowed = allowed + 2 * (length + 1) * faint * e.flushes
     if e.rounds_operands:

@@ -65,12 +65,16 @@ class OnlineSoftmax:
                 )
                 careful[0] = is_nan & ~careful[0]
                 again(careful[0])
-        zeroed = task.attention.outer["zero_nan_rows"]
 
         def finish(row: Size, sums: Var) -> Var:
-            return normalized(sums, self.totals.load(0, row), length, zeroed)
+            return normalized(sums, self.totals.load(0, row), length, task.attention.outer)
 
         replace(task.epilogue, finish=finish).write_block(task.sums)
+        for row in b.range(task.rows.count, hint="row") if task.kernel.statistics else ():
+            point = task.origin.at(m=task.rows.start + row)
+            task.attention.write_statistics(
+                point, self.peaks.load(0, row), self.totals.load(0, row)
+            )
 
     def any_of(self, rows: Size, columns: Size, test: Callable[[Size, Size, Shape], Var]) -> Var:
         """Whether `test(row, first column, tail)` holds anywhere in a rectangle."""

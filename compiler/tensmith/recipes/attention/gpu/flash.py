@@ -45,6 +45,7 @@ from tensmith_dialect.types import F32, I32
 
 from .excluded_values import ExcludedValues
 from .reach import Reach
+from .statistics import first_in_row
 
 _LOG2_E = 1 / math.log(2)
 _MOST_COLUMNS, _DEEPEST_RESIDENT = 128, 256
@@ -208,12 +209,17 @@ class Block:
             finish_keys()
         wait_for_copies(b, self.copies)
         barrier(b)
-        results, zeroes = [], self.attention.outer["zero_nan_rows"]
-        for total, row in zip(state[count:], self.sums.by_rows(state[2 * count :]), strict=False):
+        results, op = [], self.attention.outer
+        for at, (r, row) in enumerate(
+            zip(self.sums.rows, self.sums.by_rows(state[2 * count :]), strict=True)
+        ):
+            total = state[count + at]
             for mask in self.sums.row_masks:
                 total += exchange(total, mask)
-            results += [normalized(x, total, self.length, zeroes, excluded.zero) for x in row]
-        self.plan.outlet.write(self.place, self.attention.outer, results, excluded.restore)
+            for point in first_in_row(self.place, r, self.sums.columns.first):
+                self.attention.write_statistics(point, state[at], total)
+            results += [normalized(x, total, self.length, op, excluded.zero) for x in row]
+        self.plan.outlet.write(self.place, op, results, excluded.restore)
 
     def staging(self, operand: Operand, buffer: Buffer) -> Staging:
         return Staging(self.place.origin, operand, buffer, self.place.threads, self.copies)

@@ -36,6 +36,7 @@ def _check(kernel: Kernel, target: Gpu, schedule: AttentionSchedule) -> None:
 def _lower(frame: Frame, schedule: AttentionSchedule) -> Grid:
     attention = Attention.of(frame.kernel)
     batches, m, n, _, _ = attention.kernel.extents.values()
+    n = sizes.maximum(n, 1) if frame.kernel.statistics else n  # those need no values
     blocks = sizes.ceildiv(m, schedule.block_rows)
     counts = {"g": batches, "row_block": blocks, "strip": sizes.ceildiv(n, schedule.block_columns)}
     g, row_block, strip = frame.b.split(TASK, **counts)

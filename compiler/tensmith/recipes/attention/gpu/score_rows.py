@@ -37,6 +37,7 @@ from tensmith.recipes.contraction.gpu.block_product import (
 )
 from tensmith.recipes.contraction.gpu.outlet import Outlet
 from tensmith.recipes.contraction.gpu.resources import (
+    LONG_BLOCK,
     check_resources,
     instruction_of,
     instructions_in,
@@ -53,6 +54,7 @@ from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1
 
 from .reach import Reach
+from .statistics import first_in_row
 
 _THREADS = 128
 _CLUSTERS = _THREADS // LANES
@@ -136,12 +138,15 @@ class _Plan:
 
 
 def default_schedule(attention: Attention, target: Gpu) -> ScoreRowsSchedule:
-    _, m, n, keys, _ = map(sizes.limit, attention.kernel.extents.values())
+    batches, m, n, keys, depth = map(sizes.limit, attention.kernel.extents.values())
     products = instructions_in(attention.kernel)
     least = 16 if any(instruction.on_tensor_cores for instruction in products) else 8
     narrowest = 64 if products[-1].on_tensor_cores else 16
     columns = power_of_two_for(n, narrowest, 128)
-    rows, keys = power_of_two_for(m, least, 32), power_of_two_for(keys, 64, 128)
+    rows, brief = power_of_two_for(m, least, 32), LONG_BLOCK // max(keys * (depth + columns), 1)
+    while rows > max(least, brief) and 0 < batches * -(-m // rows) < target.multiprocessors:
+        rows //= 2
+    keys = power_of_two_for(keys, 64, 128)
     room = min(target.shared_bytes // 2, target.portable_shared_bytes)  # for two blocks at once
     while True:
         schedule = ScoreRowsSchedule(rows, keys, columns, target.copies_asynchronously)
@@ -291,13 +296,12 @@ class Block:
             sums = [s * f + c for s, f, c in zip(sums, scales, chains, strict=True)]
             state[:] = [peak, total, *sums]
             barrier(b)
+        for point in first_in_row(self.place, self.own, sizes.symbol(THREAD) // self.rows):
+            attention.write_statistics(point, *state[:2])
         self.publish(parts, state[1])
         barrier(b)
-        totals, zeroes = self.for_each_sum(parts), attention.outer["zero_nan_rows"]
-        return [
-            normalized(x, total, self.length, zeroes)
-            for x, total in zip(state[2:], totals, strict=True)
-        ]
+        pairs = zip(state[2:], self.for_each_sum(parts), strict=True)
+        return [normalized(x, total, self.length, attention.outer) for x, total in pairs]
 
     def for_each_sum(self, buffer: Buffer) -> list[Var]:
         """The number of the row that each of this thread's sums is in."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import MAX_TILE, Span, sweep, transposed_reads
 from tensmith.kernel.cpu.tasks import block_of
@@ -173,19 +174,20 @@ def pack(
     is_far: bool = False,
 ) -> None:
     """Stores `value` at place(row, column), in whole vectors. What `is_far` may be uncached."""
-    b, kernel, read = origin.frame.b, origin.frame.kernel, plain_read(value)
-    pitch = kernel.stride(read, f"${rows.axis}") if read else None
+    b, kernel = origin.frame.b, origin.frame.kernel
     # The hardware's prefetcher has to start afresh on each short run of a wide matrix.
-    is_wide = sizes.limit(pitch or 0) * buffer.element.bytes >= b.target.page_bytes
+    pitches = {read: kernel.stride(read, f"${rows.axis}") or 0 for read in kernel.reads(value)}
+    page = b.target.page_bytes // buffer.element.bytes
+    wide = [read for read, pitch in pitches.items() if sizes.limit(pitch) >= page]
     flipped = transposed_reads(kernel, value, rows.axis, columns.axis, lanes)
     axes = (rows.axis, columns.axis) if flipped else (columns.axis, rows.axis)
 
     def put(row: Size, column: Size, points: Sequence[Point]) -> None:
         for at, point in enumerate(points):
-            if read and is_wide:
+            if wide:
                 ahead = origin.at(**{rows.axis: rows.start + row + at + _ROWS_AHEAD})
                 ahead = ahead.at(**{columns.axis: columns.start + column})
-                prefetch(ahead, [read], columns.axis, point.lanes, level=2)
+                prefetch(ahead, wide, columns.axis, point.lanes, level=2)
             elif is_far:
                 down, right = (row, column + at) if flipped else (row + at, column)
                 start = {rows.axis: rows.start + down, columns.axis: columns.start + right}
@@ -196,21 +198,26 @@ def pack(
     sweep(origin, value, rows, columns, lanes, put, aligned=aligned)
 
 
+def _paired(kernel: Kernel, value: Value, tile: RegisterTile, lanes: int) -> int:
+    """A polynomial is one long chain. Two registers' worth at a time give the core two of them."""
+    is_heavy = any(op_cycles(op) > 1 for op in kernel.cone(value) if kernel.depends[op])
+    return 2 * lanes if is_heavy and lanes == tile.lanes and tile.vectors % 2 == 0 else lanes
+
+
 def rows_of(
     origin: Point, value: Value, rows: Span, depth: Span, tile: RegisterTile, packed: bool
 ) -> Callable[[Size, Size], Var]:
     """A's run of elements from (row, k) in a block."""
     b, run, lanes = origin.frame.b, tile.instruction.depth, tile.word_lanes
+    kernel = origin.frame.kernel
     if not packed:
         return lambda row, k: origin.at(
             **{rows.axis: rows.start + row, depth.axis: run_from(depth.start + k, run)}
         ).vector(run)[value]
-    if (
-        run == 1
-        and (read := plain_read(value))
-        and origin.frame.kernel.stride(read, f"${rows.axis}") == 1
-    ):
+    strides = {kernel.stride(read, f"${rows.axis}") for read in kernel.reads(value)}
+    if run == 1 and strides - {0} == {1} and value.tensor.element is tile.instruction.left:
         return _rows_side_by_side(origin, value, rows, depth, min(lanes, MAX_TILE))
+    lanes = _paired(kernel, value, tile, lanes)
     pitch = sizes.round_up(depth.most, lanes)
     # A row's last vector may reach into the next row, which is packed after it.
     buffer = b.alloc(rows.most * pitch + lanes, tile.instruction.left, "packed_a")
@@ -273,9 +280,15 @@ def _packed_weights(
 def panels_of(
     origin: Point, value: Value, depth: Span, columns: Span, tile: RegisterTile
 ) -> Panels:
+    is_packed = comes_from_panels(origin.frame.kernel, value, tile, depth.axis, columns.axis)
+    return (_packed_weights if is_packed else in_scratch)(origin, value, depth, columns, tile)
+
+
+def in_scratch(
+    origin: Point, value: Value, depth: Span, columns: Span, tile: RegisterTile
+) -> Panels:
+    """All the panels, packed now."""
     b, kernel, width = origin.frame.b, origin.frame.kernel, tile.columns
-    if comes_from_panels(kernel, value, tile, depth.axis, columns.axis):
-        return _packed_weights(origin, value, depth, columns, tile)
     run = tile.instruction.depth
     # An extra row keeps the panels out of each other's sets.
     length = (sizes.round_up(depth.most, run) + run) * width
@@ -299,7 +312,8 @@ def panels_of(
         _interleave(origin, value, depth, columns, tile, buffer, place)
         return panels
     if not transposed_reads(kernel, value, depth.axis, columns.axis, tile.lanes):
-        pack(origin, value, depth, columns, tile.lanes, buffer, place, is_far=True)
+        lanes = _paired(kernel, value, tile, tile.lanes)
+        pack(origin, value, depth, columns, lanes, buffer, place, is_far=True)
         return panels
     # Each column is a stream of its own, so a few are taken at a time, from end to end.
     side = min(tile.lanes, MAX_TILE)

@@ -1,0 +1,249 @@
+"""Attention's backward pass, without a buffer of all the probabilities or of their gradient.
+
+The forward pass keeps each row's maximum and sum. The probabilities come back as
+exp(score - maximum) / sum, the sum of p dp along a row becomes that of y dy, and each product that
+is left takes its operand `in_tiles`. Where the mask excludes a key, that operand is stated to be 0.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tensmith.passes.discardable import RECOMPUTED
+from tensmith_dialect import sizes
+from tensmith_dialect.attributes import identity
+from tensmith_dialect.backward import summed, swapped
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.movement.views import RESHAPES, permutation
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.records import dataclass
+from tensmith_dialect.types import F32, NARROW
+from tensmith_dialect.views import cast, reshaped
+from tensmith_dialect.views import moved as moved_axis
+
+from .licensed import Declined, Graph, Match, Rebuilder
+from .probabilities import Centre, Flow, flows_in
+from .weighing import Weighing, all_of, moved, undone
+
+SETTING = "online-softmax"
+# The exponential of less than this is 0, even in f64.
+_UNDERFLOW = -800
+
+
+def recomputed_probabilities(graph: Graph, op: Op) -> Match | Declined | None:
+    found = graph.once(_plans).get(op) if op.name == "graph.matmul" else None
+    if not isinstance(found, _Plan):
+        return found
+    if op is found.forward:
+        reason = "softmax and matmul became one blocked op, which keeps each row's maximum and sum"
+        return Match(SETTING, reason, lambda b: found.result(b, graph, op))
+    reason = "a product of attention's backward pass computes its probabilities again, in tiles"
+    return Match(SETTING, reason, lambda b: found.product(b, graph, op))
+
+
+def _plans(graph: Graph) -> dict[Op, _Plan | Declined]:
+    plans = {}
+    for flow in flows_in(graph):
+        if flow.products and (plan := _plan(graph, flow)):
+            plans |= dict.fromkeys(flow.products, plan)
+    return plans
+
+
+def _plan(graph: Graph, flow: Flow) -> _Plan | Declined | None:
+    if flow.source.name != "graph.softmax":
+        made = [x.op for x in flow.matrices if x.op]
+        is_backward = any(op.name == "graph.transpose" for op in made) or any(
+            graph.made_by(x, "sub") and _has_product(graph, x)
+            for op in made[1:]
+            for x in op.operands
+        )
+        fits = is_backward and not flow.other_users and _has_product(graph, flow.source.result)
+        return _Plan(flow, None, None) if fits else None
+    weighings = {op: Weighing.of(graph, op, "cast") for op in flow.products}
+    own = [
+        (op, x)
+        for op, x in weighings.items()
+        if isinstance(x, Weighing) and x.softmax is flow.source
+    ]
+    if not flow.centres and (flow.other_users or len(own) != 1 or len(flow.products) == 1):
+        return None
+    if flow.other_users:
+        name = flow.other_users[0].name
+        return Declined(
+            f"the probabilities or their gradient have another user, a {name}, "
+            "as where a bias or a scale needs a gradient"
+        )
+    if own and own[0][0] is flow.products[0]:
+        return _Plan(flow, *own[0])
+    # Nothing but the gradient needs the result, so the forward product is gone.
+    ops, centres = graph.function.ops, (x.weighing for x in flow.centres.values())
+    early = {None, *ops[: ops.index(flow.products[0])]}
+    if found := next((x for x in centres if {x.values.op, _maker(x.zeroed_rows)} <= early), None):
+        return _Plan(flow, None, found)
+    return Declined("the probabilities are needed before the values that they weigh")
+
+
+def _maker(value: Value | None) -> Op | None:
+    return value.op if value else None
+
+
+def _has_product(graph: Graph, value: Value, depth: int = 8) -> bool:
+    """Whether it is a pointwise function of a matrix product of its own shape."""
+    if (op := value.op) is None or op.name == "graph.matmul" or not depth:
+        return graph.made_by(value, "matmul") is not None
+    passes = definition_of(op.name).pointwise or op.name in RESHAPES
+    whole = (x for x in op.operands if x.tensor.count == value.tensor.count)
+    return passes and any(_has_product(graph, x, depth - 1) for x in whole)
+
+
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    flow: Flow
+    forward: Op | None
+    weighing: Weighing | None  # which gives the statistics, unless the graph has its own
+
+    def attended(self, b: Rebuilder, graph: Graph) -> Sequence[Value]:
+        weighing = self.weighing
+        assert weighing is not None
+
+        def build() -> Sequence[Value]:
+            values = weighing.values if self.forward else swapped(b, weighing.values)
+            return weighing.attend(b, graph, values, statistics=True)
+
+        return b.shared(self, build)
+
+    def result(self, b: Rebuilder, graph: Graph, op: Op) -> Value:
+        return cast(b, self.attended(b, graph)[0], op.result.tensor.element)
+
+    def statistics(self, b: Rebuilder, graph: Graph) -> list[Value]:
+        """As they broadcast along the softmax's rows."""
+        back = undone(self.weighing.moves) if self.weighing else ()
+        rows = (moved(b, x, back, by_rows=True) for x in self.attended(b, graph)[1:])
+        return b.shared((self, "rows"), lambda: [*rows])
+
+    def again(self, b: Rebuilder, graph: Graph, value: Value) -> Value:
+        """The value, without the softmax and without a sum along its rows."""
+        flow, op = self.flow, value.op
+        if (
+            op is None
+            or self.weighing is None
+            or not (value in flow.matrices or value in flow.centres)
+        ):
+            return b.current(value)
+
+        def build() -> Value:
+            if op is flow.source:
+                scores, (peak, total) = op.operands[0], self.statistics(b, graph)
+                weights = b.graph("exp", b.graph("sub", _wide(b, scores), _wide(b, peak)))
+                x = b.graph("mul", weights, b.graph("reciprocal", _wide(b, total)))
+            elif value in flow.centres:
+                x = self.centre(b, graph, flow.centres[value])
+            else:
+                operands = [self.again(b, graph, x) for x in op.operands]
+                x = b.create(op.name, operands, op.meaning, [value.type]).result
+            return cast(b, x, value.tensor.element)
+
+        return b.shared((self, value), build)
+
+    def centre(self, b: Rebuilder, graph: Graph, centre: Centre) -> Value:
+        own, known = centre.weighing, self.weighing
+        assert known is not None
+        is_alike = replace(own, values=known.values, zeroed_rows=known.zeroed_rows) == known
+        is_alike &= _same(own.zeroed_rows, known.zeroed_rows)
+        if own is known or (self.forward and is_alike and _are_turned(own.values, known.values)):
+            y = self.attended(b, graph)[0]
+        else:
+            (y,) = own.attend(b, graph, swapped(b, own.values))
+        y = _wide(b, y)
+        terms = b.graph("mul_no_nan", cast(b, centre.cotangent, y.tensor.element), y)
+        return moved(b, summed(b, terms, [-1]), undone(own.moves), by_rows=True)
+
+    def mask(self, b: Rebuilder, graph: Graph) -> Value | None:
+        (scores,) = self.flow.source.operands
+        if self.weighing:
+            peak = self.statistics(b, graph)[0]
+        elif scores.op:
+            scores, peak = scores.op.operands
+        return b.shared((self, "mask"), lambda: all_of(b, _admitting(b, graph, scores, peak)))
+
+    def product(self, b: Rebuilder, graph: Graph, op: Op) -> Value:
+        """With the tiles on its left."""
+        is_right = op.operands[1] in self.flow.matrices
+        old, other = op.operands[:: -1 if is_right else 1]
+        x, moves = self.again(b, graph, old), self.flow.matrices[old]
+        if moves is not None and (mask := self.mask(b, graph)):
+            x = b.graph("select", moved(b, mask, moves), x, 0)
+        if is_right:
+            x, other = swapped(b, x), swapped(b, other)
+        y = _by_heads(b, x, other, self.heads_in(x))
+        return swapped(b, y) if is_right else y
+
+    def heads_in(self, x: Value) -> Size:
+        """The heads that share keys, if a product's depth runs through the queries of them all."""
+        moves = self.weighing.moves if self.weighing else ()
+        *_, queries, keys = moves[-1].after if moves else self.flow.source.result.tensor.shape
+        heads, rest = sizes.divide(x.tensor.shape[-1], queries) if queries != 0 else (1, 0)
+        return heads if rest == 0 and x.tensor.shape[-2] == keys != x.tensor.shape[-1] else 1
+
+
+def _by_heads(b: Rebuilder, x: Value, y: Value, heads: Size) -> Value:
+    """Head by head, each product has the tiles that the queries' gradient has."""
+    if heads == 1 or heads == 0:
+        return b.graph("matmul", x, y, in_tiles=True)
+    queries, at = sizes.divide(x.tensor.shape[-1], heads)[0], y.tensor.rank - 2
+    x = moved_axis(b, reshaped(b, x, x.tensor.rank - 1, x.tensor.rank, heads, queries), -2, -3)
+    each = b.graph("matmul", x, reshaped(b, y, at, at + 1, heads, queries), in_tiles=True)
+    return summed(b, each, [-3], keepdims=False)
+
+
+def _wide(b: Rebuilder, x: Value) -> Value:
+    return cast(b, x, F32) if x.tensor.element in NARROW else x
+
+
+def _admitting(b: Rebuilder, graph: Graph, scores: Value, peak: Value) -> Iterator[Value]:
+    """Conditions without which a probability is 0, unless its whole row is NaN."""
+    while op := graph.made_by(scores, "select", "add"):
+        *condition, x, y = op.operands
+        is_first = graph.number_in(x) is None if condition else _has_product(graph, x)
+        scores, other = (x, y) if is_first else (y, x)
+        if not condition:
+            if graph.number_in(other) is None and not _has_product(graph, other):
+                yield b.graph("compare", other, -math.inf, kind="ne")
+            continue
+        if (fill := graph.number_in(other)) is None or not fill < _UNDERFLOW:
+            return
+        seen = condition[0] if is_first else b.graph("not", condition[0])
+        if fill == -math.inf:
+            yield seen
+            continue
+        # A row that sees no key weighs all of them alike.
+        gap = b.graph("sub", fill, _wide(b, peak))
+        yield b.graph("or", seen, b.graph("compare", gap, _UNDERFLOW, kind="gt"))
+        return
+
+
+def _same(x: Value | None, y: Value | None) -> bool:
+    """Whether the first is the second, or is that computed again."""
+    if x is y or not (x and y and x.op and y.op and RECOMPUTED in x.op.attributes):
+        return x is y
+    keys = {(op.name, identity(op.meaning), len(op.operands)) for op in (x.op, y.op)}
+    return len(keys) == 1 and x.type == y.type and all(map(_same, x.op.operands, y.op.operands))
+
+
+def _are_turned(x: Value, y: Value) -> bool:
+    """Whether one is the other with its last two axes exchanged."""
+
+    def source(value: Value) -> tuple[Value, list[int]]:
+        order = [*range(value.tensor.rank)]
+        while (op := value.op) and op.name == "graph.transpose":
+            value, order = (
+                op.operands[0],
+                [permutation(op.attributes, len(order))[n] for n in order],
+            )
+        return value, order
+
+    (first, order), (second, other) = source(x), source(y)
+    return order == [*other[:-2], *other[:-3:-1]] and _same(first, second)

@@ -1,0 +1,146 @@
+"""Follows attention's probabilities through its backward pass, to the products that they end in.
+
+With p = softmax(s) and y = p v, reverse mode gives
+
+    dv = p^T dy        dp = dy v^T        centre = sum of p dp along each row
+    ds = p (dp - centre), and from that through the scores' own ops: dq = ds k and dk = ds^T q
+
+So all that comes from p is pointwise, but for three products and one sum. No more of the formulas
+is matched, and so a scale, a bias, a soft cap or a mask needs no pattern of its own.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+
+from tensmith.passes.discardable import CAPSULE
+from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.movement.views import BIJECTIONS
+from tensmith_dialect.ops.reductions.reduction import reduced_axes
+from tensmith_dialect.support.records import dataclass
+
+from .licensed import Declined, Graph
+from .weighing import Move, Moves, Weighing, behind_views, undone, zeroed
+
+_PRODUCTS = ("graph.mul", "graph.mul_no_nan")
+
+
+@dataclass(frozen=True)
+class Centre:
+    """The sum of p dp along a row is that of y dy. The weighing's `values` are transposed."""
+
+    weighing: Weighing
+    cotangent: Value  # dy
+
+
+@dataclass(eq=False)
+class Flow:
+    """`source` is a softmax, or exp(scores - a number for each row), as PyTorch's backward has."""
+
+    source: Op
+    # What has an element for each probability. With each that is 0 where that is, its layout.
+    matrices: dict[Value, Moves | None] = field(default_factory=dict)
+    products: list[Op] = field(default_factory=list)
+    centres: dict[Value, Centre] = field(default_factory=dict)
+    other_users: list[Op] = field(default_factory=list)
+
+
+def flows_in(graph: Graph) -> list[Flow]:
+    ops = graph.function.ops
+    if not (sources := [op for op in ops if _is_source(graph, op)]):
+        return []
+    users, order = defaultdict[Value, list[Op]](list), {op: at for at, op in enumerate(ops)}
+    for op in ops:
+        for x in dict.fromkeys(op.operands):
+            users[x].append(op)
+    return [_followed(graph, source, users, order) for source in sources]
+
+
+def _is_source(graph: Graph, op: Op) -> bool:
+    if op.name == "graph.softmax":
+        return CAPSULE not in op.attributes
+    shift = graph.made_by(op.operands[0], "sub") if op.name == "graph.exp" else None
+    if shift is None or op.result.tensor.rank < 2:
+        return False
+    shape = op.result.tensor.shape
+    return [x.tensor.shape for x in shift.operands] == [shape, (*shape[:-1], 1)]
+
+
+def _followed(
+    graph: Graph, source: Op, users: Mapping[Value, Sequence[Op]], order: Mapping[Op, int]
+) -> Flow:
+    flow, parents = Flow(source, {source.result: ()}), graph.once(_parents)
+    pending = {*users[source.result]}
+    while pending:
+        pending.remove(op := min(pending, key=order.__getitem__))
+        own = [x for x in op.operands if x in flow.matrices]
+        if CAPSULE in op.attributes or parents.get(op) is not parents.get(source):
+            flow.other_users.append(op)
+        elif (own and op.name in BIJECTIONS) or _is_pointwise(op, own or [source.result]):
+            flow.matrices[op.result] = _zeros_of(graph, op, flow.matrices)
+            pending.update(users[op.result])
+        elif op.name == "graph.matmul" and len(own) == 1 and _may_take_tiles(op):
+            flow.products.append(op)
+        elif centre := _centre(graph, source, op):
+            flow.centres[op.result] = centre
+            pending.update(users[op.result])
+        else:
+            flow.other_users.append(op)
+    return flow
+
+
+def _parents(graph: Graph) -> Mapping[Op | Value, Op]:
+    return graph.function.parents()
+
+
+def _is_pointwise(op: Op, own: Sequence[Value]) -> bool:
+    is_plain = definition_of(op.name).pointwise and op.name != "graph.check_index"
+    return is_plain and all(x.tensor.shape == op.result.tensor.shape for x in own)
+
+
+def _may_take_tiles(matmul: Op) -> bool:
+    is_plain = not matmul["in_tiles"] and matmul.result.tensor.element.is_float
+    return is_plain and min(x.tensor.rank for x in matmul.operands) > 1
+
+
+def _zeros_of(graph: Graph, op: Op, matrices: Mapping[Value, Moves | None]) -> Moves | None:
+    known = [matrices.get(x) for x in op.operands]
+    if op.name in BIJECTIONS:
+        return None if known[0] is None else (*known[0], Move.of(op))
+    if op.name in _PRODUCTS:
+        return known[1] if known[0] is None else known[0]
+    if op.name in ("graph.div", "graph.neg", "graph.cast"):
+        return known[0]
+    if op.name not in ("graph.add", "graph.sub", "graph.select"):
+        return None
+    terms = {matrices.get(x) for x in op.operands[-2:] if graph.number_in(x) != 0}
+    return terms.pop() if len(terms) == 1 else None
+
+
+def _uncast(graph: Graph, value: Value) -> Value:
+    while (op := graph.made_by(value, "cast")) and op.operands[0].tensor.element.is_float:
+        value = op.operands[0]
+    return value
+
+
+def _centre(graph: Graph, softmax: Op, op: Op) -> Centre | None:
+    if (softmax.name, op.name) != ("graph.softmax", "graph.reduce") or op["kind"] != "sum":
+        return None
+    shape, product = softmax.result.tensor.shape, graph.made_by(op.operands[0], *_PRODUCTS)
+    is_along_rows = [*reduced_axes(op.attributes, len(shape))] == [softmax["axis"] % len(shape)]
+    if not (product and is_along_rows and op["keepdims"]):
+        return None
+    factors = [_uncast(graph, x) for x in product.operands]
+    if softmax.result not in factors or any(x.tensor.shape != shape for x in factors):
+        return None
+    slopes = factors[factors[0] is softmax.result]
+    guard, slopes = zeroed(graph, slopes) or (None, slopes)
+    slopes, moves = behind_views(graph, slopes, "cast")
+    if not (matmul := graph.made_by(slopes, "matmul")) or not _may_take_tiles(matmul):
+        return None
+    dy, turned = matmul.operands
+    weighing = Weighing.guarded(graph, softmax, undone(moves), turned, guard)
+    return None if isinstance(weighing, Declined) else Centre(weighing, dy)

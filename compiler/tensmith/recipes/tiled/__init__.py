@@ -1,0 +1,1 @@
+"""Products of matrices that exist a tile at a time, as in attention's backward."""
