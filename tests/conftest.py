@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import zlib
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tensmith.passes import manager
+from tests.support.afresh import compiling_afresh
 
 # One fixed slice of examples, so that a failure repeats. HYPOTHESIS_PROFILE=explore draws new ones.
 _patient = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
@@ -64,6 +66,12 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return _forbid_skip((yield), collector.config, needs_gpu=False)
+
+
+@pytest.fixture(autouse=True)
+def patches_reach_the_code(request):
+    with compiling_afresh() if "monkeypatch" in request.fixturenames else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

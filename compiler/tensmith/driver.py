@@ -19,18 +19,18 @@ from tensmith_runtime.program import make_program
 from .backends.executable import build_executable
 from .backends.llvm.backlog import Backlog
 from .backends.registry import backend_for
-from .cache.slots import Slot, program_slot
+from .cache.programs import remembered
 from .cache.tuning import with_tuning
+from .codegen.generator import Generator
 from .graph.simplify.inline import inline
 from .options import Options
 from .passes.discardable import is_node, nodes_of
 from .passes.manager import run_pipeline
-from .pipeline import BACK, PIPELINE, PLANNED
+from .pipeline import BACK, FUSING, PIPELINE, PLANNED
 from .plan.planner import with_instructions_of
 from .report.plan import launches_of, plan_of
 from .weights.blueprint import Blueprint, Parameter
 from .weights.layouts import layout_of
-from .weights.reads import Watched
 
 _LISTED = 20
 _GIVEN = ("func.call", "graph.constant", "graph.parameter")
@@ -72,38 +72,16 @@ def compile_program(
     return make_program(executable, device, threads, timing, siblings)
 
 
+def blueprint_for(module: Module, options: Options, timing: Timing) -> Blueprint:
+    """With what the disk holds: the tuning records, and the result of an equal compilation."""
+    return remembered(module, options, timing, lambda given: new_blueprint(module, given, timing))
+
+
 @interruptible
 @rare_collections()
 @ieee_arithmetic()
-def blueprint_for(module: Module, options: Options, timing: Timing) -> Blueprint:
-    """With what the disk holds: the tuning records, and the result of an equal compilation."""
-    with timing.stage("cache"):
-        options = with_tuning(options)
-        slot = program_slot(module, options)
-        if found := _hit(slot, timing):
-            return found
-    if slot is None:
-        return _compile(module, options, timing)
-    timing.disk_cache, watched = "miss", Watched(options.constants)
-    blueprint = _compile(module, replace(options, constants=watched), timing)
-    if not any(each.executable.externals for each in blueprint.walk()):
-        with timing.stage("cache"):
-            slot.store(blueprint, watched.reads)
-    return blueprint
-
-
-def recall(module_digest: str, options: Options, timing: Timing) -> Blueprint | None:
-    """What `blueprint_for` would give for that module, if the disk holds it."""
-    with timing.stage("cache"):
-        return _hit(program_slot(module_digest, with_tuning(options)), timing)
-
-
-def _hit(slot: Slot[Blueprint] | None, timing: Timing) -> Blueprint | None:
-    if blueprint := None if slot is None else slot.load():
-        kernels = ({x.kernel for x in each.executable.launches} for each in blueprint.walk())
-        timing.disk_cache = "hit"
-        timing.kernels_reused += sum(map(len, kernels))
-    return blueprint
+def new_blueprint(module: Module, options: Options, timing: Timing) -> Blueprint:
+    return _compile(module, options, timing)
 
 
 @interruptible
@@ -142,12 +120,14 @@ def _compile(module: Module, options: Options, timing: Timing) -> Blueprint:
 
     planned = run_pipeline(module, PLANNED, options, timing)
     _check_complete(planned, options.constants)
-    lowered = run_pipeline(planned, BACK, options, timing)
-    with Backlog(thread_count(None), timing) as backlog:
-        finish = _draft(lowered, options, backlog, timing)
+    with Generator(thread_count(None), timing) as generator:
+        generator.expect(planned, options.target)
+        fused = run_pipeline(planned, FUSING, options, timing)
+        lowered, finish = _draft(fused, options, generator, timing)
         with timing.stage("plan"):
             plan = plan_of(planned, lowered, options)
         blueprint = finish()
+        generator.finish()
     return replace(blueprint, executable=replace(blueprint.executable, plan=plan))
 
 
@@ -174,13 +154,13 @@ def _given_ops(lowered: Module) -> list[Op]:
 
 
 def _draft(
-    lowered: Module, options: Options, backlog: Backlog, timing: Timing
-) -> Callable[[], Blueprint]:
-    """Does all that needs no machine code yet. The result waits for that."""
-    code = backend_for(options.target).generate(lowered, options.target, backlog)
+    fused: Module, options: Options, generator: Generator, timing: Timing, runs_once: bool = False
+) -> tuple[Module, Callable[[], Blueprint]]:
+    """Does all that needs no machine code yet: the lowered module, and what waits for the rest."""
+    lowered, code = generator.start(fused, options, runs_once)
     given = _given_ops(lowered)
     setups = {
-        op: _draft(*_lower_setup(lowered, op, options, timing), backlog, timing)
+        op: _draft(*_fused_setup(lowered, op, options, timing), generator, timing, True)[1]
         for op in given
         if op.name == "func.call"
     }
@@ -194,10 +174,12 @@ def _draft(
 
     makers = (lowered.functions[op["callee"]] if op in setups else op for op in given)
     layouts = tuple(layout_of(value) for maker in makers for value in maker.results)
-    return lambda: Blueprint(replace(executable, **code()), tuple(map(source, given)), layouts)
+    return lowered, lambda: Blueprint(
+        replace(executable, **code()), tuple(map(source, given)), layouts
+    )
 
 
-def _lower_setup(
+def _fused_setup(
     module: Module, call: Op, options: Options, timing: Timing
 ) -> tuple[Module, Options]:
     """Every target gives the same bits, so this machine computes the constants for any of them."""
@@ -208,4 +190,6 @@ def _lower_setup(
     is_planned = all(nodes_of(op) for op in setup.entry.ops if is_node(op) or op.is_control_flow)
     if is_planned:  # where this machine lacks their instruction, it emulates it
         setup = with_instructions_of(module, setup, options.registry)
-    return run_pipeline(setup, BACK if is_planned else PIPELINE, options, timing), options
+    return run_pipeline(
+        setup, FUSING if is_planned else (*PLANNED, *FUSING), options, timing
+    ), options

@@ -150,14 +150,14 @@ def test_other_peoples_code_is_not_cached(cache):
     assert outcome(modules=[CapsuleModule("mine", [capsule()])]) == "off"
     for _ in "12":
         assert outcome(provider="prefer:reference", fallback="reference") == "miss"
-    assert not cache.entries()
+    assert {entry.kind for entry in cache.entries()} == {"kernel"}  # which are only ours
 
 
 @pytest.mark.parametrize("kind", ["program", "reads"])
 def test_damage_is_a_miss_and_is_mended(cache, kind):
     outcome()
     (path,) = cache.path.glob(f"*.{kind}")
-    (other,) = (entry.path.read_bytes() for entry in cache.entries() if entry.path != path)
+    other = next(x.path.read_bytes() for x in cache.entries() if x.kind not in (kind, "kernel"))
     data = path.read_bytes()
     for damaged in (b"", data[:-1], data[:99] + bytes([data[99] ^ 1]) + data[100:], other):
         path.write_bytes(damaged)

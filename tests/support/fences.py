@@ -17,6 +17,7 @@ from tensmith_dialect.ops.loop import WORKERS
 from tensmith_runtime import Program
 from tensmith_runtime.instructions import Buffer, Walk
 from tensmith_runtime.linker import link
+from tests.support.afresh import compiling_afresh
 from tests.support.guard_pages import GUARD, guarded, mapped
 
 # Scratch buffer n lies in stretch n, of which a guard takes the end. One more guard precedes all.
@@ -39,6 +40,7 @@ def fenced_scratch(at_end):
         return offsets, len(offsets) * _STRETCH
 
     with (
+        compiling_afresh(),
         mock.patch("tensmith.backends.cpu.legality.scratch_layout", layout),
         mock.patch("tensmith.backends.cpu.backend.scratch_layout", layout),
     ):

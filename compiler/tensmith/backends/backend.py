@@ -44,6 +44,8 @@ class Backend:
     memory: Callable[[Function], tuple[Size, int]]
     formats: Mapping[str, Format]  # the first is the default
     default_target: Callable[[str], str | None]  # of one of its devices
+    # Whether each kernel becomes an object file of its own. `generate` then skips declared ones.
+    has_objects: bool = False
 
     def legalized(self, kernel: Function, target: Target) -> Function:
         return legalized(kernel, self.legality, target)

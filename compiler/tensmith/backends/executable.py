@@ -10,11 +10,11 @@ from tensmith.analysis.liveness import Lifetimes
 from tensmith.capsules.capsule import Capsule
 from tensmith.memory.workspace import workspace_layout
 from tensmith.options import Options
-from tensmith.passes.discardable import CAPSULE, is_external, is_launch
+from tensmith.passes.discardable import CAPSULE, NEEDED, is_external, is_launch
 from tensmith.targets import Target
 from tensmith_dialect import sizes
+from tensmith_dialect.details import DETAILS, WORDS
 from tensmith_dialect.ir import Function, Module, Op, Value
-from tensmith_dialect.ops.details import DETAILS, WORDS
 from tensmith_dialect.ops.flow import late_requirements
 from tensmith_dialect.ops.loop import FAULT, at_launch, passed_to
 from tensmith_dialect.pins import pins_in
@@ -25,8 +25,8 @@ from tensmith_dialect.verifier import size_names_in
 from tensmith_runtime.executable import ALIGNMENT, Buffer, Executable, External, Launch
 
 from .artifacts.symbols import symbols_of
+from .declaration import needs_of
 from .host_program import counted_loops, guard_of, host_program
-from .registry import backend_for
 
 # Where nothing says what a launch costs, it is taken to be worth the threads and releasing the GIL.
 _UNKNOWN_CYCLES = 2**32
@@ -71,7 +71,8 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
             if op["details"] is not None:
                 launch = replace(launch, buffers=(*launch.buffers, details), details=op["details"])
                 workspace_bytes = details.offset + sizes.round_up(details.bytes, ALIGNMENT)
-            launches.append(replace(launch, tasks=_unless_empty(launch.tasks, op, lifetimes)))
+            tasks = _unless_empty(launch.tasks, op, lifetimes) * op.attributes.get(NEEDED, 1)
+            launches.append(replace(launch, tasks=tasks))
     return Executable(
         device=target.device,
         target=target.name,
@@ -111,7 +112,7 @@ def _launch(
     tensors: tuple[Buffer, ...],
     target: Target,
 ) -> Launch:
-    attributes, (scratch, shared) = kernel.attributes, backend_for(target).memory(kernel)
+    attributes, (scratch, shared, polls) = kernel.attributes, needs_of(kernel, target)
     status = () if op["fault"] is None else (Buffer("status"),)
     return Launch(
         kernel=symbol,
@@ -123,7 +124,7 @@ def _launch(
         scratch_bytes=at_launch(kernel, scratch),
         shared_bytes=shared,
         fault=op["fault"],
-        polls=any(inner.name == "loop.poll" for inner in kernel.body.walk()),
+        polls=polls,
         location=op.location,
     )
 

@@ -10,6 +10,7 @@ import contextlib
 import os
 import re
 import stat
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +21,9 @@ from tensmith_runtime.saved import container
 _T = TypeVar("_T")
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 # Only files with such names are ever deleted, wherever TENSMITH_CACHE_DIR points.
-_OURS = re.compile(r"[0-9a-f]{64}\.(program|reads|import|tuning|peaks)|\.[0-9a-f]{16}\.partial")
+_OURS = re.compile(
+    r"[0-9a-f]{64}\.(program|kernel|reads|import|tuning|peaks)|\.[0-9a-f]{16}\.partial"
+)
 _DISK_BLOCK = 4096
 _LEDGER = "blocks"
 
@@ -83,9 +86,12 @@ class Folder:
         return value
 
     def write(self, name: str, value: object) -> None:
-        """Raises OSError. A value over the limit is left out, since it would evict all others."""
-        pieces = list(container.pieces_of(value))
-        blocks = -(-sum(map(len, pieces)) // _DISK_BLOCK)
+        self.write_all({name: value})
+
+    def write_all(self, values: Mapping[str, object]) -> None:
+        """Raises OSError. Values over the limit are left out, since they would evict all others."""
+        files = {name: list(container.pieces_of(value)) for name, value in values.items()}
+        blocks = sum(-(-sum(map(len, pieces)) // _DISK_BLOCK) for pieces in files.values())
         if blocks * _DISK_BLOCK > self.limit:
             return
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -94,7 +100,8 @@ class Folder:
         with open(self.path / _LEDGER, "ab", buffering=0) as ledger:
             is_new = not ledger.tell()
             ledger.write(bytes(blocks))
-            container.write_whole(self.path / name, pieces, 0o600)
+            for name, pieces in files.items():
+                container.write_whole(self.path / name, pieces, 0o600)
             if is_new or ledger.tell() * _DISK_BLOCK > self.limit:
                 ledger.truncate(self._trim() // _DISK_BLOCK)
 

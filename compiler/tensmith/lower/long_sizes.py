@@ -7,14 +7,16 @@ whole sum, and a GPU kernel would need a parameter for each of its names.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache
 
 from tensmith.analysis.kernel import Kernel
 from tensmith_dialect import sizes
-from tensmith_dialect.attributes import map_sizes, sizes_in
-from tensmith_dialect.ir import Block, Op, Value, fresh_name
+from tensmith_dialect.attributes import sizes_in
+from tensmith_dialect.ir import Op, Value, fresh_name
 from tensmith_dialect.sizes import Call, Size
 from tensmith_dialect.types import BufferType
+
+from .request import copied
 
 # A proof knows of a name only that it is not negative, so a short size is better left spelled out.
 _MAX_NAMES = 4
@@ -39,7 +41,7 @@ def with_short_sizes(op: Op) -> tuple[Op, dict[str, Size]]:
                 spelled, definitions[name] = shorter, size
     if not definitions:
         return op, {}
-    short = _mapped(op, lambda size: spelled.get(size, size))
+    short = copied(op, lambda size: spelled.get(size, size))
     counts = _buffer_counts((*short.operands, *short.results))
     # Divisions have no unique normal form, and a launch's types have to match as they are spelled.
     restored = [sizes.substitute(count, definitions) for count in counts]
@@ -69,25 +71,3 @@ def _naming(long: Size, name: Size) -> Callable[[Size], Size]:
         return rewrite(times) * name + sizes.map_atoms(rest, in_atom)
 
     return rewrite
-
-
-def _mapped(op: Op, change: Callable[[Size], Size]) -> Op:
-    """A copy with each size changed. It stands in no function."""
-    values: dict[Value, Value] = {}
-    changed = partial(map_sizes, change=change)
-
-    def fresh(old: Value) -> Value:
-        return Value(old.tensor.with_shape(changed(old.tensor.shape)), old.name)
-
-    def block(old: Block) -> Block:
-        values.update({argument: fresh(argument) for argument in old.arguments})
-        ops = [copy(inner, [values[x] for x in inner.operands]) for inner in old.ops]
-        return Block([values[x] for x in old.arguments], ops)
-
-    def copy(old: Op, operands: Iterable[Value]) -> Op:
-        types, regions = [fresh(result).type for result in old.results], map(block, old.regions)
-        new = Op(old.name, operands, changed(old.attributes), types, regions, old.location)
-        values.update(zip(old.results, new.results, strict=True))
-        return new
-
-    return copy(op, map(fresh, op.operands))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid
 from tensmith.loop.complex import ComplexBuilder
 from tensmith.options import Options
-from tensmith.passes.discardable import COPY, TUNED
+from tensmith.passes.discardable import COPY, NEEDED, TUNED
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith_dialect.attributes import Symbol
@@ -29,51 +29,77 @@ from tensmith_dialect.types import BufferType, TensorType
 
 from .long_sizes import with_short_sizes
 from .narrow_indices import with_narrow_indices
+from .open_sizes import with_open_sizes
+from .request import Request
 from .schedules import lowering_key, recipe_of, schedule_of
 
 
 @define_pass("lower")
 def lower(module: Module, options: Options) -> Module:
     """Turns each kernel into a loop function and a launch. Equal kernels share one function."""
-    functions, made = dict(module.functions), dict[object, Function]()
-    bounds, parents = Bounds.of(module), module.entry.parents()
-    guards: dict[object, list[Condition]] = {}
 
-    def launch(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        if op.name != "kernel.compute":
-            return None
-        steps = _steps_around(op, parents) if (checks := checks_in(op)) else ()
-        if (key := (lowering_key(op), steps)) not in made:
-            short, derived = with_short_sizes(op)
-            kernel = Kernel.of(short)
-            name = fresh_name(f"{kernel.family}{len(made)}", functions)
+    def functions(requests: Mapping[str, Request]) -> dict[str, Function]:
+        return {name: lower_kernel(name, x, options.target) for name, x in requests.items()}
+
+    return with_launches(module, options.target, functions)
+
+
+def with_launches(
+    module: Module,
+    target: Target,
+    functions_for: Callable[[Mapping[str, Request]], Mapping[str, Function]],
+    runs_once: bool = False,
+) -> Module:
+    """A launch for each kernel. The distinct ones are requested all at once, under their names."""
+    bounds, parents = Bounds.of(module), module.entry.parents()
+    names, callees = dict[object, str](), dict[Op, str]()
+    requests, derived = dict[str, Request](), dict[str, Mapping[str, Size]]()
+    for op in (op for op in module.entry.ops if op.name == "kernel.compute"):
+        steps = _steps_around(op, parents) if checks_in(op) else ()
+        if (key := (lowering_key(op), steps)) not in names:
+            name = names[key] = fresh_name(f"{Kernel.of(op).family}{len(names)}", module.functions)
             parallel = all(
                 x.question != NO_RACE for x in doubts(kernel_findings(op, bounds.at(op)))
             )
-            function = _lower_kernel(name, kernel, options.target, parallel, steps)
-            function, guards[key] = with_narrow_indices(
-                _deriving(function, derived), options.target
-            )
-            functions[name] = made[key] = function
-        for guard in guards[key]:
+            restated, derived[name] = _restated(op, target, runs_once)
+            requests[name] = Request(restated, parallel, steps)
+        callees[op] = names[key]
+    made, guards = dict[str, Function](), dict[str, list[Condition]]()
+    for name, function in functions_for(requests).items():
+        made[name], guards[name] = with_narrow_indices(_deriving(function, derived[name]), target)
+
+    def launch(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        if (callee := callees.get(op)) is None:
+            return None
+        checks, steps = checks_in(op), requests[callee].steps
+        for guard in guards[callee]:
             b.require(guard)
-        attributes: dict[str, Any] = {"kernel": Symbol(made[key].name), "into": op["into"]}
-        attributes |= {name: op[name] for name in (COPY, TUNED) if name in op.attributes}
+        attributes: dict[str, Any] = {"kernel": Symbol(callee), "into": op["into"]}
+        attributes |= {name: op[name] for name in (COPY, NEEDED, TUNED) if name in op.attributes}
         if checks:
             b.location = checks[0].location or op.location
             attributes |= messages_of(checks, steps)
         # The arguments that a recipe adds are memory for it to work in: results that nobody reads.
-        added = made[key].arguments[len(operands) + len(op.results) + 2 * bool(checks) :]
+        added = made[callee].arguments[len(operands) + len(op.results) + 2 * bool(checks) :]
         types = [x.type for x in op.results]
         types += [
-            TensorType((at_launch(made[key], x.type.count),), x.type.element)
+            TensorType((at_launch(made[callee], x.type.count),), x.type.element)
             for x in added
             if isinstance(x.type, BufferType)
         ]
         return b.create("loop.launch", operands, attributes, types).results[: len(op.results)]
 
-    entry = rewrite(module.entry, launch, functions)
+    entry = rewrite(module.entry, launch, {**module.functions, **made})
     return module.with_functions(entry, *made.values())
+
+
+def _restated(op: Op, target: Target, runs_once: bool) -> tuple[Op, Mapping[str, Size]]:
+    """The kernel over the sizes that its code is to take, and what the new ones stand for."""
+    short, derived = with_short_sizes(op)
+    if derived:  # the new names would hide from the default schedule how long the axes are
+        settings = asdict(schedule_of(Kernel.of(op), target))
+        short.attributes = {**short.attributes, "schedule": settings}
+    return with_open_sizes(op) if runs_once and not derived else (short, derived)
 
 
 def _steps_around(op: Op, parents: Mapping[Op | Value, Op]) -> Shape:
@@ -93,9 +119,8 @@ def _deriving(function: Function, derived: Mapping[str, Size]) -> Function:
     return replace(function, attributes={**stated, **costs, "loop.derived": dict(derived)})
 
 
-def _lower_kernel(
-    name: str, kernel: Kernel, target: Target, parallel: bool, steps: Shape
-) -> Function:
+def lower_kernel(name: str, request: Request, target: Target) -> Function:
+    kernel, parallel, steps = Kernel.of(request.op), request.parallel, request.steps
     b, results = ComplexBuilder(target), [result.tensor for result in kernel.op.results]
     inputs = {
         value: b.argument(BufferType.of(value.tensor), f"in{at}", read_only=True)

@@ -107,6 +107,12 @@ def _why_no_kernel(holders: Sequence[Op]) -> str:
     )
 
 
+def has_choices(module: Module, options: Options) -> bool:
+    """Whether `schedule` could do more than write out the defaults, which `lower` takes anyway."""
+    stating = (op.name == SCHEDULE or op.attributes.get("schedule") for op in module.entry.ops)
+    return bool(options.tuned) or any(stating)
+
+
 @define_pass("schedule")
 def schedule(module: Module, options: Options) -> Module:
     """Writes out each kernel's schedule: as stated, else as tuned, else the target's default."""

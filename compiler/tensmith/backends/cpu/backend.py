@@ -10,6 +10,7 @@ from typing import Any
 from tensmith.backends.artifacts.folder import publish
 from tensmith.backends.artifacts.symbols import symbols_of
 from tensmith.backends.backend import Backend, Format
+from tensmith.backends.declaration import is_declared
 from tensmith.backends.llvm.backlog import Backlog
 from tensmith.backends.llvm.codegen import generate
 from tensmith.backends.registry import source_of
@@ -29,6 +30,7 @@ def _generate(module: Module, target: Target, backlog: Backlog) -> Callable[[], 
     started = {
         symbol: backlog.add(partial(source_of, module, target, {name: ENTRY_POINT}), target)
         for name, symbol in symbols_of(module).items()
+        if not is_declared(module.functions[name])
     }
     return lambda: {"objects": {symbol: code() for symbol, code in started.items()}}
 
@@ -62,4 +64,5 @@ BACKEND = Backend(
         "c": Format(files=_write_c),
     },
     default_target=lambda device: None,
+    has_objects=True,
 )

@@ -1,0 +1,1 @@
+"""From fused kernels to their code, one kernel at a time: cached, in this process or in others."""
