@@ -207,6 +207,11 @@ def loop_findings(function: Function, given: Space, results: Sequence[Value]) ->
         loads = [a for a in accesses if not a.reference.writes]
         for verdict in _races(nest, buffer.type.space, [*stores, *loads]) if stores else ():
             yield Finding(name, NO_RACE, verdict, stores[0].op.location)
+        if atomics := [a for a in loads if a.op.name == "loop.atomic"]:
+            verdict = _apart(
+                nest, buffer.type.space, atomics, [a for a in loads if a not in atomics]
+            )
+            yield Finding(name, NO_RACE, verdict, atomics[0].op.location)
         if buffer in results:
             verdict = affine.covered([a.reference.pruned() for a in stores], shape, given)
             yield Finding(name, COVERED, verdict, function.location)
@@ -241,6 +246,16 @@ def _races(nest: LoopNest, space: str, accesses: Sequence[LoopAccess]) -> Iterat
         yield affine.independent([access.reference.pruned() for access in accesses], nest.tasks)
     if space != "private" and nest.threads:
         yield affine.independent([in_epoch(a, *nest.tasks) for a in accesses], nest.threads)
+
+
+def _apart(
+    nest: LoopNest, space: str, atomics: Sequence[LoopAccess], loads: Sequence[LoopAccess]
+) -> Verdict:
+    """Atomics may meet each other, so the loads stand for the writes here."""
+    writing = (replace(load, reference=replace(load.reference, writes=True)) for load in loads)
+    if all(x == PROVED for x in _races(nest, space, [*writing, *atomics])):
+        return PROVED
+    return Declined("a load may meet an atomic")
 
 
 def findings_in(module: Module) -> Iterator[tuple[Op, Iterator[Finding]]]:

@@ -119,6 +119,8 @@ def _touches(op: Op) -> list[_Touch]:
             return [_Touch(buffer, op["at"], lanes_in(op.result.type), op["where"])]
         case "loop.store":
             return [_Touch(buffer, op["at"], lanes_in(op.operands[1].type), op["where"], True)]
+        case "loop.atomic":  # like a load, it needs a value there, and races with a store
+            return [_Touch(buffer, op["at"], 1)]
         case "loop.load_matrices":
             return [_Touch(buffer, op["at"] + lane, vector)]
     return [
@@ -136,7 +138,9 @@ class _Walk:
         """Gives the epoch at its end."""
         for place, op in enumerate(block.ops):
             match op.name:
-                case "loop.load" | "loop.store" | "loop.load_matrices" | "loop.copy":
+                case (
+                    "loop.load" | "loop.store" | "loop.load_matrices" | "loop.copy" | "loop.atomic"
+                ):
                     for touch in _touches(op):
                         self.access(op, touch, scope, place, epoch)
                 case "loop.let":

@@ -17,11 +17,13 @@ from tensmith_dialect.limits import MAX_LANES
 from tensmith_dialect.ops.loop import FAULT, LANE, TASK, THREAD, at_launch
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Call, Monomial, Size
+from tensmith_dialect.types import I64, BufferType
 
 
-def reach_of(kernel: Function) -> Size:
-    """A bound on the magnitude of those, in the names of the function that launches it."""
-    walk, tasks = _Magnitudes(kernel), kernel.attributes["loop.tasks"]
+def reach_of(kernel: Function, of_any_buffer: bool = False) -> Size:
+    """A bound on the magnitude of those, in the names of the function that launches it. With
+    `of_any_buffer`, the target does not see to it that offsets and indices from data fit."""
+    walk, tasks = _Magnitudes(kernel, of_any_buffer), kernel.attributes["loop.tasks"]
     walk.bounds |= {TASK: walk.of(tasks), THREAD: kernel.attributes.get("loop.threads", 1)}
     passed = map(sizes.symbol, kernel.attributes.get("loop.sizes", ()))
     found = [*map(walk.of, (tasks, *passed))]
@@ -67,8 +69,8 @@ def _on_host(size: Size) -> Size:
 
 
 class _Magnitudes:
-    def __init__(self, kernel: Function) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Function, of_any_buffer: bool) -> None:
+        self.kernel, self.of_any_buffer = kernel, of_any_buffer
         self.bounds: dict[str, Size] = {LANE: MAX_LANES, FAULT: 0}  # of the kernel's own names
         self.of = cache(self._of)
 
@@ -78,13 +80,20 @@ class _Magnitudes:
             # An index from data has been checked against an axis, or clamped to it.
             source = op.operands[0].op
             is_computed = source is not None and source.name == "loop.index"
-            self.bounds[op["name"]] = self.of(source["of"]) if source and is_computed else 1
+            data = I64.limits[1] if self.of_any_buffer else 1
+            self.bounds[op["name"]] = self.of(source["of"]) if source and is_computed else data
         elif op.name == "loop.for":
             ends = _covering(self.of(op[end]) for end in ("start", "stop"))
             self.bounds[op["index"]] = ends
             yield ends + op["step"]
         elif op.name == "loop.index":
             yield self.of(op["of"])
+        elif self.of_any_buffer and "at" in op.attributes:
+            # An offset's constant is added to the pointer, after the rest.
+            shift = sum(abs(sizes.constant_term(op.attributes.get(x, 0))) for x in ("at", "origin"))
+            buffers = (x.type for x in op.operands if isinstance(x.type, BufferType))
+            yield from (self.of(buffer.count) + shift + MAX_LANES for buffer in buffers)
+            yield self.of(op.attributes.get("count", 0))
         yield from map(self.of, op.attributes.get("where", ()))
         for size in sizes_in((op.attributes,)):
             yield from map(self.of, _arguments(size))

@@ -16,6 +16,7 @@ from tensmith_dialect.ops.layers.convolution import is_bare_convolution
 from tensmith_dialect.ops.movement.dynamic import UPDATE
 from tensmith_dialect.ops.movement.views import BIJECTIONS, RESHAPES, VIEWS, permutation
 from tensmith_dialect.ops.reductions.reduction import PRIMITIVE_KINDS
+from tensmith_dialect.ranges import Ranges
 
 from .group import Group
 
@@ -26,6 +27,7 @@ REDUCING = names_of("contraction", "reduction")
 _MAX_VALUE_COLUMNS = 256
 # Writing a vector to memory and reading it back takes about as long as this many instructions.
 STORING_CYCLES = 32
+_MAX_RESCALING_OPS = 5  # as in a batch norm and an activation
 
 
 def stays(op: Op) -> bool:
@@ -75,6 +77,9 @@ class FusionAnalysis:
         self.reduced: set[Value] = set()
         # The ops for an element, each with the views that it is seen through, if they are few.
         self._work: dict[Value, set[tuple[Op, ...]] | None] = {}
+        # The values that a few cheap ops give from one stored tensor and from vectors, as a
+        # normalized image is, each with the number of those ops.
+        self.rescaled: dict[Value, int] = {}
         for op in ops:
             if not stays(op):
                 (self._add_routine if op.name in ROUTINES else self._add)(op)
@@ -84,7 +89,7 @@ class FusionAnalysis:
         if op.name != "routine.scatter" or not op["atomic"]:
             return
         index, (batch, _, width) = op.operands[1], op.operands[2].tensor.shape
-        waiting = [index] if sizes.smallest(batch * width) > 0 else []
+        waiting = [index] if Ranges().nonnegative(batch * width - 1) else []
         for value in waiting:  # it grows
             is_whole = self.users[value] == 1 and value.tensor.count == index.tensor.count
             if (maker := value.op) and is_whole and self.parents.get(maker) is self.parents.get(op):
@@ -122,9 +127,24 @@ class FusionAnalysis:
                 self.softmaxes.add(value)
         if (pointwise or op.name in (*VIEWS, *PIECEWISE)) and value not in self.anchor:
             self._work[value] = self._work_for(op)
+        if steps := self._rescaling_steps(op):
+            self.rescaled[value] = steps
         cheap = (pointwise and op_cycles(op) == 1) or op.name in (*VIEWS, *GENERATED)
         if cheap and op.name not in ALWAYS_STORED and self.generated.issuperset(op.operands):
             self.generated.add(value)
+
+    def _rescaling_steps(self, op: Op) -> int:
+        type = op.results[0].tensor
+        if not definition_of(op.name).pointwise or op_cycles(op) > 1 or op.result in self.anchor:
+            return 0
+        whole = {x for x in op.operands if x.tensor.count == type.count}
+        if len(whole) != 1 or (source := whole.pop()).tensor.element.bytes > type.element.bytes:
+            return 0
+        while source.op and source.op.name in BIJECTIONS and self.users[source] == 1:
+            source = source.op.operands[0]
+        if 0 < self.rescaled.get(source, 0) < _MAX_RESCALING_OPS:
+            return self.rescaled[source] + 1
+        return int(self.is_stored(source) or self.users[source] > max(op.operands.count(source), 1))
 
     def _work_for(self, op: Op) -> set[tuple[Op, ...]] | None:
         before = [self._work.get(x, set()) for x in op.operands]

@@ -14,6 +14,7 @@ class AppleGpu(Gpu):
     device = "metal"
     architecture = "air64"
     keeps_subnormals = False
+    atomic_bits = 32
 
 
 # The M1's family, whose code every later one runs, with the cores of an M1 Max.

@@ -24,7 +24,7 @@ class Cpu(Target):
     system_triple: str = ""
 
     device = "cpu"
-    parallel_tasks = parallel_subgroups = filling_threads = 16
+    parallel_tasks = filling_threads = 16
     packs_panels = True
 
     @property

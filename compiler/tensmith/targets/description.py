@@ -37,9 +37,8 @@ class Target(ABC):
     features: str  # as LLVM spells them
     # The threads that run in lock step and exchange values in registers: a warp, or a wave.
     subgroup: int = 1
-    # It takes so many tasks, or so many subgroups, to occupy a large machine of its kind.
+    # It takes so many tasks to occupy a large machine of its kind.
     parallel_tasks: int
-    parallel_subgroups: int
     # What one core gets through in a cycle. That decides if a launch is worth waking the others.
     lane_operations_per_cycle: int = 16
     bytes_per_cycle: int = 16
@@ -65,6 +64,9 @@ class Target(ABC):
     keeps_subnormals: bool = True  # in its arithmetic on f32
     # Whether indices of 32 bits are worth a guard that they fit.
     prefers_narrow_indices: bool = False
+    # Whether it has 64-bit indices, but makes them of 32-bit instructions and divides in software.
+    has_slow_indices: bool = False
+    atomic_bits: int = 0  # of the widest integers that `loop.atomic` takes
 
     @property
     @abstractmethod

@@ -28,10 +28,11 @@ class Gpu(Target):
     features: str = ""
 
     vectors = VectorFile(16, 63, masked_loads=True)
-    # A block for each multiprocessor, or two warps, with a margin for larger devices.
-    parallel_tasks, parallel_subgroups = 128, 256
+    # A block for each multiprocessor, with a margin for larger devices.
+    parallel_tasks = 128
     private_cache_bytes = 256 * KIB  # a multiprocessor's L1
     line_bytes = 128
+    atomic_bits = 64
     is_simt = has_matrix_units = True
 
     @property

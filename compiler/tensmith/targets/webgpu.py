@@ -15,6 +15,7 @@ class WebGpu(Gpu):
     architecture = "wgsl"
     fuses_products = keeps_subnormals = False
     prefers_narrow_indices = True
+    atomic_bits = 32
 
 
 # The default limits, which every adapter has. Its size is that of a laptop's GPU.

@@ -89,6 +89,17 @@ class Pointer:
         numbers = np.where(mask, self.cells[places], np.zeros((), self.cells.dtype))
         return numbers if self.marks is None else marked(numbers, self.marks_at(places) * mask)
 
+    def join(self, by: np.ufunc, values: Array, mask: Array) -> Array:
+        """One thread after the other, on the cells' bits. It gives what each one found."""
+        places = np.broadcast_to(self._places("changes", mask), mask.shape)
+        if self.marks is None:
+            self._forbid("it changes {}, which is an operand of the launch", mask)
+        cells, found = self.cells.view(values.dtype), np.zeros_like(values)
+        for row in np.flatnonzero(mask):
+            found[row] = cells[places[row]]
+            cells[places[row]] = by(found[row], values[row])
+        return found
+
     def write(self, x: Register, mask: Array) -> None:
         places = self._places("writes", mask)
         if self.marks is None:

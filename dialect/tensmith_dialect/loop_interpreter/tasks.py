@@ -27,6 +27,7 @@ from .undefined import UNWRITTEN, Marked, Register, computed, marked, marks_of, 
 
 # An op on this many elements takes NumPy twice as long as an op on one.
 _ELEMENTS_PER_OP = 1024
+_JOINS = {"add": np.add, "max": np.maximum, "min": np.minimum}
 _MULTIPLIED, _BRANCHES = "goes to the tensor cores", "decides a branch"
 
 
@@ -121,6 +122,8 @@ class Tasks:
         match op.name:
             case "loop.load" | "loop.store" | "loop.read" | "loop.write":
                 return self.access(op, *operands)
+            case "loop.atomic":
+                return [self.atomic(op, *operands)]
             case "loop.index" | "loop.size" | "loop.holds":
                 assert type is not None
                 lanes = lanes_in(type)
@@ -240,6 +243,13 @@ class Tasks:
             ]
         pointer.write(rest[0], mask)
         return []
+
+    def atomic(self, op: Op, pointer: Pointer, x: Register) -> Array:
+        pointer, active = pointer.moved(self.index(op["at"])), self.each(self.active)
+        self.defined(self.read(op, pointer, active), "is changed atomically")
+        self.allowance.left -= np.count_nonzero(active)
+        values = self.each(self.defined(x, "is joined atomically"))
+        return pointer.join(_JOINS[op["kind"]], values, active)
 
     def copy(self, op: Op, source: Pointer, target: Pointer, length: Any = None) -> None:
         size = source.cells.itemsize

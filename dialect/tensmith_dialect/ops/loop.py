@@ -204,6 +204,16 @@ def _infer_store(site: Site) -> Sequence[Type]:
     return []
 
 
+def _infer_atomic(site: Site) -> Type:
+    memory, value = addressed(site), register(site.types[1], INTEGRAL)
+    expect(memory.space in ("global", "shared"), "it takes global or shared memory")
+    expect(
+        isinstance(value, DType) and value.bits in (32, 64), "it takes an integer of 32 or 64 bits"
+    )
+    expect(memory.element.bits == element_in(value).bits, f"that memory holds {memory.element}")
+    return value
+
+
 def _infer_poll(site: Site) -> Sequence[Type]:
     if site.types[0] is not I64:
         raise CompileError(f"its work must be one i64, not {site.types[0]}")
@@ -353,6 +363,10 @@ OPS = (
         _infer_load, at=SIZE, where=WHERE),
     op("store", "buffer value", "Writes at an offset, in the lanes that `where` admits.",
         _infer_store, at=SIZE, where=WHERE, effects=True),
+    op("atomic", "buffer value",
+        "Joins an integer to the bits of a GPU's cell in one step, and gives what they were. Only "
+        "loads and stores race with it.",
+        _infer_atomic, at=SIZE, kind=choice("add", "max", "min"), effects=True),
     op("prefetch", "buffer", "Starts to fetch a cache line, which may lie outside the buffer. "
         "With `write`, other cores give up their copies.",
         _infer_prefetch, at=SIZE, level=INTEGER.optional(1), write=BOOL.optional(False),

@@ -20,6 +20,10 @@
 #define __builtin_amdgcn_fence(order, scope)
 #define __builtin_amdgcn_s_barrier() shim::barrier(true)
 
+#define __hip_atomic_fetch_add(cell, x, order, scope) shim::atomic(shim::Join::add, cell, x)
+#define __hip_atomic_fetch_max(cell, x, order, scope) shim::atomic(shim::Join::max, cell, x)
+#define __hip_atomic_fetch_min(cell, x, order, scope) shim::atomic(shim::Join::min, cell, x)
+
 static int __builtin_amdgcn_ds_bpermute(int byte, int word) {
     return shim::shuffle(word, (unsigned)byte / 4 % SHIM_LANES);
 }

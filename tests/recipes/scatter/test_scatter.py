@@ -51,7 +51,8 @@ def test_threads_change_no_bit(rows, count, width):
 def test_a_histogram_fills_private_tables(kind, element, dtype, device):
     module = scatter(kind, 50, "", element)
     program = tensmith.compile(module, device=device)
-    assert families(program)[-2:] == ["scatter", "reduction"]
+    last = ["scatter", "reduction"] if device == "cpu" else ["scatter"]  # a block has its table
+    assert families(program)[-len(last) :] == last
     for count in (0, 70_001 if device == "cpu" else 2051):
         inputs = drawn(50, count, dtype=dtype)
         assert_same_bits(program.run(inputs), tensmith.interpret(module, inputs))

@@ -6,7 +6,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cache, partial
 
-from tensmith.backends.legalize.kernel import Legality
+from tensmith.backends.artifacts.symbols import symbols_of
+from tensmith.backends.legalize.kernel import Legality, legalized
 from tensmith.backends.legalize.shared_memory import (
     block_threads,
     check_parameters,
@@ -15,7 +16,7 @@ from tensmith.backends.legalize.shared_memory import (
 )
 from tensmith.backends.source import c_family
 from tensmith.backends.source.language import Head, Helper, Language, Speller, Spelling
-from tensmith.backends.source.text import source_text
+from tensmith.backends.source.text import render
 from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import instruction_in
 from tensmith_dialect.ir import Function, Module, Op
@@ -24,6 +25,7 @@ from tensmith_dialect.types import element_in
 from tensmith_runtime.cuda.driver import dynamic_part
 
 from .nvptx import is_native, is_tiled
+from .read_only import with_read_only
 
 _INLINE = "static __device__ __forceinline__"
 _SHARED = "(u32)__cvta_generic_to_shared"
@@ -111,6 +113,7 @@ _SPELLINGS: Mapping[str, Spelling] = {
     "alloc.private": "__align__(16) $T $name[$count];",
     "table": "static __device__ __align__(16) const $T $name[$count] = {$values};",
     "view": "$T *const $name = ($T *)$a;",
+    "atomic": c_family.atomic(lambda kind, *_: f"atomic{kind.title()}(($S *)&$a[$i], $sb)"),
     "barrier": "__syncthreads();",
     "exchange": _exchange,
     "load_matrices": _load_matrices,
@@ -160,4 +163,6 @@ _LEGALITY = Legality(
 
 
 def cuda_source(module: Module, gpu: Gpu) -> str:
-    return source_text(module, gpu, language_for(gpu), _LEGALITY)
+    named = symbols_of(module).items()
+    kernels = ((symbol, legalized(module.functions[x], _LEGALITY, gpu)) for x, symbol in named)
+    return render(language_for(gpu), with_read_only(kernels, module), module)

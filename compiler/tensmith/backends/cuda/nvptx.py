@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -15,14 +15,15 @@ from tensmith.backends.legalize.shared_memory import (
 )
 from tensmith.backends.llvm.function import FunctionEmitter
 from tensmith.backends.llvm.text import llvm_type
-from tensmith.targets import Gpu
+from tensmith.targets import Gpu, Target
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.ir import Function, Op
+from tensmith_dialect.ir import Function, Module, Op
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.types import BF16, F16, F32, element_in, lanes_in
 from tensmith_runtime.cuda.driver import dynamic_part
 
 from . import nvvm
+from .read_only import READ_ONLY, with_read_only
 
 _GLOBAL, _SHARED = 1, 3
 _DYNAMIC_SHARED = "@tsm_dynamic_shared"
@@ -49,6 +50,10 @@ class PtxEmitter(FunctionEmitter):
     spaces: ClassVar[Mapping[str, int]] = {"global": _GLOBAL, "table": _GLOBAL, "shared": _SHARED}
     target: Gpu
 
+    @classmethod
+    def render(cls, kernels: Iterable[tuple[str, Function]], target: Target, module: Module) -> str:
+        return super().render(with_read_only(kernels, module), target, module)
+
     def header(self) -> str:
         function, body = self.function, self.body
         threads, needed = block_threads(function, self.target), shared_bytes(function)
@@ -57,7 +62,8 @@ class PtxEmitter(FunctionEmitter):
         parameters = []
         for position, argument in enumerate(function.arguments):
             self.values[argument] = f"%buffer{position}"
-            parameters.append(f"ptr addrspace({_GLOBAL}) %buffer{position}")
+            promise = " noalias readonly" * (position in function.attributes[READ_ONLY])
+            parameters.append(f"ptr addrspace({_GLOBAL}){promise} %buffer{position}")
         for position, name in enumerate(function.attributes.get("loop.sizes", ())):
             self.sizes[name] = f"%size{position}"
             parameters.append(f"i64 %size{position}")
@@ -125,6 +131,8 @@ class PtxEmitter(FunctionEmitter):
             case "wait":
                 pending = ("i32", str(op["pending"]))
                 body.line(body.call("void", "llvm.nvvm.cp.async.wait.group", pending))
+            case "atomic":
+                return [nvvm.atomic(body, op, self.pointer(op.operands[0]), *operands)]
             case "exchange":
                 return [nvvm.exchange(body, op, operands[0])]
             case "load_matrices":

@@ -1,4 +1,4 @@
-"""The ops that a GPU's threads run together, and its dot product, as NVVM intrinsics.
+"""The ops that a GPU's threads run together, its dot product and its atomics, in NVVM's terms.
 
 LLVM aborts on an intrinsic that the architecture lacks, so each is checked here first.
 """
@@ -69,3 +69,10 @@ def dot(body: Body, op: Op, *words: str) -> str:
     """One lane of `loop.dot`, as `dp4a`."""
     a, b = ("u" if op.attributes.get(side) == "unsigned" else "s" for side in "ab")
     return body.value(body.call("i32", f"llvm.nvvm.idp4a.{a}.{b}", *(("i32", x) for x in words)))
+
+
+def atomic(body: Body, op: Op, pointer_type: str, pointer: str, x: str) -> str:
+    element, kind = element_in(op.result.type), op["kind"]
+    how = "u" * (kind != "add" and element.kind == "unsigned") + kind
+    operands = f"{pointer_type} {pointer}, i{element.bits} {x}"
+    return body.value(f'atomicrmw {how} {operands} syncscope("device") monotonic')

@@ -70,6 +70,11 @@ def _dot(gpu: Gpu, op: Op, speller: Speller) -> str:
     return f"($T)__builtin_amdgcn_sudot4({a}, $a, {b}, $b, $c, false)"
 
 
+def _atomic(kind: str, space: str, is_signed: bool) -> str:
+    scope = f"__HIP_MEMORY_SCOPE_{'WORKGROUP' if space == 'shared' else 'AGENT'}"
+    return f"__hip_atomic_fetch_{kind}(($S *)&$a[$i], $sb, __ATOMIC_RELAXED, {scope})"
+
+
 _SPELLINGS: Mapping[str, Spelling] = {
     **c_family.SPELLINGS,
     **c_family.WIDE_ACCESSES,
@@ -84,6 +89,7 @@ _SPELLINGS: Mapping[str, Spelling] = {
     "alloc.private": f"{_ALIGNED} $T $name[$count];",
     "table": f"static __device__ {_ALIGNED} const $T $name[$count] = {{$values}};",
     "view": "$T *const $name = ($T *)$a;",
+    "atomic": c_family.atomic(_atomic),
     "barrier": "synchronize();",
 }
 

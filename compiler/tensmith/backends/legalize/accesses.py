@@ -39,10 +39,12 @@ class Accesses:
             for part in self.indices.by_depth(rest, lanes):
                 pointer = self._moved(pointer, part)
             pointer = b.remember(key, self.base(buffer, offset, pointer))
-        return self._moved(pointer, self.indices.number(displacement)) if displacement else pointer
+        if not displacement:
+            return pointer
+        return self._moved(pointer, self.indices.number(displacement, self.indices.pointer_type))
 
     def _moved(self, pointer: Var, by: Var) -> Var:
-        old = as_pointer(pointer.value.type)
+        old, by = as_pointer(pointer.value.type), by.convert(self.indices.pointer_type)
         type = old if old.lanes >= by.lanes else PointerType(by.lanes, old.element, old.space)
         return self.b.pure("offset", (pointer, by), type)
 

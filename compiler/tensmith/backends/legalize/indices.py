@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
@@ -13,6 +14,8 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Call, Monomial, Size
 from tensmith_dialect.types import ELEMENTS, DType, element_in, with_lanes
+
+from .reciprocals import quotient
 
 # Parts that change less often come first.
 _PLACE = attrgetter("lanes", "depth")
@@ -29,8 +32,17 @@ def cast(x: Var, element: DType) -> Var:
 
 class Indices:
     def __init__(self, b: LoopBuilder, type: DType) -> None:
-        self.b, self.type = b, type
+        self.b, self.type, self.pointer_type = b, type, type
         self.names: dict[str, Var] = {}
+        self.reciprocals: dict[Size, Var] = {}  # by divisor
+
+    @contextlib.contextmanager
+    def narrowed(self, type: DType) -> Iterator[None]:
+        """Meanwhile indices have fewer bits than the offsets of pointers."""
+        outer = self.type, self.names
+        self.type, self.names = type, {name: cast(x, type) for name, x in self.names.items()}
+        yield
+        self.type, self.names = outer
 
     def varies(self, size: Size) -> bool:
         return any(name == LANE or self.names[name].lanes > 1 for name in sizes.names(size))
@@ -40,11 +52,11 @@ class Indices:
         step, first = sizes.linear_in(size, LANE) or (None, 0)
         return (first, step) if isinstance(step, int) and not self.varies(first) else None
 
-    def number(self, number: int) -> Var:
+    def number(self, number: int, type: DType | None = None) -> Var:
         """Sizes have 64 bits, so only those may wrap."""
-        if self.type.bits < 64 and wrapped(number, self.type) != number:
+        if self.pointer_type.bits < 64 and wrapped(number, self.type) != number:
             raise CompileError(f"{number} does not fit in this target's {self.type} indices")
-        return self.b.constant(number, self.type)
+        return self.b.constant(number, type or self.type)
 
     def numbers(self, numbers: Sequence[int], element: DType) -> Var:
         """One in each lane."""
@@ -59,7 +71,11 @@ class Indices:
         by, unsigned = self.value(sizes.maximum(divisor, 1), lanes), ELEMENTS[f"u{self.type}"]
         # For a < 0, a floordiv b = ~(~a / b), and the sign mask flips nothing otherwise.
         sign = a >> self.type.bits - 1
-        return ((a ^ sign).bitcast(unsigned) / by.bitcast(unsigned)).bitcast(self.type) ^ sign
+        n, d = (a ^ sign).bitcast(unsigned), by.bitcast(unsigned)
+        reciprocal = self.reciprocals.get(divisor)
+        return (n / d if reciprocal is None else quotient(n, d, reciprocal)).bitcast(
+            self.type
+        ) ^ sign
 
     def _atom(self, atom: str, lanes: int) -> Var:
         if atom == LANE:
@@ -81,7 +97,7 @@ class Indices:
 
     def _term(self, monomial: Monomial, coefficient: int, lanes: int) -> Var:
         """The rows of a tile differ in a term or two, so each is remembered."""
-        term: Var | None = self.b.known.get(key := (monomial, coefficient, lanes))
+        term: Var | None = self.b.known.get(key := (monomial, coefficient, lanes, self.type))
         if term is None:
             factors = [self.number(coefficient)] if coefficient != 1 or not monomial else []
             factors += [self._atom(atom, lanes) for atom in monomial]
@@ -96,8 +112,10 @@ class Indices:
         return self._fold("add", self._terms(size, lanes) or [self.number(0)])
 
     def by_depth(self, size: Size, lanes: int) -> Iterator[Var]:
-        """Parts that add up to `size`, the outermost first."""
+        """Offsets that add up to `size`, the outermost first. Parts of a narrow one may wrap."""
         terms = sorted(self._terms(size, lanes), key=_PLACE)
+        if terms and self.type is not self.pointer_type:
+            return iter([self._fold("add", terms)])
         return (self._fold("add", group) for _, group in itertools.groupby(terms, key=_PLACE))
 
     def in_lanes(self, size: Size, element: DType, lanes: int) -> Var:

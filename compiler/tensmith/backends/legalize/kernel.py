@@ -5,6 +5,7 @@ The builder runs no shape rule, which would double this stage's time. The pass `
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,8 +24,11 @@ from .accesses import Accesses
 from .expansions import expanded, has_expansion
 from .indices import Indices, cast
 from .masks import Masks
+from .reciprocals import invariant_divisors
 from .scalars import as_scalars
 from .translate import translate
+
+_SPENT = ("loop.narrow_if", "loop.reciprocals")  # a legal kernel has what they ask for
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ def legalized(kernel: Function, legality: Legality, target: Target) -> Function:
     if kernel.attributes.get("loop.narrow_indices"):
         legality = replace(legality, index=I32)
     kernel = kernel.with_ops(Legalizer(kernel, legality, target).ops())
+    kept = {key: x for key, x in kernel.attributes.items() if key not in _SPENT}
+    kernel = replace(kernel, attributes=kept)
     if not legality.has_vectors:
         kernel = as_scalars(kernel, legality.index, target)
     return legality.finish(kernel, target)
@@ -75,11 +81,18 @@ class Legalizer:
         for op, offset in self.offsets.items():
             (buffer,) = b.effect("alloc", [indices.value(offset)], op.result.type)
             self.renamed[op.result], buffer.value.name = buffer.value, op.result.name
-        self.block(self.function.body)
+        named = attributes.get("loop.reciprocals", {}) if indices.type is I64 else {}
+        if passed := {divisor: indices.names[name] for name, divisor in named.items()}:
+            divisors = invariant_divisors(self.function).items()
+            indices.reciprocals = {spelled: passed[x] for spelled, x in divisors if x in passed}
+        slack = attributes.get("loop.narrow_if", -1)
+        versions = [slack >= 0] if isinstance(slack, int) else b.branch(self.masks.of([slack]))
+        for is_narrow in versions:
+            with indices.narrowed(I32) if is_narrow else contextlib.nullcontext():
+                self.block(self.function.body)
         return [*b.ops, self.function.body.ops[-1]]
 
     def block(self, block: Block) -> list[Var]:
-        self.renamed.update({argument: argument for argument in block.arguments})
         return [*map(self.b.here, translate(block, self.renamed, self.op))]
 
     def op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
@@ -103,12 +116,12 @@ class Legalizer:
                 if named.value.op is not None and named.value.name is None:
                     named.value.name = op["name"].removeprefix("$")
                 return ()
-            case "loop.alloc" if op in self.offsets:
+            case "loop.alloc" | "loop.table" | "loop.view" if op.result in self.renamed:
                 return [self.renamed[op.result]]
             case "loop.alloc" | "loop.table" | "loop.view":
                 depth = 0
-            case "loop.prefetch" | "loop.load_matrices":
-                operands = [self.accesses.address(op.operands[0], op["at"]).value]
+            case "loop.prefetch" | "loop.load_matrices" | "loop.atomic":
+                operands = [self.accesses.address(op.operands[0], op["at"]).value, *operands[1:]]
                 attributes = {**attributes, "at": 0}
             case "loop.copy":
                 self.copy(op)
@@ -130,7 +143,9 @@ class Legalizer:
 
     def loop(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         b, indices, (body,) = self.b, self.indices, op.regions
-        name, attributes, arguments = op.name, op.attributes, body.arguments
+        name, attributes = op.name, op.attributes
+        arguments = [Value(x.type, x.name) for x in body.arguments]  # a body may be made twice
+        self.renamed.update(zip(body.arguments, arguments, strict=True))
         if name == "loop.for":
             operands = [*(indices.value(op[end]).value for end in ("start", "stop")), *operands]
             counter = Value(indices.type, op["index"].removeprefix("$"))

@@ -36,7 +36,7 @@ class FunctionEmitter:
         self.sizes: dict[str, str] = {}  # each an i64
 
     @classmethod
-    def render(cls, kernels: Iterable[tuple[str, Function]], target: Target, _: Module) -> str:
+    def render(cls, kernels: Iterable[tuple[str, Function]], target: Target, module: Module) -> str:
         """A module with each kernel under its symbol."""
         declarations: dict[str, None] = {}
         functions = [cls(kernel, symbol, target, declarations).text() for symbol, kernel in kernels]

@@ -56,6 +56,11 @@ def _write_vector(op: Op, speller: Speller) -> str:
     return f"*({_space(op)} {speller.type(op.operands[1].type)} *)&$a[$i] = $b;"
 
 
+def _atomic(kind: str, space: str, is_signed: bool) -> str:
+    cell = f"({_SPACES[space]} atomic_{'int' if is_signed else 'uint'} *)&$a[$i]"
+    return f"atomic_fetch_{kind}_explicit({cell}, $sb, memory_order_relaxed)"
+
+
 _SPELLINGS: Mapping[str, Spelling] = {
     **c_family.SPELLINGS,
     **c_family.WIDE_ACCESSES,
@@ -76,6 +81,7 @@ _SPELLINGS: Mapping[str, Spelling] = {
     "alloc.private": f"{_ALIGNED} $T $name[$count];",
     "table": f"constant {_ALIGNED} $T $name[$count] = {{$values}};",
     "view": "threadgroup $T *const $name = (threadgroup $T *)$a;",
+    **dict.fromkeys(("atomic.i32", "atomic.ui32"), c_family.atomic(_atomic)),
     "barrier": "threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);",
 }
 

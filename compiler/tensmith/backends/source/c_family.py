@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tensmith_dialect.ir import Op
+from tensmith_dialect.ops.legal import as_pointer
 from tensmith_dialect.types import ELEMENTS, F32, F64, I1, DType, element_in
 
 from .language import Head, Helper, Speller, Spelling
@@ -46,7 +47,11 @@ def opening(start: str, parameters: Sequence[str]) -> str:
 
 def grid_head(start: str, head: Head, task: str, thread: str) -> list[str]:
     """Of a GPU's kernel that takes a pointer for each buffer, and then each size."""
-    buffers = (f"{'const ' * (not x.is_written)}{x.type} *{x.name}" for x in head.buffers)
+    alone = head.function.attributes.get("loop.read_only", ())
+    buffers = (
+        f"{'const ' * (not x.is_written)}{x.type} *{'__restrict__ ' * (at in alone)}{x.name}"
+        for at, x in enumerate(head.buffers)
+    )
     places = (head.task, task), (head.thread, thread)
     parameters = [*buffers, *(f"u64 {name}" for name in head.sizes)]
     return [opening(start, parameters), *(f"const u64 {x} = {place};" for x, place in places if x)]
@@ -95,6 +100,17 @@ def exchanges(qualifiers: str, shuffle: str) -> dict[str, str]:
         f"exchange_{u}": f"{qualifiers} {u} exchange_{u}({u} x, u32 mask) {{\n    return {y};\n}}"
         for u, y in (("u32", shuffle), ("u64", halves))
     }
+
+
+def atomic(call: Callable[[str, str, bool], str]) -> Spelling:
+    """`call` gets the kind of join, the memory's space and whether the join is signed."""
+
+    def spell(op: Op, speller: Speller) -> str:
+        is_signed = op["kind"] != "add" and element_in(op.result.type).kind == "signed"
+        text = call(op["kind"], as_pointer(op.operands[0].type).space, is_signed)
+        return f"($T){text}" if is_signed else text.replace("$S", "$T").replace("$sb", "$b")
+
+    return spell
 
 
 def functions(prefix: str = "", single: str = "f") -> dict[str, str]:

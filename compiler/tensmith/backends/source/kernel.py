@@ -146,6 +146,9 @@ class KernelPrinter:
             return [self.result(op.result, combine(*operands))]
         if len(op.results) == 1:
             x = Term(self.speller.spell(op, operands), op.result.type)
+            if op.name == "loop.atomic" and not self.uses.counts[op.result]:
+                self.lines.append(f"(void){x.text};")
+                return [_UNUSED]
             can_wait = op.name != "loop.read" or op.result in self.uses.yielded
             if can_wait and not definition_of(op.name).effects:
                 return [self.result(op.result, x)]

@@ -6,10 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from tensmith.backends.artifacts.symbols import symbols_of
-from tensmith.backends.legalize.kernel import Legality, legalized
 from tensmith.passes.discardable import AUDIT, nodes_of, spans
-from tensmith.targets import Target
 from tensmith_dialect.ir import Function, Module
 
 from .kernel import KernelPrinter
@@ -63,10 +60,3 @@ def render(
         commented.append("\n".join([*_comments(kernel, launches.get(kernel.name, [])), code[-1]]))
     definitions = speller.needed_by("\n".join(code))
     return "\n\n".join(filter(None, [language.prelude.strip(), *definitions, *commented])) + "\n"
-
-
-def source_text(module: Module, target: Target, language: Language, legality: Legality) -> str:
-    """All its kernels, for a format that is not the language of the target's own back end."""
-    named = symbols_of(module).items()
-    kernels = ((symbol, legalized(module.functions[x], legality, target)) for x, symbol in named)
-    return render(language, kernels, module)

@@ -10,6 +10,7 @@ from tensmith_dialect.ops import definition_of
 
 from .language import is_memory
 
+WRITES = ("loop.write", "loop.atomic")
 _DECLARATIONS = ("loop.alloc", "loop.view", "loop.yield", "func.return")
 
 
@@ -18,6 +19,11 @@ def root_of(pointer: Value) -> Value:
     while pointer.op is not None and pointer.op.name not in ("loop.alloc", "loop.table"):
         pointer = pointer.op.operands[0]
     return pointer
+
+
+def written_in(body: Block) -> set[Value]:
+    """The arguments and allocations that a legal kernel writes to."""
+    return {root_of(op.operands[0]) for op in body.walk() if op.name in WRITES}
 
 
 def _touched(op: Op) -> list[Value]:
@@ -66,7 +72,7 @@ class Uses:
                 # A loop's result and its region's argument are one variable.
                 own = passed[:1] if op.name == "loop.if" else (passed[0], passed[-1])
                 variables |= dict.fromkeys(own, (op, passed))
-            if op.name == "loop.write":
+            if op.name in WRITES:
                 writes[root_of(op.operands[0])].append(op)
             elif definition_of(op.name).effects and not (op.regions or op.name in _DECLARATIONS):
                 waiting.append(op)

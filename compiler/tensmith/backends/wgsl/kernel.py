@@ -13,7 +13,7 @@ from tensmith_dialect.ops.legal import in_memory
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.types import I32, I64, UI32, element_in
 
-from .memory import Layout
+from .memory import ACCESSES, Layout
 
 
 class WgslPrinter(KernelPrinter):
@@ -43,7 +43,7 @@ class WgslPrinter(KernelPrinter):
             self.lines += ["storageBarrier();"] * self.layout.rereads_storage
             self.lines.append("workgroupBarrier();")
             return []
-        if op.name not in ("loop.read", "loop.write"):
+        if op.name not in ACCESSES:
             return super().instruction(op, operands)
         place = self.layout.places[root_of(op.operands[0])]
         element = element_in(in_memory(element_in(op.operands[0].type)))
@@ -53,6 +53,10 @@ class WgslPrinter(KernelPrinter):
             at = self.declare(self.language.variable, at)
         operands[0] = self.speller.apply("convert", I32, at) if at.type is I64 else at
         texts = [x.text if place.is_plain else self.primary(x).text for x in operands]
+        if op.name == "loop.atomic":
+            old = self.declare(self.language.unset, Term("", op.result.type), "old")
+            self.lines += place.join(op["kind"], element_in(op.result.type), old.text, *texts)
+            return [old]
         if op.results:
             x = Term(place.read(element, *texts), op.result.type)
             return [self.declare(self.language.constant, x, op.result.name)]

@@ -2,7 +2,7 @@
 
 An array has one type, of 32 bits or more, and a kernel binds at most eight. A buffer that has its
 array to itself, and is only seen as one such type, is plain. Any other lies in 32-bit words. Those
-are atomic if a thread writes part of one, since its neighbour may write the rest.
+are atomic for `loop.atomic`, or if neighbours may each write a part of one.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import field
 
 from tensmith.backends.legalize.shared_memory import allocated_bytes
-from tensmith.backends.source.uses import root_of
+from tensmith.backends.source.uses import WRITES, root_of
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Value
@@ -21,6 +21,8 @@ from tensmith_dialect.types import F32, BufferType, DType, element_in
 from tensmith_runtime.webgpu.interface import MOST_BINDINGS, MOST_NUMBERS, Binding
 
 from .language import FIRST_SIZE, WGSL, launch_number
+
+ACCESSES = ("loop.read", *WRITES)
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,23 @@ class Place:
             f"atomicOr(&{self._word(word)}, {x} << {shift});",
         ]
 
+    def join(self, kind: str, element: DType, old: str, at: str, x: str) -> list[str]:
+        """The word's value before is left in the variable `old`. An array's atomics have one
+        sign, so the extremes of signed words take a loop."""
+        word = f"&{self._word(at)}"
+        if element.bytes != 4:
+            raise CompileError(f"WGSL has no atomics of {element}")
+        if kind == "add" or element.kind == "unsigned":
+            return [f"{old} = atomic{kind.title()}({word}, {x});"]
+        return [
+            f"{old} = atomicLoad({word});",
+            f"while bitcast<i32>({old}) {'<' if kind == 'max' else '>'} bitcast<i32>({x}) {{",
+            f"    let swap = atomicCompareExchangeWeak({word}, {old}, {x});",
+            "    if swap.exchanged { break; }",
+            f"    {old} = swap.old_value;",
+            "}",
+        ]
+
 
 def _part(element: DType, at: str) -> tuple[str, str]:
     """The word that has a narrow element, and its first bit there."""
@@ -80,6 +99,7 @@ class _Use:
 
     read: set[DType] = field(default_factory=set)
     written: set[DType] = field(default_factory=set)
+    is_atomic: bool = False
 
 
 class Layout:
@@ -88,10 +108,11 @@ class Layout:
     def __init__(self, kernel: Function, symbol: str) -> None:
         self.kernel, self.symbol = kernel, symbol
         self.uses: dict[Value, _Use] = {}
-        for op in (x for x in kernel.body.walk() if x.name in ("loop.read", "loop.write")):
+        for op in (x for x in kernel.body.walk() if x.name in ACCESSES):
             use = self.uses.setdefault(root_of(op.operands[0]), _Use())
             element = element_in(in_memory(element_in(op.operands[0].type)))
-            (use.read if op.results else use.written).add(element)
+            (use.written if op.name in WRITES else use.read).add(element)
+            use.is_atomic |= op.name == "loop.atomic"
         self.places: dict[Value, Place] = {}
         self.bindings: list[Binding] = []
         self.outside: list[str] = []  # the declarations ahead of the kernel,
@@ -136,9 +157,9 @@ class Layout:
         """The type of the array's elements, and the place at its start."""
         uses = [self.uses[x] for x in buffers]
         first, *others = {element for use in uses for element in use.read | use.written}
-        if len(buffers) == 1 and not others and first.bytes >= 4:
+        is_atomic = any(use.is_atomic or any(x.bytes < 4 for x in use.written) for use in uses)
+        if len(buffers) == 1 and not others and first.bytes >= 4 and not is_atomic:
             return WGSL.types[first], Place(array, is_plain=True)
-        is_atomic = any(element.bytes < 4 for use in uses for element in use.written)
         return "atomic<u32>" if is_atomic else "u32", Place(array, False, is_atomic)
 
     def _declare(self, array: str, type: str, binding: Binding) -> None:

@@ -1,4 +1,4 @@
-"""Spreads a scatter over threads: by a table for each, or by sorting its updates."""
+"""Spreads a scatter over threads: by atomics, by a table for each, or by sorting its updates."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops.movement.indexing import has_atomic
 from tensmith_dialect.ops.movement.positions import counter, row_major, scatter_rows
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass
-from tensmith_dialect.views import shown_below, with_shape
+from tensmith_dialect.types import F32, I32
+from tensmith_dialect.views import cast, shown_below, with_shape
 
 # Updates for each private table: a task's share of a call, unless it cannot sort so many at once.
 _TABLE_UPDATES = 32768
@@ -43,6 +45,9 @@ class _RowScatter:
         """Few rows, as a histogram has, cannot be shared among threads. Where the order changes no
         bit, the updates can: each share fills a table of its own."""
         (batch, count, width), element = updates.tensor.shape, x.tensor.element
+        widest = self.target.atomic_bits
+        if has_atomic(kind, element) and element.bits <= widest and self.needs_sort(updates):
+            return self.atomically(x, updates, kind)
         table = self.rows * width * element.bytes
         commutes = kind in ("max", "min") or (kind != "replace" and element.is_integer)
         is_small = isinstance(table, int) and 0 < table <= self.target.private_cache_bytes
@@ -53,12 +58,23 @@ class _RowScatter:
                 return self.through_tables(x, updates, kind, share)
         return self.in_order(x, updates, kind)
 
+    def needs_sort(self, updates: Value) -> bool:
+        batch, count, width = updates.tensor.shape
+        is_wide = sizes.smallest(batch * width) >= self.target.parallel_tasks * _TASK_COLUMNS
+        return self.target.is_simt and not is_wide and not sizes.at_most(count, _FEW_UPDATES)
+
+    def atomically(self, x: Value, updates: Value, kind: str) -> Value:
+        b, element = self.b, x.tensor.element
+        wide = element if element.bits >= I32.bits else F32 if element.is_float else I32
+        operands = [cast(b, x, wide), self.index, cast(b, updates, wide)]
+        how = {"kind": kind, "rows": self.rows, "atomic": True}
+        return cast(b, b.create("routine.scatter", operands, how).result, element)
+
     def in_order(self, x: Value, updates: Value, kind: str) -> Value:
         """For threads in lock step, a stable sort makes each row's updates one run, in order."""
         b, how = self.b, {"kind": kind, "rows": self.rows}
         batch, count, width = updates.tensor.shape
-        is_wide = sizes.smallest(batch * width) >= self.target.parallel_tasks * _TASK_COLUMNS
-        if not self.target.is_simt or is_wide or sizes.at_most(count, _FEW_UPDATES):
+        if not self.needs_sort(updates):
             return b.create("routine.scatter", [x, self.index, updates], how).result
         index, order = b.create("graph.sort", [self.index], {"axis": 1}).results
         if index.tensor.shape[0] == 1:

@@ -1,4 +1,4 @@
-"""Scatters. One thread applies all the updates of an element, in their order.
+"""Scatters. Without atomics, one thread applies all the updates of an element, in their order.
 
 With sorted indices, a row's updates are one run. Each element of the updates then has a thread:
 those of a run's first update go through the run, and the others leave at once. Otherwise each
@@ -15,6 +15,7 @@ from tensmith.loop.builder import Var
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
 
+from .atomics import in_any_order
 from .operands import Scatter
 
 # A long run waits for memory, so it has this many updates on their way at once.
@@ -58,6 +59,8 @@ def _apply_all(s: Scatter, matrix: Size, column: Size) -> None:
 
 def _lower(frame: Frame, schedule: BlockSchedule) -> Grid:
     b, s = frame.b, Scatter.of(Tensors(frame))
+    if s.tensors.op["atomic"]:
+        return in_any_order(s, schedule.threads)
     is_sorted = s.tensors.op["sorted"]
     shape = (s.batch, s.count if is_sorted else 1, s.width)
     for at in own_item(b, sizes.product(shape), schedule.threads):

@@ -24,7 +24,7 @@ from tensmith_dialect.numerics import MOVES, Probe, exact
 from tensmith_dialect.ops.arithmetic import convert, extremes
 from tensmith_dialect.ops.elementwise.pointwise import checked_index
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I64, NARROW, Array, TensorType
+from tensmith_dialect.types import I64, NARROW, Array, DType, TensorType
 
 from .index_derivatives import of_gather, of_scatter
 from .positions import gather_rows, mean_element, scatter_kind, scatter_rows
@@ -87,11 +87,18 @@ def _infer_tuples(site: Site) -> TensorType:
     return x.with_shape((*outer, *x.shape[first + length :]))
 
 
+def has_atomic(kind: str, element: DType) -> bool:
+    """Whether GPUs have this join, or have it for a wider type, and its order changes no bit."""
+    return kind in ("max", "min") or (kind == "add" and element.is_integer)
+
+
 def _infer_scatter_rows(site: Site) -> TensorType:
     x, index, updates = site.tensors
     if index.rank != 2 or updates.rank != 3:
         raise CompileError("its indices need two axes, and its updates three")
     check_indices(site, index, [site["rows"]])
+    if site["atomic"] and not (has_atomic(site["kind"], x.element) and x.element.bits >= 32):
+        raise CompileError(f"there is no exact atomic {site['kind']} of {x.element}")
     batch, _, width = updates.shape
     if index.shape[0] != 1:
         site.unify(index.shape[0], batch, "it needs one list of indices, or one for each matrix")
@@ -198,9 +205,11 @@ OPS = (
     Definition("routine.scatter",
                "What every scatter becomes. x, of any shape, is taken as B matrices of `rows` x W, "
                "the indices are [B, E] or [1, E], and the updates [B, E, W]. `sorted` promises "
-               "that each list of indices ascends from 0.",
+               "that each list of indices ascends from 0. With `atomic`, threads may apply the "
+               "updates in any order, which must change no bit.",
                _SCATTERING, _infer_scatter_rows, _scatter_rows,
-               {"kind": choice(*_JOINS, "replace"), "rows": SIZE, "sorted": BOOL.optional(False)},
+               {"kind": choice(*_JOINS, "replace"), "rows": SIZE, "sorted": BOOL.optional(False),
+                "atomic": BOOL.optional(False)},
                form="routine", promises=_IN_ORDER,
                routine=Routine(lambda op: op.operands[2].tensor.count, prologues=(1, 2), into=0)),
 )

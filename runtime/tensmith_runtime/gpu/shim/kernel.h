@@ -30,6 +30,16 @@ SHIM_UNCHECKED static void multiply(Unit unit, Format of, const void *a, const v
     scheduler->multiply({unit, of, a, b, (float *)c});
 }
 
+enum class Join { add, max, min };
+
+// Only one thread runs at a time.
+template <class T, class Given> SHIM_UNCHECKED static T atomic(Join join, T *cell, Given given) {
+    scheduler->access_atomically((Address)cell, sizeof(T));
+    T old = *cell, x = given;
+    *cell = join == Join::add ? old + x : (x > old) == (join == Join::max) ? x : old;
+    return old;
+}
+
 // It stands for the declaration of an array in shared memory. `number` tells those of a file apart.
 template <class Array> SHIM_UNCHECKED static Array &shared(const char *name, int number) {
     return *(Array *)scheduler->share(name, number, sizeof(Array));

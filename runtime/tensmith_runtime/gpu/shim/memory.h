@@ -92,10 +92,13 @@ static void note_read(Address at) {
     if (past.reader != self) past.other_reader = self;
 }
 
+// All atomics count as the writes of one further thread, so they race with every other access.
+static bool is_atomic;
+
 // Whether another thread has written the byte too.
 static bool note_write(Address at) {
     History &past = histories[at - (Address)arena];
-    unsigned short self = scheduler.thread;
+    unsigned short self = is_atomic ? MOST_THREADS : scheduler.thread;
     unsigned short reader = past.reader != self ? past.reader : past.other_reader;
     if (past.read == epoch && reader != self) race(at, "writes", reader, "read");
     bool is_second = past.written == epoch && past.writer != self;
@@ -147,6 +150,12 @@ static void access(Address at, Address bytes, Address alignment, bool writes) {
         refuse("out-of-bounds", at, bytes, writes);
 }
 
+static void access_atomically(Address at, Address bytes) {
+    is_atomic = true;
+    access(at, bytes, bytes, true);
+    is_atomic = false;
+}
+
 // Each block finds its arrays with all bits set, which is a NaN in every float type.
 static void *share(const char *name, int number, Address bytes) {
     for (int array = 0; array < memory.array_count; array++)
@@ -165,6 +174,7 @@ static void *share(const char *name, int number, Address bytes) {
 
 static void start_block() {
     memory.array_count = 0, memory.arena_used = memory.shared_bytes = 0;
+    is_atomic = false;  // after a fault
     epoch++;
 }
 

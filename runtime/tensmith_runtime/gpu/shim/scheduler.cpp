@@ -132,7 +132,7 @@ static void set_modes(Address bits) { asm volatile("msr fpcr, %0" : : "r"(bits))
 
 extern "C" void shim_run(const Launch *given, Fault *found) {
     launch = *given, fault = found;
-    scheduler = {0, 0, 0, 0, access, share, barrier, shuffle, multiply};
+    scheduler = {0, 0, 0, 0, access, access_atomically, share, barrier, shuffle, multiply};
     memory = {launch.buffers, (int)launch.buffer_count, 0, library_at((Address)launch.entry)};
     memory.most_shared_bytes = launch.shared_bytes;
     thread_body = [] {

@@ -21,6 +21,7 @@ struct Scheduler {
     unsigned thread, block;  // the one that is running
     Address stack, stack_bytes;
     void (*access)(Address, Address bytes, Address alignment, bool writes);
+    void (*access_atomically)(Address, Address bytes);
     void *(*share)(const char *name, int number, Address bytes);
     void (*barrier)(bool orders_shared_memory);
     unsigned (*shuffle)(unsigned word, unsigned source_lane);

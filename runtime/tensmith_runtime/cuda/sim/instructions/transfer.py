@@ -181,6 +181,9 @@ def _atomic(d: Decoder) -> Step:
             for elements, index, mask in memory.atomic_cells(lanes, access):
                 cells, index = elements.view(type.dtype)[:, 0], lanes.full(index).ravel()
                 threads = np.arange(old.size) if mask is None else np.flatnonzero(lanes.full(mask))
+                if isinstance(update, np.ufunc) and not d.is_read(destination):
+                    update.at(cells, index[threads], values[0][threads])
+                    continue
                 for turn in _turns(index[threads]):
                     who = threads[turn]
                     old[who] = cells[index[who]]
