@@ -63,6 +63,9 @@ def pull_back(
     if isinstance(rule, Through):
         stated: Any = _through_parts(b, rule, op, given, cotangents, active, masked)
     else:
+        if definition.pointwise and not definition.exact and given != list(operands):
+            # A slope such as y * (1 - y) would lose all its digits to the rounding of y.
+            results = b.create(op.name, given, op.meaning).results
         stated = rule(Backward(b, op, [*map(wide, results)], cotangents, masked), *given)
     shares: list[Value | None] = [None] * len(operands)
     for at, share in enumerate(stated if isinstance(stated, Sequence) else [stated]):

@@ -71,6 +71,11 @@ def of_abs(d: Backward, x: Value) -> Value:
 def of_extreme(d: Backward, *operands: Value) -> Sequence[Share]:
     """Operands that tie have equal shares."""
     m, element = Terms(d.b), d.result.tensor.element
+    if len(operands) == 2:  # as in a ReLU, which then needs neither its result nor a division
+        (a, b), g = map(m, operands), m(d.cotangent)
+        part, (high, low) = m.select(a.eq(b), g * 0.5, g), (a >= b, b >= a)
+        order = (high, low) if d.op.name == "graph.max" else (low, high)
+        return [m.select(each, part, 0).value for each in order]
     wins = [m(x).eq(m(d.result)) for x in operands]
     count = reduce(m.add, (m.cast(each, to=element) for each in wins))
     part = m(d.cotangent) / m.max(count, 1)
@@ -78,7 +83,7 @@ def of_extreme(d: Backward, *operands: Value) -> Sequence[Share]:
 
 
 def is_unclamped(m: Terms, y: Term, x: Term, low: Term, *high: Term) -> Term:
-    return y.eq(x)
+    return (x >= low) & y.eq(x)
 
 
 def is_at_low(m: Terms, y: Term, x: Term, low: Term, *high: Term) -> Term:

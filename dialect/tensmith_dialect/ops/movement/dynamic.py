@@ -117,6 +117,7 @@ OPS = (
                "`x` with `update` in place of the part that graph.dynamic_slice takes at these "
                "offsets.", ("x", "update", "offset", "offsets*"), _infer_update, _update, _ALONG,
                literals=dict.fromkeys(range(2, 2 + MAX_RANK), I64), form="store", promises=[MOVES],
-               probes=[Probe(["M+3 N", "1 N", ""], elements={2: I64})], derivative=of_dynamic_update),
+               probes=[Probe(["M+3 N", "1 N", ""], elements={2: I64})],
+               derivative=of_dynamic_update),
 )
 # fmt: on

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from tensmith_dialect import sizes
-from tensmith_dialect.backward import Backward, Share, filled, summed
+from tensmith_dialect.backward import Backward, Share, filled, summed, swapped
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
@@ -55,10 +55,13 @@ def of_copy(d: Backward, x: Value) -> Value:
 
 
 def of_transpose(d: Backward, x: Value) -> Value:
-    if d["perm"] is None:
-        return d.b.graph("transpose", d.cotangent)
-    order = [axis % x.tensor.rank for axis in d["perm"]]
-    return d.b.graph("transpose", d.cotangent, perm=[*map(order.index, range(len(order)))])
+    b, g, rank = d.b, d.cotangent, x.tensor.rank
+    order = [axis % rank for axis in d["perm"] or reversed(range(rank))]
+    factors = g.op.operands if g.op and g.op.name == "graph.matmul" else ()
+    if order == [1, 0] and [each.tensor.rank for each in factors] == [2, 2]:
+        # As for the w of `x @ w.T`. The same bits come out in w's own layout.
+        return b.graph("matmul", *(swapped(b, each) for each in reversed(factors)))
+    return b.graph("transpose", g, perm=[*map(order.index, range(rank))])
 
 
 def unsliced(b: OpBuilder, g: Value, axis: int, start: Size, step: int, size: Size) -> Value:
@@ -126,7 +129,7 @@ def _folded(
 def _by_sources(
     b: OpBuilder, g: Value, mode: str, axis: int, n: Size, before: Size, after: Size
 ) -> Value:
-    """Where a margin may be longer than the axis, the same pad of the indices says where it goes."""
+    """Where a margin may be longer than the axis, padding the indices shows where it goes."""
     shape, length = (*g.tensor.shape[:axis], n, *g.tensor.shape[axis + 1 :]), g.tensor.shape[axis]
     places = iota(b, (n, *[1] * len(shape[axis + 1 :])), 0)
     sources = b.graph("pad", places, axes=[0], pads=[before, after], mode=mode)

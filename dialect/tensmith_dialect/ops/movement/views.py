@@ -10,7 +10,7 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGER, INTEGERS, POSITIVE, SIZES, choice
-from tensmith_dialect.backward import Backward
+from tensmith_dialect.backward import Backward, Share
 from tensmith_dialect.definition import Concrete, Definition, Site, normal_axes, normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
@@ -268,6 +268,10 @@ def _pad(op: Concrete, x: Array, fill: Array | None = None) -> Array:
     return padded[tuple(slice(at, at + n) for at, n in zip(starts, op.shape, strict=True))]
 
 
+def _pad_derivative(d: Backward, x: Value, *fill: Value) -> Sequence[Share]:
+    return back.of_pad(d, x, pad_widths(d.op.attributes, x.tensor.rank))
+
+
 def _infer_frame(site: Site) -> TensorType:
     (x,) = site.tensors
     axis = normal_axis(site["axis"], x.rank)
@@ -360,7 +364,7 @@ OPS = (
                ("x", "fill?"), _infer_pad, _pad,
                {"pads": SIZES, "axes": _AXES, "mode": choice(*_MODES).optional("constant")},
                form="piecewise", promises=by_choice("mode", _MODES),
-               derivative=lambda d, x, *_: back.of_pad(d, x, pad_widths(d.op.meaning, x.tensor.rank)),
+               derivative=_pad_derivative,
                probes=[Probe(["M N"], {"pads": [1, 9, 2, 0]}, PLAIN[1:])]),
     _moving("graph.frame",
             "Overlapping windows: an axis becomes [frames, size], and frame f has the elements "

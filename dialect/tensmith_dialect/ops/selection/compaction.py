@@ -170,7 +170,8 @@ OPS = (
                attributes=AXIS, promises=[exact("compaction")],
                probes=[Probe(["M N", "N"], {"binds": ["K"], "axis": 1}, elements={1: I1}),
                        Probe(["M N", "M N"], {"binds": ["K"]}, elements={1: I1})],
-               decompose=_decompose_compress, derivative=_of_compress, keeps_narrow=lambda op: True),
+               decompose=_decompose_compress, derivative=_of_compress,
+               keeps_narrow=lambda op: True),
     Definition("routine.compact",
                "The `count` values at which a mask holds. For each `block` of its elements, it is "
                "told how many hold before the block, and how many inside.",
