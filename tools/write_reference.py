@@ -24,6 +24,7 @@ from tensmith.frontend.numpy.ufuncs import FORMULAS
 from tensmith.graph.rewrite.tier import ALGEBRAIC, STRUCTURAL
 from tensmith.pipeline import PASSES, PIPELINE
 from tensmith_dialect.attributes import REQUIRED, Attribute
+from tensmith_dialect.backward import NoDerivative, Through, Zero
 from tensmith_dialect.definition import DISCARDABLE, Definition
 from tensmith_dialect.ops import FAMILIES
 from tensmith_dialect.ops.shorthands import SHORTHANDS
@@ -60,6 +61,11 @@ def _attributes(kinds: Mapping[str, Attribute]) -> str:
     return "<br>".join(_attribute(name, kind) for name, kind in kinds.items())
 
 
+def _derivative(op: Definition) -> str:
+    words = {Zero: "zero", Through: "its parts'", NoDerivative: "none", type(None): ""}
+    return words.get(type(op.derivative), "its own")
+
+
 def _op_row(op: Definition) -> list[str]:
     meaning = [op.summary.replace("*", "\\*")]
     if not op.exact:
@@ -75,7 +81,11 @@ def _ops() -> Iterator[str]:
         name = family.__name__.rpartition(".")[2]
         summary = (inspect.getdoc(family) or "").partition("\n")[0]
         yield f"## {_TITLES.get(name, name.capitalize())}\n\n{summary}\n"
-        yield _table(["Op", "Operands", "Attributes", "Meaning"], map(_op_row, family.OPS))
+        heads, ops = ["Op", "Operands", "Attributes", "Meaning"], family.OPS
+        if any(op.derivative for op in ops):
+            yield _table([*heads, "Derivative"], ([*_op_row(op), _derivative(op)] for op in ops))
+        else:
+            yield _table(heads, map(_op_row, ops))
     yield "## Shorthands\n\nThe parser reads these as the op that they stand for.\n"
     rows = (
         [f"`{name}`", f'`{each.op} {{kind = "{each.kind}"}}`', _attributes(each.attributes)]
