@@ -98,8 +98,8 @@ def choose(conv: Op, target: Target, policy: Policy | None = None, stated: bool 
 
 
 def stores_padding(op: Op, target: Target) -> bool:
-    if op.name == FILTER_GRADIENT:
-        return is_padded(op) and sizes.at_most(op.result.tensor.shape[1], _FEW_CHANNELS - 1)
+    if op.name == FILTER_GRADIENT:  # a CPU's register tile then reads the image in place
+        return is_padded(op) and target.packs_panels
     return op.name == "graph.conv" and choose(op, target).stores_padding
 
 

@@ -61,8 +61,8 @@ def _bound(e: ErrorModel) -> Array:
 
 
 def _as_product(b: OpBuilder, op: Op, x: Value, dy: Value) -> Value:
-    """For each group, one product whose depth is all the places of all the images. It is stored
-    with the channels inside the taps, where a run of its columns is a run of the image."""
+    """For each group, one product whose depth is all the places of all the images. Its rows
+    have the channels inside the taps, so that neighbours read neighbouring cells of the image."""
     window, groups = stated_window(op.attributes, x.tensor.shape), op["group"]
     if is_padded(op):
         x = padded(b, x, [*window.before, *window.after])
@@ -72,9 +72,9 @@ def _as_product(b: OpBuilder, op: Op, x: Value, dy: Value) -> Value:
     (outputs, inputs, *taps), (batch, _, *moves) = op.result.tensor.shape, dy.tensor.shape
     depth, area = batch * sizes.product(moves), sizes.product(taps)
     seen = with_shape(b, frames_last(b, x, window), (depth, area, groups, inputs))
-    seen = reshaped(b, moved(b, seen, 2, 0), 2, 4, area * inputs)
-    dy = with_shape(b, moved(b, dy, 1, 0), (groups, outputs // groups, depth))
-    sums = b.graph("materialize", b.graph("matmul", dy, seen))
+    seen = reshaped(b, b.graph("transpose", seen, perm=[2, 1, 3, 0]), 1, 3, area * inputs)
+    dy = moved(b, with_shape(b, moved(b, dy, 1, -1), (depth, groups, outputs // groups)), 1, 0)
+    sums = moved(b, b.graph("materialize", b.graph("matmul", seen, dy)), 2, 1)
     return moved(b, with_shape(b, sums, (outputs, *taps, inputs)), -1, 1)
 
 

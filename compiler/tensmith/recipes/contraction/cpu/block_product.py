@@ -26,6 +26,7 @@ from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64
 
 from .few_rows import DepthBlock, FewRows, least_rows, streamed_rows
+from .offsets import tabulated_read, through_table
 from .panels import Panels, is_interleaved, is_worth_packing, panels_of, plain_read, rows_of
 from .register_tile import Fetch, multiply, steps_per_turn
 
@@ -101,6 +102,13 @@ class BlockProduct(AtPoint):
             packed = is_worth_packing(self.kernel, left, self.tile, *axes)
         return rows_of(self.origin, left, self.rows, depth, self.tile, packed)
 
+    def _in_place(self, depth: Span) -> _Left | None:
+        """With no division in the tile's loop. A depth of one step has no loop."""
+        if not isinstance(self.left, Value) or depth.count == 1:
+            return None
+        read = tabulated_read(self.kernel, self.left, self.tile, self.rows.axis, depth.axis)
+        return through_table(self.origin, read, self.rows, depth) if read else None
+
     def _accumulate(
         self, number: Size, row: Size, column: Size, vectors: int, values: list[Var]
     ) -> None:
@@ -129,7 +137,8 @@ class BlockProduct(AtPoint):
         for number, depth in self._depth_blocks():
             panels = self.packed or panels_of(self.origin, self.right, depth, columns, self.tile)
             for part in self._parts():
-                part._multiply_panels(number, depth, part._left(depth, pack_left), panels)
+                left = part._in_place(depth) if pack_left is False else None
+                part._multiply_panels(number, depth, left or part._left(depth, pack_left), panels)
 
     def _parts(self) -> Iterator[BlockProduct]:
         tiles = sizes.ceildiv(self.part_rows or self.rows.most, self.tile.rows)

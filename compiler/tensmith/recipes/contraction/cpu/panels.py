@@ -27,6 +27,8 @@ from tensmith_dialect.sizes import Size
 
 from .operands import as_run, runs_in
 
+# So many panels of B repay a copy of A.
+PANELS_PER_COPY = 4
 _ROWS_AHEAD = 4
 # Decoding fills the core's window with too few loads to hide memory's latency. So it prefetches.
 _DECODED_AHEAD = 3072
@@ -139,8 +141,8 @@ def is_worth_packing(
         return True
     if isinstance(kernel.stride(read, f"${rows}"), int):
         return False
-    # Rows at an unknown distance cost the inner loop an addition each. Four panels repay a copy.
-    return sizes.limit(kernel.extents[f"${columns}"]) > 4 * tile.columns
+    # Rows at an unknown distance cost the inner loop an addition each.
+    return sizes.limit(kernel.extents[f"${columns}"]) > PANELS_PER_COPY * tile.columns
 
 
 def lies_pages_apart(kernel: Kernel, a: Value, rows: str, page: int) -> bool:
@@ -214,9 +216,10 @@ def rows_of(
         return lambda row, k: origin.at(
             **{rows.axis: rows.start + row, depth.axis: run_from(depth.start + k, run)}
         ).vector(run)[value]
-    strides = {kernel.stride(read, f"${rows.axis}") for read in kernel.reads(value)}
+    side = min(lanes, MAX_TILE)
+    strides = {kernel.stride(read, f"${rows.axis}", side) for read in kernel.reads(value)}
     if run == 1 and strides - {0} == {1} and value.tensor.element is tile.instruction.left:
-        return _rows_side_by_side(origin, value, rows, depth, min(lanes, MAX_TILE))
+        return _rows_side_by_side(origin, value, rows, depth, side)
     lanes = _paired(kernel, value, tile, lanes)
     pitch = sizes.round_up(depth.most, lanes)
     # A row's last vector may reach into the next row, which is packed after it.

@@ -13,7 +13,7 @@ from functools import partial
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.matrix import Matrix
-from tensmith.kernel.cpu.sweep import Span, transposed_reads
+from tensmith.kernel.cpu.sweep import MAX_TILE, Span, transposed_reads
 from tensmith.kernel.cpu.tasks import Side, threads_for_each
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, check_lanes, require
@@ -32,8 +32,9 @@ from tensmith_dialect.support.records import dataclass
 from .block_product import BlockProduct
 from .epilogue import Epilogue, suits_tiles
 from .few_rows import streamed_rows
+from .offsets import tabulated_read
 from .operands import factor, instruction_of, named
-from .panels import comes_from_panels, is_worth_packing, lies_pages_apart
+from .panels import PANELS_PER_COPY, comes_from_panels, is_worth_packing, lies_pages_apart
 from .windows import Windows
 
 _MAX_BLOCK = 65536
@@ -107,6 +108,16 @@ def _tile_for(matrices: Matrices, instruction: DotInstruction, target: Cpu) -> R
     return next((tile for tile in tiles if _has_panels(matrices, tile)), tiles[0])
 
 
+def _suits_table(matrices: Matrices, tile: RegisterTile) -> bool:
+    """Whether A is better read in place through one. A convolution has its strips."""
+    kernel = matrices.kernel
+    read = tabulated_read(kernel, matrices.a, tile, "m", "k")
+    if not read or len(matrices.groups["k"]) > 1:
+        return False
+    is_narrow = sizes.at_most(kernel.extents["$n"], PANELS_PER_COPY * tile.columns)
+    return is_narrow or not kernel.is_dense(read, "$m", min(tile.lanes, MAX_TILE))
+
+
 def _is_short(kernel: Kernel) -> bool:
     return sizes.at_most(kernel.extents["$k"], _SHORT_DEPTH)
 
@@ -131,6 +142,7 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:
     _, m, n, _ = kernel.extents.values()
     tile = _tile_for(matrices, instruction, target)
     pack_a = is_worth_packing(kernel, matrices.a, tile, "m", "k", "n")
+    pack_a = pack_a and not _suits_table(matrices, tile)
     # So many rows of A, or columns of B, fill L2 with one block of k.
     room = target.l2_bytes // (max(depth, 256) * max(element.bytes, 4))
     part = max(room // 4, tile.rows)
@@ -180,6 +192,11 @@ def _blocks(
         )
         if not schedule.pack_a:
             share = sizes.minimum(down.tiles, _TASKS_PER_THREAD)  # a few rows stream in long runs
+    elif isinstance(down.extent, int) and isinstance(across.extent, int):
+        # Tasks with the same rows each fetch those of A, so a tall result is better cut across.
+        owners = sizes.minimum(
+            threads_for_each(batches), max(down.extent // max(across.extent, 1), 1)
+        )
     column_blocks = across.blocks_for(threads_for_each(batches * down.blocks_for(owners), share))
     row_blocks = down.blocks_for(sizes.maximum(threads_for_each(batches * column_blocks), owners))
     # Where there are enough of them, each thread gets as many, and the same rows in every layer.
