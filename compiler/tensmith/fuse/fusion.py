@@ -338,7 +338,7 @@ class _Fusion:
             return True
         if self.is_recomputed(op, requests):
             return True
-        if len(requests) == len(asking) > 1 and codes_of(value):
+        if len(requests) == len(asking) > 1 and (codes_of(value) or self.is_as_quickly_read(value)):
             return all(
                 self.analysis.runs_as_often(op, group) and group.axes_in(x.index) >= use.loops
                 for (group, x), use in requests.items()
@@ -366,6 +366,11 @@ class _Fusion:
         repeated = not group.axes_in(element.index) >= use.loops
         is_cheap = op_cycles(op) == 1 or _is_hoisted(element, use)
         return not repeated or is_cheap or self.analysis.anchor.get(value) == "graph.reduce"
+
+    def is_as_quickly_read(self, value: Value) -> bool:
+        """Whether its readers wait for memory, and would read no less if it were stored."""
+        is_large = sizes.smallest(value.tensor.bytes) >= self.target.private_cache_bytes
+        return is_large and value in self.analysis.rescaled
 
     def is_cheaper_again(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
         """Whether one map should compute it at several indices, as a stencil of a stencil does."""

@@ -18,7 +18,15 @@ from tensmith.analysis.legality import NO_RACE, kernel_findings, may_overwrite
 from tensmith.analysis.liveness import Lifetimes, aliases
 from tensmith.analysis.space import PROVED
 from tensmith.options import Options
-from tensmith.passes.discardable import COPY, MATERIALIZED, is_launch, nodes_of, scheduled_nodes
+from tensmith.passes.discardable import (
+    COPY,
+    MATERIALIZED,
+    REMARK,
+    SPLIT,
+    is_launch,
+    nodes_of,
+    scheduled_nodes,
+)
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith_dialect.builder import Builder, rewrite
@@ -62,7 +70,7 @@ def _is_plain(op: Op) -> bool:
     """Whether fusion made this kernel, out of nothing but pointwise ops and reductions."""
     if op.name != "kernel.compute" or not nodes_of(op):
         return False
-    if op["schedule"] or COPY in op.attributes or MATERIALIZED in op.attributes:
+    if op["schedule"] or not op.attributes.keys().isdisjoint((COPY, MATERIALIZED, SPLIT)):
         return False
     return all(
         x.name in _SCALAR_OPS or (definition_of(x.name).pointwise and x.name != "graph.check_index")
@@ -96,7 +104,7 @@ class _Families:
             for value in dict.fromkeys(op.operands):
                 self.users[value].append(op)
             self.overwriter |= {op.operands[at]: op for at in aliases(op)}
-            passes = op.name in ("kernel.compute", _REQUIRE, *_SOURCES) or is_launch(op)
+            passes = op.name in ("kernel.compute", _REQUIRE, REMARK, *_SOURCES) or is_launch(op)
             is_border = not passes or op in into_donors
             self.stretch[op], self.conditions[op] = stretch + is_border, conditions
             stretch, conditions = stretch + 2 * is_border, conditions + (op.name == _REQUIRE)

@@ -7,22 +7,44 @@ just that, so the bits stay the same: the second has blocks of one element.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
+from tensmith.graph.layout.reach import downstream
 from tensmith.options import Options
 from tensmith.passes.discardable import rewrite_generated
 from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
+from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ops.reductions.reduction import PRIMITIVE_KINDS, identity, reduced_axes
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.views import reshaped, with_shape
 
 # The last block is padded to its full length, however short the tensor turns out to be.
-_MAX_PADDED_BLOCK = 65536
+MAX_PADDED_BLOCK = 65536
+# Two cache lines: a task takes no fewer columns of a matrix.
+_STRIP = 32
 
 
 @define_pass("split-reductions")
 def split_reductions(module: Module, options: Options, *, min_length: int = 65536) -> Module:
     """Splits a long reduction with few results in two, so that threads share its blocks."""
+    if options.target.is_simt:  # `split-rows` does, by the sizes of each call
+        return module
+
+    target, images = options.target, cache(lambda: downstream(module.entry, ()))
+
+    def lies_in_strips(op: Op, axes: Sequence[int], length: Size) -> bool:
+        """Whether it sums columns, of which a CPU's task takes a whole strip, and has too few."""
+        (x,), rows, least = op.operands, op.result.tensor.count, 2 * op["block"]
+        if not (isinstance(rows, int) and isinstance(length, int)) or x.tensor.rank == MAX_RANK:
+            return False
+        is_few = 1 < rows < _STRIP * target.parallel_tasks
+        if not (is_few and length >= least and rows * length >= min_length):
+            return False
+        is_image = x.tensor.rank > 2 and x in images()
+        return (1 if is_image else x.tensor.rank - 1) not in axes
 
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if op.name != "graph.reduce" or op["kind"] not in PRIMITIVE_KINDS or op["block"] == 1:
@@ -33,17 +55,22 @@ def split_reductions(module: Module, options: Options, *, min_length: int = 6553
         if isinstance(length, int):
             is_long = length >= max(min_length, block + 1)
         else:  # a row of unknown length is usually short, unless it is the whole tensor
-            is_long = len(axes) == x.tensor.rank and block <= _MAX_PADDED_BLOCK
-        if not is_long or not isinstance(rows, int) or not 0 < rows < options.target.parallel_tasks:
+            is_long = len(axes) == x.tensor.rank and block <= MAX_PADDED_BLOCK
+        in_strips = lies_in_strips(op, axes, length)
+        if not (
+            in_strips or (is_long and isinstance(rows, int) and 0 < rows < target.parallel_tasks)
+        ):
             return None
         kept = [axis for axis in range(x.tensor.rank) if axis not in axes]
-        x = b.graph("reshape", b.graph("transpose", x, perm=[*kept, *axes]), shape=[rows, length])
+        order, at = ([*axes, *kept], 0) if in_strips else ([*kept, *axes], 1)
+        x = b.graph("transpose", x, perm=order)
+        x = reshaped(b, x, 0, len(axes), length) if in_strips else with_shape(b, x, [rows, length])
         blocks = sizes.ceildiv(length, block)
         fill = identity(op["kind"], result.element)
-        x = b.graph("pad", x, fill, axes=[1], pads=[0, blocks * block - length])
-        x = b.graph("reshape", x, shape=[rows, blocks, block])
-        x = b.graph("reduce", x, kind=op["kind"], axes=[2], keepdims=False, block=block)
-        x = b.graph("reduce", x, kind=op["kind"], axes=[1], block=1)
+        x = b.graph("pad", x, fill, axes=[at], pads=[0, blocks * block - length])
+        x = reshaped(b, x, at, at + 1, blocks, block)
+        x = b.graph("reduce", x, kind=op["kind"], axes=[at + 1], keepdims=False, block=block)
+        x = b.graph("reduce", x, kind=op["kind"], axes=[at], block=1)
         return b.graph("reshape", x, shape=result.shape)
 
     return rewrite_generated(module, split)

@@ -41,10 +41,14 @@ def of_select(d: Backward, condition: Value, a: Value, b: Value) -> Sequence[Sha
 
 
 def of_mul_no_nan(d: Backward, a: Value, b: Value) -> Sequence[Share]:
-    def times(other: Value) -> Value:
-        return d.b.graph("mul_no_nan", d.cotangent, other)
+    """Where a 0 has won over a factor that is not finite, both slopes are 0."""
+    m = Terms(d.b)
 
-    return partial(times, b), partial(times, a)
+    def share(own: Term, other: Term) -> Value:
+        slope = m.select(own.eq(0) & ~(m.abs(other) < math.inf), 0, other)
+        return m.mul_no_nan(d.cotangent, slope).value
+
+    return partial(share, m(a), m(b)), partial(share, m(b), m(a))
 
 
 def of_cast(d: Backward, x: Value) -> Value:
