@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 from .attributes import Dense
@@ -16,6 +17,8 @@ from .sizes import Size, symbol
 from .types import DType, TensorType, Type
 
 _T = TypeVar("_T")
+_LISTS = list, tuple, Sequence  # asking the last takes ten times as long
+_type_of = attrgetter("type")
 _TAKING_BLOCKS = ("graph.dequantize", "loop.launch")
 
 
@@ -39,7 +42,7 @@ def infer(name: str, site: Site, location: Location | None = None) -> list[Type]
         if name.startswith(("graph.", "loop.")) and definition.name not in _TAKING_BLOCKS:
             _refuse_blocks(site.types)
         inferred = definition.infer(site)
-        types = list(inferred) if isinstance(inferred, list | tuple) else [inferred]
+        types = list(inferred) if isinstance(inferred, (list, tuple)) else [inferred]
         for type in types:
             if isinstance(type, TensorType):
                 type.check_limits()
@@ -133,7 +136,7 @@ class Builder:
     ) -> Op:
         regions = regions and self.regions_of(regions)
         given = {**self.discardable, **(attributes or {})}
-        site = Site([value.type for value in operands], given, types, regions, self.functions)
+        site = Site([*map(_type_of, operands)], given, types, regions, self.functions)
         site.name_size = self.name_size
         results = infer(name, site, self.location)
         op = Op(
@@ -186,13 +189,13 @@ class Builder:
         """`op` again, on operands of the same types. Unless `fresh`, an unchanged op is shared."""
         regions = op.regions and self.regions_of(op.regions)
         if fresh or changes or tuple(operands) != op.operands or regions != op.regions:
-            old, types = op, [result.type for result in op.results]
+            old, types = op, map(_type_of, op.results)
             op = Op(op.name, operands, {**op.attributes, **changes}, types, regions, op.location)
             for result, original in zip(op.results, old.results, strict=True):
                 result.name = original.name
             if not changes:
                 op.size_names = old.size_names
-                is_alike = [x.type for x in operands] == [x.type for x in old.operands]
+                is_alike = [*map(_type_of, operands)] == [*map(_type_of, old.operands)]
                 if is_alike and regions == old.regions:
                     op.conditions = old.conditions
         self.ops.append(op)
@@ -203,38 +206,53 @@ Rule: TypeAlias = Callable[[Builder, Op, Sequence[Value]], Value | Sequence[Valu
 
 
 def rewrite(
-    function: Function, rule: Rule, functions: Mapping[str, Function] | None = None
+    function: Function,
+    rule: Rule,
+    functions: Mapping[str, Function] | None = None,
+    *,
+    among: Callable[[Op], object] | None = None,
 ) -> Function:
-    """Offers each op, with its rewritten operands, to `rule`: it gives new results, or None."""
-    return function.with_body(rewrite_block(Builder(functions), function.body, rule))
+    """Offers each op, with its rewritten operands, to `rule`: it gives new results, or None.
+
+    With `among`, only those ops. If there are none, the function is not even walked.
+    """
+    offered = None if among is None else set(filter(among, function.ops))
+    if offered is not None and not offered:
+        return function
+    return function.with_body(rewrite_block(Builder(functions), function.body, rule, offered))
 
 
-def rewrite_block(builder: Builder, block: Block, rule: Rule) -> Block:
+def rewrite_block(
+    builder: Builder, block: Block, rule: Rule, offered: Container[Op] | None = None
+) -> Block:
     """A control-flow op comes after its regions, and the builder gives it the new ones."""
-    renamed = builder.renamed
+    renamed, is_untouched = builder.renamed, builder.renamed.keys().isdisjoint
     with builder.nested() as ops:
         for op in block.ops:
             if op.regions and op.is_control_flow:
-                builder.regions |= {x: rewrite_block(builder, x, rule) for x in op.regions}
-            builder.location, builder.discardable = op.location, op.discardable
-            operands = [renamed.get(operand, operand) for operand in op.operands]
-            made = len(ops)
-            results = rule(builder, op, operands)
+                builder.regions |= {x: rewrite_block(builder, x, rule, offered) for x in op.regions}
+            is_same, made, results = is_untouched(op.operands), len(ops), None
+            operands = [*op.operands] if is_same else [*map(renamed.get, op.operands, op.operands)]
+            if offered is None or op in offered:
+                builder.location, builder.discardable = op.location, op.discardable
+                results = rule(builder, op, operands)
             if results is None:
-                if (results := builder.keep(op, operands)) is not op.results:
+                if is_same and not op.regions:
+                    ops.append(op)
+                elif (results := builder.keep(op, operands)) is not op.results:
                     renamed.update(zip(op.results, results, strict=True))
-                continue
-            results, new_ops = _as_results(op, results), set(ops[made:])
-            for old, new in zip(op.results, results, strict=True):
-                renamed[old] = new
-                if new.name is None and new.op in new_ops:
-                    new.name = old.name
+            elif results is not op.results:
+                results, new_ops = _as_results(op, results), set(ops[made:])
+                for old, new in zip(op.results, results, strict=True):
+                    renamed[old] = new
+                    if new.name is None and new.op in new_ops:
+                        new.name = old.name
     return block if ops == list(block.ops) else Block(block.arguments, ops)
 
 
 def _as_results(op: Op, given: Value | Sequence[Value]) -> Sequence[Value]:
     results = [given] if isinstance(given, Value) else given
-    if not isinstance(results, Sequence) or [*map(type, results)] != [Value] * len(op.results):
+    if not isinstance(results, _LISTS) or [*map(type, results)] != [Value] * len(op.results):
         wanted = counted(len(op.results), "value")
         raise CompileError(f"a rule for {op.name} must give {wanted} or None", op.location)
     return results

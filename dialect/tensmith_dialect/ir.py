@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .definition import Condition
 
 Attributes: TypeAlias = Mapping[str, Any]
+_PASSING = ("plan.nodes", "plan.channels_last", "plan.recomputed")
 
 
 class Value:
@@ -113,8 +114,11 @@ class Op:
     @property
     def discardable(self) -> dict[str, Any]:
         """Those of its discardable attributes that pass on to the ops that replace it."""
-        passing = ("plan.nodes", "plan.channels_last", "plan.recomputed")
-        return {name: self[name] for name in passing if name in self.attributes}
+        found = {}
+        for name in _PASSING:  # every pass asks this of every op, and a comprehension is slower
+            if name in self.attributes:
+                found[name] = self.attributes[name]
+        return found
 
     notes = discardable  # its name in the first release
 

@@ -57,8 +57,10 @@ class Ranges:
             return self._prove(size)
         return _follows(size, self._bounds_on(size))
 
-    def _bounds_on(self, size: Expr) -> _Bounds:
+    def _bounds_on(self, size: Size) -> _Bounds:
         """The bounds that a proof about `size` can come to, outermost first."""
+        if not self._bounds:
+            return ()
         reached = list(sizes.names(size))
         for name in reached:  # it grows
             for bound in self._bounds.get(name, ()):
@@ -80,13 +82,19 @@ class Ranges:
     def _facts_on(self) -> dict[str, list[tuple[Size, Size]]]:
         """Each fact and its slope, under the atoms that it would lose first."""
         found: dict[str, list[tuple[Size, Size]]] = {}
-        pending = list(self._facts)
+        for stated in reversed(self._facts):
+            for atom, fact, slope in _consequences(stated, self._bounds_on(stated)):
+                found.setdefault(atom, []).append((fact, slope))
+        return found
+
+    def _consequences(self, stated: Size) -> Iterator[tuple[str, Size, Size]]:
+        pending = [stated]
         while pending:
             fact = pending.pop()
             ranks = {atom: self._rank(atom) for atom in sizes.atoms(fact)}
             for atom in (atom for atom in ranks if ranks[atom] == max(ranks.values())):
                 slope, rest = sizes.divide(fact, sizes.symbol(atom))
-                found.setdefault(atom, []).append((fact, slope))
+                yield atom, fact, slope
                 match atom, slope:  # it also says something of what is inside the atom
                     case Call(function="floordiv", left=a, right=int(b)), int():
                         pending.append(slope * (a if slope > 0 else a - b + 1) + b * rest)
@@ -95,7 +103,6 @@ class Ranges:
                 low, high = self._bounds.get(atom, (0, None))
                 if low is not None and low == high:
                     pending.append(slope * low + rest)
-        return found
 
     def _prove(self, size: Size) -> bool:
         if isinstance(size, int):
@@ -160,7 +167,7 @@ class Ranges:
 
     def simplify(self, size: Size) -> Size:
         """`size` without the divisions, minima and maxima that the ranges decide."""
-        if isinstance(size, int) or not any(isinstance(a, Call) for a in sizes.atoms(size)):
+        if isinstance(size, int) or not _has_calls(size):
             return size
         if size not in self._simplified:
             self._simplified[size] = sizes.map_atoms(size, self._simplify_atom)
@@ -195,6 +202,10 @@ class Ranges:
         return sizes.floordiv(size, divisor)
 
 
+def _has_calls(size: Expr) -> bool:
+    return Call in [type(atom) for monomial, _ in size.terms for atom in monomial]
+
+
 def _unclamped(extent: Size) -> Size:
     """What lies in [0, max(0, n)) lies below n."""
     atom = sizes.as_atom(extent)
@@ -208,6 +219,12 @@ def _follows(size: Expr, bounds: _Bounds) -> bool:
     ranges = Ranges(dict(bounds))
     ranges._fuel = _FUEL
     return ranges._prove(size)
+
+
+@lru_cache(maxsize=4096)
+def _consequences(fact: Size, bounds: _Bounds) -> tuple[tuple[str, Size, Size], ...]:
+    """A function's facts come again with each question that adds one of its own."""
+    return tuple(Ranges(dict(bounds))._consequences(fact))
 
 
 @lru_cache(maxsize=4096)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import TypeAlias
 
 from .errors import CompileError
@@ -87,16 +87,7 @@ class Expr:
             if other == 1:
                 return self
             return Expr(tuple([(m, c * other) for m, c in self.terms])) if other else 0
-        if len(self.terms) * len(other.terms) > MAX_SIZE_TERMS:
-            raise CompileError(f"a size multiplies out to more than {MAX_SIZE_TERMS} terms")
-        total: dict[Monomial, int] = {}
-        for left, a in self.terms:
-            for right, b in other.terms:
-                monomial = tuple(sorted(left + right))
-                if len(monomial) > MAX_SIZE_DEGREE:
-                    raise CompileError(f"a size is a product of more than {MAX_SIZE_DEGREE} others")
-                total[monomial] = total.get(monomial, 0) + a * b
-        return from_terms(total)
+        return _product_of(self, other)
 
     __rmul__ = __mul__
 
@@ -139,6 +130,20 @@ class Expr:
 
 Size: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Size, ...]
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _product_of(first: Expr, second: Expr) -> Size:
+    if len(first.terms) * len(second.terms) > MAX_SIZE_TERMS:
+        raise CompileError(f"a size multiplies out to more than {MAX_SIZE_TERMS} terms")
+    total: dict[Monomial, int] = {}
+    for left, a in first.terms:
+        for right, b in second.terms:
+            monomial = tuple(sorted(left + right))
+            if len(monomial) > MAX_SIZE_DEGREE:
+                raise CompileError(f"a size is a product of more than {MAX_SIZE_DEGREE} others")
+            total[monomial] = total.get(monomial, 0) + a * b
+    return from_terms(total)
 
 
 def _operand(size: Size) -> str:
@@ -290,6 +295,14 @@ def maximum(a: Size, b: Size) -> Size:
     if isinstance(difference := a - b, int):
         return a if difference >= 0 else b
     return Call.of("max", *sorted((a, b), key=str))
+
+
+def all_hold(*where: Size) -> Size:
+    """1 where no size in `where` is negative, and else 0."""
+    open = [size for size in where if not isinstance(size, int)]
+    if any(isinstance(size, int) and size < 0 for size in where):
+        return 0
+    return minimum(maximum(reduce(minimum, open) + 1, 0), 1) if open else 1
 
 
 FUNCTIONS: Mapping[str, Callable[[Size, Size], Size]] = {

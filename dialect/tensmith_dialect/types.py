@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -128,6 +128,7 @@ def _element_named(name: str) -> DType:
     return TENSOR_ELEMENTS[name]
 
 
+@lru_cache(maxsize=64)  # NumPy spells a name anew each time
 def element_of(dtype: np.dtype[Any]) -> DType | None:
     return BY_NUMPY_NAME.get(dtype.name)
 
@@ -139,6 +140,11 @@ def labelled_bytes(element: DType) -> np.dtype[Any]:
 
 def label_of(dtype: np.dtype[Any]) -> DType | None:
     return TENSOR_ELEMENTS.get(dtype.metadata.get("blocks", "")) if dtype.metadata else None
+
+
+@lru_cache(maxsize=1024)
+def _has_long_numbers(size: str) -> bool:
+    return any(int(number) >= 2**63 for number in _LONG_NUMBER.findall(size))
 
 
 def _spell(shape: Shape, element: DType) -> str:
@@ -190,7 +196,7 @@ class TensorType:
         for extent in self.shape:
             if isinstance(extent, int):
                 size *= extent or 1
-            elif any(int(number) >= 2**63 for number in _LONG_NUMBER.findall(repr(extent))):
+            elif _has_long_numbers(repr(extent)):
                 raise CompileError(f"the size {extent} has numbers that overflow 64 bits")
         if size // self.element.block > MAX_TENSOR_BYTES:
             raise CompileError(f"the bytes of a {self} overflow 64 bits")

@@ -38,17 +38,15 @@ MAX_DISPUTES = 4
 
 def _pruned(function: Function) -> Function:
     """An op may have been built only for its shape, which is right only under its conditions."""
-    dead = dead_ops(function)
+    dead = {op for op in dead_ops(function) if conditions_of(op, {})}
 
-    def keep_conditions(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        if op not in dead:
-            return None
+    def keep_conditions(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
         results = b.keep(op, operands)
         for condition in conditions_of(op, {}):
             b.require(condition)
         return results
 
-    return without_dead_ops(rewrite(function, keep_conditions))
+    return without_dead_ops(rewrite(function, keep_conditions, among=dead.__contains__))
 
 
 class Disputed(Exception):

@@ -17,10 +17,11 @@ from tensmith_dialect.ops.reductions.reduction import reduced_axes
 
 # The norms that can take over each op after them.
 _AFFINE = {"graph.mul": ("layer_norm", "rms_norm"), "graph.add": ("layer_norm",)}
+_ENDS = ("graph.sub", "graph.select", "graph.mul", "graph.div")  # of the patterns
 
 
 def recognize(function: Function) -> Function:
-    function = rewrite(function, _named)
+    function = rewrite(function, _named, among=lambda op: op.name in _ENDS)
     users = Counter(value for op in function.ops for value in op.operands)
     alone: set[Value] = set()
 
@@ -90,7 +91,7 @@ def _named(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         found = _log_softmax(b, *operands)
     elif op.name == "graph.select":
         found = _angle(b, *operands)
-    elif op.name in ("graph.mul", "graph.div") and op.result.tensor.element.is_float:
+    elif op.result.tensor.element.is_float:
         rules = (rule(b, op.name, operands) for rule in (_norm, _scaled_norm, _gated))
         found = next(filter(None, rules), None)
     if found and found.type != op.result.type:  # a number of higher rank has broadcast it

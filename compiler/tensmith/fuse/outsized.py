@@ -7,7 +7,8 @@ them. So such a value runs inside each reduction that needs it, even if it is a 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 
 from tensmith.analysis.index_maps import IndexedValue
 from tensmith_dialect import sizes
@@ -26,7 +27,8 @@ _LARGE = 1 << 32
 _STORED_FORMS = ("contraction", "routine")
 
 
-def _outgrows(count: Size, others: Collection[Size]) -> bool:
+@lru_cache(maxsize=1024)
+def _outgrows(count: Size, others: frozenset[Size]) -> bool:
     """Whether it comes to many times each of the others, as its own sizes grow and no others do."""
     values = dict.fromkeys(sizes.names_of(others), 1) | dict.fromkeys(sizes.names(count), _LARGE)
     own = sizes.evaluate(count, values)
@@ -61,4 +63,4 @@ def recomputes(group: Group, element: IndexedValue, loops: frozenset[str]) -> bo
         loops |= group.axes_in(group.root.index)
     repeats = sizes.product(group.extents[axis] for axis in loops - group.axes_in(element.index))
     count, kept = element.value.tensor.count, group.root.value.tensor.count
-    return sizes.at_most(repeats, _MAX_REPEATS) and _outgrows(count, [kept])
+    return sizes.at_most(repeats, _MAX_REPEATS) and _outgrows(count, frozenset([kept]))

@@ -22,13 +22,11 @@ from .windows import Start, Window, starts_of
 
 
 def with_joined_updates(function: Function) -> Function:
-    joined = rewrite(function, _join)
+    joined = rewrite(function, _join, among=lambda op: op.name == UPDATE and not is_external(op))
     return function if joined is function else without_dead_ops(joined)
 
 
 def _join(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-    if op.name != UPDATE or is_external(op):
-        return None
     (result,) = b.keep(op, operands)
     if (outer := result.op) is None or (inner := _update_inside(outer)) is None:
         return result

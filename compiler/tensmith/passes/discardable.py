@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tensmith.capsules.capsule import GENERATED, provider_in
-from tensmith_dialect.builder import Builder, Rule, rewrite
-from tensmith_dialect.ir import Function, Module, Op, Value
-from tensmith_dialect.ops import definition_of
+from tensmith.capsules.capsule import GENERATED
+from tensmith_dialect.builder import Rule, rewrite
+from tensmith_dialect.ir import Function, Module, Op
+from tensmith_dialect.ops import DEFINITIONS
 
 NODES, CAPSULE, SLOTS = "plan.nodes", "plan.capsule", "plan.slots"
 COPY = "plan.copy"  # on a kernel that only copies: why it is needed
@@ -19,6 +19,12 @@ CHANNELS_LAST = "plan.channels_last"  # on an op whose result, if stored, has ax
 RECOMPUTED = "plan.recomputed"  # on an op that a gradient runs again, so as not to keep its result
 STATED, TUNED = "plan.schedule", "plan.tuned"
 AUDIT, REMARK, SCHEDULE = "graph.audit", "graph.remark", "graph.schedule"
+_OURS = f"{GENERATED}/"  # how the key of a generated capsule starts
+_NODES = {
+    name
+    for name, definition in DEFINITIONS.items()
+    if name.startswith(("graph.", "foreign.")) and definition.form != "structure"
+}
 
 
 def nodes_of(op: Op) -> tuple[int, ...]:
@@ -48,24 +54,21 @@ def algorithm_of(op: Op) -> dict[str, str]:
 
 def is_node(op: Op) -> bool:
     """Whether an op on whole tensors computes something."""
-    return op.name.startswith(("graph.", "foreign.")) and definition_of(op.name).form != "structure"
+    return op.name in _NODES
 
 
 def is_external(op: Op) -> bool:
     """Whether another provider runs it. Such an op stays whole, as it is, through every pass."""
-    return provider_in(op.attributes.get(CAPSULE, GENERATED)) != GENERATED
+    return not op.attributes.get(CAPSULE, _OURS).startswith(_OURS)
 
 
 def is_launch(op: Op) -> bool:
     return op.name == "loop.launch" or is_external(op)
 
 
-def rewrite_generated(module: Module, rule: Rule) -> Module:
+def rewrite_generated(
+    module: Module, rule: Rule, among: Callable[[Op], object] = lambda op: True
+) -> Module:
     """`rewrite` over the entry function's ops, except for those of other providers."""
-
-    def guarded(
-        builder: Builder, op: Op, operands: Sequence[Value]
-    ) -> Value | Sequence[Value] | None:
-        return None if is_external(op) else rule(builder, op, operands)
-
-    return module.with_functions(rewrite(module.entry, guarded))
+    entry = rewrite(module.entry, rule, among=lambda op: among(op) and not is_external(op))
+    return module.with_functions(entry)

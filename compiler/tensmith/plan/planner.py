@@ -159,10 +159,10 @@ def with_capsules(module: Module, options: Options) -> tuple[Module, list[str]]:
             reasons = "".join(f"\n    {reason}" for reason in causes or found)
             failures.append(f"\n  node {nodes_of(op)[0]}, {operation_of(op).name}{where}{reasons}")
 
-    def annotate(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        return builder.keep(op, operands, True, **{CAPSULE: chosen[op]}) if op in chosen else None
+    def annotate(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+        return builder.keep(op, operands, True, **{CAPSULE: chosen[op]})
 
-    return module.with_functions(rewrite(module.entry, annotate)), failures
+    return module.with_functions(rewrite(module.entry, annotate, among=chosen.get)), failures
 
 
 @define_pass("select-capsules")

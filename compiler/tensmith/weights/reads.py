@@ -44,7 +44,7 @@ class Watched(Weights):
     def __init__(self, constants: Mapping[str, Array]) -> None:
         super().__init__({name: partial(constants.__getitem__, name) for name in constants})
         self.watched = constants
-        self.outlines: dict[str, None] = {}
+        self.outlines: dict[str, Array] = {}
         self.values_read: dict[str, None] = {}
 
     @property
@@ -60,7 +60,8 @@ class Watched(Weights):
 def outline_of(constants: Mapping[str, Array], name: str) -> Array:
     """Zeros with a constant's shape and type, for a pass that does not need its values."""
     if isinstance(constants, Watched):
-        constants.outlines[name] = None
-        return outline_of(constants.watched, name)
+        if name not in constants.outlines:
+            constants.outlines[name] = outline_of(constants.watched, name)
+        return constants.outlines[name]
     array = constants[name]
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)

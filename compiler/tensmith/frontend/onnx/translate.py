@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import field, replace
 
 from tensmith.capsules.capsule import ONNX_RUNTIME
@@ -82,6 +82,7 @@ class Translation:
         self.lacks_ops = False
         self.undecided: list[Undecided] = []
         self.scope = _Scope({}, model.opsets)
+        self._evaluated: dict[Hashable, Sequence[Item]] = {}
         # The names that failures left without a value.
         self.lost = model.input_infos.keys() - facts.inputs.keys()
 
@@ -194,7 +195,7 @@ class Translation:
     def _node(self, scope: _Scope, node: NodeProto) -> None:
         made = len(self.g.ops)
         try:
-            results = self._results(scope, node)
+            results = self._once(node) if scope is self.scope else self._results(scope, node)
         except Unsupported as lack:
             results = self._fallen_back(scope, node, lack)
         for position, name in enumerate(node.output):
@@ -208,6 +209,20 @@ class Translation:
             for result in self.g.ops[-1].results if len(self.g.ops) > made else ():
                 if result is value and scope is self.scope and result not in self.g.known:
                     result.name = _readable(name)
+
+    def _once(self, node: NodeProto) -> Sequence[Item]:
+        """Each layer repeats the arithmetic on shapes, which is most of a model's nodes. What a
+        node has made known of known tensors serves every later node that asks the same."""
+        inputs, known = [*map(self.scope.values.get, node.input)], self.g.known
+        if not inputs or not all(type(x) is Value and x in known for x in inputs):
+            return self._results(self.scope, node)
+        stated = (attribute.SerializeToString() for attribute in node.attribute)
+        key = node.domain, node.op_type, node.overload, *inputs, *stated, *map(bool, node.output)
+        if (results := self._evaluated.get(key)) is None:
+            results = self._results(self.scope, node)
+            if all(type(x) is Value and x in known for x in results):
+                self._evaluated[key] = results
+        return results
 
     def _fallen_back(self, scope: _Scope, node: NodeProto, lack: Unsupported) -> Sequence[Item]:
         """If a node of a subgraph is refused there too, the node around it gets its turn."""

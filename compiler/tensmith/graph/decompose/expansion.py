@@ -47,7 +47,9 @@ class Stage(IntEnum):
     REST = auto()
 
 
-def expand(module: Module, stages: Sequence[Stage], target: Target | None) -> Module:
+def expand(
+    module: Module, stages: Sequence[Stage], target: Target | None, counts_in_tensors: bool = False
+) -> Module:
     """Expands the ops of these stages, and then their parts, unless those have a turn to come.
     Without a target, every op is written as its record says."""
     due = [stage for stage in Stage if stage <= max(stages)]
@@ -60,7 +62,7 @@ def expand(module: Module, stages: Sequence[Stage], target: Target | None) -> Mo
             return by_parts
         definition = definition_of(op.name)
         stage = Stage.LAYERS if definition.form == "layer" else Stage.REST
-        lowering = _lowering(op, target, constant) if target else None
+        lowering = _lowering(op, target, constant, counts_in_tensors) if target else None
         stage, expansion = lowering or (stage, definition.decompose)
         return expansion if stage in stages else None
 
@@ -90,17 +92,17 @@ def expand(module: Module, stages: Sequence[Stage], target: Target | None) -> Mo
     if not any(ways.values()):
         return module
     taken = {*Signature.of(module.entry).derivations, *run_time_names(module.entry)}
-    return rewrite_generated(module, lambda b, op, given: expanded(b, op, given, ways[op]))
+    return rewrite_generated(module, lambda b, op, xs: expanded(b, op, xs, ways[op]), ways.get)
 
 
 def _lowering(
-    op: Op, target: Target, constant: Callable[[], set[Value]]
+    op: Op, target: Target, constant: Callable[[], set[Value]], counts_in_tensors: bool
 ) -> tuple[Stage, Expansion | None] | None:
     match op.name.removeprefix("graph."):
         case "fft" | "rfft" | "irfft":
             return Stage.TRANSFORMS, in_kernels
         case "neighbor":
-            return Stage.SEARCHES, partial(search, constant())
+            return Stage.SEARCHES, partial(search, constant(), target, counts_in_tensors)
         case "matmul_integer" | "conv_integer" if all(x.tensor.rank > 1 for x in op.operands[:2]):
             return Stage.LAYERS, partial(in_bytes, target)
         case "matmul" if target.packs_panels and suits_words(op, constant):
@@ -141,7 +143,7 @@ def expand_transforms(module: Module, options: Options) -> Module:
 @define_pass("expand-searches")
 def expand_searches(module: Module, options: Options) -> Module:
     """Splits a neighbour search into the work on the points, and that on the queries."""
-    return expand(module, [Stage.SEARCHES], options.target)
+    return expand(module, [Stage.SEARCHES], options.target, options.counts_in_tensors)
 
 
 @define_pass("expand-layers")

@@ -14,16 +14,22 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.ops import definition_of, flow
+from tensmith_dialect.ops import DEFINITIONS, flow
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range
 from tensmith_dialect.ops.movement.dynamic import Offset, offsets_of
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 from tensmith_dialect.views import shown_below
 
+_INDEXED = {name for name, op in DEFINITIONS.items() if op.index_operand is not None}
+
+
+def _is_indexed(op: Op) -> bool:
+    return op.name in _INDEXED
+
 
 def with_safe_indices(module: Module) -> Module:
-    if all(definition_of(op.name).index_operand is None for op in module.entry.ops):
+    if not any(map(_is_indexed, module.entry.ops)):
         return module
     everywhere, held, parents = (
         Bounds.of(module),
@@ -92,7 +98,7 @@ def with_safe_indices(module: Module) -> Module:
                 return b.create(op.name, [*operands[: -len(offsets)], *offsets], op.meaning).result
         return None
 
-    return rewrite_generated(module, guard)
+    return rewrite_generated(module, guard, _is_indexed)
 
 
 def _unchecked(

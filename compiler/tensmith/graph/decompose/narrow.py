@@ -46,11 +46,11 @@ def in_f32(b: Builder, op: Op, *operands: Value) -> Sequence[Value]:
 @define_pass("store-narrow")
 def store_narrow(module: Module, options: Options) -> Module:
     """Moves casts from narrow types past views and layouts, so that what is stored stays narrow."""
-    return rewrite_generated(module, _cast_last)
+    return rewrite_generated(module, _cast_last, lambda op: op.name in COPIES)
 
 
 def _cast_last(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-    if op.name not in COPIES or (op.name == "graph.pad" and len(operands) > 1):
+    if op.name == "graph.pad" and len(operands) > 1:
         return None
     (wide, *rest), source = operands, narrow_source(operands[0])
     if source is None or wide.op is None:

@@ -36,6 +36,8 @@ def folded(op: Op, operands: Sequence[Value], max_elements: int = 1024) -> list[
     def is_small(value: Value) -> bool:
         return isinstance(count := value.tensor.count, int) and count <= max_elements
 
+    if operands and literal_of(operands[0]) is None:
+        return None
     literals = [literal for operand in operands if (literal := literal_of(operand))]
     definition = definition_of(op.name)
     if (

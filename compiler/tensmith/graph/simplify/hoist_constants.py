@@ -52,11 +52,9 @@ def hoist_constants(module: Module, options: Options) -> Module:
     given = dict(zip(results, call.results, strict=True))
     hoisted = {value: given[copies[value]] for value in stored}
 
-    def replace(builder: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
-        if hoisted.keys().isdisjoint(op.results):
-            return None
+    def replace(builder: Builder, op: Op, operands: Sequence[Value]) -> list[Value]:
         kept = builder.keep(op, operands)
         return [hoisted.get(old, new) for old, new in zip(op.results, kept, strict=True)]
 
-    entry = rewrite(entry, replace)
+    entry = rewrite(entry, replace, among={value.op for value in hoisted}.__contains__)
     return module.with_functions(without_dead_ops(entry.with_ops([call, *entry.body.ops])), setup)

@@ -62,20 +62,20 @@ def dead_ops(function: Function) -> set[Op]:
 
     def visit(block: Block) -> None:
         for op in reversed(block.ops):
-            if live.isdisjoint((*op.results, *names_bound_by(op))) and not (
-                has_effects(op) or checks_index(op)
-            ):
+            is_unused = live.isdisjoint(op.results) and live.isdisjoint(names_bound_by(op))
+            if is_unused and not (has_effects(op) or checks_index(op)):
                 dead.add(op)
                 continue
-            inside = [] if op.is_control_flow else [x for r in op.regions for x in r.walk()]
-            live.update(op.operands, *(x.operands for x in inside))
+            live.update(op.operands)
             # A kernel's function is passed sizes that its launch does not show.
             if names:
-                live.update(
-                    *[names] if op.name == "loop.launch" else map(size_names_in, (op, *inside))
-                )
-            for region in op.regions if op.is_control_flow else ():
-                visit(region)
+                live.update(names if op.name == "loop.launch" else size_names_in(op))
+            for region in op.regions:
+                if op.is_control_flow:
+                    visit(region)
+                elif names or op.name != "kernel.compute":  # which sees no value around it
+                    for inner in region.walk():
+                        live.update(inner.operands, size_names_in(inner) if names else ())
 
     visit(function.body)
     return dead
@@ -84,7 +84,7 @@ def dead_ops(function: Function) -> set[Op]:
 def without_dead_ops(function: Function) -> Function:
     if not (dead := dead_ops(function)):
         return function
-    return rewrite(function, lambda b, op, operands: op.results if op in dead else None)
+    return rewrite(function, lambda b, op, operands: op.results, among=dead.__contains__)
 
 
 @define_pass("dce")

@@ -19,9 +19,7 @@ def split_concats(module: Module, options: Options, *, max_parts: int = 16) -> M
     if max_parts < 2:
         raise CompileError(f"split-concats: 'max-parts' must be at least 2, not {max_parts}")
 
-    def split(b: Builder, op: Op, parts: Sequence[Value]) -> Value | None:
-        if op.name != "graph.concat" or len(parts) <= max_parts:
-            return None
+    def split(b: Builder, op: Op, parts: Sequence[Value]) -> Value:
         while len(parts) > max_parts:
             runs = (parts[at : at + max_parts] for at in range(0, len(parts), max_parts))
             parts = [
@@ -30,4 +28,7 @@ def split_concats(module: Module, options: Options, *, max_parts: int = 16) -> M
             ]
         return b.graph("concat", *parts, **op.meaning)
 
-    return rewrite_generated(module, split)
+    def is_long(op: Op) -> bool:
+        return op.name == "graph.concat" and len(op.operands) > max_parts
+
+    return rewrite_generated(module, split, is_long)
