@@ -1,13 +1,16 @@
-"""Finds a softmax that is spelled out as max, subtract, exp, sum and divide."""
+"""Finds a softmax that is spelled out as max, subtract, exp, sum and divide, and attention's."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.reductions.reduction import reduced_axes
+from tensmith_dialect.sizes import Size
 
+PRODUCTS = ("graph.matmul", "graph.einsum")
 # (value, *names) -> the `graph.<name>` that gives it, if a pattern may take that in.
 Maker: TypeAlias = Callable[..., Op | None]
 
@@ -50,3 +53,30 @@ def spelled_softmax(op: Op, made_by: Maker = _any_maker) -> tuple[Value, int] | 
         x.type == op.result.type and _row_reduction(made_by, peak, x, "max", "fmax") == axis
     )
     return (x, axis) if is_shifted else None
+
+
+def softmax_behind(value: Value) -> Op | None:
+    """The softmax, or its division, of which `value` is a view, a cast or a guarded copy."""
+    while op := _any_maker(value, "reshape", "transpose", "cast", "select"):
+        value = op.operands[-1]
+    op = value.op
+    return op if op and (op.name == "graph.softmax" or spelled_softmax(op)) else None
+
+
+def attention_in(ops: Sequence[Op]) -> set[Op]:
+    """Those that make an attention's probabilities, from the product of queries and keys on."""
+    found, wanted = set[Op](), dict[Op | None, Size]()  # with the number of the probabilities
+    for op in reversed(ops):
+        counts = [x.tensor.count for x in (*op.results, *op.operands)]
+        if op in wanted and _is_plain(op) and (wanted[op] in counts or op.name == "graph.reshape"):
+            found.add(op)
+        if op.name in PRODUCTS:
+            wanted |= {softmax_behind(x): x.tensor.count for x in op.operands}
+        elif op in found:
+            wanted |= {x.op: wanted[op] for x in op.operands}
+    return found
+
+
+def _is_plain(op: Op) -> bool:
+    is_cheap = definition_of(op.name).form in ("pointwise", "reshape", "transpose", "view")
+    return is_cheap or op.name in (*PRODUCTS, "graph.reduce", "graph.softmax")

@@ -14,6 +14,7 @@ from math import inf
 from typing import TypeAlias
 
 from tensmith.analysis.cost import op_cycles
+from tensmith.analysis.softmax import attention_in, spelled_softmax
 from tensmith.passes.discardable import RECOMPUTED
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
@@ -47,6 +48,8 @@ def _cycles(op: Op) -> float:
     form = definition_of(op.name).form
     if form in _VIEWS or not (op.operands or op.regions):
         return 0
+    if spelled_softmax(op):  # it stays whole, as the op does
+        return inf
     return op_cycles(op) if form in ("pointwise", "gather") else inf
 
 
@@ -128,6 +131,7 @@ def step_again(step: Stages, number: Value, carried: Collection[Value]) -> list[
             prices[op] = 0  # it will be hoisted
         else:
             varying.update(op.results, flow.names_bound_by(op))
+    prices |= dict.fromkeys(attention_in(step.forward), 0)  # so the tape has no S x S matrix
     return _cut(step, prices, carried)
 
 

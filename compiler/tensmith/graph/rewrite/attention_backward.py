@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tensmith.analysis.softmax import PRODUCTS
 from tensmith.passes.discardable import RECOMPUTED
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import identity
@@ -34,12 +35,15 @@ _UNDERFLOW = -800
 
 
 def recomputed_probabilities(graph: Graph, op: Op) -> Match | Declined | None:
-    found = graph.once(_plans).get(op) if op.name == "graph.matmul" else None
+    found = graph.once(_plans).get(op) if op.name in ("graph.matmul", "graph.reduce") else None
     if not isinstance(found, _Plan):
         return found
     if op is found.forward:
         reason = "softmax and matmul became one blocked op, which keeps each row's maximum and sum"
         return Match(SETTING, reason, lambda b: found.result(b, graph, op))
+    if op in found.flow.statistics:
+        reason = "a logsumexp takes the maximum and the sum that the blocked softmax has found"
+        return Match(SETTING, reason, lambda b: found.statistic(b, graph, op))
     reason = "a product of attention's backward pass computes its probabilities again, in tiles"
     return Match(SETTING, reason, lambda b: found.product(b, graph, op))
 
@@ -48,7 +52,9 @@ def _plans(graph: Graph) -> dict[Op, _Plan | Declined]:
     plans = {}
     for flow in flows_in(graph):
         if flow.products and (plan := _plan(graph, flow)):
-            plans |= dict.fromkeys(flow.products, plan)
+            ops = graph.function.ops if flow.statistics else []
+            later = (op for op in flow.statistics if ops.index(op) > ops.index(flow.products[0]))
+            plans |= dict.fromkeys((*flow.products, *later), plan)
     return plans
 
 
@@ -68,7 +74,11 @@ def _plan(graph: Graph, flow: Flow) -> _Plan | Declined | None:
         for op, x in weighings.items()
         if isinstance(x, Weighing) and x.softmax is flow.source
     ]
-    if not flow.centres and (flow.other_users or len(own) != 1 or len(flow.products) == 1):
+    is_needed_again = len(flow.products) > 1 or flow.statistics
+    sums = [op for op in flow.other_users if op.name == "graph.reduce"]
+    if sums and not flow.centres and len(flow.products) > 1:
+        return Declined("the probabilities are changed before they weigh the values, as by dropout")
+    if not flow.centres and (flow.other_users or len(own) != 1 or not is_needed_again):
         return None
     if flow.other_users:
         name = flow.other_users[0].name
@@ -92,8 +102,8 @@ def _maker(value: Value | None) -> Op | None:
 
 def _has_product(graph: Graph, value: Value, depth: int = 8) -> bool:
     """Whether it is a pointwise function of a matrix product of its own shape."""
-    if (op := value.op) is None or op.name == "graph.matmul" or not depth:
-        return graph.made_by(value, "matmul") is not None
+    if (op := value.op) is None or op.name in PRODUCTS or not depth:
+        return graph.made_by(value, *PRODUCTS) is not None
     passes = definition_of(op.name).pointwise or op.name in RESHAPES
     whole = (x for x in op.operands if x.tensor.count == value.tensor.count)
     return passes and any(_has_product(graph, x, depth - 1) for x in whole)
@@ -123,6 +133,15 @@ class _Plan:
         back = undone(self.weighing.moves) if self.weighing else ()
         rows = (moved(b, x, back, by_rows=True) for x in self.attended(b, graph)[1:])
         return b.shared((self, "rows"), lambda: [*rows])
+
+    def statistic(self, b: Rebuilder, graph: Graph, op: Op) -> Value:
+        """The blocked maximum may skip a NaN, which its sum keeps."""
+        peak, total = self.statistics(b, graph)
+        return (
+            total
+            if op["kind"] == "sum"
+            else b.graph("select", b.graph("is_nan", total), total, peak)
+        )
 
     def again(self, b: Rebuilder, graph: Graph, value: Value) -> Value:
         """The value, without the softmax and without a sum along its rows."""

@@ -8,8 +8,13 @@ own matmul into the kernel, so that they exist only a block at a time.
 
 from __future__ import annotations
 
-from tensmith.analysis.softmax import normalized_exponentials, spelled_softmax
+from typing import cast
+
+from tensmith.analysis.softmax import normalized_exponentials, softmax_behind, spelled_softmax
+from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.movement.views import BIJECTIONS
 
 from .attention_backward import SETTING, recomputed_probabilities
 from .licensed import Declined, Graph, Match, define_rewrite
@@ -27,6 +32,18 @@ def _spelled_out(graph: Graph, op: Op) -> Match | Declined | None:
     return Match(
         SETTING, "a spelled-out softmax became one op", lambda b: b.graph("softmax", x, axis=axis)
     )
+
+
+def _by_einsum(graph: Graph, op: Op) -> Match | None:
+    """One that is a matmul between views, which the other rules can then see."""
+    decompose = definition_of(op.name).decompose if op.name == "graph.einsum" else None
+    if decompose is None or not any(map(softmax_behind, op.operands)):
+        return None
+    decompose(trial := Builder(), op, *op.operands)
+    if [x.name for x in trial.ops if x.name not in BIJECTIONS] != ["graph.matmul"]:
+        return None
+    reason = "an einsum of a softmax became a matmul"
+    return Match(SETTING, reason, lambda b: cast("Value", decompose(b, op, *op.operands)))
 
 
 def _attention(graph: Graph, op: Op) -> Match | Declined | None:
@@ -50,6 +67,7 @@ online_softmax = define_rewrite(
     "Turns softmax followed by a matmul into `graph.attend`, which stores no probabilities, and "
     "has a backward pass compute them again.",
     _spelled_out,
+    _by_einsum,
     recomputed_probabilities,
     _attention,
 )

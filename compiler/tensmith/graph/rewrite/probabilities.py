@@ -46,6 +46,8 @@ class Flow:
     products: list[Op] = field(default_factory=list)
     centres: dict[Value, Centre] = field(default_factory=dict)
     other_users: list[Op] = field(default_factory=list)
+    # The rows' maximum and their sum of exponentials, where a logsumexp stands beside the softmax.
+    statistics: Sequence[Op] = ()
 
 
 def flows_in(graph: Graph) -> list[Flow]:
@@ -89,7 +91,37 @@ def _followed(
             pending.update(users[op.result])
         else:
             flow.other_users.append(op)
+    if source.name == "graph.softmax":
+        found = _statistics(graph, source, users)
+        flow.statistics = [op for op in found if parents.get(op) is parents.get(source)]
     return flow
+
+
+def _statistics(graph: Graph, softmax: Op, users: Mapping[Value, Sequence[Op]]) -> Sequence[Op]:
+    def after(value: Value, name: str) -> list[Op]:
+        return [op for op in users[value] if op.results and graph.made_by(op.results[0], name)]
+
+    def over_rows(value: Value, kind: str) -> list[Op]:
+        found = (op for op in after(value, "reduce") if _is_along_rows(op, softmax))
+        return [op for op in found if op["kind"] == kind]
+
+    (scores,) = softmax.operands
+    pairs = (
+        (peak, total)
+        for peak in over_rows(scores, "max")
+        for shift in after(peak.result, "sub")
+        if shift.operands[0] is scores
+        for exp in after(shift.result, "exp")
+        for total in over_rows(exp.result, "sum")
+    )
+    return next(pairs, ())
+
+
+def _is_along_rows(reduce: Op, softmax: Op) -> bool:
+    rank = softmax.result.tensor.rank
+    return reduce["keepdims"] and [*reduced_axes(reduce.attributes, rank)] == [
+        softmax["axis"] % rank
+    ]
 
 
 def _parents(graph: Graph) -> Mapping[Op | Value, Op]:
@@ -130,8 +162,7 @@ def _centre(graph: Graph, softmax: Op, op: Op) -> Centre | None:
     if (softmax.name, op.name) != ("graph.softmax", "graph.reduce") or op["kind"] != "sum":
         return None
     shape, product = softmax.result.tensor.shape, graph.made_by(op.operands[0], *_PRODUCTS)
-    is_along_rows = [*reduced_axes(op.attributes, len(shape))] == [softmax["axis"] % len(shape)]
-    if not (product and is_along_rows and op["keepdims"]):
+    if not (product and product.result.tensor.shape == shape and _is_along_rows(op, softmax)):
         return None
     factors = [_uncast(graph, x) for x in product.operands]
     if softmax.result not in factors or any(x.tensor.shape != shape for x in factors):
