@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from . import sizes
-from .attributes import BOOL, INTEGERS, REQUIRED, STRING, STRINGS, Attribute, choice, table_of
+from .attributes import BOOL, INTEGERS, REQUIRED, SIZE, STRING, STRINGS, Attribute, choice, table_of
 from .backward import THROUGH_PARTS, Derivative
 from .errors import CompileError, SizeConflict, counted, hint_among
 from .ir import Attributes, Block, Function, Op, Value
@@ -40,7 +40,8 @@ DISCARDABLE: Mapping[str, Attribute] = {
     "plan.copy": STRING,  # why a kernel that only copies is needed
     "plan.materialized": BOOL,  # whether a kernel ends in a graph.materialize, where fusion stops
     "plan.algorithm": choice("contraction", "direct"),  # the recipe chosen for a window op
-    "plan.split": BOOL,  # whether a kernel is one of those that share a product's depth
+    "plan.split": BOOL,  # whether a kernel is one of those that share a sum among tasks
+    "plan.needed": SIZE,  # 0 for the sizes at which another kernel gives its results, and else 1
     "plan.recomputed": BOOL,  # whether it repeats an op on purpose, so that less is kept
     "plan.channels_last": BOOL,  # whether its result, if fusion stores it, has axis 1 innermost
 }

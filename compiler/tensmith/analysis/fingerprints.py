@@ -9,7 +9,7 @@ from tensmith_dialect.attributes import identity
 from tensmith_dialect.ir import Op
 
 # Attributes that tuning records of version 1 did not know. They count only where they are set.
-_LATER = {("kernel.winograd", "instruction")}
+_LATER = {("kernel.winograd", "instruction"), ("kernel.attend", "partial")}
 
 
 def _stated(op: Op) -> dict[str, object]:

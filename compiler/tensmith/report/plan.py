@@ -12,6 +12,7 @@ from tensmith.options import Options
 from tensmith.passes.discardable import (
     CAPSULE,
     COPY,
+    NEEDED,
     REMARK,
     TUNED,
     is_external,
@@ -73,7 +74,9 @@ def _launch(op: Op, lowered: Module, symbols: dict[str, str]) -> dict[str, Any]:
     else:
         kernel, provider = symbols[op["kernel"]], GENERATED
         cost = lowered.functions[op["kernel"]].attributes
-        operations, moved = _plain(cost.get("loop.operations", 0)), cost.get("loop.bytes", 0)
+        needed = op.attributes.get(NEEDED, 1)
+        operations = _plain(needed * cost.get("loop.operations", 0))
+        moved = needed * cost.get("loop.bytes", 0)
         schedule, instructions = cost.get("loop.schedule", {}), cost.get("loop.instructions", ())
         products = cost.get("loop.products", ())
     return {

@@ -20,7 +20,7 @@ from tensmith_dialect.ops.reductions.reduction import JOINS
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.views import flipped, resized, with_shape
 
-# A row occupies a subgroup. Rows that lie side by side share one, about 32 to each.
+# A row is a task. Rows that lie side by side share one, about 32 to each.
 _SIDE_BY_SIDE = 32
 # A row of unknown length is usually short, unless there are as few as this.
 _FEW_OF_UNKNOWN_LENGTH = 16
@@ -29,6 +29,8 @@ _FEW_OF_UNKNOWN_LENGTH = 16
 @define_pass("split-scans")
 def split_scans(module: Module, options: Options, *, min_length: int = 65536) -> Module:
     """Splits a long scan of few rows in three, so that threads share its blocks."""
+    if options.target.is_simt:  # `split-rows` does, by the sizes of each call
+        return module
 
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if op.name != "graph.scan" or op["restart"] or op["block"] == 1:
@@ -37,7 +39,7 @@ def split_scans(module: Module, options: Options, *, min_length: int = 65536) ->
         before, length, after = shape[:axis], shape[axis], shape[axis + 1 :]
         teams = sizes.product(before) * sizes.ceildiv(sizes.product(after), _SIDE_BY_SIDE)
         if isinstance(length, int):
-            few = options.target.parallel_subgroups * (length >= max(min_length, op["block"] + 1))
+            few = options.target.parallel_tasks * (length >= max(min_length, op["block"] + 1))
         else:
             few = _FEW_OF_UNKNOWN_LENGTH
         if not isinstance(teams, int) or not 0 < teams < few:

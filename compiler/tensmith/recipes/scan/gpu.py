@@ -1,7 +1,8 @@
 """Kernels with a scan. A team takes a row, or a piece of one, a chunk at a time.
 
 Its clusters scan the chunk's tiles side by side, and only the tiles' last elements form a chain.
-Where neighbouring rows are contiguous instead, each thread takes a row of its own.
+Where neighbouring rows are contiguous instead, a block fetches a few of them together, unless they
+are short or so many that each thread can take a row of its own.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from tensmith.kernel.gpu.threads import (
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.loop.builder import Var
+from tensmith.recipes.general.versions import either
 from tensmith.recipes.reduction.gpu.teams import (
     RowSchedule,
     Team,
@@ -33,9 +35,13 @@ from tensmith.recipes.reduction.gpu.teams import (
 )
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
+from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Shape, Size
 
 from .order import DISTANCES, Scan, pieces_of
+
+# A thread that scans by itself has one load in flight, so it takes more of them to fill a device.
+_THREADS_FOR_ROWS = 4
 
 
 def _pieces(kernel: Kernel) -> tuple[Size, Size]:
@@ -64,14 +70,30 @@ def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
         piece, r = sizes.delinearize(job, [pieces, rows])
         return Scan.of(frame.at(r=b.let("row", r, 0, rows - 1)), b.let("at", piece, 0, pieces - 1))
 
-    if not schedule.across_rows:
-        team = Team(b, schedule, _chunk(frame.kernel, gpu_of(b)), rows * pieces, longest)
-        scan = scan_of(team.row)
-        (_in_pairs if scan.op["block"] == 1 else _in_tiles)(scan, team)
-        return team.grid
-    for job in own_item(b, rows * pieces, schedule.threads):
-        _serially(scan_of(job))
-    return grid_for(rows * pieces, schedule.threads)
+    def apart() -> Grid:
+        for job in own_item(b, rows * pieces, schedule.threads):
+            _serially(scan_of(job))
+        return grid_for(rows * pieces, schedule.threads)
+
+    def side_by_side() -> Grid:
+        side = schedule.threads // LANES
+        counts = {"piece": pieces, "group": sizes.ceildiv(rows, side)}
+        piece, group = b.split(TASK, **counts)
+        team, movers = Team.side_by_side(b, side, chunk, group * side, rows)
+        scan = Scan.of(frame.at(r=team.row), piece)
+        _in_tiles(scan, team, replace(scan, origin=frame.at(r=movers.row)), movers)
+        return Grid(sizes.product(counts.values()), schedule.threads)
+
+    chunk, in_pairs = _chunk(frame.kernel, gpu_of(b)), frame.kernel.sums[0]["block"] == 1
+    if schedule.across_rows:
+        few = _THREADS_FOR_ROWS * gpu_of(b).filling_threads - rows * pieces
+        return apart() if in_pairs else either(b, [few, longest - 2 * LANES], side_by_side, apart)
+    team, grid = Team.of(b, schedule, chunk, rows * pieces, longest)
+    if in_pairs:
+        _in_pairs(scan_of(team.row), team)
+    else:
+        _in_tiles(scan := scan_of(team.row), team, scan, team)
+    return grid
 
 
 def _serially(scan: Scan) -> None:
@@ -108,12 +130,13 @@ def _serially(scan: Scan) -> None:
     scan.over_blocks(scan_block)
 
 
-def _in_tiles(scan: Scan, team: Team) -> None:
+def _in_tiles(scan: Scan, team: Team, moved: Scan, movers: Team) -> None:
+    """A thread scans one row with its `team`, and reads and writes one with the `movers`."""
     b, reduction, lanes = scan.b, scan.reduction, team.lanes
     nothing, join = reduction.identity(1), reduction.join
     chunk = team.allocate(reduction.element, "chunk")
     # The last element of each tile, and then the chain of those before it.
-    ends = b.alloc(team.room // LANES, reduction.element, "ends", "shared")
+    ends = b.alloc(team.tiles, reduction.element, "ends", "shared")
 
     def own_tiles(count: Size) -> Iterator[tuple[Size, Shape]]:
         """This cluster's, each with the condition that it exists. Where the whole block takes
@@ -141,9 +164,9 @@ def _in_tiles(scan: Scan, team: Team) -> None:
 
     def scan_chunk(start: Size, count: Size, blocks: Var, tiles: Var, total: Var) -> list[Var]:
         def term(k: Size, tail: Shape) -> Var:
-            return scan.at(start + k).vector(lanes, tail)[scan.op.operands[0]]
+            return moved.at(start + k).vector(lanes, tail)[scan.op.operands[0]]
 
-        team.fill(chunk, count, term, together=2 if lanes > 1 else 1)
+        movers.fill(chunk, count, term, together=2 if lanes > 1 else 1 if movers is team else 4)
         barrier(b)
         if not b.ranges.nonnegative(reduction.block - reduction.length):  # a later block needs it
             total = team.chain(reduction, total, count, lambda k: b.load(chunk, team.slot(k)))
@@ -157,12 +180,16 @@ def _in_tiles(scan: Scan, team: Team) -> None:
                 last = b.load(ends, team.first_tile + tile)
                 b.store(ends, team.first_tile + tile, chain[0])
                 chain[0] = join(chain[0], last)
+            if movers is not team:
+                b.store(ends, team.first_tile + team.chunk // LANES, blocks)
         barrier(b)
-        for _ in b.when(team.exists):
-            for k, tail in team.vectors(count):
-                before = b.load(ends, team.first_tile + k // LANES, lanes)
-                point = scan.at(start + k).vector(lanes, tail)
-                scan.write(point, blocks, before, b.load(chunk, team.slot(k), lanes))
+        if movers is not team:
+            blocks = b.load(ends, movers.first_tile + team.chunk // LANES)
+        for _ in b.when(movers.exists):
+            for k, tail in movers.vectors(count):
+                before = b.load(ends, movers.first_tile + k // LANES, lanes)
+                point = moved.at(start + k).vector(lanes, tail)
+                moved.write(point, blocks, before, b.load(chunk, movers.slot(k), lanes))
         barrier(b)
         return [chain[0], total]
 

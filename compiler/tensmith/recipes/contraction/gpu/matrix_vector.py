@@ -11,11 +11,11 @@ from tensmith.kernel.gpu.vector_access import tail_of, unpacked
 from tensmith.kernel.point import Frame, Point
 from tensmith.loop.builder import Var, packed, run_from
 from tensmith.recipes.contraction.matrices import Matrices
-from tensmith.targets import Target
+from tensmith.targets import Gpu
 from tensmith.targets.dot_instructions import WORD
 from tensmith_dialect import sizes
+from tensmith_dialect.fragments import BYTE_FORMATS
 from tensmith_dialect.ir import Value
-from tensmith_dialect.ops.fragments import BYTE_FORMATS
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass
@@ -26,6 +26,10 @@ from .words import dot, uncast, words_across, words_along
 
 # The steps, or words of them, that a thread loads before it waits for the first.
 _STEPS = 8
+# The threads that read a sector of f32 together.
+_LEAST_SIDE = 8
+# A block with more elements of the matrix is narrowed, if multiprocessors would else be idle.
+_BRIEF = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,19 @@ class MatrixVector:
     format: str | None  # of a product of bytes
 
     @staticmethod
-    def of(matrices: Matrices, threads: int, target: Target, format: str | None) -> MatrixVector:
+    def of(matrices: Matrices, threads: int, target: Gpu, format: str | None) -> MatrixVector:
         kernel, (batches, _, n, depth) = matrices.kernel, matrices.kernel.extents.values()
         wanted, lanes = sizes.ceildiv(depth, matrices.contraction["block"]), 1
         is_many = sizes.limit(batches * n) * sizes.smallest(wanted) >= target.filling_threads
+        spread = sizes.limit(batches * n) // target.multiprocessors
+        widest = max(spread, _BRIEF // max(sizes.limit(depth), 1))  # of a block, in columns
         if (is_many or format) and not runs_along(kernel, matrices.b, "k", "n"):
-            lanes = widest_run(kernel, matrices.b, "n", read_lanes(kernel, matrices.b, "n", 4))
-        least = max(target.line_bytes // 4 // lanes, 8)
+            most = 4 if format else power_of_two_for(widest // (2 * _LEAST_SIDE) + 1, 1, 4)
+            lanes = widest_run(kernel, matrices.b, "n", read_lanes(kernel, matrices.b, "n", most))
+        least = max(target.line_bytes // 4 // lanes, _LEAST_SIDE)
         chains = power_of_two_for(sizes.limit(wanted), 1, max(threads // least, 1))
+        while threads // chains > _LEAST_SIDE and threads // chains * lanes > widest:
+            chains *= 2
         return MatrixVector(matrices, chains, threads // chains, lanes, format)
 
     @property

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.threads import WARP, check_threads, power_of_two_for
+from tensmith.kernel.gpu.threads import WARP, check_threads, gpu_of, power_of_two_for
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, require
+from tensmith.loop.builder import Buffer
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.recipes.general.gpu import unless_short
+from tensmith.recipes.general.versions import either
 from tensmith.targets import Gpu, Target
 from tensmith.targets.matrix_instructions import MatrixInstruction, byte_instruction
 from tensmith_dialect import sizes
@@ -29,7 +32,7 @@ from tensmith_dialect.support.records import dataclass
 from .block_product import BlockTile, Product, among_warps, least_slab, shared_memory
 from .matrix_vector import MatrixVector
 from .outlet import Outlet
-from .resources import check_resources, instruction_of
+from .resources import LONG_BLOCK, check_resources, instruction_of
 from .tiles import Operand
 from .warp_tile import smallest_warp_tile
 from .words import byte_format
@@ -38,6 +41,7 @@ from .words import byte_format
 _LARGE_MATRIX = 1 << 16
 # So many sums keep a block's multiply-adds busy. Tensor cores take four times as many.
 _BUSY_TILE = 2048
+_SMALL_TILE = 512
 
 
 @dataclass(frozen=True)
@@ -96,12 +100,24 @@ def _product(matrices: Matrices, schedule: ContractionSchedule, target: Target) 
     )
 
 
+def _rate(instruction: MatrixInstruction) -> int:
+    return 4 if instruction.on_tensor_cores else 1
+
+
+def _is_fixed(kernel: Kernel) -> bool:
+    return not sizes.names_of(kernel.extents.values())
+
+
+def _halved(rows: int, columns: int) -> tuple[int, int]:
+    return (rows // 2, columns) if rows >= columns else (rows, columns // 2)
+
+
 def _side(extent: Size, instruction: MatrixInstruction, target: Gpu) -> int:
     """What a side counts as. Tiles for an endless one would leave the device idle in a short call,
     so an open one stops where a square result gives every multiprocessor a busy tile."""
     if isinstance(extent, int):
         return extent
-    busy = _BUSY_TILE * (4 if instruction.on_tensor_cores else 1)
+    busy = _BUSY_TILE * _rate(instruction)
     filling = 1 << math.isqrt(target.multiprocessors * busy).bit_length()
     return min(sizes.limit(extent), filling)
 
@@ -133,12 +149,15 @@ def _preferred(kernel: Kernel, target: Gpu, longest: int, modest: bool) -> Contr
     is_plain = size < 8 and all(x.lanes * size >= VECTOR_BYTES // 2 for x in probe.staged)
     most = min(128 if is_plain else 64, longest)
     rows, columns = (power_of_two_for(x, 16, most) for x in (m, n))
-    least = 512 if m <= 16 else _BUSY_TILE  # few rows only stream the other operand
+    least = _SMALL_TILE if m <= 16 else _BUSY_TILE  # few rows only stream the other operand
+    if _is_fixed(kernel):
+        brief = LONG_BLOCK * _rate(instruction) // max(sizes.limit(kernel.extents["$k"]), 1)
+        least = max(min(least, brief), 16 * 16)
     while (
         batches * -(-m // rows) * -(-n // columns) < target.multiprocessors
         and rows * columns > least
     ):
-        rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
+        rows, columns = _halved(rows, columns)
     warps = 4 if instruction.on_tensor_cores or rows * columns < 4096 else 8
     is_copied = target.copies_asynchronously and all(x.is_copied for x in probe.staged)
     if rows * columns == 128 * 128 and not is_copied:
@@ -177,7 +196,8 @@ def _check(kernel: Kernel, target: Gpu, schedule: ContractionSchedule) -> None:
 
 def _has_one_row_path(matrices: Matrices) -> bool:
     _, m, n, depth = matrices.kernel.extents.values()
-    is_large = isinstance(count := n * depth, int) and count >= _LARGE_MATRIX
+    longest = sizes.limit(n * depth)  # a split may take some of a fixed depth
+    is_large = _LARGE_MATRIX <= longest < sizes.limit(sizes.symbol(TASK))
     is_scalar = not instruction_of(matrices.contraction).on_tensor_cores
     return is_scalar and (m == 1 or (is_large and not isinstance(m, int)))
 
@@ -192,42 +212,87 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     return unless_short(frame, sides, batches, product.threads, in_blocks)
 
 
+def _smaller(
+    frame: Frame, matrices: Matrices, schedule: ContractionSchedule
+) -> Iterator[tuple[Product, Size]]:
+    """Tiles for the calls in which the default's would leave the device idle, or be mostly past the
+    last row: a quarter of it and a small one, for the same threads. Each comes with a size that is
+    not negative in those calls."""
+    target, (_, m, _, depth) = gpu_of(frame.b), matrices.kernel.extents.values()
+    if _is_fixed(matrices.kernel):
+        return
+    if schedule != _default_schedule(frame.kernel, target):
+        return
+    whole = _product(matrices, schedule, target)
+    instruction, warps = whole.instruction, math.prod(whole.warps)
+    least = max(_SMALL_TILE, warps * math.prod(smallest_warp_tile(instruction)))
+    tile = schedule.block_rows, schedule.block_columns
+    while (area := math.prod(tile)) > least:
+        blocks = sizes.product(_counts(matrices, *tile).values())
+        surplus = depth - 1 - 2 * LONG_BLOCK * _rate(instruction) // area
+        is_first = tile == (schedule.block_rows, schedule.block_columns)
+        while math.prod(tile) > (area // 4 if is_first and area >= 8 * least else least):
+            tile = _halved(*tile)
+        rows, columns = among_warps(instruction, *tile, warps)
+        tiles = {"block_rows": tile[0], "block_columns": tile[1]}
+        smaller = replace(schedule, **tiles, warp_rows=rows, warp_columns=columns)
+        product, spare = _product(matrices, smaller, target), target.multiprocessors - 1 - blocks
+        if not isinstance(m, int):
+            spare = sizes.maximum(spare, tile[0] - m)
+        if (
+            product.threads != whole.threads
+            or sizes.limit(surplus) < 0
+            or sizes.smallest(spare) < 0
+        ):
+            return
+        yield product, sizes.minimum(surplus, spare)
+
+
+def _counts(matrices: Matrices, rows: int, columns: int) -> dict[str, Size]:
+    batches, m, n, _ = matrices.kernel.extents.values()
+    return {
+        "g": batches,
+        "row_block": sizes.ceildiv(m, rows),
+        "column_block": sizes.ceildiv(n, columns),
+    }
+
+
 def _in_blocks(
     frame: Frame, matrices: Matrices, product: Product, schedule: ContractionSchedule
 ) -> Grid:
-    frame = replace(frame, kernel=matrices.kernel)
-    b, (batches, m, n, _) = frame.b, frame.kernel.extents.values()
-    counts = {
-        "g": batches,
-        "row_block": sizes.ceildiv(m, schedule.block_rows),
-        "column_block": sizes.ceildiv(n, schedule.block_columns),
-    }
+    smaller, frame = [*_smaller(frame, matrices, schedule)], replace(frame, kernel=matrices.kernel)
+    b, m, names = frame.b, frame.kernel.extents["$m"], dict[str, None]()
     format = product.instruction.format if product.instruction.takes_bytes else None
-    vector = MatrixVector.of(matrices, product.threads, b.target, format)
-    for_row = byte_instruction(format, False, b.target) if format else product.instruction
-    # 1 for one row and 0 for more. With none, there are no blocks either way.
-    one_row = sizes.minimum(m, 1) - sizes.minimum(sizes.maximum(m - 1, 0), 1)
-    one_row *= _has_one_row_path(matrices)
-    paths = b.branch(b.holds(1 - m)) if not isinstance(one_row, int) else [one_row == 1]
-    names = dict[str, None]()
-    for streams in paths:
-        names[(for_row if streams else product.instruction).name] = None
-        if streams:
-            vector.lower(frame)
-        else:
-            _in_tiles(frame, matrices, product, counts)
-    blocks = sizes.product(counts.values()) * (1 - one_row)
-    blocks += sizes.product(vector.blocks.values()) * one_row
-    return Grid(blocks, product.threads, tuple(reversed(names)))
+    products = [product, *(each for each, _ in smaller)]
+    room = max(max(each.bytes, Outlet.after(each).bytes) for each in products)
+    memory = cache(partial(shared_memory, b, room))
+
+    def one_row() -> Grid:
+        vector = MatrixVector.of(matrices, product.threads, gpu_of(b), format)
+        instruction = byte_instruction(format, False, b.target) if format else product.instruction
+        names[instruction.name] = None
+        vector.lower(frame)
+        return Grid(sizes.product(vector.blocks.values()) * sizes.minimum(m, 1), product.threads)
+
+    def in_tiles(at: int) -> Grid:
+        names[products[at].instruction.name] = None
+        own = partial(_in_tiles, frame, matrices, products[at], memory())
+        if at == len(smaller):
+            return own()
+        return either(b, [smaller[at][1]], partial(in_tiles, at + 1), own)
+
+    grid = either(b, [1 - m if _has_one_row_path(matrices) else -1], one_row, partial(in_tiles, 0))
+    return replace(grid, instructions=tuple(reversed(names)))
 
 
-def _in_tiles(frame: Frame, matrices: Matrices, product: Product, counts: dict[str, Size]) -> None:
+def _in_tiles(frame: Frame, matrices: Matrices, product: Product, memory: Buffer) -> Grid:
     b, op, outlet = frame.b, matrices.contraction, Outlet.after(product)
+    counts = _counts(matrices, outlet.rows, outlet.columns)
     g, row_block, column_block = b.split(TASK, **counts)
     corner = row_block * outlet.rows, column_block * outlet.columns
-    memory = shared_memory(b, max(product.bytes, outlet.bytes))
     place = BlockTile(frame.at(g=g), corner, product.threads, product.warp_tile(b), memory)
     outlet.write(place, op, product.run(place, (0, frame.kernel.extents["$k"]), op["block"]))
+    return Grid(sizes.product(counts.values()), product.threads)
 
 
 RECIPE = Recipe(_default_schedule, _lower, _check, partial(_default_schedule, modest=True))

@@ -16,6 +16,9 @@ from tensmith_dialect.ir import Op
 
 # What a compiler takes beside the sums: fragments, addresses and counters.
 _OTHER_REGISTERS = 64
+# A block with so many multiply-adds outlasts its launch. Idle multiprocessors are then worth a
+# smaller tile, and with twice as many, a second path in the kernel.
+LONG_BLOCK = 1 << 18
 
 
 def instruction_of(op: Op) -> MatrixInstruction:

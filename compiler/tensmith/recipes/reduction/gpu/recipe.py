@@ -27,6 +27,7 @@ from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import Buffer, Var, run_from
 from tensmith.recipes.general.gpu import unless_short
+from tensmith.recipes.general.versions import either
 from tensmith.recipes.map.gpu import for_each_element
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
@@ -35,7 +36,7 @@ from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.records import dataclass
 
-from .teams import LONGEST_CHUNK, RowSchedule, Team, check_teams, chunk_for, row_schedule
+from .teams import LONGEST_CHUNK, SIDE, RowSchedule, Team, check_teams, chunk_for, row_schedule
 
 _READ_CYCLES = 8
 _LOADS_IN_FLIGHT = 4
@@ -62,8 +63,16 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
     schedule = row_schedule(kernel, target, _chunk(kernel, target), kernel.count(kernel.summed))
     if not schedule.across_rows or _is_short(kernel):
         return schedule
-    lanes = access_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$r")
-    return replace(schedule, threads=256, lanes=lanes)
+    kernel, side = kernel.regroup(r=kernel.row_axes(), k=kernel.summed), schedule.threads // LANES
+    lanes = access_lanes(kernel, "$r") if side == SIDE else 1
+    while lanes > 1 and sizes.limit(_spare_rows(kernel, target, side * lanes)) < 0:
+        lanes //= 2
+    return replace(schedule, lanes=lanes)
+
+
+def _spare_rows(kernel: Kernel, target: Gpu, each: int) -> Size:
+    """Not negative if every multiprocessor gets a block, with so many rows in each."""
+    return kernel.extents["$r"] - target.multiprocessors * each
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: RowSchedule) -> None:
@@ -85,11 +94,16 @@ def _in_rows(frame: Frame, schedule: RowSchedule) -> Grid:
     if schedule.across_rows and _is_short(frame.kernel):
         return for_each_element(frame.regroup(i=rows, k=summed), schedule, compute_serially)
     chunk, frame = _chunk(frame.kernel, gpu_of(frame.b)), frame.regroup(r=rows, k=summed)
-    if schedule.across_rows:
-        return _down_columns(frame, schedule)
-    team = Team(frame.b, schedule, chunk, *frame.kernel.extents.values())
-    _Row(team, frame.at(r=team.row)).run()
-    return team.grid
+    if not schedule.across_rows:
+        team, grid = Team.of(frame.b, schedule, chunk, *frame.kernel.extents.values())
+        _Row(team, frame.at(r=team.row)).run()
+        return grid
+    spare = _spare_rows(frame.kernel, gpu_of(frame.b), schedule.threads // LANES * schedule.lanes)
+    in_vectors = partial(_down_columns, frame, schedule)
+    if isinstance(spare, int) or schedule.lanes == 1:
+        return in_vectors()
+    one_by_one = partial(_down_columns, frame, replace(schedule, lanes=1))
+    return either(frame.b, [spare], in_vectors, one_by_one)
 
 
 @dataclass(frozen=True)

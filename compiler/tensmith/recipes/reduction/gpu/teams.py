@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import LANES, Reduction, prefers_across_rows
+from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH, Reduction, prefers_across_rows
 from tensmith.kernel.gpu.threads import (
     BlockSchedule,
     barrier,
@@ -34,6 +34,8 @@ LONGEST_CHUNK = 4096
 # With 16 elements for each thread, a multiprocessor has enough of its rows' loads in flight.
 _THREAD_ELEMENTS = 16
 _TEAMS = (32, 64, 128, 256)
+# The neighbouring rows that a block takes: a sector of f32, or all of so few.
+SIDE, _WIDEST_SIDE = 8, 16
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,10 @@ def row_schedule(
     kernel: Kernel, target: Gpu, chunk: int, length: Size, pieces: Size = 1
 ) -> RowSchedule:
     """For rows that come in independent pieces of at most `length` elements."""
-    if prefers_across_rows(kernel, whole_subgroups(target, 1)):
-        return RowSchedule(across_rows=True)
+    in_pairs = any(op["block"] == 1 for op in kernel.sums)  # which only a team does side by side
+    if prefers_across_rows(kernel, whole_subgroups(target, 1)) and not in_pairs:
+        is_short = sizes.at_most(length, UNROLLED_LENGTH)
+        return RowSchedule(128 if is_short else LANES * _side(kernel, target), across_rows=True)
     rows = kernel.count(kernel.row_axes()) * pieces
     lanes = access_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$k")
     is_alone = in_lock_step(target) == 1
@@ -80,6 +84,13 @@ def row_schedule(
     return RowSchedule(threads, team=team, lanes=lanes if length >= 2 * LANES else 1)
 
 
+def _side(kernel: Kernel, target: Gpu) -> int:
+    """A block that has all of a few columns reads one contiguous run."""
+    columns = kernel.extents[kernel.row_axes()[-1]]
+    most = min(_WIDEST_SIDE, target.most_threads // LANES)
+    return columns if isinstance(columns, int) and 1 < columns <= most else SIDE
+
+
 def check_teams(schedule: RowSchedule, target: Gpu, chunk: int, length: Size) -> None:
     if in_lock_step(target) == 1 and not schedule.across_rows:
         require(schedule.team == schedule.threads, "without subgroups, a team is the whole block")
@@ -92,10 +103,28 @@ def _capacity(length: Size, chunk: int) -> int:
     return min(-(-max(length, 1) // LANES) * LANES, chunk) if isinstance(length, int) else chunk
 
 
+@dataclass(frozen=True)
 class Team:
-    def __init__(
-        self, b: LoopBuilder, schedule: RowSchedule, chunk: int, rows: Size, length: Size
-    ) -> None:
+    """The threads of one row, as one of them sees it."""
+
+    b: LoopBuilder
+    size: Size
+    member: Size
+    in_cluster: Size  # this thread's number in its cluster
+    lanes: int
+    row: Size
+    exists: Size  # negative in a team past the last row, which repeats that and must not write
+    chunk: int
+    # Where its part starts in a shared buffer of elements, and in one of tiles of 32 of those.
+    first_slot: Size
+    first_tile: Size
+    room: int  # the elements of a buffer, for all the block's teams
+    tiles: int
+
+    @staticmethod
+    def of(
+        b: LoopBuilder, schedule: RowSchedule, chunk: int, rows: Size, length: Size
+    ) -> tuple[Team, Grid]:
         size: Size
         teams: Size
         tiles: Size
@@ -115,21 +144,36 @@ class Team:
             size, tiles = schedule.threads // 4 * quarters, chunk // LANES // 4 * quarters
         clusters = size // LANES
         place = b.let("team", cluster // clusters, 0, teams - 1)
-        self.member = b.let("rank", cluster % clusters, 0, clusters - 1) * LANES + in_cluster
-        self.in_cluster = in_cluster  # this thread's number in its cluster
-        self.row = clamped(b, "row", number := block * teams + place, rows)
-        # Negative in a team past the last row, which repeats that and must not write.
-        self.exists = rows - 1 - number
-        self.first_tile = place * tiles  # of 32 elements, that it has in each shared buffer
-        self.room = room  # the elements of a buffer, for all the block's teams
-        self.b, self.size, self.lanes, self.chunk = b, size, schedule.lanes, chunk
-        self.grid = Grid(blocks, schedule.threads)
+        member = b.let("rank", cluster % clusters, 0, clusters - 1) * LANES + in_cluster
+        row = clamped(b, "row", number := block * teams + place, rows)
+        threads = size, member, in_cluster, schedule.lanes
+        parts = place * tiles * LANES, place * tiles, room, room // LANES
+        team = Team(b, *threads, row, rows - 1 - number, chunk, *parts)
+        return team, Grid(blocks, schedule.threads)
+
+    @staticmethod
+    def side_by_side(
+        b: LoopBuilder, side: int, chunk: int, first: Size, rows: Size
+    ) -> tuple[Team, Team]:
+        """For so many neighbouring rows, a thread is in two teams: its cluster, and one whose
+        threads lie `side` apart, which suits global memory. Each has a spare tile, and a pitch that
+        keeps the banks apart."""
+        own = 1 << (chunk // side).bit_length() - 1
+        pitch, tiles = own + -(-LANES // side), own // LANES + 1
+
+        def team(x: Size, y: Size) -> Team:
+            row, parts = clamped(b, "row", first + x, rows), (x * pitch, x * tiles)
+            exists = rows - 1 - first - x
+            return Team(b, LANES, y, y, 1, row, exists, own, *parts, side * pitch, side * tiles)
+
+        y, x = b.split(THREAD, y=LANES, x=side)
+        return team(*b.split(THREAD, cluster=side, member=LANES)), team(x, y)
 
     def allocate(self, element: DType, name: str) -> Buffer:
         return self.b.alloc(self.room, element, name, "shared")
 
     def slot(self, k: Size) -> Size:
-        return self.first_tile * LANES + k
+        return self.first_slot + k
 
     def chunks(self, count: Size, carry: list[Var]) -> Iterator[tuple[Size, Size]]:
         """(first element, number of elements) of each."""
