@@ -186,6 +186,7 @@ class LoopBuilder:
         self._depths: dict[str, int] = {}  # where each index name is bound
         self._varying = {loop.LANE}  # the names that differ between lanes
         self._numbers = itertools.count()
+        self._constants: dict[tuple[str, DType, int], Var] = {}  # a literal is slow to hash
         self._lane_ranges: dict[tuple[Ranges, int], Ranges] = {}
 
     # The function
@@ -204,7 +205,8 @@ class LoopBuilder:
         stated = {"loop.tasks": tasks} | {f"loop.{key}": size for key, size in attributes.items()}
         used = set(sizes.names_of(stated.values()))
         for op in body.walk():
-            used |= size_names_in(op)
+            if op.attributes or not op.operands:  # the others take and give registers
+                used |= size_names_in(op)
         used = used.union(*(size_names(argument.type) for argument in self._arguments))
         passed = sorted(used - self._depths.keys() - {loop.LANE, loop.TASK, loop.THREAD})
         ports = tuple(Port(argument.name or "") for argument in self._arguments)
@@ -243,28 +245,41 @@ class LoopBuilder:
         depth: int = 0,
         **attributes: Any,
     ) -> Var:
-        values = [operand.value for operand in operands]
+        values = []
+        for operand in operands:  # most of a compilation's ops come here, so it is spelled out
+            values.append(operand.value)
+            if operand.depth > depth:
+                depth = operand.depth
         key = (name, type, *values, *attributes.values())
-        if key in self.known:
-            found: Var = self.known[key]
+        found: Var | None = self.known.get(key)
+        if found is not None:
             return found
         op = Op(f"loop.{name}", values, attributes, [type], (), self.location)
         if name in ("constant", "lanes"):  # these are no work for a branch to guard
             self.known[key] = constant = Var(self, self.add(op, 0)[0], 0)
             return constant
-        depth = max([depth, *[operand.depth for operand in operands]])
-        (result,) = self.add(op, max(depth, self._scopes[-1].floor))
-        return self.remember(key, Var(self, result, depth))
+        scope = self._scopes[max(depth, self._scopes[-1].floor)]
+        scope.ops.append(op)
+        scope.keys.append(key)
+        self.known[key] = made = Var(self, op.results[0], depth)
+        return made
 
     # Arithmetic
 
     def constant(self, number: float | Dense, element: DType, lanes: int = 1) -> Var:
-        literal = number if isinstance(number, Dense) else _literal(number, repr(number), element)
-        return self.pure("constant", [], with_lanes(element, lanes), value=literal)
+        if isinstance(number, Dense):
+            return self.pure("constant", [], with_lanes(element, lanes), value=number)
+        if (key := (repr(number), element, lanes)) not in self._constants:
+            literal, type = _literal(number, key[0], element), with_lanes(element, lanes)
+            self._constants[key] = self.pure("constant", [], type, value=literal)
+        return self._constants[key]
 
     def _aligned(self, operands: Sequence[Operand], lanes: int = 1) -> list[Var]:
         given = [operand for operand in operands if isinstance(operand, Var)]
-        lanes = max(lanes, *[operand.lanes for operand in given])
+        widths = {operand.lanes for operand in given}
+        lanes = max(lanes, *widths)
+        if len(given) == len(operands) and widths == {lanes}:
+            return given
         return [
             x.widened(lanes) if isinstance(x, Var) else self.constant(x, given[0].element, lanes)
             for x in operands

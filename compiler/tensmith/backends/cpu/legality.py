@@ -95,6 +95,14 @@ class _Accesses(Accesses):
         ops = (op for op in self.function.body.walk() if "at" in op.attributes)
         return Counter(_origin(op.operands[0], op["at"]) for op in ops)
 
+    def outside(self, pointer: Var) -> Var:
+        """LLVM's analysis of a loop would follow the pointer through all the arithmetic that
+        places a task, for each of the loop's addresses. That took a fifth of its time."""
+        op = pointer.value.op
+        is_computed = op is not None and op.name == "loop.offset"
+        is_single = as_pointer(pointer.value.type).lanes == 1
+        return self.b.apply("opaque", pointer) if is_computed and is_single else pointer
+
     def base(self, buffer: Value, offset: Size, pointer: Var) -> Var:
         is_single = as_pointer(pointer.value.type).lanes == 1
         is_moving = pointer.depth > 0 and is_single and isinstance(buffer.type, BufferType)

@@ -37,7 +37,7 @@ class Accesses:
             start = self.renamed[buffer]  # buffers are all made at the entry
             pointer = b.here(start) if isinstance(start.type, PointerType) else Var(b, start, 0)
             for part in self.indices.by_depth(rest, lanes):
-                pointer = self._moved(pointer, part)
+                pointer = self._moved(self.outside(pointer), part)
             pointer = b.remember(key, self.base(buffer, offset, pointer))
         if not displacement:
             return pointer
@@ -48,12 +48,18 @@ class Accesses:
         type = old if old.lanes >= by.lanes else PointerType(by.lanes, old.element, old.space)
         return self.b.pure("offset", (pointer, by), type)
 
+    def outside(self, pointer: Var) -> Var:
+        """What an inner loop's part of an offset is added to, given one with the outer parts."""
+        return pointer
+
     def base(self, buffer: Value, offset: Size, pointer: Var) -> Var:
         """What the constant in `offset` is added to, given a pointer that has all the rest."""
         return pointer
 
     def access(self, op: Op, stored: Var | None) -> list[Var]:
         """A load and its result, or a store of `stored` and nothing."""
+        if not op["where"] and not self.aligned_bytes:
+            return self._unguarded(op, stored)
         shared = [condition for condition in op["where"] if not self.indices.varies(condition)]
         by_lane = [condition for condition in op["where"] if condition not in shared]
         type = in_memory(op.result.type if stored is None else stored.value.type)
@@ -70,6 +76,14 @@ class Accesses:
                 else:
                     self.write(op, stored.convert(element_in(type)), where, align)
         return results
+
+    def _unguarded(self, op: Op, stored: Var | None) -> list[Var]:
+        type = in_memory(op.results[0].type if stored is None else stored.value.type)
+        element = element_in(type)
+        if stored is None:
+            return [self._read(op, type, (), element.bytes)]
+        self.write(op, stored.convert(element), (), element.bytes)
+        return []
 
     def _whether(self, conditions: Sequence[Size], results: list[Var]) -> Iterable[bool]:
         return self.b.branch(self.masks.of(conditions), results) if conditions else [True]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
-from operator import attrgetter
+from operator import add, attrgetter
 
 from tensmith.loop.builder import LoopBuilder, Var, wrapped
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Call, Monomial, Size
 from tensmith_dialect.types import ELEMENTS, DType, element_in, with_lanes
@@ -19,6 +21,12 @@ from .reciprocals import quotient
 
 # Parts that change less often come first.
 _PLACE = attrgetter("lanes", "depth")
+_LOWER_BOUNDS: dict[str, Callable[[float, float], float]] = {
+    "add": add,
+    "mul": lambda a, b: a * b if a >= 0 and b >= 0 else -math.inf,
+    "min": min,
+    "max": max,
+}
 
 
 def cast(x: Var, element: DType) -> Var:
@@ -34,6 +42,7 @@ class Indices:
     def __init__(self, b: LoopBuilder, type: DType) -> None:
         self.b, self.type, self.pointer_type = b, type, type
         self.names: dict[str, Var] = {}
+        self._lows: dict[Value, float] = {}
         self.reciprocals: dict[Size, Var] = {}  # by divisor
 
     @contextlib.contextmanager
@@ -43,6 +52,14 @@ class Indices:
         self.type, self.names = type, {name: cast(x, type) for name, x in self.names.items()}
         yield
         self.type, self.names = outer
+
+    def least(self, x: Var) -> float:
+        """A lower bound that takes no proof, and is often -inf."""
+        return self._lows.get(x.value, -math.inf)
+
+    def at_least(self, x: Var, low: float) -> Var:
+        self._lows[x.value] = low
+        return x
 
     def varies(self, size: Size) -> bool:
         return any(name == LANE or self.names[name].lanes > 1 for name in sizes.names(size))
@@ -56,7 +73,7 @@ class Indices:
         """Sizes have 64 bits, so only those may wrap."""
         if self.pointer_type.bits < 64 and wrapped(number, self.type) != number:
             raise CompileError(f"{number} does not fit in this target's {self.type} indices")
-        return self.b.constant(number, type or self.type)
+        return self.at_least(self.b.constant(number, type or self.type), number)
 
     def numbers(self, numbers: Sequence[int], element: DType) -> Var:
         """One in each lane."""
@@ -66,16 +83,21 @@ class Indices:
         return self.b.pure("lanes", [], with_lanes(element, len(values)), values=values)
 
     def _floordiv(self, a: Var, divisor: Size, lanes: int) -> Var:
+        is_natural = self.least(a) >= 0
         if isinstance(divisor, int) and divisor & (divisor - 1) == 0:
-            return a >> divisor.bit_length() - 1
+            return self.at_least(a >> divisor.bit_length() - 1, 0 if is_natural else -math.inf)
         by, unsigned = self.value(sizes.maximum(divisor, 1), lanes), ELEMENTS[f"u{self.type}"]
+
+        def divided(natural: Var) -> Var:
+            n, d = natural.bitcast(unsigned), by.bitcast(unsigned)
+            reciprocal = self.reciprocals.get(divisor)
+            return (n / d if reciprocal is None else quotient(n, d, reciprocal)).bitcast(self.type)
+
+        if is_natural:
+            return self.at_least(divided(a), 0)
         # For a < 0, a floordiv b = ~(~a / b), and the sign mask flips nothing otherwise.
         sign = a >> self.type.bits - 1
-        n, d = (a ^ sign).bitcast(unsigned), by.bitcast(unsigned)
-        reciprocal = self.reciprocals.get(divisor)
-        return (n / d if reciprocal is None else quotient(n, d, reciprocal)).bitcast(
-            self.type
-        ) ^ sign
+        return divided(a ^ sign) ^ sign
 
     def _atom(self, atom: str, lanes: int) -> Var:
         if atom == LANE:
@@ -86,14 +108,18 @@ class Indices:
             return named
         left, right = atom.left, atom.right
         if atom.function != "floordiv":
-            return self.b.apply(atom.function, self.value(left, lanes), self.value(right, lanes))
+            return self._apply(atom.function, self.value(left, lanes), self.value(right, lanes))
         if isinstance(right, int) and sizes.constant_term(left) >= 1 << self.type.bits - 2:
             # Rounding up adds nearly the divisor, which would overflow.
             return self._floordiv(self.value(left - right, lanes), right, lanes) + 1
         return self._floordiv(self.value(left, lanes), right, lanes)
 
+    def _apply(self, operation: str, a: Var, b: Var) -> Var:
+        low = _LOWER_BOUNDS[operation](self.least(a), self.least(b))
+        return self.at_least(self.b.apply(operation, a, b), low)
+
     def _fold(self, operation: str, parts: Iterable[Var]) -> Var:
-        return reduce(partial(self.b.apply, operation), sorted(parts, key=_PLACE))
+        return reduce(partial(self._apply, operation), sorted(parts, key=_PLACE))
 
     def _term(self, monomial: Monomial, coefficient: int, lanes: int) -> Var:
         """The rows of a tile differ in a term or two, so each is remembered."""

@@ -15,7 +15,7 @@ from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Block, Function, Op, Value
 from tensmith_dialect.ops.block import VECTOR_BYTES
-from tensmith_dialect.ops.loop import TASK, THREAD
+from tensmith_dialect.ops.loop import TASK, THREAD, WORKERS
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, I64, DType, element_in, lanes_in
@@ -77,7 +77,8 @@ class Legalizer:
         b, attributes, indices = self.b, self.function.attributes, self.indices
         threads = [THREAD] * ("loop.threads" in attributes)
         for name in (*attributes.get("loop.sizes", ()), TASK, *threads):
-            (indices.names[name],) = b.effect("size", (), indices.type, name=name)
+            (size,) = b.effect("size", (), indices.type, name=name)
+            indices.names[name] = indices.at_least(size, name == WORKERS)
         for op, offset in self.offsets.items():
             (buffer,) = b.effect("alloc", [indices.value(offset)], op.result.type)
             self.renamed[op.result], buffer.value.name = buffer.value, op.result.name
@@ -153,7 +154,9 @@ class Legalizer:
 
         def step() -> list[Var]:
             if op.name == "loop.for":
-                indices.names[op["index"]] = b.here(counter)
+                indices.names[op["index"]] = indices.at_least(
+                    b.here(counter), indices.least(b.here(operands[0]))
+                )
             return self.block(body)
 
         types = [result.type for result in op.results]

@@ -23,5 +23,8 @@ def translate(
             if error.location is not None:
                 raise
             raise CompileError(f"{op.name}: {error.message}", op.location) from None
-        values.update(zip(op.results, results, strict=True))
+        if len(results) == len(op.results) == 1:  # as nearly always, and four times as fast
+            values[op.results[0]] = results[0]
+        else:
+            values.update(zip(op.results, results, strict=True))
     return [values[operand] for operand in block.ops[-1].operands]

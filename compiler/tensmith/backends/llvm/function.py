@@ -95,12 +95,12 @@ class FunctionEmitter:
         body.line(f"br i1 {condition}, label %{label}.0, label %{label}.1")
         for side, arm in enumerate(op.regions):
             body.line(f"{label}.{side}:")
-            yields.append(self.block(arm))
-            body.line(f"br label %{label}.{side}.end")
-            body.line(f"{label}.{side}.end:", f"br label %{label}.join")
+            yielded, last = self.block(arm), body.label
+            yields.append([f"[{value}, %{last}]" for value in yielded])
+            body.line(f"br label %{label}.join")
         body.line(f"{label}.join:")
         return [
-            body.value(f"phi {llvm_type(result.type)} [{a}, %{label}.0.end], [{b}, %{label}.1.end]")
+            body.value(f"phi {llvm_type(result.type)} {a}, {b}")
             for result, a, b in zip(op.results, *yields, strict=True)
         ]
 
@@ -108,24 +108,28 @@ class FunctionEmitter:
         body, label, (region,) = self.body, self.body.fresh("loop"), op.regions
         names = [f"%{body.fresh()}" for _ in region.arguments]
         self.values.update(zip(region.arguments, names, strict=True))
-        counted, initial, enter = op.name == "loop.range", list(operands), "true"
+        counted, initial, enter = op.name == "loop.range", list(operands), None
         if counted:
             index, stop = llvm_type(op.operands[0].type), initial.pop(1)
-            enter = body.value(f"icmp slt {index} {initial[0]}, {stop}")
-        body.line(f"br label %{label}.before", f"{label}.before:")
-        body.line(f"br i1 {enter}, label %{label}, label %{label}.after", f"{label}:")
+            if "%" in initial[0] + stop or int(initial[0]) >= int(stop):
+                enter = body.value(f"icmp slt {index} {initial[0]}, {stop}")
+        entering = (
+            f"i1 {enter}, label %{label}, label %{label}.after" if enter else f"label %{label}"
+        )
+        before = body.label
+        body.line(f"br {entering}", f"{label}:")
         top, yielded = len(body.lines), self.block(region)
         if counted:
             yielded.insert(0, body.value(f"add nsw {index} {names[0]}, {op['step']}"))
         again = body.value(f"icmp slt {index} {yielded[0]}, {stop}") if counted else yielded.pop(0)
+        latch = body.label
         merges = [
-            f"phi {llvm_type(argument.type)} [{first}, %{label}.before], [{later}, %{label}.latch]"
+            f"phi {llvm_type(argument.type)} [{first}, %{before}], [{later}, %{latch}]"
             for argument, first, later in zip(region.arguments, initial, yielded, strict=True)
         ]
         body.lines[top:top] = (f"{name} = {phi}" for name, phi in zip(names, merges, strict=True))
-        body.line(f"br label %{label}.latch", f"{label}.latch:")
         body.line(f"br i1 {again}, label %{label}, label %{label}.after", f"{label}.after:")
-        return [body.value(phi) for phi in merges[counted:]]
+        return [body.value(phi) for phi in merges[counted:]] if enter else yielded[counted:]
 
     # Memory
 

@@ -66,6 +66,11 @@ class Body:
     def fresh(self, stem: str = "v") -> str:
         return f"{stem}{next(self._numbers)}"
 
+    @property
+    def label(self) -> str:
+        """Of the basic block that the next line joins."""
+        return next((line[:-1] for line in reversed(self.lines) if line.endswith(":")), "entry")
+
     def line(self, *lines: str) -> None:
         self.lines += lines
 
