@@ -33,6 +33,7 @@ from .frontend.table import (
 from .frontend.variants import Compilation
 from .options import Options
 from .passes.manager import Pass, parse_pipeline, registry, run_pipeline
+from .passes.progress import progress
 
 
 class PolicyOptions(TypedDict, total=False):
@@ -109,7 +110,7 @@ def compile(
     """
     options = _options(profile, target_for(device, target), dims, constants, policy)
     timing = Timing()
-    with rare_collections(), timing.stage("parse"):  # an import counts as parsing
+    with progress(timing), rare_collections(), timing.stage("parse"):  # an import counts too
         opened = open_source(source if examples is None else exported(source, examples))
         if keep_past is not False:
             from .frontend.past import KeepingPast  # late: most programs need none of it

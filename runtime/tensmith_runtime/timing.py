@@ -22,6 +22,7 @@ class Timing:
     kernels_compiled: int = 0  # by LLVM
     kernels_reused: int = 0  # from the process's cache or the disk's
     disk_cache: Literal["hit", "miss", "off"] = "off"
+    _stage: str = field(default="", init=False, repr=False, compare=False)  # that is running
 
     @property
     def total(self) -> float:
@@ -31,8 +32,10 @@ class Timing:
     def stage(self, name: str) -> Iterator[None]:
         self.seconds.setdefault(name, 0.0)
         start, counted = time.perf_counter(), self.total
+        outer, self._stage = self._stage, name
         try:
             yield
         finally:
+            self._stage = outer
             inside = self.total - counted
             self.seconds[name] += max(time.perf_counter() - start - inside, 0.0)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tensmith.options import Options
+from tensmith.passes.progress import progress
 from tensmith.weights.blueprint import Blueprint
 from tensmith.weights.reads import Watched
 from tensmith_dialect.ir import Module
@@ -29,10 +30,11 @@ def remembered(
         slot = program_slot(module, options)
         if found := _hit(slot, timing):
             return found
-    if slot is None:
-        return compile(options)
-    timing.disk_cache, watched = "miss", Watched(options.constants)
-    blueprint = compile(replace(options, constants=watched))
+    with progress(timing):
+        if slot is None:
+            return compile(options)
+        timing.disk_cache, watched = "miss", Watched(options.constants)
+        blueprint = compile(replace(options, constants=watched))
     if not any(each.executable.externals for each in blueprint.walk()):
         with timing.stage("cache"):
             slot.store(blueprint, watched.reads)

@@ -24,6 +24,7 @@ from tensmith.frontend.specialize import Variant, import_variant, until_taken
 from tensmith.frontend.table import WEIGHT_FILES, open_constants, open_source, open_stream, start_of
 from tensmith.options import DEVICES, Options
 from tensmith.passes.manager import Pass, Step, parse_pipeline, registry
+from tensmith.passes.progress import progress
 from tensmith.weights.archives import cause_of
 from tensmith_dialect.errors import CompileError, Error, InputError
 from tensmith_dialect.ir import Module
@@ -184,10 +185,13 @@ class Job:
 
     @cached_property
     def variant(self) -> Variant:
+        return self.imported(frozenset())
+
+    def imported(self, variables: frozenset[str]) -> Variant:
         source = self.opened
         with self.timing.stage("parse"):
             arguments = {n: read_array(n, x) for n, x in self.inputs.items() if n in source.inputs}
-            return import_variant(source, self.given_options, arguments, self.entry)
+            return import_variant(source, self.given_options, arguments, self.entry, (), variables)
 
     @property
     def module(self) -> Module:
@@ -209,8 +213,9 @@ class Job:
             return executable
         from tensmith.driver import blueprint_for  # late: printing IR needs none of the back end
 
-        blueprint = blueprint_for(self.module, self.options, self.timing)
-        return blueprint.filled(self.options.constants, self.timing)
+        with progress(self.timing):
+            blueprint = blueprint_for(self.module, self.options, self.timing)
+            return blueprint.filled(self.options.constants, self.timing)
 
     @cached_property
     def original(self) -> Job:

@@ -16,6 +16,7 @@ from tensmith.cache.keys import module_digest
 from tensmith.cache.programs import recall, remembered
 from tensmith.cache.slots import import_slot
 from tensmith.options import Options
+from tensmith.passes.progress import progress
 from tensmith.weights.blueprint import Blueprint
 from tensmith.weights.named import merged
 from tensmith.weights.unpacking import Layout
@@ -351,7 +352,7 @@ class SpecializingProgram(Program):
             return found
         from tensmith.driver import compile_program  # late: a warm cache needs no pass
 
-        with self._compiling.setdefault(os.getpid(), threading.Lock()):
+        with self._compiling.setdefault(os.getpid(), threading.Lock()), progress(self.timing):
             if found := self._cached(arguments, tried):
                 return found
             try:
