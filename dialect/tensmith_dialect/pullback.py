@@ -97,7 +97,8 @@ def _through_parts(
         made: Any = expansion(b, op, *own)
     else:
         assert definition.formula
-        made = definition.formula(m := Terms(b), *map(m, own), **op.meaning).value
+        m = Terms(b)
+        made = definition.formula(m, *map(m, own), **op.meaning).value
     sources = [x for x, is_active in zip(own, active, strict=True) if is_active]
     seeds = zip([made] if isinstance(made, Value) else made, cotangents, strict=True)
     sums = pull_back_along(b, b.ops[start:], sources, seeds, masked)

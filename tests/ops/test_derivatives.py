@@ -57,6 +57,19 @@ def test_against_finite_differences(case):
         assert_matches_differences(gradient, gradient.gradient(), inputs, f"{use} twice")
 
 
+@pytest.mark.parametrize("name", ["exp", "softmax"])
+def test_a_rule_that_is_slightly_wrong_fails(name, monkeypatch):
+    op = DEFINITIONS[f"graph.{name}"]
+
+    def wrong(d, x):
+        scaled = replace(d, cotangents=[d.b.graph("mul", d.cotangent, 1.001)])
+        return op.derivative(scaled, x)
+
+    monkeypatch.setitem(DEFINITIONS, op.name, replace(op, derivative=wrong))
+    with pytest.raises(AssertionError, match=op.name):
+        test_against_finite_differences(next(case for case in CASES if case.name == name))
+
+
 def _assert_close(got, wanted, units, note):
     """To so many roundings of each result's greatest element."""
     for actual, expected in zip(as_tuple(got), wanted, strict=True):

@@ -9,7 +9,8 @@ from tensmith.passes.discardable import is_external
 from tensmith_dialect.builder import site_of
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.movement.dynamic import SLICE, offsets_of
-from tensmith_dialect.ops.movement.views import RESHAPES, slice_strides
+from tensmith_dialect.ops.movement.slices import slice_strides
+from tensmith_dialect.ops.movement.views import RESHAPES
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.records import dataclass

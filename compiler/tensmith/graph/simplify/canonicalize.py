@@ -14,7 +14,8 @@ from tensmith.passes.discardable import CAPSULE
 from tensmith.passes.manager import define_pass
 from tensmith_dialect.builder import Builder, rewrite_graphs, site_of
 from tensmith_dialect.ir import Module, Op, Value
-from tensmith_dialect.ops.movement.views import RESHAPES, pad_widths, permutation, slice_strides
+from tensmith_dialect.ops.movement.slices import slice_strides
+from tensmith_dialect.ops.movement.views import RESHAPES, pad_widths, permutation
 
 from .fold import literal_of, made_by
 

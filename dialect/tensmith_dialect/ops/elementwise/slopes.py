@@ -109,7 +109,7 @@ def of_base(m: Terms, y: Term, a: Term, b: Term) -> Term:
     if known is not None and known.name == "graph.constant" and not b.value.tensor.rank:
         power = float(known["value"].array())
         if power in (2, 3):
-            return power * (a if power == 2 else a * a)
+            return m.mul(a if power == 2 else a * a, power)
     return m.mul_no_nan(b, m.pow(a, b - 1))
 
 

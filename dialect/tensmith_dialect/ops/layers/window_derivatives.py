@@ -147,8 +147,8 @@ def of_max_pool(d: Backward, x: Value, w: Window) -> Value:
     numbers = with_shape(b, numbers, [size for taps in w.taps for size in (1, taps)])
     candidates = m.select(m(frames(b, image, w)).eq(y), numbers, area)
     first = m.reduce(candidates, kind="min", axes=[*range(3, 3 + 2 * count, 2)])
-    share = m.select(first.eq(numbers), g, 0).value
+    share = m.select(m.materialize(first).eq(numbers), g, 0).value
     for at in reversed(range(count)):
-        size = image.tensor.shape[2 + at]
-        share = overlap_added(b, share, 2 + 2 * at, w.strides[at], w.dilations[at], size)
-    return padded(b, share, [-pad for pad in (*w.before, *w.after)])
+        where = w.strides[at], w.dilations[at], x.tensor.shape[2 + at], -w.before[at]
+        share = overlap_added(b, share, 2 + 2 * at, *where)
+    return share

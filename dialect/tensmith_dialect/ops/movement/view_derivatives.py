@@ -143,26 +143,32 @@ def _by_sources(
     return total(b, terms)
 
 
-def overlap_added(b: OpBuilder, g: Value, axis: int, step: int, dilation: int, n: Size) -> Value:
-    """The transpose of graph.frame: [frames, taps] from `axis` on become one axis of size n.
+def overlap_added(
+    b: OpBuilder, g: Value, axis: int, step: int, dilation: int, n: Size, start: Size = 0
+) -> Value:
+    """The transpose of graph.frame: [frames, taps] from `axis` on become one axis of size n, in
+    which the first frame lies at `start`.
 
     A frame is cut into pieces of `step` elements. Piece j of all the frames lie side by side, from
     j * step on, so only as many terms meet as there are pieces.
     """
     frames, taps = g.tensor.shape[axis], sizes.evaluate(g.tensor.shape[axis + 1], {})
-    pieces = sorted({tap * dilation // step for tap in range(taps)})
-    g, count = dilated(b, g, axis + 1, dilation), pieces[-1] + 1
+    # Pieces begin at multiples of the step, so that a map can split its axis by that.
+    lead = start % step if isinstance(start, int) else 0
+    pieces = sorted({(lead + tap * dilation) // step for tap in range(taps)})
+    start, count = start - lead, pieces[-1] + 1
+    g = placed(b, dilated(b, g, axis + 1, dilation), axis + 1, lead, count * step)
     if len(pieces) <= _UNROLLED:
         rows = (part_of(b, g, axis + 1, j * step, step) for j in pieces)
         rows = (reshaped(b, row, axis, axis + 2, frames * step) for row in rows)
-        return total(b, [placed(b, next(rows), axis, j * step, n) for j in pieces])
+        return total(b, [placed(b, next(rows), axis, start + j * step, n) for j in pieces])
     # The pieces that meet lie on an antidiagonal of [frames, count], which is a dilated frame.
-    g = placed(b, resized(b, g, axis + 1, count * step), axis, count - 1, frames + 2 * count - 2)
+    g = placed(b, g, axis, count - 1, frames + 2 * count - 2)
     length = (frames + 2 * count - 2) * count
     g = part_of(b, reshaped(b, g, axis, axis + 2, length, step), axis, count - 1, length)
     g = b.graph("frame", g, axis=axis, size=count, step=count, dilation=count - 1)
     g = summed(b, g, [axis + 1], keepdims=False)
-    return placed(b, reshaped(b, g, axis, axis + 2, g.tensor.shape[axis] * step), axis, 0, n)
+    return placed(b, reshaped(b, g, axis, axis + 2, g.tensor.shape[axis] * step), axis, start, n)
 
 
 def of_frame(d: Backward, x: Value) -> Value:

@@ -14,20 +14,16 @@ from tensmith_dialect.backward import Backward, Share
 from tensmith_dialect.definition import Concrete, Definition, Site, normal_axes, normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
-from tensmith_dialect.limits import MAX_RESULTS, MAX_SLICE_CLAMPS
+from tensmith_dialect.limits import MAX_RESULTS
 from tensmith_dialect.numerics import MOVES, PLAIN, Probe, by_choice
-from tensmith_dialect.ranges import Ranges
-from tensmith_dialect.sizes import Call, Shape, Size
-from tensmith_dialect.support.records import dataclass
+from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64, Array, TensorType
 from tensmith_dialect.views import OpBuilder
 
 from . import view_derivatives as back
 from .index_derivatives import of_gather
 from .indexing import check_indices, take
-
-# Exporters write "to the end" as a huge bound. From here on a bound lies outside any axis.
-_ENDLESS = 2**62
+from .slices import slice_derivative, slice_strides, sliced, sliced_index
 
 
 def _infer_reshape(site: Site) -> TensorType:
@@ -103,90 +99,6 @@ def _infer_broadcast(site: Site) -> TensorType:
     for size in shape:
         site.at_least(size, 0, "a size cannot be negative")
     return x.with_shape(site.broadcast(shape, x.shape))
-
-
-@dataclass(frozen=True)
-class Stride:
-    """What a slice takes from one axis."""
-
-    start: Size
-    step: int
-    count: Size
-
-
-def _slice_axes(attributes: Attributes) -> list[tuple[int, Any, Any, int]]:
-    count = len(attributes["starts"])
-    axes = range(count) if attributes["axes"] is None else attributes["axes"]
-    steps = (1,) * count if attributes["steps"] is None else attributes["steps"]
-    if not len(axes) == len(attributes["ends"]) == len(steps) == count:
-        raise CompileError("'starts', 'ends', 'axes' and 'steps' must be equally long")
-    if 0 in steps:
-        raise CompileError("a step cannot be 0")
-    return list(zip(axes, attributes["starts"], attributes["ends"], steps, strict=True))
-
-
-def _slice_bound(site: Site, bound: Size, size: Size, step: int, is_start: bool) -> Size:
-    """A number counts from the end if negative and is clamped; a symbolic bound has to fit.
-
-    A bound that has crossed the other one gives an empty slice anyway, so on a symbolic axis each
-    is clamped on one side only. Then `1:-1` has `max(N-2, 0)` elements, and sizes stay short.
-    """
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-    if not isinstance(bound, int):
-        site.at_least(bound, 0, "a symbolic slice bound cannot be negative")
-        site.at_least(size, bound, "a symbolic slice bound must lie inside its axis")
-        return bound if step > 0 else sizes.minimum(bound, high)
-    if abs(bound) >= _ENDLESS:
-        return high if bound > 0 else low
-    is_lower, is_fixed = is_start == (step > 0), isinstance(size, int)
-    if bound < 0:
-        return sizes.maximum(size + bound, low) if is_lower or is_fixed else size + bound
-    return bound if is_lower and not is_fixed else sizes.minimum(bound, high)
-
-
-def _at_least_0(size: Size) -> Size:
-    """max(size, 0). Along a chain of slices, max(max(a, 0) - k, 0) is max(a - k, 0)."""
-    offset = sizes.constant_term(size)
-    inner = sizes.as_atom(size - offset)
-    if isinstance(inner, Call) and inner.function == "max" and inner.left == 0 and offset <= 0:
-        size = inner.right + offset
-    return sizes.maximum(size, 0)
-
-
-def slice_strides(site: Site) -> list[Stride]:
-    (x,) = site.tensors
-    strides, ranges = [Stride(0, 1, size) for size in x.shape], Ranges()
-    entries = _slice_axes(site.attributes)
-    axes = normal_axes([entry[0] for entry in entries], x.rank)
-    for axis, (_, start, end, step) in zip(axes, entries, strict=True):
-        first = ranges.simplify(_slice_bound(site, start, x.shape[axis], step, True))
-        last = ranges.simplify(_slice_bound(site, end, x.shape[axis], step, False))
-        span = _at_least_0(last - first if step > 0 else first - last)
-        if sizes.clamps_in(span) > MAX_SLICE_CLAMPS:
-            raise CompileError(
-                "its size is too involved: give the slices before it symbolic bounds"
-            )
-        strides[axis] = Stride(first, step, sizes.ceildiv(ranges.simplify(span), abs(step)))
-    return strides
-
-
-def _sliced_index(op: Op, index: Shape) -> Shape:
-    strides = slice_strides(Site([op.operands[0].type], op.attributes))
-    return tuple(each.start + each.step * at for each, at in zip(strides, index, strict=True))
-
-
-def _slice_derivative(d: Backward, x: Value) -> Value:
-    g = d.cotangent
-    for axis, each in enumerate(slice_strides(Site([x.type], d.op.attributes))):
-        g = back.unsliced(d.b, g, axis, each.start, each.step, x.tensor.shape[axis])
-    return g
-
-
-def _slice(op: Concrete, x: Array) -> Array:
-    index = [slice(None)] * x.ndim
-    for axis, start, end, step in _slice_axes(op.attributes):
-        index[axis] = slice(start, end, step)
-    return x[tuple(index)]
 
 
 def _infer_split(site: Site) -> list[TensorType]:
@@ -348,8 +260,8 @@ OPS = (
             "Python's slices. Numbers are clamped; a symbolic bound must lie inside its axis.",
             ("x",),
             lambda site: site.tensors[0].with_shape(tuple(s.count for s in slice_strides(site))),
-            _slice, {"starts": SIZES, "ends": SIZES, "axes": _AXES, "steps": _AXES}, form="view",
-            source_index=_sliced_index, derivative=_slice_derivative,
+            sliced, {"starts": SIZES, "ends": SIZES, "axes": _AXES, "steps": _AXES}, form="view",
+            source_index=sliced_index, derivative=slice_derivative,
             probes=[Probe(["M N"], {"starts": [1, -1], "ends": [99, -99], "steps": [2, -3]})]),
     _moving("graph.split", "Cuts an axis into parts, one result each.", ("x",), _infer_split,
             _split, {"axis": INTEGER.optional(0), "split": SIZES.optional(),
