@@ -17,6 +17,7 @@ NEVER = [
     *("tensmith.cli", "tensmith.audit", "tensmith.tune", "tensmith.mlir"),
     *("tensmith.frontend.numpy", "tensmith.frontend.torch", "tensmith.frontend.mlir"),
     *("tensmith.backends.cuda.backend", "tensmith.backends.source", "tensmith.backends.c"),
+    "tensmith.frontend.onnx.microsoft",
     *("tensmith.recipes.fft", "tensmith_runtime.gpu", "tensmith_runtime.cuda"),
 ]
 ONLY_TO_COMPILE = [

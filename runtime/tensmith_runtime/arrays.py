@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -16,13 +16,17 @@ from . import _native
 from .executable import ALIGNMENT
 
 
-def empty_together(outlines: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[Array]:
+def empty_together(
+    outlines: Sequence[tuple[tuple[int, ...], np.dtype[Any]]],
+    allocate: Callable[[int], Array] | None = None,
+) -> list[Array]:
     """Aligned arrays in one block. It gets huge pages, where each alone may be too small to."""
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in outlines]
     *starts, end = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
     if end > sys.maxsize // 2:
         raise MemoryError
-    memory = _native.allocate(end + ALIGNMENT)  # a small block is NumPy's, and less aligned
+    # A small block is NumPy's, and less aligned.
+    memory = (allocate or _native.allocate)(end + ALIGNMENT)
     memory = memory[-memory.ctypes.data % ALIGNMENT :]
     return [
         memory[start : start + size].view(dtype).reshape(shape)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tensmith_dialect.errors import CompileError, InputError, ResourceError
+from tensmith_dialect.errors import InputError, ResourceError
 from tensmith_dialect.signature import check_guard
 from tensmith_dialect.types import Array
 
@@ -22,21 +21,7 @@ from .linker import link
 from .program import Program, contiguous, writable
 from .structures import OVERFLOW
 from .tables import describe, details_in, run_time_sizes
-
-
-def thread_count(threads: int | None) -> int:
-    """The threads to use: the caller's number, else TENSMITH_THREADS, else what the process has."""
-    origin, chosen = "threads", threads
-    if threads is None:
-        origin, text = "TENSMITH_THREADS", os.environ.get("TENSMITH_THREADS", "").strip()
-        if not text:
-            return _native.available_threads()
-        chosen = int(text) if text.isdecimal() else None
-    if isinstance(chosen, bool):
-        chosen = None
-    if not isinstance(chosen, int | np.integer) or not 1 <= chosen <= _native.MAX_THREADS:
-        raise CompileError(f"{origin} must be a whole number from 1 to {_native.MAX_THREADS}")
-    return int(chosen)
+from .threads import thread_count as thread_count
 
 
 class CpuProgram(_native.Caller, Program):

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
+from operator import attrgetter
 
 import numpy as np
 
@@ -31,31 +32,32 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
 
 
-def _sources() -> Iterator[os.DirEntry[str]]:
+def _sources() -> Iterator[str]:
     folders = list(_PACKAGES)
     while folders:
-        for file in sorted(os.scandir(folders.pop()), key=lambda file: file.name):
+        for file in sorted(os.scandir(folders.pop()), key=attrgetter("name")):
             if file.name.endswith((".py", ".lark", ".wgsl")):
-                yield file
-            elif file.is_dir() and file.name != "__pycache__":
+                yield file.path
+            elif file.name != "__pycache__" and file.is_dir():
                 folders.append(file.path)
 
 
 @cache
-def _source_digest() -> str:
-    whole = hashlib.sha256()
-    for source in _sources():
-        with open(source, "rb", buffering=0) as file:
-            whole.update(b"\0%s\0%s" % (os.fsencode(source.name), file.read()))
-    return whole.hexdigest()
+def _source_digest() -> tuple[str, list[str]]:
+    """And the files that it covers."""
+    whole, paths = hashlib.sha256(), list(_sources())
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            whole.update(b"\0%s\0%s" % (os.fsencode(os.path.basename(path)), file.read()))
+    return whole.hexdigest(), paths
 
 
 def compiler_digest() -> str | None:
     """None once the compiler's files have changed under this process, which then runs a mixture
     that no digest describes. NumPy is a part of the compiler, since it folds constants."""
     try:
-        source = _source_digest()
-        changed_at = max(file.stat().st_ctime_ns for file in _sources())
+        source, paths = _source_digest()
+        changed_at = max([os.stat(path).st_ctime_ns for path in paths])
     except (OSError, ValueError):  # a file is being replaced, or the package ships none
         return None
     versions = generator_version(), np.__version__, sys.version_info[:2]

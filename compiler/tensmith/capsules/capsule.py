@@ -19,6 +19,7 @@ from tensmith_runtime.devices import backend_names
 
 GENERATED, REFERENCE, ONNX_RUNTIME = "generated", "reference", "onnxruntime"
 LIBTORCH = "torch"
+_NAME = re.compile(r"[\w.+-]+")
 # The provider that runs another framework's nodes, by their operation.
 FRAMEWORKS = {"onnx": ONNX_RUNTIME, "aten": LIBTORCH}
 # The orders in which a capsule may sum, in a few words. docs/numerics.md has them whole.
@@ -118,14 +119,14 @@ class Capsule:
 
     def __post_init__(self) -> None:
         for part in (self.name, self.operation, self.provider):
-            if not isinstance(part, str) or not re.fullmatch(r"[\w.+-]+", part):
+            if not isinstance(part, str) or not _NAME.fullmatch(part):
                 raise CompileError(f"a capsule's names have letters, digits and '._+-': {part!r}")
         check_choice("device", self.device, backend_names())
         check_choice("trust level", self.trust, ("checked", "external"))
         check_type("a capsule's numerics", self.numerics, Numerics, "a Numerics")
         check_type("a capsule's shapes", self.shapes, Shapes, "a Shapes")
         elements = listed("a capsule's elements", self.elements, str, "a name")
-        for element in elements:
+        for element in sorted(set(elements).difference(TENSOR_ELEMENTS)):
             check_choice("element type", element, list(TENSOR_ELEMENTS))
         contracts = listed("a capsule's contracts", self.contracts, Contract, "a Contract")
         object.__setattr__(self, "elements", elements)

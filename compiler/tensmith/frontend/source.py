@@ -8,7 +8,7 @@ leaves, and the values that it asks for by raising `Undecided`.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import field
 from typing import TypeAlias
 
@@ -89,6 +89,7 @@ class Source:
 
     # All that an import takes from the source but the weights. With it, imports are cached.
     identity: tuple[str, ...] | None = None
+    identified: Collection[str] = ()  # the weights that it covers too
     encodings: Mapping[str, str] = {}  # of those inputs and outputs that have one, by name
     seed: str | None = None  # the name of one more input, which a module has if it draws numbers
 

@@ -19,6 +19,7 @@ from tensmith.options import Options
 from tensmith.passes.progress import progress
 from tensmith.weights.blueprint import Blueprint
 from tensmith.weights.named import merged
+from tensmith.weights.reserve import Reserve
 from tensmith.weights.unpacking import Layout
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition
@@ -32,6 +33,7 @@ from tensmith_dialect.types import Array, DType, TensorType
 from tensmith_runtime import Executable, Program, Timing
 from tensmith_runtime.devices import HOST
 from tensmith_runtime.program import make_program
+from tensmith_runtime.threads import thread_count
 
 from .source import Declared, Failure, NeedsArguments, Source, is_assumed
 from .specialize import MAX_ATTEMPTS, Variant, failure_in, import_variant, shape_of
@@ -55,14 +57,13 @@ class Compilation:
     def program(self) -> Program:
         source = self.source
         try:
-            blueprint = self._general()
+            blueprint, executable = self._filled()
         except NeedsArguments as need:
             return SpecializingProgram(self._detached(), need.message)
         except SizeConflict as conflict:  # of sizes that a variant may have apart, or as 1
             if self.options.dims or all(x.type.is_static for x in self.inputs()):
                 raise
             return SpecializingProgram(self._detached(), conflict.message)
-        executable = blueprint.filled(merged([source.weights, self.options.constants]), self.timing)
         general = make_program(executable, self.device, self.threads, self.timing)
         # The source's types count, since a broadcast may have pinned a size that can also be 1.
         is_settled = not source.inputs or not (source.defaults or _assumed_late(executable))
@@ -90,6 +91,13 @@ class Compilation:
             for name, type in zip(stated, types, strict=True)
         )
 
+    def _filled(self) -> tuple[Blueprint, Executable]:
+        weights = self.source.weights
+        has_idle_core = thread_count(self.threads if self.device == HOST else None) > 1
+        with Reserve(weights.mapped_bytes if has_idle_core else 0) as reserve:
+            blueprint, constants = self._general(), merged([weights, self.options.constants])
+            return blueprint, blueprint.filled(constants, self.timing, (), reserve.allocate)
+
     def _general(self) -> Blueprint:
         source, options, slot = self.source, self.options, None
         if source.identity and not options.constants and self.entry is None:  # they may decide
@@ -103,7 +111,8 @@ class Compilation:
         if slot is None:
             return self._blueprint(variant, variant.module)
         with self.timing.stage("cache"), ieee_arithmetic():
-            slot.store(digest := module_digest(variant.module), variant.reads)
+            reads = variant.reads.without(source.identified)
+            slot.store(digest := module_digest(variant.module), reads)
         return self._blueprint(variant, digest)
 
     def _blueprint(self, variant: Variant, key: Module | str) -> Blueprint:
@@ -223,8 +232,6 @@ class SpecializingProgram(Program):
             return getattr(self._general or self.variants[-1], name)
         if name != "threads" or self._compilation.device != HOST:
             raise AttributeError(name)
-        from tensmith_runtime.cpu import thread_count  # late: it loads LLVM
-
         return thread_count(self._compilation.threads)
 
     @property

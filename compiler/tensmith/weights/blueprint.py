@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap
 
@@ -47,23 +47,33 @@ class Blueprint:
 
     @ieee_arithmetic()
     def filled(
-        self, constants: Mapping[str, Array], timing: Timing, held: Sequence[Array] = ()
+        self,
+        constants: Mapping[str, Array],
+        timing: Timing,
+        held: Sequence[Array] = (),
+        allocate: Callable[[int], Array] | None = None,
     ) -> Executable:
         """The program keeps the values that it gets here, whatever happens to the caller's.
         Where one equals a `held` constant of another program, the two share that array."""
         try:
             with timing.stage("weights"):
-                executable = self._filled(constants, timing, borrow=bool(held))
+                executable = self._filled(constants, timing, bool(held), allocate)
                 return self._with(shared(executable.constants, held)) if held else executable
         except MemoryError:
             raise ResourceError("the program's constants do not fit in memory") from None
 
-    def _filled(self, constants: Mapping[str, Array], timing: Timing, borrow: bool) -> Executable:
+    def _filled(
+        self,
+        constants: Mapping[str, Array],
+        timing: Timing,
+        borrow: bool,
+        allocate: Callable[[int], Array] | None = None,
+    ) -> Executable:
         """Every call streams the weights, so they lie together, for the sake of the TLB."""
         types = (type.stored for source in self.sources for type in _types_of(source))
         outlines = [(type.concrete_shape(), type.element.dtype) for type in types]
         # What is borrowed leaves its pages untouched. The runtime would keep the others as spares.
-        unfilled = iter(starmap(np.empty, outlines) if borrow else empty_together(outlines))
+        unfilled = iter(starmap(np.empty, outlines) if borrow else empty_together(outlines, allocate))
         arrays: list[Array] = []
         for source in self.sources:
             if isinstance(source, Blueprint):

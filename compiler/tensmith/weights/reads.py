@@ -7,7 +7,7 @@ them need no new code, and a cache entry holds none of them.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -28,6 +28,10 @@ class Reads:
 
     outlines: tuple[str, ...]
     values: tuple[str, ...]
+
+    def without(self, names: Collection[str]) -> Reads:
+        outlines = tuple(name for name in self.outlines if name not in names)
+        return Reads(outlines, tuple(name for name in self.values if name not in names))
 
     def answers(self, constants: Mapping[str, Array]) -> Iterator[object]:
         """What these reads would give now."""

@@ -25,5 +25,6 @@ def listed(what: str, values: Any, kind: Any, wanted: str) -> tuple[Any, ...]:
         raise CompileError(f"{what} must be a list, not {type(values).__name__}")
     items = tuple(values)
     for item in items:
-        check_type(f"each of {what}", item, kind, wanted)
+        if not isinstance(item, kind):
+            check_type(f"each of {what}", item, kind, wanted)
     return items

@@ -17,6 +17,7 @@ from onnx.backend.test.runner import Runner
 from onnx.reference import ReferenceEvaluator
 
 import tensmith
+from tensmith.frontend.onnx import microsoft  # noqa: F401  # it fills DECLARED
 from tensmith.frontend.onnx.node import DECLARED, MICROSOFT
 from tensmith.onnx import backend
 

@@ -91,4 +91,6 @@ def _declared_schema(importer: Importer, attributes: Mapping[str, object]) -> Sc
 def schema_of(op: str, domain: str, opset: int) -> Schema | None:
     if schemas().has_schema(op, opset, domain):
         return Schema.of(schemas().get_schema(op, opset, domain))
+    from . import microsoft  # noqa: F401  # late: it fills DECLARED, which most models do without
+
     return _declared_schema(*DECLARED[domain, op]) if (domain, op) in DECLARED else None

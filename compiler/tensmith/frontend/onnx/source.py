@@ -38,6 +38,8 @@ def read(given: Any, name: str) -> Source:
     evict(file.view(0, len(file.data)))
     model = OnnxSource(proto, name, file)
     model.identity = name, hashlib.sha256(skeleton).hexdigest(), build()
+    if not model.weights.has_sparse:  # which may be made of tensors outside the skeleton
+        model.identified = frozenset(model.weights.private)
     return model
 
 

@@ -32,6 +32,7 @@ class Stored(Weights):
         super().__init__()
         self.files = {} if file is None else {OWN_FILE: file}
         self.tensors: dict[str, TensorProto] = {}
+        self.has_sparse = False
 
     def add(self, tensor: TensorProto) -> None:
         self.tensors[tensor.name], self.readers[tensor.name] = tensor, partial(decode, tensor)
@@ -50,6 +51,7 @@ class Stored(Weights):
 
     def dense(self, sparse: SparseTensorProto) -> TensorProto:
         """A tensor under the name of the sparse one's values."""
+        self.has_sparse = True
         name, shape, values = sparse.values.name, tuple(sparse.dims), self._read(sparse.values)
         if (encoding := ENCODING_OF_CODE.get(sparse.values.data_type)) and encoding.bits < 8:
             raise CompileError(f"the sparse tensor '{name}' cannot be of {encoding.name}")
@@ -88,6 +90,7 @@ class Stored(Weights):
             raise ValueError(f"the file's SHA-1 is {file.checksum}, and the model says {stated}")
         self.readers[tensor.name] = partial(_mapped, file, offset, length, type)
         self.private.remove(tensor.name)
+        self.mapped_bytes += length
 
     def _open(self, location: str) -> Contents:
         if location not in self.files:

@@ -22,7 +22,7 @@ from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import TensorType
 
-from . import microsoft, ml, ops  # noqa: F401  # each has importers
+from . import ml, ops  # noqa: F401  # each has importers
 from .attributes import attribute_value
 from .encodings import Encoded, as_stated, codes_of, held_in
 from .functions import body_of, resolved_node, schema_with_body
@@ -249,7 +249,9 @@ class Translation:
             return self._call(scope, function, inputs, defaults | given)
         schema = schema_of(op, domain, scope.opsets.get(domain, 0))
         if schema is None:
-            if reason := microsoft.reason_against(op, domain):
+            from .microsoft import reason_against  # late: as in `schema_of`
+
+            if reason := reason_against(op, domain):
                 raise Unsupported(reason)
             owner = f"the domain '{domain}'" if domain else f"opset {scope.opsets.get('', 0)}"
             raise Unsupported(f"ONNX defines no such op in {owner}")
