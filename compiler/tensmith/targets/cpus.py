@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
+
+from tensmith_dialect.support.records import dataclass
 
 from .description import KIB, Target, VectorFile
 
