@@ -6,6 +6,7 @@ PyTorch, so a step against it descends, and a holomorphic op multiplies by its s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -54,6 +55,16 @@ class Backward:
         (x, y), (u, v) = ((graph("real", z), graph("imag", z)) for z in (cotangent, factor))
         real = graph("sub", self.times(x, u), self.times(y, v))
         return graph("complex", real, graph("add", self.times(x, v), self.times(y, u)))
+
+    def spared(self, factor: Value, reach: Callable[[Value], Value]) -> Value:
+        """A factor of a sum of products with the cotangent. Where that meets only what a select has
+        masked, it is 0 if it was not finite. `reach` sums what meets each element."""
+        graph = self.b.graph
+        if not self.masked or factor.tensor.element.is_complex:
+            return factor
+        is_met = graph("compare", reach(graph("abs", self.cotangent)), 0, kind="ne")
+        is_finite = graph("compare", graph("abs", factor), math.inf, kind="lt")
+        return graph("select", graph("or", is_met, is_finite), factor, 0)
 
     def refusal(self, reason: str) -> CompileError:
         """For an op that has a derivative only with other attributes or types."""

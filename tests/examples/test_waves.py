@@ -1,3 +1,5 @@
+import re
+import runpy
 import struct
 import zlib
 
@@ -28,3 +30,14 @@ def test_the_picture_has_dark_fringes_where_the_two_paths_differ_by_half_a_wave(
     fringe = 200 * np.tan(np.arcsin(0.5 / 3.5))
     assert abs(np.argmin(strength[100:145]) - fringe) < 3
     assert strength[100] > 4 * strength[100:145].min()
+
+
+def test_descent_finds_the_hidden_obstacle(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(double_slit.PROGRAM.parent)
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path), "--size", "48"])
+    runpy.run_module("hidden_obstacle", run_name="__main__")
+    first, last, wrong = re.search(r"from (.+) to (.+)\n(\d+) of", capsys.readouterr().out).groups()
+    assert float(last) < float(first) / 100 and int(wrong) < 10
+    pictures = {path.stem: path.read_bytes() for path in tmp_path.glob("*.png")}
+    assert pictures.keys() == {"waves", "obstacle", "recovered"}
+    assert {struct.unpack(">II", data[16:24]) for data in pictures.values()} == {(192, 192)}

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import click
 
+from tensmith.frontend.specialize import variables_in
 from tensmith.passes.manager import run_steps
 from tensmith_dialect.ir import Module
 from tensmith_dialect.text.printer import print_module
@@ -39,14 +40,16 @@ def command(
         )
         print_table("Passes, in the pipeline's order", ("pass", "options", "what it does"), rows)
         return
-    steps, module = job.steps(passes), job.module
+    steps = job.steps(passes)
+    variant = job.imported(variables_in(steps))
+    module = variant.module
     if all_passes:
         from tensmith.pipeline import PIPELINE  # late: printing IR needs none of the back end
 
         steps += PIPELINE
     if job.dims and all(step.transform.name != "bind" for step in steps):
         click.echo("note: --dim takes effect in the pass 'bind', which is not run", err=True)
-    for outcome in run_steps(module, steps, job.options, job.timing):
+    for outcome in run_steps(module, steps, variant.options, job.timing):
         module = outcome.module
         if print_after_all:
             text = print_module(module, generic, locations)

@@ -17,11 +17,13 @@ def has_sign_bit(g: Graph, x: Value) -> Value:
 
 
 def with_sign_of(g: Graph, x: Value, sign: Value) -> Value:
-    """On the bits, so that a NaN takes the sign too."""
+    """A NaN takes the sign too, on its bits. A number does not, since bits have no derivative."""
     element = x.tensor.element
     word, top = ELEMENTS[f"ui{element.bits}"], 2 ** (element.bits - 1)
-    size, sign = (g.bitcast(each, to=word) for each in (x, sign))
-    return g.bitcast(g.or_(g.and_(size, top - 1), g.and_(sign, top)), to=element)
+    size, signed = (g.bitcast(each, to=word) for each in (x, sign))
+    joined = g.bitcast(g.or_(g.and_(size, top - 1), g.and_(signed, top)), to=element)
+    is_opposite = g.compare(g.xor(size, signed), top, kind="ge")
+    return g.select(g.is_nan(x), joined, g.select(is_opposite, g.neg(x), x))
 
 
 def skipping_nan(g: Graph, a: Value, b: Value, kind: str) -> Value:

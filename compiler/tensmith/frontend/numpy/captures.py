@@ -36,7 +36,7 @@ from tensmith_dialect.types import Array, element_of
 from .arrays import Traced
 from .escapes import settle
 from .interception import RANDOM, unwrapped
-from .places import is_users
+from .places import is_users, package_of
 
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, np.ufunc)
 _BY_ANY_NAME = {"getattr", "hasattr", "vars", "__dict__"}
@@ -193,7 +193,17 @@ class Captures:
             return True
         return is_users(getattr(sys.modules.get(x.__module__), "__dict__", {}), self._home)
 
+    def _visit_transformed(self, function: FunctionType, is_variable: bool) -> None:
+        """What `grad` gives holds the user's function in a cell, and is copied along with that."""
+        for name, read in _variables_of(function).items():
+            if (x := read()) is vars(function)["__wrapped__"]:
+                self._pending.append((x, name, is_variable))
+                self._callees[function] = {name: x} if isinstance(x, FunctionType) else {}
+
     def _visit_function(self, function: FunctionType, is_variable: bool) -> None:
+        if package_of(function.__globals__) == "tensmith" and "__wrapped__" in vars(function):
+            self._visit_transformed(function, is_variable)
+            return
         self._owners.append((function, set(), function.__name__))
         if not is_users(function.__globals__, self._home):
             return

@@ -9,16 +9,17 @@ from tensmith.graph.simplify.inline import inline
 from tensmith.graph.simplify.redundancy import without_dead_ops, without_repeats
 from tensmith.graph.simplify.specialize import as_type
 from tensmith.options import Options
-from tensmith.passes.discardable import is_external
+from tensmith.passes.discardable import AUDIT
 from tensmith.passes.manager import define_pass
 from tensmith_dialect.backward import filled, has_cotangent
-from tensmith_dialect.builder import Builder, rewrite
+from tensmith_dialect.builder import Builder, rewrite, rewrite_block, rewrite_graphs
 from tensmith_dialect.errors import CompileError, counted, hint_among
-from tensmith_dialect.ir import Function, Module, Op, Port, Value, fresh_name
+from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value, fresh_name
 from tensmith_dialect.ops import flow
 from tensmith_dialect.signature import Signature
 
 from .activity import Activity
+from .growth import with_fixed_sizes
 from .recomputation import build_backward
 from .sweep import Sweep
 
@@ -31,11 +32,35 @@ def with_gradients(
     It gives what stands for the results, and a gradient for each of `wrt`, which the ops do not
     define. The builder's `taken_sizes` must have every size's name.
     """
-    sweep = Sweep(b, Activity(ops, wrt, results[0]))
+    activity = Activity(ops, wrt, results[0])
+    inner = (op for op in Block((), ops).tensor_ops() if op.name in flow.LOOPS and op["binds"])
+    if growing := {op for op in inner if activity.among(op.results)}:
+        ops, results = _without_growth(b, ops, results, growing)
+        activity = Activity(ops, wrt, results[0])
+    sweep = Sweep(b, activity)
     stages = sweep.stages(ops, [(results[0], filled(b, results[0].tensor, 1))], wrt)
     b.ops += stages.forward
     build_backward(b, stages)
     return sweep.renamed.all(results), [*b.ops.pop().operands]
+
+
+def _without_growth(
+    b: Builder, ops: Sequence[Op], results: Sequence[Value], loops: set[Op]
+) -> tuple[Sequence[Op], Sequence[Value]]:
+    def fix(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+        if op not in loops:
+            return None
+        b.keep(op, operands)
+        return with_fixed_sizes(b, b.ops.pop())
+
+    own = Builder(b.functions)
+    own.taken_sizes = b.taken_sizes
+    return rewrite_block(own, Block((), ops), fix).ops, [*map(own.current, results)]
+
+
+def _in_every_call(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+    """A call that runs once is not inlined, and would hide the parameters that it reads."""
+    return b.keep(op, operands, once=False) if op.name == "func.call" and op["once"] else None
 
 
 def _parameters_first(function: Function, names: Sequence[str]) -> tuple[list[Op], Function]:
@@ -100,9 +125,9 @@ def grad(
 
     With `value` the result stays, ahead of them. With `aux` there may be more, which follow them.
     """
-    if module.entry.is_kernel or any(map(is_external, module.entry.ops)):
+    if module.entry.is_kernel or any(op.name == AUDIT for op in module.entry.ops):
         raise CompileError("a gradient is taken before the planner has run", module.entry.location)
-    inlined = inline.run(module, options)
+    inlined = inline.run(rewrite_graphs(module, _in_every_call), options)
     parameters, function = _parameters_first(inlined.entry, wrt)
     _check_result(function, aux)
     variables, b = _variables(function, parameters, wrt), Builder(inlined.functions)
@@ -119,6 +144,7 @@ def grad(
         outputs.append(Port(taken[-1]))
     shift = len(outputs) - 1  # of the other results, which arguments may be donated to
     inputs = (replace(x, donate=x.donate + shift if x.donate else None) for x in function.inputs)
-    ports = {"inputs": tuple(inputs), "outputs": (*outputs, *function.outputs[1:])}
-    function = without_dead_ops(without_repeats(replace(function.with_ops(b.ops), **ports)))
+    outputs += function.outputs[1:]
+    function = replace(function.with_ops(b.ops), inputs=tuple(inputs), outputs=tuple(outputs))
+    function = without_dead_ops(without_repeats(function))
     return replace(inlined.with_functions(function), weights=module.weights)

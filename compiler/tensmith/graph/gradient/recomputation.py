@@ -46,7 +46,7 @@ class Stages:
 
 def _cycles(op: Op) -> float:
     form = definition_of(op.name).form
-    if form in _VIEWS or not (op.operands or op.regions):
+    if form in _VIEWS or op.name == flow.BIND or not (op.operands or op.regions):
         return 0
     if spelled_softmax(op):  # it stays whole, as the op does
         return inf

@@ -12,7 +12,6 @@ from typing import TypeAlias
 
 from tensmith.analysis.softmax import spelled_softmax
 from tensmith.graph.simplify.specialize import as_type
-from tensmith_dialect.backward import NoDerivative
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import flow
@@ -30,7 +29,6 @@ from .recomputation import Stages, build_backward, step_again
 Pullback: TypeAlias = Callable[[Cotangents], None]
 # Ahead of a loop, each of these is gone back through once. Its steps then add to single rows.
 _HOISTED = (*BIJECTIONS, "graph.slice", "graph.cast")
-_GROWING = NoDerivative("it carries a tensor whose size changes: update a longer one in place")
 
 
 class Sweep:
@@ -74,7 +72,7 @@ class Sweep:
         b, activity = self.b, self.activity
         operands, results = self.renamed.all(op.operands), self.renamed.all(given)
         active = [x in activity.active for x in op.operands]
-        is_masked = not activity.masked.isdisjoint(given)
+        is_masked = activity.is_masked(op, given)
 
         def pullback(cotangents: Cotangents) -> None:
             b.location, arriving = op.location, [*map(cotangents.get, given)]
@@ -115,8 +113,6 @@ class Sweep:
         """The backward loop carries the carried tensors' cotangents, and the sums of those of the
         values that the body reads from around it."""
         b, active, renamed = self.b, self.activity.active, self.renamed
-        if op["binds"]:
-            raise _GROWING.error(op)
         b.location = op.location
         count = count_of(b, op, renamed)
         ahead, plain = _without_invariant_views(Step.of(b, op), active)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensmith_dialect import sizes
-from tensmith_dialect.backward import Backward, Share, conjugate, swapped
+from tensmith_dialect.backward import Backward, Share, conjugate, swapped, unbroadcast
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.views import OpBuilder, reshaped, with_shape
@@ -18,9 +18,17 @@ def of_matmul(d: Backward, x: Value, y: Value) -> Sequence[Share]:
         right, g = (b.graph("unsqueeze", each, axes=[-1]) for each in (right, g))
     if x.tensor.rank == 1:
         left, g = (b.graph("unsqueeze", each, axes=[-2]) for each in (left, g))
+    tall, wide = left.tensor.shape, right.tensor.shape
+
+    def turned(factor: Value, lines: Shape) -> Value:
+        """Its rows or its columns are those of the cotangent."""
+        spared = d.spared(factor, lambda z: unbroadcast(b, with_shape(b, z, g.tensor.shape), lines))
+        return swapped(b, spared)
+
+    rows, columns = (*tall[:-1], 1), (*wide[:-2], 1, wide[-1])
     return (
-        lambda: with_shape(b, _product(b, g, swapped(b, right), left.tensor.shape), x.tensor.shape),
-        lambda: with_shape(b, _product(b, swapped(b, left), g, right.tensor.shape), y.tensor.shape),
+        lambda: with_shape(b, _product(b, g, turned(right, columns), tall), x.tensor.shape),
+        lambda: with_shape(b, _product(b, turned(left, rows), g, wide), y.tensor.shape),
     )
 
 
