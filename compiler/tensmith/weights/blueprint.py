@@ -73,7 +73,8 @@ class Blueprint:
         types = (type.stored for source in self.sources for type in _types_of(source))
         outlines = [(type.concrete_shape(), type.element.dtype) for type in types]
         # What is borrowed leaves its pages untouched. The runtime would keep the others as spares.
-        unfilled = iter(starmap(np.empty, outlines) if borrow else empty_together(outlines, allocate))
+        room = starmap(np.empty, outlines) if borrow else empty_together(outlines, allocate)
+        unfilled = iter(room)
         arrays: list[Array] = []
         for source in self.sources:
             if isinstance(source, Blueprint):

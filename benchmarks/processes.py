@@ -1,0 +1,88 @@
+"""A new process that loads a program and calls it, as a user's script would.
+
+Each imports only NumPy and its own engine, which the race's workers would not do.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tensmith_dialect.types import Array
+from tensmith_runtime.cpu import thread_count
+
+from .race import NoTime
+
+# The monotonic clock is the same for all processes. A child's `ru_maxrss` starts at its parent's.
+_PROCESS = """
+import pickle, sys, time, numpy
+path, threads, profile, calls, inputs = pickle.load(sys.stdin.buffer)
+compiling = lambda: 0
+{}
+call()
+end = time.monotonic()
+for _ in range(calls - 1):
+    call()
+import json, re
+status = open("/proc/self/status").read() if sys.platform == "linux" else "VmHWM: 0"
+print(json.dumps([end, compiling(), 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", status)[1])]))
+"""
+TENSMITH = """
+import tensmith
+program = tensmith.compile(path, profile=profile, threads=threads)
+call, compiling = lambda: program.run(inputs), lambda: program.timing.total
+"""
+ONNXRUNTIME = """
+import onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = threads
+session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+call = lambda: session.run(None, inputs)
+"""
+JAX_SOFTMAX = """
+import jax
+call = lambda: jax.jit(jax.nn.softmax)(*inputs.values()).block_until_ready()
+"""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    first_result: float  # seconds from the process's start
+    compiling: float  # of those, in Tensmith's stages
+    peak: int  # bytes of the resident set, on Linux
+
+
+def run_process(
+    engine: str,
+    path: str,
+    inputs: Mapping[str, Array],
+    cache: str,
+    profile: str = "default",
+    calls: int = 1,
+    python: str = sys.executable,
+) -> Outcome:
+    environment = {
+        **os.environ,
+        "TENSMITH_CACHE_DIR": cache,
+        "TENSMITH_CACHE_SIZE": "",
+        "PYTHONDONTWRITEBYTECODE": "",  # an installed package has its bytecode
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "JAX_PLATFORMS": "cpu",
+        "ORT_DISABLE_TELEMETRY": "1",
+    }
+    with tempfile.TemporaryFile() as given:
+        pickle.dump((path, thread_count(None), profile, calls, inputs), given)
+        given.seek(0)
+        line, start = [python, "-c", _PROCESS.format(engine)], time.monotonic()
+        done = subprocess.run(line, stdin=given, capture_output=True, env=environment)
+    if done.returncode:
+        raise NoTime("failed", done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    end, compiling, peak = json.loads(done.stdout.splitlines()[-1])
+    return Outcome(end - start, compiling, peak)
