@@ -8,7 +8,7 @@ from tensmith.lower.lowering import lower_kernel
 from tensmith.lower.request import Request
 from tensmith.passes import manager
 from tensmith.targets import Target
-from tensmith_dialect.ir import Module
+from tensmith_dialect.ir import Block, Module
 from tensmith_dialect.verifier import verify
 from tensmith_runtime import Timing
 from tensmith_runtime.executable import ENTRY_POINT
@@ -23,5 +23,16 @@ def printed(name: str, request: Request, target: Target, timing: Timing) -> tupl
         with timing.stage("verify"):
             verify(module)
     with timing.stage("emit"):
-        text = backend.render([(ENTRY_POINT, backend.legalized(kernel, target))], target, module)
-        return Declaration.of(kernel, target), text
+        legal, declaration = backend.legalized(kernel, target), Declaration.of(kernel, target)
+        text = backend.render([(ENTRY_POINT, legal)], target, module)
+        _free(kernel.body)
+        _free(legal.body)
+    return declaration, text
+
+
+def _free(block: Block) -> None:
+    """An op and its results are a cycle. Collecting those took a tenth of a compilation."""
+    for op in block.ops:
+        op.results = ()
+        for region in op.regions:
+            _free(region)

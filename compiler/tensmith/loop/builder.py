@@ -210,7 +210,13 @@ class LoopBuilder:
         used = used.union(*(size_names(argument.type) for argument in self._arguments))
         passed = sorted(used - self._depths.keys() - {loop.LANE, loop.TASK, loop.THREAD})
         ports = tuple(Port(argument.name or "") for argument in self._arguments)
+        self.forget()
         return Function(name, body, ports, (), {**stated, "loop.sizes": tuple(passed)})
+
+    def forget(self) -> None:
+        """Its values point back at it, so until then only the cycle collector could free it."""
+        self.known.clear()
+        self._constants.clear()
 
     # Placing ops
 

@@ -61,9 +61,14 @@ def with_launches(
             parallel = all(
                 x.question != NO_RACE for x in doubts(kernel_findings(op, bounds.at(op)))
             )
-            restated, derived[name] = _restated(op, target, runs_once)
-            requests[name] = Request(restated, parallel, steps)
+            short, derived[name] = with_short_sizes(op)
+            if derived[name]:  # its names would hide from the default schedule how long axes are
+                settings = asdict(schedule_of(Kernel.of(op), target))
+                short.attributes = {**short.attributes, "schedule": settings}
+            requests[name] = Request(short, parallel, steps)
         callees[op] = names[key]
+    for name, opened in with_open_sizes(requests).items() if runs_once else ():
+        requests[name], derived[name] = opened
     made, guards = dict[str, Function](), dict[str, list[Condition]]()
     for name, function in functions_for(requests).items():
         made[name], guards[name] = with_narrow_indices(_deriving(function, derived[name]), target)
@@ -91,15 +96,6 @@ def with_launches(
 
     entry = rewrite(module.entry, launch, {**module.functions, **made})
     return module.with_functions(entry, *made.values())
-
-
-def _restated(op: Op, target: Target, runs_once: bool) -> tuple[Op, Mapping[str, Size]]:
-    """The kernel over the sizes that its code is to take, and what the new ones stand for."""
-    short, derived = with_short_sizes(op)
-    if derived:  # the new names would hide from the default schedule how long the axes are
-        settings = asdict(schedule_of(Kernel.of(op), target))
-        short.attributes = {**short.attributes, "schedule": settings}
-    return with_open_sizes(op) if runs_once and not derived else (short, derived)
 
 
 def _steps_around(op: Op, parents: Mapping[Op | Value, Op]) -> Shape:

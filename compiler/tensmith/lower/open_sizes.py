@@ -6,6 +6,10 @@ a kernel is lowered with names for its sizes, and its launch passes the numbers.
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
 from tensmith.analysis.kernel import Kernel
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import sizes_in
@@ -14,18 +18,31 @@ from tensmith_dialect.ops.kernel import WRITE
 from tensmith_dialect.sizes import Call, Size
 from tensmith_dialect.verifier import size_names_in
 
-from .request import copied
+from .request import Request, copied
 
+_Opened: TypeAlias = tuple[Request, dict[str, Size]]
+
+# Code for any size takes two or three times as long to compile.
+_FEWEST = 3
 # A contiguous axis stays a multiple of this if it is one, which spares the code for partial tiles.
 _TILE = 8
-_INDEXED = ("kernel.read", "kernel.holds", WRITE)
+_CONTRACT = "kernel.contract"
+_PLAIN = ("kernel.read", "kernel.holds", _CONTRACT, WRITE)
 
 
-def with_open_sizes(op: Op) -> tuple[Op, dict[str, Size]]:
-    """A `kernel.compute` with names for its sizes, and the numbers that those stand for."""
-    axes = _open_axes(op)
-    if not axes:
-        return op, {}
+def with_open_sizes(requests: Mapping[str, Request]) -> dict[str, _Opened]:
+    """Those that are worth it, with names for their sizes, and the numbers that the names mean."""
+    alike: dict[str, dict[str, _Opened]] = {}
+    for name, request in requests.items():
+        if axes := _open_axes(request.op):
+            op, numbers = _opened(request.op, axes)
+            opened = replace(request, op=op)
+            alike.setdefault(repr(opened.structure()), {})[name] = opened, numbers
+    groups = (group for group in alike.values() if len(group) >= _FEWEST)
+    return {name: opened for group in groups for name, opened in group.items()}
+
+
+def _opened(op: Op, axes: Sequence[str]) -> tuple[Op, dict[str, Size]]:
     new, numbers = copied(op), dict[str, Size]()
     (body,), extents = new.regions, dict(zip(op["axes"], op["extents"], strict=True))
 
@@ -70,20 +87,19 @@ def with_open_sizes(op: Op) -> tuple[Op, dict[str, Size]]:
 
 
 def _open_axes(op: Op) -> list[str]:
-    """Those of a plain map over fixed sizes. An index that divides an axis needs its extent, and
-    the result's last axis has the vectors."""
+    """Those of a plain kernel over fixed sizes. An axis keeps its extent if it is summed, if an
+    index divides it, or if it is the last digit of an index, whose other factors depend on that."""
     ops = list(op.regions[0].walk())
-    is_plain = all(
-        x.name in _INDEXED or (x.name.startswith("graph.") and not x.regions) for x in ops
-    )
+    is_plain = all(x.name in _PLAIN or (x.name.startswith("graph.") and not x.regions) for x in ops)
     tensors = [value.tensor for value in (*op.operands, *op.results)]
     is_fixed = all(x.is_static and x.count and x.element.block == 1 for x in tensors)
     has_names = any(name[0] != "$" for x in (op, *ops) for name in size_names_in(x))
     is_free = op["schedule"] is None and op["into"] is None and len(op.results) == 1
     if not (is_plain and is_fixed and is_free) or has_names:
         return []
-    indices = sizes_in(tuple(x.attributes for x in ops))
-    divided = (x.names for index in indices for x in sizes.atoms(index) if isinstance(x, Call))
-    (write,) = (x for x in ops if x.name == WRITE)
-    kept = sizes.names_of(write["at"][-1:]).union(*divided)
+    kept = {axis for x in ops if x.name == _CONTRACT for axis in x["axes"]}
+    for index in sizes_in(tuple(x.attributes for x in ops)):
+        kept.update(*(x.names for x in sizes.atoms(index) if isinstance(x, Call)))
+        if len(sizes.names(index)) > 1:
+            kept.update(*(monomial for monomial, factor in index.terms if abs(factor) == 1))
     return [axis for axis in op["axes"] if axis not in kept]

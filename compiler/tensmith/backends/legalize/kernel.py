@@ -91,6 +91,7 @@ class Legalizer:
         for is_narrow in versions:
             with indices.narrowed(I32) if is_narrow else contextlib.nullcontext():
                 self.block(self.function.body)
+        b.forget()
         return [*b.ops, self.function.body.ops[-1]]
 
     def block(self, block: Block) -> list[Var]:
