@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from .support.lazy import cached_property
 # Steps that one query may take. The deepest proofs in the recipes need about twenty.
 _FUEL = 120
 _FUEL_WITH_FACTS = 300
+_MOST_CONSEQUENCES = 256  # of one fact, which has twice as many with each minimum in it
 
 _Bounds: TypeAlias = tuple[tuple[str, tuple[Size | None, Size | None]], ...]
 
@@ -224,7 +226,7 @@ def _follows(size: Expr, bounds: _Bounds) -> bool:
 @lru_cache(maxsize=4096)
 def _consequences(fact: Size, bounds: _Bounds) -> tuple[tuple[str, Size, Size], ...]:
     """A function's facts come again with each question that adds one of its own."""
-    return tuple(Ranges(dict(bounds))._consequences(fact))
+    return tuple(itertools.islice(Ranges(dict(bounds))._consequences(fact), _MOST_CONSEQUENCES))
 
 
 @lru_cache(maxsize=4096)

@@ -148,3 +148,24 @@ def test_plan_shows_the_remarks(tmp_path):
 
 def test_the_sweep_gives_each_program_its_sizes():
     assert lint_of(SHAPES["outer_sum"], "sm_80").sizes == {"M": 3000, "N": 1000}
+
+
+@pytest.mark.parametrize("name", ["histogram", "outer_sum"])
+def test_shapes_that_once_left_the_device_idle_are_clean(name):
+    assert lint_of(SHAPES[name], "sm_80").remarks == []
+
+
+@pytest.mark.parametrize(
+    ("type", "body"),
+    [
+        ("256x1024xcomplex<f32>", "%y = graph.fft %x"),
+        ("512x256xcomplex<f64>", "%y = graph.fft %x"),
+        ("512x512xf32", "%y, %order = graph.sort %x"),
+        (
+            "[N]x[M]xf64",
+            "%left = graph.pad %x {axes = [1], pads = [1, -1]}\n%y = graph.add %x, %left",
+        ),
+    ],
+)
+def test_recipes_that_permute_or_shift_are_clean(type, body):
+    assert kinds(outline(function(f"%x: tensor<{type}>", f"tensor<{type}>", body))) == []

@@ -7,6 +7,11 @@ import pytest
 from numpy import inf, nan
 
 import tensmith
+from tensmith.backends.artifacts.bundle import needs_new_host
+from tensmith.driver import compile_program
+from tensmith.graph.decompose.trees import tree_by_levels
+from tensmith.options import Options
+from tensmith_dialect.builder import rewrite
 from tests.support.bits import assert_same_bits
 from tests.support.guard_pages import run_guarded
 from tests.support.programs import launches, module_of
@@ -89,6 +94,41 @@ def test_every_device_builds_the_tree_of_the_reference(device):
     for name in "lattice", "not finite":
         points = clouds(150)[name]
         assert_same_bits(program(points), tensmith.interpret(tree_of(150), {"p": points}), name)
+
+
+def by_levels(module):
+    def rule(b, op, operands):
+        return tree_by_levels(b, *operands, False) if op.name == "routine.build_tree" else None
+
+    return module.with_functions(rewrite(module.entry, rule))
+
+
+@pytest.mark.parametrize("count", [1, 32, 33, 1100])
+def test_levels_over_whole_tensors_give_the_boxes_of_the_reference(count):
+    for name, points in clouds(count).items():
+        if name != "not finite":
+            _, order, *nodes = tensmith.interpret(by_levels(tree_of(count)), {"p": points})
+            assert sorted(order) == list(range(count))
+            assert_same_bits((*nodes,), tensmith.interpret(tree_of(count), {"p": points})[2:])
+
+
+@pytest.mark.sampled(1, always=True)
+@pytest.mark.parametrize(("element", "dimensions"), [("f32", 3), ("f64", 1)])
+def test_a_gpu_builds_the_tree_of_hard_points_by_levels(element, dimensions):
+    module, dtype = search(element, dimensions), f"float{element[1:]}"
+    program = compiled(module, device="cuda-sim")
+    assert not any("buildtree" in launch["kernel"] for launch in program.plan["launches"])
+    for count, name in (0, "uniform"), (33, "one point"), (130, "lattice"), (200, "not finite"):
+        inputs = {key: clouds(n, dimensions, dtype)[name] for key, n in (("p", count), ("q", 30))}
+        assert_same_bits(program.run(inputs), tensmith.interpret(module, inputs), (count, name))
+
+
+def test_a_host_that_only_repeats_launches_gets_the_levels_too():
+    options = Options(machine="sm_80", counts_in_tensors=True)
+    program = compile_program(search("f32", 2), options, "cuda-sim")
+    assert len(program.executable.loops) == 1 and not needs_new_host(program.executable)
+    inputs = {"p": clouds(70, 2)["outliers"], "q": clouds(9, 2)["uniform"]}
+    assert_same_bits(program.run(inputs), tensmith.interpret(search("f32", 2), inputs))
 
 
 def test_a_query_reads_few_of_the_points():

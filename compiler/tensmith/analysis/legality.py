@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tensmith_dialect import sizes
@@ -175,12 +175,25 @@ def may_overwrite(op: Op, position: int, result: int = 0) -> bool:
     write = next((write for write in kernel.writes if kernel.touched[write] == result), None)
     if write is None:  # where there are stores, `into` says what the other cells hold
         return False
-    is_pointwise = not (kernel.sums or kernel.row_writes or kernel.has_stores)
+    once = _read_once(kernel)
     return all(
-        (is_pointwise and kernel.accesses[read].offset == kernel.accesses[write].offset)
+        (read in once and kernel.accesses[read].offset == kernel.accesses[write].offset)
         or affine.lie_apart(read["at"], write["at"], kernel.extents, read["where"])
         for read in reads
     )
+
+
+def _read_once(kernel: Kernel) -> Collection[Op]:
+    """The ops that run once for each point, just before its write: all of a pointwise kernel's,
+    and a product's epilogue, as in a step of gradient descent."""
+    if kernel.row_writes or kernel.has_stores:
+        return ()
+    if not kernel.sums:
+        return {*kernel.all_ops}
+    is_product = [op.name for op in kernel.sums] == ["kernel.contract"]
+    if not (is_product and kernel.family == "contraction"):
+        return ()
+    return {*kernel.cone(kernel.root)} - {*kernel.cone(tuple(kernel.sums[0].operands))}
 
 
 def loop_findings(function: Function, given: Space, results: Sequence[Value]) -> Iterator[Finding]:

@@ -15,7 +15,7 @@ from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import COMPLEX_OF, BufferType, DType
 
-from .builder import Buffer, LoopBuilder, Operand, Var, lane
+from .builder import Buffer, LoopBuilder, Operand, Var, lane, packed
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +142,10 @@ class ComplexBuilder(LoopBuilder):
         step, _ = sizes.linear_in(self._settle(at, (), lanes)[0], LANE) or (0, 0)
         return step if isinstance(step, int) and abs(step) == 1 else 0
 
+    def _is_one_access(self, *indices: Size) -> bool:
+        """Neighbouring threads that took one part at a time would use half of each sector."""
+        return self.target.is_simt and not self.varies(*indices)
+
     def load(
         self, buffer: Buffer, at: Size, lanes: int = 1, where: Shape = (), tail: Shape = ()
     ) -> Var:
@@ -157,6 +161,8 @@ class ComplexBuilder(LoopBuilder):
         if direction > 0:
             pairs = self.load(parts, _both_parts(at), 2 * lanes, doubled(where), doubled(tail))
             return ComplexVar(Complex.deinterleaved(pairs))
+        if self._is_one_access(at, *where):
+            return ComplexVar(Complex.deinterleaved(self.load(parts, 2 * at + lane, 2, where)))
         return ComplexVar(
             Complex(*(self.load(parts, 2 * at + n, lanes, where, tail) for n in (0, 1)))
         )
@@ -177,6 +183,8 @@ class ComplexBuilder(LoopBuilder):
                 self.store(
                     parts, _both_parts(at), interleaved(z.real, z.imag), where=doubled(where)
                 )
+            case _ if lanes == 1 and self._is_one_access(at, *where):
+                self.store(parts, 2 * at + lane, packed([z.real, z.imag]), where=where)
             case _:
                 self.store(parts, 2 * at, z.real, where=where)
                 self.store(parts, 2 * at + 1, z.imag, where=where)

@@ -24,7 +24,7 @@ from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.types import element_in
 from tensmith_runtime.cuda.driver import dynamic_part
 
-from .nvptx import is_native, is_tiled
+from .nvptx import is_native, keeps_registers
 from .read_only import with_read_only
 
 _INLINE = "static __device__ __forceinline__"
@@ -104,6 +104,7 @@ _SPELLINGS: Mapping[str, Spelling] = {
     },
     "popcount.integer": "($T)__popc($a)",
     **dict.fromkeys(("popcount.i64", "popcount.ui64"), "($T)__popcll($a)"),
+    "convert.i64.i32": "($T)$a",
     "convert.f16.f32": _assembly("cvt.f32.f16", "f", "h"),
     "convert.f32.f16": _assembly("cvt.rn.f16.f32", "h", "f"),
     "convert.f32.bf16": _assembly("cvt.rn.bf16.f32", "h", "f"),
@@ -130,7 +131,7 @@ _SINCE_SM_80: Mapping[str, Spelling] = {
 
 def _head(gpu: Gpu, head: Head) -> list[str]:
     check_parameters(head.function)
-    bounds = f"{block_threads(head.function, gpu)}{', 1' * is_tiled(head.function)}"
+    bounds = f"{block_threads(head.function, gpu)}{', 1' * keeps_registers(head.function)}"
     opening = f'extern "C" __global__ void __launch_bounds__({bounds}) {head.symbol}'
     return c_family.grid_head(opening, head, "blockIdx.x", "threadIdx.x")
 

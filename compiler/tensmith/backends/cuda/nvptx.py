@@ -37,9 +37,12 @@ def is_native(op: Op, target: Gpu) -> bool:
     return F16 in (old, new) or (new is BF16 and target.capability >= 80)
 
 
-def is_tiled(kernel: Function) -> bool:
-    """Left to itself, ptxas spills a tiled product's sums to make room for one more block."""
-    return shared_bytes(kernel) > 0 and "loop.instructions" in kernel.attributes
+def keeps_registers(kernel: Function) -> bool:
+    """Left to itself, ptxas spills to make room for one more block. That must not happen to a
+    tiled product's sums, nor to the state of threads that each run a loop of their own."""
+    if shared_bytes(kernel):
+        return "loop.instructions" in kernel.attributes
+    return any(op.name in ("loop.range", "loop.repeat") for op in kernel.body.walk())
 
 
 def _is_floats(op: Op) -> bool:
@@ -72,7 +75,7 @@ class PtxEmitter(FunctionEmitter):
             narrow = body.value(body.call("i32", f"llvm.nvvm.read.ptx.sreg.{register}.x"))
             self.sizes[name] = body.value(f"zext i32 {narrow} to i64")
         signature = f"@{self.symbol}({', '.join(parameters)})"
-        bounds = f'"nvvm.maxntid"="{threads}"' + ' "nvvm.minctasm"="1"' * is_tiled(function)
+        bounds = f'"nvvm.maxntid"="{threads}"' + ' "nvvm.minctasm"="1"' * keeps_registers(function)
         return f"define ptx_kernel void {signature} {bounds}"
 
     def allocate(self, op: Op) -> str:

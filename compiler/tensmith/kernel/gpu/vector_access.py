@@ -49,7 +49,9 @@ def is_vectorizable(kernel: Kernel, op: Op, axis: str, lanes: int) -> bool:
     if offset is None or None in conditions or offset[0] not in (0, 1, -1):
         return False
     start = offset[1] - (lanes - 1) * (offset[0] == -1)
-    is_open = any(name[0] != "$" for name in sizes.names(start % lanes))  # a size decides
+    # A size may decide. But with a shift, as in a stencil, only at sizes that misalign the rest.
+    is_shifted = sizes.constant_term(start) % lanes != 0
+    is_open = not is_shifted and any(name[0] != "$" for name in sizes.names(start % lanes))
     return offset[0] == 0 or start % lanes == 0 or is_open
 
 

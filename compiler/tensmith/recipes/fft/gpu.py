@@ -7,12 +7,13 @@ same on every target. So where one is too long for shared memory, it lies in the
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.gpu.threads import barrier, check_threads, clamped, gpu_of, whole_subgroups
 from tensmith.kernel.point import Frame
-from tensmith.kernel.recipe import Grid, Recipe, require
+from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, require
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.complex import Complex
 from tensmith.targets import Gpu
@@ -23,8 +24,11 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BufferType
 
-from .stockham import Algorithm, Rows, Sweep
+from .stockham import Algorithm, Rows, Stage, Sweep
 
+Layout: TypeAlias = Callable[[Size], Size]
+
+_BANK_BYTES = 128  # of all the banks of shared memory together
 _POINTS_PER_THREAD = 8
 # Rows that lie side by side go together as far as shared memory allows, for coalesced accesses.
 _BLOCK_BYTES = {False: 8 * 1024, True: 32 * 1024}
@@ -43,6 +47,19 @@ class FftSchedule:
 def _pitch(rows: Rows) -> int:
     """An odd step between rows spreads them over the banks."""
     return rows.slots | 1
+
+
+def _in_order(slot: Size) -> Size:
+    return slot
+
+
+def _layout_for(stage: Stage, rows: Rows) -> Layout:
+    """Where a stage finds its slots. Its threads read short runs that lie a power of two apart,
+    and so in the same few banks, unless each line of the banks is rotated by one more run."""
+    line, apart = _BANK_BYTES // rows.transform.part.bytes, stage.rest * stage.radix
+    if stage.done == 1 or stage.rest >= line or rows.padded % line or not is_power_of_two(apart):
+        return _in_order
+    return lambda slot: slot // line * line + (slot + slot // max(apart, line) * stage.rest) % line
 
 
 def _shared_rows(rows: Rows, target: Gpu) -> int:
@@ -90,7 +107,7 @@ def _lower(frame: Frame, schedule: FftSchedule) -> Grid:
                 row, slot = b.digits(item, (schedule.rows, count)[::order])[::order]
                 yield row, slot
 
-    def run(sweep: Sweep) -> None:
+    def run(sweep: Sweep, before: Layout = _in_order, after: Layout = _in_order) -> None:
         pending = []
         for loop in sweep:
             count = schedule.rows * loop.outer * loop.inner
@@ -99,19 +116,20 @@ def _lower(frame: Frame, schedule: FftSchedule) -> Grid:
                 row, outer, inner = b.digits(real_item, (schedule.rows, loop.outer, loop.inner))
 
                 def from_row(slot: Size, row: Size = row) -> Complex:
-                    return load(row * pitch + slot)
+                    return load(row * pitch + before(slot))
 
                 pending.append((count - 1 - item, row, loop.step(from_row, outer, inner)))
         barrier(b)
         for is_busy, row, stores in pending:
             for _ in b.when(is_busy):
                 for slot, z in stores:
-                    store(row * pitch + slot, z)
+                    store(row * pitch + after(slot), z)
         barrier(b)
 
     def stages(inverse: bool) -> None:
-        for stage in rows.stages:
-            run(algorithm.butterflies(stage, inverse))
+        layouts = [*(_layout_for(stage, rows) for stage in rows.stages), _in_order]
+        for stage, before, after in zip(rows.stages, layouts, layouts[1:], strict=False):
+            run(algorithm.butterflies(stage, inverse), before, after)
 
     first = block * schedule.rows
     for row, slot in elements(rows.slots_in, rows.lie_side_by_side[0]):

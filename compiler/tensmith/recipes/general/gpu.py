@@ -7,7 +7,7 @@ from functools import partial
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH
-from tensmith.kernel.gpu.threads import BlockSchedule, grid_for, in_lock_step, own_item
+from tensmith.kernel.gpu.threads import BlockSchedule, gpu_of, in_lock_step
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.targets import Gpu
@@ -22,6 +22,8 @@ from .nest import Nest
 from .nested import runner_of
 from .versions import either
 from .walk import Walk
+
+_NEIGHBOURS = 8  # so many threads' words are one sector
 
 
 @dataclass(frozen=True)
@@ -71,23 +73,25 @@ def unless_short(
     return either(frame.b, where, in_general, lower)
 
 
+def _points_in_block(count: Size, threads: int, team: int, target: Gpu) -> Size:
+    """Few points go to all multiprocessors, even if that leaves threads of each block idle."""
+    unit = max(_NEIGHBOURS // team, 1)
+    each = sizes.maximum(count // (unit * target.multiprocessors), 1)
+    return unit * sizes.minimum(each, threads // team // unit)
+
+
 def _lower(frame: Frame, schedule: GeneralSchedule, longest: int | None = None) -> Grid:
     b, kernel, threads = frame.b, frame.kernel, schedule.threads
     nest = Nest(kernel, keeps=False, longest=longest)
     count, origin = kernel.count(nest.parallel), dict.fromkeys(nest.single, 0)
-    if schedule.clusters:
-        tasks = sizes.ceildiv(count, threads // LANES)
-        (block,) = b.split(TASK, block=tasks)
-        cluster, member = b.split(THREAD, cluster=threads // LANES, member=LANES)
-        number = block * (threads // LANES) + cluster
-        for _ in b.when(count - 1 - number):
-            Walk(frame, nest, runner_of, member=member).finish(
-                [origin | kernel.digits(nest.parallel, number)]
-            )
-    else:
-        tasks = grid_for(count, threads).tasks
-        for number in own_item(b, count, threads):
-            Walk(frame, nest, runner_of).finish([origin | kernel.digits(nest.parallel, number)])
+    team = LANES if schedule.clusters else 1
+    share = threads // team if longest else _points_in_block(count, threads, team, gpu_of(b))
+    tasks = sizes.ceildiv(count, share)
+    (block,) = b.split(TASK, block=tasks)
+    own, member = b.split(THREAD, item=threads // team, member=team)
+    for _ in b.when(count - 1 - (number := block * share + own), share - 1 - own):
+        walk = Walk(frame, nest, runner_of, member=member if schedule.clusters else None)
+        walk.finish([origin | kernel.digits(nest.parallel, number)])
     products = (op.result.tensor.element for op in kernel.sums if op.name == "kernel.contract")
     return Grid(tasks, threads, tuple(scalar_instruction(x).name for x in products))
 

@@ -26,6 +26,8 @@ from tensmith_dialect.sizes import Size
 from .entries import Entries, Entry
 from .runs import Row, Runs, rows_of
 
+_ROW = 16  # so many entries' words span the banks of shared memory
+
 
 def bitonic_pairs(
     b: LoopBuilder, longest: Size, keep: Size, member: Size, team: Size
@@ -61,6 +63,13 @@ def _log2(power: Var) -> Var:
     return power.b.apply("popcount", power - 1)
 
 
+def _slot(position: Var) -> Size:
+    """Near pairs take the same half of the places in neighbouring rows. With every other row
+    reversed, those lie in different banks."""
+    is_odd = (position & _ROW).ne(0)
+    return position.b.let("slot", position.b.select(is_odd, position ^ _ROW - 1, position))
+
+
 def _capacity(runs: Runs) -> int:
     return min(runs.run, runs.length) if isinstance(runs.length, int) else runs.run
 
@@ -76,22 +85,24 @@ def _sort_runs(frame: Frame, schedule: BlockSchedule) -> Grid:
     runs = Runs.made_by(tensors.op)
     if (most := b.target.longest_sort) and _capacity(runs) > most:
         raise CompileError(f"a GPU sorts runs of at most {most} elements", tensors.op.location)
-    entries = Entries.allocate(b, _capacity(runs), tensors.op.operands[0].tensor.element, "shared")
+    room, element = sizes.round_up(_capacity(runs), _ROW), tensors.op.operands[0].tensor.element
+    entries = Entries.allocate(b, room, element, "shared")
     counts = {"rows": rows_of(tensors.op), "run": runs.count}
     (r, number), (member,) = b.split(TASK, **counts), b.split(THREAD, member=team)
     row, length = Row.numbered(tensors, r), b.let("length", runs.length_of(number))
     for at in shared_out(b, length, member, team):
         source = number * runs.run + at
-        entries.store(at, Entry.of(row.keys(source), b.index(source)))
+        entries.store(_slot(b.index(at)), Entry.of(row.keys(source), b.index(source)))
     barrier(b)
     for i, j in bitonic_pairs(b, length, runs.keep, member, team):
-        lower, upper = b.let("lower", i), b.let("upper", j)
-        for _ in b.when(length - 1 - upper):
+        for _ in b.when(length - 1 - b.let("upper", j)):
+            lower, upper = _slot(i), _slot(j)
             least, greatest = entries.load(lower).ordered(entries.load(upper))
             entries.store(lower, least)
             entries.store(upper, greatest)
     for at in shared_out(b, runs.kept_of(number), member, team):
-        row.move(b.let("from", entries.load(at).position), number * runs.stride + at)
+        source = b.let("from", entries.load(_slot(b.index(at))).position)
+        row.move(source, number * runs.stride + at)
     return Grid(sizes.product(counts.values()), team)
 
 

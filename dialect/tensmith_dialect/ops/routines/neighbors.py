@@ -53,12 +53,17 @@ def _infer_neighbor(site: Site) -> Sequence[TensorType]:
     return found + [TensorType(found[0].shape[:1], I64)] * (site["kind"] == "radius")
 
 
+def nodes_for(count: Size) -> Size:
+    """Room for the nodes of a tree of so many points."""
+    return 4 * sizes.ceildiv(count, LEAF) + 2
+
+
 def _tree(site: Site, points: TensorType) -> list[TensorType]:
     count, dimensions = _coordinates(site, points)
     if dimensions not in TREE_DIMENSIONS:
         raise CompileError(f"a tree has 1, 2 or 3 dimensions, not {dimensions}")
     site.at_least(WHOLE - 1, count, "there must be fewer than 2^32 points")
-    nodes = 4 * sizes.ceildiv(count, LEAF) + 2
+    nodes = nodes_for(count)
     return [
         points.with_shape((dimensions, count + LEAF)),
         TensorType((count,), I64),
