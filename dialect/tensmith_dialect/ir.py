@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import field, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .errors import CompileError, Location, did_you_mean
@@ -137,10 +138,15 @@ class Block:
 
     def walk(self) -> Iterator[Op]:
         """Every op, each before the ops in its regions."""
-        for op in self.ops:
-            yield op
-            for region in op.regions:
-                yield from region.walk()
+        pending = [iter(self.ops)]  # nested generators would hand each op up through every level
+        while pending:
+            for op in pending[-1]:
+                yield op
+                if op.regions:
+                    pending += [iter(region.ops) for region in reversed(op.regions)]
+                    break
+            else:
+                pending.pop()
 
     def tensor_ops(self) -> list[Op]:
         """As `walk`, but only into control flow, and not into a kernel's scalar region."""
@@ -191,7 +197,7 @@ class Function:
 
     def use_counts(self) -> Counter[Value]:
         """How many ops use each value, at any depth."""
-        return Counter(value for op in self.ops for value in set(op.operands))
+        return Counter(chain.from_iterable([set(op.operands) for op in self.ops]))
 
     def parents(self) -> dict[Op | Value, Op]:
         """For each op and argument of a control-flow region, the op that has that region."""

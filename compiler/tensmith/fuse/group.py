@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import field
+from itertools import filterfalse
 
 from tensmith.analysis.affine import is_bijective, lie_apart
 from tensmith.analysis.blocks import LAYOUTS, Reader
@@ -103,10 +104,10 @@ class Group:
         return is_bijective(Reference(space, index), count)
 
     def simplified(self, element: IndexedValue, outer_where: Shape) -> IndexedValue:
-        own = (self.ranges.simplify(condition) for condition in element.where)
-        undecided = (condition for condition in own if not self.ranges.nonnegative(condition))
+        own = map(self.ranges.simplify, element.where)
+        undecided = filterfalse(self.ranges.nonnegative, own)
         where = tuple(dict.fromkeys((*outer_where, *undecided)))
-        return replace(element, index=tuple(map(self.ranges.simplify, element.index)), where=where)
+        return IndexedValue(element.value, tuple(map(self.ranges.simplify, element.index)), where)
 
     def in_order(self) -> Iterator[Computed]:
         """Depth first from the root, so that equal kernels come out equal wherever they stand."""

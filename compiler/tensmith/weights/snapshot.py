@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import tempfile
 from collections.abc import Mapping
 
 import numpy as np
@@ -38,6 +37,8 @@ def snapshot(arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def _in_a_file(arrays: Mapping[str, Array], folder: str | None) -> dict[str, Array]:
+    import tempfile  # late: it imports shutil and random, and most programs need no snapshot
+
     offsets = {}
     with tempfile.TemporaryFile(dir=folder) as file:
         for name, array in arrays.items():

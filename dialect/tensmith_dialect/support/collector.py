@@ -7,8 +7,9 @@ import gc
 from collections.abc import Iterator
 
 # At the usual 700, a tenth of a model's compile time goes to collections that free next to nothing.
-# Four times as many save no more, and the garbage between two of them adds 4 MB to the heap.
-_ALLOCATIONS = 50_000
+# A model of a few hundred ops makes 200,000 objects, and so is scanned once, after it is compiled.
+# About a fifth of them are garbage, which adds some 10 MB to the heap between two collections.
+_ALLOCATIONS = 400_000
 
 
 @contextlib.contextmanager

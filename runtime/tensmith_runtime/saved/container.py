@@ -8,7 +8,6 @@ import stat
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO, TypeAlias, TypeVar
 
 import numpy as np
@@ -107,6 +106,8 @@ def _is_intact(data: Array) -> bool:
     body, stated = data[: -4 * count], list(struct.unpack(f"<{count}I", data[-4 * count :].data))
     chunks = [body[at : at + _CHUNK].data for at in range(0, len(body), _CHUNK)]
     if count > 1:  # the error is that no thread can start
+        from concurrent.futures import ThreadPoolExecutor  # late: it imports logging
+
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(available_threads()) as pool:
             return [*pool.map(zlib.crc32, chunks)] == stated
     return [*map(zlib.crc32, chunks)] == stated

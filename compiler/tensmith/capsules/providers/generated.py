@@ -4,13 +4,14 @@ so they make the same promises, on evidence of their own."""
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Literal
 
 from tensmith.capsules.capsule import ANY_SHAPES, GENERATED, Capsule, Contract, Evidence, Numerics
 from tensmith.capsules.operations import OPERATIONS, Operation
 from tensmith.targets import TARGETS
 from tensmith.targets.matrix_instructions import MATRIX_INSTRUCTIONS, MatrixInstruction
+from tensmith_dialect.numerics import Order
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS
 
 # The operations that a matrix instruction can serve.
@@ -42,6 +43,7 @@ _LLVM_TESTS = (
     "tests/ops/test_ops.py::test_symbolic_sizes",
     "tests/audit/test_certify.py::test_generated_capsules_keep_their_bounds",
 )
+_REPRODUCIBLE = "tests/plan/test_reproducible.py"
 SHIM_TESTS = (
     "tests/backends/test_on_the_shim.py::test_the_op_table",
     "tests/backends/test_on_the_shim.py::test_capsules_keep_their_bounds",
@@ -54,41 +56,32 @@ _SPREADS = _tested(
 
 
 @cache
-def _lacked_on(device: str) -> set[str]:
-    """The types that a back end's targets lack. Inside an op it emulates them, but slowly."""
+def _elements_on(device: str, with_blocks: bool) -> tuple[str, ...]:
+    """Without those that a back end's targets lack. Inside an op it emulates them, but slowly."""
     lacked = {x for target in TARGETS.values() if target.device == device for x in target.lacks}
-    return {name for name, element in ELEMENTS.items() if element.part in lacked}
+    known = TENSOR_ELEMENTS if with_blocks else ELEMENTS
+    return tuple(name for name, element in known.items() if element.part not in lacked)
+
+
+@lru_cache(maxsize=None, typed=True)
+def _numerics(order: Order, ulps: float, flushes: bool) -> Numerics:
+    return Numerics(order, ulps=ulps, portable=not flushes, subnormals=not flushes)
 
 
 def _capsule(
-    operation: Operation,
-    device: str,
-    tests: Mapping[str, str],
-    flushes: bool,
-    shared: Sequence[Contract],
+    operation: Operation, device: str, flushes: bool, shared: Sequence[Contract]
 ) -> Capsule:
     name, promise = operation.promise.method, operation.promise
-    numerics = Numerics(
-        promise.order, ulps=promise.ulps, portable=not flushes, subnormals=not flushes
-    )
-    same_bits = (
-        _tested(
-            "value", f"The bits are the same {where}.", f"tests/plan/test_reproducible.py::{test}"
-        )
-        for where, test in tests.items()
-    )
     indexed = [_INDEXED] * (operation.definition.index_operand is not None)
-    contracts = (*shared, *same_bits, *indexed, *[_SPREADS] * (operation.name == "winograd"))
-    known = TENSOR_ELEMENTS if operation.definition.form == "blocks" else ELEMENTS
-    elements = tuple(name for name in known if name not in _lacked_on(device))
+    contracts = (*shared, *indexed, *[_SPREADS] * (operation.name == "winograd"))
     return Capsule(
         name,
         operation.name,
         GENERATED,
         device,
-        elements,
+        _elements_on(device, with_blocks=operation.definition.form == "blocks"),
         "checked",
-        numerics,
+        _numerics(promise.order, promise.ulps, flushes),
         contracts,
         ANY_SHAPES,
     )
@@ -128,8 +121,12 @@ def generated_capsules(
         _tested("shape", "It takes every size, 0 and 1 included.", tests[0]),
         CONTIGUOUS,
         _tested("value", "Results lie within the bound, special values included.", tests[1]),
+        *(
+            _tested("value", f"The bits are the same {where}.", f"{_REPRODUCIBLE}::{test}")
+            for where, test in same_bits.items()
+        ),
     )
-    return [_capsule(x, device, same_bits, flushes, shared) for x in OPERATIONS.values()]
+    return [_capsule(x, device, flushes, shared) for x in OPERATIONS.values()]
 
 
 def matrix_capsules(

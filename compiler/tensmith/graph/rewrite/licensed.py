@@ -8,7 +8,8 @@ and nothing is kept unless the policy admits a capsule for every op that it made
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from tensmith.analysis.constants import constant_values
@@ -41,7 +42,6 @@ class Graph:
 
     def __init__(self, function: Function, options: Options) -> None:
         self.function, self.options = function, options
-        self.users = function.use_counts()
         self.replaced: set[Value] = set()  # in this walk: a pattern over them waits for the next
         self._found: dict[object, Any] = {}
 
@@ -51,6 +51,10 @@ class Graph:
             self._found[find] = find(self)
         found: _T = self._found[find]
         return found
+
+    @cached_property
+    def users(self) -> Counter[Value]:
+        return self.function.use_counts()
 
     @cached_property
     def constants(self) -> set[Value]:
@@ -139,9 +143,7 @@ def define_rewrite(name: str, summary: str, *rules: Rule, last: Sequence[Rule] =
 
 def _round(name: str, rules: Sequence[Rule], graph: Graph) -> tuple[Function, bool]:
     """One walk over the graph. It replaces the remarks on what earlier walks declined."""
-    taken = (n for op in graph.function.ops for n in op.attributes.get("nodes", nodes_of(op)))
-    numbers, heirs = itertools.count(max(taken, default=-1) + 1), dict[int, list[int]]()
-    b = Rebuilder()
+    b, numbers, heirs = Rebuilder(), _free_numbers(graph.function), dict[int, list[int]]()
 
     def offer(_: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.name == REMARK and op["rewrite"] == name and not op["applied"]:
@@ -152,7 +154,8 @@ def _round(name: str, rules: Sequence[Rule], graph: Graph) -> tuple[Function, bo
         if not is_node(op) or CAPSULE in op.attributes:
             return None
         b.discardable, start = {}, len(b.ops)
-        outcomes = [rule(graph, op) for rule in rules]
+        if not any(outcomes := [rule(graph, op) for rule in rules]):
+            return None
         reasons = [outcome.reason for outcome in outcomes if isinstance(outcome, Declined)]
         for match in (outcome for outcome in outcomes if isinstance(outcome, Match)):
             result = _attempt(match, b, graph.options)
@@ -176,6 +179,11 @@ def _round(name: str, rules: Sequence[Rule], graph: Graph) -> tuple[Function, bo
     return without_dead_ops(function) if changed else function, changed
 
 
+def _free_numbers(function: Function) -> Iterator[int]:
+    taken = (n for op in function.ops for n in op.attributes.get("nodes", nodes_of(op)))
+    yield from itertools.count(max(taken, default=-1) + 1)
+
+
 def _with_merged_remarks(function: Function) -> Function:
     """Remarks that say the same become one, which lists all their nodes and stands at the first."""
     equal: dict[tuple[str, bool, str], list[Op]] = {}
@@ -183,12 +191,12 @@ def _with_merged_remarks(function: Function) -> Function:
         equal.setdefault((op["rewrite"], op["applied"], op["reason"]), []).append(op)
     merged = {op: alike for alike in equal.values() if alike[1:] for op in alike}
 
-    def merge(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        if op in merged and op is merged[op][0]:
+    def merge(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+        if op is merged[op][0]:
             b.keep(op, (), nodes=tuple(n for each in merged[op] for n in each["nodes"]))
-        return () if op in merged else None
+        return ()
 
-    return rewrite(function, merge) if merged else function
+    return rewrite(function, merge, among=merged.get)
 
 
 def _attempt(match: Match, b: Rebuilder, options: Options) -> Value | Declined:
