@@ -102,7 +102,8 @@ def test_the_loop_interpreter_runs_flash_attention(target):
 def test_capsules_keep_their_bounds(target, capsule, request, monkeypatch):
     if not request.config.getoption("--whole"):  # one probe, since each is a C++ compilation
         operation = OPERATIONS[capsule.operation]
-        one = replace(operation.definition, probes=operation.definition.probes[:1])
+        probe = operation.definition.probes[-(operation.name == "attend.statistics")]
+        one = replace(operation.definition, probes=[probe])
         monkeypatch.setitem(OPERATIONS, operation.name, replace(operation, definition=one))
     options = Options(machine=target, settings={**EVERY_UNIT, "bf16-dots": capsule.needs_bf16_dots})
     entry = certify(capsule, [ELEMENTS[capsule.elements[0]]], options, SHIMS[target])

@@ -88,21 +88,21 @@ def _evaluator(gpu):
     def run(op, operands, sizes):
         if not is_node(op) or is_exact(op):
             return evaluate(op, operands, sizes)
-        type = op.result.tensor.substitute(sizes)
+        type = op.results[0].tensor.substitute(sizes)
         capsule = gpu and gpu.registry.capsules.get(op.attributes.get(CAPSULE))
         if instruction := capsule.numerics.instruction if capsule else "":
-            (got,) = on_gpu(op, operands, sizes)
+            got = on_gpu(op, operands, sizes)
         elif model := _model_of(op, operands):
             wide = [x.astype(np.float32) if type.element in NARROW else x for x in operands]
             return [np.asarray(model(op, *wide)).astype(type.element.dtype).reshape(type.shape)]
         elif definition_of(op.name).pointwise:
-            got = _pointwise(op, operands)
+            got = [_pointwise(op, operands)]
         else:
-            bare = Op(op.name, op.operands, op.meaning, [op.result.type])
-            (got,) = on_host(bare, operands, sizes)
-        (expected,) = evaluate(op, operands, sizes)
-        assert_within_limits(op, operands, sizes, got, expected, instruction)
-        return [got]
+            bare = Op(op.name, op.operands, op.meaning, [x.type for x in op.results])
+            got = on_host(bare, operands, sizes)
+        for at, pair in enumerate(zip(got, evaluate(op, operands, sizes), strict=True)):
+            assert_within_limits(op, operands, sizes, *pair, instruction, result=at)
+        return got
 
     return run
 

@@ -172,7 +172,7 @@ def _rows(
 ) -> list[str]:
     """The longest axis that can be the tiles' other side. Heads that share keys could be too."""
     k, shared = kernel.over[outers[0]], {x for op in outers for x in kernel.axes_of(op.operands[1])}
-    axes = (axis for axis in reversed(kernel.extents) if axis in plane - shared - {*k})
+    axes = (axis for axis in reversed([*kernel.extents]) if axis in plane - shared - {*k})
     fitting = [axis for axis in axes if all(_factors(kernel, op, [axis], k) for op in inners)]
     return sorted(fitting, key=lambda axis: -sizes.limit(kernel.extents[axis]))[:1]
 

@@ -50,6 +50,16 @@ def filled(q, k, v, bias):
     return softmax(np.where(gaps(q, k) > k.shape[-2] - q.shape[-2], scores(q, k), -1e9)) @ v
 
 
+def filled_and_lifted(q, k, v, bias):
+    """The bias brings back the keys that the fill hid."""
+    return (
+        softmax(
+            np.where(gaps(q, k) >= 0, scores(q, k), -1024) + 1024 * (gaps(q, k) < 0).astype(q.dtype)
+        )
+        @ v
+    )
+
+
 def capped_and_biased(q, k, v, bias):
     return softmax(5 * np.tanh((q / 3) @ k.swapaxes(-1, -2) / 5) + bias) @ v
 
@@ -71,6 +81,10 @@ def broadcast_heads(q, k, v, bias):
 
 def one_head_of_keys(q, k, v, bias):
     return causal(q, k[:, :1], v[:, :1], bias)
+
+
+def shared_queries(q, k, v, bias):
+    return causal(q[:, :1], k, v, bias)
 
 
 def stacked_heads(q, k, v, bias):
@@ -112,8 +126,14 @@ def rows_zeroed(q, k, v, bias):
     return np.where(np.arange(q.shape[-2])[:, None] < 3, 0, _blind_rows(q, k)) @ v
 
 
-def two_layers(q, k, v, bias):
-    return causal(np.tanh(causal(q, k, k, bias)), k, v, bias)
+# fmt: off
+WAYS = (
+    plain, causal, sliding, padded, added_infinity, added_number, filled, filled_and_lifted,
+    capped_and_biased, heads_inside, repeated_heads, broadcast_heads, one_head_of_keys,
+    shared_queries, stacked_heads, by_columns, by_einsum, tokens_first, in_a_loop, nans_zeroed,
+    rows_zeroed,
+)
+# fmt: on
 
 
 def inputs(queries=45, keys=70, batch=2, heads=4, width=8, values=12, dtype=np.float32):

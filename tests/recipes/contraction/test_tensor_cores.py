@@ -106,7 +106,9 @@ def test_capsules_keep_their_bounds(capsule, device, request, monkeypatch):
         request.getfixturevalue("gpu")
     else:  # the simulator takes one probe, at its last sizes
         operation = OPERATIONS[capsule.operation]
-        probe = operation.definition.probes[-1 if capsule.operation == "attend" else 0]
+        probe = operation.definition.probes[
+            {"attend": 1, "attend.statistics": 3}.get(operation.name, 0)
+        ]
         one = replace(operation.definition, probes=[probe._replace(runs=probe.runs[-1:])])
         monkeypatch.setitem(OPERATIONS, operation.name, replace(operation, definition=one))
     instruction = BY_NAME[capsule.numerics.instruction]

@@ -40,59 +40,59 @@ def recomputed_probabilities(graph: Graph, op: Op) -> Match | Declined | None:
         return found
     if op is found.forward:
         reason = "softmax and matmul became one blocked op, which keeps each row's maximum and sum"
-        return Match(SETTING, reason, lambda b: found.result(b, graph, op))
+        return Match(SETTING, reason, lambda b: found.result(b, op))
     if op in found.flow.statistics:
         reason = "a logsumexp takes the maximum and the sum that the blocked softmax has found"
-        return Match(SETTING, reason, lambda b: found.statistic(b, graph, op))
+        return Match(SETTING, reason, lambda b: found.statistic(b, op))
     reason = "a product of attention's backward pass computes its probabilities again, in tiles"
-    return Match(SETTING, reason, lambda b: found.product(b, graph, op))
+    return Match(SETTING, reason, lambda b: found.product(b, op))
 
 
 def _plans(graph: Graph) -> dict[Op, _Plan | Declined]:
-    plans = {}
+    plans = dict[Op, _Plan | Declined]()
     for flow in flows_in(graph):
-        if flow.products and (plan := _plan(graph, flow)):
+        find = _from_softmax if flow.source.name == "graph.softmax" else _from_logsumexp
+        if flow.products and (plan := find(graph, flow)):
             ops = graph.function.ops if flow.statistics else []
             later = (op for op in flow.statistics if ops.index(op) > ops.index(flow.products[0]))
             plans |= dict.fromkeys((*flow.products, *later), plan)
     return plans
 
 
-def _plan(graph: Graph, flow: Flow) -> _Plan | Declined | None:
-    if flow.source.name != "graph.softmax":
-        made = [x.op for x in flow.matrices if x.op]
-        is_backward = any(op.name == "graph.transpose" for op in made) or any(
-            graph.made_by(x, "sub") and _has_product(graph, x)
-            for op in made[1:]
-            for x in op.operands
-        )
-        fits = is_backward and not flow.other_users and _has_product(graph, flow.source.result)
-        return _Plan(flow, None, None) if fits else None
-    weighings = {op: Weighing.of(graph, op, "cast") for op in flow.products}
-    own = [
-        (op, x)
-        for op, x in weighings.items()
-        if isinstance(x, Weighing) and x.softmax is flow.source
-    ]
-    is_needed_again = len(flow.products) > 1 or flow.statistics
-    sums = [op for op in flow.other_users if op.name == "graph.reduce"]
-    if sums and not flow.centres and len(flow.products) > 1:
-        return Declined("the probabilities are changed before they weigh the values, as by dropout")
-    if not flow.centres and (flow.other_users or len(own) != 1 or not is_needed_again):
-        return None
+def _from_logsumexp(graph: Graph, flow: Flow) -> _Plan | None:
+    """A forward pass sums only along the rows, and takes nothing from a second product."""
+    first, *made = (x.op for x in flow.matrices if x.op)
+    operands = (x for op in made for x in op.operands if x not in flow.matrices)
+    is_backward = any(op.name == "graph.transpose" for op in made) or any(
+        graph.made_by(x, "sub") and _has_product(graph, x) for x in operands
+    )
+    fits = is_backward and not flow.other_users and _has_product(graph, first.result)
+    return _Plan(graph, flow, None, None) if fits else None
+
+
+def _from_softmax(graph: Graph, flow: Flow) -> _Plan | Declined | None:
+    weighings = ((op, Weighing.of(graph, op, "cast")) for op in flow.products)
+    own = {op: x for op, x in weighings if isinstance(x, Weighing) and x.softmax is flow.source}
+    first, *later = flow.products
+    if not flow.centres:
+        if later and any(op.name == "graph.reduce" for op in flow.other_users):
+            return Declined(
+                "the probabilities have another user, or are changed first, as by dropout"
+            )
+        if flow.other_users or [*own] != [first] or not (later or flow.statistics):
+            return None
     if flow.other_users:
-        name = flow.other_users[0].name
         return Declined(
-            f"the probabilities or their gradient have another user, a {name}, "
+            f"the probabilities or their gradient have another user, a {flow.other_users[0].name}, "
             "as where a bias or a scale needs a gradient"
         )
-    if own and own[0][0] is flow.products[0]:
-        return _Plan(flow, *own[0])
+    if first in own:
+        return _Plan(graph, flow, first, own[first])
     # Nothing but the gradient needs the result, so the forward product is gone.
     ops, centres = graph.function.ops, (x.weighing for x in flow.centres.values())
-    early = {None, *ops[: ops.index(flow.products[0])]}
+    early = {None, *ops[: ops.index(first)]}
     if found := next((x for x in centres if {x.values.op, _maker(x.zeroed_rows)} <= early), None):
-        return _Plan(flow, None, found)
+        return _Plan(graph, flow, None, found)
     return Declined("the probabilities are needed before the values that they weigh")
 
 
@@ -111,110 +111,108 @@ def _has_product(graph: Graph, value: Value, depth: int = 8) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class _Plan:
+    graph: Graph
     flow: Flow
     forward: Op | None
     weighing: Weighing | None  # which gives the statistics, unless the graph has its own
 
-    def attended(self, b: Rebuilder, graph: Graph) -> Sequence[Value]:
+    def attended(self, b: Rebuilder) -> Sequence[Value]:
         weighing = self.weighing
         assert weighing is not None
 
         def build() -> Sequence[Value]:
             values = weighing.values if self.forward else swapped(b, weighing.values)
-            return weighing.attend(b, graph, values, statistics=True)
+            return weighing.attend(b, self.graph, values, statistics=True)
 
         return b.shared(self, build)
 
-    def result(self, b: Rebuilder, graph: Graph, op: Op) -> Value:
-        return cast(b, self.attended(b, graph)[0], op.result.tensor.element)
+    def result(self, b: Rebuilder, op: Op) -> Value:
+        return cast(b, self.attended(b)[0], op.result.tensor.element)
 
-    def statistics(self, b: Rebuilder, graph: Graph) -> list[Value]:
+    def statistics(self, b: Rebuilder) -> list[Value]:
         """As they broadcast along the softmax's rows."""
         back = undone(self.weighing.moves) if self.weighing else ()
-        rows = (moved(b, x, back, by_rows=True) for x in self.attended(b, graph)[1:])
+        rows = (moved(b, x, back, by_rows=True) for x in self.attended(b)[1:])
         return b.shared((self, "rows"), lambda: [*rows])
 
-    def statistic(self, b: Rebuilder, graph: Graph, op: Op) -> Value:
+    def statistic(self, b: Rebuilder, op: Op) -> Value:
         """The blocked maximum may skip a NaN, which its sum keeps."""
-        peak, total = self.statistics(b, graph)
-        return (
-            total
-            if op["kind"] == "sum"
-            else b.graph("select", b.graph("is_nan", total), total, peak)
-        )
+        peak, total = self.statistics(b)
+        if op["kind"] == "sum":
+            return total
+        return b.graph("select", b.graph("is_nan", total), total, peak)
 
-    def again(self, b: Rebuilder, graph: Graph, value: Value) -> Value:
+    def again(self, b: Rebuilder, value: Value) -> Value:
         """The value, without the softmax and without a sum along its rows."""
         flow, op = self.flow, value.op
-        if (
-            op is None
-            or self.weighing is None
-            or not (value in flow.matrices or value in flow.centres)
-        ):
+        if not (op and self.weighing and (value in flow.matrices or value in flow.centres)):
             return b.current(value)
 
         def build() -> Value:
             if op is flow.source:
-                scores, (peak, total) = op.operands[0], self.statistics(b, graph)
+                scores, (peak, total) = op.operands[0], self.statistics(b)
                 weights = b.graph("exp", b.graph("sub", _wide(b, scores), _wide(b, peak)))
                 x = b.graph("mul", weights, b.graph("reciprocal", _wide(b, total)))
             elif value in flow.centres:
-                x = self.centre(b, graph, flow.centres[value])
+                x = self.centre(b, flow.centres[value])
             else:
-                operands = [self.again(b, graph, x) for x in op.operands]
+                operands = [self.again(b, x) for x in op.operands]
                 x = b.create(op.name, operands, op.meaning, [value.type]).result
             return cast(b, x, value.tensor.element)
 
         return b.shared((self, value), build)
 
-    def centre(self, b: Rebuilder, graph: Graph, centre: Centre) -> Value:
+    def centre(self, b: Rebuilder, centre: Centre) -> Value:
         own, known = centre.weighing, self.weighing
         assert known is not None
         is_alike = replace(own, values=known.values, zeroed_rows=known.zeroed_rows) == known
         is_alike &= _same(own.zeroed_rows, known.zeroed_rows)
         if own is known or (self.forward and is_alike and _are_turned(own.values, known.values)):
-            y = self.attended(b, graph)[0]
+            y = self.attended(b)[0]
         else:
-            (y,) = own.attend(b, graph, swapped(b, own.values))
+            (y,) = own.attend(b, self.graph, swapped(b, own.values))
         y = _wide(b, y)
         terms = b.graph("mul_no_nan", cast(b, centre.cotangent, y.tensor.element), y)
         return moved(b, summed(b, terms, [-1]), undone(own.moves), by_rows=True)
 
-    def mask(self, b: Rebuilder, graph: Graph) -> Value | None:
+    def mask(self, b: Rebuilder) -> Value | None:
         (scores,) = self.flow.source.operands
         if self.weighing:
-            peak = self.statistics(b, graph)[0]
+            peak = self.statistics(b)[0]
         elif scores.op:
             scores, peak = scores.op.operands
-        return b.shared((self, "mask"), lambda: all_of(b, _admitting(b, graph, scores, peak)))
+        return b.shared((self, "mask"), lambda: all_of(b, _admitting(b, self.graph, scores, peak)))
 
-    def product(self, b: Rebuilder, graph: Graph, op: Op) -> Value:
+    def product(self, b: Rebuilder, op: Op) -> Value:
         """With the tiles on its left."""
         is_right = op.operands[1] in self.flow.matrices
         old, other = op.operands[:: -1 if is_right else 1]
-        x, moves = self.again(b, graph, old), self.flow.matrices[old]
-        if moves is not None and (mask := self.mask(b, graph)):
+        x, moves = self.again(b, old), self.flow.matrices[old]
+        if moves is not None and (mask := self.mask(b)):
             x = b.graph("select", moved(b, mask, moves), x, 0)
         if is_right:
             x, other = swapped(b, x), swapped(b, other)
-        y = _by_heads(b, x, other, self.heads_in(x))
+        y = _by_heads(b, x, other, self.side_summed_in(x))
         return swapped(b, y) if is_right else y
 
-    def heads_in(self, x: Value) -> Size:
-        """The heads that share keys, if a product's depth runs through the queries of them all."""
+    def side_summed_in(self, x: Value) -> Size:
+        """The number of the queries, or of the keys."""
         moves = self.weighing.moves if self.weighing else ()
         *_, queries, keys = moves[-1].after if moves else self.flow.source.result.tensor.shape
-        heads, rest = sizes.divide(x.tensor.shape[-1], queries) if queries != 0 else (1, 0)
-        return heads if rest == 0 and x.tensor.shape[-2] == keys != x.tensor.shape[-1] else 1
+        return {keys: queries, queries: keys}.get(x.tensor.shape[-2], x.tensor.shape[-1])
 
 
-def _by_heads(b: Rebuilder, x: Value, y: Value, heads: Size) -> Value:
-    """Head by head, each product has the tiles that the queries' gradient has."""
-    if heads == 1 or heads == 0:
+def _by_heads(b: Rebuilder, x: Value, y: Value, side: Size) -> Value:
+    """The gradient of keys that several heads share has a depth that runs through all those heads.
+    Taken head by head, it has the same tiles as the other products."""
+    heads, rest = sizes.divide(x.tensor.shape[-1], side) if side != 0 else (0, 0)
+    if rest != 0 or heads in (0, 1):
         return b.graph("matmul", x, y, in_tiles=True)
-    queries, at = sizes.divide(x.tensor.shape[-1], heads)[0], y.tensor.rank - 2
-    x = moved_axis(b, reshaped(b, x, x.tensor.rank - 1, x.tensor.rank, heads, queries), -2, -3)
-    each = b.graph("matmul", x, reshaped(b, y, at, at + 1, heads, queries), in_tiles=True)
+    x, y = (
+        reshaped(b, z, z.tensor.rank - n, z.tensor.rank - n + 1, heads, side)
+        for z, n in ((x, 1), (y, 2))
+    )
+    each = b.graph("matmul", moved_axis(b, x, -2, -3), y, in_tiles=True)
     return summed(b, each, [-3], keepdims=False)
 
 
@@ -224,6 +222,7 @@ def _wide(b: Rebuilder, x: Value) -> Value:
 
 def _admitting(b: Rebuilder, graph: Graph, scores: Value, peak: Value) -> Iterator[Value]:
     """Conditions without which a probability is 0, unless its whole row is NaN."""
+    is_last = True  # whether nothing is added after the op
     while op := graph.made_by(scores, "select", "add"):
         *condition, x, y = op.operands
         is_first = graph.number_in(x) is None if condition else _has_product(graph, x)
@@ -231,17 +230,18 @@ def _admitting(b: Rebuilder, graph: Graph, scores: Value, peak: Value) -> Iterat
         if not condition:
             if graph.number_in(other) is None and not _has_product(graph, other):
                 yield b.graph("compare", other, -math.inf, kind="ne")
+            is_last = False
             continue
         if (fill := graph.number_in(other)) is None or not fill < _UNDERFLOW:
             return
         seen = condition[0] if is_first else b.graph("not", condition[0])
         if fill == -math.inf:
             yield seen
-            continue
-        # A row that sees no key weighs all of them alike.
-        gap = b.graph("sub", fill, _wide(b, peak))
-        yield b.graph("or", seen, b.graph("compare", gap, _UNDERFLOW, kind="gt"))
-        return
+        elif is_last:  # a row that sees no key weighs all of them alike
+            gap = b.graph("sub", fill, _wide(b, peak))
+            yield b.graph("or", seen, b.graph("compare", gap, _UNDERFLOW, kind="gt"))
+        if fill != -math.inf:  # it hides what was excluded before
+            return
 
 
 def _same(x: Value | None, y: Value | None) -> bool:
@@ -258,10 +258,8 @@ def _are_turned(x: Value, y: Value) -> bool:
     def source(value: Value) -> tuple[Value, list[int]]:
         order = [*range(value.tensor.rank)]
         while (op := value.op) and op.name == "graph.transpose":
-            value, order = (
-                op.operands[0],
-                [permutation(op.attributes, len(order))[n] for n in order],
-            )
+            inner = permutation(op.attributes, len(order))
+            value, order = op.operands[0], [inner[axis] for axis in order]
         return value, order
 
     (first, order), (second, other) = source(x), source(y)

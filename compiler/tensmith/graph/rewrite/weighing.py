@@ -112,8 +112,9 @@ class Weighing:
     def of(graph: Graph, matmul: Op, *also: str) -> Weighing | Declined | None:
         weights, moves = behind_views(graph, matmul.operands[0], *also)
         guard, weights = zeroed(graph, weights) or (None, weights)
-        softmax = graph.made_by(weights, "softmax")
-        return softmax and Weighing.guarded(graph, softmax, moves, matmul.operands[1], guard)
+        if not (softmax := graph.made_by(weights, "softmax")):
+            return None
+        return Weighing.guarded(graph, softmax, moves, matmul.operands[1], guard)
 
     def attend(
         self, b: Rebuilder, graph: Graph, values: Value, statistics: bool = False

@@ -167,7 +167,8 @@ class _Sums:
         element, width = outer.op.result.tensor.element, task.extent(outer.columns)
         self.tile = register_tile(self.b.target, element, width)
         self.columns = Span(outer.columns, 0, width, sizes.round_up(width, self.tile.columns))
-        self.height, blocks = task.products.block + OVERHANG, 1
+        self.height = task.products.block + OVERHANG
+        blocks: Size = 1
         if outer.kept == "m" and task.shares["m"].count != 1:
             blocks = sizes.ceildiv(task.extent("m"), task.products.block)
         self.sums = Matrix.allocate(

@@ -173,7 +173,7 @@ OPS = (
                literals={2: I1}, form="contraction",
                promises=[_ONLINE, _WITH_ROWS], bound=_attend_bound,
                probes=[Probe(["M K", "K N", "M K"][:n], stated, PRODUCTS, {2: I1})
-                       for stated in ({"statistics": True}, {}) for n in (2, 3)],
+                       for stated in ({}, {"statistics": True}) for n in (2, 3)],
                decompose=_by_softmax, derivative=THROUGH_PARTS),
     Definition("graph.matmul",
                "The matrix product, with NumPy's rules for batches and vectors. With `may_round`, "
