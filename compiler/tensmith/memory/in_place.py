@@ -153,7 +153,7 @@ def _copy(b: Builder, value: Value) -> Value:
 
 
 def _overwriting(function: Function) -> Function:
-    """A pointwise kernel that gives a donated result or a yield writes over the donor or a carried
+    """A map or a product that gives a donated result or a yield writes over the donor or a carried
     tensor, which saves the one a copy, and the other a buffer."""
     lifetimes = Lifetimes(function)
     homes: dict[Value, Collection[Value]] = {
