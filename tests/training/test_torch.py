@@ -1,0 +1,89 @@
+"""Several steps through `torch.compile`, against eager mode."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import tensmith
+
+torch = pytest.importorskip("torch")
+
+from tests.support.torch_compile import assert_close, compiled  # noqa: E402
+
+nn, F = torch.nn, torch.nn.functional
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.hidden = nn.Embedding(9, 8, padding_idx=0), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return F.linear(self.hidden(self.words(x)).relu().mean(1), self.words.weight)
+
+
+def convolutions():
+    layers = nn.Conv2d(3, 16, 3, 2, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU()
+    layers += nn.Conv2d(16, 16, 3, 1, 1, groups=16), nn.Conv2d(16, 16, 3, 1, 1), nn.MaxPool2d(2)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 9))
+
+
+MODELS = {
+    "tied": (Tied, lambda: torch.randint(9, (4, 5)), torch.optim.AdamW),
+    "convolutions": (convolutions, lambda: torch.randn(4, 3, 8, 8), torch.optim.SGD),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["tied", pytest.param("convolutions", marks=pytest.mark.sampled(2))]
+)
+def test_accumulated_steps_are_those_of_eager_mode(name):
+    (make, draw, optimizer), _ = MODELS[name], torch.manual_seed(0)
+    theirs = copy.deepcopy(ours := make())
+    fast, programs = compiled(ours)
+    optimizers = [optimizer(model.parameters(), 0.01) for model in (ours, theirs)]
+    for _ in range(4):
+        batches = [(draw(), torch.randint(9, (4,))) for _ in range(2)]
+        for model, each in zip((fast, theirs), optimizers, strict=True):
+            each.zero_grad()
+            for x, labels in batches:
+                F.cross_entropy(model(x), labels).backward()
+            each.step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+    forward, backward = programs
+    if name == "convolutions":  # they pass with their channels last
+        assert (4, 4, 4, 16) in {x.shape for x in forward.outputs} & {
+            x.shape for x in backward.inputs
+        }
+        assert (4, 16, 4, 4) not in {x.shape for x in backward.inputs}
+
+
+@pytest.mark.sampled(2)
+def test_dropout_sends_gradients_back_through_what_it_kept():
+    fast, programs = compiled(lambda w: F.dropout(w.sin(), 0.5))
+    w, masks = torch.linspace(0.5, 1, 64, requires_grad=True), set()
+    for _ in range(3):
+        (y := fast(w)).backward(torch.ones(64))
+        assert_close(w.grad, 2 * w.detach().cos() * (y != 0))
+        w.grad = None
+        masks.add((y != 0).numpy().tobytes())
+    assert (len(masks), len(programs)) == (3, 2)
+
+
+@pytest.mark.sampled(2)
+def test_an_exported_model_trains_in_one_call():
+    def step(weights, x):
+        def loss(weights):
+            return tensmith.interpret(module, {"input": x}, constants=weights).var()
+
+        for name, gradient in tensmith.grad(loss)(weights).items():
+            weights[name] -= 0.1 * gradient
+
+    model, x = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Tanh()), torch.randn(4, 2, 5)
+    module = tensmith.load(torch.export.export(model, (x,)))
+    weights = {name: w.detach().numpy().copy() for name, w in model.named_parameters()}
+    tensmith.jit(step)(weights, x.numpy())
+    model(x).var(correction=0).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert_close({name: torch.from_numpy(w) for name, w in weights.items()}, model.state_dict())
