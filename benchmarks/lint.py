@@ -58,6 +58,55 @@ SHAPES = {
         %y = graph.matmul %turned, %x""",
         {"N": 10**6},
     ),
+    "open_gram_f16": Shape(
+        "%x: tensor<[N]x[C]xf16>",
+        "tensor<[C]x[C]xf16>",
+        "%turned = graph.transpose %x\n%y = graph.matmul %turned, %x",
+        {"N": 10**6, "C": 64},
+    ),
+    "channel_means": Shape(
+        "%x: tensor<[N]x16x[H]x[W]xf32>",
+        "tensor<1x16x1x1xf32>",
+        '%y = graph.reduce %x {kind = "mean", axes = [0, 2, 3]}',
+        {"N": 64, "H": 56, "W": 56},
+    ),
+    "next_token": Shape(
+        "%x: tensor<[B]x151936xf32>",
+        "tensor<[B]x1xi64>",
+        '%y = graph.reduce %x {kind = "argmax", axes = [1]}',
+        {"B": 2},
+    ),
+    "long_softmax": Shape(
+        "%x: tensor<[B]x[N]xf32>",
+        "tensor<[B]x[N]xf32>",
+        "%y = graph.softmax %x {axis = 1}",
+        {"B": 4, "N": 10**6},
+    ),
+    "column_scans": Shape(
+        "%x: tensor<[N]x3xf32>", "tensor<[N]x3xf32>", "%y = graph.cumsum %x", {"N": 10**7}
+    ),
+    "few_rows": Shape(
+        "%x: tensor<[M]x4096xf16>, %w: tensor<4096x1024xf16>",
+        "tensor<[M]x1024xf16>",
+        "%y = graph.matmul %x, %w",
+        {"M": 4},
+    ),
+    "filter_gradient": Shape(
+        "%x: tensor<16x[B]x56x56xf32>, %dy: tensor<32x[B]x56x56xf32>",
+        "tensor<16x32x3x3xf32>",
+        "%y = graph.conv %x, %dy {pads = [1, 1, 1, 1]}",
+        {"B": 32},
+    ),
+    "decoding": Shape(
+        "%q: tensor<8x[M]x128xf16>, %k: tensor<8x[S]x128xf16>, %v: tensor<8x[S]x128xf16>",
+        "tensor<8x[M]x128xf16>",
+        """
+        %turned = graph.transpose %k {perm = [0, 2, 1]}
+        %scores = graph.matmul %q, %turned
+        %weights = graph.softmax %scores {axis = 2}
+        %y = graph.matmul %weights, %v""",
+        {"M": 1, "S": 32768},
+    ),
     "histogram": Shape(
         "%keys: tensor<[N]xi32>",
         "tensor<256xi32>",

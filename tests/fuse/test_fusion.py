@@ -7,7 +7,7 @@ import pytest
 
 import tensmith
 from tests.support.bits import assert_same_bits
-from tests.support.programs import checked_program, launches, module_of
+from tests.support.programs import at_least_sizes, checked_program, launches, module_of
 
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 SUM = 'kind = "sum"'
@@ -46,7 +46,7 @@ def test_one_launch(name, device):
     body, result = ONE_KERNEL[name]
     module = module_of(f"{body}; return %c", result, x="[N]x6xf32", y="[N]x6xf32")
     program = checked_program(module, {"N": 19}, device=device)
-    assert (launches(program), program.plan["workspace_bytes"]) == (1, 0)
+    assert (launches(program), at_least_sizes(program.plan["workspace_bytes"])) == (1, 0)
 
 
 @pytest.mark.parametrize("target", ["x86-64-v3", "sm_80"])
@@ -108,7 +108,8 @@ def test_the_workspace_holds_only_what_is_live():
 def test_a_whole_tensors_sum_is_split_and_keeps_its_bits(length, device):
     body = f"%a = graph.mul %x, %x; %b = graph.reduce %a {{{SUM}}}; return %b"
     module = module_of(body, "1xf32", x="[N]xf32")
-    assert launches(checked_program(module, {"N": length}, device=device)) == 2
+    program = checked_program(module, {"N": length}, device=device)
+    assert len(program.plan["launches"]) == (2 if device == "cpu" else 3)  # one for short calls
     assert launches(checked_program(module, {"N": length}, device=device, dims={"N": length})) == 1
 
 

@@ -95,4 +95,5 @@ def test_moments_of_a_generated_value_compute_it_once(depth, device):
     module = module_of(
         f"{body} %b = graph.reduce_sum %q; return %a, %b", "1xf32, 1xf32", x="[N]xf32"
     )
-    assert launches(checked_program(module, {"N": 37}, device=device)) == 2  # blocks, then totals
+    count = 2 if device == "cpu" else 1  # a CPU always takes the blocks, and then their totals
+    assert launches(checked_program(module, {"N": 37}, device=device)) == count

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensmith
+from benchmarks.lint import SHAPES, lint_of
 from tensmith.targets import TARGETS
 from tests.recipes.gpu_programs import inputs_of, scheduled
 from tests.support.bits import assert_same_bits
@@ -169,3 +170,10 @@ def test_decoding_with_plain_softmax_has_the_cpus_bits():
     expected = tensmith.compile(module, profile="reproducible").run(inputs)
     assert_same_bits(program.run(inputs), expected)
     assert len(program.driver.launches) == 3
+
+
+@pytest.mark.sampled(4, always=True)
+@pytest.mark.parametrize("name", SHAPES)
+def test_lopsided_shapes_fill_the_device_and_assemble_without_spills(name, ptxas):
+    report = lint_of(SHAPES[name], "sm_80")
+    assert [x for x in report.remarks if x.kind in ("idle", "spills")] == []

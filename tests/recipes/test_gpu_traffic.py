@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith_dialect import sizes
 from tests.recipes.gpu_programs import (
     attention,
     inputs_of,
@@ -33,6 +34,10 @@ def run(text, exact=True, dims=None, **options):
         error = np.abs(program.run(inputs).astype(float) - expected.astype(float)).max()
         assert error < 2.0**-6 * np.abs(expected.astype(float)).max()
     return program, program.driver.launches[-1]
+
+
+def workspace(program, **dims):
+    return sizes.evaluate(program.executable.workspace_bytes, dims)
 
 
 def assert_moves(launch, loaded, stored):
@@ -101,7 +106,8 @@ def test_a_sum_down_columns_reads_whole_lines():
 def test_one_long_row_is_spread_over_blocks(result, body, passes):
     program, _ = run(unary("[N]", result, body), dims={"N": 21 * 4096})
     launches = program.driver.launches
-    assert [x.grid[0] for x in launches if x.grid[0] > 1] == [21] * passes
+    # A scan needs no total of its last block.
+    assert [x.grid[0] for x in launches if x.grid[0] > 1] == [20, 21][-passes:]
     assert sum(x.total.load_sectors for x in launches) <= 1.1 * passes * 21 * 4096 * 4 / SECTOR
 
 
@@ -157,7 +163,7 @@ def test_flash_attention_reads_only_the_keys_that_its_mask_admits(element, optio
     keys = sum(range(rows, length + 1, rows))
     assert_moves(launch, row * (length + 2 * keys), row * length)
     assert main_loops(program, launch).bank_conflicts == 0
-    assert program.plan["workspace_bytes"] == 0
+    assert workspace(program, S=length) == workspace(program, S=10**6) == 0
 
 
 @pytest.mark.parametrize(("profile", "passes"), [("default", 1), ("reproducible", 3)])
@@ -173,7 +179,7 @@ def test_exact_attention_keeps_its_scores_in_shared_memory(profile, passes):
     queries = length * passes * (length // schedule["block_keys"])
     assert_moves(launch, row * (queries + keys), row * length)
     assert main_loops(program, launch).bank_conflicts == 0
-    assert len(program.plan["launches"]) == 1 and program.plan["workspace_bytes"] == 0
+    assert len(program.driver.launches) == 1 and workspace(program, S=10**6) == 0
 
 
 @pytest.mark.parametrize(

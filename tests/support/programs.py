@@ -1,6 +1,8 @@
 """Small programs from their statements alone."""
 
 import tensmith
+from tensmith_dialect import sizes
+from tensmith_dialect.text.size_syntax import parse_size
 from tests.support.bits import assert_same_bits
 from tests.support.graphs import Graph
 from tests.support.guard_pages import run_guarded
@@ -32,4 +34,10 @@ def assert_computes(program, graph, dims, at_end=True):
 
 
 def launches(program):
-    return len(program.plan["launches"])
+    """Without those that only a long call has in place of another, as on a GPU."""
+    return sum(at_least_sizes(launch["needed"]) for launch in program.plan["launches"])
+
+
+def at_least_sizes(size):
+    """A size of the plan, for the smallest tensors."""
+    return sizes.smallest(parse_size(str(size)))

@@ -9,6 +9,7 @@ import tensmith
 from tensmith.driver import compile_module
 from tensmith.graph.simplify.redundancy import dce
 from tensmith.graph.split.products import split_products
+from tensmith.graph.split.rows import split_rows
 from tensmith.options import Options
 from tensmith.passes.manager import Step, run_pipeline, run_steps
 from tensmith.pipeline import FRONT, PIPELINE, PLANNED
@@ -156,6 +157,8 @@ class Trial:
         for step in PIPELINE:
             if step.transform is split_products:  # no trial's depth is long, but some have blocks
                 step = Step(split_products, {"min_depth": CHAIN + 1})
+            if step.transform is split_rows:
+                step = Step(split_rows, {"min_length": 1})
             (outcome,) = run_steps(module, [step], options)
             module = outcome.module
             if outcome.name == "schedule" and "schedules" in self.ways:

@@ -5,6 +5,7 @@ An NVIDIA target with their limits runs on the PTX simulator, which finds any mi
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import tensmith
@@ -14,6 +15,7 @@ from tensmith.targets import TARGETS
 from tests.ops.agreement import assert_agrees
 from tests.ops.cases import CASES
 from tests.recipes.gpu_programs import attention, inputs_of, matmul, workload
+from tests.recipes.test_gpu_splits import decoding
 from tests.support.bits import assert_same_bits
 from tests.support.devices import WORKLOAD_NAMES, assert_workload_agrees
 from tests.support.programs import module_of
@@ -91,3 +93,27 @@ def test_what_outgrows_shared_memory_keeps_its_bits(name, small):
     on_cpu = tensmith.compile(module, **options)
     inputs = inputs_of(on_cpu, S=70 if name == "attention" else 2500)
     assert_same_bits(compiled(module, **options).run(inputs), on_cpu.run(inputs))
+
+
+SPLIT = {
+    "column sums": (on_rows('reduce %x {kind = "sum", axes = [0]}', "[S]x3"), 11000),
+    "softmax": (on_rows("softmax %x", "1x[S]"), 8300),
+    "column scans": (on_rows('scan %x {kind = "sum", axis = 0}', "[S]x3"), 5500),
+    "few rows": (matmul("[S]", 1100, 20), 3),
+    "one row": (matmul(1, 300, "[S]"), 20),
+    "decoding": (str(decoding("f32")), 1100),
+}
+
+
+@pytest.mark.sampled(6, always=True)
+@pytest.mark.parametrize("name", SPLIT)
+def test_what_is_shared_among_blocks_fits_and_agrees(name, small):
+    module, length = tensmith.parse(SPLIT[name][0]), SPLIT[name][1]
+    assert_fits(module, small)
+    on_cpu, program = tensmith.compile(module), compiled(module)
+    inputs = inputs_of(on_cpu, S=length)
+    if name == "decoding":
+        np.testing.assert_allclose(program(**inputs), on_cpu(**inputs), atol=1e-6)
+    else:
+        assert_same_bits(program.run(inputs), on_cpu.run(inputs))
+    assert len(program.driver.launches) > 1 or name == "one row"

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from tensmith.analysis.liveness import Lifetimes
 from tensmith.capsules.capsule import Capsule
-from tensmith.memory.workspace import workspace_layout
+from tensmith.memory.workspace import bytes_of, workspace_layout
 from tensmith.options import Options
 from tensmith.passes.discardable import CAPSULE, NEEDED, is_external, is_launch
 from tensmith.targets import Target
@@ -56,7 +56,7 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
         if isinstance(place, int) and value in lifetimes.on_heap:
             buffers[value] = Buffer("heap", place)
         else:
-            buffers[value] = Buffer("workspace", 0, place, value.tensor.bytes)
+            buffers[value] = Buffer("workspace", 0, place, bytes_of(value, lifetimes))
     signature = signature_of(entry)
     # A GPU runs later launches after a fault, so the details share their memory with no tensor.
     details = Buffer("workspace", 0, workspace_bytes, WORDS * DETAILS.element.bytes)

@@ -112,7 +112,9 @@ def _print(plan: Mapping[str, Any]) -> None:
             launch["kernel"],
             spans(launch["nodes"]),
             " by ".join(filter(None, (computed_by(launch, groups), _instructions(launch)))),
-            launch["result"] + ", in place" * launch["in_place"],
+            launch["result"]
+            + ", in place" * launch["in_place"]
+            + ", at some sizes" * (launch.get("needed", 1) != 1),
         )
         for number, launch in enumerate(plan["launches"])
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tensmith.analysis.liveness import Lifetimes, check_places
-from tensmith.passes.discardable import SLOTS, is_launch
+from tensmith.passes.discardable import NEEDED, SLOTS, is_launch
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Value
 from tensmith_dialect.ranges import Ranges
@@ -41,12 +41,21 @@ def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
     planned = ([x for x in values if x not in heap] for _, values in sorted(tenants.items()))
     slots, lengths = [*filter(None, planned)], list[Size]()
     for values in slots:
-        longest = _longest([*dict.fromkeys(value.tensor.bytes for value in values)], Ranges())
+        longest = _longest([*dict.fromkeys(bytes_of(x, lifetimes) for x in values)], Ranges())
         is_pages = longest != 0 and sizes.divide(longest, _PAGE)[1] == 0
         lengths.append(sizes.round_up(longest, ALIGNMENT) + is_pages * _STAGGER)
     *starts, end = _running_totals(lengths)
     offsets = {value: at for values, at in zip(slots, starts, strict=True) for value in values}
     return offsets | heap, end
+
+
+def bytes_of(value: Value, lifetimes: Lifetimes) -> Size:
+    """0 in a call that leaves out both the launch that writes it and all that read it."""
+    if value.op is None or (needed := value.op.attributes.get(NEEDED)) is None:
+        return value.tensor.bytes
+    readers = (lifetimes.ops[time] for time in lifetimes.reads.get(value, ()))
+    is_private = all(op.attributes.get(NEEDED) == needed for op in readers)
+    return needed * value.tensor.bytes if is_private else value.tensor.bytes
 
 
 def _longest(lengths: Sequence[Size], ranges: Ranges) -> Size:

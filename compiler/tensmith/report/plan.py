@@ -67,14 +67,13 @@ def _nodes(planned: Module) -> list[dict[str, Any]]:
 
 
 def _launch(op: Op, lowered: Module, symbols: dict[str, str]) -> dict[str, Any]:
-    schedule, instructions, products = {}, (), ()
+    schedule, instructions, products, needed = {}, (), (), op.attributes.get(NEEDED, 1)
     if is_external(op):  # how much arithmetic another provider does is not known
         kernel, provider, operations = op[CAPSULE], provider_in(op[CAPSULE]), None
         moved = total(value.tensor.bytes for value in (*op.operands, *op.results))
     else:
         kernel, provider = symbols[op["kernel"]], GENERATED
         cost = lowered.functions[op["kernel"]].attributes
-        needed = op.attributes.get(NEEDED, 1)
         operations = _plain(needed * cost.get("loop.operations", 0))
         moved = needed * cost.get("loop.bytes", 0)
         schedule, instructions = cost.get("loop.schedule", {}), cost.get("loop.instructions", ())
@@ -92,6 +91,7 @@ def _launch(op: Op, lowered: Module, symbols: dict[str, str]) -> dict[str, Any]:
         "products": list(products),
         "schedule": schedule,
         "in_place": op.attributes.get("into") is not None,
+        "needed": _plain(needed),
         "copy": op.attributes.get(COPY),
         "tuned": op.attributes.get(TUNED, False),
     }

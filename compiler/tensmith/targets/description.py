@@ -39,6 +39,8 @@ class Target(ABC):
     subgroup: int = 1
     # It takes so many tasks to occupy a large machine of its kind.
     parallel_tasks: int
+    # Where a task is a block of threads: the units that run them, in a large device of its kind.
+    multiprocessors: int = 0
     # What one core gets through in a cycle. That decides if a launch is worth waking the others.
     lane_operations_per_cycle: int = 16
     bytes_per_cycle: int = 16

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensmith_dialect.types import DType
 
@@ -16,8 +16,7 @@ _ENTRY_BYTES, _MOST_ENTRIES = 16, 2048
 class Gpu(Target):
     name: str
     shared_bytes: int  # the most that one block can have
-    # Of a large device of its kind, since those of one architecture differ in this.
-    multiprocessors: int
+    multiprocessors: int = field()  # devices of one architecture differ in this
     subgroup: int = 32  # 1 where threads can exchange values only through memory
     most_threads: int = 1024  # in one block
     block_registers: int = 65536

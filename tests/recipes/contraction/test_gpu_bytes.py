@@ -167,9 +167,9 @@ def test_the_largest_tiles_assemble_without_spills(ptxas, request):
     targets = NVIDIA_GPUS if request.config.getoption("--all-rows") else ["sm_75", "sm_80"]
     for target in (name for name in targets if f"'{name}'" in known):
         program = simulated(product("[M]", 4096, 4096), target=target)
-        assert program.plan["launches"][0]["schedule"]["block_columns"] == 128
-        (used,) = assemble(program.executable.code.decode(), target).resources.values()
-        assert used.spill_store_bytes == used.stack_bytes == 0, target
+        assert program.plan["launches"][-1]["schedule"]["block_columns"] == 128
+        for used in assemble(program.executable.code.decode(), target).resources.values():
+            assert used.spill_store_bytes == used.stack_bytes == 0, target
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80"])

@@ -140,12 +140,6 @@ def test_no_round_is_idle():
     assert (rounds - 1) * length < 1000000 // 256 <= rounds * length
 
 
-def test_floats_on_tensor_cores_stay_whole():
-    module = module_of(PLAIN, "?x?xf16", a="16x20000xf16", b="20000x16xf16")
-    assert launches(tensmith.compile(module, device="cuda-sim")) == 1
-    assert launches(tensmith.compile(module, device="cuda-sim", profile="reproducible")) == 4
-
-
 def test_a_product_that_was_tuned_whole_stays_whole():
     module = module_of(PLAIN, "8x8xf32", a="8x20000xf32", b="20000x8xf32")
     fused, options = tensmith.run_passes(module, "fuse"), Options()

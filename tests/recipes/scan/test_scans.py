@@ -29,7 +29,8 @@ def scan_of(type, attributes):
 )
 def test_whole_and_split_rows_have_the_fixed_order(type, attributes, count, device):
     module = scan_of(type, attributes)
-    assert launches(checked_program(module, {"M": 5, "N": 461}, device=device)) == count
+    program = checked_program(module, {"M": 5, "N": 461}, device=device)
+    assert launches(program) == (count if device == "cpu" else 1)  # a GPU asks the call
 
 
 def test_a_prefix_has_the_same_bits_at_every_length():

@@ -26,9 +26,12 @@ def copy_at(
 
 
 def is_dataflow(kernel: Kernel) -> bool:
-    """Whether its ops can be copied, and run past the end of an axis without any effect."""
-    checks = any(op.name == "graph.check_index" for op in kernel.ops)
-    return not (checks or kernel.has_control_flow or kernel.has_stores or kernel.routine)
+    """Whether its ops can be copied, and its sums' terms run past their end without any effect."""
+    if kernel.has_control_flow or kernel.has_stores or kernel.routine:
+        return False
+    checks = {op for op in kernel.ops if op.name == "graph.check_index"}
+    terms = tuple(x for op in kernel.sums for x in op.operands)
+    return not checks or checks <= {*kernel.cone(kernel.written)} - {*kernel.cone(terms)}
 
 
 def new_axis(kernel: Kernel, stem: str) -> str:

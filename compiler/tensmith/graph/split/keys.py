@@ -21,12 +21,12 @@ from tensmith.analysis.kernel import Kernel
 from tensmith.options import Options
 from tensmith.passes.discardable import NODES, SPLIT, nodes_of, scheduled_nodes
 from tensmith.passes.manager import define_pass
-from tensmith.targets import Gpu
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ops.kernel import CHAIN, STATISTIC
+from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 
 from .copies import Excerpt, is_dataflow, new_axis, symbols
@@ -41,9 +41,9 @@ _WAVES = 4
 @define_pass("split-keys")
 def split_keys(module: Module, options: Options, *, min_keys: int = 1024) -> Module:
     """Shares the keys of an attention with few queries among a GPU's blocks."""
-    gpu, scheduled = options.target, scheduled_nodes(module.entry)
-    if not isinstance(gpu, Gpu):
+    if not (gpu := options.target).multiprocessors:
         return module
+    scheduled = scheduled_nodes(module.entry)
 
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.name != "kernel.compute" or SPLIT in op.attributes or op["into"] is not None:
@@ -104,7 +104,7 @@ def _in_parts(
     cells = _extents(kernel, kernel.row_axes())
     unit = math.lcm(op["block"], CHAIN)
     length = unit * sizes.maximum(sizes.ceildiv(sizes.ceildiv(keys, unit), wanted), 1)
-    parts = {axis: suits * sizes.ceildiv(keys, length)}
+    parts = {axis: sizes.ceildiv(keys, length)}
 
     key = sizes.symbol(axis) * length + sizes.symbol(k)
     inside = (keys - 1 - key,) * (keys % length != 0)
@@ -116,13 +116,13 @@ def _in_parts(
     part.store(part.like(op, [score, value, *mask], **stated), parts | cells)
     for kind in ("peak", "total"):
         statistic = part.b.create(STATISTIC, [score, *mask], {"kind": kind, "axes": (k,)})
-        part.store(statistic.result, parts | rows)
+        part.store(statistic.result, rows | parts)
     extents = {**parts, **cells, k: length}
     weighted, peaks, totals = part.build(b, extents, schedule=kernel.op["schedule"])
 
     def merged(writes: Sequence[Op], extents: dict[str, Size]) -> dict[Op, Value]:
         part = Excerpt(kernel, operands)
-        graph, peak = part.b.graph, part.read(peaks, symbols(parts | rows))
+        graph, peak = part.b.graph, part.read(peaks, symbols(rows | parts))
 
         def over_parts(kind: str, x: Value) -> Value:
             return part.b.create("kernel.reduce", [x], {"kind": kind, "axes": (axis,)}).result
@@ -130,20 +130,19 @@ def _in_parts(
         greatest = over_parts("max", peak)
         is_empty = graph("compare", greatest, -math.inf, kind="eq")  # -inf less -inf would be NaN
         factor = graph("exp", graph("sub", peak, graph("select", is_empty, 0, greatest)))
-        total = over_parts("sum", graph("mul", part.read(totals, symbols(parts | rows)), factor))
+        total = over_parts("sum", graph("mul", part.read(totals, symbols(rows | parts)), factor))
         for each in kernel.statistics:
             part.known[each.result] = greatest if each["kind"] == "peak" else total
         if kernel.write in writes:
             terms = graph("mul", part.read(weighted, symbols(parts | cells)), factor)
             result = graph("add", graph("div", over_parts("sum", terms), total), 0)
+            if not Ranges().nonnegative(keys - 1):
+                result = graph("select", part.holds(keys - 1), result, 0)
             if op["zero_nan_rows"]:
                 result = graph("select", graph("compare", total, 0, kind="gt"), result, 0)
             part.known[op.result] = result
         for write in writes:
             part.write(write)
-        # Where the sizes do not suit there are no parts, and so it has no points.
-        first = next((x for x in extents if extents[x] != 1), next(iter(extents), None))
-        extents = {x: n * suits if x == first else n for x, n in extents.items()}
         results = part.build(b, extents | parts, [whole[kernel.touched[x]] for x in writes])
         return dict(zip(writes, results, strict=True))
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from tensmith.analysis.fingerprints import fingerprint
 from tensmith.analysis.kernel import Kernel
 from tensmith.options import Options
 from tensmith.passes.discardable import NODES, SPLIT, nodes_of, scheduled_nodes
 from tensmith.passes.manager import define_pass
-from tensmith.targets import Gpu, Target
+from tensmith.targets import Target
 from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith.targets.matrix_instructions import BY_NAME
 from tensmith_dialect import sizes
@@ -51,7 +52,7 @@ def split_products(module: Module, options: Options, *, min_depth: int = 16384) 
     """Shares the depth of a long product with a small result among threads, block by block."""
     entry, target = module.entry, options.target
     scheduled = scheduled_nodes(entry)
-    shortest = min_depth // _SOONER if isinstance(target, Gpu) else min_depth
+    shortest = min_depth // _SOONER if target.multiprocessors else min_depth
 
     def is_settled(op: Op) -> bool:
         """A schedule that was stated or tuned is for the whole product."""
@@ -59,15 +60,13 @@ def split_products(module: Module, options: Options, *, min_depth: int = 16384) 
         return is_stated or fingerprint(op, target) in options.tuned
 
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        if not _is_long_product(op, shortest):
-            return None
         kernel = Kernel.of(op)
         if kernel.family not in ("contraction", "direct") or len(kernel.written_axes()) >= MAX_RANK:
             return None
         # On tensor cores the split decides bits, which no schedule may do.
         if kernel.sums[0]["instruction"] not in BY_NAME and is_settled(op):
             return None
-        if isinstance(target, Gpu):
+        if target.multiprocessors:
             sharing = _among_blocks(kernel, target, shortest)
         else:
             sharing = _among_threads(kernel, target, shortest)
@@ -77,10 +76,10 @@ def split_products(module: Module, options: Options, *, min_depth: int = 16384) 
         b.discardable = {NODES: nodes_of(op), SPLIT: True}
         return chains.split(b, fresh_name("round", *taken))
 
-    return module.with_functions(rewrite(entry, split))
+    return module.with_functions(rewrite(entry, split, among=partial(_is_long_product, shortest)))
 
 
-def _is_long_product(op: Op, min_depth: int) -> bool:
+def _is_long_product(min_depth: int, op: Op) -> bool:
     if op.name != "kernel.compute" or SPLIT in op.attributes:
         return False
     extents = dict(zip(op["axes"], op["extents"], strict=True))
@@ -97,7 +96,7 @@ def _sides(kernel: Kernel) -> tuple[Size, Size]:
     return kernel.count(a - b), kernel.count(b - a)
 
 
-def _among_blocks(kernel: Kernel, gpu: Gpu, min_depth: int) -> Sharing | None:
+def _among_blocks(kernel: Kernel, gpu: Target, min_depth: int) -> Sharing | None:
     """On tensor cores it asks only for the result's size and the depth, which fusion leaves."""
     (op,), depth = kernel.sums, kernel.count(kernel.summed)
     cells, block, element = (

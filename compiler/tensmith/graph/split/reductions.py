@@ -30,7 +30,7 @@ _STRIP = 32
 @define_pass("split-reductions")
 def split_reductions(module: Module, options: Options, *, min_length: int = 65536) -> Module:
     """Splits a long reduction with few results in two, so that threads share its blocks."""
-    if options.target.is_simt:  # `split-rows` does, by the sizes of each call
+    if options.target.multiprocessors:  # `split-rows` does, by the sizes of each call
         return module
 
     target, images = options.target, cache(lambda: downstream(module.entry, ()))

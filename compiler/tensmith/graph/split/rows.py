@@ -15,7 +15,7 @@ from tensmith.analysis.kernel import Kernel
 from tensmith.options import Options
 from tensmith.passes.discardable import SPLIT
 from tensmith.passes.manager import define_pass
-from tensmith.targets import Gpu
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Module, Op, Value
@@ -39,7 +39,7 @@ _OVER_BLOCKS = {"exclusive": True, "reverse": False, "block": 1}
 def split_rows(module: Module, options: Options, *, min_length: int = 32768) -> Module:
     """Shares a GPU's long reductions and scans of few rows among its blocks."""
     gpu = options.target
-    if not isinstance(gpu, Gpu):
+    if not gpu.multiprocessors:
         return module
 
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
@@ -89,7 +89,7 @@ class _Rows:
         block: int = self.sums[0]["block"]
         return block
 
-    def suits(self, gpu: Gpu, min_length: int) -> Size:
+    def suits(self, gpu: Target, min_length: int) -> Size:
         """1 for the sizes at which it is to be split, and else 0. `min_length` is for a row that
         has a block to itself, and one access for each element."""
         kernel, rows = self.kernel, sizes.product(self.extents.values())

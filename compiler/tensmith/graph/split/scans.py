@@ -29,7 +29,7 @@ _FEW_OF_UNKNOWN_LENGTH = 16
 @define_pass("split-scans")
 def split_scans(module: Module, options: Options, *, min_length: int = 65536) -> Module:
     """Splits a long scan of few rows in three, so that threads share its blocks."""
-    if options.target.is_simt:  # `split-rows` does, by the sizes of each call
+    if options.target.multiprocessors:  # `split-rows` does, by the sizes of each call
         return module
 
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from tensmith.kernel.gpu.threads import barrier, clamped, power_of_two_for
 from tensmith.kernel.gpu.vector_access import tail_of, unpacked
 from tensmith.kernel.point import Frame, Point
-from tensmith.loop.builder import Var, packed, run_from
+from tensmith.loop.builder import Buffer, Var, packed, run_from
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.targets import Gpu
 from tensmith.targets.dot_instructions import WORD
@@ -26,6 +26,7 @@ from .words import dot, uncast, words_across, words_along
 
 # The steps, or words of them, that a thread loads before it waits for the first.
 _STEPS = 8
+MOST_LANES = 4
 # The threads that read a sector of f32 together.
 _LEAST_SIDE = 8
 # A block with more elements of the matrix is narrowed, if multiprocessors would else be idle.
@@ -43,14 +44,18 @@ class MatrixVector:
     format: str | None  # of a product of bytes
 
     @staticmethod
-    def of(matrices: Matrices, threads: int, target: Gpu, format: str | None) -> MatrixVector:
-        kernel, (batches, _, n, depth) = matrices.kernel, matrices.kernel.extents.values()
+    def of(
+        matrices: Matrices, threads: int, target: Gpu, format: str | None, columns: int
+    ) -> MatrixVector:
+        """For a call with so many `columns` in all its matrices."""
+        kernel, depth = matrices.kernel, matrices.kernel.extents["$k"]
         wanted, lanes = sizes.ceildiv(depth, matrices.contraction["block"]), 1
-        is_many = sizes.limit(batches * n) * sizes.smallest(wanted) >= target.filling_threads
-        spread = sizes.limit(batches * n) // target.multiprocessors
+        is_many = columns * sizes.smallest(wanted) >= target.filling_threads
+        spread = columns // target.multiprocessors
         widest = max(spread, _BRIEF // max(sizes.limit(depth), 1))  # of a block, in columns
         if (is_many or format) and not runs_along(kernel, matrices.b, "k", "n"):
-            most = 4 if format else power_of_two_for(widest // (2 * _LEAST_SIDE) + 1, 1, 4)
+            fitting = power_of_two_for(widest // (2 * _LEAST_SIDE) + 1, 1, MOST_LANES)
+            most = MOST_LANES if format else fitting
             lanes = widest_run(kernel, matrices.b, "n", read_lanes(kernel, matrices.b, "n", most))
         least = max(target.line_bytes // 4 // lanes, _LEAST_SIDE)
         chains = power_of_two_for(sizes.limit(wanted), 1, max(threads // least, 1))
@@ -67,7 +72,8 @@ class MatrixVector:
     def steps(self) -> int:
         return _STEPS * WORD if self.format else _STEPS
 
-    def lower(self, frame: Frame) -> None:
+    def lower(self, frame: Frame, ends: Buffer) -> None:
+        """`ends` is shared, with room for `MOST_LANES` sums of each thread."""
         b, op, lanes = frame.b, self.matrices.contraction, self.lanes
         (_, _, n, depth), block = frame.kernel.extents.values(), op["block"]
         b.multiplies_in("scalar")
@@ -77,7 +83,6 @@ class MatrixVector:
         first = clamped(b, "vector", vector, vectors) * lanes
         point = frame.at(g=g, m=0, n=run_from(first, lanes)).vector(lanes, tail_of(first, lanes, n))
         element, chains = op.result.tensor.element, sizes.maximum(sizes.ceildiv(depth, block), 1)
-        ends = b.alloc(self.chains * self.side * lanes, element, "chains", "shared")
 
         def place(y: Size) -> Size:
             return run_from((y * self.side + x) * lanes, lanes)

@@ -30,7 +30,7 @@ from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass
 
 from .block_product import BlockTile, Product, among_warps, least_slab, shared_memory
-from .matrix_vector import MatrixVector
+from .matrix_vector import MOST_LANES, MatrixVector
 from .outlet import Outlet
 from .resources import LONG_BLOCK, check_resources, instruction_of
 from .tiles import Operand
@@ -189,7 +189,7 @@ def _check(kernel: Kernel, target: Gpu, schedule: ContractionSchedule) -> None:
     )
     shared = max(product.bytes, Outlet.after(product).bytes)
     if _has_one_row_path(matrices):
-        shared += 4 * product.threads * instruction.accumulator.bytes
+        shared += MOST_LANES * product.threads * instruction.accumulator.bytes
     sums = product.registers * (1 if is_one_chain else 2)
     check_resources(target, kernel, schedule.asynchronous, product.threads, sums, shared)
 
@@ -229,7 +229,7 @@ def _smaller(
     tile = schedule.block_rows, schedule.block_columns
     while (area := math.prod(tile)) > least:
         blocks = sizes.product(_counts(matrices, *tile).values())
-        surplus = depth - 1 - 2 * LONG_BLOCK * _rate(instruction) // area
+        surplus = depth - 2 * LONG_BLOCK * _rate(instruction) // area
         is_first = tile == (schedule.block_rows, schedule.block_columns)
         while math.prod(tile) > (area // 4 if is_first and area >= 8 * least else least):
             tile = _halved(*tile)
@@ -268,11 +268,9 @@ def _in_blocks(
     memory = cache(partial(shared_memory, b, room))
 
     def one_row() -> Grid:
-        vector = MatrixVector.of(matrices, product.threads, gpu_of(b), format)
         instruction = byte_instruction(format, False, b.target) if format else product.instruction
         names[instruction.name] = None
-        vector.lower(frame)
-        return Grid(sizes.product(vector.blocks.values()) * sizes.minimum(m, 1), product.threads)
+        return _in_one_row(frame, matrices, product.threads, format)
 
     def in_tiles(at: int) -> Grid:
         names[products[at].instruction.name] = None
@@ -283,6 +281,24 @@ def _in_blocks(
 
     grid = either(b, [1 - m if _has_one_row_path(matrices) else -1], one_row, partial(in_tiles, 0))
     return replace(grid, instructions=tuple(reversed(names)))
+
+
+def _in_one_row(frame: Frame, matrices: Matrices, threads: int, format: str | None) -> Grid:
+    """Where only the call knows the columns, there are narrower blocks for one with few."""
+    b, (batches, m, n, _) = frame.b, frame.kernel.extents.values()
+    ends = b.alloc(MOST_LANES * threads, matrices.a.tensor.element, "chains", "shared")
+    narrow, wide = (
+        MatrixVector.of(matrices, threads, gpu_of(b), format, guess(batches * n))
+        for guess in (sizes.smallest, sizes.limit)
+    )
+
+    def lower(vector: MatrixVector) -> Grid:
+        vector.lower(frame, ends)
+        return Grid(sizes.product(vector.blocks.values()) * sizes.minimum(m, 1), threads)
+
+    spare = b.target.multiprocessors - 1 - sizes.product(wide.blocks.values())
+    where = [-1 if narrow == wide else spare]
+    return either(b, where, partial(lower, narrow), partial(lower, wide))
 
 
 def _in_tiles(frame: Frame, matrices: Matrices, product: Product, memory: Buffer) -> Grid:
