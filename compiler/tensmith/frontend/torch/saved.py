@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule, Node
 
@@ -16,6 +17,8 @@ from .aliases import base_of, is_view
 from .tensors import memory_order
 
 _CHANNELS_LAST = "tensmith_channels_last"
+# PyTorch saves whatever a product reads. Ours computes an activation or a norm as it packs that.
+_RECOMPUTING = {"ban_recompute_materialized_backward": False, "ban_recompute_used_far_apart": False}
 
 
 def order_of(node: Node) -> tuple[int, ...] | None:
@@ -29,9 +32,10 @@ def order_of(node: Node) -> tuple[int, ...] | None:
 def partition(
     joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any
 ) -> tuple[GraphModule, GraphModule]:
-    forward, backward = min_cut_rematerialization_partition(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs, **more
-    )
+    with config.patch(_RECOMPUTING):
+        forward, backward = min_cut_rematerialization_partition(
+            joint, inputs, num_fwd_outputs=num_fwd_outputs, **more
+        )
     given, taken = _results(forward.graph), backward.graph.find_nodes(op="placeholder")
     # A view is taken of the result itself, and counts on its strides.
     visible = (*given[:num_fwd_outputs], *_results(backward.graph))

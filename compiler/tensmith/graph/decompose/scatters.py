@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tensmith.graph.simplify.fold import literal_of, made_by
 from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.movement.indexing import has_atomic
+from tensmith_dialect.ops.movement.indexing import has_atomic, scatter_kind
 from tensmith_dialect.ops.movement.positions import counter, row_major, scatter_rows
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass
-from tensmith_dialect.types import F32, I32
+from tensmith_dialect.types import F32, I32, I64, TensorType
 from tensmith_dialect.views import cast, shown_below, with_shape
 
 # Updates for each private table: a task's share of a call, unless it cannot sort so many at once.
@@ -29,7 +30,28 @@ def shared_scatter(target: Target, b: Builder, op: Op, *operands: Value) -> Valu
     def apply(b: Builder, x: Value, index: Value, updates: Value, kind: str, rows: Size) -> Value:
         return _RowScatter(b, index, rows, target).apply(x, updates, kind)
 
-    return scatter_rows(b, op, *operands, apply=apply)
+    return _one_hot(b, op, *operands) or scatter_rows(b, op, *operands, apply=apply)
+
+
+def _one_hot(b: Builder, op: Op, x: Value, index: Value, updates: Value) -> Value | None:
+    """One update for each row of a constant, as in the gradient of a cross-entropy, is a map. It
+    fuses into its readers, and the rows are never stored."""
+    kind, shape = scatter_kind(op.attributes), x.tensor.shape
+    if op.name != "graph.scatter_elements" or kind not in ("replace", "add"):
+        return None
+    axis, spread = op["axis"] % len(shape), made_by(x, "graph.broadcast")
+    is_filled = literal_of(spread.operands[0] if spread else x) is not None
+    is_each_row = (
+        index.tensor.shape == updates.tensor.shape == (*shape[:axis], 1, *shape[axis + 1 :])
+    )
+    if not (is_filled and is_each_row and x.tensor.element.is_float):
+        return None
+    element = I32 if sizes.at_most(shape[axis], I32.limits[1]) else I64
+    index = cast(b, b.graph("check_index", index, size=shape[axis], span=1), element)
+    is_hit = b.graph(
+        "compare", b.graph("iota", axis=axis, type=TensorType(shape, element)), index, kind="eq"
+    )
+    return b.graph("select", is_hit, b.graph("add", x, updates) if kind == "add" else updates, x)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ from tensmith_dialect.views import reshaped, with_shape
 MAX_PADDED_BLOCK = 65536
 # Two cache lines: a task takes no fewer columns of a matrix.
 _STRIP = 32
+# The items of a batch whose size only the call gives.
+_BATCH = 16
 
 
 @define_pass("split-reductions")
@@ -37,17 +39,18 @@ def split_reductions(module: Module, options: Options, *, min_length: int = 6553
 
     def lies_in_strips(op: Op, axes: Sequence[int], length: Size) -> bool:
         """Whether it sums columns, of which a CPU's task takes a whole strip, and has too few."""
-        (x,), rows, least = op.operands, op.result.tensor.count, 2 * op["block"]
-        if not (isinstance(rows, int) and isinstance(length, int)) or x.tensor.rank == MAX_RANK:
+        (x,), rows = op.operands, op.result.tensor.count
+        if not isinstance(rows, int) or x.tensor.rank == MAX_RANK or op["block"] > MAX_PADDED_BLOCK:
             return False
+        usual = length if isinstance(length, int) else _BATCH * sizes.smallest(length)
         is_few = 1 < rows < _STRIP * target.parallel_tasks
-        if not (is_few and length >= least and rows * length >= min_length):
+        if not (is_few and usual >= 2 * op["block"] and rows * usual >= min_length):
             return False
         is_image = x.tensor.rank > 2 and x in images()
         return (1 if is_image else x.tensor.rank - 1) not in axes
 
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-        if op.name != "graph.reduce" or op["kind"] not in PRIMITIVE_KINDS or op["block"] == 1:
+        if op["kind"] not in PRIMITIVE_KINDS or op["block"] == 1:
             return None
         (x,), result, block = operands, op.result.tensor, op["block"]
         axes = reduced_axes(op.attributes, x.tensor.rank)
@@ -73,4 +76,4 @@ def split_reductions(module: Module, options: Options, *, min_length: int = 6553
         x = b.graph("reduce", x, kind=op["kind"], axes=[at], block=1)
         return b.graph("reshape", x, shape=result.shape)
 
-    return rewrite_generated(module, split)
+    return rewrite_generated(module, split, lambda op: op.name == "graph.reduce")
