@@ -299,10 +299,10 @@ def maximum(a: Size, b: Size) -> Size:
 
 def all_hold(*where: Size) -> Size:
     """1 where no size in `where` is negative, and else 0."""
-    open = [size for size in where if not isinstance(size, int)]
+    unknown: list[Size] = [size for size in where if not isinstance(size, int)]
     if any(isinstance(size, int) and size < 0 for size in where):
         return 0
-    return minimum(maximum(reduce(minimum, open) + 1, 0), 1) if open else 1
+    return minimum(maximum(reduce(minimum, unknown) + 1, 0), 1) if unknown else 1
 
 
 FUNCTIONS: Mapping[str, Callable[[Size, Size], Size]] = {

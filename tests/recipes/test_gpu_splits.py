@@ -7,7 +7,10 @@ import pytest
 
 import tensmith
 from benchmarks.lint import SHAPES, lint_of
+from tensmith.audit.check import check
+from tensmith.options import Options
 from tensmith.targets import TARGETS
+from tensmith_dialect import sizes
 from tests.recipes.gpu_programs import inputs_of, scheduled
 from tests.support.bits import assert_same_bits
 from tests.support.graphs import Graph
@@ -164,12 +167,31 @@ def test_decoding_takes_its_keys_in_parts(element, queries, error):
 
 
 def test_decoding_with_plain_softmax_has_the_cpus_bits():
-    module = decoding("f32")
+    module = decoding("f32", "[M]")
     program = tensmith.compile(module, device="cuda-sim", profile="reproducible")
-    inputs = inputs_of(program, S=300) | {"seen": np.arange(600).reshape(2, 1, 300) % 7 > 0}
+    inputs = inputs_of(program, S=1030, M=1) | {"seen": np.arange(2060).reshape(2, 1, -1) % 7 > 0}
     expected = tensmith.compile(module, profile="reproducible").run(inputs)
     assert_same_bits(program.run(inputs), expected)
     assert len(program.driver.launches) == 3
+    assert sizes.evaluate(program.executable.workspace_bytes, {"S": 10**5, "M": 10**5}) < 1024
+
+
+@pytest.mark.parametrize(("profile", "kernels"), [("default", 2), ("reproducible", 1)])
+def test_only_its_licence_lets_attend_be_split(profile, kernels):
+    body = "%y = graph.attend %s, %v; return %y"
+    module = module_of(body, "?x?xf32", s="1x2000xf32", v="2000x8xf32")
+    split = tensmith.run_passes(module, "fuse,split-keys", target="sm_80", profile=profile)
+    assert str(split).count("kernel.compute") == kernels
+
+
+@pytest.mark.sampled(2, always=True)
+@pytest.mark.parametrize("is_online", [False, True])
+def test_split_attention_on_tensor_cores_has_the_bits_of_its_nodes_alone(is_online):
+    module = decoding("f32")
+    settings = {"online-softmax": is_online, "tensor-cores": "tf32"}
+    inputs = Graph(module, {}, 0).inputs({"S": 1030})
+    options = Options(machine="sm_80", settings=settings, dims={"S": 1030})
+    assert check(module, options, "cuda-sim", inputs).failure is None
 
 
 @pytest.mark.sampled(4, always=True)

@@ -41,7 +41,7 @@ class Lifetimes:
     def __init__(self, function: Function) -> None:
         self.function, ops = function, function.ops
         self.donated, self.parents = donations(function), function.parents()
-        self.ops, self.time = ops, {op: at for at, op in enumerate(ops)}
+        self.time = {op: at for at, op in enumerate(ops)}
         self.loops = [op for op in ops if op.name in LOOPS]
         self.reads: dict[Value, list[int]] = {}
         self._owners: dict[Value, Value] = {}

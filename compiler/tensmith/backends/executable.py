@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from tensmith.analysis.liveness import Lifetimes
 from tensmith.capsules.capsule import Capsule
-from tensmith.memory.workspace import bytes_of, workspace_layout
+from tensmith.memory.workspace import bytes_in, workspace_layout
 from tensmith.options import Options
 from tensmith.passes.discardable import CAPSULE, NEEDED, is_external, is_launch
 from tensmith.targets import Target
@@ -52,11 +52,12 @@ def build_executable(module: Module, options: Options, constants: Sequence[Value
     donors = {at: buffers[donor] for donor, at in lifetimes.donated.items()}
     for at, value in enumerate(entry.results):
         buffers[lifetimes.owner(value)] = donors.get(at, Buffer("output", at))
+    bytes_of = bytes_in(lifetimes)
     for value, place in offsets.items():
         if isinstance(place, int) and value in lifetimes.on_heap:
             buffers[value] = Buffer("heap", place)
         else:
-            buffers[value] = Buffer("workspace", 0, place, bytes_of(value, lifetimes))
+            buffers[value] = Buffer("workspace", 0, place, bytes_of(value))
     signature = signature_of(entry)
     # A GPU runs later launches after a fault, so the details share their memory with no tensor.
     details = Buffer("workspace", 0, workspace_bytes, WORDS * DETAILS.element.bytes)

@@ -20,6 +20,7 @@ from tensmith.options import Options
 from tensmith.passes.discardable import (
     COPY,
     MATERIALIZED,
+    NEEDED,
     REMARK,
     SPLIT,
     is_launch,
@@ -70,7 +71,7 @@ def _is_plain(op: Op) -> bool:
     """Whether fusion made this kernel, out of nothing but pointwise ops and reductions."""
     if op.name != "kernel.compute" or not nodes_of(op):
         return False
-    if op["schedule"] or not op.attributes.keys().isdisjoint((COPY, MATERIALIZED, SPLIT)):
+    if op["schedule"] or not op.attributes.keys().isdisjoint((COPY, MATERIALIZED, NEEDED, SPLIT)):
         return False
     return all(
         x.name in _SCALAR_OPS or (definition_of(x.name).pointwise and x.name != "graph.check_index")

@@ -5,7 +5,7 @@ Sizes are symbolic, so a slot has no fixed length: at each call it is as long as
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tensmith.analysis.liveness import Lifetimes, check_places
 from tensmith.passes.discardable import NEEDED, SLOTS, is_launch
@@ -39,9 +39,9 @@ def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
         x: at for at in tenants for x in tenants[at] if x in lifetimes.on_heap
     }
     planned = ([x for x in values if x not in heap] for _, values in sorted(tenants.items()))
-    slots, lengths = [*filter(None, planned)], list[Size]()
+    slots, lengths, bytes_of = [*filter(None, planned)], list[Size](), bytes_in(lifetimes)
     for values in slots:
-        longest = _longest([*dict.fromkeys(bytes_of(x, lifetimes) for x in values)], Ranges())
+        longest = _longest([*dict.fromkeys(map(bytes_of, values))], Ranges())
         is_pages = longest != 0 and sizes.divide(longest, _PAGE)[1] == 0
         lengths.append(sizes.round_up(longest, ALIGNMENT) + is_pages * _STAGGER)
     *starts, end = _running_totals(lengths)
@@ -49,13 +49,16 @@ def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
     return offsets | heap, end
 
 
-def bytes_of(value: Value, lifetimes: Lifetimes) -> Size:
-    """0 in a call that leaves out both the launch that writes it and all that read it."""
-    if value.op is None or (needed := value.op.attributes.get(NEEDED)) is None:
-        return value.tensor.bytes
-    readers = (lifetimes.ops[time] for time in lifetimes.reads.get(value, ()))
-    is_private = all(op.attributes.get(NEEDED) == needed for op in readers)
-    return needed * value.tensor.bytes if is_private else value.tensor.bytes
+def bytes_in(lifetimes: Lifetimes) -> Callable[[Value], Size]:
+    """Those of an owner. It has none in a call that leaves out every launch that touches it."""
+    needs = {
+        x: [op[NEEDED]] for op in lifetimes.time if NEEDED in op.attributes for x in op.results
+    }
+    for op in lifetimes.time if needs else ():
+        for owner in needs.keys() & map(lifetimes.owner, op.operands):
+            needs[owner].append(op.attributes.get(NEEDED, 1))
+    shares = {x: _longest([*dict.fromkeys(n)], Ranges()) for x, n in needs.items() if 1 not in n}
+    return lambda value: shares.get(value, 1) * value.tensor.bytes
 
 
 def _longest(lengths: Sequence[Size], ranges: Ranges) -> Size:

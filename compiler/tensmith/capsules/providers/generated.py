@@ -3,7 +3,7 @@ so they make the same promises, on evidence of their own."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Literal
 
@@ -17,6 +17,7 @@ from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS
 # The operations that a matrix instruction can serve.
 PRODUCTS = ("matmul", "conv", "conv_transpose", "attend", "einsum")
 _ATTENDS = ("attend", "attend.statistics")
+_UNLESS_SPLIT = ", unless `online-softmax` is on and shares the keys of few queries among blocks"
 SIZES_GUARDED = Contract(
     "shape",
     "The sizes meet the op's shape rule.",
@@ -121,12 +122,17 @@ def generated_capsules(
         _tested("shape", "It takes every size, 0 and 1 included.", tests[0]),
         CONTIGUOUS,
         _tested("value", "Results lie within the bound, special values included.", tests[1]),
-        *(
-            _tested("value", f"The bits are the same {where}.", f"{_REPRODUCIBLE}::{test}")
-            for where, test in same_bits.items()
-        ),
     )
-    return [_capsule(x, device, flushes, shared) for x in OPERATIONS.values()]
+    has_blocks = any(x.multiprocessors for x in TARGETS.values() if x.device == device)
+
+    def contracts(operation: str) -> Iterator[Contract]:
+        unless = _UNLESS_SPLIT * (has_blocks and operation in _ATTENDS)
+        yield from shared
+        for where, test in same_bits.items():
+            claim = f"The bits are the same {where}{unless}."
+            yield _tested("value", claim, f"{_REPRODUCIBLE}::{test}")
+
+    return [_capsule(x, device, flushes, [*contracts(x.name)]) for x in OPERATIONS.values()]
 
 
 def matrix_capsules(

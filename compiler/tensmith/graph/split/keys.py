@@ -5,7 +5,8 @@ and its total l, which a second kernel rescales to the greatest of the maxima, M
 
     result = sum of o exp(m - M) / sum of l exp(m - M)
 
-That rounds otherwise than one pass does. So it depends on the sizes alone, never on a schedule.
+That rounds otherwise than one pass does. So it needs the licence `online-softmax`, and depends on
+the sizes alone, never on a schedule.
 
 Plain softmax has to keep its bits. The scores of a few queries are small, so it stores them, and
 becomes a product, a softmax and a product, each of which can be split in its own fixed order.
@@ -16,10 +17,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from tensmith.analysis.fingerprints import fingerprint
 from tensmith.analysis.kernel import Kernel
 from tensmith.options import Options
-from tensmith.passes.discardable import NODES, SPLIT, nodes_of, scheduled_nodes
+from tensmith.passes.discardable import SPLIT, scheduled_nodes
 from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
@@ -30,6 +30,7 @@ from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 
 from .copies import Excerpt, is_dataflow, new_axis, symbols
+from .products import BUSY_TILE, is_settled
 from .versions import few_and_long, whole_unless
 
 # The most queries that a block takes, without and with tensor cores.
@@ -53,19 +54,24 @@ def split_keys(module: Module, options: Options, *, min_keys: int = 1024) -> Mod
             return None
         if len(kernel.written_axes()) >= MAX_RANK:
             return None
-        outer, keys = kernel.sums[-1], kernel.count(kernel.summed)
+        outer, surplus = kernel.sums[-1], kernel.count(kernel.summed) - min_keys
         rows, each = _rows(kernel), _QUERIES[outer["instruction"] is not None]
         queries, filling = kernel.count(rows), gpu.multiprocessors * each
-        if (suits := few_and_long(filling - 1 - queries, keys - min_keys)) == 0:
-            return None
+        spare = filling - 1 - queries
         if outer.name == "kernel.attend":
             parts = sizes.ceildiv(_WAVES * filling, sizes.maximum(queries, each))
-            return _in_parts(b, kernel, operands, suits, parts)
-        is_stated = op["schedule"] is not None or not scheduled.isdisjoint(nodes_of(op))
-        if is_stated or fingerprint(op, gpu) in options.tuned or outer["instruction"] is not None:
+            is_licensed = options.policy.settings["online-softmax"] != "off"
+            suits = few_and_long(spare, surplus) if is_licensed else 0
+            return _in_parts(b, kernel, operands, suits, parts) if suits != 0 else None
+        if outer["instruction"] is not None:  # it must have the bits of its product alone
+            spare = gpu.multiprocessors * BUSY_TILE - 1 - kernel.count(kernel.row_axes())
+        elif is_settled(op, scheduled, options):
             return None
-        sharing = kernel.count({*rows} - kernel.axes_of(outer.operands[1]))
-        return _stored(b, kernel, operands) if sizes.at_most(sharing, each) else None
+        else:
+            sharing = kernel.count({*rows} - kernel.axes_of(outer.operands[1]))
+            spare = sizes.minimum(spare, each - sharing)
+        suits = few_and_long(spare, surplus)
+        return _stored(b, kernel, operands, suits) if suits != 0 else None
 
     return module.with_functions(rewrite(module.entry, split))
 
@@ -83,16 +89,17 @@ def _rows(kernel: Kernel) -> dict[str, Size]:
     return _extents(kernel, weights.union(*mask, *written) - {*kernel.summed})
 
 
-def _stored(b: Builder, kernel: Kernel, operands: Sequence[Value]) -> Sequence[Value]:
+def _stored(b: Builder, kernel: Kernel, operands: Sequence[Value], suits: Size) -> Sequence[Value]:
     *before, outer = kernel.sums
-    b.discardable, part = {NODES: nodes_of(kernel.op)}, Excerpt(kernel, operands)
+    whole, part = whole_unless(b, kernel.op, operands, suits), Excerpt(kernel, operands)
+    b.discardable = {name: x for name, x in b.discardable.items() if name != SPLIT}
     for value in (*(op.result for op in before if op.name == outer.name), outer.operands[0]):
         extents, stored = _extents(kernel, kernel.axes_of(value)), part.stored
         part.store(part[value], extents)
         (tensor,), part = part.build(b, extents), Excerpt(kernel, operands)
         part.stored = {**stored, value: (tensor, symbols(extents))}
     part.write(kernel.write)
-    return part.build(b, _extents(kernel, kernel.row_axes()))
+    return part.build(b, _extents(kernel, kernel.row_axes()), whole)
 
 
 def _in_parts(

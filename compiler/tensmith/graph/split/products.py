@@ -8,7 +8,7 @@ from functools import partial
 from tensmith.analysis.fingerprints import fingerprint
 from tensmith.analysis.kernel import Kernel
 from tensmith.options import Options
-from tensmith.passes.discardable import NODES, SPLIT, nodes_of, scheduled_nodes
+from tensmith.passes.discardable import SPLIT, nodes_of, scheduled_nodes
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith.targets.dot_instructions import BF16_DOTS
@@ -24,7 +24,7 @@ from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Size
 
 from .chains import Chains, Sharing
-from .versions import few_and_long
+from .versions import few_and_long, marks_for_parts
 
 # A task with a shorter side spends as long on fetching its operands as on multiplying them.
 _SIDE = 32
@@ -40,7 +40,7 @@ _INTEGER_BLOCKS = 4
 _SOONER = 16
 # The cells for each multiprocessor, below which a product is split: those of a small tile, and for
 # the long depths those of a tile that keeps it busy.
-_SMALL_TILE, _BUSY_TILE = 512, 2048
+_SMALL_TILE, BUSY_TILE = 512, 2048
 # For a single row, a block has enough loads in flight with so many columns. With fewer, it runs up
 # to so many of their chains at once.
 _ROW_COLUMNS, _ROW_CHAINS = 32, 32
@@ -54,17 +54,14 @@ def split_products(module: Module, options: Options, *, min_depth: int = 16384) 
     scheduled = scheduled_nodes(entry)
     shortest = min_depth // _SOONER if target.multiprocessors else min_depth
 
-    def is_settled(op: Op) -> bool:
-        """A schedule that was stated or tuned is for the whole product."""
-        is_stated = op["schedule"] is not None or not scheduled.isdisjoint(nodes_of(op))
-        return is_stated or fingerprint(op, target) in options.tuned
-
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         kernel = Kernel.of(op)
         if kernel.family not in ("contraction", "direct") or len(kernel.written_axes()) >= MAX_RANK:
             return None
-        # On tensor cores the split decides bits, which no schedule may do.
-        if kernel.sums[0]["instruction"] not in BY_NAME and is_settled(op):
+        # On tensor cores the split decides bits. So no schedule prevents it, and a product that
+        # is never split where it is fused in tiles is not split alone either.
+        decides_bits = (product := kernel.sums[0])["instruction"] in BY_NAME
+        if product["in_tiles"] if decides_bits else is_settled(op, scheduled, options):
             return None
         if target.multiprocessors:
             sharing = _among_blocks(kernel, target, shortest)
@@ -73,10 +70,16 @@ def split_products(module: Module, options: Options, *, min_depth: int = 16384) 
         if sharing is None or (chains := Chains(kernel, operands, sharing)).count == 0:
             return None
         taken = (Signature.of(entry).derivations, pins_in(entry), run_time_names(entry))
-        b.discardable = {NODES: nodes_of(op), SPLIT: True}
+        b.discardable = marks_for_parts(op)
         return chains.split(b, fresh_name("round", *taken))
 
     return module.with_functions(rewrite(entry, split, among=partial(_is_long_product, shortest)))
+
+
+def is_settled(op: Op, scheduled: set[int], options: Options) -> bool:
+    """A schedule that was stated or tuned is for the whole kernel."""
+    is_stated = op["schedule"] is not None or not scheduled.isdisjoint(nodes_of(op))
+    return is_stated or fingerprint(op, options.target) in options.tuned
 
 
 def _is_long_product(min_depth: int, op: Op) -> bool:
@@ -104,7 +107,7 @@ def _among_blocks(kernel: Kernel, gpu: Target, min_depth: int) -> Sharing | None
         op["block"],
         op.result.tensor.element,
     )
-    tile = sizes.minimum(sizes.maximum(depth // _SOONER, _SMALL_TILE), _BUSY_TILE)
+    tile = sizes.minimum(sizes.maximum(depth // _SOONER, _SMALL_TILE), BUSY_TILE)
     most = gpu.multiprocessors * sizes.limit(tile)
     if few_and_long(most - 1 - cells, depth - min_depth) == 0:
         return None

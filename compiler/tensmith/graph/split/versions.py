@@ -30,12 +30,18 @@ def few_and_long(spare: Size, surplus: Size) -> Size:
     return sizes.all_hold(spare, surplus) if possible else 0
 
 
+def marks_for_parts(kernel: Op) -> dict[str, object]:
+    """The discardable attributes of the kernels that take its place."""
+    needed = {NEEDED: kernel[NEEDED]} if NEEDED in kernel.attributes else {}
+    return {NODES: nodes_of(kernel), SPLIT: True, **needed}
+
+
 def whole_unless(
     b: Builder, kernel: Op, operands: Sequence[Value], suits: Size
 ) -> Sequence[Value | None]:
     """The results for the split kernels to overwrite, which are the next ops that `b` makes."""
-    b.discardable = {NODES: nodes_of(kernel), SPLIT: True}
+    b.discardable, needed = marks_for_parts(kernel), kernel.attributes.get(NEEDED, 1)
     if suits == 1:
         return [None] * len(kernel.results)
-    b.discardable = {**b.discardable, NEEDED: suits}
-    return b.keep(kernel, operands, **{SPLIT: True, NEEDED: 1 - suits})
+    b.discardable = {**b.discardable, NEEDED: needed * suits}
+    return b.keep(kernel, operands, **{SPLIT: True, NEEDED: needed * (1 - suits)})

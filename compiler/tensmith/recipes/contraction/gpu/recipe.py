@@ -234,8 +234,13 @@ def _smaller(
         while math.prod(tile) > (area // 4 if is_first and area >= 8 * least else least):
             tile = _halved(*tile)
         rows, columns = among_warps(instruction, *tile, warps)
-        tiles = {"block_rows": tile[0], "block_columns": tile[1]}
-        smaller = replace(schedule, **tiles, warp_rows=rows, warp_columns=columns)
+        smaller = replace(
+            schedule,
+            block_rows=tile[0],
+            block_columns=tile[1],
+            warp_rows=rows,
+            warp_columns=columns,
+        )
         product, spare = _product(matrices, smaller, target), target.multiprocessors - 1 - blocks
         if not isinstance(m, int):
             spare = sizes.maximum(spare, tile[0] - m)
