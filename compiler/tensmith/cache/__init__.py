@@ -1,1 +1,1 @@
-"""What compilations remember: kernels in the process, and programs and tuning on the disk."""
+"""What compilations remember: kernels, programs and tuning."""

@@ -18,7 +18,7 @@ from tensmith.options import Options
 from tensmith.passes.discardable import COPY, NEEDED, TUNED
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
-from tensmith_dialect.attributes import Symbol
+from tensmith_dialect.attributes import Symbol, substitute_in
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Function, Module, Op, Value, fresh_name
@@ -32,6 +32,7 @@ from .narrow_indices import with_narrow_indices
 from .open_sizes import with_open_sizes
 from .request import Request
 from .schedules import lowering_key, recipe_of, schedule_of
+from .task_counts import with_task_counts
 
 
 @define_pass("lower")
@@ -112,7 +113,8 @@ def _deriving(function: Function, derived: Mapping[str, Size]) -> Function:
         return function
     stated = function.attributes
     costs = {key: substitute(stated[key], derived) for key in ("loop.operations", "loop.bytes")}
-    return replace(function, attributes={**stated, **costs, "loop.derived": dict(derived)})
+    own = substitute_in(stated.get("loop.derived", {}), derived)
+    return replace(function, attributes={**stated, **costs, "loop.derived": {**derived, **own}})
 
 
 def lower_kernel(name: str, request: Request, target: Target) -> Function:
@@ -143,4 +145,4 @@ def lower_kernel(name: str, request: Request, target: Target) -> Function:
         discardable["loop.instructions"] = grid.instructions
     if b.products:
         discardable["loop.products"] = tuple(b.products)
-    return replace(function, attributes={**function.attributes, **discardable})
+    return with_task_counts(replace(function, attributes={**function.attributes, **discardable}))

@@ -41,9 +41,13 @@ class Cpu(Target):
     def function_attributes(self) -> dict[str, str]:
         """LLVM takes every feature of a `target-cpu` for granted. So the model only tunes the
         code, which can then use nothing but what the target requires."""
+        # LLVM gives each 64-bit division a branch to a 32-bit one. That saves nothing on Zen, or on
+        # Intel's cores since Ice Lake, which brought GFNI.
+        divides_fast = not {"sse4a", "gfni"}.isdisjoint(self.requires)
+        features = [f"+{name}" for name in self.requires] + ["-idivq-to-divl"] * divides_fast
         return {
             "target-cpu": "x86-64" if self.architecture == "x86_64" else "generic",
-            "target-features": ",".join(f"+{name}" for name in self.requires),
+            "target-features": ",".join(features),
             "tune-cpu": self.name,
         }
 

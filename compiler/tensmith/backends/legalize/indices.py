@@ -66,7 +66,10 @@ class Indices:
 
     def line_of(self, size: Size) -> tuple[Size, int] | None:
         """(first, step) if lane l has first + step * l."""
-        step, first = sizes.linear_in(size, LANE) or (None, 0)
+        # A tile's accesses differ by constants, and `linear_in` remembers the rest.
+        constant = sizes.constant_term(size)
+        step, first = sizes.linear_in(size - constant, LANE) or (None, 0)
+        first += constant
         return (first, step) if isinstance(step, int) and not self.varies(first) else None
 
     def number(self, number: int, type: DType | None = None) -> Var:
@@ -135,7 +138,12 @@ class Indices:
 
     def value(self, size: Size, lanes: int = 1) -> Var:
         """A vector if `size` varies by lane, and otherwise a scalar."""
-        return self._fold("add", self._terms(size, lanes) or [self.number(0)])
+        if isinstance(size, int):
+            return self.number(size)
+        total: Var | None = self.b.known.get(key := (size, lanes, self.type))
+        if total is None:  # a size stands in each of the divisions and limits that are made of it
+            total = self.b.remember(key, self._fold("add", self._terms(size, lanes)))
+        return total
 
     def by_depth(self, size: Size, lanes: int) -> Iterator[Var]:
         """Offsets that add up to `size`, the outermost first. Parts of a narrow one may wrap."""

@@ -15,7 +15,7 @@ from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Block, Function, Op, Value
 from tensmith_dialect.ops.block import VECTOR_BYTES
-from tensmith_dialect.ops.loop import TASK, THREAD, WORKERS
+from tensmith_dialect.ops.loop import TASK, THREAD, WORKERS, at_launch
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, I64, DType, element_in, lanes_in
@@ -110,7 +110,9 @@ class Legalizer:
                 return [b.here(operands[0]).widened(lanes_in(op.result.type)).value]
             case "loop.index":
                 type = op.result.type
-                return [indices.in_lanes(op["of"], element_in(type), lanes_in(type)).value]
+                return [
+                    indices.in_lanes(self.passed(op["of"]), element_in(type), lanes_in(type)).value
+                ]
             case "loop.holds":
                 return [self.masks.of(op["where"], lanes_in(op.result.type)).value]
             case "loop.let":
@@ -142,6 +144,15 @@ class Legalizer:
         if depth == 0:
             results[0].name = op.result.name
         return results
+
+    def passed(self, size: Size) -> Size:
+        """Its name, if it is a count of tasks that the host has computed."""
+        if WORKERS not in sizes.names(size):
+            return size
+        stated, outside = self.function.attributes, at_launch(self.function, size)
+        derived = stated.get("loop.derived", {})
+        names = (name for name in stated["loop.sizes"] if derived.get(name) == outside)
+        return next(map(sizes.symbol, names), size)
 
     def loop(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         b, indices, (body,) = self.b, self.indices, op.regions

@@ -1,4 +1,5 @@
-"""Machine code by the exact text that LLVM was given, for the life of the process.
+"""Machine code for the life of the process: by the exact text that LLVM was given, and in
+`cache/kernels.py` by what a recipe was given.
 
 A program links a copy of its own, so dropping an entry never touches code that is in use.
 """
