@@ -338,7 +338,18 @@ static PyObject *census(PyObject *Py_UNUSED(module), PyObject *reset_peaks) {
     return all;
 }
 
+static PyObject *borrow_team(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    unsigned long long start, number;
+    tsm_team team;
+    if (!PyArg_ParseTuple(arguments, "KKi", &start, &number, &team.size)) return NULL;
+    team.start = (void (*)(void (*)(void *), void *, unsigned, unsigned))(uintptr_t)start;
+    team.number = (int (*)(void))(uintptr_t)number;
+    tsm_borrow_team(team);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef module_methods[] = {
+    {"borrow_team", borrow_team, METH_VARARGS, NULL},
     {"count", count, METH_VARARGS, NULL},
     {"census", census, METH_O, NULL},
     {"available_threads", available_threads, METH_NOARGS, NULL},

@@ -27,6 +27,16 @@ typedef struct {
 /* Runs every task of `job` on up to `threads` threads, the caller among them. */
 void tsm_parallel(const tsm_job *job, int threads);
 
+/* The host program's OpenMP threads, by GOMP_parallel and omp_get_thread_num. */
+typedef struct {
+    void (*start)(void (*work)(void *), void *argument, unsigned size, unsigned flags);
+    int (*number)(void);
+    int size;
+} tsm_team;
+
+/* From now on this thread's jobs run on `team`, where that is large enough, and not on the pool. */
+void tsm_borrow_team(tsm_team team);
+
 /* The processors' worth of time that the cgroup files under `root` allow, or 0 for no limit. */
 int tsm_cgroup_quota(const char *root);
 

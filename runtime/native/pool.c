@@ -31,6 +31,7 @@ static struct {
     _Atomic int threads; /* that take part in the job */
     _Alignas(128) atomic_flag busy;
     int workers;
+    _Atomic int helping; /* members of a borrowed team */
     _Atomic int sleepers;
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -40,6 +41,10 @@ static struct {
     .lock = PTHREAD_MUTEX_INITIALIZER,
     .wake = PTHREAD_COND_INITIALIZER,
 };
+
+static _Thread_local tsm_team borrowed;
+
+void tsm_borrow_team(tsm_team team) { borrowed = team; }
 
 /* Yielding now and then keeps more threads than cores from starving the one that has the work. */
 static void relax(unsigned spins) {
@@ -100,10 +105,31 @@ static void *work(void *argument) {
     return NULL;
 }
 
+/* One turn of the caller's wait for the others' tasks. */
+static void wait_a_little(const tsm_job *job, unsigned spins) {
+    relax(spins);
+    if (job->poll && spins % SPINS_PER_YIELD == 0) job->poll(job->context);
+}
+
+/* The team's own barrier ends the job. The caller waits before that only to go on polling. */
+static void work_in_team(void *team) {
+    const int self = ((const tsm_team *)team)->number();
+    if (self) {
+        pool.helping++;
+        const uint64_t before = tsm_ieee_arithmetic();
+        take_tasks(self);
+        tsm_restore_arithmetic(before);
+        pool.helping--;
+        return;
+    }
+    take_tasks(0);
+    for (unsigned spins = 1; pool.helping; spins++) wait_a_little(&pool.job, spins);
+}
+
 /* A forked child has none of its parent's workers. It starts its own when it needs them. */
 static void forget_workers(void) {
     pool.state = 0;
-    pool.workers = pool.sleepers = 0;
+    pool.workers = pool.sleepers = pool.helping = 0;
     pool.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     pool.wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     atomic_flag_clear(&pool.busy);
@@ -135,12 +161,18 @@ void tsm_parallel(const tsm_job *job, int threads) {
         }
         return;
     }
-    if (pool.workers < threads - 1) start_workers(threads - 1);
+    tsm_team team = borrowed;
+    if (team.size < threads && pool.workers < threads - 1) start_workers(threads - 1);
     pool.job = *job;
     atomic_store_explicit(&pool.threads, threads, memory_order_relaxed);
     for (int64_t i = 0, start = 0; i < threads; i++) {
         atomic_store_explicit(&pool.shares[i].next, start, memory_order_relaxed);
         pool.shares[i].end = start += job->tasks / threads + (i < job->tasks % threads);
+    }
+    if (team.size >= threads) { /* always at its full size, or it would lose members */
+        team.start(work_in_team, &team, (unsigned)team.size, 0);
+        atomic_flag_clear(&pool.busy);
+        return;
     }
     pool.state += (uint64_t)1 << NUMBER_SHIFT | OPEN;
     if (pool.sleepers) {
@@ -150,9 +182,6 @@ void tsm_parallel(const tsm_job *job, int threads) {
     }
     take_tasks(0);
     pool.state &= ~OPEN;
-    for (unsigned spins = 1; pool.state & JOINED_MASK; spins++) {
-        relax(spins);
-        if (job->poll && spins % SPINS_PER_YIELD == 0) job->poll(job->context);
-    }
+    for (unsigned spins = 1; pool.state & JOINED_MASK; spins++) wait_a_little(job, spins);
     atomic_flag_clear(&pool.busy);
 }

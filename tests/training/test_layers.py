@@ -76,3 +76,19 @@ def test_a_large_rescaled_tensor_is_computed_by_each_reader(rows, stored):
 
     module, _ = graph(sums, (rows, 16), (16,))
     assert [Kernel.of(op).family for op in kernels(module, "fuse")].count("map") == stored
+
+
+@pytest.mark.parametrize(("axis", "reduction"), [(1, "add"), (0, "none")])
+def test_one_update_for_each_row_of_a_constant_is_a_map(axis, reduction):
+    b, shape = tensmith.FunctionBuilder(), (3, 1) if axis else (1, 5)
+    index, updates = (b.argument(n, tensmith.tensor_type(shape, t)) for n, t in ("il", "uf"))
+    filled = b.graph("broadcast", b.scalar(2, updates.tensor.element), shape=[3, 5])
+    module = b.finish(
+        b.graph("scatter_elements", filled, index, updates, axis=axis, reduction=reduction)
+    )
+    program, u = tensmith.compile(module), np.arange(max(shape), dtype="f").reshape(shape)
+    given = {"i": np.resize([2, -1, 0], shape), "u": u}
+    assert_same_bits(program(**given), tensmith.interpret(module, given))
+    assert not any("scatter" in launch["kernel"] for launch in program.plan["launches"])
+    with pytest.raises(tensmith.InputError, match="index 5 is out of range"):
+        program(np.full(shape, 5), u)

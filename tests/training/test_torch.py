@@ -2,7 +2,6 @@
 
 import copy
 
-import numpy as np
 import pytest
 
 import tensmith
@@ -87,3 +86,18 @@ def test_an_exported_model_trains_in_one_call():
     model(x).var(correction=0).backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     assert_close({name: torch.from_numpy(w) for name, w in weights.items()}, model.state_dict())
+
+
+@pytest.mark.sampled(2)
+def test_the_threads_of_pytorch_change_no_bit():
+    def gradient(threads):
+        w = torch.linspace(-1, 1, 1 << 17).view(-1, 256).requires_grad_()
+        compiled(lambda w: (w.T @ w).sum(), threads=threads)[0](w).backward()
+        return w.grad
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert torch.equal(gradient(2), gradient(1))
+    finally:
+        torch.set_num_threads(before)

@@ -21,7 +21,7 @@ from tensmith_dialect.support.arguments import check_choice, check_type
 from tensmith_runtime.cpu import thread_count
 from tensmith_runtime.devices import HOST
 
-from .compiled import CompiledGraph
+from .compiled import CompiledGraph, TrainingGraph
 from .decompositions import while_tracing
 from .on_gpu import gpu_of
 from .packs import Settings
@@ -68,7 +68,7 @@ def _compiler(settings: Settings) -> Any:
         """A weight that takes a gradient is about to change, so it is not worth packing."""
         facts = TracingContext.get().fw_metadata
         trained = {at for at, input in enumerate(facts.input_info) if input.requires_grad}
-        return CompiledGraph(module, {*facts.static_input_indices} - trained, settings)
+        return TrainingGraph(module, {*facts.static_input_indices} - trained, settings)
 
     def inference(module: torch.fx.GraphModule, _: object) -> CompiledGraph:
         static = TracingContext.get().fw_metadata.static_input_indices
@@ -77,7 +77,7 @@ def _compiler(settings: Settings) -> Any:
     return aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
-        bw_compiler=lambda module, _: CompiledGraph(module, (), settings),
+        bw_compiler=lambda module, _: TrainingGraph(module, (), settings),
         partition_fn=partition,
         decompositions=while_tracing(),
         keep_inference_input_mutations=True,

@@ -17,6 +17,7 @@ from .packs import Packs, Restless, Settings
 from .saved import order_of
 from .source import FxSource, Output, check_imported
 from .tensors import HostMemory
+from .threads import on_pytorch_threads
 
 _NAME = "the graph from torch.compile"
 
@@ -92,6 +93,14 @@ class CompiledGraph:
                 input, position, _ = feeds[at]
                 memory.write(arguments[position], input.order, arrays[at], result)
             return results
+
+
+class TrainingGraph(CompiledGraph):
+    """A forward or a backward pass, which takes turns with PyTorch's own ops."""
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        with on_pytorch_threads():
+            return super().__call__(arguments)
 
 
 def _output(node: torch.fx.Node, replaces: torch.fx.Node | None = None) -> Output:

@@ -1,0 +1,46 @@
+"""Runs a training step's launches on PyTorch's own OpenMP threads.
+
+Those spin for milliseconds after each of its ops, such as the optimizer's. Tensmith's threads would
+have to share the cores with them for the start of every forward pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+
+import torch
+
+from tensmith_runtime import _native
+
+_PROCESS = os.getpid()
+
+
+@functools.cache
+def _openmp() -> tuple[int, int] | None:
+    """The addresses of what starts a team and what numbers its members, if PyTorch has both."""
+    if not torch.backends.openmp.is_available():
+        return None
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        functions = library.GOMP_parallel, library.omp_get_thread_num
+    except (OSError, AttributeError):
+        return None
+    start, number = (ctypes.cast(x, ctypes.c_void_p).value or 0 for x in functions)
+    return start, number
+
+
+@contextlib.contextmanager
+def on_pytorch_threads() -> Iterator[None]:
+    """A forked child has none of its parent's team, and would wait for it forever."""
+    if os.getpid() != _PROCESS or not (functions := _openmp()):
+        yield
+        return
+    _native.borrow_team(*functions, torch.get_num_threads())
+    try:
+        yield
+    finally:
+        _native.borrow_team(0, 0, 0)
