@@ -143,25 +143,35 @@ class Variant:
 
     def _run_writing(self, leaves: Sequence[Any]) -> Any:
         """The program writes in place. What is not contiguous goes through a copy."""
-        given, copied = [*leaves], []
+        given, copied, frozen = [*leaves], [], [x[0] for x in self._frozen]
         for at in self.trace.written:
             array = leaves[at]
-            for other in (*leaves, *(x[0] for x in self._frozen)) if self._frozen else leaves:
-                if other is not array and type(other) is np.ndarray:
-                    is_apart = array.base is None and other.base is None
-                    if not is_apart and np.shares_memory(array, other):
-                        raise self._refusal(at, "it overlaps another array: pass a copy of that")
-            if self._frozen and any(array is x[0] for x in self._frozen):
-                raise self._refusal(at, "the function also reads it by another way: pass a copy")
+            if frozen:
+                self._check_apart(at, array, frozen)
+                if any(array is x for x in frozen):
+                    raise self._refusal(
+                        at, "the function also reads it by another way: pass a copy"
+                    )
             if not (array.flags.carray and array.dtype.isnative):
+                self._check_apart(at, array, leaves)
                 if not array.flags.writeable:
                     raise self._refusal(at, "it is read-only")
                 given[at] = np.array(array, array.dtype.newbyteorder("="), order="C")
                 copied.append(at)
-        results = self.program(*(given if self._passes else self._arguments(given)))
+        try:  # the program compares all pairs much faster, as for a model's hundreds of weights
+            results = self.program(*(given if self._passes else self._arguments(given)))
+        except InputError:
+            for at in self.trace.written:
+                self._check_apart(at, leaves[at], leaves)
+            raise
         for at in copied:
             leaves[at][...] = given[at]
         return results
+
+    def _check_apart(self, at: int, array: Any, others: Sequence[Any]) -> None:
+        for other in others:
+            if other is not array and type(other) is np.ndarray and np.shares_memory(array, other):
+                raise self._refusal(at, "it overlaps another array: pass a copy of that") from None
 
     def _refusal(self, at: int, why: str) -> InputError:
         name = self.trace.module.entry.inputs[self.trace.inputs.index(at)].name
