@@ -124,7 +124,7 @@ class Kernel:
     def all_summed(self) -> frozenset[str]:
         return frozenset[str]().union(*self.over.values())
 
-    @property
+    @cached_property
     def family(self) -> str:
         """Which recipe it needs."""
         return family_of(self)

@@ -33,7 +33,7 @@ Queue: TypeAlias = deque[tuple[str, Request]]
 
 # The compilation's thread keeps LLVM's threads about as busy as itself.
 _OWN_CORES = 2
-# Each takes some 80 MB, and beyond these the passes before them are most of the time.
+# Each takes 40 MB of its own, and beyond these the passes before them are most of the time.
 MOST_WORKERS = 6
 # A worker starts in the time that the compilation's thread takes for so many kernels.
 _KERNELS_EACH = 12

@@ -18,7 +18,7 @@ from typing import Any, Literal, TypeAlias
 
 from tensmith.targets import Target
 from tensmith_dialect import sizes
-from tensmith_dialect.attributes import Dense
+from tensmith_dialect.attributes import Dense, sizes_in
 from tensmith_dialect.errors import Location
 from tensmith_dialect.ir import Block, Function, Op, Port, Value
 from tensmith_dialect.ops import loop
@@ -37,7 +37,6 @@ from tensmith_dialect.types import (
     size_names,
     with_lanes,
 )
-from tensmith_dialect.verifier import size_names_in
 
 lane = sizes.symbol(loop.LANE)
 Operand: TypeAlias = "Var | float"
@@ -203,11 +202,15 @@ class LoopBuilder:
         """The kernel. `attributes` are its other `loop.` attributes, such as a GPU's `threads`."""
         body = Block(self._arguments, [*self.ops, Op("func.return", (), {}, ())])
         stated = {"loop.tasks": tasks} | {f"loop.{key}": size for key, size in attributes.items()}
-        used = set(sizes.names_of(stated.values()))
-        for op in body.walk():
-            if op.attributes or not op.operands:  # the others take and give registers
-                used |= size_names_in(op)
-        used = used.union(*(size_names(argument.type) for argument in self._arguments))
+        ops = list(body.walk())
+        values = [value for op in ops for value in op.attributes.values()]
+        made = {
+            result.type for op in ops for result in op.results if type(result.type) is BufferType
+        }
+        buffers = (*made, *(argument.type for argument in self._arguments))
+        used = sizes.names_of(sizes_in((*stated.values(), *values))).union(
+            *map(size_names, buffers)
+        )
         passed = sorted(used - self._depths.keys() - {loop.LANE, loop.TASK, loop.THREAD})
         ports = tuple(Port(argument.name or "") for argument in self._arguments)
         self.forget()
