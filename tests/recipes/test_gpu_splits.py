@@ -7,10 +7,13 @@ import pytest
 
 import tensmith
 from benchmarks.lint import SHAPES, lint_of
+from tensmith.analysis.fingerprints import fingerprint
 from tensmith.audit.check import check
+from tensmith.driver import compile_module
 from tensmith.options import Options
 from tensmith.targets import TARGETS
 from tensmith_dialect import sizes
+from tensmith_runtime.program import make_program
 from tests.recipes.gpu_programs import inputs_of, scheduled
 from tests.support.bits import assert_same_bits
 from tests.support.graphs import Graph
@@ -124,6 +127,25 @@ def test_tensor_cores_are_split_alike_under_any_schedule_and_for_open_sizes(monk
     assert [len(program.driver.launches) for program in programs] == [3, 2]
     a, b = (x.astype(np.float64) for x in inputs.values())
     assert (abs(first - a @ b) <= 2604 * 2.0**-24 * abs(a) @ abs(b) + 2.0**-11 * abs(a @ b)).all()
+
+
+def test_a_record_for_a_whole_product_on_tensor_cores_serves_the_calls_that_are_not_split():
+    module = module_of(PRODUCT, "?x?xf16", a="3x[K]xf16", b="[K]x16xf16")
+    fused = tensmith.run_passes(module, PLANNED + ",widen,fuse,use-tensor-cores", target="sm_80")
+    (kernel,) = (op for op in fused.entry.ops if op.name == "kernel.compute")
+    record = {fingerprint(kernel, TARGETS["sm_80"]): {"slab": 16}}
+    executable = compile_module(module, Options(machine="sm_80", tuned=record))
+    assert [launch["tuned"] for launch in executable.plan["launches"]] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+    tuned = make_program(executable, "cuda-sim")
+    plain = tensmith.compile(module, device="cuda-sim", target="sm_80")
+    for depth in 40, 1030:
+        inputs = inputs_of(plain, K=depth)
+        assert_same_bits(tuned.run(inputs), plain.run(inputs))
 
 
 def test_a_call_with_few_tiles_takes_smaller_ones():

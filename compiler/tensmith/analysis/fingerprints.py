@@ -9,7 +9,11 @@ from tensmith_dialect.attributes import identity
 from tensmith_dialect.ir import Op
 
 # Attributes that tuning records of version 1 did not know. They count only where they are set.
-_LATER = {("kernel.winograd", "instruction"), ("kernel.attend", "partial")}
+_LATER = {
+    ("kernel.winograd", "instruction"),
+    ("kernel.attend", "partial"),
+    ("kernel.contract", "in_tiles"),
+}
 
 
 def _stated(op: Op) -> dict[str, object]:

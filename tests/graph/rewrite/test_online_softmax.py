@@ -9,6 +9,7 @@ from tensmith.options import Options
 from tensmith_dialect import sizes
 from tests.support.bits import assert_same_bits
 from tests.support.planning import ROOT
+from tests.support.programs import at_least_sizes, launches
 
 WORKLOAD = ROOT / "benchmarks" / "workloads" / "attention.mlir"
 CAUSAL = """
@@ -65,7 +66,7 @@ def remarks(program):
 
 def assert_one_blocked_kernel(program):
     assert "attend" in [group["op"] for group in program.plan["groups"]]
-    assert (len(program.plan["launches"]), program.plan["workspace_bytes"]) == (1, 0)
+    assert (launches(program), at_least_sizes(program.plan["workspace_bytes"])) == (1, 0)
 
 
 SCORES = {

@@ -20,7 +20,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops.flow import REPEAT, YIELD
-from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import TensorType
@@ -81,17 +80,17 @@ class Chains:
         """So many sums for each cell."""
         return self.sum.result.tensor.with_shape((count, *self.extents.values()))
 
-    def split(self, b: Builder, index: str) -> Sequence[Value]:
-        """`index` is a name for the number of a round."""
+    def split(self, b: Builder, index: str, into: Sequence[Value]) -> Sequence[Value]:
+        """`index` is a name for the number of a round. The result overwrites `into`, if any."""
         room, count = self.sharing.round_bytes, self.count
         fitting = sizes.floordiv(room or 0, sizes.maximum(self.stack(1).bytes, 1))
         rounds = sizes.ceildiv(count, sizes.maximum(fitting, 1)) if room else 1
         if rounds != 1:
-            return self._last_block(b, self._in_rounds(b, index, rounds), 1)
+            return self._last_block(b, self._in_rounds(b, index, rounds), 1, into)
         chains = self._chains(b, 0, count)
         if isinstance(self.most, int) and self.most <= _ADDED_IN_EPILOGUE:
-            return self._last_block(b, chains, self.most)
-        return self._last_block(b, self._added(b, None, chains, count), 1)
+            return self._last_block(b, chains, self.most, into)
+        return self._last_block(b, self._added(b, None, chains, count), 1, into)
 
     def _in_rounds(self, b: Builder, index: str, rounds: Size) -> Value:
         """The totals. The rounds are equally long, and take no memory unless the sizes suit."""
@@ -159,7 +158,9 @@ class Chains:
         part.store(x, extents)
         return part.build(b, extents)[0]
 
-    def _last_block(self, b: Builder, stack: Value, count: int) -> Sequence[Value]:
+    def _last_block(
+        self, b: Builder, stack: Value, count: int, into: Sequence[Value]
+    ) -> Sequence[Value]:
         """The kernel as it was, over what is left. It adds that to so many sums of a stack."""
         op, suits = self.kernel.op, self.sharing.suits
         start = suits * self.before_last * self.sharing.block
@@ -171,6 +172,7 @@ class Chains:
             total = part.b.graph("select", part.holds(*where), total, chain)
         part.known[self.sum.result] = total
         part.write(self.kernel.write)
-        into = [self.operands[at] for at in overwritten(op.attributes).values()]
         extents = {**self.extents, self.k: self.depth - start}
-        return part.build(b, extents, into, **op.discardable, schedule=op["schedule"])
+        return part.build(
+            b, extents, into, **{**op.discardable, **b.discardable}, schedule=op["schedule"]
+        )

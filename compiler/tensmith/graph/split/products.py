@@ -18,13 +18,14 @@ from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Module, Op, Value, fresh_name
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ops.flow import run_time_names
+from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.pins import pins_in
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.signature import Signature
 from tensmith_dialect.sizes import Size
 
 from .chains import Chains, Sharing
-from .versions import few_and_long, marks_for_parts
+from .versions import few_and_long, marks_for_parts, whole_unless
 
 # A task with a shorter side spends as long on fetching its operands as on multiplying them.
 _SIDE = 32
@@ -71,7 +72,10 @@ def split_products(module: Module, options: Options, *, min_depth: int = 16384) 
             return None
         taken = (Signature.of(entry).derivations, pins_in(entry), run_time_names(entry))
         b.discardable = marks_for_parts(op)
-        return chains.split(b, fresh_name("round", *taken))
+        into = [operands[x] for x in overwritten(op.attributes).values()]
+        if options.tuned and fingerprint(op, target) in options.tuned:  # for the other calls
+            into = [*filter(None, whole_unless(b, op, operands, sharing.suits))] or into
+        return chains.split(b, fresh_name("round", *taken), into)
 
     return module.with_functions(rewrite(entry, split, among=partial(_is_long_product, shortest)))
 
