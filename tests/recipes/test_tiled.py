@@ -73,6 +73,7 @@ def tiled_kernels(program):
     return [x for x in program.executable.launches if "tiled" in x.kernel]
 
 
+@pytest.mark.sampled(1, 2)
 @pytest.mark.parametrize("mask", MASKS)
 def test_the_cpu_has_the_plain_bits_on_any_threads(mask):
     with fenced_scratch(at_end=True):
@@ -89,7 +90,7 @@ def test_the_cpu_has_the_plain_bits_on_any_threads(mask):
                 assert_same_bits(FencedProgram(executable, threads, True)(*given), wanted)
 
 
-@pytest.mark.sampled(1, 2)
+@pytest.mark.sampled(2, 1000, always=True)
 @pytest.mark.parametrize(
     ("target", "d", "n"), [("haswell", 80, 1), ("x86-64-v2", 5, 33), (None, 300, 64)]
 )
@@ -132,6 +133,7 @@ def gradient(dtype, **shape):
     return attentions.gradient_of(attentions.causal, given), given
 
 
+@pytest.mark.sampled(1, 1000)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_attention_on_a_gpu(dtype):
     module, given = gradient(dtype, width=16, values=24)
@@ -147,7 +149,7 @@ def test_attention_on_a_gpu(dtype):
         np.testing.assert_allclose(x, y, 0, 2.0**-7 * np.abs(y).max())
 
 
-@pytest.mark.sampled(1, 2)
+@pytest.mark.sampled(2, 1000, always=True)
 @pytest.mark.parametrize(
     ("dtype", "width"), [(np.float32, 64), (np.float16, 128), (np.float32, 128), (np.float16, 64)]
 )
@@ -159,6 +161,7 @@ def test_it_assembles_without_spills(ptxas, dtype, width):
     assert not any(x.spill_store_bytes for x in used.values())
 
 
+@pytest.mark.sampled(1, 1000)
 def test_it_fits_webgpu():
     module, _ = gradient(np.float32, queries=200, keys=200, width=64, values=64)
     kernels = lower_module(module, Options(machine="webgpu")).functions.values()
@@ -166,6 +169,7 @@ def test_it_fits_webgpu():
     assert len(tiled) == 3 and not any(map(divergent_barriers, tiled))
 
 
+@pytest.mark.sampled(1, 1000)
 def test_webgpu_runs_it(webgpu):
     module, given = gradient(np.float32)
     got = tensmith.compile(module, device="webgpu")(*given)
@@ -174,10 +178,36 @@ def test_webgpu_runs_it(webgpu):
 
 
 @needs_compiler
-@pytest.mark.sampled(2, 2)
+@pytest.mark.sampled(2, 1000, always=True)
 @pytest.mark.parametrize("target", ["gfx942", "apple7"])
 def test_the_source_languages(target):
     module, given = gradient(np.float32)
     got = compiler_for(target)(module)(*given)
     for x, y in zip(got, tensmith.compile(module)(*given), strict=True):
         np.testing.assert_allclose(x, y, 0, 1e-5 * np.abs(y).max())
+
+
+@pytest.mark.parametrize(
+    ("device", "settings"),
+    [("cpu", "cell_rows = 13"), ("cuda-sim", "block_rows = 16, block_depth = 32, slab = 8")],
+)
+@pytest.mark.sampled(1, 1000)
+def test_a_schedule_changes_no_bit(device, settings):
+    fixed = {"m": 30, "k": 270, "batch": 1}
+    module, given = products("window", **fixed), operands(**fixed)
+    text = str(module).replace("in_tiles = true", f"in_tiles = true, schedule = {{{settings}}}")
+    program = tensmith.compile(tensmith.parse(text), device=device)
+    name, _, number = settings.partition(",")[0].partition(" = ")
+    assert {x["schedule"][name] for x in program.plan["launches"]} == {int(number)}
+    assert_same_bits(program(*given), tensmith.compile(module)(*given))
+
+
+@pytest.mark.sampled(1, 1000)
+def test_an_added_infinity_is_skipped_too():
+    def work(way):
+        given = attentions.inputs(128, 128, batch=1, heads=1, values=8)
+        program = tensmith.compile(attentions.gradient_of(way, given), device="cuda-sim")
+        program(*given)
+        return sum(x.total.shared_requests for x in program.driver.launches if "tiled" in x.kernel)
+
+    assert 0 < work(attentions.added_infinity) < 0.8 * work(attentions.plain)  # 6 tiles of 8

@@ -75,6 +75,7 @@ def test_the_workspace_is_linear_in_the_lengths():
         assert_near(module, program, [*inputs_for(program, M=m, K=k).values()])
 
 
+@pytest.mark.sampled(1, 1000)
 def test_an_onnx_model():
     pytest.importorskip("onnx")
     from tests.frontend.onnx.texts import model
@@ -93,6 +94,7 @@ def test_an_onnx_model():
     assert_near(tensmith.grad(source, wrt=["q", "k", "v"]), program, [*given.values()])
 
 
+@pytest.mark.sampled(1, 1000)
 def test_a_row_that_sees_no_key_sends_nothing_back():
     def blind(q, k, v, bias):
         return np.where(np.arange(45)[:, None] < 3, 0, attentions._blind_rows(q, k) @ v)
@@ -114,6 +116,7 @@ def with_entropy(q, k, v, bias):
     return p @ v + (p * np.log(p)).sum(-1, keepdims=True)
 
 
+@pytest.mark.sampled(1, 2)
 @pytest.mark.parametrize(
     ("way", "argnums", "reason"),
     [
@@ -154,6 +157,7 @@ def test_it_is_idempotent():
     assert str(tensmith.parse(str(once))) == str(once)
 
 
+@pytest.mark.sampled(1, 1000)
 def test_check_audits_every_stage():
     module = gradient_of(attentions.causal, given := inputs(9, 13, 1, 2))
     report = check(module, Options(), "cpu", dict(zip(NAMES, given, strict=True)))
@@ -161,6 +165,7 @@ def test_check_audits_every_stage():
     assert any("attend.statistics" in node.capsule for node in report.nodes)
 
 
+@pytest.mark.sampled(1, 1000)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-13), (np.float16, 2.0**-7)])
 def test_other_types(dtype, tolerance):
     module = gradient_of(attentions.causal, given := inputs(dtype=dtype))

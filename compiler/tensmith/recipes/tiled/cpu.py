@@ -19,7 +19,7 @@ from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.fixed_order import LANES
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
-from tensmith.loop.builder import Var, lane
+from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith.recipes.contraction.cpu.operands import named
 from tensmith.recipes.contraction.cpu.panels import Panels, in_scratch
 from tensmith.recipes.contraction.cpu.register_tile import multiply, steps_per_turn
@@ -64,31 +64,36 @@ def _lower(frame: Frame, schedule: CellSchedule) -> Grid:
     products = TiledProducts.of(frame.kernel)
     if products.lies_along("m") > products.lies_along("k"):
         products = TiledProducts.of(frame.kernel, turned=True)
-    b, extents = frame.b, products.kernel.extents
-    down, across = (sizes.ceildiv(extents[axis], products.block) for axis in ("$m", "$k"))
-    kept, shares = {outer.kept for outer in products.outers}, dict[str, _Share]()
-    if len(kept) == 1:
-        tasks = down if "m" in kept else across
-        g, task = b.split(TASK, g=extents["$g"], block=tasks)
-        for axis, blocks in ("m", down), ("k", across):
-            shares[axis] = _Share(task, 1, 0) if axis in kept else _Share(0, blocks, -1)
-    else:
-        is_split = sizes.minimum(sizes.maximum(sizes.symbol(WORKERS) - extents["$g"], 0), 1)
-        tasks = 1 + is_split * (down + across - 1)
-        g, task = b.split(TASK, g=extents["$g"], block=tasks)
-        is_whole = b.holds(-is_split)
-        # Under a causal mask the first columns and the last rows are the most work.
-        for axis, blocks, own in ("k", across, task), ("m", down, across + down - 1 - task):
-            is_own = ~is_whole & b.holds(blocks - 1 - own)
-            first = b.let("first", b.select(is_own, b.index(own), 0), 0, blocks)
-            count = b.let("blocks", b.select(is_own, 1, b.index(blocks)), 0, blocks - first)
-            shares[axis] = _Share(
-                first, count, b.let("gives", b.select(is_own | is_whole, b.index(0), -1), -1, 0)
-            )
+    tasks, g, shares = _deal(frame.b, products)
     origin = replace(frame, kernel=products.kernel).at(g=g)
     cells = Cells(origin, products, schedule.cell_rows)
     _Task(origin, products, cells, shares).run()
-    return Grid(extents["$g"] * tasks, instructions=named(*cells.instructions))
+    return Grid(tasks, instructions=named(*cells.instructions))
+
+
+def _deal(b: LoopBuilder, products: TiledProducts) -> tuple[Size, Size, dict[str, _Share]]:
+    """The number of tasks, and this one's batch and shares."""
+    extents, kept = products.kernel.extents, {outer.kept for outer in products.outers}
+    batches, blocks = (
+        extents["$g"],
+        {x: sizes.ceildiv(extents[f"${x}"], products.block) for x in "mk"},
+    )
+    if len(kept) == 1:
+        g, task = b.split(TASK, g=batches, block=(tasks := blocks[min(kept)]))
+        shares = {x: _Share(task, 1, 0) if x in kept else _Share(0, blocks[x], -1) for x in "mk"}
+        return batches * tasks, g, shares
+    is_split = sizes.minimum(sizes.maximum(sizes.symbol(WORKERS) - batches, 0), 1)
+    last = blocks["m"] + blocks["k"] - 1
+    g, task = b.split(TASK, g=batches, block=(tasks := 1 + is_split * last))
+    is_whole, shares = b.holds(-is_split), {}
+    # Under a causal mask the first columns and the last rows are the most work, so they go first.
+    for axis, own in ("k", task), ("m", last - task):
+        is_own = ~is_whole & b.holds(blocks[axis] - 1 - own)
+        first = b.let("first", b.select(is_own, b.index(own), 0), 0, blocks[axis])
+        count = b.let("blocks", b.select(is_own, 1, b.index(blocks[axis])), 0, blocks[axis] - first)
+        gives = b.let("gives", b.select(is_own | is_whole, b.index(0), -1), -1, 0)
+        shares[axis] = _Share(first, count, gives)
+    return batches * tasks, g, shares
 
 
 @dataclass(frozen=True)
