@@ -122,6 +122,18 @@ def test_what_a_launch_leaves_alone_is_read_only():
     assert re.findall(r"__restrict__ (\w+)", source) == ["in0", "in1"]
 
 
+def test_elements_that_lie_apart_are_read_only_too():
+    program = simulated("""
+    func.func @main(%u: tensor<[N]x[M]xf32>) -> tensor<[N]x[M]xf32> {
+      %y = graph.stencil %u {kind = "laplacian", axes = [1], boundary = "zero"}
+      return %y
+    }""")
+    ptx, u = program.executable.code.decode(), np.arange(3000, dtype="f").reshape(30, 100) ** 2 % 17
+    assert ptx.count("ld.global.nc") == ptx.count("ld.global") > 0
+    wide = np.pad(u, ((0, 0), (1, 1)))
+    np.testing.assert_array_equal(program(u), wide[:, :-2] + wide[:, 2:] - 2 * u)
+
+
 def test_what_a_launch_overwrites_is_not_read_only_under_any_name():
     ptx = ptx_of("""
     func.func @main(%x: tensor<32xf32> {graph.donate = 0}, %z: tensor<32xf32>) -> tensor<32xf32> {

@@ -15,9 +15,11 @@ from tensmith.backends.legalize.shared_memory import (
 )
 from tensmith.backends.llvm.function import FunctionEmitter
 from tensmith.backends.llvm.text import llvm_type
+from tensmith.backends.source.uses import root_of
 from tensmith.targets import Gpu, Target
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Module, Op
+from tensmith_dialect.ops.legal import as_pointer
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.types import BF16, F16, F32, element_in, lanes_in
 from tensmith_runtime.cuda.driver import dynamic_part
@@ -110,6 +112,41 @@ class PtxEmitter(FunctionEmitter):
         """Vectors would become `f32x2` instructions, which ptxas fuses whatever their rounding."""
         return self.body.value(f"{_SEPARATELY_ROUNDED[op.name]} float {x}, {y}")
 
+    def gathers_read_only(self, op: Op) -> bool:
+        pointer, function = op.operands[0], self.function
+        kept = (function.arguments[at] for at in function.attributes[READ_ONLY])
+        return as_pointer(pointer.type).lanes > 1 and root_of(pointer) in kept
+
+    def gather(self, op: Op, pointers: str, mask: str) -> str:
+        """LLVM's own would lose track of the argument that a vector of pointers comes from."""
+        body, lanes, known = self.body, lanes_in(op.result.type), op.operands[1].op
+        vector, element = llvm_type(op.result.type), llvm_type(element_in(op.result.type))
+        admitted = known["values"] if known and known.name == "loop.lanes" else [None] * lanes
+        result = "zeroinitializer"
+
+        def with_lane(at: int) -> str:
+            pointer = body.value(
+                f"extractelement {self.pointer(op.operands[0])} {pointers}, i32 {at}"
+            )
+            place = f"ptr addrspace({_GLOBAL}) {pointer}, align {op['align']}"
+            x = body.value(f"load {element}, {place}, !invariant.load !{{}}")
+            return body.value(f"insertelement {vector} {result}, {element} {x}, i32 {at}")
+
+        for at, is_admitted in enumerate(admitted):
+            if is_admitted is not None:
+                result = with_lane(at) if is_admitted else result
+                continue
+            label, holds = (
+                body.fresh("lane"),
+                body.value(f"extractelement <{lanes} x i1> {mask}, i32 {at}"),
+            )
+            body.line(f"br label %{label}", f"{label}:")
+            body.line(f"br i1 {holds}, label %{label}.load, label %{label}.join", f"{label}.load:")
+            loaded = with_lane(at)
+            body.line(f"br label %{label}.join", f"{label}.join:")
+            result = body.value(f"phi {vector} [{result}, %{label}], [{loaded}, %{label}.load]")
+        return result
+
     def op(self, op: Op, operands: Sequence[str]) -> list[str]:
         body, name = self.body, op.name.removeprefix("loop.")
         if name in ("copy_bytes", "commit", "wait") and not self.target.copies_asynchronously:
@@ -134,6 +171,8 @@ class PtxEmitter(FunctionEmitter):
             case "wait":
                 pending = ("i32", str(op["pending"]))
                 body.line(body.call("void", "llvm.nvvm.cp.async.wait.group", pending))
+            case "read" if self.gathers_read_only(op):
+                return [self.gather(op, *operands)]
             case "atomic":
                 return [nvvm.atomic(body, op, self.pointer(op.operands[0]), *operands)]
             case "exchange":

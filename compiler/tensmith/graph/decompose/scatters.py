@@ -9,8 +9,8 @@ from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.movement.indexing import has_atomic, scatter_kind
-from tensmith_dialect.ops.movement.positions import counter, row_major, scatter_rows
+from tensmith_dialect.ops.movement.indexing import has_atomic
+from tensmith_dialect.ops.movement.positions import counter, row_major, scatter_kind, scatter_rows
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.records import dataclass
