@@ -16,6 +16,9 @@ from tensmith_dialect.support.records import dataclass
 
 from .kernel import Access, Kernel
 
+# A guess beyond this has grown with the estimates, and the bounds that came with it would overflow.
+_MOST_FOLDS = 2**16
+
 
 @dataclass(frozen=True)
 class Interior:
@@ -61,8 +64,10 @@ def _unfolded(
             for low, high in (a, b), (b, a):
                 if assume(high - low):
                     return low if atom.function == "min" else high
-        elif (q := quotient(a, b)) is not None and assume(a - q * b, (q + 1) * b - 1 - a):
-            return q
+        elif (q := quotient(a, b)) is not None and abs(q) <= _MOST_FOLDS:
+            rest = a - q * b
+            if assume(rest, b - 1 - rest):
+                return q
         return sizes.FUNCTIONS[atom.function](a, b)
 
     return sizes.map_atoms(size, unfolded)

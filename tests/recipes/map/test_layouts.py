@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import tensmith
@@ -77,3 +78,15 @@ def test_a_scale_for_every_few_columns_leaves_a_transpose_in_tiles():
         %m = graph.mul %x, %r; %y = graph.transpose %m"""
     code = checked(body, "32x43xf32", "43x32xf32", [{}])
     assert "shufflevector <8 x float>" in code and "store <8 x float>" in code
+
+
+def test_an_extent_that_shrinks_with_a_size_is_read_inside_its_bounds(device):
+    """The estimate of such an extent is negative, and no quotient can be guessed from it."""
+    body = """%t = graph.transpose %x {perm = [2, 0, 1]}
+    %r = graph.reshape %t {shape = ["2*((W+1) floordiv 2)+6-2*K", 6]}
+    %y = graph.add %r, %row; return %y"""
+    n = "((W+1) floordiv 2)+3-K"
+    module = module_of(body, f"[2*({n})]x6xf64", x=f"2x6x[{n}]xf64", row="6xf64", z="[K]x[W]xf64")
+    x = np.arange(72.0).reshape(2, 6, 6)
+    y = tensmith.compile(module, device=device)(x, np.zeros(6), np.zeros((1, 7)))
+    assert np.array_equal(y, x.transpose(2, 0, 1).reshape(12, 6))
