@@ -61,7 +61,7 @@ def _show(terminal: int, timing: Timing, done: threading.Event) -> None:
             if (seconds := time.monotonic() - start) < PATIENCE or _is_in_background(terminal):
                 continue
             kernels = timing.kernels_compiled - before
-            facts = timing._stage, kernels and f"{counted(kernels, 'kernel')} so far"
+            facts = timing._stage, f"{counted(kernels, 'kernel')} so far" if kernels else ""
             text = ", ".join(filter(None, (f"tensmith: compiling for {seconds:.0f} s", *facts)))
             columns = os.get_terminal_size(terminal).columns or len(text) + 1
             os.write(terminal, f"{_CLEAR}{text[: columns - 1]}".encode())  # it must not wrap
