@@ -73,6 +73,8 @@ class _Encoder:
         return data
 
     def __call__(self, value: Any) -> Any:
+        if type(value) is int or (type(value) is str and len(value) < _SHARED_FROM):
+            return value  # nearly all of them
         match value:
             case Expr() | Call():
                 return self.once(value)
@@ -99,14 +101,21 @@ class _Encoder:
             case Location() if len(value.source) > _LONGEST_SOURCE:
                 return self(dataclasses.replace(value, source=""))
             case _ if type(value) in self.classes:
-                fields = ((f, getattr(value, f.name)) for f in dataclasses.fields(value) if f.init)
-                stated = {f.name: self(item) for f, item in fields if not _is_default(f, item)}
+                fields = ((name, getattr(value, name), x) for name, x in _defaults(type(value)))
+                stated = {name: self(item) for name, item, x in fields if not _is(item, x)}
                 return {"@": type(value).__name__, **stated}
         raise TypeError(f"a {type(value).__name__} has no encoding")
 
 
-def _is_default(field: dataclasses.Field[Any], value: Any) -> bool:
-    default = field.default_factory() if callable(field.default_factory) else field.default
+@cache
+def _defaults(record: Any) -> list[tuple[str, Any]]:
+    given = (field for field in dataclasses.fields(record) if field.init)
+    return [
+        (x.name, x.default_factory() if callable(x.default_factory) else x.default) for x in given
+    ]
+
+
+def _is(value: Any, default: Any) -> bool:
     return type(value) is type(default) and bool(value == default)
 
 
