@@ -11,7 +11,7 @@ from functools import cache
 
 from tensmith.graph.layout.reach import downstream
 from tensmith.options import Options
-from tensmith.passes.discardable import rewrite_generated
+from tensmith.passes.discardable import ALGORITHM, rewrite_generated
 from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
@@ -40,7 +40,9 @@ def split_reductions(module: Module, options: Options, *, min_length: int = 6553
     def lies_in_strips(op: Op, axes: Sequence[int], length: Size) -> bool:
         """Whether it sums columns, of which a CPU's task takes a whole strip, and has too few."""
         (x,), rows = op.operands, op.result.tensor.count
-        if not isinstance(rows, int) or x.tensor.rank == MAX_RANK or op["block"] > MAX_PADDED_BLOCK:
+        if ALGORITHM in op.attributes or op["block"] > MAX_PADDED_BLOCK:  # a pool skips its padding
+            return False
+        if not isinstance(rows, int) or x.tensor.rank == MAX_RANK:
             return False
         usual = length if isinstance(length, int) else _BATCH * sizes.smallest(length)
         is_few = 1 < rows < _STRIP * target.parallel_tasks
