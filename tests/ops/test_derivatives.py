@@ -78,7 +78,7 @@ def _assert_close(got, wanted, units, note):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=allowed, err_msg=note)
 
 
-@pytest.mark.sampled(12, 40, always=True)
+@pytest.mark.sampled(16, 48, always=True)
 @pytest.mark.parametrize("sizes", ["symbolic", "fixed"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_compiled(case, sizes, device):
