@@ -6,13 +6,14 @@ just that, so the bits stay the same: the second has blocks of one element.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from tensmith.graph.layout.reach import downstream
 from tensmith.options import Options
 from tensmith.passes.discardable import ALGORITHM, rewrite_generated
 from tensmith.passes.manager import define_pass
+from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
@@ -23,8 +24,10 @@ from tensmith_dialect.views import reshaped, with_shape
 
 # The last block is padded to its full length, however short the tensor turns out to be.
 MAX_PADDED_BLOCK = 65536
-# Two cache lines: a task takes no fewer columns of a matrix.
-_STRIP = 32
+# A task takes two cache lines of a matrix's columns at least. Very few are better taken as rows.
+_STRIP, _FEWEST_COLUMNS = 32, 8
+# Where there are several strips, threads gain too little to pad more than this share.
+_PADDED_SHARE = 8
 # The items of a batch whose size only the call gives.
 _BATCH = 16
 
@@ -37,20 +40,6 @@ def split_reductions(module: Module, options: Options, *, min_length: int = 6553
 
     target, images = options.target, cache(lambda: downstream(module.entry, ()))
 
-    def lies_in_strips(op: Op, axes: Sequence[int], length: Size) -> bool:
-        """Whether it sums columns, of which a CPU's task takes a whole strip, and has too few."""
-        (x,), rows = op.operands, op.result.tensor.count
-        if ALGORITHM in op.attributes or op["block"] > MAX_PADDED_BLOCK:  # a pool skips its padding
-            return False
-        if not isinstance(rows, int) or x.tensor.rank == MAX_RANK:
-            return False
-        usual = length if isinstance(length, int) else _BATCH * sizes.smallest(length)
-        is_few = 1 < rows < _STRIP * target.parallel_tasks
-        if not (is_few and usual >= 2 * op["block"] and rows * usual >= min_length):
-            return False
-        is_image = x.tensor.rank > 2 and x in images()
-        return (1 if is_image else x.tensor.rank - 1) not in axes
-
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if op["kind"] not in PRIMITIVE_KINDS or op["block"] == 1:
             return None
@@ -61,7 +50,7 @@ def split_reductions(module: Module, options: Options, *, min_length: int = 6553
             is_long = length >= max(min_length, block + 1)
         else:  # a row of unknown length is usually short, unless it is the whole tensor
             is_long = len(axes) == x.tensor.rank and block <= MAX_PADDED_BLOCK
-        in_strips = lies_in_strips(op, axes, length)
+        in_strips = _has_few_strips(op, length, images, target, min_length)
         if not (
             in_strips or (is_long and isinstance(rows, int) and 0 < rows < target.parallel_tasks)
         ):
@@ -79,3 +68,26 @@ def split_reductions(module: Module, options: Options, *, min_length: int = 6553
         return b.graph("reshape", x, shape=result.shape)
 
     return rewrite_generated(module, split, lambda op: op.name == "graph.reduce")
+
+
+def _has_few_strips(
+    op: Op, length: Size, images: Callable[[], set[Value]], target: Target, min_length: int
+) -> bool:
+    """Whether it sums long columns, as a batch norm does, and too few to occupy the threads."""
+    (x,), columns, block = op.operands, op.result.tensor.count, op["block"]
+    if ALGORITHM in op.attributes or block > MAX_PADDED_BLOCK:  # a pool skips its padding
+        return False
+    if (
+        not isinstance(columns, int)
+        or not _FEWEST_COLUMNS <= columns < _STRIP * target.parallel_tasks
+    ):
+        return False
+    usual = length if isinstance(length, int) else _BATCH * sizes.smallest(length)
+    if usual < 2 * block or columns * usual < min_length or x.tensor.rank == MAX_RANK:
+        return False
+    if columns > _STRIP and -usual % block * _PADDED_SHARE > usual:
+        return False
+    last = 1 if x.tensor.rank > 2 and x in images() else x.tensor.rank - 1
+    return (
+        last not in reduced_axes(op.attributes, x.tensor.rank) and x.tensor.shape[last] == columns
+    )
