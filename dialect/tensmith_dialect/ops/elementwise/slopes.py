@@ -130,7 +130,7 @@ def of_gelu(m: Terms, y: Term, x: Term, approximate: str) -> Term:
         scale, cubic = 2 * math.sqrt(2 / math.pi), 0.044715
         gate = m.sigmoid(x * (scale + scale * cubic * square))
         return gate + x * gate * (1 - gate) * (scale + 3 * scale * cubic * square)
-    density = m.exp(square * -0.5) * (2 * math.pi) ** -0.5
+    density = m.exp(square * -0.5) * (1 / math.sqrt(2 * math.pi))
     return 0.5 + 0.5 * m.erf(x * math.sqrt(0.5)) + x * density
 
 
