@@ -204,9 +204,10 @@ class Twins:
 
         return first if self.order == 1 else tensmith.grad(second, (0, 1))
 
-    def expected(self, torch):
+    def expected(self, torch, scale=1):
         exec(self.theirs, names := {**_in_torch(torch), "put": _put})
         *variables, ramp, n = map(torch.tensor, self.arguments)
+        variables = [x * scale for x in variables]
         loss = names["f"](*(x.requires_grad_() for x in variables), ramp, int(n))
         for _ in range(self.order):
             found = torch.autograd.grad(loss, variables, create_graph=True, materialize_grads=True)

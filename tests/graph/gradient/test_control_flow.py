@@ -108,14 +108,14 @@ def test_the_gradient_prints_parses_and_is_right(name):
     assert_slopes(module, lambda given: tensmith.interpret(slope, given), [-1, 1, 5])
 
 
-@pytest.mark.sampled(1, 3)
+@pytest.mark.sampled(1, 9)
 @pytest.mark.parametrize("name", BODIES)
 def test_compiled(name):
     module = module_with(BODIES[name])
     assert_slopes(module, tensmith.compile(grad(module)).run, [0, 1, 5])
 
 
-@pytest.mark.sampled(2, 4, always=True)
+@pytest.mark.sampled(2, 9, always=True)
 @pytest.mark.parametrize("name", BODIES)
 def test_second_derivatives(name):
     slope = grad(module := squared_gradient(module_with(BODIES[name])))

@@ -61,6 +61,22 @@ def test_further_results_follow_and_keep_their_donors():
     assert_close(slope, 2 * X[0])
 
 
+def test_a_call_that_runs_once_hides_no_parameter():
+    module = tensmith.parse("""
+    func.func @scale() -> tensor<f64> {
+      %w = graph.parameter {name = "w"} : tensor<f64>
+      %y = graph.exp %w
+      return %y
+    }
+    func.func @main() -> tensor<f64> {
+      %w = graph.parameter {name = "w"} : tensor<f64>
+      %y = func.call @scale() {once = true}
+      %z = graph.add %w, %y
+      return %z
+    }""")
+    assert tensmith.interpret(grad(module, wrt="w"), {}, constants={"w": np.array(0.0)}) == 2
+
+
 def test_the_audit_passes_a_gradient(tmp_path):
     np.savez(tmp_path / "w.npz", **{SHARED: W})
     (tmp_path / "f.mlir").write_text(TEXT)
@@ -78,6 +94,7 @@ def test_the_audit_passes_a_gradient(tmp_path):
         ("grad{wrt=k}", "'k' is a tensor<i64>, and only floats"),
         ("grad{wrt=b,b}", "'b' stands twice"),
         ("grad{wrt=b},grad{wrt=b}", "gives a tensor<3xf64>: reduce it"),
+        ("inline,rewrite,grad{wrt=b}", "ahead of number-nodes, the rewrites"),
         ("inline,decompose,fuse,grad{wrt=b}", "kernel.compute has no derivative"),
     ],
 )
@@ -147,6 +164,23 @@ def test_small_initializers_are_not_folded(tmp_path, cache):
     assert_close(tensmith.compile(slope, constants={"w": 2 * w})(x), 2 * dw)
     assert_close(tensmith.interpret(tensmith.run_passes(path, "grad{wrt=s}"), {"x": x}), ds)
     assert 'name = "s"' in tensmith_(f"opt {path} --passes grad{{wrt=s}}").stdout
+
+
+@pytest.mark.sampled(1, 1000)
+def test_of_an_exported_pytorch_module():
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            return torch.nn.functional.gelu(super().forward(x)).square().mean()
+
+    net, x = Net(3, 2).double(), torch.tensor(X)
+    net(x).backward()
+    slopes = tensmith.interpret(
+        grad(torch.export.export(net, (x,)), wrt=["weight", "bias"]), {"x": X}
+    )
+    for got, parameter in zip(slopes, net.parameters(), strict=True):
+        assert_close(got, parameter.grad.numpy(), 1e-12)
 
 
 def test_each_variant_of_a_model_is_differentiated():

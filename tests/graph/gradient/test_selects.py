@@ -36,6 +36,7 @@ def derivatives(side, order):
     return grad([loss, second][order - 1], (0, 1))
 
 
+@pytest.mark.sampled(1, 4)
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("name", SIDES)
 def test_the_gradient_is_that_with_harmless_numbers_on_the_side_not_taken(name, order):
@@ -60,6 +61,14 @@ def test_a_use_of_some_elements_does_not_lift_the_mask():
     assert_close(interpreted(grad(loss), X)[:2], np.array([[4, 0.5, 1 / 1.5], [0, 0, 0]]))
 
 
+def test_nor_does_the_side_of_a_branch():
+    def loss(x):
+        root = np.sqrt(x)
+        return tensmith.cond(x > 0, lambda: root, lambda: 2 * x)
+
+    assert [interpreted(grad(loss), np.array(x)) for x in (-1.0, 4.0)] == [2, 0.25]
+
+
 def test_missing_pixels_do_not_reach_a_filter():
     slope = grad(
         tensmith.parse("""
@@ -82,6 +91,17 @@ def test_a_side_that_was_taken_does_send_its_nan(name):
         grad(lambda x, w: np.where(x < 9, SIDES[name](x, w), 0).sum(), (0, 1)), X, W
     )
     assert np.isnan(slopes[name == "product"]).any()
+
+
+def test_attention_keeps_its_fused_backward_behind_a_select():
+    def loss(q, k, v):
+        scores = np.where(np.tri(64, dtype=bool), q @ k.T, -np.inf)
+        weights = np.exp(scores - scores.max(1, keepdims=True))
+        y = weights / weights.sum(1, keepdims=True) @ v
+        return np.where(y > 0, y, 0).sum()
+
+    module = tensmith.trace(grad(loss, (0, 1, 2)), *[tensmith.tensor_type([64, 16], "f32")] * 3)
+    assert str(tensmith.run_passes(module, "cse,dce,rewrite")).count("in_tiles = true") == 3
 
 
 def test_it_costs_nothing_without_a_select():

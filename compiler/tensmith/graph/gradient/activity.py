@@ -9,15 +9,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tensmith.analysis.softmax import spelled_softmax
+from tensmith.analysis.softmax import PRODUCTS, attention_in, softmax_behind
 from tensmith_dialect.backward import has_cotangent
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import definition_of, flow, names_of
 from tensmith_dialect.pullback import MASKING, passes_back
 
+# A branch is a select too: it sends zeros to what only the other side reads.
+_CHOOSING = (*MASKING, flow.IF)
 # They may leave some of their operand's elements unread.
 _PARTIAL = (*names_of("gather"), "graph.slice", "graph.dynamic_update")
-_KEEPING_PLACES = ("pointwise", "reshape", "transpose")
 
 
 class _Edge(NamedTuple):
@@ -48,40 +49,30 @@ def _reached(starts: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> s
     return found
 
 
-def _attention_in(edges: Sequence[_Edge]) -> set[Value]:
-    """The scores and the weights on the two sides of each softmax that weighs a product."""
-    steps = [(x, y) for x, y, op in edges if definition_of(op.name).form in _KEEPING_PLACES]
-    back = [(y, x) for x, y in steps]
-    weighing = _reached((op.operands[0] for _, _, op in edges if op.name == "graph.matmul"), back)
-    scores = {y: x for x, y, op in edges if op.name == "graph.softmax"}
-    scores |= {y: found[0] for _, y, op in edges if (found := spelled_softmax(op))}
-    weights = weighing & scores.keys()
-    return _reached((scores[y] for y in weights), back) | _reached(weights, steps)
-
-
 class Activity:
     def __init__(self, ops: Sequence[Op], wrt: Sequence[Value], result: Value) -> None:
+        inner = Block((), ops).tensor_ops()
         edges = [
             _Edge(x, y, op)
-            for op in Block((), ops).tensor_ops()
+            for op in inner
             for x, y in _edges(op)
             if has_cotangent(x) and has_cotangent(y)
         ]
         back = [(y, x) for x, y, _ in edges]
         # The values that depend on a variable, and that the result depends on.
         self.active = _reached(wrt, ((x, y) for x, y, _ in edges)) & _reached([result], back)
-        selects = [(x, y) for x, y, op in edges if op.name in MASKING and y in self.active]
+        selects = [(x, y) for x, y, op in edges if op.name in _CHOOSING and y in self.active]
         self._masked, self._masked_products = set[Value](), set[Value]()
         if not selects:
             return
-        whole = ((y, x) for x, y, op in edges if op.name not in (*MASKING, *_PARTIAL))
+        whole = ((y, x) for x, y, op in edges if op.name not in (*_CHOOSING, *_PARTIAL))
         used = _reached([result], whole)
         self._masked = _reached((x for x, _ in selects), back) - used
         # To guard a product takes a pass over its cotangent, which attention never stores.
-        attention = _attention_in(edges)
-        spared = attention | {y for x, y, _ in edges if x in attention}
+        attention = {x for op in attention_in(inner) for x in op.results}
+        attention.update(y for x, y, op in edges if op.name in PRODUCTS and softmax_behind(x))
         others = (x for x, y in selects if y not in attention)
-        self._masked_products = _reached(others, back) - used - spared
+        self._masked_products = _reached(others, back) - used - attention
 
     def among(self, values: Iterable[Value]) -> list[Value]:
         return [x for x in values if x in self.active]

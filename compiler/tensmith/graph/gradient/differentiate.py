@@ -9,7 +9,7 @@ from tensmith.graph.simplify.inline import inline
 from tensmith.graph.simplify.redundancy import without_dead_ops, without_repeats
 from tensmith.graph.simplify.specialize import as_type
 from tensmith.options import Options
-from tensmith.passes.discardable import AUDIT
+from tensmith.passes.discardable import nodes_of
 from tensmith.passes.manager import define_pass
 from tensmith_dialect.backward import filled, has_cotangent
 from tensmith_dialect.builder import Builder, rewrite, rewrite_block, rewrite_graphs
@@ -125,8 +125,9 @@ def grad(
 
     With `value` the result stays, ahead of them. With `aux` there may be more, which follow them.
     """
-    if module.entry.is_kernel or any(op.name == AUDIT for op in module.entry.ops):
-        raise CompileError("a gradient is taken before the planner has run", module.entry.location)
+    if module.entry.is_kernel or any(map(nodes_of, module.entry.ops)):
+        message = "a gradient is taken ahead of number-nodes, the rewrites and the planner"
+        raise CompileError(message, module.entry.location)
     inlined = inline.run(rewrite_graphs(module, _in_every_call), options)
     parameters, function = _parameters_first(inlined.entry, wrt)
     _check_result(function, aux)
