@@ -60,6 +60,18 @@ def test_a_filter_gradient_is_a_product_with_the_windows(image, outputs, how):
     assert packs[-1] == (outputs > 256)
 
 
+def test_rows_in_runs_are_packed_from_any_first_row():
+    """A part of its rows starts inside a vector's worth of channels."""
+
+    def gradient(g, x, dy):
+        return g("conv_filter_gradient", x, dy, kernel_shape=[2, 2])
+
+    module, given = graph(gradient, (2, 88, 4, 5), (2, 300, 3, 4))
+    program = tensmith.compile(module, threads=3)
+    assert [x["schedule"]["pack_a"] for x in program.plan["launches"] if x["products"]] == [True]
+    np.testing.assert_allclose(program(**given), tensmith.interpret(module, given), atol=1e-4)
+
+
 def test_threads_share_a_few_long_columns_and_change_no_bit():
     module, given = graph(lambda g, x: g("reduce", x, kind="sum", axes=[0, 1]), (90, 100, 24))
     first, _ = kernels(module, "split-reductions,fuse")

@@ -48,11 +48,10 @@ def _reference(op: Concrete, x: Array, dy: Array) -> Array:
         depth = len(dy) * math.prod(dy.shape[2:])
         return images.swapaxes(0, 1).reshape(groups, images.shape[1] // groups, depth)
 
-    total = np.zeros(op.shape)
-    for tap in itertools.product(*map(range, window.taps)):
-        seen = rows(x[:, :, *window.reach(tap, dy.shape[2:])])
-        total[:, :, *tap] = (rows(widen(dy)) @ seen.swapaxes(1, 2)).reshape(op.shape[:2])
-    return convert(total, op.element)
+    taps = itertools.product(*map(range, window.taps))
+    seen = (rows(x[:, :, *window.reach(tap, dy.shape[2:])]) for tap in taps)
+    sums = [rows(widen(dy)) @ each.swapaxes(1, 2) for each in seen]
+    return convert(np.stack(sums, -1).reshape(op.shape), op.element)
 
 
 def _bound(e: ErrorModel) -> Array:
@@ -71,7 +70,8 @@ def _as_product(b: OpBuilder, op: Op, x: Value, dy: Value) -> Value:
         )
     (outputs, inputs, *taps), (batch, _, *moves) = op.result.tensor.shape, dy.tensor.shape
     depth, area = batch * sizes.product(moves), sizes.product(taps)
-    seen = with_shape(b, frames_last(b, x, window), (depth, area, groups, inputs))
+    seen = reshaped(b, frames_last(b, x, window), 0, 1 + len(moves), depth)
+    seen = reshaped(b, reshaped(b, seen, 1, 1 + len(taps), area), 2, 3, groups, inputs)
     seen = reshaped(b, b.graph("transpose", seen, perm=[2, 1, 3, 0]), 1, 3, area * inputs)
     dy = moved(b, with_shape(b, moved(b, dy, 1, -1), (depth, groups, outputs // groups)), 1, 0)
     sums = moved(b, b.graph("materialize", b.graph("matmul", seen, dy)), 2, 1)

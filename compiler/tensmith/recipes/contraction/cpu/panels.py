@@ -232,7 +232,13 @@ def _rows_side_by_side(
     origin: Point, value: Value, rows: Span, depth: Span, side: int
 ) -> Callable[[Size, Size], Var]:
     """The tile broadcasts A's elements one by one, so a transposed A can stay so, in panels."""
-    b = origin.frame.b
+    b, kernel = origin.frame.b, origin.frame.kernel
+    skipped: Size = 0
+    if kernel.period(kernel.cone(value), f"${rows.axis}") is not None:
+        # A vector must lie in one run of memory and in one panel, so both count from row 0.
+        start = side * b.let("first_panel", rows.start // side)
+        skipped = b.let("skipped", rows.start - start, 0, side - 1)
+        rows = Span(rows.axis, start, rows.count + skipped, rows.most + side - 1)
     length = (depth.most + b.target.line_bytes // side) * side
     buffer = b.alloc(sizes.ceildiv(rows.most, side) * length, value.tensor.element, "packed_a")
 
@@ -240,7 +246,7 @@ def _rows_side_by_side(
         return row // side * length + k * side + row % side
 
     pack(origin, value, depth, rows, side, buffer, place)
-    return lambda row, k: b.load(buffer, place(k, row))
+    return lambda row, k: b.load(buffer, place(k, row + skipped))
 
 
 @dataclass(frozen=True)
