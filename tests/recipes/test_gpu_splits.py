@@ -74,6 +74,19 @@ def test_split_rows_keep_the_fixed_orders_bits(case):
         assert launched(program, lambda d=dims: assert_computes(program, graph, d)) == kernels
 
 
+def test_a_split_scan_still_checks_the_indices_that_it_gives():
+    body = scan(0).replace("%y", "%i").replace("return %i", "%y = graph.gather %t, %i; return %y")
+    module = module_of(body, "?xf32", x="[N]xi32", t="[T]xf32")
+    program = tensmith.compile(
+        tensmith.run_passes(module, EARLY, target="sm_75"), device="cuda-sim"
+    )
+    ones, table = np.ones(200, np.int32), np.arange(201, dtype=np.float32)
+    assert_same_bits(np.asarray(program(ones, table)), table[1:])
+    assert len(program.driver.launches) == 4
+    with pytest.raises(tensmith.InputError, match="index 200 is out of range"):
+        program(ones, table[:-1])
+
+
 @pytest.mark.parametrize(("columns", "length"), [(3, 1100), (11, 70)])
 def test_a_block_scans_neighbouring_rows_together(columns, length):
     module = module_of(scan(0, block=1056), "?x?xf32", x=f"{length}x{columns}xf32")

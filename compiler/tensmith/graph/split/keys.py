@@ -59,10 +59,11 @@ def split_keys(module: Module, options: Options, *, min_keys: int = 1024) -> Mod
         queries, filling = kernel.count(rows), gpu.multiprocessors * each
         spare = filling - 1 - queries
         if outer.name == "kernel.attend":
-            parts = sizes.ceildiv(_WAVES * filling, sizes.maximum(queries, each))
+            most = _WAVES * gpu.multiprocessors
+            parts = sizes.ceildiv(most * each, sizes.maximum(queries, each))
             is_licensed = options.policy.settings["online-softmax"] != "off"
             suits = few_and_long(spare, surplus) if is_licensed else 0
-            return _in_parts(b, kernel, operands, suits, parts) if suits != 0 else None
+            return _in_parts(b, kernel, operands, suits, parts, most) if suits != 0 else None
         if outer["instruction"] is not None:  # it must have the bits of its product alone
             spare = gpu.multiprocessors * BUSY_TILE - 1 - kernel.count(kernel.row_axes())
         elif is_settled(op, scheduled, options):
@@ -103,7 +104,7 @@ def _stored(b: Builder, kernel: Kernel, operands: Sequence[Value], suits: Size) 
 
 
 def _in_parts(
-    b: Builder, kernel: Kernel, operands: Sequence[Value], suits: Size, wanted: Size
+    b: Builder, kernel: Kernel, operands: Sequence[Value], suits: Size, wanted: Size, most: int
 ) -> Sequence[Value]:
     op, keys = kernel.sums[-1], kernel.count(kernel.summed)
     whole, rows = whole_unless(b, kernel.op, operands, suits), _rows(kernel)
@@ -111,7 +112,8 @@ def _in_parts(
     cells = _extents(kernel, kernel.row_axes())
     unit = math.lcm(op["block"], CHAIN)
     length = unit * sizes.maximum(sizes.ceildiv(sizes.ceildiv(keys, unit), wanted), 1)
-    parts = {axis: sizes.ceildiv(keys, length)}
+    # The minimum changes nothing, but shows that their reductions have a single block.
+    parts = {axis: sizes.minimum(sizes.ceildiv(keys, length), most)}
 
     key = sizes.symbol(axis) * length + sizes.symbol(k)
     inside = (keys - 1 - key,) * (keys % length != 0)
