@@ -9,8 +9,9 @@ import time
 import pytest
 
 import tensmith
+import tensmith_dialect
 from tensmith.backends.llvm.code_cache import KERNELS
-from tensmith.codegen import generator, workers
+from tensmith.codegen import generator, process, workers
 from tensmith.driver import compile_module
 from tensmith.options import Options
 from tests.support.planning import chain
@@ -38,18 +39,10 @@ def hired(monkeypatch):
     monkeypatch.setattr(workers, "_KERNELS_EACH", 1)
     monkeypatch.setattr(subprocess, "Popen", recorded)
     monkeypatch.setattr(generator, "_first_of", patient)
-    monkeypatch.setattr(workers, "compiler_digest", lambda: "same")
-    start_with(monkeypatch, "")
+    monkeypatch.setattr(tensmith_dialect, "IMPORTED_AT", 2**63)  # somebody may be editing
     yield processes
     assert threading.active_count() == threads
-    assert all(process.returncode is not None for process in processes)
-
-
-def start_with(monkeypatch, change):
-    start = workers._START.partition("from ")[0]
-    own = f"from {workers.__name__} import *; import {workers.__name__} as w; "
-    same = "w.compiler_digest = lambda: 'same'"
-    monkeypatch.setattr(workers, "_START", f"{start}{own}{same}\n{change}\nserve()")
+    assert all(child.returncode is not None for child in processes)
 
 
 def compiled(module=None):
@@ -81,7 +74,8 @@ def test_a_worker_gives_the_same_code(hired, monkeypatch):
     "change", ["w.generate = lambda *_, **__: os._exit(1)", "w.compiler_digest = lambda: 'other'"]
 )
 def test_a_worker_that_dies_or_has_other_source_leaves_its_kernels(hired, monkeypatch, change):
-    start_with(monkeypatch, change)
+    changed = f"import os, {process.__name__} as w; {change}; w.serve()"
+    monkeypatch.setattr(process, "_START", process._START.replace("; serve()", f"; {changed}"))
     assert compiled() == alone(monkeypatch) and len(hired) == 1
 
 
@@ -119,7 +113,7 @@ def test_ctrl_c_ends_them(hired, monkeypatch):
 def test_a_small_program_starts_none(monkeypatch):
     monkeypatch.setenv("TENSMITH_THREADS", "16")
     monkeypatch.setattr(workers, "MOST_WORKERS", 6)
-    monkeypatch.setattr(workers.Workers, "_run", lambda self: started.append(self))
+    monkeypatch.setattr(workers.Workers, "_run", lambda self, start: started.append(self))
     started = []
     compiled()
     assert not started

@@ -30,9 +30,9 @@ from tensmith_dialect.support.records import dataclass
 from tensmith_runtime import Timing
 
 from .job import printed
-from .workers import Workers
+from .workers import Job, Workers
 
-# In the models that we know there are from 2 to 50 ops for each distinct kernel.
+# A guess at a model's distinct kernels, before it is fused.
 _OPS_PER_KERNEL = 8
 
 
@@ -68,7 +68,7 @@ class Generator:
     def expect(self, module: Module, target: Target) -> None:
         """Workers take a while to start, so a large program gets them before it has kernels."""
         if backend_for(target).has_objects:
-            self._workers.hire_for(len(module.entry.ops) // _OPS_PER_KERNEL)
+            self._workers.start_for(len(module.entry.ops) // _OPS_PER_KERNEL)
 
     def start(
         self, fused: Module, options: Options, runs_once: bool = False
@@ -126,10 +126,10 @@ class Generator:
         timing.kernels_reused += len(wanted) - len(missing)
         self._new += missing
         # This thread takes kernels from one end, and workers from the other.
-        queue = deque((key, wanted[key][1]) for key in missing)
-        with self._workers.taking(queue, target) as done:
-            while taken := _first_of(queue):
-                started[taken[0]] = self._start_here(*wanted[taken[0]], target)
+        queue = deque((key, wanted[key][1], target) for key in missing)
+        with self._workers.taking(queue) as done:
+            while job := _first_of(queue):
+                started[job[0]] = self._start_here(*wanted[job[0]], target)
         timing.kernels_compiled += len(done)
         started |= {key: _Started.of(kernel) for key, kernel in done.items()}
         for key in missing:
@@ -141,7 +141,7 @@ class Generator:
         return _Started(declaration, request.names, self._backlog.add(lambda: text, target))
 
 
-def _first_of(queue: deque[tuple[str, Request]]) -> tuple[str, Request] | None:
+def _first_of(queue: deque[Job]) -> Job | None:
     try:
         return queue.popleft()
     except IndexError:
