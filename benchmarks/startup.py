@@ -30,7 +30,7 @@ from .processes import JAX_SOFTMAX, ONNXRUNTIME, TENSMITH, Outcome, run_process
 from .race import NoTime
 from .report import machine, table
 from .suite import WORKLOADS
-from .workload import HubFile, Workload
+from .workload import Workload
 from .zoo import ZOO
 from .zoo.model import FOLDER_VARIABLE
 
@@ -38,8 +38,8 @@ _HERE = Path(__file__).parent
 _MODELS = [workload for workload in WORKLOADS.values() if workload.model_file]
 # The most that our time may be, over the peer's.
 _LIMITS = {"softmax": 0.5, "minilm_1x128": 2.5, "resnet50": 3.5, "vit": 2.0}
-# Another model of the family, which takes the same inputs.
-_RELATIVES = {"minilm_1x128": HubFile("Xenova/all-MiniLM-L12-v2", "onnx/model.onnx")}
+# Of each family, the zoo has a model that another tool has written.
+_RELATIVES = {"minilm_1x128": "minilm_optimized", "resnet50": "resnet"}
 
 
 @dataclass(frozen=True)
@@ -121,8 +121,8 @@ def related(run: Run) -> str:
     for w in run.chosen(w for w in _MODELS if w.name in _LIMITS):
         with tempfile.TemporaryDirectory() as folder:
             others = {"one layer edited": _edited(w, folder)}
-            if file := _RELATIVES.get(w.name):
-                others[file.repository] = replace(w, source=file)
+            if relative := _RELATIVES.get(w.name):
+                others[f"the zoo's {relative}"] = ZOO[relative]
             for name, other in others.items():
                 cold, after, *compiling = _medians(run.rounds, partial(times, w, other))
                 ratios = _ratio(after / cold, 0.5), f"{compiling[1] / compiling[0]:.2f}"
