@@ -94,7 +94,7 @@ def main(
         os.environ[FOLDER_VARIABLE] = folder
     usual = ",".join(name for name, engine in ENGINES.items() if engine.in_bf16 == bf16)
     usual = usual if science else usual.replace("tensmith-stablehlo,", "")
-    usual = _FOR_MODULES if pytorch else usual
+    usual = _FOR_MODULES if pytorch else "*-step" if training else usual
     engines = engines or (_FOR_MODELS if zoo or architectures else usual)
     workloads = [suite[name] for name in _chosen("workload", names, suite)]
     entrants = [ENGINES[name] for name in _chosen("engine", engines.split(","), ENGINES)]
