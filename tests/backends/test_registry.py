@@ -25,6 +25,7 @@ ASKS = re.compile(
 MAY_ASK = (
     "compiler/tensmith/backends/cpu/",
     "compiler/tensmith/backends/cuda/",
+    "compiler/tensmith/frontend/torch/on_gpu.py",  # PyTorch's tensors bring their own device
     "compiler/tensmith/recipes/",
     "compiler/tensmith/targets/",
     "runtime/tensmith_runtime/cuda/",

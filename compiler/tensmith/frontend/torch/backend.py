@@ -23,7 +23,7 @@ from tensmith_runtime.devices import HOST
 
 from .compiled import CompiledGraph, TrainingGraph
 from .decompositions import while_tracing
-from .on_gpu import gpu_of
+from .on_gpu import DEVICE, gpu_of
 from .packs import Settings
 from .portable_attention import portable_attention
 from .saved import partition
@@ -35,8 +35,8 @@ _OPTIONS = (*_POLICY, "device", "target", "threads", "on_compile")
 def _settings(options: Mapping[str, Any], is_on_gpu: bool) -> Settings:
     for name in options:
         check_choice("option", name, _OPTIONS)
-    device, threads = options.get("device", "cuda" if is_on_gpu else HOST), options.get("threads")
-    if is_on_gpu and device != "cuda":
+    device, threads = options.get("device", DEVICE if is_on_gpu else HOST), options.get("threads")
+    if is_on_gpu and device != DEVICE:
         raise CompileError(f"the graph's tensors are on a GPU, and '{device}' cannot read them")
     if device == HOST:
         threads = thread_count(threads)

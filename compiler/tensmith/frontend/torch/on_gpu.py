@@ -14,6 +14,8 @@ from tensmith_runtime.gpu.array import DeviceArray
 
 from .tensors import HostMemory, Order, element_of, inverse, is_on_gpu
 
+DEVICE = "cuda"
+
 
 def gpu_of(graph: torch.fx.GraphModule) -> int | None:
     """The one that the tensors of a graph from Dynamo or AOTAutograd lie on."""

@@ -45,8 +45,8 @@ def _attention(
     if not (is_plain and is_even and (named.get("enable_gqa") or key.shape[1] == query.shape[1])):
         given = attn_mask, dropout_p, is_causal
         return scaled_dot_product_attention(query, key, value, *given, **named)
-    is_cast = torch.is_autocast_enabled("cuda") and query.dtype is not torch.float64
-    dtype = torch.get_autocast_dtype("cuda") if is_cast else query.dtype
+    is_cast = torch.is_autocast_enabled(query.device.type) and query.dtype is not torch.float64
+    dtype = torch.get_autocast_dtype(query.device.type) if is_cast else query.dtype
     if attn_mask is not None:
         is_flags = attn_mask.dtype is torch.bool
         attn_mask = (torch.where(attn_mask, 0, -torch.inf) if is_flags else attn_mask).to(dtype)
