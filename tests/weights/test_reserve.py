@@ -25,7 +25,7 @@ def resident_mib(block):
 
 @pytest.mark.parametrize(("asked", "left"), [(40, 40), (10, 10), (60, 0), (None, 0)])
 def test_only_what_is_taken_stays(asked, left):
-    with Reserve(40 * MIB) as reserve:
+    with Reserve([20 * MIB] * 2) as reserve:
         block = reserve._block
         reserve._thread.join()
         assert resident_mib(block) >= 40
@@ -37,13 +37,19 @@ def test_only_what_is_taken_stays(asked, left):
 
 
 def test_what_is_written_at_once_is_not_touched_again():
-    with Reserve(64 * MIB) as reserve:
+    with Reserve([32 * MIB] * 2) as reserve:
         (taken := reserve.allocate(64 * MIB))[::-1].fill(1)
     assert taken.min() == 1
 
 
+def test_room_is_left_for_a_large_weights_file():
+    with Reserve([300 * MIB, 2 * MIB]) as reserve:  # too large to be a block that was used before
+        reserve._thread.join()
+        assert 50 <= resident_mib(reserve._block) <= 54
+
+
 def test_more_than_there_is_reserves_nothing():
-    with Reserve(1 << 50) as reserve:
+    with Reserve([1 << 50]) as reserve:
         assert reserve.allocate(100).size == 100
 
 

@@ -94,7 +94,7 @@ class Compilation:
     def _filled(self) -> tuple[Blueprint, Executable]:
         weights = self.source.weights
         has_idle_core = thread_count(self.threads if self.device == HOST else None) > 1
-        with Reserve(weights.mapped_bytes if has_idle_core else 0) as reserve:
+        with Reserve(weights.mapped_sizes if has_idle_core else ()) as reserve:
             blueprint, constants = self._general(), merged([weights, self.options.constants])
             return blueprint, blueprint.filled(constants, self.timing, (), reserve.allocate)
 

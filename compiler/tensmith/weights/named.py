@@ -22,7 +22,7 @@ class Weights(Mapping[str, Array]):
     def __init__(self, readers: Mapping[str, Callable[[], Array]] = {}) -> None:
         self.readers = dict(readers)
         self.private: set[str] = set()
-        self.mapped_bytes = 0  # of those that are known to lie in a file
+        self.mapped_sizes: list[int] = []  # in bytes, of those that are known to lie in a file
         self._arrays: dict[str, Array] = {}
 
     def keep(self, needed: Collection[str], held: Iterable[tuple[Layout, Array]] = ()) -> None:

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import mmap
 import threading
+from collections.abc import Sequence
 from typing import Self
 
 from tensmith_dialect.types import Array
@@ -18,6 +19,9 @@ from tensmith_runtime._native import allocate
 _WORTH_A_THREAD = 8 << 20  # bytes
 # Padding makes some weights larger. Room that is not touched takes no memory.
 _HEADROOM = 1.25
+# A weight's file is resident too while it is packed. So much may that add to the peak, and for the
+# rest of a larger one, as many pages stay untouched.
+_MOST_TWICE = 48 << 20  # bytes
 # After each stride the thread waits for the GIL, and may be told to stop.
 _STRIDE = 16 << 20  # bytes
 
@@ -25,8 +29,10 @@ _STRIDE = 16 << 20  # bytes
 class Reserve:
     """It serves one allocation. What that leaves of it goes back to the system."""
 
-    def __init__(self, expected: int) -> None:
-        self._expected, self._is_stopped = expected, False
+    def __init__(self, sizes: Sequence[int]) -> None:
+        """From the bytes of each weight."""
+        self._expected, self._is_stopped = sum(sizes), False
+        self._ahead = self._expected - max(0, max(sizes, default=0) - _MOST_TWICE)
         self._block: Array | None = None
         self._thread = threading.Thread(target=self._touch, name="tensmith-reserve", daemon=True)
 
@@ -45,10 +51,10 @@ class Reserve:
         return allocate(size) if (block := self._taken(size)) is None else block
 
     def _touch(self) -> None:
-        for start in range(0, self._expected, _STRIDE):
+        for start in range(0, self._ahead, _STRIDE):
             if self._is_stopped or self._block is None:
                 return
-            self._block[start : min(start + _STRIDE, self._expected) : mmap.PAGESIZE] = 0
+            self._block[start : min(start + _STRIDE, self._ahead) : mmap.PAGESIZE] = 0
 
     def _taken(self, size: int) -> Array | None:
         self._is_stopped = True

@@ -62,8 +62,8 @@ class Model(Source):
                     weights.add(tensor)
         except CompileError as error:
             raise CompileError(f"{name}: {error.message}") from None
-        in_files = sum(len(each.data) for each in weights.files.values())
-        weights.mapped_bytes = min(weights.mapped_bytes, in_files)  # tensors may overlap
+        if sum(weights.mapped_sizes) > sum(len(each.data) for each in weights.files.values()):
+            weights.mapped_sizes.clear()  # they overlap, and so say nothing of the memory needed
         weights.files.clear()  # a file stays open only for the tensors in it
         self.name, self.weights = name, weights
         self._declare_inputs()

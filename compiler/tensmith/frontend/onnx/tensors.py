@@ -90,7 +90,7 @@ class Stored(Weights):
             raise ValueError(f"the file's SHA-1 is {file.checksum}, and the model says {stated}")
         self.readers[tensor.name] = partial(_mapped, file, offset, length, type)
         self.private.remove(tensor.name)
-        self.mapped_bytes += length
+        self.mapped_sizes.append(length)
 
     def _open(self, location: str) -> Contents:
         if location not in self.files:
