@@ -196,13 +196,15 @@ def command(run: Run) -> str:
 
 
 def growth(run: Run) -> str:
+    """In this process's time on the processors."""
+
     def compile_times(graph: Callable[[int], str]) -> Iterator[float]:
         for text in map(graph, (1_000, 10_000)):
             KERNELS.clear()
             gc.collect()
-            start = time.perf_counter()
+            start = time.process_time()
             tensmith.compile(tensmith.parse(text))
-            yield time.perf_counter() - start
+            yield time.process_time() - start
 
     tensmith.compile(tensmith.parse(GRAPHS["layers"](8)))  # the imports
     rows = []
