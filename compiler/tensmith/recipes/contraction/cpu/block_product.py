@@ -26,8 +26,9 @@ from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64
 
 from .few_rows import DepthBlock, FewRows, least_rows, streamed_rows
+from .left_rows import is_worth_packing, rows_of
 from .offsets import tabulated_read, through_table
-from .panels import Panels, is_interleaved, is_worth_packing, panels_of, plain_read, rows_of
+from .panels import Panels, is_interleaved, panels_of, plain_read
 from .register_tile import Fetch, multiply, steps_per_turn
 
 # A's run of elements at a row of the block, from a step of the current block of k on.

@@ -32,9 +32,10 @@ from tensmith_dialect.support.records import dataclass
 from .block_product import BlockProduct
 from .epilogue import Epilogue, suits_tiles
 from .few_rows import streamed_rows
+from .left_rows import PANELS_PER_COPY, is_worth_packing
 from .offsets import tabulated_read
 from .operands import factor, instruction_of, named
-from .panels import PANELS_PER_COPY, comes_from_panels, is_worth_packing, lies_pages_apart
+from .panels import comes_from_panels, lies_pages_apart
 from .windows import Windows
 
 _MAX_BLOCK = 65536
