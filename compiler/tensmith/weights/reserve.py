@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from tensmith_dialect.types import Array
-from tensmith_runtime._native import allocate
+from tensmith_runtime import _native
 
 _WORTH_A_THREAD = 8 << 20  # bytes
 # Padding makes some weights larger. Room that is not touched takes no memory.
@@ -34,13 +34,15 @@ class Reserve:
         self._expected, self._is_stopped = sum(sizes), False
         self._ahead = self._expected - max(0, max(sizes, default=0) - _MOST_TWICE)
         self._block: Array | None = None
-        self._thread = threading.Thread(target=self._touch, name="tensmith-reserve", daemon=True)
+        self._thread: threading.Thread | None = None
 
     def __enter__(self) -> Self:
         if self._expected >= _WORTH_A_THREAD:
             with contextlib.suppress(MemoryError, RuntimeError):  # or no thread can start
-                self._block = allocate(int(self._expected * _HEADROOM))
-                self._thread.start()
+                self._block = _native.allocate(int(self._expected * _HEADROOM))
+                thread = threading.Thread(target=self._touch, name="tensmith-reserve", daemon=True)
+                thread.start()
+                self._thread = thread
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -48,19 +50,19 @@ class Reserve:
 
     def allocate(self, size: int) -> Array:
         """Bytes that are not cleared."""
-        return allocate(size) if (block := self._taken(size)) is None else block
+        return _native.allocate(size) if (block := self._taken(size)) is None else block
 
     def _touch(self) -> None:
         for start in range(0, self._ahead, _STRIDE):
-            if self._is_stopped or self._block is None:
+            if self._is_stopped or (block := self._block) is None:
                 return
-            self._block[start : min(start + _STRIDE, self._ahead) : mmap.PAGESIZE] = 0
+            block[start : min(start + _STRIDE, self._ahead) : mmap.PAGESIZE] = 0
 
     def _taken(self, size: int) -> Array | None:
         self._is_stopped = True
-        if self._thread.is_alive():
+        if self._thread:
             self._thread.join()
-        block, self._block = self._block, None
+        block, self._block, self._thread = self._block, None, None
         if block is None:
             return None
         kept = size if size <= block.size else 0
