@@ -101,9 +101,10 @@ class _Encoder:
             case Location() if len(value.source) > _LONGEST_SOURCE:
                 return self(dataclasses.replace(value, source=""))
             case _ if type(value) in self.classes:
-                fields = ((name, getattr(value, name), x) for name, x in _defaults(type(value)))
+                record: type = type(value)
+                fields = ((name, getattr(value, name), x) for name, x in _defaults(record))
                 stated = {name: self(item) for name, item, x in fields if not _is(item, x)}
-                return {"@": type(value).__name__, **stated}
+                return {"@": record.__name__, **stated}
         raise TypeError(f"a {type(value).__name__} has no encoding")
 
 
