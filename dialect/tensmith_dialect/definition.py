@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, field
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, TypeAlias, get_args
 
 from . import sizes
 from .attributes import BOOL, INTEGERS, REQUIRED, SIZE, STRING, STRINGS, Attribute, choice, table_of
 from .backward import THROUGH_PARTS, Derivative
 from .errors import CompileError, SizeConflict, counted, hint_among
+from .forms import Form, Routine
 from .ir import Attributes, Block, Function, Op, Value
 from .numerics import MOVES, Bound, Normwise, Probe, Promise
 from .ranges import Ranges
@@ -222,42 +223,6 @@ ShapeRule: TypeAlias = Callable[[Site], Type | Sequence[Type]]
 Reference: TypeAlias = Callable[..., Array | Sequence[Array]]
 # (builder, op, *operands) -> its results, or None where the op stays as it is.
 Expansion: TypeAlias = Callable[..., Value | Sequence[Value] | None]
-# What a graph op is to fusion.
-Form: TypeAlias = Literal[
-    "structure",  # it has no kernel: data, control flow, a condition or a line of the plan
-    "generator",  # a function of the index alone
-    "pointwise",
-    "reshape",
-    "transpose",
-    "view",  # any other choice of its operand's elements, at indices that no data decides
-    "piecewise",  # views of several operands, side by side
-    "gather",
-    "blocks",  # an element is decoded from a block of bytes
-    "store",  # its result always lies in memory
-    "reduction",  # or a scan
-    "contraction",
-    "routine",  # it stays whole inside a kernel, and has a recipe of its own
-    "composite",  # fusion sees only its parts
-    "layer",  # a composite whose parts need a layout, or may run once on constants
-]
-
-
-class Routine(NamedTuple):
-    """All that fusion and the cost model know of an op with an algorithm of its own."""
-
-    operations: Callable[[Op], Size]
-    # The operands whose elements it reads about once, so that their producers may fuse into it.
-    # It finds each of the others in memory.
-    prologues: tuple[int, ...] = ()
-    # Whether it writes each element of its results once and never reads it back, and gives all
-    # results at an index together. Its consumers may then fuse into it.
-    epilogue: bool = False
-    # The operand of which its first result is a changed copy. The recipe finds that operand's
-    # elements in the result's buffer, which is the operand's own wherever that is dead. It is not
-    # among the prologues, and there is no epilogue.
-    into: int | None = None
-    # Which recipe it needs, where its name does not say.
-    family: Callable[[Op], str] = lambda op: op.name.partition(".")[2]
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensmith_dialect.definition import Definition, Form
+from tensmith_dialect.definition import Definition
 from tensmith_dialect.errors import CompileError, did_you_mean
+from tensmith_dialect.forms import Form
 
 from . import block, flow, foreign, kernel, legal, loop, structure
 from .elementwise import complex, pointwise, random

@@ -15,11 +15,11 @@ from tensmith_dialect.definition import (
     ORDERED,
     Concrete,
     Definition,
-    Routine,
     Site,
     normal_axis,
 )
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.forms import Routine
 from tensmith_dialect.numerics import MOVES, Probe, exact
 from tensmith_dialect.ops.arithmetic import convert, extremes
 from tensmith_dialect.ops.elementwise.pointwise import checked_index

@@ -11,8 +11,9 @@ import numpy as np
 
 from tensmith_dialect.attributes import ELEMENT, POSITIVE, choice
 from tensmith_dialect.backward import ZERO, Through
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Routine, Site
+from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import MOVES, ErrorModel, Probe, Promise, sizes_of
 from tensmith_dialect.ops.arithmetic import convert, widen

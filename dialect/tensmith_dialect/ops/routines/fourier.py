@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tensmith_dialect.attributes import BOOL, INTEGER, SIZE, choice
-from tensmith_dialect.definition import Concrete, Definition, Routine, Site
+from tensmith_dialect.definition import Concrete, Definition, Site
+from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import Normwise, Probe, Promise, share_of, sizes_of
 from tensmith_dialect.ops.arithmetic import convert, widen

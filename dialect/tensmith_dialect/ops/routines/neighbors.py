@@ -13,8 +13,9 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import SIZE, Attribute, choice
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Routine, Site
+from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import Probe, exact
 from tensmith_dialect.ops.arithmetic import convert

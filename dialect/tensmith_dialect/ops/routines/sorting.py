@@ -12,8 +12,9 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, SIZE
-from tensmith_dialect.definition import ORDERED, Concrete, Definition, Routine, Site, normal_axis
+from tensmith_dialect.definition import ORDERED, Concrete, Definition, Site, normal_axis
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import ROWS, Probe, exact, sizes_of
 from tensmith_dialect.ops.arithmetic import widen

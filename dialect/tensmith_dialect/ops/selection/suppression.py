@@ -15,8 +15,9 @@ import numpy as np
 
 from tensmith_dialect.attributes import BOOL
 from tensmith_dialect.backward import ZERO
-from tensmith_dialect.definition import FLOATS, INTEGRAL, Concrete, Definition, Routine, Site
+from tensmith_dialect.definition import FLOATS, INTEGRAL, Concrete, Definition, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import Probe, exact, sizes_of
 from tensmith_dialect.sizes import Size
