@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     from .api import compile, grad, interpret, jit, load, parse, run_passes, trace, value_and_grad
     from .frontend.builder import FunctionBuilder, tensor_type
-    from .frontend.numpy.control import cond, fori_loop, scan, while_loop
+    from .frontend.numpy.control import cond, fori_loop, scan, stop_gradient, while_loop
     from .passes.manager import Pass, define_pass
 else:
     _HOMES = {
@@ -20,6 +20,7 @@ else:
         **dict.fromkeys(("Pass", "define_pass"), ".passes.manager"),
         **dict.fromkeys(("FunctionBuilder", "tensor_type"), ".frontend.builder"),
         **dict.fromkeys(("cond", "fori_loop", "scan", "while_loop"), ".frontend.numpy.control"),
+        "stop_gradient": ".frontend.numpy.control",
     }
 
     def __getattr__(name):
@@ -57,6 +58,7 @@ __all__ = [
     "rewrite_graphs",
     "run_passes",
     "scan",
+    "stop_gradient",
     "tensor_type",
     "trace",
     "value_and_grad",

@@ -91,7 +91,7 @@ _SMALL_PRODUCTS = at("MKN", (3, 0, 2), (1, 5, 3), (7, 9, 17))
 CASES = (
     *map(pointwise, ["add", "sub", "mul", "div", "fma", "neg", "abs", "sign", "max", "min"]),
     *map(pointwise, ["clamp", "relu", "reciprocal", "is_nan", "is_inf", "and", "or", "xor"]),
-    *map(pointwise, ["not", "left_shift", "right_shift", "mul_no_nan"]),
+    *map(pointwise, ["not", "left_shift", "right_shift", "mul_no_nan", "stop_gradient"]),
     *(pointwise(op, domain=(-50, 50)) for op in ["rem", "floor", "ceil", "trunc", "round"]),
     pointwise("sqrt", domain=(0, 100)),
     *(pointwise(op, domain=(0, 100), ulps=2) for op in ["rsqrt", "log"]),

@@ -72,6 +72,8 @@ CONVENTIONS = [
     ("log_softmax %a", [[-inf, 0, 0]], [[1, -0.5, -0.5]]),
     ("softmax %a", [[-inf, 1e30, 0]], [[0, 0, 0]]),
     ("reduce_max %a", [[3, 1, 3]], [[0.5, 0, 0.5]]),
+    ("reduce_min %a", [[3, nan, 1]], [[0, 1, 0]]),
+    ("stop_gradient %a", [[1, nan]], [[0, 0]]),
     ('reduce %a {kind = "fmax"}', [[nan, 1, 3]], [[0, 0, 1]]),
     ("reduce_l2 %a", [[0, 0]], [[0, 0]]),
     ("reduce_prod %a", [[2, 0, 3]], [[0, 6, 0]]),

@@ -25,6 +25,7 @@ CASES = [
     case
     for case in (*cases.CASES, *derivative_cases.CASES)
     if any(_floats(op.operands) and _floats(op.results) for op in case.module.entry.ops)
+    and case.name != "stop_gradient"  # it differs from its differences on purpose
 ]
 
 
@@ -38,7 +39,7 @@ def test_every_op_with_a_float_result_has_a_derivative():
     stated = {op.name: DEFINITIONS[op.name].derivative for op in ops if _floats(op.operands)}
     assert not [name for name, x in stated.items() if x is None or isinstance(x, NoDerivative)]
     zero = {name.removeprefix("graph.") for name, x in stated.items() if x is ZERO}
-    assert zero == {"sign", "floor", "ceil", "trunc", "round"}
+    assert zero == {"sign", "floor", "ceil", "trunc", "round", "stop_gradient"}
 
 
 @pytest.mark.sampled(1, 3)

@@ -10,6 +10,19 @@ from tensmith_dialect.types import ELEMENTS
 from .graph import Graph
 
 
+def stopped(g: Graph, x: Value) -> Value:
+    """`stop_gradient`, of any type."""
+    if x.tensor.element.is_complex:
+        return g.complex(g.stop_gradient(g.real(x)), g.stop_gradient(g.imag(x)))
+    return g.stop_gradient(x) if x.tensor.element.is_float else x
+
+
+def with_slope_of(g: Graph, x: Value, smooth: Value) -> Value:
+    """x, with the derivatives of `smooth`, which must be finite. A special case that mends a
+    formula's last bits is a constant, and would give a gradient of 0 just there."""
+    return g.sub(g.stop_gradient(x), g.sub(g.stop_gradient(smooth), smooth))
+
+
 def has_sign_bit(g: Graph, x: Value) -> Value:
     element = x.tensor.element
     bits = g.bitcast(x, to=ELEMENTS[f"i{element.bits}"]) if element.is_float else x
@@ -23,7 +36,7 @@ def with_sign_of(g: Graph, x: Value, sign: Value) -> Value:
     size, signed = (g.bitcast(each, to=word) for each in (x, sign))
     joined = g.bitcast(g.or_(g.and_(size, top - 1), g.and_(signed, top)), to=element)
     is_opposite = g.compare(g.xor(size, signed), top, kind="ge")
-    return g.select(g.is_nan(x), joined, g.select(is_opposite, g.neg(x), x))
+    return g.select(g.is_nan(x), g.stop_gradient(joined), g.select(is_opposite, g.neg(x), x))
 
 
 def skipping_nan(g: Graph, a: Value, b: Value, kind: str) -> Value:
@@ -55,7 +68,8 @@ def logarithm(g: Graph, given: Value, base: int) -> Value:
     x = g.widened(given)
     whole = g.round(rough := g.div(g.log(x), math.log(base)))
     is_power = g.compare(g.pow(base, whole), x, kind="eq")
-    return g.to(g.select(is_power, whole, rough), given.tensor.element)
+    is_off = g.and_(is_power, g.compare(whole, rough, kind="ne"))
+    return g.to(g.select(is_off, with_slope_of(g, whole, rough), rough), given.tensor.element)
 
 
 def cube_root(g: Graph, given: Value) -> Value:

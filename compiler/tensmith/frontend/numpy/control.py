@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from tensmith.frontend import formulas
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Block, Value
 from tensmith_dialect.ops import flow
@@ -105,6 +106,17 @@ def _flag(condition: Any) -> Value:
 
 def _copied(tree: Any) -> Any:
     return mapped(lambda x: copy.copy(x) if isinstance(x, np.ndarray) else x, tree)
+
+
+def stop_gradient(x: Any) -> Any:
+    """A copy of an array, or of tuples, lists and dicts of them, that is a constant to `grad`."""
+
+    def stopped(x: Any) -> Any:
+        if not isinstance(x, Traced) or x.dtype.kind not in "fc":
+            return _copied(x)
+        return Leaf.of(x).holding(formulas.stopped(current(), x.value))
+
+    return mapped(stopped, x)
 
 
 def cond(

@@ -48,9 +48,12 @@ def _shared(formula: Callable[..., Any], **named: Any) -> Callable[..., Any]:
 _copysign = _shared(formulas.with_sign_of)
 
 
-def _mod_floats(a: Any, b: Any) -> Any:
-    rest = op("mod", a, b)
-    return op("select", rest == 0, _copysign(rest, b), rest)
+def _with_zero_signed(x: Any, sign: Any) -> Any:
+    return op("select", x == 0, _shared(formulas.with_slope_of)(_copysign(x, sign), x), x)
+
+
+def _parts(x: Any) -> Any:
+    return _with_zero_signed(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)
 
 
 def _power(a: Any, b: Any) -> Any:
@@ -69,8 +72,10 @@ def _power(a: Any, b: Any) -> Any:
 
 
 def _logaddexp(a: Any, b: Any, unit: float = 1) -> Any:
-    gap = op("select", a == b, 0, -abs(a - b))
-    return np.maximum(a, b) + np.log1p(np.exp(gap * unit)) / unit
+    """Without `maximum` and `abs`, whose kinks would spoil its second derivative at a = b."""
+    high, low = op("select", a > b, a, b), op("select", a > b, b, a)
+    gap = op("select", (a == b) & np.isinf(a), 0, low - high)
+    return high + np.log1p(np.exp(gap * unit)) / unit
 
 
 def _logarithm(x: Any, base: int) -> Any:
@@ -96,9 +101,9 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     np.add: _by_kind("add", b="or"),
     np.multiply: _by_kind("mul", b="and"),
     np.floor_divide: _by_kind(_shared(formulas.floor_quotient), u="div"),
-    np.remainder: _by_kind("mod", f=_mod_floats),
+    np.remainder: _by_kind("mod", f=lambda a, b: _with_zero_signed(op("mod", a, b), b)),
     np.divmod: lambda a, b: (a // b, a % b),
-    np.modf: lambda x: (_copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)),
+    np.modf: _parts,
     np.power: _power,
     np.float_power: _power,
     np.positive: _same,

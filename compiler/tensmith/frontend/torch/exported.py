@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -81,11 +82,35 @@ def read(given: Any, name: str) -> Source:
     return Exported(program, name)
 
 
+def _with_no_grad_detached(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Decomposing forgets what stood under `torch.no_grad()`, so that gets detached operands."""
+
+    def blocks(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+        wrapper = torch.ops.higher_order.wrap_with_set_grad_enabled
+        return [x for x in graph.nodes if x.target is wrapper and x.args[0] is False]
+
+    if not blocks(program.graph):
+        return program
+    graph = copy.deepcopy(program.graph)
+    for block in blocks(graph):
+        for x in block.all_input_nodes:
+            if isinstance(example := x.meta.get("val"), torch.Tensor):
+                with graph.inserting_before(block):
+                    detached = graph.call_function(torch.ops.aten.detach.default, (x,))
+                detached.meta = {**block.meta, "val": example}
+                block.replace_input_with(x, detached)
+    kept = "graph_signature state_dict range_constraints module_call_graph example_inputs constants"
+    parts = {name: getattr(program, name) for name in kept.split()}
+    return torch.export.ExportedProgram(
+        program.graph_module, graph, **parts, verifiers=program.verifiers
+    )
+
+
 def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     table = {**without_imported(torch.export.default_decompositions()), **while_tracing()}
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of its own code
-            return program.run_decompositions(table)
+            return _with_no_grad_detached(program).run_decompositions(table)
     except Exception as error:
         raise CompileError(f"PyTorch cannot decompose it: {_first_line(error)}") from error
 

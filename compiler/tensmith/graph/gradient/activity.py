@@ -6,11 +6,12 @@ depend smoothly on it. A loop's back edge is an edge like any other, so no fixed
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tensmith.analysis.softmax import PRODUCTS, attention_in, softmax_behind
-from tensmith_dialect.backward import has_cotangent
+from tensmith_dialect.backward import NoDerivative, has_cotangent
+from tensmith_dialect.definition import INTEGRAL
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import definition_of, flow, names_of
 from tensmith_dialect.pullback import MASKING, passes_back
@@ -19,6 +20,11 @@ from tensmith_dialect.pullback import MASKING, passes_back
 _CHOOSING = (*MASKING, flow.IF)
 # They may leave some of their operand's elements unread.
 _PARTIAL = (*names_of("gather"), "graph.slice", "graph.dynamic_update")
+_BITCAST = "graph.bitcast"
+_THROUGH_BITS = NoDerivative(
+    "it makes a float from the bits of one that varies. To take that for a constant, put a "
+    "stop_gradient on either"
+)
 
 
 class _Edge(NamedTuple):
@@ -27,9 +33,9 @@ class _Edge(NamedTuple):
     op: Op
 
 
-def _edges(op: Op) -> Iterator[tuple[Value, Value]]:
+def _edges(op: Op, passes: Callable[[Op], bool] = passes_back) -> Iterator[tuple[Value, Value]]:
     if not op.is_control_flow:
-        yield from ((x, y) for x in op.operands for y in op.results if passes_back(op))
+        yield from ((x, y) for x in op.operands for y in op.results if passes(op))
         return
     is_loop = op.name in flow.LOOPS
     for given in [end.operands for end in flow.yields_of(op)] + [flow.initial_of(op)] * is_loop:
@@ -49,6 +55,23 @@ def _reached(starts: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> s
     return found
 
 
+def _refuse_bits(
+    ops: Sequence[Op], smooth: Sequence[_Edge], wrt: Sequence[Value], y: Value
+) -> None:
+    """A float that goes through its bits and back may well be smooth, but no rule follows it."""
+    if not (backs := [op for op in ops if op.name == _BITCAST and has_cotangent(op.result)]):
+        return
+    steps = [(x, user) for x, user, _ in smooth]
+    for op in ops:
+        for pair in _edges(op, lambda op: True):
+            if op.name == _BITCAST or all(x.tensor.element.kind in INTEGRAL for x in pair):
+                steps.append(pair)
+    varying, needed = _reached(wrt, steps), _reached([y], (step[::-1] for step in steps))
+    for op in backs:
+        if op.result in varying and op.result in needed and not has_cotangent(op.operands[0]):
+            raise _THROUGH_BITS.error(op)
+
+
 class Activity:
     def __init__(self, ops: Sequence[Op], wrt: Sequence[Value], result: Value) -> None:
         inner = Block((), ops).tensor_ops()
@@ -58,6 +81,7 @@ class Activity:
             for x, y in _edges(op)
             if has_cotangent(x) and has_cotangent(y)
         ]
+        _refuse_bits(inner, edges, wrt, result)
         back = [(y, x) for x, y, _ in edges]
         # The values that depend on a variable, and that the result depends on.
         self.active = _reached(wrt, ((x, y) for x, y, _ in edges)) & _reached([result], back)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensmith.options import Options
-from tensmith.passes.discardable import CAPSULE
+from tensmith.passes.discardable import CAPSULE, NODES
 from tensmith.passes.manager import define_pass
 from tensmith_dialect.builder import Builder, rewrite_graphs, site_of
 from tensmith_dialect.ir import Module, Op, Value
@@ -89,6 +89,8 @@ def _equal_operand(op: Op, operands: Sequence[Value]) -> Value | None:
     x = operands[0]
     match op.name:
         case "graph.cast" | "graph.broadcast":
+            return x
+        case "graph.stop_gradient" if NODES in op.attributes:  # it is too late for a gradient
             return x
         case "graph.concat" if len(operands) == 1:
             return x

@@ -250,6 +250,8 @@ OPS = (
     _op("trunc", "x", NUMBERS, "Rounds toward zero.", _whole(np.trunc), 0, derivative=ZERO),
     _op("round", "x", NUMBERS, "Rounds to nearest, ties to even.", _whole(np.rint), 0,
         aliases="rint", derivative=ZERO),
+    _op("stop_gradient", "x", FLOATS, "x, which a gradient takes for a constant.", np.positive, 0,
+        formula=lambda m, x: x, derivative=ZERO),
     _op("sqrt", "x", FLOATS, "The square root, correctly rounded.", np.sqrt, 0, complex_ulps=4,
         derivative=slopes(lambda m, y, x: 0.5 / y)),
     _op("reciprocal", "x", FLOATS, "1 / x.", np.reciprocal, 0, complex_ulps=4,

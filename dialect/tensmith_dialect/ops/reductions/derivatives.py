@@ -28,7 +28,7 @@ def of_reduction(d: Backward, x: Value, axes: Sequence[int]) -> Value:
             return d.times(g.value, (x / m.select(y.eq(0), 1, y)).value)
         case "prod":
             return d.times(g.value, _other_factors(m, x, axes))
-    wins = y.eq(x)
+    wins = y.eq(x) | (m.is_nan(x) & m.is_nan(y))
     ties = summed(b, m.cast(wins, to=element).value, axes)
     return m.select(wins, g / m.max(ties, 1), 0).value
 

@@ -77,7 +77,8 @@ def array_equal(a1: Any, a2: Any) -> Any:
 
 @rule(np.sinc)
 def sinc(x: Any) -> Any:
-    return np.where(x == 0, 1, np.sin(math.pi * x) / (math.pi * x))[()]
+    turn = math.pi * x  # at 0, the series gives the second derivative too
+    return np.where(x == 0, 1 - turn * turn / 6, np.sin(turn) / turn)[()]
 
 
 @rule(np.angle)

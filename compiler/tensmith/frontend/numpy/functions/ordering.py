@@ -98,7 +98,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     at = np.clip(searchsorted(xp, x, "right") - 1, 0, max(xp.size - 2, 0))
     after = np.minimum(at + 1, xp.size - 1)
     inside = (fp[after] - fp[at]) / (xp[after] - xp[at]) * (x - xp[at]) + fp[at]
-    cases = [x < xp[0], x > xp[-1], x == xp[-1], x == xp[at]]
+    cases = [x < xp[0], x > xp[-1], x == xp[-1], (x == xp[at]) & np.isnan(inside)]
     ends = [fp[0] if left is None else left, fp[-1] if right is None else right, fp[-1], fp[at]]
     return np.select(cases, ends, inside)[()]
 

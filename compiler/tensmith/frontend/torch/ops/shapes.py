@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tensmith.frontend import formulas
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.source import Unsupported
 from tensmith.frontend.symbolic import is_likely_nonnegative
@@ -24,10 +25,15 @@ from tensmith_dialect.views import flipped, moved, reshaped
 
 # The result's type says all that these do.
 _RETYPING = """
-    _to_copy _unsafe_view alias clone detach lift_fresh lift_fresh_copy squeeze unsqueeze
+    _to_copy _unsafe_view alias clone lift_fresh lift_fresh_copy squeeze unsqueeze
     view.default prims.collapse_view prims.convert_element_type prims.split_dim prims.view_of
 """
 IMPORTERS.update(dict.fromkeys(_RETYPING.split(), lambda g, n, x, *_: x))
+
+
+@imports("detach")
+def _detach(g: Graph, n: Node, x: Value) -> Value:
+    return formulas.stopped(g, x)
 
 
 @imports("permute")

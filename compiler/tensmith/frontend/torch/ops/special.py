@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from tensmith.frontend.formulas import with_sign_of
+from tensmith.frontend.formulas import with_sign_of, with_slope_of
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.torch.node import Node, imports
 from tensmith_dialect.ir import Value
@@ -47,7 +47,9 @@ def _erfinv(g: Graph, n: Node, given: Value) -> Value:
         error = g.select(is_small, g.sub(g.erf(x), y), g.sub(g.sub(1, y), _complement(g, x)))
         newton = g.mul(error, g.mul(g.exp(g.mul(x, x)), math.sqrt(math.pi) / 2))
         x = g.sub(x, g.div(newton, g.fma(x, newton, 1)))
-    return with_sign_of(g, g.select(g.compare(y, 1, kind="eq"), math.inf, x), given)
+    x = with_sign_of(g, g.select(g.compare(y, 1, kind="eq"), math.inf, x), given)
+    # The magnitude has a kink at 0, and the tangent has none.
+    return g.select(g.compare(y, 0, kind="eq"), g.mul(given, math.sqrt(math.pi) / 2), x)
 
 
 @imports("lgamma")
@@ -63,7 +65,8 @@ def _lgamma(g: Graph, n: Node, x: Value) -> Value:
     rest = g.add(g.div(series, z), (math.log(2 * math.pi) - 1) / 2)
     y = g.fma(g.sub(z, 0.5), g.sub(g.log(z), 1), rest)
     y = g.sub(y, g.log(g.select(is_small, skipped, 1)))
-    y = g.select(g.or_(*(g.compare(a, root, kind="eq") for root in (1, 2))), 0, y)
+    is_root = g.or_(*(g.compare(a, root, kind="eq") for root in (1, 2)))
+    y = g.select(is_root, with_slope_of(g, g.scalar(0, F64), y), y)
     sine = g.abs(g.sin(g.mul(g.sub(a, g.round(a)), math.pi)))
     reflected = g.sub(g.sub(math.log(math.pi), g.add(g.log(a), g.log(sine))), y)
     return g.select(g.is_inf(x), math.inf, g.select(g.compare(x, 0, kind="lt"), reflected, y))
