@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from numbers import Integral
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.support.arguments import check_type
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 from tensmith_runtime.devices import DEVICES, HOST
 

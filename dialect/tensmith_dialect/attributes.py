@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ import numpy as np
 from . import sizes
 from .errors import CompileError, did_you_mean
 from .sizes import Expr, Size
-from .support.records import dataclass
 from .text.size_syntax import parse_size
 from .types import Array, DType, TensorType, element_of
 

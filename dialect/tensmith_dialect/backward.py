@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from .errors import CompileError
 from .ir import Op, Value
 from .sizes import Shape
-from .support.records import dataclass
 from .types import TensorType
 from .views import OpBuilder, with_shape
 

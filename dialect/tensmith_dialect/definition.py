@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
 from typing import Any, TypeAlias, get_args
 
@@ -17,7 +17,6 @@ from .numerics import MOVES, Bound, Normwise, Probe, Promise
 from .ranges import Ranges
 from .sizes import Shape, Size
 from .support.lazy import cached_property
-from .support.records import dataclass
 from .types import Array, DType, Kind, TensorType, Type
 
 FLOATS: tuple[Kind, ...] = ("float",)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .support.records import dataclass
 from .types import BF16, ELEMENTS, Array, DType
 
 VERSION = (1, 0)

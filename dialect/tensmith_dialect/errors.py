@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import field
-
-from .support.records import dataclass
+from dataclasses import dataclass, field
 
 _EXCERPT_WIDTH = 160
 

@@ -8,9 +8,9 @@ columns 2 (t mod 4) and 2 (t mod 4) + 1. Threads that differ only in an unlisted
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .support.records import dataclass
 from .types import BF16, F16, F32, I8, I32, UI8, DType
 
 # The formats of a product of bytes, with the types of A and of B.

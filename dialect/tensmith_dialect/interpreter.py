@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,6 @@ from .pins import Pin, pins_in
 from .signature import Guard, Signature, check_guard
 from .support.ieee import ieee_arithmetic
 from .support.lazy import cached_property
-from .support.records import dataclass
 from .types import ENCODINGS, Array
 
 # NumPy counts even a view's bytes in an i64.

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .errors import CompileError, Location, did_you_mean
-from .support.records import dataclass
 from .types import Array, TensorType, Type
 
 if TYPE_CHECKING:

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .ir import Attributes, Op
-from .support.records import dataclass
 from .types import Array, DType
 
 # The orders of summation, which docs/numerics.md describes.

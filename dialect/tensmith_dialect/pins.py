@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from .errors import Location, Note
 from .ir import Function
-from .support.records import dataclass
 
 PIN = "graph.pin"
 _LONGEST_CHAIN = 12  # of notes in one error

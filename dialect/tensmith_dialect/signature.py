@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from .pins import Pin, explain
 from .sizes import Size
 from .support.arguments import check_choice
 from .support.lazy import cached_property
-from .support.records import dataclass
 from .types import ENCODINGS, UI8, Array, TensorType, element_of, ml_dtype
 
 _NO_CALLS = itertools.repeat(0)  # whatever runs a function without a program has no memory

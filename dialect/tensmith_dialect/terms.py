@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from .ir import Value
-from .support.records import dataclass
 from .views import OpBuilder
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, Literal, TypeAlias
 
@@ -15,7 +16,6 @@ from .errors import CompileError
 from .limits import MAX_RANK, MAX_TENSOR_BYTES
 from .sizes import Shape, Size
 from .support.lazy import cached_property
-from .support.records import dataclass
 
 _LONG_NUMBER = re.compile(r"\b[0-9]{19,}")
 

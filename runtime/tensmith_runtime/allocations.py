@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeAlias, get_args
-
-from tensmith_dialect.support.records import dataclass
 
 from . import _native
 from .finalizers import on_collection

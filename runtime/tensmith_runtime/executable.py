@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensmith_dialect import sizes
@@ -12,7 +12,6 @@ from tensmith_dialect.errors import CompileError, InputError, Location
 from tensmith_dialect.signature import Guard, Signature
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, TensorType
 
 from . import instructions as host

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from tensmith_dialect import sizes
@@ -15,7 +16,6 @@ from tensmith_dialect.errors import ResourceError
 from tensmith_dialect.pins import Pin
 from tensmith_dialect.signature import Guard, check_guard
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
 
 from tensmith_dialect.errors import ResourceError
-from tensmith_dialect.support.records import dataclass
 
 from . import _native, llvm_internals  # noqa: F401 (it registers the hooks for forks)
 from .executable import ENTRY_POINT, Executable

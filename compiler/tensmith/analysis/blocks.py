@@ -7,13 +7,13 @@ elements, and a layout of the bytes, such as panels, composes with it like any o
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.movement.views import VIEWS
 from tensmith_dialect.ops.products.nbits import BITS
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F16, F32, I8, I32, QUANTIZED, UI16
 
 _COPIES = (*VIEWS, "graph.pad", "graph.materialize", "graph.cast")

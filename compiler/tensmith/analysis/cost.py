@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from tensmith.targets import Target
 from tensmith_dialect import sizes
@@ -13,7 +14,6 @@ from tensmith_dialect.ops.flow import LOOPS, REPEAT
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .kernel import Kernel
 

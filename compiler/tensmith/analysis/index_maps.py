@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import definition_of, names_of
 from tensmith_dialect.ops.layers.windows import Window
 from tensmith_dialect.ops.movement.views import broadcast_index, pad_widths
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 CONTRACTIONS, PIECEWISE = names_of("contraction"), names_of("piecewise")
 

@@ -8,11 +8,10 @@ Estimates of the sizes only choose that way: the bounds that come with it are ex
 from __future__ import annotations
 
 from collections.abc import Callable, Set
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Call, Size
-from tensmith_dialect.support.records import dataclass
 
 from .kernel import Access, Kernel
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, Array, DType
 
 # Symbolic bounds can double in length with each op.

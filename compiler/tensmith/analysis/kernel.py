@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TypeAlias
 
@@ -24,7 +24,6 @@ from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, NARROW, DType
 
 from .families import family_of

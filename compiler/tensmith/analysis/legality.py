@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError, Location
@@ -12,7 +12,6 @@ from tensmith_dialect.ops import ROUTINES, flow
 from tensmith_dialect.ops.kernel import LOAD, STORE, WRITE, overwritten, results_touched
 from tensmith_dialect.ops.loop import FAULT, WORKERS
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64, BufferType
 
 from . import affine

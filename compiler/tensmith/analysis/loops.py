@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import sizes_in
@@ -17,7 +17,6 @@ from tensmith_dialect.ir import Block, Function, Op, Value
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import LANE, TASK, THREAD, WORKERS
 from tensmith_dialect.sizes import Call, Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64, element_in, lanes_in
 
 from .bounds import Bounds

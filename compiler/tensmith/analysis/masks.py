@@ -13,6 +13,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -25,7 +26,6 @@ from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.movement.views import VIEWS, broadcast_index
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BF16, I1, Array, DType
 
 from .index_maps import view_source

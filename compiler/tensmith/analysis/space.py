@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -11,7 +11,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 
 # Values that mention each other double in length at each step. A longer one stays a name.
 _LONGEST_EXPANSION = 1000

@@ -15,12 +15,12 @@ outer ones, which sum a pointwise function of such matrices over m or over k.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.support.records import dataclass
 
 if TYPE_CHECKING:
     from .kernel import Kernel, Values

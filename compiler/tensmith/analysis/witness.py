@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Call, Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 from .space import PROVED, Conflict, Declined, Reference, Space, Verdict, Witness

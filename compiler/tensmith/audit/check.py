@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -29,7 +29,6 @@ from tensmith.report.plan import remarks_in
 from tensmith_dialect.interpreter import Launcher
 from tensmith_dialect.ir import Module, Op
 from tensmith_dialect.signature import Signature
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, element_in
 from tensmith_runtime import load
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.passes.discardable import nodes_of, spans
 from tensmith_dialect.errors import Location
 from tensmith_dialect.ir import Op
-from tensmith_dialect.support.records import dataclass
 
 from .verdicts import Verdict
 

@@ -7,7 +7,7 @@ is interpreted too, which tells `legalize` from LLVM.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from tensmith_dialect.loop_interpreter.tasks import Allowance, LoopFault, OutOfW
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import FAULT, WORKERS, passed_to
 from tensmith_dialect.sizes import names_of
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, Array, size_names
 from tensmith_runtime import Program, load
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tensmith_dialect import sizes
@@ -11,7 +11,6 @@ from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Block, Module, Op
 from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.structure import stated_condition
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 Steps: TypeAlias = tuple[int, ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from tensmith_dialect.ops.flow import names_bound_by
 from tensmith_dialect.ops.routines.fourier import TRANSFORMS
 from tensmith_dialect.ops.routines.fourier_factors import length_of
 from tensmith_dialect.sizes import names_of, symbol
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, Array, TensorType
 from tensmith_runtime import Program, load
 from tensmith_runtime.devices import HOST

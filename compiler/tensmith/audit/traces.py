@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from tensmith.options import Options
 from tensmith.passes.discardable import is_node, nodes_of
@@ -11,7 +11,6 @@ from tensmith.plan.planner import with_capsules
 from tensmith_dialect.errors import InputError
 from tensmith_dialect.interpreter import Interpreter, Launcher, evaluate
 from tensmith_dialect.ir import Module, Op
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 from .scopes import Execution, Steps, scopes_in

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from tensmith_dialect.ir import Attributes, Op
 from tensmith_dialect.numerics import Bound, ErrorModel, Normwise, share_of
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.arithmetic import widen
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, F64, NARROW, Array, TensorType, element_of
 
 from .complex_bounds import formula_errors, real_problems

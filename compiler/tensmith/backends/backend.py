@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from tensmith.kernel.recipe import Recipe
 from tensmith.targets import Target
 from tensmith_dialect.ir import Function, Module
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_runtime import Executable
 
 from .legalize.kernel import Legality, legalized

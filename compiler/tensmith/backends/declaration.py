@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensmith.targets import Target
@@ -11,7 +11,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import map_sizes
 from tensmith_dialect.ir import Block, Function, Op, Port, Value
 from tensmith_dialect.sizes import Call, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BufferType
 
 from .registry import backend_for

@@ -11,11 +11,11 @@ import os
 import re
 import stat
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from tensmith_dialect.errors import CompileError, Error, ResourceError
-from tensmith_dialect.support.records import dataclass
 from tensmith_runtime.saved import container
 
 _T = TypeVar("_T")

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+from dataclasses import dataclass
 from functools import lru_cache
 
 from tensmith.backends.declaration import Declaration
 from tensmith.backends.llvm.code_cache import KERNELS
 from tensmith.targets import Target
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 
 from .folder import Folder
 from .keys import compiler_digest, digest

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from tensmith.options import Options
@@ -17,7 +17,6 @@ from tensmith.weights.blueprint import Blueprint
 from tensmith.weights.reads import Reads
 from tensmith_dialect.errors import Error
 from tensmith_dialect.ir import Module
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 from .folder import Folder

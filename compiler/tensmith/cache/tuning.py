@@ -7,14 +7,13 @@ A record is a kernel's settings under its fingerprint. Records reach a compilati
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
 from tensmith.options import Options
 from tensmith.targets import Target
 from tensmith_dialect.errors import ResourceError
-from tensmith_dialect.support.records import dataclass
 
 from .folder import Folder
 from .keys import digest

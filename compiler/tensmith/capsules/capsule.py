@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypeAlias
 
 from tensmith.targets.dot_instructions import BF16_DOTS
@@ -13,7 +13,6 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.numerics import Order
 from tensmith_dialect.support.arguments import check_choice, check_type, listed
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS, Array, TensorType
 from tensmith_runtime.devices import backend_names
 

@@ -6,12 +6,13 @@ maps to several, so that no capsule is ever asked for something that only looks 
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith_dialect.definition import Definition
 from tensmith_dialect.ir import Op
 from tensmith_dialect.numerics import Promise
 from tensmith_dialect.ops import DEFINITIONS
 from tensmith_dialect.ops.foreign import FOREIGN
-from tensmith_dialect.support.records import dataclass
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith.targets.matrix_instructions import BY_NAME, MatrixInstruction, matrix_instruction
 from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.support.arguments import check_choice, check_type
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BF16, DType
 from tensmith_runtime.devices import HOST
 

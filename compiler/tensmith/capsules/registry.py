@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tensmith_dialect.errors import CompileError, did_you_mean
 from tensmith_dialect.support.arguments import check_type, listed
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 from tensmith_runtime.devices import HOST
 
 from .capsule import GENERATED, Capsule

@@ -8,7 +8,7 @@ import runpy
 import sys
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import click
@@ -29,7 +29,6 @@ from tensmith.weights.archives import cause_of
 from tensmith_dialect.errors import CompileError, Error, InputError
 from tensmith_dialect.ir import Module
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 from tensmith_runtime import Executable, Program, Timing
 from tensmith_runtime.devices import first_device

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 from tensmith.backends.artifacts.symbols import symbols_of
@@ -26,7 +27,6 @@ from tensmith.passes.manager import Step, run_pipeline
 from tensmith.pipeline import LOWERING
 from tensmith.targets import Target
 from tensmith_dialect.ir import Function, Module
-from tensmith_dialect.support.records import dataclass
 from tensmith_runtime import Timing
 
 from .job import printed

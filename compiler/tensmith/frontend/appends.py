@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tensmith.analysis.index_maps import pieces, view_source
 from tensmith.graph.simplify.fold import literal_of, made_by
@@ -14,7 +15,6 @@ from tensmith_dialect.ops.flow import IF, yields_of
 from tensmith_dialect.ops.movement.views import BIJECTIONS, RESHAPES, VIEWS, pad_widths
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.views import with_shape
 
 CONCAT = "graph.concat"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
@@ -11,7 +12,6 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64, TensorType
 
 from .contents import DataDependent, is_small

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -11,7 +11,6 @@ from tensmith.options import Options
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Module
 from tensmith_dialect.support.arguments import check_type
-from tensmith_dialect.support.records import dataclass
 
 from .source import Facts, Source
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -15,7 +15,6 @@ from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64, DType, TensorType
 from tensmith_dialect.views import moved, reshaped
 

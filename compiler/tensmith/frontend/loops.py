@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -20,7 +20,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64, TensorType
 from tensmith_dialect.verifier import size_names_in
 from tensmith_dialect.views import resized

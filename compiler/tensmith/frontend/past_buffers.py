@@ -9,7 +9,7 @@ A present that is something else, as in a merged decoder's first step, is writte
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.graph.simplify.redundancy import without_dead_ops
 from tensmith_dialect import sizes
@@ -20,7 +20,6 @@ from tensmith_dialect.ir import Block, Function, Op, Port, Value
 from tensmith_dialect.ops.flow import IF, YIELD, run_time_names
 from tensmith_dialect.signature import PAST_CAPACITY, PAST_LENGTH
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, I64, TensorType
 from tensmith_dialect.views import cast, with_shape
 

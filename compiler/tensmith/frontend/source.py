@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tensmith.options import Options
@@ -18,7 +18,6 @@ from tensmith_dialect.definition import BROADCASTING
 from tensmith_dialect.errors import CompileError, Location
 from tensmith_dialect.ir import Module, fresh_name
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.text.size_syntax import is_size_name
 from tensmith_dialect.types import Array, DType, TensorType
 from tensmith_runtime import Program

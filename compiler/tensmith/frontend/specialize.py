@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +18,6 @@ from tensmith_dialect.ir import Module, fresh_name
 from tensmith_dialect.parameters import fit_parameter
 from tensmith_dialect.signature import Tensor
 from tensmith_dialect.support.arguments import check_type
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, DType, TensorType
 
 from .source import Facts, Failure, NeedsArguments, Source, Undecided, is_assumed, size_name

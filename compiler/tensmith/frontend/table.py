@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
@@ -14,7 +15,6 @@ from tensmith.weights.named import Weights, merged
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module
 from tensmith_dialect.limits import MAX_TEXT_BYTES, too_long
-from tensmith_dialect.support.records import dataclass
 
 from .source import Finished, Source
 

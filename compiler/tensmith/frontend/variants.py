@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,7 +28,6 @@ from tensmith_dialect.ir import Module
 from tensmith_dialect.signature import Signature, Tensor, as_array
 from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, DType, TensorType
 from tensmith_runtime import Executable, Program, Timing
 from tensmith_runtime.devices import HOST

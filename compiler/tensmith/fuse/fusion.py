@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.blocks import bytes_at
 from tensmith.analysis.cost import codes_of, op_cycles
@@ -41,7 +41,6 @@ from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.movement.dynamic import SLICE, UPDATE, offsets_of
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, broadcast_index, permutation
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1
 
 from .analysis import (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from itertools import filterfalse
 
 from tensmith.analysis.affine import is_bijective, lie_apart
@@ -22,7 +22,6 @@ from tensmith_dialect.ops.products.contraction import STATISTICS
 from tensmith_dialect.ops.reductions.scan import SCANNING
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, QUANTIZED, DType, TensorType
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel
@@ -22,7 +23,6 @@ from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 
 # A reduction shares only its rows among threads. As long a map would have shared its elements.
 _LONG_ROW = 65536

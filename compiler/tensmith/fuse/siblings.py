@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
 from tensmith.analysis.bounds import Bounds
 from tensmith.analysis.fingerprints import fingerprint
@@ -35,7 +36,6 @@ from tensmith_dialect.limits import MAX_GPU_PARAMETERS
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.flow import YIELD
 from tensmith_dialect.ops.kernel import overwritten
-from tensmith_dialect.support.records import dataclass
 
 from .analysis import STORING_CYCLES
 from .merging import Merge, Sibling, merges

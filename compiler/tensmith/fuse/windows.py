@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.passes.discardable import is_external
 from tensmith_dialect.builder import site_of
@@ -13,7 +13,6 @@ from tensmith_dialect.ops.movement.slices import slice_strides
 from tensmith_dialect.ops.movement.views import RESHAPES
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 
 def known_position(index: Value) -> Size | None:

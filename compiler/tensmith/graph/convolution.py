@@ -7,6 +7,7 @@ states the algorithm on the op, from where it reaches the kernel and selects its
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from tensmith.capsules.policy import Policy
 from tensmith.plan.bf16_dots import has_whole_pairs
@@ -19,7 +20,6 @@ from tensmith_dialect.ops.layers.convolution import is_padded
 from tensmith_dialect.ops.layers.filter_gradient import FILTER_GRADIENT
 from tensmith_dialect.ops.layers.windows import Window
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32
 
 # With fewer tiles than this, the products wait for the transformed filters to come from memory.

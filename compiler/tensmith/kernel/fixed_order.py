@@ -8,7 +8,7 @@ Joining the identity changes no bit, so a short block may skip or pad its missin
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
@@ -17,7 +17,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 from .point import Point

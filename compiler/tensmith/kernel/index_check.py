@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tensmith.loop.builder import Buffer, LoopBuilder, Var
 from tensmith_dialect import sizes
@@ -12,7 +13,6 @@ from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range
 from tensmith_dialect.ops.loop import FAULT, STATUS
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, I64, UI64
 
 

@@ -8,10 +8,11 @@ the identity at the other.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.loop.builder import LoopBuilder, Var
 from tensmith.loop.math.floats import format_of
 from tensmith_dialect.ir import Op
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, F64, DType
 
 

@@ -7,7 +7,7 @@ This is how any producer or consumer fuses into any recipe: the recipe owns the 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from tensmith.analysis.bounds import Bounds
 from tensmith.analysis.interior import straightened
@@ -19,7 +19,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64, NARROW
 
 from .index_check import IndexCheck

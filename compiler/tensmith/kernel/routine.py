@@ -7,12 +7,12 @@ after it runs in those reads and writes.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from tensmith.loop.builder import Buffer, Var
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 from .point import Frame, Point
 

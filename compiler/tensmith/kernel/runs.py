@@ -7,13 +7,13 @@ quotients are shorter than the vector, it meets two of them at most, and each is
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Access
 from tensmith.loop.builder import LoopBuilder, lane
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Call, Size
-from tensmith_dialect.support.records import dataclass
 
 
 @dataclass(frozen=True)

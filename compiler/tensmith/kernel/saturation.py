@@ -10,10 +10,10 @@ never leaves f32.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from tensmith.loop.builder import Var
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, I32, DType
 
 _SHIFT = 1.5 * 2**23

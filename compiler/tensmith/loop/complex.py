@@ -7,12 +7,12 @@ shuffles, so no recipe has to know of them.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import COMPLEX_OF, BufferType, DType
 
 from .builder import Buffer, LoopBuilder, Operand, Var, lane, packed

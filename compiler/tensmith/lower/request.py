@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,6 @@ from tensmith_dialect.attributes import identity, map_sizes
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.sizes import Call, Expr, Shape, Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import TensorType, size_names
 from tensmith_dialect.verifier import size_names_in
 

@@ -7,7 +7,7 @@ choices are left to the tool that takes it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.backends.executable import signature_of
 from tensmith.fuse.fusion import fuse
@@ -27,7 +27,6 @@ from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops import definition_of, flow
 from tensmith_dialect.ops.structure import stated_condition
 from tensmith_dialect.signature import Signature, observed_name
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.text.literals import print_dense, print_string
 from tensmith_dialect.types import TensorType
 

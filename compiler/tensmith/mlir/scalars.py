@@ -9,11 +9,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import C64, C128, F32, F64, I1, NARROW, DType
 
 from .writer import Writer, listed, scalar_type

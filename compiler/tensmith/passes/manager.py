@@ -10,7 +10,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensmith.options import Options
@@ -18,7 +18,6 @@ from tensmith_dialect.errors import CompileError, did_you_mean, hint_among
 from tensmith_dialect.ir import Module
 from tensmith_dialect.support.collector import rare_collections
 from tensmith_dialect.support.ieee import ieee_arithmetic
-from tensmith_dialect.support.records import dataclass
 from tensmith_runtime import Timing
 
 # The tests set it, so that each of their compilations verifies every stage.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.constants import ops_run_once
 from tensmith.capsules.capsule import FRAMEWORKS, GENERATED, Capsule
@@ -20,7 +20,6 @@ from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops.flow import names_bound_by
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.verifier import size_names_in
 from tensmith_runtime.devices import HOST
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import LoopBuilder
 from tensmith_dialect.ir import Op
-from tensmith_dialect.support.records import dataclass
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensmith_dialect.support.records import dataclass
+from dataclasses import dataclass
 
 from .description import KIB
 from .gpus import Gpu

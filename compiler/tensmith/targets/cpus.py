@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
-
-from tensmith_dialect.support.records import dataclass
 
 from .description import KIB, Target, VectorFile
 

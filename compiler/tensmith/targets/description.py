@@ -6,9 +6,9 @@ These facts steer speed. No result under the `reproducible` profile depends on t
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import ClassVar
 
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -6,12 +6,11 @@ many elements, which all lanes share. The other has a run for each lane, side by
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BF16, F32, I8, I16, I32, UI8, DType
 
 from .description import Target

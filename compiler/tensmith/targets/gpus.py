@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import field
+from dataclasses import dataclass, field
 
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 from .description import KIB, Target, VectorFile

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.fragments import BYTE_FORMATS, FORMATS, FRAGMENTS, NVIDIA, Fragments
 from tensmith_dialect.ir import Op
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BF16, F16, F32, I32, NARROW, DType
 
 from .description import Target

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith_dialect.fragments import NVIDIA
-from tensmith_dialect.support.records import dataclass
 
 from .description import KIB
 from .gpus import Gpu

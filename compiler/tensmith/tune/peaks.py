@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,7 +20,6 @@ from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Function, Module, Port, Value, default_outputs
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import C128, F32, F64, I32, BufferType, DType, TensorType
 from tensmith_runtime.arrays import aligned_copy
 from tensmith_runtime.program import make_program

@@ -10,9 +10,9 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tensmith.lower.schedules import Settings
-from tensmith_dialect.support.records import dataclass
 
 ILLEGAL, TOO_LARGE, TOO_SLOW = "illegal", "over capacity", "bounded"
 DECLINED = "declined by the device"

@@ -10,7 +10,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tensmith.analysis.fingerprints import fingerprint
@@ -25,7 +25,6 @@ from tensmith.pipeline import PIPELINE
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module, Op, Value, default_outputs
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 from tensmith_runtime import Program
 from tensmith_runtime.arrays import aligned_copy

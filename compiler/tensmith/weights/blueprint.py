@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import starmap
 
 import numpy as np
@@ -12,7 +12,6 @@ from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import Location, ResourceError
 from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.support.ieee import ieee_arithmetic
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, TensorType
 from tensmith_runtime import Executable, Timing
 from tensmith_runtime.arrays import empty_together

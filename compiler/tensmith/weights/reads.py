@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, label_of
 
 from .named import Weights

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tensmith_dialect.support.records import dataclass
+from dataclasses import dataclass
+
 from tensmith_dialect.types import Array
 
 

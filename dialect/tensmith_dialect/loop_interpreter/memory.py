@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensmith_dialect.errors import counted
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, I8, Array, DType
 
 from .undefined import UNWRITTEN, Register, marked, marks_of, numbers_of

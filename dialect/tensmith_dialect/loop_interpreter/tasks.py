@@ -8,6 +8,7 @@ once, so a missing barrier or wait goes unnoticed here. The PTX simulator finds 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,6 @@ from tensmith_dialect.ir import Block, Function, Op, Value
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import LANE, TASK, THREAD
 from tensmith_dialect.sizes import Call, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, BufferType, element_in, lanes_in
 
 from . import warps

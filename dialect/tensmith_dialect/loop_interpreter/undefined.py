@@ -7,13 +7,13 @@ A marked lane must not decide a branch or an address, nor end up in a result.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
 
 from tensmith_dialect.ir import Op
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, Array
 
 from .registers import compute

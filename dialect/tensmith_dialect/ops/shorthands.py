@@ -6,11 +6,11 @@ They exist only in the text: the parser writes each as the op that it stands for
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from tensmith_dialect.attributes import INTEGER, Attribute
 from tensmith_dialect.ir import Attributes
-from tensmith_dialect.support.records import dataclass
 
 from .reductions.reduction import OPS
 from .reductions.scan import SCANNING

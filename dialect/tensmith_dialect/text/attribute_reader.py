@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from lark import Token
@@ -13,7 +13,6 @@ from tensmith_dialect.attributes import Attribute, Symbol
 from tensmith_dialect.definition import Definition
 from tensmith_dialect.errors import CompileError, Location, did_you_mean
 from tensmith_dialect.limits import MAX_NESTING
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import ELEMENTS, I64, TensorType, Type, element_in
 
 from . import literals

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,6 @@ from tensmith_dialect.limits import MAX_NESTING
 from tensmith_dialect.ops import definition_of, flow
 from tensmith_dialect.ops.shorthands import SHORTHANDS
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64, DType, TensorType, Type, element_in
 
 from . import literals

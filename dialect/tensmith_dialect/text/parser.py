@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from lark import Token
@@ -23,7 +23,6 @@ from tensmith_dialect.ops.shorthands import SHORTHANDS
 from tensmith_dialect.support.collector import rare_collections
 from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.verifier import verify_function
 
 from .attribute_reader import AttributeReader

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -10,7 +10,6 @@ import lark
 from lark import Token
 
 from tensmith_dialect.errors import CompileError, Location
-from tensmith_dialect.support.records import dataclass
 
 from .tables import parser_with
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from functools import lru_cache
 
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError, did_you_mean
 from tensmith_dialect.limits import MAX_LANES, MAX_RANK
 from tensmith_dialect.sizes import Call, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import (
     BY_NUMPY_NAME,
     SPACES,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 from tensmith_dialect import dlpack
 from tensmith_dialect.errors import ResourceError
-from tensmith_dialect.support.records import dataclass
 from tensmith_runtime.gpu.streams import Library, Stream
 
 # The legacy default stream, which PyTorch and CuPy use unless told otherwise, and call 0. The

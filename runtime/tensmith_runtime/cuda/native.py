@@ -9,12 +9,11 @@ import itertools
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensmith_dialect import dlpack
 from tensmith_dialect.errors import ResourceError
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 from tensmith_runtime.gpu import driver as shared
 from tensmith_runtime.gpu.streams import Stream

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
 
 from tensmith_dialect.errors import ResourceError
-from tensmith_dialect.support.records import dataclass
 from tensmith_runtime.executable import Buffer, Executable, Launch
 from tensmith_runtime.instructions import evaluated, spelled
 

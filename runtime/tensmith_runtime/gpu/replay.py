@@ -11,12 +11,11 @@ import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_runtime import instructions as host
 from tensmith_runtime.executable import Buffer, Launch
 from tensmith_runtime.instructions import Instruction, Walk

@@ -9,11 +9,10 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.support.records import dataclass
 
 VERSION = 1
 MOST_BINDINGS = 8  # WebGPU's default limit on the storage buffers of a stage

@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib.resources
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from tensmith_dialect.details import Word, pieces_of
 from tensmith_dialect.errors import Location
 from tensmith_dialect.signature import Signature, Tensor, observed_name
 from tensmith_dialect.sizes import Call, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 from tensmith_runtime import instructions as host
 from tensmith_runtime.executable import ALIGNMENT, Buffer, Executable, Launch

@@ -7,12 +7,11 @@ length is no power of two. So an op on such a vector is the same op on each part
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.backends.source.language import Speller, Term
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.legal import as_pointer
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, I32, I64, Type, VectorType, element_in, lanes_in, with_lanes
 
 from .bodies import parameters, returning, types_in

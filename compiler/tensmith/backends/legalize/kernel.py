@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensmith.loop.builder import LoopBuilder, Var
@@ -17,7 +17,6 @@ from tensmith_dialect.ir import Block, Function, Op, Value
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK, THREAD, WORKERS, at_launch
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, I64, DType, element_in, lanes_in
 
 from .accesses import Accesses

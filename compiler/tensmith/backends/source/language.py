@@ -23,7 +23,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -31,7 +31,6 @@ import numpy as np
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops.legal import as_pointer, in_memory
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import (
     I1,
     NARROW,

@@ -8,7 +8,7 @@ are atomic for `loop.atomic`, or if neighbours may each write a part of one.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from tensmith.backends.legalize.shared_memory import allocated_bytes
 from tensmith.backends.source.uses import WRITES, root_of
@@ -16,7 +16,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Value
 from tensmith_dialect.ops.legal import as_pointer, in_memory
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, BufferType, DType, element_in
 from tensmith_runtime.webgpu.interface import MOST_BINDINGS, MOST_NUMBERS, Binding
 

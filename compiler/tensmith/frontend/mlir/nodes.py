@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensmith_dialect.errors import CompileError, Location
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 

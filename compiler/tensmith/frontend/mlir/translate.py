@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -19,7 +19,6 @@ from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import TensorType
 
 from .broadcasts import Broadcasting

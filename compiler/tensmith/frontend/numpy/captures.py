@@ -15,6 +15,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from types import (
     BuiltinMethodType,
@@ -30,7 +31,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, element_of
 
 from .arrays import Traced

@@ -10,7 +10,7 @@ import contextlib
 import copy
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from tensmith.frontend import formulas
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Block, Value
 from tensmith_dialect.ops import flow
-from tensmith_dialect.support.records import dataclass
 
 from .arrays import Traced, asarray
 from .functions.creation import full

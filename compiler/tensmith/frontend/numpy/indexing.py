@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.views import flipped
 
 from .arrays import Traced, asarray, rule

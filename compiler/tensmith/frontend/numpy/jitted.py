@@ -10,7 +10,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from types import MethodType
 from typing import Any
 
@@ -18,7 +18,6 @@ import numpy as np
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module
-from tensmith_dialect.support.records import dataclass
 from tensmith_runtime import Program
 
 from .captures import is_same

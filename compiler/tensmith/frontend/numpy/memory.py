@@ -7,9 +7,9 @@ read applies the chain, and a write goes back through it and gives the buffer a 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from tensmith_dialect.ir import Value
-from tensmith_dialect.support.records import dataclass
 
 from .tracer import current, refusal
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,6 @@ from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.ir import Module, Value, fresh_name
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import TensorType, element_of
 
 from .arrays import Traced, asarray

@@ -6,11 +6,12 @@ one code in the low bits of each byte as ml_dtypes has it, and integer ops conve
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.frontend.graph import Graph
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, F64, I8, I32, I64, UI8, DType
 from tensmith_dialect.views import resized
 

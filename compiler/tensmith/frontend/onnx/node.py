@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from tensmith.frontend.lists import TensorList
 from tensmith_dialect.ir import Value
-from tensmith_dialect.support.records import dataclass
 
 from .attributes import attribute_of
 from .encodings import Encoded

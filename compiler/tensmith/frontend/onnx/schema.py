@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect.errors import CompileError, counted
-from tensmith_dialect.support.records import dataclass
 
 from .attributes import attribute_of
 from .node import DECLARED, Importer, Item, Required

@@ -7,7 +7,7 @@ import functools
 import re
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from tensmith.capsules.capsule import ONNX_RUNTIME
 from tensmith.frontend.contents import Missing
@@ -19,7 +19,6 @@ from tensmith_dialect.errors import CompileError, Location, SizeConflict, counte
 from tensmith_dialect.ir import Module, Value
 from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
 from tensmith_dialect.parameters import check_parameter
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import TensorType
 
 from . import ml, ops  # noqa: F401  # each has importers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Literal
 
 from tensmith.frontend.source import Unsupported, size_name
@@ -10,7 +11,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import ELEMENTS, ENCODINGS, UI8, DType, Kind, TensorType
 
 from .package import TensorProto, TypeProto, ValueInfoProto

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
@@ -12,7 +13,6 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from tensmith.frontend.graph import Graph
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, I1, NARROW, UI8, DType, TensorType
 
 from .symbols import Symbols

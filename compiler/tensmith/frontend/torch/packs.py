@@ -6,7 +6,7 @@ import copy
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from tensmith.weights.named import Weights
 from tensmith.weights.reads import Reads, Watched
 from tensmith_dialect.errors import InputError
 from tensmith_dialect.support.collector import rare_collections
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 from tensmith_runtime import Program, Timing
 from tensmith_runtime.devices import HOST

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,6 @@ from tensmith.frontend.source import Facts, Source, Unsupported, size_name
 from tensmith.weights.named import Weights
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Module, Value, fresh_name
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F64, I1, I64, UI8, TensorType
 
 from .decompositions import lacking

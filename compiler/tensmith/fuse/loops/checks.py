@@ -7,6 +7,7 @@ which takes steps only in a call that is going to fail.
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from tensmith.analysis.bounds import Bounds
 from tensmith.graph.simplify.redundancy import checks_index
@@ -18,7 +19,6 @@ from tensmith_dialect.ops import definition_of, flow
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range
 from tensmith_dialect.ops.structure import stated_condition
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .nest import Nest
 from .terms import Declined, described

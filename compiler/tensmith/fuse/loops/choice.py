@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from tensmith.analysis.bounds import Bounds, sizes_by_value
 from tensmith.options import Options
@@ -16,7 +16,6 @@ from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Module, Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 from .checks import Checks
 from .draft import Draft

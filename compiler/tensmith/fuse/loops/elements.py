@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
 
@@ -30,7 +30,6 @@ from tensmith_dialect.ops.movement.views import VIEWS, broadcast_index
 from tensmith_dialect.ops.reductions.reduction import reduced_axes
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64, TensorType
 
 from .nest import Nest

@@ -8,12 +8,11 @@ element end a loop that runs as long as any of them is live.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.movement.views import RESHAPES
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1
 
 from .terms import RESULT, Scope, Term, Terms

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.movement.dynamic import UPDATE, offsets_of
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 # An axis up to this long may become scalars, which still fit in a register file.
 MAX_UNROLLED = 16

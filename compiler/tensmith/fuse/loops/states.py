@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from tensmith.analysis.cost import op_cycles
 from tensmith_dialect import sizes
@@ -17,7 +17,6 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.kernel import LOAD, STORE
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1
 
 from .elements import Element, Elements, Rule, just, same

@@ -4,7 +4,7 @@ and each stands in the outermost loop that it can."""
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from tensmith_dialect.attributes import Dense, identity, sizes_in
 from tensmith_dialect.errors import Location
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, I64, DType
 
 STATE, RESULT, LET = "state", "result", "kernel.let"

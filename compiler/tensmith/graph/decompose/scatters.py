@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.graph.simplify.fold import literal_of, made_by
 from tensmith.targets import Target
@@ -13,7 +13,6 @@ from tensmith_dialect.ops.movement.indexing import has_atomic
 from tensmith_dialect.ops.movement.positions import counter, row_major, scatter_kind, scatter_rows
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, I32, I64, TensorType
 from tensmith_dialect.views import cast, shown_below, with_shape
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.bounds import size_held_by
 from tensmith.graph.simplify.specialize import as_type
@@ -13,7 +13,6 @@ from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64
 
 from .copies import Renaming, copy, free_values, needed_for

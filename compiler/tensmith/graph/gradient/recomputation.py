@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from math import inf
 from typing import TypeAlias
 
@@ -19,7 +20,6 @@ from tensmith.passes.discardable import RECOMPUTED
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import definition_of, flow
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import size_names
 
 from .copies import Renaming, free_values, keep, sizes_read

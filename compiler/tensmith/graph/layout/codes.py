@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 
 from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
@@ -15,7 +16,6 @@ from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.movement.views import RESHAPES, permutation
-from tensmith_dialect.support.records import dataclass
 
 _KEEP_AXES = ("graph.slice", "graph.pad", "graph.gather")
 # A longer decoding costs more in each call than reading the floats does.

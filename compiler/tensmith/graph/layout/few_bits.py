@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,7 +20,6 @@ from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.movement.views import permutation
 from tensmith_dialect.ops.products.linear_quantization import is_per_tensor, spread
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, F64, I8, I32, UI8, UI16, Array
 from tensmith_dialect.views import cast, moved, reshaped
 

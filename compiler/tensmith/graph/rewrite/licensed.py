@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from tensmith.analysis.constants import constant_values
@@ -32,7 +33,6 @@ from tensmith.plan.planner import capsule_for
 from tensmith_dialect.builder import Builder, rewrite, rewrite_block
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 
 _T = TypeVar("_T")
 

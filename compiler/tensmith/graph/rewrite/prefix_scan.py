@@ -9,6 +9,7 @@ k < j the scan is exclusive, and with k >= j or k > j it runs in reverse.
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from itertools import pairwise
 
 from tensmith.analysis.masks import MAX_SIDE, Diagonals, diagonals_of
@@ -16,7 +17,6 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.reductions.reduction import identity, reduced_axes
 from tensmith_dialect.ops.reductions.scan import SCAN_KINDS
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.support.records import dataclass
 
 from .licensed import Declined, Graph, Match, Rebuilder, define_rewrite
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tensmith.graph.layout.byte_pools import MOST_TAPS, bytes_under
@@ -20,7 +20,6 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.layers.windows import stated_window
 from tensmith_dialect.ops.movement.views import VIEWS, permutation
 from tensmith_dialect.ops.products.linear_quantization import is_per_tensor, saturated, spread
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, F64, I8, UI8
 from tensmith_dialect.views import cast, per_channel, with_shape
 

@@ -9,7 +9,7 @@ the rows beside it, so none changes.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.constants import constant_values
 from tensmith.options import Options
@@ -22,7 +22,6 @@ from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.movement.views import RESHAPES, permutation
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64
 
 from .fold import literal_of

@@ -12,6 +12,7 @@ Where a call's sizes do not suit, there are no chains, and that kernel keeps all
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 
 from tensmith.analysis.kernel import Kernel
@@ -21,7 +22,6 @@ from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops.flow import REPEAT, YIELD
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import TensorType
 
 from .copies import Excerpt, new_axis, symbols

@@ -9,6 +9,7 @@ That spells out the fixed order, so no bit changes. Prologues are computed again
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from tensmith.analysis.cost import executions, op_cycles
 from tensmith.analysis.kernel import Kernel
@@ -22,7 +23,6 @@ from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 from .copies import Excerpt, is_dataflow, new_axis, symbols
 from .reductions import MAX_PADDED_BLOCK

@@ -9,7 +9,7 @@ into runs inside which no index divides.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.point import Point
@@ -19,7 +19,6 @@ from tensmith.targets.dot_instructions import WORD
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 # An 8 x 8 tile fits every vector file, and takes three rounds of shuffles.
 MAX_TILE = 8

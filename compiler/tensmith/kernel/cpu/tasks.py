@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.kernel.recipe import Grid
 from tensmith.loop.builder import LoopBuilder
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, WORKERS
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .sweep import Span
 

@@ -12,6 +12,7 @@ around one derive from the block's number and the sizes, never from the thread o
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import cast
 
 from tensmith.kernel.fixed_order import HALVES, LANES, Reduction
@@ -22,7 +23,6 @@ from tensmith.targets import Gpu, Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, UI16, BufferType, DType, with_lanes
 
 WARP = 32

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 
 from tensmith.loop.builder import Var
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, F64, I32, I64, UI32, UI64, DType
 
 

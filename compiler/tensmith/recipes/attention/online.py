@@ -12,6 +12,7 @@ can be skipped. The block's length is the op's own, and never a schedule's.
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.point import Point
@@ -20,7 +21,6 @@ from tensmith.loop.math.exponential import exp_of_nonpositive
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 
 @dataclass(frozen=True)

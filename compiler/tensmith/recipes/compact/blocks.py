@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.kernel.routine import Tensors
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 
 def blocks_of(op: Op) -> Size:

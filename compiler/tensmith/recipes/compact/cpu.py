@@ -7,6 +7,8 @@ A block without picks is not read.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from tensmith.analysis.kernel import Kernel
@@ -19,7 +21,6 @@ from tensmith.loop.builder import Buffer, lane
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, I64, UI8, UI64
 
 from .blocks import Block, blocks_of

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.analysis.kernel import Kernel
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.support.records import dataclass
 
 
 @dataclass(frozen=True)

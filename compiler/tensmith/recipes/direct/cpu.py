@@ -8,7 +8,7 @@ vectors, so that each check serves several registers.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import vectors
@@ -20,7 +20,6 @@ from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .sums import is_clipped, is_unrolled, with_taps, write_directly
 

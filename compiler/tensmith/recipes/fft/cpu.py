@@ -8,7 +8,7 @@ and the last have long runs of k, and one transposition between them keeps both 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import vectors
@@ -23,7 +23,6 @@ from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 from .stockham import Algorithm, Rows, Sweep
 

@@ -8,6 +8,7 @@ same on every target. So where one is too long for shared memory, it lies in the
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensmith.analysis.kernel import Kernel
@@ -21,7 +22,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BufferType
 
 from .stockham import Algorithm, Rows, Stage, Sweep

@@ -12,6 +12,7 @@ lanes or threads run along, and whether y is stored by rows or by columns. Neith
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -33,7 +34,6 @@ from tensmith_dialect.ops.routines.fourier_factors import (
 )
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 from .butterflies import dft

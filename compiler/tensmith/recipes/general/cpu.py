@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.cost import executions, op_cycles
 from tensmith.analysis.kernel import Kernel
@@ -29,7 +29,6 @@ from tensmith_dialect.kernels.dependences import Axes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 from .columns import best_columns, cycles, is_shared, kept_in, shares_columns

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tensmith.kernel.cpu.sweep import MAX_TILE, Span, vectors
 from tensmith.kernel.point import Point
@@ -12,7 +13,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 
 from .nest import Index, Nest
 from .walk import Table, Walk

@@ -8,7 +8,7 @@ is in memory.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.kernel.cpu.sweep import vectors
 from tensmith.kernel.cpu.tasks import block_of
@@ -18,7 +18,6 @@ from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .nest import Index
 from .walk import Instance, Walk

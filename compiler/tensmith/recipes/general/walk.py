@@ -7,7 +7,7 @@ axes that do not need each other. They then share their terms, and hide each oth
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from tensmith.kernel.cpu.sweep import vectors
@@ -19,7 +19,6 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.kernels.dependences import Axes
 from tensmith_dialect.ops.kernel import STORE
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 from .nest import Index, Nest
 

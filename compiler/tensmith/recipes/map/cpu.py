@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.interior import interior
@@ -17,7 +17,6 @@ from tensmith.recipes.points import with_invariants, within
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .joined import Joined, rows_by_part
 from .narrow import MAX_COLUMNS, gains_by_zipping, lower_zipped

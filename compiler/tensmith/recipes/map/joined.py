@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Access, Kernel
 from tensmith.kernel.cpu.sweep import Span
@@ -17,7 +17,6 @@ from tensmith.recipes.points import within
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 _MAX_STRETCHES = 16
 

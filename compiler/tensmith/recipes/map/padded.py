@@ -8,6 +8,7 @@ one at a time, since a vector of them would be a gather.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from tensmith.analysis.interior import Interior, interior, mostly_holds
 from tensmith.analysis.kernel import Kernel
@@ -17,7 +18,6 @@ from tensmith.loop.builder import LoopBuilder, lane
 from tensmith.recipes.points import within
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 
 @dataclass(frozen=True)

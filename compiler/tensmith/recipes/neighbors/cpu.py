@@ -6,6 +6,8 @@ its own. Threads repeat each other's work on the few nodes that they share, and 
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import vectors
 from tensmith.kernel.cpu.tasks import block_of
@@ -20,7 +22,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, WORKERS
 from tensmith_dialect.ops.routines.neighbors import LEAF
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, I64
 
 from .kd_tree import Box, TreeBuffers, depth_for, range_of

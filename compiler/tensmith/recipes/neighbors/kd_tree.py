@@ -10,6 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.builder import LoopBuilder, Var
@@ -17,7 +18,6 @@ from tensmith.recipes.sort.entries import NOWHERE
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.routines.neighbors import LEAF
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64
 
 

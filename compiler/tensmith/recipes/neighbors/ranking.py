@@ -7,6 +7,7 @@ radius that comes after all points, so a search has one test for both: whether i
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane
 from tensmith.recipes.sort.entries import NOWHERE, Entries, Entry, key_element, true_lanes
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 _MOST_IN_A_VECTOR = 32

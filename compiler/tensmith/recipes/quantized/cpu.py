@@ -6,6 +6,8 @@ row that is left over, or the only one, decodes the panel's whole width in regis
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, vectors
@@ -20,7 +22,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.ops.products.quantized import PANEL, RUN
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, I8, UI8
 
 from .activations import QuantizedRows

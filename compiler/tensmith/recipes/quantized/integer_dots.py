@@ -12,6 +12,7 @@ instruction the target has.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from tensmith.kernel.routine import Tensors
@@ -22,7 +23,6 @@ from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.products.quantized import LEAST_PEAK, WORD
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, I32, DType, with_lanes
 
 from .weights import Place, Weights

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensmith.analysis.blocks import LAYOUTS, Reader
@@ -15,7 +16,6 @@ from tensmith.targets.dot_instructions import DotInstruction, code_instruction
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.products.quantized import CODES, PANEL, RUN, WORD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, I8, I32, QUANTIZED, UI8, with_lanes
 
 _EACH_BYTE = 0x01010101

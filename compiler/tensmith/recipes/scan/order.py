@@ -13,6 +13,7 @@ an element enters its result, so a prefix has the same bits in a row of any leng
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.fixed_order import HALVES, LANES, Reduction
@@ -22,7 +23,6 @@ from tensmith.recipes.points import AtPoint
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 DISTANCES = HALVES[::-1]
 

@@ -8,6 +8,7 @@ dealt out by a hash, so that indices that crowd into one part of the tensor stil
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import vectors
@@ -20,7 +21,6 @@ from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, I64, UI32
 
 from .operands import Scatter

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.interior import holds_in_the_middle
 from tensmith.kernel.point import Point
@@ -12,7 +12,6 @@ from tensmith.kernel.scalar import pointwise
 from tensmith.loop.builder import Buffer, Var
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 
 @dataclass(frozen=True)

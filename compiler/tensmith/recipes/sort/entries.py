@@ -7,10 +7,10 @@ A 32-bit key shares an i64 with its position. A 64-bit key takes a word of its o
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from tensmith.loop.builder import Buffer, LoopBuilder, Var
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, I64, UI8, UI16, UI32, DType
 
 NOWHERE = 2**32 - 1  # the position of the entry that comes after all others

@@ -8,13 +8,13 @@ belongs in the lower half, which it stores.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from tensmith.kernel.recipe import check_lanes, require
 from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64, DType
 
 from .entries import Entries, Entry, key_element

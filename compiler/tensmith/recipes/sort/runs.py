@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from dataclasses import dataclass
 
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.builder import Var
@@ -10,7 +11,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.routines.sorting import WHOLE
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 from .entries import key_of
 

@@ -7,6 +7,8 @@ better of the nodes 2n and 2n + 1, and the candidates are the leaves.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import vectors
 from tensmith.kernel.point import Frame
@@ -17,7 +19,6 @@ from tensmith.recipes.sort.entries import Entries, Entry
 from tensmith.targets import Cpu
 from tensmith_dialect.ops.selection.suppression import Box
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, I64
 
 from .groups import Group, groups_of, longest_group

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.kernel.routine import Tensors
 from tensmith.kernel.scalar import apply
 from tensmith.loop.builder import Var
@@ -11,7 +13,6 @@ from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.ops.selection.suppression import Box
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 _BOXES, _SCORES, _LIMIT, _THRESHOLD, _CANDIDATES = range(5)
 

@@ -9,7 +9,7 @@ The tiles are then made twice, and the bits are the same.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.analysis.tiles import Outer, TiledProducts
@@ -29,7 +29,6 @@ from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, WORKERS
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1
 
 from .cells import OVERHANG, Cells

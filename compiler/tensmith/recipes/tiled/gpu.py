@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.analysis.tiles import Inner, TiledProducts
@@ -38,7 +38,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .reach import may_admit
 

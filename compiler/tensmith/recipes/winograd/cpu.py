@@ -12,7 +12,7 @@ epilogue on the way out of the other, in whichever direction their memory runs.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.matrix import Matrix
@@ -31,7 +31,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 from .transforms import Convolution, input_line, output_line, transformed

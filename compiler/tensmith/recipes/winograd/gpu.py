@@ -7,7 +7,7 @@ transform fills its left slabs, and the output transform takes its sums from sha
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
@@ -23,7 +23,6 @@ from tensmith.targets.matrix_instructions import scalar_instruction
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .transforms import Convolution, input_line, output_line, transformed
 

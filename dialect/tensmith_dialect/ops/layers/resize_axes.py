@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 # How far from a sample its filter reaches.
 RADIUS = {"linear": 1, "cubic": 2}

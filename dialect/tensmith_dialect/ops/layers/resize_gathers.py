@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,7 +17,6 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, F64, I64, TensorType
 from tensmith_dialect.views import OpBuilder, cast, iota, reshaped, resized, shown_below, with_shape
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, TensorType
 from tensmith_dialect.views import OpBuilder
 

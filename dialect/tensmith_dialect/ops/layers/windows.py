@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensmith_dialect import sizes
@@ -11,7 +11,6 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Value
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.views import OpBuilder
 
 

@@ -11,6 +11,8 @@ and B interpolates.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -22,7 +24,6 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe, Promise
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, TensorType
 from tensmith_dialect.views import OpBuilder, padded, reshaped, with_shape
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from tensmith_dialect import sizes
@@ -12,7 +13,6 @@ from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.limits import MAX_SLICE_CLAMPS
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Call, Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 from .view_derivatives import unsliced

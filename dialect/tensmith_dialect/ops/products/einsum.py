@@ -8,6 +8,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,6 @@ from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.numerics import PRODUCTS, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, TensorType
 from tensmith_dialect.views import OpBuilder, moved, reshaped, resized, with_shape
 

@@ -6,6 +6,7 @@ Both depend on the length and the element type alone, never on the target or the
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -18,7 +19,6 @@ from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array, DType
 
 # A butterfly for a prime p has about p * p instructions.

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 
 import numpy as np
 
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 from .types import WARP, Triple

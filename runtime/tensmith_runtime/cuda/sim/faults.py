@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from tensmith_dialect.errors import Error, Location
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 from .lanes import EVERYONE, Mask, both

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 from .counters import Counters

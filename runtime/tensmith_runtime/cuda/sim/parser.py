@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import field
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tensmith_dialect.errors import CompileError, Location
-from tensmith_dialect.support.records import dataclass
 
 from .types import TYPES, Type
 

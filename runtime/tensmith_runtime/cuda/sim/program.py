@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.support.records import dataclass
 
 from . import flow
 from .batch import Batch, Step

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 from .batch import Batch

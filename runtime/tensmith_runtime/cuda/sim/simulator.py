@@ -7,11 +7,11 @@ import operator
 import threading
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from tensmith_dialect.errors import InputError, ResourceError, counted, did_you_mean
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 
 from .counters import LaunchRecord

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
-from tensmith_dialect.support.records import dataclass
 
 WARP = 32
 Triple = tuple[int, int, int]  # x, y and z

@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-
-from tensmith_dialect.support.records import dataclass
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _ALIGNED = r"(?:(?:alignas\(\d+\)|__attribute__\(\(aligned\(\d+\)\)\))\s*)?"

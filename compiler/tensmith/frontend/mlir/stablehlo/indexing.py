@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tensmith.frontend.mlir.broadcasts import Broadcasting
 from tensmith.frontend.mlir.counters import clamped, lies_in, widened
@@ -21,7 +22,6 @@ from tensmith_dialect.ops.kernel import LOAD, STORE
 from tensmith_dialect.ops.movement.positions import row_major
 from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, I64, UI8
 from tensmith_dialect.views import reshaped, resized
 

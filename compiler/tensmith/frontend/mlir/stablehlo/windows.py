@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.frontend.mlir.broadcasts import Broadcasting
 from tensmith.frontend.mlir.kernels import Kernel
@@ -14,7 +14,6 @@ from tensmith.frontend.mlir.translate import Translator, importer
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I1, I64, TensorType
 from tensmith_dialect.views import flipped, moved, reshaped
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from tensmith.frontend.mlir.kernels import Kernel
 from tensmith.frontend.mlir.nodes import Node, Region, Ssa
@@ -18,7 +19,6 @@ from tensmith_dialect.definition import Condition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.text.size_syntax import parse_size
 from tensmith_dialect.types import F32, I1, NARROW
 

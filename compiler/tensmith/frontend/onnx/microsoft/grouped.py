@@ -6,6 +6,8 @@ and the steps after it, a cache that grows and one that has a fixed capacity.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
 from tensmith.frontend.source import Unsupported
@@ -13,7 +15,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, I8, I64
 from tensmith_dialect.views import resized, shown_below
 

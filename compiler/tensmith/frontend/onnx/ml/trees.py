@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from tensmith.frontend.onnx.node import Node, imports
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, F64, I32, Array
 
 from .attributes import ML, array_in

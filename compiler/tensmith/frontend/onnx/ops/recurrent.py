@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from tensmith.frontend.forms import Passed
@@ -11,7 +12,6 @@ from tensmith.frontend.loops import Outcome, loop
 from tensmith.frontend.onnx.node import Node, imports
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64
 from tensmith_dialect.views import flipped
 

@@ -11,6 +11,7 @@ import bisect
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -24,7 +25,6 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.layers.resize_axes import check_scales
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 _WHOLE_BITS = 24  # f32 holds every integer of so many bits
 # A size with shortfalls repeats its operand some 30 times, so a chain of them grows exponentially.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span
@@ -18,7 +18,6 @@ from tensmith.recipes.points import AtPoint
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 
 @dataclass(frozen=True)

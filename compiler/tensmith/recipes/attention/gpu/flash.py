@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import chain, cycle
 
@@ -40,7 +40,6 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.fragments import NVIDIA
 from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, I32
 
 from .excluded_values import ExcludedValues

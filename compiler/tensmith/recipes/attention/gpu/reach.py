@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.analysis.masks import admitted_range, support_of
 from tensmith.kernel.fixed_order import Reduction
 from tensmith.kernel.gpu.threads import across_cluster, clamped, in_lock_step
@@ -10,7 +12,6 @@ from tensmith.loop.builder import Var
 from tensmith.recipes.attention.online import Attention
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, sweep, transposed_reads, vectors
@@ -22,7 +22,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 from .operands import as_run, runs_in

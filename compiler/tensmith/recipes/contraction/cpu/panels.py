@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from tensmith.analysis.cost import op_cycles
@@ -23,7 +24,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .operands import as_run, runs_in
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
@@ -27,7 +27,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 from .block_product import BlockProduct
 from .epilogue import Epilogue, suits_tiles

@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import Span, sweep
@@ -28,7 +28,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64
 
 from .panels import is_interleaved

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tensmith.kernel.gpu.threads import barrier, view
 from tensmith.kernel.point import Point
@@ -18,7 +19,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I8, I64
 
 from .matrix_tile import MatrixTile

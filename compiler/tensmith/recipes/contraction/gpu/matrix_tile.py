@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
@@ -16,7 +17,6 @@ from tensmith.targets.matrix_instructions import MatrixInstruction
 from tensmith_dialect import sizes
 from tensmith_dialect.fragments import Axis, Fragments, Layout
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .tiles import Tile
 from .warp_tile import Places, Shared, WarpTile

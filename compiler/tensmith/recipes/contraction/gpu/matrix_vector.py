@@ -6,6 +6,8 @@ from memory. The chains then meet in shared memory and are added in order. Bytes
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.kernel.gpu.threads import barrier, clamped, power_of_two_for
 from tensmith.kernel.gpu.vector_access import tail_of, unpacked
 from tensmith.kernel.point import Frame, Point
@@ -18,7 +20,6 @@ from tensmith_dialect.fragments import BYTE_FORMATS
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 from .tiles import read_lanes, runs_along, widest_run

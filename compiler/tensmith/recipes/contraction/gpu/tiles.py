@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.gpu.vector_access import is_vectorizable
@@ -23,7 +23,6 @@ from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.loop import LANE, THREAD
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 from .words import byte_type, is_zero, uncast

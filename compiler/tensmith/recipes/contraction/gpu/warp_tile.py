@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensmith.kernel.gpu.threads import WARP
@@ -12,7 +13,6 @@ from tensmith.loop.builder import Buffer, LoopBuilder, Var, packed, run_from
 from tensmith.targets.dot_instructions import WORD
 from tensmith.targets.matrix_instructions import MatrixInstruction
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .tiles import Tile
 from .words import dot, words_across, words_along

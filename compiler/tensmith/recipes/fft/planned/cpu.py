@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, check_lanes, require
@@ -9,7 +11,6 @@ from tensmith.kernel.routine import Tensors
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, WORKERS
-from tensmith_dialect.support.records import dataclass
 
 from .plan import RUN, Team, memory_size
 from .rows import PlannedRows

@@ -5,13 +5,14 @@ No bound on the length is known, so its matrices lie in the workspace.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith.kernel.gpu.threads import check_threads
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.kernel.routine import Tensors
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import BufferType
 
 from .plan import Team, memory_size

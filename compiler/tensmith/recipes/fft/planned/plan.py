@@ -12,6 +12,7 @@ element of the matrix is then a run of numbers, one from each row. The arithmeti
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane
 from tensmith.loop.complex import Complex
@@ -19,7 +20,6 @@ from tensmith.loop.transpose import transpose
 from tensmith.recipes.fft.butterflies import dft
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I32, I64, DType
 
 from .roots import as_power, root

@@ -6,11 +6,11 @@ Emulated f64 would do, but a shader compiler inlines every call of it, and then 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from tensmith.loop.builder import Var
 from tensmith.loop.complex import Complex
 from tensmith_dialect.ops.routines.fourier_factors import cosine_and_sine
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, F64, I64, DType
 
 # The Taylor series' degree that leaves less than a hundredth of an ulp.

@@ -8,7 +8,7 @@ order of the arithmetic is the same either way.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from tensmith.analysis.cost import op_cycles
@@ -25,7 +25,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK, WORKERS
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .row_passes import RowPasses, extremes_of_result, run_length, worth_keeping
 from .rows import RowSchedule, deal_strips, row_schedule, side_by_side

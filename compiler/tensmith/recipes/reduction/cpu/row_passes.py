@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tensmith.analysis.cost import op_cycles
@@ -20,7 +20,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 # A gather is as fast as a vector for each run that is shorter than this.
 _LEAST_RUN = 8

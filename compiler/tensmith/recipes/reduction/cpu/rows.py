@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.tasks import Side, threads_for_each
@@ -14,7 +14,6 @@ from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .strips import Strip, can_turn, fits_scratch
 

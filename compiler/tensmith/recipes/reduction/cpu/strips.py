@@ -7,7 +7,7 @@ a single vector would keep in registers, a strip keeps in a line of scratch.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.cpu.matrix import Matrix
@@ -22,7 +22,6 @@ from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 # Elements between a prefetch and its use. The hardware does not follow a jump to another page.

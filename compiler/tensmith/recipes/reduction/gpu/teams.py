@@ -8,6 +8,7 @@ order is applied from there.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH, Reduction, prefers_across_rows
@@ -27,7 +28,6 @@ from tensmith.targets import Gpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64, DType
 
 LONGEST_CHUNK = 4096

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from tensmith_dialect.errors import InputError, ResourceError
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 from tensmith_runtime.cuda.sim.counters import sectors
 from tensmith_runtime.cuda.sim.faults import violation

@@ -7,9 +7,10 @@ to run the threads. As long as all blocks do the same, one row of records stands
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import Array
 from tensmith_runtime.cuda.sim.lanes import some
 from tensmith_runtime.cuda.sim.types import WARP
