@@ -11,6 +11,7 @@ from tensmith_dialect.ops.reductions.reduction import reduced_axes
 from tensmith_dialect.sizes import Size
 
 PRODUCTS = ("graph.matmul", "graph.einsum")
+_CARRYING = ("reshape", "transpose", "cast", "select", "mul", "div")
 # (value, *names) -> the `graph.<name>` that gives it, if a pattern may take that in.
 Maker: TypeAlias = Callable[..., Op | None]
 
@@ -49,18 +50,25 @@ def spelled_softmax(op: Op, made_by: Maker = _any_maker) -> tuple[Value, int] | 
     if found is None or not (shift := made_by(found[0], "sub")):
         return None
     (x, peak), axis = shift.operands, found[1]
+    if stop := made_by(peak, "stop_gradient"):  # the shift cancels in the derivative too
+        peak = stop.operands[0]
     is_shifted = (
         x.type == op.result.type and _row_reduction(made_by, peak, x, "max", "fmax") == axis
     )
     return (x, axis) if is_shifted else None
 
 
-def softmax_behind(value: Value) -> Op | None:
-    """The softmax, or its division, of which `value` is a view, a cast or a guarded copy."""
-    while op := _any_maker(value, "reshape", "transpose", "cast", "select"):
-        value = op.operands[-1]
+def softmax_behind(value: Value, depth: int = 8) -> Op | None:
+    """The softmax, or its division, of which `value` is a view or a cast. A guard or dropout may
+    have zeroed and scaled its elements."""
     op = value.op
-    return op if op and (op.name == "graph.softmax" or spelled_softmax(op)) else None
+    if op and (op.name == "graph.softmax" or spelled_softmax(op)):
+        return op
+    if not (op and depth and _any_maker(value, *_CARRYING)):
+        return None
+    sides = op.operands[:1] if op.name == "graph.div" else op.operands[-2:]
+    whole = (x for x in sides if x.tensor.count == value.tensor.count)
+    return next(filter(None, (softmax_behind(x, depth - 1) for x in whole)), None)
 
 
 def attention_in(ops: Sequence[Op]) -> set[Op]:

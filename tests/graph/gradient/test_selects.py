@@ -93,15 +93,17 @@ def test_a_side_that_was_taken_does_send_its_nan(name):
     assert np.isnan(slopes[name == "product"]).any()
 
 
-def test_attention_keeps_its_fused_backward_behind_a_select():
+@pytest.mark.parametrize("hold", [lambda x: x, tensmith.stop_gradient])
+def test_attention_keeps_its_fused_backward_behind_a_select(hold):
     def loss(q, k, v):
         scores = np.where(np.tri(64, dtype=bool), q @ k.T, -np.inf)
-        weights = np.exp(scores - scores.max(1, keepdims=True))
+        weights = np.exp(scores - hold(scores.max(1, keepdims=True)))
         y = weights / weights.sum(1, keepdims=True) @ v
         return np.where(y > 0, y, 0).sum()
 
     module = tensmith.trace(grad(loss, (0, 1, 2)), *[tensmith.tensor_type([64, 16], "f32")] * 3)
-    assert str(tensmith.run_passes(module, "cse,dce,rewrite")).count("in_tiles = true") == 3
+    rewritten = tensmith.run_passes(module, "number-nodes,canonicalize,cse,dce,rewrite")
+    assert str(rewritten).count("in_tiles = true") == 3
 
 
 def test_it_costs_nothing_without_a_select():
