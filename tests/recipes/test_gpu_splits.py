@@ -13,8 +13,11 @@ from tensmith.driver import compile_module
 from tensmith.options import Options
 from tensmith.targets import TARGETS
 from tensmith_dialect import sizes
+from tensmith_runtime import load
+from tensmith_runtime.instructions import Allocate, flattened
 from tensmith_runtime.program import make_program
 from tests.recipes.gpu_programs import inputs_of, scheduled
+from tests.runtime.cuda.programs import CENTERED, COLUMNS, compiled
 from tests.support.bits import assert_same_bits
 from tests.support.graphs import Graph
 from tests.support.programs import assert_computes, module_of
@@ -72,6 +75,15 @@ def test_split_rows_keep_the_fixed_orders_bits(case):
     for length, kernels in (7, 1), (128, count), (331, count):
         dims = {"N": length} | ({"R": 2} if "R" in x else {})
         assert launched(program, lambda d=dims: assert_computes(program, graph, d)) == kernels
+
+
+def test_a_size_from_data_decides_a_split_in_a_saved_program(tmp_path):
+    make_program(compiled(CENTERED), "cuda-sim").save(tmp_path / "centered.tsm")
+    program = load(tmp_path / "centered.tsm", "cuda-sim")
+    for head, kernels in (COLUMNS[:4], 1), (COLUMNS, 3):
+        program.driver.launches.clear()
+        assert_same_bits(np.asarray(program(COLUMNS, len(head))), head - head.sum(0))
+        assert len(program.driver.launches) == kernels
 
 
 def test_a_split_scan_still_checks_the_indices_that_it_gives():
@@ -209,6 +221,20 @@ def test_decoding_with_plain_softmax_has_the_cpus_bits():
     assert_same_bits(program.run(inputs), expected)
     assert len(program.driver.launches) == 3
     assert sizes.evaluate(program.executable.workspace_bytes, {"S": 10**5, "M": 10**5}) < 1024
+
+
+def test_a_branch_allocates_no_scores_for_a_call_that_is_not_split():
+    body = DECODING.replace("return %y", "graph.yield %y")
+    body = f"%z = graph.if %c {{; {body}; }} else {{; graph.yield %q; }}; return %z"
+    types = {"q": "2x[M]x8xf32", "k": "2x[S]x8xf32", "v": "2x[S]x8xf32", "seen": "2x1x[S]xi1"}
+    module = module_of(body, "?x?x?xf32", **types, c="i1")
+    program = compile_module(module, Options("reproducible", "sm_80")).instructions
+    lengths = [x.bytes for x in flattened(program) if isinstance(x, Allocate)]
+    few, many = (
+        max(sizes.evaluate(x, {"S": 10**5, "M": queries}) for x in lengths)
+        for queries in (1, 10**5)
+    )
+    assert few >= 2 * 10**5 * 4 and many <= 2 * 10**5 * 8 * 4
 
 
 @pytest.mark.parametrize(("profile", "kernels"), [("default", 2), ("reproducible", 1)])

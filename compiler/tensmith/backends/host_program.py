@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensmith.analysis.liveness import Lifetimes
+from tensmith.memory.workspace import bytes_in
 from tensmith.passes.discardable import is_launch
 from tensmith_dialect import sizes
 from tensmith_dialect.definition import Condition
@@ -39,7 +40,7 @@ def host_program(
     lifetimes: Lifetimes, buffers: Mapping[Value, Buffer], signature: Signature
 ) -> tuple[Instruction, ...]:
     """Empty for a straight line of launches, or for `counted_loops`. `buffers` has the owners."""
-    late = flow.late_requirements(lifetimes.function)
+    late, bytes_of = flow.late_requirements(lifetimes.function), bytes_in(lifetimes)
     open_outputs = [Buffer("output", at) for at in signature.open_outputs]
 
     def buffer(value: Value) -> Buffer:
@@ -60,7 +61,7 @@ def host_program(
             read = [*map(buffer, op.operands)]
             for result in (x for x in op.results if buffer(x) not in read):
                 if buffer(result).kind == "heap" or buffer(result) in open_outputs:
-                    yield host.Allocate(buffer(result), result.tensor.bytes)
+                    yield host.Allocate(buffer(result), bytes_of(result))
             yield host.Run(lifetimes.launches_before[lifetimes.time[op]])
         elif op in late:
             yield host.Check(guard_of(op))

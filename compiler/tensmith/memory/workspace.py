@@ -11,6 +11,7 @@ from tensmith.analysis.liveness import Lifetimes, check_places
 from tensmith.passes.discardable import NEEDED, SLOTS, is_launch
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Function, Value
+from tensmith_dialect.ops.flow import run_time_names
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 from tensmith_runtime.executable import ALIGNMENT
@@ -50,14 +51,18 @@ def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
 
 
 def bytes_in(lifetimes: Lifetimes) -> Callable[[Value], Size]:
-    """Those of an owner. It has none in a call that leaves out every launch that touches it."""
-    needs = {
-        x: [op[NEEDED]] for op in lifetimes.time if NEEDED in op.attributes for x in op.results
-    }
+    """Those of a tensor. An owner has none in a call that leaves out every launch that touches it,
+    if the sizes that say so are known by the time that it gets its memory."""
+    optional = (op for op in lifetimes.time if NEEDED in op.attributes)
+    needs = {x: [op[NEEDED]] for op in optional for x in op.results if lifetimes.owner(x) is x}
     for op in lifetimes.time if needs else ():
         for owner in needs.keys() & map(lifetimes.owner, op.operands):
             needs[owner].append(op.attributes.get(NEEDED, 1))
-    shares = {x: _longest([*dict.fromkeys(n)], Ranges()) for x, n in needs.items() if 1 not in n}
+    later, shares = set(run_time_names(lifetimes.function) if needs else ()), dict[Value, Size]()
+    for x, needed in needs.items():
+        unknown = later - sizes.names(needed[0]) if x in lifetimes.on_heap else later
+        if 1 not in needed and unknown.isdisjoint(sizes.names_of(needed)):
+            shares[x] = _longest([*dict.fromkeys(needed)], Ranges())
     return lambda value: shares.get(value, 1) * value.tensor.bytes
 
 

@@ -14,6 +14,7 @@ import pytest
 import tensmith
 from tensmith_runtime import load
 from tensmith_runtime.webgpu.adapter import best_adapter
+from tests.runtime.cuda.programs import CENTERED, COLUMNS
 from tests.support.bits import assert_same_bits
 from tests.support.browser import PageError
 from tests.support.command import tensmith_
@@ -55,6 +56,12 @@ def test_loops_branches_and_sizes_from_data(compile):
     for x, flip, steps in ([700, 0, 90, 3, 333], True, 3), ([0], False, 0), ([5, 1], False, 301):
         inputs = {"x": np.int32(x), "flip": np.bool_(flip), "n": np.int64(steps)}
         assert_same_bits(program.run(inputs), tensmith.interpret(module, inputs))
+
+
+def test_each_call_takes_the_launches_that_its_sizes_need(compile):
+    program = compile(tensmith.parse(CENTERED))
+    for head in COLUMNS[:4], COLUMNS:
+        assert_same_bits(program.run({"x": COLUMNS, "n": np.int64(len(head))}), head - head.sum(0))
 
 
 def test_a_bad_index_fails_the_call_and_not_the_next(compile):

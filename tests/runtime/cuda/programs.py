@@ -50,6 +50,17 @@ func.func @main(%a: tensor<[N]xf32> {graph.donate = 0}, %n: tensor<i64>) -> tens
   return %last
 }
 """
+# A call with long columns splits their sums, and then reads the totals. Data gives the length.
+CENTERED = """
+func.func @main(%x: tensor<[N]x3xf32>, %n: tensor<i64>) -> tensor<[K]x3xf32> {
+  graph.bind_size %n {name = "K"}
+  %head = graph.slice %x {starts = [0], ends = ["K"]}
+  %total = graph.reduce %head {kind = "sum", axes = [0]}
+  %y = graph.sub %head, %total
+  return %y
+}
+"""
+COLUMNS = np.random.default_rng(1).integers(-9, 9, (9000, 3)).astype(np.float32)
 _random = np.random.default_rng(0)
 WEIGHTS = {
     "table": _random.integers(-9, 9, (7, 6)).astype(np.float32),

@@ -10,7 +10,15 @@ import pytest
 from tensmith.backends.cuda.bundle import write_bundle
 from tensmith_runtime import load
 from tests.runtime.cuda.fake import FakeCuda
-from tests.runtime.cuda.programs import EMBED, PREFIX, STEPS, compiled, embed_inputs
+from tests.runtime.cuda.programs import (
+    CENTERED,
+    COLUMNS,
+    EMBED,
+    PREFIX,
+    STEPS,
+    compiled,
+    embed_inputs,
+)
 from tests.runtime.cuda.remote import run_on_mock
 from tests.support.decisions import DECISIONS
 
@@ -57,6 +65,8 @@ CALLS = {
     "empty": (EMBED, embed_inputs(0)),
     "value": (PREFIX, (FIVE, np.array(3, np.int64))),
     "loops": (STEPS, (FIVE, np.array(4, np.int64))),
+    "whole": (CENTERED, (COLUMNS, np.array(4, np.int64))),
+    "split": (CENTERED, (COLUMNS, np.array(8999, np.int64))),
     **{
         name: (str(DECISIONS[name].module()), (FIVE + 1, np.array(2, np.int64)))
         for name in ("collecting", "shrinking", "a size from a scalar")
