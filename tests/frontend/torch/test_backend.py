@@ -10,6 +10,8 @@ import tensmith
 
 torch = pytest.importorskip("torch")
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 from tensmith.frontend.torch import packs  # noqa: E402
 from tests.support.torch_compile import assert_close, compiled  # noqa: E402
 
@@ -179,6 +181,13 @@ def test_random_numbers_follow_the_seed():
     assert torch.equal(draws[0], again) and not torch.equal(later, again)
     assert abs((dropped == 0).float().mean() - 0.25) < 0.02 and abs(dropped.mean() - 1) < 0.03
     assert abs(a.std() - 1) < 0.03 and abs((a * b).mean()) < 0.04
+
+
+def test_a_checkpoints_gradient_has_the_dropout_of_its_forward_pass():
+    fast, _ = compiled(lambda x: checkpoint(lambda u: F.dropout(u.exp()), x, use_reentrant=False))
+    y = fast(x := torch.randn(200, requires_grad=True))
+    assert 50 < y.count_nonzero() < 150
+    assert_close(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 @pytest.mark.parametrize("index", [5, -1])

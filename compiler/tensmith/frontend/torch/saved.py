@@ -6,12 +6,14 @@ layout pass has them, with their channels last, and neither graph converts them.
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from .aliases import base_of, is_view
 from .tensors import memory_order
@@ -32,6 +34,7 @@ def order_of(node: Node) -> tuple[int, ...] | None:
 def partition(
     joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any
 ) -> tuple[GraphModule, GraphModule]:
+    _save_draws(joint.graph)
     with config.patch(_RECOMPUTING):
         forward, backward = min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **more
@@ -46,6 +49,16 @@ def partition(
         if node.name in turned:
             node.meta[_CHANNELS_LAST] = True
     return forward, backward
+
+
+def _save_draws(joint: Graph) -> None:
+    """A checkpoint would run them again by rewinding PyTorch's generator, which a program does not
+    draw from. PyTorch counts attention among them, even without dropout."""
+    for node in joint.nodes:
+        is_draw = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_draw and "recompute" in node.meta:
+            for each in (node, *(x for x in node.users if x.target is operator.getitem)):
+                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _results(graph: Graph) -> list[Node | None]:
