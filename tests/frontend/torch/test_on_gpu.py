@@ -20,9 +20,10 @@ torch = pytest.importorskip("torch")
 
 from torch._subclasses import FakeTensorMode  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from tensmith.frontend.torch import on_gpu  # noqa: E402
-from tensmith.frontend.torch.source import FxSource, Output  # noqa: E402
+from tensmith.frontend.torch.source import FxSource, Output, check_imported  # noqa: E402
 from tests.support.torch_compile import assert_close, compiled  # noqa: E402
 
 F = torch.nn.functional
@@ -111,7 +112,10 @@ def test_layouts_and_writes_are_eager_modes(device):
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_attention_trains(device, masked):
-    def f(q, k, v):
+    def f(*operands):
+        return checkpoint(attend, *operands, use_reentrant=False) if masked else attend(*operands)
+
+    def attend(q, k, v):
         y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked, enable_gqa=True)
         return y.transpose(1, 2).view(1, 5, -1) + 1
 
@@ -129,18 +133,61 @@ def test_another_device_for_cuda_tensors_is_refused(device):
         compiled(torch.sin, device="cpu")[0](torch.ones(2, device=device))
 
 
+def as_traced_on_cuda(function, *given):
+    """Its results by the interpreter, from the graph that CUDA tensors give."""
+    with FakeTensorMode():
+        graph = make_fx(function)(*(torch.empty(x.shape, device="cuda") for x in given))
+        check_imported("graph", graph, "none")
+    results = [Output(x.name, x) for x in graph.graph.output_node().args[0]]
+    source = FxSource("graph", graph, results, {}, Weights(), keeps_strides=True)
+    module = import_variant(source, Options()).module
+    inputs = {name: x.detach() for name, x in zip(source.inputs, given, strict=True)}
+    return [*map(torch.from_numpy, tensmith.interpret(module, inputs))]
+
+
 def test_a_batch_norm_gives_its_statistics_as_on_cuda():
     def norm(x, weight, mean, variance):
         op = torch.ops.aten._native_batch_norm_legit_no_training
         return op(x, weight, weight, mean, variance, 0.1, 1e-3)
 
-    shapes = (2, 3, 4), (3,), (3,), (3,)
-    with FakeTensorMode():
-        graph = make_fx(norm)(*(torch.empty(shape, device="cuda") for shape in shapes))
-    results = [Output(x.name, x) for x in graph.graph.output_node().args[0]]
-    source = FxSource("norm", graph, results, {}, Weights(), keeps_strides=True)
-    given = [torch.rand(shape) for shape in shapes]
-    module = import_variant(source, Options()).module
-    ours = tensmith.interpret(module, dict(zip(source.inputs, given, strict=True)))
+    given = [torch.rand(shape) for shape in ((2, 3, 4), (3,), (3,), (3,))]
     theirs = norm(*given)[0], given[2], (given[3] + 1e-3).rsqrt()
-    assert_close([*map(torch.from_numpy, ours)], theirs)
+    assert_close(as_traced_on_cuda(norm, *given), theirs)
+
+
+@pytest.mark.parametrize("reads_cell", [False, True])
+def test_an_lstm_cell_and_its_gradients_as_on_cuda(reads_cell):
+    def fused(x, cell, bias, d):
+        h, after, gates = torch.ops.aten._thnn_fused_lstm_cell(x, x, cell, bias, bias)
+        backward = torch.ops.aten._thnn_fused_lstm_cell_backward_impl
+        return h, after, *backward(d, d if reads_cell else None, cell, after, gates, True)
+
+    given = [torch.randn(shape, requires_grad=True) for shape in ((3, 8), (3, 2), (8,), (3, 2))]
+    (x, cell, bias, d), weights = given, (torch.eye(8), torch.zeros(8, 2))
+    h, after = torch.lstm_cell(x + x.detach(), (d, cell), *weights, bias, bias.detach())
+    gradients = torch.autograd.grad(h + after * reads_cell, (x, cell, bias), d)
+    assert_close(as_traced_on_cuda(fused, *given), (h, after, *gradients))
+
+
+class Remote(torch.Tensor):
+    """It says that it is on a GPU, and has no memory that the host could read."""
+
+    def __new__(cls, values):
+        made = cls._make_wrapper_subclass(cls, values.shape, device="cuda")
+        made.values = values
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, positional, named):
+        assert op is torch.ops.aten._to_copy.default and named["device"].type == "cpu"
+        return positional[0].values
+
+
+def test_a_graphs_constant_is_fetched_from_the_gpu():
+    graph = make_fx(lambda x: [x * torch.tensor([2.0, 3.0])], tracing_mode="fake")(torch.ones(2))
+    graph._tensor_constant0 = Remote(graph._tensor_constant0)
+    (result,) = graph.graph.output_node().args[0]
+    source = FxSource("graph", graph, [Output("y", result)], {}, Weights())
+    module = import_variant(source, Options()).module
+    inputs = dict.fromkeys(source.inputs, np.float32([1, 2]))
+    assert tensmith.interpret(module, inputs).tolist() == [2, 6]

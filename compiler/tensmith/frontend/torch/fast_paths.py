@@ -1,4 +1,5 @@
-"""Definitions of the fused ops that `torch.nn`'s transformer layers call in inference.
+"""Definitions of the fused ops that `torch.nn`'s transformer layers call in inference, and its
+LSTM cells on a GPU.
 
 PyTorch has no decomposition of them.
 """
@@ -66,7 +67,33 @@ def _encoder_layer(x: Tensor, *given: Any) -> Tensor:
     return x
 
 
+def _lstm_cell(x: Tensor, h: Tensor, cell: Tensor, *biases: Tensor) -> tuple[Tensor, ...]:
+    """`x` and `h` have been multiplied by their weights. The last result is the gates."""
+    enter, keep, new, leave = sum(biases, x + h).chunk(4, 1)
+    gates = enter, keep, new, leave = enter.sigmoid(), keep.sigmoid(), new.tanh(), leave.sigmoid()
+    cell = keep * cell + enter * new
+    return leave * cell.tanh(), cell, torch.cat(gates, 1)
+
+
+def _lstm_cell_backward(
+    dh: Tensor | None, dc: Tensor | None, before: Tensor, cell: Tensor, gates: Tensor, _: bool
+) -> tuple[Tensor, ...]:
+    """The gradients of the gates' inputs, of the cell before, and of a bias."""
+    dh, dc = (torch.zeros_like(cell) if x is None else x for x in (dh, dc))
+    (enter, keep, new, leave), shown = gates.chunk(4, 1), cell.tanh()
+    dc = dc + dh * leave * (1 - shown * shown)
+    parts = (
+        dc * new * enter * (1 - enter),
+        dc * before * keep * (1 - keep),
+        dc * enter * (1 - new * new),
+        dh * shown * leave * (1 - leave),
+    )
+    return (joined := torch.cat(parts, 1)), dc * keep, joined.sum(0)
+
+
 DEFINITIONS = {
+    torch.ops.aten._thnn_fused_lstm_cell.default: _lstm_cell,
+    torch.ops.aten._thnn_fused_lstm_cell_backward_impl.default: _lstm_cell_backward,
     torch.ops.aten._native_multi_head_attention.default: _attention,
     torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }

@@ -16,10 +16,12 @@ from .tensors import Order, inverse, memory_order
 
 @contextlib.contextmanager
 def portable_attention(graph: torch.fx.GraphModule) -> Iterator[None]:
-    for node in graph.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
-        node.target = _laid_out
-        node.args = memory_order(node.meta["example_value"]), *node.args
-    graph.recompile()
+    """A checkpointed block or a branch is a module of its own inside `graph`."""
+    for part in (x for x in graph.modules() if isinstance(x, torch.fx.GraphModule)):
+        for node in part.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+            node.target = _laid_out
+            node.args = memory_order(node.meta["example_value"]), *node.args
+        part.recompile()
     with sdpa_kernel(SDPBackend.MATH):
         yield
 

@@ -108,7 +108,7 @@ class Translation:
 
     def _attribute(self, attribute: Any) -> Any:
         if isinstance(attribute, torch.Tensor):
-            return self.g.literal(np.array(array_of(attribute)))
+            return self.g.literal(np.array(array_of(attribute.cpu())))
         return attribute
 
     def _called(self, node: torch.fx.Node) -> Any:
