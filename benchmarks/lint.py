@@ -169,7 +169,7 @@ def main(names: Sequence[str], target: str, fixed: bool) -> None:
         except tensmith.Error as error:
             raise click.ClickException(f"{name}: {error}") from None
         click.echo(f"{name}: {'remarks' if report.remarks else 'clean'}")
-        for x in report.remarks:
+        for x in (*report.remarks, *report.notes):
             click.echo(f"  {x.kind}: {x.kernel} (launch {spans(x.launches)}): {x.message}")
         for each in report.assumed:
             click.echo(f"  assumed: {each} = {report.sizes[each]}")

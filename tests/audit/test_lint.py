@@ -146,6 +146,42 @@ def test_plan_shows_the_remarks(tmp_path):
     assert "only for a GPU" in plan("--at N=10").output
 
 
+def recurrence(step):
+    return function(
+        "%x: tensor<[T]x[D]xf32>",
+        "tensor<1x[D]xf32>",
+        '%n = graph.size {of = "T"}',
+        "%zeros = graph.constant dense<0.0> : tensor<1x[D]xf32>",
+        "%y = graph.for %t to %n iter_args(%h = %zeros) {",
+        "%v = graph.dynamic_slice %x, %t {size = 1}",
+        step,
+        "graph.yield %next\n}",
+    )
+
+
+def test_a_program_with_few_recurrences_gets_a_note_and_no_remark():
+    program = outline(recurrence("%next = graph.fma %h, 0.9, %v"), "gfx942")
+    report = linted(program, T=10**6, D=16)
+    assert (report.remarks, [x.kind for x in report.notes]) == ([], ["serial"])
+    assert "only 16 recurrences" in report.notes[0].message
+    assert linted(program, T=10, D=16).notes == []
+    crowded = linted(with_launch(program, tasks=1), T=10**6, D=128)
+    assert ([x.kind for x in crowded.remarks], crowded.notes) == (["idle"], [])
+
+
+def test_work_that_waits_for_no_earlier_step_is_still_idle():
+    program = outline(recurrence("%e = graph.exp %v\n%next = graph.add %h, %e"), "gfx942")
+    assert kinds(program, T=10**6, D=16) == ["idle"]
+
+
+def test_the_chains_of_a_split_product_are_not_the_programs_own():
+    body = "%turned = graph.transpose %x\n%y = graph.matmul %turned, %x"
+    report = linted(
+        outline(function("%x: tensor<[N]x3xf32>", "tensor<3x3xf32>", body), "gfx942"), N=10**8
+    )
+    assert ({x.kind for x in report.remarks}, report.notes) == ({"idle"}, [])
+
+
 def test_the_sweep_gives_each_program_its_sizes():
     assert lint_of(SHAPES["outer_sum"], "sm_80").sizes == {"M": 3000, "N": 1000}
 
@@ -160,6 +196,8 @@ def test_shapes_that_once_left_the_device_idle_are_clean(name):
     [
         ("256x1024xcomplex<f32>", "%y = graph.fft %x"),
         ("512x256xcomplex<f64>", "%y = graph.fft %x"),
+        ("4096x8xcomplex<f32>", "%y = graph.fft %x"),
+        ("1024x60xcomplex<f32>", "%y = graph.fft %x"),
         ("512x512xf32", "%y, %order = graph.sort %x"),
         (
             "[N]x[M]xf64",

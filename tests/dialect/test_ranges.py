@@ -69,3 +69,11 @@ def test_what_recipes_need_is_proved(index, extent):
     ranges = Ranges().below("$i", A).below("$j", B)
     assert ranges.within(index, extent)
     assert not ranges.within(index, extent - 1)
+
+
+def test_a_fact_with_many_minima_is_not_unfolded_into_all_their_cases():
+    """It has 2^40 of them. The first few still prove what they did."""
+    fact = sizes.total(sizes.minimum(sizes.symbol(f"N{n}"), 1) for n in range(40)) - A
+    ranges = Ranges(facts=(fact,))
+    assert ranges.nonnegative(fact + 1)
+    assert not ranges.nonnegative(fact - 1)

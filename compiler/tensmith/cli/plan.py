@@ -153,6 +153,8 @@ def _print_lint(lint: Mapping[str, Any]) -> None:
         print_table("Lint", ("launches", "kind", "remark"), remarks)
     else:
         click.echo("lint: no remarks")
+    for note in lint["notes"]:
+        click.echo(f"lint: note on launch {spans(note['launches'])}: {note['message']}")
     if assumed := [f"{name} = {lint['sizes'][name]}" for name in lint["assumed"]]:
         click.echo(printable(f"lint: assumed {', '.join(assumed)}; give others with --at"))
     for each in lint["unchecked"]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from tensmith.analysis.kernel import Kernel
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .point import Frame
 
@@ -24,6 +23,7 @@ class Grid:
     tasks: Size
     threads: int | None = None
     instructions: tuple[str, ...] = ()  # for the plan: the one that each matrix product uses
+    recurrences: Size | None = None  # for the lint: their number, if they are all its work
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
@@ -24,7 +24,6 @@ from tensmith_dialect.ir import Block, Function, Op, Port, Value
 from tensmith_dialect.ops import loop
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import (
     I1,
     I64,
@@ -146,6 +145,7 @@ class Buffer:
     value: Value
     # Nothing writes it while the kernel runs, so a load can move and be shared like arithmetic.
     read_only: bool = False
+    shift: Size = 0  # added to each load's and store's offset, in a copy of a part of a tensor
     depth = 0  # as a Var's
 
     @property
@@ -284,10 +284,14 @@ class LoopBuilder:
         return self._constants[key]
 
     def _aligned(self, operands: Sequence[Operand], lanes: int = 1) -> list[Var]:
-        given = [operand for operand in operands if isinstance(operand, Var)]
-        widths = {operand.lanes for operand in given}
-        lanes = max(lanes, *widths)
-        if len(given) == len(operands) and widths == {lanes}:
+        given, total = [], 0
+        for operand in operands:
+            if isinstance(operand, Var):
+                given.append(operand)
+                total += operand.lanes
+                if operand.lanes > lanes:
+                    lanes = operand.lanes
+        if total == lanes * len(operands):
             return given
         return [
             x.widened(lanes) if isinstance(x, Var) else self.constant(x, given[0].element, lanes)
@@ -301,7 +305,7 @@ class LoopBuilder:
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> Var:
         x, y, z = self._aligned((a, b, c))
-        return self.apply("fma", x, y, z) if x.element.is_float else x * y + z
+        return self.pure("fma", (x, y, z), x.value.type) if x.element.is_float else x * y + z
 
     def compare(self, kind: str, a: Operand, b: Operand) -> Var:
         aligned = self._aligned((a, b))
@@ -335,6 +339,8 @@ class LoopBuilder:
     def _settle(self, at: Size, where: Shape, lanes: int) -> tuple[Size, Shape]:
         """An access without the arithmetic and the conditions that the ranges decide."""
         ranges = self._ranges_with(lanes)
+        if not where:
+            return ranges.simplify(at), ()
         conditions = dict.fromkeys(map(ranges.simplify, where))
         return ranges.simplify(at), tuple(c for c in conditions if not ranges.nonnegative(c))
 
@@ -419,7 +425,7 @@ class LoopBuilder:
         self, buffer: Buffer, at: Size, lanes: int = 1, where: Shape = (), tail: Shape = ()
     ) -> Var:
         """A vector if the access varies by lane, else a scalar. `tail` masks only a vector."""
-        depth = self._depth_of((at, *where))
+        depth = self._depth_of((at := at + buffer.shift, *where))
         at, where = self._settle(at, where, lanes)
         if not self.varies(at, *where):
             lanes = 1
@@ -470,7 +476,7 @@ class LoopBuilder:
         self, buffer: Buffer, at: Size, value: Var, lanes: int = 1, where: Shape = ()
     ) -> None:
         value = value.widened(max(lanes, value.lanes))
-        at, where = self._settle(at, where, value.lanes)
+        at, where = self._settle(at + buffer.shift, where, value.lanes)
         self.effect("store", [buffer, value], at=at, where=where)
 
     def prefetch(self, buffer: Buffer, at: Size, level: int = 1, write: bool = False) -> None:

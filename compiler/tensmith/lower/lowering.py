@@ -15,7 +15,7 @@ from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid
 from tensmith.loop.complex import ComplexBuilder
 from tensmith.options import Options
-from tensmith.passes.discardable import COPY, NEEDED, TUNED
+from tensmith.passes.discardable import COPY, NEEDED, SPLIT, TUNED
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith_dialect.attributes import Symbol, substitute_in
@@ -112,7 +112,8 @@ def _deriving(function: Function, derived: Mapping[str, Size]) -> Function:
     if not derived:
         return function
     stated = function.attributes
-    costs = {key: substitute(stated[key], derived) for key in ("loop.operations", "loop.bytes")}
+    keys = ("loop.operations", "loop.bytes", "loop.recurrences")
+    costs = {key: substitute(stated[key], derived) for key in keys if key in stated}
     own = substitute_in(stated.get("loop.derived", {}), derived)
     return replace(function, attributes={**stated, **costs, "loop.derived": {**derived, **own}})
 
@@ -143,6 +144,8 @@ def lower_kernel(name: str, request: Request, target: Target) -> Function:
     discardable: dict[str, Any] = {"loop.schedule": asdict(settings)}
     if grid.instructions:
         discardable["loop.instructions"] = grid.instructions
+    if grid.recurrences is not None and SPLIT not in kernel.op.attributes:  # the program's own
+        discardable["loop.recurrences"] = grid.recurrences
     if b.products:
         discardable["loop.products"] = tuple(b.products)
     return with_task_counts(replace(function, attributes={**function.attributes, **discardable}))

@@ -68,6 +68,7 @@ def _nodes(planned: Module) -> list[dict[str, Any]]:
 
 def _launch(op: Op, lowered: Module, symbols: dict[str, str]) -> dict[str, Any]:
     schedule, instructions, products, needed = {}, (), (), op.attributes.get(NEEDED, 1)
+    recurrences = None
     if is_external(op):  # how much arithmetic another provider does is not known
         kernel, provider, operations = op[CAPSULE], provider_in(op[CAPSULE]), None
         moved = total(value.tensor.bytes for value in (*op.operands, *op.results))
@@ -78,6 +79,8 @@ def _launch(op: Op, lowered: Module, symbols: dict[str, str]) -> dict[str, Any]:
         moved = needed * cost.get("loop.bytes", 0)
         schedule, instructions = cost.get("loop.schedule", {}), cost.get("loop.instructions", ())
         products = cost.get("loop.products", ())
+        if "loop.recurrences" in cost:
+            recurrences = _plain(cost["loop.recurrences"])
     return {
         "kernel": kernel,
         "provider": provider,
@@ -89,6 +92,7 @@ def _launch(op: Op, lowered: Module, symbols: dict[str, str]) -> dict[str, Any]:
         "bytes": _plain(moved),
         "instructions": list(instructions),
         "products": list(products),
+        "recurrences": recurrences,
         "schedule": schedule,
         "in_place": op.attributes.get("into") is not None,
         "needed": _plain(needed),

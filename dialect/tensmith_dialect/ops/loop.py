@@ -84,6 +84,7 @@ KERNEL_ATTRIBUTES: Mapping[str, Attribute] = {
     "loop.schedule": SETTINGS,  # and the schedule that it was made with
     "loop.instructions": STRINGS,  # of its matrix products: on a CPU, only dot products
     "loop.products": STRINGS,  # how those are summed: "matrix unit", "register tile" or "scalar"
+    "loop.recurrences": SIZE,  # for a GPU's lint: so many serial loops are all its work
 }
 _MASKS: tuple[Kind, ...] = ("bool",)
 STATUS = BufferType(1, I32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tensmith.backends.cuda.ptxas import assemble, find_ptxas
@@ -12,7 +12,6 @@ from tensmith.passes.discardable import spans
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import counted
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.text.size_syntax import parse_size
 from tensmith_runtime.cuda.driver import dynamic_part
 from tensmith_runtime.cuda.sim import KernelFault, LaunchRecord, Simulator
@@ -22,7 +21,7 @@ from tensmith_runtime.executable import Executable
 
 from .sizes import completed, launches_at
 
-Kind = Literal["idle", "uncoalesced", "bank-conflicts", "spills"]
+Kind = Literal["idle", "uncoalesced", "bank-conflicts", "spills", "serial"]
 
 # What one multiprocessor of an A100 can do in a cycle: 64 FMAs, or 512 of tf32 on its tensor
 # cores, and a sector from the L2 cache.
@@ -48,6 +47,7 @@ class Lint:
     assumed: list[str]  # those of them that were not given
     remarks: list[Remark] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    notes: list[Remark] = field(default_factory=list)  # on the program: no kernel could do better
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class _Numbers:
     arguments: tuple[int, ...]
     bytes: int
     cycles: int  # on one multiprocessor
+    recurrences: int | None  # if they are all its work
 
 
 def lint(executable: Executable, gpu: Gpu, given: Mapping[str, int] = {}) -> Lint:
@@ -74,7 +75,11 @@ def lint(executable: Executable, gpu: Gpu, given: Mapping[str, int] = {}) -> Lin
         if (numbers := _numbers(executable, position, bound)) and numbers.blocks > 0:
             launches[numbers].append(position)
     for numbers, positions in launches.items():
-        if message := _idleness(numbers, gpu):
+        if not (message := _idleness(numbers, gpu)):
+            continue
+        if reason := _seriality(numbers, gpu):
+            report.notes.append(Remark("serial", numbers.kernel, positions, reason))
+        else:
             report.remarks.append(Remark("idle", numbers.kernel, positions, message))
     if executable.device != "cuda":
         report.unchecked.append("access, bank conflicts and spills: they are measured in PTX")
@@ -92,9 +97,11 @@ def _numbers(executable: Executable, position: int, bound: Mapping[str, int]) ->
     if launch.external is not None:
         return None
     stated: Mapping[str, Any] = executable.plan["launches"][position]
-    operations, moved = (
-        sizes.evaluate(parse_size(str(stated[key])), bound) for key in ("operations", "bytes")
-    )
+
+    def number(key: str) -> int:
+        return sizes.evaluate(parse_size(str(stated[key])), bound)
+
+    operations, moved = number("operations"), number("bytes")
     rate = _MATRIX_OPERATIONS if "matrix unit" in stated.get("products", ()) else _OPERATIONS
     return _Numbers(
         launch.kernel,
@@ -104,6 +111,7 @@ def _numbers(executable: Executable, position: int, bound: Mapping[str, int]) ->
         (BLANK,) * len(launch.buffers) + tuple(sizes.evaluate(x, bound) for x in launch.sizes),
         moved,
         max(operations // rate, moved // _BYTES),
+        None if stated.get("recurrences") is None else number("recurrences"),
     )
 
 
@@ -113,6 +121,16 @@ def _idleness(launch: _Numbers, gpu: Gpu) -> str | None:
     return (
         f"{counted(launch.blocks, 'block')} for {gpu.multiprocessors} multiprocessors, "
         f"each with work for at least {launch.cycles // launch.blocks:,} cycles"
+    )
+
+
+def _seriality(launch: _Numbers, gpu: Gpu) -> str | None:
+    """A warp steps through its recurrences together, so further blocks would finish no sooner."""
+    if launch.recurrences is None or launch.recurrences > launch.blocks * max(gpu.subgroup, 1):
+        return None
+    return (
+        f"the program has only {counted(launch.recurrences, 'recurrence')} to run here, "
+        "with a thread for each, and every step waits for the one before"
     )
 
 

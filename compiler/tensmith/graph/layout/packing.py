@@ -34,7 +34,7 @@ _WORTH_TYING = 4 << 20
 
 @define_pass("pack-weights")
 def pack_weights(module: Module, options: Options) -> Module:
-    """Lays constant matmul weights out in column panels, for a CPU target."""
+    """Lays constant matmul weights out: in panels for a CPU, and by rows for a GPU's GEMV."""
     constant, target = constant_values(module.entry), options.target
     # Only weights that exist in memory: a mask made from iotas is cheaper to compute.
     weights: set[Value] = set()
@@ -44,7 +44,7 @@ def pack_weights(module: Module, options: Options) -> Module:
         )
         if is_data or (op.name not in _LAID_OUT and not weights.isdisjoint(op.operands)):
             weights.update(constant.intersection(op.results))
-    compact, parents = compact_constants(module.entry) & weights, module.entry.parents()
+    compact, parents = compact_constants(module.entry, constant) & weights, module.entry.parents()
     stored = (op.result for op in module.entry.ops if op.name == "graph.materialize")
     compact |= {x for x in stored if x in constant and x.tensor.element.is_integer}
     statements = (op for op in module.entry.ops if op.name == SCHEDULE)
@@ -85,6 +85,16 @@ def pack_weights(module: Module, options: Options) -> Module:
     def is_in_loop(op: Op) -> bool:
         return op in parents and (parents[op].name != "graph.if" or is_in_loop(parents[op]))
 
+    def is_turned_for_one_row(op: Op) -> bool:
+        """In a call with one row and no tensor cores, a GPU's threads take neighbouring columns.
+        The copy of a weight that has other users, or fewer bits, would take more memory."""
+        x, turned = op.operands[0].tensor, op.operands[1].op
+        has_one_row = sizes.smallest(sizes.product(x.shape[:-1])) == 1 and x.element.bits >= 32
+        if not has_one_row or not turned or turned.name != "graph.transpose":
+            return False
+        users = (each for each in module.entry.ops if turned.operands[0] in each.operands)
+        return op.operands[1] in compact and [*users] == [turned]
+
     def pack(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         product = tied.get(op.operands[0]) if op.name == "graph.gather" else None
         if product and target.packs_panels and op.result not in constant:
@@ -106,6 +116,8 @@ def pack_weights(module: Module, options: Options) -> Module:
         if op.name == "graph.winograd" and not target.packs_panels:
             # Transformed filters are larger than their source, so they are stored only on request.
             return b.graph("winograd", x, b.graph("materialize", weight), **op.meaning)
+        if target.is_simt and op.name == "graph.matmul" and is_turned_for_one_row(op):
+            return b.create(op.name, [x, b.graph("materialize", weight)], op.meaning).result
         if not target.packs_panels or (op.name == "graph.matmul" and type.shape[-1] == 1):
             return None  # with one column, the vectors run along the other operand's rows
         width = panel_width(op)
@@ -121,7 +133,7 @@ def pack_weights(module: Module, options: Options) -> Module:
         packed = b.shared((op.operands[1], width, run), lay_out)
         return b.create(op.name, [x, packed], op.meaning).result
 
-    return rewrite_generated(module, pack)
+    return rewrite_generated(module, pack, lambda op: op.name in (*_PRODUCTS, "graph.gather"))
 
 
 def _blocks_in_panels(b: Builder, chain: Sequence[Op], width: int) -> Value:

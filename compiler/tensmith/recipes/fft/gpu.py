@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.gpu.own_rows import MOST_BYTES, banks_for, padding_for
 from tensmith.kernel.gpu.threads import barrier, check_threads, clamped, gpu_of, whole_subgroups
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, require
@@ -28,7 +29,6 @@ from .stockham import Algorithm, Rows, Stage, Sweep
 
 Layout: TypeAlias = Callable[[Size], Size]
 
-_BANK_BYTES = 128  # of all the banks of shared memory together
 _POINTS_PER_THREAD = 8
 # Rows that lie side by side go together as far as shared memory allows, for coalesced accesses.
 _BLOCK_BYTES = {False: 8 * 1024, True: 32 * 1024}
@@ -45,7 +45,7 @@ class FftSchedule:
 
 
 def _pitch(rows: Rows) -> int:
-    """An odd step between rows spreads them over the banks."""
+    """The most that a row takes with its padding."""
     return rows.slots | 1
 
 
@@ -56,7 +56,7 @@ def _in_order(slot: Size) -> Size:
 def _layout_for(stage: Stage, rows: Rows) -> Layout:
     """Where a stage finds its slots. Its threads read short runs that lie a power of two apart,
     and so in the same few banks, unless each line of the banks is rotated by one more run."""
-    line, apart = _BANK_BYTES // rows.transform.part.bytes, stage.rest * stage.radix
+    line, apart = banks_for(rows.transform.part), stage.rest * stage.radix
     if stage.done == 1 or stage.rest >= line or rows.padded % line or not is_power_of_two(apart):
         return _in_order
     return lambda slot: slot // line * line + (slot + slot // max(apart, line) * stage.rest) % line
@@ -72,6 +72,9 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> FftSchedule:
     rows = Rows(kernel)
     row_bytes = 2 * rows.transform.part.bytes * rows.slots
     fitting = min(_BLOCK_BYTES[any(rows.lie_side_by_side)] // row_bytes, _shared_rows(rows, target))
+    banks = banks_for(rows.transform.part)
+    if banks <= min(MOST_BYTES // row_bytes, _shared_rows(rows, target)):
+        fitting = max(fitting // banks, 1) * banks
     count = max(min(fitting, sizes.limit(sizes.product(rows.shape))), 1)
     threads = whole_subgroups(target, -(-count * rows.padded // _POINTS_PER_THREAD))
     return FftSchedule(min(threads, target.most_threads), count)
@@ -82,21 +85,26 @@ def _lower(frame: Frame, schedule: FftSchedule) -> Grid:
     algorithm, total = Algorithm(Tensors(frame), rows), sizes.product(rows.shape)
     blocks = sizes.ceildiv(total, schedule.rows)
     (block,), (thread,) = b.split(TASK, block=blocks), b.split(THREAD, item=threads)
-    pitch, part, names = _pitch(rows), rows.transform.part, ("real", "imag")
-    size = schedule.rows * pitch
+    size, part, names = schedule.rows * _pitch(rows), rows.transform.part, ("real", "imag")
     start: Size = 0
+    padding = padding_for(b, rows.slots, part)
+    # With a row for each bank, neighbouring threads take the same step in neighbouring rows.
+    is_across = schedule.rows % banks_for(part) == 0
     if _shared_rows(rows, gpu_of(b)):
         planes = [b.alloc(size, part, name, "shared") for name in names]
     else:
         planes = [b.argument(BufferType(blocks * size, part), name) for name in names]
         start = block * size
 
-    def load(at: Size) -> Complex:
-        return Complex(*(b.load(plane, start + at) for plane in planes))
+    def place(row: Size, slot: Size) -> Size:
+        return start + row * rows.slots + padding(row) + slot
 
-    def store(at: Size, z: Complex) -> None:
-        b.store(planes[0], start + at, z.real)
-        b.store(planes[1], start + at, z.imag)
+    def load(row: Size, slot: Size) -> Complex:
+        return Complex(*(b.load(plane, place(row, slot)) for plane in planes))
+
+    def store(row: Size, slot: Size, z: Complex) -> None:
+        b.store(planes[0], place(row, slot), z.real)
+        b.store(planes[1], place(row, slot), z.imag)
 
     def elements(count: int, side_by_side: bool) -> Iterator[tuple[Size, Size]]:
         """This thread's share of the block's (row, slot)s. Neighbours are so in memory too."""
@@ -113,35 +121,37 @@ def _lower(frame: Frame, schedule: FftSchedule) -> Grid:
             count = schedule.rows * loop.outer * loop.inner
             for item in (first + thread for first in range(0, count, threads)):
                 real_item = sizes.minimum(item, count - 1)  # an idle thread stores nothing
-                row, outer, inner = b.digits(real_item, (schedule.rows, loop.outer, loop.inner))
+                if is_across:
+                    outer, inner, row = b.digits(real_item, (loop.outer, loop.inner, schedule.rows))
+                else:
+                    row, outer, inner = b.digits(real_item, (schedule.rows, loop.outer, loop.inner))
 
                 def from_row(slot: Size, row: Size = row) -> Complex:
-                    return load(row * pitch + before(slot))
+                    return load(row, before(slot))
 
                 pending.append((count - 1 - item, row, loop.step(from_row, outer, inner)))
         barrier(b)
         for is_busy, row, stores in pending:
             for _ in b.when(is_busy):
                 for slot, z in stores:
-                    store(row * pitch + after(slot), z)
+                    store(row, after(slot), z)
         barrier(b)
 
     def stages(inverse: bool) -> None:
-        layouts = [*(_layout_for(stage, rows) for stage in rows.stages), _in_order]
+        rotated = (_in_order if is_across else _layout_for(stage, rows) for stage in rows.stages)
+        layouts = [*rotated, _in_order]
         for stage, before, after in zip(rows.stages, layouts, layouts[1:], strict=False):
             run(algorithm.butterflies(stage, inverse), before, after)
 
     first = block * schedule.rows
     for row, slot in elements(rows.slots_in, rows.lie_side_by_side[0]):
         at = clamped(b, "row", first + row, total)
-        store(row * pitch + slot, algorithm.read(sizes.delinearize(at, rows.shape), slot))
+        store(row, slot, algorithm.read(sizes.delinearize(at, rows.shape), slot))
     barrier(b)
     algorithm.run(run, stages)
     for row, slot in elements(rows.slots_out, rows.lie_side_by_side[1]):
         for _ in b.when(total - 1 - first - row):
-            algorithm.write(
-                sizes.delinearize(first + row, rows.shape), slot, load(row * pitch + slot)
-            )
+            algorithm.write(sizes.delinearize(first + row, rows.shape), slot, load(row, slot))
     return Grid(blocks, threads)
 
 

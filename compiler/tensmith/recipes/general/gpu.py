@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
@@ -11,15 +12,15 @@ from tensmith.kernel.gpu.threads import BlockSchedule, gpu_of, in_lock_step
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.targets import Gpu
-from tensmith.targets.matrix_instructions import scalar_instruction
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .nest import Nest
 from .nested import runner_of
+from .recurrences import recurrences_in
+from .staged import grid_of, is_across, where_rows_fit, worth_staging
 from .versions import either
 from .walk import Walk
 
@@ -49,12 +50,8 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> GeneralSchedule:
     long = [axis for axis in shared if sizes.limit(kernel.extents[axis]) >= LANES]
     if not long or _has_one_owner(kernel) or in_lock_step(target) == 1:
         return GeneralSchedule()
-    reads = [op for op in kernel.all_ops if op.name == "kernel.read"]
-    is_across = bool(nest.parallel) and all(
-        kernel.is_dense(op, nest.parallel[-1], LANES) for op in reads
-    )
     is_few = sizes.at_most(kernel.count(nest.parallel), target.filling_threads)
-    return GeneralSchedule(clusters=is_few or not is_across)
+    return GeneralSchedule(clusters=is_few or not is_across(nest))
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: GeneralSchedule) -> None:
@@ -65,11 +62,23 @@ def _check(kernel: Kernel, target: Gpu, schedule: GeneralSchedule) -> None:
 
 
 def unless_short(
-    frame: Frame, lengths: Sequence[Size], rows: Size, threads: int, lower: Callable[[], Grid]
+    frame: Frame,
+    lengths: Sequence[Size],
+    rows: Size,
+    threads: int,
+    lower: Callable[[], Grid],
+    taken: int,
 ) -> Grid:
-    """`lower`, unless there are rows for a whole block, each so short that it is one thread's."""
+    """`lower`, which has `taken` so many shared bytes, unless there are rows for a whole block,
+    each so short that it is one thread's."""
+
+    def in_general() -> Grid:
+        nest = Nest(frame.kernel, keeps=False, longest=UNROLLED_LENGTH)
+        short = dict.fromkeys(filter(sizes.names, lengths), UNROLLED_LENGTH)
+        in_place = partial(_in_teams, frame, nest, threads, threads, 1)
+        return where_rows_fit(frame, nest, threads, in_place, short=short, taken=taken)
+
     where = [*(UNROLLED_LENGTH - length for length in lengths), rows - threads]
-    in_general = partial(_lower, frame, GeneralSchedule(threads), UNROLLED_LENGTH)
     return either(frame.b, where, in_general, lower)
 
 
@@ -80,20 +89,30 @@ def _points_in_block(count: Size, threads: int, team: int, target: Gpu) -> Size:
     return unit * sizes.minimum(each, threads // team // unit)
 
 
-def _lower(frame: Frame, schedule: GeneralSchedule, longest: int | None = None) -> Grid:
-    b, kernel, threads = frame.b, frame.kernel, schedule.threads
-    nest = Nest(kernel, keeps=False, longest=longest)
+def _lower(frame: Frame, schedule: GeneralSchedule) -> Grid:
+    """Clusters are there to read rows together. Many points need none if their rows are staged."""
+    kernel, threads, target = frame.kernel, schedule.threads, gpu_of(frame.b)
+    nest, team = Nest(kernel, keeps=False), LANES if schedule.clusters else 1
+    share = _points_in_block(count := kernel.count(nest.parallel), threads, team, target)
+    in_place = partial(_in_teams, frame, nest, share, threads, team)
+    if not schedule.clusters:
+        grid = where_rows_fit(frame, nest, threads, in_place, share=share)
+        return replace(grid, recurrences=recurrences_in(kernel))
+    if not (staged := worth_staging(nest, target)) or not is_across(nest, staged):
+        return in_place()
+    return where_rows_fit(frame, nest, threads, in_place, where=(count - target.filling_threads,))
+
+
+def _in_teams(frame: Frame, nest: Nest, share: Size, threads: int, team: int) -> Grid:
+    b, kernel = frame.b, frame.kernel
     count, origin = kernel.count(nest.parallel), dict.fromkeys(nest.single, 0)
-    team = LANES if schedule.clusters else 1
-    share = threads // team if longest else _points_in_block(count, threads, team, gpu_of(b))
     tasks = sizes.ceildiv(count, share)
     (block,) = b.split(TASK, block=tasks)
     own, member = b.split(THREAD, item=threads // team, member=team)
     for _ in b.when(count - 1 - (number := block * share + own), share - 1 - own):
-        walk = Walk(frame, nest, runner_of, member=member if schedule.clusters else None)
+        walk = Walk(frame, nest, runner_of, member=member if team > 1 else None)
         walk.finish([origin | kernel.digits(nest.parallel, number)])
-    products = (op.result.tensor.element for op in kernel.sums if op.name == "kernel.contract")
-    return Grid(tasks, threads, tuple(scalar_instruction(x).name for x in products))
+    return grid_of(kernel, tasks, threads)
 
 
 RECIPE = Recipe(_default_schedule, _lower, _check)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensmith.analysis.cost import op_cycles
@@ -14,7 +15,6 @@ from tensmith_dialect.ir import Op
 from tensmith_dialect.kernels.dependences import Axes
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.support.records import dataclass
 
 Index: TypeAlias = Mapping[str, Size]  # a point, or with `lane` in it a vector of points
 
@@ -31,12 +31,14 @@ class Nest:
     `unrolled` axes are computed side by side, and every other axis is a loop.
 
     With `keeps`, scratch can hold a costly value for the loops inside. No sum is longer than
-    `longest`, where the code stands in a branch that sees to that.
+    `longest`, where the code stands in a branch that sees to that. With `unrolls_all`, short axes
+    are unrolled even if their points have no work in common.
     """
 
     kernel: Kernel
     keeps: bool
     longest: int | None = None
+    unrolls_all: bool = False
 
     def is_nested(self, op: Op) -> bool:
         """Whether it runs other ops."""
@@ -86,7 +88,7 @@ class Nest:
             is_shared = any(axis not in axes and axes & long for axes in self.axes.values())
             in_control_flow = any(axis in self.axes[op] for op in self.kernel.ops if op.regions)
             fits = sizes.at_most(self.kernel.count([axis, *chosen]), _MOST_UNROLLED)
-            chosen[:0] = [axis] * (is_shared and fits and not in_control_flow)
+            chosen[:0] = [axis] * ((is_shared or self.unrolls_all) and fits and not in_control_flow)
         return chosen
 
     def fills_vectors(self, axis: str) -> bool:

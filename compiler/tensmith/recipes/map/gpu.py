@@ -2,13 +2,14 @@
 
 A thread takes a vector of neighbours where every tensor allows that. Otherwise its few elements lie
 a block apart, so that each of a warp's accesses is still contiguous. A read that runs across the
-result's rows goes through a square tile in shared memory.
+result's rows goes through a square tile in shared memory, and so do rows that are a thread's own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 from tensmith.analysis.interior import without_padding
@@ -26,12 +27,13 @@ from tensmith.kernel.gpu.vector_access import access_lanes, check_access_lanes, 
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, one_of, require
 from tensmith.loop.builder import lane, run_from
+from tensmith.recipes.general.nest import Nest
+from tensmith.recipes.general.staged import is_across, where_rows_fit, worth_staging
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 # "packets" of the whole tensor, vectors inside "rows", elements that lie "apart", or "tiles".
 _LAYOUTS = ("packets", "rows", "apart", "tiles")
@@ -60,17 +62,45 @@ def _in_rows(kernel: Kernel, split: int) -> dict[str, list[str]]:
     return {"r": axes[:split], "i": axes[split:]}
 
 
-def _crossing(kernel: Kernel, target: Gpu) -> tuple[int, list[Op]]:
-    """Where to split the result's axes into rows and columns, and the reads that run down these."""
-    axes, reads = kernel.written_axes(), kernel.reads(kernel.written)
-    strided = [op for op in reads if axes and not kernel.is_dense(op, axes[-1], _SIDE)]
-    for split in range(len(axes) - 1, 0, -1) if strided else ():
-        found = [op for op in strided if kernel.stride(op, axes[split - 1]) in (1, -1)]
-        sides = (sizes.limit(kernel.count(part)) for part in (axes[:split], axes[split:]))
-        if found and min(sides) >= _SHORTEST_SIDE:
-            ends = accumulate(_SIDE * _PITCH * op.result.tensor.element.bytes for op in found)
-            return split, found[: min(sum(end <= target.shared_bytes for end in ends), _MOST_TILES)]
-    return -1, []
+def _strided(kernel: Kernel) -> list[Op]:
+    """The reads that are not contiguous where the result is."""
+    last, reads = kernel.written_axes()[-1:], kernel.reads(kernel.written)
+    return [op for op in reads if last and not kernel.is_dense(op, last[0], _SIDE)]
+
+
+def _unflattened(kernel: Kernel, reads: Sequence[Op]) -> Iterator[tuple[Kernel, list[str]]]:
+    """The kernel and its result's axes. Then the same with an axis as the two that a reshape
+    has joined, for each one that these reads take apart again."""
+    yield kernel, (axes := kernel.written_axes())
+    for at, axis in enumerate(axes):
+        if (period := kernel.period(reads, axis)) and kernel.extents[axis] % period == 0:
+            yield kernel.in_runs(axis, period, "$run"), [*axes[:at], "$run", *axes[at:]]
+
+
+def _crossing(kernel: Kernel, target: Gpu) -> tuple[Callable[[], Kernel], list[Op]]:
+    """The kernel over rows and columns of its result, and the reads that run down these."""
+    strided = _strided(kernel)
+    for each, axes in _unflattened(kernel, strided) if strided else ():
+        for split in range(len(axes) - 1, 0, -1):
+            found = [op for op in strided if each.stride(op, axes[split - 1]) in (1, -1)]
+            sides = (sizes.limit(each.count(part)) for part in (axes[:split], axes[split:]))
+            if found and min(sides) >= _SHORTEST_SIDE:
+                ends = accumulate(_SIDE * _PITCH * op.result.tensor.element.bytes for op in found)
+                fitting = min(sum(end <= target.shared_bytes for end in ends), _MOST_TILES)
+                return partial(each.regroup, r=axes[:split], i=axes[split:]), found[:fitting]
+    return partial(kernel.regroup, **_in_rows(kernel, -1)), []
+
+
+def _with_own_rows(kernel: Kernel, target: Gpu) -> Nest | None:
+    """A thread for all of a point's few channels, if staging their rows ends every strided read."""
+    if not _strided(kernel):
+        return None
+    nest = Nest(kernel, keeps=False, unrolls_all=True)
+    staged = worth_staging(nest, target)
+    spared = {op for rows in staged for op in rows.ops}
+    writes = (op for op in kernel.writes if op not in spared)
+    are_dense = staged and all(kernel.is_dense(op, nest.parallel[-1], _SIDE) for op in writes)
+    return nest if are_dense and not nest.looped and is_across(nest, staged) else None
 
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> MapSchedule:
@@ -85,6 +115,8 @@ def _default_schedule(kernel: Kernel, target: Gpu) -> MapSchedule:
         lanes, length = access_lanes(grouped, "$i"), kernel.count(axes[split:])
         if lanes > 1 and (length % lanes == 0 or sizes.limit(length) >= whole_subgroups(target, 1)):
             return MapSchedule(lanes=lanes, layout=layout)
+    if _with_own_rows(kernel, target):
+        return MapSchedule()
     is_light = cycles_of(kernel.ops) <= _LIGHT_CYCLES and sizes.limit(count) > 4 * many
     return MapSchedule(lanes=4 if is_light else 1)
 
@@ -114,7 +146,9 @@ def _lower(frame: Frame, schedule: MapSchedule) -> Grid:
     if schedule.layout == "apart":
         groups = {"i": frame.kernel.written_axes()}
         write = _writer(frame, groups)
-        return for_each_element(frame.regroup(**groups), schedule, write, schedule.lanes)
+        apart = partial(for_each_element, frame.regroup(**groups), schedule, write, schedule.lanes)
+        nest = _with_own_rows(frame.kernel, gpu_of(frame.b)) if schedule.lanes == 1 else None
+        return where_rows_fit(frame, nest, schedule.threads, apart) if nest else apart()
     groups = _in_rows(frame.kernel, -1 if schedule.layout == "rows" else 0)
     frame, write = frame.regroup(**groups), _writer(frame, groups)
     b, lanes, (rows, length) = frame.b, schedule.lanes, frame.kernel.extents.values()
@@ -141,8 +175,8 @@ def for_each_element(
 
 
 def _in_tiles(frame: Frame, threads: int) -> Grid:
-    split, reads = _crossing(frame.kernel, gpu_of(frame.b))
-    frame = frame.regroup(**_in_rows(frame.kernel, split))
+    in_rows, reads = _crossing(frame.kernel, gpu_of(frame.b))
+    frame = replace(frame, kernel=in_rows())
     b, (rows, columns), height = frame.b, frame.kernel.extents.values(), threads // _SIDE
     counts = {"down": sizes.ceildiv(rows, _SIDE), "across": sizes.ceildiv(columns, _SIDE)}
     top, left = (_SIDE * tile for tile in b.split(TASK, **counts))

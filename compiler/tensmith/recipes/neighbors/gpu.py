@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.threads import BlockSchedule, barrier, grid_for, own_item, shared_out
+from tensmith.kernel.gpu.own_rows import MOST_BYTES, OwnRows, staged_items
+from tensmith.kernel.gpu.threads import BlockSchedule, barrier, gpu_of, grid_for, shared_out
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, require
 from tensmith.kernel.routine import Tensors
@@ -90,12 +91,25 @@ def _put_in_order(tree: TreeBuffers, lower: Size, upper: Size, axis: Size) -> No
 
 def _for_each_query(search: Callable[[Tensors, Size], None]) -> Recipe[BlockSchedule]:
     def lower(frame: Frame, schedule: BlockSchedule) -> Grid:
-        tensors = Tensors(frame)
-        for query in own_item(frame.b, queries_of(tensors.op), schedule.threads):
-            search(tensors, query)
-        return grid_for(queries_of(tensors.op), schedule.threads)
+        count, threads = queries_of(Tensors(frame).op), schedule.threads
+        for staged, query in staged_items(frame, _results(frame, threads), count, threads, threads):
+            search(Tensors(staged), query)
+        return grid_for(count, threads)
 
     return Recipe(lambda kernel, target: BlockSchedule(128), lower)
+
+
+def _results(frame: Frame, threads: int) -> list[OwnRows]:
+    """They go through shared memory if a block's fit there."""
+    k, room = Tensors(frame).op["k"], min(MOST_BYTES, gpu_of(frame.b).shared_bytes)
+    cells = threads * (k + 1)
+    if (
+        not isinstance(k, int)
+        or k <= 1
+        or cells * sum(x.element.bytes for x in frame.outputs) > room
+    ):
+        return []
+    return [OwnRows(x, k, cells, lambda query: query) for x in frame.outputs]
 
 
 def _search_tree(tensors: Tensors, query: Size) -> None:

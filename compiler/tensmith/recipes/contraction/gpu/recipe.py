@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from tensmith.analysis.kernel import Kernel
@@ -27,7 +27,6 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 from .block_product import BlockTile, Product, among_warps, least_slab, shared_memory
 from .matrix_vector import MOST_LANES, MatrixVector
@@ -187,11 +186,13 @@ def _check(kernel: Kernel, target: Gpu, schedule: ContractionSchedule) -> None:
     is_one_chain = not instruction.sums_in_blocks or kernel.ranges.nonnegative(
         matrices.contraction["block"] - kernel.extents["$k"]
     )
-    shared = max(product.bytes, Outlet.after(product).bytes)
-    if _has_one_row_path(matrices):
-        shared += MOST_LANES * product.threads * instruction.accumulator.bytes
-    sums = product.registers * (1 if is_one_chain else 2)
+    sums, shared = product.registers * (1 if is_one_chain else 2), _shared_bytes(matrices, product)
     check_resources(target, kernel, schedule.asynchronous, product.threads, sums, shared)
+
+
+def _shared_bytes(matrices: Matrices, product: Product) -> int:
+    chains = MOST_LANES * product.threads * product.instruction.accumulator.bytes
+    return max(product.bytes, Outlet.after(product).bytes) + chains * _has_one_row_path(matrices)
 
 
 def _has_one_row_path(matrices: Matrices) -> bool:
@@ -209,7 +210,8 @@ def _lower(frame: Frame, schedule: ContractionSchedule) -> Grid:
     in_blocks = partial(_in_blocks, frame, matrices, product, schedule)
     if instruction_of(matrices.contraction).on_tensor_cores:  # its capsule decides the bits
         return in_blocks()
-    return unless_short(frame, sides, batches, product.threads, in_blocks)
+    taken = _shared_bytes(matrices, product)
+    return unless_short(frame, sides, batches, product.threads, in_blocks, taken)
 
 
 def _smaller(

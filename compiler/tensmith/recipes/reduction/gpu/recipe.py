@@ -8,7 +8,7 @@ threads down each.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.analysis.cost import op_cycles
@@ -27,6 +27,8 @@ from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import Buffer, Var, run_from
 from tensmith.recipes.general.gpu import unless_short
+from tensmith.recipes.general.nest import Nest
+from tensmith.recipes.general.staged import where_rows_fit
 from tensmith.recipes.general.versions import either
 from tensmith.recipes.map.gpu import for_each_element
 from tensmith.targets import Gpu
@@ -34,7 +36,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.support.records import dataclass
 
 from .teams import LONGEST_CHUNK, SIDE, RowSchedule, Team, check_teams, chunk_for, row_schedule
 
@@ -49,14 +50,18 @@ def _is_short(kernel: Kernel) -> bool:
 
 
 def _chunk(kernel: Kernel, target: Gpu) -> int:
-    """Each of a row's buffers is as wide as the widest value that a pass may keep in it."""
     if chunk_for(target, 2 * kernel.widest.bytes) == LONGEST_CHUNK:
         return LONGEST_CHUNK
+    return chunk_for(target, _kept_bytes(kernel))
+
+
+def _kept_bytes(kernel: Kernel) -> int:
+    """Each of a row's buffers is as wide as the widest value that a pass may keep in it."""
     kernel, widths = kernel.regroup(r=kernel.row_axes(), k=kernel.summed), [1, 0]
     for each in (*_passes(kernel, True), *_passes(kernel, False)):
         for value, buffer in each.after.items():
             widths[buffer] = max(widths[buffer], value.tensor.element.bytes)
-    return chunk_for(target, sum(widths))
+    return sum(widths)
 
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
@@ -86,13 +91,16 @@ def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
     length, rows = kernel.count(kernel.summed), kernel.count(kernel.row_axes())
     if isinstance(length, int) or schedule.across_rows or kernel.writes_summed_axes:
         return in_rows()
-    return unless_short(frame, [length], rows, schedule.threads, in_rows)
+    taken = _chunk(kernel, gpu_of(frame.b)) * _kept_bytes(kernel)
+    return unless_short(frame, [length], rows, schedule.threads, in_rows, taken)
 
 
 def _in_rows(frame: Frame, schedule: RowSchedule) -> Grid:
     rows, summed = frame.kernel.row_axes(), frame.kernel.summed
     if schedule.across_rows and _is_short(frame.kernel):
-        return for_each_element(frame.regroup(i=rows, k=summed), schedule, compute_serially)
+        grouped, nest = frame.regroup(i=rows, k=summed), Nest(frame.kernel, keeps=False)
+        in_place = partial(for_each_element, grouped, schedule, compute_serially)
+        return where_rows_fit(frame, nest, schedule.threads, in_place)
     chunk, frame = _chunk(frame.kernel, gpu_of(frame.b)), frame.regroup(r=rows, k=summed)
     if not schedule.across_rows:
         team, grid = Team.of(frame.b, schedule, chunk, *frame.kernel.extents.values())
