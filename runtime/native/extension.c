@@ -188,7 +188,7 @@ static PyObject *run_with(Caller *self, int64_t *registers, PyObject *arguments,
     if (status == TSM_OK) {
         PyObject *results = given == Py_None ? new_results(self, arguments, registers) : Py_NewRef(given);
         const int64_t bytes = registers[program->workspace_bytes];
-        void *workspace = results && bytes ? tsm_allocate((size_t)bytes) : NULL;
+        void *workspace = results && bytes ? tsm_allocate_workspace((size_t)bytes) : NULL;
         status = TSM_NO_MEMORY;
         if (results && (workspace || !bytes)) {
             for (int64_t i = 0; i < program->output_count; i++) {

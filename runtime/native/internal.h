@@ -37,6 +37,9 @@ typedef struct {
 /* From now on this thread's jobs run on `team`, where that is large enough, and not on the pool. */
 void tsm_borrow_team(tsm_team team);
 
+/* As tsm_allocate, for memory that is released when the call ends. */
+void *tsm_allocate_workspace(size_t bytes);
+
 /* The processors' worth of time that the cgroup files under `root` allow, or 0 for no limit. */
 int tsm_cgroup_quota(const char *root);
 

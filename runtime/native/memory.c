@@ -17,6 +17,7 @@ typedef struct header {
     void *mapping; /* null for a block from malloc */
     size_t mapped_bytes, bytes;
     struct header *older; /* of a spare */
+    int was_workspace;
 } header;
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -65,19 +66,40 @@ static void unmap_all(header *list) {
         list = block->older;
 }
 
+/* A workspace is given back when its call ends, so programs that take turns share the largest. */
+static int fits(const header *block, size_t bytes, int is_workspace) {
+    if (block->bytes < bytes) return 0;
+    return (is_workspace && block->was_workspace) || block->bytes - bytes <= bytes / 4;
+}
+
+/* Moves the spare workspaces to the list `dropped`. The caller holds the lock. */
+static header *outgrown(header *dropped) {
+    for (header **link = &spares, *block; (block = *link);) {
+        if (block->was_workspace) {
+            spare_bytes -= block->bytes;
+            *link = block->older;
+            block->older = dropped;
+            dropped = block;
+        } else {
+            link = &block->older;
+        }
+    }
+    return dropped;
+}
+
 /* If none fits, old ones make way for the block to be mapped, so that they do not raise the peak. */
-static header *take_spare(size_t bytes) {
+static header *take_spare(size_t bytes, int is_workspace) {
     pthread_once(&once, watch_forks);
     lock_spares();
     header **link = &spares, *found, *dropped = NULL;
-    while ((found = *link) && (found->bytes < bytes || found->bytes - bytes > bytes / 4))
-        link = &found->older;
+    while ((found = *link) && !fits(found, bytes, is_workspace)) link = &found->older;
     if (found) {
         *link = found->older;
         spare_bytes -= found->bytes;
         used_bytes += found->bytes;
     } else {
         dropped = surplus(HOT_SPARES, spare_bytes > bytes ? spare_bytes - bytes : 0);
+        if (is_workspace) dropped = outgrown(dropped);
     }
     unlock_spares();
     unmap_all(dropped);
@@ -93,7 +115,7 @@ static header *map_block(size_t bytes, size_t capacity) {
 #ifdef MADV_HUGEPAGE
     if (alignment == HUGE_PAGE) madvise(block, round_up(bytes, PAGE), MADV_HUGEPAGE);
 #endif
-    *block = (header){mapping, mapped_bytes, capacity, NULL};
+    *block = (header){mapping, mapped_bytes, capacity, NULL, 0};
     lock_spares();
     used_bytes += capacity;
     unlock_spares();
@@ -130,18 +152,24 @@ int tsm_can_hold(int64_t bytes) {
     return bytes <= limit || bytes <= (limit = tsm_memory_limit());
 }
 
-void *tsm_allocate(size_t bytes) {
+static void *allocate(size_t bytes, int is_workspace) {
     if (bytes > SIZE_MAX / 2 || !tsm_can_hold((int64_t)bytes)) return NULL;
     bytes = round_up(bytes, TSM_ALIGNMENT) + TSM_ALIGNMENT;
     header *block;
     if (bytes < MAPPED_FROM) {
-        if ((block = aligned_alloc(TSM_ALIGNMENT, bytes))) *block = (header){NULL, 0, bytes, NULL};
-    } else if (!(block = take_spare(bytes)) && !(block = map_block(bytes, with_headroom(bytes)))) {
+        if ((block = aligned_alloc(TSM_ALIGNMENT, bytes))) *block = (header){NULL, 0, bytes, NULL, 0};
+    } else if (!(block = take_spare(bytes, is_workspace)) &&
+               !(block = map_block(bytes, with_headroom(bytes)))) {
         drop_spares();
         block = map_block(bytes, bytes);
     }
-    return block ? (char *)block + TSM_ALIGNMENT : NULL;
+    if (!block) return NULL;
+    block->was_workspace = is_workspace;
+    return (char *)block + TSM_ALIGNMENT;
 }
+
+void *tsm_allocate(size_t bytes) { return allocate(bytes, 0); }
+void *tsm_allocate_workspace(size_t bytes) { return allocate(bytes, 1); }
 
 void tsm_release(void *memory) {
     if (!memory) return;

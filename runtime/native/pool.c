@@ -5,6 +5,7 @@
    only for workers that joined, so a worker that is asleep or descheduled delays nothing. */
 #include <pthread.h>
 #include <sched.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -32,6 +33,7 @@ static struct {
     _Alignas(128) atomic_flag busy;
     int workers;
     _Atomic int helping; /* members of a borrowed team */
+    int forks;           /* that lie between this process and the first */
     _Atomic int sleepers;
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -111,9 +113,16 @@ static void wait_a_little(const tsm_job *job, unsigned spins) {
     if (job->poll && spins % SPINS_PER_YIELD == 0) job->poll(job->context);
 }
 
+typedef struct {
+    tsm_team team;
+    int forks;
+    sigjmp_buf past_barrier;
+} team_job;
+
 /* The team's own barrier ends the job. The caller waits before that only to go on polling. */
-static void work_in_team(void *team) {
-    const int self = ((const tsm_team *)team)->number();
+static void work_in_team(void *argument) {
+    team_job *job = argument;
+    const int self = job->team.number();
     if (self) {
         pool.helping++;
         const uint64_t before = tsm_ieee_arithmetic();
@@ -124,10 +133,22 @@ static void work_in_team(void *team) {
     }
     take_tasks(0);
     for (unsigned spins = 1; pool.helping; spins++) wait_a_little(&pool.job, spins);
+    /* A poll ran a signal's handler, and this is its child: nobody else will reach the barrier. */
+    if (pool.forks != job->forks) siglongjmp(job->past_barrier, 1);
 }
 
-/* A forked child has none of its parent's workers. It starts its own when it needs them. */
+/* Always at its full size, or it would lose members. */
+static void run_on_team(tsm_team team) {
+    team_job job;
+    job.team = team;
+    job.forks = pool.forks;
+    if (!sigsetjmp(job.past_barrier, 0)) team.start(work_in_team, &job, (unsigned)team.size, 0);
+}
+
+/* A forked child has none of its parent's threads. It starts workers when it needs them. */
 static void forget_workers(void) {
+    borrowed = (tsm_team){0};
+    pool.forks++;
     pool.state = 0;
     pool.workers = pool.sleepers = pool.helping = 0;
     pool.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
@@ -137,8 +158,6 @@ static void forget_workers(void) {
 
 /* Where a thread cannot be started, the others take its share. */
 static void start_workers(int wanted) {
-    static bool watching_forks;
-    if (!watching_forks) watching_forks = pthread_atfork(NULL, NULL, forget_workers) == 0;
     sigset_t all, before; /* signals belong to the host program's threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -161,7 +180,9 @@ void tsm_parallel(const tsm_job *job, int threads) {
         }
         return;
     }
-    tsm_team team = borrowed;
+    static bool watching_forks;
+    if (!watching_forks) watching_forks = pthread_atfork(NULL, NULL, forget_workers) == 0;
+    const tsm_team team = borrowed;
     if (team.size < threads && pool.workers < threads - 1) start_workers(threads - 1);
     pool.job = *job;
     atomic_store_explicit(&pool.threads, threads, memory_order_relaxed);
@@ -169,8 +190,8 @@ void tsm_parallel(const tsm_job *job, int threads) {
         atomic_store_explicit(&pool.shares[i].next, start, memory_order_relaxed);
         pool.shares[i].end = start += job->tasks / threads + (i < job->tasks % threads);
     }
-    if (team.size >= threads) { /* always at its full size, or it would lose members */
-        team.start(work_in_team, &team, (unsigned)team.size, 0);
+    if (team.size >= threads) {
+        run_on_team(team);
         atomic_flag_clear(&pool.busy);
         return;
     }

@@ -67,7 +67,7 @@ static int call_with(const tsm_program *program, int64_t *registers, const tsm_a
     }
     if (status == TSM_OK && !tsm_can_hold(bytes)) status = TSM_NO_MEMORY;
     if (status == TSM_OK) {
-        void *workspace = tsm_allocate((size_t)registers[program->workspace_bytes]);
+        void *workspace = tsm_allocate_workspace((size_t)registers[program->workspace_bytes]);
         status = workspace ? tsm_execute(program, registers, given, results, workspace, NULL, NULL, NULL)
                            : TSM_NO_MEMORY;
         tsm_release(workspace);

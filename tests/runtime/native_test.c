@@ -91,7 +91,38 @@ static void test_pool(void) {
     on_every_caller(run_jobs);
 }
 
+static pid_t forked = -1;
+static int barriers;
+
+/* A team of which only the caller turns up. */
+static void start_team(void (*work)(void *), void *argument, unsigned size, unsigned flags) {
+    (void)size, (void)flags;
+    work(argument);
+    barriers++;
+}
+
+static int first_member(void) { return 0; }
+static int fork_and_stop(void *context) { return (void)context, forked = fork(), 1; }
+
+/* As a signal's handler may. The child would wait at the team's barrier forever. */
+static void fork_inside_a_team(void) {
+    int64_t counts[2] = {0}, scratch[2] = {0}, amount = 1;
+    void *buffers[] = {counts};
+    const tsm_job job = {count_task, buffers, &amount, 2, (char *)scratch, 8, fork_and_stop, NULL, NULL};
+    tsm_borrow_team((tsm_team){start_team, first_member, MAX_THREADS});
+    tsm_parallel(&job, 2);
+    if (!forked) {
+        alarm(30);
+        workers_take_part();
+        _exit(barriers);
+    }
+    int status;
+    CHECK(barriers == 1 && waitpid(forked, &status, 0) == forked && status == 0);
+    tsm_borrow_team((tsm_team){0});
+}
+
 static void test_fork(void) {
+    fork_inside_a_team();
     workers_take_part();
     const pid_t child = fork();
     if (!child) {
@@ -121,7 +152,21 @@ static void *use_blocks(void *seed) {
     return NULL;
 }
 
+/* A forward and a backward pass take turns. A result never gets a block that is far too large. */
+static void share_a_workspace(void) {
+    tsm_release(tsm_allocate_workspace(3 << 20));
+    const int before = mappings;
+    void *large = tsm_allocate_workspace(8 << 20);
+    tsm_release(large);
+    CHECK(mappings == before);
+    void *result = tsm_allocate(3 << 20), *small = tsm_allocate_workspace(3 << 20);
+    CHECK(result != large && small == large);
+    tsm_release(small);
+    tsm_release(result);
+}
+
 static void test_memory(void) {
+    share_a_workspace();
     char *first = tsm_allocate(1 << 20);
     *first = 42;
     tsm_release(first);

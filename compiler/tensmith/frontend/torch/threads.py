@@ -11,18 +11,29 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 from tensmith_runtime import _native
 
 _PROCESS = os.getpid()
+_FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
+
+
+def _was_forked() -> bool:
+    """Whether this module came into a process that is a copy of another, where the system says."""
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
 
 
 @functools.cache
 def _openmp() -> tuple[int, int] | None:
     """The addresses of what starts a team and what numbers its members, if PyTorch has both."""
-    if not torch.backends.openmp.is_available():
+    if not torch.backends.openmp.is_available() or _was_forked():
         return None
     try:
         library = ctypes.CDLL(torch._C.__file__)
