@@ -104,3 +104,20 @@ def test_one_update_for_each_row_of_a_constant_is_a_map(axis, reduction):
     assert not any("scatter" in launch["kernel"] for launch in program.plan["launches"])
     with pytest.raises(tensmith.InputError, match="index 5 is out of range"):
         program(np.full(shape, 5), u)
+
+
+@pytest.mark.parametrize(
+    ("element", "target", "instruction"),
+    [("f16", "sm_80", "mma.m16n8k16.f16"), ("f32", "znver4", "vdpbf16ps")],
+)
+def test_a_filter_gradient_takes_the_matrix_instruction(element, target, instruction):
+    b = tensmith.FunctionBuilder()
+    x, dy = (
+        b.argument(name, tensmith.tensor_type(shape, element))
+        for name, shape in (("x", ("N", 4, 5, 5)), ("dy", ("N", 16, 3, 3)))
+    )
+    module = b.finish(b.graph("conv_filter_gradient", x, dy, kernel_shape=[3, 3]))
+    passes = "number-nodes,select-capsules,group-kernels,widen,round-operands,decompose,fuse"
+    how = {"target": target, "settings": {"bf16-dots": True}}
+    fused = tensmith.run_passes(module, f"{passes},use-tensor-cores", **how)
+    assert f'instruction = "{instruction}"' in str(fused)

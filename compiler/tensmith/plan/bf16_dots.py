@@ -6,6 +6,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops import definition_of
+from tensmith_dialect.ops.layers.filter_gradient import FILTER_GRADIENT
 from tensmith_dialect.sizes import Size
 
 # With fewer terms in a sum, rounding the operands takes as long as the instruction saves. This also
@@ -33,6 +34,9 @@ def against_bf16(op: Op) -> str | None:
         decompose(b := Builder(), op, *op.operands)
         reasons = [against_bf16(x) for x in b.ops if x.name in _PLAIN_PRODUCTS]
         return None if None in reasons else next(iter(reasons), "it needs no matrix product")
+    if op.name == FILTER_GRADIENT:
+        batch, filters, *moves = op.operands[1].tensor.shape
+        return _against_shape(batch * sizes.product(moves), filters, op["group"])
     if op.name not in _PLAIN_PRODUCTS:
         return None
     if op.attributes.get("in_tiles"):
@@ -40,6 +44,10 @@ def against_bf16(op: Op) -> str | None:
     shape = op.operands[1].tensor.shape
     is_conv, groups = op.name == "graph.conv", op.attributes.get("group", 1)
     depth, columns = (sizes.product(shape[1:]), shape[0]) if is_conv else shape[-2:]
+    return _against_shape(depth, columns, groups)
+
+
+def _against_shape(depth: Size, columns: Size, groups: int) -> str | None:
     if groups > 1 and sizes.at_most(columns, groups * _LEAST_FILTERS - 1):
         return f"its groups have fewer than {_LEAST_FILTERS} filters"
     if columns == 1:

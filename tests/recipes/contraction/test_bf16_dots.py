@@ -25,6 +25,7 @@ from tests.support.guard_pages import run_guarded
 from tests.support.machine_code import assembly
 from tests.support.programs import module_of
 
+GRADIENT = "conv_filter_gradient %x, %w {kernel_shape ="
 ON = {"bf16-dots": True}
 MATMUL = "%y = graph.matmul %x, %w; return %y"
 TURNED = "%v = graph.transpose %w; %y = graph.matmul %x, %v; return %y"
@@ -347,6 +348,9 @@ def test_a_remark_says_whether_it_applies(target, settings, type, reason):
         ('einsum %x, %w {equation = "ik,ik->i"}', "4x32", "4x32", "4", "no matrix product"),
         ("conv_transpose %x, %w", "1x16x4", "16x8x3", "1x8x6", "takes bf16"),
         ("conv_transpose %x, %w {group = 16}", "1x16x4", "16x1x3", "1x16x6", "than 16 filters"),
+        (f"{GRADIENT} [3]}}", "2x3x11", "2x16x9", "16x3x3", "takes bf16"),
+        (f"{GRADIENT} [3]}}", "3x3x11", "3x16x9", "16x3x3", "takes bf16"),
+        (f"{GRADIENT} [8]}}", "2x3x11", "2x16x4", "16x3x8", "fewer than 16 terms"),
     ],
 )
 def test_an_op_goes_by_the_products_that_it_becomes(statement, x, w, y, reason):

@@ -15,7 +15,7 @@ from tensmith_dialect.numerics import Order
 from tensmith_dialect.types import ELEMENTS, TENSOR_ELEMENTS
 
 # The operations that a matrix instruction can serve.
-PRODUCTS = ("matmul", "conv", "conv_transpose", "attend", "einsum")
+PRODUCTS = ("matmul", "conv", "conv_transpose", "conv_filter_gradient", "attend", "einsum")
 _ATTENDS = ("attend", "attend.statistics")
 _UNLESS_SPLIT = ", unless `online-softmax` is on and shares the keys of few queries among blocks"
 SIZES_GUARDED = Contract(

@@ -31,6 +31,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.ops.layers.filter_gradient import FILTER_GRADIENT
 from tensmith_dialect.ops.movement.views import BIJECTIONS
 from tensmith_dialect.types import BF16, F16, F32, F64, TensorType
 from tensmith_dialect.views import cast, resized
@@ -43,6 +44,7 @@ SETTING = "bf16-dots"
 _FACTORS = {
     "graph.matmul": (0, 1),
     "graph.conv": (0, 1),
+    FILTER_GRADIENT: (0, 1),
     "graph.attend": (1,),
     "graph.winograd": (1,),
 }
@@ -143,9 +145,17 @@ def _is_ready(product: Op) -> bool:
             x = x.op.operands[0]
         return (narrow_source(x) or x).tensor.element is BF16
 
-    depth = product.operands[1].tensor.shape[1 if product.name == "graph.conv" else -2]
-    is_even = product.name == "graph.attend" or sizes.divide(depth, _PAIR)[1] == 0
-    return is_even and all(is_narrow(product.operands[at]) for at in _FACTORS[product.name])
+    factors = (product.operands[at] for at in _FACTORS[product.name])
+    return _has_whole_pairs(product) and all(map(is_narrow, factors))
+
+
+def _has_whole_pairs(product: Op) -> bool:
+    shape = product.operands[1].tensor.shape
+    if product.name == FILTER_GRADIENT:
+        depth = shape[0] * sizes.product(shape[2:])
+    else:
+        depth = shape[1 if product.name == "graph.conv" else -2]
+    return product.name == "graph.attend" or sizes.divide(depth, _PAIR)[1] == 0
 
 
 def _is_view(op: Op) -> bool:
@@ -164,11 +174,13 @@ def _only_multiplied(function: Function, products: Collection[Op]) -> set[Value]
 
 
 def _in_pairs(b: Builder, op: Op, factors: Sequence[Value]) -> list[Value]:
-    """Zeros complete the last pair of the depth, or of each tap's channels."""
+    """Zeros complete the last pair of the depth, of each tap's channels, or of a batch's images."""
     if op.name == "graph.matmul":
         return [in_runs(b, factors[0], -1, _PAIR), in_runs(b, factors[1], -2, _PAIR)]
     if op.name == "graph.winograd":
         return [in_runs(b, factors[0], 1, _PAIR)]
     if op.name == "graph.attend":
         return list(factors)
+    if op.name == FILTER_GRADIENT:
+        return [x if _has_whole_pairs(op) else in_runs(b, x, 0, _PAIR) for x in factors]
     return channels_in_runs(b, factors[0], factors[1], op["group"], _PAIR)
