@@ -1,13 +1,16 @@
 """Several steps through `torch.compile`, against eager mode."""
 
 import copy
+import sys
 
 import pytest
 
 import tensmith
+from tests.runtime.process import succeeds_in_a_child
 
 torch = pytest.importorskip("torch")
 
+from tensmith.frontend.torch import threads  # noqa: E402
 from tests.support.torch_compile import assert_close, compiled  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
@@ -90,9 +93,9 @@ def test_an_exported_model_trains_in_one_call():
 
 @pytest.mark.sampled(2)
 def test_the_threads_of_pytorch_change_no_bit():
-    def gradient(threads):
+    def gradient(count):
         w = torch.linspace(-1, 1, 1 << 17).view(-1, 256).requires_grad_()
-        compiled(lambda w: (w.T @ w).sum(), threads=threads)[0](w).backward()
+        compiled(lambda w: (w.T @ w).sum(), threads=count)[0](w).backward()
         return w.grad
 
     before = torch.get_num_threads()
@@ -101,3 +104,30 @@ def test_the_threads_of_pytorch_change_no_bit():
         assert torch.equal(gradient(2), gradient(1))
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says that a process was forked")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_imports_the_back_end_first_borrows_no_team():
+    """Its parent may have started one, which it would wait for forever."""
+    find = threads._openmp.__wrapped__
+    assert bool(find()) == torch.backends.openmp.is_available()
+    assert succeeds_in_a_child(lambda: find() is None)
+
+
+@pytest.mark.parametrize(
+    ("pool", "shape"),
+    [
+        (nn.MaxPool2d(3, 2, 1, ceil_mode=True), (2, 3, 8, 7)),
+        pytest.param(
+            nn.MaxPool2d((2, 3), (3, 1), 0, (2, 1)), (3, 9, 6), marks=pytest.mark.sampled(2)
+        ),
+    ],
+)
+def test_a_max_pool_gathers_its_gradient(pool, shape):
+    x = torch.randint(3, shape).float()
+    x.view(-1)[[5, 40]] = torch.tensor([torch.nan, -torch.inf])
+    fast, programs = compiled(pool)
+    dy, x = torch.randn_like(pool(x)), x.requires_grad_()
+    assert_close(*(torch.autograd.grad(f(x), x, dy) for f in (fast, pool)))
+    assert not any("scatter" in launch["kernel"] for launch in programs[-1].plan["launches"])

@@ -147,8 +147,12 @@ def of_max_pool(d: Backward, x: Value, w: Window) -> Value:
     numbers = with_shape(b, numbers, [size for taps in w.taps for size in (1, taps)])
     candidates = m.select(m(frames(b, image, w)).eq(y), numbers, area)
     first = m.reduce(candidates, kind="min", axes=[*range(3, 3 + 2 * count, 2)])
-    share = m.select(m.materialize(first).eq(numbers), g, 0).value
-    for at in reversed(range(count)):
-        where = w.strides[at], w.dilations[at], x.tensor.shape[2 + at], -w.before[at]
-        share = overlap_added(b, share, 2 + 2 * at, *where)
-    return share
+    return unframed(b, m.select(m.materialize(first).eq(numbers), g, 0).value, w, x.tensor.shape)
+
+
+def unframed(b: OpBuilder, shares: Value, w: Window, shape: Shape) -> Value:
+    """The transpose of `frames` of padded images: each element sums the taps that see it."""
+    for at in reversed(range(len(w.taps))):
+        where = w.strides[at], w.dilations[at], shape[2 + at], -w.before[at]
+        shares = overlap_added(b, shares, 2 + 2 * at, *where)
+    return shares

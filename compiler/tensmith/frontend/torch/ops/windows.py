@@ -10,7 +10,7 @@ from typing import Any
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.torch.node import Node, imports
-from tensmith.frontend.windows import overhangs, winners
+from tensmith.frontend.windows import frames, overhangs, tap_axes, winners
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.layers.window_derivatives import (
@@ -18,6 +18,7 @@ from tensmith_dialect.ops.layers.window_derivatives import (
     filter_gradient,
     input_gradient,
     spread_out,
+    unframed,
 )
 from tensmith_dialect.ops.layers.windows import Window, stated_window
 from tensmith_dialect.sizes import Shape, Size
@@ -99,14 +100,28 @@ def _max_pool(g: Graph, n: Node, x: Value, *_: Any) -> list[Value]:
     y = g.max_pool(x, **window, ceil_mode=n["ceil_mode"])
     if not n.wants(1):
         return [y]
-    plane = x.tensor.shape[2:]
-    places = g.shaped(g.positions(sizes.product(plane)), (1, 1, *plane))
-    return [y, winners(g, x, y, stated_window(window, x.tensor.shape), places)]
+    return [y, winners(g, x, y, stated_window(window, x.tensor.shape), _places(g, x))]
+
+
+def _places(g: Graph, images: Value) -> Value:
+    """The number of each pixel in its plane."""
+    plane = images.tensor.shape[2:]
+    return g.shaped(g.positions(sizes.product(plane)), (1, 1, *plane))
 
 
 @imports("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
+def _max_pool_backward(g: Graph, n: Node, dy: Value, x: Value, *_: Any) -> Value:
+    """As the op's own derivative, with the winners that the forward pass has saved."""
+    dy, x, winner = (_batched(g, each, _rank(n)) for each in (dy, x, n["indices"]))
+    w = stated_window(_sliding(g, n, _rank(n)), x.tensor.shape)
+    places = frames(g, _places(g, x), w, dy.tensor.shape, -1)
+    dy, winner = (g.unsqueeze(each, axes=tap_axes(x.tensor.rank)) for each in (dy, winner))
+    shares = g.select(g.compare(places, winner, kind="eq"), g.widened(dy), 0)
+    return unframed(g, shares, w, x.tensor.shape)
+
+
 @imports("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward")
-def _max_pool_backward(g: Graph, n: Node, dy: Value, *_: Any) -> Value:
+def _adaptive_max_pool_backward(g: Graph, n: Node, dy: Value, *_: Any) -> Value:
     def flat(x: Value) -> Value:
         start = x.tensor.rank - _rank(n)
         return reshaped(g, x, start, x.tensor.rank, sizes.product(x.tensor.shape[start:]))
