@@ -88,3 +88,28 @@ assert onnx.defs.get_schema("Gemm").attributes["alpha"].default_value.f == 1
 print(str(tensmith.load(proto)) == str(module))
 """
     assert run(script, model) == ["True"]
+
+
+def test_threads_that_need_onnx_at_once_load_its_native_module_once(model):
+    script = """
+import threading, time
+from importlib.machinery import ExtensionFileLoader
+from tensmith.frontend.onnx import package
+create, loads, loading = ExtensionFileLoader.create_module, [], threading.Event()
+def slowly(loader, spec):
+    if spec.name == "onnx.onnx_cpp2py_export":
+        loads.append(spec)
+        loading.set()
+        time.sleep(0.2)
+    return create(loader, spec)
+ExtensionFileLoader.create_module = slowly
+threads = [threading.Thread(target=package.schemas) for _ in range(2)]
+for thread in threads:
+    thread.start()
+loading.wait(60)
+import onnx
+for thread in threads:
+    thread.join()
+print(len(loads), onnx.onnx_cpp2py_export.defs is package.schemas())
+"""
+    assert run(script) == ["1", "True"]

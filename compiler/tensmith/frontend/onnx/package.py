@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
@@ -21,22 +22,38 @@ from tensmith_dialect.errors import ResourceError
 _MESSAGES, _NATIVE = "onnx.onnx_ml_pb2", "onnx.onnx_cpp2py_export"
 
 
-class _Loaded:
-    """Hands a module to a later `import onnx`, since a native one cannot be loaded twice."""
+class _Parts:
+    """Loads each of the two modules once, whether this package asks first or `import onnx` does,
+    on whichever thread. A native module cannot be loaded twice."""
 
-    def __init__(self, module: ModuleType) -> None:
-        self.module = module
+    def __init__(self) -> None:
+        self._loaded: dict[str, ModuleType] = {}
+        self._lock = threading.RLock()
+
+    def load(self, spec: ModuleSpec) -> ModuleType:
+        with self._lock:
+            if spec.name not in self._loaded and spec.loader:
+                spec.loader.exec_module(module := module_from_spec(spec))
+                # One from pybind11 enters itself, and `import onnx` would then not bind its name.
+                sys.modules.pop(spec.name, None)
+                self._loaded[spec.name] = module
+            return self._loaded[spec.name]
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name != self.module.__name__:
+        if name not in (_MESSAGES, _NATIVE) or not (found := _spec_of(name)):
             return None
-        return ModuleSpec(name, self, origin=self.module.__file__)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, origin=found.origin, loader_state=found)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return self.module
+        return self.load(spec.loader_state)
 
     def exec_module(self, module: ModuleType) -> None:
         """It has run."""
+
+
+_PARTS = _Parts()
+if "onnx" not in sys.modules:
+    sys.meta_path.insert(0, _PARTS)
 
 
 def _spec_of(name: str) -> ModuleSpec | None:
@@ -47,14 +64,15 @@ def _spec_of(name: str) -> ModuleSpec | None:
 @cache
 def _part(name: str) -> Any:
     try:
-        if "onnx" in sys.modules or not (spec := _spec_of(name)) or not spec.loader:
-            import_module("onnx")
-            return import_module(name)
-        spec.loader.exec_module(module := module_from_spec(spec))
-    except ImportError:
-        raise ResourceError("reading an ONNX model needs a package: pip install onnx") from None
-    sys.meta_path.insert(0, _Loaded(module))
-    return module
+        if "onnx" not in sys.modules and _PARTS in sys.meta_path and (spec := _spec_of(name)):
+            return _PARTS.load(spec)
+        import_module("onnx")
+        return import_module(name)
+    except ImportError as error:
+        cause = "" if error.name == "onnx" else f" ({error})"
+        raise ResourceError(
+            f"reading an ONNX model needs a package: pip install onnx{cause}"
+        ) from None
 
 
 def schemas() -> Any:
