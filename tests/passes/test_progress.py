@@ -8,6 +8,7 @@ import struct
 import sys
 import termios
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -100,4 +101,10 @@ def test_it_fits_a_narrow_terminal(screen, monkeypatch):
 def test_nothing_is_written(screen, monkeypatch, term, patience):
     monkeypatch.setenv("TERM", term)
     compile_slowly(screen, monkeypatch, lambda: time.sleep(0.1), patience)
+    assert screen.all() == ""
+
+
+def test_a_notebook_writes_nothing_to_its_server_s_terminal(screen, monkeypatch):
+    cell = SimpleNamespace(fileno=screen.file.fileno, isatty=lambda: False)
+    compile_slowly(SimpleNamespace(file=cell), monkeypatch, lambda: time.sleep(0.1))
     assert screen.all() == ""

@@ -38,12 +38,13 @@ def progress(timing: Timing) -> Iterator[None]:
 
 
 def _terminal() -> int | None:
-    """The descriptor of stderr, if that is a terminal that can erase a line."""
+    """The descriptor of stderr, if that is a terminal that can erase a line. The stream itself is
+    asked, since a notebook's gives the descriptor of the terminal that its server runs in."""
     try:
-        descriptor = sys.stderr.fileno()
+        is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        return sys.stderr.fileno() if is_terminal else None
     except (AttributeError, OSError, ValueError):  # it is None, closed, or no file
         return None
-    return descriptor if os.isatty(descriptor) and os.environ.get("TERM") != "dumb" else None
 
 
 def _is_in_background(terminal: int) -> bool:
