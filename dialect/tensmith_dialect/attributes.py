@@ -183,11 +183,8 @@ def substitute_in(value: Any, values: Mapping[str, Size]) -> Any:
 
 def identity(value: Any) -> Any:
     """A hashable key that is equal only for values with equal bits."""
-    match value:
-        case float():
-            return struct.pack("d", value)
-        case tuple():
-            return tuple(map(identity, value))
-        case dict():
-            return tuple((key, identity(item)) for key, item in value.items())
-    return value
+    if isinstance(value, tuple):
+        return tuple(map(identity, value))
+    if isinstance(value, dict):
+        return tuple([(key, identity(item)) for key, item in value.items()])
+    return struct.pack("d", value) if isinstance(value, float) else value

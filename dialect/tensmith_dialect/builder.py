@@ -85,7 +85,7 @@ class Builder:
         self.functions = {} if functions is None else functions
         self.ops: list[Op] = []
         self.location: Location | None = None
-        self.discardable: Attributes = {}
+        self._discardable: Attributes | Op = {}
         # During a rewrite: what stands for each old value, and for each region of control flow.
         self.renamed: dict[Value, Value] = {}
         self.regions: dict[Block, Block] = {}
@@ -94,13 +94,17 @@ class Builder:
         self._shared: dict[Hashable, Any] = {}
 
     @property
-    def notes(self) -> Attributes:
-        """`discardable`, by its name in the first release."""
-        return self.discardable
+    def discardable(self) -> Attributes:
+        """Most rules build nothing, so those of the op being replaced are gathered only here."""
+        if isinstance(self._discardable, Op):
+            self._discardable = self._discardable.discardable
+        return self._discardable
 
-    @notes.setter
-    def notes(self, attributes: Attributes) -> None:
-        self.discardable = attributes
+    @discardable.setter
+    def discardable(self, attributes: Attributes) -> None:
+        self._discardable = attributes
+
+    notes = discardable  # its name in the first release
 
     def current(self, value: Value) -> Value:
         return self.renamed.get(value, value)
@@ -189,15 +193,12 @@ class Builder:
         """`op` again, on operands of the same types. Unless `fresh`, an unchanged op is shared."""
         regions = op.regions and self.regions_of(op.regions)
         if fresh or changes or tuple(operands) != op.operands or regions != op.regions:
-            old, types = op, map(_type_of, op.results)
-            op = Op(op.name, operands, {**op.attributes, **changes}, types, regions, op.location)
-            for result, original in zip(op.results, old.results, strict=True):
-                result.name = original.name
-            if not changes:
-                op.size_names = old.size_names
-                is_alike = [*map(_type_of, operands)] == [*map(_type_of, old.operands)]
-                if is_alike and regions == old.regions:
-                    op.conditions = old.conditions
+            op = op.on(operands)
+            if changes:
+                op.attributes = {**op.attributes, **changes}
+                op.conditions = op.size_names = None
+            if regions != op.regions:
+                op.regions, op.conditions = regions, None
         self.ops.append(op)
         return op.results
 
@@ -226,16 +227,18 @@ def rewrite_block(
     builder: Builder, block: Block, rule: Rule, offered: Container[Op] | None = None
 ) -> Block:
     """A control-flow op comes after its regions, and the builder gives it the new ones."""
-    renamed, is_untouched = builder.renamed, builder.renamed.keys().isdisjoint
+    renamed = builder.renamed
+    current, is_untouched = renamed.get, renamed.keys().isdisjoint
     with builder.nested() as ops:
         for op in block.ops:
             if op.regions and op.is_control_flow:
                 builder.regions |= {x: rewrite_block(builder, x, rule, offered) for x in op.regions}
-            is_same, made, results = is_untouched(op.operands), len(ops), None
-            operands = [*op.operands] if is_same else [*map(renamed.get, op.operands, op.operands)]
+            is_same, results = is_untouched(op.operands), None
             if offered is None or op in offered:
-                builder.location, builder.discardable = op.location, op.discardable
-                results = rule(builder, op, operands)
+                builder.location, builder._discardable, made = op.location, op, len(ops)
+                results = rule(builder, op, operands := [*map(current, op.operands, op.operands)])
+            elif not is_same or op.regions:
+                operands = [*map(current, op.operands, op.operands)]
             if results is None:
                 if is_same and not op.regions:
                     ops.append(op)

@@ -345,11 +345,19 @@ class Definition:
             raise CompileError(f"it has no attribute '{name}'{hint}")
         return DISCARDABLE[full].check(name, value)
 
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return {name: kind.default for name, kind in self.attributes.items()}
+
     def normalize(self, given: Attributes) -> dict[str, Any]:
         """`given`, checked, in the declared order and with defaults filled in."""
-        normal = {name: kind.default for name, kind in self.attributes.items()}
+        normal, kinds = self._defaults.copy(), self.attributes
         for name, value in given.items():
-            if value is not None:
+            if value is None:
+                continue
+            if name in kinds:
+                normal[name] = kinds[name].check(name, value)
+            else:
                 normal[self._spelled_out(name)] = self.check_attribute(name, value)
         for name, value in normal.items():
             if value is REQUIRED:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .errors import CompileError, Location, did_you_mean
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 Attributes: TypeAlias = Mapping[str, Any]
 _PASSING = ("plan.nodes", "plan.channels_last", "plan.recomputed")
+_regions_of, _type_of = attrgetter("regions"), attrgetter("type")
 
 
 class Value:
@@ -71,7 +73,7 @@ class Op:
         self.name = name
         self.operands = tuple(operands)
         self.attributes = attributes
-        self.results = tuple([Value(type, None, self) for type in types])
+        self.results = tuple([Value(type, None, self) for type in types]) if types else ()
         self.regions = tuple(regions)
         self.location = location
         self.conditions: Sequence[Condition] | None = None
@@ -85,6 +87,15 @@ class Op:
             setattr(self, slot, value)
         declared = definition_of(self.name).attributes
         self.attributes = {**{name: x.default for name, x in declared.items()}, **self.attributes}
+
+    def on(self, operands: Iterable[Value]) -> Op:
+        """A copy with other operands. Passes make many, so it shares all that it can."""
+        op = Op(self.name, operands, self.attributes, (), self.regions, self.location)
+        op.results = tuple([Value(result.type, result.name, op) for result in self.results])
+        op.size_names = self.size_names
+        if [*map(_type_of, op.operands)] == [*map(_type_of, self.operands)]:
+            op.conditions = self.conditions
+        return op
 
     def __repr__(self) -> str:
         return f"<{self.name} at {self.location}>"
@@ -150,6 +161,8 @@ class Block:
     def tensor_ops(self) -> list[Op]:
         """As `walk`, but only into control flow, and not into a kernel's scalar region."""
         found = list(self.ops)
+        if not any(map(_regions_of, found)):
+            return found
         for at in reversed(
             [at for at, op in enumerate(found) if op.regions and op.is_control_flow]
         ):

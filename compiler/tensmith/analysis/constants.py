@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from functools import cache
 
 from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
@@ -32,8 +33,9 @@ def constant_values(function: Function, pinned: Collection[Op] = ()) -> set[Valu
     constant, parents = set[Value](), function.parents()
     for op in function.ops:
         if (
-            op.name.startswith(("graph.", "routine."))
-            and constant.issuperset(op.operands)
+            constant.issuperset(op.operands)
+            and op.results
+            and op.name.startswith(("graph.", "routine."))
             and op not in pinned
             and not size_names_in(op)
             and not _is_huge_splat(op)
@@ -44,9 +46,9 @@ def constant_values(function: Function, pinned: Collection[Op] = ()) -> set[Valu
     return constant
 
 
-def compact_constants(function: Function) -> set[Value]:
-    """The constants that take no more room than what they are made from."""
-    constant, compact = constant_values(function), set[Value]()
+def compact_constants(function: Function, constant: Collection[Value]) -> set[Value]:
+    """Of its `constant` values, those that take no more room than what they are made from."""
+    compact = set[Value]()
     # For each constant, the nearest compact values that it is made from, and their bytes.
     sources: dict[Value, dict[Value, int]] = {}
     for op in function.ops:
@@ -62,9 +64,12 @@ def compact_constants(function: Function) -> set[Value]:
     return compact
 
 
-def worth_storing(function: Function, pinned: Collection[Op] = ()) -> list[Value]:
-    """The constants that take work to compute, and are compact or laid out for speed."""
-    constant, compact = constant_values(function, pinned), compact_constants(function)
+def worth_storing(function: Function, constant: Collection[Value]) -> list[Value]:
+    """Of its `constant` values, those that take work to compute, and are compact or laid out for
+    speed."""
+    if not function.arguments:
+        return []
+    compact = compact_constants(function, constant)
     stored = {
         value: None
         for op in function.ops
@@ -72,7 +77,7 @@ def worth_storing(function: Function, pinned: Collection[Op] = ()) -> list[Value
         if op.name in _LAYOUTS or (op.name not in _LEFT and value in compact)
     }
     needed = _needed(function, _outcomes(function), stored)
-    return [value for value in stored if value in needed] if function.arguments else []
+    return [value for value in stored if value in needed]
 
 
 def _outcomes(function: Function) -> list[Value]:
@@ -87,31 +92,35 @@ def _needed(
     """The values that computing `results` takes, where the `given` ones need no computing."""
     needed = set(results)
     for op in reversed(function.ops):
-        if any(value in needed and value not in given for value in op.results):
-            needed.update(op.operands)
+        for value in op.results:
+            if value in needed and value not in given:
+                needed.update(op.operands)
     return needed
 
 
-def constant_products(function: Function) -> set[Op]:
+def constant_products(constant: Iterable[Value]) -> set[Op]:
     """The ops on constants whose capsules may name a matrix instruction."""
-    makers = {value.op for value in constant_values(function) if value.op}
-    return {
-        op for op in makers if any(x.order == "blocks" for x in definition_of(op.name).promises)
-    }
+    return {value.op for value in constant if value.op and _adds_in_blocks(value.op.name)}
+
+
+@cache
+def _adds_in_blocks(name: str) -> bool:
+    return any(promise.order == "blocks" for promise in definition_of(name).promises)
 
 
 def ops_run_once(function: Function) -> set[Op]:
     """The ops that `hoist-constants` is sure to take out of the function altogether. A product that
     stays may get an instruction that only the device has, and then all that follows it stays."""
-    products, pinned = constant_products(function), set[Op]()
+    products, pinned = constant_products(constant := constant_values(function)), set[Op]()
     while True:
-        stored = set(worth_storing(function, pinned))
+        stored = set(worth_storing(function, constant))
         staying = _needed(function, _outcomes(function), stored) - stored
         moved = {value.op for value in _needed(function, stored) if value.op}
         once = {op for op in moved if staying.isdisjoint(op.results)}
         if products - once <= pinned:
             return once
         pinned |= products - once
+        constant = constant_values(function, pinned)
 
 
 def dequantized_rows(weight: Value) -> list[Op]:

@@ -30,7 +30,7 @@ def recognize(function: Function) -> Function:
         for old, new in zip(op.operands, operands, strict=True):
             if users[old] == 1:
                 alone.add(new)
-        for y, other in (operands, operands[::-1]) if op.name in _AFFINE else ():
+        for y, other in (operands, operands[::-1]):
             norm = made_by(y, *_AFFINE[op.name])
             is_next = norm and len(norm.operands) == 1 + (op.name == "graph.add")
             is_weight = made_by(other, "parameter", "constant")
@@ -38,7 +38,7 @@ def recognize(function: Function) -> Function:
                 return b.create(norm.name, [*norm.operands, other], norm.attributes).result
         return None
 
-    return rewrite(function, absorb)
+    return rewrite(function, absorb, among=lambda op: op.name in _AFFINE)
 
 
 def _number(value: Value) -> float | None:

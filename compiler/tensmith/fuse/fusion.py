@@ -53,7 +53,7 @@ from .analysis import (
 )
 from .group import Computed, Group
 from .outsized import outsized_values, recomputes
-from .overwrites import Overwrites, fill_afresh
+from .overwrites import Overwrites, with_fresh_fills
 from .reductions import (
     add_statistics,
     contraction_fits,
@@ -91,9 +91,9 @@ def fuse(module: Module, options: Options, *, max_cycles: int = 400) -> Module:
     """Groups the entry function's ops into kernels of at most about `max-cycles` per element."""
     if all(map(stays, module.entry.ops)) and not _needs_copies(module.entry):
         return module
-    function = with_joined_updates(with_safe_indices(module).entry)
-    function = rewrite(function, fill_afresh)
-    function = rewrite(function, functools.partial(_copy_results, _needs_copies(function)))
+    function = with_fresh_fills(with_joined_updates(with_safe_indices(module).entry))
+    if copied := _needs_copies(function):
+        function = rewrite(function, functools.partial(_copy_results, copied))
     function = _Fusion(function, max_cycles, options.target).run()
     if hosted := nodes_on_host(module, options):
         function = rewrite(function, functools.partial(_without_nodes, hosted))

@@ -14,7 +14,7 @@ from functools import reduce
 
 from tensmith.analysis.liveness import aliases, donations
 from tensmith_dialect import sizes
-from tensmith_dialect.builder import Builder
+from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops import ROUTINES, definition_of
 from tensmith_dialect.ops.flow import YIELD
@@ -118,14 +118,18 @@ class Overwrites:
         return bool(late) and any(_is_part(value, x) for x, bit in self._bits.items() if bit & late)
 
 
-def fill_afresh(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+def with_fresh_fills(function: Function) -> Function:
     """Zeros that are updated in each step, or by two ops, are written again and not copied."""
-    fills = [] if stays(op) else [x for x in _overwritten(op) if _is_generated(x)]
-    if not fills:
-        return None
-    given, at = list(operands), op.operands.index(fills[0])
-    given[at] = b.graph("materialize", given[at])
-    return b.keep(op, given)
+
+    def fills(op: Op) -> list[Value]:
+        return [x for x in _overwritten(op) if not stays(op) and _is_generated(x)]
+
+    def fill(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+        given, at = list(operands), op.operands.index(fills(op)[0])
+        given[at] = b.graph("materialize", given[at])
+        return b.keep(op, given)
+
+    return rewrite(function, fill, among=fills)
 
 
 def _is_generated(value: Value) -> bool:

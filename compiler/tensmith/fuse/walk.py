@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops import definition_of
@@ -19,19 +20,19 @@ from tensmith_dialect.ops.movement.views import VIEWS
 from .analysis import stays
 
 
-def _makers(op: Op) -> list[Op]:
-    return [*dict.fromkeys(operand.op for operand in op.operands if operand.op)]
-
-
 def from_results(ops: Sequence[Op]) -> Iterator[Op]:
+    makers = {op: {x.op: None for x in op.operands if x.op} for op in ops}
     heights: dict[Op, int] = {}  # of the ops that move: the longest chain of such that ends there
     for op in ops:
         if not stays(op) and (op.name in VIEWS or definition_of(op.name).pointwise):
-            heights[op] = 1 + max((heights.get(maker, 0) for maker in _makers(op)), default=0)
-    users = Counter(maker for op in ops for maker in _makers(op))
+            heights[op] = 1 + max([0, *(heights.get(maker, 0) for maker in makers[op])])
+    users = Counter(chain.from_iterable(makers.values()))
     stack = [op for op in ops if op not in heights or not users[op]]
     while stack:
         yield (op := stack.pop())
-        users.subtract(makers := _makers(op))
-        ready = (maker for maker in makers if maker in heights and not users[maker])
+        ready = []
+        for maker in makers[op]:
+            users[maker] -= 1
+            if maker in heights and not users[maker]:
+                ready.append(maker)
         stack += sorted(ready, key=heights.__getitem__, reverse=True)

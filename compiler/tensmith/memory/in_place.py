@@ -26,7 +26,8 @@ def write_in_place(module: Module, options: Options) -> Module:
     entry = module.entry
     if not donations(entry) and not any(map(given_up, entry.ops)):
         return module
-    entry = rewrite(entry.with_body(_readers_first(entry.body)), _reorder_regions)
+    entry = entry.with_body(_readers_first(entry.body))
+    entry = rewrite(entry, _reorder_regions, among=lambda op: op.is_control_flow)
     entry = _overwriting(_with_copies(entry, _still_needed))
     # Each copy gives a branch's result an owner, which the branch around it may then lack.
     while (joined := _with_copies(entry, _misplaced_yields)) is not entry:
@@ -36,8 +37,7 @@ def write_in_place(module: Module, options: Options) -> Module:
 
 
 def _reorder_regions(b: Builder, op: Op, operands: Sequence[Value]) -> None:
-    if op.is_control_flow:
-        b.regions |= {region: _readers_first(b.regions[region]) for region in op.regions}
+    b.regions |= {region: _readers_first(b.regions[region]) for region in op.regions}
 
 
 def _readers_first(block: Block) -> Block:

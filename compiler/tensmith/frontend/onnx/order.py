@@ -15,6 +15,8 @@ _SHOWN = 6  # of the values on a cycle
 def dependency_order(nodes: Sequence[NodeProto], *outer: Container[str]) -> list[int]:
     """The nodes' positions. Nodes that are in order stay so. `outer` has the names that have a
     value before the first node."""
+    if _is_ordered(nodes):
+        return [*range(len(nodes))]
     first = {name: at for at in reversed(range(len(nodes))) for name in nodes[at].output if name}
     producers = {name: at for name, at in first.items() if not any(name in each for each in outer)}
     done: dict[int, None] = {}
@@ -33,6 +35,16 @@ def dependency_order(nodes: Sequence[NodeProto], *outer: Container[str]) -> list
             else:
                 path[producer] = name, reads_of(nodes[producer])
     return [*done]
+
+
+def _is_ordered(nodes: Sequence[NodeProto]) -> bool:
+    """Whether nothing is read before a node gives it."""
+    read = set[str]()
+    for node in nodes:
+        read.update(reads_of(node))
+        if not read.isdisjoint(filter(None, node.output)):
+            return False
+    return True
 
 
 def reads_of(node: NodeProto) -> Iterator[str]:

@@ -153,9 +153,9 @@ def _round(name: str, rules: Sequence[Rule], graph: Graph) -> tuple[Function, bo
             return b.keep(op, (), nodes=nodes)
         if not is_node(op) or CAPSULE in op.attributes:
             return None
-        b.discardable, start = {}, len(b.ops)
         if not any(outcomes := [rule(graph, op) for rule in rules]):
             return None
+        b.discardable, start = {}, len(b.ops)
         reasons = [outcome.reason for outcome in outcomes if isinstance(outcome, Declined)]
         for match in (outcome for outcome in outcomes if isinstance(outcome, Match)):
             result = _attempt(match, b, graph.options)
@@ -174,7 +174,8 @@ def _round(name: str, rules: Sequence[Rule], graph: Graph) -> tuple[Function, bo
         _remark(b, name, op, False, reasons[0])
         return results
 
-    body = rewrite_block(b, graph.function.body, offer)
+    offered = {op for op in graph.function.ops if op.name in (REMARK, SCHEDULE) or is_node(op)}
+    body = rewrite_block(b, graph.function.body, offer, offered)
     function, changed = _with_merged_remarks(graph.function.with_body(body)), bool(graph.replaced)
     return without_dead_ops(function) if changed else function, changed
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from tensmith.options import Options
 from tensmith.passes.discardable import REMARK
 from tensmith.passes.manager import define_pass
@@ -27,9 +29,10 @@ def _applied(module: Module) -> int:
 @define_pass("rewrite")
 def rewrite(module: Module, options: Options) -> Module:
     """Runs every licensed rewrite to a fixed point, with the algebra last."""
+    applied = _applied(module)
     for stage in (STRUCTURAL, ALGEBRAIC):
-        before = -1
-        while before != (before := _applied(module)):
-            for member in stage:
-                module = member.run(module, options)
+        members, settled = itertools.cycle(stage), 0  # how many have nothing left to do
+        while settled < len(stage):
+            module = next(members).run(module, options)
+            settled = 1 + settled * (applied == (applied := _applied(module)))
     return module

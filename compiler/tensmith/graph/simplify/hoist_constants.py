@@ -26,11 +26,12 @@ from .redundancy import repeat_key, without_dead_ops
 def hoist_constants(module: Module, options: Options) -> Module:
     """Moves the work on constants into a function that runs once."""
     entry, instruction = module.entry, stated_instructions(module, options.registry)
-    pinned = {op for op in constant_products(entry) if instruction(op) not in (None, *BF16_DOTS)}
-    stored = worth_storing(entry, pinned)
-    if not stored:
+    products = constant_products(constant := constant_values(entry))
+    if pinned := {op for op in products if instruction(op) not in (None, *BF16_DOTS)}:
+        constant = constant_values(entry, pinned)
+    if not (stored := worth_storing(entry, constant)):
         return module
-    constant, copier, copies = constant_values(entry, pinned), Builder(), dict[Value, Value]()
+    copier, copies = Builder(), dict[Value, Value]()
     made: dict[Hashable, Op] = {}  # two branches that pack one weight share the result
     for op in entry.ops:
         if not constant.isdisjoint(op.results):

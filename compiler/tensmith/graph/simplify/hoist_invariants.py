@@ -36,10 +36,9 @@ def hoist_invariants(module: Module, options: Options) -> Module:
     optional = flow.in_branches(module.entry)
 
     def hoist(b: Builder, op: Op, operands: Sequence[Value]) -> None:
-        if op.name in flow.LOOPS:
-            _hoist_from(b, op, bounds.at(op), times_bound, op in optional)
+        _hoist_from(b, op, bounds.at(op), times_bound, op in optional)
 
-    entry = rewrite(module.entry, hoist)
+    entry = rewrite(module.entry, hoist, among=lambda op: op.name in flow.LOOPS)
     # Two loops may each have had the same op, such as the packing of one weight.
     return module if entry is module.entry else module.with_functions(without_repeats(entry))
 

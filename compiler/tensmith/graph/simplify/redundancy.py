@@ -19,10 +19,11 @@ _CHECKS = ("graph.require", "graph.fail")
 
 def repeat_key(op: Op, operands: Sequence[Value]) -> Hashable:
     """Ops without regions that have the same key give the same results."""
-    meaning = op.meaning | {name: op.attributes.get(name) for name in (CAPSULE, RECOMPUTED)}
+    meaning, stated = op.meaning, op.attributes.get
     if op.name == "graph.require":
         del meaning["reason"], meaning["pinned"]
-    return op.name, *operands, identity(meaning), *(result.type for result in op.results)
+    types = [result.type for result in op.results]
+    return op.name, stated(CAPSULE), stated(RECOMPUTED), *operands, identity(meaning), *types
 
 
 def without_repeats(function: Function) -> Function:

@@ -132,7 +132,8 @@ def push_down_slices(module: Module, options: Options) -> Module:
     # The rows decide which matrix instruction is used, and with it the bits.
     if options.target.has_matrix_units or not any(map(_cut_by, module.entry.ops)):
         return module
-    narrowed = _narrowed(module.entry)
+    if not (narrowed := _narrowed(module.entry)):
+        return module
 
     def rebuild(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if len(op.results) != 1 or narrowed.keys().isdisjoint((op.result, *op.operands)):

@@ -33,7 +33,7 @@ def split_scans(module: Module, options: Options, *, min_length: int = 65536) ->
         return module
 
     def split(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-        if op.name != "graph.scan" or op["restart"] or op["block"] == 1:
+        if op["restart"] or op["block"] == 1:
             return None
         shape, axis = op.result.tensor.shape, op["axis"] % op.result.tensor.rank
         before, length, after = shape[:axis], shape[axis], shape[axis + 1 :]
@@ -49,7 +49,7 @@ def split_scans(module: Module, options: Options, *, min_length: int = 65536) ->
         inside = b.graph("scan", x, **op.meaning | {"restart": True})
         return b.graph(JOINS[op["kind"]], earlier, inside)
 
-    return rewrite_generated(module, split)
+    return rewrite_generated(module, split, lambda op: op.name == "graph.scan")
 
 
 def _earlier_blocks(b: Builder, scan: Op, x: Value, axis: int) -> Value:
