@@ -39,7 +39,7 @@ def with_loss(module):
     return tensmith.parse(text)
 
 
-@pytest.mark.sampled(2, 6, always=True)
+@pytest.mark.sampled(4, 8, always=True)
 @pytest.mark.parametrize("way", attentions.WAYS)
 def test_one_kernel_gives_the_three_gradients(way):
     module = gradient_of(way, given := inputs())
@@ -107,8 +107,63 @@ def test_a_row_that_sees_no_key_sends_nothing_back():
     assert_same_bits(got, wanted)
 
 
+def causal_softmax(q, k, s):
+    return attentions.softmax(np.where(attentions.gaps(q, k) >= 0, s, -np.inf))
+
+
+def temperatures(q, k, v, bias):
+    return causal_softmax(q, k, attentions.scores(q, k) / np.exp(bias[0, :4, None, None] / 4)) @ v
+
+
+def alibi(q, k, v, bias):
+    ramps = bias[0, :4, None, None] * attentions.gaps(q, k).astype(q.dtype)
+    return causal_softmax(q, k, attentions.scores(q, k) - ramps / 30) @ v
+
+
+def biased_keys(q, k, v, bias):
+    return causal_softmax(q, k, attentions.scores(q, k) + bias[0]) @ v
+
+
+@pytest.mark.sampled(1, 3)
+@pytest.mark.parametrize("way", [temperatures, alibi, biased_keys])
+def test_a_learned_scale_or_bias_is_summed_in_the_same_tiles(way):
+    module = gradient_of(way, given := inputs(), (0, 1, 2, 3))
+    program = tensmith.compile(module)
+    assert families(program).count("tiled") == 1 and "contraction" not in families(program)
+    assert_near(module, program, given)
+
+
 def dropped(q, k, v, bias):
-    return (attentions.softmax(attentions.scores(q, k)) * (bias > 0)) @ v
+    return (causal_softmax(q, k, attentions.scores(q, k)) * (bias > -1) / 0.84) @ v
+
+
+def dropped_by_select(q, k, v, bias):
+    return np.where(bias > -1, causal_softmax(q, k, attentions.scores(q, k)) / 0.84, 0) @ v
+
+
+def two_values(q, k, v, bias):
+    p = causal_softmax(q, k, attentions.scores(q, k)) * (bias > -1)
+    return p @ v + np.tanh(p @ (v * v))
+
+
+@pytest.mark.sampled(2, always=True)
+@pytest.mark.parametrize(
+    ("way", "kernels"), [(dropped, 2), (dropped_by_select, 2), (two_values, 4)]
+)
+def test_dropout_stores_no_probabilities(way, kernels):
+    """With one product the centre comes from y and dy, and else from a pass over the tiles."""
+    module = gradient_of(way, given := inputs(260, 270, 1, 2))
+    program = tensmith.compile(module)
+    assert families(program).count("tiled") == kernels
+    assert program.plan["workspace_bytes"] < given[3].nbytes
+    assert_near(module, program, given)
+
+
+@pytest.mark.sampled(1, 1000)
+def test_dropout_hides_no_nan_of_a_row_that_sees_no_key():
+    module = gradient_of(dropped, given := inputs(270, 260, 1, 1), (0,))
+    program = tensmith.compile(module)
+    assert "tiled" in families(program) and np.isnan(program(*given)[0])
 
 
 def with_entropy(q, k, v, bias):
@@ -116,11 +171,11 @@ def with_entropy(q, k, v, bias):
     return p @ v + (p * np.log(p)).sum(-1, keepdims=True)
 
 
-@pytest.mark.sampled(1, 2)
+@pytest.mark.sampled(1, 3)
 @pytest.mark.parametrize(
     ("way", "argnums", "reason"),
     [
-        (attentions.capped_and_biased, (0, 3), "a bias or a scale needs a gradient"),
+        (attentions.capped_and_biased, (0, 3), "for each pair of a query and a key"),
         (dropped, (0, 1, 2), "as by dropout"),
         (with_entropy, (0, 1, 2), "another user"),
     ],

@@ -9,29 +9,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from tensmith.analysis.softmax import PRODUCTS
-from tensmith.passes.discardable import RECOMPUTED
 from tensmith_dialect import sizes
-from tensmith_dialect.attributes import identity
-from tensmith_dialect.backward import summed, swapped
+from tensmith_dialect.backward import filled, summed, swapped
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.movement.views import RESHAPES, permutation
+from tensmith_dialect.ops.reductions.reduction import reduced_axes
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import F32, NARROW
-from tensmith_dialect.views import cast, reshaped
+from tensmith_dialect.views import cast, reshaped, with_shape
 from tensmith_dialect.views import moved as moved_axis
 
+from .dropout import result_and_cotangent
 from .licensed import Declined, Graph, Match, Rebuilder
-from .probabilities import Centre, Flow, flows_in
-from .weighing import Weighing, all_of, moved, undone
+from .probabilities import Centre, Flow, flows_in, has_product
+from .weighing import Weighing, all_of, are_turned, is_same, moved, undone
 
 SETTING = "online-softmax"
 # The exponential of less than this is 0, even in f64.
 _UNDERFLOW = -800
+# Up to a tile for each head, it is quicker to store the probabilities than to make them thrice.
+_TILE = 256 * 256
 
 
 def recomputed_probabilities(graph: Graph, op: Op) -> Match | Declined | None:
@@ -50,7 +48,7 @@ def recomputed_probabilities(graph: Graph, op: Op) -> Match | Declined | None:
 
 def _plans(graph: Graph) -> dict[Op, _Plan | Declined]:
     plans = dict[Op, _Plan | Declined]()
-    for flow in flows_in(graph):
+    for flow in graph.once(flows_in):
         find = _from_softmax if flow.source.name == "graph.softmax" else _from_logsumexp
         if flow.products and (plan := find(graph, flow)):
             ops = graph.function.ops if flow.statistics else []
@@ -64,30 +62,33 @@ def _from_logsumexp(graph: Graph, flow: Flow) -> _Plan | None:
     first, *made = (x.op for x in flow.matrices if x.op)
     operands = (x for op in made for x in op.operands if x not in flow.matrices)
     is_backward = any(op.name == "graph.transpose" for op in made) or any(
-        graph.made_by(x, "sub") and _has_product(graph, x) for x in operands
+        graph.made_by(x, "sub") and has_product(graph, x) for x in operands
     )
-    fits = is_backward and not flow.other_users and _has_product(graph, first.result)
+    fits = is_backward and not flow.other_users and has_product(graph, first.result)
     return _Plan(graph, flow, None, None) if fits else None
 
 
 def _from_softmax(graph: Graph, flow: Flow) -> _Plan | Declined | None:
-    weighings = ((op, Weighing.of(graph, op, "cast")) for op in flow.products)
+    weighings = ((op, Weighing.of(graph, op, "cast")) for op in flow.products if op.operands[1:])
     own = {op: x for op, x in weighings if isinstance(x, Weighing) and x.softmax is flow.source}
     first, *later = flow.products
-    if not flow.centres:
+    if not flow.is_backward:
         if later and any(op.name == "graph.reduce" for op in flow.other_users):
-            return Declined(
-                "the probabilities have another user, or are changed first, as by dropout"
-            )
+            return Declined("the probabilities have another user")
         if flow.other_users or [*own] != [first] or not (later or flow.statistics):
             return None
     if flow.other_users:
         return Declined(
             f"the probabilities or their gradient have another user, a {flow.other_users[0].name}, "
-            "as where a bias or a scale needs a gradient"
+            "as where a bias needs a gradient for each pair of a query and a key"
         )
     if first in own:
         return _Plan(graph, flow, first, own[first])
+    if not flow.centres:
+        if sizes.limit(sizes.product(flow.source.result.tensor.shape[-2:])) <= _TILE:
+            return Declined("the probabilities are few, and are changed first, as by dropout")
+        alone = Weighing.guarded(graph, flow.source, (), flow.source.result, None)
+        return alone if isinstance(alone, Declined) else _Plan(graph, flow, None, alone)
     # Nothing but the gradient needs the result, so the forward product is gone.
     ops, centres = graph.function.ops, (x.weighing for x in flow.centres.values())
     early = {None, *ops[: ops.index(first)]}
@@ -100,15 +101,6 @@ def _maker(value: Value | None) -> Op | None:
     return value.op if value else None
 
 
-def _has_product(graph: Graph, value: Value, depth: int = 8) -> bool:
-    """Whether it is a pointwise function of a matrix product of its own shape."""
-    if (op := value.op) is None or op.name in PRODUCTS or not depth:
-        return graph.made_by(value, *PRODUCTS) is not None
-    passes = definition_of(op.name).pointwise or op.name in RESHAPES
-    whole = (x for x in op.operands if x.tensor.count == value.tensor.count)
-    return passes and any(_has_product(graph, x, depth - 1) for x in whole)
-
-
 @dataclass(frozen=True, eq=False)
 class _Plan:
     graph: Graph
@@ -116,12 +108,20 @@ class _Plan:
     forward: Op | None
     weighing: Weighing | None  # which gives the statistics, unless the graph has its own
 
+    @property
+    def weighs_nothing(self) -> bool:
+        """Whether `graph.attend` gives only the statistics. The forward product is in tiles."""
+        return self.weighing is not None and not (self.forward or self.flow.centres)
+
     def attended(self, b: Rebuilder) -> Sequence[Value]:
         weighing = self.weighing
         assert weighing is not None
 
         def build() -> Sequence[Value]:
-            values = weighing.values if self.forward else swapped(b, weighing.values)
+            if self.weighs_nothing:
+                values = _ones_for(b, self.flow.source.result)
+            else:
+                values = weighing.values if self.forward else swapped(b, weighing.values)
             return weighing.attend(b, self.graph, values, statistics=True)
 
         return b.shared(self, build)
@@ -166,14 +166,12 @@ class _Plan:
         own, known = centre.weighing, self.weighing
         assert known is not None
         is_alike = replace(own, values=known.values, zeroed_rows=known.zeroed_rows) == known
-        is_alike &= _same(own.zeroed_rows, known.zeroed_rows)
-        if own is known or (self.forward and is_alike and _are_turned(own.values, known.values)):
+        is_alike &= is_same(own.zeroed_rows, known.zeroed_rows)
+        if own is known or (self.forward and is_alike and are_turned(own.values, known.values)):
             y = self.attended(b)[0]
         else:
             (y,) = own.attend(b, self.graph, swapped(b, own.values))
-        y = _wide(b, y)
-        terms = b.graph("mul_no_nan", cast(b, centre.cotangent, y.tensor.element), y)
-        return moved(b, summed(b, terms, [-1]), undone(own.moves), by_rows=True)
+        return moved(b, _row_dots(b, y, centre.cotangent), undone(own.moves), by_rows=True)
 
     def mask(self, b: Rebuilder) -> Value | None:
         (scores,) = self.flow.source.operands
@@ -185,11 +183,16 @@ class _Plan:
 
     def product(self, b: Rebuilder, op: Op) -> Value:
         """With the tiles on its left."""
-        is_right = op.operands[1] in self.flow.matrices
-        old, other = op.operands[:: -1 if is_right else 1]
+        if pair := result_and_cotangent(self.graph, self.flow, op):
+            return cast(b, _row_dots(b, *pair), op.result.tensor.element)
+        is_right = op.operands[-1] in self.flow.matrices
+        old, other = op.operands[-is_right], op.operands[is_right - 1]
         x, moves = self.again(b, old), self.flow.matrices[old]
-        if moves is not None and (mask := self.mask(b)):
+        # A forward product gives NaN for a row that sees no key, and the mask would hide that.
+        if moves is not None and op not in self.flow.forward and (mask := self.mask(b)):
             x = b.graph("select", moved(b, mask, moves), x, 0)
+        if op.name == "graph.reduce":
+            return _summed_in_tiles(b, op, x)
         if is_right:
             x, other = swapped(b, x), swapped(b, other)
         y = _by_heads(b, x, other, self.side_summed_in(x))
@@ -216,6 +219,24 @@ def _by_heads(b: Rebuilder, x: Value, y: Value, side: Size) -> Value:
     return summed(b, each, [-3], keepdims=False)
 
 
+def _row_dots(b: Rebuilder, y: Value, dy: Value) -> Value:
+    y = _wide(b, y)
+    return summed(b, b.graph("mul_no_nan", cast(b, dy, y.tensor.element), y), [-1])
+
+
+def _ones_for(b: Rebuilder, x: Value) -> Value:
+    return filled(b, x.tensor.with_shape((x.tensor.shape[-1], 1)), 1)
+
+
+def _summed_in_tiles(b: Rebuilder, reduce: Op, x: Value) -> Value:
+    """A product with ones sums along one side of the tiles, and leaves a vector for each head."""
+    last, result = x.tensor.rank - 1, reduce.result.tensor
+    *axes, side = sorted(reduced_axes(reduce.attributes, x.tensor.rank))
+    x = _wide(b, x if side == last else swapped(b, x))
+    lines = b.graph("matmul", x, _ones_for(b, x), in_tiles=True)
+    return cast(b, with_shape(b, summed(b, lines, axes), result.shape), result.element)
+
+
 def _wide(b: Rebuilder, x: Value) -> Value:
     return cast(b, x, F32) if x.tensor.element in NARROW else x
 
@@ -225,10 +246,10 @@ def _admitting(b: Rebuilder, graph: Graph, scores: Value, peak: Value) -> Iterat
     is_last = True  # whether nothing is added after the op
     while op := graph.made_by(scores, "select", "add"):
         *condition, x, y = op.operands
-        is_first = graph.number_in(x) is None if condition else _has_product(graph, x)
+        is_first = graph.number_in(x) is None if condition else has_product(graph, x)
         scores, other = (x, y) if is_first else (y, x)
         if not condition:
-            if graph.number_in(other) is None and not _has_product(graph, other):
+            if graph.number_in(other) is None and not has_product(graph, other):
                 yield b.graph("compare", other, -math.inf, kind="ne")
             is_last = False
             continue
@@ -242,25 +263,3 @@ def _admitting(b: Rebuilder, graph: Graph, scores: Value, peak: Value) -> Iterat
             yield b.graph("or", seen, b.graph("compare", gap, _UNDERFLOW, kind="gt"))
         if fill != -math.inf:  # it hides what was excluded before
             return
-
-
-def _same(x: Value | None, y: Value | None) -> bool:
-    """Whether the first is the second, or is that computed again."""
-    if x is y or not (x and y and x.op and y.op and RECOMPUTED in x.op.attributes):
-        return x is y
-    keys = {(op.name, identity(op.meaning), len(op.operands)) for op in (x.op, y.op)}
-    return len(keys) == 1 and x.type == y.type and all(map(_same, x.op.operands, y.op.operands))
-
-
-def _are_turned(x: Value, y: Value) -> bool:
-    """Whether one is the other with its last two axes exchanged."""
-
-    def source(value: Value) -> tuple[Value, list[int]]:
-        order = [*range(value.tensor.rank)]
-        while (op := value.op) and op.name == "graph.transpose":
-            inner = permutation(op.attributes, len(order))
-            value, order = op.operands[0], [inner[axis] for axis in order]
-        return value, order
-
-    (first, order), (second, other) = source(x), source(y)
-    return order == [*other[:-2], *other[:-3:-1]] and _same(first, second)

@@ -18,6 +18,7 @@ from tensmith_dialect.ops.movement.views import BIJECTIONS
 
 from .attention_backward import SETTING, recomputed_probabilities
 from .licensed import Declined, Graph, Match, define_rewrite
+from .shared_bias import batch_summed_last
 from .weighing import Weighing
 
 
@@ -68,6 +69,7 @@ online_softmax = define_rewrite(
     "has a backward pass compute them again.",
     _spelled_out,
     _by_einsum,
+    batch_summed_last,
     recomputed_probabilities,
     _attention,
 )

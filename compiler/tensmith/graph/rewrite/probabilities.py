@@ -6,24 +6,25 @@ With p = softmax(s) and y = p v, reverse mode gives
     ds = p (dp - centre), and from that through the scores' own ops: dq = ds k and dk = ds^T q
 
 So all that comes from p is pointwise, but for three products and one sum. No more of the formulas
-is matched, and so a scale, a bias, a soft cap or a mask needs no pattern of its own.
+is matched, and so a scale, a bias, a soft cap or a mask needs no pattern of its own. Any other sum
+along the queries or the keys, as for the gradient of a scale, is a product with a column of ones.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
+from tensmith.analysis.softmax import PRODUCTS
 from tensmith.passes.discardable import CAPSULE
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.movement.views import BIJECTIONS
+from tensmith_dialect.ops.movement.views import BIJECTIONS, RESHAPES
 from tensmith_dialect.ops.reductions.reduction import reduced_axes
-from tensmith_dialect.support.records import dataclass
 
 from .licensed import Declined, Graph
-from .weighing import Move, Moves, Weighing, behind_views, undone, zeroed
+from .weighing import Move, Moves, Weighing, axis_after, behind_views, undone, zeroed
 
 _PRODUCTS = ("graph.mul", "graph.mul_no_nan")
 
@@ -43,7 +44,9 @@ class Flow:
     source: Op
     # What has an element for each probability. With each that is 0 where that is, its layout.
     matrices: dict[Value, Moves | None] = field(default_factory=dict)
-    products: list[Op] = field(default_factory=list)
+    products: list[Op] = field(default_factory=list)  # with the sums that are taken as products
+    forward: list[Op] = field(default_factory=list)  # those of them that weigh values
+    is_backward: bool = False  # whether it has the sum of p dp, among the centres or the products
     centres: dict[Value, Centre] = field(default_factory=dict)
     other_users: list[Op] = field(default_factory=list)
     # The rows' maximum and their sum of exponentials, where a logsumexp stands beside the softmax.
@@ -86,9 +89,13 @@ def _followed(
             pending.update(users[op.result])
         elif op.name == "graph.matmul" and len(own) == 1 and _may_take_tiles(op):
             flow.products.append(op)
+            flow.forward += [op] if not flow.is_backward and _sums_the_keys(flow, op) else []
         elif centre := _centre(graph, source, op):
-            flow.centres[op.result] = centre
+            flow.centres[op.result], flow.is_backward = centre, True
             pending.update(users[op.result])
+        elif (flow.is_backward or _centres(graph, source, op, users)) and sums_a_side(op, source):
+            flow.products.append(op)
+            flow.is_backward = True
         else:
             flow.other_users.append(op)
     if source.name == "graph.softmax":
@@ -133,6 +140,13 @@ def _is_pointwise(op: Op, own: Sequence[Value]) -> bool:
     return is_plain and all(x.tensor.shape == op.result.tensor.shape for x in own)
 
 
+def _sums_the_keys(flow: Flow, matmul: Op) -> bool:
+    softmax, left = flow.source, matmul.operands[0]
+    if softmax.name != "graph.softmax" or (moves := flow.matrices.get(left)) is None:
+        return False
+    return axis_after(moves, softmax["axis"] % softmax.result.tensor.rank) == left.tensor.rank - 1
+
+
 def _may_take_tiles(matmul: Op) -> bool:
     is_plain = not matmul["in_tiles"] and matmul.result.tensor.element.is_float
     return is_plain and min(x.tensor.rank for x in matmul.operands) > 1
@@ -158,7 +172,26 @@ def _uncast(graph: Graph, value: Value) -> Value:
     return value
 
 
-def _centre(graph: Graph, softmax: Op, op: Op) -> Centre | None:
+def has_product(graph: Graph, value: Value, depth: int = 8) -> bool:
+    """Whether it is a pointwise function of a matrix product of its own shape."""
+    if (op := value.op) is None or op.name in PRODUCTS or not depth:
+        return graph.made_by(value, *PRODUCTS) is not None
+    passes = definition_of(op.name).pointwise or op.name in RESHAPES
+    whole = (x for x in op.operands if x.tensor.count == value.tensor.count)
+    return passes and any(has_product(graph, x, depth - 1) for x in whole)
+
+
+def sums_a_side(op: Op, softmax: Op) -> bool:
+    """Whether it sums along the queries or the keys, among other axes."""
+    if op.name != "graph.reduce" or op["kind"] != "sum":
+        return False
+    x = op.operands[0].tensor
+    is_whole = x.element.is_float and x.shape[-2:] == softmax.result.tensor.shape[-2:]
+    return is_whole and max(reduced_axes(op.attributes, x.rank), default=-1) >= x.rank - 2 >= 0
+
+
+def slopes_in(graph: Graph, softmax: Op, op: Op) -> Value | None:
+    """dp, if `op` is the sum of p dp along the rows."""
     if (softmax.name, op.name) != ("graph.softmax", "graph.reduce") or op["kind"] != "sum":
         return None
     shape, product = softmax.result.tensor.shape, graph.made_by(op.operands[0], *_PRODUCTS)
@@ -167,7 +200,20 @@ def _centre(graph: Graph, softmax: Op, op: Op) -> Centre | None:
     factors = [_uncast(graph, x) for x in product.operands]
     if softmax.result not in factors or any(x.tensor.shape != shape for x in factors):
         return None
-    slopes = factors[factors[0] is softmax.result]
+    return factors[factors[0] is softmax.result]
+
+
+def _centres(graph: Graph, softmax: Op, op: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
+    """Whether it is the centre, where dp is more than dy v^T, as behind dropout."""
+    slopes = slopes_in(graph, softmax, op)
+    if slopes is None or not all(has_product(graph, x) for x in (slopes, *softmax.operands)):
+        return False
+    return [x.name for x in users[op.result]] == ["graph.sub"]
+
+
+def _centre(graph: Graph, softmax: Op, op: Op) -> Centre | None:
+    if not (slopes := slopes_in(graph, softmax, op)):
+        return None
     guard, slopes = zeroed(graph, slopes) or (None, slopes)
     slopes, moves = behind_views(graph, slopes, "cast")
     if not (matmul := graph.made_by(slopes, "matmul")) or not _may_take_tiles(matmul):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensmith.passes.discardable import RECOMPUTED
+from tensmith_dialect.attributes import identity
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.movement.views import BIJECTIONS, permutation
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.views import cast, with_shape
 
 from .licensed import Declined, Graph, Rebuilder
@@ -135,3 +137,25 @@ class Weighing:
         stated = {"zero_nan_rows": self.zeroes_nans, "statistics": statistics or None}
         y, *rows = b.create("graph.attend", operands, stated).results
         return [b.graph("select", self.zeroed_rows, 0, y) if self.zeroed_rows else y, *rows]
+
+
+def is_same(x: Value | None, y: Value | None) -> bool:
+    """Whether the first is the second, or is that computed again."""
+    if x is y or not (x and y and x.op and y.op and RECOMPUTED in x.op.attributes):
+        return x is y
+    keys = {(op.name, identity(op.meaning), len(op.operands)) for op in (x.op, y.op)}
+    return len(keys) == 1 and x.type == y.type and all(map(is_same, x.op.operands, y.op.operands))
+
+
+def are_turned(x: Value, y: Value) -> bool:
+    """Whether one is the other with its last two axes exchanged."""
+
+    def source(value: Value) -> tuple[Value, list[int]]:
+        order = [*range(value.tensor.rank)]
+        while (op := value.op) and op.name == "graph.transpose":
+            inner = permutation(op.attributes, len(order))
+            value, order = op.operands[0], [inner[axis] for axis in order]
+        return value, order
+
+    (first, order), (second, other) = source(x), source(y)
+    return order == [*other[:-2], *other[:-3:-1]] and is_same(first, second)
