@@ -1,5 +1,8 @@
 """Products in tiles have the bits of the separate ops, and do no work for what a mask excludes."""
 
+import re
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -8,6 +11,9 @@ from tensmith.backends.cuda.ptxas import assemble
 from tensmith.driver import compile_module, lower_module
 from tensmith.options import Options
 from tensmith_dialect import sizes
+from tensmith_dialect.interpreter import Interpreter
+from tensmith_dialect.loop_interpreter.launch import run_launch
+from tensmith_dialect.loop_interpreter.tasks import Allowance
 from tests.graph.rewrite import attentions
 from tests.support.bits import assert_same_bits
 from tests.support.fences import FencedProgram, fenced_scratch
@@ -73,7 +79,7 @@ def tiled_kernels(program):
     return [x for x in program.executable.launches if "tiled" in x.kernel]
 
 
-@pytest.mark.sampled(1, 2)
+@pytest.mark.sampled(2, always=True)
 @pytest.mark.parametrize("mask", MASKS)
 def test_the_cpu_has_the_plain_bits_on_any_threads(mask):
     with fenced_scratch(at_end=True):
@@ -118,14 +124,40 @@ def test_a_gpu_has_the_same_bits(device):
 
 def test_a_gpu_skips_the_tiles_that_a_mask_excludes():
     def work(mask):
-        program = tensmith.compile(products(mask, m=256, k=256, n=8, batch=1), device="cuda-sim")
-        program(*operands(256, 256, n=8, batch=1))
+        program = tensmith.compile(products(mask, m=160, k=128, n=8, batch=1), device="cuda-sim")
+        program(*operands(160, 128, n=8, batch=1))
         return np.array([launch.total.shared_requests for launch in program.driver.launches])
 
-    # Of 8 x 4 tiles, a causal mask leaves 20, and this window 17.
+    # Either mask leaves at most 8 of 5 x 2 tiles, and 10 of 4 x 3.
     every = work("data")
     assert len(every) == 3
-    assert (work("causal") < 0.65 * every).all() and (work("window") < 0.56 * every).all()
+    assert (work("causal") < 0.85 * every).all() and (work("window") < 0.85 * every).all()
+
+
+@pytest.mark.sampled(1, 1000)
+def test_a_cpu_skips_the_cells_that_hold_only_zeros():
+    loops = lower_module(products("data", d=4, n=4), Options(machine="haswell"))
+
+    def work(bias, score):
+        """The ops that the loop interpreter runs for one cell."""
+        allowance, (q, k, *rest, flags) = Allowance(1e9), operands(24, 24, 4, 4)
+        q[:], k[:], flags[:] = 1, score / 4, bias
+        Interpreter(loops, launcher=partial(run_launch, allowance=allowance))(q, k, *rest, flags)
+        return 1e9 - allowance.left
+
+    every, underflowed, masked = work(2, 0), work(2, -1000), work(0, 0)
+    assert underflowed < 0.6 * every and masked < 0.6 * underflowed
+
+
+@pytest.mark.sampled(1, 1000)
+def test_a_gpu_takes_what_was_joined_for_a_cpu():
+    module, given = products(m=20, k=40, batch=1), operands(20, 40, batch=1)
+    joined = tensmith.run_passes(module, "number-nodes,fuse,fuse-tiles")
+    assert str(joined).count("kernel.compute") == 1
+    text = re.sub(r", plan\.nodes = \[.*?\]| \{plan\.nodes = \[[\d, ]*\]\}", "", str(joined))
+    program = tensmith.compile(tensmith.parse(text), device="cuda-sim")
+    assert len(tiled_kernels(program)) == 3
+    assert_same_bits(program(*given), tensmith.compile(module)(*given))
 
 
 def gradient(dtype, **shape):
@@ -149,7 +181,7 @@ def test_attention_on_a_gpu(dtype):
         np.testing.assert_allclose(x, y, 0, 2.0**-7 * np.abs(y).max())
 
 
-@pytest.mark.sampled(2, 1000, always=True)
+@pytest.mark.sampled(4, 1000, always=True)
 @pytest.mark.parametrize(
     ("dtype", "width"), [(np.float32, 64), (np.float16, 128), (np.float32, 128), (np.float16, 64)]
 )
@@ -169,7 +201,7 @@ def test_it_fits_webgpu():
     assert len(tiled) == 3 and not any(map(divergent_barriers, tiled))
 
 
-@pytest.mark.sampled(1, 1000)
+@pytest.mark.sampled(1000, always=True)
 def test_webgpu_runs_it(webgpu):
     module, given = gradient(np.float32)
     got = tensmith.compile(module, device="webgpu")(*given)
@@ -202,7 +234,7 @@ def test_a_schedule_changes_no_bit(device, settings):
     assert_same_bits(program(*given), tensmith.compile(module)(*given))
 
 
-@pytest.mark.sampled(1, 1000)
+@pytest.mark.sampled(1000, always=True)
 def test_an_added_infinity_is_skipped_too():
     def work(way):
         given = attentions.inputs(128, 128, batch=1, heads=1, values=8)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from tensmith.analysis.families import fits_special_recipe
 from tensmith.analysis.kernel import Kernel
+from tensmith.analysis.tiles import tiled_products
 from tensmith.options import Options
 from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
@@ -29,6 +30,9 @@ def split_kernels(module: Module, options: Options) -> Module:
         if op.name != "kernel.compute":
             return None
         op = in_normal_form(op, module.functions)
+        if options.target.is_simt and op.results[1:] and tiled_products(kernel := Kernel.of(op)):
+            # They were joined for a CPU. No block could hold the sums of all.
+            return [b.keep(_writing(kernel, write), operands)[0] for write in kernel.writes]
         while parts := _cut(op):
             first, op = parts
             operands = [*operands, *b.keep(first, operands)]
@@ -90,6 +94,12 @@ def _computing(kernel: Kernel, op: Op) -> Op:
         b.create(WRITE, [scalar], at)
     block = Block(kernel.inputs, b.ops)
     return _kernel(kernel.op, kernel.op.operands, block, extents, types, into=None, schedule=None)
+
+
+def _writing(kernel: Kernel, write: Op) -> Op:
+    block, result = Block(kernel.inputs, _behind(kernel, [write])), kernel.touched[write]
+    types = [kernel.op.results[result].tensor]
+    return _kernel(kernel.op, kernel.op.operands, block, dict(kernel.extents), types)
 
 
 def _indices(kernel: Kernel) -> list[Size]:
