@@ -45,6 +45,15 @@ class RegisterTile:
         """Whether the loop dialect has a vector as long as a row, which LLVM then splits."""
         return self.columns in (2, 4, 8, 16, 32, 64)
 
+    @property
+    def joined(self) -> RegisterTile:
+        """With each row of FMAs as one vector. LLVM splits that into the same instructions, and the
+        kernel has half as many ops to make and to print."""
+        is_plain = self.instruction.depth == 1 and self.instruction.left.is_float
+        if not (is_plain and self.is_one_vector):
+            return self
+        return RegisterTile(self.rows, 1, self.columns, self.instruction)
+
 
 def register_tile(
     target: Target, element: DType | DotInstruction, columns: Size | None = None

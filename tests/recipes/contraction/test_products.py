@@ -5,6 +5,7 @@ import pytest
 import tensmith
 from tensmith.driver import lower_module
 from tensmith.options import Options
+from tensmith_dialect.types import lanes_in
 from tests.support.graphs import Graph
 from tests.support.programs import assert_computes, module_of
 
@@ -47,7 +48,8 @@ def test_the_last_panel_takes_a_narrow_tile(columns):
         assert_computes(program, Graph(module, {}, 0), {"M": rows, "N": wide})
     lowered = lower_module(module, Options()).functions.values()
     loops = (op for function in lowered for op in function.body.walk() if op.name == "loop.for")
-    assert {24, 6 if columns != "145" else 12} <= {len(op.results) for op in loops}
+    vectors = {sum(lanes_in(x.type) for x in op.results) // 16 for op in loops}
+    assert {24, 6 if columns != "145" else 12} <= vectors
 
 
 def test_a_gathered_matrix_of_long_rows_is_packed():

@@ -42,10 +42,16 @@ Visit = Callable[[Size, Size, Sequence[Point]], None]
 
 
 def vectors(
-    b: LoopBuilder, count: Size, lanes: int, carry: list[Var] | None = None, hint: str = "v"
+    b: LoopBuilder,
+    count: Size,
+    lanes: int,
+    carry: list[Var] | None = None,
+    hint: str = "v",
+    most: Size | None = None,
 ) -> Iterator[tuple[Size, Shape]]:
-    """(first position, tail) for the full vectors in [0, count), then for a partial one."""
-    full = count // lanes
+    """(first position, tail) for the full vectors in [0, count), then for a partial one.
+    `most` is a bound on `count` that the ranges do not know."""
+    full = 0 if most is not None and sizes.at_most(most, lanes - 1) else count // lanes
     for vector in b.range(full, carry=carry, hint=hint):
         yield vector * lanes, ()
     for _ in b.when(count - full * lanes - 1, carry=carry):

@@ -84,6 +84,7 @@ class Kept:
         in registers. Columns beyond the last repeat that."""
         b, kernel, columns = self.walk.b, self.walk.frame.kernel, self.columns
         side, length = min(self.lanes, MAX_TILE), kernel.count(self.run)
+        longest = sizes.product(self.walk.nest.length([axis]) for axis in self.run)
         outer = [axis for axis in self.walk.nest.inner_axes(self.op) if axis not in self.run]
         for number in b.range(kernel.count(outer), hint="run"):
             index = {**origin, **dict.fromkeys(self.run, 0), **kernel.digits(outer, number)}
@@ -91,7 +92,7 @@ class Kept:
             def at(column: Size, k: Size, index: Index = index) -> dict[str, Size]:
                 return {**index, self.axes[-1]: columns.start + column, self.run[-1]: k}
 
-            for k, tail in vectors(b, length, side, hint="k"):
+            for k, tail in vectors(b, length, side, hint="k", most=longest):
                 is_fixed = tail and isinstance(length, int)
                 for tile in b.range(sizes.ceildiv(columns.count, side), hint="tile"):
                     rows = (sizes.minimum(side * tile + n, columns.count - 1) for n in range(side))

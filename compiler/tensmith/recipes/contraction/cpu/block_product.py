@@ -165,13 +165,14 @@ class BlockProduct(AtPoint):
                 steps_per_turn(replace(own, rows=tile.rows)) // (1 if own == tile else 2), 1
             )
             steps = 1 if b.ranges.nonnegative(3 * steps * length - 1 - depth.most) else steps
+            own = own.joined
 
             def a(row: int, k: Size) -> Var:
                 return left(rows[row], k)
 
             def right(k: Size, vector: int) -> Var:
-                at = start + k * tile.columns + vector * tile.lanes * length + lane
-                return b.load(panels.buffer, at, tile.lanes * length)
+                at = start + k * tile.columns + vector * own.lanes * length + lane
+                return b.load(panels.buffer, at, own.lanes * length)
 
             count = sizes.round_up(depth.count, length)
             sums = multiply(self.origin.frame, own, count, a, right, steps, fetches)

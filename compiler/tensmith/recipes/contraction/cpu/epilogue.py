@@ -71,7 +71,7 @@ class Epilogue(AtPoint):
         across = b.let("width", sizes.minimum(width, self.columns.count - column), 1, width)
         columns = Span(self.columns.axis, self.columns.start + column, across)
         is_whole = across == width == self.tile.columns and self.tile.is_one_vector
-        self._write(rows, columns, width if is_whole else lanes, sums)
+        self._write(rows, columns, width if is_whole else min(lanes, self.tile.lanes), sums)
 
     def _write(self, rows: Span, columns: Span, lanes: int, sums: Matrix) -> None:
         def write(row: Size, column: Size, points: Sequence[Point]) -> None:
