@@ -11,6 +11,7 @@ import pytest
 
 import tensmith
 from tensmith.backends.llvm.code_cache import KERNELS, KernelCache
+from tensmith.backends.llvm.codegen import Job
 from tensmith_runtime import timing
 from tests.support.planning import DENSE, chain, dense_inputs
 
@@ -61,6 +62,20 @@ def test_it_compiles_where_no_thread_can_start(monkeypatch):
 
     KERNELS.clear()
     monkeypatch.setattr(threading.Thread, "start", refuse)
+    program = tensmith.compile(chain("neg {}", "materialize {}", "abs {}"))
+    assert (program(X).tolist(), counts(program)) == (X.tolist(), (2, 0))
+
+
+def test_the_compilations_thread_takes_the_kernels_that_llvms_has_not_begun(monkeypatch):
+    def run(job, machine):
+        if threading.current_thread() is threading.main_thread():
+            helped.set()
+        assert helped.wait(10)
+        usual(job, machine)
+
+    helped, usual = threading.Event(), Job.run
+    KERNELS.clear()
+    monkeypatch.setattr(Job, "run", run)
     program = tensmith.compile(chain("neg {}", "materialize {}", "abs {}"))
     assert (program(X).tolist(), counts(program)) == (X.tolist(), (2, 0))
 

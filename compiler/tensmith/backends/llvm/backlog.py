@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Self
 
 from tensmith.targets import Target
@@ -13,7 +14,7 @@ from tensmith_runtime import Timing
 from .code_cache import KERNELS, kernel_key
 from .codegen import Job, Machine
 
-# Printing a kernel takes about a quarter of LLVM's time for it, so more threads would only wait.
+# Most kernels take LLVM about as long as they take Python, so more threads would only wait.
 _MAX_THREADS = 6
 _MAX_WAITING = 64  # each job holds a parsed module
 
@@ -23,10 +24,12 @@ class Backlog:
 
     def __init__(self, threads: int, timing: Timing) -> None:
         self._timing = timing
-        self._pool = ThreadPoolExecutor(min(threads, _MAX_THREADS), "tensmith-llvm")
+        # The compilation's own thread sets the pace, so it keeps a core to itself.
+        self._pool = ThreadPoolExecutor(min(max(threads - 1, 1), _MAX_THREADS), "tensmith-llvm")
         self._idle: dict[Target, list[Machine]] = defaultdict(list)
         self._layouts: dict[Target, str] = {}
         self._waiting: dict[bytes, tuple[Job, Future[None] | None]] = {}
+        self._untried: list[Callable[[], None]] = []  # by the compilation's thread
         self._done: dict[bytes, bytes] = {}
 
     def __enter__(self) -> Self:
@@ -34,6 +37,7 @@ class Backlog:
 
     def __exit__(self, *error: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._untried.clear()
         for job, _ in self._waiting.values():
             job.close()
         del self._pool  # its threads have finalizers, and an error's traceback may keep this value
@@ -64,6 +68,7 @@ class Backlog:
             job = Job(ir, self._layouts[target], assembly)
             try:
                 self._waiting[key] = job, self._pool.submit(self._run, job, target)
+                self._untried.append(partial(self._run, job, target))
             except RuntimeError:  # no thread can start: a limit is reached, or Python is exiting
                 self._pool.shutdown()
                 self._waiting[key] = job, None
@@ -83,6 +88,8 @@ class Backlog:
             with self._timing.stage("llvm"):
                 job, running = self._waiting[key]
                 if running is not None:
+                    while self._untried and not running.done():  # the pool takes the oldest
+                        self._untried.pop()()
                     running.result()
                 self._done[key] = job.code()
                 self._waiting.pop(key)[0].close()
