@@ -88,7 +88,7 @@ def new_blueprint(module: Module, options: Options, timing: Timing) -> Blueprint
 @rare_collections()
 @ieee_arithmetic()
 def compile_module(module: Module, options: Options, timing: Timing | None = None) -> Executable:
-    """Without the disk cache."""
+    """The program is neither looked up on the disk nor stored there. Its kernels are."""
     timing = timing or Timing()
     return _compile(module, options, timing).filled(options.constants, timing)
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -68,6 +69,20 @@ def test_a_worker_gives_the_same_code(hired, monkeypatch):
     expected, here, printed = alone(monkeypatch), [], generator.printed
     monkeypatch.setattr(generator, "printed", counted)
     assert compiled() == expected and len(hired) == 1 and len(here) <= 1
+
+
+def test_a_worker_loads_none_of_the_users_code(hired, monkeypatch, tmp_path):
+    class Folder(str):
+        __slots__ = ()
+
+    (tmp_path / "sitecustomize.py").write_text("import os; os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    flags = SimpleNamespace(ignore_environment=1, no_user_site=1, no_site=0)  # as with `python -I`
+    told = {"flags": flags, "path": [*sys.path, Folder("plugins"), tmp_path]}
+    monkeypatch.setattr(process, "sys", SimpleNamespace(**vars(sys) | told))
+    monkeypatch.setattr(process.signal, "pthread_sigmask", lambda *_: None)  # of pytest's thread
+    with process.Process() as worker:
+        assert worker.is_same_compiler()
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,17 @@ def serve() -> None:
             _send(replies, CompiledKernel(declaration, request.names, code))
 
 
+def _flags() -> list[str]:
+    """A worker loads and writes nothing that this interpreter was told not to."""
+    told = {
+        "-E": sys.flags.ignore_environment,
+        "-s": sys.flags.no_user_site,
+        "-S": sys.flags.no_site,
+        "-B": sys.dont_write_bytecode,
+    }
+    return ["-P", *(flag for flag, is_set in told.items() if is_set)]
+
+
 def _send(pipe: IO[bytes], message: object) -> None:
     pipe.write(pickle.dumps(message))
     pipe.flush()
@@ -55,7 +66,7 @@ class Process:
     def __init__(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])  # a program may let it be fatal
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START],
+            [sys.executable, *_flags(), "-c", _START],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -77,7 +88,8 @@ class Process:
 
     def is_same_compiler(self) -> bool:
         """Waits for its imports. They may have found other source files than this process did."""
-        theirs = self._ask(sys.path)
+        # To unpickle a path of another class, it would import the user's code.
+        theirs = self._ask([str(path) for path in sys.path if isinstance(path, str)])
         return theirs is not None and theirs == compiler_digest()
 
     def compiled(self, request: Request, target: Target) -> CompiledKernel:
