@@ -31,7 +31,7 @@ class Ranges:
         self._bounds = bounds or {}
         self._facts = facts
         self._order = {name: position for position, name in enumerate(self._bounds)}
-        self._simplified: dict[Expr, Size] = {}
+        self._simplified: dict[Call, Size] = {}
         self._tried: dict[Expr, bool] = {}
         self._fuel = 0
 
@@ -169,18 +169,22 @@ class Ranges:
 
     def simplify(self, size: Size) -> Size:
         """`size` without the divisions, minima and maxima that the ranges decide."""
-        if isinstance(size, int) or not _has_calls(size):
-            return size
-        if size not in self._simplified:
-            self._simplified[size] = sizes.map_atoms(size, self._simplify_atom)
-        return self._simplified[size]
+        for monomial, _ in sizes.terms(size):
+            for atom in monomial:
+                if type(atom) is Call and self._simplify_atom(atom) != sizes.symbol(atom):
+                    return sizes.map_atoms(size, self._simplify_atom)
+        return size
 
     def _simplify_atom(self, atom: str) -> Size:
         if not isinstance(atom, Call):
             return sizes.symbol(atom)
-        if self._facts:
-            return self._simplify_call(atom)
-        return _simplest(atom, self._bounds_on(sizes.symbol(atom)))
+        if atom not in self._simplified:
+            self._simplified[atom] = (
+                self._simplify_call(atom)
+                if self._facts
+                else _simplest(atom, self._bounds_on(sizes.symbol(atom)))
+            )
+        return self._simplified[atom]
 
     def _simplify_call(self, atom: Call) -> Size:
         a, b = self.simplify(atom.left), self.simplify(atom.right)
@@ -202,10 +206,6 @@ class Ranges:
                 rest = sizes.divide(divisor, radix)[0]
                 return high if rest == 1 else self._simplify_quotient(high, rest)
         return sizes.floordiv(size, divisor)
-
-
-def _has_calls(size: Expr) -> bool:
-    return Call in [type(atom) for monomial, _ in size.terms for atom in monomial]
 
 
 def _unclamped(extent: Size) -> Size:

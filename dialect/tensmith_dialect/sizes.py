@@ -52,10 +52,12 @@ class Expr:
 
     __slots__ = ("_hash", "_names", "_text", "terms")
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+    def __init__(
+        self, terms: tuple[tuple[Monomial, int], ...], names: frozenset[str] | None = None
+    ) -> None:
         self.terms = terms
         self._hash = hash(terms)
-        self._names: frozenset[str] | None = None
+        self._names = names  # if they are known yet
         self._text = ""
 
     def __hash__(self) -> int:
@@ -74,7 +76,7 @@ class Expr:
             # The constant term sorts first, so the others keep their order.
             monomial, constant = self.terms[0]
             rest, constant = (self.terms, other) if monomial else (self.terms[1:], constant + other)
-            return Expr((((), constant), *rest) if constant else rest)
+            return Expr((((), constant), *rest) if constant else rest, self._names)
         total = dict(self.terms)
         for monomial, coefficient in other.terms:
             total[monomial] = total.get(monomial, 0) + coefficient
@@ -86,7 +88,7 @@ class Expr:
         if isinstance(other, int):
             if other == 1:
                 return self
-            return Expr(tuple([(m, c * other) for m, c in self.terms])) if other else 0
+            return Expr(tuple([(m, c * other) for m, c in self.terms]), self._names) if other else 0
         return _product_of(self, other)
 
     __rmul__ = __mul__
@@ -203,7 +205,10 @@ def names(size: Size) -> frozenset[str]:
         found: set[str] = set()
         for monomial, _ in size.terms:
             for atom in monomial:
-                found.update(atom.names if isinstance(atom, Call) else (atom,))
+                if isinstance(atom, Call):
+                    found |= atom.names
+                else:
+                    found.add(atom)
         size._names = shared(frozenset(found))
     return size._names
 

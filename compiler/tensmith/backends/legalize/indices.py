@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial, reduce
 from operator import add, attrgetter
 
 from tensmith.loop.builder import LoopBuilder, Var, wrapped
@@ -122,7 +121,10 @@ class Indices:
         return self.at_least(self.b.apply(operation, a, b), low)
 
     def _fold(self, operation: str, parts: Iterable[Var]) -> Var:
-        return reduce(partial(self._apply, operation), sorted(parts, key=_PLACE))
+        total, *others = sorted(parts, key=_PLACE)
+        for part in others:
+            total = self._apply(operation, total, part)
+        return total
 
     def _term(self, monomial: Monomial, coefficient: int, lanes: int) -> Var:
         """The rows of a tile differ in a term or two, so each is remembered."""

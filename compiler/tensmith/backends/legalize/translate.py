@@ -16,9 +16,10 @@ def translate(
 ) -> list[_T]:
     """Gives each op what stands for its operands, and notes what stands for its results. The
     answer is what the terminator yields. An error gets its op's name and location."""
+    value_of = values.__getitem__
     for op in block.ops[:-1]:
         try:
-            results = op_to(op, [values[operand] for operand in op.operands])
+            results = op_to(op, [*map(value_of, op.operands)])
         except CompileError as error:
             if error.location is not None:
                 raise
@@ -27,4 +28,4 @@ def translate(
             values[op.results[0]] = results[0]
         else:
             values.update(zip(op.results, results, strict=True))
-    return [values[operand] for operand in block.ops[-1].operands]
+    return [*map(value_of, block.ops[-1].operands)]

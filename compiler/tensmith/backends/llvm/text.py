@@ -61,18 +61,16 @@ class Body:
     def __init__(self, declarations: dict[str, None]) -> None:
         self.lines: list[str] = []
         self.declarations = declarations
+        self.label = "entry"  # of the basic block that the next line joins
         self._numbers = itertools.count()
 
     def fresh(self, stem: str = "v") -> str:
         return f"{stem}{next(self._numbers)}"
 
-    @property
-    def label(self) -> str:
-        """Of the basic block that the next line joins."""
-        return next((line[:-1] for line in reversed(self.lines) if line.endswith(":")), "entry")
-
     def line(self, *lines: str) -> None:
         self.lines += lines
+        if lines[-1].endswith(":"):
+            self.label = lines[-1][:-1]
 
     def value(self, instruction: str) -> str:
         name = f"%v{next(self._numbers)}"
