@@ -11,7 +11,8 @@ from typing import cast
 import click
 
 import tensmith
-from tensmith.audit.lint.remarks import Lint, lint
+from tensmith.audit.lint.remarks import lint
+from tensmith.backends.artifacts.lint import Lint
 from tensmith.driver import outline_module
 from tensmith.frontend.specialize import import_variant
 from tensmith.frontend.table import open_source

@@ -8,7 +8,6 @@ from click.testing import CliRunner
 
 import tensmith
 from benchmarks.lint import SHAPES, lint_of
-from tensmith.audit.lint import remarks
 from tensmith.audit.lint.remarks import lint
 from tensmith.backends.cuda.ptxas import find_ptxas
 from tensmith.cli import main
@@ -54,7 +53,7 @@ def with_code(body):
 
 @pytest.fixture(autouse=True)
 def without_ptxas(monkeypatch):
-    monkeypatch.setattr(remarks, "find_ptxas", lambda: None)
+    monkeypatch.setattr("tensmith.backends.cuda.lint.find_ptxas", lambda: None)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])

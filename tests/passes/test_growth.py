@@ -143,7 +143,8 @@ def test_kernels_with_derived_sizes(device, then, tmp_path):
     module = ragged_concat(15, then=then)
     lowered = str(tensmith.run_passes(module, "split-concats{max-parts=5}"))
     program = pickle.loads(pickle.dumps(tensmith.compile(tensmith.parse(lowered), device=device)))
-    assert len(program.executable.launches[-1].sizes) < 5
+    # A GPU is also passed a reciprocal, and whether 32 bits are enough.
+    assert len(program.executable.launches[-1].sizes) < 5 + 2 * (device != "cpu")
     for longest in (1, 2, 20):
         given = {f"x{n}": RANDOM.random((2, RANDOM.integers(longest)), "f") for n in range(15)}
         np.testing.assert_allclose(program(**given), tensmith.interpret(module, given), rtol=1e-5)

@@ -81,7 +81,7 @@ def test_a_tree_refuses_its_threads_before_lowering():
     """Or a search over schedules would take them for legal."""
     body = "%d, %i = graph.neighbor %p, %q {k = 1}; return %d"
     module, options = (
-        module_of(body, "[N]x1xf32", p="[N]x1xf32", q="[N]x1xf32"),
+        module_of(body, "[N]x1xf32", p="1000x1xf32", q="[N]x1xf32"),
         Options(machine="sm_80"),
     )
     fused = next(x.module for x in run_steps(module, PIPELINE, options) if x.name == "fuse")

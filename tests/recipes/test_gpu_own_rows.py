@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.audit.lint import remarks
+from tensmith.audit.lint.remarks import lint
 from tensmith.driver import outline_module
 from tensmith.options import Options
 from tensmith.targets import TARGETS
@@ -119,8 +119,8 @@ def draw(type, call):
 
 
 def kinds(program, call, monkeypatch):
-    monkeypatch.setattr(remarks, "find_ptxas", lambda: None)
-    return [x.kind for x in remarks.lint(program, TARGETS["sm_80"], call).remarks]
+    monkeypatch.setattr("tensmith.backends.cuda.lint.find_ptxas", lambda: None)
+    return [x.kind for x in lint(program, TARGETS["sm_80"], call).remarks]
 
 
 @pytest.mark.parametrize("name", CASES)

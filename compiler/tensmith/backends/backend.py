@@ -13,6 +13,7 @@ from tensmith_dialect.ir import Function, Module
 from tensmith_dialect.sizes import Size
 from tensmith_runtime import Executable
 
+from .artifacts.lint import Measure
 from .legalize.kernel import Legality, legalized
 from .llvm.backlog import Backlog
 
@@ -46,6 +47,7 @@ class Backend:
     default_target: Callable[[str], str | None]  # of one of its devices
     # Whether each kernel becomes an object file of its own. `generate` then skips declared ones.
     has_objects: bool = False
+    measure: Measure | None = None  # for the lint
 
     def legalized(self, kernel: Function, target: Target) -> Function:
         return legalized(kernel, self.legality, target)

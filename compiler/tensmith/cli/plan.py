@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -53,11 +53,12 @@ def command(job: Job, as_json: bool, dot: bool, lint: bool, call: dict[str, int]
 
 
 def _plan(job: Job, lints: bool, call: Mapping[str, int]) -> dict[str, Any]:
-    if lints and isinstance(gpu := job.options.target, Gpu):
-        from tensmith.audit.lint.remarks import lint  # late: it loads the simulator
+    if lints and job.options.target.is_simt:
+        from tensmith.audit.lint.remarks import lint  # late: only a GPU needs it
 
         executable = job.executable if job.is_saved else outline_module(job.module, job.options)
-        return {**executable.plan, "lint": asdict(lint(executable, gpu, call))}
+        report = lint(executable, cast("Gpu", job.options.target), call)
+        return {**executable.plan, "lint": asdict(report)}
     if call:
         raise click.UsageError("--at gives sizes to the lint, which runs only for a GPU target")
     plan = job.executable.plan if job.is_saved else plan_module(job.module, job.options)

@@ -51,6 +51,12 @@ def _default_target(device: str) -> str:
     return older[-1] if older else found
 
 
+def _measure(*arguments: Any) -> None:
+    from .lint import measure  # late: it loads the simulator
+
+    measure(*arguments)
+
+
 _PTX = Format(
     ".ptx",
     lambda module, gpu: generate(source_of(module, gpu), gpu, assembly=True),
@@ -84,4 +90,5 @@ BACKEND = Backend(
         "cuda": _CUDA,
     },
     default_target=_default_target,
+    measure=_measure,
 )

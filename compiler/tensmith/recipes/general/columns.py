@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from tensmith.analysis.cost import op_cycles, steps_around
+from tensmith.kernel.cpu.axes import contiguous_run
 from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH
-from tensmith.recipes.map.cpu import contiguous_run
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size

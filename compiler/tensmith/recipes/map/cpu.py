@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.interior import interior
 from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.cpu.axes import contiguous_run
 from tensmith.kernel.cpu.sweep import MAX_TILE, Span, sweep, transposed_reads
 from tensmith.kernel.cpu.tasks import deal_blocks
 from tensmith.kernel.gpu.threads import power_of_two_for
@@ -43,26 +44,6 @@ def _default_schedule(kernel: Kernel, target: Cpu) -> MapSchedule:
     chains = 2 if any(op_cycles(op) > 1 for op in kernel.ops) else 1
     lanes = max(kernel.lanes(target.vectors) * chains, target.vectors.bytes * bool(kernel.lookups))
     return MapSchedule(min(lanes, 64), task_elements=8192)
-
-
-def contiguous_run(kernel: Kernel, axes: list[str]) -> list[str]:
-    """The longest run of trailing `axes` that every access steps through as if it were one."""
-
-    def joins(outer: str, inner: str) -> bool:
-        for op, access in kernel.accesses.items():
-            step = kernel.stride(op, inner)
-            if step is None or kernel.stride(op, outer) != step * kernel.extents[inner]:
-                return False
-            if not sizes.names_of(access.where).isdisjoint((outer, inner)):
-                return False
-        return True
-
-    run = axes[-1:]
-    for axis in reversed(axes[:-1]):
-        if not joins(axis, run[0]):
-            break
-        run.insert(0, axis)
-    return run
 
 
 def _sweep(origin: Point, rows: Span, columns: Span, lanes: int) -> None:

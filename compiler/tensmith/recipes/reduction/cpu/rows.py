@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
+from tensmith.kernel.cpu.axes import contiguous_run
 from tensmith.kernel.cpu.tasks import Side, threads_for_each
 from tensmith.kernel.fixed_order import prefers_across_rows
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, check_lanes, require
-from tensmith.recipes.map.cpu import contiguous_run
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK
