@@ -129,6 +129,11 @@ def test_another_process_finds_it_on_the_disk(cache, recipes):
     for path in cache.path.glob("*.kernel"):
         path.chmod(0o666)
     assert compiled(5) == 2
+    paths = sorted(cache.path.glob("*.kernel"))
+    contents = [path.read_bytes() for path in paths]
+    for path, another in zip(paths, contents[1:] + contents[:1], strict=True):
+        path.write_bytes(another)
+    assert compiled(6) == 2
 
 
 def test_weights_of_many_shapes_are_packed_by_one_kernel(recipes):

@@ -26,6 +26,14 @@ class CompiledKernel:
     code: bytes  # an object file
 
 
+@dataclass(frozen=True)
+class _Filed:
+    """It says whose it is, since a whole entry under another's name has good checksums too."""
+
+    name: str
+    kernel: CompiledKernel
+
+
 def key_of(structure: object, target: Target) -> str:
     return digest(structure, _target_digest(target))
 
@@ -53,8 +61,10 @@ class KernelStore:
         kernel: CompiledKernel | None = None
         if (kept := KERNELS.get(key.encode())) is not None:
             kernel = pickle.loads(kept)
-        elif self._compiler and (kernel := self._folder.read(CompiledKernel, self._name(key))):
-            KERNELS.put(key.encode(), pickle.dumps(kernel))
+        elif self._compiler:
+            filed = self._folder.read(_Filed, name := self._name(key))
+            if filed and filed.name == name:
+                KERNELS.put(key.encode(), pickle.dumps(kernel := filed.kernel))
         return kernel
 
     def store(self, kernels: dict[str, CompiledKernel]) -> None:
@@ -62,5 +72,6 @@ class KernelStore:
             KERNELS.put(key.encode(), pickle.dumps(kernel))
         # A recipe is imported when it is first used, perhaps from a file that has been edited.
         if kernels and self._compiler and compiler_digest():
+            entries = (_Filed(self._name(key), kernel) for key, kernel in kernels.items())
             with contextlib.suppress(OSError):
-                self._folder.write_all({self._name(key): x for key, x in kernels.items()})
+                self._folder.write_all({entry.name: entry for entry in entries})
