@@ -193,14 +193,15 @@ def _programs():
 
 @pytest.mark.parametrize("target", ["x86-64-v3", "sm_80"])
 def test_generated_code_has_no_fault(target):
-    """`pytest -s` shows how much is proved."""
-    asked, proved = Counter(), Counter()
+    """`pytest -s` shows how much of the workloads is proved. The sample of the op table is not
+    counted, since each new row changes it."""
+    asked, proved, counted = Counter(), Counter(), {path.stem for path in WORKLOADS}
     for name, module in _programs():
         lowered = tensmith.run_passes(module, EVERY_PASS, target=target)
         for finding in (x for _, findings in legality.findings_in(lowered) for x in findings):
             assert not finding.is_fault, f"{name}: {finding}"
-            asked[finding.question] += 1
-            proved[finding.question] += finding.verdict == PROVED
+            asked[finding.question] += name in counted
+            proved[finding.question] += name in counted and finding.verdict == PROVED
     for question, count in asked.items():
         print(f"{target}: {proved[question]} of {count} proved {question}")
     assert proved[legality.IN_BOUNDS] > 0.5 * asked[legality.IN_BOUNDS]
