@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith_dialect.ir import Block, Function, Module, Op, Value, default_outputs
+from tensmith_dialect.types import F32, TensorType
 from tests.dialect.samples import sample, text_of
 
 KERNEL = [
@@ -71,3 +73,19 @@ def test_the_interpreter_checks_a_kernels_indices():
     module = tensmith.parse(text_of("kernel").replace('%in {at = ["$i"', '%in {at = ["$i-1"'))
     with pytest.raises(tensmith.InputError, match="outside an axis of size 3"):
         tensmith.interpret(module, {"x": np.ones((3, 4), np.float32)})
+
+
+@pytest.mark.parametrize("use", [tensmith.compile, lambda module: tensmith.interpret(module, {})])
+@pytest.mark.parametrize(
+    ("name", "operands", "message"),
+    [
+        ("graph.neg", 1, "^graph.neg: an operand is not defined before its use"),
+        ("func.call", 0, "^func.call: it needs the attribute 'callee'"),
+    ],
+)
+def test_a_module_that_was_built_by_hand(use, name, operands, message):
+    type = TensorType((4,), F32)
+    op = Op(name, [Value(type)] * operands, {}, [type])
+    body = Block([], [op, Op("func.return", op.results, {}, ())])
+    with pytest.raises(tensmith.CompileError, match=message):
+        use(Module.of(Function("main", body, (), default_outputs(1))))

@@ -114,7 +114,12 @@ def open_source(given: object) -> Source:
     if isinstance(given, Module):
         source, functions = given._origin or (None, None)
         is_unchanged = functions == given.functions and not given.attributes
-        return source if source and is_unchanged else Finished(given)
+        if source and is_unchanged:
+            return source
+        from tensmith_dialect.verifier import verify  # late: a cached model needs no op
+
+        verify(given, afresh=False)  # it may have been built by hand
+        return Finished(given)
     front_end, name = _find(given)
     if front_end is None:
         raise CompileError(f"expected a module or a path, not {type(given).__name__}")
