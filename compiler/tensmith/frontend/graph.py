@@ -173,7 +173,7 @@ class Graph(Contents):
 
     def short(self, size: Size, most: int) -> Size:
         """`size`, or if that is too involved, a name that the call computes."""
-        if sizes.clamps_in(size) <= most:
+        if isinstance(size, int) or sizes.clamps_in(size) <= most:
             return size
         return self.counted(self.size(size), self.undecided(sizes.names(size)))
 

@@ -20,6 +20,7 @@ from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
 from tensmith_dialect.ir import Function, Module, Op, Value
 from tensmith_dialect.ops.flow import names_bound_by
+from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.verifier import size_names_in
 from tensmith_runtime.devices import HOST
 
@@ -84,21 +85,25 @@ class _Policies:
     """The policy for each node. One that runs only when the program is built runs on this CPU."""
 
     def __init__(self, module: Module, policy: Policy) -> None:
-        once = ops_run_once(module.entry)
-        self.each_call = {n for op in module.entry.ops if op not in once for n in nodes_of(op)}
+        self.module, self.policy, self.on_host = module, policy, replace(policy, device=HOST)
+
+    @cached_property
+    def _repeated(self) -> set[int]:
+        """The nodes that run in each call. One that runs never was shared with an equal one."""
+        module, once = self.module, ops_run_once(self.module.entry)
+        each_call = {n for op in module.entry.ops if op not in once for n in nodes_of(op)}
         # Once such a node is expanded or hoisted, the views that it ends in stay in the entry. One
         # that reads an argument may have hoisted parts too, such as the layout of its weights.
         setups = (module.functions[op["callee"]] for op in module.entry.ops if _is_setup(op))
-        hoisted = (*once, *(op for setup in setups for op in setup.ops))
-        self.hoisted = {node for op in hoisted for node in nodes_of(op)}
-        self.hoisted -= {node for op in _varying_ops(module.entry) for node in nodes_of(op)}
-        self.policy, self.on_host = policy, replace(policy, device=HOST)
+        moved = (*once, *(op for setup in setups for op in setup.ops))
+        hoisted = {node for op in moved for node in nodes_of(op)}
+        hoisted -= {node for op in _varying_ops(module.entry) for node in nodes_of(op)}
+        return each_call - hoisted
 
     def of(self, nodes: Sequence[int], capsule: Capsule | None = None) -> Policy:
-        # A node that runs neither now nor then was shared with an equal one.
-        on_device = capsule is not None and capsule.device == self.policy.device
-        repeats = any(node in self.each_call and node not in self.hoisted for node in nodes)
-        return self.policy if repeats or on_device else self.on_host
+        if self.policy.device in (HOST, capsule and capsule.device):
+            return self.policy
+        return self.on_host if self._repeated.isdisjoint(nodes) else self.policy
 
 
 def _is_setup(op: Op) -> bool:

@@ -35,6 +35,7 @@ _INDEXED = Contract(
 )
 
 
+@cache  # each operation of each back end repeats the same few
 def _tested(kind: Literal["shape", "layout", "value"], claim: str, test: str) -> Contract:
     return Contract(kind, claim, Evidence("test", test))
 

@@ -114,12 +114,12 @@ def element_coded(code: int) -> DType:
 
 def type_of(tensor: TensorProto) -> TensorType:
     """Of the array that holds it. Codes of less than a byte lie packed in a vector."""
-    if min(tensor.dims, default=0) < 0:
+    if (shape := tuple(tensor.dims)) and min(shape) < 0:
         raise CompileError(f"the tensor '{tensor.name}' has a negative size")
     if encoding := ENCODING_OF_CODE.get(tensor.data_type):
-        packed = (sizes.ceildiv(math.prod(tensor.dims) * encoding.bits, 8),)
-        return TensorType(tuple(tensor.dims) if encoding.bits == 8 else packed, UI8)
-    return TensorType(tuple(tensor.dims), element_coded(tensor.data_type))
+        packed = (sizes.ceildiv(math.prod(shape) * encoding.bits, 8),)
+        return TensorType(shape if encoding.bits == 8 else packed, UI8)
+    return TensorType(shape, element_coded(tensor.data_type))
 
 
 def stated_type(info: ValueInfoProto, names: dict[str, str]) -> TensorType | DType:

@@ -56,11 +56,12 @@ def expand(
     constant = cache(lambda: constant_values(module.entry))
 
     def way(op: Op, stages: Sequence[Stage]) -> Expansion | None:
+        if (definition := definition_of(op.name)).form == "structure":
+            return None
         if Stage.NARROW in stages and needs_f32(op):
             return in_f32
         if Stage.COMPLEX in stages and reduces_complex(op):
             return by_parts
-        definition = definition_of(op.name)
         stage = Stage.LAYERS if definition.form == "layer" else Stage.REST
         lowering = _lowering(op, target, constant, counts_in_tensors) if target else None
         stage, expansion = lowering or (stage, definition.decompose)
