@@ -114,7 +114,7 @@ def open_source(given: object) -> Source:
     if isinstance(given, Module):
         source, functions = given._origin or (None, None)
         is_unchanged = functions == given.functions and not given.attributes
-        if source and is_unchanged:
+        if isinstance(source, Source) and is_unchanged:
             return source
         from tensmith_dialect.verifier import verify  # late: a cached model needs no op
 
