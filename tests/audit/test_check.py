@@ -11,7 +11,7 @@ from tensmith.options import Options
 from tensmith.passes.discardable import nodes_of
 from tensmith.passes.manager import Step
 from tensmith.pipeline import PIPELINE
-from tensmith.recipes.contraction.cpu import panels
+from tensmith.recipes.contraction.cpu import left_rows
 from tests.support.planning import DENSE, capsule, dense_inputs
 from tests.support.programs import module_of
 
@@ -67,14 +67,14 @@ def test_a_pass_that_changes_a_result_is_named_with_the_first_node():
 
 def test_a_fault_that_only_fused_code_shows_is_laid_on_the_lowering(monkeypatch):
     """It spoils a matmul only when a prologue is packed with it."""
-    pack = panels.pack
+    pack = left_rows.pack
 
     def shifted(origin, value, rows, columns, *rest, **more):
         if value.op.name == "graph.mul":
             value = value.op.operands[0]
         pack(origin, value, rows, columns, *rest, **more)
 
-    monkeypatch.setattr(panels, "pack", shifted)
+    monkeypatch.setattr(left_rows, "pack", shifted)
     report = checked()
     assert all(finding.verdict.holds for finding in report.nodes)
     assert report.failure.stage == "lower"
