@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import DType
 
 from .description import Target

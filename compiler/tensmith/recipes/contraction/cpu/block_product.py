@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.kernel.cpu.matrix import Matrix
@@ -22,7 +22,6 @@ from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 from tensmith_dialect.types import I64
 
 from .few_rows import DepthBlock, FewRows, least_rows, streamed_rows

@@ -7,6 +7,7 @@ keeps the sums in L1, and the next tile's arithmetic covers the wait for the res
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel
@@ -19,7 +20,6 @@ from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.support.records import dataclass
 
 # A tile's epilogue stands once for each kind of tile. Integers are summed so fast that a longer one
 # repays its code: this many ops requantize twice, around a residual sum.
