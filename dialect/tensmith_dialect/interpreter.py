@@ -21,6 +21,7 @@ from .kernels.interpreter import KernelInterpreter
 from .kernels.normal_form import runnable
 from .loop_interpreter.launch import run_launch
 from .ops import definition_of, flow
+from .ops.kernel import overwritten
 from .ops.structure import call_note, callee_sizes
 from .parameters import fit_parameter
 from .pins import Pin, pins_in
@@ -206,6 +207,8 @@ class Interpreter:
         return carried
 
     def _run(self, op: Op, operands: Sequence[Array], frame: _Frame) -> Sequence[Array]:
+        if "plan.needed" in op.attributes and not sizes.evaluate(op["plan.needed"], frame.sizes):
+            return _left_out(op, operands, frame.sizes)
         if op.name == "graph.parameter":
             name = frame.prefix + op["name"]
             type = op.result.tensor.substitute(frame.sizes)
@@ -216,6 +219,15 @@ class Interpreter:
         if op.name == "loop.launch":
             return self.launcher(self.module, op, operands, frame.sizes)
         return self.evaluator(self.normal_forms.get(op, op), operands, frame.sizes)
+
+
+def _left_out(op: Op, operands: Sequence[Array], bound: Mapping[str, int]) -> list[Array]:
+    """A kernel that these sizes do not need hands on what it would have overwritten."""
+    into = overwritten(op.attributes)
+    return [
+        operands[into[at]] if at in into else np.zeros(x.concrete_shape(bound), x.element.dtype)
+        for at, x in enumerate(result.tensor for result in op.results)
+    ]
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,8 @@ def test_an_argument_binds_its_row_length(device):
     program = tensmith.compile(tied("q4_0", "K"), device=device)
     for rows, depth in (1, 32), (2, 0), (7, 64):
         assert_tied(program, "q4_0", rows, depth, w=blocks("q4_0", (ROWS, depth)))
-    assert len(program.plan["launches"]) == 3
+    # The product, which a GPU may split, the check and the gather. The table is never stored.
+    assert {(*x["nodes"],) for x in program.plan["launches"]} == {(0, 1, 2), (3,), (0, 3)}
 
 
 def test_blocks_may_run_along_the_columns_or_stand_on_the_left():

@@ -13,6 +13,7 @@ _LATER = {
     ("kernel.winograd", "instruction"),
     ("kernel.attend", "partial"),
     ("kernel.contract", "in_tiles"),
+    ("routine.scatter", "atomic"),
 }
 
 
