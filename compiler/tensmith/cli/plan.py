@@ -144,7 +144,7 @@ def _print(plan: Mapping[str, Any]) -> None:
             for each in plan["rewrites"]
         )
         print_table("Rewrites", ("rewrite", "outcome", "nodes", "reason"), rewrites)
-    if plan["lint"]:
+    if plan.get("lint"):
         _print_lint(plan["lint"])
     click.echo(f"workspace: {plan['workspace_bytes']} bytes")
 

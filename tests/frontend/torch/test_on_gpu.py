@@ -117,10 +117,12 @@ def test_attention_trains(device, masked):
 
     def attend(q, k, v):
         y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked, enable_gqa=True)
-        return y.transpose(1, 2).view(1, 5, -1) + 1
+        rows = y.transpose(1, 2)
+        return (rows.view if rows.is_contiguous() else rows.reshape)(1, 5, -1) + 1
 
     mask = torch.ones(5, 5, device=device).triu().bool() if masked else None
-    operands = [torch.randn(1, 5, n, 8, device=device, requires_grad=True) for n in (2, 1, 1)]
+    kind = {"dtype": torch.float64, "device": device, "requires_grad": True}
+    operands = [torch.randn(1, 5, n, 8, **kind) for n in (2, 1, 1)]
     found = []
     for g in compiled(f)[0], f:
         y = g(*(x.transpose(1, 2) for x in operands)).mul_(2)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith_dialect import sizes
 from tensmith_runtime import load
 from tensmith_runtime.cuda.program import CudaProgram
 from tensmith_runtime.cuda.sim import KernelFault, Simulator
@@ -116,7 +117,8 @@ def test_empty_launches_are_skipped():
 
 def test_the_simulator_catches_an_overrun_inside_the_workspace():
     def shortened(buffer):
-        return replace(buffer, bytes=buffer.bytes - 4) if buffer.kind == "workspace" else buffer
+        shorter = sizes.maximum(buffer.bytes - 4, 0)  # an unneeded split's are empty
+        return replace(buffer, bytes=shorter) if buffer.kind == "workspace" else buffer
 
     executable = compiled(EMBED)
     launches = [replace(x, buffers=tuple(map(shortened, x.buffers))) for x in executable.launches]

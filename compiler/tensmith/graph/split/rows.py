@@ -72,6 +72,7 @@ class _Rows:
         extents = {axis: kernel.extents[axis] for axis in kernel.row_axes() if axis in axes}
         fits = sums and all(
             x.name in ("kernel.reduce", "kernel.scan")
+            and kernel.depends[x] >= axes  # the totals are stored with one set of axes
             and not x.attributes.get("restart")
             and (kernel.over[x], x["block"]) == (kernel.summed, sums[0]["block"])
             and 1 < x["block"] <= MAX_PADDED_BLOCK
