@@ -1,4 +1,4 @@
-"""The tables of docs/search.md: how sorts and neighbour searches depend on their data."""
+"""The tables of docs/reference/search.md: how sorts and neighbour searches depend on their data."""
 
 from __future__ import annotations
 

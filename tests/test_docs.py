@@ -140,4 +140,4 @@ def test_generated_parts_are_current():
 
 def test_every_member_of_a_program_is_described():
     members = {name for name in vars(tensmith.Program) if not name.startswith("_")}
-    assert members <= set(re.findall(r"`program\.(\w+)", prose(DOCS / "python.md")))
+    assert members <= set(re.findall(r"`program\.(\w+)", prose(DOCS / "reference/python.md")))

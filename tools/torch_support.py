@@ -1,4 +1,4 @@
-"""Runs PyTorch's OpInfo samples through `torch.compile`, and writes docs/pytorch-ops.md.
+"""Runs PyTorch's OpInfo samples through `torch.compile`, and writes docs/reference/pytorch-ops.md.
 
 It resumes from build/opinfo.jsonl. Naming ops runs those again.
 """
@@ -20,7 +20,7 @@ sys.path.insert(0, str(ROOT))
 
 from tests.support.opinfo import op_infos, outcome_of, samples_of  # noqa: E402
 
-RECORD, PAGE = ROOT / "build" / "opinfo.jsonl", ROOT / "docs" / "pytorch-ops.md"
+RECORD, PAGE = ROOT / "build" / "opinfo.jsonl", ROOT / "docs/reference/pytorch-ops.md"
 # (the element type, the most samples of an op, the options of `outcome_of`)
 RUNS = {
     "f32": (torch.float32, 4, {}),
@@ -86,7 +86,8 @@ def page(record):
             "# PyTorch's ops\n",
             "<!-- tools/torch_support.py generates this page. -->\n",
             f"These are the results of PyTorch {torch.__version__}'s own OpInfo samples under "
-            "[`torch.compile`](pytorch.md), with no fallback.\nEach is compared with eager mode, "
+            "[`torch.compile`](../guide/pytorch.md), with no fallback.\n"
+            "Each is compared with eager mode, "
             "in values and strides. Random and uninitialized results are compared by type alone.\n"
             "A sample is untraced if it fails with PyTorch's own `aot_eager_decomp_partition` back "
             "end too. An op that is refused\nfor all its f32 samples takes no other run.\n",

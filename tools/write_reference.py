@@ -178,8 +178,13 @@ def _traced() -> Iterator[str]:
 
 
 def pages() -> dict[Path, str]:
-    generated = {"ops": _ops(), "passes": _passes(), "command": _commands(), "python": _names()}
-    generated["numpy"] = _traced()
+    generated = {
+        "reference/ops": _ops(),
+        "reference/passes": _passes(),
+        "reference/command": _commands(),
+        "reference/python": _names(),
+        "guide/numpy": _traced(),
+    }
     texts = {}
     for name, parts in generated.items():
         path = DOCS / f"{name}.md"

@@ -1,4 +1,4 @@
-"""What a program may not exceed. Each lies far above real use, and docs/limits.md lists them.
+"""What a program may not exceed. Each lies far above real use (docs/reference/limits.md).
 
 They are there so that a short text cannot ask for unbounded time or memory.
 """

@@ -17,7 +17,7 @@ import numpy as np
 from .ir import Attributes, Op
 from .types import Array, DType
 
-# The orders of summation, which docs/numerics.md describes.
+# The orders of summation, which docs/reference/numerics.md describes.
 Order: TypeAlias = Literal[
     "none", "lanes", "blocks", "prefix", "stages", "tiles", "pairs", "groups", "unspecified"
 ]

@@ -102,7 +102,7 @@ def write(w: Weights, start: bytes, length: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("text", nargs="*", type=Path, default=sorted(MANUAL.glob("*.md")))
+    parser.add_argument("text", nargs="*", type=Path, default=sorted(MANUAL.rglob("*.md")))
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--device", default="cpu")
     given, context = parser.parse_args(), 64

@@ -14,7 +14,7 @@ def examples(page, language):
 
 
 def test_the_languages_examples():
-    softmax, norms, shares, doubles = map(tensmith.parse, examples("language.md", "mlir"))
+    softmax, norms, shares, doubles = map(tensmith.parse, examples("reference/language.md", "mlir"))
     scales = {"up.scale": np.ones(64, np.float32), "down.scale": np.full(64, 3, np.float32)}
     for module, shape, wanted in [
         (softmax, (2, 1000), 0.001),
@@ -27,7 +27,7 @@ def test_the_languages_examples():
 
 
 def test_the_examples_that_decide_as_they_run():
-    modules = map(tensmith.parse, examples("control-flow.md", "mlir")[1:])
+    modules = map(tensmith.parse, examples("reference/control-flow.md", "mlir")[1:])
     (halving, pairs, doubling), x = map(tensmith.compile, modules), np.float32([3, -2, 5])
     assert [halving(x, 2), halving(x, 3)] == [5 / 8, -1]
     assert pairs(x).tolist() == [[9, -6], [-6, 4]]
@@ -35,9 +35,9 @@ def test_the_examples_that_decide_as_they_run():
 
 
 def test_the_examples_of_state_and_stencils():
-    (attend,) = map(tensmith.compile, map(tensmith.parse, examples("state.md", "mlir")))
-    waves = tensmith.compile(tensmith.parse(examples("control-flow.md", "mlir")[0]))
-    (dye,) = map(tensmith.compile, map(tensmith.parse, examples("stencils.md", "mlir")))
+    (attend,) = map(tensmith.compile, map(tensmith.parse, examples("reference/state.md", "mlir")))
+    waves = tensmith.compile(tensmith.parse(examples("reference/control-flow.md", "mlir")[0]))
+    (dye,) = map(tensmith.compile, map(tensmith.parse, examples("reference/stencils.md", "mlir")))
     k, cache, calm = (np.ones(shape, np.float32) for shape in [(3, 1, 64), (3, 4, 64), (5, 5)])
     scores, updated = attend(2 * k, k, 0, cache)
     assert updated is cache and scores.ravel().tolist() == [128] * 3

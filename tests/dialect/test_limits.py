@@ -1,4 +1,4 @@
-"""A short text cannot ask for unbounded time or memory. docs/limits.md lists the limits."""
+"""A short text cannot ask for unbounded time or memory (docs/reference/limits.md)."""
 
 import numpy as np
 import pytest

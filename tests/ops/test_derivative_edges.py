@@ -1,4 +1,4 @@
-"""Derivatives at ties, kinks, zeros and extremes, where docs/ops.md states what they are."""
+"""Derivatives at ties, kinks, zeros and extremes, as docs/reference/ops.md states them."""
 
 from dataclasses import replace
 

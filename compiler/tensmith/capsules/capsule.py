@@ -21,7 +21,7 @@ LIBTORCH = "torch"
 _NAME = re.compile(r"[\w.+-]+")
 # The provider that runs another framework's nodes, by their operation.
 FRAMEWORKS = {"onnx": ONNX_RUNTIME, "aten": LIBTORCH}
-# The orders in which a capsule may sum, in a few words. docs/numerics.md has them whole.
+# The orders in which a capsule may sum, in a few words. docs/reference/numerics.md has them whole.
 ORDERS = {
     "none": "",
     "lanes": "32 lanes, pairwise",

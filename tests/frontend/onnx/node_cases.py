@@ -1,6 +1,6 @@
 """Runs ONNX's own node tests through the backend, and tabulates them by op.
 
-`python -m tests.frontend.onnx.node_cases [OP ...]` writes docs/onnx-ops.md, or those rows of it.
+`python -m tests.frontend.onnx.node_cases [OP ...]` writes their page, or those rows of it.
 """
 
 import functools
@@ -21,7 +21,7 @@ from tensmith.frontend.onnx import microsoft  # noqa: F401  # it fills DECLARED
 from tensmith.frontend.onnx.node import DECLARED, MICROSOFT
 from tensmith.onnx import backend
 
-PAGE = Path(__file__).parents[3] / "docs" / "onnx-ops.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/onnx-ops.md"
 PASSED = "passed"
 # The expected values of these were computed in the case's own precision, and miss the exact result
 # by more than its tolerance allows. They do not count as passed, and are held to the exact result.

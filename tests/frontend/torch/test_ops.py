@@ -14,7 +14,7 @@ from tensmith.frontend.torch.node import IMPORTERS  # noqa: E402
 from tests.support.opinfo import Outcome, op_infos, outcome_of, samples_of  # noqa: E402
 from tests.support.torch_compile import compiled  # noqa: E402
 
-_PAGE = (Path(__file__).parents[3] / "docs" / "pytorch-ops.md").read_text("utf-8")
+_PAGE = (Path(__file__).parents[3] / "docs/reference/pytorch-ops.md").read_text("utf-8")
 SUPPORTED = re.findall(r"`(.*?)`", _PAGE.partition("## Supported (")[2].partition("##")[0])
 
 

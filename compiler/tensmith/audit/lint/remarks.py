@@ -1,4 +1,4 @@
-"""Finds idle launches, and has the back end measure the rest. docs/gpu-kernels.md has the rules."""
+"""Finds idle launches, and has the back end measure the rest (docs/internals/gpu-kernels.md)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An interpreter of PTX text behind the driver interface. docs/simulator.md is its manual.
+"""An interpreter of PTX text behind the driver interface (docs/internals/simulator.md).
 
 It is an independent check on the compiler, so it shares no arithmetic and no layouts with it.
 """
