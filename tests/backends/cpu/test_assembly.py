@@ -108,3 +108,23 @@ def test_llvm_is_shown_one_pointer_for_many_addresses_that_differ_by_constants(t
     assert ir.count("freeze ptr") == hidden
     (loop,) = innermost_loops(generate(ir, options.target, assembly=True).decode())
     assert sum(not line.startswith("v") for line in loop) <= 4  # the constants are displacements
+
+
+@pytest.mark.parametrize("target", VECTOR_FILES)
+def test_rows_with_a_symbolic_stride_spill_no_pointers(target):
+    text = """
+    func.func @main(%x: tensor<[N]x[M]xf64>) -> tensor<[N]x[M]xf64> {
+      %n = graph.size {of = "M-1"}
+      %out = graph.for %t to %n iter_args(%y = %x) {
+        %j = graph.add %t, 1
+        %before = graph.dynamic_slice %y, %t {axis = 1, size = 1}
+        %here = graph.dynamic_slice %y, %j {axis = 1, size = 1}
+        %v = graph.fma %before, 0.5, %here
+        %next = graph.dynamic_update %y, %v, %j {axis = 1}
+        graph.yield %next
+      }
+      return %out
+    }"""
+    loop = max(innermost_loops(assembly(text, target)), key=len)
+    assert sum("fmadd" in line for line in loop) >= 4
+    assert [line for line in loop if re.search(VECTOR_FILES[target][2], line)] == []

@@ -16,7 +16,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op, Value
 from tensmith_dialect.ops.legal import as_pointer
 from tensmith_dialect.ops.loop import LANE
-from tensmith_dialect.sizes import Size
+from tensmith_dialect.sizes import Monomial, Size
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import (
     F16,
@@ -70,9 +70,12 @@ def scratch_layout(function: Function) -> tuple[dict[Op, Size], Size]:
     return offsets, end
 
 
-def _origin(buffer: Value, offset: Size) -> object:
+_Origin = tuple[Value, tuple[tuple[Monomial, int], ...]]
+
+
+def _origin(buffer: Value, offset: Size) -> _Origin:
     """What accesses have in common whose first lanes lie a constant apart."""
-    return buffer, *(term for term in sizes.terms(offset) if term[0] not in ((), (LANE,)))
+    return buffer, tuple(term for term in sizes.terms(offset) if term[0] not in ((), (LANE,)))
 
 
 class _Masks(Masks):
@@ -91,17 +94,34 @@ class _Masks(Masks):
 
 class _Accesses(Accesses):
     @cached_property
-    def counts(self) -> Counter[object]:
+    def counts(self) -> Counter[_Origin]:
         ops = (op for op in self.function.body.walk() if "at" in op.attributes)
         return Counter(_origin(op.operands[0], op["at"]) for op in ops)
 
-    def outside(self, pointer: Var) -> Var:
+    @cached_property
+    def rows(self) -> Counter[_Origin]:
+        """How many origins lie apart by nothing but the kernel's sizes."""
+        return Counter(map(self._without_sizes, self.counts))
+
+    def _without_sizes(self, origin: _Origin) -> _Origin:
+        passed = set(self.function.attributes.get("loop.sizes", ()))
+        buffer, terms = origin
+        return buffer, tuple(term for term in terms if not passed.issuperset(term[0]))
+
+    def outside(self, buffer: Value, offset: Size, pointer: Var) -> Var:
         """LLVM's analysis of a loop would follow the pointer through all the arithmetic that
-        places a task, for each of the loop's addresses. That took a fifth of its time."""
+        places a task, for each of the loop's addresses. That took a fifth of its time. It does see
+        rows with a symbolic stride, which it steps between with one register for all of them."""
         op = pointer.value.op
         is_computed = op is not None and op.name == "loop.offset"
         is_single = as_pointer(pointer.value.type).lanes == 1
-        return self.b.apply("opaque", pointer) if is_computed and is_single else pointer
+        if (
+            is_computed
+            and is_single
+            and self.rows[self._without_sizes(_origin(buffer, offset))] < 2
+        ):
+            return self.b.apply("opaque", pointer)
+        return pointer
 
     def base(self, buffer: Value, offset: Size, pointer: Var) -> Var:
         is_single = as_pointer(pointer.value.type).lanes == 1

@@ -37,7 +37,7 @@ class Accesses:
             start = self.renamed[buffer]  # buffers are all made at the entry
             pointer = b.here(start) if isinstance(start.type, PointerType) else Var(b, start, 0)
             for part in self.indices.by_depth(rest, lanes):
-                pointer = self._moved(self.outside(pointer), part)
+                pointer = self._moved(self.outside(buffer, offset, pointer), part)
             pointer = b.remember(key, self.base(buffer, offset, pointer))
         if not displacement:
             return pointer
@@ -48,7 +48,7 @@ class Accesses:
         type = old if old.lanes >= by.lanes else PointerType(by.lanes, old.element, old.space)
         return self.b.pure("offset", (pointer, by), type)
 
-    def outside(self, pointer: Var) -> Var:
+    def outside(self, buffer: Value, offset: Size, pointer: Var) -> Var:
         """What an inner loop's part of an offset is added to, given one with the outer parts."""
         return pointer
 
