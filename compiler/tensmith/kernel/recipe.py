@@ -57,5 +57,10 @@ def is_power_of_two(number: int) -> bool:
     return number > 0 and number & (number - 1) == 0
 
 
+def power_of_two_for(count: int, least: int, most: int) -> int:
+    """The least that reaches `count`, within limits."""
+    return min(max(1 << max(count - 1, 0).bit_length(), least), most)
+
+
 def check_lanes(lanes: int) -> None:
     require(is_power_of_two(lanes) and 2 <= lanes <= 64, "lanes is 2, 4, ... or 64")

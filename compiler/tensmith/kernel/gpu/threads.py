@@ -61,11 +61,6 @@ class BlockSchedule:
         check_threads(self.threads)
 
 
-def power_of_two_for(count: int, least: int, most: int) -> int:
-    """The least that reaches `count`, within limits."""
-    return min(max(1 << max(count - 1, 0).bit_length(), least), most)
-
-
 def barrier(b: LoopBuilder) -> None:
     b.effect("barrier", ())
 

@@ -19,9 +19,8 @@ from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.sweep import Span
 from tensmith.kernel.cpu.tasks import block_of
 from tensmith.kernel.fixed_order import UNROLLED_LENGTH
-from tensmith.kernel.gpu.threads import power_of_two_for
 from tensmith.kernel.point import Frame
-from tensmith.kernel.recipe import Grid, Recipe, check_lanes, require
+from tensmith.kernel.recipe import Grid, Recipe, check_lanes, power_of_two_for, require
 from tensmith.loop.builder import lane
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes

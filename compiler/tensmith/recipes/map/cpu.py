@@ -11,9 +11,8 @@ from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.axes import contiguous_run
 from tensmith.kernel.cpu.sweep import MAX_TILE, Span, sweep, transposed_reads
 from tensmith.kernel.cpu.tasks import deal_blocks
-from tensmith.kernel.gpu.threads import power_of_two_for
 from tensmith.kernel.point import Frame, Point
-from tensmith.kernel.recipe import Grid, Recipe, check_lanes, require
+from tensmith.kernel.recipe import Grid, Recipe, check_lanes, power_of_two_for, require
 from tensmith.recipes.points import with_invariants, within
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes

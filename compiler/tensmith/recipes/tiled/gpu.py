@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.analysis.tiles import Inner, TiledProducts
-from tensmith.kernel.gpu.threads import barrier, clamped, power_of_two_for, shared_out, view
+from tensmith.kernel.gpu.threads import barrier, clamped, shared_out, view
 from tensmith.kernel.point import Frame, Point
-from tensmith.kernel.recipe import Grid, Recipe, require
+from tensmith.kernel.recipe import Grid, Recipe, power_of_two_for, require
 from tensmith.loop.builder import Var
 from tensmith.recipes.contraction.gpu.block_product import (
     BlockTile,

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.threads import barrier, clamped, gpu_of, power_of_two_for, shared_out, view
+from tensmith.kernel.gpu.threads import barrier, clamped, gpu_of, shared_out, view
 from tensmith.kernel.point import Frame, Point
-from tensmith.kernel.recipe import Grid, Recipe, require
+from tensmith.kernel.recipe import Grid, Recipe, power_of_two_for, require
 from tensmith.loop.builder import Buffer, Var
 from tensmith.recipes.contraction.gpu.block_product import BlockTile, Product, shared_memory
 from tensmith.recipes.contraction.gpu.tiles import Operand, Tile

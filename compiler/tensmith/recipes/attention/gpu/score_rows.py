@@ -19,12 +19,11 @@ from tensmith.kernel.gpu.threads import (
     barrier,
     clamped,
     gpu_of,
-    power_of_two_for,
     shared_out,
     shared_room,
 )
 from tensmith.kernel.point import Point
-from tensmith.kernel.recipe import require
+from tensmith.kernel.recipe import power_of_two_for, require
 from tensmith.loop.builder import Buffer, Var
 from tensmith.loop.math.exponential import exp_of_nonpositive
 from tensmith.recipes.attention.online import Attention, advance, normalized

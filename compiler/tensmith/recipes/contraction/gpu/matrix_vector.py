@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensmith.kernel.gpu.threads import barrier, clamped, power_of_two_for
+from tensmith.kernel.gpu.threads import barrier, clamped
 from tensmith.kernel.gpu.vector_access import tail_of, unpacked
 from tensmith.kernel.point import Frame, Point
+from tensmith.kernel.recipe import power_of_two_for
 from tensmith.loop.builder import Buffer, Var, packed, run_from
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.targets import Gpu

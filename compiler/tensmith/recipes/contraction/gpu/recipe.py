@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.gpu.threads import WARP, check_threads, gpu_of, power_of_two_for
+from tensmith.kernel.gpu.threads import WARP, check_threads, gpu_of
 from tensmith.kernel.point import Frame
-from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, require
+from tensmith.kernel.recipe import Grid, Recipe, is_power_of_two, power_of_two_for, require
 from tensmith.loop.builder import Buffer
 from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.recipes.general.gpu import unless_short
