@@ -65,6 +65,8 @@ def _check_shape_of(function: Function) -> None:
 
 def _graph_names(function: Function) -> set[str]:
     _check_shape_of(function)
+    if any(isinstance(argument.type, BufferType) for argument in function.arguments):
+        raise CompileError("a function on buffers is a kernel, and needs the attribute loop.tasks")
     if not all(isinstance(v.type, TensorType) for v in (*function.arguments, *function.results)):
         raise CompileError("its arguments and results must be tensors")
     for port, argument in zip(function.inputs, function.arguments, strict=True):
@@ -86,15 +88,25 @@ def _kernel_names(function: Function) -> set[str]:
     outside = sizes.names_of(function.attributes.get("loop.derived", {}).values())
     stated = sizes.names_of(sizes_in(dict(function.attributes))) - outside
     used = stated.union(*map(size_names, buffers))
-    _check_names(used, names, function.location)
+    _check_names(used, names, "loop", function.location)
     return names | {TASK} | ({THREAD} if "loop.threads" in function.attributes else set())
 
 
-def _check_names(used: frozenset[str], names: set[str], location: Location | None) -> None:
+def _check_names(used: frozenset[str], names: set[str], place: str, at: Location | None) -> None:
     if unknown := used - names:
         name = min(unknown)
-        cause = "is not in scope" if name.startswith("$") else "does not follow from the arguments"
-        raise CompileError(f"the size {name} {cause}{did_you_mean(name, names)}", location)
+        raise CompileError(f"the size {name} {_lack(name, place)}{did_you_mean(name, names)}", at)
+
+
+def _lack(name: str, place: str) -> str:
+    """Why a name is not known."""
+    if place != "loop":
+        return "is not in scope" if name.startswith("$") else "does not follow from the arguments"
+    if name == LANE:
+        return "is not in scope: only an op on vectors has lanes"
+    if name == THREAD:
+        return "is not in scope: only a kernel with loop.threads has threads"
+    return "is not in scope" if name.startswith("$") else "is not listed in loop.sizes"
 
 
 def _belongs(op: Op, place: str) -> bool:
@@ -191,7 +203,7 @@ def _verify_names(op: Op, names: set[str], place: str, functions: Mapping[str, F
     if new := (*names_bound_by(op), *names_inside(op)):
         _verify_new_sizes(op, new, names, place)
         used = sizes.names(op.attributes.get("steps", 0)) | (used - set(new))
-    _check_names(used, names, op.location)
+    _check_names(used, names, place, op.location)
     for name in bound:
         if name in names or name == LANE or not name.startswith("$"):
             raise CompileError(f"{op.name}: '{name}' must be a new name with a $", op.location)

@@ -95,18 +95,19 @@ def command(
         for key in dict.fromkeys(finding.capsule for finding in report.nodes)
         for group in [[finding for finding in report.nodes if finding.capsule == key]]
     )
-    print_table(
-        "Each node alone, against the interpreter",
-        ("capsule", ">nodes", ">worst ulp", ">share of bound"),
-        rows,
-    )
+    if report.nodes:
+        columns = "capsule", ">nodes", ">worst ulp", ">share of bound"
+        print_table("Each node alone, against the interpreter", columns, rows)
     if report.failure is not None:
         raise _error(report.failure)
     if saved is not None:
         _compare(saved, job, inputs)
     _print_limits(report)
-    count = counted(len(report.nodes), "node")
-    click.echo(f"ok: {count} within bounds, and the whole program gives the same bits")
+    if report.nodes:
+        count = counted(len(report.nodes), "node")
+        click.echo(f"ok: {count} within bounds, and the whole program gives the same bits")
+    else:  # as in loop IR
+        click.echo("ok: the program gives the interpreter's results")
 
 
 def _print_limits(report: Report) -> None:

@@ -244,7 +244,8 @@ def _infer_let(site: Site) -> Sequence[Type]:
 
 
 def yielded(region: Block, arguments: Sequence[Type]) -> list[Type]:
-    expect([a.type for a in region.arguments] == list(arguments), "its region's arguments differ")
+    if (taken := [argument.type for argument in region.arguments]) != list(arguments):
+        raise CompileError(f"its region takes {taken}, but is given {list(arguments)}")
     expect(bool(region.ops) and region.ops[-1].name == "loop.yield", "a region ends in loop.yield")
     return [register(value.type) for value in region.ops[-1].operands]
 
