@@ -21,6 +21,13 @@ def swap(module, options, *, old="max", new="min"):
     def rule(builder, op, operands):
         return builder.graph(new, *operands) if op.name == f"graph.{old}" else None
     return tensmith.rewrite_graphs(module, rule)
+
+@tensmith.define_pass("negate")
+def negate(module, options):
+    def rule(b, op, operands):
+        if op.name == "graph.max":
+            return b.graph("neg", b.graph("min", *(b.graph("neg", x) for x in operands)))
+    return tensmith.rewrite_graphs(module, rule)
 '''
 
 
@@ -143,6 +150,14 @@ def test_a_users_pass_is_listed_run_and_checked():
     )
     failure = tensmith_("check dense.mlir --load plugin.py --passes swap", status=1).stderr
     assert "dense.mlir:5:10: error: node 2 (graph.max) diverges after the pass 'swap'" in failure
+
+
+def test_a_users_pass_may_make_several_ops_of_a_numbered_node():
+    assert "ok: 4 nodes" in tensmith_("check dense.mlir --load plugin.py --passes negate").stdout
+    text = tensmith_("opt dense.mlir --load plugin.py --passes number-nodes,negate").stdout
+    nodes = tensmith.compile(tensmith.parse(text)).plan["nodes"]
+    assert [node["op"] for node in nodes if node["id"] == 2] == ["graph.neg"]
+    assert len({node["id"] for node in nodes}) == len(nodes) > 4
 
 
 def test_check_passes_a_right_program():

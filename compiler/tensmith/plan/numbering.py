@@ -6,21 +6,29 @@ import itertools
 from collections.abc import Sequence
 
 from tensmith.options import Options
-from tensmith.passes.discardable import NODES, SCHEDULE, STATED, is_node, nodes_of
+from tensmith.passes.discardable import AUDIT, NODES, SCHEDULE, STATED, is_node, nodes_of
 from tensmith.passes.manager import define_pass
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module, Op, Value
 
 
-def _is_due(op: Op) -> bool:
-    return STATED in op.attributes or (NODES not in op.attributes and is_node(op))
+def _unnumbered(ops: Sequence[Op]) -> set[Op]:
+    """The nodes without a number of their own. Where a pass has made several ops of one node, the
+    last keeps its number. Once the module is planned they all do, since they share its capsule."""
+    nodes = list(filter(is_node, ops))
+    owners = {nodes_of(op): op for op in nodes}
+    if len(owners) == len(nodes) or any(op.name == AUDIT for op in ops):
+        return {op for op in nodes if NODES not in op.attributes}
+    return {*nodes} - {op for numbers, op in owners.items() if numbers}
 
 
 @define_pass("number-nodes")
 def number_nodes(module: Module, options: Options) -> Module:
     """Numbers the entry function's nodes in graph order, and sets their schedules apart."""
-    if not any(map(_is_due, module.entry.ops)):
+    unnumbered = _unnumbered(module.entry.ops)
+    due = unnumbered.union(op for op in module.entry.ops if STATED in op.attributes)
+    if not due:
         return module
     taken = (n for f in module.functions.values() for op in f.ops for n in nodes_of(op))
     numbers = itertools.count(max(taken, default=-1) + 1)
@@ -28,7 +36,7 @@ def number_nodes(module: Module, options: Options) -> Module:
     def number(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
         if STATED in op.attributes and not is_node(op):
             raise CompileError(f"the schedule is refused: {op.name} has no kernel", op.location)
-        nodes = nodes_of(op) or (next(numbers),)
+        nodes = (next(numbers),) if op in unnumbered else nodes_of(op)
         attributes = {name: value for name, value in op.attributes.items() if name != STATED}
         results = builder.keep(op, operands, True)
         builder.ops[-1].attributes = {**attributes, NODES: nodes}
@@ -37,4 +45,4 @@ def number_nodes(module: Module, options: Options) -> Module:
             builder.create(SCHEDULE, (), {"nodes": nodes, "settings": op[STATED]})
         return results
 
-    return module.with_functions(rewrite(module.entry, number, among=_is_due))
+    return module.with_functions(rewrite(module.entry, number, among=due.__contains__))
