@@ -1,7 +1,9 @@
 """Tensmith behind ONNX's own interfaces. Importing this needs the `onnx` package."""
 
-import tensmith.frontend.onnx  # noqa: F401 (it says what to install)
+from tensmith.frontend.onnx.package import schemas as _schemas
 
-from . import backend
+_schemas()  # without the package, this says what to install
+
+from . import backend  # noqa: E402
 
 __all__ = ["backend"]

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import importlib
 import json
 import os
 import sys
@@ -296,6 +297,8 @@ def test_a_missing_package_gives_its_install_command(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(tensmith.ResourceError, match="pip install onnx"):
         tensmith.load(path)
+    with pytest.raises(tensmith.ResourceError, match="pip install onnx"):
+        importlib.import_module("tensmith.onnx.backend")
 
 
 def command(*arguments, input=None):
