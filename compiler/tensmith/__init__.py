@@ -1,4 +1,4 @@
-"""Tensmith compiles tensor programs to CPU code and PTX."""
+"""Tensmith compiles tensor programs for CPUs and GPUs."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -47,7 +47,7 @@ class PolicyOptions(TypedDict, total=False):
 
 
 def parse(text: str | bytes) -> Module:
-    """The module that IR text spells: ours, StableHLO, or linalg on tensors. It also takes MLIR's
+    """Parses IR text, StableHLO or linalg on tensors into a module. It also takes MLIR bytecode.
     bytecode."""
     if isinstance(text, bytes) and text.startswith(MLIR_BYTECODE):
         return load(text)
@@ -57,7 +57,7 @@ def parse(text: str | bytes) -> Module:
 
 
 def load(path: Foreign) -> Module:
-    """The module in a file of IR text, or a model's, which brings its weights along."""
+    """Reads a module from a file of IR text, or from a model file together with its weights."""
     return _module_of(open_source(path))
 
 

@@ -51,7 +51,7 @@ class Note:
 
 
 class Error(Exception):
-    """The base of every error that a user can cause. Without a location it takes a note's."""
+    """The base of every error that a user can cause. Its location defaults to a note's."""
 
     def __init__(
         self, message: str, location: Location | None = None, notes: Iterable[Note] = ()

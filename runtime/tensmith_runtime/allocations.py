@@ -22,8 +22,8 @@ class Usage:
 
 
 def allocation_census(reset_peaks: bool = False) -> dict[Kind, Usage]:
-    """The bytes that programs hold, by class. With `reset_peaks`, each peak then starts again from
-    what is live."""
+    """The bytes that all programs hold, by kind of memory. With `reset_peaks`, each peak then
+    starts again from what is live."""
     counters = _native.census(reset_peaks)
     return {kind: Usage(*counter) for kind, counter in zip(_KINDS, counters, strict=True)}
 

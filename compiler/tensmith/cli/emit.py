@@ -37,15 +37,15 @@ _FORMATS = {kind: x for name in backend_names() for kind, x in backend_named(nam
     "--cubin", is_flag=True, help="Also assemble with ptxas, and report registers and spills."
 )
 @click.option(
-    "-o", "--output", metavar="DIR", help="Without it, the code alone goes to standard output."
+    "-o", "--output", metavar="DIR", help="Without it, only the code is printed, to stdout."
 )
 @click.option(
-    "--name", default="program", show_default=True, help="For a CPU's files and the header's names."
+    "--name", default="program", show_default=True, help="Names a CPU's files and C symbols."
 )
 @click.option(
     "--new-host",
     is_flag=True,
-    help="Write version 3 of launch.json where that makes a graph.for faster.",
+    help="Allow version 3 of launch.json, in which a graph.for runs faster.",
 )
 def command(
     job: Job, kind: str | None, cubin: bool, output: str | None, name: str, new_host: bool

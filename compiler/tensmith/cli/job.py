@@ -67,7 +67,7 @@ _FLAGS = (
         "--dim", "dims", multiple=True, metavar="NAME=SIZE", callback=size_pairs, help="Fix a size."
     ),
     click.option("--constants", multiple=True, metavar="FILE", help=f"Weights: {WEIGHT_FILES}."),
-    click.option("--device", type=click.Choice(list(DEVICES)), help="By default, the target's."),
+    click.option("--device", type=click.Choice(list(DEVICES)), help="The target's by default."),
     click.option("--target", metavar="NAME", help="An LLVM CPU name, or sm_80 and the like."),
     click.option("--threads", type=click.IntRange(1), help="By default, all that the process has."),
     _option("--profile", type=click.Choice(PROFILES), default="default", help="The numerics."),
@@ -95,7 +95,7 @@ _FLAGS = (
         "--fallback",
         type=click.Choice(FALLBACKS),
         default="none",
-        help="What runs a node that nothing else can.",
+        help="Where to run a node that no other provider supports.",
     ),
     click.option(
         "--module",

@@ -24,7 +24,7 @@ from tensmith_dialect.ops.kernel import WRITE
 
 @define_pass("fuse-ranges")
 def fuse_ranges(module: Module, options: Options) -> Module:
-    """Moves the search for a dynamic quantization's range into the product that it follows."""
+    """Lets a product's kernel also find the range that a following dynamic quantization needs."""
     entry, searches = module.entry, defaultdict[Op, list[Kernel]](list)
     scheduled = scheduled_nodes(entry)
 

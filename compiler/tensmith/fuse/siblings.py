@@ -54,7 +54,7 @@ _TRIED = 4
 
 @define_pass("fuse-siblings")
 def fuse_siblings(module: Module, options: Options, *, max_cycles: int = 400) -> Module:
-    """Joins maps and reductions over one space into kernels with several results."""
+    """Merges pointwise and reduction kernels with the same iteration space and shared data."""
     stated = scheduled_nodes(module.entry)
     free = [op for op in module.entry.ops if _is_plain(op) and stated.isdisjoint(nodes_of(op))]
     if options.tuned:  # a kernel that was tuned by itself keeps its record

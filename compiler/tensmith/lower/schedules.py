@@ -115,7 +115,7 @@ def has_choices(module: Module, options: Options) -> bool:
 
 @define_pass("schedule")
 def schedule(module: Module, options: Options) -> Module:
-    """Writes out each kernel's schedule: as stated, else as tuned, else the target's default."""
+    """Gives each kernel a schedule: the explicit one, else a tuned one, else the default."""
     target, stated = options.target, stated_schedules(module.entry, options.target)
     chosen: dict[object, dict[str, Any]] = {}
 

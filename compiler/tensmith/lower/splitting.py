@@ -24,7 +24,7 @@ from tensmith_dialect.verifier import size_names_in
 
 @define_pass("split-kernels")
 def split_kernels(module: Module, options: Options) -> Module:
-    """Cuts a kernel that no one recipe can take, and stores what passes between its parts."""
+    """Splits a kernel that no single recipe can lower, and stores the values between the parts."""
 
     def rule(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if op.name != "kernel.compute":

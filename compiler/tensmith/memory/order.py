@@ -27,7 +27,7 @@ _NEGLIGIBLE_BYTES = 64
 
 @define_pass("hoist-updates")
 def hoist_updates(module: Module, options: Options) -> Module:
-    """Moves each kernel that leads to a donated result up, as far as that takes no memory."""
+    """Runs the updates of donated state as early as possible, if that takes no extra memory."""
     entry = module.entry
     if not donations(entry):
         return module

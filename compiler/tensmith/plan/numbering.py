@@ -25,7 +25,7 @@ def _unnumbered(ops: Sequence[Op]) -> set[Op]:
 
 @define_pass("number-nodes")
 def number_nodes(module: Module, options: Options) -> Module:
-    """Numbers the entry function's nodes in graph order, and sets their schedules apart."""
+    """Numbers the nodes in graph order, and moves explicit schedules into ops of their own."""
     unnumbered = _unnumbered(module.entry.ops)
     due = unnumbered.union(op for op in module.entry.ops if STATED in op.attributes)
     if not due:

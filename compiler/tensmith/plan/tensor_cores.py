@@ -19,7 +19,7 @@ _PRODUCTS = ("kernel.contract", "kernel.attend", "kernel.winograd")
 
 @define_pass("use-tensor-cores")
 def use_tensor_cores(module: Module, options: Options) -> Module:
-    """States on each product in a kernel the instruction that its node's capsule names."""
+    """Marks each product in a kernel with the matrix instruction that its capsule names."""
     instruction = stated_instructions(module, options.registry)
 
     def changes(op: Op) -> dict[str, Any]:

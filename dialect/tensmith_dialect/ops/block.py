@@ -77,7 +77,7 @@ OPS = (
         _infer_copy, origin=SIZE, at=SIZE, count=SIZE, where=WHERE, effects=True),
     op("commit", "", "Closes a group of the copies that this thread has started.",
         lambda site: [], effects=True),
-    op("wait", "", "Waits for this thread's groups of copies, but the `pending` newest.",
+    op("wait", "", "Waits for this thread's groups of copies, except the `pending` newest.",
         _infer_wait, pending=INTEGER.optional(0), effects=True),
     op("load_matrices", "buffer",
         "Loads tiles, or their transposes as 16-bit elements. Threads 8i to 8i + 7 of the warp say "

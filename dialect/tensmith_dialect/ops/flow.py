@@ -208,13 +208,14 @@ OPS = (
                ("count", "initial*"), lambda site: _infer_loop(site, FOR),
                attributes={"binds": BINDS}, regions=1, literals={0: I64}, form="structure"),
     Definition(REPEAT,
-               "A graph.for whose number of `steps` is a size, as is the `index` that counts them.",
+               "A graph.for whose number of `steps` and step number `index` are sizes.",
                ("initial*",), lambda site: _infer_loop(site, REPEAT),
                attributes={"index": STRING, "steps": SIZE, "binds": BINDS}, regions=1,
                form="structure"),
     Definition(WHILE,
-               "Runs its region again and again, until the graph.condition in it is false. Its "
-               "results are the tensors that that step began with. `index` is a size that counts.",
+               "Repeats its region until the graph.condition in it is false. Its results are the "
+               "carried tensors at the start of that last step. `index` names a size that counts "
+               "the steps.",
                ("initial*",), lambda site: _infer_loop(site, WHILE),
                attributes={"index": STRING.optional(), "binds": BINDS}, regions=1,
                form="structure"),

@@ -12,9 +12,10 @@ FOREIGN = ONNX, ATEN = "foreign.onnx", "foreign.aten"
 OPS = (
     Definition(
         ONNX,
-        "The ONNX node `op`, as a `model` of its own in base64. Its result types are stated. Where "
-        'only running it gives their sizes, one that `gives` "shapes" comes first, with a ticket '
-        'and then all those shapes in an i64 vector. One that gives "kept" takes that vector last.',
+        "The ONNX node `op`, stored as a one-node `model` in base64, with written result types. "
+        'If only running it reveals their sizes, it is two ops. The first `gives` "shapes": an '
+        "i64 vector with a handle and then all the shapes. The second takes that vector last, and "
+        'gives the "kept" results.',
         ("inputs*",),
         lambda site: site.declared_tensors(),
         attributes={
@@ -27,8 +28,8 @@ OPS = (
     ),
     Definition(
         ATEN,
-        "PyTorch's op `op`, with its `arguments` in JSON, where the operands stand by number. It "
-        "gives those of the op's `results` that are listed, and their types are stated.",
+        "PyTorch's op `op`. `arguments` is JSON that refers to the operands by number. It gives "
+        "those of the op's `results` that are listed, with written types.",
         ("inputs*",),
         lambda site: site.declared_tensors(),
         attributes={"op": STRING, "arguments": STRING, "results": INTEGERS},

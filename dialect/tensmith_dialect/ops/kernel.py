@@ -212,9 +212,9 @@ _PRODUCT = {"axes": STRINGS, "block": POSITIVE.optional(CHAIN), "instruction": S
 # fmt: off
 OPS = (
     Definition("kernel.compute",
-               "A fused kernel: an index space, a scalar region, and a schedule. With `into`, the "
-               "cells of its first result that it does not write are that operand's. A list "
-               "names such an operand, or -1, for each result.",
+               "A fused kernel: an index space, a scalar region, and a schedule. `into` names an "
+               "operand that the first result starts as, so unwritten elements keep that "
+               "operand's values. A list names such an operand, or -1, for each result.",
                ("inputs*",), _infer_compute,
                attributes={"axes": STRINGS, "extents": SIZES, "into": INTO,
                            "schedule": SETTINGS.optional()},
@@ -231,7 +231,7 @@ OPS = (
                attributes={"result": INTEGER.optional(0), "at": SIZES, "where": WHERE},
                effects=True),
     Definition(LOAD,
-               "What a cell of a stored result holds by now, or 0 where some size in `where` is "
+               "The current value of an element of a result, or 0 if a size in `where` is "
                "negative.",
                (), _infer_load,
                attributes={"result": INTEGER.optional(0), "at": SIZES, "where": WHERE}),

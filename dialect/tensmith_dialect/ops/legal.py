@@ -111,7 +111,7 @@ OPS = (
         name=STRING),
     op("lanes", "", "A vector of the listed integers.", _infer_lanes, values=INTEGERS),
     op("pack", "scalars*", "A vector of its operands.", _infer_pack),
-    op("offset", "pointer by", "The pointer `by` elements on. A vector gives one per lane.",
+    op("offset", "pointer by", "Adds `by` elements to a pointer. A vector gives one per lane.",
         _infer_offset),
     op("read", "pointer mask?",
         "Reads lanes that follow one pointer, or gathers from several; 0 where the mask is "
@@ -125,7 +125,7 @@ OPS = (
     op("pick", "bytes positions",
         "Each lane takes the byte at its position in its own `run` of lanes. A position is below "
         "`run`.", _infer_pick, run=POSITIVE),
-    op("opaque", "x", "x, of which the code generator is to assume nothing.",
+    op("opaque", "x", "x, hidden from the code generator's optimizations.",
         lambda site: site.types[0]),
 )
 # fmt: on

@@ -366,8 +366,8 @@ OPS = (
     op("store", "buffer value", "Writes at an offset, in the lanes that `where` admits.",
         _infer_store, at=SIZE, where=WHERE, effects=True),
     op("atomic", "buffer value",
-        "Joins an integer to the bits of a GPU's cell in one step, and gives what they were. Only "
-        "loads and stores race with it.",
+        "On a GPU, atomically combines an integer with the bits in memory, and gives their old "
+        "value. It does not race with other atomics.",
         _infer_atomic, at=SIZE, kind=choice("add", "max", "min"), effects=True),
     op("prefetch", "buffer", "Starts to fetch a cache line, which may lie outside the buffer. "
         "With `write`, other cores give up their copies.",

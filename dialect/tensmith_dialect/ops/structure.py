@@ -125,16 +125,16 @@ OPS = (
                _infer_require, left=SIZE, relation=choice("eq", "ge"), right=SIZE,
                reason=STRING.optional("the program requires it"), pinned=STRINGS.optional(())),
     _statement(PIN,
-               "For error messages: the op at this location has pinned the size `name`, which "
-               "stood on these axes of these arguments and results. The pin rests on those of the "
-               "sizes `through`.",
+               "Records for error messages that the op at this location pinned the size `name`, "
+               "which was on these `axes` of these arguments and results. `through` lists the "
+               "earlier pins that led to it.",
                _infer_pin, name=STRING, to=STRING, reason=STRING, through=STRINGS.optional(()),
                ports=STRINGS.optional(()), axes=INTEGERS.optional(())),
     _statement("graph.audit",
                "A row of the plan: these adjacent nodes are this operation, and this capsule runs "
                "them.", nodes=INTEGERS, op=STRING, capsule=STRING),
     _statement("graph.schedule",
-               "The `schedule` that was written on a node, on its way to that node's kernel.",
+               "Holds the `schedule` that was written on a node, until that node's kernel exists.",
                nodes=INTEGERS, settings=SETTINGS),
     _statement("graph.remark",
                "A line of the plan: a rewrite replaced these nodes, or declined to, for this "

@@ -53,7 +53,7 @@ _PAIR = 2
 
 @define_pass("explain-bf16")
 def explain_bf16(module: Module, options: Options) -> Module:
-    """Under `bf16-dots`, leaves a remark on each float product: that it takes bf16, or why not."""
+    """Under `bf16-dots`, remarks on each float product whether it uses bf16, and if not, why."""
     if options.policy.settings[SETTING] == "off":
         return module
     b, outcomes = Builder(), defaultdict[tuple[bool, str], list[Op]](list)
@@ -91,7 +91,7 @@ def _reason(op: Op, operation: str, policy: Policy) -> str | None:
 
 @define_pass("round-operands")
 def round_operands(module: Module, options: Options) -> Module:
-    """Casts the operands of a product with a `bf16-dots` capsule to bf16, and pads its depth."""
+    """Under `bf16-dots`, casts a product's operands to bf16, and pads its sum to whole pairs."""
     capsules = {
         node: row.capsule
         for row in audit_rows(module, options.registry)

@@ -45,7 +45,7 @@ def in_f32(b: Builder, op: Op, *operands: Value) -> Sequence[Value]:
 
 @define_pass("store-narrow")
 def store_narrow(module: Module, options: Options) -> Module:
-    """Moves casts from narrow types past views and layouts, so that what is stored stays narrow."""
+    """Moves widening casts after views and layouts, so that stored tensors stay narrow."""
     ops = module.entry.ops
     if not any(narrow_source(op.result) for op in ops if op.name == "graph.cast"):
         return module

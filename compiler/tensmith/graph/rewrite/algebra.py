@@ -218,8 +218,8 @@ def _contraction(graph: Graph, op: Op) -> Match | None:
 
 fp_algebra = define_rewrite(
     "fp-algebra",
-    "Combines constants, folds scales into weights, and replaces divisions and small powers by "
-    "products and those by fused multiply-adds.",
+    "Combines constants, folds scales into weights, turns divisions and small powers into "
+    "multiplications, and forms fused multiply-adds.",
     fold_batch_norm,
     _division_by_constant,
     _small_power,

@@ -65,8 +65,8 @@ def _attention(graph: Graph, op: Op) -> Match | Declined | None:
 
 online_softmax = define_rewrite(
     SETTING,
-    "Turns softmax followed by a matmul into `graph.attend`, which stores no probabilities, and "
-    "has a backward pass compute them again.",
+    "Turns a softmax followed by a matmul into `graph.attend`, which stores no probabilities. A "
+    "backward pass recomputes them.",
     _spelled_out,
     _by_einsum,
     batch_summed_last,

@@ -28,7 +28,7 @@ def _applied(module: Module) -> int:
 
 @define_pass("rewrite")
 def rewrite(module: Module, options: Options) -> Module:
-    """Runs every licensed rewrite to a fixed point, with the algebra last."""
+    """Runs all the rewrites that the settings allow to a fixed point, with the algebra last."""
     applied = _applied(module)
     for stage in (STRUCTURAL, ALGEBRAIC):
         members, settled = itertools.cycle(stage), 0  # how many have nothing left to do

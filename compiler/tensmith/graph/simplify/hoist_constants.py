@@ -24,7 +24,7 @@ from .redundancy import repeat_key, without_dead_ops
 
 @define_pass("hoist-constants")
 def hoist_constants(module: Module, options: Options) -> Module:
-    """Moves the work on constants into a function that runs once."""
+    """Moves computation on constants into a function that runs once, at build time."""
     entry, instruction = module.entry, stated_instructions(module, options.registry)
     products = constant_products(constant := constant_values(entry))
     if pinned := {op for op in products if instruction(op) not in (None, *BF16_DOTS)}:

@@ -29,7 +29,7 @@ from .redundancy import checks_index, without_repeats
 
 @define_pass("hoist-invariants")
 def hoist_invariants(module: Module, options: Options) -> Module:
-    """Moves the ops that no step changes out of their loops, where that cannot make a call fail."""
+    """Hoists loop-invariant ops out of their loops, unless that could make a call fail."""
     if all(op.name not in flow.LOOPS for op in module.entry.ops):
         return module
     bounds, times_bound = Bounds.of(module), Counter(flow.run_time_names(module.entry))

@@ -31,7 +31,7 @@ from .specialize import require_under, specialize, specialize_ops
 
 @define_pass("name-steps")
 def name_steps(module: Module, options: Options) -> Module:
-    """Makes each loop's step number a size, and spells out the bound sizes that need no data."""
+    """Makes each loop's step number a size, and inlines the bound sizes that need no data."""
     entry = module.entry
     if options.counts_in_tensors:
         return module.with_functions(_with_counters(entry))

@@ -128,7 +128,7 @@ def _narrowed(function: Function) -> dict[Value, tuple[_Cut, _Axes]]:
 
 @define_pass("crop")
 def push_down_slices(module: Module, options: Options) -> Module:
-    """Computes only those rows of products and norms that a slice takes, for a CPU target."""
+    """On a CPU, pushes slices up through products and norms, so unused rows are not computed."""
     # The rows decide which matrix instruction is used, and with it the bits.
     if options.target.has_matrix_units or not any(map(_cut_by, module.entry.ops)):
         return module

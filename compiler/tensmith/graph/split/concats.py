@@ -15,7 +15,7 @@ from tensmith_dialect.ir import Module, Op, Value
 
 @define_pass("split-concats")
 def split_concats(module: Module, options: Options, *, max_parts: int = 16) -> Module:
-    """Joins the parts of a long concat `max-parts` at a time."""
+    """Turns a concat of many parts into a tree of concats, with `max-parts` parts at most."""
     if max_parts < 2:
         raise CompileError(f"split-concats: 'max-parts' must be at least 2, not {max_parts}")
 

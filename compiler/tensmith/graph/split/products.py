@@ -50,7 +50,7 @@ _LOADS_IN_FLIGHT = 16
 
 @define_pass("split-products")
 def split_products(module: Module, options: Options, *, min_depth: int = 16384) -> Module:
-    """Shares the depth of a long product with a small result among threads, block by block."""
+    """Splits the long sum of a product with a small result among threads, block by block."""
     entry, target = module.entry, options.target
     scheduled = scheduled_nodes(entry)
     shortest = min_depth // _SOONER if target.multiprocessors else min_depth

@@ -250,7 +250,7 @@ OPS = (
     _op("trunc", "x", NUMBERS, "Rounds toward zero.", _whole(np.trunc), 0, derivative=ZERO),
     _op("round", "x", NUMBERS, "Rounds to nearest, ties to even.", _whole(np.rint), 0,
         aliases="rint", derivative=ZERO),
-    _op("stop_gradient", "x", FLOATS, "x, which a gradient takes for a constant.", np.positive, 0,
+    _op("stop_gradient", "x", FLOATS, "x, treated as a constant by `grad`.", np.positive, 0,
         formula=lambda m, x: x, derivative=ZERO),
     _op("sqrt", "x", FLOATS, "The square root, correctly rounded.", np.sqrt, 0, complex_ulps=4,
         derivative=slopes(lambda m, y, x: 0.5 / y)),
@@ -332,8 +332,8 @@ OPS = (
                  _infer_bitcast, lambda op, x: x.view(op.element.dtype), {"to": ELEMENT},
                  promises=EXACT, probes=_TO_EACH, derivative=slope.of_bitcast),
     pointwise_op("check_index",
-                 "Counts negative indices from the end. One that `span` elements do not follow "
-                 "inside the axis fails the call.", "index", _infer_check_index,
+                 "Normalizes negative indices. The call fails unless the `span` elements from "
+                 "each index lie inside an axis of this `size`.", "index", _infer_check_index,
                  lambda op, index: checked_index(index, op["size"], op["span"]),
                  {"size": SIZE, "span": SIZE.optional(1)}, promises=EXACT, derivative=ZERO,
                  probes=[Probe(["M N"], {"size": 3})]),

@@ -303,13 +303,13 @@ OPS = (
                                              for n in range(op["count"])]),
     _sampler("bits", "For each key, a tensor of this `shape` in which every bit is random.", BITS,
              _bits, (UI32, UI64, I8, I1), decompose=_decompose_bits),
-    _sampler("uniform", "Likewise, numbers that are uniform in [0, 1).", FLOATS, _uniform,
+    _sampler("uniform", "For each key, numbers that are uniform in [0, 1).", FLOATS, _uniform,
              (F32, F64, F16, BF16), decompose=_decompose_uniform),
-    _sampler("normal", "Likewise, standard normal numbers.", FLOATS, _normal, (F32, F64, F16),
+    _sampler("normal", "For each key, standard normal numbers.", FLOATS, _normal, (F32, F64, F16),
              decompose=_decompose_normal, promises=[Promise("threefry", "none", 8)],
              bound=ErrorModel.in_ulps),
-    _sampler("integer", "Likewise, integers that are uniform in [low, high), or `low` if there "
-             "is none.", INTEGRAL, _integer, (I64, I32), "low", "high",
+    _sampler("integer", "For each key, integers that are uniform in [low, high), or `low` if that "
+             "is empty.", INTEGRAL, _integer, (I64, I32), "low", "high",
              decompose=_decompose_integer),
 )
 # fmt: on

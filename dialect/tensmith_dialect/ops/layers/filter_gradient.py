@@ -1,4 +1,4 @@
-"""A convolution's gradient for its filters. It is an op so that its images get their layout."""
+"""A convolution's gradient for its filters. It is a separate op so that the layout pass sees it."""
 
 from __future__ import annotations
 

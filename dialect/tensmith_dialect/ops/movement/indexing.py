@@ -1,4 +1,4 @@
-"""Scatters, and the gathers whose index has more than one component or follows the result's."""
+"""Scatters, and the gathers that take an index for each element or a tuple of indices."""
 
 from __future__ import annotations
 
@@ -170,8 +170,8 @@ _scatter = partial(Definition, form="composite", promises=_IN_ORDER, decompose=s
                    keeps_narrow=lambda op: scatter_kind(op.attributes) == "replace")
 OPS = (
     Definition("graph.gather_elements",
-               "For each index, the element at its own position, but for `axis`, where the index "
-               "says. NumPy's take_along_axis, without broadcasting.",
+               "NumPy's take_along_axis, without broadcasting: each index selects a position "
+               "along `axis`, at its own coordinates on the other axes.",
                ("x", "index"), _infer_elements, _elements, {"axis": INTEGER.optional(0)},
                form="composite", promises=[MOVES], derivative=of_gather,
                probes=[Probe(["M+3 N", "M N"], elements=_INDEX)], decompose=gather_rows),
@@ -182,7 +182,7 @@ OPS = (
                form="composite", promises=[MOVES], derivative=of_gather,
                probes=[Probe(["M+3 3 2", "N 2"], elements=_INDEX)], decompose=gather_rows),
     _scatter("graph.scatter",
-             "x, with the updates joined to the slices that graph.gather would take. Repeated "
+             "x, with the updates applied to the slices that graph.gather would take. Repeated "
              "indices apply in their order. A mean counts x's own element, and rounds integers "
              "down.", _SCATTERING, _infer_scatter,
              lambda op, x, i, new: _scattered(op, x, take(op, _numbered(x), i), new),

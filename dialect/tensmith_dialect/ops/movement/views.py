@@ -236,7 +236,7 @@ _reshaping = partial(_moving, form="reshape", derivative=back.of_reshape)
 
 # fmt: off
 OPS = (
-    _reshaping("graph.reshape", "The same elements in another shape. -1 is inferred; 0 copies.",
+    _reshaping("graph.reshape", "Another shape. A -1 is inferred, and a 0 keeps the old size.",
                ("x",), _infer_reshape, _reshaped,
                {"shape": SIZES, "allowzero": BOOL.optional(False)},
                probes=[Probe(["M N"], {"shape": ["N", "M"]})]),

@@ -188,7 +188,8 @@ OPS = (
                decompose=_by_rows, derivative=of_matmul),
     Definition("routine.matmul_pairs",
                "graph.matmul where each i32 holds two i16: the product of the low halves plus "
-               "that of the high halves. No pass makes it any more.", ("a", "b"), _infer_pairs,
+               "that of the high halves. It is kept so that text from the first release still "
+               "compiles.", ("a", "b"), _infer_pairs,
                lambda op, a, b: by_halves(np.matmul, a, b), form="composite",
                promises=[exact("contraction")], decompose=_halves),
 )

@@ -156,8 +156,8 @@ OPS = (
                form="routine", promises=[exact("merges")],
                routine=Routine(_comparisons, prologues=(0,), epilogue=True)),
     Definition("routine.merge_runs",
-               "What routine.sort_runs gives for an axis of `length`, from what it gave for "
-               "shorter runs of `sorted` elements.",
+               "Merges runs of `sorted` elements into longer ones. The result is what "
+               "routine.sort_runs would give for an axis of `length`.",
                ("values", "indices"), _infer_merge, _merge,
                {**_RUNS, "length": SIZE, "sorted": POSITIVE}, form="routine",
                promises=[exact("merges")], routine=Routine(_comparisons, epilogue=True)),

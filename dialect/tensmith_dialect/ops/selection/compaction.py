@@ -174,8 +174,9 @@ OPS = (
                decompose=_decompose_compress, derivative=_of_compress,
                keeps_narrow=lambda op: True),
     Definition("routine.compact",
-               "The `count` values at which a mask holds. For each `block` of its elements, it is "
-               "told how many hold before the block, and how many inside.",
+               "The `count` values at which a mask is true. For each `block` of the mask, "
+               "`starts` has the number of true elements before it, and `counts` the number "
+               "inside it.",
                ("mask", "values", "starts", "counts"), _infer_compact,
                lambda op, mask, values, *_: values[mask], {"count": SIZE, "block": POSITIVE},
                form="routine", promises=[exact("compaction")], decompose=_by_scatter,

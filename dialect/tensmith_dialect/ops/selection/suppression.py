@@ -201,8 +201,9 @@ OPS = (
                probes=[Probe(["M N 4", "M 2 N", "", "", ""], {"binds": ["K"]},
                              sizes_of("MN", (0, 3), (1, 0), (1, 1), (5, 70)), {2: UI8})]),
     Definition("routine.suppress",
-               "The same among `candidates`, which are ascending flat positions of scores. The "
-               "places of each image's and class's candidates get those taken, and then -1.",
+               "Non-maximum suppression among `candidates`, which are ascending flat indices of "
+               "scores. For each image and class, the result has the kept ones in place of its "
+               "candidates, padded with -1.",
                ("boxes", "scores", "limit", "threshold", "candidates"), _infer_suppress, _suppress,
                _FORMAT, form="routine", promises=[exact("greedy")], decompose=_place_by_place,
                routine=Routine(lambda op: _OPERATIONS_PER_BOX * op.result.tensor.count)),

@@ -111,8 +111,8 @@ def _derivative(d: Backward, x: Value) -> Value:
 OPS = (
     binding_op("unique",
                "The distinct slices along an axis, or else the distinct elements: ascending if "
-               "`sorted`, or in order of appearance. It also gives the i64 index at which each "
-               "first stands, which of them stands at each index, and how often each does.",
+               "`sorted`, or in order of appearance. It also gives each one's first index, the "
+               "inverse indices and the counts, in i64.",
                "x", _infer, _reference, attributes={**AXIS, "sorted": BOOL.optional(True)},
                promises=[exact("merges")], decompose=_decompose, derivative=_derivative,
                probes=[Probe(["M N"], {"binds": ["K"]})]),
