@@ -130,7 +130,7 @@ class PageProgram:
 
 
 @contextlib.contextmanager
-def open_browser(folder):
+def open_browser(folder, needs_webgpu=True):
     """On an empty page. What is written to its `root` is served."""
     if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium: apt install chromium")
@@ -155,7 +155,8 @@ def open_browser(folder):
         with open(commands, "wb") as pipe:
             browser = Browser(root, f"http://127.0.0.1:{server.server_port}", pipe, replies)
             browser.visit()
-            if not browser.call("async () => !!(await navigator.gpu?.requestAdapter())"):
+            has_adapter = "async () => !!(await navigator.gpu?.requestAdapter())"
+            if needs_webgpu and not browser.call(has_adapter):
                 pytest.skip("this Chromium has no WebGPU adapter")
             yield browser
     finally:

@@ -12,7 +12,19 @@ import click
 
 from tensmith_dialect.errors import Error, did_you_mean
 
-_COMMANDS = ("run", "opt", "plan", "emit", "check", "certify", "bench", "tune", "build", "cache")
+_COMMANDS = (
+    "run",
+    "opt",
+    "plan",
+    "emit",
+    "explore",
+    "check",
+    "certify",
+    "bench",
+    "tune",
+    "build",
+    "cache",
+)
 
 
 class _Commands(click.Group):

@@ -80,15 +80,10 @@ def _indexes_and_loops(job: Job) -> tuple[bool, bool]:
     return indexes or is_checked, any(op.name in LOOPS for op in ops)
 
 
-def gather_inputs(
-    signature: Signature,
-    job: Job,
-    files: Mapping[str, str],
-    seed: int,
-    at: Mapping[str, int] | None = None,
-) -> dict[str, Array]:
-    """In the inputs' order, as kernels read them. `at` gives the sizes that the files leave open.
-    For a saved program, --dim does."""
+def _given(
+    signature: Signature, job: Job, files: Mapping[str, str], at: Mapping[str, int] | None
+) -> tuple[dict[str, Array], dict[str, int]]:
+    """The arguments in the files, and the sizes that those or `at` give."""
     at = job.dims if job.is_saved else at
     for name in at or ():
         check_choice("size", name, list(signature.derivations))
@@ -98,8 +93,26 @@ def gather_inputs(
         for i in signature.inputs
         if i.name in files
     }
+    return given, {**(at or {}), **_known_sizes(signature, given)}
+
+
+def open_sizes(signature: Signature, job: Job, files: Mapping[str, str]) -> list[str]:
+    """Those that `gather_inputs` would have to make up."""
+    bound = _given(signature, job, files, None)[1]
+    return [name for name in signature.derivations if name not in bound]
+
+
+def gather_inputs(
+    signature: Signature,
+    job: Job,
+    files: Mapping[str, str],
+    seed: int,
+    at: Mapping[str, int] | None = None,
+) -> dict[str, Array]:
+    """In the inputs' order, as kernels read them. `at` gives the sizes that the files leave open.
+    For a saved program, --dim does."""
+    given, bound = _given(signature, job, files, at)
     missing = [input for input in signature.inputs if input.name not in given]
-    bound = {**(at or {}), **_known_sizes(signature, given)}
     if free := [name for name in signature.derivations if name not in bound]:
         # A size that a value binds is often a position inside another.
         valued = {input.size for input in signature.inputs}

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from tensmith.capsules.capsule import ORDERS
 from tensmith_dialect.errors import ResourceError, counted, printable
 from tensmith_runtime import Timing
 
@@ -76,6 +77,11 @@ def print_timing(timing: Timing) -> None:
 def size_text(size: int) -> str:
     scale = min(max(size.bit_length() - 1, 0) // 10, 3)
     return f"{size / 1024**scale:.1f} {' KMG'[scale]}iB" if scale else counted(size, "byte")
+
+
+def numerics_text(numerics: Mapping[str, Any]) -> str:
+    parts = (ORDERS[numerics["order"]], f"{numerics['ulps']:g} ulp" if numerics["ulps"] else "")
+    return ", ".join(filter(None, parts)) or "exact"
 
 
 def computed_by(launch: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> str:

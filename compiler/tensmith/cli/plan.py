@@ -8,14 +8,13 @@ from typing import Any, cast
 
 import click
 
-from tensmith.capsules.capsule import ORDERS
 from tensmith.driver import outline_module, plan_module
 from tensmith.passes.discardable import spans
 from tensmith.targets import Gpu
 from tensmith_dialect.errors import counted, printable
 
 from .job import Job, size_pairs, subcommand
-from .output import computed_by, print_table
+from .output import computed_by, numerics_text, print_table
 from .roofline import peaks_for, shown, with_roofline
 
 
@@ -65,11 +64,6 @@ def _plan(job: Job, lints: bool, call: Mapping[str, int]) -> dict[str, Any]:
     return {**plan, "lint": None}
 
 
-def _numerics(numerics: Mapping[str, Any]) -> str:
-    parts = (ORDERS[numerics["order"]], f"{numerics['ulps']:g} ulp" if numerics["ulps"] else "")
-    return ", ".join(filter(None, parts)) or "exact"
-
-
 def _instructions(launch: Mapping[str, Any]) -> str:
     """With how its products are summed, which a released plan does not say."""
     names = " and ".join(dict.fromkeys(launch["instructions"]))
@@ -98,7 +92,7 @@ def _print(plan: Mapping[str, Any]) -> None:
             group["op"],
             group["capsule"],
             capsule["trust"],
-            _numerics(capsule["numerics"]),
+            numerics_text(capsule["numerics"]),
             where,
         )
 

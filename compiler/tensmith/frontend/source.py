@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from tensmith.options import Options
 from tensmith.weights.named import Weights, merged
-from tensmith_dialect.definition import BROADCASTING
+from tensmith_dialect.conditions import BROADCASTING
 from tensmith_dialect.errors import CompileError, Location
 from tensmith_dialect.ir import Module, fresh_name
 from tensmith_dialect.sizes import Size
@@ -57,6 +57,7 @@ class Facts:
     kept: frozenset[str] = frozenset()
     # The inputs and weights that a gradient is taken for. The graph may not rest on their values.
     variables: frozenset[str] = frozenset()
+    given: frozenset[str] = frozenset()  # the constants that come from the caller
 
 
 class Undecided(Exception):
@@ -107,6 +108,10 @@ class Source:
     def outputs(self) -> Declared:
         """What is known of the results while no module has been built."""
         return {}
+
+    def listing(self) -> Sequence[str] | None:
+        """For one that is no text: a line for each node, whose ops have that line's number."""
+        return None
 
     def saving(self, names: Sequence[str], entry: str | None) -> Source:
         """The source with these intermediate tensors as further results of its `entry`."""

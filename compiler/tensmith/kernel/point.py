@@ -120,13 +120,21 @@ class Point:
         frame, (offset, where) = self.frame, self.access(op)
         output = frame.outputs[frame.kernel.touched[op]]
         b, whole = frame.b, Access(offset, where)
+        outer, b.location = b.location, op.location
         runs = TwoRuns.of(b, whole, self.lanes)
         for in_runs in b.branch(b.holds(runs.spare)) if runs else [False]:
             for x in (runs.first, runs.second) if runs and in_runs else [whole]:
                 b.store(output, x.offset, value, self.lanes, (*x.where, *self.tail))
+        b.location = outer
 
     def compute(self, op: Op) -> Var:
-        """One op, whose operands and names are known."""
+        """One op, whose operands and names are known. What it becomes has its location."""
+        b = self.frame.b
+        outer, b.location = b.location, op.location
+        result, b.location = self._compute(op), outer
+        return result
+
+    def _compute(self, op: Op) -> Var:
         b, element = self.frame.b, op.result.tensor.element
         match op.name:
             case "graph.constant":

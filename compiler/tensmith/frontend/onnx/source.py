@@ -51,6 +51,11 @@ class OnnxSource(Model):
 
         return StructuredProgram(self, options, compile)
 
+    def listing(self) -> list[str]:
+        from .listing import line_of  # late: only `explore` shows it
+
+        return [*map(line_of, self.proto.graph.node)]
+
     def module(self, facts: Facts) -> Module:
         from .translate import Translation  # late: a warm cache needs no importer
 

@@ -1,0 +1,133 @@
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
+
+import click
+
+from tensmith.backends.executable import signature_of
+from tensmith.cache.tuning import with_tuning
+from tensmith.driver import compile_program
+from tensmith.explore.page import page_of
+from tensmith.explore.record import Record, stages_of
+from tensmith.frontend.specialize import variables_in
+from tensmith.passes.progress import progress
+from tensmith_dialect.errors import Error, InputError, ResourceError
+from tensmith_dialect.signature import Signature
+from tensmith_runtime import Program
+
+from .arrays import gather_inputs, input_flags, open_sizes
+from .job import Job, passes_flag, subcommand, timing_flag
+from .measure import Measurement, measure, seconds_flag
+from .output import computed_by, numerics_text, write_file
+from .roofline import peaks_for, with_roofline
+
+_PATIENCE = 20.0  # seconds for a first call on random inputs, on which a loop may never end
+
+
+@subcommand()
+@passes_flag
+@timing_flag
+@input_flags
+@seconds_flag
+@click.option("--run/--no-run", default=True, help="Run the program, to time its launches.")
+@click.option("-o", "--output", required=True, metavar="FILE.html", help="The page to write.")
+def command(
+    job: Job, passes: str, files: dict[str, str], seed: int, seconds: float, run: bool, output: str
+) -> None:
+    """Write one page for a browser: the source, the IR after each pass, the graph, and each
+    launch's code and time. --passes come before the pipeline."""
+    record, signature, compile = _saved(job, passes) if job.is_saved else _compiled(job, passes)
+    untimed, measured = _reason_against(job, run, open_sizes(signature, job, files)), None
+    if untimed is None:
+        try:
+            measured = _measured(job, compile(), files, seed, seconds)
+        except Error as error:
+            untimed = str(error)
+        except MemoryError:
+            untimed = "the program's tensors do not fit in memory"
+    plan = record.index["plan"]
+    launches = (
+        measured.launches if measured else [with_roofline(x, {}, None) for x in plan["launches"]]
+    )
+    launches = [{**x, "computes": computed_by(x, plan["groups"])} for x in launches]
+    figures: dict[str, Any] = {"plan": {**plan, "launches": launches}, "untimed": untimed}
+    figures["numerics"] = {key: numerics_text(x["numerics"]) for key, x in plan["capsules"].items()}
+    if measured:
+        made_up = [input.name for input in signature.inputs if input.name not in files]
+        sizes = {**job.dims, **measured.sizes}
+        figures["call"] = {"seconds": measured.call_seconds, "sizes": sizes, "random": made_up}
+    write_file(output, page_of({**record.data(), **figures}, record.chunks))
+    if untimed and run:
+        click.echo(f"note: the page has no times: {untimed}", err=True)
+
+
+def _saved(job: Job, passes: str) -> tuple[Record, Signature, Callable[[], Program]]:
+    if passes:
+        raise click.UsageError(f"{job.file} is compiled already, so it takes no --passes")
+    return Record.of_saved(str(job.file), job.executable), job.executable.signature, job.compile
+
+
+def _compiled(job: Job, passes: str) -> tuple[Record, Signature, Callable[[], Program]]:
+    steps, name = job.steps(passes), "<stdin>" if job.file == "-" else str(job.file)
+    variant = job.imported(variables) if (variables := variables_in(steps)) else job.variant
+    options = with_tuning(variant.options)
+    with progress(job.timing):
+        stages = stages_of(variant.module, steps, options, job.timing)
+        with job.timing.stage("page"):
+            record = Record.of_stages(name, job.opened.listing(), stages, options)
+    module = stages[len(steps)].module
+
+    def compile() -> Program:
+        return compile_program(module, variant.options, job.runs_on, job.threads, job.timing)
+
+    return record, signature_of(stages[-1].module.entry), compile
+
+
+def _reason_against(job: Job, run: bool, sizes: list[str]) -> str | None:
+    if not run:
+        return "--no-run was given"
+    if job.runs_on.endswith("-sim"):
+        return f"{job.runs_on} is a simulator, whose time says nothing of a GPU's"
+    if sizes:
+        return f"nothing gives {', '.join(sizes)} a size: use --dim or --input"
+    return None
+
+
+def _measured(
+    job: Job, program: Program, files: Mapping[str, str], seed: int, seconds: float
+) -> Measurement:
+    inputs = gather_inputs(program.executable.signature, job, files, seed)
+    is_random = not files.keys() >= inputs.keys()
+    try:
+        with _limited(is_random):
+            program.count_launches(inputs)
+        return measure(program, inputs, seconds, peaks_for(job))
+    except InputError as error:
+        if not is_random:
+            raise
+        raise InputError(f"a call on random inputs fails, so give --input: {error}") from None
+
+
+@contextlib.contextmanager
+def _limited(wanted: bool) -> Iterator[None]:
+    """A call looks for signals as it runs. Only the main thread gets them."""
+
+    def give_up(*_: object) -> NoReturn:
+        raise ResourceError(
+            f"a call on random inputs has not ended after {_PATIENCE:g} s, so give --input"
+        )
+
+    if not (wanted and threading.current_thread() is threading.main_thread()):
+        yield
+        return
+    before = signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, _PATIENCE)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)

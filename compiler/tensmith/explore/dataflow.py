@@ -1,0 +1,73 @@
+"""The edges of the drawn graph: what each launch reads of the others and of the inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensmith.passes.discardable import is_launch
+from tensmith_dialect.ir import Block, Function, Value
+from tensmith_dialect.ops.flow import CONDITION, IF, LOOPS, carried_by, initial_of
+from tensmith_dialect.signature import Signature
+
+
+class Dataflow:
+    """Its vertices are the launches by their numbers, and after those the `ports`."""
+
+    def __init__(self, launches: int) -> None:
+        self.reads: list[list[int]] = [[] for _ in range(launches)]  # of each vertex
+        self.ports: list[dict[str, str]] = []
+
+    def port(self, kind: str, name: str, type: object, reads: Iterable[int] = ()) -> int:
+        """An `input`, an `output`, or the `condition` of a loop or a branch."""
+        self.ports.append({"kind": kind, "name": name, "type": str(type)})
+        self.reads.append(sorted(reads))
+        return len(self.reads) - 1
+
+
+def dataflow_of(entry: Function) -> Dataflow:
+    """From the lowered function. A loop's edges back to its start are left out."""
+    numbers = {op: at for at, op in enumerate(filter(is_launch, entry.ops))}
+    flow, makers = Dataflow(len(numbers)), dict[Value, set[int]]()
+
+    def made(values: Iterable[Value]) -> set[int]:
+        return {vertex for value in values for vertex in makers.get(value, ())}
+
+    def visit(block: Block) -> None:
+        for op in block.ops:
+            if op.name in (IF, CONDITION) and (deciders := made(op.operands[:1])):
+                flow.port("condition", "if" if op.name == IF else "while", "", deciders)
+            if op.name in LOOPS:
+                for carried, first in zip(carried_by(op), initial_of(op), strict=True):
+                    makers[carried] = made([first])
+            if op.is_control_flow:
+                for region in op.regions:
+                    visit(region)
+                yields = (region.ops[-1].operands for region in op.regions)
+                makers.update(zip(op.results, map(made, zip(*yields, strict=True)), strict=False))
+            elif op in numbers:
+                flow.reads[numbers[op]] = sorted(made(op.operands))
+                makers.update({result: {numbers[op]} for result in op.results})
+            else:
+                makers.update(dict.fromkeys(op.results, made(op.operands)))
+
+    for port, value in zip(entry.inputs, entry.arguments, strict=True):
+        makers[value] = {flow.port("input", port.name, value.type)}
+    visit(entry.body)
+    for port, value in zip(entry.outputs, entry.results, strict=True):
+        flow.port("output", port.name, value.type, made([value]))
+    return flow
+
+
+def planned_dataflow(plan: Mapping[str, Any], signature: Signature) -> Dataflow:
+    """From a saved program's nodes, which do not tell what is carried or returned."""
+    flow, makers = Dataflow(len(plan["launches"])), dict[tuple[str, object], int]()
+    for input in signature.inputs:
+        makers["argument", input.name] = flow.port("input", input.name, input.type)
+    operands = {node["id"]: node["operands"] for node in plan["nodes"]}
+    for number, launch in enumerate(plan["launches"]):
+        own = {("node", node) for node in launch["nodes"]}
+        read = {x for node in launch["nodes"] for y in operands.get(node, ()) for x in y.items()}
+        flow.reads[number] = sorted({makers[x] for x in read - own if x in makers})
+        makers |= dict.fromkeys(own, number)
+    return flow

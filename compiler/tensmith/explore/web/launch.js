@@ -1,0 +1,129 @@
+// One launch, under the table: its figures and capsules, its fused kernel, loops and code.
+"use strict";
+
+const CODE_NAMES = { asm: "Assembly", ptx: "PTX", hip: "HIP", metal: "Metal", wgsl: "WGSL" };
+
+const launches = {
+  view: new CodeView(byId("launch-code"), (row) => chooseOrigins(row.origins, launches)),
+  shown: null,
+
+  step: (step) => launchTable.step(step),
+
+  /** Another provider's launch has no loops, and a saved program no IR. */
+  tabsOf(launch) {
+    const code = CODE_NAMES[data.language] ?? "Code";
+    const texts = Object.entries({ fused: "Kernel", loops: "Loops", code });
+    const own = texts.filter(([key]) => launch[key] != null);
+    return { capsules: "Capsules", ...Object.fromEntries(own) };
+  },
+
+  tab() {
+    return openLaunch() && Object.hasOwn(this.tabsOf(openLaunch()), state.tab) ? state.tab : "capsules";
+  },
+
+  toggle() {
+    const keys = Object.keys(this.tabsOf(openLaunch() ?? {}));
+    go({ tab: keys[(keys.indexOf(this.tab()) + 1) % keys.length] });
+  },
+
+  async draw(from) {
+    const [launch, tab] = [openLaunch(), this.tab()];
+    fill(byId("untimed"), make("b", "No times: "), data.untimed).hidden = !data.untimed;
+    launchTable.draw();
+    byId("launch-details").hidden = tab !== "capsules";
+    byId("launch-code").hidden = tab === "capsules";
+    if (!launch) return fill(byId("launch-head"), "This program launches nothing.");
+    const buttons = tabButtons(this.tabsOf(launch), tab, (tab) => go({ tab }));
+    fill(
+      byId("launch-head"),
+      make("h2", `Launch ${launch.number}`),
+      make("code.quiet.clipped", launch.kernel),
+      make("div.tabs.push", { role: "tablist" }, buttons),
+    );
+    if (tab === "capsules") return fill(byId("launch-details"), this.details(launch));
+    const isNew = this.shown !== (this.shown = `${launch.number} ${tab}`);
+    if (isNew) this.view.show(await this.rowsOf(launch, tab));
+    if (from !== launches) this.view.cursor = -1;
+    // To mark every line of the chosen launch would say nothing.
+    const marks = choice.kind !== "launch";
+    this.view.mark((row) => marks && choice.hasAny(row.origins) && "marked");
+    if (from !== launches) this.view.reveal(this.view.marked().filter((at) => at > 0));
+    if (isNew && tab === "code") {
+      const start = new RegExp(`^(?!\\s*[/.]).*\\b${launch.kernel.replace(/\W/g, "")}\\b`);
+      this.view.reveal([Math.max(this.view.rows.findIndex((row) => start.test(row.text)), 0)]);
+    }
+  },
+
+  /** Equal launches share their loops, so a line keeps only the origins of this one. */
+  async rowsOf(launch, tab) {
+    const [chunk, start, stop] = [launch[tab]].flat();
+    const lines = (await linesOf(chunk)).slice(start, stop);
+    const [own, indent] = [new Set(launch.sources), /^ */.exec(lines[0].text)[0].length];
+    const isAssembly = ["cpu", "cuda"].includes(data.plan.policy.device);
+    const language = tab !== "code" ? "ir" : isAssembly ? "assembly" : "c";
+    return lines.map(({ text, group }, at) => {
+      const origins = data.groups[group].filter((x) => tab === "fused" || own.has(x) || !own.size);
+      const canChoose = origins.length > 0;
+      return { text: text.slice(indent), number: at + 1, language, origins, canChoose };
+    });
+  },
+
+  details(launch) {
+    const settings = Object.entries(launch.schedule).map(([name, value]) =>
+      make("code.chip", `${name} = ${JSON.stringify(value)}`),
+    );
+    const sharing = data.launches.filter((x) => x.kernel === launch.kernel && x !== launch);
+    const methods = [...new Set(launch.instructions), ...(launch.products ?? [])];
+    return [
+      make("div.figures", this.figures(launch)),
+      this.capsules(launch),
+      pairs([
+        ["Result", [make("code.type", launch.result), launch.in_place && ", in place"]],
+        ["Copies", launch.copy],
+        ["Runs", (launch.needed ?? 1) !== 1 && ["only where ", make("code", launch.needed), " is 1"]],
+        ["Multiplies by", methods.join(", ")],
+        [launch.tuned ? "Tuned schedule" : "Schedule", settings.length > 0 && make("div.chips", settings)],
+        ["Rewrites", remarksOn(new Set(launch.nodes))],
+        ["Same code", chips(sharing, trail.launchChip)],
+      ]),
+    ];
+  },
+
+  figures({ seconds, runs, operations, bytes, intensity, ofRoofline, ...launch }) {
+    const rate = (count, unit) =>
+      seconds && typeof count === "number" ? ` · ${scaled(count / seconds, `${unit}/s`)}` : "";
+    const figures = [
+      runs > 0 && [duration(seconds), runs > 1 ? `each of ${runs} runs` : "median time"],
+      runs === 0 && ["not run", "on these inputs"],
+      ofRoofline && [
+        percent(ofRoofline),
+        `of the roofline · ${duration(launch.roofline_seconds)}, by ${launch.bound_by}`,
+      ],
+      operations !== null && [scaled(operations, "FLOP"), `arithmetic${rate(operations, "FLOP")}`],
+      [scaled(bytes, "B"), `memory${rate(bytes, "B")}`],
+      intensity && [Number(intensity.toPrecision(3)), "FLOP per byte"],
+    ];
+    const tile = ([figure, label]) => make("div", make("b", figure), make("span", label));
+    return figures.filter(Boolean).map(tile);
+  },
+
+  capsules(launch) {
+    const row = (group) => {
+      const { trust, contracts = [] } = data.plan.capsules[group.capsule];
+      const claims = contracts.map(({ claim, evidence }) =>
+        make("li", claim, make("span.quiet", ` ${evidence?.kind}: ${evidence?.detail}`)),
+      );
+      const isChosen = choice.kind !== "launch" && group.nodes.some((x) => choice.nodes.has(x));
+      return make(
+        isChosen ? "tr.marked" : "tr",
+        make("td", nodeChip(group)),
+        make("td", make("details", make("summary", make("code", group.capsule)), make("ul", claims))),
+        make("td", trust),
+        make("td", data.numerics[group.capsule]),
+      );
+    };
+    const headings = ["Node", "Capsule and its contracts", "Trust", "Numerics"];
+    const rows = auditGroupsOf(launch.nodes).map(row);
+    return rows.length > 0 && make("table.capsules", make("tr", headings.map((x) => make("th", x))), rows);
+  },
+};

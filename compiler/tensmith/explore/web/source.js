@@ -1,0 +1,38 @@
+// The source: a text's lines, or a model's nodes.
+"use strict";
+
+const source = {
+  view: new CodeView(byId("source"), (row) => choose(row.pick, source)),
+
+  start() {
+    const rows = data.files.flatMap((file, number) => this.rowsOf(file, number));
+    const isModel = data.files.some((file) => file.isModel);
+    byId("source").classList.toggle("one-line", isModel);
+    fill(byId("source-note"), isModel && counted(rows.length, "node"));
+    const none = { kind: "heading", text: "No op of this program has a location." };
+    this.view.show(rows.length ? rows : [none]);
+  },
+
+  rowsOf(file, fileNumber) {
+    const language = file.isModel ? "model" : file.name.endsWith(".py") ? "python" : "ir";
+    const isPlain = data.files.length === 1 && file.name === data.name;
+    const rows = isPlain ? [] : [{ kind: "heading", text: file.name }];
+    file.rows.forEach(([number, text, place], at) => {
+      if (at && number > file.rows[at - 1][0] + 1) rows.push({ kind: "fold", text: "⋯" });
+      const pick = `line:${number}${fileNumber ? `:${fileNumber}` : ""}`;
+      rows.push({ number, text, place, language, pick, canChoose: file.isModel || place !== null });
+    });
+    return rows;
+  },
+
+  draw(from, isNewChoice) {
+    if (!isNewChoice) return;
+    const { view } = this;
+    view.cursor = view.rows.findIndex((row) => row.pick === choice.pick);
+    view.mark(({ place, pick }) => {
+      if (choice.places.has(place) || pick === choice.pick) return "marked";
+      return choice.around.has(place) && "around";
+    });
+    if (from !== source) view.reveal(view.cursor >= 0 ? [view.cursor] : view.marked());
+  },
+};

@@ -1,0 +1,59 @@
+// Colours a line. Each language is one pattern, whose named groups are classes in `code.css`.
+"use strict";
+
+const STRING = /(?<string>"(?:[^"\\]|\\.)*")/;
+const NUMBER = /(?<number>(?<![\w.])\d[\w.]*(?:(?<=e)[-+]\d+)?)/;
+const COMMENT = /(?<comment>\/\/.*)/;
+const either = (...patterns) => new RegExp(patterns.map((x) => x.source).join("|"), "g");
+
+const SYNTAX = {
+  ir: either(
+    COMMENT,
+    STRING,
+    /(?<value>%[\w$.#-]+)|(?<label>@[\w$.]+)/,
+    /(?<type>(?:tensor|vector|!loop\.\w+)<(?:[^<>]|<\w+>)*>|\b(?:bf|f|u?i)\d+\b)/,
+    /(?<op>\b[a-z_]+\.[a-z_0-9]+\b(?! =)|\b(?:return|do|else|iter_args)\b)/,
+    NUMBER,
+  ),
+  model: either(/(?<op>^[^(]+)|(?<comment> {2}\/\/ .*)/, STRING, /(?<type> \{.*\})/),
+  python: either(
+    /(?<comment>#.*)/,
+    STRING,
+    /(?<op>\b(?:def|class|return|if|else|elif|for|while|in|with|lambda|import|from)\b)/,
+    NUMBER,
+  ),
+  assembly: either(
+    /(?<comment>\/\/.*|#\s.*|^\s+\.\w.*)|(?<label>^[\w.$]+:)/,
+    STRING,
+    /(?<op>(?<=^\s+(?:@!?%\w+ )?)[a-z][\w.:]*)|(?<type>%[\w.]+)/,
+    NUMBER,
+  ),
+  c: either(
+    COMMENT,
+    STRING,
+    /(?<op>\b(?:for|while|do|loop|if|else|return|break|const|let|var|fn|struct|void)\b|^#\w+)/,
+    /(?<type>\b(?:float|double|half|bool|u?int\w*|long|unsigned|[fiu]\d\d)\b)/,
+    NUMBER,
+  ),
+};
+
+/** Strings and elements. `emphasis` is a [start, stop] of letters to set apart. */
+function coloured(text, language, [start, stop] = [0, 0]) {
+  const pieces = [];
+  const add = (from, to, kind) => {
+    const cuts = [from, ...[start, stop].filter((cut) => from < cut && cut < to), to];
+    for (let at = 1; at < cuts.length; at++) {
+      const letters = text.slice(cuts[at - 1], cuts[at]);
+      const tag = start <= cuts[at - 1] && cuts[at - 1] < stop ? "em" : kind && "span";
+      if (letters) pieces.push(tag ? make(kind ? `${tag}.${kind}` : tag, letters) : letters);
+    }
+  };
+  let reached = 0;
+  for (const found of language ? text.matchAll(SYNTAX[language]) : []) {
+    const kind = Object.keys(found.groups).find((name) => found.groups[name] !== undefined);
+    add(reached, found.index);
+    add(found.index, (reached = found.index + found[0].length), kind);
+  }
+  add(reached, text.length);
+  return pieces;
+}
