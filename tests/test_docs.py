@@ -4,9 +4,11 @@ A page's blocks run in order, in a folder with the files that the tutorial makes
 
     mlir     Runs on random inputs, or is only compiled if it needs weights. One that opens with
              `// NAME.mlir` is saved as that, for the commands after it.
-    python   Runs with the names of the blocks before it. One that opens with `# In FILE,` has that
-             file's names instead, and one that opens with `# Needs` is only compiled.
-    console  Each `$ tensmith` runs, and prints what is shown. `...` stands for anything.
+    python   Runs with the names of the blocks before it. One that opens with `# NAME.py` is also
+             saved as that. One that opens with `# In FILE,` has that file's names instead, and one
+             that opens with `# Needs` is only compiled.
+    console  Each `$ tensmith` runs, and prints what is shown. `...` stands for anything. It has to
+             fail if `error:` is shown, and else to succeed.
     sh       Needs more than a test has, so only the flags of its `tensmith` commands are parsed.
 """
 
@@ -35,9 +37,9 @@ def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-def output_of(*arguments, input=None):
+def output_of(*arguments, input=None, status=0):
     result = CliRunner().invoke(main, arguments, input, catch_exceptions=False)
-    assert result.exit_code == 0, result.stderr
+    assert result.exit_code == status, result.stderr
     return result.stderr + result.stdout
 
 
@@ -49,9 +51,11 @@ def run_mlir(text):
 
 
 def run_python(text, names):
-    for package in re.findall(r"^import (torch|jax)\b", text, re.MULTILINE):
+    for package in re.findall(r"^import (torch|jax|onnx)\b", text, re.MULTILINE):
         pytest.importorskip(package)
     code = compile(text, "<example>", "exec")
+    if named := re.match(r"# (\w+\.py)\n", text):
+        Path(named[1]).write_text(text, "utf-8")
     if home := re.match(r"# In (?:compiler/|dialect/)?(\S+)\.py,", text):
         names = dict(vars(importlib.import_module(home[1].replace("/", "."))))
     if not text.startswith("# Needs"):
@@ -62,7 +66,8 @@ def run_console(text):
     before, *sessions = re.split(r"^\$ tensmith ", text, flags=re.MULTILINE)
     assert sessions and not before
     for command, _, shown in (session.partition("\n") for session in sessions):
-        printed = " ".join(output_of(*shlex.split(command)).split())
+        status = 1 if "error:" in shown else 0
+        printed = " ".join(output_of(*shlex.split(command), status=status).split())
         parts = (re.escape(" ".join(part.split())) for part in shown.split("..."))
         assert not shown or re.fullmatch(".*".join(parts), printed), printed
 
@@ -130,7 +135,11 @@ def test_named_source_files_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(DOCS.glob("*.md")) <= {target for target, _ in links(ROOT / "README.md")}
+    """Or else the page's index does: `rewrites.md` is that of the folder `rewrites`."""
+    listed = {target for target, _ in links(ROOT / "README.md")}
+    for index in [page for page in listed if page.suffix == ".md"]:
+        listed |= {target for target, _ in links(index) if target.parent == index.with_suffix("")}
+    assert set(DOCS.rglob("*.md")) - listed == set()
 
 
 def test_generated_parts_are_current():

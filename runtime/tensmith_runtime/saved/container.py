@@ -1,4 +1,4 @@
-"""The file that holds a saved program or a cache entry. docs/guide/deployment.md has its layout."""
+"""The file that holds a saved program or a cache entry (docs/reference/saved-programs.md)."""
 
 from __future__ import annotations
 

@@ -88,7 +88,7 @@ def test_the_manuals_host(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     Path("model.mlir").write_text(block("tutorial.md", "mlir"))
-    Path("host.c").write_text(block("guide/c.md", "c"))
+    Path("host.c").write_text(block("guide/deployment.md", "c"))
     np.savez("weights.npz", weight=np.ones((10, 64), "f"), bias=np.ones(10, "f"))
     tensmith_("emit model.mlir --constants weights.npz --format c --name model -o out")
     succeeds(run(*command("cc", *ISO), "host.c", "out/model.c", "-lm"))
