@@ -90,7 +90,7 @@ def page(record):
             "Each is compared with eager mode, "
             "in values and strides. Random and uninitialized results are compared by type alone.\n"
             "A sample is untraced if it fails with PyTorch's own `aot_eager_decomp_partition` back "
-            "end too. An op that is refused\nfor all its f32 samples takes no other run.\n",
+            "end too. An op that is refused\nfor all its f32 samples skips the other runs.\n",
             "| Run | Ops | Samples that agree | Refused | Differ or fail | Untraced |",
             "|---|--:|--:|--:|--:|--:|",
             *(total(kind) for kind in RUNS if totals[kind]),

@@ -32,7 +32,14 @@ from tensmith_dialect.types import DType
 
 DOCS = Path(__file__).parents[1] / "docs"
 _NOTICE = "<!-- tools/write_reference.py generates the rest of this page from the code. -->\n"
-_TITLES = {"kernel": "The kernel dialect", "loop": "The loop dialect", "block": "GPU blocks"}
+_TITLES = {
+    "nbits": "N-bit weights",
+    "flow": "Control flow",
+    "kernel": "The kernel dialect",
+    "loop": "The loop dialect",
+    "block": "GPU blocks",
+    "legal": "Legalized loop IR",
+}
 
 
 def _code(words: Iterable[str]) -> str:
@@ -62,8 +69,8 @@ def _attributes(kinds: Mapping[str, Attribute]) -> str:
 
 
 def _derivative(op: Definition) -> str:
-    words = {Zero: "zero", Through: "its parts'", NoDerivative: "none", type(None): ""}
-    return words.get(type(op.derivative), "its own")
+    words = {Zero: "zero", Through: "decomposed", NoDerivative: "error", type(None): ""}
+    return words.get(type(op.derivative), "rule")
 
 
 def _op_row(op: Definition) -> list[str]:
@@ -80,7 +87,7 @@ def _ops() -> Iterator[str]:
     for family in FAMILIES:
         name = family.__name__.rpartition(".")[2]
         summary = (inspect.getdoc(family) or "").partition("\n")[0]
-        yield f"## {_TITLES.get(name, name.capitalize())}\n\n{summary}\n"
+        yield f"## {_TITLES.get(name, name.capitalize().replace('_', ' '))}\n\n{summary}\n"
         heads, ops = ["Op", "Operands", "Attributes", "Meaning"], family.OPS
         if any(op.derivative for op in ops):
             yield _table([*heads, "Derivative"], ([*_op_row(op), _derivative(op)] for op in ops))
@@ -102,7 +109,7 @@ def _passes() -> Iterator[str]:
     )
     yield _table(["Pass", "Options", "What it does"], rows)
     last, rewrites = PIPELINE[-1].transform, _code(x.name for x in (*STRUCTURAL, *ALGEBRAIC))
-    yield f"A compilation runs those down to `{last.name}` in this order."
+    yield f"A compilation runs the passes down to `{last.name}` in this order, and repeats some."
     yield f"`rewrite` runs {rewrites}."
     yield "A back end runs `legalize` on each kernel before it prints it.\n"
 
@@ -160,7 +167,7 @@ def _names() -> Iterator[str]:
         yield f"### `{module.__name__}`\n\n{_paragraph(module.__doc__)}\n"
         yield _table(["Name", "Meaning"], (_name_row(n, names[n]) for n in names if n not in again))
         if again:
-            yield f"It also has {_code(again)}, as above.\n"
+            yield f"It also exports {_code(again)}.\n"
         seen |= set(names.values())
 
 
@@ -183,7 +190,7 @@ def pages() -> dict[Path, str]:
         "reference/passes": _passes(),
         "reference/command": _commands(),
         "reference/python": _names(),
-        "guide/numpy": _traced(),
+        "reference/numpy": _traced(),
     }
     texts = {}
     for name, parts in generated.items():

@@ -47,7 +47,7 @@ class PolicyOptions(TypedDict, total=False):
 
 
 def parse(text: str | bytes) -> Module:
-    """Parses IR text, StableHLO or linalg on tensors into a module. It also takes MLIR bytecode.
+    """Parses IR text, StableHLO or linalg on tensors into a module. It also takes MLIR's
     bytecode."""
     if isinstance(text, bytes) and text.startswith(MLIR_BYTECODE):
         return load(text)
@@ -100,7 +100,7 @@ def compile(
     examples: Any = None,
     **policy: Unpack[PolicyOptions],
 ) -> Program:
-    """A callable program.
+    """Compiles a module, a file or a framework's model into a callable `Program`.
 
     `constants` feeds `graph.parameter`, and binds arguments by name, which then leave the call's
     signature. `dims` fixes sizes. `target` is an LLVM CPU name or `sm_80` and the like; by default
@@ -140,7 +140,7 @@ def jit(
 
 
 def trace(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Module:
-    """The module of NumPy code, for arguments like these. A `tensor_type` stands for an array."""
+    """Traces NumPy code into a module. A `tensor_type` can stand in for an array argument."""
     from .frontend.numpy.tracing import Freedom, traced  # late: as above
 
     return traced(function, arguments, named, Freedom({}, hides_arrays=False)).module
@@ -154,7 +154,7 @@ def grad(
     wrt: str | Sequence[str] | None = None,
     has_aux: bool = False,
 ) -> Any:
-    """The gradient of a scalar result: a function for a function, and a module for anything else.
+    """Differentiates a scalar result. Given a function it returns one, and otherwise a module.
 
     `argnums` counts positional arguments, and is 0 by default. `wrt` names a module's arguments or
     parameters. With `has_aux` there are further results, which follow the gradients.
@@ -197,7 +197,7 @@ def run_passes(
     entry: str | None = None,
     **policy: Unpack[PolicyOptions],
 ) -> Module:
-    """The module after a pipeline such as `inline,fold{max-elements=64}`. `passes` adds more."""
+    """Runs a pipeline such as `inline,fold{max-elements=64}`. `passes` can add your own."""
     from .pipeline import PASSES  # late: a warm cache needs no pass
 
     options = _options(profile, target, dims, constants, policy)
@@ -217,7 +217,7 @@ def interpret(
     constants: Constants | None = None,
     entry: str | None = None,
 ) -> Any:
-    """The NumPy interpreter's results for arguments given by name: one array, or a tuple.
+    """Runs a program in the NumPy interpreter. `inputs` maps arguments' names to arrays.
 
     Given traced arrays as inputs or constants, it becomes a part of the function that is traced.
     """

@@ -15,7 +15,7 @@ from .capsule import GENERATED, Capsule
 
 @dataclass(frozen=True)
 class CapsuleModule:
-    """`unavailable` says why its capsules cannot run on this machine, or gives None."""
+    """A named set of capsules. `unavailable` says why they cannot run here, or gives None."""
 
     name: str
     capsules: Sequence[Capsule]

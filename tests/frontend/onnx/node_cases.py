@@ -120,10 +120,10 @@ def page(rows):
     return (
         "# ONNX ops\n\n"
         f"Of the {count:,} node tests in onnx {onnx.__version__}, {passed:,} pass through "
-        "generated CPU code under the default profile. The last column\ncounts the others by "
-        "what happens to them. An op's cases include those that spell out its function body.\n"
+        "generated CPU code under the default profile. The last column\ncounts the failures by "
+        "their cause. An op's cases include those in which its function body is expanded.\n"
         "`python -m tests.frontend.onnx.node_cases` runs them and writes this page. "
-        "Names of ops after it select their rows.\n\n"
+        "Given the names of ops, it updates only their rows.\n\n"
         "| Op | Passed | Cases | The others |\n|---|--:|--:|---|\n" + "\n".join(rows) + "\n"
     ) + declared()
 
