@@ -31,8 +31,9 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Measures every suite, and writes the figures into the manual, even if some rows failed.
 bench: .venv/has-peers .venv/has-examples
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.record $(BENCH_FLAGS); status=$$?; $(BIN)/python -m benchmarks.page && exit $$status
 
 clean:
 	rm -rf .venv build dist

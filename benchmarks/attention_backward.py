@@ -1,74 +1,58 @@
-"""Races attention and its three gradients against PyTorch's flash attention for the CPU.
-
-python -m benchmarks.attention_backward [THREADS]
-"""
+"""Attention and its three gradients. PyTorch's form is its flash attention for the CPU."""
 
 from __future__ import annotations
 
-import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 import tensmith
+from tensmith_dialect.types import Array
 
-# The batch, the heads, the tokens, a head's width, and whether it is causal.
-_SHAPES = (
-    (2, 4, 512, 64, True),
-    (2, 4, 512, 64, False),
-    (1, 4, 2048, 64, True),
-    (1, 1, 2048, 128, True),
-)
-_ROUNDS = 9
+from .nearby.cases import TARGET, label
+from .workload import Workload, normal, widened
 
 
-def _fastest(*calls: Callable[[], object]) -> list[float]:
-    """In milliseconds. They take turns, and each runs twice so that the other's threads rest."""
-    times = np.zeros((_ROUNDS, len(calls)))
-    for turn, at in np.ndindex(times.shape):
-        calls[at]()
-        start = time.perf_counter()
-        calls[at]()
-        times[turn, at] = time.perf_counter() - start
-    return [*1000 * times.min(0)]
+class _Gradients(Workload):
+    def reference(self) -> list[Array]:
+        """PyTorch's, in float64."""
+        import torch
+
+        assert self.torch
+        tensors = map(torch.from_numpy, widened(self.draw().inputs).values())
+        return [x.numpy() for x in self.torch(torch, *tensors)]
 
 
-def _race(threads: int, *shape: int, is_causal: bool) -> str:
+def _gradients(*shape: int, is_causal: bool) -> Workload:
+    """`shape` has the batch, the heads, the tokens and a head's width."""
+
     def loss(q: Any, k: Any, v: Any, dy: Any) -> Any:
         s, positions = q @ k.swapaxes(-1, -2) * shape[-1] ** -0.5, np.arange(shape[-2])
         s = np.where(positions[:, None] >= positions, s, -np.inf) if is_causal else s
         e = np.exp(s - s.max(-1, keepdims=True))
         return (e / e.sum(-1, keepdims=True) @ v * dy).sum()
 
-    arrays = [*np.random.default_rng(0).standard_normal((4, *shape), np.float32)]
-    module = tensmith.trace(tensmith.value_and_grad(loss, (0, 1, 2)), *arrays)
-    program = tensmith.compile(module, threads=threads)
-    *given, dy = (torch.from_numpy(x).requires_grad_() for x in arrays)
+    def in_numpy(q: Any, k: Any, v: Any, dy: Any) -> Any:
+        """It returns the loss too, or the compiler might leave out part of the forward pass."""
+        value, gradients = tensmith.value_and_grad(loss, (0, 1, 2))(q, k, v, dy)
+        return *gradients, value
 
-    def peer() -> Any:
-        y = torch.nn.functional.scaled_dot_product_attention(*given, is_causal=is_causal)
+    def in_torch(torch: Any, q: Any, k: Any, v: Any, dy: Any) -> Any:
+        given = [x.requires_grad_() for x in (q, k, v)]
+        with torch.enable_grad():
+            y = torch.nn.functional.scaled_dot_product_attention(*given, is_causal=is_causal)
         return torch.autograd.grad(y, given, dy)
 
-    for got, wanted in zip(program(*arrays)[1:], peer(), strict=True):
-        np.testing.assert_allclose(got, wanted.numpy(), atol=1e-4)
-    ours, theirs = _fastest(lambda: program(*arrays), peer)
-    cells = (
-        "x".join(map(str, shape)),
-        "causal" if is_causal else "none",
-        f"{ours:.1f}",
-        f"{theirs:.1f}",
-    )
-    return f"| {' | '.join(cells)} | {theirs / ours:.2f} |"
+    name = f"backward_{label(*shape)}" + "_causal" * is_causal
+    inputs = dict.fromkeys(("q", "k", "v", "dy"), normal(*shape))
+    forms = {"numpy": in_numpy, "torch": in_torch}
+    return _Gradients(name, "", TARGET, inputs, traces=True, checked=3, **forms)
 
 
-def main(threads: int = 2) -> None:
-    torch.set_num_threads(threads)
-    for *shape, is_causal in _SHAPES:
-        print(_race(threads, *shape, is_causal=bool(is_causal)), flush=True)
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+_ALL = (
+    _gradients(2, 4, 512, 64, is_causal=True),
+    _gradients(2, 4, 512, 64, is_causal=False),
+    _gradients(1, 4, 2048, 64, is_causal=True),
+    _gradients(1, 1, 2048, 128, is_causal=True),
+)
+BACKWARD = {workload.name: workload for workload in _ALL}

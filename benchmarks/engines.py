@@ -34,7 +34,6 @@ class Engine:
     name: str
     form: str
     prepare: Callable[[Workload, Any, Data], Prepared]
-    in_bf16: bool = False
 
     @property
     def is_peer(self) -> bool:
@@ -182,7 +181,8 @@ def _torch(workload: Workload, form: Form, data: Data, compiled: bool) -> Prepar
         function = torch.compile(model, fullgraph=True, dynamic=False)
 
     def call(*arrays: Any) -> Any:
-        return function(*map(torch.from_numpy, arrays)).numpy()
+        results = function(*map(torch.from_numpy, arrays))
+        return [x.numpy() for x in results] if type(results) is tuple else results.numpy()
 
     return Prepared(str(torch.__version__), lambda: call)
 
@@ -262,7 +262,6 @@ _ENGINES = (
         "tensmith-bf16",
         "source",
         partial(_tensmith, profile="default", settings=("bf16-dots",)),
-        True,
     ),
     Engine("tensmith-stablehlo", "jax", _from_stablehlo),
     Engine("tensmith-torch", "module", partial(_module, backend="tensmith")),
@@ -273,7 +272,7 @@ _ENGINES = (
     Engine("onnxruntime", "onnx", _onnxruntime),
     Engine("onnxruntime-fused", "transformer", _onnxruntime_fused),
     Engine("openvino", "model_file", _openvino),
-    Engine("openvino-bf16", "model_file", partial(_openvino, precision="bf16"), True),
+    Engine("openvino-bf16", "model_file", partial(_openvino, precision="bf16")),
     Engine("torch", "torch", partial(_torch, compiled=False)),
     Engine("torch-compile", "torch", partial(_torch, compiled=True)),
     Engine("eager", "module", partial(_module, backend=None)),

@@ -15,9 +15,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 import tensmith
+
+from .workload import CACHE
 
 _PACKAGES = ("torch", "transformers", "onnxscript")
 
@@ -27,7 +27,7 @@ def export_folder() -> Path:
     if missing := [name for name in _PACKAGES if not importlib.util.find_spec(name)]:
         raise tensmith.ResourceError(f"an export needs: pip install {' '.join(missing)}")
     exporter = "-".join(f"{name}{version(name)}" for name in _PACKAGES)
-    return platformdirs.user_cache_path("tensmith-benchmarks") / exporter
+    return CACHE / exporter
 
 
 def written(path: Path, module: str, *arguments: str) -> str:

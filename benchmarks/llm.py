@@ -1,8 +1,5 @@
 """Races SmolLM2-135M against llama.cpp, on the same quantized weights and threads.
 
-    pip install '.[examples]' llama-cpp-python     # which builds llama.cpp for this CPU
-    python -m benchmarks.llm
-
 Each engine lives in a process of its own, and they take turns. A turn reads a prompt and then
 decodes one token at a time, from Python, with the scores of each as a NumPy array.
 """
@@ -22,19 +19,21 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import click
 import numpy as np
 
 import tensmith
 from examples.llm import generate
 from tensmith_runtime.cpu import thread_count
 
+from .race import NoTime
+from .workload import distance
+
 # (tokens, their position) -> the next token's scores
 Reader = Callable[[Sequence[int], int], Any]
-_FORMATS, _EXACT = ("q8_0", "q4_0"), "f32 activations"
+FORMATS, _EXACT = ("q8_0", "q4_0"), "Tensmith, f32 activations"
+PROMPT, DECODED = 128, 64  # tokens
 _OURS: dict[str, dict[str, Any]] = {
-    "default": {},
-    "approximate": {"profile": "approximate"},
+    "Tensmith": {},
     _EXACT: {"settings": {"accuracy-level": False}},
 }
 _THEIRS = {"llama.cpp": False, "llama.cpp, flash attention": True}
@@ -158,9 +157,14 @@ def bandwidth_meter(threads: int) -> Callable[[], float]:
     return lambda: x.nbytes / min(program.time_launches({"x": x})[0] for _ in range(3))
 
 
-def _race(weights: str, tokens: list[int], prompt: int, rounds: int, threads: int) -> None:
+def against_llama_cpp(weights: str, rounds: int) -> dict[str, Any]:
+    """Each engine's seconds for the prompt and for a token, as the medians of its rounds."""
+    if not find_spec("llama_cpp"):
+        raise NoTime("missing", "it needs llama.cpp; run pip install llama-cpp-python")
     from safetensors.numpy import save_file
 
+    text, threads = generate.chat("Why is the sky blue? " * (PROMPT + DECODED)), thread_count(None)
+    tokens = generate.load_tokenizer().encode(text).ids[: PROMPT + DECODED]
     parameters, turns = generate.parameters_for(weights), {name: list[Any]() for name in ENGINES}
     bandwidth, peaks = bandwidth_meter(threads), []
     with ExitStack() as stack:
@@ -176,48 +180,18 @@ def _race(weights: str, tokens: list[int], prompt: int, rounds: int, threads: in
             peaks.append(bandwidth())
             for name, worker in workers.items():
                 time.sleep(_PAUSE_SECONDS)
-                turns[name].append(worker.submit(_turn, tokens, prompt).result())
+                turns[name].append(worker.submit(_turn, tokens, PROMPT).result())
             time.sleep(_PAUSE_SECONDS)
 
+    def figures(own: list[Any]) -> dict[str, float]:
+        prompt, token = np.median([turn[:2] for turn in own], 0).tolist()
+        return {"prompt": prompt, "token": token, "error": distance(own[0][2], turns[_EXACT][0][2])}
+
     # A token reads every weight once, and the keys and values before it.
-    cached = (prompt + len(tokens)) / 2 * generate.LAYERS * 6 * 64 * 2
-    moved, peak = sum(x.nbytes for x in parameters.values()) + cached, statistics.median(peaks)
-    click.echo(
-        f"{weights}: {moved / 1e6:.0f} MB a token; {threads} threads read {peak / 1e9:.0f} GB/s"
-    )
-    click.echo(build)
-    _report(turns, prompt, moved / peak)
-
-
-def _report(turns: dict[str, list[Any]], prompt: int, fastest_step: float) -> None:
-    """A ratio is to the faster of llama.cpp's two settings, for each phase by itself."""
-    seconds = {name: np.median([turn[:2] for turn in own], 0) for name, own in turns.items()}
-    theirs, exact = np.min([seconds[name] for name in _THEIRS], 0), turns[_EXACT][0][2]
-    click.echo(f"{'':28} prefill/s  ratio  decode/s  ratio  bandwidth  error")
-    for name, (reading, step) in seconds.items():
-        error = np.linalg.norm(turns[name][0][2] - exact) / np.linalg.norm(exact)
-        prefill = f"{prompt / reading:10.0f}{theirs[0] / reading:7.2f}"
-        decoding = f"{1 / step:10.1f}{theirs[1] / step:7.2f}{fastest_step / step:11.0%}"
-        click.echo(f"{name:28}{prefill}{decoding}{error:7.1%}")
-
-
-@click.command()
-@click.option("--weights", type=click.Choice(_FORMATS), multiple=True, help="By default, both.")
-@click.option("--prompt", type=click.IntRange(1), default=128, show_default=True, help="Tokens.")
-@click.option("--decode", type=click.IntRange(1), default=64, show_default=True, help="Tokens.")
-@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
-@click.option("--threads", type=click.IntRange(1), help="By default, all the cores.")
-def main(
-    weights: Sequence[str], prompt: int, decode: int, rounds: int, threads: int | None
-) -> None:
-    """Prints each engine's tokens a second, as the median of its rounds."""
-    if not find_spec("llama_cpp"):
-        raise click.ClickException("it needs llama.cpp; run pip install llama-cpp-python")
-    text = generate.chat("Why is the sky blue? " * (prompt + decode))
-    tokens = generate.load_tokenizer().encode(text).ids[: prompt + decode]
-    for format in weights or _FORMATS:
-        _race(format, tokens, prompt, rounds, thread_count(threads))
-
-
-if __name__ == "__main__":
-    main()
+    cached = (PROMPT + len(tokens)) / 2 * generate.LAYERS * 6 * 64 * 2
+    return {
+        "build": build,
+        "bytes": sum(x.nbytes for x in parameters.values()) + cached,
+        "bandwidth": statistics.median(peaks),
+        "engines": {name: figures(own) for name, own in turns.items()},
+    }

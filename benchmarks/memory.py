@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from .processes import ONNXRUNTIME, TENSMITH, run_process
 from .race import Entry
 from .workload import Workload
 
 _CALLS = 3  # ONNX Runtime's arena grows in the second too
-
-
-def peaks(workload: Workload, profile: str = "approximate") -> Iterator[int]:
-    """In bytes: ONNX Runtime's, and then Tensmith's with an empty and with a warm cache."""
-    path, inputs = str(workload.path()), workload.draw().inputs
-    with tempfile.TemporaryDirectory() as cache:
-        for engine in (ONNXRUNTIME, TENSMITH, TENSMITH):
-            yield run_process(engine, path, inputs, cache, profile, _CALLS).peak
+_SCRIPTS = {"onnxruntime": ONNXRUNTIME, "tensmith-default": TENSMITH}
 
 
 def add_peaks(workload: Workload, entries: Mapping[str, Entry]) -> None:
     """To a race's entries: ONNX Runtime's, and the `default` profile's with an empty cache."""
-    pair = [entries.get(engine) for engine in ("onnxruntime", "tensmith-default")]
-    if workload.model_file and all(entry and entry.status == "timed" for entry in pair):
-        for entry, peak in zip(filter(None, pair), peaks(workload, "default"), strict=False):
-            entry.peak = peak
+    timed = {name for name, entry in entries.items() if entry.status == "timed"}
+    if not workload.model_file or not timed >= _SCRIPTS.keys():
+        return
+    path, inputs = str(workload.path()), workload.draw().inputs
+    for name, script in _SCRIPTS.items():
+        with tempfile.TemporaryDirectory() as cache:
+            outcome = run_process(script, path, inputs, cache, _CALLS)
+        entries[name].peak, entries[name].compiling = outcome.peak, outcome.compiling or None
+
+
+def allowance(peer_bytes: float) -> float:
+    """The target for Tensmith's peak."""
+    return 1.25 * peer_bytes + 100 * 2**20

@@ -23,7 +23,7 @@ from .race import NoTime
 # The monotonic clock is the same for all processes. A child's `ru_maxrss` starts at its parent's.
 _PROCESS = """
 import pickle, sys, time, numpy
-path, threads, profile, calls, inputs = pickle.load(sys.stdin.buffer)
+path, threads, calls, inputs = pickle.load(sys.stdin.buffer)
 compiling = lambda: 0
 {}
 call()
@@ -36,7 +36,7 @@ print(json.dumps([end, compiling(), 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", st
 """
 TENSMITH = """
 import tensmith
-program = tensmith.compile(path, profile=profile, threads=threads)
+program = tensmith.compile(path, threads=threads)
 call, compiling = lambda: program.run(inputs), lambda: program.timing.total
 """
 ONNXRUNTIME = """
@@ -64,7 +64,6 @@ def run_process(
     path: str,
     inputs: Mapping[str, Array],
     cache: str,
-    profile: str = "default",
     calls: int = 1,
     python: str = sys.executable,
 ) -> Outcome:
@@ -78,7 +77,7 @@ def run_process(
         "ORT_DISABLE_TELEMETRY": "1",
     }
     with tempfile.TemporaryFile() as given:
-        pickle.dump((path, thread_count(None), profile, calls, inputs), given)
+        pickle.dump((path, thread_count(None), calls, inputs), given)
         given.seek(0)
         line, start = [python, "-c", _PROCESS.format(engine)], time.monotonic()
         done = subprocess.run(line, stdin=given, capture_output=True, env=environment)

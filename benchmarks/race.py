@@ -14,8 +14,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -35,6 +35,8 @@ _THREAD_VARIABLES = (
     "MKL_NUM_THREADS",
     "PJRT_NPROC",
 )
+# A peer that takes so many times as long as another one, in each of so many rounds, has lost.
+HOPELESS, TRIAL_ROUNDS = 3, 2
 
 
 class NoTime(Exception):
@@ -49,7 +51,8 @@ class NoTime(Exception):
 class Entry:
     """One engine's part in a race. Times are in seconds; `rounds` has each round's median.
 
-    `peak` is the memory, in bytes, of a process that runs the model and nothing else.
+    `peak` is the memory, in bytes, of a process that runs the model and nothing else, and
+    `compiling` what that process spent in Tensmith's stages.
     """
 
     status: Literal["timed", "missing", "wrong", "failed"] = "timed"
@@ -58,6 +61,7 @@ class Entry:
     error: float | None = None
     startup: float | None = None
     peak: int | None = None
+    compiling: float | None = None
     rounds: list[float] = field(default_factory=list)
 
     @property
@@ -81,17 +85,21 @@ def checked_error(
 
 
 class Worker:
-    def __init__(self, engine: Engine, scratch: Path) -> None:
+    def __init__(self, engine: Engine, scratch: Path, is_cold: bool) -> None:
+        # Inductor keeps its precompiled headers under TMPDIR.
+        caches = ["TENSMITH_CACHE_DIR", *["TORCHINDUCTOR_CACHE_DIR", "TMPDIR"] * is_cold]
         environment = {
             **os.environ,
             **dict.fromkeys(_THREAD_VARIABLES, str(thread_count(None))),
-            # Start-up is measured from an empty cache. Inductor keeps headers under TMPDIR.
-            **dict.fromkeys(("TENSMITH_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), str(scratch)),
-            "TMPDIR": str(scratch),
+            **dict.fromkeys(caches, str(scratch)),
+            "PYTHONDONTWRITEBYTECODE": "",  # an installed package has its bytecode
             "JAX_ENABLE_COMPILATION_CACHE": "false",
             "JAX_PLATFORMS": "cpu",
             "ORT_DISABLE_TELEMETRY": "1",
         }
+        # These hold NumPy's OpenBLAS to an older kernel than it would choose.
+        for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+            environment.pop(variable, None)
         self.log = scratch / "log"
         self.connection, theirs = multiprocessing.Pipe()
         arguments = (str(theirs.fileno()), engine.name)
@@ -112,11 +120,14 @@ class Worker:
         if self.process.poll() is None:
             os.killpg(self.process.pid, number)
 
-    def answer(self, request: str) -> Any:
-        """Lets the process run until it answers."""
+    def ask(self, request: str) -> None:
+        """Lets the process run until its reply has been read."""
         self._signal(signal.SIGCONT)
-        try:
+        with suppress(ConnectionError):  # `reply` reports its death
             self.connection.send(request)
+
+    def reply(self) -> Any:
+        try:
             message = self.connection.recv()
         except (EOFError, ConnectionError):
             status = self.process.wait()
@@ -125,6 +136,10 @@ class Worker:
         self._signal(signal.SIGSTOP)
         return message
 
+    def answer(self, request: str) -> Any:
+        self.ask(request)
+        return self.reply()
+
     def close(self) -> None:
         self._signal(signal.SIGKILL)
         self.process.wait()
@@ -132,29 +147,40 @@ class Worker:
 
 
 class Workers(ExitStack):
-    """A process for each engine, started when it is first needed, and again if it has died."""
+    """A process for each engine, started when it is first needed, and again if it has died.
 
-    def __init__(self) -> None:
+    Cold ones have empty caches and build one at a time, so that their start-up can be timed.
+    """
+
+    def __init__(self, are_cold: bool = False) -> None:
         super().__init__()
+        self.are_cold = are_cold
         self._started: dict[str, Worker] = {}
 
     def __getitem__(self, engine: Engine) -> Worker:
         worker = self._started.get(engine.name)
         if worker is None or worker.process.poll() is not None:
             scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
-            worker = self.enter_context(closing(Worker(engine, scratch)))
+            worker = self.enter_context(closing(Worker(engine, scratch, self.are_cold)))
             self._started[engine.name] = worker
         return worker
 
 
-def _admit(worker: Worker, workload: Workload, reference: list[Array], tolerance: float) -> Entry:
-    status, *details = worker.answer(workload.name)
+def _ready(reply: Sequence[Any]) -> list[Any]:
+    status, *details = reply
     if status != "ready":
         raise NoTime(status, *details)
-    version, startup, results = details
-    pairs = zip(results, reference, strict=True)
-    errors = (checked_error(*pair, tolerance, workload.check) for pair in pairs)
-    return Entry(version=version, error=max(errors), startup=startup)
+    return details
+
+
+def has_lost(name: str, peers: Mapping[str, Entry]) -> bool:
+    """Whether the first rounds put a peer so far behind another that it needs no more turns."""
+    trials = {peer: entry.rounds[:TRIAL_ROUNDS] for peer, entry in peers.items()}
+    trials = {peer: times for peer, times in trials.items() if len(times) == TRIAL_ROUNDS}
+    return name in trials and any(
+        all(own > HOPELESS * other for own, other in zip(trials[name], times, strict=True))
+        for times in trials.values()
+    )
 
 
 def race(
@@ -162,10 +188,10 @@ def race(
 ) -> dict[str, Entry]:
     """An entry for each of the engines that has a form of the workload.
 
-    Races that share their `workers` save the imports, but have no start-up worth reporting.
+    Without `workers`, it starts cold ones.
     """
     if workers is None:
-        with Workers() as fresh:
+        with Workers(are_cold=True) as fresh:
             return race(workload, engines, rounds, fresh)
     engines = [engine for engine in engines if getattr(workload, engine.form) is not None]
     try:
@@ -173,22 +199,46 @@ def race(
     except (ModuleNotFoundError, tensmith.ResourceError) as error:
         return {engine.name: Entry("missing", f"no reference: {error}") for engine in engines}
 
-    entries: dict[str, Entry] = {}
-    for engine in engines:
-        tolerance = (engine.is_peer and workload.peer_tolerance) or limit
+    entries = {engine.name: Entry() for engine in engines}
+    processes = {engine: workers[engine] for engine in engines}
+
+    def running() -> list[Engine]:
+        return [engine for engine in engines if entries[engine.name].status == "timed"]
+
+    @contextmanager
+    def entry_of(engine: Engine) -> Iterator[Entry]:
         try:
-            entries[engine.name] = _admit(workers[engine], workload, reference, tolerance)
+            yield entries[engine.name]
         except NoTime as refusal:
             entries[engine.name] = Entry(refusal.status, str(refusal))
+
+    def at_once(group: Sequence[Engine], request: str) -> Sequence[Engine]:
+        for engine in group:
+            processes[engine].ask(request)
+        return group
+
+    for engine in at_once(engines, workload.name):
+        with entry_of(engine) as entry:
+            (entry.version,) = _ready(processes[engine].reply())
+
+    for group in [[engine] for engine in running()] if workers.are_cold else [running()]:
+        for engine in at_once(group, "build"):
+            with entry_of(engine) as entry:
+                startup, results = _ready(processes[engine].reply())
+                tolerance = (engine.is_peer and workload.peer_tolerance) or limit
+                pairs = zip(results, reference, strict=True)
+                entry.error = max(checked_error(*pair, tolerance, workload.check) for pair in pairs)
+                entry.startup = startup if workers.are_cold else None
+
     for number in range(rounds):
-        turns = [engine for engine in engines if entries[engine.name].status == "timed"]
+        rivals = {e.name: entries[e.name] for e in running() if e.is_peer and not workload.peer}
+        turns = [engine for engine in running() if not has_lost(engine.name, rivals)]
         first = number % max(len(turns), 1)
         for engine in turns[first:] + turns[:first]:
-            try:
-                entries[engine.name].rounds.append(workers[engine].answer("time"))
-            except NoTime as refusal:
-                entries[engine.name] = Entry(refusal.status, str(refusal))
-    for engine in engines:
-        if workload.trained and entries[engine.name].status == "timed":
-            entries[engine.name].peak = workers[engine].answer("peak")
+            with entry_of(engine) as entry:
+                entry.rounds.append(processes[engine].answer("time"))
+
+    for engine in running() if workload.trained else ():
+        with entry_of(engine) as entry:
+            entry.peak = processes[engine].answer("peak")
     return entries

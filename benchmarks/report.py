@@ -14,6 +14,7 @@ from llvmlite import binding
 from tensmith_runtime.cpu import thread_count
 
 from .engines import ENGINES
+from .memory import allowance
 from .race import Entry
 from .workload import Workload
 
@@ -30,22 +31,25 @@ class Result:
         return {name: e.seconds for name, e in self.entries.items() if e.status == "timed"}
 
     def _times_over(self, slower: str, faster: str) -> float:
-        """Round by round, since a shared machine's speed changes from one to the next."""
-        rounds = zip(self.entries[slower].rounds, self.entries[faster].rounds, strict=True)
+        """Round by round, since a shared machine's speed changes from one to the next. A peer that
+        had lost has only the first rounds."""
+        rounds = zip(self.entries[slower].rounds, self.entries[faster].rounds, strict=False)
         return statistics.median(a / b for a, b in rounds)
+
+    def _closest_to(self, engine: str) -> str | None:
+        only = self.workload.peer
+        peers = [name for name in self.seconds if ENGINES[name].is_peer and only in (None, name)]
+        return min(peers, key=lambda peer: self._times_over(peer, engine), default=None)
 
     @property
     def fastest_peer(self) -> str | None:
         """The one that comes closest to the first engine, which is Tensmith if that ran."""
-        timed, only = list(self.seconds), self.workload.peer
-        peers = [name for name in timed if ENGINES[name].is_peer and only in (None, name)]
-        return min(peers, key=lambda peer: self._times_over(peer, timed[0]), default=None)
+        return self._closest_to(next(iter(self.seconds))) if self.seconds else None
 
     def ratio(self, engine: str) -> float | None:
         """The fastest peer's time over the engine's: above 1, the engine wins."""
-        if self.fastest_peer is None or engine not in self.seconds:
-            return None
-        return self._times_over(self.fastest_peer, engine)
+        peer = self._closest_to(engine) if engine in self.seconds else None
+        return self._times_over(peer, engine) if peer else None
 
 
 def machine() -> str:
@@ -59,15 +63,17 @@ def machine() -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    cells = [header, *rows]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    aligners = [str.ljust, *[str.rjust] * (len(header) - 1)]
-    lines = (zip(aligners, row, widths, strict=True) for row in cells)
-    return "\n".join(f"| {' | '.join(align(c, w) for align, c, w in line)} |" for line in lines)
+    """A column is set to the right if some cell of it starts with a digit."""
+    columns = []
+    for head, *cells in zip(header, *rows, strict=True):
+        width = max(3, *map(len, (head, *cells)))
+        is_numeric = any(cell[:1].isdigit() for cell in cells)
+        align, end = (str.rjust, ":") if is_numeric else (str.ljust, "-")
+        columns.append([align(cell, width) for cell in (head, "-" * (width - 1) + end, *cells)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
 
 
-def _milliseconds(seconds: float | None) -> str:
+def milliseconds(seconds: float | None) -> str:
     if seconds is None:
         return ""
     return f"{seconds * 1e3:.0f}" if seconds >= 0.0995 else f"{seconds * 1e3:#.3g}"
@@ -77,7 +83,7 @@ def _time_cells(result: Result, engines: Sequence[str], measure: str) -> list[st
     def cell(entry: Entry | None) -> str:
         if entry is None:
             return ""
-        return _milliseconds(getattr(entry, measure)) if entry.status == "timed" else entry.status
+        return milliseconds(getattr(entry, measure)) if entry.status == "timed" else entry.status
 
     return [result.workload.name, *(cell(result.entries.get(engine)) for engine in engines)]
 
@@ -97,11 +103,11 @@ def _mean_ratios(results: Sequence[Result], engine: str) -> list[str]:
 def _memory(results: Sequence[Result]) -> list[str]:
     rows = []
     for result in results:
-        peaks = {name: e.peak / 2**20 for name, e in result.entries.items() if e.peak}
+        peaks = {name: e.peak for name, e in result.entries.items() if e.peak}
         if peaks and not result.workload.trained:
             ours, theirs = peaks["tensmith-default"], peaks["onnxruntime"]
-            figures = ours, theirs, 1.25 * theirs + 100
-            rows.append([result.workload.name, *(f"{figure:.0f}" for figure in figures)])
+            figures = ours, theirs, allowance(theirs)
+            rows.append([result.workload.name, *(f"{x / 2**20:.0f}" for x in figures)])
     title = "Peak memory, in MiB, with an empty cache. The goal is 1.25 times the peer's plus 100."
     header = ["Workload", "tensmith-default", "onnxruntime", "Goal"]
     return [title, table(header, rows)] if rows else []

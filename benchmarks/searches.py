@@ -1,67 +1,95 @@
-"""The tables of docs/reference/search.md: how sorts and neighbour searches depend on their data."""
+"""Sorts and neighbour searches, whose times depend on their data."""
 
 from __future__ import annotations
 
-import timeit
 from collections.abc import Callable, Iterator
-from functools import partial
+from typing import Any
 
 import numpy as np
 
-import tensmith
 from tensmith_dialect.types import ELEMENTS, Array
 
-from .suite import WORKLOADS
+from .nearby.cases import TARGET, function, label, resized, tensor
+from .workload import Draw, Workload
 
-# Rows, length, k and element type.
-_SELECTIONS = (
-    (1, 1_000_000, 1_000_000, "f32"),
-    (1, 1_000_000, 1_000_000, "f64"),
-    (10_000, 100, 100, "f32"),
-    (1, 50_000, 50_000, "f32"),
-    (1, 50_000, 50, "f32"),
-)
+_POINTS = 100_000, 3
 
 
-def _print_row(name: str, *calls: Callable[[], object]) -> None:
-    times = (1e3 * min(timeit.repeat(call, number=1, repeat=3)) for call in calls)
-    print(f"| {name} |", *(f"{time:.4g} |" for time in times), flush=True)
+def _smallest(
+    rows: int, length: int, k: int | None = None, element: str = "f32", falling: bool = False
+) -> Workload:
+    """The indices of each row's `k` smallest, in order, or of all. A falling row is the worst case
+    of a top-k."""
+
+    def draw(random: np.random.Generator) -> Array:
+        x = random.random((rows, length), ELEMENTS[element].dtype)
+        return -np.sort(x) if falling else x
+
+    def in_numpy(x: Array) -> Array:
+        if k is None:
+            return np.argsort(x, stable=True)
+        chosen = np.sort(np.argpartition(x, k)[:, :k])
+        return np.take_along_axis(chosen, np.take_along_axis(x, chosen, 1).argsort(stable=True), 1)
+
+    def in_torch(torch: Any, x: Any) -> Any:
+        return x.argsort(stable=True) if k is None else x.topk(k, largest=False).indices
+
+    return Workload(
+        f"{f'top{k}' if k else 'argsort'}_{label(rows, length)}_{element}" + "_falling" * falling,
+        function(
+            {"x": tensor(rows, length, element=element)},
+            tensor(rows, k or length, element="i64"),
+            f"%values, %y = graph.top_k %x {{k = {k or length}, largest = false}}",
+        ),
+        TARGET,
+        {"x": draw},
+        numpy=in_numpy,
+        torch=in_torch,
+        tolerance=0,
+    )
 
 
-def _clouds(count: int, seed: int) -> Iterator[tuple[str, Array]]:
-    random = np.random.default_rng(seed)
-    uniform, normal = random.random((count, 3)), random.standard_normal((count, 3))
-    centres = np.random.default_rng(0).random((50, 3))[random.integers(50, size=count)]
-    yield "Uniform in a cube", uniform
-    yield "50 clusters, 1e-6 to 1e-3 wide", centres + normal * 10 ** (-3 - 3 * uniform[:, :1])
-    yield "Copies of one point", np.ones((count, 3))
-    yield "Copies of 1,000 points", np.floor(10 * uniform)
-    yield "On a slanted line", uniform[:, :1] * [1, 2, 3]
-    yield "1% outliers at 1e12", np.where(random.random((count, 1)) < 0.01, normal * 1e12, uniform)
+def _uniform(random: np.random.Generator) -> Array:
+    return random.random(_POINTS)
 
 
-def main() -> None:
-    print("| Rows x length | Random | Falling | NumPy |")
-    for rows, length, k, element in _SELECTIONS:
-        results = f"tensor<{rows}x{k}x{element}>, tensor<{rows}x{k}xi64>"
-        text = f"""func.func @main(%x: tensor<{rows}x{length}x{element}>) -> ({results}) {{
-          %values, %indices = graph.top_k %x {{k = {k}, largest = false}}
-          return %values, %indices
-        }}"""
-        program = tensmith.compile(tensmith.parse(text))
-        x = np.random.default_rng(0).random((rows, length)).astype(ELEMENTS[element].dtype)
-        peer = (
-            partial(np.argsort, x, stable=True) if k == length else partial(np.argpartition, x, k)
-        )
-        calls = partial(program, x), partial(program, -np.sort(x)), peer
-        _print_row(f"{rows:,} x {length:,} {element}, k = {k:,}", *calls)
-
-    print("\n| Points and queries | 100,000 | 1,000,000 |")
-    program = tensmith.compile(WORKLOADS["knn"].source)
-    for cases in zip(*(_clouds(n, seed) for n in (10**5, 10**6) for seed in (1, 2)), strict=True):
-        arrays = [points.astype(np.float32) for _, points in cases]
-        _print_row(cases[0][0], partial(program, *arrays[:2]), partial(program, *arrays[2:]))
+def _clusters(random: np.random.Generator) -> Array:
+    """Fifty of them, whose points lie 1e-6 to 1e-3 from their centres."""
+    centres = np.random.default_rng(0).random((50, 3))[random.integers(50, size=_POINTS[0])]
+    return centres + random.standard_normal(_POINTS) * 10 ** (-3 - 3 * _uniform(random)[:, :1])
 
 
-if __name__ == "__main__":
-    main()
+def _copies(random: np.random.Generator) -> Array:
+    """Of a thousand points."""
+    return np.floor(10 * _uniform(random)) / 10
+
+
+def _line(random: np.random.Generator) -> Array:
+    return _uniform(random)[:, :1] * [1, 2, 3]
+
+
+def _outliers(random: np.random.Generator) -> Array:
+    far = random.standard_normal(_POINTS) * 1e12
+    return np.where(_uniform(random)[:, :1] < 0.01, far, _uniform(random))
+
+
+def _nearest(points: Callable[..., Array], queries: Draw | None = None) -> Workload:
+    def in_f32(draw: Draw) -> Draw:
+        return lambda random: draw(random).astype(np.float32)
+
+    inputs = {"points": in_f32(points), "queries": in_f32(queries or points)}
+    return resized("knn", points.__name__.lstrip("_"), inputs)
+
+
+def _searches() -> Iterator[Workload]:
+    yield _smallest(1, 1_000_000)
+    yield _smallest(1, 1_000_000, element="f64")
+    yield _smallest(10_000, 100)
+    yield _smallest(1, 50_000)
+    yield _smallest(1, 50_000, 50)
+    yield _smallest(1, 50_000, 50, falling=True)
+    yield from map(_nearest, (_uniform, _clusters, _line, _outliers))
+    yield _nearest(_copies, _uniform)
+
+
+SEARCHES = {workload.name: workload for workload in _searches()}

@@ -1,36 +1,32 @@
 """The process that runs workloads on one engine.
 
-Given a workload's name, it sends the results to check. Asked for the "time", it sends that
-workload's seconds per call, and for the "peak" its memory.
+Given a workload's name, it draws the data and imports what it needs. Asked to "build", it sends
+the results to check, for the "time" the seconds per call, and for the "peak" its memory.
 """
 
 from __future__ import annotations
 
+import gc
 import re
 import statistics
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from multiprocessing.connection import Connection
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
 import tensmith
 from tensmith_dialect.types import Array
 
+from .catalog import RACES
 from .engines import ENGINES, Engine
-from .modules import MODULES
-from .nearby import NEARBY
-from .science import SCIENCE
-from .suite import IN_BF16, WORKLOADS
-from .training import TRAINING
 from .workload import Form, Workload
-from .zoo import ARCHITECTURES, ZOO
 
-_ALL = WORKLOADS | IN_BF16 | NEARBY | SCIENCE | ZOO | ARCHITECTURES | MODULES | TRAINING
+_ALL = {name: workload for race in RACES.values() for name, workload in race.workloads.items()}
 
 # Enough to wake a thread pool and refill the caches after another engine's turn.
 _WARM_SECONDS = 0.05
@@ -55,16 +51,16 @@ def seconds_per_call(call: Form, arguments: Sequence[Array]) -> float:
     return _median_call(call, arguments, 1 + int(_SAMPLE_SECONDS / estimate), _ROUND_SECONDS)
 
 
-def _start(
-    connection: Connection, workload: Workload, engine: Engine
-) -> Callable[[], float] | None:
+def _answers(workload: Workload, engine: Engine) -> Iterator[Any]:
+    """To the workload's name, then to "build", and then to each "time"."""
     data = workload.draw()
     arguments = tuple(data.inputs.values())
     try:
         prepared = engine.prepare(workload, getattr(workload, engine.form), data)
     except (ModuleNotFoundError, tensmith.ResourceError) as error:
-        connection.send(("missing", str(error)))
-        return None
+        yield "missing", str(error)
+        return
+    yield "ready", prepared.version
 
     start = perf_counter()
     call = prepared.build()
@@ -72,10 +68,13 @@ def _start(
     startup = perf_counter() - start
     others = (*arguments, *workload.to_check(call(*arguments)))
     if any(np.may_share_memory(result, other) for result in results for other in others):
-        connection.send(("wrong", "its result is not a fresh array"))
-        return None
-    connection.send(("ready", prepared.version, startup, results))
-    return partial(seconds_per_call, call, arguments)
+        yield "wrong", "its result is not a fresh array"
+        return
+    yield "ready", startup, results
+
+    del results, others
+    while True:
+        yield seconds_per_call(call, arguments)
 
 
 def _peak_bytes() -> int | None:
@@ -86,14 +85,12 @@ def _peak_bytes() -> int | None:
 
 
 def _serve(connection: Connection, engine: Engine) -> None:
-    timer = None
+    answers: Iterator[Any] = iter(())
     while request := connection.recv():
-        if request == "time" and timer:
-            connection.send(timer())
-        elif request == "peak":
-            connection.send(_peak_bytes())
-        else:
-            timer = _start(connection, _ALL[request], engine)
+        if request in _ALL:
+            answers = _answers(_ALL[request], engine)
+            gc.collect()  # the last workload's sessions and their threads
+        connection.send(_peak_bytes() if request == "peak" else next(answers))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
+import platformdirs
 
 import tensmith
 from examples.minilm.embed import download
@@ -22,6 +25,7 @@ Form: TypeAlias = Callable[..., Any]
 _ALIGNMENT = 64
 # Of the largest reference value: about a hundred roundings in f32.
 TOLERANCE = 1e-5
+CACHE = platformdirs.user_cache_path("tensmith-benchmarks")
 
 
 def normal(*shape: int, scale: float = 1.0) -> Draw:
@@ -157,11 +161,29 @@ class Workload:
             return self.to_check(self.numpy(*wide.inputs.values(), **wide.constants))
         if self.scipy:
             return self.to_check(self.scipy(import_module("scipy"), 1, *wide.inputs.values()))
+        if isinstance(self.source, ModelFile):
+            path = self.path()
+            return _kept(path, wide.inputs, lambda: self._interpreted(wide.inputs, path))
+        return self._interpreted(wide.inputs, wide.constants)
+
+    def _interpreted(self, inputs: Mapping[str, Array], constants: Any) -> list[Array]:
         program = self.program()
         module = program if isinstance(program, Module) else tensmith.load(program)
-        constants = self.path() if isinstance(self.source, ModelFile) else wide.constants
         module = tensmith.parse(str(module).replace("f32", "f64"))
-        return self.to_check(tensmith.interpret(module, wide.inputs, constants=constants))
+        return self.to_check(tensmith.interpret(module, inputs, constants=constants))
+
+
+def _kept(model: Path, inputs: Mapping[str, Array], run: Callable[[], list[Array]]) -> list[Array]:
+    """Interpreting a whole model is slow, so its results for these inputs stay on the disk."""
+    given = {name: (x.dtype.str, x.shape, x.tobytes()) for name, x in inputs.items()}
+    key = repr((str(model), model.stat().st_mtime_ns, given))
+    file = CACHE / "references" / f"{hashlib.sha256(key.encode()).hexdigest()}.npz"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(new := file.with_suffix(f".{os.getpid()}.npz"), *run())
+        new.replace(file)
+    with np.load(file) as results:
+        return [*results.values()]
 
 
 def widened(arrays: Mapping[str, Array]) -> dict[str, Array]:

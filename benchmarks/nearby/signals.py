@@ -1,4 +1,4 @@
-"""Around scan, masked_sum, fft, stencil, scatter and knn."""
+"""Around scan, masked_sum, spectrograms, stencil, scatter and knn."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.suite import WORKLOADS
-from benchmarks.workload import Workload, complex_normal, integers, normal
+from benchmarks.workload import Workload, integers, normal
 from tensmith_dialect.types import Array
 
 from .cases import TARGET, function, label, resized, tensor, written
@@ -25,21 +25,6 @@ def _scan(*shape: int, axis: int) -> Workload:
         torch=lambda torch, x: x.cumsum(axis),
         jax=lambda jax, x: x.cumsum(axis),
         onnx=f"axis = Constant<value_int = {axis}>()  y = CumSum(x, axis)",
-    )
-
-
-def _fft(*shape: int, axis: int = 1, symbolic: bool = False) -> Workload:
-    type = tensor(*("?" * len(shape) if symbolic else shape), element="complex<f32>")
-    return Workload(
-        f"fft_{label(*shape)}_axis{axis}" + "_symbolic" * symbolic,
-        function({"x": type}, type, f"%y = graph.fft %x {{axis = {axis}}}"),
-        TARGET,
-        {"x": complex_normal(*shape)},
-        numpy=lambda x: np.fft.fft(x, axis=axis),
-        scipy=lambda scipy, threads, x: scipy.fft.fft(x, axis=axis, workers=threads),
-        ducc0=lambda ducc0, threads, x: ducc0.fft.c2c(x, axes=(axis,), nthreads=threads),
-        torch=lambda torch, x: torch.fft.fft(x, dim=axis),
-        jax=lambda jax, x: jax.numpy.fft.fft(x, axis=axis),
     )
 
 
@@ -154,11 +139,6 @@ def workloads() -> Iterator[Workload]:
     yield _scan(262144, 7, axis=0)
     yield _scan(262144, 7, axis=1)
     yield resized("masked_sum", "509", {"x": normal(256, 509)})
-    for shape in ((1024, 1000), (256, 1021), (1, 1024), (1, 1048576), (16384, 16), (3, 44100)):
-        yield _fft(*shape)
-    yield _fft(1024, 1024, axis=0)
-    for shape in ((1024, 1024), (1024, 1000), (256, 1021), (16384, 16), (1, 1024), (3, 44100)):
-        yield _fft(*shape, symbolic=True)
     yield _centered_frames(480000, 400, 160)
     yield _centered_spectrogram(480000, 400, 160)
     for shape in ((2039, 2053), (127, 127), (262144, 7), (3, 1048576)):

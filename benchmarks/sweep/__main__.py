@@ -13,7 +13,8 @@ import click
 from tensmith.cli.output import print_table
 from tensmith_runtime.cpu import thread_count
 
-from .cases import FAMILIES, cases_of, expanded
+from . import FAMILIES
+from .cases import cases_of, expanded
 from .measure import Measured, measure
 
 

@@ -19,7 +19,6 @@ import itertools
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,8 @@ from benchmarks.workload import aligned
 from tensmith_dialect.errors import did_you_mean
 from tensmith_dialect.types import ELEMENTS, Array
 
-FAMILIES = {path.stem: path for path in sorted(Path(__file__).parent.glob("families/*.txt"))}
+from . import FAMILIES
+
 _OPSET, _IR_VERSION = 22, 10
 # Small enough that a recurrent layer forgets its roundings, and a product in f16 stays finite.
 _WEIGHT_SCALE = 0.05

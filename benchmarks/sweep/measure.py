@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,13 +16,14 @@ from tensmith.tune.peaks import machine_peaks
 from tensmith_dialect.types import Array
 from tensmith_runtime.program import Program
 
-from .cases import Model, model_of
+from . import SWEEP_ROUNDS
+from .cases import Model, cases_of, model_of
 
 _T = TypeVar("_T")
 # Of the largest value, for floats of so many bytes. ONNX Runtime adds some sums in one chain, and
 # rounds to f16 in other places.
 _TOLERANCES = {2: 4e-3, 4: 2e-4, 8: 1e-9}
-_ROUNDS, _TURN_SECONDS = 2, 0.012
+_TURN_SECONDS = 0.012
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,9 @@ def _launches(program: Program, model: Model, threads: int) -> Iterator[Launch]:
         yield Launch(launch["kernel"], runs, min(times), roofline and roofline * runs)
 
 
-def measure(case: str, threads: int) -> Measured:
+def measure(
+    case: str, threads: int, rounds: int = SWEEP_ROUNDS, with_launches: bool = True
+) -> Measured:
     model = model_of(case)
     data, arrays = model.proto.SerializeToString(), tuple(model.inputs.values())
     program = tensmith.compile(data, threads=threads)
@@ -114,9 +117,22 @@ def measure(case: str, threads: int) -> Measured:
 
     results = program(*arrays)
     results = results if isinstance(results, tuple) else (results,)
-    rounds = [
+    turns = [
         (peer_turn(None if number else results), _least(lambda: program(*arrays)))
-        for number in range(_ROUNDS)
+        for number in range(rounds)
     ]
-    theirs, ours = map(min, zip(*rounds, strict=True))
-    return Measured(case, ours, theirs, [*_launches(program, model, threads)])
+    theirs, ours = map(min, zip(*turns, strict=True))
+    launches = [*_launches(program, model, threads)] if with_launches else []
+    return Measured(case, ours, theirs, launches)
+
+
+def family_figures(family: str, threads: int, rounds: int) -> dict[str, Any]:
+    """Its ratios in rising order, the case with the lowest, and those that failed."""
+    ratios, failed = {}, []
+    for case in cases_of(family):
+        try:
+            ratios[case] = measure(case, threads, rounds, with_launches=False).ratio
+        except Exception:  # `python -m benchmarks.sweep` shows why
+            failed.append(case)
+    slowest = min(ratios, key=ratios.__getitem__)
+    return {"ratios": sorted(ratios.values()), "slowest": slowest, "failed_cases": failed}

@@ -10,9 +10,11 @@ import tensmith
 from benchmarks.__main__ import main
 from benchmarks.engines import ENGINES
 from benchmarks.nearby import NEARBY
-from benchmarks.race import Entry, NoTime, checked_error, race
+from benchmarks.race import Entry, NoTime, checked_error, has_lost, race
 from benchmarks.report import Result, as_json, markdown
+from benchmarks.searches import SEARCHES
 from benchmarks.suite import WORKLOADS
+from benchmarks.transforms import TRANSFORMS
 
 TINY = WORKLOADS["tiny"]
 
@@ -72,6 +74,15 @@ def test_the_ratio_is_the_median_round_of_the_fastest_timed_peer_over_ours():
     assert stored["engines"]["tensmith"]["ratio"] == pytest.approx(1.6)
 
 
+@pytest.mark.parametrize(
+    ("rounds", "lost"), [([4, 7], True), ([4], False), ([4, 5], False), ([2, 9, 9], False)]
+)
+def test_a_peer_has_lost_if_it_is_far_behind_in_both_first_rounds(rounds, lost):
+    peers = {"numpy": Entry(rounds=rounds), "xla": Entry(rounds=[1, 2, 1])}
+    assert has_lost("numpy", peers) == lost
+    assert not has_lost("xla", peers) and not has_lost("tensmith", peers)
+
+
 def test_a_named_peer_counts_however_slow_and_the_ratios_have_a_mean():
     def result(name, xla):
         entries = {"tensmith": 1, "numpy": 0.5, "xla": xla}
@@ -100,7 +111,7 @@ def test_a_misspelt_name_gets_a_hint(arguments, hint):
 
 @pytest.mark.parametrize(
     "workload",
-    [w for w in NEARBY.values() if isinstance(w.source, Path | str)],
+    [w for w in (NEARBY | SEARCHES | TRANSFORMS).values() if isinstance(w.source, Path | str)],
     ids=lambda w: w.name,
 )
 def test_a_nearby_workload_gives_its_program_every_argument(workload):

@@ -7,9 +7,9 @@ from click.testing import CliRunner
 
 pytest.importorskip("onnx")
 
-from benchmarks.sweep import measure
+from benchmarks.sweep import FAMILIES, measure
 from benchmarks.sweep.__main__ import main
-from benchmarks.sweep.cases import FAMILIES, cases_of, expanded, model_of
+from benchmarks.sweep.cases import cases_of, expanded, model_of
 from tensmith_dialect.types import ELEMENTS
 
 

@@ -6,16 +6,14 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks.__main__ import main
-from benchmarks.nearby import NEARBY
+from benchmarks.catalog import RACES
 from benchmarks.race import NoTime, checked_error
-from benchmarks.science import SCIENCE
-from benchmarks.suite import WORKLOADS
-from benchmarks.zoo import ARCHITECTURES, ZOO
+from benchmarks.zoo import ZOO
 from benchmarks.zoo.model import FOLDER_VARIABLE
 
 
 def test_a_worker_can_tell_the_suites_names_apart():
-    names = [*WORKLOADS, *NEARBY, *SCIENCE, *ZOO, *ARCHITECTURES]
+    names = [name for suite in RACES.values() for name in suite.workloads]
     assert len(set(names)) == len(names)
 
 
