@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import zlib
@@ -50,6 +51,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--whole"):
         config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
         items[:] = filter(runs, items)
+
+
+def pytest_collection_finish():
+    """The collector would walk every test's parameters, and PyTorch's modules, again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 def _forbid_skip(report, config, needs_gpu):

@@ -20,7 +20,7 @@ def test_a_cpu_without_fma_calls_the_library():
     assert undefined_symbols(compiled_for(case, "x86-64-v2")) == {"fma", "fmaf"}
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3, 6, always=True)
 @pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v4", "neoverse-n1"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_objects_need_almost_no_library(case, target):

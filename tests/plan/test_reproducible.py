@@ -115,7 +115,7 @@ def test_batch_changes_no_bit(subject):
                 assert_same_bits(a, b, subject)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2, 4, always=True)
 @pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3", "neoverse-n1"])
 def test_cpu_target_changes_no_bit(subject, name, request):
     target = TARGETS[name]

@@ -37,7 +37,7 @@ def test_compiled(row):
     row.check("cpu")
 
 
-@pytest.mark.sampled(60)
+@pytest.mark.sampled(3, 60, always=True)
 @each_case
 def test_simulated(row):
     row.check("cuda-sim")
