@@ -21,6 +21,8 @@ from .limits import MAX_SIZE_DEGREE, MAX_SIZE_LENGTH, MAX_SIZE_TERMS
 # Lowering asks the same few questions of the same few sizes over and over.
 _REMEMBERED = 2048
 _NO_NAMES = frozenset[str]()
+# What a name is taken for, where a choice needs a number and no call has given one.
+TYPICAL = 1 << 10
 
 
 class Call(str):
@@ -338,10 +340,16 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
             return values[atom] if atom in values else symbol(atom)
         if values.keys().isdisjoint(atom.names):
             return symbol(atom)
-        left, right = substitute(atom.left, values), substitute(atom.right, values)
-        return FUNCTIONS[atom.function](left, right)
+        return _substituted(atom, tuple([(x, values[x]) for x in atom.names if x in values]))
 
     return map_atoms(size, replace)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _substituted(call: Call, pairs: tuple[tuple[str, Size], ...]) -> Size:
+    """One call stands in many others, so that a count of tasks is a tree of thousands."""
+    values = dict(pairs)
+    return FUNCTIONS[call.function](substitute(call.left, values), substitute(call.right, values))
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
@@ -357,15 +365,20 @@ def at_most(size: Size, bound: int) -> bool:
     return isinstance(size, int) and size <= bound
 
 
+def estimate(size: Size, each: int = TYPICAL) -> int:
+    """What it comes to if every name stands for `each`."""
+    return evaluate(size, dict.fromkeys(names(size), each))
+
+
 def limit(size: Size) -> int:
     """What it comes to as all its names grow. They outgrow every coefficient here, so limits
     compare as polynomials do: by degree, and then by coefficients."""
-    return evaluate(size, dict.fromkeys(names(size), 1 << 64))
+    return estimate(size, 1 << 64)
 
 
 def smallest(size: Size) -> int:
     """What it comes to for the smallest tensors that are not empty."""
-    return evaluate(size, dict.fromkeys(names(size), 1))
+    return estimate(size, 1)
 
 
 @lru_cache(maxsize=_REMEMBERED)

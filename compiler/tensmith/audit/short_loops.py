@@ -31,7 +31,7 @@ def affordable_steps(module: Module, known: Mapping[str, int]) -> int:
     for op, scope in scopes_in(module).items():
         if scope.loops and (is_node(op) or not op.name.startswith("graph.")):
             count = sizes.total(value.tensor.count for value in (*op.operands, *op.results))
-            elements = sizes.evaluate(count, {**dict.fromkeys(sizes.names(count), _GUESS), **known})
+            elements = sizes.estimate(sizes.substitute(count, known), _GUESS)
             work[scope.loops] = work.get(scope.loops, 0) + 1 + elements / _ELEMENTS_PER_OP
 
     def total(limit: int) -> float:

@@ -17,13 +17,13 @@ from typing import TypeAlias
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.softmax import attention_in, spelled_softmax
 from tensmith.passes.discardable import RECOMPUTED
+from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import definition_of, flow
 from tensmith_dialect.types import size_names
 
 from .copies import Renaming, free_values, keep, sizes_read
-from .cotangents import typical
 
 # To write a vector and read it back much later takes about as long as this many instructions.
 _KEEPING_CYCLES = 32
@@ -53,6 +53,10 @@ def _cycles(op: Op) -> float:
     return op_cycles(op) if form in ("pointwise", "gather") else inf
 
 
+def _elements(value: Value) -> int:
+    return max(1, sizes.estimate(value.tensor.count))
+
+
 def _prices(ops: Sequence[Op]) -> dict[Op, float]:
     chains, prices = dict[Value, float](), dict[Op, float]()
     for op in ops:
@@ -60,7 +64,7 @@ def _prices(ops: Sequence[Op]) -> dict[Op, float]:
         if chain > _MAX_CHAIN_CYCLES:
             prices[op] = _COSTLY
         else:
-            lanes = (typical(x.tensor.count) * max(4, x.tensor.element.bytes) for x in op.results)
+            lanes = (_elements(x) * max(4, x.tensor.element.bytes) for x in op.results)
             prices[op] = int(cycles) * sum(lanes)
             chains |= dict.fromkeys(op.results, chain)
     return prices
@@ -106,7 +110,7 @@ def _cut(stages: Stages, prices: dict[Op, float], carried: Iterable[Value] | Non
 
     def price(value: Value) -> float:
         is_fixed = own.keys().isdisjoint(size_names(value.type))
-        return _KEEPING_CYCLES * typical(value.tensor.bytes) if is_fixed else inf
+        return _KEEPING_CYCLES * max(1, sizes.estimate(value.tensor.bytes)) if is_fixed else inf
 
     for value in carried or ():
         network.join(value, None, price(value))
