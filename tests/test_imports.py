@@ -17,13 +17,15 @@ NEVER = [
     *("tensmith.cli", "tensmith.audit", "tensmith.tune", "tensmith.mlir"),
     *("tensmith.frontend.numpy", "tensmith.frontend.torch", "tensmith.frontend.mlir"),
     *("tensmith.backends.cuda.backend", "tensmith.backends.source", "tensmith.backends.c"),
-    "tensmith.frontend.onnx.microsoft",
+    *("tensmith.frontend.onnx.microsoft", "tensmith.frontend.onnx.ml"),
+    *("tensmith.fuse.loops.choice", "tensmith.graph.gradient.sweep"),
+    "tensmith_dialect.interpreter",
     *("tensmith.recipes.fft", "tensmith_runtime.gpu", "tensmith_runtime.cuda"),
 ]
 ONLY_TO_COMPILE = [
     *("tensmith.driver", "tensmith.pipeline", "tensmith.graph", "tensmith.fuse"),
     *("tensmith.analysis", "tensmith.recipes", "tensmith.backends.cpu", "tensmith.loop"),
-    "tensmith.capsules.providers",
+    *("tensmith.capsules.providers", "tensmith.targets.nvidia"),
 ]
 
 
@@ -58,7 +60,7 @@ def test_a_model(model, cache):
     assert all(among(modules, [package]) for package in ("tensmith.fuse", "tensmith_dialect.ops"))
     outcome, *modules = run(SCRIPT, model)
     assert outcome == "hit"
-    importer = ["tensmith.frontend.onnx.translate", "onnx", "tensmith_dialect.ops"]
+    importer = ["tensmith.frontend.onnx.translate", "onnx", "tensmith_dialect.definition"]
     assert among(modules, [*NEVER, *ONLY_TO_COMPILE, *importer, "lark"]) == []
 
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import lru_cache
 from typing import Any, TypeAlias, get_args
 
 from . import sizes
 from .attributes import BOOL, INTEGERS, REQUIRED, SIZE, STRING, STRINGS, Attribute, choice, table_of
 from .backward import THROUGH_PARTS, Derivative
+from .conditions import BROADCASTING, Condition
 from .errors import CompileError, SizeConflict, counted, hint_among
 from .forms import Form, Routine
 from .ir import Attributes, Block, Function, Op, Value
 from .numerics import MOVES, Bound, Normwise, Probe, Promise
-from .ranges import Ranges
 from .sizes import Shape, Size
 from .support.lazy import cached_property
 from .types import Array, DType, Kind, TensorType, Type
@@ -29,55 +28,26 @@ _SETTING = Attribute("", lambda value: value if isinstance(value, int | str) els
 SETTINGS = table_of(_SETTING, "a record of settings")
 # The attribute `binds`: the names of the sizes that only running an op gives.
 BINDS = STRINGS.optional(())
-BROADCASTING = "must broadcast"  # ends the reason for which two such sizes are equal
 # What any op may carry beside its own attributes.
 DISCARDABLE: Mapping[str, Attribute] = {
-    "plan.nodes": INTEGERS,  # the numbers of the graph nodes that it computes, or is a part of
-    "plan.capsule": STRING,  # the capsule that computes this very op
-    "plan.slots": INTEGERS,  # where its results lie in the workspace; -1 for a program's result
-    "plan.schedule": SETTINGS,  # for its kernel; a graph op may spell it `schedule`
-    "plan.tuned": BOOL,  # whether a kernel's schedule is from a tuning record
-    "plan.copy": STRING,  # why a kernel that only copies is needed
-    "plan.materialized": BOOL,  # whether a kernel ends in a graph.materialize, where fusion stops
-    "plan.algorithm": choice("contraction", "direct"),  # the recipe chosen for a window op
-    "plan.split": BOOL,  # whether a kernel is one of those that share a sum among tasks
-    "plan.needed": SIZE,  # 0 for the sizes at which another kernel gives its results, and else 1
-    "plan.recomputed": BOOL,  # whether it repeats an op on purpose, so that less is kept
-    "plan.channels_last": BOOL,  # whether its result, if fusion stores it, has axis 1 innermost
+    "plan.nodes": INTEGERS.means("The numbers of the graph nodes that it computes, or is part of."),
+    "plan.capsule": STRING.means("The capsule that computes this very op."),
+    "plan.slots": INTEGERS.means("Where its results lie in the workspace; -1 for the program's."),
+    "plan.schedule": SETTINGS.means("Its kernel's schedule. A graph op may spell it `schedule`."),
+    "plan.tuned": BOOL.means("Whether a kernel's schedule is from a tuning record."),
+    "plan.copy": STRING.means("Why a kernel that only copies is needed."),
+    "plan.materialized": BOOL.means("Whether a kernel ends in a graph.materialize."),
+    "plan.algorithm": choice("contraction", "direct").means("The recipe chosen for a window op."),
+    "plan.split": BOOL.means("Whether a kernel is one of those that share a sum among tasks."),
+    "plan.needed": SIZE.means("0 for the sizes at which another kernel gives its results, else 1."),
+    "plan.recomputed": BOOL.means("Whether it repeats an op on purpose, so that less is kept."),
+    "plan.channels_last": BOOL.means("Whether its result, if it is stored, has axis 1 innermost."),
 }
 
 
 def describe_kinds(kinds: Collection[Kind]) -> str:
     words = {"float": "floats", "signed": "integers", "bool": "i1", "complex": "complex numbers"}
     return " or ".join(words[kind] for kind in kinds if kind in words)
-
-
-@dataclass(frozen=True)
-class Condition:
-    """Something about sizes that an op needs and inference cannot prove."""
-
-    left: Size
-    relation: str  # "eq" or "ge"
-    right: Size
-    reason: str
-    pinned: tuple[str, ...] = ()  # the names that it had, which pins have replaced
-
-    def __str__(self) -> str:
-        return f"{self.left} {'==' if self.relation == 'eq' else '>='} {self.right}"
-
-    def decide(self) -> bool | None:
-        """Whether it holds for every size, for none, or (None) only the call can tell."""
-        return _decide(self.left - self.right, self.relation)
-
-
-@lru_cache(maxsize=4096)
-def _decide(slack: Size, relation: str) -> bool | None:
-    ranges = Ranges()
-    slack = ranges.simplify(slack)
-    if slack == 0 or (relation == "ge" and ranges.nonnegative(slack)):
-        return True
-    below = ranges.nonnegative(-slack - 1)
-    return False if below or (relation == "eq" and ranges.nonnegative(slack - 1)) else None
 
 
 @dataclass
@@ -337,13 +307,14 @@ class Definition:
     def _spelled_out(self, name: str) -> str:
         return "plan.schedule" if name == "schedule" and self.name.startswith("graph.") else name
 
+    def kind_of(self, attribute: str) -> Attribute | None:
+        return self.attributes.get(attribute) or DISCARDABLE.get(self._spelled_out(attribute))
+
     def check_attribute(self, name: str, value: Any) -> Any:
-        if name in self.attributes:
-            return self.attributes[name].check(name, value)
-        if (full := self._spelled_out(name)) not in DISCARDABLE:
+        if (kind := self.kind_of(name)) is None:
             hint = hint_among(name, self.attributes)
             raise CompileError(f"it has no attribute '{name}'{hint}")
-        return DISCARDABLE[full].check(name, value)
+        return kind.check(name, value)
 
     @cached_property
     def _defaults(self) -> dict[str, Any]:

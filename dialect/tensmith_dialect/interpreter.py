@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,50 +11,20 @@ from typing import Any
 import numpy as np
 
 from . import sizes
-from .attributes import substitute_in
 from .builder import conditions_of
-from .definition import Concrete
 from .errors import BadIndex, CompileError, InputError, ResourceError, counted
+from .evaluation import evaluate
 from .ir import Block, Function, Module, Op, Value
-from .kernels.interpreter import KernelInterpreter
 from .kernels.normal_form import runnable
 from .loop_interpreter.launch import run_launch
-from .ops import definition_of, flow
+from .ops import flow
 from .ops.kernel import overwritten
 from .ops.structure import call_note, callee_sizes
 from .parameters import fit_parameter
 from .pins import Pin, pins_in
 from .signature import Guard, Signature, check_guard
-from .support.ieee import ieee_arithmetic
 from .support.lazy import cached_property
 from .types import ENCODINGS, Array
-
-# NumPy counts even a view's bytes in an i64.
-_MAX_ELEMENTS = 2**58
-
-
-def evaluate(op: Op, operands: Sequence[Array], bound: Mapping[str, int]) -> list[Array]:
-    """The results of one graph or kernel op, where `bound` gives the sizes."""
-    try:
-        if names := flow.names_bound_by(op):  # its reference learns those from the data
-            bound = {**bound, **dict.fromkeys(names, 0)}
-        for result in op.results:
-            if math.prod(filter(None, result.tensor.concrete_shape(bound))) >= _MAX_ELEMENTS:
-                raise MemoryError
-        with np.errstate(all="ignore"), ieee_arithmetic():
-            if op.name == "kernel.compute":
-                return KernelInterpreter(op, bound, evaluate).run(operands)
-            reference = definition_of(op.name).reference
-            if reference is None:
-                raise CompileError(f"the interpreter cannot run {op.name}", op.location)
-            types = [result.tensor.substitute(bound) for result in op.results]
-            results = reference(Concrete(substitute_in(op.meaning, bound), types), *operands)
-    except InputError as error:
-        raise type(error)(f"{op.name}: {error.message}", op.location) from None
-    except MemoryError:
-        raise ResourceError(f"{op.name}: its result does not fit in memory", op.location) from None
-    return [np.asarray(r) for r in (results if isinstance(results, list) else [results])]
-
 
 Evaluator = Callable[[Op, Sequence[Array], Mapping[str, int]], Sequence[Array]]
 Launcher = Callable[[Module, Op, Sequence[Array], Mapping[str, int]], Sequence[Array]]

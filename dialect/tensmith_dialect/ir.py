@@ -17,7 +17,7 @@ from .errors import CompileError, Location, did_you_mean
 from .types import Array, TensorType, Type
 
 if TYPE_CHECKING:
-    from .definition import Condition
+    from .conditions import Condition
 
 Attributes: TypeAlias = Mapping[str, Any]
 _PASSING = ("plan.nodes", "plan.channels_last", "plan.recomputed")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import sizes
-from .definition import Condition
+from .conditions import Condition
 from .equations import solve_sizes
 from .errors import CompileError, FailedGuard, InputError, Location, Note, counted, hint_among
 from .ir import Function

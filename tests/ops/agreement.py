@@ -2,7 +2,8 @@
 
 from tensmith.audit.subnormals import without_subnormals
 from tensmith.capsules.operations import operation_of
-from tensmith_dialect.interpreter import Interpreter, evaluate
+from tensmith_dialect.evaluation import evaluate
+from tensmith_dialect.interpreter import Interpreter
 from tests.support.bits import as_tuple
 from tests.support.limits import assert_within_limits, is_exact
 

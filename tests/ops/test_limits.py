@@ -8,7 +8,7 @@ from tensmith.backends.cpu.capsules import MODULE as CPU
 from tensmith.backends.cuda.capsules import MODULE as PTX
 from tensmith.targets.dot_instructions import BF16_DOTS
 from tensmith.targets.matrix_instructions import BY_NAME
-from tensmith_dialect.interpreter import evaluate
+from tensmith_dialect.evaluation import evaluate
 from tests.support import limits
 from tests.support.graphs import Graph
 from tests.support.programs import module_of

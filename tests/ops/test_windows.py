@@ -5,7 +5,7 @@ import pytest
 
 import tensmith
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.interpreter import evaluate
+from tensmith_dialect.evaluation import evaluate
 from tensmith_dialect.ir import Value
 from tensmith_dialect.types import F64, TensorType
 

@@ -14,7 +14,7 @@ from tensmith.audit.verdicts import Claim
 from tensmith.capsules import Numerics
 from tensmith.capsules.operations import operation_of
 from tensmith.passes.discardable import is_node
-from tensmith_dialect.interpreter import evaluate
+from tensmith_dialect.evaluation import evaluate
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import F32, F64, NARROW
 from tests.ops.cases import CASES

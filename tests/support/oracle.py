@@ -14,7 +14,8 @@ import tensmith
 from tensmith.audit.single import SingleOps
 from tensmith.options import Options
 from tensmith.passes.discardable import CAPSULE, is_node
-from tensmith_dialect.interpreter import Interpreter, evaluate
+from tensmith_dialect.evaluation import evaluate
+from tensmith_dialect.interpreter import Interpreter
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.arithmetic import widen

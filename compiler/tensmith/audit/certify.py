@@ -21,7 +21,7 @@ from tensmith.pipeline import PLANNED
 from tensmith_dialect.attributes import substitute_in
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.errors import CompileError, Error
-from tensmith_dialect.interpreter import evaluate
+from tensmith_dialect.evaluation import evaluate
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.numerics import Probe
 from tensmith_dialect.text.size_syntax import parse_size

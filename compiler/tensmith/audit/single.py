@@ -13,7 +13,7 @@ from tensmith.options import Options
 from tensmith.passes.discardable import CAPSULE, NODES, is_node
 from tensmith.plan.planner import capsule_for, select_capsules
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.interpreter import evaluate
+from tensmith_dialect.evaluation import evaluate
 from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value, default_outputs
 from tensmith_dialect.ops.flow import names_bound_by
 from tensmith_dialect.ops.routines.fourier import TRANSFORMS

@@ -9,7 +9,8 @@ from tensmith.options import Options
 from tensmith.passes.discardable import is_node, nodes_of
 from tensmith.plan.planner import with_capsules
 from tensmith_dialect.errors import InputError
-from tensmith_dialect.interpreter import Interpreter, Launcher, evaluate
+from tensmith_dialect.evaluation import evaluate
+from tensmith_dialect.interpreter import Interpreter, Launcher
 from tensmith_dialect.ir import Module, Op
 from tensmith_dialect.types import Array
 

@@ -8,7 +8,7 @@ from tensmith.analysis.liveness import Lifetimes
 from tensmith.memory.workspace import bytes_in
 from tensmith.passes.discardable import is_launch
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.structure import stated_condition

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.views import iota, reshaped

@@ -17,9 +17,9 @@ import numpy as np
 from tensmith.analysis.bounds import Bounds, size_held_by
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense, identity
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import CompileError, InputError
-from tensmith_dialect.interpreter import evaluate
+from tensmith_dialect.evaluation import evaluate
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.limits import MAX_NESTING, SLICEABLE_CLAMPS
 from tensmith_dialect.ops import flow

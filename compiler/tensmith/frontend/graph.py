@@ -12,7 +12,8 @@ import numpy as np
 from tensmith.graph.simplify.redundancy import dead_ops, without_dead_ops
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, conditions_of, rewrite
-from tensmith_dialect.definition import Condition, normal_axis
+from tensmith_dialect.conditions import Condition
+from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import InputError, SizeConflict
 from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value
 from tensmith_dialect.ops import definition_of

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.views import with_shape

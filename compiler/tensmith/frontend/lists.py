@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape, Size

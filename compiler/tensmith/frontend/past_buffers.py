@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from tensmith.graph.simplify.redundancy import without_dead_ops
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite_block
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Function, Op, Port, Value
 from tensmith_dialect.ops.flow import IF, YIELD, run_time_names

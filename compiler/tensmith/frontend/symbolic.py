@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensmith_dialect import sizes
-from tensmith_dialect.interpreter import evaluate
+from tensmith_dialect.evaluation import evaluate
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.movement.views import BIJECTIONS
 from tensmith_dialect.ops.reductions.reduction import reduced_axes
@@ -111,7 +111,7 @@ def equal(a: Size, b: Size, at_least: AtLeast) -> bool:
 def is_likely_nonnegative(size: Size) -> bool:
     """A model compares a size with a small number to single out short inputs, and with a large one
     as its capacity. The general variant takes the outcome that sizes between the two give."""
-    return sizes.evaluate(size, dict.fromkeys(sizes.names(size), _NEITHER_SHORT_NOR_FULL)) >= 0
+    return sizes.estimate(size, _NEITHER_SHORT_NOR_FULL) >= 0
 
 
 def _compare(kind: str, a: Size, b: Size, at_least: AtLeast) -> bool:

@@ -22,7 +22,7 @@ from tensmith.weights.named import merged
 from tensmith.weights.reserve import Reserve
 from tensmith.weights.unpacking import Layout
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import CompileError, InputError, SizeConflict, counted
 from tensmith_dialect.ir import Module
 from tensmith_dialect.signature import Signature, Tensor, as_array

@@ -9,7 +9,7 @@ from typing import Any
 from tensmith.analysis.bounds import Bounds
 from tensmith.analysis.cost import kernel_cost
 from tensmith.analysis.kernel import Kernel
-from tensmith.analysis.legality import NO_RACE, doubts, kernel_findings
+from tensmith.analysis.legality import doubts, is_free_of_races, kernel_findings
 from tensmith.kernel.index_check import IndexCheck, checks_in, messages_of
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid
@@ -20,7 +20,7 @@ from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith_dialect.attributes import Symbol, substitute_in
 from tensmith_dialect.builder import Builder, rewrite
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Function, Module, Op, Value, fresh_name
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import at_launch
@@ -29,7 +29,7 @@ from tensmith_dialect.types import BufferType, TensorType
 
 from .long_sizes import with_short_sizes
 from .narrow_indices import with_narrow_indices
-from .open_sizes import with_open_sizes
+from .open_sizes import Opened
 from .request import Request
 from .schedules import lowering_key, recipe_of, schedule_of
 from .task_counts import with_task_counts
@@ -49,27 +49,25 @@ def with_launches(
     module: Module,
     target: Target,
     functions_for: Callable[[Mapping[str, Request]], Mapping[str, Function]],
-    runs_once: bool = False,
+    shared: Callable[[Mapping[str, Request]], Mapping[str, Opened]] = lambda requests: {},
+    verifies: bool = True,
 ) -> Module:
-    """A launch for each kernel. The distinct ones are requested all at once, under their names."""
+    """A launch for each kernel. The distinct ones are requested all at once, under their names.
+    Before that, those that are to share their code get the requests that `shared` gives."""
     bounds, parents = Bounds.of(module), module.entry.parents()
     names, callees = dict[object, str](), dict[Op, str]()
     requests, derived = dict[str, Request](), dict[str, Mapping[str, Size]]()
     for op in (op for op in module.entry.ops if op.name == "kernel.compute"):
         steps = _steps_around(op, parents) if checks_in(op) else ()
         if (key := (lowering_key(op), steps)) not in names:
-            name = names[key] = fresh_name(f"{Kernel.of(op).family}{len(names)}", module.functions)
-            parallel = all(
-                x.question != NO_RACE for x in doubts(kernel_findings(op, bounds.at(op)))
-            )
-            short, derived[name] = with_short_sizes(op)
-            if derived[name]:  # its names would hide from the default schedule how long axes are
-                settings = asdict(schedule_of(Kernel.of(op), target))
-                short.attributes = {**short.attributes, "schedule": settings}
-            requests[name] = Request(short, parallel, steps)
+            if verifies:
+                doubts(kernel_findings(op, bounds.at(op)))
+            request, values = _request_for(op, bounds.at(op), steps, target)
+            name = names[key] = fresh_name(f"{request.kernel.family}{len(names)}", module.functions)
+            requests[name], derived[name] = request, values
         callees[op] = names[key]
-    for name, opened in with_open_sizes(requests).items() if runs_once else ():
-        requests[name], derived[name] = opened
+    for name, (requests[name], values) in shared(requests).items():
+        derived[name] = {**derived[name], **substitute_in(values, derived[name])}
     made, guards = dict[str, Function](), dict[str, list[Condition]]()
     for name, function in functions_for(requests).items():
         made[name], guards[name] = with_narrow_indices(_deriving(function, derived[name]), target)
@@ -99,6 +97,14 @@ def with_launches(
     return module.with_functions(entry, *made.values())
 
 
+def _request_for(op: Op, bounds: Bounds, steps: Shape, target: Target) -> Opened:
+    short, derived = with_short_sizes(op)
+    if derived:  # its names would hide from the default schedule how long axes are
+        settings = asdict(schedule_of(Kernel.of(op), target))
+        short.attributes = {**short.attributes, "schedule": settings}
+    return Request(short, is_free_of_races(op, bounds), steps), derived
+
+
 def _steps_around(op: Op, parents: Mapping[Op | Value, Op]) -> Shape:
     """The indices of the loops that it stands in, the outermost first."""
     if (parent := parents.get(op)) is None:
@@ -119,7 +125,7 @@ def _deriving(function: Function, derived: Mapping[str, Size]) -> Function:
 
 
 def lower_kernel(name: str, request: Request, target: Target) -> Function:
-    kernel, parallel, steps = Kernel.of(request.op), request.parallel, request.steps
+    kernel, parallel, steps = request.kernel, request.parallel, request.steps
     b, results = ComplexBuilder(target), [result.tensor for result in kernel.op.results]
     inputs = {
         value: b.argument(BufferType.of(value.tensor), f"in{at}", read_only=True)

@@ -16,7 +16,7 @@ from dataclasses import replace
 from tensmith.analysis.reach import reach_of
 from tensmith.targets import Target
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Block, Function, fresh_name
 from tensmith_dialect.ops.loop import at_launch
 from tensmith_dialect.sizes import Size

@@ -21,7 +21,7 @@ from tensmith.options import Options
 from tensmith.passes.manager import Step, define_pass, run_pipeline
 from tensmith.pipeline import FRONT
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops import definition_of, flow

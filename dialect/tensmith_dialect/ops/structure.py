@@ -7,7 +7,8 @@ from typing import Any
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGERS, SIZE, SIZES, STRING, STRINGS, SYMBOL, choice
-from tensmith_dialect.definition import BINDS, SETTINGS, Condition, Definition, ShapeRule, Site
+from tensmith_dialect.conditions import Condition
+from tensmith_dialect.definition import BINDS, SETTINGS, Definition, ShapeRule, Site
 from tensmith_dialect.equations import solve_sizes
 from tensmith_dialect.errors import CompileError, Note, counted, did_you_mean
 from tensmith_dialect.ir import Attributes, Function, Op

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.details import Word, pieces_of
 from tensmith_dialect.errors import Location
 from tensmith_dialect.signature import Signature, Tensor, observed_name

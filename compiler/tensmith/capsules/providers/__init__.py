@@ -12,10 +12,9 @@ from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.support.arguments import listed
 from tensmith_runtime.devices import backend_names
 
-from . import libtorch, onnx_runtime, reference
+from . import reference
 
 ENTRY_POINTS = "tensmith.capsules"
-_OPTIONAL = {module.name: module for module in (libtorch.MODULE, onnx_runtime.MODULE)}
 
 
 @cache
@@ -41,13 +40,16 @@ def registry_with(modules: Iterable[CapsuleModule | str]) -> Registry:
 
 
 def _named(name: str) -> CapsuleModule:
-    if name in _OPTIONAL:
-        return _OPTIONAL[name]
+    from . import libtorch, onnx_runtime  # late: most programs name none
+
+    optional = {module.name: module for module in (libtorch.MODULE, onnx_runtime.MODULE)}
+    if name in optional:
+        return optional[name]
     from importlib.metadata import entry_points  # late: it scans every installed package
 
     installed = entry_points(group=ENTRY_POINTS)
     if name not in installed.names:
-        known = sorted({*_OPTIONAL, *installed.names})
+        known = sorted({*optional, *installed.names})
         hint = hint_among(name, known, "installed")
         raise CompileError(f"there is no optional capsule module '{name}'{hint}")
     try:

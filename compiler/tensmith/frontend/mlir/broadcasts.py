@@ -12,7 +12,7 @@ from typing import Any
 
 from tensmith.frontend.graph import Graph
 from tensmith.graph.simplify.fold import literal_of, made_by
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.sizes import Shape, Size

@@ -14,7 +14,7 @@ from tensmith.frontend.branches import fail_if
 from tensmith.frontend.contents import DataDependent
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.limits import MAX_NESTING, MAX_OPS

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.frontend import formulas
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Block, Value
 from tensmith_dialect.ops import flow
 

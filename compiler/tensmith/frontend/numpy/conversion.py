@@ -8,7 +8,7 @@ import numpy as np
 
 from tensmith.frontend.broadcasting import aligned
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import I1, I64, TensorType

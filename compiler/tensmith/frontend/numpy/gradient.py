@@ -8,7 +8,7 @@ from typing import Any
 
 from tensmith.frontend.gradient import Request
 from tensmith.frontend.recognize import recognize
-from tensmith.graph.gradient.differentiate import with_gradients
+from tensmith.graph.gradient.reverse_mode import with_gradients
 from tensmith_dialect.backward import has_cotangent
 from tensmith_dialect.builder import Builder, rewrite_block
 from tensmith_dialect.errors import CompileError

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.views import flipped

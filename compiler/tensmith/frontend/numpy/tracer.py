@@ -19,9 +19,9 @@ from tensmith.frontend.graph import SMALL, Graph
 from tensmith.frontend.source import ASSUMED, Facts
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.interpreter import evaluate
+from tensmith_dialect.evaluation import evaluate
 from tensmith_dialect.ir import Op, Value, fresh_name
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import Array, DType, TensorType, element_of

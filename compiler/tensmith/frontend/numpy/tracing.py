@@ -13,7 +13,7 @@ import numpy as np
 
 from tensmith.frontend.source import size_name
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.ir import Module, Value, fresh_name
 from tensmith_dialect.sizes import Size
@@ -27,9 +27,6 @@ from .numbers import Number, number
 from .places import package_of
 from .tracer import Tracer, refusal, running
 from .trees import flatten, leaves_of, mapped, paths_in, rebuilt
-
-# What a symbolic size is taken for where the code branches on it and no call gives it.
-_TYPICAL = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -126,7 +123,7 @@ class _Inputs:
 
     def declared(self, at: int, name: str, type: TensorType) -> Traced:
         for size in sizes.names_of(type.shape):
-            self.g.example[size] = _TYPICAL
+            self.g.example[size] = sizes.TYPICAL
             self.g.promised.add(size)
         return Traced(self._input(at, name, type), is_scalar=False)
 

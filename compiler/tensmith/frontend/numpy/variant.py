@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import InputError
 from tensmith_dialect.types import TensorType
 from tensmith_runtime import Program

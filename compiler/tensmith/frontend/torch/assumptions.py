@@ -17,7 +17,7 @@ import torch
 
 from tensmith.frontend.branches import fail_if
 from tensmith.frontend.source import Unsupported
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 
 from .symbols import Symbols, expression_of
 

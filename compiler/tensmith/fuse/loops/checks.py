@@ -13,7 +13,7 @@ from tensmith.analysis.bounds import Bounds
 from tensmith.graph.simplify.redundancy import checks_index
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Block, Op
 from tensmith_dialect.ops import definition_of, flow
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range

@@ -17,6 +17,7 @@ from tensmith_dialect.ir import Block, Module, Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.sizes import Shape, Size
 
+from . import LOOPS
 from .checks import Checks
 from .draft import Draft
 from .exits import clauses_of
@@ -25,8 +26,6 @@ from .profit import require_small_products, require_vectors, streaming
 from .rows import is_small
 from .states import condition_of
 from .terms import Declined, NeedsAll
-
-LOOPS = (flow.REPEAT, flow.WHILE)
 
 
 @dataclass

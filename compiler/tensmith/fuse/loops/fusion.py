@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 from tensmith.graph.decompose.index_checks import with_safe_indices
 from tensmith.graph.simplify.redundancy import without_dead_ops
@@ -15,7 +16,10 @@ from tensmith_dialect.ir import Block, Module, Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.movement.views import VIEWS
 
-from .choice import LOOPS, Fused, Planner
+from . import LOOPS
+
+if TYPE_CHECKING:
+    from .choice import Fused
 
 PASS = "fuse-loops"
 
@@ -29,6 +33,8 @@ def fuse_loops(module: Module, options: Options) -> Module:
     )
     if is_done or all(op.name not in LOOPS for op in ops):
         return module
+    from .choice import Fused, Planner  # late: most programs have no loop
+
     module = with_safe_indices(module)
     outcomes = dict(Planner(module, options).outcomes(module.entry.body))
     hosted = nodes_on_host(module, options)

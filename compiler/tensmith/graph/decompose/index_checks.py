@@ -12,7 +12,7 @@ from tensmith.analysis.bounds import Bounds, size_held_by, sizes_by_value
 from tensmith.passes.discardable import rewrite_generated
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops import DEFINITIONS, flow
 from tensmith_dialect.ops.elementwise.pointwise import out_of_range

@@ -12,20 +12,14 @@ from tensmith.graph.simplify.specialize import as_type
 from tensmith_dialect import sizes
 from tensmith_dialect.backward import filled
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.movement.dynamic import UPDATE, offsets_of
 from tensmith_dialect.ops.movement.views import pad_widths
 from tensmith_dialect.sizes import Size
 
-# What a symbolic size counts as, where costs are compared.
-_LARGE = 1 << 10
 # A pad fuses into the sum's user, and an update is a launch. That pays if it skips this much.
 _SPARSE = 8
-
-
-def typical(size: Size) -> int:
-    return max(1, sizes.evaluate(size, dict.fromkeys(sizes.names(size), _LARGE)))
 
 
 class Cotangents:
@@ -78,7 +72,7 @@ def _in_place(b: Builder, total: Value, share: Value) -> Value | None:
 def _starts_of_small_part(pad: Op) -> dict[int, Size] | None:
     (part, *fill), whole = pad.operands, pad.result.tensor
     widths = pad_widths(pad.attributes, whole.rank)
-    is_small = _SPARSE * typical(part.tensor.count) <= typical(whole.count)
+    is_small = _SPARSE * max(1, sizes.estimate(part.tensor.count)) <= sizes.estimate(whole.count)
     is_inside = all(Condition(n, "ge", 0, "").decide() for pair in widths for n in pair)
     if not (is_small and is_inside and pad["mode"] == "constant" and all(map(_is_zero, fill))):
         return None

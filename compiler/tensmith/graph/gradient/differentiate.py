@@ -1,4 +1,4 @@
-"""The pass `grad`, and the one function behind it and `tensmith.grad`."""
+"""The pass `grad`."""
 
 from __future__ import annotations
 
@@ -11,51 +11,12 @@ from tensmith.graph.simplify.specialize import as_type
 from tensmith.options import Options
 from tensmith.passes.discardable import nodes_of
 from tensmith.passes.manager import define_pass
-from tensmith_dialect.backward import filled, has_cotangent
-from tensmith_dialect.builder import Builder, rewrite, rewrite_block, rewrite_graphs
+from tensmith_dialect.backward import has_cotangent
+from tensmith_dialect.builder import Builder, rewrite, rewrite_graphs
 from tensmith_dialect.errors import CompileError, counted, hint_among
-from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value, fresh_name
+from tensmith_dialect.ir import Function, Module, Op, Port, Value, fresh_name
 from tensmith_dialect.ops import flow
 from tensmith_dialect.signature import Signature
-
-from .activity import Activity
-from .growth import with_fixed_sizes
-from .recomputation import build_backward
-from .sweep import Sweep
-
-
-def with_gradients(
-    b: Builder, ops: Sequence[Op], results: Sequence[Value], wrt: Sequence[Value]
-) -> tuple[list[Value], list[Value]]:
-    """Builds the ops, and then the gradient of the first result, which has one element.
-
-    It gives what stands for the results, and a gradient for each of `wrt`, which the ops do not
-    define. The builder's `taken_sizes` must have every size's name.
-    """
-    activity = Activity(ops, wrt, results[0])
-    inner = (op for op in Block((), ops).tensor_ops() if op.name in flow.LOOPS and op["binds"])
-    if growing := {op for op in inner if activity.among(op.results)}:
-        ops, results = _without_growth(b, ops, results, growing)
-        activity = Activity(ops, wrt, results[0])
-    sweep = Sweep(b, activity)
-    stages = sweep.stages(ops, [(results[0], filled(b, results[0].tensor, 1))], wrt)
-    b.ops += stages.forward
-    build_backward(b, stages)
-    return sweep.renamed.all(results), [*b.ops.pop().operands]
-
-
-def _without_growth(
-    b: Builder, ops: Sequence[Op], results: Sequence[Value], loops: set[Op]
-) -> tuple[Sequence[Op], Sequence[Value]]:
-    def fix(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        if op not in loops:
-            return None
-        b.keep(op, operands)
-        return with_fixed_sizes(b, b.ops.pop())
-
-    own = Builder(b.functions)
-    own.taken_sizes = b.taken_sizes
-    return rewrite_block(own, Block((), ops), fix).ops, [*map(own.current, results)]
 
 
 def _in_every_call(b: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
@@ -125,6 +86,8 @@ def grad(
 
     With `value` the result stays, ahead of them. With `aux` there may be more, which follow them.
     """
+    from .reverse_mode import with_gradients  # late: every compilation lists this pass
+
     if module.entry.is_kernel or any(map(nodes_of, module.entry.ops)):
         message = "a gradient is taken ahead of number-nodes, the rewrites and the planner"
         raise CompileError(message, module.entry.location)

@@ -14,7 +14,7 @@ from tensmith.passes.manager import define_pass
 from tensmith.weights.reads import outline_of
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, conditions_of
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import CompileError, hint_among
 from tensmith_dialect.ir import Block, Function, Module, Op, Value
 from tensmith_dialect.ops.flow import LOOPS, YIELD, in_branches, run_time_names

@@ -14,7 +14,7 @@ from tensmith.passes.manager import define_pass
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.builder import Builder, rewrite_graphs
 from tensmith_dialect.errors import InputError
-from tensmith_dialect.interpreter import evaluate
+from tensmith_dialect.evaluation import evaluate
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.verifier import size_names_in

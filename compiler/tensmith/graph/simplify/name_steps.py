@@ -16,7 +16,7 @@ from tensmith.options import Options
 from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, conditions_of, rewrite, rewrite_block
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Block, Function, Module, Op, Value, fresh_name
 from tensmith_dialect.limits import SLICEABLE_CLAMPS
 from tensmith_dialect.ops import flow

@@ -9,7 +9,7 @@ from typing import Any
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Symbol, substitute_in
 from tensmith_dialect.builder import Builder, conditions_of
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import SizeConflict
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import flow

@@ -15,7 +15,7 @@ from tensmith.frontend.mlir.kernels import Kernel
 from tensmith.frontend.mlir.nodes import Node, Region, Ssa
 from tensmith.frontend.mlir.translate import Translator, importer
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape, Size

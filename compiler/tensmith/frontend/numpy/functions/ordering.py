@@ -14,7 +14,7 @@ from tensmith.frontend.numpy.conversion import unified
 from tensmith.frontend.numpy.numbers import is_weak, promoted, size_of
 from tensmith.frontend.numpy.tracer import current, refusal
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 
 from .shapes import moveaxis, with_axis
 

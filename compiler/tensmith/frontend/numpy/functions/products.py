@@ -14,7 +14,7 @@ from tensmith.frontend.numpy.arrays import RULES, Unsupported, asarray, op, rule
 from tensmith.frontend.numpy.conversion import spelled, unified
 from tensmith.frontend.numpy.numbers import promoted, size_of
 from tensmith.frontend.numpy.tracer import current, refusal
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 
 from .creation import eye
 from .reductions import squared

@@ -24,7 +24,7 @@ from tensmith.frontend.numpy.conversion import as_index
 from tensmith.frontend.numpy.indexing import Selection
 from tensmith.frontend.numpy.numbers import number, promoted, size_of
 from tensmith.frontend.numpy.tracer import current, refusal
-from tensmith_dialect.definition import Condition
+from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ops.reductions.reduction import identity
 
 from .creation import full

@@ -1,27 +1,40 @@
 """The importers, a file for each family of ops. An op without one is expanded from its schema."""
 
+from tensmith.frontend.onnx.node import IMPORTERS, Importer
+
 from . import (  # noqa: F401  # each fills IMPORTERS
-    control,
     encoded,
     indexing,
     layers,
     pointwise,
     quantization,
-    random,
-    recurrent,
     reductions,
-    regions,
-    resize,
-    sampling,
-    selection,
     sequences,
     shapes,
-    signals,
-    training,
     windows,
 )
 
 _ON_STRINGS = ("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit")
+
+
+def importer_of(op: str, domain: str) -> Importer | None:
+    """The families that most models do without are imported when an op is not among the others."""
+    name = f"{domain}.{op}" if domain else op
+    if domain == "ai.onnx.ml":
+        from tensmith.frontend.onnx import ml  # noqa: F401
+    elif name not in IMPORTERS:
+        from . import (  # noqa: F401
+            control,
+            random,
+            recurrent,
+            regions,
+            resize,
+            sampling,
+            selection,
+            signals,
+            training,
+        )
+    return IMPORTERS.get(name)
 
 
 def reason_against(op: str) -> str:

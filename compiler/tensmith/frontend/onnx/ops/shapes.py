@@ -15,7 +15,8 @@ from tensmith.frontend.onnx.types import element_coded
 from tensmith.frontend.source import Unsupported
 from tensmith.frontend.symbolic import is_likely_nonnegative
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import Condition, normal_axes, normal_axis
+from tensmith_dialect.conditions import Condition
+from tensmith_dialect.definition import normal_axes, normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.limits import SLICEABLE_CLAMPS
