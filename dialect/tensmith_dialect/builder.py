@@ -8,8 +8,10 @@ from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 from .attributes import Dense
-from .definition import Condition, Site
+from .conditions import Condition
+from .definition import Site
 from .errors import CompileError, Location, counted
+from .inferences import Inference, Inferences, inference_key
 from .ir import Attributes, Block, Function, Module, Op, Value, fresh_name
 from .ops import definition_of
 from .ops.flow import REPEAT, YIELD, sizes_taken, yield_conditions
@@ -20,6 +22,7 @@ _T = TypeVar("_T")
 _LISTS = list, tuple, Sequence  # asking the last takes ten times as long
 _type_of = attrgetter("type")
 _TAKING_BLOCKS = ("graph.dequantize", "loop.launch")
+_CALLS = ("func.call", "loop.launch")
 
 
 def _refuse_blocks(types: Sequence[Type]) -> None:
@@ -62,7 +65,7 @@ def site_of(op: Op, functions: Mapping[str, Function] | None = None) -> Site:
 def is_inferred(op: Op) -> bool:
     """Whether its shape rule has accepted it. That of a call also reads the callee, which a pass
     may have replaced."""
-    return op.conditions is not None and op.name not in ("func.call", "loop.launch")
+    return op.conditions is not None and op.name not in _CALLS
 
 
 def conditions_of(
@@ -92,6 +95,13 @@ class Builder:
         self.name_size: Callable[[int, int], str] | None = None  # as in a Site
         self.taken_sizes = set[str]()
         self._shared: dict[Hashable, Any] = {}
+        self._inferences: Inferences = {}
+
+    def inner(self) -> Builder:
+        """A new builder for a kernel's region. What one of the two infers, the other knows too."""
+        inner = Builder()
+        inner._inferences = self._inferences
+        return inner
 
     @property
     def discardable(self) -> Attributes:
@@ -140,15 +150,32 @@ class Builder:
     ) -> Op:
         regions = regions and self.regions_of(regions)
         given = {**self.discardable, **(attributes or {})}
-        site = Site([*map(_type_of, operands)], given, types, regions, self.functions)
-        site.name_size = self.name_size
-        results = infer(name, site, self.location)
-        op = Op(
-            definition_of(name).name, operands, site.attributes, results, regions, self.location
-        )
-        op.conditions = tuple(site.conditions)
+        found = self._inference(name, [*map(_type_of, operands)], given, types, regions)
+        normal = found.attributes_for(given)
+        op = Op(found.name, operands, normal, found.types, regions, self.location)
+        op.conditions = found.conditions
         self.ops.append(op)
         return op
+
+    def _inference(
+        self,
+        name: str,
+        operands: Sequence[Type],
+        given: Attributes,
+        declared: Sequence[Type] | None,
+        regions: Sequence[Block],
+    ) -> Inference:
+        key = None
+        if not (regions or self.name_size or name in _CALLS):  # then the rule reads nothing else
+            key = inference_key(name, operands, given, declared)
+            if found := self._inferences.get(key):
+                return found
+        site = Site(operands, given, declared, regions, self.functions, name_size=self.name_size)
+        types = infer(name, site, self.location)
+        found = Inference(definition_of(name).name, site.attributes, types, tuple(site.conditions))
+        if key:
+            self._inferences[key] = found
+        return found
 
     def graph(self, name: str, /, *operands: Value | float, **attributes: Any) -> Value:
         """The result of `graph.<name>`. A number takes the element type of the last value."""
@@ -262,6 +289,6 @@ def _as_results(op: Op, given: Value | Sequence[Value]) -> Sequence[Value]:
 
 
 def rewrite_graphs(module: Module, rule: Rule) -> Module:
-    """The module with `rule` offered each op, in every function that is not a kernel."""
+    """The module after applying `rule` to each op, in every function that is not a kernel."""
     graphs = (function for function in module.functions.values() if not function.is_kernel)
     return module.with_functions(*(rewrite(graph, rule, module.functions) for graph in graphs))

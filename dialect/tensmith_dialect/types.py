@@ -147,6 +147,11 @@ def _has_long_numbers(size: str) -> bool:
     return any(int(number) >= 2**63 for number in _LONG_NUMBER.findall(size))
 
 
+@lru_cache(maxsize=1024)  # a model has few shapes, and every pass asks
+def _count(shape: Shape) -> Size:
+    return sizes.product(shape)
+
+
 def _spell(shape: Shape, element: DType) -> str:
     return "".join(f"{s}x" if isinstance(s, int) else f"[{s}]x" for s in shape) + element.name
 
@@ -165,7 +170,7 @@ class TensorType:
 
     @property
     def count(self) -> Size:
-        return sizes.product(self.shape)
+        return _count(self.shape)
 
     @property
     def bytes(self) -> Size:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
@@ -14,12 +15,11 @@ from tensmith_dialect.sizes import Shape, Size
 CONTRACTIONS, PIECEWISE = names_of("contraction"), names_of("piecewise")
 
 
-@dataclass(frozen=True)
-class IndexedValue:
+class IndexedValue(NamedTuple):
     """`value[index]`, which exists only where no size in `where` is negative."""
 
     value: Value
-    index: Shape
+    index: Shape  # type: ignore[assignment]  # it hides `tuple.index`
     where: Shape = ()
 
 
@@ -37,6 +37,7 @@ def view_source(op: Op, index: Shape) -> IndexedValue:
     return IndexedValue(x, reshape_index(index, op.result.tensor.shape, x.tensor.shape), where)
 
 
+@lru_cache(maxsize=1024)  # a model repeats its layers
 def reshape_index(index: Shape, shape: Shape, other: Shape) -> Shape:
     """The same position in another shape. Axes shared at either end need no division."""
     if 0 in shape:  # there are none. What depends on the empty axis is never read.

@@ -86,7 +86,16 @@ class Diagonals:
         return sorted(found, key=lambda run: run[0])
 
 
+def _may_be_mask(value: Value) -> bool:
+    """Most operands of a product are weights or other products, which need no ranges to tell."""
+    while (op := value.op) and op.name in VIEWS:
+        value = op.operands[0]
+    return op is not None and (op.name == "graph.constant" or definition_of(op.name).pointwise)
+
+
 def diagonals_of(mask: Value) -> Diagonals | None:
+    if not _may_be_mask(mask):
+        return None
     shape, ranges = mask.tensor.shape, Ranges()
     axes = {f"${axis}": axis for axis in range(-len(shape), 0)}
     for name, side in zip(axes, shape, strict=True):

@@ -82,10 +82,11 @@ def import_variant(
     shown = {name: x for name, x in bound.items() if name not in source.defaults} | {**arguments}
     types = _input_types(source, shown)
     example = _example(types, shown)
+    callers = frozenset(options.constants)
     options = replace(options, constants=merged([weights, options.constants]))
     constants, fixed = Watched(options.constants), {n: int(x) for n, x in options.dims.items()}
     facts = Facts(constants, types, fixed, example | fixed if shown else None, failures=failures)
-    facts = replace(facts, fallback=options.fallback, variables=variables)
+    facts = replace(facts, fallback=options.fallback, variables=variables, given=callers)
     while True:
         try:
             module = replace(source.module(facts), weights=weights or None)

@@ -11,7 +11,7 @@ from tensmith.passes.discardable import is_external
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Op, Value
-from tensmith_dialect.ops import ROUTINES, definition_of, names_of
+from tensmith_dialect.ops import DEFINITIONS, ROUTINES, definition_of, names_of
 from tensmith_dialect.ops.layers.convolution import is_bare_convolution
 from tensmith_dialect.ops.movement.dynamic import UPDATE
 from tensmith_dialect.ops.movement.views import BIJECTIONS, RESHAPES, VIEWS, permutation
@@ -20,6 +20,7 @@ from tensmith_dialect.ranges import Ranges
 
 from .group import Group
 
+_STAYING = {name for name, op in DEFINITIONS.items() if op.form in (None, "structure")}
 _GATHERS = names_of("gather")
 GENERATED = ("graph.constant", *names_of("generator"))
 ALWAYS_STORED = ("graph.check_index", *names_of("store"))
@@ -33,7 +34,7 @@ _MAX_RESCALING_OPS = 5  # as in a batch norm and an activation
 def stays(op: Op) -> bool:
     """Whether it stays in the graph: it reads and writes whole tensors in memory, or nothing."""
     is_splat = op.name == "graph.constant" and op["value"].is_splat
-    return (definition_of(op.name).form in (None, "structure") and not is_splat) or is_external(op)
+    return (op.name in _STAYING and not is_splat) or is_external(op)
 
 
 def is_given(value: Value) -> bool:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tensmith.analysis.blocks import bytes_at
 from tensmith.analysis.cost import codes_of, op_cycles
@@ -143,8 +143,7 @@ def _copy_results(
     return b.keep(op, results)
 
 
-@dataclass(frozen=True)
-class _Use:
+class _Use(NamedTuple):
     """How a kernel uses an element: in which loops, and whether to feed its contraction or scan."""
 
     loops: frozenset[str]
@@ -423,10 +422,10 @@ class _Fusion:
             uses = [_Use(use.loops.union(reduced))]
         elif op.name == "graph.reduce":
             reduced, sources = join_reduction(group, op, index)
-            uses = [replace(use, loops=group.kept.union(reduced))]
+            uses = [use._replace(loops=group.kept.union(reduced))]
         elif op.name == "graph.scan":
             reduced, sources = join_scan(group, op, index)
-            uses = [replace(use, contracted=True)]
+            uses = [use._replace(contracted=True)]
         elif op.name in CONTRACTIONS:
             is_outer = not group.contraction
             reduced, sources = join_contraction(group, op, index)

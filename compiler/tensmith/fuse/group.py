@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import filterfalse
+from typing import NamedTuple
 
 from tensmith.analysis.affine import is_bijective, lie_apart
 from tensmith.analysis.blocks import LAYOUTS, Reader
@@ -24,9 +26,28 @@ from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I32, QUANTIZED, DType, TensorType
 
+_UNBOUNDED = Ranges()
 
-@dataclass(frozen=True)
-class Computed:
+
+@lru_cache(maxsize=1024)
+def _with_axis(ranges: Ranges, name: str, extent: Size, may_be_empty: bool) -> Ranges:
+    """Kernels with equal axes get the same object, so an index is simplified once for all."""
+    return ranges.between(name, 0, extent - 1) if may_be_empty else ranges.below(name, extent)
+
+
+@lru_cache(maxsize=4096)
+def _simplified(ranges: Ranges, index: Shape, where: Shape, outer: Shape) -> tuple[Shape, Shape]:
+    undecided = filterfalse(ranges.nonnegative, map(ranges.simplify, where))
+    return tuple(map(ranges.simplify, index)), tuple(dict.fromkeys((*outer, *undecided)))
+
+
+@lru_cache(maxsize=1024)
+def _pairs_off(extents: tuple[tuple[str, Size], ...], index: Shape, count: Size) -> bool:
+    space = Space(tuple(Index(axis, 0, extent - 1) for axis, extent in extents))
+    return is_bijective(Reference(space, index), count)
+
+
+class Computed(NamedTuple):
     """`element` is computed in the kernel, from `sources`."""
 
     element: IndexedValue
@@ -43,7 +64,7 @@ class Group:
     at: Shape = ()
     into: Value | None = None  # whose memory the result takes, with the cells that are not written
     extents: dict[str, Size] = field(default_factory=dict)
-    ranges: Ranges = field(default_factory=Ranges)
+    ranges: Ranges = _UNBOUNDED
     # A routine's or an attention's other results, which are stored too.
     siblings: list[IndexedValue] = field(default_factory=list)
     steps: list[Computed] = field(default_factory=list)
@@ -69,10 +90,7 @@ class Group:
         """A kernel runs only when its result has elements, but a reduced axis may be empty."""
         name = f"$i{len(self.extents)}"
         self.extents[name] = extent
-        if may_be_empty:
-            self.ranges = self.ranges.between(name, 0, extent - 1)
-        else:
-            self.ranges = self.ranges.below(name, extent)
+        self.ranges = _with_axis(self.ranges, name, extent, may_be_empty)
         return name
 
     def everywhere(self, value: Value, may_be_empty: bool = False) -> IndexedValue:
@@ -99,14 +117,11 @@ class Group:
 
     def pairs_off(self, axes: frozenset[str], index: Shape, count: Size) -> bool:
         """Whether `index` is proved to visit each of `count` elements once, as `axes` run."""
-        space = Space(tuple(Index(a, 0, n - 1) for a, n in self.extents.items() if a in axes))
-        return is_bijective(Reference(space, index), count)
+        return _pairs_off(tuple(x for x in self.extents.items() if x[0] in axes), index, count)
 
     def simplified(self, element: IndexedValue, outer_where: Shape) -> IndexedValue:
-        own = map(self.ranges.simplify, element.where)
-        undecided = filterfalse(self.ranges.nonnegative, own)
-        where = tuple(dict.fromkeys((*outer_where, *undecided)))
-        return IndexedValue(element.value, tuple(map(self.ranges.simplify, element.index)), where)
+        value, index, where = element
+        return IndexedValue(value, *_simplified(self.ranges, index, where, outer_where))
 
     def in_order(self) -> Iterator[Computed]:
         """Depth first from the root, so that equal kernels come out equal wherever they stand."""
@@ -134,7 +149,7 @@ class Group:
 
     def build(self, outer: Builder, groups: Mapping[Value, Group]) -> dict[Value, Value]:
         """Appends the kernel, and gives the new value of each tensor that it stores."""
-        body = _Body(self.gathered, groups)
+        body = _Body(outer.inner(), self.gathered, groups)
         for step in self.in_order():
             body.scalars[step.element] = body.compute(step)
         results = [self.result, *(sibling.value for sibling in self.siblings)]
@@ -177,8 +192,10 @@ def _why_copied(ops: Sequence[Op]) -> str | None:
 
 
 class _Body:
-    def __init__(self, gathered: Mapping[str, IndexedValue], groups: Mapping[Value, Group]) -> None:
-        self.builder, self.groups = Builder(), groups
+    def __init__(
+        self, builder: Builder, gathered: Mapping[str, IndexedValue], groups: Mapping[Value, Group]
+    ) -> None:
+        self.builder, self.groups = builder, groups
         self.unnamed = dict(gathered)
         self.inputs: dict[Value, Value] = {}
         self.scalars: dict[IndexedValue, Value] = {}
@@ -186,7 +203,7 @@ class _Body:
 
     def name_positions(self, indices: object) -> None:
         """Adds the `kernel.let` of each gathered position that is mentioned for the first time."""
-        for position in sorted(sizes.names_of(sizes_in(indices))):
+        for position in sorted(sizes.names_of(sizes_in(indices))) if self.unnamed else ():
             if position in self.unnamed:
                 index = self.scalar(self.unnamed.pop(position))
                 self.builder.create("kernel.let", [index], {"name": position})

@@ -59,7 +59,7 @@ def is_node(op: Op) -> bool:
 
 def is_external(op: Op) -> bool:
     """Whether another provider runs it. Such an op stays whole, as it is, through every pass."""
-    return not op.attributes.get(CAPSULE, _OURS).startswith(_OURS)
+    return CAPSULE in op.attributes and not op.attributes[CAPSULE].startswith(_OURS)
 
 
 def is_launch(op: Op) -> bool:

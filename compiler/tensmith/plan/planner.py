@@ -121,8 +121,8 @@ def _varying_ops(function: Function) -> Iterator[Op]:
 
 def nodes_on_host(module: Module, options: Options) -> set[int]:
     """Those of a GPU's program that run when it is built. No kernel on the GPU answers for them."""
-    rows, device = audit_rows(module, options.registry), options.policy.device
-    return {node for row in rows if row.capsule.device != device for node in row.nodes}
+    rows, device = _audited(module, options.registry), options.policy.device
+    return {node for op, capsule in rows if capsule.device != device for node in op["nodes"]}
 
 
 def _unaudited(module: Module) -> list[Op]:
@@ -171,7 +171,7 @@ def with_capsules(module: Module, options: Options) -> tuple[Module, list[str]]:
 
 @define_pass("select-capsules")
 def select_capsules(module: Module, options: Options) -> Module:
-    """Selects a capsule for each node, by policy. One that the text states is kept, or refused."""
+    """Selects a capsule for each node under the policy. One named in the text is never replaced."""
     module, failures = with_capsules(module, options)
     if failures:
         _check_portable(options)
@@ -181,12 +181,11 @@ def select_capsules(module: Module, options: Options) -> Module:
 
 @define_pass("group-kernels")
 def group_kernels(module: Module, options: Options) -> Module:
-    """Writes the audit: one `graph.audit` row for each run of nodes with the same capsule."""
+    """Records the plan as one `graph.audit` op for each run of nodes with the same capsule."""
     if any(CAPSULE not in op.attributes for op in _unaudited(module)):
         module = select_capsules.run(module, options)
     builder, registry = Builder(), options.registry
-    rows = (_row(nodes_of(op)[:1], op, CAPSULE, registry) for op in _unaudited(module))
-    for row in merged(rows):
+    for row in merged(_row_for(op, registry) for op in _unaudited(module)):
         builder.location = row.location
         stated = {"nodes": row.nodes, "op": row.capsule.operation, "capsule": row.capsule.key}
         builder.create(AUDIT, (), stated)
@@ -196,27 +195,31 @@ def group_kernels(module: Module, options: Options) -> Module:
     return module
 
 
-def _row(nodes: tuple[int, ...], op: Op, attribute: str, registry: Registry) -> Row:
-    return Row(nodes, _capsule_named(op[attribute], registry, op.location), op.location)
+def _row_for(node: Op, registry: Registry) -> Row:
+    capsule = _capsule_named(node[CAPSULE], registry, node.location)
+    return Row(nodes_of(node)[:1], capsule, node.location)
 
 
 def audit_rows(module: Module, registry: Registry) -> list[Row]:
+    return [Row(op["nodes"], capsule, op.location) for op, capsule in _audited(module, registry)]
+
+
+def _audited(module: Module, registry: Registry) -> list[tuple[Op, Capsule]]:
+    """Each `graph.audit`, and its capsule."""
     audits = (op for op in module.entry.ops if op.name == AUDIT)
-    return [_row(op["nodes"], op, "capsule", registry) for op in audits]
+    return [(op, _capsule_named(op["capsule"], registry, op.location)) for op in audits]
 
 
 def stated_instructions(module: Module, registry: Registry) -> Callable[[Op], str | None]:
     """Gives the instruction of the capsule that an op is a part of, if that names one."""
-    rows = (row for row in audit_rows(module, registry) if row.capsule.numerics.instruction)
-    names = {node: row.capsule.numerics.instruction for row in rows for node in row.nodes}
+    stated = ((op, x.numerics.instruction) for op, x in _audited(module, registry))
+    names = {node: name for op, name in stated if name for node in op["nodes"]}
     return lambda op: next((names[node] for node in nodes_of(op) if node in names), None)
 
 
 def with_instructions_of(whole: Module, part: Module, registry: Registry) -> Module:
     """`part`, which was taken out of `whole`, with the rows that name an instruction of a CPU."""
-    audits = [op for op in whole.entry.ops if op.name == AUDIT]
-    pairs = zip(audits, audit_rows(whole, registry), strict=True)
-    rows = [op for op, row in pairs if row.capsule.numerics.instruction in BF16_DOTS]
+    rows = [op for op, x in _audited(whole, registry) if x.numerics.instruction in BF16_DOTS]
     *ops, end = part.entry.body.ops
     return part.with_functions(part.entry.with_ops([*ops, *rows, end])) if rows else part
 

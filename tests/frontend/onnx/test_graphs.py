@@ -227,3 +227,14 @@ def test_the_backend_on_the_simulated_gpu():
     source = model("(float[N] x, int64[2] to) => (y) { r = Reshape(x, to)  y = Softmax(r) }")
     prepared = backend.prepare(source, "cuda-sim")
     assert_as_onnx_runtime(source, lambda **x: prepared.run(x), x=normal(6), to=np.array([2, 3]))
+
+
+def test_equal_constant_nodes_stay_apart_where_the_caller_names_one():
+    source = model("(float[2] x) => (float[2] y) { p = Mul(x, a)  q = Mul(p, b)  y = Add(q, c) }")
+    for name, data in zip("abc", (F([2, 3]), F([2, 3]), F([2, 4])), strict=True):
+        value = onnx.numpy_helper.from_array(data)
+        source.graph.node.insert(0, onnx.helper.make_node("Constant", [], [name], value=value))
+    x = {"x": F([1, 1])}
+    assert tensmith.interpret(source, x).tolist() == [6, 13]
+    for name in "ab":
+        assert tensmith.interpret(source, x, constants={name: F([5, 7])}).tolist() == [12, 25]

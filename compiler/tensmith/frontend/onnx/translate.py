@@ -21,13 +21,13 @@ from tensmith_dialect.limits import MAX_NESTING, MAX_OPS
 from tensmith_dialect.parameters import check_parameter
 from tensmith_dialect.types import TensorType
 
-from . import ml, ops  # noqa: F401  # each has importers
+from . import ops
 from .attributes import attribute_value
 from .encodings import Encoded, as_stated, codes_of, held_in
 from .functions import body_of, resolved_node, schema_with_body
 from .legacy import upgraded
 from .model import Model, domain_of, opsets_of
-from .node import IMPORTERS, Item, Node
+from .node import Item, Node
 from .ops.sequences import TAKE_SEQUENCES
 from .order import dependency_order
 from .package import (
@@ -148,16 +148,15 @@ class Translation:
 
     def _attempt(self, node: NodeProto, number: int) -> None:
         """After a failure the walk goes on, with stand-ins for the node's outputs."""
-        where = f"node {number}" + (f" '{node.name}'" if node.name else "") + f" ({node.op_type})"
         try:
             return self._node(self.scope, node)
         except CompileError as error:
-            self.problems.append(f"{where}: {error.message}")
+            self.problems.append(f"{_described(node, number)}: {error.message}")
             self.is_hopeless |= not self._is_of_sizes(error)
             self.lacks_ops |= isinstance(error, Unsupported)
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             # An importer takes the ranks and lengths that ONNX prescribes for granted.
-            cause = str(error).partition("\n")[0]
+            where, cause = _described(node, number), str(error).partition("\n")[0]
             self.problems.append(f"{where}: its inputs or attributes are malformed ({cause})")
             self.is_hopeless |= not self.g.deciding
         except Undecided as undecided:
@@ -212,16 +211,29 @@ class Translation:
     def _once(self, node: NodeProto) -> Sequence[Item]:
         """Each layer repeats the arithmetic on shapes, which is most of a model's nodes. What a
         node has made known of known tensors serves every later node that asks the same."""
-        inputs, known = [*map(self.scope.values.get, node.input)], self.g.known
-        if not inputs or not all(type(x) is Value and x in known for x in inputs):
+        inputs = [*map(self.scope.values.get, node.input)]
+        if not self._are_known(inputs) or not (inputs or node.op_type == "Constant"):
             return self._results(self.scope, node)
-        stated = (attribute.SerializeToString() for attribute in node.attribute)
+        stated = map(self._content, node.attribute)
         key = node.domain, node.op_type, node.overload, *inputs, *stated, *map(bool, node.output)
         if (results := self._evaluated.get(key)) is None:
             results = self._results(self.scope, node)
-            if all(type(x) is Value and x in known for x in results):
+            if self._are_known(results):
                 self._evaluated[key] = results
         return results
+
+    def _are_known(self, items: Iterable[Item]) -> bool:
+        return all(type(x) is Value and x in self.g.known for x in items)
+
+    def _content(self, attribute: AttributeProto) -> Hashable:
+        """Each tensor has a name of its own, which counts only where the caller refers to it."""
+        if attribute.type == AttributeProto.TENSOR and not attribute.ref_attr_name:
+            tensor, facts = attribute.t, self.g.facts
+            is_named = tensor.name in facts.given or tensor.name in facts.variables
+            if (data := tensor.raw_data) and not (is_named or self.model.weights.has_sparse):
+                return attribute.name, tensor.data_type, data, *tensor.dims
+        serialized: bytes = attribute.SerializeToString()
+        return serialized
 
     def _fallen_back(self, scope: _Scope, node: NodeProto, lack: Unsupported) -> Sequence[Item]:
         """If a node of a subgraph is refused there too, the node around it gets its turn."""
@@ -254,7 +266,7 @@ class Translation:
                 raise Unsupported(reason)
             owner = f"the domain '{domain}'" if domain else f"opset {scope.opsets.get('', 0)}"
             raise Unsupported(f"ONNX defines no such op in {owner}")
-        importer = schema.importer or IMPORTERS.get(f"{domain}.{op}" if domain else op)
+        importer = schema.importer or ops.importer_of(op, domain)
         if importer is None and schema_with_body(op, schema) is None:
             raise Unsupported(ops.reason_against(op))
         inputs = [self._value(scope, name) for name in node.input]
@@ -324,6 +336,10 @@ class Translation:
                 if scope.depth < 4:  # the way through a recursion says nothing more
                     error.message = f"in its {node.name or node.op_type}: {error.message}"
                 raise
+
+
+def _described(node: NodeProto, number: int) -> str:
+    return f"node {number}" + (f" '{node.name}'" if node.name else "") + f" ({node.op_type})"
 
 
 def _passes(node: NodeProto) -> bool:

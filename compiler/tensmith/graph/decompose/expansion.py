@@ -6,7 +6,7 @@ at hand, and takes its place. The passes differ only in which ops' turn it is.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum, auto
 from functools import cache, partial
 
@@ -24,7 +24,7 @@ from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.flow import run_time_names
 from tensmith_dialect.signature import Signature
-from tensmith_dialect.types import F64
+from tensmith_dialect.types import F64, NARROW, DType
 
 from .complex_parts import by_parts, reduces_complex
 from .dynamic_ranges import in_range_of_bits
@@ -36,6 +36,8 @@ from .neighbors import search
 from .rotations import with_f32_waves
 from .scatters import shared_scatter
 from .sorts import in_runs
+
+_TRANSFORMS = ("graph.fft", "graph.rfft", "graph.irfft")
 
 
 class Stage(IntEnum):
@@ -100,7 +102,7 @@ def _lowering(
     op: Op, target: Target, constant: Callable[[], set[Value]], counts_in_tensors: bool
 ) -> tuple[Stage, Expansion | None] | None:
     match op.name.removeprefix("graph."):
-        case "fft" | "rfft" | "irfft":
+        case _ if op.name in _TRANSFORMS:
             return Stage.TRANSFORMS, in_kernels
         case "neighbor":
             return Stage.SEARCHES, partial(search, constant(), target, counts_in_tensors)
@@ -123,27 +125,43 @@ def _lowering(
     return None
 
 
+def _dtypes_in(module: Module) -> set[DType]:
+    return {x.tensor.element for op in module.entry.ops for x in (*op.operands, *op.results)}
+
+
+def _has(module: Module, names: Collection[str]) -> bool:
+    return any(op.name in names for op in module.entry.ops)
+
+
 @define_pass("widen")
 def widen(module: Module, options: Options) -> Module:
     """Puts reductions, products and composite ops on f16 or bf16 between casts to f32 and back."""
+    if _dtypes_in(module).isdisjoint(NARROW):
+        return module
     return expand(module, [Stage.NARROW], options.target)
 
 
 @define_pass("split-complex")
 def split_complex(module: Module, options: Options) -> Module:
     """Writes complex reductions, scans and matrix products in terms of real ones."""
+    if not any(dtype.is_complex for dtype in _dtypes_in(module)):
+        return module
     return expand(module, [Stage.COMPLEX], options.target)
 
 
 @define_pass("expand-transforms")
 def expand_transforms(module: Module, options: Options) -> Module:
     """Expands Fourier transforms that are long, or have a large prime factor."""
+    if not _has(module, _TRANSFORMS):
+        return module
     return expand(module, [Stage.TRANSFORMS], options.target)
 
 
 @define_pass("expand-searches")
 def expand_searches(module: Module, options: Options) -> Module:
     """Splits a neighbour search into the work on the points, and that on the queries."""
+    if not _has(module, ["graph.neighbor"]):
+        return module
     return expand(module, [Stage.SEARCHES], options.target, options.counts_in_tensors)
 
 
