@@ -78,6 +78,10 @@ class Attribute:
     convert: Callable[[Any], Any]
     default: Any = REQUIRED
     choices: tuple[str, ...] = ()
+    meaning: str = ""  # where no op's summary gives it
+
+    def means(self, meaning: str) -> Attribute:
+        return replace(self, meaning=meaning)
 
     def optional(self, default: Any = None) -> Attribute:
         return replace(self, default=default)

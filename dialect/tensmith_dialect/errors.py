@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from .support.spelling import closest
+
 _EXCERPT_WIDTH = 160
 
 
@@ -53,6 +55,8 @@ class Note:
 class Error(Exception):
     """The base of every error that a user can cause. Its location defaults to a note's."""
 
+    others: tuple[Error, ...] = ()  # the further errors that were found in the same text
+
     def __init__(
         self, message: str, location: Location | None = None, notes: Iterable[Note] = ()
     ) -> None:
@@ -65,7 +69,7 @@ class Error(Exception):
         return self.report()
 
     def report(self, label: str = "") -> str:
-        """The message after `label`, and the notes. No source line is quoted twice."""
+        """The message after `label`, the notes, and the other errors likewise."""
         parts = [(label + self.message, self.location)]
         parts += [(f"note: {printable(note.message)}", note.location) for note in self.notes]
         lines, quoted = [], set()
@@ -74,7 +78,7 @@ class Error(Exception):
             if location and location not in quoted and (excerpt := location.excerpt()):
                 lines.append(excerpt)
             quoted.add(location)
-        return "\n".join(lines)
+        return "\n".join([*lines, *(other.report(label) for other in self.others)])
 
 
 class CompileError(Error):
@@ -113,10 +117,8 @@ class ResourceError(Error):
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A suggestion to append to a message, or nothing when no known word is close."""
-    import difflib
-
-    close = difflib.get_close_matches(word, sorted(known), n=1, cutoff=0.6)
-    return f"; did you mean '{close[0]}'?" if close else ""
+    close = closest(word, known)
+    return "" if close is None else f"; did you mean '{close}'?"
 
 
 def hint_among(word: str, known: Collection[str], label: str = "it has") -> str:

@@ -12,6 +12,8 @@ MAX_NESTING = 64
 MAX_OPS = 1_000_000
 MAX_RESULTS = 2**16  # of one op
 
+MAX_ERRORS = 20  # after so many, a text is not read any further
+
 MAX_RANK = 12
 # NumPy's own limit. Like NumPy, it passes over the axes of size 0.
 MAX_TENSOR_BYTES = 2**63 - 1

@@ -43,12 +43,16 @@ def _callees(function: Function) -> set[str]:
 
 
 def verify_function(function: Function, functions: Mapping[str, Function]) -> None:
+    place = "loop" if function.is_kernel else "graph"
+    _verify_block(function.body, place, set(), verify_signature(function), functions)
+
+
+def verify_signature(function: Function) -> set[str]:
+    """Gives the sizes that its body starts with."""
     try:
-        names = _kernel_names(function) if function.is_kernel else _graph_names(function)
+        return _kernel_names(function) if function.is_kernel else _graph_names(function)
     except CompileError as error:
         raise CompileError(f"@{function.name}: {error.message}", function.location) from None
-    place = "loop" if function.is_kernel else "graph"
-    _verify_block(function.body, place, set(), names, functions)
 
 
 def _check_shape_of(function: Function) -> None:

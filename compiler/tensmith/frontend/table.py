@@ -68,6 +68,18 @@ FRONT_ENDS = [
 ]
 _WEIGHT_FILES = [*ARCHIVES, *(x for each in FRONT_ENDS if each.has_weights for x in each.suffixes)]
 WEIGHT_FILES = f"{', '.join(_WEIGHT_FILES[:-1])} or {_WEIGHT_FILES[-1]}"
+# As source, since text of our own never needs them compiled.
+_THEIRS = r"\b(?:stablehlo|chlo|mhlo|vhlo|jax|linalg|tensor|arith|math|scf|complex)\.[a-z_]"
+# An op of our dialects, a named size, or a return without types.
+_OURS = (
+    r'(?m)(?:=|^)[ \t]*"?(?:graph|kernel|loop|flow|routine)\.\w'
+    r"|%\w+: tensor<(?:\d+x)*\[|\breturn %[%\w#,\s]*(?:\}|\Z)"
+)
+
+
+def is_upstream(text: str) -> bool:
+    """Whether it has ops of upstream MLIR, and nothing that only our own text has."""
+    return not re.search(_OURS, text) and bool(re.search(_THEIRS, text))
 
 
 def start_of(path: str) -> bytes:

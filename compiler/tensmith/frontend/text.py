@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module
@@ -13,25 +12,16 @@ from tensmith_dialect.text.parser import parse
 from tensmith_runtime.executable import MAGIC
 
 from .source import Finished, Source
-from .table import MLIR_BYTECODE, UPSTREAM, read_stream
-
-# As source, since text of our own never needs them compiled.
-_THEIRS = r"\b(?:stablehlo|chlo|mhlo|vhlo|jax|linalg|tensor|arith|math|scf|complex)\.[a-z_]"
-# An op of our dialects, a named size, or a return without types.
-_OURS = (
-    r'(?m)(?:=|^)[ \t]*"?(?:graph|kernel|loop|flow|routine)\.\w'
-    r"|%\w+: tensor<(?:\d+x)*\[|\breturn %[%\w#,\s]*(?:\}|\Z)"
-)
+from .table import MLIR_BYTECODE, UPSTREAM, is_upstream, read_stream
 
 
 def parsed(text: str, name: str) -> Module | Source:
     """Text that our parser refuses is upstream MLIR if it has only upstream's ops."""
     try:
-        return parse(text, name)
+        return parse(text, name, max_errors=1)
     except CompileError:
-        if len(text) > MAX_TEXT_BYTES or not re.search(_THEIRS, text) or re.search(_OURS, text):
-            raise
-    return UPSTREAM.read(text, name)
+        is_theirs = len(text) <= MAX_TEXT_BYTES and is_upstream(text)
+    return UPSTREAM.read(text, name) if is_theirs else parse(text, name)  # for all of its errors
 
 
 def read(given: object, name: str) -> Source:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tensmith_dialect.definition import Definition
 from tensmith_dialect.errors import CompileError, did_you_mean
 from tensmith_dialect.forms import Form
+from tensmith_dialect.support.spelling import closest
 
 from . import block, flow, foreign, kernel, legal, loop, structure
 from .elementwise import complex, pointwise, random
@@ -70,8 +72,16 @@ def definition_of(name: str) -> Definition:
     # Compare the part after the dot: the dialect alone would make every op look close.
     dialect, _, short = name.rpartition(".")
     dialects = {spelling.partition(".")[0] for spelling in DEFINITIONS}
-    prefix = f"{dialect if dialect in dialects else 'graph'}."
+    prefix = f"{closest(dialect, dialects) or 'graph'}."
     spellings = (*DEFINITIONS, *_ALIASES, *SHORTHANDS)
     known = (s.removeprefix(prefix) for s in spellings if s.startswith(prefix))
-    hint = did_you_mean(short, known).replace("'", f"'{prefix}", 1)
+    hint = did_you_mean(name, (alias for alias in _ALIASES if not dialect and "." not in alias))
+    hint = hint or did_you_mean(short, known).replace("'", f"'{prefix}", 1)
     raise CompileError(f"unknown op '{name}'{hint}")
+
+
+def definition_as_written(name: str) -> Definition:
+    """A shorthand has its op's record, with a name and attributes of its own."""
+    if shorthand := SHORTHANDS.get(name):
+        return replace(DEFINITIONS[shorthand.op], name=name, attributes=shorthand.attributes)
+    return definition_of(name)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from lark import Token
@@ -16,6 +17,8 @@ from tensmith_dialect.limits import MAX_NESTING
 from tensmith_dialect.types import ELEMENTS, I64, TensorType, Type, element_in
 
 from . import literals
+from .index import Index
+from .mistakes import Mistakes, Skipped
 from .syntax import Statement, Table, Typed
 from .type_syntax import OpenTensor, parse_element, parse_type
 
@@ -30,7 +33,9 @@ class AttributeReader:
 
     source: str
     file: str
-    aliases: Mapping[str, Any] = field(default_factory=dict)
+    mistakes: Mistakes
+    index: Index | None = None  # filled for an editor
+    aliases: dict[str, Any] = field(default_factory=dict)
 
     def locate(self, token: Token) -> Location:
         return Location(self.file, token.line or 1, token.column or 1, self.source)
@@ -43,7 +48,21 @@ class AttributeReader:
         try:
             return read(*arguments)
         except CompileError as error:
+            if not token:  # it stands for text with a syntax error
+                raise Skipped from None
             raise CompileError(error.message, error.location or self.locate(token)) from None
+
+    @contextmanager
+    def going_on(self, token: Token) -> Iterator[None]:
+        """Notes a failure in what is read at `token`, and goes on after the block."""
+        try:
+            yield
+        except (CompileError, Skipped) as failure:
+            self.mistakes.note(failure, self.locate(token))
+
+    def refuse(self, token: Token, message: str) -> None:
+        """Notes an error, and goes on."""
+        self.mistakes.note(self.error(token, message), self.locate(token))
 
     def origin(self, statement: Statement) -> Location:
         """Where the op came from: its `loc(...)` if that names a file, else where it stands."""
@@ -126,8 +145,7 @@ class AttributeReader:
                     hint = did_you_mean(value, self.aliases)
                     raise self.error(value, f"{value} is not defined{hint}")
                 # Aliases of aliases could double in size with each line, and MLIR prints none.
-                plain = AttributeReader(self.source, self.file)
-                return plain._value(self.aliases[value], depth + 1)
+                return replace(self, aliases={})._value(self.aliases[value], depth + 1)
             case Token(type="TYPE"):
                 return self.at(value, _word, str(value))
         raise CompileError("this is not an attribute value that Tensmith knows")

@@ -14,10 +14,10 @@ from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense, Symbol
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.definition import Site
-from tensmith_dialect.errors import counted, did_you_mean
-from tensmith_dialect.ir import Block, Function, Value
+from tensmith_dialect.errors import CompileError, counted, did_you_mean
+from tensmith_dialect.ir import Block, Value
 from tensmith_dialect.limits import MAX_NESTING
-from tensmith_dialect.ops import definition_of, flow
+from tensmith_dialect.ops import definition_as_written, definition_of, flow
 from tensmith_dialect.ops.shorthands import SHORTHANDS
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, DType, TensorType, Type, element_in
@@ -25,6 +25,9 @@ from tensmith_dialect.types import I64, DType, TensorType, Type, element_in
 from . import literals
 from .attribute_reader import AttributeReader
 from .control_flow import read_control_flow
+from .index import Scope, Visit
+from .mistakes import Skipped
+from .salvage import salvage
 from .size_syntax import is_size_name
 from .syntax import Declaration, Region, Statement, Typed
 from .type_syntax import OpenTensor, check_user_size
@@ -36,12 +39,12 @@ class BodyReader:
 
     text: AttributeReader
     builder: Builder
-    read_callee: Callable[[Token, Symbol], Function]
+    read_callee: Callable[[Token, Symbol], None]
     fresh: Iterator[str]  # names for the sizes that the text leaves unnamed
-    scope: ChainMap[str, Value] = field(default_factory=ChainMap)
+    scope: ChainMap[str, Value | None] = field(default_factory=ChainMap)  # None if its op failed
     # The values that bind a size.
     bound: dict[Value, Size] = field(default_factory=dict)
-    asked: Mapping[str, Value] = field(default_factory=dict)  # the values of a while's condition
+    asked: Scope = field(default_factory=dict)  # the values of a while's condition
     known: set[str] = field(default_factory=set)  # the sizes in scope
 
     # Names
@@ -82,22 +85,45 @@ class BodyReader:
         return names[0] if names else next(self.fresh)
 
     def define(self, token: Token, name: str, value: Value) -> None:
-        if name in self.scope:
+        if name in self.scope and self.scope[name] is not None:
             raise self.text.error(token, f"{name} is defined twice")
         self.scope[name] = value
         value.name = value.name or name[1:].replace("#", "_")
+        if self.text.index:
+            self.text.index.values[token.start_pos or 0].append(value)
 
     def use(self, token: Token) -> Value:
         for name in (token, f"{token}#0", token.removesuffix("#0")):
             if value := self.scope.get(name) or self.asked.get(name):
                 return value
+        if self.scope.get(stem := token.partition("#")[0], self.asked.get(stem, token)) is None:
+            raise Skipped
         if token.type != "VALUE":
             raise self.text.error(token, f"{token} has no type here: make it a graph.constant")
         raise self.text.error(token, f"{token} is not defined{did_you_mean(token, self.scope)}")
 
     # Ops
 
+    def visit(self, statement: Statement) -> None:
+        if self.text.index:
+            scopes = [(scope, len(scope)) for scope in (*self.scope.maps, self.asked)]
+            self.text.index.visits.append(Visit(statement, scopes))
+
     def statement(self, statement: Statement) -> None:
+        """Notes its errors, and leaves the scope fit for the next."""
+        self.visit(statement)
+        failures = self.text.mistakes.failures
+        try:
+            self.op(statement)
+        except (CompileError, Skipped) as failure:
+            # A region that lacks the ops that failed in it may break any rule of its op.
+            follows = statement.regions and self.text.mistakes.failures > failures
+            self.text.mistakes.note(
+                Skipped() if follows else failure, self.text.locate(statement.name)
+            )
+            salvage(self, statement)
+
+    def op(self, statement: Statement) -> None:
         self.builder.location, made = self.text.origin(statement), len(self.builder.ops)
         results = self.results(statement)
         self.known.update(*map(flow.names_bound_by, self.builder.ops[made:]))
@@ -118,18 +144,14 @@ class BodyReader:
             value = self.use(statement.operands[0])  # a cast only renames sizes for MLIR
             self.check_signature(statement, [value], [value], renamed=True)
             return [value]
-        shorthand = SHORTHANDS.get(statement.name)
-        name = shorthand.op if shorthand else str(statement.name)
-        definition = self.text.at(statement.name, definition_of, name)
+        definition = self.text.at(statement.name, definition_as_written, str(statement.name))
         spelled = statement.types.results if statement.types else None
         declared = [self.text.type(token) for token in spelled or ()]
         if definition.name == "graph.constant" and (splat := self.splat(statement)):
             return [splat]
-        if shorthand:
-            written = replace(definition, name=statement.name, attributes=shorthand.attributes)
-            attributes = shorthand.expand(self.text.op_table(statement.table, written))
-        else:
-            attributes = self.text.op_table(statement.table, definition)
+        attributes = self.text.op_table(statement.table, definition)
+        if shorthand := SHORTHANDS.get(statement.name):
+            definition, attributes = definition_of(shorthand.op), shorthand.expand(attributes)
         for symbol in attributes.values():
             if isinstance(symbol, Symbol):
                 self.read_callee(statement.name, symbol)
@@ -237,12 +259,14 @@ class BodyReader:
         region: Region, inner: BodyReader, arguments: Sequence[Value] | None = None
     ) -> Block:
         arguments = [*map(inner.argument, region.arguments)] if arguments is None else arguments
-        outer = inner.scope.copy()
+        outer, region.is_read = inner.scope.copy(), True
+        failures = inner.text.mistakes.failures
         for statement in region.ops:
             inner.statement(statement)
         if region.do:
-            if [op.name for op in inner.builder.ops[-1:]] != [flow.CONDITION]:
-                raise inner.text.error(region.do[0].name, f"{flow.CONDITION} must come before 'do'")
+            is_sound = inner.text.mistakes.failures == failures
+            if is_sound and [op.name for op in inner.builder.ops[-1:]] != [flow.CONDITION]:
+                inner.text.refuse(region.do[0].name, f"{flow.CONDITION} must come before 'do'")
             # These ops see the values of the condition, and may also take their names again.
             inner.asked, inner.scope = {**inner.asked, **inner.scope.maps[0]}, outer
             for statement in region.do:

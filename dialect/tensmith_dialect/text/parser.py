@@ -5,82 +5,98 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from lark import Token
 
-from tensmith_dialect import sizes
-from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, STRING, Symbol
+from tensmith_dialect.attributes import POSITIVE, STRING, Symbol
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.errors import CompileError, Location, counted, did_you_mean
 from tensmith_dialect.flat_loops import with_regions
-from tensmith_dialect.ir import Block, Function, Module, Port
-from tensmith_dialect.limits import MAX_NESTING, MAX_OPS, MAX_TEXT_BYTES, too_long
-from tensmith_dialect.ops import definition_of
-from tensmith_dialect.ops.loop import KERNEL_ATTRIBUTES
-from tensmith_dialect.ops.shorthands import SHORTHANDS
+from tensmith_dialect.ir import Function, Module
+from tensmith_dialect.limits import MAX_ERRORS, MAX_NESTING, MAX_OPS, MAX_TEXT_BYTES, too_long
 from tensmith_dialect.support.collector import rare_collections
 from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.verifier import verify_function
+from tensmith_dialect.verifier import verify_function, verify_signature
 
 from .attribute_reader import AttributeReader
 from .body_reader import BodyReader
+from .function_reader import read_function
+from .index import Index
+from .mistakes import Enough, Mistakes, Skipped
 from .printer import FORMAT_VERSION
-from .size_syntax import is_size_name
-from .syntax import Alias, Declaration, FunctionHeader, Statement, Table, Types, parse_syntax
+from .syntax import (
+    Alias,
+    Declaration,
+    FunctionHeader,
+    Region,
+    Statement,
+    Table,
+    Types,
+    parse_syntax,
+)
 
 _MODULE_ATTRIBUTES = {"tensmith.version": POSITIVE, "tensmith.entry": STRING}
-_ARGUMENT_ATTRIBUTES = {"graph.size": STRING, "graph.donate": INTEGER, "graph.seed": BOOL}
 _DEFINING_LINE = re.compile(r"\n[ \t]*%[^\n={]*=")
-_OP_ON_LINE = re.compile(r"[^{(/]*=\s*(\w+\.\w+)")
+
+
+def parse(text: str, file: str = "<string>", max_errors: int = MAX_ERRORS) -> Module:
+    """The module that `text` spells. `file` is the name that errors give. The first error in the
+    text is raised, with the rest as its `others`."""
+    if len(text) > MAX_TEXT_BYTES:
+        raise too_long(file)
+    module = read(plain(text), file, mistakes := Mistakes(max_errors))
+    if module is None:
+        raise mistakes.as_error() from None
+    return module
+
+
+def plain(text: str) -> str:
+    """The text that lines, columns and offsets count in."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 @rare_collections()
 @ieee_arithmetic()
-def parse(text: str, file: str = "<string>") -> Module:
-    """The module that `text` spells. `file` is the name that errors give."""
-    if len(text) > MAX_TEXT_BYTES:
-        raise too_long(file)
-    source = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    # Parsing that many would take a minute.
-    if source.count("\n") > MAX_OPS and len(_DEFINING_LINE.findall(source)) > MAX_OPS:
-        raise CompileError(f"{file} has more than {MAX_OPS} ops")
-    try:
-        items = parse_syntax(source, file)
-    except CompileError as error:
-        assert error.location is not None
-        _refuse_unknown_op(error.location)
-        raise
-    aliases: dict[str, Any] = {}
-    reader = _ModuleReader(AttributeReader(source, file, aliases))
-    for alias in (item for item in items if isinstance(item, Alias)):
-        if alias.name in aliases:
-            raise reader.text.error(alias.name, f"{alias.name} is defined twice")
-        aliases[str(alias.name)] = alias.value
-    try:
-        return reader.module([item for item in items if not isinstance(item, Alias)])
-    except RecursionError:
-        raise CompileError(f"the sizes, regions and calls in {file} nest too deeply") from None
+def read(source: str, file: str, mistakes: Mistakes, index: Index | None = None) -> Module | None:
+    """None if the plain text has errors, which are then among the `mistakes`."""
+    text = AttributeReader(source, file, mistakes, index)
+    with suppress(Enough), text.going_on(Token("NAME", "")):
+        # Parsing that many would take a minute.
+        if source.count("\n") > MAX_OPS and len(_DEFINING_LINE.findall(source)) > MAX_OPS:
+            raise CompileError(f"{file} has more than {MAX_OPS} ops")
+        if (items := parse_syntax(source)) is None:
+            from .recovery import recovered_syntax
 
-
-def _refuse_unknown_op(at: Location) -> None:
-    """An op that we lack may have a syntax of its own. Then the op is the cause."""
-    op = _OP_ON_LINE.match(at.source.split("\n")[at.line - 1])
-    if op and op[1] not in (*SHORTHANDS, "tensor.cast"):
+            items = recovered_syntax(source, file, mistakes)
         try:
-            definition_of(op[1])
-        except CompileError as error:
-            location = Location(at.file, at.line, op.start(1) + 1, at.source)
-            raise CompileError(error.message, location) from None
+            module = _ModuleReader(text).module(items)
+        except RecursionError:
+            raise CompileError(f"the sizes, regions and calls in {file} nest too deeply") from None
+        if not mistakes.failures:
+            return module
+    return None
+
+
+def _statements_in(region: Region) -> Iterator[Statement]:
+    for statement in (*region.ops, *region.do):
+        yield statement
+        for inner in statement.regions:
+            yield from _statements_in(inner)
 
 
 @dataclass
 class _ModuleReader:
     text: AttributeReader
     headers: dict[str, FunctionHeader] = field(default_factory=dict)
+    # Whether a function may be missing from those, since its header has an error.
+    lacks_headers: bool = False
     functions: dict[str, Function] = field(default_factory=dict)
+    # Those that have errors. If one is among the `functions` too, its calls can be checked.
+    failed: set[str] = field(default_factory=set)
     # The functions being read, outermost first: a callee is read when its first call is.
     reading: list[str] = field(default_factory=list)
     # The longest chain of calls from each function.
@@ -90,18 +106,49 @@ class _ModuleReader:
 
     def module(self, items: list[Any]) -> Module:
         attributes: dict[str, Any] = {}
-        match items:
+        for alias in (item for item in items if isinstance(item, Alias)):
+            if alias.name in self.text.aliases:
+                self.text.refuse(alias.name, f"{alias.name} is defined twice")
+            self.text.aliases[str(alias.name)] = alias.value
+        match items := self.readable([x for x in items if not isinstance(x, Alias)]):
             case [Statement(name="builtin.module", regions=[body]) as module]:
-                attributes, items = self.module_attributes(module.table), body.ops
+                attributes, items = self.module_attributes(module.table), self.readable(body.ops)
         for item in items:
-            header = item if isinstance(item, FunctionHeader) else self.generic_header(item)
-            name = self.text.symbol(header.name)
-            if name in self.headers:
-                raise self.text.error(header.name, f"@{name} is defined twice")
-            self.headers[str(name)] = header
-        if not self.headers:
+            with self.text.going_on(item.name):
+                self.declare(item)
+        if not self.headers and not self.text.mistakes.failures:
             raise CompileError(f"{self.text.file} holds no function")
-        return Module({name: self.function(name) for name in self.headers}, attributes)
+        for name in self.headers:
+            self.read(name)
+        return Module(
+            {x: self.functions[x] for x in self.headers if x in self.functions}, attributes
+        )
+
+    def readable(self, items: list[Any]) -> list[Any]:
+        """Without the syntax errors. Of the ops that a `}` too many has left outside, the first."""
+        kept, is_outside = [], False
+        for item in items:
+            if not item.name:
+                self.lacks_headers = is_outside = True
+                continue
+            is_op = isinstance(item, Statement) and item.name not in ("func.func", "builtin.module")
+            kept += [] if is_op and is_outside else [item]
+            is_outside = is_op
+        return kept
+
+    def declare(self, item: FunctionHeader | Statement | Alias) -> None:
+        lacked, self.lacks_headers = self.lacks_headers, True
+        try:
+            header = item if isinstance(item, FunctionHeader) else self.generic_header(item)
+        except CompileError:
+            regions = item.regions if isinstance(item, Statement) else ()
+            if item.name == "func.func" and not all(op.name for x in regions for op in x.ops):
+                raise Skipped from None  # a syntax error may have taken arguments or attributes
+            raise
+        name = self.text.symbol(header.name)
+        if name in self.headers:
+            raise self.text.error(header.name, f"@{name} is defined twice")
+        self.headers[str(name)], self.lacks_headers = header, lacked
 
     def module_attributes(self, table: Table) -> dict[str, Any]:
         # The version first: a later one may have attributes that this one does not know.
@@ -137,17 +184,37 @@ class _ModuleReader:
                 port.table = [*port.table, *table]
         structural = ("sym_name", "sym_visibility", "function_type", "arg_attrs", "res_attrs")
         rest = [entry for entry in item.table if entry[0] not in structural]
+        if body.ops and not body.ops[-1].name:  # the syntax error may lie in its attributes
+            outputs = [Declaration(None, body.ops[-1].name, [])]
         return FunctionHeader(name, outputs, rest, body)
 
-    def function(self, name: str) -> Function:
-        if name not in self.functions:
-            self.reading.append(name)
-            self.depths[name] = 0
-            function = self.read_function(name, self.headers[name])
-            verify_function(function, self.functions)
-            self.count_ops(function)
-            self.functions[self.reading.pop()] = with_regions(function)
-        return self.functions[name]
+    def read(self, name: str) -> None:
+        if name in self.functions or name in self.failed:
+            return
+        self.reading.append(name)
+        self.depths[name] = 0
+        header, mistakes = self.headers[name], self.text.mistakes
+        body = BodyReader(self.text, Builder(self.functions), self.callee, self.fresh())
+        failures, function = mistakes.failures, read_function(name, header, body)
+        try:
+            if function is not None and mistakes.failures > failures:
+                verify_signature(function)
+                self.functions[name] = function
+            elif function is not None:
+                verify_function(function, self.functions)
+                self.count_ops(function)
+                self.functions[name] = with_regions(function)
+        except CompileError as error:
+            mistakes.note(error, self.place_of(error, header))
+        if mistakes.failures > failures:
+            self.failed.add(name)
+        self.reading.pop()
+
+    def place_of(self, error: CompileError, header: FunctionHeader) -> Location:
+        """The verifier knows an op only by its `loc(...)`."""
+        named = (x for x in _statements_in(header.body) if x.location)
+        found = (x.name for x in named if self.text.origin(x) == error.location)
+        return self.text.locate(next(found, header.name))
 
     def count_ops(self, function: Function) -> None:
         count = self.inlined_ops[function.name] = sum(
@@ -160,8 +227,10 @@ class _ModuleReader:
                 function.location,
             )
 
-    def callee(self, call: Token, name: Symbol) -> Function:
+    def callee(self, call: Token, name: Symbol) -> None:
         if name not in self.headers:
+            if self.lacks_headers:
+                raise Skipped
             hint = did_you_mean(name, self.headers)
             raise self.text.error(call, f"there is no function @{name}{hint}")
         if name in self.reading:
@@ -169,30 +238,12 @@ class _ModuleReader:
             raise self.text.error(call, f"functions cannot recurse: {cycle}")
         if len(self.reading) + self.depths.get(name, 0) > MAX_NESTING:
             raise self.text.error(call, f"calls nest deeper than {MAX_NESTING}")
-        function, caller = self.function(str(name)), self.reading[-1]
+        self.read(str(name))
+        caller = self.reading[-1]
         self.depths[caller] = max(self.depths[caller], self.depths[name] + 1)
-        return function
-
-    def read_function(self, name: str, header: FunctionHeader) -> Function:
-        attributes = self.text.known_table(header.table, KERNEL_ATTRIBUTES, "a function")
-        body = BodyReader(self.text, Builder(self.functions), self.callee, self.fresh())
-        arguments = [body.argument(given, of_function=True) for given in header.body.arguments]
-        inputs = tuple(self.port(given, str(given.name)[1:]) for given in header.body.arguments)
-        body.bound = {
-            argument: sizes.symbol(port.size)
-            for port, argument in zip(inputs, arguments, strict=True)
-            if port.size is not None
-        }
-        body.known |= sizes.names_of(body.bound.values())
-        for statement in header.body.ops:
-            if statement.name in ("return", "func.return"):
-                if statement is not header.body.ops[-1]:
-                    raise self.text.error(statement.name, "a return must be the last op")
-                outputs = self.returned(statement, header.outputs or [], body)
-                block, at = Block(arguments, body.builder.ops), self.text.locate(header.name)
-                return Function(name, block, inputs, outputs, attributes, at)
-            body.statement(statement)
-        raise self.text.error(header.name, f"@{name} must end in a return")
+        if name not in self.functions:
+            raise Skipped
+        self.text.mistakes.failures += name in self.failed  # the verifier would look inside it
 
     @cached_property
     def numbered_sizes(self) -> set[str]:
@@ -201,30 +252,3 @@ class _ModuleReader:
     def fresh(self) -> Iterator[str]:
         """Names for `?` that the file does not use."""
         return (name for n in itertools.count() if (name := f"d{n}") not in self.numbered_sizes)
-
-    def port(self, given: Declaration, default_name: str) -> Port:
-        known = {"graph.name": STRING, "graph.encoding": STRING}
-        known |= _ARGUMENT_ATTRIBUTES if given.name else {}
-        owner = "an argument" if given.name else "a result"
-        attributes = self.text.known_table(given.table, known, owner)
-        size = attributes.get("graph.size")
-        if size is not None and (not is_size_name(size) or size.startswith("$")):
-            raise self.text.error(given.type, f"graph.size must be one name, not '{size}'")
-        name, donate = attributes.get("graph.name", default_name), attributes.get("graph.donate")
-        seed, encoding = attributes.get("graph.seed", False), attributes.get("graph.encoding")
-        return Port(name, size, donate, seed, encoding)
-
-    def returned(
-        self, statement: Statement, declared: list[Declaration], body: BodyReader
-    ) -> tuple[Port, ...]:
-        if statement.targets or statement.regions:
-            raise self.text.error(statement.name, "a return has no results and no regions")
-        values = [body.use(token) for token in statement.operands]
-        body.builder.location = self.text.origin(statement)
-        body.check_signature(statement, values, ())
-        if len(declared) != len(values):
-            wanted = f"the function declares {counted(len(declared), 'result')}"
-            raise self.text.error(statement.name, f"{wanted}, but returns {len(values)}")
-        body.check_types([given.type for given in declared], values, statement.name)
-        body.builder.create("func.return", values, self.text.table(statement.table))
-        return tuple(self.port(given, f"output{at}") for at, given in enumerate(declared))

@@ -9,8 +9,6 @@ from typing import Any
 import lark
 from lark import Token
 
-from tensmith_dialect.errors import CompileError, Location
-
 from .tables import parser_with
 
 Table = list[tuple[Token, Any]]
@@ -48,6 +46,7 @@ class Region:
     # Arguments that have their operands' types, unless one is written.
     inferred: list[tuple[Token, Token | None]] = field(default_factory=list)
     do: list[Any] = field(default_factory=list)  # a while's ops after its condition
+    is_read: bool = False
 
 
 @dataclass(slots=True)
@@ -61,7 +60,10 @@ class Counting:
 
 @dataclass(slots=True)
 class Statement:
-    """An op. A module and a function are statements too, as they are in the generic form."""
+    """An op. A module and a function are statements too, as they are in the generic form.
+
+    One with an empty name stands for text that has a syntax error (see `recovery.py`).
+    """
 
     name: Token
     operands: list[Token]
@@ -71,6 +73,11 @@ class Statement:
     targets: list[tuple[Token, Token | None]] = field(default_factory=list)
     location: Token | None = None
     counting: Counting | None = None
+
+    @property
+    def start(self) -> int:
+        """Its offset in the text."""
+        return (self.targets[0][0] if self.targets else self.name).start_pos or 0
 
 
 @dataclass(slots=True)
@@ -159,9 +166,8 @@ class _Trees(lark.Transformer[Token, Any]):
     def generic(self, children: list[Any]) -> Statement:
         name, operands, properties, regions, table, types = children
         table = [*(properties or []), *(table or [])]
-        return Statement(
-            name.update("NAME", name[1:-1]), operands or [], table, regions or [], types
-        )
+        name = name.update("NAME", name[1:-1] or str(name))  # only a stand-in's is empty
+        return Statement(name, operands or [], table, regions or [], types)
 
     def region(self, children: list[Any]) -> Region:
         return Region(children[-2] or [], children[-1])
@@ -189,59 +195,14 @@ class _Trees(lark.Transformer[Token, Any]):
 
 
 @cache
-def _parser() -> lark.Lark:
+def grammar() -> lark.Lark:
     return parser_with(_Trees())
 
 
-_TERMINALS = {
-    "HEAD": "an op",
-    "NAME": "an op",
-    **dict.fromkeys(("FOR", "REPEAT", "IF"), "an op"),
-    "KEY": "an attribute's name",
-    "VALUE": "a %value",
-    "SYMBOL": "an @name",
-    "STRING": "a string",
-    "NUMBER": "a number",
-    "TYPE": "a type",
-    "FUNC.FUNC": "'func.func'",
-    "$END": "the end of the file",
-}
-_STRAY = {
-    '"': "this string is not closed",
-    "'": "a string goes in double quotes",
-    "#": "a comment starts with //",
-}
-_UNMENTIONED = {"LOCATION", "ALIAS", "LABEL", "DENSE", "DO", "ELSE", "TO", "PRIVATE", "PUBLIC"}
-
-
-def _describe(terminal: str) -> str:
-    return _TERMINALS.get(terminal) or f"'{_parser().get_terminal(terminal).pattern.value}'"
-
-
-def _unfinished_line(text: str, position: int) -> int:
-    """What is missing before a line's first token is missing at the end of an earlier line."""
-    before = text[:position].rstrip()
-    return len(before) if "\n" in text[len(before) : position] else position
-
-
-def parse_syntax(text: str, file: str) -> list[Any]:
-    """The file's top-level statements, functions and aliases."""
+def parse_syntax(text: str) -> list[Any] | None:
+    """The file's top-level statements, functions and aliases, or None if it has a syntax error."""
     try:
-        items: Any = _parser().parse(text)
-    except lark.UnexpectedCharacters as error:
-        cause = _STRAY.get(error.char, f"unexpected {error.char!r}")
-        raise CompileError(cause, Location(file, error.line, error.column, text)) from None
-    except lark.UnexpectedToken as error:
-        token = error.token
-        ended = token.type == "$END"
-        accepted = set(error.accepts or ())
-        wanted = sorted({*map(_describe, accepted - _UNMENTIONED or accepted)})
-        choices = " or ".join(filter(None, (", ".join(wanted[:-1]), *wanted[-1:])))
-        found = "the file ends" if ended else f"found '{token[:40]}'"
-        position = len(text) if ended else token.start_pos or 0
-        if ended or "NAME" not in (error.accepts or ()):
-            position = _unfinished_line(text, position)
-        line, column = text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position)
-        location = Location(file, line, column, text)
-        raise CompileError(f"expected {choices}, but {found}", location) from None
+        items: Any = grammar().parse(text)
+    except lark.UnexpectedInput:
+        return None
     return list(items)
