@@ -23,12 +23,12 @@ from tensmith.frontend.numpy.arrays import METHODS, RULES, Traced
 from tensmith.frontend.numpy.ufuncs import FORMULAS
 from tensmith.graph.rewrite.tier import ALGEBRAIC, STRUCTURAL
 from tensmith.pipeline import PASSES, PIPELINE
-from tensmith_dialect.attributes import REQUIRED, Attribute
+from tensmith_dialect.attributes import Attribute
 from tensmith_dialect.backward import NoDerivative, Through, Zero
 from tensmith_dialect.definition import DISCARDABLE, Definition
+from tensmith_dialect.documentation import as_code, attribute_kind, op_meaning
 from tensmith_dialect.ops import FAMILIES
 from tensmith_dialect.ops.shorthands import SHORTHANDS
-from tensmith_dialect.types import DType
 
 DOCS = Path(__file__).parents[1] / "docs"
 _NOTICE = "<!-- tools/write_reference.py generates the rest of this page from the code. -->\n"
@@ -42,10 +42,6 @@ _TITLES = {
 }
 
 
-def _code(words: Iterable[str]) -> str:
-    return ", ".join(f"`{word}`" for word in words)
-
-
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = (heads, ["---"] * len(heads), *rows)
     return "".join(f"| {' | '.join(map(_cell, line))} |\n" for line in lines)
@@ -55,17 +51,8 @@ def _cell(text: str) -> str:
     return text.replace("|", "\\|").replace("\n", " ")
 
 
-def _attribute(name: str, kind: Attribute) -> str:
-    if kind.default is REQUIRED:
-        return f"`{name}`: {kind.description}"
-    if kind.default is None:
-        return f"`{name}`: {kind.description}, optional"
-    default = kind.default if isinstance(kind.default, DType) else json.dumps(kind.default)
-    return f"`{name} = {default}`: {kind.description}"
-
-
 def _attributes(kinds: Mapping[str, Attribute]) -> str:
-    return "<br>".join(_attribute(name, kind) for name, kind in kinds.items())
+    return "<br>".join(attribute_kind(name, kind) for name, kind in kinds.items())
 
 
 def _derivative(op: Definition) -> str:
@@ -74,16 +61,11 @@ def _derivative(op: Definition) -> str:
 
 
 def _op_row(op: Definition) -> list[str]:
-    meaning = [op.summary.replace("*", "\\*")]
-    if not op.exact:
-        meaning.append(f"Within {op.ulps:g} ulp." if op.ulps else "Inexact.")
-    if op.aliases:
-        meaning.append(f"Also {_code(op.aliases)}.")
-    return [f"`{op.name}`", _code(op.operands), _attributes(op.attributes), " ".join(meaning)]
+    return [f"`{op.name}`", as_code(op.operands), _attributes(op.attributes), op_meaning(op)]
 
 
 def _ops() -> Iterator[str]:
-    yield f"Any op can carry these discardable attributes: {_code(DISCARDABLE)}.\n"
+    yield f"Any op can carry these discardable attributes: {as_code(DISCARDABLE)}.\n"
     for family in FAMILIES:
         name = family.__name__.rpartition(".")[2]
         summary = (inspect.getdoc(family) or "").partition("\n")[0]
@@ -104,11 +86,15 @@ def _ops() -> Iterator[str]:
 def _passes() -> Iterator[str]:
     yield "## The built-in passes\n"
     rows = (
-        [f"`{name}`", _code(f"{k}={json.dumps(v)}" for k, v in each.defaults.items()), each.summary]
+        [
+            f"`{name}`",
+            as_code(f"{k}={json.dumps(v)}" for k, v in each.defaults.items()),
+            each.summary,
+        ]
         for name, each in PASSES.items()
     )
     yield _table(["Pass", "Options", "What it does"], rows)
-    last, rewrites = PIPELINE[-1].transform, _code(x.name for x in (*STRUCTURAL, *ALGEBRAIC))
+    last, rewrites = PIPELINE[-1].transform, as_code(x.name for x in (*STRUCTURAL, *ALGEBRAIC))
     yield f"A compilation runs the passes down to `{last.name}` in this order, and repeats some."
     yield f"`rewrite` runs {rewrites}."
     yield "A back end runs `legalize` on each kernel before it prints it.\n"
@@ -136,13 +122,13 @@ def _commands() -> Iterator[str]:
         name: {flag.name: flag for flag in command.params if isinstance(flag, click.Option)}
         for name, command in commands.items()
     }
-    compiling = [each for name, each in flags.items() if name != "cache"]
+    compiling = [each for name, each in flags.items() if name not in ("cache", "lsp")]
     shared = {key: flag for key, flag in flags["run"].items() if all(key in c for c in compiling)}
-    yield "## Flags\n\nEvery command but `cache` takes these.\n"
+    yield "## Flags\n\nEvery command but `cache` and `lsp` takes these.\n"
     yield _flags(shared.values(), context)
     for name, command in commands.items():
-        usage = " ".join(command.collect_usage_pieces(context)[1:])
-        yield f"### `tensmith {name} {usage}`\n\n{_paragraph(command.help)}\n"
+        usage = " ".join([name, *command.collect_usage_pieces(context)[1:]])
+        yield f"### `tensmith {usage}`\n\n{_paragraph(command.help)}\n"
         yield _flags((flag for key, flag in flags[name].items() if key not in shared), context)
 
 
@@ -150,7 +136,7 @@ def _name_row(name: str, value: Any) -> list[str]:
     doc = _paragraph(value.__doc__)
     if dataclasses.is_dataclass(value):
         public = (f.name for f in dataclasses.fields(value) if not f.name.startswith("_"))
-        return [f"`{name}`", f"{doc} Fields: {_code(public)}."]
+        return [f"`{name}`", f"{doc} Fields: {as_code(public)}."]
     if inspect.isclass(value):
         return [f"`{name}`", doc]
     parameters = inspect.signature(value).parameters.values()
@@ -167,21 +153,21 @@ def _names() -> Iterator[str]:
         yield f"### `{module.__name__}`\n\n{_paragraph(module.__doc__)}\n"
         yield _table(["Name", "Meaning"], (_name_row(n, names[n]) for n in names if n not in again))
         if again:
-            yield f"It also exports {_code(again)}.\n"
+            yield f"It also exports {as_code(again)}.\n"
         seen |= set(names.values())
 
 
 def _traced() -> Iterator[str]:
     for module in np, np.linalg, np.fft, np.lib.stride_tricks:
         names = sorted(name for name, x in vars(module).items() if callable(x) and x in RULES)
-        yield f"**`{module.__name__}`:** {_code(names)}.\n"
+        yield f"**`{module.__name__}`:** {as_code(names)}.\n"
     for method in "reduce", "accumulate", "at":
         names = sorted(x.__name__ for x in FORMULAS if getattr(x, method) in RULES)
-        yield f"**The ufunc method `{method}`:** {_code(names)}.\n"
+        yield f"**The ufunc method `{method}`:** {as_code(names)}.\n"
     yield "Every elementwise ufunc above also has `outer`, `out`, `where` and `dtype`.\n"
     members = (name for name in dir(np.ndarray) if not name.startswith("_"))
     own = {*METHODS.split(), *vars(Traced)}
-    yield f"**An array's members:** {_code(x for x in members if x in own or x in RULES)}.\n"
+    yield f"**An array's members:** {as_code(x for x in members if x in own or x in RULES)}.\n"
 
 
 def pages() -> dict[Path, str]:

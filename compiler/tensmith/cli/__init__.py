@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from tensmith_dialect.errors import Error, did_you_mean
+from tensmith_dialect.support.spelling import closest
 
 _COMMANDS = (
     "run",
@@ -24,7 +25,15 @@ _COMMANDS = (
     "tune",
     "build",
     "cache",
+    "lsp",
 )
+
+
+def _close_flags(error: click.NoSuchOption) -> list[str]:
+    """By the rule for all other names. Click's own finds most flags alike, for their dashes."""
+    parameters = error.ctx.command.get_params(error.ctx) if error.ctx else []
+    flags = (x for each in parameters for x in (*each.opts, *each.secondary_opts) if x[:2] == "--")
+    return [*filter(None, [closest(error.option_name, flags)])]
 
 
 class _Commands(click.Group):
@@ -44,6 +53,10 @@ class _Commands(click.Group):
             sys.stdout.reconfigure(errors="backslashreplace")  # for letters that it lacks
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            raise click.NoSuchOption(
+                error.option_name, possibilities=_close_flags(error), ctx=error.ctx
+            ) from None
         except Error as error:
             label = click.style("error:", fg="red", bold=True)
             click.echo(error.report(f"{label} "), err=True)
