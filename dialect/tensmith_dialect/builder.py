@@ -9,12 +9,12 @@ from typing import Any, TypeAlias, TypeVar
 
 from .attributes import Dense
 from .conditions import Condition
-from .definition import Site
 from .errors import CompileError, Location, counted
 from .inferences import Inference, Inferences, inference_key
 from .ir import Attributes, Block, Function, Module, Op, Value, fresh_name
 from .ops import definition_of
 from .ops.flow import REPEAT, YIELD, sizes_taken, yield_conditions
+from .site import Site
 from .sizes import Size, symbol
 from .types import DType, TensorType, Type
 

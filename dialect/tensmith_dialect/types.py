@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, Literal, TypeAlias
@@ -21,6 +21,18 @@ _LONG_NUMBER = re.compile(r"\b[0-9]{19,}")
 
 Array: TypeAlias = npt.NDArray[Any]
 Kind: TypeAlias = Literal["float", "signed", "unsigned", "bool", "complex", "quantized"]
+
+FLOATS: tuple[Kind, ...] = ("float",)
+INTEGRAL: tuple[Kind, ...] = ("signed", "unsigned")
+NUMBERS = FLOATS + INTEGRAL
+BITS: tuple[Kind, ...] = (*INTEGRAL, "bool")
+ORDERED: tuple[Kind, ...] = (*NUMBERS, "bool")
+COMPLEX: tuple[Kind, ...] = ("complex",)
+
+
+def describe_kinds(kinds: Collection[Kind]) -> str:
+    words = {"float": "floats", "signed": "integers", "bool": "i1", "complex": "complex numbers"}
+    return " or ".join(words[kind] for kind in kinds if kind in words)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,9 +6,9 @@ import numpy as np
 
 from tensmith_dialect.attributes import Dense
 from tensmith_dialect.builder import infer
-from tensmith_dialect.definition import Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ops import definition_of
+from tensmith_dialect.site import Site
 from tensmith_dialect.types import (
     F32,
     F64,

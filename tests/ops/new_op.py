@@ -9,11 +9,12 @@ import pytest
 
 from tensmith_dialect.attributes import FLOAT, INTEGER
 from tensmith_dialect.backward import THROUGH_PARTS
-from tensmith_dialect.definition import FLOATS, Definition, normal_axis
+from tensmith_dialect.definition import Definition
 from tensmith_dialect.numerics import ROWS, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops import DEFINITIONS
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.types import BF16, F16, F32, F64
+from tensmith_dialect.site import normal_axis
+from tensmith_dialect.types import BF16, F16, F32, F64, FLOATS
 
 
 def _infer(site):

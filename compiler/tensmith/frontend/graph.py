@@ -13,10 +13,10 @@ from tensmith.graph.simplify.redundancy import dead_ops, without_dead_ops
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, conditions_of, rewrite
 from tensmith_dialect.conditions import Condition
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import InputError, SizeConflict
 from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value
 from tensmith_dialect.ops import definition_of
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, I64, UI32, UI64, TensorType
 from tensmith_dialect.views import cast, resized, with_shape

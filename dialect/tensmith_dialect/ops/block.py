@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, SIZE, choice
-from tensmith_dialect.definition import Site
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.fragments import FORMATS, FRAGMENTS, NVIDIA, UNITS, accumulator_of, words_in
+from tensmith_dialect.site import Site
 from tensmith_dialect.types import F32, I32, BufferType, Type
 
 from .kernel import WHERE

@@ -13,9 +13,10 @@ from typing import TypeVar
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, SIZE, STRING
 from tensmith_dialect.conditions import Condition
-from tensmith_dialect.definition import BINDS, Definition, Site
+from tensmith_dialect.definition import BINDS, Definition
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Block, Function, Op, Value
+from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I1, I64, TensorType
 

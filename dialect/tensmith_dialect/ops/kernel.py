@@ -50,10 +50,11 @@ from tensmith_dialect.attributes import (
     Attribute,
     choice,
 )
-from tensmith_dialect.definition import FLOATS, NUMBERS, ORDERED, SETTINGS, Definition, Site
+from tensmith_dialect.definition import SETTINGS, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Block, Op
-from tensmith_dialect.types import I1, I32, I64, TensorType, Type
+from tensmith_dialect.site import Site
+from tensmith_dialect.types import FLOATS, I1, I32, I64, NUMBERS, ORDERED, TensorType, Type
 
 from .layers.winograd import TILE
 from .products.contraction import IN_TILES, STATISTICS, ZERO_NAN_ROWS

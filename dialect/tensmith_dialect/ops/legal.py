@@ -8,12 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensmith_dialect.attributes import INTEGERS, POSITIVE, STRING
-from tensmith_dialect.definition import BITS, INTEGRAL, Site
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.site import Site
 from tensmith_dialect.types import (
+    BITS,
     I1,
     I8,
     I32,
+    INTEGRAL,
     UI8,
     BufferType,
     DType,

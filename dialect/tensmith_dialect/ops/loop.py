@@ -28,28 +28,24 @@ from tensmith_dialect.attributes import (
     choice,
     table_of,
 )
-from tensmith_dialect.definition import (
-    BITS,
-    FLOATS,
-    INTEGRAL,
-    NUMBERS,
-    ORDERED,
-    SETTINGS,
-    Definition,
-    Site,
-    describe_kinds,
-)
+from tensmith_dialect.definition import SETTINGS, Definition
 from tensmith_dialect.details import DETAILS
 from tensmith_dialect.details import FAULT as FAULT
 from tensmith_dialect.details import WORKERS as WORKERS
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Function
+from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import (
+    BITS,
     F32,
+    FLOATS,
     I1,
     I32,
     I64,
+    INTEGRAL,
+    NUMBERS,
+    ORDERED,
     BufferType,
     DType,
     Kind,
@@ -57,6 +53,7 @@ from tensmith_dialect.types import (
     TensorType,
     Type,
     VectorType,
+    describe_kinds,
     element_in,
     lanes_in,
     with_lanes,

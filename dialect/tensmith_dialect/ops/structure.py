@@ -8,11 +8,12 @@ from typing import Any
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGERS, SIZE, SIZES, STRING, STRINGS, SYMBOL, choice
 from tensmith_dialect.conditions import Condition
-from tensmith_dialect.definition import BINDS, SETTINGS, Definition, ShapeRule, Site
+from tensmith_dialect.definition import BINDS, SETTINGS, Definition
 from tensmith_dialect.equations import solve_sizes
 from tensmith_dialect.errors import CompileError, Note, counted, did_you_mean
 from tensmith_dialect.ir import Attributes, Function, Op
 from tensmith_dialect.pins import PIN
+from tensmith_dialect.site import ShapeRule, Site
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import TensorType, Type
 

@@ -13,12 +13,12 @@ from lark import Token
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense, Symbol
 from tensmith_dialect.builder import Builder
-from tensmith_dialect.definition import Site
 from tensmith_dialect.errors import CompileError, counted, did_you_mean
 from tensmith_dialect.ir import Block, Value
 from tensmith_dialect.limits import MAX_NESTING
 from tensmith_dialect.ops import definition_as_written, definition_of, flow
 from tensmith_dialect.ops.shorthands import SHORTHANDS
+from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, DType, TensorType, Type, element_in
 

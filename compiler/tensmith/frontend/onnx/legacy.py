@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from tensmith.frontend.graph import Graph
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.types import I64
 
 from .node import Item, Node

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from tensmith.analysis.softmax import PRODUCTS, attention_in, softmax_behind
 from tensmith_dialect.backward import NoDerivative, has_cotangent
-from tensmith_dialect.definition import INTEGRAL
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import definition_of, flow, names_of
 from tensmith_dialect.pullback import MASKING, passes_back
+from tensmith_dialect.types import INTEGRAL
 
 # A branch is a select too: it sends zeros to what only the other side reads.
 _CHOOSING = (*MASKING, flow.IF)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect.backward import Backward, Share
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.numerics import ErrorModel, Probe, exact
-from tensmith_dialect.types import COMPLEX_OF, Array, DType, Kind, TensorType
+from tensmith_dialect.site import Site
+from tensmith_dialect.types import COMPLEX, COMPLEX_OF, FLOATS, Array, DType, TensorType
 
-COMPLEX: tuple[Kind, ...] = ("complex",)
 EXACT = (exact("map"),)
 
 

@@ -15,30 +15,28 @@ import numpy as np
 
 from tensmith_dialect.attributes import BOOL, ELEMENT, SIZE, choice
 from tensmith_dialect.backward import ZERO
-from tensmith_dialect.definition import (
-    BITS,
-    FLOATS,
-    INTEGRAL,
-    NUMBERS,
-    ORDERED,
-    Concrete,
-    Definition,
-    Site,
-)
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import BadIndex, CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, by_choice
 from tensmith_dialect.ops import arithmetic
 from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.site import Site
 from tensmith_dialect.types import (
+    BITS,
+    COMPLEX,
     ELEMENTS,
     F32,
+    FLOATS,
     I1,
     I8,
     I16,
     I32,
     I64,
+    INTEGRAL,
     NARROW,
+    NUMBERS,
+    ORDERED,
     UI8,
     Array,
     DType,
@@ -47,7 +45,7 @@ from tensmith_dialect.types import (
 )
 
 from . import slopes as slope
-from .complex import COMPLEX, EXACT, pointwise_op
+from .complex import EXACT, pointwise_op
 from .slopes import slopes
 
 EXP_ULPS = RSQRT_ULPS = 2

@@ -17,36 +17,33 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import ELEMENT, POSITIVE, SIZES
 from tensmith_dialect.backward import ZERO
-from tensmith_dialect.definition import (
-    BITS,
-    FLOATS,
-    INTEGRAL,
-    Concrete,
-    Definition,
-    Site,
-    describe_kinds,
-)
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.limits import MAX_RESULTS
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, exact
 from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.site import Site
 from tensmith_dialect.types import (
     BF16,
+    BITS,
     ELEMENTS,
     F16,
     F32,
     F64,
+    FLOATS,
     I1,
     I8,
     I32,
     I64,
+    INTEGRAL,
     UI32,
     UI64,
     Array,
     DType,
     Kind,
     TensorType,
+    describe_kinds,
 )
 from tensmith_dialect.views import OpBuilder, cast, with_shape
 

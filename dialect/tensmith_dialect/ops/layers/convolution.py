@@ -11,15 +11,16 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import INTEGERS, POSITIVE, SIZES, choice, list_of
-from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.movement.view_derivatives import placed
 from tensmith_dialect.ops.products.contraction import IN_BLOCKS
+from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.types import NUMBERS, Array, TensorType
 from tensmith_dialect.views import OpBuilder, flipped, moved, padded, per_channel, reshaped, resized
 
 from .window_derivatives import convolved, of_conv, of_conv_transpose

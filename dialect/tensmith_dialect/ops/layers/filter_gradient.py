@@ -9,13 +9,14 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import POSITIVE, list_of
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.products.contraction import IN_BLOCKS
-from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.site import Site
+from tensmith_dialect.types import FLOATS, Array, TensorType
 from tensmith_dialect.views import OpBuilder, moved, padded, reshaped, with_shape
 
 from .convolution import SLIDING, is_padded

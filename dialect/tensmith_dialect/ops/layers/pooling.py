@@ -12,15 +12,16 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, FLOAT, POSITIVE, list_of
 from tensmith_dialect.backward import THROUGH_PARTS, Backward
-from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe, Promise, exact, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.reductions.reduction import identity, reduce_rows
 from tensmith_dialect.ranges import Ranges
+from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import F32, NARROW, Array, Kind, TensorType
+from tensmith_dialect.types import F32, FLOATS, NARROW, NUMBERS, Array, Kind, TensorType
 from tensmith_dialect.views import OpBuilder, cast, padded, per_channel
 
 from .convolution import SLIDING, chosen

@@ -11,11 +11,12 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, FLOAT, INTEGERS, SIZES, choice, list_of
 from tensmith_dialect.backward import THROUGH_PARTS
-from tensmith_dialect.definition import Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import MOVES, ErrorModel, Probe, Promise, by_choice, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.site import Site
 from tensmith_dialect.types import Array, TensorType
 from tensmith_dialect.views import OpBuilder
 

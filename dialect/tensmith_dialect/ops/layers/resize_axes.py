@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import normal_axes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes
 from tensmith_dialect.ranges import Ranges
+from tensmith_dialect.site import normal_axes
 from tensmith_dialect.sizes import Size
 
 # How far from a sample its filter reaches.

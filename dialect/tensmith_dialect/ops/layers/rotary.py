@@ -11,13 +11,14 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import FLOAT, INTEGER, POSITIVE, Dense, choice
 from tensmith_dialect.backward import THROUGH_PARTS
-from tensmith_dialect.definition import FLOATS, INTEGRAL, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import PLAIN, ErrorModel, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.site import Site, normal_axis
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.types import F64, I32, I64, Array, TensorType
+from tensmith_dialect.types import F64, FLOATS, I32, I64, INTEGRAL, Array, TensorType
 from tensmith_dialect.views import OpBuilder, reshaped, resized
 
 # The cosines and the sines of angles in f64.

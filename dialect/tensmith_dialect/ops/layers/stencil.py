@@ -12,12 +12,13 @@ import numpy as np
 
 from tensmith_dialect.attributes import FLOAT, INTEGERS, Attribute, choice, list_of
 from tensmith_dialect.backward import THROUGH_PARTS
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site, normal_axes
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.site import Site, normal_axes
+from tensmith_dialect.types import FLOATS, Array, TensorType
 from tensmith_dialect.views import OpBuilder
 
 # What lies beyond the grid, as a mode of graph.pad and of NumPy's.

@@ -19,12 +19,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Attribute, Dense
 from tensmith_dialect.backward import Through
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe, Promise
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.site import Site
+from tensmith_dialect.types import FLOATS, Array, TensorType
 from tensmith_dialect.views import OpBuilder, padded, reshaped, with_shape
 
 # Besides 0, each tile's points are these and their negatives. Every power of them is exact in f32.

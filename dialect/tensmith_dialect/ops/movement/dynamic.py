@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensmith_dialect.attributes import INTEGER, INTEGERS, SIZE, SIZES
-from tensmith_dialect.definition import INTEGRAL, Concrete, Definition, Site, normal_axes
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Attributes, Op
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.numerics import MOVES, Probe
 from tensmith_dialect.ops.elementwise.pointwise import checked_index
+from tensmith_dialect.site import Site, normal_axes
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I64, Array, TensorType
+from tensmith_dialect.types import I64, INTEGRAL, Array, TensorType
 
 from .index_derivatives import of_dynamic_slice, of_dynamic_update
 

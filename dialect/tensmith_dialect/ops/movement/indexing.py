@@ -9,22 +9,15 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGER, SIZE, choice
-from tensmith_dialect.definition import (
-    INTEGRAL,
-    NUMBERS,
-    ORDERED,
-    Concrete,
-    Definition,
-    Site,
-    normal_axis,
-)
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.forms import Routine
 from tensmith_dialect.numerics import MOVES, Probe, exact
 from tensmith_dialect.ops.arithmetic import convert, extremes
 from tensmith_dialect.ops.elementwise.pointwise import checked_index
+from tensmith_dialect.site import Site, normal_axis
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import I64, NARROW, Array, DType, TensorType
+from tensmith_dialect.types import I64, INTEGRAL, NARROW, NUMBERS, ORDERED, Array, DType, TensorType
 
 from .index_derivatives import of_gather, of_scatter
 from .positions import gather_rows, mean_element, scatter_kind, scatter_rows

@@ -7,11 +7,12 @@ from typing import Any
 
 from tensmith_dialect import sizes
 from tensmith_dialect.backward import Backward
-from tensmith_dialect.definition import Concrete, Site, normal_axes
+from tensmith_dialect.definition import Concrete
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.limits import MAX_SLICE_CLAMPS
 from tensmith_dialect.ranges import Ranges
+from tensmith_dialect.site import Site, normal_axes
 from tensmith_dialect.sizes import Call, Shape, Size
 from tensmith_dialect.types import Array
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from tensmith_dialect.attributes import DENSE, INTEGER, SIZE, STRING
 from tensmith_dialect.backward import ZERO
-from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.numerics import MOVES, Probe
 from tensmith_dialect.ops.arithmetic import convert
-from tensmith_dialect.types import I64, Array, TensorType
+from tensmith_dialect.site import Site, normal_axis
+from tensmith_dialect.types import I64, NUMBERS, Array, TensorType
 
 
 def _infer_iota(site: Site) -> TensorType:

@@ -11,11 +11,12 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGER, INTEGERS, POSITIVE, SIZES, choice
 from tensmith_dialect.backward import Backward, Share
-from tensmith_dialect.definition import Concrete, Definition, Site, normal_axes, normal_axis
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.limits import MAX_RESULTS
 from tensmith_dialect.numerics import MOVES, PLAIN, Probe, by_choice
+from tensmith_dialect.site import Site, normal_axes, normal_axis
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64, Array, TensorType
 from tensmith_dialect.views import OpBuilder

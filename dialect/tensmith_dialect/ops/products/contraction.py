@@ -10,14 +10,15 @@ import numpy as np
 
 from tensmith_dialect.attributes import BOOL
 from tensmith_dialect.backward import THROUGH_PARTS
-from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import PRODUCTS, ErrorModel, Probe, Promise, exact, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.ops.elementwise.complex import COMPLEX, joined
+from tensmith_dialect.ops.elementwise.complex import joined
 from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS
-from tensmith_dialect.types import I1, I16, I32, Array, TensorType
+from tensmith_dialect.site import Site
+from tensmith_dialect.types import COMPLEX, FLOATS, I1, I16, I32, NUMBERS, Array, TensorType
 from tensmith_dialect.views import OpBuilder, cast, row_sums
 
 from .derivatives import of_matmul

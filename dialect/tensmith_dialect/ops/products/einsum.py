@@ -16,14 +16,15 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import STRING
 from tensmith_dialect.backward import THROUGH_PARTS
-from tensmith_dialect.definition import NUMBERS, Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.numerics import PRODUCTS, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.types import NUMBERS, Array, TensorType
 from tensmith_dialect.views import OpBuilder, moved, reshaped, resized, with_shape
 
 from .contraction import IN_BLOCKS

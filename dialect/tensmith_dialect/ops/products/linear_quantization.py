@@ -10,21 +10,24 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, ELEMENT, INTEGER
 from tensmith_dialect.backward import THROUGH_PARTS, ZERO
-from tensmith_dialect.definition import FLOATS, NUMBERS, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import IMAGES, PRODUCTS, Probe, exact
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.layers import convolution
+from tensmith_dialect.site import Site, normal_axis
 from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import (
     BY_NUMPY_NAME,
     F32,
     F64,
+    FLOATS,
     I8,
     I16,
     I32,
     NARROW,
+    NUMBERS,
     UI8,
     UI16,
     Array,

@@ -6,13 +6,14 @@ import numpy as np
 
 from tensmith_dialect.attributes import INTEGER, POSITIVE
 from tensmith_dialect.backward import Through
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, sizes_of
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.types import F64, I8, I32, UI8, Array, TensorType
+from tensmith_dialect.site import Site
+from tensmith_dialect.types import F64, FLOATS, I8, I32, UI8, Array, TensorType
 from tensmith_dialect.views import OpBuilder, cast, moved, reshaped
 
 from .quantized import PANEL, WORD, activation_steps, multiply_adds, rounding_error, times_rows

@@ -11,14 +11,15 @@ import numpy as np
 
 from tensmith_dialect.attributes import ELEMENT, POSITIVE, choice
 from tensmith_dialect.backward import ZERO, Through
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import MOVES, ErrorModel, Probe, Promise, sizes_of
 from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import F32, F64, QUANTIZED, UI8, Array, DType, TensorType
+from tensmith_dialect.types import F32, F64, FLOATS, QUANTIZED, UI8, Array, DType, TensorType
 from tensmith_dialect.views import OpBuilder, moved, reshaped, resized, with_shape
 
 FORMAT = choice(*QUANTIZED)

@@ -10,14 +10,15 @@ import numpy as np
 
 from tensmith_dialect.attributes import FLOAT, INTEGER
 from tensmith_dialect.backward import Backward, Share, summed
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site, normal_axes
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import ROWS, ErrorModel, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS, RSQRT_ULPS
+from tensmith_dialect.site import Site, normal_axes
 from tensmith_dialect.terms import Terms
-from tensmith_dialect.types import Array, TensorType
+from tensmith_dialect.types import FLOATS, Array, TensorType
 from tensmith_dialect.views import OpBuilder
 
 from .reduction import mean_of

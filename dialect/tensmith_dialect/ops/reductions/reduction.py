@@ -11,22 +11,25 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGERS, POSITIVE, choice
 from tensmith_dialect.backward import Backward
-from tensmith_dialect.definition import (
-    FLOATS,
-    NUMBERS,
-    ORDERED,
-    Concrete,
-    Definition,
-    Site,
-    normal_axes,
-)
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import ROWS, ErrorModel, Probe, Promise, by_choice, finite_magnitude
 from tensmith_dialect.ops import arithmetic
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.ops.elementwise.complex import COMPLEX, by_parts
-from tensmith_dialect.types import I32, I64, Array, DType, TensorType
+from tensmith_dialect.ops.elementwise.complex import by_parts
+from tensmith_dialect.site import Site, normal_axes
+from tensmith_dialect.types import (
+    COMPLEX,
+    FLOATS,
+    I32,
+    I64,
+    NUMBERS,
+    ORDERED,
+    Array,
+    DType,
+    TensorType,
+)
 from tensmith_dialect.views import OpBuilder, cast, shown_below
 
 from .derivatives import of_reduction

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from tensmith_dialect.attributes import BOOL, INTEGER, choice
-from tensmith_dialect.definition import NUMBERS, ORDERED, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.ir import Attributes
 from tensmith_dialect.numerics import ROWS, ErrorModel, Probe, Promise, by_choice, exact
 from tensmith_dialect.ops.arithmetic import convert, extremes, widen
 from tensmith_dialect.ops.elementwise.complex import by_parts
-from tensmith_dialect.types import F64, Array, DType, TensorType
+from tensmith_dialect.site import Site, normal_axis
+from tensmith_dialect.types import F64, NUMBERS, ORDERED, Array, DType, TensorType
 
 from .derivatives import of_scan
 from .reduction import BLOCK, accumulation_bound, identity

@@ -9,14 +9,15 @@ from collections.abc import Callable
 import numpy as np
 
 from tensmith_dialect.attributes import BOOL, INTEGER, SIZE, choice
-from tensmith_dialect.definition import Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import Normwise, Probe, Promise, share_of, sizes_of
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.ops.elementwise.complex import COMPLEX, complex_element
+from tensmith_dialect.ops.elementwise.complex import complex_element
+from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import evaluate
-from tensmith_dialect.types import C128, F64, Array, DType, TensorType
+from tensmith_dialect.types import C128, COMPLEX, F64, Array, DType, TensorType
 from tensmith_dialect.views import OpBuilder, iota, moved, resized
 
 from .derivatives import of_transform

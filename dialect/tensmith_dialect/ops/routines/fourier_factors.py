@@ -15,9 +15,9 @@ import numpy as np
 import numpy.typing as npt
 
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Attributes, Op
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import Array, DType
 

@@ -13,14 +13,15 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import SIZE, Attribute, choice
-from tensmith_dialect.definition import FLOATS, Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import Probe, exact
 from tensmith_dialect.ops.arithmetic import convert
+from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I64, Array, TensorType
+from tensmith_dialect.types import FLOATS, I64, Array, TensorType
 from tensmith_dialect.views import OpBuilder, row_sums
 
 from .derivatives import of_neighbor

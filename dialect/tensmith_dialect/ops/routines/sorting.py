@@ -12,14 +12,15 @@ import numpy as np
 
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL, INTEGER, POSITIVE, SIZE
-from tensmith_dialect.definition import ORDERED, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import ROWS, Probe, exact, sizes_of
 from tensmith_dialect.ops.arithmetic import widen
+from tensmith_dialect.site import Site, normal_axis
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import I64, Array, TensorType
+from tensmith_dialect.types import I64, ORDERED, Array, TensorType
 from tensmith_dialect.views import OpBuilder, iota, moved, row_sums, with_shape
 
 from .derivatives import of_sort

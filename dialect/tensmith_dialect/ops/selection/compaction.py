@@ -13,11 +13,12 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import INTEGER, POSITIVE, SIZE
 from tensmith_dialect.backward import ZERO, Backward
-from tensmith_dialect.definition import BINDS, Concrete, Definition, Site, normal_axis
+from tensmith_dialect.definition import BINDS, Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import Probe, exact
+from tensmith_dialect.site import Site, normal_axis
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I1, I32, I64, Array, TensorType
 from tensmith_dialect.views import OpBuilder, cast, iota, resized, row_sums, shown_below, with_shape

@@ -15,13 +15,14 @@ import numpy as np
 
 from tensmith_dialect.attributes import BOOL
 from tensmith_dialect.backward import ZERO
-from tensmith_dialect.definition import FLOATS, INTEGRAL, Concrete, Definition, Site
+from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.forms import Routine
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import Probe, exact, sizes_of
+from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import F64, I1, I64, UI8, UI64, Array, TensorType
+from tensmith_dialect.types import F64, FLOATS, I1, I64, INTEGRAL, UI8, UI64, Array, TensorType
 from tensmith_dialect.views import OpBuilder, cast, iota, row_sums, with_shape
 
 from .compaction import binding_op, bound_size, compacted, coordinates, flat, size_of, taken

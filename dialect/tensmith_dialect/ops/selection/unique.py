@@ -13,12 +13,13 @@ import numpy as np
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import BOOL
 from tensmith_dialect.backward import Backward
-from tensmith_dialect.definition import ORDERED, Concrete, Site
+from tensmith_dialect.definition import Concrete
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import Probe, exact
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.ops.movement.index_derivatives import added_at
-from tensmith_dialect.types import I32, I64, Array, TensorType
+from tensmith_dialect.site import Site
+from tensmith_dialect.types import I32, I64, ORDERED, Array, TensorType
 from tensmith_dialect.views import OpBuilder, cast, iota, moved, shown_below, with_shape
 
 from .compaction import AXIS, along, binding_op, bound_size, compacted, flat, size_of, taken

@@ -15,10 +15,10 @@ from tensmith.frontend.onnx.encodings import Encoded, decoded
 from tensmith.frontend.onnx.node import Node, Required, declares
 from tensmith.frontend.onnx.ops.encoded import takes_encoded
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.products.linear_quantization import spread
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, I32, I64, UI8
 from tensmith_dialect.views import reshaped, resized, shown_below

@@ -6,9 +6,9 @@ import functools
 
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, Required, declares
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.types import F32, I32, TensorType
 from tensmith_dialect.views import reshaped
 

@@ -7,9 +7,9 @@ from tensmith.frontend.onnx.encodings import Encoded
 from tensmith.frontend.onnx.node import IMPORTERS, Node, Required, Results, declares
 from tensmith.frontend.onnx.ops.encoded import takes_encoded
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.types import F32
 from tensmith_dialect.views import moved
 

@@ -21,10 +21,10 @@ from tensmith.frontend.onnx.package import GraphProto, ValueInfoProto
 from tensmith.frontend.onnx.types import Encoding, stated_encoding, stated_type
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ranges import Ranges
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import TensorType
 from tensmith_dialect.views import flipped, moved, resized

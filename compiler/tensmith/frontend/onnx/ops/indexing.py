@@ -5,9 +5,9 @@ from __future__ import annotations
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.types import I64
 
 IMPORTERS.update(

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.types import F32, F64
 from tensmith_dialect.views import shown_below
 

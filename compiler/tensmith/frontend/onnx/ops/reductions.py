@@ -9,8 +9,8 @@ from typing import Any
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.ir import Value
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.types import F32, F64
 
 from .shapes import axes_of

@@ -20,10 +20,10 @@ import numpy as np
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import normal_axes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.layers.resize_axes import check_scales
+from tensmith_dialect.site import normal_axes
 from tensmith_dialect.sizes import Size
 
 _WHOLE_BITS = 24  # f32 holds every integer of so many bits

@@ -11,9 +11,9 @@ from tensmith.frontend.graph import Graph
 from tensmith.frontend.lists import Ragged, Stacked, TensorList, Tensors
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
 from tensmith_dialect import sizes
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 from tensmith_dialect.views import moved

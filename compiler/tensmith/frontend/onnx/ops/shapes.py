@@ -16,11 +16,11 @@ from tensmith.frontend.source import Unsupported
 from tensmith.frontend.symbolic import is_likely_nonnegative
 from tensmith_dialect import sizes
 from tensmith_dialect.conditions import Condition
-from tensmith_dialect.definition import normal_axes, normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.limits import SLICEABLE_CLAMPS
 from tensmith_dialect.ranges import Ranges
+from tensmith_dialect.site import normal_axes, normal_axis
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import F32, F64, I64, TensorType
 

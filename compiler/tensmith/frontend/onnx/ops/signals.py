@@ -5,9 +5,9 @@ from __future__ import annotations
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
 from tensmith.frontend.onnx.types import element_coded
-from tensmith_dialect.definition import normal_axis
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.site import normal_axis
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32, F64, TensorType
 
