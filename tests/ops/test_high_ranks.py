@@ -27,6 +27,8 @@ FAMILIES = {
     "products": (
         use("matmul", X, constant(shape("3", "5", first=("1",)))),
         use("einsum", X, "2, 3", equation=f"{LETTERS},a{LETTERS[-1]}->{LETTERS[-2:0:-1]}"),
+        use("einsum", X, X, equation="...,...->..."),
+        use("einsum", X, "3, 2", equation="...i,ij"),
     ),
     "indexing": (
         use("gather_elements", X, index(X, "2"), axis=2),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import re
-import string
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -30,11 +29,13 @@ from tensmith_dialect.views import OpBuilder, moved, reshaped, resized, with_sha
 from .contraction import IN_BLOCKS
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+# For the axes of an ellipsis, from its last one.
+_HIDDEN = "".join(chr(ord("0") + axis) for axis in range(MAX_RANK))
 
 
 @dataclass(frozen=True)
 class Equation:
-    """One label for each axis. An ellipsis is spelled out in digits, which count from its end."""
+    """One label for each axis. An ellipsis is spelled out in labels that are no letters."""
 
     operands: tuple[str, ...]
     result: str
@@ -47,7 +48,7 @@ class Equation:
             raise CompileError(f"'{text}' names {len(terms)} operands, but it has {len(ranks)}")
         operands = tuple(map(_labels, terms, ranks))
         uses = Counter("".join(operands))
-        hidden = sum(label.isdigit() for label in uses)
+        hidden = sum(label in _HIDDEN for label in uses)
         if not arrow:
             right = "..." + "".join(sorted(x for x in uses if x.isalpha() and uses[x] == 1))
         result = _labels(right, sum(map(str.isalpha, right)) + hidden * ("..." in right))
@@ -64,7 +65,7 @@ def _labels(term: str, rank: int) -> str:
     hidden = rank - len(before) - len(after)
     if hidden < 0 or (hidden and not ellipsis):
         raise CompileError(f"'{term}' does not label a tensor of rank {rank}")
-    return before + string.digits[:hidden][::-1] + after
+    return before + _HIDDEN[:hidden][::-1] + after
 
 
 def label_extents(site: Site, equation: Equation) -> dict[str, Size]:
@@ -78,7 +79,7 @@ def label_extents(site: Site, equation: Equation) -> dict[str, Size]:
             if extents.get(label, 1) == 1:
                 extents[label] = size
             elif size != 1:
-                name = "..." if label.isdigit() else label
+                name = "..." if label in _HIDDEN else label
                 extents[label] = site.unify(extents[label], size, f"the axes '{name}' must agree")
     return extents
 
