@@ -26,6 +26,8 @@ _NO_CALLS = itertools.repeat(0)  # whatever runs a function without a program ha
 
 # Under `keep_past`: the last argument and result, and the size of the buffers' growing axis.
 PAST_LENGTH, PAST_CAPACITY = "kept_length", "kept_capacity"
+# The Python numbers that can stand for a tensor of rank 0, where that is not just an int.
+_NUMBERS = {"bool": (bool,), "float": (int, float), "complex": (int, float, complex)}
 
 
 def observed_name(position: int, axis: int | None) -> str:
@@ -105,10 +107,8 @@ def as_array(value: Any, role: str, type: TensorType | None = None) -> Array:
             from .dlpack import from_host  # late: it imports ctypes
 
             return from_host(value)
-        if type is not None and type.rank == 0:
-            wanted = {"float": (int, float), "bool": (bool,)}.get(type.element.kind, (int,))
-            if value.__class__ in wanted:
-                return np.array(value, type.element.dtype)
+        if type and not type.rank and value.__class__ in _NUMBERS.get(type.element.kind, (int,)):
+            return np.array(value, type.element.dtype)
     except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{role} cannot be read: {error}") from error
     raise InputError(f"{role}: expected {type or 'an array'}, got a {value.__class__.__name__}")

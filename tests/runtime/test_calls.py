@@ -102,6 +102,10 @@ def test_python_numbers_stand_for_rank_0():
     for wrong in (1.5, 128, np.int64(1)):
         with pytest.raises(tensmith.InputError, match="argument 'n'"):
             program(0.5, wrong)
+    waves = tensmith.compile(tensmith.parse(text.replace("f32", "complex<f32>")))
+    assert [waves(z, 0)[0] for z in (1 + 2j, 0.5, 3)] == [1 + 2j, 0.5, 3]
+    with pytest.raises(tensmith.InputError, match="got a complex"):
+        program(1j, 0)
 
 
 def test_no_arguments_and_no_results():
