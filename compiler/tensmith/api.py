@@ -81,8 +81,7 @@ def _options(
     sizes = {} if dims is None else dims
     checked = Options(profile, target, sizes, open_constants(constants), **policy)
     # Copies, since a variant may be compiled after the caller has changed these.
-    settings, modules = dict(checked.settings), tuple(checked.modules)
-    return replace(checked, dims=dict(sizes), settings=settings, modules=modules)
+    return replace(checked, dims=dict(sizes), settings=dict(checked.settings))
 
 
 @interruptible

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 
 from tensmith_dialect.errors import CompileError
-from tensmith_dialect.support.arguments import check_type
+from tensmith_dialect.support.arguments import check_type, listed
 from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import Array
 from tensmith_runtime.devices import DEVICES, HOST
@@ -48,7 +48,11 @@ class Options:
                 raise CompileError(
                     f"the size {name} must be a whole number from 0 to 2^63 - 1, not {size!r}"
                 )
-        if self.policy.named or self.modules != () or self.fallback != "none":
+        modules = listed(
+            "the modules", self.modules, CapsuleModule | str, "a CapsuleModule or a name"
+        )
+        object.__setattr__(self, "modules", modules)
+        if self.policy.named or modules or self.fallback != "none":
             self.policy.check_provider(self.registry)
 
     @property
@@ -69,7 +73,6 @@ class Options:
     def registry(self) -> Registry:
         from .capsules.providers import registry_with  # late: a warm cache needs no capsule
 
-        registry = registry_with(self.modules)
         if self.fallback in FRAMEWORKS.values() and self.fallback not in self.modules:
             return registry_with([*self.modules, self.fallback])
-        return registry
+        return registry_with(self.modules)

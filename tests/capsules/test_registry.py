@@ -87,6 +87,12 @@ def test_invalid_registries_are_refused(modules, message):
         tensmith.compile(chain("relu {}"), modules=modules)
 
 
+def test_modules_may_come_from_an_iterator():
+    modules = iter([CapsuleModule("m", [capsule()])])
+    program = tensmith.compile(chain("relu {}"), modules=modules, provider="prefer:mine")
+    assert "mine/cpu/relu/plain" in capsules_in(program)
+
+
 def check_example(program):
     assert "blas/cpu/matmul/gemm" in capsules_in(program)
     expected = tensmith.interpret(tensmith.parse(DENSE), dense_inputs())

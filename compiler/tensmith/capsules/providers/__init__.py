@@ -9,7 +9,6 @@ from importlib import import_module
 from tensmith.capsules.capsule import GENERATED, REFERENCE
 from tensmith.capsules.registry import CapsuleModule, Registry
 from tensmith_dialect.errors import CompileError, hint_among
-from tensmith_dialect.support.arguments import listed
 from tensmith_runtime.devices import backend_names
 
 from . import reference
@@ -26,8 +25,7 @@ def _registry_of(backends: tuple[str, ...]) -> Registry:
 
 def registry_with(modules: Iterable[CapsuleModule | str]) -> Registry:
     """The maintained modules, then the caller's. Nothing else is imported unless it is named."""
-    given = listed("the modules", modules, CapsuleModule | str, "a CapsuleModule or a name")
-    extra = [module if isinstance(module, CapsuleModule) else _named(module) for module in given]
+    extra = [module if isinstance(module, CapsuleModule) else _named(module) for module in modules]
     maintained = _registry_of(backend_names())
     registry = Registry.of([*maintained.modules, *extra]) if extra else maintained
     # Otherwise an audit could credit generated code with promises that it never made.
