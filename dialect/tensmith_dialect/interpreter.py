@@ -12,7 +12,7 @@ import numpy as np
 
 from . import sizes
 from .builder import conditions_of
-from .errors import BadIndex, CompileError, InputError, ResourceError, counted
+from .errors import BadIndex, InputError, ResourceError
 from .evaluation import evaluate
 from .ir import Block, Function, Module, Op, Value
 from .kernels.normal_form import runnable
@@ -20,7 +20,7 @@ from .loop_interpreter.launch import run_launch
 from .ops import flow
 from .ops.kernel import overwritten
 from .ops.structure import call_note, callee_sizes
-from .parameters import fit_parameter
+from .parameters import check_given, fit_parameter
 from .pins import Pin, pins_in
 from .signature import Guard, Signature, check_guard
 from .support.lazy import cached_property
@@ -53,10 +53,7 @@ class Interpreter:
         arrays = [input.accept(value) for input, value in zip(signature.inputs, given, strict=True)]
         native = [array.astype(array.dtype.newbyteorder("="), copy=False) for array in arrays]
         native = [x.view(np.uint8) if x.dtype.name in ENCODINGS else x for x in native]
-        wanted = dict.fromkeys(self._parameters(self.module.entry, ""))
-        if missing := [f"'{name}'" for name in wanted if name not in self.constants]:
-            lacking = counted(len(missing), "parameter")
-            raise CompileError(f"the constants lack {lacking}: {', '.join(missing)}")
+        check_given(self._parameters(self.module.entry, ""), self.constants)
         self._check_sizes(self.module.entry, bound := signature.bind(arrays))
         results = self._call(self.module.entry, native, bound, "")
         try:

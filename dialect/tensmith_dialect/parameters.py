@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .errors import CompileError, Location
+from .errors import CompileError, Location, counted
 from .types import Array, TensorType, element_of, label_of
 
 
@@ -20,6 +20,12 @@ def describe_mismatch(type: TensorType, dtype: object, shape: Sequence[int]) -> 
     if isinstance(dtype, np.dtype) and (label := label_of(dtype)):
         dtype = f"the bytes of {label}"
     return f"expected {type}{stored}, got an array of {dtype} with shape {tuple(shape)}"
+
+
+def check_given(names: Iterable[str], constants: Container[str]) -> None:
+    if missing := [f"'{name}'" for name in dict.fromkeys(names) if name not in constants]:
+        lacking = counted(len(missing), "parameter")
+        raise CompileError(f"the constants lack {lacking}: {', '.join(missing)}")
 
 
 def check_parameter(name: str, array: Array, type: TensorType, at: Location | None) -> None:

@@ -91,6 +91,14 @@ def test_emit_needs_no_mlir_and_keeps_a_matmuls_structure_and_its_weights_outsid
     assert '["parallel", "parallel", "reduction"]' in text
 
 
+def test_a_weight_that_both_branches_read_is_one_argument():
+    side = '{{\n%{0} = graph.parameter {{name = "w"}} : tensor<2xf32>\ngraph.yield %{0}\n}}'
+    head = "func.func @main(%c: tensor<i1>) -> tensor<2xf32> {"
+    text = f"{head}\n%y = graph.if %c {side.format('a')} else {side.format('b')}\nreturn %y\n}}"
+    exported = export(tensmith.parse(text), Options())
+    assert exported.text.count('graph.name = "w"') == len(exported.parameters) == 1
+
+
 def test_check_against_mlir_passes_and_can_fail(waves, mlir, monkeypatch):
     command = "check waves.mlir --against mlir --constants weights.npz"
     assert waves(command).stdout == "ok: MLIR agrees on 1 result\n"

@@ -50,21 +50,24 @@ class Export:
 
     text: str
     signature: Signature
-    parameters: dict[str, TensorType]
+    parameters: Sequence[tuple[str, TensorType]]
 
 
 def export(module: Module, options: Options) -> Export:
     options = replace(options, machine=_PLAIN_TARGET)
     entry = run_pipeline(module, (*FRONT, *map(Step, _STEPS)), options).entry
     signature, w = signature_of(entry), Writer()
-    reads = [op for op in entry.ops if op.name == "graph.parameter"]
-    names = [port.name for port in entry.inputs] + [op["name"] for op in reads]
-    tensors = {
-        x: f"%arg{at}" for at, x in enumerate([*entry.arguments, *(x.result for x in reads)])
+    reads = {
+        x.result: (x["name"], x.result.tensor) for x in entry.ops if x.name == "graph.parameter"
     }
+    parameters = [*dict.fromkeys(reads.values())]  # two branches may each read the same one
+    inputs = [(input.name, input.type) for input in signature.inputs]
+    places = {parameter: at for at, parameter in enumerate(parameters, len(inputs))}
+    tensors = {x: f"%arg{at}" for at, x in enumerate(entry.arguments)}
+    tensors |= {x: f"%arg{places[parameter]}" for x, parameter in reads.items()}
     arguments = (
-        f"{text}: {tensor_type(x.tensor)} {{graph.name = {print_string(name)}}}"
-        for name, (x, text) in zip(names, tensors.items(), strict=True)
+        f"%arg{at}: {tensor_type(type)} {{graph.name = {print_string(name)}}}"
+        for at, (name, type) in enumerate([*inputs, *parameters])
     )
     types = listed(tensor_type(result.tensor) for result in entry.results)
     with w.region(f"func.func @main({listed(arguments)}) -> ({types})"):
@@ -72,7 +75,7 @@ def export(module: Module, options: Options) -> Export:
         _Body(w, tensors, flow.late_requirements(entry)).write(entry.body.ops[:-1])
         w.line(f"return {listed(map(tensors.get, entry.results))} : {types}" if types else "return")
     text = "\n".join(["module {", *w.lines, "}", ""])
-    return Export(text, signature, {op["name"]: op.result.tensor for op in reads})
+    return Export(text, signature, parameters)
 
 
 def _as_index(w: Writer, tensor: str) -> str:
@@ -110,13 +113,11 @@ class _Body:
         """With the types of a loop's or a branch's results, in which fewer sizes may be fixed."""
         texts = []
         for value, result in zip(values, op.results, strict=True):
-            text, have, want = (
-                self.tensors[value],
-                *(tensor_type(x.tensor) for x in (value, result)),
-            )
-            texts.append(
-                text if have == want else self.w.value(f"tensor.cast {text} : {have} to {want}")
-            )
+            text = self.tensors[value]
+            have, want = tensor_type(value.tensor), tensor_type(result.tensor)
+            if have != want:
+                text = self.w.value(f"tensor.cast {text} : {have} to {want}")
+            texts.append(text)
         return texts
 
     def take(self, op: Op, values: Sequence[Value], texts: Sequence[str]) -> None:

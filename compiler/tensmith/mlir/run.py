@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from tensmith_dialect.errors import CompileError, Error, ResourceError
-from tensmith_dialect.parameters import fit_parameter
+from tensmith_dialect.errors import Error, ResourceError
+from tensmith_dialect.parameters import check_given, fit_parameter
 from tensmith_dialect.types import Array
 from tensmith_runtime.program import contiguous
 
@@ -36,9 +36,8 @@ def run_in_mlir(
     signature, python = export.signature, bindings_python()
     arrays = list(map(contiguous, signature.inputs, signature.arrange((), inputs)))
     signature.bind(arrays)
-    if missing := [f"'{name}'" for name in export.parameters if name not in constants]:
-        raise CompileError(f"the constants lack {', '.join(missing)}")
-    arrays += [fit_parameter(n, constants[n], type, None) for n, type in export.parameters.items()]
+    check_given((name for name, _ in export.parameters), constants)
+    arrays += [fit_parameter(n, constants[n], type, None) for n, type in export.parameters]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         call = {
