@@ -54,7 +54,9 @@ def _is_native(op: Op, target: Cpu) -> bool:
 def scratch_layout(function: Function) -> tuple[dict[Op, Size], Size]:
     """Where each `loop.alloc` lies in a thread's scratch, and the scratch's length in bytes."""
     if "loop.threads" in function.attributes:
-        raise CompileError(f"@{function.name} was lowered for a GPU", function.location)
+        raise CompileError(
+            f"@{function.name} was lowered for a GPU: it has loop.threads", function.location
+        )
     offsets: dict[Op, Size] = {}
     end: Size = 0
     for op in function.body.walk():

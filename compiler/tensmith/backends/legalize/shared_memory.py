@@ -47,7 +47,9 @@ def block_threads(kernel: Function, target: Gpu) -> int:
     """The threads of a block, which is checked against the target."""
     threads: int | None = kernel.attributes.get("loop.threads")
     if threads is None:
-        raise CompileError(f"@{kernel.name} was lowered for a CPU", kernel.location)
+        raise CompileError(
+            f"@{kernel.name} was lowered for a CPU: it lacks loop.threads", kernel.location
+        )
     most, limit, needed = target.most_threads, target.shared_bytes, shared_bytes(kernel)
     if threads > most or needed > limit:
         raise CompileError(
