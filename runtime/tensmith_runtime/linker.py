@@ -75,10 +75,13 @@ def link(executable: Executable) -> Library:
         # JITLink keeps an object's sections together. RuntimeDyld maps each by itself, and aborts
         # if one lands more than 2 GiB from the code.
         held.append(engine := llvm.create_lljit_compiler(use_jit_link=True))
+        entries: dict[bytes, int] = {}  # kernels that are passed their sizes share their code
         for kernel, code in executable.objects.items():
-            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            held.append(linked := builder.export_symbol(ENTRY_POINT).link(engine, kernel))
-            addresses[kernel] = linked[ENTRY_POINT]
+            if code not in entries:
+                builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+                held.append(linked := builder.export_symbol(ENTRY_POINT).link(engine, kernel))
+                entries[code] = linked[ENTRY_POINT]
+            addresses[kernel] = entries[code]
     except RuntimeError as error:  # damaged code, or no executable memory
         raise ResourceError(f"code for {executable.target} cannot be linked: {error}") from None
     return library

@@ -365,7 +365,17 @@ class Kernel:
 
         Where the old axes lie next to each other in memory, the divisions cancel.
         """
-        groups = {f"${name}": axes for name, axes in named.items()}
+        groups = {f"${name}": tuple(axes) for name, axes in named.items()}
+        if (key := tuple(groups.items())) not in self._regrouped:
+            self._regrouped[key] = self._regroup(groups)
+        return self._regrouped[key]
+
+    @cached_property
+    def _regrouped(self) -> dict[object, Kernel]:
+        """A schedule and its recipe ask for the same groups, and then the same of the result."""
+        return {}
+
+    def _regroup(self, groups: Mapping[str, Sequence[str]]) -> Kernel:
         values: dict[str, Size] = {}
         for name, axes in groups.items():
             values |= self.digits(axes, sizes.symbol(name))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith_dialect import sizes
@@ -65,6 +65,14 @@ def doubts(findings: Iterable[Finding], strict: bool = False) -> list[Finding]:
     return found
 
 
+def is_free_of_races(kernel: Op, bounds: Bounds) -> bool:
+    """Whether that is proved. A race that has a witness raises."""
+    touched = results_touched(kernel.regions[0], len(kernel.results))
+    references = _references(kernel, bounds, among=touched)
+    owns = (_touching(references, touched, at) for at in range(len(kernel.results)))
+    return not doubts(_race(kernel, at, own) for at, own in enumerate(owns))
+
+
 def kernel_findings(kernel: Op, bounds: Bounds) -> Iterator[Finding]:
     """Its accesses lie inside their tensors, no point touches a cell that another writes, and
     every cell of a result gets a value before it is needed."""
@@ -78,16 +86,10 @@ def kernel_findings(kernel: Op, bounds: Bounds) -> Iterator[Finding]:
             subject, IN_BOUNDS, affine.in_bounds(reference, tensor.stored.shape), location
         )
     for position, result in enumerate(kernel.results):
-        own = {op: references[op] for op, at in touched.items() if at == position}
+        own = _touching(references, touched, position)
         (*_, last), writes = own, [reference for reference in own.values() if reference.writes]
         location = last.location or kernel.location
-        if last.name == WRITE:
-            axes = [index.name for index in writes[0].space.indices if not index.opaque]
-            verdict = _independent(writes, axes, kernel)
-            yield Finding("the kernel's write", NO_RACE, verdict, location)
-        else:
-            verdict = _independent([*own.values()], sorted(Kernel.of(kernel).depends[last]), kernel)
-            yield Finding(f"the kernel's result {position}", NO_RACE, verdict, location)
+        yield _race(kernel, position, own)
         if position not in into:
             verdict = affine.covered(writes, result.tensor.shape, bounds.given)
             yield Finding("the kernel's result", COVERED, verdict, location)
@@ -99,7 +101,27 @@ def kernel_findings(kernel: Op, bounds: Bounds) -> Iterator[Finding]:
             raise CompileError(cause, location)
 
 
-def _references(kernel: Op, bounds: Bounds) -> dict[Op, Reference]:
+def _touching(
+    references: Mapping[Op, Reference], touched: Mapping[Op, int], result: int
+) -> dict[Op, Reference]:
+    return {op: references[op] for op, at in touched.items() if at == result}
+
+
+def _race(kernel: Op, result: int, own: Mapping[Op, Reference]) -> Finding:
+    *_, last = own
+    if last.name == WRITE:
+        subject, references = "the kernel's write", [x for x in own.values() if x.writes]
+        axes = [index.name for index in references[0].space.indices if not index.opaque]
+    else:
+        subject, references = f"the kernel's result {result}", [*own.values()]
+        axes = sorted(Kernel.of(kernel).depends[last])
+    verdict = _independent(references, axes, kernel)
+    return Finding(subject, NO_RACE, verdict, last.location or kernel.location)
+
+
+def _references(
+    kernel: Op, bounds: Bounds, among: Collection[Op] | None = None
+) -> dict[Op, Reference]:
     (body,), scalars, found = kernel.regions, bounds.inside(kernel), {}
     extents = dict(zip(kernel["axes"], kernel["extents"], strict=True))
     summed, stores = axes_that_may_be_empty(kernel), any(op.name == STORE for op in body.walk())
@@ -120,7 +142,7 @@ def _references(kernel: Op, bounds: Bounds) -> dict[Op, Reference]:
             if op.name == "kernel.let":
                 interval = scalars[op.operands[0]]
                 space = space.over(Index(op["name"], interval.low, interval.high, opaque=True))
-            elif op.name in ("kernel.read", WRITE, STORE, LOAD):
+            elif op.name in ("kernel.read", WRITE, STORE, LOAD) and (among is None or op in among):
                 found[op] = reference(op, space, (*time, place))
             for side, region in enumerate(op.regions):
                 step = sizes.symbol(op["index"]) if op.name == flow.REPEAT else side

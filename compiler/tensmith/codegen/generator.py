@@ -2,7 +2,8 @@
 
 Where each kernel is an object file, the passes `schedule` and `lower` never see a whole module.
 Each kernel is looked up in the cache first, and only a new one gets its loops. The module gets a
-declaration in their place. The code is what those passes give.
+declaration in their place. The code is what those passes give, apart from the sizes that
+`open_sizes` leaves to the launches.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from tensmith.backends.artifacts.symbols import symbols_of
@@ -19,10 +21,12 @@ from tensmith.backends.llvm.backlog import Backlog
 from tensmith.backends.registry import backend_for
 from tensmith.cache.kernels import CompiledKernel, KernelStore, key_of
 from tensmith.lower.lowering import with_launches
+from tensmith.lower.open_sizes import with_open_sizes
 from tensmith.lower.request import Request
 from tensmith.lower.schedules import has_choices, schedule
 from tensmith.memory.slots import plan_memory
 from tensmith.options import Options
+from tensmith.passes import manager
 from tensmith.passes.manager import Step, run_pipeline
 from tensmith.pipeline import LOWERING
 from tensmith.targets import Target
@@ -82,7 +86,8 @@ class Generator:
 
         def declare(requests: Mapping[str, Request]) -> dict[str, Function]:
             with timing.stage("cache"):
-                keys.update({name: key_of(x.structure(), target) for name, x in requests.items()})
+                found = {x: key_of(x.structure(), target) for x in set(requests.values())}
+                keys.update({name: found[x] for name, x in requests.items()})
             self._start_kernels({keys[name]: (name, requests[name]) for name in keys}, target)
             timing.kernels_reused += len(keys) - len(set(keys.values()))
             return {name: self._declared(name, requests[name], keys[name]) for name in keys}
@@ -90,7 +95,9 @@ class Generator:
         if has_choices(fused, options):
             fused = run_pipeline(fused, [Step(schedule)], options, timing)
         with timing.stage("lower"):
-            launched = with_launches(fused, target, declare, runs_once)
+            shared = partial(with_open_sizes, target=target, runs_once=runs_once)
+            # A user's own kernels have been through `verify-legality`.
+            launched = with_launches(fused, target, declare, shared, manager.VERIFY_EVERY_STEP)
         lowered = run_pipeline(launched, [Step(plan_memory)], options, timing)
         written = backend.generate(lowered, target, self._backlog)  # the loop functions of its text
 

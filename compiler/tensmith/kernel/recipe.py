@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -40,6 +40,9 @@ class Recipe(Generic[Schedule]):
     check: Callable[[Kernel, Any, Schedule], None] = lambda kernel, target, schedule: None
     # Supplies what a statement leaves out, where the default's settings are too much beside it.
     modest_schedule: Callable[[Kernel, Any], Schedule] | None = None
+    # What its code has to know of a kernel's sizes. Kernels that agree in that and in their
+    # schedules run as fast on one code, which is passed the rest. None is for code of its own.
+    essentials: Callable[[Kernel, Any, Schedule], Hashable] | None = None
 
 
 def one_of(choices: Sequence[_Value], *, default: _Value) -> _Value:

@@ -66,7 +66,8 @@ def with_launches(
             name = names[key] = fresh_name(f"{request.kernel.family}{len(names)}", module.functions)
             requests[name], derived[name] = request, values
         callees[op] = names[key]
-    for name, (requests[name], values) in shared(requests).items():
+    for name, (request, values) in shared(requests).items():
+        requests[name] = request
         derived[name] = {**derived[name], **substitute_in(values, derived[name])}
     made, guards = dict[str, Function](), dict[str, list[Condition]]()
     for name, function in functions_for(requests).items():

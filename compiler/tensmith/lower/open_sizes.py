@@ -1,105 +1,162 @@
-"""Lets kernels that run only once, and differ only in their sizes, share one piece of code.
+"""Lets kernels that differ only in their sizes share one piece of code, whose launches pass those.
 
-A model packs weights of dozens of shapes, each in less time than LLVM takes for the kernel. So such
-a kernel is lowered with names for its sizes, and its launch passes the numbers.
+The code is lowered for their least general generalization. A length that they all have stays a
+number. Any other becomes a name times its greatest common divisor, and lengths that vary together
+get the same name. For ResNet's 3 x 3 convolutions:
+
+    height      channels    the filters' rows        with   size0   size1
+    28          128         1152                            4       1
+    14          256         2304                            2       2
+    7           512         4608                            1       4
+    7 * size0   128 * size1 1152 * size1
+
+So a recipe still sees which axes are whole vectors, and which lie next to each other in memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import TypeAlias
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import asdict, replace
+from functools import cache
+from typing import Any, TypeAlias
 
-from tensmith.analysis.kernel import Kernel
+from tensmith.targets import Target
 from tensmith_dialect import sizes
-from tensmith_dialect.attributes import sizes_in
-from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.ir import Op, fresh_name
 from tensmith_dialect.ops.kernel import WRITE
-from tensmith_dialect.sizes import Call, Size
-from tensmith_dialect.verifier import size_names_in
+from tensmith_dialect.ranges import Ranges
+from tensmith_dialect.sizes import Monomial, Shape, Size
 
 from .request import Request, copied
+from .schedules import recipe_of, schedule_of
 
-_Opened: TypeAlias = tuple[Request, dict[str, Size]]
+Opened: TypeAlias = tuple[Request, dict[str, Size]]
 
-# Code for any size takes two or three times as long to compile.
-_FEWEST = 3
-# A contiguous axis stays a multiple of this if it is one, which spares the code for partial tiles.
-_TILE = 8
-_CONTRACT = "kernel.contract"
-_PLAIN = ("kernel.read", "kernel.holds", _CONTRACT, WRITE)
+# A factor below this in an index is a window's stride or dilation, which shapes the loops.
+_LEAST_PITCH = 8
+_BLANK = sizes.symbol("$length")
+_PLAIN = ("kernel.read", "kernel.holds", "kernel.contract", WRITE)
 
 
-def with_open_sizes(requests: Mapping[str, Request]) -> dict[str, _Opened]:
-    """Those that are worth it, with names for their sizes, and the numbers that the names mean."""
-    alike: dict[str, dict[str, _Opened]] = {}
+def with_open_sizes(
+    requests: Mapping[str, Request], target: Target, runs_once: bool
+) -> dict[str, Opened]:
+    """Those that share code: each one's new request, and what the names in that stand for."""
+
+    @cache
+    def likeness(request: Request) -> tuple[Any, Hashable] | None:
+        """The schedule to state, and all else that kernels with one code have to agree in."""
+        kernel = request.kernel
+        if runs_once:  # it takes less time to run than to compile, under any schedule
+            return None, (kernel.family, *(kernel.extents[x] for x in sorted(kernel.all_summed)))
+        if (essentials := recipe_of(kernel, target).essentials) is None:
+            return None
+        found = essentials(kernel, target, schedule := schedule_of(kernel, target))
+        return None if found is None else (schedule, (kernel.family, found))
+
+    groups, opened = [requests], dict[str, Opened]()
+    for key in _op_names, _form, likeness:  # each takes longer than the one before
+        groups = [part for group in groups for part in _parted(group, key)]
+    for group in groups:
+        first = next(iter(group.values()))
+        op, meanings = _generalized(group.values())
+        if (alike := likeness(first)) and alike[0]:  # names would mislead the default schedule
+            op.attributes = {**op.attributes, "schedule": asdict(alike[0])}
+        if likeness(shared := replace(first, op=op)) == alike:  # or the names hide too much
+            opened |= {name: (shared, x) for name, x in zip(group, meanings, strict=True)}
+    return opened
+
+
+def _parted(
+    requests: Mapping[str, Request], key: Callable[[Request], Hashable]
+) -> list[Mapping[str, Request]]:
+    """Into several that have equal keys, which are not None."""
+    parts = defaultdict[Hashable, dict[str, Request]](dict)
     for name, request in requests.items():
-        if axes := _open_axes(request.op):
-            op, numbers = _opened(request.op, axes)
-            opened = replace(request, op=op)
-            alike.setdefault(repr(opened.structure()), {})[name] = opened, numbers
-    groups = (group for group in alike.values() if len(group) >= _FEWEST)
-    return {name: opened for group in groups for name, opened in group.items()}
+        parts[key(request)][name] = request
+    return [part for found, part in parts.items() if found is not None and len(part) > 1]
 
 
-def _opened(op: Op, axes: Sequence[str]) -> tuple[Op, dict[str, Size]]:
-    new, numbers = copied(op), dict[str, Size]()
-    (body,), extents = new.regions, dict(zip(op["axes"], op["extents"], strict=True))
-
-    def named(number: int, unit: int = 1) -> Size:
-        numbers[name := f"size{len(numbers)}"] = number // unit
-        return unit * sizes.symbol(name)
-
-    kernel = Kernel.of(op)
-    rows = {x for x in axes for access in kernel.accesses if kernel.stride(access, x) == 1}
-    opened = {
-        x: named(extents[x], _TILE if x in rows and extents[x] % _TILE == 0 else 1) for x in axes
-    }
-    new.attributes = {**new.attributes, "extents": tuple((extents | opened).values())}
-    limits: dict[Size, Size] = {}
-
-    def dimension(old: Size, index: Size) -> Size:
-        if not isinstance(old, int) or sizes.names(index).isdisjoint(axes):
-            return old
-        axis = sizes.as_atom(index) or ""
-        return opened[axis] if axis in opened and extents[axis] == old else named(old)
-
-    def condition(old: Size) -> Size:
-        limit = sizes.constant_term(old)
-        if old not in limits:
-            is_open = limit > 0 and not sizes.names(old).isdisjoint(axes)
-            limits[old] = old - limit + named(limit) if is_open else old
-        return limits[old]
-
-    indices: dict[Value, list[Op]] = {}
-    for inner in body.ops:
-        if "where" in inner.attributes:
-            inner.attributes = {**inner.attributes, "where": tuple(map(condition, inner["where"]))}
-        if "at" in inner.attributes:
-            tensor = new.result if inner.name == WRITE else inner.operands[0]
-            indices.setdefault(tensor, []).append(inner)
-    for tensor, (first, *_) in indices.items():
-        shape = map(dimension, tensor.tensor.shape, first["at"])
-        tensor.type = tensor.tensor.with_shape(tuple(shape))
-    for operand, argument in zip(new.operands, body.arguments, strict=True):
-        operand.type = argument.type
-    return new, numbers
-
-
-def _open_axes(op: Op) -> list[str]:
-    """Those of a plain kernel over fixed sizes. An axis keeps its extent if it is summed, if an
-    index divides it, or if it is the last digit of an index, whose other factors depend on that."""
-    ops = list(op.regions[0].walk())
+def _op_names(request: Request) -> Hashable:
+    """None unless all its lengths stand where `_resized` finds them."""
+    op, ops = request.op, request.op.regions[0].ops
     is_plain = all(x.name in _PLAIN or (x.name.startswith("graph.") and not x.regions) for x in ops)
-    tensors = [value.tensor for value in (*op.operands, *op.results)]
-    is_fixed = all(x.is_static and x.count and x.element.block == 1 for x in tensors)
-    has_names = any(name[0] != "$" for x in (op, *ops) for name in size_names_in(x))
-    is_free = op["schedule"] is None and op["into"] is None and len(op.results) == 1
-    if not (is_plain and is_fixed and is_free) or has_names:
-        return []
-    kept = {axis for x in ops if x.name == _CONTRACT for axis in x["axes"]}
-    for index in sizes_in(tuple(x.attributes for x in ops)):
-        kept.update(*(x.names for x in sizes.atoms(index) if isinstance(x, Call)))
-        if len(sizes.names(index)) > 1:
-            kept.update(*(monomial for monomial, factor in index.terms if abs(factor) == 1))
-    return [axis for axis in op["axes"] if axis not in kept]
+    is_whole = all(x.tensor.count and x.tensor.element.block == 1 for x in op.operands)
+    if not (is_plain and is_whole and op["into"] is None and len(op.results) == 1):
+        return None
+    return None if request.steps else tuple(sorted(x.name for x in ops))
+
+
+def _form(request: Request) -> Hashable:
+    blank = replace(request, op=_resized(request.op, lambda length: _BLANK))
+    return repr(blank.structure()), blank.names
+
+
+def _generalized(requests: Collection[Request]) -> tuple[Op, list[dict[str, Size]]]:
+    """One kernel for several of one form, and for each of them what its new names stand for."""
+    ops, taken = [x.op for x in requests], {name for x in requests for name in x.names}
+    names: dict[Shape, str] = {}
+
+    def general(lengths: Shape) -> Size:
+        if len(set(lengths)) == 1:
+            return lengths[0]
+        unit = math.gcd(*(factor for x in lengths for _, factor in sizes.terms(x)))
+        values = tuple(sizes.divide(x, unit)[0] for x in lengths)
+        return unit * sizes.symbol(names.setdefault(values, fresh_name(f"size{len(names)}", taken)))
+
+    columns = zip(*map(_lengths_in, ops), strict=True)
+    op = _resized(ops[0], lambda length: general(next(columns)))
+    return op, [{name: values[at] for values, name in names.items()} for at in range(len(ops))]
+
+
+def _lengths_in(op: Op) -> list[Size]:
+    lengths: list[Size] = []
+
+    def noted(length: Size) -> Size:
+        lengths.append(length)
+        return length
+
+    _resized(op, noted)
+    return lengths
+
+
+def _resized(op: Op, change: Callable[[Size], Size]) -> Op:
+    """A copy with other lengths: of its axes and tensors, between rows, and up to an edge."""
+    new = copied(op)
+    (body,) = new.regions
+
+    def shape(old: Shape) -> Shape:
+        return tuple(x if x in (0, 1) else change(x) for x in old)
+
+    def index(old: Size, is_condition: bool = False) -> Size:
+        parts: list[Size] = []
+        for axes, factor in _by_axes(old).items():
+            least = _LEAST_PITCH if axes else 1
+            is_long = factor >= least if isinstance(factor, int) else Ranges().nonnegative(factor)
+            is_length = is_long and (is_condition or bool(axes))
+            parts.append((change(factor) if is_length else factor) * sizes.from_terms({axes: 1}))
+        return sizes.total(parts)
+
+    new.attributes = {**new.attributes, "extents": shape(new["extents"])}
+    for value in (*new.operands, *new.results):
+        value.type = value.tensor.with_shape(shape(value.tensor.shape))
+    for operand, argument in zip(new.operands, body.arguments, strict=True):
+        argument.type = operand.type
+    for inner in body.ops:
+        stated = dict(inner.attributes)
+        for key in (key for key in ("at", "where") if key in stated):
+            stated[key] = tuple(index(x, key == "where") for x in stated[key])
+        inner.attributes = stated
+    return new
+
+
+def _by_axes(index: Size) -> dict[Monomial, Size]:
+    """As a polynomial in the kernel's axes, whose factors are the program's sizes."""
+    factors = defaultdict[Monomial, Size](int)
+    for monomial, factor in sizes.terms(index):
+        axes = tuple(atom for atom in monomial if "$" in atom)
+        rest = tuple(atom for atom in monomial if "$" not in atom)
+        factors[axes] += sizes.from_terms({rest: factor})
+    return dict(sorted(factors.items()))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from tensmith.analysis.kernel import Kernel
 from tensmith.passes.discardable import ALGORITHM
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import identity, map_sizes
@@ -25,6 +26,10 @@ class Request:
     op: Op  # a kernel.compute
     parallel: bool  # whether it is proved to have no race where it stands
     steps: Shape  # of the loops around it, which a failed check reports
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return Kernel.of(self.op)
 
     @cached_property
     def names(self) -> tuple[str, ...]:

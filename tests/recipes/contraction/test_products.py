@@ -1,5 +1,6 @@
 """Each way through a CPU's product has the fixed order's bits, and stays inside its buffers."""
 
+import numpy as np
 import pytest
 
 import tensmith
@@ -76,3 +77,19 @@ def test_open_rows_on_a_gpu_count_as_enough_to_fill_it_unless_they_are_bounded(r
         return launch["schedule"]
 
     assert schedule("[M]", rows) == schedule(like, like)
+
+
+@pytest.mark.parametrize("rows", [1, 12])
+def test_a_depth_of_whole_blocks_may_have_none(rows):
+    text = f"""
+    func.func @main(%a: tensor<{rows}x[K]x256xf32>, %b: tensor<[K]x256x64xf32>)
+        -> tensor<{rows}x64xf32> {{
+      %x = graph.reshape %a {{shape = [{rows}, -1]}}
+      %w = graph.reshape %b {{shape = [-1, 64]}}
+      %y = graph.matmul %x, %w
+      return %y
+    }}"""
+    program, ones = tensmith.compile(tensmith.parse(text)), np.ones(2 * 256 * 64, "f")
+    for blocks in 2, 0:
+        a, b = (np.ndarray(x, "f", ones) for x in ((rows, blocks, 256), (blocks, 256, 64)))
+        assert np.array_equal(program(a, b), np.full((rows, 64), 256 * blocks))

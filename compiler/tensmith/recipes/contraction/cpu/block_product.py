@@ -24,7 +24,7 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64
 
-from .few_rows import DepthBlock, FewRows, least_rows, streamed_rows
+from .few_rows import DepthBlock, FewRows, has_many_rows, streamed_rows
 from .left_rows import is_worth_packing, rows_of
 from .offsets import tabulated_read, through_table
 from .panels import Panels, is_interleaved, panels_of, plain_read
@@ -35,7 +35,7 @@ _Left = Callable[[Size, Size], Var]
 # A tile of its own adds a quarter to a kernel's code, and has to save a twentieth of its time.
 _WASTED_SHARE = 20
 # Beyond this depth, a tile takes several times as long as memory needs for its results.
-_SHALLOW = 128
+SHALLOW = 128
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,7 @@ class BlockProduct(AtPoint):
 
     def run(self, all_rows: Size, pack_left: bool | None = None) -> None:
         b, few = self.b, streamed_rows(all_rows, self.tile)
-        # A block has rows, so a multiple of 49 of them is not 0.
-        is_many = b.ranges.nonnegative(all_rows - few - 1) or least_rows(all_rows) > few
+        is_many = has_many_rows(all_rows, self.tile) or b.ranges.nonnegative(all_rows - few - 1)
         for is_few in [False] if is_many else b.branch(b.holds(few - all_rows)):
             if is_few:
                 self._stream(few)
@@ -88,6 +87,8 @@ class BlockProduct(AtPoint):
         for number in b.range(blocks, hint="k_block"):
             unit = math.gcd(count, block) if isinstance(count, int) else self.tile.lanes
             steps = block_of(b, "depth", count, block, number, unit)
+            if steps == block and not b.ranges.nonnegative(count - 1):  # whole blocks, or none
+                steps = block * b.let("any", sizes.minimum(count // block, 1), 0, 1)
             yield number, Span(self.depth.axis, self.depth.start + number * block, steps, most)
 
     def _left(self, depth: Span, packed: bool | None) -> _Left:
@@ -268,7 +269,7 @@ class BlockProduct(AtPoint):
         group = tile.columns // line
         least, most = (
             group * tile.rows * steps_per_turn(tile),
-            min(_SHALLOW, self.block // self.run_length),
+            min(SHALLOW, self.block // self.run_length),
         )
         steps = depth // self.run_length
         if not (fetch and group > 1 and isinstance(steps, int) and least <= steps <= most):

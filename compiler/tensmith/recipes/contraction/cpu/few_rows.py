@@ -60,6 +60,11 @@ def streamed_rows(rows: Size, tile: RegisterTile) -> int:
     return least if 0 < least <= min(_MOST_ROWS, tile.rows) else 1
 
 
+def has_many_rows(rows: Size, tile: RegisterTile) -> bool:
+    """Whether a product never streams. A block has rows, so a multiple of 49 of them is not 0."""
+    return least_rows(rows) > streamed_rows(rows, tile)
+
+
 @dataclass(frozen=True)
 class DepthBlock:
     depth: Span

@@ -7,7 +7,7 @@ each sum, on the way to memory.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -28,9 +28,9 @@ from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Shape, Size
 
-from .block_product import BlockProduct
+from .block_product import SHALLOW, BlockProduct
 from .epilogue import Epilogue, suits_tiles
-from .few_rows import streamed_rows
+from .few_rows import has_many_rows, streamed_rows
 from .left_rows import PANELS_PER_COPY, is_worth_packing
 from .offsets import tabulated_read
 from .operands import factor, instruction_of, named
@@ -253,4 +253,23 @@ def in_tiles(
     return Grid(batches * row_blocks * column_blocks, instructions=named(instruction))
 
 
-RECIPE = Recipe(_default_schedule, _lower)
+def _essentials(kernel: Kernel, target: Cpu, schedule: ContractionSchedule) -> Hashable:
+    """Packed weights have the same pitch in every product. So the number of rows, of whole panels
+    and of steps in a deep sum are only counts of loops, and the distances between rows."""
+    matrices, instruction = typed_matrices(kernel, target)
+    tile, (_, m, n, k) = schedule.tile(instruction), matrices.kernel.extents.values()
+    if schedule.small_side or not _has_panels(matrices, tile):
+        return None
+    if instruction.depth > 1:  # it is so fast that the index arithmetic would show
+        return None
+    *taps, channels = (kernel.extents[axis] for axis in kernel.summed)
+    windows = Windows.of(kernel, matrices, tile, target) if schedule.pack_a else None
+    return (
+        (streamed_rows(m, tile), has_many_rows(m, tile)),
+        n % tile.columns,
+        (*taps, channels % tile.lanes, k if sizes.at_most(k, SHALLOW) else None),
+        windows and (windows.saves_copying(schedule.block_rows), windows.pitch - windows.channels),
+    )
+
+
+RECIPE = Recipe(_default_schedule, _lower, essentials=_essentials)
