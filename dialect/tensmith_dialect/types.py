@@ -73,6 +73,21 @@ class DType:
         return ELEMENTS[f"f{self.bits // 2}"] if self.is_complex else self
 
     @property
+    def signed(self) -> DType:
+        """The signed integer of the same width."""
+        return ELEMENTS[f"i{self.bits}"]
+
+    @property
+    def unsigned(self) -> DType:
+        """The unsigned integer of the same width, which for i1 is itself."""
+        return self if self.kind == "bool" else ELEMENTS[f"ui{self.bits}"]
+
+    @property
+    def fraction_bits(self) -> int:
+        """Of a float: those that it stores, without the leading 1."""
+        return {"f64": 52, "f32": 23, "f16": 10, "bf16": 7}[self.name]
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The least and greatest value of an integer type or i1."""
         low = -(1 << self.bits - 1) if self.kind == "signed" else 0
@@ -134,6 +149,11 @@ TENSOR_ELEMENTS: Mapping[str, DType] = {**ELEMENTS, **{e.name: e for e in QUANTI
 
 
 Element = DType  # its name in the first release
+
+
+def float_for(*elements: DType) -> DType:
+    """The float that a formula on these types computes in: f64 if one of them is, and else f32."""
+    return F64 if F64 in elements else F32
 
 
 def _element_named(name: str) -> DType:

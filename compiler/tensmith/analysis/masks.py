@@ -26,7 +26,7 @@ from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.movement.views import VIEWS, broadcast_index
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import BF16, I1, Array, DType
+from tensmith_dialect.types import I1, Array, DType
 
 from .index_maps import view_source
 from .kernel import Kernel
@@ -298,6 +298,6 @@ def _fits(size: Size, element: DType) -> list[Size]:
     low, high = element.limits
     ends = [size - low, high - size] if element.bits < 64 else [size] * (low == 0)
     if element.is_float:
-        exact = 2 ** (8 if element is BF16 else np.finfo(element.dtype).nmant + 1)
+        exact = 2 ** (element.fraction_bits + 1)
         ends = [size + exact, exact - size]
     return [*(_MAX_SIZE - sizes.symbol(name) for name in names), *ends]

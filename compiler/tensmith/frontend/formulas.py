@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from tensmith_dialect.ir import Value
-from tensmith_dialect.types import ELEMENTS
 
 from .graph import Graph
 
@@ -25,14 +24,14 @@ def with_slope_of(g: Graph, x: Value, smooth: Value) -> Value:
 
 def has_sign_bit(g: Graph, x: Value) -> Value:
     element = x.tensor.element
-    bits = g.bitcast(x, to=ELEMENTS[f"i{element.bits}"]) if element.is_float else x
+    bits = g.bitcast(x, to=element.signed) if element.is_float else x
     return g.compare(bits, 0, kind="lt")
 
 
 def with_sign_of(g: Graph, x: Value, sign: Value) -> Value:
     """A NaN takes the sign too, on its bits. A number does not, since bits have no derivative."""
     element = x.tensor.element
-    word, top = ELEMENTS[f"ui{element.bits}"], 2 ** (element.bits - 1)
+    word, top = element.unsigned, 2 ** (element.bits - 1)
     size, signed = (g.bitcast(each, to=word) for each in (x, sign))
     joined = g.bitcast(g.or_(g.and_(size, top - 1), g.and_(signed, top)), to=element)
     is_opposite = g.compare(g.xor(size, signed), top, kind="ge")

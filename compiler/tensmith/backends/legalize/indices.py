@@ -14,7 +14,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.loop import LANE
 from tensmith_dialect.sizes import Call, Monomial, Size
-from tensmith_dialect.types import ELEMENTS, DType, element_in, with_lanes
+from tensmith_dialect.types import DType, element_in, with_lanes
 
 from .reciprocals import quotient
 
@@ -88,7 +88,7 @@ class Indices:
         is_natural = self.least(a) >= 0
         if isinstance(divisor, int) and divisor & (divisor - 1) == 0:
             return self.at_least(a >> divisor.bit_length() - 1, 0 if is_natural else -math.inf)
-        by, unsigned = self.value(sizes.maximum(divisor, 1), lanes), ELEMENTS[f"u{self.type}"]
+        by, unsigned = self.value(sizes.maximum(divisor, 1), lanes), self.type.unsigned
 
         def divided(natural: Var) -> Var:
             n, d = natural.bitcast(unsigned), by.bitcast(unsigned)

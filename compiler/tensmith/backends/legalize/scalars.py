@@ -17,7 +17,6 @@ from tensmith_dialect.attributes import Dense
 from tensmith_dialect.ir import Block, Function, Op, Value
 from tensmith_dialect.ops.legal import as_pointer
 from tensmith_dialect.types import (
-    ELEMENTS,
     I1,
     DType,
     PointerType,
@@ -49,14 +48,10 @@ def _grouped(scalars: Sequence[Var], like: Sequence[Value]) -> list[Lanes]:
     return [[next(rest) for _ in _scalars(value.type)] for value in like]
 
 
-def _unsigned(element: DType) -> DType:
-    return element if element is I1 else ELEMENTS[f"ui{element.bits}"]
-
-
 def regrouped(lanes: Lanes, new: DType) -> Lanes:
     """The same bits as wider or narrower lanes, of which the first is the lowest."""
-    old, word = lanes[0].element, _unsigned(new)
-    lanes = [x.bitcast(_unsigned(old)) for x in lanes]
+    old, word = lanes[0].element, new.unsigned
+    lanes = [x.bitcast(old.unsigned) for x in lanes]
     if new.bits < old.bits:
         parts = [x >> at if at else x for x in lanes for at in range(0, old.bits, new.bits)]
         return [(x & 1).ne(0) if new is I1 else x.convert(word).bitcast(new) for x in parts]

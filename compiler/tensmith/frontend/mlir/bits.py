@@ -6,16 +6,9 @@ import math
 from collections.abc import Callable
 
 from tensmith_dialect.ir import Value
-from tensmith_dialect.types import BF16, ELEMENTS, F16, F32, F64, I1, DType
+from tensmith_dialect.types import DType
 
 from .broadcasts import Broadcasting
-
-FRACTION_BITS = {F16: 10, BF16: 7, F32: 23, F64: 52}
-
-
-def integer_of(element: DType, signed: bool) -> DType:
-    """The integer type of the same width."""
-    return ELEMENTS[f"{'i' if signed else 'ui'}{element.bits}"]
 
 
 def as_bits(g: Broadcasting, x: Value, element: DType) -> Value:
@@ -23,7 +16,7 @@ def as_bits(g: Broadcasting, x: Value, element: DType) -> Value:
 
 
 def unsigned(g: Broadcasting, x: Value) -> Value:
-    return x if x.tensor.element is I1 else as_bits(g, x, integer_of(x.tensor.element, False))
+    return as_bits(g, x, x.tensor.element.unsigned)
 
 
 def read_as(signed: bool, formula: Callable[..., Value] | str) -> Callable[..., Value]:
@@ -31,7 +24,7 @@ def read_as(signed: bool, formula: Callable[..., Value] | str) -> Callable[..., 
 
     def apply(g: Broadcasting, *operands: Value) -> Value:
         element = operands[0].tensor.element
-        given = (as_bits(g, x, integer_of(element, signed)) for x in operands)
+        given = (as_bits(g, x, element.signed if signed else element.unsigned) for x in operands)
         y = g.graph(formula, *given) if isinstance(formula, str) else formula(g, *given)
         return as_bits(g, y, element)
 
@@ -76,7 +69,7 @@ def high_product(g: Broadcasting, a: Value, b: Value) -> Value:
 
 def in_total_order(g: Broadcasting, x: Value) -> Value:
     """Integers that compare as floats do in IEEE 754's total order, from -NaN to NaN."""
-    bits = as_bits(g, x, integer := integer_of(x.tensor.element, True))
+    bits = as_bits(g, x, integer := x.tensor.element.signed)
     return g.xor(bits, g.and_(g.right_shift(bits, integer.bits - 1), integer.limits[1]))
 
 
@@ -91,7 +84,7 @@ def with_precision(g: Broadcasting, x: Value, exponent_bits: int, fraction_bits:
     """Rounded to nearest even in a narrower format that has no subnormal numbers. Without a
     fraction it has no NaN either."""
     element, bits = x.tensor.element, unsigned(g, x)
-    own, top = FRACTION_BITS[element], 2 ** (element.bits - 1)
+    own, top = element.fraction_bits, 2 ** (element.bits - 1)
     if (lost := own - fraction_bits) > 0:
         bias = g.add(g.and_(g.right_shift(bits, lost), 1), 2 ** (lost - 1) - 1)
         bits = g.and_(g.add(bits, bias), 2 * top - 2**lost)

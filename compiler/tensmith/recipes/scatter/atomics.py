@@ -14,7 +14,6 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import ELEMENTS
 
 from .operands import Scatter
 
@@ -73,7 +72,7 @@ def _join_floats(kind: str, buffer: Buffer, at: Size, x: Var) -> None:
     its sign set as an unsigned one is, backwards. That puts -0 below +0, and NaNs at both ends. So
     an update's NaN gets the sign that wins, and whoever displaces another NaN brings one back."""
     b, element = x.b, x.element
-    signed, unsigned = (ELEMENTS[f"{prefix}{element.bits}"] for prefix in ("i", "ui"))
+    signed, unsigned = element.signed, element.unsigned
     opposite, winner = ("min", signed.limits[1]) if kind == "max" else ("max", -1)
 
     def join(bits: Var, is_negative: bool) -> Var:

@@ -27,7 +27,6 @@ from tensmith_dialect.site import Site
 from tensmith_dialect.types import (
     BF16,
     BITS,
-    ELEMENTS,
     F16,
     F32,
     F64,
@@ -44,6 +43,7 @@ from tensmith_dialect.types import (
     Kind,
     TensorType,
     describe_kinds,
+    float_for,
 )
 from tensmith_dialect.views import OpBuilder, cast, with_shape
 
@@ -94,10 +94,6 @@ def _drawn(kinds: Collection[Kind]) -> Callable[[Site], TensorType]:
     return infer
 
 
-def _unsigned(bits: int) -> DType:
-    return ELEMENTS[f"ui{bits}"]
-
-
 # References
 
 
@@ -146,7 +142,7 @@ def _normal(op: Concrete, key: Array) -> Array:
     else:
         (block,) = _blocks(op, key)
         real, radial, angular = F32, block >> 32, block
-    number, whole = real.dtype.type, f"i{real.bytes}"
+    number, whole = real.dtype.type, real.signed.dtype
     u = widen((radial >> 1 | 1).astype(whole).astype(number)) * 2.0 ** (1 - real.bits)
     angle = (angular | 1).astype(whole).astype(number) * number(math.pi * 2.0**-real.bits)
     return convert(np.sqrt(-2 * np.log(u)) * np.sin(widen(angle)), op.element)
@@ -209,7 +205,7 @@ def _decompose_bits(b: OpBuilder, op: Op, key: Value) -> Value:
 def _decompose_uniform(b: OpBuilder, op: Op, key: Value) -> Value:
     """The bits become the fraction of a number in [1, 2)."""
     element, (drawn, kept) = op["to"], _FRACTIONS[op["to"]]
-    whole = _unsigned(element.bits)
+    whole = element.unsigned
     fraction = cast(b, b.graph("right_shift", _draw_raw(b, op, key, drawn), drawn - kept), whole)
     one = int(np.array(1, element.dtype).view(whole.dtype))
     return b.graph("sub", b.graph("bitcast", b.graph("or", fraction, one), to=element), 1)
@@ -219,11 +215,11 @@ def _decompose_normal(b: OpBuilder, op: Op, key: Value) -> Value:
     """Box and Muller's transform. The sine of an angle in (-pi/2, pi/2) is distributed as the
     cosine of one on the whole circle, and has no zero at which a rounded angle would cancel.
     Odd integers keep the logarithm's operand from 0, and make the angles symmetric."""
-    real, whole = (F64, I64) if op["to"] is F64 else (F32, I32)
+    real = float_for(op["to"])
     radial, angular = _draw(b, op, key, 2) if real is F64 else _halves(b, *_draw(b, op, key))
 
     def scaled(bits: Value, unit: float) -> Value:
-        return b.graph("mul", cast(b, cast(b, b.graph("or", bits, 1), whole), real), unit)
+        return b.graph("mul", cast(b, cast(b, b.graph("or", bits, 1), real.signed), real), unit)
 
     u = scaled(b.graph("right_shift", radial, 1), 2.0 ** (1 - real.bits))
     radius = b.graph("sqrt", b.graph("mul", b.graph("log", u), -2))

@@ -21,7 +21,7 @@ from tensmith_dialect.ops.reductions.reduction import identity, reduce_rows
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import F32, FLOATS, NARROW, NUMBERS, Array, Kind, TensorType
+from tensmith_dialect.types import FLOATS, NUMBERS, Array, Kind, TensorType, float_for
 from tensmith_dialect.views import OpBuilder, cast, padded, per_channel
 
 from .convolution import SLIDING, chosen
@@ -105,7 +105,7 @@ def _infer_batch_norm(site: Site) -> TensorType:
 
 def _batch_norm(op: Concrete, x: Array, *vectors: Array) -> Array:
     scale, bias, mean, variance = (widen(v).reshape(-1, *[1] * (x.ndim - 2)) for v in vectors)
-    epsilon = widen(convert(np.array(op["epsilon"]), F32 if op.element in NARROW else op.element))
+    epsilon = widen(convert(np.array(op["epsilon"]), float_for(op.element)))
     return convert((widen(x) - mean) * (scale / np.sqrt(variance + epsilon)) + bias, op.element)
 
 

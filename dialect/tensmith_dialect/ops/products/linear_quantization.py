@@ -21,7 +21,6 @@ from tensmith_dialect.sizes import Shape
 from tensmith_dialect.types import (
     BY_NUMPY_NAME,
     F32,
-    F64,
     FLOATS,
     I8,
     I16,
@@ -33,6 +32,7 @@ from tensmith_dialect.types import (
     Array,
     DType,
     TensorType,
+    float_for,
 )
 from tensmith_dialect.views import OpBuilder, cast, resized, with_shape
 
@@ -51,11 +51,6 @@ ZERO_POINT_AXES = {"graph.matmul_integer": (-2, -1), "graph.conv_integer": (1, 0
 def is_per_tensor(parameter: TensorType) -> bool:
     """Whether a scale or a zero point is one number."""
     return parameter.shape in ((), (1,))
-
-
-def product_element(scale: DType, result: DType) -> DType:
-    """What dequantization multiplies in."""
-    return F64 if F64 in (scale, result) else F32
 
 
 def _one_of(what: str, element: DType, allowed: Sequence[DType]) -> DType:
@@ -125,7 +120,7 @@ def _quantize(op: Concrete, x: Array, scale: Array, zero: Array | None = None) -
 
 
 def _dequantize(op: Concrete, x: Array, scale: Array, zero: Array | None = None) -> Array:
-    wide = product_element(BY_NUMPY_NAME[scale.dtype.name], op.element)
+    wide = float_for(BY_NUMPY_NAME[scale.dtype.name], op.element)
     steps = x.astype(np.int32) - (0 if zero is None else _for_each_element(op, zero))
     product = convert(steps, wide) * convert(_for_each_element(op, scale), wide)
     return convert(product, op.element)
@@ -238,7 +233,7 @@ def _quantize_parts(b: OpBuilder, op: Op, x: Value, *parameters: Value) -> Value
 def _dequantize_parts(b: OpBuilder, op: Op, x: Value, *parameters: Value) -> Value:
     scale, *zero = (_spread(b, op, each) for each in parameters)
     element = op.result.tensor.element
-    wide = product_element(scale.tensor.element, element)
+    wide = float_for(scale.tensor.element, element)
     exact = I32 if x.tensor.element is I32 else wide  # holds the difference
     steps = b.graph("sub", cast(b, x, exact), cast(b, zero[0], exact)) if zero else x
     return cast(b, b.graph("mul", cast(b, steps, wide), cast(b, scale, wide)), element)

@@ -21,7 +21,7 @@ from tensmith_dialect.numerics import Probe, exact
 from tensmith_dialect.ops.arithmetic import convert
 from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import FLOATS, I64, Array, TensorType
+from tensmith_dialect.types import FLOATS, I64, Array, TensorType, float_for
 from tensmith_dialect.views import OpBuilder, row_sums
 
 from .derivatives import of_neighbor
@@ -90,7 +90,7 @@ def _infer_search_panels(site: Site) -> Sequence[TensorType]:
 
 
 def _nearest(op: Concrete, points: Array, queries: Array) -> list[Array]:
-    working = np.dtype(np.float64 if op.element.bits == 64 else np.float32)
+    working = float_for(op.element).dtype
     points, queries, k = points.astype(working), queries.astype(working), op["k"]
     limit = working.type(np.inf if op["radius"] is None else op["radius"])
     distances, indices = np.full(op.shape, np.inf, working), np.full(op.shape, -1, np.int64)

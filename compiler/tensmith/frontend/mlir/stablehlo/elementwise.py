@@ -158,7 +158,7 @@ def _bitcast_convert(t: Translator, n: Node, x: Value) -> Value:
     if source.bits == to.bits:
         return g.bitcast(x, to=to)
     narrow, wide = sorted((source, to), key=lambda element: element.bits)
-    word = bits.integer_of(wide, False)
+    word = wide.unsigned
     places = g.to(g.mul(g.positions(wide.bits // narrow.bits), narrow.bits), word)
     if source is narrow:
         parts = g.left_shift(g.to(bits.unsigned(g, x), word), places)
@@ -166,7 +166,7 @@ def _bitcast_convert(t: Translator, n: Node, x: Value) -> Value:
     parts = g.right_shift(g.unsqueeze(bits.unsigned(g, x), axes=[-1]), places)
     if to is I1:
         return g.to(g.and_(g.to(parts, UI8), 1), I1)
-    return bits.as_bits(g, g.to(parts, bits.integer_of(to, False)), to)
+    return bits.as_bits(g, g.to(parts, to.unsigned), to)
 
 
 @importer(*(f"chlo.{x}" for x in f"{_CHLO_ON_FLOATS} {_CHLO_DECOMPOSED}".split()), elementwise=True)

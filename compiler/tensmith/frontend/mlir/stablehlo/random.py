@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensmith.frontend.mlir.bits import as_bits, integer_of
+from tensmith.frontend.mlir.bits import as_bits
 from tensmith.frontend.mlir.broadcasts import Broadcasting
 from tensmith.frontend.mlir.nodes import Node
 from tensmith.frontend.mlir.translate import Translator, importer
@@ -63,5 +63,5 @@ def _rng_bit_generator(
         words = [g.or_(g.to(low, UI64), g.left_shift(g.to(high, UI64), 32)) for low, high in pairs]
     flat = resized(g, g.reshaped(g.concat(*words, axis=1), [blocks * each]), 0, count)
     following = [key, *_counted_on(g, counter, g.size(blocks))][:length]
-    drawn = as_bits(g, g.to(flat, integer_of(element, False)), element)
+    drawn = as_bits(g, g.to(flat, element.unsigned), element)
     return [g.concat(*(g.reshaped(x, [1]) for x in following), axis=0), g.reshaped(drawn, shape)]

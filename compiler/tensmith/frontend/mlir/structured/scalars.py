@@ -173,7 +173,7 @@ def _convert_unsigned(t: Translator, n: Node, x: Value) -> Value:
 @importer("arith.fptoui")
 def _to_unsigned(t: Translator, n: Node, x: Value) -> Value:
     to = n.type.dtype
-    return t.g.to(x if to is I1 else t.g.to(x, bits.integer_of(to, False)), to)
+    return t.g.to(t.g.to(x, to.unsigned), to)
 
 
 @importer("arith.bitcast", "tensor.bitcast")

@@ -11,7 +11,7 @@ from tensmith.frontend.onnx.node import Node, imports
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
-from tensmith_dialect.types import F32, F64, I32, Array
+from tensmith_dialect.types import F32, I32, Array, float_for
 
 from .attributes import ML, array_in
 from .predictors import TRANSFORMS, as_rows, label_at, transformed
@@ -142,7 +142,7 @@ def _scores(g: Graph, forest: _Forest, x: Value, targets: int, aggregate: str) -
     """[rows, targets]. A target that no tree has a weight for is 0."""
     if aggregate not in _AGGREGATES:
         raise CompileError(f"it has no aggregate_function '{aggregate}'")
-    x = g.to(as_rows(g, x), element := F64 if x.tensor.element is F64 else F32)
+    x = g.to(as_rows(g, x), element := float_for(x.tensor.element))
     joins = {"MIN": (np.minimum, np.inf, "min"), "MAX": (np.maximum, -np.inf, "max")}
     join, nothing, kind = joins.get(aggregate, (np.add, 0, "sum"))
     table = np.full((len(forest.children), targets), nothing, element.dtype)

@@ -15,7 +15,7 @@ from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.products.linear_quantization import spread
-from tensmith_dialect.types import F32, F64, I8, QUANTIZED, UI8, TensorType
+from tensmith_dialect.types import F32, I8, QUANTIZED, UI8, TensorType, float_for
 
 from .encoded import takes_encoded
 from .windows import sliding
@@ -133,7 +133,7 @@ def _dequantize_packed(g: Graph, n: Node, x: Value) -> Value:
 
 def _requantized(g: Graph, sums: Value, factor: Value, scale: Value, zero: Value) -> Value:
     multiplier = g.div(factor, scale)
-    wide = F64 if multiplier.tensor.element is F64 else F32
+    wide = float_for(multiplier.tensor.element)
     steps = g.round(g.mul(g.to(sums, wide), g.to(multiplier, wide)))
     return g.to(g.add(steps, g.to(zero, wide)), zero.tensor.element)
 

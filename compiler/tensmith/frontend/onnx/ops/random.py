@@ -10,17 +10,12 @@ from tensmith.frontend.onnx.types import element_coded
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.types import F32, F64, I1, I64, DType, TensorType
+from tensmith_dialect.types import F64, I1, I64, DType, TensorType, float_for
 
 
 def _drawn(g: Graph, n: Node, distribution: str, shape: Shape, element: DType) -> Value:
     stream = None if n["seed"] is None else int(np.float64(n["seed"]).view(np.uint64))
     return g.graph(f"random_{distribution}", g.random_key(stream), shape=shape, to=element)
-
-
-def _precise(element: DType) -> DType:
-    """A narrow float has too few uniform numbers to resolve a probability."""
-    return F64 if element is F64 else F32
 
 
 @imports("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
@@ -33,12 +28,12 @@ def _random(g: Graph, n: Node, like: Value | None = None) -> Value:
         unit, scale, shift = _drawn(g, n, "uniform", shape, element), n["high"] - n["low"], n["low"]
     if (scale, shift) == (1, 0):
         return unit
-    return g.to(g.fma(g.to(unit, _precise(element)), scale, shift), element)
+    return g.to(g.fma(g.to(unit, float_for(element)), scale, shift), element)
 
 
 @imports("Bernoulli")
 def _bernoulli(g: Graph, n: Node, p: Value) -> Value:
-    wide = _precise(p.tensor.element)
+    wide = float_for(p.tensor.element)  # a narrow float cannot resolve a probability
     is_one = g.compare(_drawn(g, n, "uniform", p.tensor.shape, wide), g.to(p, wide), kind="lt")
     return g.to(is_one, element_coded(n["dtype"]) if n["dtype"] else p.tensor.element)
 
@@ -48,7 +43,7 @@ def _multinomial(g: Graph, n: Node, logits: Value) -> Value:
     """Bisects the running sum of the weights. That is in f64, so that no class is lost in it."""
     if logits.tensor.rank != 2:
         raise CompileError(f"it takes a row of logits for each batch, not a {logits.type}")
-    (batch, classes), wide = logits.tensor.shape, g.to(logits, _precise(logits.tensor.element))
+    (batch, classes), wide = logits.tensor.shape, g.to(logits, float_for(logits.tensor.element))
     if not g.at_least(classes, 1, True):
         raise CompileError("it needs a class to draw")
     weights = g.exp(g.sub(wide, g.reduce(wide, kind="max", axes=[1])))
@@ -74,7 +69,7 @@ def _dropout(
     if not training or any(v in g.known and not g.numbers_in(v)[0] for v in (training, ratio) if v):
         mask = TensorType(shape, I1 if n.version >= 10 else element)
         return [x, g.filled(1, mask)] if n.wants(1) else [x]
-    wide = _precise(element)
+    wide = float_for(element)
     share = g.to(g.shaped(ratio, ()), wide) if ratio else g.scalar(0.5, wide)
     share = g.select(g.shaped(training, ()), share, 0)
     is_kept = g.compare(_drawn(g, n, "uniform", shape, wide), share, kind="ge")

@@ -17,7 +17,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.types import F32, F64, I64, TensorType
+from tensmith_dialect.types import I64, TensorType, float_for
 from tensmith_dialect.views import moved, reshaped, resized, shown_below
 
 
@@ -33,7 +33,7 @@ class _Table:
 
     def __init__(self, g: Graph, x: Value, groups: int = 1) -> None:
         self.g, self.groups, self.image = g, groups, x.tensor.shape[2:]
-        self.element = F64 if x.tensor.element is F64 else F32
+        self.element = float_for(x.tensor.element)
         rank, width = len(self.image), x.tensor.shape[1] // groups
         framed = g.pad(g.to(x, self.element), axes=[*range(2, rank + 2)], pads=[1] * 2 * rank)
         pixels = moved(g, reshaped(g, framed, 0, 2, x.tensor.shape[0] * groups, width), 1, -1)

@@ -11,7 +11,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.movement.positions import row_major
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import F32, F64, I64
+from tensmith_dialect.types import I64, float_for
 from tensmith_dialect.views import moved
 
 _CUBIC = -0.75  # the coefficient that GridSample fixes
@@ -94,7 +94,7 @@ def _grid_sample(g: Graph, n: Node, x: Value, grid: Value) -> Value:
     if rank < 3 or grid.tensor.rank != rank or g.number(grid.tensor.shape[-1]) != rank - 2:
         raise CompileError(f"a {grid.type} is no grid for a {x.type}")
     (batch, channels, *image), wanted = x.tensor.shape, grid.tensor.shape[1:-1]
-    wide = F64 if F64 in (x.tensor.element, grid.tensor.element) else F32
+    wide = float_for(x.tensor.element, grid.tensor.element)
     count, area = sizes.product(wanted), sizes.product(image)
     points = g.shaped(g.to(grid, wide), (batch, 1, count, rank - 2))
     taps = []

@@ -9,7 +9,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.site import normal_axis
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import F32, F64, TensorType
+from tensmith_dialect.types import F64, TensorType, float_for
 
 
 def _transform(
@@ -18,7 +18,7 @@ def _transform(
     element, count = x.tensor.element, g.number(x.tensor.shape[-1])
     if count not in (1, 2):
         raise CompileError("its last axis must hold a real number, or the parts of a complex one")
-    wide = g.to(x, F64 if element is F64 else F32)
+    wide = g.to(x, float_for(element))
     real, *imag = (
         g.shaped(g.part(wide, -1, at, at + 1), x.tensor.shape[:-1]) for at in range(count)
     )

@@ -8,7 +8,7 @@ from tensmith.frontend.graph import Graph
 from tensmith.frontend.source import Unsupported
 from tensmith.frontend.torch.node import Node, Operand, imports, typed
 from tensmith_dialect.ir import Value
-from tensmith_dialect.types import F32, F64, I64
+from tensmith_dialect.types import F64, I64, float_for
 
 
 @imports("empty", "empty_like", "empty_permuted", "empty_strided", "_efficientzerotensor")
@@ -62,7 +62,7 @@ def _normal(g: Graph, n: Node, x: Value, mean: float, deviation: float) -> Value
 
 @imports("bernoulli")
 def _bernoulli(g: Graph, n: Node, x: Value, p: Operand | None = None) -> Value:
-    element = F64 if n.element is F64 else F32  # a narrow float cannot resolve a probability
+    element = float_for(n.element)  # a narrow float cannot resolve a probability
     drawn = g.random_uniform(_key(g, n), shape=n.shape, to=element)
     return g.compare(drawn, typed(g, x if p is None else p, element), kind="lt")
 
