@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from tensmith_dialect.types import ELEMENTS, Array
 
 from .nearby.cases import TARGET, function, label, resized, tensor
+from .suite import nearest
 from .workload import Draw, Workload
 
 _POINTS = 100_000, 3
@@ -73,12 +75,13 @@ def _outliers(random: np.random.Generator) -> Array:
     return np.where(_uniform(random)[:, :1] < 0.01, far, _uniform(random))
 
 
-def _nearest(points: Callable[..., Array], queries: Draw | None = None) -> Workload:
+def _knn(points: Draw, queries: Draw | None = None) -> Workload:
     def in_f32(draw: Draw) -> Draw:
         return lambda random: draw(random).astype(np.float32)
 
     inputs = {"points": in_f32(points), "queries": in_f32(queries or points)}
-    return resized("knn", points.__name__.lstrip("_"), inputs)
+    in_scipy = partial(nearest, tight=points is not _uniform)
+    return resized("knn", points.__name__.lstrip("_"), inputs, scipy=in_scipy)
 
 
 def _searches() -> Iterator[Workload]:
@@ -88,8 +91,8 @@ def _searches() -> Iterator[Workload]:
     yield _smallest(1, 50_000)
     yield _smallest(1, 50_000, 50)
     yield _smallest(1, 50_000, 50, falling=True)
-    yield from map(_nearest, (_uniform, _clusters, _line, _outliers))
-    yield _nearest(_copies, _uniform)
+    yield from map(_knn, (_uniform, _clusters, _line, _outliers))
+    yield _knn(_copies, _uniform)
 
 
 SEARCHES = {workload.name: workload for workload in _searches()}

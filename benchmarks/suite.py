@@ -97,9 +97,10 @@ def _heat_from_padded(u: Any, p: Any) -> Any:
     return u + 0.1 * (p[:-2, 1:-1] + p[2:, 1:-1] + p[1:-1, :-2] + p[1:-1, 2:] - 4 * u)
 
 
-def _nearest(scipy: Any, threads: int, points: Array, queries: Array) -> Any:
-    """Midpoint splits and loose boxes build fastest, and cost its queries nothing here."""
-    tree = scipy.spatial.cKDTree(points, balanced_tree=False, compact_nodes=False)
+def nearest(scipy: Any, threads: int, points: Array, queries: Array, tight: bool = False) -> Any:
+    """Midpoint splits build fastest. So do loose boxes, which cost its queries nothing unless the
+    points are uneven."""
+    tree = scipy.spatial.cKDTree(points, balanced_tree=False, compact_nodes=tight)
     return tree.query(queries, 8, workers=threads)
 
 
@@ -277,7 +278,7 @@ _SUITE = (
         "knn",
         target=1.5,
         inputs=dict.fromkeys(("points", "queries"), normal(100_000, 3)),
-        scipy=_nearest,
+        scipy=nearest,
     ),
     _kernel(
         "tiny",
