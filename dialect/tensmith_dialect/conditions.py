@@ -24,6 +24,12 @@ class Condition:
     def __str__(self) -> str:
         return f"{self.left} {'==' if self.relation == 'eq' else '>='} {self.right}"
 
+    @property
+    def slacks(self) -> list[Size]:
+        """It holds exactly where none of these is negative."""
+        slack = self.left - self.right
+        return [slack, -slack] if self.relation == "eq" else [slack]
+
     def decide(self) -> bool | None:
         """Whether it holds for every size, for none, or (None) only the call can tell."""
         return _decide(self.left - self.right, self.relation)

@@ -17,6 +17,7 @@ import numpy as np
 from .ir import Attributes, Op
 from .types import Array, DType
 
+LEAST_NORMAL = 2.0**-126  # of f32 and of bf16
 # The orders of summation, which docs/reference/numerics.md describes.
 Order: TypeAlias = Literal[
     "none", "lanes", "blocks", "prefix", "stages", "tiles", "pairs", "groups", "unspecified"

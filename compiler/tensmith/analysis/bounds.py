@@ -17,6 +17,7 @@ from tensmith_dialect.ops import definition_of, flow, names_of
 from tensmith_dialect.ops.kernel import WRITE, results_touched
 from tensmith_dialect.ops.movement.views import VIEWS
 from tensmith_dialect.ops.reductions.reduction import identity, reduced_axes
+from tensmith_dialect.ops.structure import stated_condition
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, UI8, DType, element_in
@@ -36,8 +37,7 @@ _LOOP_ARITHMETIC = ("add", "sub", "mul", "min", "max", "and", "select")
 
 
 def _facts_of(require: Op) -> list[Size]:
-    gap = require["left"] - require["right"]
-    facts = {"eq": [gap, -gap], "ge": [gap]}[require["relation"]]
+    facts = stated_condition(require.attributes).slacks
     return [fact for fact in facts if not Ranges().nonnegative(fact)]
 
 

@@ -188,16 +188,12 @@ class _Walk:
         return sizes.symbol(f"{_SOME}{next(self.numbers)}")
 
     def branches(self, op: Op, scope: _Scope) -> tuple[Space, Space]:
-        unknown, conditions = (
-            replace(scope.space, partial=True),
-            self.conditions(op.operands[0], scope),
-        )
-        if conditions is None:
+        unknown = replace(scope.space, partial=True)
+        if (conditions := self.conditions(op.operands[0], scope)) is None:
             return unknown, unknown
         facts = tuple(map(scope.resolve, conditions))
-        return scope.space.where(*facts), (
-            scope.space.where(-1 - facts[0]) if len(facts) == 1 else unknown
-        )
+        otherwise = scope.space.where(-1 - facts[0]) if len(facts) == 1 else unknown
+        return scope.space.where(*facts), otherwise
 
     def conditions(self, value: Value, scope: _Scope) -> Shape | None:
         """The sizes of which none is negative exactly where an i1 is true."""

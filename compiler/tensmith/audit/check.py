@@ -137,10 +137,8 @@ class _Checker:
             )
 
     def check(self, module: Module, steps: int | None, known: Mapping[str, int]) -> None:
-        options, near = (
-            self.options,
-            tolerance(run_pipeline(module, PLANNED, self.options), self.options),
-        )
+        options = self.options
+        near = tolerance(run_pipeline(module, PLANNED, options), options)
         short = module if steps is None else shortened(module, steps, known)
         # Launches that were written by hand are interpreted before their code runs.
         baselines = [self.judged(short, near)]
@@ -149,11 +147,8 @@ class _Checker:
         if steps is not None and has_ended(module, steps, known, baselines[0].executions):
             module, self.cut = short, steps
         baselines += [self.judged(version, near) for version in self.versions(module)[1:]]
-        self.trace(
-            lower_module(run_pipeline(module, self.first, options), options),
-            self.alone.run,
-            self.audit,
-        )
+        lowered = lower_module(run_pipeline(module, self.first, options), options)
+        self.trace(lowered, self.alone.run, self.audit)
         if self.audit.failure:
             raise _Failed(self.audit.failure)
         mismatch = difference(self.compiled(module), baselines[-1].results)
@@ -219,13 +214,8 @@ class _Checker:
         elif alone := self.alone.module_for(run.op, run.sizes, run.scope):
             lowered = lower_module(alone.module, alone.options)
             audit.compiled = SingleLaunches(alone.options, alone.device)
-            Trace.of(
-                lowered,
-                alone.options,
-                alone.arguments(run.operands, run.sizes),
-                self.alone.run,
-                audit,
-            )
+            arguments = alone.arguments(run.operands, run.sizes)
+            Trace.of(lowered, alone.options, arguments, self.alone.run, audit)
         if audit.failure:
             return replace(finding, stage=audit.failure.stage)
         return replace(finding, is_certain=audit.compared == audit.allowances.keys())
@@ -247,11 +237,8 @@ class _Checker:
             before = outcome.module
             trace = self.trace(before, self.alone.run)
             if verdict := difference(trace.results, baseline.results):
-                raise _Failed(
-                    self.departure(
-                        before, trace, baseline, near, Finding(None, verdict, stage=stage)
-                    )
-                )
+                finding = Finding(None, verdict, stage=stage)
+                raise _Failed(self.departure(before, trace, baseline, near, finding))
         if mismatch is not None:  # each launch is right, but not the memory that they share
             raise _Failed(Finding(None, mismatch, stage=PIPELINE[-1].transform.name))
 

@@ -19,9 +19,7 @@ Steps: TypeAlias = tuple[int, ...]
 @dataclass(frozen=True)
 class Scope:
     loops: tuple[Op, ...] = ()  # around the op, the outermost first
-    varying: frozenset[str] = (
-        frozenset()
-    )  # the sizes that the run gives: steps, and those from data
+    varying: frozenset[str] = frozenset()  # the sizes that the run gives: steps, and from data
     facts: tuple[Condition, ...] = ()  # about those, on which a kernel's accesses may rest
 
 

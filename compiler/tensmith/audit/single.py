@@ -87,9 +87,8 @@ class SingleOps:
     def __call__(
         self, op: Op, operands: Sequence[Array], sizes: Mapping[str, int], scope: Scope = OUTERMOST
     ) -> list[Array]:
-        if (
-            key := (op, *(x for x in sizes.items() if x[0] not in scope.varying))
-        ) not in self.ready:
+        key = (op, *(x for x in sizes.items() if x[0] not in scope.varying))
+        if key not in self.ready:
             alone = self.module_for(op, sizes, scope)
             self.ready[key] = (alone, self._program(alone)) if alone else None
         if (found := self.ready[key]) is None:

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensmith_dialect.numerics import LEAST_NORMAL
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import BF16, F32, Array, element_of
-
-LEAST_NORMAL = 2.0**-126
 
 
 def may_flush(dtype: np.dtype[np.generic]) -> bool:

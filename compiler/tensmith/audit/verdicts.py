@@ -15,16 +15,16 @@ from tensmith.targets.matrix_instructions import BY_NAME, KEY_BLOCK
 from tensmith_dialect.attributes import substitute_in
 from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.ir import Attributes, Op
-from tensmith_dialect.numerics import Bound, ErrorModel, Normwise, share_of
+from tensmith_dialect.numerics import LEAST_NORMAL, Bound, ErrorModel, Normwise, share_of
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.arithmetic import widen
 from tensmith_dialect.types import F32, F64, NARROW, Array, TensorType, element_of
 
 from .complex_bounds import formula_errors, real_problems
-from .subnormals import LEAST_NORMAL, excused, is_subnormal, may_flush
+from .subnormals import excused, is_subnormal, may_flush
 
 # The unit roundoff, the least normal number and the greatest.
-_NORMAL_BF16 = 2.0**-8, 2.0**-126, (2 - 2.0**-7) * 2.0**127
+_NORMAL_BF16 = 2.0**-8, LEAST_NORMAL, (2 - 2.0**-7) * 2.0**127
 
 
 @dataclass(frozen=True)

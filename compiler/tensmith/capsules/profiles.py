@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tensmith.targets.matrix_instructions import TENSOR_CORES
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.support.arguments import check_choice, check_type
 
@@ -22,7 +23,7 @@ SETTINGS: Mapping[str, tuple[tuple[str, ...], str, str]] = {
     "reassociation": (_SWITCH, "off", "on"),
     "reciprocals": (_SWITCH, "off", "on"),
     "bf16-dots": (_SWITCH, "off", "off"),
-    "tensor-cores": (("off", "half", "tf32"), "half", "tf32"),
+    "tensor-cores": (TENSOR_CORES, "half", "tf32"),
 }
 _ALGEBRA = ("contraction", "reassociation", "reciprocals")  # what `fp-algebra` sets at once
 

@@ -12,13 +12,14 @@ from tensmith.analysis.affine import is_bijective, lie_apart
 from tensmith.analysis.blocks import LAYOUTS, Reader
 from tensmith.analysis.index_maps import CONTRACTIONS, PIECEWISE, IndexedValue
 from tensmith.analysis.space import Index, Reference, Space
-from tensmith.passes.discardable import COPY, MATERIALIZED, NODES, algorithm_of, nodes_of
+from tensmith.passes.discardable import COPY, MATERIALIZED, NODES, nodes_of
 from tensmith_dialect import sizes
 from tensmith_dialect.attributes import Dense, sizes_in
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Block, Op, Value
 from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.kernel import STATISTIC
+from tensmith_dialect.ops.layers.convolution import algorithm_of
 from tensmith_dialect.ops.movement.views import RESHAPES, VIEWS
 from tensmith_dialect.ops.products.contraction import STATISTICS
 from tensmith_dialect.ops.reductions.scan import SCANNING

@@ -99,8 +99,7 @@ def _bind_sizes(w: Writer, signature: Signature) -> None:
 
 
 def _check(w: Writer, condition: Condition) -> None:
-    gap = condition.left - condition.right
-    w.check(w.holds([gap, -gap] if condition.relation == "eq" else [gap]), condition.reason)
+    w.check(w.holds(condition.slacks), condition.reason)
 
 
 @dataclass(frozen=True)

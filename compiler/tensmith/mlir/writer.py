@@ -123,11 +123,8 @@ class Writer:
 
     def loop(self, stop: str, carried: list[str], types: Sequence[str]) -> Iterator[str]:
         """Yields the index once, for the body to be written. The body updates `carried`."""
-        index, initial, (targets, results) = (
-            self.fresh(),
-            self._carry(carried),
-            self._results(types),
-        )
+        index, initial = self.fresh(), self._carry(carried)
+        targets, results = self._results(types)
         head = f"{targets}scf.for {index} = {self.index(0)} to {stop} step {self.index(1)}"
         with self.region(f"{head} iter_args({initial}) -> ({listed(types)})" if types else head):
             yield index

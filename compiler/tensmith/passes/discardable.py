@@ -47,11 +47,6 @@ def spans(numbers: Sequence[int]) -> str:
     return ", ".join("-".join(map(str, run)) for run in runs)
 
 
-def algorithm_of(op: Op) -> dict[str, str]:
-    """The attribute, if it has it, for the op that goes on to compute the same sum."""
-    return {ALGORITHM: op[ALGORITHM]} if ALGORITHM in op.attributes else {}
-
-
 def is_node(op: Op) -> bool:
     """Whether an op on whole tensors computes something."""
     return op.name in _NODES

@@ -69,7 +69,7 @@ class MatrixInstruction:
 
 # On tensor cores, online softmax takes the keys in blocks whose scores fit in registers.
 KEY_BLOCK = 64
-_SETTINGS = ("off", "half", "tf32")
+TENSOR_CORES = ("off", "half", "tf32")  # the values of that setting, from the strictest
 # The fastest first.
 MATRIX_INSTRUCTIONS = (
     MatrixInstruction("f16", F16, F32, 16, 8, 16, 80, "half"),
@@ -135,7 +135,7 @@ def matrix_instruction(
 ) -> MatrixInstruction:
     """For operands of one type, the value of `tensor-cores`, and a capability like 80. Another
     vendor's GPU has a capability of 0, and names its matrix unit."""
-    allowed = _SETTINGS[: _SETTINGS.index(tensor_cores) + 1]
+    allowed = TENSOR_CORES[: TENSOR_CORES.index(tensor_cores) + 1]
     fitting = (
         instruction
         for instruction in MATRIX_INSTRUCTIONS

@@ -1,4 +1,4 @@
-"""This machine's peak rates, measured with three small loops, and the roofline that they give."""
+"""This machine's peak rates, measured with four small loops, and the roofline that they give."""
 
 from __future__ import annotations
 

@@ -117,12 +117,9 @@ class _Rules:
             over = self.extents.keys() & op["axes"]
             _require(op, len(over) == len(op["axes"]), "it needs distinct axes of its kernel")
             if apart := over & (running | self.along.stored):
-                cause = "stores" if apart & self.along.stored else "runs the loop or branch"
-                _require(
-                    op,
-                    False,
-                    f"each point of {min(apart)} {cause} for itself, so no sum joins them here",
-                )
+                does = "stores" if apart & self.along.stored else "runs the loop or branch"
+                cause = f"each point of {min(apart)} {does} for itself, so no sum joins them here"
+                _require(op, False, cause)
         elif op.name == "kernel.tabulate":
             shape = tuple(self.extents.get(axis) for axis in dict.fromkeys(op["axes"]))
             fits = shape == op.result.tensor.shape and varying.issubset(op["axes"])

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from tensmith_dialect.numerics import LEAST_NORMAL
+from tensmith_dialect.ops.arithmetic import two_sum
 from tensmith_dialect.types import Array
 
-LEAST_NORMAL = 2.0**-126
 # What rounds up to that in 24 bits. x86 flushes a sum after it has rounded it.
 NEARLY_NORMAL = LEAST_NORMAL * (1 - 2.0**-25)
 DROPPED_BITS = 29  # of an f64's fraction, that an f32 lacks
@@ -18,9 +19,7 @@ def _flushed(x: Array, least: float = LEAST_NORMAL) -> Array:
 
 def _to_odd(x: Array, y: Array) -> Array:
     """x + y, cut to 24 bits, of which the last is set if anything was lost."""
-    total = x + y
-    part = total - x
-    lost = (x - (total - part)) + (y - part)  # Knuth's two-sum
+    total, lost = two_sum(x, y)
     is_inexact = np.abs(lost) > 0
     bits = total.view(np.int64) - (is_inexact & ((lost < 0) != (total < 0)))
     rest = bits & (1 << DROPPED_BITS) - 1

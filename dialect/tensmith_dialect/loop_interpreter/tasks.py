@@ -129,12 +129,10 @@ class Tasks:
                 lanes = lanes_in(type)
                 if op.name == "loop.holds":
                     x = self.holds(op["where"], lanes)
+                elif op.name == "loop.index":
+                    x = self.index(op["of"], lanes)
                 else:
-                    x = (
-                        self.index(op["of"], lanes)
-                        if "of" in op.attributes
-                        else self.names[op["name"]]
-                    )
+                    x = self.names[op["name"]]
                 return [np.broadcast_to(x, (len(x), lanes)).astype(element_in(type).dtype)]
             case "loop.let":
                 self.names[op["name"]] = self.defined(operands[0], "becomes an index")
@@ -254,10 +252,8 @@ class Tasks:
     def copy(self, op: Op, source: Pointer, target: Pointer, length: Any = None) -> None:
         size = source.cells.itemsize
         if length is None:
-            source, target = (
-                source.moved(self.index(op["origin"])),
-                target.moved(self.index(op["at"])),
-            )
+            source = source.moved(self.index(op["origin"]))
+            target = target.moved(self.index(op["at"]))
             length = self.index(op["count"]) * size * self.holds(op["where"])
         places = np.arange(VECTOR_BYTES // size)
         source.check_aligned(VECTOR_BYTES, self.active & (length > 0))
@@ -332,8 +328,6 @@ class Tasks:
         mask = self.active
         while mask.any():
             again, *yielded = self.under(mask, op.regions[0], carried)
-            carried, mask = (
-                self.merged(mask, yielded, carried),
-                mask & self.defined(selected(mask, again, mask), _BRANCHES),
-            )
+            carried = self.merged(mask, yielded, carried)
+            mask = mask & self.defined(selected(mask, again, mask), _BRANCHES)
         return carried

@@ -56,7 +56,7 @@ def _exact_fma(a: float, b: float, c: float) -> float:
         return math.inf if exact > 0 else -math.inf
 
 
-def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """The rounded sum, and exactly what it lacks."""
     total = np.asarray(a + b)
     part = total - a
@@ -75,8 +75,8 @@ def _double_fma(a: Array, b: Array, c: Array) -> Array:
     Operands that might underflow or overflow on that way take fractions."""
     a, b, c = np.broadcast_arrays(a, b, c)
     (a1, a2), (b1, b2), product = _halves(a), _halves(b), a * b
-    total, lost = _two_sum(c, product)
-    rest = _to_odd(*_two_sum(lost, a1 * b1 - product + a1 * b2 + a2 * b1 + a2 * b2))
+    total, lost = two_sum(c, product)
+    rest = _to_odd(*two_sum(lost, a1 * b1 - product + a1 * b2 + a2 * b1 + a2 * b2))
     is_plain = (a == 0) | (b == 0) | ~np.isfinite(a) | ~np.isfinite(b) | np.isnan(c)
     result = np.where(is_plain, total, total + rest)
     exponent = np.maximum(np.abs(np.frexp(a)[1]), np.abs(np.frexp(b)[1]))
@@ -91,7 +91,7 @@ def fma(a: Array, b: Array, c: Array) -> Array:
     if a.dtype == F64.dtype:
         with np.errstate(all="ignore"):
             return _double_fma(a, b, c)
-    return _to_odd(*_two_sum(widen(a) * widen(b), widen(c))).astype(np.float32)  # an exact product
+    return _to_odd(*two_sum(widen(a) * widen(b), widen(c))).astype(np.float32)  # an exact product
 
 
 def remainder(a: Array, b: Array) -> Array:

@@ -132,9 +132,8 @@ def _infer_compute(site: Site) -> Sequence[Type]:
         raise CompileError(f"it has no result {min(missing)} to load or store")
     if unstored := {at for op, at in touched.items() if op.name == LOAD} - stored:
         raise CompileError(f"it loads result {min(unstored)}, which it never stores")
-    if writes != [*body.ops[len(body.ops) - len(writes) :]] or len(writes) + len(stored) != len(
-        results
-    ):
+    are_last = writes == [*body.ops[len(body.ops) - len(writes) :]]
+    if not are_last or len(writes) + len(stored) != len(results):
         but = " that it does not store" * bool(stored)
         raise CompileError(f"its region must end in one kernel.write for each result{but}")
     for op, at in touched.items():

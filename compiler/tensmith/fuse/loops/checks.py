@@ -62,9 +62,8 @@ class Checks:
                     inner = self._copy(b, op, from_data)
                     own, gaps = inner or [], None if inner is None else gaps
                 elif condition := self._condition(op):
-                    b.location, gap = op.location, condition.left - condition.right
+                    b.location, own = op.location, condition.slacks
                     b.create("graph.require", (), vars(condition))
-                    own = [gap] if condition.relation == "ge" else [gap, -gap]
                 needs = sizes.names_of((*own, loop.attributes.get("steps", 0)))
                 if ops[made:] and (loop.name != flow.REPEAT or needs & from_data):
                     raise _could_fail(op)

@@ -16,7 +16,7 @@ from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.numerics import IMAGES, ErrorModel, Probe
 from tensmith_dialect.ops.arithmetic import convert, widen
-from tensmith_dialect.ops.movement.view_derivatives import placed
+from tensmith_dialect.ops.movement.view_derivatives import dilated, placed
 from tensmith_dialect.ops.products.contraction import IN_BLOCKS
 from tensmith_dialect.site import Site
 from tensmith_dialect.sizes import Size
@@ -142,7 +142,7 @@ def is_bare_convolution(op: Op) -> bool:
     return len(op.operands) == 2 and not is_padded(op)
 
 
-def chosen(op: Op) -> dict[str, str]:
+def algorithm_of(op: Op) -> dict[str, str]:
     """The algorithm, if it states one, for the part that computes its sums."""
     return {name: op[name] for name in op.attributes.keys() & {"plan.algorithm"}}
 
@@ -152,7 +152,9 @@ def _as_bare(b: OpBuilder, op: Op, x: Value, filters: Value, *bias: Value) -> Va
         return None
     window = Window.of(op.attributes, x.tensor.shape, filters.tensor.shape)
     x = padded(b, x, [*window.before, *window.after])
-    y = b.graph("conv", x, filters, **op.meaning | {"pads": None, "auto_pad": None}, **chosen(op))
+    y = b.graph(
+        "conv", x, filters, **op.meaning | {"pads": None, "auto_pad": None}, **algorithm_of(op)
+    )
     return b.graph("add", y, per_channel(b, bias[0], y.tensor.rank)) if bias else y
 
 
@@ -199,8 +201,7 @@ def _by_phases(b: OpBuilder, op: Op, x: Value, filters: Value, *bias: Value) -> 
         before, after = window.before[axis - 2], window.after[axis - 2]
         if stride > 1 and (window.dilations[axis - 2] > 1 or not isinstance(taps, int)):
             # The phases take no simple share of the taps, so the image is spread out with zeros.
-            x = resized(b, reshaped(b, x, axis, axis + 1, n, 1), axis + 1, stride)
-            x = resized(b, reshaped(b, x, axis, axis + 2, n * stride), axis, (n - 1) * stride + 1)
+            x = resized(b, dilated(b, x, axis, stride), axis, (n - 1) * stride + 1)
             n, stride = x.tensor.shape[axis], 1
         span, outputs, parts = window.spans[axis - 2], filters.tensor.shape[1], []
         size = (n - 1) * stride + span - before - after
@@ -231,14 +232,19 @@ def _by_phases(b: OpBuilder, op: Op, x: Value, filters: Value, *bias: Value) -> 
     return b.graph("add", y, per_channel(b, bias[0], rank)) if bias else y
 
 
-_STEPS = list_of(POSITIVE, "a list of positive integers").optional()
-SLIDING = {
+_POSITIVES = list_of(POSITIVE, "a list of positive integers")
+_STEPS = _POSITIVES.optional()
+_SLIDING = {
     "strides": _STEPS,
     "dilations": _STEPS,
     "pads": INTEGERS.optional(),
     "auto_pad": choice("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID").optional("NOTSET"),
 }
-_FILTERING = {**SLIDING, "group": POSITIVE.optional(1), "kernel_shape": _STEPS}
+WINDOWED = {
+    "kernel_shape": _POSITIVES,
+    **_SLIDING,
+}  # for an op that has no filters to give its taps
+_FILTERING = {**_SLIDING, "group": POSITIVE.optional(1), "kernel_shape": _STEPS}
 
 # fmt: off
 OPS = (

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from tensmith_dialect import sizes
-from tensmith_dialect.attributes import POSITIVE, list_of
+from tensmith_dialect.attributes import POSITIVE
 from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
@@ -19,7 +19,7 @@ from tensmith_dialect.site import Site
 from tensmith_dialect.types import FLOATS, Array, TensorType
 from tensmith_dialect.views import OpBuilder, moved, padded, reshaped, with_shape
 
-from .convolution import SLIDING, is_padded
+from .convolution import WINDOWED, is_padded
 from .window_derivatives import of_filter_gradient
 from .windows import frames_last, stated_window
 
@@ -79,11 +79,7 @@ def _as_product(b: OpBuilder, op: Op, x: Value, dy: Value) -> Value:
     return moved(b, with_shape(b, sums, (outputs, *taps, inputs)), -1, 1)
 
 
-_ATTRIBUTES = {
-    "kernel_shape": list_of(POSITIVE, "a list of positive integers"),
-    **SLIDING,
-    "group": POSITIVE.optional(1),
-}
+_ATTRIBUTES = {**WINDOWED, "group": POSITIVE.optional(1)}
 
 # fmt: off
 OPS = (

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensmith_dialect import sizes
-from tensmith_dialect.attributes import BOOL, FLOAT, POSITIVE, list_of
+from tensmith_dialect.attributes import BOOL, FLOAT
 from tensmith_dialect.backward import THROUGH_PARTS, Backward
 from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
@@ -24,7 +24,7 @@ from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import FLOATS, NUMBERS, Array, Kind, TensorType, float_for
 from tensmith_dialect.views import OpBuilder, cast, padded, per_channel
 
-from .convolution import SLIDING, chosen
+from .convolution import WINDOWED, algorithm_of
 from .window_derivatives import of_max_pool
 from .windows import Window, stated_window
 
@@ -161,7 +161,7 @@ def by_frames(b: OpBuilder, op: Op, x: Value, zero: int = 0) -> Value:
             how = {"size": w.taps[at], "step": w.strides[at], "dilation": w.dilations[at]}
             x = b.graph("frame", x, axis=2 + at + len(over), **how)
             over.append(3 + at + len(over))
-        return b.graph("reduce", x, kind=kind, axes=over, keepdims=False, **chosen(op))
+        return b.graph("reduce", x, kind=kind, axes=over, keepdims=False, **algorithm_of(op))
 
     if op.name == "graph.max_pool":
         for some in [[at] for at in every] if _is_worth_separating(op, window) else [[*every]]:
@@ -233,11 +233,7 @@ def _batch_norm_parts(b: OpBuilder, op: Op, x: Value, *vectors: Value) -> Value:
     return x
 
 
-_POOLING = {
-    "kernel_shape": list_of(POSITIVE, "a list of positive integers"),
-    **SLIDING,
-    "ceil_mode": BOOL.optional(False),
-}
+_POOLING = {**WINDOWED, "ceil_mode": BOOL.optional(False)}
 _GREATEST, _MEAN = [exact("reduction")], [Promise("reduction", "lanes", 0)]
 _WINDOW = {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1], "ceil_mode": True}
 _WINDOWS, _WHOLE = [Probe(["N 3 H W"], _WINDOW, IMAGES)], [Probe(["N 3 H W"], {}, IMAGES)]

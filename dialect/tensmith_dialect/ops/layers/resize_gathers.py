@@ -17,6 +17,7 @@ from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import F32, F64, I64, TensorType
 from tensmith_dialect.views import OpBuilder, cast, iota, reshaped, resized, shown_below, with_shape
 
@@ -96,7 +97,7 @@ class _Axis:
     def takes_least_scale(self) -> bool:
         return bool(self.op["keep_aspect_ratio_policy"] == "not_larger")
 
-    @functools.cached_property
+    @cached_property
     def scale(self) -> tuple[Value, Value]:
         """Its numerator and its denominator."""
         b, ((up, down), *others) = self.b, [[*map(self.number, x)] for x in self.resized.scales]
@@ -129,7 +130,7 @@ class _Axis:
                 return self.rounded(y, ("mul", factor))
         return self.apply(y, ("mul", down), ("div", up))
 
-    @functools.cached_property
+    @cached_property
     def coordinates(self) -> Value:
         """Where on the operand's axis each element of the result lies."""
         y = self.b.graph("iota", type=TensorType((self.resized.after,), F64))
@@ -223,7 +224,7 @@ class _Axis:
             weights = b.graph("div", weights, total)
         return positions, weights
 
-    @functools.cached_property
+    @cached_property
     def tables(self) -> tuple[Value, Value]:
         (positions, weights), element = self.taps(), self.op.result.tensor.element
         weights = cast(self.b, weights, element if element.is_float else F64)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from tensmith_dialect.errors import CompileError, counted
 from tensmith_dialect.ir import Attributes, Op, Value
 from tensmith_dialect.numerics import ErrorModel, Probe, Promise, finite_magnitude
 from tensmith_dialect.ops.arithmetic import convert, widen
+from tensmith_dialect.ops.movement.view_derivatives import total
 from tensmith_dialect.site import Site, normal_axes
 from tensmith_dialect.types import FLOATS, Array, TensorType
 from tensmith_dialect.views import OpBuilder
@@ -163,14 +163,12 @@ def _decompose(b: OpBuilder, op: Op, x: Value, *velocity: Value) -> Value:
     def scaled(u: Value, factor: float) -> Value:
         return u if factor == 1 else b.graph("mul", u, factor)
 
-    def total(terms: Iterable[Value]) -> Value:
-        return functools.reduce(functools.partial(b.graph, "add"), terms)
-
     if kind == "custom":
-        return total(
+        taps = (
             scaled(shifted(x, dict(zip(grid.axes, offset, strict=True))), weight)
             for offset, weight in zip(op["offsets"], op["weights"], strict=True)
         )
+        return total(b, taps)
     parts = []
     for at, (axis, h) in enumerate(zip(grid.axes, grid.spacing, strict=True)):
         u = _component(b, x, at) if kind == "divergence" else x
@@ -187,7 +185,7 @@ def _decompose(b: OpBuilder, op: Op, x: Value, *velocity: Value) -> Value:
             parts.append(scaled(b.graph("sub", ahead, behind), 0.5 / h))
     if kind == "gradient":
         return b.graph("concat", *(b.graph("unsqueeze", x, axes=[0]) for x in parts), axis=0)
-    return total(parts)
+    return total(b, parts)
 
 
 def _component(b: OpBuilder, field: Value, at: int) -> Value:

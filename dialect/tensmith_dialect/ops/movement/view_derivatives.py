@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 
 from tensmith_dialect import sizes
@@ -42,7 +42,7 @@ def dilated(b: OpBuilder, x: Value, axis: int, step: int) -> Value:
     return reshaped(b, x, axis, axis + 2, n * step)
 
 
-def total(b: OpBuilder, terms: Sequence[Value]) -> Value:
+def total(b: OpBuilder, terms: Iterable[Value]) -> Value:
     return reduce(partial(b.graph, "add"), terms)
 
 

@@ -13,7 +13,15 @@ from tensmith_dialect.backward import THROUGH_PARTS
 from tensmith_dialect.definition import Concrete, Definition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.numerics import PRODUCTS, ErrorModel, Probe, Promise, exact, finite_magnitude
+from tensmith_dialect.numerics import (
+    LEAST_NORMAL,
+    PRODUCTS,
+    ErrorModel,
+    Probe,
+    Promise,
+    exact,
+    finite_magnitude,
+)
 from tensmith_dialect.ops.arithmetic import convert, widen
 from tensmith_dialect.ops.elementwise.complex import joined
 from tensmith_dialect.ops.elementwise.pointwise import EXP_ULPS
@@ -116,7 +124,7 @@ def _attend_bound(e: ErrorModel) -> Array:
     if e.multiplied:
         # The weights, and tf32's values, are rounded. The exponential flushes subnormals to 0.
         unit, faint, huge = e.multiplied
-        faint, steps = max(faint, 2.0**-126), 3 * steps + 2 * unit / e.unit
+        faint, steps = max(faint, LEAST_NORMAL), 3 * steps + 2 * unit / e.unit
     # With bf16 dots only the weights take a coarse exponential, and the rescaling does not.
     ulps = min(e.ulps, EXP_ULPS) if e.order == "pairs" else e.ulps
     steps += (4 * ulps + 4) * (length / block + 2) + 4 * (e.ulps - ulps)

@@ -195,9 +195,9 @@ def transform_family(op: Op) -> str:
 def transform_operations(op: Op) -> Size:
     """The customary count, 5 n log2(n), and half of that for a real signal."""
     length, shape = length_of(op), list(op.result.tensor.shape)
-    halves = 10 if op.name == "graph.fft" else 5
+    doubled = 10 if op.name == "graph.fft" else 5
     if isinstance(length, int):
-        shape[op["axis"]] = length * math.ceil(math.log2(max(length, 1)) * halves / 2)
+        shape[op["axis"]] = length * math.ceil(math.log2(max(length, 1)) * doubled / 2)
     else:
-        shape[op["axis"]] = length * (sizes.rough_log2(length) * halves // 2)
+        shape[op["axis"]] = length * (sizes.rough_log2(length) * doubled // 2)
     return sizes.product(shape)

@@ -123,13 +123,18 @@ def _decompose_compress(b: OpBuilder, op: Op, x: Value, condition: Value) -> Val
     return taken(b, x, compacted(b, mask, size_of(op)), axis)
 
 
+def _places(b: OpBuilder, mask: Value, count: Size) -> Value:
+    """For each element, the number of picks before it, or `count` if it is not picked."""
+    before = b.graph("scan", cast(b, mask, I64), kind="sum", exclusive=True)
+    return b.graph("select", mask, before, b.graph("size", of=count))
+
+
 def _of_compress(d: Backward, x: Value, condition: Value) -> Value:
     """A gather by the count of earlier picks. What was not picked reads a 0 at the end."""
     b, axis = d.b, d["axis"] or 0
     length = x.tensor.count if d["axis"] is None else x.tensor.shape[axis]
     mask, count = resized(b, flat(b, condition), 0, length), d.cotangent.tensor.shape[axis]
-    before = b.graph("scan", cast(b, mask, I64), kind="sum", exclusive=True)
-    places = b.graph("select", mask, before, b.graph("size", of=count))
+    places = _places(b, mask, count)
     share = taken(b, resized(b, d.cotangent, axis, count + 1), places, axis)
     return with_shape(b, share, x.tensor.shape)
 
@@ -149,8 +154,7 @@ def _infer_compact(site: Site) -> TensorType:
 def _by_scatter(b: OpBuilder, op: Op, mask: Value, values: Value, *lists: Value) -> Value:
     """What is not picked goes to one more place at the end."""
     count = op["count"]
-    before = b.graph("scan", cast(b, mask, I64), kind="sum", exclusive=True)
-    places = b.graph("select", mask, before, b.graph("size", of=count))
+    places = _places(b, mask, count)
     empty = b.graph("broadcast", b.scalar(0, values.tensor.element), shape=[count + 1])
     filled = b.graph("scatter", empty, shown_below(b, places, count + 1), values, kind="replace")
     return resized(b, filled, 0, count)
