@@ -143,6 +143,23 @@ func.func @main({X}) {{
   %y = graph.softmax %x axis = 0}}  // ! expected
   return
 }}""",
+    "a region that is not closed": f"""
+func.func @f() {{
+  graph.nothing  // ! unknown op
+  return
+}}
+func.func @main({X}) -> {T} {{
+  %y = graph.for %i to 3 iter_args(%u = %x) {{
+    graph.yield %u
+  return %y
+}}  // ! the file ends""",
+    "a brace too many": f"""
+module {{
+  func.func @main({X}) -> {T} {{
+    %y = graph.neg %x }}
+    return %y
+  }}
+}}  // ! found '}}'""",
     "the end of the file": f"""
 func.func @main({X}, %p: tensor<i1>) {{
   %y = graph.if %p {{

@@ -41,6 +41,8 @@ def _distance(typed: list[str], known: list[str]) -> float | None:
 
 def _edits(a: str, b: str) -> int:
     """How many letters have to be added, dropped, replaced or swapped with a neighbour."""
+    while a and a[0] == b[:1]:  # a scope may have thousands of names with one stem
+        a, b = a[1:], b[1:]
     before: list[int] = []
     last: list[int] = [*range(len(b) + 1)]
     for i, x in enumerate(a):

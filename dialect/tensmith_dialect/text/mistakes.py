@@ -28,12 +28,16 @@ class Mistakes:
     limit: int
     # What was refused or skipped so far. All that is read while it stays the same is sound.
     failures: int = 0
+    # Lines around a brace that has no partner. Their ops may lie in the wrong regions.
+    doubtful: list[range] = field(default_factory=list)
     _found: dict[tuple[int, int, str], Mistake] = field(default_factory=dict)
 
     def note(self, failure: CompileError | Skipped, near: Location) -> None:
         self.failures += 1
         if isinstance(failure, CompileError):
             place = failure.location if failure.location and failure.location.source else near
+            if any(place.line in lines for lines in self.doubtful):
+                return
             key = place.line, place.column, failure.message
             self._found.setdefault(key, Mistake(place, failure))
             if len(self._found) >= self.limit:

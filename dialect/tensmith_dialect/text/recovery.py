@@ -26,7 +26,7 @@ from .syntax import grammar
 from .syntax_errors import error_for, expected
 
 _GAP = re.compile(r"(?:\s|//[^\n]*)*")
-_QUOTED_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*')
+_QUOTED_OR_COMMENT = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*')
 _NEXT_OP = re.compile(
     r"""\n[ \t]*(?=
         %[\w$.:, \t%-]*=[ \t]*(?!true\b|false\b|inf\b|nan\b)[A-Za-z_"\n]  # not `%u = %x`
@@ -37,6 +37,7 @@ _NEXT_OP = re.compile(
 _CONTINUES_AN_OP = re.compile(r"[{:,]|->|(?:do|else|attributes|iter_args)\b|loc\(")
 _HAS_REGION = re.compile(r"(?<![%\w.])(?:do|else|iter_args|module|graph\.(?:if|for|while))\b|\(\{")
 _FUNCTION = re.compile(r"func\.func\b")
+_MODULE = re.compile(r'^(?:module\b|"builtin\.module")', re.MULTILINE)
 _NAME = re.compile(r"%[\w$.-]+")
 _ARGUMENT = re.compile(r"[(,]\s*(%[\w$.-]+)\s*:\s*(!?[\w.]+(?:<(?:[^<>]|<[^<>]*>)*>)?)\s*(?=[,){])")
 # An unfinished op ends soonest if it always gets the first of these that it accepts.
@@ -46,8 +47,10 @@ _ENDINGS = ("}", ")", ":", "->", "(", "else", "{")
 def recovered_syntax(text: str, file: str, mistakes: Mistakes) -> list[Any]:
     """As `parse_syntax`, with a stand-in for each statement that has an error."""
     parser: Any = grammar().parse_interactive(text)
-    for token in _Recovery(text, file, mistakes).repaired():
+    recovery = _Recovery(text, file, mistakes)
+    for token in recovery.repaired():
         parser.feed_token(token)
+    mistakes.doubtful += recovery.doubtful
     return list(parser.feed_eof())
 
 
@@ -79,7 +82,8 @@ class _Recovery:
         self.marks: list[_Mark] = []  # since the last error
         # The place of the stand-ins, which only moves forward.
         self.cursor = copy(self.parser.lexer_thread.state.line_ctr)
-        self.lost_a_brace = False
+        self.lost_a_brace = False  # to an error that has been noted
+        self.doubtful: list[range] = []
 
     def repaired(self) -> list[Token]:
         offset: int | None = self.skip_gap(0)
@@ -116,6 +120,8 @@ class _Recovery:
                 cause = expected({"RBRACE"}, "found 'func.func'", text, self.file, start)
             if not self.lost_a_brace:
                 self.note(cause)
+            if self.code(0, start).rpartition("\n")[2].lstrip().startswith("}"):  # not just cut off
+                self.doubt(start)
             while not (self.accepts("func.func") if start < len(text) else self.accepts("$END")):
                 self.close_region()
             return start if start < len(text) else None
@@ -128,6 +134,12 @@ class _Recovery:
 
     def note(self, error: CompileError) -> None:
         self.mistakes.note(error, Location(self.file, 1, 1))
+
+    def doubt(self, offset: int) -> None:
+        """A brace up to here has no partner, anywhere in this function or module."""
+        before = self.text[:offset]
+        first = 0 if _MODULE.search(before) else max(before.rfind("func.func"), 0)
+        self.doubtful.append(range(before.count("\n", 0, first) + 1, before.count("\n") + 2))
 
     # The extent of the op that has the error
 
@@ -214,6 +226,8 @@ class _Recovery:
         elif code.count("{") != code.count("}") + opens:
             self.lost_a_brace |= code.endswith(("{", "}"))
         is_outermost = self.accepts("func.func")
+        if is_outermost and code.count("}") > code.count("{"):
+            self.doubt(start)
         if is_outermost and (alias := re.match(r"#[\w$.]+", code)):
             self.put("ALIAS", alias[0])
             self.spell("=")
