@@ -87,7 +87,7 @@ def run_examples(page):
         "sh": parse_flags,
     }
     for language, text in FENCED.findall(page.read_text("utf-8")):
-        if language not in ("c", "js", "json", "text"):
+        if language not in ("c", "js", "json", "lua", "text", "toml"):
             assert language in runners, "a block has to name a language that this file knows"
             runners[language](text)
 
