@@ -41,6 +41,7 @@ from tensmith_dialect.ops.elementwise.pointwise import narrow_source
 from tensmith_dialect.ops.movement.dynamic import SLICE, UPDATE, offsets_of
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, broadcast_index, permutation
 from tensmith_dialect.sizes import Shape, Size
+from tensmith_dialect.support.lazy import cached_property
 from tensmith_dialect.types import I1
 
 from .analysis import (
@@ -165,6 +166,18 @@ class _Fusion:
         # What each kernel would read from memory if it grew no further.
         self.unplaced: dict[Group, set[Value]] = defaultdict(set)
 
+    @cached_property
+    def order(self) -> dict[Op, int]:
+        return {op: at for at, op in enumerate(self.function.ops)}
+
+    @cached_property
+    def staying_readers(self) -> dict[Value, list[Op]]:
+        readers = defaultdict[Value, list[Op]](list)
+        for op in filter(stays, self.function.ops):
+            for operand in op.operands:
+                readers[operand].append(op)
+        return readers
+
     def run(self) -> Function:
         for op in from_results(self.function.ops):
             if op.name in ROUTINES and not stays(op):
@@ -201,15 +214,18 @@ class _Fusion:
 
     def place_with_statistics(self, op: Op) -> None:
         """An attention joins a kernel only if that runs before all that read its statistics."""
-        (value, *rows), ops = op.results, self.function.ops
+        value, *rows = op.results
         requests = self.requests.pop(value, {})
         readers = [group.result.op for x in rows for group, _ in self.requests.pop(x, {})]
-        readers += [x for x in ops if stays(x) and not {*rows}.isdisjoint(x.operands)]
-        first = min((ops.index(x) for x in readers if x), default=len(ops))
-        early = {x for before in ops[:first] for x in before.results}
+        readers += [reader for x in rows for reader in self.staying_readers[x]]
+        first = min((self.order[x] for x in readers if x), default=len(self.order))
+
+        def is_early(group: Group) -> bool:
+            return group.result.op is not None and self.order[group.result.op] < first
+
         if (
             value not in self.analysis.in_memory
-            and all(group.result in early and not group.channels_last for group, _ in requests)
+            and all(is_early(group) and not group.channels_last for group, _ in requests)
             and self.fits(op, requests)
         ):
             (((group, element), use),) = requests.items()
