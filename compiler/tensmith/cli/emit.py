@@ -12,7 +12,7 @@ from tensmith.cache.tuning import with_tuning
 from tensmith.driver import blueprint_for, lower_module
 from tensmith.mlir.export import export
 from tensmith.passes.discardable import CAPSULE, is_external
-from tensmith.targets import TARGETS, Target
+from tensmith.targets import TARGETS, Target, host_cpu
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Module
 from tensmith_dialect.ops.flow import IF, REPEAT, WHILE, names_bound_by
@@ -24,13 +24,15 @@ from .output import print_table, write_file
 
 _FORMATS = {kind: x for name in backend_names() for kind, x in backend_named(name).formats.items()}
 
+_CUBIN = "cubin"  # the one format that has a flag of its own
+
 
 @subcommand()
 @timing_flag
 @click.option(
     "--format",
     "kind",
-    type=click.Choice([*(kind for kind in _FORMATS if kind != "cubin"), "mlir"]),
+    type=click.Choice([*(kind for kind in _FORMATS if kind != _CUBIN), "mlir"]),
     help="By default the target's own: asm, ptx, hip, metal or wgsl.",
 )
 @click.option(
@@ -59,8 +61,8 @@ def command(
     target, output = job.options.target, None if output == "-" else output
     if cubin:
         if kind not in (None, "ptx", "asm"):
-            raise CompileError(f"{target.name} has no such output: --cubin goes with the PTX")
-        kind = "cubin"
+            raise CompileError(f"--cubin assembles PTX, so it does not go with --format {kind}")
+        kind = _CUBIN
     if kind == "mlir":
         _write(export(job.module, job.options).text, output, f"{name}.mlir")
         return
@@ -101,9 +103,11 @@ def _format_of(target: Target, kind: str | None) -> Format:
     if kind is None or kind in formats:
         return formats[kind or next(iter(formats))]
     other = next(x.name for x in TARGETS.values() if kind in backend_for(x).formats)
+    flag, own = "--cubin" if kind == _CUBIN else f"--format {kind}", formats.keys() - {_CUBIN}
+    described = f"this machine's CPU, {target.name}" if target == host_cpu() else target.name
     raise CompileError(
-        f"{target.name} has no such output: it has {', '.join(formats)}, "
-        f"and {kind} needs --target {other} or the like"
+        f"{flag} needs another target, such as --target {other}: the code is for {described}, "
+        f"whose formats are {', '.join(sorted(own))}"
     )
 
 

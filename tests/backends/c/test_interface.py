@@ -262,4 +262,10 @@ def test_a_file_name_stays_text(tmp_path):
 def test_what_cannot_be_emitted_is_refused(folder):
     assert "add -o DIR" in tensmith_(f"emit {folder}/grow.mlir --format c", 2).stderr
     refused = tensmith_(f"emit {folder}/grow.mlir --format c --target sm_80 -o {folder}", 1)
-    assert "sm_80 has no such output" in refused.stderr
+    assert "--format c needs another target" in refused.stderr
+
+
+@pytest.mark.parametrize("name, taken", [("shm", "shm_open"), ("Exit", "EXIT_SUCCESS")])
+def test_a_name_of_the_c_library_is_refused(name, taken, folder):
+    refused = tensmith_(f"emit {folder}/grow.mlir --format c --name {name} -o {folder}", 1)
+    assert f"would define {taken}" in refused.stderr and not (folder / f"{name}.c").exists()

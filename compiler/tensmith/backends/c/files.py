@@ -19,7 +19,7 @@ from tensmith_runtime.saved import check_savable
 
 from . import weights
 from .host import HostProgram
-from .interface import structs
+from .interface import check_prefix, structs
 from .language import language_for
 from .literals import fixed_text
 
@@ -57,6 +57,7 @@ def write_files(
     folder: Path,
     name: str,
 ) -> list[Path]:
+    check_prefix(name)
     check_savable(executable)
     kernels, host = _kernels(lower(), executable, legality, target), HostProgram(executable, name)
     program, length = host.text(), weights.layout(executable.constants)[1]

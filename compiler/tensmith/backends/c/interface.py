@@ -5,10 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tensmith.backends.source.text import comment
+from tensmith_dialect.errors import CompileError
 from tensmith_dialect.signature import Signature, Tensor
 from tensmith_dialect.types import F32, F64, NARROW
 
 from .literals import identifier
+
+# Names that the header of a program called `shm` or `exit` would define, and that C libraries have.
+# A function would silently replace the library's own in the whole host.
+_LIBRARY_NAMES = {
+    *(f"{x}_open" for x in ("dbm", "fts", "fts64", "iconv", "mq", "pidfd", "sem", "shm")),
+    *("aio_error", "argp_error", "gai_error", "posix_close", "svc_run", "EXIT_SUCCESS"),
+}
+
+
+def check_prefix(name: str) -> None:
+    own = {f"{name}_{x}" for x in ("open", "run", "close", "error")} | {f"{name.upper()}_SUCCESS"}
+    if taken := own & _LIBRARY_NAMES:
+        raise CompileError(
+            f"the name '{name}' would define {min(taken)}, which belongs to the C library: "
+            "give another with --name"
+        )
 
 
 def members(tensors: Sequence[Tensor], stem: str) -> list[str]:
