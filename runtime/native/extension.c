@@ -174,6 +174,13 @@ static int run_in_pieces(const tsm_program *program, int64_t *registers, void **
     return TSM_OK;
 }
 
+/* What a call allocated as it ran. Blocks only grow until it ends, so this was their peak. */
+static int64_t block_bytes(const tsm_program *program, const int64_t *registers) {
+    int64_t bytes = 0;
+    for (int64_t i = 0; i < program->block_count; i++) bytes += registers[program->blocks[i] + 1];
+    return bytes;
+}
+
 static PyObject *run_with(Caller *self, int64_t *registers, PyObject *arguments, PyObject *given,
                           tsm_timing *timings, PyObject *after) {
     const tsm_program *program = self->program;
@@ -200,7 +207,9 @@ static PyObject *run_with(Caller *self, int64_t *registers, PyObject *arguments,
                          ? run_in_pieces(program, registers, inputs, outputs, workspace, after)
                          : run_whole(program, registers, inputs, outputs, workspace, timings);
             tsm_release(workspace);
-            add_to(WORKSPACE, -bytes);
+            const int64_t grown = status == TSM_OK ? block_bytes(program, registers) : 0;
+            add_to(WORKSPACE, grown);
+            add_to(WORKSPACE, -bytes - grown);
         }
         if (status == TSM_OK && !add_open_results(self, results, registers)) status = TSM_NO_MEMORY;
         if (status == TSM_OK) return results;

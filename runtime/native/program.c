@@ -165,7 +165,7 @@ static void run_launch(call *self, int64_t position) {
 /* A block that has to grow is likely to grow again. */
 static int reserve(int64_t *block, int64_t bytes) {
     if (block[0] && bytes <= block[1]) return TSM_OK;
-    const int64_t ample = tsm_add_bytes(block[1], block[1] / 2);
+    const int64_t ample = block[0] ? tsm_add_bytes(block[1], block[1] / 2) : 0;
     tsm_release((void *)(intptr_t)block[0]);
     void *memory = ample > bytes ? tsm_allocate((size_t)ample) : NULL;
     block[1] = memory ? ample : bytes;
@@ -204,9 +204,10 @@ static void follow_instructions(call *self) {
     }
 }
 
+/* Its length stays, for the allocation census. */
 static void release(int64_t *block) {
     tsm_release((void *)(intptr_t)block[0]);
-    block[0] = block[1] = 0;
+    block[0] = 0;
 }
 
 int tsm_execute(const tsm_program *program, int64_t *registers, void *const *inputs,

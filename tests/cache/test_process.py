@@ -13,6 +13,7 @@ import tensmith
 from tensmith.backends.llvm.code_cache import KERNELS, KernelCache
 from tensmith.backends.llvm.codegen import Job
 from tensmith_runtime import timing
+from tests.support.decisions import DECISIONS
 from tests.support.planning import DENSE, chain, dense_inputs
 
 X = np.arange(4, dtype="f")
@@ -124,6 +125,14 @@ def test_the_census_follows_a_programs_life(device, during_call):
     assert live() == held
     del program, executable
     assert live() == start
+
+
+def test_the_census_counts_what_a_call_allocates_as_it_runs():
+    program, x = tensmith.compile(DECISIONS["growing"].module()), np.zeros(2000, "f")
+    before = tensmith.allocation_census(reset_peaks=True)["workspace"].live
+    grown = program(x, len(x))
+    usage = tensmith.allocation_census()["workspace"]
+    assert grown.nbytes <= usage.peak - before <= 5 * grown.nbytes and usage.live == before
 
 
 def test_a_thousand_programs_leave_nothing_behind():
