@@ -3,6 +3,9 @@
 llvmlite has one lock for all of LLVM. LLVM itself needs none between threads that share no context
 and no machine, so `emit` goes round it. A fork waits until no other thread is inside LLVM, or the
 child would inherit that thread's locks and nobody to release them.
+
+If a release of llvmlite hides that lock elsewhere, every call goes through it. The code is then the
+same, but threads take turns in LLVM, and a fork waits only for `emit`.
 """
 
 from __future__ import annotations
@@ -19,11 +22,16 @@ from llvmlite.binding import ffi
 
 from ._native import call_as_finalizer
 
-# llvmlite takes and releases its lock in two Python methods. Ctrl-C in either would leave it held,
-# and every other thread waiting. The lock's own methods are C, which no handler interrupts. They
-# lack only the callbacks with which a profiler may time the lock.
-_lock, _wrapper = ffi.lib._lock._lock, type(ffi.lib._lock)
-_wrapper.__enter__, _wrapper.__exit__ = _lock.__enter__, _lock.__exit__
+_emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+try:
+    _lock, _wrapper, _emit = ffi.lib._lock._lock, type(ffi.lib._lock), _emit._cfn
+except AttributeError:
+    _lock = threading.RLock()
+else:
+    # llvmlite takes and releases its lock in two Python methods. Ctrl-C in either would leave it
+    # held, and every other thread waiting. The lock's own methods are C, which no handler
+    # interrupts. They lack only the callbacks with which a profiler may time the lock.
+    _wrapper.__enter__, _wrapper.__exit__ = _lock.__enter__, _lock.__exit__
 
 # These are reentrant, since a signal handler can fork on a thread that holds them.
 _entrance = threading.RLock()
@@ -46,10 +54,9 @@ def parse(context: Any, ir: str, layout: str) -> Any:
 
 def emit(machine: Any, module: Any, assembly: bool, held: contextlib.ExitStack) -> Any:
     """A buffer with the module's code, which lives as long as `held`."""
-    unlocked = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
     with ffi.OutputString() as error:
         with outside_llvmlites_lock():
-            buffer = unlocked(machine, module, int(not assembly), error)
+            buffer = _emit(machine, module, int(not assembly), error)
         if not buffer:
             raise RuntimeError(str(error))
     held.callback(ffi.lib.LLVMPY_DisposeMemoryBuffer, buffer)
