@@ -115,10 +115,6 @@ class Case:
     def arity(self) -> int:
         return len(definition_of(f"graph.{self.op}").operands)
 
-    @property
-    def bound(self) -> float:
-        return definition_of(f"graph.{self.op}").ulps
-
     def module(self, element: str) -> tensmith.Module:
         type, names = f"tensor<[N]x{element}>", ["%x", "%y"][: self.arity]
         return tensmith.parse(

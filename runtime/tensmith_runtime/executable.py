@@ -63,9 +63,9 @@ class Executable:
 
     device: str  # the name of its back end
     target: str
-    architecture: str  # "x86_64", "aarch64" or "nvptx64"
+    architecture: str  # such as "x86_64" or "nvptx64"
     features: tuple[str, ...]  # that the CPU must have
-    code: bytes  # for a GPU, PTX
+    code: bytes  # for a GPU: PTX, or source that its driver compiles
     signature: Signature
     constants: tuple[Array, ...]
     launches: tuple[Launch, ...]

@@ -72,7 +72,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="tensmith")
 def main() -> None:
-    """Compiles tensor programs to CPU code and PTX.
+    """Compiles tensor programs for CPUs and GPUs.
 
     Exit status 0 is success, 1 a refused program, input or failed check, and 2 wrong usage.
     """

@@ -10,7 +10,7 @@ from tensmith.tune.peaks import Peaks, machine_peaks
 from tensmith_dialect import sizes
 from tensmith_dialect.text.size_syntax import parse_size
 from tensmith_dialect.types import ELEMENTS
-from tensmith_runtime.cpu import thread_count
+from tensmith_runtime.threads import thread_count
 
 from .job import Job
 

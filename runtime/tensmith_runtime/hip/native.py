@@ -118,9 +118,8 @@ class HipKernels:
         self._gpu, self._functions = gpu, dict[str, c_void_p]()
         if not executable.launches:
             return
-        self._image = code_object(
-            executable.code, gpu.architecture
-        )  # the runtime may keep using it
+        # It is held, since the runtime may keep using it.
+        self._image = code_object(executable.code, gpu.architecture)
         with gpu.current() as call:
             module = call.result(c_void_p, "hipModuleLoadData", self._image)
             release_with(self, gpu.unload, module)

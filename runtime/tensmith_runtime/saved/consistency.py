@@ -130,7 +130,7 @@ def check_consistent(executable: Executable) -> None:
     _need(executable.device in backend_names(), "it is for an unknown device")
     _check_signature(signature)
     _check_loops(executable.loops, 0, len(launches), 0)
-    _need(executable.code.isascii(), "its PTX is not text")
+    _need(executable.code.isascii(), "its code is not text")
     # Objects run on the host's threads, whichever back end made them.
     is_linked = executable.device == HOST or bool(executable.objects)
     for launch in launches if is_linked else ():

@@ -23,10 +23,11 @@ from tensmith_runtime import instructions as host
 from tensmith_runtime.executable import ALIGNMENT, Buffer, Executable, Launch
 from tensmith_runtime.gpu.driver import TENSOR_ALIGNMENT
 
-from .constants import laid_out, padding_after
+from .constants import laid_out, pieces_of_constants
 from .folder import publish
 
-# What an earlier host can run is written in its version.
+# Version 2 knows only PTX and counted loops. What it can describe is still written in it, so that
+# the hosts that were written for it keep working.
 VERSION, EARLIER_VERSION = 3, 2
 MANIFEST, SCHEMA = "launch.json", "launch.schema.json"
 _CONSTANTS, _FAULTS, _FAULTS_VERSION = "constants.bin", "faults.json", 1
@@ -50,11 +51,7 @@ def write_bundle(executable: Executable, code: Code, directory: Path) -> list[Pa
     faults = {"version": _FAULTS_VERSION, "faults": _details(executable)}
     files: dict[str, Sequence[bytes | memoryview]] = {
         **{name: [contents] for name, contents in code.files.values()},
-        _CONSTANTS: [
-            part
-            for array in executable.constants
-            for part in (array.reshape(-1).view("u1").data, padding_after(array))
-        ],
+        _CONSTANTS: [*pieces_of_constants(executable.constants)],
         **({_FAULTS: [_spell(faults).encode(), b"\n"]} if faults["faults"] else {}),
         SCHEMA: [(importlib.resources.files(__package__) / SCHEMA).read_bytes()],
         MANIFEST: [_spell(_manifest(executable, code)).encode(), b"\n"],

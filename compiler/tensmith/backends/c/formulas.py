@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from tensmith.backends.legalize.expansions import expanded, has_expansion
 from tensmith.backends.legalize.scalars import regrouped
-from tensmith.backends.source.kernel import KernelPrinter
+from tensmith.backends.source.kernel import helper_body
 from tensmith.backends.source.language import Speller
 from tensmith.loop.builder import LoopBuilder, Var
 from tensmith.targets import Target
-from tensmith_dialect.ir import Block, Function, Op, Value
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.types import ELEMENTS, I1, I32, DType, Type, element_in, with_lanes
 
 from .bodies import parameters
@@ -71,8 +71,5 @@ def by_formula(op: Op, speller: Speller, target: Target) -> str | None:
         return None
     b, arguments = LoopBuilder(target), [Value(x.type) for x in op.operands]
     result = formula(*map(b.here, arguments))
-    body = Block(arguments, [*b.ops, Op("func.return", [result.value], {}, ())])
-    printer = KernelPrinter(Function("", body, (), ()), "", speller)
-    printer.values.update(zip(arguments, parameters(op), strict=True))
-    (returned,) = printer.block(body)
-    return "\n".join([*printer.lines, f"return {returned.text};"])
+    given = dict(zip(arguments, parameters(op), strict=True))
+    return helper_body(b.ops, given, result.value, speller)

@@ -180,12 +180,10 @@ class HostProgram:
                     yield f"if (!is_true(call, {self.address(condition)})) break;"
                 case host.Branch(condition, then, otherwise):
                     test = f"if (is_true(call, {self.address(condition)}))"
-                    yield from _block(test, self.instructions(then, True))[
-                        : -1 if otherwise else None
-                    ]
-                    yield from _block("} else", self.instructions(otherwise, True)) * bool(
-                        otherwise
-                    )
+                    lines = _block(test, self.instructions(then, True))
+                    if otherwise:
+                        lines[-1:] = _block("} else", self.instructions(otherwise, True))
+                    yield from lines
                 case host.Rotate(buffers):
                     type, places = ("block", self.blocks)
                     if buffers[0] in self.moving:

@@ -6,9 +6,7 @@ import struct
 import zlib
 from collections.abc import Sequence
 
-import numpy as np
-
-from tensmith.backends.artifacts.constants import laid_out, padding_after
+from tensmith.backends.artifacts.constants import laid_out, pieces_of_constants
 from tensmith_dialect.types import Array
 
 VERSION = 1
@@ -23,10 +21,7 @@ def layout(constants: Sequence[Array]) -> tuple[list[int], int]:
 
 
 def weights_file(constants: Sequence[Array], code_digest: int) -> list[bytes | memoryview]:
-    parts: list[bytes | memoryview] = []
-    for array in constants:
-        parts += np.ravel(array).view(np.uint8).data, padding_after(array)
-    crc = 0
+    parts, crc = [*pieces_of_constants(constants)], 0
     for part in parts:
         crc = zlib.crc32(part, crc)
     return [_HEADER.pack(_MAGIC, VERSION, crc, code_digest), *parts]

@@ -9,11 +9,11 @@ from functools import lru_cache, partial
 from tensmith.backends.legalize.soft_doubles import NAMES, in_integers
 from tensmith.loop.builder import LoopBuilder
 from tensmith.targets import Target
-from tensmith_dialect.ir import Block, Function, Op, Value
+from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.elementwise.pointwise import COMPARISONS
 from tensmith_dialect.types import ELEMENTS, F32, F64, I1, UI64, Type
 
-from .kernel import KernelPrinter
+from .kernel import helper_body
 from .language import Helper, Speller, Spelling, Term
 
 
@@ -22,11 +22,9 @@ def _helper(target: Target, speller: Speller, name: str, kind: str | None, *type
     *given, result = types
     b, op = LoopBuilder(target), Op(name, map(Value, given), {"kind": kind}, [result])
     arguments = [Value(UI64 if type is F64 else type) for type in given]
-    end = Op("func.return", [in_integers(op, [*map(b.here, arguments)]).value], {}, ())
-    printer = KernelPrinter(Function(name, Block((), [*b.ops, end]), (), (), {}), name, speller)
-    printer.values |= {x: Term(letter, x.type) for x, letter in zip(arguments, "abc", strict=False)}
-    (returned,) = printer.block(printer.function.body)
-    return Helper("\n".join([*printer.lines, f"return {returned.text};"]))
+    computed = in_integers(op, [*map(b.here, arguments)])
+    parameters = {x: Term(letter, x.type) for x, letter in zip(arguments, "abc", strict=False)}
+    return Helper(helper_body(b.ops, parameters, computed.value, speller))
 
 
 def _spell(target: Target, op: Op, speller: Speller) -> Helper:

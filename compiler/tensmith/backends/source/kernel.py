@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tensmith.backends.legalize.translate import translate
@@ -266,3 +266,14 @@ class KernelPrinter:
         with self.nested(filled(language.counted_loop, a=first, **fields)):
             self.assign(carried, self.block(region))
         return carried
+
+
+def helper_body(
+    ops: Sequence[Op], parameters: Mapping[Value, Term], result: Value, speller: Speller
+) -> str:
+    """The statements of a helper function that is written in legal loop IR."""
+    body = Block([*parameters], [*ops, Op("func.return", [result], {}, ())])
+    printer = KernelPrinter(Function("", body, (), ()), "", speller)
+    printer.values |= parameters
+    (returned,) = printer.block(body)
+    return "\n".join([*printer.lines, f"return {returned.text};"])
