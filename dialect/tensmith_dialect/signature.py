@@ -20,7 +20,7 @@ from .pins import Pin, explain
 from .sizes import Size
 from .support.arguments import check_choice
 from .support.lazy import cached_property
-from .types import ENCODINGS, UI8, Array, TensorType, element_of, ml_dtype
+from .types import BF16, ENCODINGS, UI8, Array, TensorType, element_of, ml_dtype
 
 _NO_CALLS = itertools.repeat(0)  # whatever runs a function without a program has no memory
 
@@ -67,9 +67,11 @@ class Tensor:
     def accept(self, value: Any) -> Array:
         """`value` as an array of the right element type and rank, in whatever layout it has."""
         array = as_array(value, f"argument '{self.name}'", self.type)
+        # A .npy file cannot name a type of ml_dtypes, and gives such an array back as bare bytes.
+        if (self.encoding or self.type.element is BF16) and array.dtype.type is np.void:
+            is_bare = array.dtype == np.dtype((np.void, self.dtype.itemsize))
+            array = array.view(self.dtype) if is_bare else array
         if self.encoding:
-            # A .npy file cannot name the type, and gives such an array back as bare bytes.
-            array = array.view(self.dtype) if array.dtype == np.dtype("V1") else array
             fits = array.dtype == self.dtype
         else:
             fits = element_of(array.dtype) is self.type.stored.element

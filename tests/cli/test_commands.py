@@ -56,6 +56,16 @@ def test_run_reads_inputs_and_constants_and_saves_results():
     np.testing.assert_array_equal(np.load("out.npy"), np.load("out.npz")["output0"])
 
 
+def test_run_reads_the_bf16_that_it_saved():
+    Path("negate.mlir").write_text(
+        "func.func @main(%x: tensor<5xbf16>) -> tensor<5xbf16> { %y = graph.neg %x return %y }"
+    )
+    tensmith_("run negate.mlir -o first.NPY")
+    tensmith_("run negate.mlir --input x=first.NPY -o second.npy")
+    first, second = (np.load(name).view("u2") for name in ("first.NPY", "second.npy"))
+    assert (first ^ second == 0x8000).all()
+
+
 def test_run_says_what_it_made_up_and_repeats_it():
     first = tensmith_("run dense.mlir")
     assert "T = 64" in first.stderr and "random values (seed 0) for x, w" in first.stderr

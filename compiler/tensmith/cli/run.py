@@ -33,14 +33,14 @@ def command(job: Job, files: dict[str, str], seed: int, output: str | None) -> N
     """Run a program, from its source or saved."""
     if job.saves and job.is_saved:
         raise click.UsageError(f"{job.file} holds no intermediates: give --save its source")
-    program = job.compile()
-    if output is not None and output.endswith(".npy") and len(program.outputs) != 1:
+    program, is_one_array = job.compile(), (output or "").lower().endswith(".npy")
+    if is_one_array and len(program.outputs) != 1:
         raise InputError(f"{output} can hold one array, not {len(program.outputs)}: use .npz")
     _, returned = job.call(program, gather_inputs(program.executable.signature, job, files, seed))
     arrays = returned if isinstance(returned, tuple) else (returned,)
     results = {tensor.name: array for tensor, array in zip(program.outputs, arrays, strict=True)}
     if output is not None:
-        write_file(output, _saved(results, archive=not output.endswith(".npy")))
+        write_file(output, _saved(results, archive=not is_one_array))
     for tensor, array in zip(program.outputs, arrays, strict=True):
         click.echo(
             f"{printable(tensor.name)}: {tensor.type.with_shape(array.shape)}", err=output == "-"
