@@ -81,7 +81,8 @@ class _Interleaved(Buffer):
 
 
 def interleaved(even: Var, odd: Var) -> Var:
-    lanes = even.lanes
+    if (lanes := even.lanes) == 1:
+        return packed([even, odd])
     return even.b.shuffle(even, odd, (at // 2 + at % 2 * lanes for at in range(2 * lanes)))
 
 

@@ -10,6 +10,7 @@ from .description import KIB, Target, VectorFile
 
 # A sort keeps entries of up to so many bytes in shared memory, and gains nothing from more of them.
 _ENTRY_BYTES, _MOST_ENTRIES = 16, 2048
+SECTOR_BYTES = 32  # global memory is fetched in these
 
 
 @dataclass(frozen=True, kw_only=True)

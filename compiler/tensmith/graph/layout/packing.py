@@ -15,13 +15,15 @@ from tensmith.passes.discardable import SCHEDULE, is_external, nodes_of, rewrite
 from tensmith.passes.manager import define_pass
 from tensmith.plan.planner import stated_instructions
 from tensmith.targets.dot_instructions import instruction_for
+from tensmith.targets.gpus import SECTOR_BYTES
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ops.movement.views import permutation
-from tensmith_dialect.views import bytes_of, moved, with_shape
+from tensmith_dialect.sizes import Size
+from tensmith_dialect.views import bytes_of, moved, resized, with_shape
 
 from .codes import Decoding
 
@@ -30,11 +32,12 @@ _PRODUCTS = ("graph.matmul", "graph.winograd")
 _LAID_OUT = ("graph.materialize", "graph.dequantize")
 # A row of a table takes a cache line for each element in the panels. A small table is stored twice.
 _WORTH_TYING = 4 << 20
+_PADDED_SHARE = 4  # a row grows by at most one part in so many
 
 
 @define_pass("pack-weights")
 def pack_weights(module: Module, options: Options) -> Module:
-    """Lays constant matmul weights out: in panels for a CPU, and by rows for a GPU's GEMV."""
+    """Repacks constant matmul weights: in panels for a CPU, and by rows for a GPU's GEMV."""
     constant, target = constant_values(module.entry), options.target
     # Only weights that exist in memory: a mask made from iotas is cheaper to compute.
     weights: set[Value] = set()
@@ -85,15 +88,18 @@ def pack_weights(module: Module, options: Options) -> Module:
     def is_in_loop(op: Op) -> bool:
         return op in parents and (parents[op].name != "graph.if" or is_in_loop(parents[op]))
 
-    def is_turned_for_one_row(op: Op) -> bool:
-        """In a call with one row and no tensor cores, a GPU's threads take neighbouring columns.
-        The copy of a weight that has other users, or fewer bits, would take more memory."""
-        x, turned = op.operands[0].tensor, op.operands[1].op
-        has_one_row = sizes.smallest(sizes.product(x.shape[:-1])) == 1 and x.element.bits >= 32
-        if not has_one_row or not turned or turned.name != "graph.transpose":
+    def is_stored_for_one_row(op: Op) -> bool:
+        """In a call with one row and no tensor cores, a GPU's threads take neighbouring columns, a
+        sector at a time. The copy of a weight that has other users, or fewer bits, would take more
+        memory."""
+        (x, weight), source = op.operands, op.operands[1].op
+        has_one_row = sizes.smallest(sizes.product(x.tensor.shape[:-1])) == 1
+        if not has_one_row or x.tensor.element.bits < 32 or not source or weight not in compact:
             return False
-        users = (each for each in module.entry.ops if turned.operands[0] in each.operands)
-        return op.operands[1] in compact and [*users] == [turned]
+        is_turned = source.name == "graph.transpose"
+        stored, user = (source.operands[0], source) if is_turned else (weight, op)
+        users = (each for each in module.entry.ops if stored in each.operands)
+        return (is_turned or _to_whole_sectors(weight) != 0) and [*users] == [user]
 
     def pack(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         product = tied.get(op.operands[0]) if op.name == "graph.gather" else None
@@ -116,8 +122,8 @@ def pack_weights(module: Module, options: Options) -> Module:
         if op.name == "graph.winograd" and not target.packs_panels:
             # Transformed filters are larger than their source, so they are stored only on request.
             return b.graph("winograd", x, b.graph("materialize", weight), **op.meaning)
-        if target.is_simt and op.name == "graph.matmul" and is_turned_for_one_row(op):
-            return b.create(op.name, [x, b.graph("materialize", weight)], op.meaning).result
+        if target.is_simt and op.name == "graph.matmul" and is_stored_for_one_row(op):
+            return b.create(op.name, [x, _in_rows(b, weight)], op.meaning).result
         if not target.packs_panels or (op.name == "graph.matmul" and type.shape[-1] == 1):
             return None  # with one column, the vectors run along the other operand's rows
         width = panel_width(op)
@@ -134,6 +140,18 @@ def pack_weights(module: Module, options: Options) -> Module:
         return b.create(op.name, [x, packed], op.meaning).result
 
     return rewrite_generated(module, pack, lambda op: op.name in (*_PRODUCTS, "graph.gather"))
+
+
+def _to_whole_sectors(weight: Value) -> Size:
+    """The columns that its rows lack. Short rows would grow by too much."""
+    columns, unit = weight.tensor.shape[-1], SECTOR_BYTES // weight.tensor.element.bytes
+    return -columns % unit if isinstance(columns, int) and columns > _PADDED_SHARE * unit else 0
+
+
+def _in_rows(b: Builder, weight: Value) -> Value:
+    columns = weight.tensor.shape[-1]
+    padded = resized(b, weight, weight.tensor.rank - 1, columns + _to_whole_sectors(weight))
+    return b.graph("slice", b.graph("materialize", padded), axes=[-1], starts=[0], ends=[columns])
 
 
 def _blocks_in_panels(b: Builder, chain: Sequence[Op], width: int) -> Value:

@@ -7,22 +7,20 @@ rows as one contiguous run, and each thread walks the copy.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tensmith.kernel.gpu.banks import padding_for
 from tensmith.kernel.gpu.threads import barrier, shared_out
 from tensmith.kernel.point import Frame
-from tensmith.loop.builder import Buffer, LoopBuilder
+from tensmith.loop.builder import Buffer
 from tensmith.targets.description import KIB
 from tensmith_dialect import sizes
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
-from tensmith_dialect.types import DType
 
 # With more, a multiprocessor would hold too few blocks to hide their barriers.
 MOST_BYTES = 32 * KIB
-_PASS_BYTES = 128  # a word from each bank
 
 
 @dataclass(frozen=True)
@@ -39,24 +37,6 @@ class OwnRows:
     def fitting(self) -> Size:
         """Rows, each with a cell of padding at most."""
         return self.capacity // (self.width + 1)
-
-
-def banks_for(element: DType) -> int:
-    """So many neighbouring elements come from shared memory in one pass."""
-    return _PASS_BYTES // element.bytes
-
-
-def padding_for(b: LoopBuilder, width: Size, element: DType) -> Callable[[Size], Size]:
-    """The cells that are skipped before a row: one whenever a row would start in the first bank
-    again. Then neither a column nor a contiguous run has a bank twice."""
-    banks = banks_for(element)
-    common: Size
-    if isinstance(width, int):
-        common = 0 if width % 2 else math.gcd(width, banks)
-    else:
-        cells = b.index(width)
-        common = b.let("common", b.apply("min", cells & -cells, banks), 0, banks)
-    return lambda row: row * common // banks
 
 
 def rows_that_fit(tensors: Sequence[OwnRows]) -> Size:

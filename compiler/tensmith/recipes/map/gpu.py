@@ -34,12 +34,12 @@ from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.types import I32
 
 # "packets" of the whole tensor, vectors inside "rows", elements that lie "apart", or "tiles".
 _LAYOUTS = ("packets", "rows", "apart", "tiles")
 # A tile is as wide as shared memory has banks. A shorter side would leave most threads idle.
 _SIDE, _SHORTEST_SIDE = 32, 12
-_PITCH = _SIDE + 1  # odd, so that a column lies in all the banks
 _MOST_TILES = 4  # 33 KiB of f64
 # Up to this much arithmetic, one load for each thread would leave the memory idle.
 _LIGHT_CYCLES = 16
@@ -55,6 +55,11 @@ class MapSchedule(BlockSchedule):
         check_access_lanes(self.lanes)
         require(self.layout in _LAYOUTS, f"layout is one of {', '.join(_LAYOUTS)}")
         require(self.layout != "tiles" or is_power_of_two(self.threads), "tiles take 2^n threads")
+
+
+def _pitch(read: Op) -> int:
+    """Of its tile: an odd number of words, so that a column lies in all the banks."""
+    return _SIDE + max(I32.bytes // read.result.tensor.element.bytes, 1)
 
 
 def _in_rows(kernel: Kernel, split: int) -> dict[str, list[str]]:
@@ -85,7 +90,7 @@ def _crossing(kernel: Kernel, target: Gpu) -> tuple[Callable[[], Kernel], list[O
             found = [op for op in strided if each.stride(op, axes[split - 1]) in (1, -1)]
             sides = (sizes.limit(each.count(part)) for part in (axes[:split], axes[split:]))
             if found and min(sides) >= _SHORTEST_SIDE:
-                ends = accumulate(_SIDE * _PITCH * op.result.tensor.element.bytes for op in found)
+                ends = accumulate(_SIDE * _pitch(x) * x.result.tensor.element.bytes for x in found)
                 fitting = min(sum(end <= target.shared_bytes for end in ends), _MOST_TILES)
                 return partial(each.regroup, r=axes[:split], i=axes[split:]), found[:fitting]
     return partial(kernel.regroup, **_in_rows(kernel, -1)), []
@@ -182,19 +187,20 @@ def _in_tiles(frame: Frame, threads: int) -> Grid:
     top, left = (_SIDE * tile for tile in b.split(TASK, **counts))
     y, x = b.split(THREAD, y=height, x=_SIDE)
     tiles = {
-        op: b.alloc(_SIDE * _PITCH, op.result.tensor.element, "tile", "shared") for op in reads
+        op: b.alloc(_SIDE * _pitch(op), op.result.tensor.element, "tile", "shared") for op in reads
     }
     row, steps = clamped(b, "row", top + x, rows), [y + at for at in range(0, _SIDE, height)]
     points = [frame.at(r=row, i=clamped(b, "column", left + at, columns)) for at in steps]
     for op, tile in tiles.items():
         for at, element in zip(steps, [point[op.result] for point in points], strict=True):
-            b.store(tile, at * _PITCH + x, element)
+            b.store(tile, at * _pitch(op) + x, element)
     barrier(b)
     for step in b.range(_SIDE // height, hint="step"):
         at = step * height + y
         for _ in b.when(rows - 1 - top - at, columns - 1 - left - x):
             point = frame.at(r=top + at, i=left + x)
-            point.values.update({op.result: b.load(tiles[op], x * _PITCH + at) for op in reads})
+            for op, tile in tiles.items():
+                point.values[op.result] = b.load(tile, x * _pitch(op) + at)
             point.write()
     return Grid(sizes.product(counts.values()), threads)
 

@@ -54,8 +54,8 @@ def _chunk(kernel: Kernel, target: Gpu) -> int:
 
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
-    pieces, longest = _pieces(kernel)
-    return row_schedule(kernel, target, _chunk(kernel, target), longest, pieces)
+    (pieces, longest), kept = _pieces(kernel), kernel.sums[0].result.tensor.element.bytes
+    return row_schedule(kernel, target, _chunk(kernel, target), kept, longest, pieces)
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: RowSchedule) -> None:
@@ -79,7 +79,8 @@ def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
         side = schedule.threads // LANES
         counts = {"piece": pieces, "group": sizes.ceildiv(rows, side)}
         piece, group = b.split(TASK, **counts)
-        team, movers = Team.side_by_side(b, side, chunk, group * side, rows)
+        element = frame.kernel.sums[0].result.tensor.element
+        team, movers = Team.side_by_side(b, side, chunk, element, group * side, rows)
         scan = Scan.of(frame.at(r=team.row), piece)
         _in_tiles(scan, team, replace(scan, origin=frame.at(r=movers.row)), movers)
         return Grid(sizes.product(counts.values()), schedule.threads)

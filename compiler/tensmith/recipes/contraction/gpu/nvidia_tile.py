@@ -60,7 +60,7 @@ class NvidiaTile(MatrixTile):
             return {(h, c): vectors[c][h] for h, c in order}
         half, vector = (member // 8 % 2, member // 16)[:: 1 if is_left else -1]
         position, step = first + 8 * half, k + tile.vector * vector
-        at = tile.at(position, step) + member % 8 * tile.pitch
+        at = tile.at(position, step) + tile.row_start(member % 8)
         how = {"at": at, "count": 4, "transposed": not tile.along_depth}
         return dict(zip(order, b.effect("load_matrices", [buffer], *[I32] * 4, **how), strict=True))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tensmith.kernel.gpu.banks import banks_for
 from tensmith.kernel.gpu.threads import barrier, shared_out, view
 from tensmith.kernel.gpu.vector_access import access_lanes, tail_of
 from tensmith.kernel.point import Point
@@ -28,7 +29,8 @@ class Outlet:
     rows: int
     columns: int
     band: int
-    padding: int = 8  # four rows of a warp's pairs of sums then fill the banks
+    # After each line of the banks, or each longer row. Four rows of pairs of sums then fill them.
+    padding: int = 8
 
     @staticmethod
     def within(size: int, element: DType, rows: int, columns: int, warp_rows: int) -> Outlet:
@@ -38,7 +40,8 @@ class Outlet:
     def after(product: Product) -> Outlet:
         """With B in halves a thread has four sums in a row, and with A its rows are two apart."""
         (a, b), element = product.tiles, product.instruction.accumulator
-        padding = Outlet.padding * (1 + b.in_halves) // (1 + a.in_halves)
+        is_wide = b.positions >= banks_for(element)
+        padding = Outlet.padding * (1 + b.in_halves) // (1 + (a.in_halves and is_wide))
         whole = Outlet(element, a.positions, b.positions, a.positions, padding)
         return whole._fitted(product.bytes, product.warp_shape[0])
 
@@ -48,15 +51,16 @@ class Outlet:
         return replace(self, band=self.band // 2)._fitted(size, warp_rows)
 
     @property
-    def pitch(self) -> int:
-        return self.columns + self.padding
+    def count(self) -> int:
+        return sizes.limit(self._slot(0, self.band, 0))
 
     @property
     def bytes(self) -> int:
-        return self.band * self.pitch * self.element.bytes
+        return self.count * self.element.bytes
 
     def _slot(self, first: Size, row: Size, column: Size) -> Size:
-        return (row - first) * self.pitch + column
+        in_line = max(banks_for(self.element) // self.columns, 1)
+        return (row - first) * self.columns + (row - first) // in_line * self.padding + column
 
     def write(
         self,
@@ -69,7 +73,7 @@ class Outlet:
         origin, warp, threads, (top, left) = place.origin, place.warp, place.threads, place.corner
         b, kernel = warp.b, origin.frame.kernel
         m, n, thread = kernel.extents["$m"], kernel.extents["$n"], sizes.symbol(THREAD)
-        buffer = view(b, place.memory, self.band * self.pitch, self.element)
+        buffer = view(b, place.memory, self.count, self.element)
         lanes = min(access_lanes(kernel, "$n", [*kernel.cone(kernel.root), kernel.write]), 4)
         vectors = self.columns // lanes
         for number in b.range(self.rows // self.band, hint="band"):
@@ -84,7 +88,7 @@ class Outlet:
                 for _ in b.when(n - 1 - left - column):
                     point = origin.at(m=top + first + row, n=run_from(left + column, lanes))
                     point = point.vector(lanes, tail_of(left + column, lanes, n))
-                    total = b.load(buffer, row * self.pitch + run_from(column, lanes), lanes)
+                    total = b.load(buffer, self._slot(0, row, run_from(column, lanes)), lanes)
                     point.values[op.result] = amend(point, total)
                     point.write()
             if self.band < self.rows:

@@ -21,6 +21,7 @@ from tensmith.recipes.contraction.matrices import Matrices
 from tensmith.recipes.general.gpu import unless_short
 from tensmith.recipes.general.versions import either
 from tensmith.targets import Gpu, Target
+from tensmith.targets.gpus import SECTOR_BYTES
 from tensmith.targets.matrix_instructions import MatrixInstruction, byte_instruction
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
@@ -163,6 +164,8 @@ def _preferred(kernel: Kernel, target: Gpu, longest: int, modest: bool) -> Contr
         warps = 8  # a slab on its way takes the registers of half the sums
     if instruction.on_tensor_cores and is_plain and rows * columns <= 4096:
         slab *= 2
+    if rows * columns < 128 * 128 and _has_ragged_rows(probe, slab):
+        slab = max(slab, target.line_bytes // size)
     if instruction.takes_bytes:  # a slab is multiplied to its end, however short the sum is
         depth = sizes.limit(kernel.extents["$k"]) if is_plain else 0
         slab = power_of_two_for(depth, 2 * VECTOR_BYTES, slab)
@@ -173,6 +176,13 @@ def _preferred(kernel: Kernel, target: Gpu, longest: int, modest: bool) -> Contr
     # As deep a pipeline as leaves room for a second block, which hides this one's barriers.
     fitting = target.shared_bytes // _product(matrices, schedule, target).bytes
     return replace(schedule, stages=max(min(fitting, 4 if instruction.on_tensor_cores else 3), 2))
+
+
+def _has_ragged_rows(product: Product, slab: int) -> bool:
+    """Whether slabs start in the middle of sectors. Each row then takes one more than it needs,
+    which counts for less in a thicker slab."""
+    rows = (x for x in product.staged if x.tile.along_depth and x.spacing % SECTOR_BYTES)
+    return any(x.spacing > max(slab * x.tile.element.bytes, 2 * SECTOR_BYTES) for x in rows)
 
 
 def _check(kernel: Kernel, target: Gpu, schedule: ContractionSchedule) -> None:

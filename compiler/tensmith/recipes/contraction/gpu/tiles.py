@@ -1,8 +1,8 @@
 """An operand's tiles in shared memory, and how a block's threads fill them.
 
-A tile lies as its operand does, so it is filled in whole vectors. Its pitch is an odd number of
-vectors: eight rows then start in eight different groups of banks, and a column of vectors is read
-in one pass.
+A tile lies as its operand does, so it is filled in whole vectors. A vector of padding stands before
+each row that would start in the first bank again. Eight rows then start in eight different groups
+of banks, so a column of vectors takes one pass, and so does a run of short rows.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ from tensmith_dialect.types import DType
 from .words import byte_type, is_zero, uncast
 
 _BANK_GROUPS = 8  # of 16 bytes each
+# The threads along each of two overlapping rows, which then fetch the same sectors together.
+_HALF_WARP = 16
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,16 @@ class Tile:
         rows, length = (self.positions, self.depth)[:: 1 if self.along_depth else -1]
         return rows, -(-length // self.vector)
 
-    @property
-    def pitch(self) -> int:
+    def row_start(self, row: Size) -> Size:
         vectors = self.shape[1]
-        return self.vector * (vectors + (2 - vectors) % 4 if self.by_words else vectors | 1)
+        if self.by_words:
+            return self.vector * row * (vectors + (2 - vectors) % 4)
+        common = 0 if vectors % 2 else math.gcd(vectors, _BANK_GROUPS)
+        return self.vector * (row * vectors + row * common // _BANK_GROUPS)
 
     @property
     def count(self) -> int:
-        return self.shape[0] * self.pitch
+        return sizes.limit(self.row_start(self.shape[0]))
 
     @property
     def bytes(self) -> int:
@@ -70,7 +74,7 @@ class Tile:
 
     def at(self, position: Size, k: Size) -> Size:
         row, column = (position, k) if self.along_depth else (k, position)
-        return self.start + row * self.pitch + column
+        return self.start + self.row_start(row) + column
 
     def step_in(self, row: Size) -> Size:
         """The step of the sum that a row holds, where positions are contiguous."""
@@ -92,6 +96,7 @@ class Operand:
     tile: Tile
     lanes: int  # that a thread takes at once
     read: Op | None  # if it is just that read
+    spacing: int = 0  # the bytes between the tile's rows in global memory, where that is known
     # For one that is not made an element at a time: fills a tile with the steps in [first, end).
     fill: Callable[[Buffer, Tile, Size, Size], None] | None = None
 
@@ -99,6 +104,11 @@ class Operand:
     def is_copied(self) -> bool:
         """Whether it can go to shared memory without passing through registers."""
         return self.read is not None and self.lanes == self.tile.vector
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the tile's rows share sectors, as windows over a few channels do."""
+        return 0 < self.spacing < self.tile.shape[1] * VECTOR_BYTES
 
     @staticmethod
     def of(
@@ -125,7 +135,19 @@ class Operand:
         if instruction.takes_bytes:  # 16 floats for each vector of bytes would take the registers
             most = read_lanes(kernel, value, axis, most)
         lanes = widest_run(kernel, value, axis, most)
-        return Operand(value, position, depth, tile, lanes, read)
+        spacing = spacing_of(kernel, value, position if along_depth else depth, axis)
+        return Operand(value, position, depth, tile, lanes, read, spacing)
+
+
+def spacing_of(kernel: Kernel, value: Value, down: str, along: str) -> int:
+    """The bytes from the first row of a matrix to the second, or 0 if only the call knows them."""
+    for read in kernel.reads(value):
+        if kernel.depends[read] >= {f"${down}", f"${along}"}:
+            offset = kernel.accesses[read].offset
+            first, second = (sizes.substitute(offset, {f"${down}": row}) for row in (0, 1))
+            if isinstance(step := second - first, int):
+                return abs(step) * read.result.tensor.element.bytes
+    return 0
 
 
 def runs_along(kernel: Kernel, value: Value, axis: str, other: str) -> bool:
@@ -182,7 +204,7 @@ class Staging:
     """One thread's part in filling an operand's tiles.
 
     Eight neighbouring vectors have to reach all the banks. Where a row has only g of them to give,
-    they come from rows that lie g apart.
+    they come from 8 / g neighbouring rows.
     """
 
     def __init__(
@@ -192,12 +214,12 @@ class Staging:
         self.b, self.asynchronous = origin.frame.b, asynchronous and operand.is_copied
         (rows, vectors), vector, lanes = operand.tile.shape, operand.tile.vector, operand.lanes
         g = math.gcd(vectors, _BANK_GROUPS)
+        run = min(g * vector, _HALF_WARP * lanes) if operand.overlaps else g * vector
         digits = (  # from the fastest: (count, rows, columns) for each step
-            (g * vector // lanes, 0, lanes),
-            (_BANK_GROUPS // g, g, 0),
-            (vectors // g, 0, g * vector),
-            (g, 1, 0),
-            (rows // _BANK_GROUPS, _BANK_GROUPS, 0),
+            (run // lanes, 0, lanes),
+            (_BANK_GROUPS // g, 1, 0),
+            (vectors * vector // run, 0, run),
+            (rows * g // _BANK_GROUPS, _BANK_GROUPS // g, 0),
         )
         thread, used = sizes.symbol(THREAD), 1
         self.places: list[tuple[Size, Size]] = [(0, 0)]
@@ -212,7 +234,7 @@ class Staging:
     def slots(self, tile: Tile) -> Iterator[Size]:
         """Where this thread writes."""
         lanes = self.operand.lanes
-        return (tile.start + r * tile.pitch + run_from(c, lanes) for r, c in self.places)
+        return (tile.start + tile.row_start(r) + run_from(c, lanes) for r, c in self.places)
 
     def start(
         self, tile: Tile, first: Size, k_first: Size, k_end: Size, end: Size | None = None

@@ -1,8 +1,7 @@
 """Kernels with reductions. A team takes each row, and a cluster's threads are its lanes.
 
 A row of up to one chunk stays in shared memory between its passes, so it is read only once. Where
-neighbouring rows are contiguous instead, a block takes a few of them, with a cluster's worth of
-threads down each.
+neighbouring rows are contiguous instead, they are columns, and a block takes a strip of them.
 """
 
 from __future__ import annotations
@@ -14,18 +13,17 @@ from functools import partial
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.fixed_order import (
-    HALVES,
     LANES,
     UNROLLED_LENGTH,
     Reduction,
     compute_serially,
     write_totals,
 )
-from tensmith.kernel.gpu.threads import across_cluster, barrier, clamped, gpu_of, shared_out, view
-from tensmith.kernel.gpu.vector_access import access_lanes, cycles_of, tail_of
+from tensmith.kernel.gpu.threads import across_cluster, barrier, gpu_of, view
+from tensmith.kernel.gpu.vector_access import access_lanes, cycles_of
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
-from tensmith.loop.builder import Buffer, Var, run_from
+from tensmith.loop.builder import Buffer, Var
 from tensmith.recipes.general.gpu import unless_short
 from tensmith.recipes.general.nest import Nest
 from tensmith.recipes.general.staged import where_rows_fit
@@ -34,9 +32,9 @@ from tensmith.recipes.map.gpu import for_each_element
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Shape, Size
 
+from .columns import down_columns, tree_bytes
 from .teams import LONGEST_CHUNK, SIDE, RowSchedule, Team, check_teams, chunk_for, row_schedule
 
 _READ_CYCLES = 8
@@ -52,20 +50,21 @@ def _is_short(kernel: Kernel) -> bool:
 def _chunk(kernel: Kernel, target: Gpu) -> int:
     if chunk_for(target, 2 * kernel.widest.bytes) == LONGEST_CHUNK:
         return LONGEST_CHUNK
-    return chunk_for(target, _kept_bytes(kernel))
+    return chunk_for(target, sum(_kept_bytes(kernel)))
 
 
-def _kept_bytes(kernel: Kernel) -> int:
+def _kept_bytes(kernel: Kernel) -> list[int]:
     """Each of a row's buffers is as wide as the widest value that a pass may keep in it."""
     kernel, widths = kernel.regroup(r=kernel.row_axes(), k=kernel.summed), [1, 0]
     for each in (*_passes(kernel, True), *_passes(kernel, False)):
         for value, buffer in each.after.items():
             widths[buffer] = max(widths[buffer], value.tensor.element.bytes)
-    return sum(widths)
+    return widths
 
 
 def _default_schedule(kernel: Kernel, target: Gpu) -> RowSchedule:
-    schedule = row_schedule(kernel, target, _chunk(kernel, target), kernel.count(kernel.summed))
+    length, kept = kernel.count(kernel.summed), max(_kept_bytes(kernel))
+    schedule = row_schedule(kernel, target, _chunk(kernel, target), kept, length)
     if not schedule.across_rows or _is_short(kernel):
         return schedule
     kernel, side = kernel.regroup(r=kernel.row_axes(), k=kernel.summed), schedule.threads // LANES
@@ -91,26 +90,34 @@ def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
     length, rows = kernel.count(kernel.summed), kernel.count(kernel.row_axes())
     if isinstance(length, int) or schedule.across_rows or kernel.writes_summed_axes:
         return in_rows()
-    taken = _chunk(kernel, gpu_of(frame.b)) * _kept_bytes(kernel)
+    taken = _chunk(kernel, gpu_of(frame.b)) * sum(_kept_bytes(kernel))
     return unless_short(frame, [length], rows, schedule.threads, in_rows, taken)
 
 
 def _in_rows(frame: Frame, schedule: RowSchedule) -> Grid:
-    rows, summed = frame.kernel.row_axes(), frame.kernel.summed
-    if schedule.across_rows and _is_short(frame.kernel):
-        grouped, nest = frame.regroup(i=rows, k=summed), Nest(frame.kernel, keeps=False)
-        in_place = partial(for_each_element, grouped, schedule, compute_serially)
-        return where_rows_fit(frame, nest, schedule.threads, in_place)
-    chunk, frame = _chunk(frame.kernel, gpu_of(frame.b)), frame.regroup(r=rows, k=summed)
+    kernel, rows, summed = frame.kernel, frame.kernel.row_axes(), frame.kernel.summed
     if not schedule.across_rows:
+        chunk, frame = _chunk(kernel, gpu_of(frame.b)), frame.regroup(r=rows, k=summed)
         team, grid = Team.of(frame.b, schedule, chunk, *frame.kernel.extents.values())
         _Row(team, frame.at(r=team.row)).run()
         return grid
+    if _is_short(kernel):
+        grouped, taken = frame.regroup(i=rows, k=summed), 0
+        in_place = partial(for_each_element, grouped, schedule, compute_serially)
+    else:
+        in_place = partial(_in_strips, frame.regroup(r=rows, k=summed), schedule)
+        taken = tree_bytes(kernel, schedule, gpu_of(frame.b)) * min(schedule.lanes, 2)
+    if not sizes.at_most(kernel.count(summed), LANES):
+        return in_place()
+    return where_rows_fit(frame, Nest(kernel, keeps=False), schedule.threads, in_place, taken=taken)
+
+
+def _in_strips(frame: Frame, schedule: RowSchedule) -> Grid:
     spare = _spare_rows(frame.kernel, gpu_of(frame.b), schedule.threads // LANES * schedule.lanes)
-    in_vectors = partial(_down_columns, frame, schedule)
+    in_vectors = partial(down_columns, frame, schedule)
     if isinstance(spare, int) or schedule.lanes == 1:
         return in_vectors()
-    one_by_one = partial(_down_columns, frame, replace(schedule, lanes=1))
+    one_by_one = partial(down_columns, frame, replace(schedule, lanes=1))
     return either(frame.b, [spare], in_vectors, one_by_one)
 
 
@@ -265,49 +272,6 @@ class _Row:
         if reduction.block == 1:
             return replace(reduction, block=team.chunk).over_blocks(in_pairs)
         return reduction.over_blocks(in_lanes)
-
-
-def _down_columns(frame: Frame, schedule: RowSchedule) -> Grid:
-    b, kernel, lanes = frame.b, frame.kernel, schedule.lanes
-    (rows, length), side = kernel.extents.values(), schedule.threads // LANES
-    vectors = sizes.ceildiv(rows, lanes)
-    blocks = sizes.ceildiv(vectors, side)
-    (block,), (y, x) = b.split(TASK, block=blocks), b.split(THREAD, y=LANES, x=side)
-    first, own = clamped(b, "vector", block * side + x, vectors) * lanes, run_from(0, lanes)
-    row = frame.at(r=first + own).vector(lanes, tail_of(first, lanes, rows))
-    trees = {
-        element: b.alloc(schedule.threads * lanes, element, "tree", "shared")
-        for element in dict.fromkeys(op.result.tensor.element for op in kernel.sums)
-    }
-
-    def place(y: Size) -> Size:
-        return (y * side + x) * lanes + own
-
-    def reduce_block(op: Op, reduction: Reduction, start: Size, count: Size) -> Var:
-        total, tree = [reduction.identity(lanes)], trees[reduction.element]
-        for k in shared_out(b, count, y, LANES, total):
-            total[0] = reduction.join(total[0], row.at(k=start + k)[op.operands[0]])
-        b.store(tree, place(y), total[0])
-        for half in HALVES:
-            barrier(b)
-            for _ in b.when(half - 1 - y):
-                pair = (b.load(tree, place(at), lanes) for at in (y, y + half))
-                b.store(tree, place(y), reduction.join(*pair))
-        barrier(b)
-        result = b.load(tree, place(0), lanes)
-        barrier(b)
-        return result
-
-    for op in kernel.sums:
-        reduction = Reduction.of(b, op, length, lanes)
-        row.values[op.result] = reduction.over_blocks(partial(reduce_block, op, reduction))
-    written = length if kernel.writes_summed_axes else 1
-    for _ in b.when(vectors - 1 - block * side - x):
-        for k in shared_out(b, written, y, LANES):
-            row.at(k=k).write()
-        for _ in b.when(-y) if kernel.row_writes else ():
-            write_totals(row)
-    return Grid(blocks, schedule.threads)
 
 
 RECIPE = Recipe(_default_schedule, _lower, _check)

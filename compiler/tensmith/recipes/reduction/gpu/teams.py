@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH, Reduction, prefers_across_rows
+from tensmith.kernel.gpu.banks import padding_for
 from tensmith.kernel.gpu.threads import (
     BlockSchedule,
     barrier,
@@ -25,7 +26,9 @@ from tensmith.kernel.gpu.vector_access import access_lanes, check_access_lanes
 from tensmith.kernel.recipe import Grid, one_of, require
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, run_from
 from tensmith.targets import Gpu
+from tensmith.targets.gpus import SECTOR_BYTES
 from tensmith_dialect import sizes
+from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64, DType
@@ -62,15 +65,17 @@ def chunk_for(target: Gpu, element_bytes: int) -> int:
 
 
 def row_schedule(
-    kernel: Kernel, target: Gpu, chunk: int, length: Size, pieces: Size = 1
+    kernel: Kernel, target: Gpu, chunk: int, kept_bytes: int, length: Size, pieces: Size = 1
 ) -> RowSchedule:
-    """For rows that come in independent pieces of at most `length` elements."""
+    """For rows that come in independent pieces of at most `length` elements, each of which
+    takes `kept_bytes` in shared memory."""
     in_pairs = any(op["block"] == 1 for op in kernel.sums)  # which only a team does side by side
     if prefers_across_rows(kernel, whole_subgroups(target, 1)) and not in_pairs:
-        is_short = sizes.at_most(length, UNROLLED_LENGTH)
-        return RowSchedule(128 if is_short else LANES * _side(kernel, target), across_rows=True)
+        is_short, side = sizes.at_most(length, UNROLLED_LENGTH), _side(kernel, target, pieces)
+        return RowSchedule(128 if is_short else LANES * side, across_rows=True)
     rows = kernel.count(kernel.row_axes()) * pieces
     lanes = access_lanes(kernel.regroup(r=kernel.row_axes(), k=kernel.summed), "$k")
+    lanes = min(lanes, VECTOR_BYTES // kept_bytes)  # a second vector would conflict in the banks
     is_alone = in_lock_step(target) == 1
     if not isinstance(length, int):
         return RowSchedule(64, team=64, lanes=lanes) if is_alone else RowSchedule(lanes=lanes)
@@ -84,11 +89,16 @@ def row_schedule(
     return RowSchedule(threads, team=team, lanes=lanes if length >= 2 * LANES else 1)
 
 
-def _side(kernel: Kernel, target: Gpu) -> int:
-    """A block that has all of a few columns reads one contiguous run."""
-    columns = kernel.extents[kernel.row_axes()[-1]]
-    most = min(_WIDEST_SIDE, target.most_threads // LANES)
-    return columns if isinstance(columns, int) and 1 < columns <= most else SIDE
+def _side(kernel: Kernel, target: Gpu, pieces: Size) -> int:
+    """A block that has all of a few columns reads one contiguous run. Where the pieces alone fill
+    the device, it also takes more of those rows that end in the middle of a sector."""
+    columns, most = kernel.extents[kernel.row_axes()[-1]], target.most_threads // LANES
+    if not isinstance(columns, int) or columns <= 1:
+        return SIDE
+    is_ragged = columns * kernel.widest.bytes % SECTOR_BYTES != 0
+    if is_ragged and sizes.limit(pieces) >= target.multiprocessors:
+        return min(columns, most)
+    return columns if columns <= min(_WIDEST_SIDE, most) else SIDE
 
 
 def check_teams(schedule: RowSchedule, target: Gpu, chunk: int, length: Size) -> None:
@@ -120,6 +130,7 @@ class Team:
     first_tile: Size
     room: int  # the elements of a buffer, for all the block's teams
     tiles: int
+    spread: Callable[[Size], Size] = lambda k: k  # how far element k lies from the first
 
     @staticmethod
     def of(
@@ -153,18 +164,21 @@ class Team:
 
     @staticmethod
     def side_by_side(
-        b: LoopBuilder, side: int, chunk: int, first: Size, rows: Size
+        b: LoopBuilder, side: int, chunk: int, element: DType, first: Size, rows: Size
     ) -> tuple[Team, Team]:
         """For so many neighbouring rows, a thread is in two teams: its cluster, and one whose
-        threads lie `side` apart, which suits global memory. Each has a spare tile, and a pitch that
-        keeps the banks apart."""
-        own = 1 << (chunk // side).bit_length() - 1
-        pitch, tiles = own + -(-LANES // side), own // LANES + 1
+        threads lie `side` apart, which suits global memory. The rows are interleaved in shared
+        memory as they are there, and each has a spare tile."""
+        own, padding = 1 << (chunk // side).bit_length() - 1, padding_for(b, side, element)
+        tiles = own // LANES + 1
+
+        def spread(k: Size) -> Size:
+            return k * side + padding(k)
 
         def team(x: Size, y: Size) -> Team:
-            row, parts = clamped(b, "row", first + x, rows), (x * pitch, x * tiles)
-            exists = rows - 1 - first - x
-            return Team(b, LANES, y, y, 1, row, exists, own, *parts, side * pitch, side * tiles)
+            row, exists = clamped(b, "row", first + x, rows), rows - 1 - first - x
+            parts = x, x * tiles, sizes.limit(spread(own)), side * tiles
+            return Team(b, LANES, y, y, 1, row, exists, own, *parts, spread)
 
         y, x = b.split(THREAD, y=LANES, x=side)
         return team(*b.split(THREAD, cluster=side, member=LANES)), team(x, y)
@@ -173,7 +187,7 @@ class Team:
         return self.b.alloc(self.room, element, name, "shared")
 
     def slot(self, k: Size) -> Size:
-        return self.first_slot + k
+        return self.first_slot + self.spread(k)
 
     def chunks(self, count: Size, carry: list[Var]) -> Iterator[tuple[Size, Size]]:
         """(first element, number of elements) of each."""
