@@ -99,6 +99,26 @@ def test_a_split_scan_still_checks_the_indices_that_it_gives():
         program(ones, table[:-1])
 
 
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        ('%y = graph.reduce %p {kind = "max", axes = [1], block = 64}; %z = graph.div %y, %s;', 4),
+        ("%z = graph.div %p, %s;", 3),
+    ],
+    ids=["totals", "rows"],
+)
+def test_a_sum_over_a_broadcast_operand_is_split_for_its_own_rows(body, count):
+    body = f"""%v = graph.broadcast %w {{shape = [2, "N"]}}; %p = graph.mul %x, %v
+        %s = graph.reduce %v {{kind = "sum", axes = [1], block = 64}}; {body} return %z"""
+    module = module_of(body, "?x?xf32", x="2x[N]xf32", w="1x[N]xf32")
+    split = tensmith.run_passes(module, EARLY, target="sm_75")
+    program, graph = tensmith.compile(split, device="cuda-sim"), Graph(module, {}, 0)
+    for length, kernels in (7, 1), (331, count):
+        assert (
+            launched(program, lambda n=length: assert_computes(program, graph, {"N": n})) == kernels
+        )
+
+
 @pytest.mark.parametrize(("columns", "length"), [(3, 1100), (11, 70)])
 def test_a_block_scans_neighbouring_rows_together(columns, length):
     module = module_of(scan(0, block=1056), "?x?xf32", x=f"{length}x{columns}xf32")

@@ -8,7 +8,7 @@ That spells out the fixed order, so no bit changes. Prologues are computed again
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensmith.analysis.cost import executions, op_cycles
@@ -72,7 +72,6 @@ class _Rows:
         extents = {axis: kernel.extents[axis] for axis in kernel.row_axes() if axis in axes}
         fits = sums and all(
             x.name in ("kernel.reduce", "kernel.scan")
-            and kernel.depends[x] >= axes  # the totals are stored with one set of axes
             and not x.attributes.get("restart")
             and (kernel.over[x], x["block"]) == (kernel.summed, sums[0]["block"])
             and 1 < x["block"] <= MAX_PADDED_BLOCK
@@ -108,15 +107,19 @@ class _Rows:
         # One block on a multiprocessor has too few loads in flight.
         return few_and_long(2 * gpu.multiprocessors * side - 1 - rows, self.length - shortest)
 
-    def _stages(self) -> Iterator[list[Op]]:
-        """The terms of each need only the totals of those before it."""
-        depth: dict[Op, int] = {}
+    def _own(self, op: Op) -> dict[str, Size]:
+        """The axes of a sum's totals. One over a broadcast operand lacks some of the rows'."""
+        return {axis: x for axis, x in self.extents.items() if axis in self.kernel.depends[op]}
+
+    def _stages(self) -> list[list[Op]]:
+        """The sums of each have the same axes, and need only the totals of earlier stages."""
+        depth, stages = dict[Op, int](), dict[tuple[int, int, tuple[str, ...]], list[Op]]()
         for op in self.kernel.ops:
-            depth[op] = max((depth[x] for x in self.kernel.needs[op]), default=0) + (
-                op in self.sums
-            )
-        for stage in sorted({depth[op] for op in self.sums}):
-            yield [op for op in self.sums if depth[op] == stage]
+            depth[op] = max((depth[x] for x in self.kernel.needs[op]), default=0)
+            if op in self.sums:
+                depth[op] += 1
+                stages.setdefault((depth[op], len(own := self._own(op)), (*own,)), []).append(op)
+        return [stages[key] for key in sorted(stages)]
 
     def _excerpt(
         self, totals: dict[Op, Value], step: Size | None = None, inside: Shape = ()
@@ -125,11 +128,11 @@ class _Rows:
         at = {} if step is None else self.kernel.digits(self.kernel.summed, step)
         part = Excerpt(self.kernel, self.operands, at, inside)
         for op, total in totals.items():
-            part.stored[op.result] = total, symbols(self.extents)
+            part.stored[op.result] = total, symbols(self._own(op))
         return part
 
     def reduce(self, b: Builder, whole: Sequence[Value | None]) -> Sequence[Value]:
-        kernel, totals, stages = self.kernel, dict[Op, Value](), [*self._stages()]
+        kernel, totals, stages = self.kernel, dict[Op, Value](), self._stages()
         block, k = new_axis(kernel, "$block"), new_axis(kernel, "$k")
         blocks = sizes.ceildiv(self.length, self.block)
         step = sizes.symbol(block) * self.block + sizes.symbol(k)
@@ -137,8 +140,11 @@ class _Rows:
         # That no divisor in its digits is 0 follows, but the proof of its bounds needs to be told.
         inside += tuple(n - 1 for x in kernel.summed[1:] if sizes.names(n := kernel.extents[x]))
         # The last stage writes what has no more than an element for each row.
-        early = [x for x in kernel.writes if kernel.axes_in(x) <= self.extents.keys()]
-        late = [x for x in kernel.writes if x not in early]
+        last = self._own(stages[-1][0]).keys()
+        early = [x for x in kernel.writes if kernel.axes_in(x) <= last]
+        late = dict[frozenset[str], list[Op]]()
+        for write in (x for x in kernel.writes if x not in early):
+            late.setdefault(kernel.axes_in(write), []).append(write)
         results: dict[Op, Value] = {}
 
         def finish(part: Excerpt, writes: list[Op], extents: dict[str, Size]) -> Sequence[Value]:
@@ -147,27 +153,28 @@ class _Rows:
             return built[len(writes) :]
 
         for stage in stages:
-            part = self._excerpt(totals, step, inside)
+            part, rows = self._excerpt(totals, step, inside), self._own(stage[0])
             for op in stage:
                 term = part.padded(op.operands[0], identity(op["kind"], op.result.tensor.element))
-                part.store(part.like(op, [term], axes=(k,)), {block: blocks, **self.extents})
-            partials = part.build(b, {block: blocks, **self.extents, k: self.block})
+                part.store(part.like(op, [term], axes=(k,)), {block: blocks, **rows})
+            partials = part.build(b, {block: blocks, **rows, k: self.block})
             part, is_last = self._excerpt(totals), stage is stages[-1]
             for op, partial in zip(stage, partials, strict=True):
-                term = part.read(partial, symbols((block, *self.extents)))
+                term = part.read(partial, symbols((block, *rows)))
                 part.known[op.result] = part.like(op, [term], axes=(block,), block=1)
             for write in early if is_last else ():
                 part.write(write)
             kept = stage if late or not is_last else []
             for op in kept:
-                part.store(part[op.result], self.extents)
-            stored = finish(part, early if is_last else [], {**self.extents, block: blocks})
+                part.store(part[op.result], rows)
+            stored = finish(part, early if is_last else [], {**rows, block: blocks})
             totals.update(zip(kept, stored, strict=True))
-        if late:
-            part = self._excerpt(totals)
-            for write in late:
+        for writes in late.values():
+            part, named = self._excerpt(totals), sizes.names_of(x for w in writes for x in w["at"])
+            for write in writes:
                 part.write(write)
-            finish(part, late, {axis: kernel.extents[axis] for axis in kernel.written_axes()})
+            axes = (x for x in kernel.written_axes() if x in named or kernel.extents[x] == 1)
+            finish(part, writes, {axis: kernel.extents[axis] for axis in axes})
         return [results[write] for write in kernel.writes]
 
     def scan(self, b: Builder, whole: Sequence[Value | None]) -> Sequence[Value]:
@@ -185,7 +192,7 @@ class _Rows:
         (totals,) = part.build(b, {block: before_last, **self.extents, k: self.block})
 
         # No block follows the last, so what stands for its total is never joined.
-        part, extents = self._excerpt({}), {**self.extents, block: before_last + 1}
+        part, extents = self._excerpt({}), {block: before_last + 1, **self.extents}
         exists = before_last - 1 - sizes.symbol(block)
         total = part.read(totals, symbols((block, *self.extents)), (exists,))
         part.store(part.like(op, [total], axes=(block,), **_OVER_BLOCKS), extents)
@@ -193,7 +200,7 @@ class _Rows:
 
         part, own = self._excerpt({}), in_order(sizes.symbol(axis)) // self.block
         inside = part.like(op, [part[op.operands[0]]], restart=True)
-        before = part.read(earlier, (*symbols(self.extents), own))
+        before = part.read(earlier, (own, *symbols(self.extents)))
         part.known[op.result] = part.b.graph(JOINS[op["kind"]], before, inside)
         part.write(kernel.write)
         return part.build(b, kernel.extents, whole)
