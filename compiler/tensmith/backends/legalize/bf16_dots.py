@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from tensmith.loop.builder import Var
 from tensmith_dialect.ir import Op
-from tensmith_dialect.loop_interpreter.bf16_dots import DROPPED_BITS, LEAST_NORMAL, NEARLY_NORMAL
+from tensmith_dialect.loop_interpreter.bf16_dots import DROPPED_BITS, NEARLY_NORMAL
+from tensmith_dialect.numerics import LEAST_NORMAL
 from tensmith_dialect.ops.loop import tile_words
 from tensmith_dialect.types import F32, F64, I64
 
