@@ -11,7 +11,7 @@ from tensmith.backends.source.language import Speller
 from tensmith.loop.builder import LoopBuilder, Var
 from tensmith.targets import Target
 from tensmith_dialect.ir import Op, Value
-from tensmith_dialect.types import ELEMENTS, I1, I32, DType, Type, element_in, with_lanes
+from tensmith_dialect.types import I1, I32, DType, Type, element_in, with_lanes
 
 from .bodies import parameters
 
@@ -23,7 +23,7 @@ def _extreme(name: str, x: Var, y: Var) -> Var:
     if not x.element.is_float:
         return first
     second = b.select(y > x if is_max else y < x, y, x)
-    p, q = (z.bitcast(ELEMENTS[f"ui{x.element.bits}"]) for z in (first, second))
+    p, q = (z.bitcast(x.element.unsigned) for z in (first, second))
     return b.select(first.ne(second), x + y, (p & q if is_max else p | q).bitcast(x.element))
 
 
