@@ -30,7 +30,7 @@ from .pipeline import BACK, FUSING, PIPELINE, PLANNED
 from .plan.planner import with_instructions_of
 from .report.plan import launches_of, plan_of
 from .weights.blueprint import Blueprint, Computed, Source
-from .weights.layouts import as_packed, as_parameter, layout_of
+from .weights.layouts import as_parameter, traced
 from .weights.unpacking import Layout
 
 _LISTED = 20
@@ -167,14 +167,14 @@ def _draft(
     for op in given:
         if op.name != "func.call":
             sources.append(as_parameter(op) if op.name == "graph.parameter" else op["value"])
-            layouts.append(layout_of(op.result))
+            layouts.append(traced(op.result)[0])
             continue
-        setup = lowered.functions[op["callee"]]
-        packed = [*map(as_packed, setup.results)]
-        for small, value in zip(packed, op.results, strict=True):
-            sources.append(small or Computed(len(setups), value.tensor))
-        layouts += map(layout_of, setup.results)
-        setup = _giving(setup, [at for at, small in enumerate(packed) if not small])
+        setup, computed = lowered.functions[op["callee"]], list[int]()
+        for at, (layout, packed) in enumerate(map(traced, setup.results)):
+            sources.append(packed or Computed(len(setups), op.results[at].tensor))
+            layouts.append(layout)
+            computed += [] if packed else [at]
+        setup = _giving(setup, computed)
         if setup.results or len(setup.body.ops) > 1:  # it may still check something
             fused, own = _fused_setup(lowered, setup, options, timing)
             setups.append(_draft(fused, own, generator, timing, runs_once=True)[1])

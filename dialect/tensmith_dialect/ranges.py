@@ -218,6 +218,8 @@ def _unclamped(extent: Size) -> Size:
 @lru_cache(maxsize=4096)
 def _follows(size: Expr, bounds: _Bounds) -> bool:
     """Nested scopes, and kernels of one recipe, ask the same questions under the same bounds."""
+    if not bounds and min(sizes.smallest(size), sizes.limit(size)) < 0:  # a proof is slow to fail
+        return False
     ranges = Ranges(dict(bounds))
     ranges._fuel = _FUEL
     return ranges._prove(size)

@@ -16,30 +16,20 @@ from .unpacking import Layout, Move
 _SMALL = 1 << 20
 
 
-def layout_of(value: Value) -> Layout | None:
-    """None if it is anything but one whole parameter, moved."""
-    weight, moves = _unmoved(value)
-    return None if weight is None else Layout(weight["name"], moves)
-
-
-def as_packed(value: Value) -> Packed | None:
-    """If it is a small weight, moved. NumPy does that, so it needs no kernel."""
-    weight, _ = _unmoved(value)
-    if weight is None or not sizes.at_most(value.tensor.bytes, _SMALL):
-        return None
-    return Packed(as_parameter(weight), value.tensor)
+def traced(value: Value) -> tuple[Layout | None, Packed | None]:
+    """Its layout, unless it is anything but one whole parameter, moved. If it is small too, it
+    needs no kernel, since NumPy packs it."""
+    type, moves = value.tensor, list[Move]()
+    while (op := value.op) and (move := _move_of(op)):
+        value, moves = op.operands[0], [move, *moves]
+    if not (op and op.name == "graph.parameter" and value.tensor.element.block == 1):
+        return None, None
+    packed = Packed(as_parameter(op), type) if sizes.at_most(type.bytes, _SMALL) else None
+    return Layout(op["name"], tuple(moves)), packed
 
 
 def as_parameter(op: Op) -> Parameter:
     return Parameter(op["name"], op.result.tensor, op.location)
-
-
-def _unmoved(value: Value) -> tuple[Op | None, tuple[Move, ...]]:
-    moves: tuple[Move, ...] = ()
-    while (op := value.op) and (move := _move_of(op)):
-        value, moves = op.operands[0], (move, *moves)
-    is_plain = op and op.name == "graph.parameter" and value.tensor.element.block == 1
-    return op if is_plain else None, moves
 
 
 def _move_of(op: Op) -> Move | None:

@@ -38,6 +38,9 @@ from .lookups import looked_up
 # third of its time for a model. So it is shown one pointer in place of this many or more that
 # differ by constants. Fewer may do better with an index register that they share with others.
 _MANY_DISPLACEMENTS = 6
+# Where LLVM sees rows that lie a symbolic stride apart, it steps from each to the next with an
+# addition. That beats a register for each only for more rows than a register tile has.
+_MANY_ROWS = 8
 
 _FEWEST_LANES = 8  # in a part of a vector that is too wide for one AVX-512 register
 
@@ -112,18 +115,12 @@ class _Accesses(Accesses):
 
     def outside(self, buffer: Value, offset: Size, pointer: Var) -> Var:
         """LLVM's analysis of a loop would follow the pointer through all the arithmetic that
-        places a task, for each of the loop's addresses. That took a fifth of its time. It does see
-        rows with a symbolic stride, which it steps between with one register for all of them."""
+        places a task, for each of the loop's addresses. That took a fifth of its time."""
         op = pointer.value.op
         is_computed = op is not None and op.name == "loop.offset"
         is_single = as_pointer(pointer.value.type).lanes == 1
-        if (
-            is_computed
-            and is_single
-            and self.rows[self._without_sizes(_origin(buffer, offset))] < 2
-        ):
-            return self.b.apply("opaque", pointer)
-        return pointer
+        is_few = self.rows[self._without_sizes(_origin(buffer, offset))] < _MANY_ROWS
+        return self.b.apply("opaque", pointer) if is_computed and is_single and is_few else pointer
 
     def base(self, buffer: Value, offset: Size, pointer: Var) -> Var:
         is_single = as_pointer(pointer.value.type).lanes == 1

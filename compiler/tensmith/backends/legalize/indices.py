@@ -42,6 +42,7 @@ class Indices:
         self.b, self.type, self.pointer_type = b, type, type
         self.names: dict[str, Var] = {}
         self._lows: dict[Value, float] = {}
+        self._numbers: dict[tuple[int, DType, DType], Var] = {}
         self.reciprocals: dict[Size, Var] = {}  # by divisor
 
     @contextlib.contextmanager
@@ -73,9 +74,11 @@ class Indices:
 
     def number(self, number: int, type: DType | None = None) -> Var:
         """Sizes have 64 bits, so only those may wrap."""
-        if self.pointer_type.bits < 64 and wrapped(number, self.type) != number:
-            raise CompileError(f"{number} does not fit in this target's {self.type} indices")
-        return self.at_least(self.b.constant(number, type or self.type), number)
+        if (key := (number, type or self.type, self.type)) not in self._numbers:
+            if self.pointer_type.bits < 64 and wrapped(number, self.type) != number:
+                raise CompileError(f"{number} does not fit in this target's {self.type} indices")
+            self._numbers[key] = self.at_least(self.b.constant(number, key[1]), number)
+        return self._numbers[key]
 
     def numbers(self, numbers: Sequence[int], element: DType) -> Var:
         """One in each lane."""

@@ -260,7 +260,7 @@ def _essentials(kernel: Kernel, target: Cpu, schedule: ContractionSchedule) -> H
     tile, (_, m, n, k) = schedule.tile(instruction), matrices.kernel.extents.values()
     if schedule.small_side or not _has_panels(matrices, tile):
         return None
-    if instruction.depth > 1:  # it is so fast that the index arithmetic would show
+    if instruction.depth > 1 or tile.vectors == 1:  # too little arithmetic to hide the indices'
         return None
     *taps, channels = (kernel.extents[axis] for axis in kernel.summed)
     windows = Windows.of(kernel, matrices, tile, target) if schedule.pack_a else None
