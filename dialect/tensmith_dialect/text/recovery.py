@@ -46,12 +46,17 @@ _ENDINGS = ("}", ")", ":", "->", "(", "else", "{")
 
 def recovered_syntax(text: str, file: str, mistakes: Mistakes) -> list[Any]:
     """As `parse_syntax`, with a stand-in for each statement that has an error."""
-    parser: Any = grammar().parse_interactive(text)
+    parser = _new_parser(text)
     recovery = _Recovery(text, file, mistakes)
     for token in recovery.repaired():
         parser.feed_token(token)
     mistakes.doubtful += recovery.doubtful
     return list(parser.feed_eof())
+
+
+def _new_parser(text: str) -> Any:
+    """One that is fed token by token. Lark has no annotations for most of it."""
+    return grammar().parse_interactive(text)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +80,7 @@ def _accepts(state: ParserState[Any], *terminals: str) -> bool:
 class _Recovery:
     def __init__(self, text: str, file: str, mistakes: Mistakes) -> None:
         self.text, self.file, self.mistakes = text, file, mistakes
-        self.parser: Any = grammar().parse_interactive(text)
+        self.parser = _new_parser(text)
         self.parser.parser_state.parse_conf.callbacks = {}
         self.terminals = {each.pattern.value: each.name for each in grammar().terminals}
         self.tokens: list[Token] = []

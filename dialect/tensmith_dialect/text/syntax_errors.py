@@ -54,7 +54,8 @@ def error_for(
 def expected(accepted: Set[str], instead: str, text: str, file: str, offset: int) -> CompileError:
     wanted = sorted({*map(_describe, accepted - _UNMENTIONED or accepted)})
     choices = " or ".join(filter(None, (", ".join(wanted[:-1]), *wanted[-1:])))
-    if offset == len(text) or not accepted >= {"NAME", "VALUE"}:  # inside an op
+    is_between_ops = accepted >= {"NAME", "VALUE"} or "$END" in accepted
+    if offset == len(text) or not is_between_ops:
         offset = _unfinished_line(text, offset)
     return _error_at(f"expected {choices}, but {instead}", text, file, offset)
 
