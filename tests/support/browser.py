@@ -79,7 +79,10 @@ class Browser:
         return reply["result"]
 
     def visit(self, path=""):
-        self.send("Page.navigate", url=f"{self.address}/{path}")
+        self.open(f"{self.address}/{path}")
+
+    def open(self, url):
+        self.send("Page.navigate", url=url)
         self._wait_for(lambda x: x.get("method") == "Page.loadEventFired")
 
     def call(self, function, *arguments):

@@ -18,6 +18,7 @@ from tensmith.passes.progress import progress
 from tensmith_dialect.errors import Error, InputError, ResourceError
 from tensmith_dialect.signature import Signature
 from tensmith_runtime import Program
+from tensmith_runtime.gpu.driver import Device
 
 from .arrays import gather_inputs, input_flags, open_sizes
 from .job import Job, passes_flag, subcommand, timing_flag
@@ -49,20 +50,30 @@ def command(
             untimed = str(error)
         except MemoryError:
             untimed = "the program's tensors do not fit in memory"
-    plan = record.index["plan"]
-    launches = (
-        measured.launches if measured else [with_roofline(x, {}, None) for x in plan["launches"]]
-    )
-    launches = [{**x, "computes": computed_by(x, plan["groups"])} for x in launches]
-    figures: dict[str, Any] = {"plan": {**plan, "launches": launches}, "untimed": untimed}
-    figures["numerics"] = {key: numerics_text(x["numerics"]) for key, x in plan["capsules"].items()}
-    if measured:
-        made_up = [input.name for input in signature.inputs if input.name not in files]
-        sizes = {**job.dims, **measured.sizes}
-        figures["call"] = {"seconds": measured.call_seconds, "sizes": sizes, "random": made_up}
-    write_file(output, page_of({**record.data(), **figures}, record.chunks))
+    write_file(output, page_of(_with_figures(record.data(), job, measured, untimed), record.chunks))
     if untimed and run:
         click.echo(f"note: the page has no times: {untimed}", err=True)
+
+
+def _with_figures(
+    index: Mapping[str, Any], job: Job, measured: Measurement | None, untimed: str | None
+) -> dict[str, Any]:
+    """Adds what `plan` and `bench` would print."""
+    plan, call = index["plan"], None
+    if measured:
+        inputs = (port["name"] for port in index["ports"] if port["kind"] == "input")
+        call = {"seconds": measured.call_seconds, "sizes": {**job.dims, **measured.sizes}}
+        call["isRandom"] = any(name not in job.inputs for name in inputs)
+    costs = (
+        measured.launches if measured else (with_roofline(x, {}, None) for x in plan["launches"])
+    )
+    launches = [
+        {**cost, **shown, "computes": computed_by({**cost, "nodes": shown["own"]}, plan["groups"])}
+        for cost, shown in zip(costs, index["launches"], strict=True)
+    ]
+    numerics = {key: numerics_text(x["numerics"]) for key, x in plan["capsules"].items()}
+    figures = {"launches": launches, "numerics": numerics, "call": call, "untimed": untimed}
+    return {**index, **figures, "plan": {**plan, "launches": None}}
 
 
 def _saved(job: Job, passes: str) -> tuple[Record, Signature, Callable[[], Program]]:
@@ -100,6 +111,8 @@ def _reason_against(job: Job, run: bool, sizes: list[str]) -> str | None:
 def _measured(
     job: Job, program: Program, files: Mapping[str, str], seed: int, seconds: float
 ) -> Measurement:
+    if isinstance(gpu := getattr(program, "driver", None), Device) and gpu.is_software:
+        raise ResourceError("this machine's GPU is software, whose time says nothing of a real one")
     inputs = gather_inputs(program.executable.signature, job, files, seed)
     is_random = not files.keys() >= inputs.keys()
     try:

@@ -25,12 +25,17 @@ _NUMBER = re.compile(r"(?<=%)\d+\b|_\d+\b(?=[,):]| [={:]|$)")
 
 
 def _spelling(text: str, op: Op | None) -> Hashable:
-    return _NUMBER.sub("", text).lstrip(), op and op.location
+    return _NUMBER.sub("", text), op and op.location
 
 
 def _kind(text: str, op: Op | None) -> Hashable:
-    head = (op.name, op.location) if op else text.partition("(")[0]
-    return head, text.lstrip().startswith("}")
+    return _place(text, op), op and op.name
+
+
+def _place(text: str, op: Op | None) -> Hashable:
+    """With its depth, and whether it closes a region."""
+    start = text[: len(text) - len(text.lstrip(" }"))]
+    return start, op.location if op else text.partition("(")[0]
 
 
 def changes(before: Sequence[Listing], after: Sequence[Listing]) -> list[tuple[str, int]]:
@@ -39,7 +44,7 @@ def changes(before: Sequence[Listing], after: Sequence[Listing]) -> list[tuple[s
         [line for listing in side for line in zip(listing.lines, listing.ops, strict=True)]
         for side in (before, after)
     )
-    marks = [*_marks(old, new, [(KEPT, _spelling), (EDITED, _kind)])]
+    marks = [*_marks(old, new, [(KEPT, _spelling), (EDITED, _kind), (EDITED, _place)])]
     if set(marks) == {KEPT}:  # so operands have changed, and nothing else
         marks = [KEPT if x[0] == y[0] else EDITED for x, y in zip(old, new, strict=True)]
     return [(mark, len([*run])) for mark, run in itertools.groupby(marks)]
@@ -52,7 +57,9 @@ def _marks(
 ) -> Iterator[str]:
     """Pairs lines by the first likeness, and those between two pairs by the others."""
     if not (old and new and likenesses):
-        yield from [REMOVED] * len(old) + [ADDED] * len(new)
+        left, right = _rest_of_region(old), _rest_of_region(new)
+        yield from [REMOVED] * left + [ADDED] * right
+        yield from [REMOVED] * (len(old) - left) + [ADDED] * (len(new) - right)
         return
     (mark, key), *others = likenesses
     pairs, left, right = _aligned([key(*x) for x in old], [key(*x) for x in new]), 0, 0
@@ -61,6 +68,12 @@ def _marks(
         yield mark
         left, right = i + 1, j + 1
     yield from _marks(old[left:], new[right:], likenesses if pairs else others)
+
+
+def _rest_of_region(lines: Sequence[_Line]) -> int:
+    """How many finish a region that was opened before them. No other lines should part those."""
+    depths = [len(text) - len(text.lstrip()) for text, _ in lines]
+    return next((at + 1 for at, depth in enumerate(depths) if depth < depths[0]), 0)
 
 
 def _aligned(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[tuple[int, int]]:

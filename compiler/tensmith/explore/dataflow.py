@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensmith.passes.discardable import is_launch
-from tensmith_dialect.ir import Block, Function, Value
+from tensmith_dialect.ir import Block, Function, Op, Value
 from tensmith_dialect.ops.flow import CONDITION, IF, LOOPS, carried_by, initial_of
 from tensmith_dialect.signature import Signature
 
@@ -16,7 +16,7 @@ class Dataflow:
 
     def __init__(self, launches: int) -> None:
         self.reads: list[list[int]] = [[] for _ in range(launches)]  # of each vertex
-        self.ports: list[dict[str, str]] = []
+        self.ports: list[dict[str, Any]] = []
 
     def port(self, kind: str, name: str, type: object, reads: Iterable[int] = ()) -> int:
         """An `input`, an `output`, or the `condition` of a loop or a branch."""
@@ -27,8 +27,8 @@ class Dataflow:
 
 def dataflow_of(entry: Function) -> Dataflow:
     """From the lowered function. A loop's edges back to its start are left out."""
-    numbers = {op: at for at, op in enumerate(filter(is_launch, entry.ops))}
-    flow, makers = Dataflow(len(numbers)), dict[Value, set[int]]()
+    flow = Dataflow(sum(map(is_launch, entry.ops)))
+    makers, visited = dict[Value, set[int]](), list[Op]()
 
     def made(values: Iterable[Value]) -> set[int]:
         return {vertex for value in values for vertex in makers.get(value, ())}
@@ -37,6 +37,7 @@ def dataflow_of(entry: Function) -> Dataflow:
         for op in block.ops:
             if op.name in (IF, CONDITION) and (deciders := made(op.operands[:1])):
                 flow.port("condition", "if" if op.name == IF else "while", "", deciders)
+                flow.ports[-1]["before"] = len(visited)
             if op.name in LOOPS:
                 for carried, first in zip(carried_by(op), initial_of(op), strict=True):
                     makers[carried] = made([first])
@@ -45,9 +46,10 @@ def dataflow_of(entry: Function) -> Dataflow:
                     visit(region)
                 yields = (region.ops[-1].operands for region in op.regions)
                 makers.update(zip(op.results, map(made, zip(*yields, strict=True)), strict=False))
-            elif op in numbers:
-                flow.reads[numbers[op]] = sorted(made(op.operands))
-                makers.update({result: {numbers[op]} for result in op.results})
+            elif is_launch(op):
+                flow.reads[len(visited)] = sorted(made(op.operands))
+                makers.update({result: {len(visited)} for result in op.results})
+                visited.append(op)
             else:
                 makers.update(dict.fromkeys(op.results, made(op.operands)))
 

@@ -15,18 +15,20 @@ from tensmith.passes.discardable import AUDIT, REMARK, SCHEDULE, nodes_of
 from tensmith_dialect.errors import Location
 from tensmith_dialect.ir import Block, Function, Module, Op
 
+from .lineage import ancestors
 from .places import Places
 
 Within: TypeAlias = tuple[int, ...]
 Sources: TypeAlias = tuple[int, ...]  # the numbers of origins
-# What a `Point` computes of a kernel, beside pointwise ops. The rest is its recipe's work.
-_OF_POINTS = {f"kernel.{x}" for x in ("read", "load", "write", "store", "index", "holds", "let")}
+# A kernel's ops that only place elements. Its other `kernel.` ops are its recipe's work.
+_MOVING = {f"kernel.{x}" for x in ("read", "load", "write", "store", "index", "holds", "let")}
 
 
 class Origin(NamedTuple):
     place: int | None
     within: Within  # the places of the functions, calls, loops and branches around it
     node: int | None = None
+    first_node: int | None = None  # the one that this place had before any rewrite
 
 
 class Origins:
@@ -35,18 +37,24 @@ class Origins:
     def __init__(self, places: Places, source: Module | None) -> None:
         self.numbers: dict[Origin, int] = {}
         self._places, self._source = places, source
-        self._nodes: dict[int, Origin] = {}
+        self._nodes: dict[int, list[Origin]] = {}
         # For each loop function that `lower` has made, the kernels that it stands for.
         self._kernels: dict[str, list[Op]] = {}
 
     def _number(self, origin: Origin) -> int:
         return self.numbers.setdefault(origin, len(self.numbers))
 
-    def of_node(self, node: int, location: Location | None = None, within: Within = ()) -> int:
+    def of_node(self, node: int, location: Location | None = None, within: Within = ()) -> Sources:
         """It keeps the location at which it was first seen."""
         if node not in self._nodes:
-            self._nodes[node] = Origin(self._places.of(location), within, node)
-        return self._number(self._nodes[node])
+            self._nodes[node] = [Origin(self._places.of(location), within, node, node)]
+        return tuple(map(self._number, self._nodes[node]))
+
+    def follow(self, before: Function, after: Function) -> None:
+        """A node that a pass has made of others has all their places."""
+        for node, older in ancestors(before, after).items():
+            if inherited := [x._replace(node=node) for old in older for x in self._nodes[old]]:
+                self._nodes[node] = inherited
 
     def of_place(self, location: Location | None, within: Within = ()) -> Sources:
         place = self._places.of(location)
@@ -54,13 +62,19 @@ class Origins:
 
     def of_op(self, op: Op, within: Within = ()) -> Sources:
         nodes = op["nodes"] if op.name in (AUDIT, REMARK, SCHEDULE) else nodes_of(op)
-        found = tuple(self.of_node(node, op.location, within) for node in nodes)
+        found = _union(self.of_node(node, op.location, within) for node in nodes)
         return found or self.of_place(op.location, within)
 
     def of_kernel(self, op: Op) -> Sources:
         """With all that its scalars come from."""
         inner = (x for sources in self._scalars(op, ()).values() for x in sources)
         return _union([self.of_op(op), inner])
+
+    def computed_in(self, kernel: Op) -> set[int]:
+        """Those of its nodes that do more in it than change an index."""
+        work = (x for op, x in self._scalars(kernel, ()).items() if op.name not in _MOVING)
+        numbers = set(_union(work))
+        return {node for node in nodes_of(kernel) if numbers.intersection(self.of_node(node))}
 
     def lowered(self, function: str, kernel: Op) -> None:
         self._kernels.setdefault(function, []).append(kernel)
@@ -74,15 +88,16 @@ class Origins:
         for op in function.ops:
             found[op] = self.of_op(op, within := surroundings.get(op, ()))
             if op.regions and not op.is_control_flow:
-                found.update(self._scalars(op, within))
+                found.update(self._scalars(op, within).items())
         return found
 
     def _scalars(self, kernel: Op, within: Within) -> dict[Op, Sources]:
         """An op in a kernel belongs to those of the kernel's nodes that share its place."""
         at: dict[int | None, Sources] = {}
         for node in nodes_of(kernel):
-            number, place = self.of_node(node, kernel.location, within), self._nodes[node].place
-            at[place] = (*at.get(place, ()), number)
+            sources = self.of_node(node, kernel.location, within)
+            for place in {origin.place for origin in self._nodes[node]}:
+                at[place] = (*at.get(place, ()), *sources)
         return {
             op: at.get(self._places.of(op.location)) or self.of_op(op, within)
             for region in kernel.regions
@@ -97,11 +112,11 @@ class Origins:
         for op, *sources in zip(scalars[0], *(x.values() for x in scalars), strict=True):
             if op.location is not None:
                 located.setdefault(op.location, []).extend(sources)
-            if op.name.startswith("kernel.") and op.name not in _OF_POINTS:
+            if op.name.startswith("kernel.") and op.name not in _MOVING:
                 located.setdefault(None, []).extend(sources)
         merged = {location: _union(sources) for location, sources in located.items()}
-        found = {op: merged.get(op.location, ()) for op in function.body.walk()}
-        return {None: _union(map(self.of_op, kernels)), **found}
+        found = ((op, merged.get(op.location, ())) for op in function.body.walk())
+        return dict([(None, _union(map(self.of_op, kernels))), *found])
 
     def _surroundings(self, function: Function) -> dict[Op, Within]:
         """Inlining keeps the order of ops, so each is the next of its kind in the source."""

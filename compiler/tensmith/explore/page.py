@@ -15,10 +15,10 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-_STYLES = ("colors", "layout", "code", "graph", "launches")
+_STYLES = ("colors", "layout", "code", "trail", "passes", "graph", "launches", "popups")
 # They share one scope, and each may use those before it as it loads.
 _SCRIPTS = (
-    *("dom", "data", "state", "choice", "syntax", "code_view"),
+    *("dom", "data", "state", "model", "choice", "syntax", "code_view", "ir_rows"),
     *("source", "trail", "passes", "graph_layout", "graph", "launch_table", "launch", "search"),
     "main",
 )

@@ -9,6 +9,7 @@ import tokenize
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tensmith.frontend.source import ListedNode
 from tensmith_dialect.errors import Location
 
 _CONTEXT = 2  # the lines shown around one of a Python file
@@ -30,31 +31,33 @@ def lines_of(text: str) -> list[str]:
 class Places:
     """Numbers the source lines that ops name. A model's `listing` stands for its text."""
 
-    def __init__(self, name: str, listing: Sequence[str] | None) -> None:
-        self._model = None if listing is None else (name, "\n".join(listing))
+    def __init__(self, name: str, listing: Sequence[ListedNode] | None) -> None:
+        self._name, self._listing, self._count = name, listing, 0
         # By a file's name and text, the place of each of its lines that has one.
         self._files: dict[tuple[str, str], dict[int, int]] = {}
-        self._count = 0
-        if self._model:
-            self._files[self._model] = {}
 
     def of(self, location: Location | None) -> int | None:
         if location is None:
             return None
-        lines = self._files.setdefault(self._model or (location.file, location.source), {})
+        file = (location.file, location.source) if self._listing is None else (self._name, "")
+        lines = self._files.setdefault(file, {})
         if location.line not in lines:
             lines[location.line] = self._count
             self._count += 1
         return lines[location.line]
 
     def files(self) -> list[dict[str, Any]]:
-        """Each has rows of [number, text, place]. Places in files that are not at hand come last,
-        as one list of their names."""
+        """Each has rows of [number, text or node, place]. Places in files that are not at hand
+        come last, as one list of their names."""
+        if self._listing is not None:
+            places, listed = self._files.get((self._name, ""), {}), enumerate(self._listing, 1)
+            nodes = [[number, vars(node), places.get(number)] for number, node in listed]
+            return [{"name": self._name, "rows": nodes, "isModel": True}]
         files, elsewhere = [], list[list[Any]]()
         for (name, text), places in self._files.items():
             lines = enumerate(lines_of(without_data(text)), 1) if text else _excerpt(name, places)
             if rows := [[number, line, places.get(number)] for number, line in lines]:
-                files.append({"name": name, "rows": rows, "isModel": bool(self._model)})
+                files.append({"name": name, "rows": rows})
             else:
                 elsewhere += ([line, f"{name}:{line}", places[line]] for line in sorted(places))
         rows = [[number, *row[1:]] for number, row in enumerate(elsewhere, 1)]

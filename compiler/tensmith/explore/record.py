@@ -15,9 +15,10 @@ from typing import Any
 
 from tensmith.backends.artifacts.symbols import symbols_of
 from tensmith.backends.registry import backend_for
+from tensmith.frontend.source import ListedNode
 from tensmith.lower.lowering import lower
 from tensmith.options import Options
-from tensmith.passes.discardable import is_launch
+from tensmith.passes.discardable import is_launch, nodes_of
 from tensmith.passes.manager import Step, run_steps
 from tensmith.pipeline import BACK, PIPELINE
 from tensmith.report.plan import plan_of
@@ -64,7 +65,7 @@ class Record:
 
     @staticmethod
     def of_stages(
-        name: str, listing: Sequence[str] | None, stages: Sequence[Stage], options: Options
+        name: str, listing: Sequence[ListedNode] | None, stages: Sequence[Stage], options: Options
     ) -> Record:
         """`listing` is that of the source, if it is a model."""
         record, lowered = Record(Places(name, listing), stages[0].module), stages[-1].module
@@ -94,9 +95,13 @@ class Record:
             record._origins.of_node(node["id"], at)
         record._finish(name, plan, planned_dataflow(plan, executable.signature))
         code = record._chunk(lines_of(_decoded(executable.code))) if executable.code else None
+
+        def sources(nodes: Sequence[int]) -> list[int]:
+            return [origin for node in nodes for origin in record._origins.of_node(node)]
+
         record.index["launches"] = [
-            {"sources": [*map(record._origins.of_node, launch["nodes"])], "code": code}
-            for launch in plan["launches"]
+            {"own": nodes, "sources": sources(nodes), "code": code}
+            for nodes in (launch["nodes"] for launch in plan["launches"])
         ]
         return record
 
@@ -123,9 +128,11 @@ class Record:
 
     def _add_stages(self, stages: Sequence[Stage], previous: Stage | None = None) -> None:
         shown = self.index["stages"]
-        before = self._listed(previous.module) if previous else []
         for stage in stages:
-            after = self._listed(stage.module)
+            before = self._listed(previous.module) if previous else []
+            if previous and previous.module.entry is not stage.module.entry:
+                self._origins.follow(previous.module.entry, stage.module.entry)
+            after, previous = self._listed(stage.module), stage
             record: dict[str, Any] = {"name": stage.name, "summary": stage.summary}
             record["seconds"] = stage.seconds
             if shown and [x.lines for x in before] == [x.lines for x in after]:
@@ -136,7 +143,6 @@ class Record:
                 groups = Counter(x for at in record["chunks"] for x in self.chunks[at]["groups"])
                 record["groups"] = [*groups.items()]  # with how many lines each has
             shown.append(record)
-            before = after
 
     def _add_launches(
         self, launches: Sequence[tuple[Op, Op]], fused: Listing, lowered: Module, options: Options
@@ -157,15 +163,16 @@ class Record:
             first.setdefault(op, at)
             last[op] = at
         chunk = self._chunk(fused.lines, fused.sources)
-        self.index["language"] = language
-        self.index["launches"] = [
-            {
-                "sources": self._origins.of_kernel(kernel),
-                "fused": [chunk, first[kernel], last[kernel] + 1],
-                **(texts[launch["kernel"]] if launch.name == "loop.launch" else {}),
-            }
-            for kernel, launch in launches
-        ]
+        computed = [self._origins.computed_in(kernel) for kernel, _ in launches]
+        anywhere = set[int]().union(*computed)
+        self.index["language"], self.index["launches"] = language, []
+        for (kernel, launch), here in zip(launches, computed, strict=True):
+            # A launch that reads a convolution's result through its layout has its node too.
+            own = [node for node in nodes_of(launch) if node in here or node not in anywhere]
+            shown = {"own": own or nodes_of(launch), "sources": self._origins.of_kernel(kernel)}
+            shown["fused"] = [chunk, first[kernel], last[kernel] + 1]
+            code = texts[launch["kernel"]] if launch.name == "loop.launch" else {}
+            self.index["launches"].append({**shown, **code})
 
 
 def _decoded(code: str | bytes) -> str:

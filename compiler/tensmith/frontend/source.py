@@ -60,6 +60,17 @@ class Facts:
     given: frozenset[str] = frozenset()  # the constants that come from the caller
 
 
+@dataclass(frozen=True)
+class ListedNode:
+    """A model's node, for a reader. It holds no weights."""
+
+    op: str
+    name: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: str
+
+
 class Undecided(Exception):
     """The graph depends on the values of these inputs, or on these sizes being numbers. Or it has
     a fault that the opposite of these guesses may avoid."""
@@ -109,8 +120,8 @@ class Source:
         """What is known of the results while no module has been built."""
         return {}
 
-    def listing(self) -> Sequence[str] | None:
-        """For one that is no text: a line for each node, whose ops have that line's number."""
+    def listing(self) -> Sequence[ListedNode] | None:
+        """The nodes of one that is no text. The ops of the nth have a location on line n."""
         return None
 
     def saving(self, names: Sequence[str], entry: str | None) -> Source:

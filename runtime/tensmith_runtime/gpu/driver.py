@@ -73,6 +73,7 @@ class Device(Driver):
     ordinal = 0
     # Where its addresses are real ones: DLPack's kinds of the memory that it reads, its own first.
     dlpack_kinds: tuple[int, ...] = ()
+    is_software = False  # whether a CPU plays its part
     # Whether tensors that are live together need allocations of their own. In WebGPU a kernel
     # cannot bind one buffer both to read and to write, and a buffer may be as short as 256 MiB.
     lends_apart = False

@@ -53,6 +53,7 @@ class WebGpuDevice(Device):
 
     def __init__(self, adapter: Any) -> None:
         self.name, self.largest = adapter.info["device"], largest_tensor(adapter)
+        self.is_software = adapter.info["adapter_type"] == "CPU"
         self._watches_loops = loop_limit.may_cut_loops(adapter)
         self._gpu = open_device(adapter, more_bindings=self._watches_loops)
         self._process, self._lock = os.getpid(), threading.RLock()

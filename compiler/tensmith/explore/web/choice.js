@@ -1,6 +1,6 @@
 // What is chosen, and so what is marked in every pane.
 //
-// A pick is `line:12`, `line:12:1` in the second file, `node:3,4`, `launch:2` or `origin:7,8`. It
+// A pick is `line:12`, `line:12:1` in the second file, `node:3`, `launch:2` or `origin:7,8`. It
 // comes down to a set of origins (see `origins.py`), and a line is marked if it has one of those.
 "use strict";
 
@@ -13,6 +13,7 @@ class Choice {
     Object.assign(this, { pick, kind, numbers });
     this.file = kind === "line" ? data.files[Number(file)] : null;
     this.row = this.file?.rows.find(([number]) => number === numbers[0]);
+    this.isTakenIn = this.file?.isModel && this.row?.[2] === null;
     const origins = this.find();
     this.origins = new Set(origins.map((origin) => origin.number));
     this.places = new Set(origins.map((origin) => origin.place).filter((x) => x !== null));
@@ -27,18 +28,19 @@ class Choice {
   }
 
   find() {
-    const all = data.origins.map((origin, number) => ({ ...origin, number }));
+    const all = data.origins;
     const ofNodes = (nodes) => all.filter((origin) => nodes.includes(origin.node));
     switch (this.kind) {
       case "line": {
-        const place = this.row?.[2] ?? NaN;
-        return all.filter((origin) => origin.place === place || origin.within.includes(place));
+        const rows = this.isTakenIn ? rowsTaking(this.file, this.row) : [this.row];
+        const places = new Set(rows.map((row) => row?.[2] ?? NaN));
+        return all.filter((origin) => [origin.place, ...origin.within].some((x) => places.has(x)));
       }
       case "node":
         return withRelatives(ofNodes(this.numbers), all);
       case "launch": {
-        const launch = data.launches[this.numbers[0]] ?? { nodes: [], sources: [] };
-        const own = launch.nodes.length ? ofNodes(launch.nodes) : launch.sources.map((x) => all[x]);
+        const launch = data.launches[this.numbers[0]] ?? { own: [], sources: [] };
+        const own = launch.own.length ? ofNodes(launch.own) : launch.sources.map((x) => all[x]);
         return withRelatives(own, all);
       }
       case "origin":
@@ -51,7 +53,7 @@ class Choice {
   /** Nodes decide where there are any: a constant's place is that of every call's copy of it. */
   isIn(launch) {
     if (this.kind === "launch") return launch.number === this.numbers[0];
-    if (this.nodes.size && launch.nodes.length) return launch.nodes.some((x) => this.nodes.has(x));
+    if (this.nodes.size && launch.own.length) return launch.own.some((x) => this.nodes.has(x));
     return this.hasAny(launch.sources);
   }
 
@@ -61,15 +63,15 @@ class Choice {
   }
 }
 
-/** Adds the same ops as they were before they had numbers, and what a call or a loop holds. */
+/** Adds the same ops as they were under other numbers or none, and what a call or a loop holds. */
 function withRelatives(chosen, all) {
   const byPlace = Map.groupBy(chosen, (origin) => origin.place);
   const holders = new Set(chosen.filter((x) => x.node === null).map((x) => x.place));
   const endsWith = (long, short) => short.every((x, at) => x === long.at(at - short.length));
   const isSame = (x, y) =>
-    x === y ||
-    ((x.node === null || y.node === null) &&
-      (endsWith(x.within, y.within) || endsWith(y.within, x.within)));
+    x.node === null || y.node === null
+      ? endsWith(x.within, y.within) || endsWith(y.within, x.within)
+      : x.firstNode === y.firstNode;
   return all.filter(
     (origin) =>
       byPlace.get(origin.place)?.some((other) => isSame(origin, other)) ||

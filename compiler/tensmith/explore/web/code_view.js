@@ -1,7 +1,7 @@
 // Any number of lines, of which only the blocks near the window have elements.
 //
-// A row is {text, number, language} and may have a `kind`, which is its class, a `sign`, an
-// `emphasis` and a function `open` that a click calls. A row that `canChoose` goes to `onChoose`.
+// A row is {text, number, language} and may have a `kind`, which is its class, a `sign`, a
+// function for its `content`, and one to `open` it. A row that `canChoose` goes to `onChoose`.
 "use strict";
 
 const BLOCK_ROWS = 48;
@@ -49,11 +49,14 @@ class CodeView {
     const first = number * BLOCK_ROWS;
     block.style.height = isFilled ? "" : `${block.offsetHeight}px`;
     const rows = isFilled ? this.rows.slice(first, first + BLOCK_ROWS) : [];
-    fill(block, rows.map((row, at) => this.elementFor(row, first + at)));
+    fill(
+      block,
+      rows.map((row, at) => this.elementFor(row, first + at)),
+    );
   }
 
   elementFor(row, at) {
-    const text = make("span.text", coloured(row.text, row.language, row.emphasis));
+    const text = make("span.text", row.content?.() ?? coloured(row.text, row.language));
     text.style.setProperty("--indent", Math.min(/^ */.exec(row.text)[0].length, 24));
     const sign = row.sign === undefined ? null : make("span.sign", row.sign);
     const onclick = () => getSelection().isCollapsed && this.activate(at);
@@ -105,7 +108,9 @@ class CodeView {
 
   rowsInSight() {
     const bottom = this.lines.clientHeight - ROW_PIXELS;
-    return this.filledRows().filter(({ element }) => this.top(element) >= 0 && this.top(element) < bottom);
+    return this.filledRows().filter(
+      ({ element }) => this.top(element) >= 0 && this.top(element) < bottom,
+    );
   }
 
   scrollTo(at, offset) {
@@ -139,7 +144,8 @@ class CodeView {
 
   /** Chooses the next or previous row that can be. */
   stepChoice(step) {
-    const start = this.cursor >= 0 ? this.cursor : (this.rowsInSight()[0]?.at ?? 0) - step;
+    const nearby = this.marked().at(step > 0 ? -1 : 0) ?? (this.rowsInSight()[0]?.at ?? 0) - step;
+    const start = this.cursor >= 0 ? this.cursor : nearby;
     for (let at = start + step; this.rows[at]; at += step) {
       if (this.rows[at].canChoose) {
         this.moveCursor(at);

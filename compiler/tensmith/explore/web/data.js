@@ -21,12 +21,13 @@ function linesOf(number) {
 
 async function loadIndex() {
   Object.assign(data, await unpack("index"));
-  data.origins = data.origins.map(([place, within, node]) => ({ place, within, node }));
+  data.origins = data.origins.map(([place, within, node, firstNode], number) => {
+    return { number, place, within, node, firstNode };
+  });
   indexStages();
   indexNodes();
-  data.launches = data.plan.launches.map((launch, number) => ({
+  data.launches = data.launches.map((launch, number) => ({
     ...launch,
-    ...data.launches[number],
     number,
     name: launch.kernel.replace(/^tsm_/, ""),
     total: data.call ? launch.seconds * launch.runs : null,
@@ -52,19 +53,16 @@ function indexStages() {
   });
 }
 
-/** The plan lists one node for each op, and an op that a rewrite has made stands for several. */
+/** A node has its capsule, and its op's short name, from its audit group. */
 function indexNodes() {
-  data.nodes = new Map(data.plan.nodes.map((node) => [node.id, node]));
-  data.auditGroups = new Map();
-  for (const group of data.plan.groups) {
-    for (const node of group.nodes) data.auditGroups.set(node, group);
+  const listed = new Map(data.plan.nodes.map((node) => [node.id, node]));
+  data.nodes = new Map();
+  for (const { nodes, op, capsule } of data.plan.groups) {
+    for (const id of nodes) {
+      data.nodes.set(id, { types: [], operands: [], ...listed.get(id), id, op, capsule });
+    }
   }
 }
 
-/** The audit groups of these nodes, each once. A group is what one capsule computes. */
-function auditGroupsOf(nodes) {
-  return [...new Set([...nodes].map((node) => data.auditGroups.get(node)).filter(Boolean))];
-}
-
-/** The plan's record of the op that stands for an audit group. */
-const nodeOf = (group) => group.nodes.map((id) => data.nodes.get(id)).findLast(Boolean);
+/** Those of these numbers that the plan has. A node that a pass has removed is not in it. */
+const nodesOf = (ids) => [...ids].map((id) => data.nodes.get(id)).filter(Boolean);

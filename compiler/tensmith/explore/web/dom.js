@@ -21,7 +21,7 @@ function fill(element, ...children) {
   return element;
 }
 
-/** `make("td.right", {title: "…", onclick() {}, style: {…}}, "text")`. The table is optional. */
+/** `make("td.right", {title: "…", onclick() {}, style: {…}}, "text")`, or with no table. */
 function make(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = ["svg", "path", "circle", "marker"].includes(tag)
@@ -60,9 +60,8 @@ function pairs(rows) {
 const counted = (count, noun, plural = `${noun}s`) => `${count} ${count === 1 ? noun : plural}`;
 const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
 
-/** Three digits and a prefix. A count that depends on sizes is an expression already. */
+/** Three digits and a prefix. */
 function scaled(count, unit, prefixes = ["", "k", "M", "G", "T", "P"]) {
-  if (typeof count !== "number") return `${count} ${unit}`;
   let at = 0;
   for (; count >= 999.5 && at < prefixes.length - 1; at++) count /= 1000;
   return `${Number(count.toPrecision(3))} ${prefixes[at]}${unit}`;
@@ -70,5 +69,6 @@ function scaled(count, unit, prefixes = ["", "k", "M", "G", "T", "P"]) {
 
 const duration = (seconds) => scaled(seconds * 1e9, "s", ["n", "µ", "m", ""]);
 
-/** `tensor<2x3xf32>` as `2x3xf32`. */
-const shortType = (type) => type.replace(/tensor<(.*?)>(?=, |$)/g, "$1");
+/** `tensor<2x[n]xf32>` as `2x[n]xf32`, and without long expressions. */
+const shortType = (type) =>
+  type.replace(/tensor<(.*?)>(?=, |$)/g, "$1").replace(/\[[^\]]{13,}\]/g, "[…]");

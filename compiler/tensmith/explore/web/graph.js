@@ -27,7 +27,8 @@ const graph = {
       element.classList.toggle("marked", isMarked);
       if (isMarked) element.parentNode.append(element); // above the others in its lane
     }
-    if (from !== graph && (state.launch || marked.size)) this.reveal(this.cards[openLaunch()?.number]);
+    if (from !== graph && (state.launch || marked.size))
+      this.reveal(this.cards[openLaunch()?.number]);
   },
 
   reveal(card) {
@@ -40,7 +41,9 @@ const graph = {
   build() {
     this.cards = data.launches.map((launch) => this.card(launch));
     const vertices = [...this.cards, ...data.ports.map((port) => this.port(port))];
-    vertices.forEach((vertex, number) => Object.assign(vertex, { number, reads: data.reads[number] }));
+    vertices.forEach((vertex, number) =>
+      Object.assign(vertex, { number, reads: data.reads[number] }),
+    );
     const regions = regionsOf(data.plan);
     const { edges, height, half } = layOut(vertices, this.cards.length, regions);
     const box = (left, top, width, height) => ({
@@ -68,21 +71,30 @@ const graph = {
     );
     const style = { width: `${2 * half}px`, height: `${height}px` };
     const pane = byId("graph");
-    fill(pane, make("div.drawing", { style }, frames, lines, vertices.map((x) => x.element)));
+    fill(
+      pane,
+      make(
+        "div.drawing",
+        { style },
+        lines,
+        frames,
+        vertices.map((x) => x.element),
+      ),
+    );
     pane.scrollLeft = half - pane.clientWidth / 2;
   },
 
   card(launch) {
-    const groups = auditGroupsOf(launch.nodes);
-    const shown = groups.length > CARD.mostNodes ? groups.slice(0, CARD.mostNodes - 1) : groups;
-    const nodes = shown.map((group) => [this.nodeRow(group, launch), group.nodes]);
-    const rest = groups.slice(shown.length);
-    if (rest.length || !groups.length) {
+    const all = nodesOf(launch.own);
+    const shown = all.length > CARD.mostNodes ? all.slice(0, CARD.mostNodes - 1) : all;
+    const nodes = shown.map((node) => [this.nodeRow(node, launch), [node.id]]);
+    const rest = all.slice(shown.length);
+    if (rest.length || !all.length) {
       const text = rest.length ? `${rest.length} more nodes` : launch.computes;
-      const title = rest.map((group) => group.op).join(" ") || launch.copy;
-      nodes.push([make("div.node.quiet", { title }, text), rest.flatMap((group) => group.nodes)]);
+      const title = rest.map((node) => node.op).join(" ") || launch.copy;
+      nodes.push([make("div.node.quiet", { title }, text), rest.map((node) => node.id)]);
     }
-    const time = launch.runs === 0 ? "not run" : data.call && duration(launch.total);
+    const time = launch.runs === 0 ? "not run" : data.call && duration(launch.seconds);
     const element = make(
       launch.runs === 0 ? "div.card.skipped" : "div.card",
       {
@@ -94,7 +106,7 @@ const graph = {
         { title: "A double click opens the launch" },
         make("span.quiet", launch.number),
         make("b.clipped", launch.name),
-        make("span.quiet.push", launch.runs > 1 && `${launch.runs}× · `, time),
+        make("span.quiet.push", launch.runs > 1 && `${launch.runs} × `, time),
       ),
       make("div.heat", { style: { width: `${(100 * launch.total) / data.longest || 0}%` } }),
       nodes.map(([row]) => row),
@@ -104,34 +116,32 @@ const graph = {
     return { element, launch, nodes, width: CARD.width, height };
   },
 
-  nodeRow(group, launch) {
-    const node = nodeOf(group);
+  nodeRow({ id, op, name, types, capsule }, launch) {
     const onclick = (event) => {
       event.stopPropagation();
-      choose(`node:${group.nodes}`, graph, { launch: launch.number });
+      choose(`node:${id}`, graph, { launch: launch.number });
     };
-    const title = [`node ${group.nodes.join(", ")}`, node?.name, node?.types, group.capsule];
     return make(
       "div.node",
-      { onclick, title: title.filter(Boolean).join("\n") },
-      make("span.op.clipped", group.op),
-      make("span.type.clipped.push", shortType(node?.types[0] ?? "")),
+      { onclick, title: [`node ${id}`, name, ...types, capsule].filter(Boolean).join("\n") },
+      make("span.op.clipped", op),
+      make("span.type.clipped.push", shortType(types[0] ?? "")),
     );
   },
 
   /** A dot for each node of a card, and a line or an arc to each of its readers there. */
-  innerEdges(groups) {
+  innerEdges(nodes) {
     const y = (row) => CARD.node * (row + 0.5);
-    const arcs = groups.flatMap((group, row) =>
-      (nodeOf(group)?.operands ?? []).map(({ node }) => {
-        const maker = groups.indexOf(data.auditGroups.get(node));
+    const arcs = nodes.flatMap(({ operands }, row) =>
+      operands.map((operand) => {
+        const maker = nodes.findIndex((node) => node.id === operand.node);
         const bend = 16 - Math.min(7 * (row - maker - 1), 18);
         const d = `M16,${y(maker)} C${bend},${y(maker)} ${bend},${y(row)} 16,${y(row)}`;
         return maker >= 0 && maker < row && make("path", { d });
       }),
     );
-    const dots = groups.map((_, row) => make("circle", { cx: 16, cy: y(row), r: 2.5 }));
-    return make("svg", { width: 22, height: CARD.node * groups.length }, arcs, dots);
+    const dots = nodes.map((_, row) => make("circle", { cx: 16, cy: y(row), r: 2.5 }));
+    return make("svg", { width: 22, height: CARD.node * nodes.length }, arcs, dots);
   },
 
   port(port) {

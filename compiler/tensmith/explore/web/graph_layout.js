@@ -19,26 +19,31 @@ function regionsOf(plan) {
     .sort((x, y) => x.first - y.first || y.last - x.last);
 }
 
-/** Inputs stand just before their first reader, and other ports just after their last maker. */
+/** Inputs stand just before their first reader, outputs just after their last maker, and both
+ * outside every frame. A condition stands where it is asked. */
 function inOrder(vertices, launches, regions) {
-  const around = (number) => regions.filter((x) => x.first <= number && number <= x.last);
-  const firstReader = new Map();
-  for (const vertex of vertices.slice(0, launches).reverse()) {
-    for (const read of vertex.reads) firstReader.set(read, vertex.number);
+  const around = (at) => regions.filter((x) => x.first <= at && at <= x.last);
+  const places = new Map();
+  for (const { number, port } of vertices) {
+    if (!port) places.set(number, number);
+    else if (port.kind === "condition") places.set(number, port.before - 0.4);
   }
-  const placed = vertices.map((vertex) => {
-    const { number, port, reads } = vertex;
-    if (!port) return { vertex, at: number, regions: around(number) };
-    if (port.kind === "input") {
-      const reader = firstReader.get(number) ?? 0;
-      return { vertex, at: (around(reader)[0]?.first ?? reader) - 0.25, regions: [] };
+  const inputs = new Map();
+  for (const [number, at] of places) {
+    const before = (around(at)[0]?.first ?? at) - 0.05;
+    for (const read of vertices[number].reads.filter((read) => read >= launches)) {
+      inputs.set(read, Math.min(inputs.get(read) ?? before, before));
     }
-    const last = (read) => (read < launches ? read : (firstReader.get(read) ?? 0));
-    const maker = reads.length ? Math.max(...reads.map(last)) : launches;
-    if (port.kind === "condition") return { vertex, at: maker + 0.25, regions: around(maker) };
-    return { vertex, at: (around(maker)[0]?.last ?? maker) + 0.5, regions: [] };
-  });
-  return placed.sort((x, y) => x.at - y.at);
+  }
+  const placeOf = ({ number, port, reads }) => {
+    if (places.has(number)) return places.get(number);
+    if (port.kind === "input") return inputs.get(number) ?? -1;
+    const maker = Math.max(-1, ...reads.map((read) => placeOf(vertices[read])));
+    return (around(maker)[0]?.last ?? maker) + 0.01;
+  };
+  return vertices
+    .map((vertex) => ({ vertex, at: placeOf(vertex), regions: around(placeOf(vertex)) }))
+    .sort((x, y) => x.at - y.at);
 }
 
 function inRows(placed) {

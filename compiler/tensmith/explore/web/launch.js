@@ -18,7 +18,9 @@ const launches = {
   },
 
   tab() {
-    return openLaunch() && Object.hasOwn(this.tabsOf(openLaunch()), state.tab) ? state.tab : "capsules";
+    return openLaunch() && Object.hasOwn(this.tabsOf(openLaunch()), state.tab)
+      ? state.tab
+      : "capsules";
   },
 
   toggle() {
@@ -49,8 +51,13 @@ const launches = {
     this.view.mark((row) => marks && choice.hasAny(row.origins) && "marked");
     if (from !== launches) this.view.reveal(this.view.marked().filter((at) => at > 0));
     if (isNew && tab === "code") {
-      const start = new RegExp(`^(?!\\s*[/.]).*\\b${launch.kernel.replace(/\W/g, "")}\\b`);
-      this.view.reveal([Math.max(this.view.rows.findIndex((row) => start.test(row.text)), 0)]);
+      const start = new RegExp(`\\b${launch.kernel.replace(/\W/g, "")}[(:]`);
+      this.view.reveal([
+        Math.max(
+          this.view.rows.findIndex((row) => start.test(row.text)),
+          0,
+        ),
+      ]);
     }
   },
 
@@ -73,25 +80,39 @@ const launches = {
       make("code.chip", `${name} = ${JSON.stringify(value)}`),
     );
     const sharing = data.launches.filter((x) => x.kernel === launch.kernel && x !== launch);
+    const viewed = launch.nodes.filter((node) => !launch.own.includes(node));
+    const expression = (count) => typeof count === "string" && make("code", count);
+    const figures = this.figures(launch);
     const methods = [...new Set(launch.instructions), ...(launch.products ?? [])];
     return [
-      make("div.figures", this.figures(launch)),
+      figures.length > 0 && make("div.figures", figures),
       this.capsules(launch),
       pairs([
         ["Result", [make("code.type", launch.result), launch.in_place && ", in place"]],
+        ["FLOP", expression(launch.operations)],
+        ["Bytes", expression(launch.bytes)],
+        ["Reads the layout of", chips(nodesOf(viewed), nodeChip)],
         ["Copies", launch.copy],
-        ["Runs", (launch.needed ?? 1) !== 1 && ["only where ", make("code", launch.needed), " is 1"]],
+        [
+          "Runs",
+          (launch.needed ?? 1) !== 1 && ["only where ", make("code", launch.needed), " is 1"],
+        ],
         ["Multiplies by", methods.join(", ")],
-        [launch.tuned ? "Tuned schedule" : "Schedule", settings.length > 0 && make("div.chips", settings)],
-        ["Rewrites", remarksOn(new Set(launch.nodes))],
+        [
+          launch.tuned ? "Tuned schedule" : "Schedule",
+          settings.length > 0 && make("div.chips", settings),
+        ],
+        ["Rewrites", remarksOn(new Set(launch.own))],
         ["Same code", chips(sharing, trail.launchChip)],
       ]),
     ];
   },
 
   figures({ seconds, runs, operations, bytes, intensity, ofRoofline, ...launch }) {
-    const rate = (count, unit) =>
-      seconds && typeof count === "number" ? ` · ${scaled(count / seconds, `${unit}/s`)}` : "";
+    const amount = (count, unit, label) => {
+      const rate = seconds ? ` · ${scaled(count / seconds, `${unit}/s`)}` : "";
+      return typeof count === "number" && [scaled(count, unit), label + rate];
+    };
     const figures = [
       runs > 0 && [duration(seconds), runs > 1 ? `each of ${runs} runs` : "median time"],
       runs === 0 && ["not run", "on these inputs"],
@@ -99,8 +120,8 @@ const launches = {
         percent(ofRoofline),
         `of the roofline · ${duration(launch.roofline_seconds)}, by ${launch.bound_by}`,
       ],
-      operations !== null && [scaled(operations, "FLOP"), `arithmetic${rate(operations, "FLOP")}`],
-      [scaled(bytes, "B"), `memory${rate(bytes, "B")}`],
+      amount(operations, "FLOP", "arithmetic"),
+      amount(bytes, "B", "memory"),
       intensity && [Number(intensity.toPrecision(3)), "FLOP per byte"],
     ];
     const tile = ([figure, label]) => make("div", make("b", figure), make("span", label));
@@ -108,22 +129,33 @@ const launches = {
   },
 
   capsules(launch) {
-    const row = (group) => {
-      const { trust, contracts = [] } = data.plan.capsules[group.capsule];
+    const row = (node) => {
+      const { trust, contracts = [] } = data.plan.capsules[node.capsule];
       const claims = contracts.map(({ claim, evidence }) =>
         make("li", claim, make("span.quiet", ` ${evidence?.kind}: ${evidence?.detail}`)),
       );
-      const isChosen = choice.kind !== "launch" && group.nodes.some((x) => choice.nodes.has(x));
+      const summary = make("summary", make("code", node.capsule));
+      const isChosen = choice.kind !== "launch" && choice.nodes.has(node.id);
       return make(
         isChosen ? "tr.marked" : "tr",
-        make("td", nodeChip(group)),
-        make("td", make("details", make("summary", make("code", group.capsule)), make("ul", claims))),
+        make("td", nodeChip(node)),
+        make("td", make("details", summary, make("ul", claims))),
         make("td", trust),
-        make("td", data.numerics[group.capsule]),
+        make("td", data.numerics[node.capsule]),
       );
     };
     const headings = ["Node", "Capsule and its contracts", "Trust", "Numerics"];
-    const rows = auditGroupsOf(launch.nodes).map(row);
-    return rows.length > 0 && make("table.capsules", make("tr", headings.map((x) => make("th", x))), rows);
+    const rows = nodesOf(launch.own).map(row);
+    return (
+      rows.length > 0 &&
+      make(
+        "table.capsules",
+        make(
+          "tr",
+          headings.map((x) => make("th", x)),
+        ),
+        rows,
+      )
+    );
   },
 };

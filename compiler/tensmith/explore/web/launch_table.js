@@ -9,7 +9,11 @@ function meter(kind, share, length = share) {
 /** A column sorts by its `key` in a launch. One without a `cell` shows that. */
 function launchColumns() {
   const some = (holds) => data.launches.some(holds);
-  const amount = (key, unit) => (x) => x[key] !== null && scaled(x[key], unit);
+  const amount = (title, key, unit) => {
+    const isKnown = (x) => typeof x[key] === "number";
+    const cell = (x) => isKnown(x) && scaled(x[key], unit);
+    return !data.call && some(isKnown) && { title, key, width: 110, isNumber: true, cell };
+  };
   return [
     { title: "#", key: "number", width: 50, isNumber: true },
     { title: "Kernel", key: "name", width: 122 },
@@ -28,9 +32,8 @@ function launchColumns() {
       ...{ title: "Of the roofline", key: "ofRoofline", width: 116, isMeter: true },
       cell: (x) => x.ofRoofline && meter("roofline", x.ofRoofline),
     },
-    ...(data.call ? [] : [["Arithmetic", "operations", "FLOP"], ["Memory", "bytes", "B"]]).map(
-      ([title, key, unit]) => ({ title, key, width: 120, isNumber: true, cell: amount(key, unit) }),
-    ),
+    amount("Arithmetic", "operations", "FLOP"),
+    amount("Memory", "bytes", "B"),
   ].filter(Boolean);
 }
 
@@ -60,7 +63,14 @@ const launchTable = {
     };
     this.rows = data.launches.map((launch) => {
       const onclick = () => chooseLaunch(launch.number);
-      return [launch, make("tr", { onclick }, columns.map((column) => cell(launch, column)))];
+      return [
+        launch,
+        make(
+          "tr",
+          { onclick },
+          columns.map((column) => cell(launch, column)),
+        ),
+      ];
     });
     this.headings = columns.map((column, at) =>
       make(
@@ -69,7 +79,10 @@ const launchTable = {
         make("button", { onclick: () => this.sort(column, this.headings[at]) }, column.title),
       ),
     );
-    this.body = make("tbody", this.rows.map(([, row]) => row));
+    this.body = make(
+      "tbody",
+      this.rows.map(([, row]) => row),
+    );
     fill(byId("launch-table"), make("table", make("thead", make("tr", this.headings)), this.body));
   },
 
@@ -83,7 +96,10 @@ const launchTable = {
     const order = (x, y) =>
       typeof x === "string" || typeof y === "string" ? collator.compare(x, y) : x - y;
     this.rows.sort(([x], [y]) => order(x[key] ?? -1, y[key] ?? -1) * (descends ? -1 : 1));
-    fill(this.body, this.rows.map(([, row]) => row));
+    fill(
+      this.body,
+      this.rows.map(([, row]) => row),
+    );
     byId("launch-table").scrollTop = 0;
   },
 };

@@ -22,7 +22,10 @@ async function drawNow(from) {
   if (!/^\d+$/.test(state.launch)) state.launch = "";
   const tabs = byId("views");
   const hadFocus = tabs.contains(document.activeElement);
-  fill(tabs, tabButtons(labels, state.view, (view) => go({ view })));
+  fill(
+    tabs,
+    tabButtons(labels, state.view, (view) => go({ view })),
+  );
   if (hadFocus) tabs.querySelector('[aria-selected="true"]').focus({ preventScroll: true });
   for (const name in VIEWS) byId(name).hidden = name !== state.view;
   source.draw(from, drawnPick !== (drawnPick = state.pick));
@@ -40,13 +43,14 @@ function drawHeader() {
     plan.target,
     `profile ${plan.policy.profile}`,
     counted(data.launches.length, "launch", "launches"),
-    call ? `${duration(call.seconds)} a call${call.random.length ? " on random inputs" : ""}` : "not timed",
+    call && `${duration(call.seconds)} a call${call.isRandom ? " on random inputs" : ""}`,
     ...sizes,
-    `workspace ${scaled(plan.workspace_bytes, "B")}`,
-  ].join(" · ");
+    typeof plan.workspace_bytes === "number" && `workspace ${scaled(plan.workspace_bytes, "B")}`,
+    !call && `not timed: ${data.untimed.split("\n")[0]}`,
+  ];
   const name = data.name.split("/").at(-1);
   fill(byId("name"), name).title = printable(data.name);
-  fill(byId("facts"), facts).title = printable(data.untimed ?? facts);
+  fill(byId("facts"), facts.filter(Boolean).join(" · "));
   document.title = `${printable(name)} · Tensmith`;
 }
 

@@ -38,7 +38,9 @@ const passes = {
       this.view.cursor = -1;
     }
     this.mark();
-    if (from !== passes) this.view.reveal(this.view.marked());
+    const marked = this.view.marked();
+    const ops = marked.filter((at) => !/^ *graph\.(audit|remark) /.test(this.view.rows[at].text));
+    if (from !== passes) this.view.reveal(ops.length ? ops : marked);
   },
 
   mark() {
@@ -56,7 +58,7 @@ const passes = {
     });
     const shown = [];
     for (let start = 0, stop; start < rows.length; start = stop) {
-      for (stop = start + 1; !inSight[start] && stop < rows.length && !inSight[stop]; ) stop++;
+      for (stop = start + 1; !inSight[start] && stop < rows.length && !inSight[stop];) stop++;
       shown.push(stop - start > 1 ? this.fold(start, stop) : rows[start]);
     }
     return shown;
@@ -75,6 +77,9 @@ const passes = {
   drawHead(stage, isDiff) {
     const labels = { changes: "Changes", whole: "Whole" };
     const buttons = tabButtons(labels, isDiff ? "changes" : "whole", (show) => go({ show }));
+    const summary = stage.summary
+      .split("`")
+      .map((part, at) => (at % 2 ? make("code", part) : part));
     const facts = [
       stage.seconds !== null && duration(stage.seconds),
       stage.isIdle && "changes nothing",
@@ -88,7 +93,7 @@ const passes = {
         make("span.quiet.clipped", facts.filter(Boolean).join(" · ")),
         stage.changes && make("div.switch.push", { role: "tablist" }, buttons),
       ),
-      make("p.quiet.clipped", { title: stage.summary }, stage.summary),
+      make("p.quiet.clipped", { title: stage.summary }, summary),
     );
   },
 
@@ -121,50 +126,3 @@ const passes = {
     list.querySelector(".current").scrollIntoView({ block: "nearest" });
   },
 };
-
-/** Numbered rows of IR. */
-function irRows(lines) {
-  return lines.map(({ text, group }, at) => {
-    const isHead = text.startsWith("func.func");
-    return { text, group, isHead, number: at + 1, language: "ir", canChoose: group !== 0 };
-  });
-}
-
-async function wholeRows(stage) {
-  return irRows((await Promise.all(stage.chunks.map(linesOf))).flat());
-}
-
-/** Both sides in one column, by the runs that `changes.py` has found. */
-async function changedRows(stage) {
-  const [before, after] = await Promise.all([wholeRows(stage.before), wholeRows(stage)]);
-  const rows = [];
-  let [left, right] = [0, 0];
-  for (const [mark, count] of stage.changes) {
-    for (let step = 0; step < count; step++) {
-      const [old, now] = [mark !== "+" && before[left++], mark !== "-" && after[right++]];
-      if (mark === "=") {
-        rows.push({ ...now, sign: "" });
-        continue;
-      }
-      const [was, is] = old && now ? differences(old.text, now.text) : [];
-      if (old) rows.push({ ...old, number: null, kind: "removed", sign: "−", emphasis: was });
-      if (now) rows.push({ ...now, kind: "added", sign: "+", emphasis: is });
-    }
-  }
-  return rows;
-}
-
-/** In each text, the [start, stop] between the words that both begin and end with. */
-function differences(...texts) {
-  const words = texts.map((text) => text.match(/%\d+|[\w%$.]+|\s+|./gs));
-  const isSame = (at) => {
-    const [x, y] = words.map((side) => side.at(at));
-    return x === y || (/^(%\d+|\s+)$/.test(x) && x[0] === y[0]); // numbers change with any new op
-  };
-  const shortest = Math.min(...words.map((side) => side.length));
-  let [head, tail] = [0, 0];
-  while (head < shortest && isSame(head)) head++;
-  while (head + tail < shortest && isSame(-1 - tail)) tail++;
-  const letters = (side, count) => side.slice(0, count).join("").length;
-  return words.map((side) => [letters(side, head), letters(side, side.length - tail)]);
-}

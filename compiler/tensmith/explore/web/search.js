@@ -1,7 +1,7 @@
 // Finds text in the source, the launches, the passes and the code that is in view.
 "use strict";
 
-const MOST_RESULTS = 12; // of each kind
+const MOST_RESULTS = 8; // of each kind, until more are asked for
 
 const search = {
   options: [],
@@ -26,7 +26,8 @@ const search = {
     const rowsOf = (view) =>
       view.rows.flatMap((row, at) => {
         const open = () => (view.moveCursor(at), view.activate(at));
-        return row.number === undefined ? [] : { label: row.number, text: row.text.trim(), open };
+        const text = row.text.trim().replace(/\t+/g, " ");
+        return row.number === undefined ? [] : { label: row.number, text, open };
       });
     const inView = codeInView();
     return {
@@ -44,14 +45,24 @@ const search = {
     };
   },
 
-  list(query) {
+  list(query, limits = {}) {
     this.options = [];
     const sections = Object.entries(query ? this.candidates() : {}).map(([heading, all]) => {
       const found = all.filter(({ text }) => text.toLowerCase().includes(query));
-      const options = found.slice(0, MOST_RESULTS).map((x) => this.option(x, query));
+      const limit = limits[heading] ?? MOST_RESULTS;
+      const options = found.slice(0, limit).map((x) => this.option(x, query));
+      if (found.length > limit) {
+        const at = this.options.length + limit;
+        const onmousedown = (event) => {
+          event.preventDefault();
+          this.list(query, { ...limits, [heading]: 8 * limit });
+          this.select(at);
+        };
+        const label = `${found.length - limit} more`;
+        options.push(make("div", { role: "option", onmousedown }, make("span.quiet", "⋯"), label));
+      }
       this.options.push(...options);
-      const count = found.length > MOST_RESULTS ? `: ${MOST_RESULTS} of ${found.length}` : "";
-      return found.length > 0 && [make("h3", heading, count), options];
+      return found.length > 0 && [make("h3", heading), options];
     });
     fill(byId("results"), sections, !this.options.length && make("p.notice", "Nothing found."));
     byId("results").hidden = !query;

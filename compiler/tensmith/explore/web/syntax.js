@@ -15,7 +15,6 @@ const SYNTAX = {
     /(?<op>\b[a-z_]+\.[a-z_0-9]+\b(?! =)|\b(?:return|do|else|iter_args)\b)/,
     NUMBER,
   ),
-  model: either(/(?<op>^[^(]+)|(?<comment> {2}\/\/ .*)/, STRING, /(?<type> \{.*\})/),
   python: either(
     /(?<comment>#.*)/,
     STRING,
@@ -37,15 +36,15 @@ const SYNTAX = {
   ),
 };
 
-/** Strings and elements. `emphasis` is a [start, stop] of letters to set apart. */
-function coloured(text, language, [start, stop] = [0, 0]) {
+/** Strings and elements. `emphasis` has a 1 for each letter to set apart. */
+function coloured(text, language, emphasis = []) {
   const pieces = [];
   const add = (from, to, kind) => {
-    const cuts = [from, ...[start, stop].filter((cut) => from < cut && cut < to), to];
-    for (let at = 1; at < cuts.length; at++) {
-      const letters = text.slice(cuts[at - 1], cuts[at]);
-      const tag = start <= cuts[at - 1] && cuts[at - 1] < stop ? "em" : kind && "span";
-      if (letters) pieces.push(tag ? make(kind ? `${tag}.${kind}` : tag, letters) : letters);
+    for (let start = from, stop = from + 1; start < to; stop++) {
+      if (stop < to && emphasis[stop] === emphasis[start]) continue;
+      const [letters, tag] = [text.slice(start, stop), emphasis[start] ? "em" : kind && "span"];
+      pieces.push(tag ? make(kind ? `${tag}.${kind}` : tag, letters) : letters);
+      start = stop;
     }
   };
   let reached = 0;

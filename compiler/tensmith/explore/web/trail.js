@@ -9,9 +9,9 @@ function chips(items, chipFor) {
   return items.length > 0 && make("div.chips", items.slice(0, MOST_CHIPS).map(chipFor), more);
 }
 
-function nodeChip(group) {
-  const settings = { title: group.capsule, onclick: () => choose(`node:${group.nodes}`) };
-  return make("button.chip", settings, make("span.quiet", group.nodes[0]), " ", group.op);
+function nodeChip({ id, op, capsule }) {
+  const settings = { title: capsule, onclick: () => choose(`node:${id}`) };
+  return make("button.chip", settings, make("span.quiet", id), " ", op);
 }
 
 /** What the rewrites did to these nodes, or why they did not. */
@@ -29,14 +29,18 @@ const trail = {
   hint() {
     return [
       make("h2", "Choose a line"),
-      make("p.quiet", "It is marked in the IR after each pass, in the graph and in the loops of " +
-        "its launches. A line of IR, a node or a launch leads back to the source."),
+      make(
+        "p.quiet",
+        "It is marked in the IR after each pass, in the graph and in the loops of " +
+          "its launches. A line of IR, a node or a launch leads back to the source.",
+      ),
       make("p.quiet", make("kbd", "?"), " lists the keys."),
     ];
   },
 
   title() {
-    if (choice.row) return choice.file.isModel ? `Model node ${choice.row[0]}` : `Line ${choice.row[0]}`;
+    if (choice.row)
+      return choice.file.isModel ? `Model node ${choice.row[0]}` : `Line ${choice.row[0]}`;
     if (choice.kind === "launch") return `Launch ${choice.numbers[0]}`;
     const rows = source.view.rows.filter((row) => choice.places.has(row.place));
     const noun = data.files[0]?.isModel ? "model node" : "line";
@@ -48,16 +52,26 @@ const trail = {
     const once = data.plan.once.some((node) => choice.nodes.has(node));
     const rows = [
       ["Passes", this.stages()],
-      ["Nodes", chips(auditGroupsOf(choice.nodes), nodeChip)],
+      ["Nodes", chips(nodesOf(choice.nodes), nodeChip)],
       ["Launches", chips(choice.launches, this.launchChip)],
-      ["Once", once && "Its work on constants is done when the program is built."],
+      ["Once", once && "its work on constants, at build time"],
       ["Rewrites", remarksOn(choice.nodes)],
     ];
-    const none = "No op comes from it. The import has evaluated it, or made it part of another op.";
+    const node = choice.file?.isModel && choice.row?.[1];
+    const code = (...texts) => texts.filter(Boolean).map((text) => make("p", make("code", text)));
+    const stated = node && [
+      ["Name", code(node.name)],
+      ["Inputs", code(...node.inputs)],
+      ["Outputs", code(...node.outputs)],
+      ["Attributes", code(node.attributes)],
+    ];
+    const note = choice.origins.size
+      ? choice.isTakenIn && "The import has evaluated it, or made it part of the marked nodes."
+      : "No op comes from it.";
     return [
-      make("h2", this.title()),
-      choice.origins.size ? pairs(rows) : make("p.quiet", none),
-      choice.file?.isModel && make("code", choice.row[1]),
+      make("h2", this.title(), node && `: ${node.op}`),
+      note && make("p.quiet", note),
+      pairs([...(choice.origins.size ? rows : []), ...(stated || [])]),
     ];
   },
 

@@ -1,7 +1,8 @@
-"""A model's nodes as lines of text, for a reader. They hold no weights."""
+"""A model's nodes as text, for a reader."""
 
 from __future__ import annotations
 
+from tensmith.frontend.source import ListedNode
 from tensmith_dialect.errors import counted, printable
 
 from .attributes import attribute_value
@@ -32,9 +33,7 @@ def _value(value: object) -> str:
     return f"<tensor {list(value.dims)}>" if hasattr(value, "dims") else "<…>"
 
 
-def line_of(node: NodeProto) -> str:
-    """`Conv(x, w) -> y {group = 1}  // the node's name`"""
-    inputs, outputs = (", ".join(map(_text, names)) for names in (node.input, node.output))
+def listed(node: NodeProto) -> ListedNode:
+    inputs, outputs = ([_text(x) for x in names if x] for names in (node.input, node.output))
     stated = ", ".join(f"{_text(x.name)} = {_value(attribute_value(x))}" for x in node.attribute)
-    line = f"{_text(node.op_type)}({inputs}) -> {outputs}" + f" {{{stated}}}" * bool(stated)
-    return f"{line}  // {_text(node.name)}" if node.name else line
+    return ListedNode(_text(node.op_type), _text(node.name), inputs, outputs, stated)

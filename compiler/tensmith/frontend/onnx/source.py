@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tensmith.frontend.source import Facts, NeedsArguments, Source
+from tensmith.frontend.source import Facts, ListedNode, NeedsArguments, Source
 from tensmith.options import Options
 from tensmith.weights.paging import evict
 from tensmith_dialect.errors import CompileError
@@ -51,10 +51,10 @@ class OnnxSource(Model):
 
         return StructuredProgram(self, options, compile)
 
-    def listing(self) -> list[str]:
-        from .listing import line_of  # late: only `explore` shows it
+    def listing(self) -> list[ListedNode]:
+        from .listing import listed  # late: only `explore` shows it
 
-        return [*map(line_of, self.proto.graph.node)]
+        return [*map(listed, self.proto.graph.node)]
 
     def module(self, facts: Facts) -> Module:
         from .translate import Translation  # late: a warm cache needs no importer
