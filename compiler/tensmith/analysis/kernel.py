@@ -276,7 +276,7 @@ class Kernel:
         """For each op, the ops that give its operands and the names in its indices."""
         lets, needs = dict[str, Op](), {}
         for op in self.all_ops:
-            named = sorted(lets.keys() & self.names_in(op))
+            named = sorted(lets.keys() & self.names_in(op)) if lets else ()
             needs[op] = [v.op for v in op.operands if v.op] + [lets[name] for name in named]
             if op.name == "kernel.let":
                 lets[op["name"]] = op

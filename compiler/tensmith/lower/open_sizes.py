@@ -45,26 +45,30 @@ def with_open_sizes(
 ) -> dict[str, Opened]:
     """Those that share code: each one's new request, and what the names in that stand for."""
 
+    def family(request: Request) -> str | None:
+        can_share = runs_once or recipe_of(request.kernel, target).essentials
+        return request.kernel.family if can_share else None
+
     @cache
     def likeness(request: Request) -> tuple[Any, Hashable] | None:
         """The schedule to state, and all else that kernels with one code have to agree in."""
         kernel = request.kernel
         if runs_once:  # it takes less time to run than to compile, under any schedule
-            return None, (kernel.family, *(kernel.extents[x] for x in sorted(kernel.all_summed)))
-        if (essentials := recipe_of(kernel, target).essentials) is None:
-            return None
-        found = essentials(kernel, target, schedule := schedule_of(kernel, target))
-        return None if found is None else (schedule, (kernel.family, found))
+            return None, tuple(kernel.extents[axis] for axis in sorted(kernel.all_summed))
+        essentials, schedule = recipe_of(kernel, target).essentials, schedule_of(kernel, target)
+        found = essentials(kernel, target, schedule) if essentials else None
+        return None if found is None else (schedule, found)
 
     groups, opened = [requests], dict[str, Opened]()
-    for key in _op_names, _form, likeness:  # each takes longer than the one before
+    for key in _op_names, family, _form, likeness:  # each takes longer than the one before
         groups = [part for group in groups for part in _parted(group, key)]
     for group in groups:
         first = next(iter(group.values()))
         op, meanings = _generalized(group.values())
         if (alike := likeness(first)) and alike[0]:  # names would mislead the default schedule
             op.attributes = {**op.attributes, "schedule": asdict(alike[0])}
-        if likeness(shared := replace(first, op=op)) == alike:  # or the names hide too much
+        shared = replace(first, op=op)
+        if family(shared) == family(first) and likeness(shared) == alike:  # no name hides too much
             opened |= {name: (shared, x) for name, x in zip(group, meanings, strict=True)}
     return opened
 
