@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, get_args
 
 from .attributes import BOOL, INTEGERS, REQUIRED, SIZE, STRING, STRINGS, Attribute, choice, table_of
 from .backward import THROUGH_PARTS, Derivative
+from .conditions import Condition  # noqa: F401  # pickles from the first release name it here
 from .errors import CompileError, counted, hint_among
 from .forms import Form, Routine
 from .ir import Attributes, Op, Value
