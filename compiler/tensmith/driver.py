@@ -14,6 +14,7 @@ from tensmith_dialect.types import Array
 from tensmith_runtime import Executable, Program, Timing
 from tensmith_runtime.finalizers import interruptible
 from tensmith_runtime.program import make_program
+from tensmith_runtime.threads import thread_count
 
 from .backends.executable import build_executable
 from .backends.llvm.backlog import Backlog
@@ -117,8 +118,6 @@ def results_of(program: Program, arguments: Sequence[Array]) -> list[Array]:
 
 
 def _compile(module: Module, options: Options, timing: Timing) -> Blueprint:
-    from tensmith_runtime.cpu import thread_count  # late: it loads LLVM
-
     planned = run_pipeline(module, PLANNED, options, timing)
     _check_complete(planned, options.constants)
     with Generator(thread_count(None), timing) as generator:

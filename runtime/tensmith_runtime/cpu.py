@@ -42,7 +42,7 @@ class CpuProgram(_native.Caller, Program):
                 addresses.append(_native.CALL_PYTHON)
         described = replace(executable, launches=tuple(launches))
         self._table = describe(described, addresses, self.threads)
-        count_while_alive(self._library, "code", sum(map(len, executable.objects.values())))
+        count_while_alive(self._library, "code", sum(map(len, {*executable.objects.values()})))
         self._count_constants(siblings)
         sides = executable.signature.inputs, self.outputs
         inputs, outputs = (tuple(t.dtype for t in side) for side in sides)

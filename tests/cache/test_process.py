@@ -113,7 +113,7 @@ def test_the_census_follows_a_programs_life(device, during_call):
     weights = sum(array.nbytes for array in executable.constants)
     assert weights >= inputs["w"].nbytes
     assert {kind: held[kind] - start[kind] for kind in start} == {
-        "code": len(executable.code) + sum(map(len, executable.objects.values())),
+        "code": len(executable.code) + sum(map(len, {*executable.objects.values()})),
         "constants": weights,
         "workspace": 0,
         "device": 0 if device == "cpu" else weights,
