@@ -120,6 +120,7 @@ def test_a_rewritten_op_belongs_to_all_that_it_replaces(reader, tmp_path):
     page = explore(tmp_path, attention, "--no-run")
     reader.open(page, "view=graph&pick=line:2")
     assert reader.texts(".node.marked .op") == ["attend", "attend"]
+    assert "online-softmax applied" in reader.texts("#trail")[0]
     reader.click(".card:nth-of-type(2) .node", "attend")
     assert reader.texts(MARKED_SOURCE) == ["2", "3"]
     assert "9" in (around := reader.texts("#source .around .gutter")) and "7" not in around
@@ -178,6 +179,8 @@ def test_frames_hold_the_launches_of_their_loops_and_branches(reader, tmp_path):
     })""")
     assert held == [["loop", "reduce.max", "mul"], ["if true", "neg"], ["if false", "abs"]]
     assert set(reader.texts(".node.marked .op")) == {"reduce.max", "compare.gt", "mul"}
+    reader.open(page, "pass=plan-memory&show=whole&pick=line:2")
+    assert "graph.condition" in reader.texts("#pass-code .marked .op")
 
 
 def test_only_lines_near_the_window_have_elements(reader, tmp_path):

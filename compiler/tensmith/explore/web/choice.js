@@ -13,7 +13,7 @@ class Choice {
     Object.assign(this, { pick, kind, numbers });
     this.file = kind === "line" ? data.files[Number(file)] : null;
     this.row = this.file?.rows.find(([number]) => number === numbers[0]);
-    this.isTakenIn = this.file?.isModel && this.row?.[2] === null;
+    this.isTakenIn = this.file?.isModel && this.row && isTakenIn(this.row[2]);
     const origins = this.find();
     this.origins = new Set(origins.map((origin) => origin.number));
     this.places = new Set(origins.map((origin) => origin.place).filter((x) => x !== null));
@@ -34,7 +34,14 @@ class Choice {
       case "line": {
         const rows = this.isTakenIn ? rowsTaking(this.file, this.row) : [this.row];
         const places = new Set(rows.map((row) => row?.[2] ?? NaN));
-        return all.filter((origin) => [origin.place, ...origin.within].some((x) => places.has(x)));
+        const isChosen = (origin) => [origin.place, ...origin.within].some((x) => places.has(x));
+        // After inlining, an op that is no node has only its place. That is enough where all that
+        // is known to come from there is chosen.
+        const known = Map.groupBy(
+          all.filter((x) => x.within.length),
+          (x) => x.place,
+        );
+        return all.filter((origin) => isChosen(origin) || known.get(origin.place)?.every(isChosen));
       }
       case "node":
         return withRelatives(ofNodes(this.numbers), all);

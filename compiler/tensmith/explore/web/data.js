@@ -24,6 +24,7 @@ async function loadIndex() {
   data.origins = data.origins.map(([place, within, node, firstNode], number) => {
     return { number, place, within, node, firstNode };
   });
+  data.computing = new Set(data.origins.filter((x) => x.node !== null).map((x) => x.place));
   indexStages();
   indexNodes();
   data.launches = data.launches.map((launch, number) => ({

@@ -86,9 +86,11 @@ const graph = {
 
   card(launch) {
     const all = nodesOf(launch.own);
-    const shown = all.length > CARD.mostNodes ? all.slice(0, CARD.mostNodes - 1) : all;
+    const isView = (node) => node.capsule.endsWith("/index"); // these are left out first
+    const kept = all.toSorted((x, y) => isView(x) - isView(y)).slice(0, CARD.mostNodes - 1);
+    const shown = all.length > CARD.mostNodes ? all.filter((node) => kept.includes(node)) : all;
     const nodes = shown.map((node) => [this.nodeRow(node, launch), [node.id]]);
-    const rest = all.slice(shown.length);
+    const rest = all.filter((node) => !shown.includes(node));
     if (rest.length || !all.length) {
       const text = rest.length ? `${rest.length} more nodes` : launch.computes;
       const title = rest.map((node) => node.op).join(" ") || launch.copy;

@@ -58,8 +58,8 @@ const search = {
           this.list(query, { ...limits, [heading]: 8 * limit });
           this.select(at);
         };
-        const label = `${found.length - limit} more`;
-        options.push(make("div", { role: "option", onmousedown }, make("span.quiet", "⋯"), label));
+        const label = [make("span.quiet", "⋯"), `${found.length - limit} more`];
+        options.push(make("div", { role: "option", onmousedown }, label));
       }
       this.options.push(...options);
       return found.length > 0 && [make("h3", heading), options];

@@ -33,7 +33,7 @@ const source = {
       make("span.op", op),
       make("span.tail", make("bdo", { dir: "ltr" }, name || outputs.join(", "))),
     ];
-    const kind = row.place === null ? "node unused" : "node";
+    const kind = isTakenIn(row.place) ? "node unused" : "node";
     return { ...row, text, content, kind, canChoose: true };
   },
 

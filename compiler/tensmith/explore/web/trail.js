@@ -14,8 +14,10 @@ function nodeChip({ id, op, capsule }) {
   return make("button.chip", settings, make("span.quiet", id), " ", op);
 }
 
-/** What the rewrites did to these nodes, or why they did not. */
-function remarksOn(nodes) {
+/** What the rewrites did to these nodes and those that they were made of, or why they did not. */
+function remarksOn(later) {
+  const earlier = data.origins.filter((x) => later.has(x.node)).map((x) => x.firstNode);
+  const nodes = new Set([...later, ...earlier]);
   const remarks = data.plan.rewrites.filter((remark) => remark.nodes.some((x) => nodes.has(x)));
   const texts = remarks.map((x) => `${x.name} ${x.applied ? "applied" : "declined"}: ${x.reason}`);
   return [...new Set(texts)].map((text) => make("p", text));
