@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from tensmith.analysis.constants import compact_constants, constant_values, dequantized_rows
 from tensmith.options import Options
@@ -54,6 +55,7 @@ def pack_weights(module: Module, options: Options) -> Module:
     stated = {node: op["settings"] for op in statements for node in op["nodes"]}
 
     instruction_of = stated_instructions(module, options.registry)
+    uses = cache(module.entry.use_counts)
 
     def panel_width(op: Op) -> int:
         """That of the node's own register tile. A setting that is no width is refused later."""
@@ -97,9 +99,8 @@ def pack_weights(module: Module, options: Options) -> Module:
         if not has_one_row or x.tensor.element.bits < 32 or not source or weight not in compact:
             return False
         is_turned = source.name == "graph.transpose"
-        stored, user = (source.operands[0], source) if is_turned else (weight, op)
-        users = (each for each in module.entry.ops if stored in each.operands)
-        return (is_turned or _to_whole_sectors(weight) != 0) and [*users] == [user]
+        is_unshared = uses()[source.operands[0] if is_turned else weight] == 1
+        return (is_turned or _to_whole_sectors(weight) != 0) and is_unshared
 
     def pack(b: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         product = tied.get(op.operands[0]) if op.name == "graph.gather" else None
