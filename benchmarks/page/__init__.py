@@ -50,7 +50,7 @@ def _origin(figures: Figures, suite: str) -> Iterator[str]:
     if failed := [name for name in tried if name not in measured]:
         yield f"It failed on {listed(failed)}."
     if len(tried) < (rows := len(figures.suites[suite])):
-        yield f"Only {len(tried)} of its {rows} rows are recorded."
+        yield f"The record has only {len(tried)} of its {rows} rows."
 
 
 _SUITES = {

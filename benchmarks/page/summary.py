@@ -54,9 +54,9 @@ def _count(figures: Figures, series: Series, ratios: dict[str, float]) -> str:
     return str(rows) if len(ratios) == rows else f"{len(ratios)} of {rows}"
 
 
-def _lowest(ratios: dict[str, float]) -> str:
+def _lowest(ratios: dict[str, float]) -> tuple[str, str]:
     name = min(ratios, key=ratios.__getitem__)
-    return f"{judged(ratios[name])} ({title(name)})"
+    return judged(ratios[name]), title(name)
 
 
 def setting(figures: Figures) -> str:
@@ -84,12 +84,12 @@ def summary(figures: Figures) -> str:
                 _count(figures, series, ratios),
                 judged(statistics.geometric_mean(ratios.values()), series.mean),
                 f"{series.mean:g}" if series.mean else "",
-                _lowest(ratios),
+                *_lowest(ratios),
                 str(missed) if series.each else "",
             ]
         )
-    header = ["", "Peers", "Rows", "Geometric mean", "Its target", "Lowest", "Rows that miss"]
-    return table(header, rows) if rows else ""
+    heads = "Geometric mean", "Its target", "Lowest", "Its row"
+    return table(["", "Peers", "Rows", *heads, "Rows that miss"], rows) if rows else ""
 
 
 def behind(figures: Figures) -> str:
@@ -110,15 +110,15 @@ def headlines(figures: Figures) -> str:
             _link(f"{_count(figures, series, ratios)} {words}", series.suite, page),
             _SECTIONS[series.suite][1],
             judged(statistics.geometric_mean(ratios.values())),
-            _lowest(ratios),
+            *_lowest(ratios),
         ]
         for series, ratios in _recorded(figures)
         if (words := _HEADLINES.get((series.suite, series.engine)))
     ]
     parts = []
     if rows:
-        opening = f"Times the speed of the fastest peer, under `default`, on {figures.machine}:"
-        parts += [opening, table(["", "Peers", "Geometric mean", "Lowest"], rows)]
+        opening = f"The fastest peer's time over Tensmith's, under `default`, on {figures.machine}:"
+        parts += [opening, table(["", "Peers", "Geometric mean", "Lowest", "Its row"], rows)]
     if x := figures.measured("first").get("resnet50"):
         parts.append(
             f"A new process has ResNet-50's [first result]({page}#start-up) after "
