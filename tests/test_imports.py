@@ -64,6 +64,21 @@ def test_a_model(model, cache):
     assert among(modules, [*NEVER, *ONLY_TO_COMPILE, *importer, "lark"]) == []
 
 
+def test_every_late_importer_is_found_by_its_op():
+    pytest.importorskip("onnx", reason="needs onnx: pip install onnx")
+    script = """
+import importlib, pkgutil
+from tensmith.frontend.onnx import node, ops
+ops.importer_of("Unknown", "")
+found = set(node.IMPORTERS)
+assert ops.importer_of("TfIdfVectorizer", "")
+for module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
+    importlib.import_module(module.name)
+print(*node.IMPORTERS.keys() - found)
+"""
+    assert [x for x in run(script) if not x.startswith("ai.onnx.ml.")] == ["TfIdfVectorizer"]
+
+
 def test_cached_text(tmp_path, cache):
     (path := tmp_path / "main.mlir").write_text("""
     func.func @main(%x: tensor<2x3xf32>) -> tensor<2x4xf32> {

@@ -20,7 +20,7 @@ _ON_STRINGS = ("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSpli
 def importer_of(op: str, domain: str) -> Importer | None:
     """The families that most models do without are imported when an op is not among the others."""
     name = f"{domain}.{op}" if domain else op
-    if domain == "ai.onnx.ml":
+    if domain == "ai.onnx.ml" or op == "TfIdfVectorizer":
         from tensmith.frontend.onnx import ml  # noqa: F401
     elif name not in IMPORTERS:
         from . import (  # noqa: F401
