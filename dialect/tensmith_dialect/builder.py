@@ -168,8 +168,11 @@ class Builder:
         key = None
         if not (regions or self.name_size or name in _CALLS):  # then the rule reads nothing else
             key = inference_key(name, operands, given, declared)
-            if found := self._inferences.get(key):
-                return found
+            try:
+                if found := self._inferences.get(key):
+                    return found
+            except TypeError:  # a type cannot be hashed, and the rule says what is wrong with it
+                key = None
         site = Site(operands, given, declared, regions, self.functions, name_size=self.name_size)
         types = infer(name, site, self.location)
         found = Inference(definition_of(name).name, site.attributes, types, tuple(site.conditions))

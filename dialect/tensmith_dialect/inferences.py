@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .attributes import INTEGERS, Dense, identity
+from .attributes import Dense, identity
 from .conditions import Condition
 from .ir import Attributes
 from .sizes import Expr
@@ -29,7 +29,7 @@ class Inference(NamedTuple):
         """The normal form of attributes that have the same key."""
         normal = {**self.attributes}
         if _NODES in normal:
-            normal[_NODES] = INTEGERS.check(_NODES, given[_NODES])
+            normal[_NODES] = tuple(given[_NODES])
         return normal
 
 
@@ -40,9 +40,13 @@ def inference_key(
     name: str, operands: Sequence[Type], given: Attributes, declared: Sequence[Type] | None
 ) -> Hashable:
     """For an op without regions. It differs wherever a check could, so it hides no error."""
-    values = [x is None if key == _NODES else _exact(x) for key, x in given.items()]
+    values = [_kinds(x) if key == _NODES else _exact(x) for key, x in given.items()]
     results = None if declared is None else tuple(declared)
     return name, tuple(operands), results, tuple(given), *values
+
+
+def _kinds(value: Any) -> object:
+    return frozenset(map(type, value)) if type(value) in (tuple, list) else _exact(value)
 
 
 def _exact(value: Any) -> object:

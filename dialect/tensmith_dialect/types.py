@@ -179,8 +179,9 @@ def _has_long_numbers(size: str) -> bool:
     return any(int(number) >= 2**63 for number in _LONG_NUMBER.findall(size))
 
 
-@lru_cache(maxsize=1024)  # a model has few shapes, and every pass asks
-def _count(shape: Shape) -> Size:
+@lru_cache(maxsize=1024, typed=True)  # a model has few shapes, and every pass asks
+def _count(*shape: Size) -> Size:
+    """`typed`, or a shape of NumPy's integers would answer for the equal one of Python's."""
     return sizes.product(shape)
 
 
@@ -202,7 +203,7 @@ class TensorType:
 
     @property
     def count(self) -> Size:
-        return _count(self.shape)
+        return _count(*self.shape)
 
     @property
     def bytes(self) -> Size:

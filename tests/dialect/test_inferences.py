@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import tensmith
@@ -50,6 +51,27 @@ def test_an_attribute_that_only_equals_a_valid_one_is_refused(perm):
     for _ in range(2):
         with pytest.raises(tensmith.CompileError, match="transpose: "):
             b.graph("transpose", tensor(2, 3), perm=perm)
+
+
+@pytest.mark.parametrize("nodes", ["1", [True], [1.0], 1])
+def test_wrong_node_numbers_are_refused_at_their_op(nodes):
+    b = tensmith.Builder()
+    b.create("graph.exp", [tensor(3)], {"plan.nodes": [1]})
+    b.location = Location("model", 7, 1)
+    with pytest.raises(tensmith.CompileError, match=r"model:7:1: graph\.exp: 'plan\.nodes' must"):
+        b.create("graph.exp", [tensor(3)], {"plan.nodes": nodes})
+
+
+def test_a_list_in_place_of_a_type_is_refused():
+    with pytest.raises(tensmith.CompileError, match=r"must be a tensor, not \[3, 5\]"):
+        tensmith.Builder().graph("iota", type=[3, 5], axis=0)
+
+
+@pytest.mark.parametrize("kind", [np.int64, float])
+def test_a_shape_of_other_numbers_does_not_answer_for_one_of_integers(kind):
+    rows = 7919 + (kind is float)
+    assert tensor(kind(rows), 5).tensor.count == 5 * rows
+    assert type(tensor(rows, 5).tensor.count) is int
 
 
 def test_the_two_zeros_stay_apart():
