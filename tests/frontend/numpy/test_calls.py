@@ -34,6 +34,23 @@ def test_a_third_length_compiles_nothing():
     assert compilations(smooth, [(np.arange(n) / 3, np.ones(n)) for n in (5, 9, 3, 100, 7)]) == 2
 
 
+def test_identity_is_guarded_where_the_function_asks_for_it():
+    def same(a, b):
+        return a is b
+
+    x, y = np.arange(3.0), np.ones(3)
+    asking = {
+        "in a callee": lambda a, b: a * 2 if same(a, b) else a - b,
+        "by id": lambda a, b: a * len({id(a), id(b)}),
+        "of a global": lambda a, b: a * 2 if b is TABLE else a - b,
+    }
+    for name, function in asking.items():
+        fast = tensmith.jit(function)
+        for call in (x, x), (x, y), (x, TABLE), (y, y):
+            np.testing.assert_array_equal(fast(*call), function(*call), name)
+    assert compilations(lambda a, b: a + b + (b is None), [(x, x), (x, y)]) == 1
+
+
 def test_a_branch_on_a_size_is_guarded():
     def f(x):
         return x[:4] if len(x) > 10 else x * 2

@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import dis
 import functools
+import itertools
 import operator
 import random
 import sys
@@ -53,6 +54,7 @@ class _Names:
     globals: frozenset[str]
     attributes: frozenset[str]
     imports: frozenset[tuple[int, str]]  # with the number of leading dots
+    compares_identity: bool  # by `id`, or by `is` with anything but a constant such as None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,10 +65,13 @@ def _names_in(code: CodeType) -> _Names:
     imports = {
         (steps[at - 2].argval, x.argval) for at, x in enumerate(steps) if x.opname == "IMPORT_NAME"
     }
+    tests = ((x, y) for x, y in itertools.pairwise(steps) if y.opname == "IS_OP")
+    compares = any(x.opname != "LOAD_CONST" or y.is_jump_target for x, y in tests)
     return _Names(
         frozenset(read).union(*(x.globals for x in inner)),
         frozenset(code.co_names).union(*(x.attributes for x in inner)),
         frozenset(imports).union(*(x.imports for x in inner)),
+        "id" in read or compares or any(x.compares_identity for x in inner),
     )
 
 
@@ -135,6 +140,7 @@ class Captures:
         self.arrays: list[Watch] = []  # the hidden arguments
         self.frozen: list[tuple[Array, bytes, str]] = []  # the arrays that are constants
         self.globals_read: list[tuple[dict[str, Any], str]] = []
+        self.compares_identity = False
         self._home, self._seen = home, dict[int, Any]()
         self._attributes = {"__call__", "__wrapped__"}
         self._owners: list[tuple[Any, set[str], str]] = []  # with the attributes that were followed
@@ -209,6 +215,7 @@ class Captures:
             return
         names = _names_in(function.__code__)
         self._attributes |= names.attributes
+        self.compares_identity |= names.compares_identity
         self.globals_read += ((function.__globals__, name) for name in names.globals)
         for name, read in _variables_of(function).items():
             if is_variable and type(x := read()) is np.ndarray and element_of(x.dtype):

@@ -166,7 +166,7 @@ class Jitted:
     ) -> tuple[Variant, Sequence[Any]]:
         trace = traced(self._function, given, named, freedom := kind.freedom_for(leaves))
         everything = [*leaves, *(x.value for x in trace.captures.arrays)]
-        if trace.written and (aliases := aliases_in(everything)):
+        if trace.minds_aliases and (aliases := aliases_in(everything)):
             trace = traced(
                 self._function, given, named, freedom := replace(freedom, aliases=aliases)
             )

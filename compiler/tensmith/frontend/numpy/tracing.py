@@ -61,6 +61,11 @@ class Trace:
     minds_layout: bool
     result: Any  # with an `Output` for each array
 
+    @property
+    def minds_aliases(self) -> bool:
+        """Whether the function can tell one array that is given twice from two equal ones."""
+        return bool(self.written) or self.captures.compares_identity
+
 
 def is_array(x: Any) -> bool:
     return type(x) is np.ndarray or isinstance(x, np.number | np.bool_)

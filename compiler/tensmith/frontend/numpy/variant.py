@@ -81,10 +81,8 @@ class Variant:
         self._integers = {at: x for at, x in fixed.items() if type(x) is int}
         self._floats = [(at, x) for at, x in fixed.items() if type(x) is not int]
         self._values = [(at, everything[at].tobytes()) for at in trace.consulted if at not in fixed]
-        self._aliases, self._layouts = (
-            freedom.aliases,
-            _layouts(everything) if trace.minds_layout else None,
-        )
+        self._aliases = freedom.aliases if freedom.aliases or trace.minds_aliases else None
+        self._layouts = _layouts(everything) if trace.minds_layout else None
         # Whether the leaves are the program's arguments as they stand.
         self._passes = [*trace.inputs] == [*range(len(everything))] and not freedom.numbers
         self._is_single = len(trace.module.entry.outputs) == 1
@@ -124,7 +122,7 @@ class Variant:
         for at, content in self._values:
             if leaves[at].tobytes() != content:
                 return None
-        if (self.trace.written or self._aliases) and aliases_in(leaves) != self._aliases:
+        if self._aliases is not None and aliases_in(leaves) != self._aliases:
             return None
         return leaves if self._layouts is None or self._layouts == _layouts(leaves) else None
 
