@@ -41,3 +41,28 @@ def test_compiled_code_agrees_at_fixed_and_then_at_symbolic_sizes(line):
     fast = tensmith.jit(function := function_of(line))
     for sizes in (4, 5, 3), (6, 9, 7), (8, 11, 5):
         assert_agrees(function, *arguments(*sizes), fast=fast)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("np.take(v, k, mode='Wrap')", "not 'Wrap'"),
+        ("np.meshgrid(v, k, indexing='yx')", "not 'yx'"),
+        ("np.diff(v, -1)", "cannot be negative"),
+        ("np.array_split(v, -1)", "into -1 parts"),
+        ("np.histogram(v, 3, (3, 0))", "from 3 to 0"),
+    ],
+)
+def test_what_numpy_refuses_gives_no_result(line, cause):
+    with pytest.raises(tensmith.CompileError, match=cause):
+        tensmith.trace(function_of(line), *arguments(4, 5, 3))
+
+
+def test_rare_arguments():
+    line = (
+        "np.roll(x, (), ()), np.roll(x, 2, (0, 1)), np.nanmean(x, where=y > 0), "
+        "np.fft.fft2(x, axes=()) + 0, np.fft.fftn(x, (-1, 2), (0, 1))"
+    )
+    function, arrays = function_of(line), arguments(4, 5, 3)
+    for got, expected in zip(interpreted(function, *arrays), function(*arrays), strict=True):
+        assert_equal_arrays(got, expected)

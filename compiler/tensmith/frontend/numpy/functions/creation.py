@@ -10,7 +10,7 @@ import numpy as np
 from tensmith.frontend.numpy.arrays import RULES, Traced, Unsupported, asarray, iota, rule
 from tensmith.frontend.numpy.conversion import assigned
 from tensmith.frontend.numpy.numbers import number, promoted, shape_of, size_of
-from tensmith.frontend.numpy.tracer import current
+from tensmith.frontend.numpy.tracer import current, refusal
 from tensmith_dialect import sizes
 
 from .shapes import broadcast_arrays, contiguous
@@ -144,6 +144,8 @@ def fill_diagonal(a: Any, val: Any) -> None:
 
 @rule(np.meshgrid)
 def meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
+    if indexing not in ("xy", "ij"):
+        raise refusal(f"the indexing has to be 'xy' or 'ij', not {indexing!r}")
     axes = [*range(len(xi))]
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]

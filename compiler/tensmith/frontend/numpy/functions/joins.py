@@ -21,7 +21,7 @@ from tensmith.frontend.numpy.arrays import (
 from tensmith.frontend.numpy.conversion import as_index, check_broadcast, unified
 from tensmith.frontend.numpy.indexing import nonzero
 from tensmith.frontend.numpy.numbers import number, polynomial_of, shape_of, size_of
-from tensmith.frontend.numpy.tracer import current
+from tensmith.frontend.numpy.tracer import current, refusal
 
 from .shapes import along, at_least, broadcast_to, expand_dims, with_axis
 
@@ -81,13 +81,11 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", constant_values: Any
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return roll(np.ravel(a), shift, 0).reshape(a.shape)
-    shifts, axes = (
-        [*shift] if np.ndim(shift) else [shift],
-        normalize_axis_tuple(axis, a.ndim, "", True),
-    )
-    count = max(len(shifts), len(axes))
-    for by, at in zip(shifts * (count // len(shifts)), axes * (count // len(axes)), strict=True):
-        length = a.shape[at]
+    shifts = [*shift] if np.ndim(shift) else [shift]
+    axes = normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
+    a = asarray(a).copy()
+    for which, at in np.broadcast(range(len(shifts)), axes):
+        by, at, length = shifts[which], int(at), a.shape[at]
         if type(by) is int and not current().is_late(a.extents[at]) and abs(by) < length:
             a = concatenate([a[along(at, slice(-by, None))], a[along(at, slice(-by))]], at)
         else:
@@ -138,6 +136,8 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 @rule(np.take)
 def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
     (a, axis), index = with_axis(a, axis), as_index(indices)
+    if mode not in ("raise", "wrap", "clip"):
+        raise refusal(f"the mode has to be 'raise', 'wrap' or 'clip', not {mode!r}")
     if mode != "raise":
         index = index % a.shape[axis] if mode == "wrap" else index.clip(0, a.shape[axis] - 1)
     return op("gather", a, index, axis=axis)

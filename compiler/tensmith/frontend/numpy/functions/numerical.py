@@ -7,13 +7,13 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensmith.frontend.numpy.arrays import RULES, Unsupported, asarray, op, rule
 from tensmith.frontend.numpy.conversion import unified
 from tensmith.frontend.numpy.numbers import Number, promoted
+from tensmith.frontend.numpy.tracer import refusal
 
-from .shapes import along, broadcast_to, with_axis
+from .shapes import along, axes_of, broadcast_to, with_axis
 
 
 @rule(np.clip)
@@ -98,6 +98,8 @@ def _part(a: Any, axis: int, start: int | None, stop: int | None) -> Any:
 
 @rule(np.diff)
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    if n < 0:
+        raise refusal(f"the order of a difference cannot be negative, as {n} is")
     a, axis = with_axis(a, axis)
     edge = (*a.extents[:axis], 1, *a.extents[axis + 1 :])
     parts = [
@@ -114,7 +116,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 @rule(np.gradient)
 def gradient(f: Any, *varargs: Any, axis: Any = None) -> Any:
     f = asarray(f, promoted(f, 0.0))
-    axes = normalize_axis_tuple(range(f.ndim) if axis is None else axis, f.ndim)
+    axes = axes_of(f, axis)
     if any(map(np.ndim, varargs)):
         raise Unsupported(" with coordinates: give one spacing for each axis")
     spacings = varargs if len(varargs) > 1 else (varargs or (1.0,)) * len(axes)

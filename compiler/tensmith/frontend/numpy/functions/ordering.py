@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensmith.frontend.numpy.arrays import RULES, Traced, Unsupported, asarray, dispatch, rule
 from tensmith.frontend.numpy.conversion import unified
@@ -16,7 +15,7 @@ from tensmith.frontend.numpy.tracer import current, refusal
 from tensmith_dialect import sizes
 from tensmith_dialect.conditions import Condition
 
-from .shapes import moveaxis, with_axis
+from .shapes import axes_of, moveaxis, with_axis
 
 
 def _sorted(result: int, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
@@ -68,6 +67,8 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
 
 def _edges(a: Any, count: Any, ends: Any) -> Any:
     low, high = ends if ends is not None else (a.min(), a.max()) if a.size else (0, 1)
+    if not any(isinstance(x, Traced) for x in (low, high)) and low > high:
+        raise refusal(f"a histogram's range cannot fall, as from {low} to {high}")
     dtype, margin = promoted(low, high, a), 0.5 * (low == high)
     if isinstance(margin, Traced) and not is_weak(margin):
         margin = asarray(margin, promoted(low, high, 0.0))
@@ -123,7 +124,7 @@ def unique(
 def _rows_in_order(a: Any, axis: Any) -> tuple[Any, list[int]]:
     """With the axes joined as a last one, and the shape under `keepdims`. A NaN fills its row."""
     a = asarray(a, promoted(a, 0.0))
-    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
+    axes = axes_of(a, axis)
     moved = moveaxis(a, axes, range(-len(axes), 0))
     kept = moved.extents[: a.ndim - len(axes)]
     rows = np.sort(moved.reshape((*kept, sizes.product(moved.extents[len(kept) :]))))

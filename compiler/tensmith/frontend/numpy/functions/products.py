@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tensmith.frontend.numpy.arrays import RULES, Unsupported, asarray, op, rule
+from tensmith.frontend.numpy.arrays import RULES, Traced, Unsupported, asarray, op, rule
 from tensmith.frontend.numpy.conversion import spelled, unified
 from tensmith.frontend.numpy.numbers import promoted, size_of
 from tensmith.frontend.numpy.tracer import current, refusal
@@ -18,7 +18,7 @@ from tensmith_dialect.conditions import Condition
 
 from .creation import eye
 from .reductions import squared
-from .shapes import at_least, broadcast_to, moveaxis, sliding_window_view
+from .shapes import at_least, axes_of, broadcast_to, moveaxis, sliding_window_view
 
 
 def _contracted(name: str, *operands: Any, **attributes: Any) -> Any:
@@ -65,9 +65,7 @@ def inner(a: Any, b: Any) -> Any:
 @rule(np.vecdot, np.linalg.vecdot)
 def vecdot(a: Any, b: Any, axis: int = -1) -> Any:
     a, b = (moveaxis(asarray(x), axis, -1) for x in (a, b))
-    return matmul((a.conj() if a.dtype.kind == "c" else a)[..., None, :], b[..., None])[..., 0, 0][
-        ()
-    ]
+    return matmul(a.conj()[..., None, :], b[..., None])[..., 0, 0][()]
 
 
 def _sums_nothing(subscripts: str) -> bool:
@@ -115,7 +113,7 @@ def matrix_power(a: Any, n: int) -> Any:
 @rule(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x = asarray(x, promoted(x, 0.0))
-    axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    axes = axes_of(x, axis)
     over: Any = {"axis": axes, "keepdims": keepdims}
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
         return np.sqrt(np.sum(squared(x), **over))
@@ -144,8 +142,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
 
 @rule(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
-    a, v = asarray(a), asarray(v)
-    v = v.conj() if v.dtype.kind == "c" else v
+    a, v = asarray(a), asarray(v).conj()
     return (
         convolve(v, a[::-1], mode)[::-1].copy() if v.size > a.size else convolve(a, v[::-1], mode)
     )
@@ -179,16 +176,19 @@ def _fourier_over(
     name: str, usual: Any, a: Any, s: Any = None, axes: Any = None, norm: Any = None
 ) -> Any:
     """A real transform takes the last axis: first on the way there, and last on the way back."""
-    axes = axes or usual or range(-(a.ndim if s is None else len(s)), 0)
+    if axes is None:
+        axes = usual or range(-(a.ndim if s is None else len(s)), 0)
     others = {"rfft": "fft", "irfft": "ifft"}.get(name, name)
-    steps = [*zip([others] * (len(axes) - 1) + [name], s or [None] * len(axes), axes, strict=True)]
+    names = [name if at == len(axes) - 1 else others for at in range(len(axes))]
+    steps = [*zip(names, [None] * len(axes) if s is None else s, axes, strict=True)]
     for each, n, axis in steps if name == "irfft" else steps[::-1]:
-        a = _fourier(each, a, n, axis, norm)
+        is_whole = not isinstance(n, Traced) and n == -1
+        a = _fourier(each, a, a.shape[axis] if is_whole else n, axis, norm)
     return a
 
 
 def _shifted(sign: int, x: Any, axes: Any = None) -> Any:
-    axes = normalize_axis_tuple(range(x.ndim) if axes is None else axes, x.ndim)
+    axes = axes_of(x, axes)
     return np.roll(x, [sign * (x.shape[axis] // 2) for axis in axes], axes)
 
 

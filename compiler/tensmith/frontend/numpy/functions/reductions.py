@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensmith.frontend.numpy.arrays import (
     RULES,
@@ -28,7 +27,7 @@ from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ops.reductions.reduction import identity
 
 from .creation import full
-from .shapes import broadcast_to, with_axis
+from .shapes import axes_of, broadcast_to, with_axis
 
 _KINDS: dict[Any, str] = {np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min"}
 _KINDS |= {np.logical_or: "max", np.logical_and: "min"}
@@ -39,10 +38,6 @@ _SCATTERS: dict[Any, str] = {
     np.maximum: "max",
     np.minimum: "min",
 }
-
-
-def _axes(a: Traced, axis: Any) -> tuple[int, ...]:
-    return tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
 
 
 def _terms(ufunc: Any, a: Any, dtype: Any, out: Any) -> tuple[Traced, str]:
@@ -71,7 +66,7 @@ def reduce(
     where: Any = True,
 ) -> Any:
     a, kind = _terms(ufunc, a, dtype, out)
-    axes = _axes(a, axis)
+    axes = axes_of(a, axis)
     if ufunc.identity is None and initial is None:
         if where is not True:
             raise refusal(f"{ufunc.__name__} has no identity, so `where` needs `initial`")
@@ -165,7 +160,7 @@ RULES |= {
 
 def _counted(a: Traced, axis: Any, keepdims: bool, where: Any) -> Any:
     if where is True:
-        return number(math.prod(a.extents[at] for at in _axes(a, axis)))
+        return number(math.prod(a.extents[at] for at in axes_of(a, axis)))
     return np.sum(broadcast_to(where, a.extents), axis, keepdims=keepdims)
 
 
@@ -207,11 +202,14 @@ def squared(x: Any) -> Any:
 
 
 RULES[np.std] = functools.wraps(var)(lambda *given, **named: np.sqrt(var(*given, **named)))
+
+
+def _of_numbers(function: Any, a: Any, *rest: Any, where: Any = True, **named: Any) -> Any:
+    return function(a, *rest, where=a == a if where is True else (a == a) & where, **named)
+
+
 for _name in "mean", "var", "std":
-    RULES[getattr(np, f"nan{_name}")] = partial(
-        lambda function, a, *rest, **named: function(a, *rest, where=a == a, **named),
-        getattr(np, _name),
-    )
+    RULES[getattr(np, f"nan{_name}")] = partial(_of_numbers, getattr(np, _name))
 
 
 @rule(np.average)
@@ -224,7 +222,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
     if weights.ndim != a.ndim:
         if weights.ndim != 1 or axis is None:
             raise Unsupported(" with weights that have neither the array's axes nor one of them")
-        weights = weights[(..., *[None] * (a.ndim - 1 - _axes(a, axis)[0]))]
+        weights = weights[(..., *[None] * (a.ndim - 1 - axes_of(a, axis)[0]))]
     over = {"axis": axis, "keepdims": keepdims}
     return np.sum(a * weights, **over) / np.sum(broadcast_to(weights, a.extents), **over)
 

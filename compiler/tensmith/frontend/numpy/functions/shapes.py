@@ -31,6 +31,11 @@ def with_axis(a: Any, axis: Any) -> tuple[Any, int]:
     return (np.ravel(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
 
 
+def axes_of(a: Any, axis: Any) -> tuple[int, ...]:
+    """No axis stands for all of them."""
+    return tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
+
+
 @rule(np.shape)
 def shape(a: Any) -> tuple[Any, ...]:
     return tuple(map(number, asarray(a).extents))
@@ -164,7 +169,7 @@ def expand_dims(a: Any, axis: Any) -> Any:
 
 @rule(np.squeeze)
 def squeeze(a: Any, axis: Any = None) -> Any:
-    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
+    axes = axes_of(a, axis)
     ones = [at for at in axes if current().equal(a.extents[at], 1)]
     if axis is not None and len(ones) != len(axes):
         raise refusal(f"only an axis of size 1 can be squeezed out of {spelled(a.extents)}")
@@ -207,7 +212,7 @@ def broadcast_arrays(*args: Any) -> tuple[Any, ...]:
 
 @rule(np.flip)
 def flip(m: Any, axis: Any = None) -> Any:
-    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    axes = axes_of(m, axis)
     return m[tuple(slice(None, None, -1 if at in axes else 1) for at in range(m.ndim))]
 
 
@@ -275,7 +280,9 @@ def view(a: Traced, dtype: Any = None) -> Any:
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     ary, axis = with_axis(ary, axis)
     if np.ndim(cuts := indices_or_sections) == 0:
-        each, extra = divmod(ary.shape[axis], count := operator.index(cuts))
+        if (count := operator.index(cuts)) < 1:
+            raise refusal(f"an array cannot be split into {count} parts")
+        each, extra = divmod(ary.shape[axis], count)
         cuts = [each * at + min(at, extra) for at in range(1, count)]
     return [ary[along(axis, slice(*x))] for x in zip([0, *cuts], [*cuts, None], strict=True)]
 
