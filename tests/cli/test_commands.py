@@ -64,6 +64,9 @@ def test_run_reads_the_bf16_that_it_saved():
     tensmith_("run negate.mlir --input x=first.NPY -o second.npy")
     first, second = (np.load(name).view("u2") for name in ("first.NPY", "second.npy"))
     assert (first ^ second == 0x8000).all()
+    np.savez("x.npz", x=np.load("first.NPY"))
+    tensmith_("run negate.mlir --constants x.npz -o third.npy")
+    assert (np.load("third.npy").view("u2") == second).all()
 
 
 def test_run_says_what_it_made_up_and_repeats_it():

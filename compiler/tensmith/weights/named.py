@@ -10,7 +10,7 @@ import numpy as np
 
 from tensmith_dialect.errors import CompileError, InputError
 from tensmith_dialect.signature import as_array
-from tensmith_dialect.types import Array
+from tensmith_dialect.types import BF16, Array
 
 from .snapshot import snapshot
 from .unpacking import Layout
@@ -74,6 +74,8 @@ def _array_in(mapping: Mapping[str, Any], name: str) -> Array:
     if isinstance(value := mapping[name], int | float):
         return np.asarray(value)
     try:
-        return as_array(value, f"the constant '{name}'")
+        array = as_array(value, f"the constant '{name}'")
     except InputError as error:
         raise CompileError(error.message) from None
+    # A .npz file cannot name bfloat16, and gives it back as bare bytes.
+    return array.view(BF16.dtype) if array.dtype == "V2" else array
