@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from tensmith_runtime import Program, load
-from tensmith_runtime.cpu import thread_count
+from tensmith_runtime.threads import thread_count
 
 from .emitted_c import CProgram, build, emit
 from .race import NoTime

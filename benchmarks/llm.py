@@ -23,7 +23,7 @@ import numpy as np
 
 import tensmith
 from examples.llm import generate
-from tensmith_runtime.cpu import thread_count
+from tensmith_runtime.threads import thread_count
 
 from .race import NoTime
 from .workload import distance

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tensmith_dialect.types import Array
-from tensmith_runtime.cpu import thread_count
+from tensmith_runtime.threads import thread_count
 
 from .race import NoTime
 

@@ -22,7 +22,7 @@ from typing import Any, Literal
 
 import tensmith
 from tensmith_dialect.types import Array
-from tensmith_runtime.cpu import thread_count
+from tensmith_runtime.threads import thread_count
 
 from .engines import Engine
 from .workload import TOLERANCE, Check, Workload

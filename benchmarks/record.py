@@ -15,7 +15,7 @@ from pathlib import Path
 
 import click
 
-from tensmith_runtime.cpu import thread_count
+from tensmith_runtime.threads import thread_count
 
 from . import c_speed, jit_calls, llm, startup
 from .catalog import RACES

@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import binding
 
-from tensmith_runtime.cpu import thread_count
+from tensmith_runtime.threads import thread_count
 
 from .engines import ENGINES
 from .memory import allowance

@@ -11,7 +11,7 @@ from typing import TextIO
 import click
 
 from tensmith.cli.output import print_table
-from tensmith_runtime.cpu import thread_count
+from tensmith_runtime.threads import thread_count
 
 from . import FAMILIES
 from .cases import cases_of, expanded

@@ -21,7 +21,7 @@ from .linker import link
 from .program import Program, contiguous, writable
 from .structures import OVERFLOW
 from .tables import describe, details_in, run_time_sizes
-from .threads import thread_count as thread_count
+from .threads import thread_count
 
 
 class CpuProgram(_native.Caller, Program):

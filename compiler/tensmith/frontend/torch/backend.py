@@ -18,8 +18,8 @@ from tensmith.backends.registry import target_for
 from tensmith.options import Options
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.support.arguments import check_choice, check_type
-from tensmith_runtime.cpu import thread_count
 from tensmith_runtime.devices import HOST
+from tensmith_runtime.threads import thread_count
 
 from .compiled import CompiledGraph, TrainingGraph
 from .decompositions import while_tracing
