@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -171,3 +172,11 @@ def test_a_position_from_data_gives_no_witness():
     space = Space((Index("$p", 0, 9, opaque=True),))
     assert affine.in_bounds(Reference(space, (p,)), (10,)) == PROVED
     assert affine.in_bounds(Reference(space, (p,)), (9,)) == Declined("it depends on data")
+
+
+def test_threads_do_not_share_the_state_of_a_proof():
+    def ranges():
+        return box(A - i - j, i=A + 3, j=B).ranges
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(ranges).result() is not ranges() is ranges()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -60,7 +61,7 @@ class Space:
     @cached_property
     def ranges(self) -> Ranges:
         """What holds at each iteration. That no index's range is empty is part of it."""
-        return _ranges(self.indices, self.facts)
+        return _ranges(self.indices, self.facts, threading.get_ident())
 
     def is_empty(self) -> bool:
         """Whether its innermost fact is proved never to hold."""
@@ -68,8 +69,9 @@ class Space:
 
 
 @lru_cache(maxsize=256)
-def _ranges(indices: tuple[Index, ...], facts: Shape) -> Ranges:
-    """The accesses of one loop body share it, and so what has been proved in it."""
+def _ranges(indices: tuple[Index, ...], facts: Shape, thread: int) -> Ranges:
+    """The accesses of one loop body share it, and so what has been proved in it. A proof from facts
+    keeps its state there, so each thread has its own."""
     ranges, spans = Ranges(), []
     for index in indices:
         if index.low == 0 and _is_product_of_sizes(index.high + 1):
