@@ -10,6 +10,7 @@ from tensmith.options import Options
 from tensmith.passes import manager
 from tensmith.passes.manager import Step, run_pipeline, run_steps
 from tensmith.pipeline import PIPELINE
+from tensmith_dialect.ir import Module
 from tests.dialect.samples import function, sample
 
 TEXT = function(
@@ -180,3 +181,10 @@ def lines_run(count):
 def test_the_work_is_linear_in_the_number_of_ops():
     lines_run(4)  # loads the grammar
     assert lines_run(320) < 4.1 * lines_run(80)
+
+
+def test_the_passes_after_bind_leave_a_lone_loop_function_as_it_is():
+    lowered = run_pipeline(tensmith.parse(TEXT), PIPELINE, Options())
+    kernel = Module.of(*(x for x in lowered.functions.values() if x.is_kernel))
+    for name in {step.transform.name for step in PIPELINE} - {"bind"}:
+        assert str(tensmith.run_passes(kernel, name)) == str(kernel), name

@@ -45,7 +45,8 @@ def _spaces(function: Function) -> tuple[Space, dict[Op, Space]]:
     """What holds of the sizes in any call that gets as far as running a kernel. And all that holds
     at the ops that come after a later check, or inside a loop."""
     late, spaces = flow.late_requirements(function), dict[Op, Space]()
-    shapes = (size for argument in function.arguments for size in argument.tensor.shape)
+    tensors = () if function.is_kernel else function.arguments
+    shapes = (size for argument in tensors for size in argument.tensor.shape)
     early = (op for op in function.ops if op.name == "graph.require" and op not in late)
     given = Space().where(*(size for size in shapes if not Ranges().nonnegative(size)))
     given = given.where(*(fact for op in early for fact in _facts_of(op)))

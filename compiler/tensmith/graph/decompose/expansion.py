@@ -126,7 +126,8 @@ def _lowering(
 
 
 def _dtypes_in(module: Module) -> set[DType]:
-    return {x.tensor.element for op in module.entry.ops for x in (*op.operands, *op.results)}
+    ops = () if module.entry.is_kernel else module.entry.ops
+    return {x.tensor.element for op in ops for x in (*op.operands, *op.results)}
 
 
 def _has(module: Module, names: Collection[str]) -> bool:
