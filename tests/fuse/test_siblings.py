@@ -129,8 +129,8 @@ def test_no_kernel_is_built_that_has_too_many_results(monkeypatch):
     """Building one takes long, and an unrolled loop would offer the same full kernel again."""
     counts, build = [], Merge.build
 
-    def counted(merge, is_needed):
-        counts.append(len((sibling := build(merge, is_needed)).results))
+    def counted(*arguments):
+        counts.append(len((sibling := build(*arguments)).results))
         return sibling
 
     monkeypatch.setattr(Merge, "build", counted)

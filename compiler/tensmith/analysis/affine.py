@@ -22,6 +22,7 @@ _MAX_PAIRS = 64
 _MAX_WRITES = 4
 
 
+@lru_cache(maxsize=1024)  # kernels repeat their accesses, above all while they are being merged
 def in_bounds(reference: Reference, shape: Shape) -> Verdict:
     """Does the cell always lie inside `shape`?"""
     ranges = reference.space.ranges
@@ -40,6 +41,11 @@ def independent(references: Sequence[Reference], parallel: Sequence[str]) -> Ver
 
 def is_independent(references: Sequence[Reference], parallel: Sequence[str]) -> bool:
     """The proof alone, for a caller that has no use for a witness."""
+    return _is_independent(tuple(references), tuple(parallel))
+
+
+@lru_cache(maxsize=1024)
+def _is_independent(references: tuple[Reference, ...], parallel: tuple[str, ...]) -> bool:
     if not parallel or not any(r.writes for r in references) or agree_on(references, parallel):
         return True
     pairs = [

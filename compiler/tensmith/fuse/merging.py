@@ -146,9 +146,10 @@ class Merge:
             if op in self.guest.tensors
         )
 
-    def build(self, is_needed: Callable[[Value], bool]) -> Sibling:
-        """It stores those results of either kernel that something else needs."""
-        body = _Body()
+    def build(self, builder: Builder, is_needed: Callable[[Value], bool]) -> Sibling:
+        """It stores those results of either kernel that something else needs. `builder` is empty,
+        and takes the ops of its region."""
+        body = _Body(builder)
         for sibling in self.first, self.second:
             body.add(sibling, self)
         results = [x for x in body.written if is_needed(x)]
@@ -203,8 +204,8 @@ def _axes_by_tensors(host: Sibling, guest: Sibling, passed: Sequence[Value]) -> 
 class SharedBody:
     """The region of a kernel that is made of several, in which equal scalars are one."""
 
-    def __init__(self) -> None:
-        self.builder = Builder()
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
         self.inputs: dict[Value, Value] = {}
         self.positions: dict[Value, str] = {}
 
@@ -221,8 +222,8 @@ class SharedBody:
 
 
 class _Body(SharedBody):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, builder: Builder) -> None:
+        super().__init__(builder)
         self.written: dict[Value, tuple[Value, Shape]] = {}
 
     def position(self, tensor: Value) -> int:

@@ -100,6 +100,7 @@ class _Families:
         self.conditions: dict[Op, int] = {}
         self.recent: dict[Hashable, list[Op]] = defaultdict(list)
         self.built: set[Op] = set()
+        self.builder = Builder()  # each merge copies scalars whose shape rules this remembers
         stretch, conditions, into_donors = 0, 0, self.first_writers_of_donors()
         for op in self.lifetimes.time:
             for value in dict.fromkeys(op.operands):
@@ -186,7 +187,7 @@ class _Families:
             shares = is_one_step or merge.shares(self.origin)
             if not ((shares or may_save) and merge.suits_the_guest(self.target)):
                 continue
-            sibling = merge.build(needed.__contains__)
+            sibling = merge.build(self.builder.inner(), needed.__contains__)
             if (
                 (shares or a.cycles + b.cycles - sibling.cycles > STORING_CYCLES)
                 and sibling.cycles <= self.max_cycles

@@ -118,7 +118,7 @@ def _union(host: Kernel, guest: Kernel, paired: Mapping[str, str]) -> Op:
         if extents.get(axes.get(axis, "")) != extent:
             axes[axis] = fresh_name(axis, extents)
             extents[axes[axis]] = extent
-    body = SharedBody()
+    body = SharedBody(Builder())
     writes = [*_copy(body, host, {}), *_copy(body, guest, axes)]
     for value, at in writes:
         body.builder.create(WRITE, [value], {"at": at})
