@@ -13,7 +13,7 @@ ARGUMENTS = "%x: tensor<2xf32>, %scores: tensor<2xf32>, %h1: tensor<2xf32>, %123
 NAMES = {
     "%y = {} %x": "graph.sofmax:graph.softmax graph.layernorm:graph.layer_norm lop.add:loop.add "
     "graph.MatMul:graph.matmul graph.sum:graph.reduce_sum graph.tranpsose:graph.transpose "
-    "retrun:return "
+    "retrun:return graph.epx:graph.exp graph.dot "
     "graph.frobnicate graph.banana graph.reduce_foo graph.linear graph.attention graph.zz",
     "%y = graph.conv %x, %x {{{} = 1}}": "stride:strides dilation:dilations groups:group "
     "size kernel_type shift",

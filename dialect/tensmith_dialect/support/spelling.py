@@ -33,23 +33,23 @@ def _distance(typed: list[str], known: list[str]) -> float | None:
         return 0.5  # sum for reduce_sum
     allowed = min(max(len(a), len(b)) // _LETTERS_PER_EDIT, _MAX_EDITS)
     allowed = max(allowed, a == 2 * b)  # a key that bounced
-    at_least = max(abs(len(a) - len(b)), len(set(a) - set(b)))
-    if at_least <= allowed and (edits := _edits(a, b)) <= allowed:
+    if len(a) == _LETTERS_PER_EDIT and a[1:] == b[1:]:
+        return None  # dot is no misspelling of not
+    if len(set(a) - set(b)) <= allowed and (edits := _edits(a, b, allowed)) <= allowed:
         return edits
     return _MAX_EDITS + 1 if may_abbreviate and b.startswith(a) else None  # eps for epsilon
 
 
-def _edits(a: str, b: str) -> int:
-    """How many letters have to be added, dropped, replaced or swapped with a neighbour."""
-    while a and a[0] == b[:1]:  # a scope may have thousands of names with one stem
+def _edits(a: str, b: str, most: int) -> int:
+    """How many letters have to be added, dropped, replaced or swapped with a neighbour. Counting
+    stops once that is more than `most`."""
+    while a and a[0] == b[:1]:
         a, b = a[1:], b[1:]
-    before: list[int] = []
-    last: list[int] = [*range(len(b) + 1)]
-    for i, x in enumerate(a):
-        row = [i + 1]
-        for j, y in enumerate(b):
-            edits = min(last[j + 1] + 1, row[j] + 1, last[j] + (x != y))
-            is_swap = i and j and (a[i - 1], x) == (y, b[j - 1])
-            row.append(min(edits, before[j - 1] + 1) if is_swap else edits)
-        before, last = last, row
-    return last[-1]
+    if not a or not b:
+        return len(a + b)
+    if most == 0 or abs(len(a) - len(b)) > most:
+        return most + 1
+    rests = [(a[1:], b), (a, b[1:]), (a[1:], b[1:])]
+    if a[:2] == b[1::-1]:
+        rests.append((a[2:], b[2:]))
+    return 1 + min(_edits(*rest, most - 1) for rest in rests)

@@ -46,6 +46,7 @@ class BodyReader:
     bound: dict[Value, Size] = field(default_factory=dict)
     asked: Scope = field(default_factory=dict)  # the values of a while's condition
     known: set[str] = field(default_factory=set)  # the sizes in scope
+    hints: dict[str, str] = field(default_factory=dict)  # each costs a search of the whole scope
 
     # Names
 
@@ -100,7 +101,9 @@ class BodyReader:
             raise Skipped
         if token.type != "VALUE":
             raise self.text.error(token, f"{token} has no type here: make it a graph.constant")
-        raise self.text.error(token, f"{token} is not defined{did_you_mean(token, self.scope)}")
+        if (name := str(token)) not in self.hints:
+            self.hints[name] = did_you_mean(name, self.scope)
+        raise self.text.error(token, f"{name} is not defined{self.hints[name]}")
 
     # Ops
 
@@ -251,7 +254,7 @@ class BodyReader:
             raise self.text.error(region.ops[0].name, f"regions nest deeper than {MAX_NESTING}")
         builder.location = self.builder.location
         return replace(
-            self, builder=builder, scope=scope, bound={**self.bound}, known={*self.known}
+            self, builder=builder, scope=scope, bound={**self.bound}, known={*self.known}, hints={}
         )
 
     @staticmethod
