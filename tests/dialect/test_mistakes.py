@@ -32,7 +32,7 @@ IN_A_BODY = [
     ("%y:30 = ‸graph.neg %x", "gives 1 result, not 30"),
     ("%y:‸0 = graph.neg %x", "'0' is not a number of results"),
     ("%y = ‸graph.add %x", "got 1 operand, but takes: a, b"),
-    ("%y = graph.add %x %x‸", "expected ',', ':' or '=', but found 'return'"),
+    ("%y = graph.add %x ‸%x", "expected ',' between operands"),
     ("%y = graph.softmax %x {axis = 0‸", "but found 'return'"),
     ("%y = ‸graph.add %x, %ids", "f32 and i8, and nothing promotes"),
     ("%y = graph.add %ids, ‸0.5", "'0.5' is not a number of type i8"),

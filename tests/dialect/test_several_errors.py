@@ -103,6 +103,36 @@ func.func @main({X}, %n: tensor<i64>, %p: tensor<i1>) {{
   %g = graph.neg %w2  // ! not defined
   return
 }}""",
+    "the brace between the halves of a while": f"""
+func.func @main({X}, %p: tensor<i1>) {{
+  %a = graph.while iter_args(%u = %x) {{
+    %q = graph.not %p
+    graph.condition %q
+  }} od {{  // ! expected
+    %v = graph.matmul %u, %u  // ! inner sizes
+    graph.yield %v, %q
+  }}
+  %b = graph.while iter_args(%u = %a) {{
+    graph.condition %p
+  }} do  // ! expected '{{'
+    graph.yield %u
+  }}
+  %c = graph.neg %u  // ! not defined
+  return
+}}""",
+    "habits from other languages": f"""
+module attributes {{tensmith.entyr = "main"}} {{  // ! 'tensmith.entry'
+func.func @main({X}) -> {T} {{
+  a = graph.neg %x  // ! starts with %
+  %b = graph.softmax x {{axis = 0}} : {T}  // ! x is not defined; did you mean '%x'?
+  %c = graph.add x, x  // ! starts with %
+  %d = graph.add(%x, %x)  // ! without parentheses
+  %e = graph.add %x %x : {T}  // ! ',' between operands
+  %f = graph.neg %x;  // ! no ';'
+  %g = graph.max %a, %b, %c, %d, %e, %f
+  return g  // ! did you mean '%g'?
+}}
+}}""",
     "callees are read first, and reported in their place": f"""
 func.func @main({X}) {{
   %a = graph.ngative %x  // ! unknown op
@@ -160,6 +190,17 @@ module {{
     return %y
   }}
 }}  // ! found '}}'""",
+    "a function after the module": f"""
+module {{
+  func.func @main({X}) {{
+    %y = func.call @late(%x)
+    %z = graph.matmul %x, %x  // ! inner sizes
+    return
+  }}
+}}
+func.func @late({X}) {{  // ! @late stands outside
+  return
+}}""",
     "the end of the file": f"""
 func.func @main({X}, %p: tensor<i1>) {{
   %y = graph.if %p {{

@@ -110,9 +110,13 @@ class _ModuleReader:
             if alias.name in self.text.aliases:
                 self.text.refuse(alias.name, f"{alias.name} is defined twice")
             self.text.aliases[str(alias.name)] = alias.value
-        match items := self.readable([x for x in items if not isinstance(x, Alias)]):
-            case [Statement(name="builtin.module", regions=[body]) as module]:
+        items = self.readable([x for x in items if not isinstance(x, Alias)])
+        match sorted(items, key=lambda x: x.name != "builtin.module"):
+            case [Statement(name="builtin.module", regions=[body]) as module, *outside]:
                 attributes, items = self.module_attributes(module.table), self.readable(body.ops)
+                for item in outside:
+                    self.text.refuse(item.name, f"{item.name} stands outside the file's module")
+                    self.lacks_headers = True
         for item in items:
             with self.text.going_on(item.name):
                 self.declare(item)
@@ -162,7 +166,9 @@ class _ModuleReader:
                         f"reads up to version {FORMAT_VERSION}: upgrade it",
                     )
         rest = [entry for entry in table if entry[0] not in ("sym_name", "tensmith.version")]
-        return self.text.known_table(rest, _MODULE_ATTRIBUTES, "a module")
+        with self.text.going_on(Token("NAME", "")):
+            return self.text.known_table(rest, _MODULE_ATTRIBUTES, "a module")
+        return {}
 
     def generic_header(self, item: Statement | Alias) -> FunctionHeader:
         if isinstance(item, Alias) or item.name != "func.func" or len(item.regions) != 1:

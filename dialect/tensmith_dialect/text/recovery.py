@@ -38,7 +38,8 @@ _CONTINUES_AN_OP = re.compile(r"[{:,]|->|(?:do|else|attributes|iter_args)\b|loc\
 _HAS_REGION = re.compile(r"(?<![%\w.])(?:do|else|iter_args|module|graph\.(?:if|for|while))\b|\(\{")
 _FUNCTION = re.compile(r"func\.func\b")
 _MODULE = re.compile(r'^(?:module\b|"builtin\.module")', re.MULTILINE)
-_NAME = re.compile(r"%[\w$.-]+")
+# A result counts even without its %.
+_NAME = re.compile(r"%[\w$.-]+|\w+(?=[ \t]*=[ \t]*[A-Za-z_]\w*\.\w)")
 _ARGUMENT = re.compile(r"[(,]\s*(%[\w$.-]+)\s*:\s*(!?[\w.]+(?:<(?:[^<>]|<[^<>]*>)*>)?)\s*(?=[,){])")
 # An unfinished op ends soonest if it always gets the first of these that it accepts.
 _ENDINGS = ("}", ")", ":", "->", "(", "else", "{")
@@ -228,6 +229,11 @@ class _Recovery:
         code, opens = self.code(start, end), self.opens_region(start, end)
         if code.startswith("}") and self.accepts("}"):
             self.close_region()
+            is_while = self.accepts("do") and not _accepts(self.parser.parser_state, "DO", "LPAR")
+            if opens and is_while:  # its second half sees the values of the first
+                self.spell("do", "{")
+                self.unreadable_op(code)
+                return
         elif code.count("{") != code.count("}") + opens:
             self.lost_a_brace |= code.endswith(("{", "}"))
         is_outermost = self.accepts("func.func")
@@ -266,7 +272,7 @@ class _Recovery:
         self.put("HEAD" if names else "NAME")
         for name in names:
             self.spell(*"," * (name is not names[0]))
-            self.put("VALUE", name[0])
+            self.put("VALUE", "%" + name[0].removeprefix("%"))
 
     def arguments(self, code: str) -> None:
         """Those that are whole, so that the region's ops can be checked."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -94,10 +94,17 @@ class Alias:
     value: Any
 
 
+def _is_operand(word: Statement, before: Statement) -> bool:
+    """Whether it stands right after the other's name."""
+    is_bare = not (before.operands or before.table or before.regions or before.types)
+    is_op = word.name in ("return", "call") or word.targets
+    return is_bare and not is_op and before.name != "" and word.name.line == before.name.line
+
+
 class _Trees(lark.Transformer[Token, Any]):
     """Runs inside the parser, so no Lark tree is ever built."""
 
-    items = ops = arguments = outputs = targets = operands = no_operands = staticmethod(list[Any])
+    items = arguments = outputs = targets = operands = no_operands = staticmethod(list[Any])
     regions = blocks = table = carried = staticmethod(list[Any])
     target = entry = array = initial = staticmethod(tuple)
 
@@ -125,6 +132,17 @@ class _Trees(lark.Transformer[Token, Any]):
 
     def output(self, children: list[Any]) -> Declaration:
         return Declaration(None, children[0], children[1] or [])
+
+    def ops(self, children: list[Statement]) -> list[Statement]:
+        """To the grammar, `return y` is two ops. It is one, whose operand lacks its %."""
+        ops: list[Statement] = []
+        for op in children:
+            if op.name.isidentifier() and ops and _is_operand(op, ops[-1]):
+                operands = [op.name.update("VALUE"), *op.operands]
+                last = ops.pop()
+                op = replace(op, name=last.name, targets=last.targets, operands=operands)
+            ops.append(op)
+        return ops
 
     def op(self, children: list[Any]) -> Any:
         targets, statement, statement.location = children

@@ -29,9 +29,18 @@ _TERMINALS = {
 _STRAY = {
     '"': "this string is not closed",
     "'": "a string goes in double quotes",
-    "#": "a comment starts with //",
+    **dict.fromkeys("#/", "a comment starts with //"),
+    ";": "an op needs no ';' at its end",
 }
 _UNMENTIONED = {"LOCATION", "ALIAS", "LABEL", "DENSE", "DO", "ELSE", "TO", "PRIVATE", "PUBLIC"}
+_OP = r"\s*(?:%[^={]*=\s*)?(?:(?!func\.func)\w+\.\w+|return)"
+# Lines that the parser misreads, so that what it expects would not help. The group is the place.
+_SLIPS = {
+    r"\s*([A-Za-z_]\w*)\s*=\s*[A-Za-z_]\w*\.\w": "a result's name starts with %",
+    _OP + r"\s+(?!true|false|inf|nan)([A-Za-z_]\w*)\s*,": "an operand's name starts with %",
+    _OP + r"\s*(\()\s*%": "an op's operands go without parentheses",
+    _OP + r"[^{(/]*%[\w$.#-]+\s+(%)(?![^{]*=)": "expected ',' between operands",
+}
 _OP_ON_LINE = re.compile(r"[^{(/]*=\s*(\w+\.\w+)")
 
 
@@ -75,7 +84,11 @@ def _unfinished_line(text: str, offset: int) -> int:
 def _error_at(cause: str, text: str, file: str, offset: int) -> CompileError:
     """An op that we lack may have a syntax of its own. Then the op is the cause."""
     start, line = text.rfind("\n", 0, offset) + 1, text.count("\n", 0, offset) + 1
-    op = _OP_ON_LINE.match(text[start:].partition("\n")[0])
+    written = text[start:].partition("\n")[0]
+    for pattern, advice in _SLIPS.items():
+        if (slip := re.match(pattern, written)) and start + slip.start(1) <= offset:
+            cause, offset = advice, start + slip.start(1)
+    op = _OP_ON_LINE.match(written)
     if op and op[1] not in (*SHORTHANDS, "tensor.cast"):
         try:
             definition_of(op[1])
