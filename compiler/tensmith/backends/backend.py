@@ -31,6 +31,7 @@ class Format:
     # Whether a host that was written for an earlier version of the files cannot run a program.
     needs_new_host: Callable[[Executable], bool] = lambda executable: False
     target: str | None = None  # that it is written for where none is named, if not this machine
+    assembled: Format | None = None  # what `--cubin` writes in its place
 
 
 @dataclass(frozen=True)

@@ -24,15 +24,13 @@ from .output import print_table, write_file
 
 _FORMATS = {kind: x for name in backend_names() for kind, x in backend_named(name).formats.items()}
 
-_CUBIN = "cubin"  # the one format that has a flag of its own
-
 
 @subcommand()
 @timing_flag
 @click.option(
     "--format",
     "kind",
-    type=click.Choice([*(kind for kind in _FORMATS if kind != _CUBIN), "mlir"]),
+    type=click.Choice([*_FORMATS, "mlir"]),
     help="By default the target's own: asm, ptx, hip, metal or wgsl.",
 )
 @click.option(
@@ -59,18 +57,14 @@ def command(
     if kind in _FORMATS and not (job.target or job.device or job.is_saved):
         job = job.for_target(_FORMATS[kind].target)
     target, output = job.options.target, None if output == "-" else output
-    if cubin:
-        if kind not in (None, "ptx", "asm"):
-            raise CompileError(f"--cubin assembles PTX, so it does not go with --format {kind}")
-        kind = _CUBIN
-    if kind == "mlir":
+    if kind == "mlir" and not cubin:
         _write(export(job.module, job.options).text, output, f"{name}.mlir")
         return
 
     def lower() -> Module:
         return lower_module(job.module, with_tuning(job.options), job.timing)
 
-    format = _format_of(target, kind)
+    format = _format_of(target, kind, cubin)
     if format.files and output is not None:
         executable = job.executable
         if format.needs_new_host(executable) and not (new_host or job.is_saved):
@@ -82,7 +76,8 @@ def command(
             print_table("Kernels", headings, rows)
         return
     if format.text is None:
-        raise click.UsageError(f"{kind} is written as several files, so add -o DIR")
+        what = "cubin" if cubin else kind
+        raise click.UsageError(f"{what} is written as several files, so add -o DIR")
     lowered = lower()
     if keys := {op[CAPSULE] for op in lowered.entry.ops if is_external(op)}:
         click.echo(f"note: the code leaves out what these run: {', '.join(sorted(keys))}", err=True)
@@ -98,12 +93,17 @@ def _for_earlier_hosts(job: Job) -> Executable | None:
     return blueprint_for(job.module, options, job.timing).filled(options.constants, job.timing)
 
 
-def _format_of(target: Target, kind: str | None) -> Format:
-    formats = backend_for(target).formats
-    if kind is None or kind in formats:
-        return formats[kind or next(iter(formats))]
-    other = next(x.name for x in TARGETS.values() if kind in backend_for(x).formats)
-    flag, own = "--cubin" if kind == _CUBIN else f"--format {kind}", formats.keys() - {_CUBIN}
+def _format_of(target: Target, kind: str | None, cubin: bool) -> Format:
+    def offered_by(target: Target) -> Format | None:
+        formats = backend_for(target).formats
+        format = formats.get(kind or next(iter(formats)))
+        return format.assembled if format and cubin else format
+
+    if format := offered_by(target):
+        return format
+    if (other := next((x.name for x in TARGETS.values() if offered_by(x)), None)) is None:
+        raise CompileError(f"--cubin assembles PTX, so it does not go with --format {kind}")
+    flag, own = "--cubin" if cubin else f"--format {kind}", backend_for(target).formats
     described = f"this machine's CPU, {target.name}" if target == host_cpu() else target.name
     raise CompileError(
         f"{flag} needs another target, such as --target {other}: the code is for {described}, "

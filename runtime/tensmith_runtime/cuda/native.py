@@ -286,8 +286,3 @@ def current_device() -> Device:
     _call(api, "cuInit", 0)
     has_context = int(_call(api, "cuCtxGetCurrent")) != 0
     return _gpu(api, int(_call(api, "cuCtxGetDevice")) if has_context else 0)
-
-
-def default_target() -> str:
-    """The architecture of the GPU that a program would be loaded on, such as `sm_86`."""
-    return f"sm_{current_device().capability}"

@@ -176,8 +176,3 @@ def test_something_in_the_way_is_kept(tmp_path):
         with pytest.raises(tensmith.ResourceError, match="cannot write"):
             write_bundle(compiled(DOUBLE), directory)
     assert contents(tmp_path) == {tmp_path / "file": b"mine"}
-
-
-def test_cpu_code_has_no_bundle(tmp_path):
-    with pytest.raises(tensmith.CompileError, match="not for x86-64-v3"):
-        write_bundle(compiled(DOUBLE, "x86-64-v3"), tmp_path)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith.backends.cuda.backend import BACKEND
 from tensmith_runtime import load
 from tensmith_runtime.cuda import native
 from tests.runtime.cuda.fake import PRIMARY_CONTEXT, FakeCuda, Result
@@ -32,15 +33,15 @@ NARROW = """
 
 def test_the_default_target_is_the_current_gpus(cuda):
     cuda.capabilities = (86, 120)
-    assert native.default_target() == "sm_86"
+    assert BACKEND.default_target("cuda") == "sm_86"
     cuda.stack.append(PRIMARY_CONTEXT + 1)
-    assert native.default_target() == "sm_120"
+    assert BACKEND.default_target("cuda") == "sm_120"
 
 
 def test_missing_bindings_give_their_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(tensmith.ResourceError, match="pip install cuda-bindings"):
-        native.default_target()
+        native.current_device()
 
 
 @pytest.mark.parametrize(
@@ -189,7 +190,7 @@ THROUGH_THE_BINDINGS = f"""
 import numpy as np
 import tensmith
 from tensmith_runtime import load
-from tensmith_runtime.cuda.native import current_device, default_target
+from tensmith_runtime.cuda.native import current_device
 from tensmith_runtime.gpu.streams import Stream
 from tests.runtime.cuda.programs import EMBED, assert_embeds, compiled, embed_inputs
 
@@ -199,7 +200,7 @@ except tensmith.ResourceError as error:
     print(error)
 embed, (ids, scale) = load(compiled(EMBED)), embed_inputs(3)
 assert_embeds(embed(ids, scale), ids, scale)
-print(default_target(), max(embed.time_launches(dict(ids=ids, scale=scale))) > 0)
+print(current_device().capability, max(embed.time_launches(dict(ids=ids, scale=scale))) > 0)
 for count in 3, 3, 30, 3:  # recorded, replayed, and changed for a workspace that has moved
     with current_device().on(Stream(7, None, None)):
         current_device().synchronize()
@@ -238,7 +239,7 @@ def test_nvidias_own_bindings_accept_every_call(bindings, mock_libcuda, monkeypa
     assert output.splitlines() == [
         "cuModuleLoadDataEx failed with CUDA_ERROR_INVALID_PTX",
         "a complaint",
-        "sm_86 True",
+        "86 True",
         "-7",
     ]
     assert not (cuda.allocations or cuda.stack or cuda.graphs or cuda.runnable)

@@ -43,12 +43,12 @@ def _resources(folder: Path) -> Sequence[Sequence[Any]]:
 def _default_target(device: str) -> str:
     if device == "cuda-sim":
         return "sm_80"
-    from tensmith_runtime.cuda.native import default_target
+    from tensmith_runtime.cuda.native import current_device
 
     # The driver compiles PTX for any later device, so the newest that is not above it will do.
-    found = default_target()
-    older = [name for name, gpu in NVIDIA_GPUS.items() if gpu.capability <= int(found[3:])]
-    return older[-1] if older else found
+    found = current_device().capability
+    older = [name for name, gpu in NVIDIA_GPUS.items() if gpu.capability <= found]
+    return older[-1] if older else f"sm_{found}"
 
 
 def _measure(*arguments: Any) -> None:
@@ -57,16 +57,17 @@ def _measure(*arguments: Any) -> None:
     measure(*arguments)
 
 
+_CUBIN = Format(
+    files=lambda program, lower, gpu, folder, name: write_bundle(program, folder, cubin=True),
+    report=_resources,
+    needs_new_host=needs_new_host,
+)
 _PTX = Format(
     ".ptx",
     lambda module, gpu: generate(source_of(module, gpu), gpu, assembly=True),
     lambda program, lower, gpu, folder, name: write_bundle(program, folder),
     needs_new_host=needs_new_host,
-)
-_CUBIN = Format(
-    files=lambda program, lower, gpu, folder, name: write_bundle(program, folder, cubin=True),
-    report=_resources,
-    needs_new_host=needs_new_host,
+    assembled=_CUBIN,
 )
 _CUDA = Format(
     ".cu",
@@ -82,13 +83,7 @@ BACKEND = Backend(
     render=PtxEmitter.render,
     generate=_generate,
     memory=lambda kernel: (0, shared_bytes(kernel)),
-    formats={
-        "ptx": _PTX,
-        "asm": _PTX,
-        "llvm": Format(".ll", source_of),
-        "cubin": _CUBIN,
-        "cuda": _CUDA,
-    },
+    formats={"ptx": _PTX, "asm": _PTX, "llvm": Format(".ll", source_of), "cuda": _CUDA},
     default_target=_default_target,
     measure=_measure,
 )

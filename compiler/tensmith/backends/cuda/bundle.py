@@ -9,7 +9,6 @@ from pathlib import Path
 
 from tensmith.backends.artifacts import bundle
 from tensmith.backends.artifacts.bundle import MANIFEST, Code
-from tensmith_dialect.errors import CompileError
 from tensmith_runtime.cuda.driver import dynamic_part
 from tensmith_runtime.executable import Executable
 
@@ -23,10 +22,6 @@ def write_bundle(
 ) -> list[Path]:
     """With `cubin`, ptxas assembles the PTX too, and each kernel in the manifest gets its
     `resources`, which `resources_in` reads back."""
-    if executable.device != "cuda":
-        raise CompileError(
-            f"{MANIFEST} describes code for a GPU such as sm_80, not for {executable.target}"
-        )
     code = Code({"ptx": (_PTX, executable.code)}, dynamic_part=dynamic_part, stale=[_CUBIN])
     if cubin:
         assembly = assemble(executable.code.decode(), executable.target)

@@ -8,23 +8,17 @@ from functools import cache, partial
 
 from tensmith.backends.artifacts.symbols import symbols_of
 from tensmith.backends.legalize.kernel import Legality, legalized
-from tensmith.backends.legalize.shared_memory import (
-    block_threads,
-    check_parameters,
-    shared_bytes,
-    shared_layout,
-)
+from tensmith.backends.legalize.shared_memory import block_threads, check_parameters
 from tensmith.backends.source import c_family
 from tensmith.backends.source.language import Head, Helper, Language, Speller, Spelling
 from tensmith.backends.source.text import render
 from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import instruction_in
-from tensmith_dialect.ir import Function, Module, Op
+from tensmith_dialect.ir import Module, Op
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.types import element_in
-from tensmith_runtime.cuda.driver import dynamic_part
 
-from .nvptx import is_native, keeps_registers
+from .nvptx import dynamic_layout, is_native, keeps_registers
 from .read_only import with_read_only
 
 _INLINE = "static __device__ __forceinline__"
@@ -154,12 +148,8 @@ def language_for(gpu: Gpu) -> Language:
     )
 
 
-def _dynamic_layout(kernel: Function) -> Mapping[Op, int]:
-    return shared_layout(kernel)[0] if dynamic_part(shared_bytes(kernel)) else {}
-
-
 _LEGALITY = Legality(
-    is_native, aligned_bytes=VECTOR_BYTES, scratch=_dynamic_layout, has_vectors=False
+    is_native, aligned_bytes=VECTOR_BYTES, scratch=dynamic_layout, has_vectors=False
 )
 
 

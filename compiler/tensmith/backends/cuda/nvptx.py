@@ -12,10 +12,11 @@ from tensmith.backends.legalize.shared_memory import (
     check_parameters,
     is_shared,
     shared_bytes,
+    shared_layout,
 )
 from tensmith.backends.llvm.function import FunctionEmitter
 from tensmith.backends.llvm.text import llvm_type
-from tensmith.backends.source.uses import root_of
+from tensmith.backends.source.uses import READ_ONLY, root_of
 from tensmith.targets import Gpu, Target
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Function, Module, Op
@@ -25,7 +26,7 @@ from tensmith_dialect.types import BF16, F16, F32, element_in, lanes_in
 from tensmith_runtime.cuda.driver import dynamic_part
 
 from . import nvvm
-from .read_only import READ_ONLY, with_read_only
+from .read_only import with_read_only
 
 _GLOBAL, _SHARED = 1, 3
 _DYNAMIC_SHARED = "@tsm_dynamic_shared"
@@ -47,6 +48,12 @@ def keeps_registers(kernel: Function) -> bool:
     return any(op.name in ("loop.range", "loop.repeat") for op in kernel.body.walk())
 
 
+def dynamic_layout(kernel: Function) -> Mapping[Op, int]:
+    """The offset of each shared buffer, in a kernel that has too many bytes to declare them."""
+    offsets, needed = shared_layout(kernel)
+    return offsets if dynamic_part(needed) else {}
+
+
 def _is_floats(op: Op) -> bool:
     return element_in(op.result.type) is F32 and lanes_in(op.result.type) > 1
 
@@ -61,9 +68,7 @@ class PtxEmitter(FunctionEmitter):
 
     def header(self) -> str:
         function, body = self.function, self.body
-        threads, needed = block_threads(function, self.target), shared_bytes(function)
-        # Where the next shared buffer starts, in a kernel that has too many bytes to declare them.
-        self.dynamic_offset = 0 if dynamic_part(needed) else None
+        threads, self.offsets = block_threads(function, self.target), dynamic_layout(function)
         parameters = []
         for position, argument in enumerate(function.arguments):
             self.values[argument] = f"%buffer{position}"
@@ -85,13 +90,12 @@ class PtxEmitter(FunctionEmitter):
         if not is_shared(op):
             self.body.lines.insert(0, f"%{name} = alloca {array}, align 16")
             return f"%{name}"
-        if self.dynamic_offset is None:
+        if op not in self.offsets:
             symbol, definition = f"@{self.symbol}_{name}", f"global {array} undef"
             self.declare_shared(symbol, "internal", definition)
             return symbol
         self.declare_shared(_DYNAMIC_SHARED, "external", "global [0 x i8]")
-        start = f"ptr addrspace({_SHARED}) {_DYNAMIC_SHARED}, i64 {self.dynamic_offset}"
-        self.dynamic_offset += allocated_bytes(op)
+        start = f"ptr addrspace({_SHARED}) {_DYNAMIC_SHARED}, i64 {self.offsets[op]}"
         return f"getelementptr (i8, {start})"
 
     def declare_shared(self, symbol: str, linkage: str, definition: str) -> None:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tensmith.backends.source.uses import written_in
+from tensmith.backends.source.uses import READ_ONLY, written_in
 from tensmith_dialect.ir import Function, Module
 from tensmith_dialect.ops.kernel import overwritten
-
-READ_ONLY = "loop.read_only"
 
 
 def with_read_only(

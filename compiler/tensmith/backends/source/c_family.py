@@ -12,6 +12,7 @@ from tensmith_dialect.ops.legal import as_pointer
 from tensmith_dialect.types import ELEMENTS, F32, F64, I1, DType, element_in
 
 from .language import Head, Helper, Speller, Spelling
+from .uses import READ_ONLY
 
 TYPES: Mapping[DType, str] = {
     **{x: f"u{x.bits}" for x in ELEMENTS.values() if not x.is_complex},
@@ -47,7 +48,7 @@ def opening(start: str, parameters: Sequence[str]) -> str:
 
 def grid_head(start: str, head: Head, task: str, thread: str) -> list[str]:
     """Of a GPU's kernel that takes a pointer for each buffer, and then each size."""
-    alone = head.function.attributes.get("loop.read_only", ())
+    alone = head.function.attributes.get(READ_ONLY, ())
     buffers = (
         f"{'const ' * (not x.is_written)}{x.type} *{'__restrict__ ' * (at in alone)}{x.name}"
         for at, x in enumerate(head.buffers)

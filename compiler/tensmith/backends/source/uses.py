@@ -10,6 +10,7 @@ from tensmith_dialect.ops import definition_of
 
 from .language import is_memory
 
+READ_ONLY = "loop.read_only"  # on a kernel: the positions of the arguments that stay as they are
 WRITES = ("loop.write", "loop.atomic")
 _DECLARATIONS = ("loop.alloc", "loop.view", "loop.yield", "func.return")
 
