@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tensmith.passes.discardable import ALGORITHM
-from tensmith.targets.dot_instructions import BF16_DOTS
+from tensmith.targets.dot_instructions import needs_register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Op, Value
@@ -180,7 +180,7 @@ def _is_direct(kernel: Kernel) -> bool:
         return False
     if ALGORITHM in op.attributes:
         return op[ALGORITHM] == "direct" and not kernel.writes_summed_axes
-    if op.attributes.get("instruction") in BF16_DOTS:  # only a register tile has its bits
+    if needs_register_tile(op.attributes.get("instruction")):
         return False
     reads = [read for operand in op.operands for read in kernel.reads(operand)]
     # A window slides where one index has both a summed axis and another.

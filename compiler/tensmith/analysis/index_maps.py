@@ -13,6 +13,8 @@ from tensmith_dialect.ops.movement.views import broadcast_index, pad_widths
 from tensmith_dialect.sizes import Shape, Size
 
 CONTRACTIONS, PIECEWISE = names_of("contraction"), names_of("piecewise")
+# Those that may be computed for more elements, or for fewer: a check would then fail other calls.
+PURE_POINTWISE = frozenset(names_of("pointwise")) - {"graph.check_index"}
 
 
 class IndexedValue(NamedTuple):

@@ -8,7 +8,8 @@ either each gives it memory of its own, which is then the same, or all update th
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from tensmith.passes.discardable import is_launch
@@ -26,6 +27,15 @@ def aliases(op: Op) -> dict[int, Value]:
     if op.name in LOOPS:
         return dict(enumerate(carried_by(op), len(op.operands) - len(op.results)))
     return {into: op.results[result] for result, into in overwritten(op.attributes).items()}
+
+
+def users_in(ops: Iterable[Op]) -> defaultdict[Value, list[Op]]:
+    """For each value, those of the ops that have it as an operand, in their order."""
+    users = defaultdict[Value, list[Op]](list)
+    for op in ops:
+        for value in dict.fromkeys(op.operands):
+            users[value].append(op)
+    return users
 
 
 def donations(function: Function) -> dict[Value, int]:

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tensmith.targets.dot_instructions import BF16_DOTS
+from tensmith.targets.dot_instructions import needs_register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 
@@ -144,7 +144,7 @@ def _are_plain(kernel: Kernel, outers: Sequence[Op]) -> bool:
         and first.result.tensor.element.is_float
         and all((x.name, x.result.type) == (first.name, first.result.type) for x in kernel.sums)
         and all(len(kernel.over[x]) == 1 and x["block"] == first["block"] for x in outers)
-        and all(x["instruction"] not in BF16_DOTS for x in outers)
+        and not any(needs_register_tile(x["instruction"]) for x in outers)
         and first["block"] in _SIDES
     )
 

@@ -9,12 +9,11 @@ and opens a kernel of its own.
 from __future__ import annotations
 
 import functools
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from tensmith.analysis.blocks import bytes_at
-from tensmith.analysis.cost import codes_of, op_cycles
+from tensmith.analysis.cost import op_cycles
+from tensmith.analysis.index_formulas import formula_of
 from tensmith.analysis.index_maps import (
     CONTRACTIONS,
     PIECEWISE,
@@ -24,7 +23,7 @@ from tensmith.analysis.index_maps import (
     shifted,
     view_source,
 )
-from tensmith.analysis.liveness import donations
+from tensmith.analysis.liveness import donations, users_in
 from tensmith.graph.decompose.index_checks import with_safe_indices
 from tensmith.graph.simplify.redundancy import without_dead_ops
 from tensmith.options import Options
@@ -32,59 +31,32 @@ from tensmith.passes.discardable import CHANNELS_LAST, COPY, NODES, nodes_of
 from tensmith.passes.manager import define_pass
 from tensmith.plan.planner import nodes_on_host
 from tensmith.targets import Target
-from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Function, Module, Op, Value
-from tensmith_dialect.limits import MAX_GPU_PARAMETERS
-from tensmith_dialect.ops import ROUTINES, definition_of
-from tensmith_dialect.ops.elementwise.pointwise import narrow_source
+from tensmith_dialect.ops import ROUTINES
 from tensmith_dialect.ops.movement.dynamic import SLICE, UPDATE, offsets_of
 from tensmith_dialect.ops.movement.views import BIJECTIONS, VIEWS, broadcast_index, permutation
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.support.lazy import cached_property
-from tensmith_dialect.types import I1
 
-from .analysis import (
-    GENERATED,
-    REDUCING,
-    STORING_CYCLES,
-    FusionAnalysis,
-    is_given,
-    stays,
-)
+from .analysis import GENERATED, is_given, stays
 from .group import Computed, Group
-from .outsized import outsized_values, recomputes
-from .overwrites import Overwrites, with_fresh_fills
+from .overwrites import with_fresh_fills
+from .profit import TILES, Profit, Requests, Use, is_hoisted, joins_rows
 from .reductions import (
     add_statistics,
-    contraction_fits,
     join_contraction,
     join_reduction,
     join_routine,
     join_scan,
     nest_reduction,
-    reduction_fits,
     routine_fits,
-    scan_fits,
-    scores_fit,
-    tiles_fit,
 )
 from .updates import with_joined_updates
 from .walk import from_results
-from .windows import Window, known_position
+from .windows import known_position
 
-# Views of views can double the requests, and the length of an index, at every level.
-_MAX_REQUESTS_PER_KERNEL = 16
-_MAX_INDEX_TERMS = 96
 _MAX_PEELED_VIEWS = 4
-# Behind a pad, each repeat brings masks or folded indices, which take this much longer.
-_AT_EDGES = 4
-# An outsized value's code is repeated for each request, in whichever kernel.
-_MAX_RECOMPUTATIONS = 16
-# Each concat or pad around a value adds a condition to all that is read for it.
-_MAX_CONDITIONS = 16
-_MAX_READS = MAX_GPU_PARAMETERS // 2  # the rest is for one more op's operands, and for sizes
-_TILES = "tiles"
 
 
 @define_pass("fuse")
@@ -144,27 +116,16 @@ def _copy_results(
     return b.keep(op, results)
 
 
-class _Use(NamedTuple):
-    """How a kernel uses an element: in which loops, and whether to feed its contraction or scan."""
-
-    loops: frozenset[str]
-    contracted: bool = False
-    weights: str = ""  # the attention op whose row of weights it is a part of, or `_TILES`
-
-
 class _Fusion:
     def __init__(self, function: Function, max_cycles: int, target: Target) -> None:
-        self.function, self.max_cycles, self.target = function, max_cycles, target
-        self.analysis, self.overwrites = FusionAnalysis(function), Overwrites(function)
-        self.analysis.in_memory |= self.overwrites.staged
-        self.outsized = outsized_values(function.ops, target.private_cache_bytes)
+        self.function, self.target = function, target
+        self.profit = Profit(function, max_cycles, target)
+        self.analysis = self.profit.analysis
         self.results = set(function.results)
         # What runs once reads these from memory, so that layers with other scales share kernels.
         self.factors = set() if function.arguments else _literal_factors(function) - self.results
-        self.requests: dict[Value, dict[tuple[Group, IndexedValue], _Use]] = {}
+        self.requests: dict[Value, Requests] = {}
         self.groups: dict[Value, Group] = {}
-        # What each kernel would read from memory if it grew no further.
-        self.unplaced: dict[Group, set[Value]] = defaultdict(set)
 
     @cached_property
     def order(self) -> dict[Op, int]:
@@ -172,11 +133,7 @@ class _Fusion:
 
     @cached_property
     def staying_readers(self) -> dict[Value, list[Op]]:
-        readers = defaultdict[Value, list[Op]](list)
-        for op in filter(stays, self.function.ops):
-            for operand in op.operands:
-                readers[operand].append(op)
-        return readers
+        return users_in(filter(stays, self.function.ops))
 
     def run(self) -> Function:
         for op in from_results(self.function.ops):
@@ -206,7 +163,7 @@ class _Fusion:
         if _is_scalar_literal(op) and value not in self.results:
             # It stays as it is for whoever reads it from memory.
             self.analysis.in_memory.discard(value)
-        if value not in self.analysis.in_memory and self.fits(op, requests):
+        if value not in self.analysis.in_memory and self.profit.fits(op, requests):
             for (group, element), use in requests.items():
                 self.compute(group, element, use)
         elif requests or value in self.analysis.in_memory:
@@ -226,7 +183,7 @@ class _Fusion:
         if (
             value not in self.analysis.in_memory
             and all(is_early(group) and not group.channels_last for group, _ in requests)
-            and self.fits(op, requests)
+            and self.profit.fits(op, requests)
         ):
             (((group, element), use),) = requests.items()
             self.compute(group, element, use)
@@ -259,7 +216,7 @@ class _Fusion:
             return
         axes, sources = join_routine(group, op)
         for source in sources:
-            self.request(group, source, _Use(group.axes_in(source.index), contracted=True))
+            self.request(group, source, Use(group.axes_in(source.index), contracted=True))
         group.steps += [Computed(element, sources, axes) for element in elements]
 
     def open(self, value: Value, peel: int = _MAX_PEELED_VIEWS) -> None:
@@ -285,7 +242,7 @@ class _Fusion:
             else:
                 moved = reshape_index(group.at, op.operands[0].tensor.shape, op.result.tensor.shape)
                 group.at = tuple(map(group.ranges.simplify, moved))
-        use = _Use(frozenset(group.extents))
+        use = Use(frozenset(group.extents))
         if group.peeled and not group.pairs_off(use.loops, group.at, value.tensor.count):
             self.open(group.result, len(group.peeled) - 1)
         elif group.peeled:
@@ -307,117 +264,20 @@ class _Fusion:
         starts, at = _in_whole(group, op, group.root)
         group.at = tuple(map(group.ranges.simplify, at))
         for element in (group.root, *starts):
-            self.request(group, element, _Use(frozenset(group.extents)))
+            self.request(group, element, Use(frozenset(group.extents)))
 
-    def request(self, group: Group, element: IndexedValue, use: _Use) -> None:
-        self.unplaced[group].add(element.value)
+    def request(self, group: Group, element: IndexedValue, use: Use) -> None:
+        self.profit.unplaced[group].add(element.value)
         uses = self.requests.setdefault(element.value, {})
         earlier = uses.get((group, element), use)
         contracted, weights = use.contracted or earlier.contracted, use.weights or earlier.weights
-        uses[group, element] = _Use(use.loops | earlier.loops, contracted, weights)
+        uses[group, element] = Use(use.loops | earlier.loops, contracted, weights)
 
-    # Whether to fuse
-
-    def is_full(self, group: Group, element: IndexedValue) -> bool:
-        """A cut between two transposes makes both real, so a kernel may run over to pass them."""
-        if len(self.unplaced[group]) > _MAX_READS:
-            return True
-        if group.cycles <= self.max_cycles:
-            return False
-        root = group.root.index
-        is_turned = element.index != root and Counter(element.index) == Counter(root)
-        return not is_turned or group.cycles > 2 * self.max_cycles
-
-    def fits(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
-        value, asking = op.results[0], Counter(group for group, _ in requests)
-        if not requests or self.analysis.is_always_stored(op):
-            return False
-        if any(self.overwrites.holds_back(value, group.result) for group in asking):
-            return False
-        if op.name in (*GENERATED, "graph.dequantize"):
-            return True
-        if _stays_in_tiles(op, requests):
-            return all(self.analysis.runs_as_often(op, group) for group in asking)
-        if (
-            max(asking.values()) > _MAX_REQUESTS_PER_KERNEL
-            or any(self.is_full(group, element) for group, element in requests)
-            or any(sum(map(sizes.complexity, at.index)) > _MAX_INDEX_TERMS for _, at in requests)
-        ):
-            return False
-        if op.name in PIECEWISE and any(len(x.where) >= _MAX_CONDITIONS for _, x in requests):
-            return False
-        if op.name in VIEWS or value in self.analysis.generated or narrow_source(value):
-            return True
-        if op.name == SLICE and self.analysis.is_stored(Window.of(value).whole):
-            return True
-        if self.is_recomputed(op, requests):
-            return True
-        if len(requests) == len(asking) > 1 and (codes_of(value) or self.is_as_quickly_read(value)):
-            return all(
-                self.analysis.runs_as_often(op, group) and group.axes_in(x.index) >= use.loops
-                for (group, x), use in requests.items()
-            )
-        if len(requests) > 1:
-            return self.is_cheaper_again(op, requests)
-        (((group, element), use),) = requests.items()
-        if not self.analysis.runs_as_often(op, group):
-            return False
-        if (group.has_routine or group.into) and op.name in REDUCING:
-            return False
-        if op.name == "graph.winograd":
-            return tiles_fit(group, element)
-        if op.name in CONTRACTIONS and use.weights and not use.contracted:
-            return scores_fit(group, op, element)
-        if op.name in CONTRACTIONS:
-            return contraction_fits(group, element)
-        if op.name == "graph.scan":
-            return scan_fits(group, op, element)
-        if op.name == "graph.reduce":
-            return _joins_rows(group, op, element, use)
-        is_cheaper_later = value in self.analysis.turned and op_cycles(op) == 1
-        if use.contracted and value in self.analysis.anchor and not is_cheaper_later:
-            return False  # an epilogue runs once, and a prologue once for each block of columns
-        repeated = not group.axes_in(element.index) >= use.loops
-        is_cheap = op_cycles(op) == 1 or _is_hoisted(element, use)
-        return not repeated or is_cheap or self.analysis.anchor.get(value) == "graph.reduce"
-
-    def is_as_quickly_read(self, value: Value) -> bool:
-        """Whether its readers wait for memory, and would read no less if it were stored."""
-        is_large = sizes.smallest(value.tensor.bytes) >= self.target.private_cache_bytes
-        return is_large and value in self.analysis.rescaled
-
-    def is_cheaper_again(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
-        """Whether one map should compute it at several indices, as a stencil of a stencil does."""
-        (group, *others) = {group for group, _ in requests}
-        extra = (len(requests) - 1) * self.analysis.cycles(op.results[0])
-        if any(x.where or not group.is_affine(x.index) for _, x in requests):
-            extra *= _AT_EDGES
-        return (
-            not (others or group.reduced or group.has_routine)
-            and extra <= STORING_CYCLES
-            and self.analysis.runs_as_often(op, group)
-            and all(group.axes_in(x.index) >= use.loops for (_, x), use in requests.items())
-        )
-
-    def is_recomputed(self, op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
-        if op.results[0] not in self.outsized:
-            return False
-        # A comparison of a query's position with a key's costs no more than reading its result.
-        is_mask = op.result.tensor.element is I1 and op_cycles(op) == 1
-        if is_mask and all(_attends(group, use) for (group, _), use in requests.items()):
-            return True
-        return len(requests) <= _MAX_RECOMPUTATIONS and all(
-            self.analysis.runs_as_often(op, group) and recomputes(group, element, use.loops)
-            for (group, element), use in requests.items()
-        )
-
-    # How to fuse
-
-    def compute(self, group: Group, element: IndexedValue, use: _Use) -> None:
+    def compute(self, group: Group, element: IndexedValue, use: Use) -> None:
         op, index = element.value.op, element.index
         assert op is not None
         reduced: tuple[str, ...] = ()
-        uses: list[_Use] = []  # of the sources, where they differ from this one
+        uses: list[Use] = []  # of the sources, where they differ from this one
         sources: Sequence[IndexedValue]
         if op.name in VIEWS:
             sources = [view_source(op, index)]
@@ -432,10 +292,10 @@ class _Fusion:
             row = bytes_at(op["format"], index[-1])
             sources = [IndexedValue(op.operands[0], (*index[:-1], at)) for at in row]
         elif (
-            op.name == "graph.reduce" and group.reduced and not _joins_rows(group, op, element, use)
+            op.name == "graph.reduce" and group.reduced and not joins_rows(group, op, element, use)
         ):
             reduced, sources = nest_reduction(group, op, index)
-            uses = [_Use(use.loops.union(reduced))]
+            uses = [Use(use.loops.union(reduced))]
         elif op.name == "graph.reduce":
             reduced, sources = join_reduction(group, op, index)
             uses = [use._replace(loops=group.kept.union(reduced))]
@@ -445,11 +305,11 @@ class _Fusion:
         elif op.name in CONTRACTIONS:
             is_outer = not group.contraction
             reduced, sources = join_contraction(group, op, index)
-            uses = [_Use(group.axes_in(source.index), contracted=True) for source in sources]
+            uses = [Use(group.axes_in(source.index), contracted=True) for source in sources]
             if is_outer and group.is_tiled:
-                uses[0] = _Use(uses[0].loops, weights=_TILES)
+                uses[0] = Use(uses[0].loops, weights=TILES)
             elif is_outer and (op.name == "graph.attend" or self.analysis.weighs_by_softmax(op)):
-                uses[0] = _Use(uses[0].loops, weights=op.name)
+                uses[0] = Use(uses[0].loops, weights=op.name)
         else:
             sources = [IndexedValue(x, broadcast_index(index, x.tensor.shape)) for x in op.operands]
         existing = []
@@ -459,43 +319,12 @@ class _Fusion:
             if not any(group.ranges.nonnegative(-1 - condition) for condition in own):
                 existing.append(source)
                 self.request(group, source, source_use)
-        self.unplaced[group].discard(element.value)
+        self.profit.unplaced[group].discard(element.value)
         group.steps.append(Computed(element, existing, reduced))
         if op.name not in (*VIEWS, *GENERATED):
             # A GPU's thread has few elements over which to spread a scalar's cost.
-            is_shared = _is_hoisted(element, use) and not self.target.is_simt
+            is_shared = is_hoisted(element, use) and not self.target.is_simt
             group.cycles += 1 if is_shared else op_cycles(op)
-
-
-def _is_hoisted(element: IndexedValue, use: _Use) -> bool:
-    """A scalar, such as a step's random key, is computed outside the loops. Behind a pad or a
-    concat it is not, since what it reads has a condition on their indices."""
-    return not element.index and not element.where and bool(use.loops)
-
-
-def _stays_in_tiles(op: Op, requests: dict[tuple[Group, IndexedValue], _Use]) -> bool:
-    """What a product `in_tiles` is made from is computed again by it, and by any attention."""
-    uses = requests.values()
-    if (
-        not all(use.weights and not use.contracted for use in uses)
-        or len(uses) > _MAX_RECOMPUTATIONS
-    ):
-        return False
-    if all(use.weights != _TILES for use in uses):
-        return False
-    if op.name in CONTRACTIONS:
-        return all(scores_fit(group, op, element) for group, element in requests)
-    is_once = all(group.axes_in(x.index) >= use.loops for (group, x), use in requests.items())
-    return definition_of(op.name).pointwise and (is_once or op_cycles(op) == 1)
-
-
-def _attends(group: Group, use: _Use) -> bool:
-    return bool(use.weights or (group.contraction and group.contraction.name == "graph.attend"))
-
-
-def _joins_rows(group: Group, op: Op, element: IndexedValue, use: _Use) -> bool:
-    in_rows = use.weights == "graph.matmul" and not use.contracted
-    return (in_rows or not group.contraction) and reduction_fits(group, op, element)
 
 
 def _gather_sources(group: Group, op: Op, element: IndexedValue) -> list[IndexedValue]:
@@ -503,7 +332,10 @@ def _gather_sources(group: Group, op: Op, element: IndexedValue) -> list[Indexed
     first = op["axis"] % x.tensor.rank
     end = first + positions.tensor.rank
     position = IndexedValue(positions, index[first:end], element.where)
-    read, at = _position(group, position, x.tensor.shape[first] - 1)
+    ranges, size = group.ranges.assuming(*element.where), x.tensor.shape[first]
+    read, at = list[IndexedValue](), formula_of(positions, position.index, ranges)
+    if at is None or not ranges.within(at, size):
+        read, at = _position(group, position, size - 1)
     return [*read, IndexedValue(x, (*index[:first], at, *index[end:]))]
 
 

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tensmith.analysis.families import RANGED, finds_extremes
-from tensmith.analysis.fingerprints import fingerprint
 from tensmith.analysis.kernel import Kernel
+from tensmith.analysis.scheduled import is_scheduled
 from tensmith.graph.split.copies import copy_at
 from tensmith.options import Options
 from tensmith.passes.discardable import NODES, nodes_of, scheduled_nodes
@@ -29,10 +29,8 @@ def fuse_ranges(module: Module, options: Options) -> Module:
     scheduled = scheduled_nodes(entry)
 
     def is_free(op: Op) -> bool:
-        is_plain = op.name == "kernel.compute" and op["schedule"] is None and op["into"] is None
-        if not (is_plain and len(op.results) == 1 and scheduled.isdisjoint(nodes_of(op))):
-            return False
-        return not (options.tuned and fingerprint(op, options.target) in options.tuned)
+        is_plain = op.name == "kernel.compute" and op["into"] is None and len(op.results) == 1
+        return is_plain and not is_scheduled(op, scheduled, options)
 
     parents = entry.parents()
     for op in () if options.target.is_simt else entry.ops:

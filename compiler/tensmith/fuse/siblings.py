@@ -13,9 +13,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensmith.analysis.bounds import Bounds
-from tensmith.analysis.fingerprints import fingerprint
+from tensmith.analysis.index_maps import PURE_POINTWISE
 from tensmith.analysis.legality import NO_RACE, kernel_findings, may_overwrite
-from tensmith.analysis.liveness import Lifetimes, aliases
+from tensmith.analysis.liveness import Lifetimes, aliases, users_in
+from tensmith.analysis.scheduled import is_scheduled
 from tensmith.analysis.space import PROVED
 from tensmith.options import Options
 from tensmith.passes.discardable import (
@@ -33,7 +34,6 @@ from tensmith.targets import Target
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Module, Op, Value
 from tensmith_dialect.limits import MAX_GPU_PARAMETERS
-from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.flow import YIELD
 from tensmith_dialect.ops.kernel import overwritten
 
@@ -56,9 +56,9 @@ _TRIED = 4
 def fuse_siblings(module: Module, options: Options, *, max_cycles: int = 400) -> Module:
     """Merges pointwise and reduction kernels with the same iteration space and shared data."""
     stated = scheduled_nodes(module.entry)
-    free = [op for op in module.entry.ops if _is_plain(op) and stated.isdisjoint(nodes_of(op))]
-    if options.tuned:  # a kernel that was tuned by itself keeps its record
-        free = [op for op in free if fingerprint(op, options.target) not in options.tuned]
+    free = [
+        op for op in module.entry.ops if _is_plain(op) and not is_scheduled(op, stated, options)
+    ]
     if len(free) < 2:
         return module
     families = _Families(module, options.target, max_cycles)
@@ -71,12 +71,9 @@ def _is_plain(op: Op) -> bool:
     """Whether fusion made this kernel, out of nothing but pointwise ops and reductions."""
     if op.name != "kernel.compute" or not nodes_of(op):
         return False
-    if op["schedule"] or not op.attributes.keys().isdisjoint((COPY, MATERIALIZED, NEEDED, SPLIT)):
+    if not op.attributes.keys().isdisjoint((COPY, MATERIALIZED, NEEDED, SPLIT)):
         return False
-    return all(
-        x.name in _SCALAR_OPS or (definition_of(x.name).pointwise and x.name != "graph.check_index")
-        for x in op.regions[0].ops
-    )
+    return all(x.name in _SCALAR_OPS or x.name in PURE_POINTWISE for x in op.regions[0].ops)
 
 
 @dataclass(eq=False)
@@ -93,7 +90,7 @@ class _Families:
         self.target, self.max_cycles, self.bounds = target, max_cycles, Bounds.of(module)
         self.lifetimes = Lifetimes(module.entry)
         self.of: dict[Op, _Family] = {}
-        self.users: dict[Value, list[Op]] = defaultdict(list)
+        self.users = users_in(self.lifetimes.time)
         self.overwriter: dict[Value, Op] = {}
         # No kernel leaves its stretch of ops, and none moves up past a condition on sizes.
         self.stretch: dict[Op, int] = {}
@@ -103,8 +100,6 @@ class _Families:
         self.builder = Builder()  # each merge copies scalars whose shape rules this remembers
         stretch, conditions, into_donors = 0, 0, self.first_writers_of_donors()
         for op in self.lifetimes.time:
-            for value in dict.fromkeys(op.operands):
-                self.users[value].append(op)
             self.overwriter |= {op.operands[at]: op for at in aliases(op)}
             passes = op.name in ("kernel.compute", _REQUIRE, REMARK, *_SOURCES) or is_launch(op)
             is_border = not passes or op in into_donors

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensmith.analysis.cost import op_cycles
-from tensmith.analysis.fingerprints import fingerprint
+from tensmith.analysis.index_maps import PURE_POINTWISE
 from tensmith.analysis.kernel import BYTE_VALUES, Kernel
+from tensmith.analysis.scheduled import is_tuned
 from tensmith.graph.split.copies import copy_at
 from tensmith.options import Options
 from tensmith.passes.discardable import NODES, nodes_of
@@ -18,7 +19,6 @@ from tensmith.passes.manager import define_pass
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
 from tensmith_dialect.ir import Block, Module, Op, Value, fresh_name
-from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.kernel import WRITE
 from tensmith_dialect.types import I8, I64, UI8
 from tensmith_dialect.views import cast
@@ -39,7 +39,7 @@ def tabulate_bytes(module: Module, options: Options) -> Module:
         if op.name != "kernel.compute" or op["schedule"] is not None or not _has_bytes(op):
             return None
         kernel = Kernel.of(op)
-        if kernel.family not in _FAMILIES or fingerprint(op, options.target) in options.tuned:
+        if kernel.family not in _FAMILIES or is_tuned(op, options):
             return None
         if sizes.at_most(kernel.count(kernel.written_axes()), _FEWEST_ELEMENTS - 1):
             return None
@@ -71,17 +71,13 @@ def _sources(kernel: Kernel) -> dict[Value, frozenset[Value]]:
                 op["where"] or kernel.names_in(op)
             )
             own = frozenset([] if is_number else op.results)
-        elif op.name == "graph.constant" or _is_function(op):
+        elif op.name == "graph.constant" or op.name in PURE_POINTWISE:
             own = frozenset[Value]().union(*(sources[x] for x in op.operands))
         else:
             own = frozenset(op.results)
         is_new = op.result.tensor.element in _BYTES and own and _one_byte(own) is None
         sources[op.result] = frozenset(op.results) if is_new else own
     return sources
-
-
-def _is_function(op: Op) -> bool:
-    return bool(definition_of(op.name).pointwise) and op.name != "graph.check_index"
 
 
 def _one_byte(values: frozenset[Value]) -> Value | None:

@@ -69,6 +69,11 @@ DOT_INSTRUCTIONS = (
 BF16_DOTS = {each.name: each for each in DOT_INSTRUCTIONS if each.rounding and each.rows == 1}
 
 
+def needs_register_tile(instruction: str | None) -> bool:
+    """Whether a product that states it has its bits only in the contraction's own recipe."""
+    return instruction in BF16_DOTS
+
+
 def bf16_dot(target: Target) -> str:
     """The name of the one that the target has, or nothing."""
     return next((x.name for x in BF16_DOTS.values() if {*x.features} & {*target.requires}), "")

@@ -21,7 +21,7 @@ from tensmith.passes.discardable import ALGORITHM, CHANNELS_LAST
 from tensmith.passes.manager import define_pass
 from tensmith.plan.planner import stated_instructions
 from tensmith.targets import Target
-from tensmith.targets.dot_instructions import BF16_DOTS, instruction_for
+from tensmith.targets.dot_instructions import instruction_for, needs_register_tile
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder, rewrite
@@ -66,7 +66,7 @@ def channels_last(module: Module, options: Options) -> Module:
             stated[ALGORITHM] = "direct"
         if choice := layouts.choices.get(op):
             stated[ALGORITHM] = choice.channels_first if op in layouts.first else choice.algorithm
-            if instruction_of(op) in BF16_DOTS:  # only a register tile has its bits
+            if needs_register_tile(instruction_of(op)):
                 stated[ALGORITHM] = "contraction"
             if op not in layouts.first and not _is_laid_out(given[1]):
                 given[1] = _through_matrices(

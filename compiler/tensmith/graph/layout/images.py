@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import repeat
 
 from tensmith.analysis.cost import codes_of, op_cycles
+from tensmith.analysis.liveness import users_in
 from tensmith.graph.convolution import choose, leaves_lanes_idle, pads_in_place, runs_along_lines
 from tensmith.passes.discardable import is_external
 from tensmith.targets import Target
@@ -34,10 +35,7 @@ class Layouts:
     """A window op's end is the last value of its kernel."""
 
     def __init__(self, function: Function, target: Target) -> None:
-        self.target, self.users = target, defaultdict[Value, list[Op]](list)
-        for op in function.ops:
-            for operand in dict.fromkeys(op.operands):
-                self.users[operand].append(op)
+        self.target, self.users = target, users_in(function.ops)
         self.ends = _kernel_ends(function, self.users)
         self.choices = {op: choose(op, target) for op in self.ends if op.name == "graph.conv"}
         self.gradients = [

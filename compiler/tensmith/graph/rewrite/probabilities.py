@@ -12,10 +12,11 @@ along the queries or the keys, as for the gradient of a scale, is a product with
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tensmith.analysis.index_maps import PURE_POINTWISE
+from tensmith.analysis.liveness import users_in
 from tensmith.analysis.softmax import PRODUCTS
 from tensmith.passes.discardable import CAPSULE
 from tensmith_dialect.ir import Op, Value
@@ -57,10 +58,7 @@ def flows_in(graph: Graph) -> list[Flow]:
     ops = graph.function.ops
     if not (sources := [op for op in ops if _is_source(graph, op)]):
         return []
-    users, order = defaultdict[Value, list[Op]](list), {op: at for at, op in enumerate(ops)}
-    for op in ops:
-        for x in dict.fromkeys(op.operands):
-            users[x].append(op)
+    users, order = users_in(ops), {op: at for at, op in enumerate(ops)}
     return [_followed(graph, source, users, order) for source in sources]
 
 
@@ -136,8 +134,7 @@ def _parents(graph: Graph) -> Mapping[Op | Value, Op]:
 
 
 def _is_pointwise(op: Op, own: Sequence[Value]) -> bool:
-    is_plain = definition_of(op.name).pointwise and op.name != "graph.check_index"
-    return is_plain and all(x.tensor.shape == op.result.tensor.shape for x in own)
+    return op.name in PURE_POINTWISE and all(x.tensor.shape == op.result.tensor.shape for x in own)
 
 
 def _sums_the_keys(flow: Flow, matmul: Op) -> bool:

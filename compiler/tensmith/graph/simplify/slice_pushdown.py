@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.analysis.constants import constant_values
+from tensmith.analysis.index_maps import PURE_POINTWISE
 from tensmith.options import Options
 from tensmith.passes.discardable import is_external, is_node, nodes_of, scheduled_nodes
 from tensmith.passes.manager import define_pass
@@ -95,8 +96,8 @@ def axes_along(op: Op, axis: int) -> _Axes | None:
         is_free, axes[1] = True, None if axis == rank - 2 else axes[1]
     elif row_axes := definition_of(op.name).row_axes:
         is_free = axis not in row_axes(op)
-    else:  # an index that is out of range fails the call, whether it is read or not
-        is_free = bool(definition_of(op.name).pointwise) and op.name != "graph.check_index"
+    else:
+        is_free = op.name in PURE_POINTWISE
     return axes if is_free else None
 
 

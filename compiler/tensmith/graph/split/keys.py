@@ -18,6 +18,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from tensmith.analysis.kernel import Kernel
+from tensmith.analysis.scheduled import is_scheduled
 from tensmith.options import Options
 from tensmith.passes.discardable import SPLIT, scheduled_nodes
 from tensmith.passes.manager import define_pass
@@ -30,7 +31,7 @@ from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Size
 
 from .copies import Excerpt, is_dataflow, new_axis, symbols
-from .products import BUSY_TILE, is_settled
+from .products import BUSY_TILE
 from .versions import few_and_long, whole_unless
 
 # The most queries that a block takes, without and with tensor cores.
@@ -66,7 +67,7 @@ def split_keys(module: Module, options: Options, *, min_keys: int = 1024) -> Mod
             return _in_parts(b, kernel, operands, suits, parts, most) if suits != 0 else None
         if outer["instruction"] is not None:  # it must have the bits of its product alone
             spare = gpu.multiprocessors * BUSY_TILE - 1 - kernel.count(kernel.row_axes())
-        elif is_settled(op, scheduled, options):
+        elif is_scheduled(op, scheduled, options):
             return None
         else:
             sharing = kernel.count({*rows} - kernel.axes_of(outer.operands[1]))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from tensmith.analysis.fingerprints import fingerprint
 from tensmith.analysis.kernel import Kernel
+from tensmith.analysis.scheduled import is_scheduled, is_tuned
 from tensmith.options import Options
-from tensmith.passes.discardable import SPLIT, nodes_of, scheduled_nodes
+from tensmith.passes.discardable import SPLIT, scheduled_nodes
 from tensmith.passes.manager import define_pass
 from tensmith.targets import Target
 from tensmith.targets.dot_instructions import BF16_DOTS
@@ -62,7 +62,7 @@ def split_products(module: Module, options: Options, *, min_depth: int = 16384) 
         # On tensor cores the split decides bits. So no schedule prevents it, and a product that
         # is never split where it is fused in tiles is not split alone either.
         decides_bits = (product := kernel.sums[0])["instruction"] in BY_NAME
-        if product["in_tiles"] if decides_bits else is_settled(op, scheduled, options):
+        if product["in_tiles"] if decides_bits else is_scheduled(op, scheduled, options):
             return None
         if target.multiprocessors:
             sharing = _among_blocks(kernel, target, shortest)
@@ -73,17 +73,11 @@ def split_products(module: Module, options: Options, *, min_depth: int = 16384) 
         taken = (Signature.of(entry).derivations, pins_in(entry), run_time_names(entry))
         b.discardable = marks_for_parts(op)
         into = [operands[x] for x in overwritten(op.attributes).values()]
-        if options.tuned and fingerprint(op, target) in options.tuned:  # for the other calls
+        if is_tuned(op, options):  # for the other calls
             into = [*filter(None, whole_unless(b, op, operands, sharing.suits))] or into
         return chains.split(b, fresh_name("round", *taken), into)
 
     return module.with_functions(rewrite(entry, split, among=partial(_is_long_product, shortest)))
-
-
-def is_settled(op: Op, scheduled: set[int], options: Options) -> bool:
-    """A schedule that was stated or tuned is for the whole kernel."""
-    is_stated = op["schedule"] is not None or not scheduled.isdisjoint(nodes_of(op))
-    return is_stated or fingerprint(op, options.target) in options.tuned
 
 
 def _is_long_product(min_depth: int, op: Op) -> bool:
