@@ -45,6 +45,19 @@ func.func @main(%x: tensor<256x256xf32>, %flag: tensor<i1>) -> tensor<256x256xf3
   return %z
 }
 """
+PRODUCTS = """\
+func.func @main(%x: tensor<35x256xf32>, %y: tensor<21x768xf32>)
+    -> (tensor<35x128xf32>, tensor<21x192xf32>, tensor<35x256xf32>) {
+  %v = graph.parameter {name = "v"} : tensor<256x128xf32>
+  %w = graph.parameter {name = "w"} : tensor<768x192xf32>
+  %p = graph.matmul %x, %v
+  %a = graph.abs %p
+  %q = graph.matmul %y, %w
+  %b = graph.abs %q
+  %c = graph.neg %x
+  return %a, %b, %c
+}
+"""
 NAME = "</script><!-- \"'><img src=x onerror=document.title=1> \u2028\u202e&amp; ${x} é"
 
 

@@ -1,9 +1,11 @@
 """The page in Chromium, opened as a file and driven by the mouse and the keyboard."""
 
+import json
+
 import numpy as np
 import pytest
 
-from tests.explore.pages import FLOW, LAYERS, NAME, explore, odd_model
+from tests.explore.pages import FLOW, LAYERS, NAME, PRODUCTS, explore, odd_model, tensmith
 from tests.support.browser import open_browser
 
 WATCH = """window.faults = [];
@@ -127,6 +129,56 @@ def test_a_rewritten_op_belongs_to_all_that_it_replaces(reader, tmp_path):
     reader.press("1", "]", "]")
     marked = reader.texts("#pass-code .added.marked .op")
     assert "number-nodes" in reader.fragment and marked == ["graph.softmax", "graph.matmul"]
+
+
+def test_a_repeat_leads_to_its_twin(reader, tmp_path):
+    again = "%again = func.call @layer(%x, %w)\n%b = func.call @layer(%again, %w)"
+    page = explore(tmp_path, LAYERS.replace("%b = func.call @layer(%a, %w)", again), "--no-run")
+    reader.open(page, "view=launches&pick=line:9")
+    assert reader.texts("#launch-table .marked td:first-child") == ["0"]
+    assert "Nothing is left" not in reader.texts("#trail")[0]
+    reader.open(page, "pass=cse&show=whole&pick=line:9")
+    assert reader.texts("#pass-code .marked .gutter") == ["2", "3"]
+
+
+def test_shared_code_leads_to_the_lines_of_each_launch(reader, tmp_path):
+    page = explore(tmp_path, PRODUCTS, "--no-run")
+    reader.open(page, "view=launches&launch=1")
+    details = reader.texts("#launch-details")[0]
+    assert "Same code0 contraction0" in details and "size0 = " in details
+    reader.open(page, "view=launches&launch=1&tab=loops")
+    heading = "() => document.querySelector('#launch-code .line').offsetHeight"
+    assert reader.browser.call(heading) < 300  # its count of tasks is a long expression
+    reader.open(page, "view=launches&launch=1&tab=loops&pick=line:8")
+    assert "loop.abs" in reader.texts("#launch-code .marked .op")
+    reader.click("#launch-code .marked", "loop.abs")
+    assert reader.texts(MARKED_SOURCE) == ["8"]
+
+
+def test_a_gpu_launch_has_the_remarks_of_the_lint(reader, tmp_path):
+    program = """func.func @main(%x: tensor<[N]xf32>) -> tensor<[N]xf32> {
+      %y = loop.launch %x {kernel = @alone} : tensor<[N]xf32>
+      return %y
+    }
+    func.func @alone(%in: !loop.buffer<[N]xf32>, %out: !loop.buffer<[N]xf32>) attributes {
+        loop.tasks = 1, loop.threads = 1, loop.sizes = ["N"], loop.bytes = "8*N"} {
+      loop.for {index = "$i", stop = "N"} do {
+        %v = loop.load %in {at = "$i"}
+        loop.store %out, %v {at = "$i"}
+        loop.yield
+      }
+      return
+    }"""
+    page = explore(tmp_path, program, "--target", "gfx942", "--no-run")
+    lint = json.loads(tensmith("plan", page.name, "--target", "gfx942", "--json").stdout)["lint"]
+    reader.open(page, "view=launches")
+    assert "idle" in reader.texts("#launch-table td")
+    details = reader.texts("#launch-details")[0]
+    assert lint["remarks"][0]["message"] in details and lint["unchecked"][0] in details
+    assert f"assumed N = {lint['sizes']['N']}" in details
+    assert not hasattr(
+        explore(tmp_path, program, "--target=gfx942", "--no-run", "--no-lint"), "lint"
+    )
 
 
 def test_the_keyboard_and_the_search(reader, layers):

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tensmith import compile
 from tensmith.cli import explore as command
 from tensmith.explore import page as page_module
 from tensmith.explore.changes import changes
 from tensmith.explore.listings import Listing
 from tensmith.tune.peaks import Peaks
-from tests.explore.pages import FLOW, LAYERS, Page, explore, odd_model, tensmith
+from tests.explore.pages import FLOW, LAYERS, PRODUCTS, Page, explore, odd_model, tensmith
 
 NEG = "func.func @main(%x: tensor<{0}xf32>) -> tensor<{0}xf32> {{\n%y = graph.neg %x\nreturn %y }}"
 GATHER = """func.func @main(%x: tensor<1xf32>, %i: tensor<64xi64>) -> tensor<64xf32> {
@@ -81,6 +82,18 @@ def test_a_launch_has_the_code_that_emit_writes(tmp_path, target):
     assert any("loop.neg" in line for line in page.lines(launch["loops"]))
 
 
+def test_products_that_run_one_code_show_one_code(tmp_path):
+    page = explore(tmp_path, PRODUCTS, "--no-run")
+    weights = {"v": np.ones((256, 128), "f"), "w": np.ones((768, 192), "f")}
+    objects = compile(page.name, constants=weights).executable.objects
+    run = [objects[x["kernel"]] for x in page.launches]
+    shown = ["\n".join(page.lines(x["code"])).replace(x["kernel"], "") for x in page.launches]
+    for codes in run, shown, [x["sharing"] for x in page.launches]:
+        assert [*map(codes.index, codes)] == [0, 0, 2]
+    first, second, _ = (x["passed"] for x in page.launches)
+    assert first.keys() == second.keys() and first != second
+
+
 def test_the_figures_are_those_of_bench(tmp_path):
     page = explore(tmp_path, FLOW, "--seconds", 0)
     bench = json.loads(tensmith("bench", page.name, "--seconds", 0, "--json").stdout)["launches"]
@@ -126,6 +139,12 @@ def test_a_software_gpu_gives_no_times(tmp_path, webgpu):
         assert "software" in page.untimed and page.call is None
     else:
         assert (page.call is None) == webgpu.is_software
+
+
+def test_bench_says_that_a_gpu_is_software(webgpu):
+    timed = tensmith("bench", "-", "--device=webgpu", "--seconds=0", "--json", input=NEG.format(4))
+    assert ("GPU is software" in timed.stderr) == webgpu.is_software
+    assert json.loads(timed.stdout)["call_seconds"] > 0
 
 
 def test_sizes_come_from_dim_or_from_an_input(tmp_path):

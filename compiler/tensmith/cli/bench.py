@@ -7,7 +7,7 @@ import click
 
 from .arrays import gather_inputs, input_flags
 from .job import Job, subcommand, timing_flag
-from .measure import measure, seconds_flag
+from .measure import caveat_on, measure, seconds_flag
 from .output import computed_by, print_table
 from .roofline import peaks_for, shown
 
@@ -30,6 +30,8 @@ def command(job: Job, files: dict[str, str], seed: int, seconds: float, as_json:
     inputs = gather_inputs(program.executable.signature, job, files, seed)
     program, _ = job.call(program, inputs)
     bound, whole, launches = measure(program, inputs, seconds, peaks_for(job))
+    if caveat := caveat_on(program):
+        click.echo(f"note: {caveat}", err=True)
     if as_json:
         figures = {
             "sizes": bound,

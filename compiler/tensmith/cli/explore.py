@@ -4,29 +4,41 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn
+from dataclasses import asdict
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, cast
 
 import click
 
+from tensmith.audit.lint.remarks import lint
 from tensmith.backends.executable import signature_of
 from tensmith.cache.tuning import with_tuning
-from tensmith.driver import compile_program
+from tensmith.driver import compile_lowered, compile_program
 from tensmith.explore.page import page_of
-from tensmith.explore.record import Record, stages_of
+from tensmith.explore.record import Record
+from tensmith.explore.stages import compilation_of
 from tensmith.frontend.specialize import variables_in
 from tensmith.passes.progress import progress
+from tensmith.targets import Gpu
 from tensmith_dialect.errors import Error, InputError, ResourceError
 from tensmith_dialect.signature import Signature
-from tensmith_runtime import Program
-from tensmith_runtime.gpu.driver import Device
+from tensmith_runtime import Executable, Program
 
 from .arrays import gather_inputs, input_flags, open_sizes
 from .job import Job, passes_flag, subcommand, timing_flag
-from .measure import Measurement, measure, seconds_flag
+from .measure import Measurement, caveat_on, measure, seconds_flag
 from .output import computed_by, numerics_text, write_file
+from .plan import lint_flag
 from .roofline import peaks_for, with_roofline
 
 _PATIENCE = 20.0  # seconds for a first call on random inputs, on which a loop may never end
+
+
+class _Subject(NamedTuple):
+    record: Record
+    signature: Signature
+    outline: Callable[[], Executable]  # which may lack its constants
+    compile: Callable[[], Program]
 
 
 @subcommand()
@@ -34,14 +46,25 @@ _PATIENCE = 20.0  # seconds for a first call on random inputs, on which a loop m
 @timing_flag
 @input_flags
 @seconds_flag
+@lint_flag
 @click.option("--run/--no-run", default=True, help="Run the program, to time its launches.")
 @click.option("-o", "--output", required=True, metavar="FILE.html", help="The page to write.")
 def command(
-    job: Job, passes: str, files: dict[str, str], seed: int, seconds: float, run: bool, output: str
+    job: Job,
+    passes: str,
+    files: dict[str, str],
+    seed: int,
+    seconds: float,
+    lints: bool,
+    run: bool,
+    output: str,
 ) -> None:
     """Write one page for a browser: the source, the IR after each pass, the graph, and each
     launch's code and time. --passes come before the pipeline."""
-    record, signature, compile = _saved(job, passes) if job.is_saved else _compiled(job, passes)
+    record, signature, outline, compile = (_saved if job.is_saved else _compiled)(job, passes)
+    if lints and job.options.target.is_simt:
+        with job.timing.stage("lint"):
+            record.index["lint"] = asdict(lint(outline(), cast("Gpu", job.options.target)))
     untimed, measured = _reason_against(job, run, open_sizes(signature, job, files)), None
     if untimed is None:
         try:
@@ -76,26 +99,28 @@ def _with_figures(
     return {**index, **figures, "plan": {**plan, "launches": None}}
 
 
-def _saved(job: Job, passes: str) -> tuple[Record, Signature, Callable[[], Program]]:
+def _saved(job: Job, passes: str) -> _Subject:
     if passes:
         raise click.UsageError(f"{job.file} is compiled already, so it takes no --passes")
-    return Record.of_saved(str(job.file), job.executable), job.executable.signature, job.compile
+    record = Record.of_saved(str(job.file), saved := job.executable)
+    return _Subject(record, saved.signature, lambda: saved, job.compile)
 
 
-def _compiled(job: Job, passes: str) -> tuple[Record, Signature, Callable[[], Program]]:
+def _compiled(job: Job, passes: str) -> _Subject:
     steps, name = job.steps(passes), "<stdin>" if job.file == "-" else str(job.file)
     variant = job.imported(variables) if (variables := variables_in(steps)) else job.variant
     options = with_tuning(variant.options)
     with progress(job.timing):
-        stages = stages_of(variant.module, steps, options, job.timing)
+        compilation = compilation_of(variant.module, steps, options, job.timing)
         with job.timing.stage("page"):
-            record = Record.of_stages(name, job.opened.listing(), stages, options)
-    module = stages[len(steps)].module
+            record = Record.of_stages(name, job.opened.listing(), compilation, options)
+    module, lowered = (compilation.stages[at].module for at in (len(steps), -1))
 
     def compile() -> Program:
         return compile_program(module, variant.options, job.runs_on, job.threads, job.timing)
 
-    return record, signature_of(stages[-1].module.entry), compile
+    outline = partial(compile_lowered, lowered, options)
+    return _Subject(record, signature_of(lowered.entry), outline, compile)
 
 
 def _reason_against(job: Job, run: bool, sizes: list[str]) -> str | None:
@@ -111,8 +136,8 @@ def _reason_against(job: Job, run: bool, sizes: list[str]) -> str | None:
 def _measured(
     job: Job, program: Program, files: Mapping[str, str], seed: int, seconds: float
 ) -> Measurement:
-    if isinstance(gpu := getattr(program, "driver", None), Device) and gpu.is_software:
-        raise ResourceError("this machine's GPU is software, whose time says nothing of a real one")
+    if reason := caveat_on(program):
+        raise ResourceError(reason)
     inputs = gather_inputs(program.executable.signature, job, files, seed)
     is_random = not files.keys() >= inputs.keys()
     try:

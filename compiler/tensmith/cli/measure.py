@@ -12,6 +12,7 @@ import click
 from tensmith.tune.peaks import Peaks
 from tensmith_dialect.types import Array
 from tensmith_runtime import Program
+from tensmith_runtime.gpu.driver import Device
 
 from .roofline import with_roofline
 
@@ -29,6 +30,13 @@ class Measurement(NamedTuple):
     sizes: Mapping[str, int]
     call_seconds: float
     launches: list[dict[str, Any]]  # the plan's, with their roofline, `runs` and `seconds` of one
+
+
+def caveat_on(program: Program) -> str | None:
+    """Why its times would mislead, if they would."""
+    if isinstance(gpu := getattr(program, "driver", None), Device) and gpu.is_software:
+        return "this machine's GPU is software, whose time says nothing of a real one's"
+    return None
 
 
 def _repeat(action: Callable[[], _T], seconds: float) -> Iterator[_T]:

@@ -17,17 +17,20 @@ from .job import Job, size_pairs, subcommand
 from .output import computed_by, numerics_text, print_table
 from .roofline import peaks_for, shown, with_roofline
 
+lint_flag = click.option(
+    "--lint/--no-lint",
+    "lints",
+    default=True,
+    help="On a GPU, remark on idle multiprocessors, uncoalesced access, bank conflicts and spills.",
+)
+
 
 @subcommand()
 @click.option(
     "--json", "as_json", is_flag=True, help="The whole plan, with each capsule's contracts."
 )
 @click.option("--dot", is_flag=True, help="The graph for Graphviz, with its launches boxed.")
-@click.option(
-    "--lint/--no-lint",
-    default=True,
-    help="On a GPU, remark on idle multiprocessors, uncoalesced access, bank conflicts and spills.",
-)
+@lint_flag
 @click.option(
     "--at",
     "call",
@@ -36,11 +39,11 @@ from .roofline import peaks_for, shown, with_roofline
     callback=size_pairs,
     help="For the lint: a call's value of a symbolic size.",
 )
-def command(job: Job, as_json: bool, dot: bool, lint: bool, call: dict[str, int]) -> None:
+def command(job: Job, as_json: bool, dot: bool, lints: bool, call: dict[str, int]) -> None:
     """Show each node's capsule, the launches and the memory. A plan against the policy exits 1."""
     if as_json and dot:
         raise click.UsageError("give --json or --dot, not both")
-    plan = _plan(job, lint and not dot, call)
+    plan = _plan(job, lints and not dot, call)
     is_sized = any(isinstance(launch["bytes"], int) for launch in plan["launches"])
     peaks = peaks_for(job) if is_sized and not dot else None
     plan["launches"] = [with_roofline(launch, {}, peaks) for launch in plan["launches"]]

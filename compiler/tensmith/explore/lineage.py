@@ -1,4 +1,4 @@
-"""Which nodes a rewrite has made of which.
+"""Which nodes a pass has made of which.
 
 A rewrite numbers its new ops afresh. They have the location of the op that they replace, and stand
 where it stood. What only that op needed, such as the softmax before a product, goes with it.
@@ -6,10 +6,11 @@ where it stood. What only that op needed, such as the softmax before a product, 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 
+from tensmith.graph.simplify.redundancy import repeat_key
 from tensmith.passes.discardable import nodes_of
-from tensmith_dialect.ir import Function, Op
+from tensmith_dialect.ir import Function, Op, Value
 
 
 def ancestors(before: Function, after: Function) -> dict[int, list[int]]:
@@ -30,6 +31,21 @@ def ancestors(before: Function, after: Function) -> dict[int, list[int]]:
                 makers = dict.fromkeys(x.op for x in part.operands if x.op)
                 parts += [x for x in makers if x in absorbed and x not in parts]
             found |= {node: [x for y in parts for x in nodes_of(y)] for node in nodes_of(op)}
+    return found
+
+
+def twins(before: Function, after: Function) -> dict[int, int]:
+    """For each node that is gone, the kept one before it that gives the same results, if any."""
+    old, new = ({x for op in side.ops for x in nodes_of(op)} for side in (before, after))
+    firsts, same = dict[Hashable, Op](), dict[Value, Value]()
+    kept, found = dict[Op, int](), dict[int, int]()  # by the first of its repeats, and by node
+    for op in () if old <= new else (op for op in before.ops if not op.regions):
+        first = firsts.setdefault(repeat_key(op, [same.get(x, x) for x in op.operands]), op)
+        same.update(zip(op.results, first.results, strict=True))
+        if own := [node for node in nodes_of(op) if node in new]:
+            kept[first] = own[-1]
+        elif first in kept:
+            found |= dict.fromkeys(nodes_of(op), kept[first])
     return found
 
 

@@ -15,7 +15,7 @@ from tensmith.passes.discardable import AUDIT, REMARK, SCHEDULE, nodes_of
 from tensmith_dialect.errors import Location
 from tensmith_dialect.ir import Block, Function, Module, Op
 
-from .lineage import ancestors
+from .lineage import ancestors, twins
 from .places import Places
 
 Within: TypeAlias = tuple[int, ...]
@@ -38,7 +38,8 @@ class Origins:
         self.numbers: dict[Origin, int] = {}
         self._places, self._source = places, source
         self._nodes: dict[int, list[Origin]] = {}
-        # For each loop function that `lower` has made, the kernels that it stands for.
+        # For each loop function that `lower` has made, the kernel whose locations it has, and
+        # then those that it stands for.
         self._kernels: dict[str, list[Op]] = {}
 
     def _number(self, origin: Origin) -> int:
@@ -51,10 +52,13 @@ class Origins:
         return tuple(map(self._number, self._nodes[node]))
 
     def follow(self, before: Function, after: Function) -> None:
-        """A node that a pass has made of others has all their places."""
+        """A node that a pass has made of others has all their places. So has one that takes the
+        place of its repeats."""
         for node, older in ancestors(before, after).items():
             if inherited := [x._replace(node=node) for old in older for x in self._nodes[old]]:
                 self._nodes[node] = inherited
+        for node, twin in twins(before, after).items():
+            self._nodes[twin] += [x._replace(node=twin) for x in self._nodes[node]]
 
     def of_place(self, location: Location | None, within: Within = ()) -> Sources:
         place = self._places.of(location)
@@ -76,13 +80,13 @@ class Origins:
         numbers = set(_union(work))
         return {node for node in nodes_of(kernel) if numbers.intersection(self.of_node(node))}
 
-    def lowered(self, function: str, kernel: Op) -> None:
-        self._kernels.setdefault(function, []).append(kernel)
+    def lowered(self, function: str, pattern: Op, kernel: Op) -> None:
+        self._kernels.setdefault(function, [pattern]).append(kernel)
 
     def of_function(self, function: Function) -> dict[Op | None, Sources]:
         """Those of each op in it, and under None its own."""
         if function.name in self._kernels:
-            return self._of_loops(function, self._kernels[function.name])
+            return self._of_loops(function, *self._kernels[function.name])
         found: dict[Op | None, Sources] = {None: self.of_place(function.location)}
         surroundings = {} if self._nodes else self._surroundings(function)
         for op in function.ops:
@@ -104,12 +108,13 @@ class Origins:
             for op in region.walk()
         }
 
-    def _of_loops(self, function: Function, kernels: list[Op]) -> dict[Op | None, Sources]:
-        """Equal kernels share a function, which has the locations of the first. An op with none is
-        the recipe's, and so belongs to the product, reduction or routine that the recipe is for."""
+    def _of_loops(self, function: Function, pattern: Op, *kernels: Op) -> dict[Op | None, Sources]:
+        """The kernels have the pattern's ops, in its order. A loop op with no location is the
+        recipe's, and so belongs to the product, reduction or routine that the recipe is for."""
         scalars = [self._scalars(kernel, ()) for kernel in kernels]
         located: dict[Location | None, list[Sources]] = {}
-        for op, *sources in zip(scalars[0], *(x.values() for x in scalars), strict=True):
+        ops = (op for region in pattern.regions for op in region.walk())
+        for op, *sources in zip(ops, *(x.values() for x in scalars), strict=True):
             if op.location is not None:
                 located.setdefault(op.location, []).extend(sources)
             if op.name.startswith("kernel.") and op.name not in _MOVING:

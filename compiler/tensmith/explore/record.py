@@ -10,48 +10,27 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tensmith.backends.artifacts.symbols import symbols_of
 from tensmith.backends.registry import backend_for
 from tensmith.frontend.source import ListedNode
 from tensmith.lower.lowering import lower
+from tensmith.lower.request import Request
 from tensmith.options import Options
 from tensmith.passes.discardable import is_launch, nodes_of
-from tensmith.passes.manager import Step, run_steps
-from tensmith.pipeline import BACK, PIPELINE
+from tensmith.pipeline import BACK
 from tensmith.report.plan import plan_of
 from tensmith_dialect.errors import Location
 from tensmith_dialect.ir import Function, Module, Op
-from tensmith_runtime import Executable, Timing
+from tensmith_runtime import Executable
 
 from .changes import changes
 from .dataflow import Dataflow, dataflow_of, planned_dataflow
 from .listings import Listing, listing_of
 from .origins import Origins, Sources
 from .places import Places, lines_of
-
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    summary: str
-    seconds: float | None
-    module: Module
-
-
-def stages_of(
-    module: Module, first: Sequence[Step], options: Options, timing: Timing
-) -> list[Stage]:
-    """The module as it is given, then after each of the `first` steps and of the pipeline's."""
-    stages = [Stage("input", "The IR that the front end gives.", None, module)]
-    spent, steps = dict(timing.seconds), [*first, *PIPELINE]
-    for step, outcome in zip(steps, run_steps(module, steps, options, timing), strict=True):
-        seconds = timing.seconds[outcome.name] - spent.get(outcome.name, 0.0)
-        spent[outcome.name] = timing.seconds[outcome.name]
-        stages.append(Stage(outcome.name, step.transform.summary, seconds, outcome.module))
-    return stages
+from .stages import Compilation, Stage
 
 
 class Record:
@@ -65,9 +44,10 @@ class Record:
 
     @staticmethod
     def of_stages(
-        name: str, listing: Sequence[ListedNode] | None, stages: Sequence[Stage], options: Options
+        name: str, listing: Sequence[ListedNode] | None, compilation: Compilation, options: Options
     ) -> Record:
         """`listing` is that of the source, if it is a model."""
+        stages, requests = compilation.stages, compilation.requests
         record, lowered = Record(Places(name, listing), stages[0].module), stages[-1].module
         at = max(at for at, stage in enumerate(stages) if stage.name == lower.name)
         fused = stages[at - 1].module.entry
@@ -76,11 +56,12 @@ class Record:
         record._add_stages(stages[:at])
         for kernel, launch in launches:
             if kernel.name == "kernel.compute":
-                record._origins.lowered(launch["kernel"], kernel)
+                record._origins.lowered(launch["kernel"], requests[launch["kernel"]].op, kernel)
         record._add_stages(stages[at:], stages[at - 1])
         plan = plan_of(stages[-1 - len(BACK)].module, lowered, options)
         record._finish(name, plan, dataflow_of(lowered.entry))
-        record._add_launches(launches, record._listings[fused], lowered, options)
+        texts = record._texts(lowered, requests, options)
+        record._add_launches(launches, record._listings[fused], texts)
         return record
 
     @staticmethod
@@ -144,20 +125,33 @@ class Record:
                 record["groups"] = [*groups.items()]  # with how many lines each has
             shown.append(record)
 
-    def _add_launches(
-        self, launches: Sequence[tuple[Op, Op]], fused: Listing, lowered: Module, options: Options
-    ) -> None:
-        language, format = next(iter(backend_for(options.target).formats.items()))
+    def _texts(
+        self, lowered: Module, requests: Mapping[str, Request], options: Options
+    ) -> dict[str, dict[str, Any]]:
+        """For each loop function: its loops and code, and the first one that has the same code."""
+        self.index["language"], format = next(iter(backend_for(options.target).formats.items()))
         assert format.text is not None
-        entry, texts = lowered.entry, dict[str, dict[str, int]]()
+        entry, texts = lowered.entry, dict[str, dict[str, Any]]()
+        firsts = {request: name for name, request in reversed([*requests.items()])}
         for name, symbol in symbols_of(lowered).items():
             function = lowered.functions[name]
             alone, loops = Module.of(entry, function), self._listings[function]
             text = _decoded(format.text(alone, options.target))
+            derived = function.attributes.get("loop.derived", {})
             texts[name] = {
                 "loops": self._chunk(loops.lines, loops.sources),
                 "code": self._chunk(lines_of(text.replace(symbols_of(alone)[name], symbol))),
+                "sharing": firsts[requests[name]] if name in requests else name,
+                "passed": {x: str(size) for x, size in derived.items() if not x.startswith("$")},
             }
+        return texts
+
+    def _add_launches(
+        self,
+        launches: Sequence[tuple[Op, Op]],
+        fused: Listing,
+        texts: Mapping[str, Mapping[str, Any]],
+    ) -> None:
         first, last = dict[Op | None, int](), dict[Op | None, int]()
         for at, op in enumerate(fused.ops):
             first.setdefault(op, at)
@@ -165,7 +159,7 @@ class Record:
         chunk = self._chunk(fused.lines, fused.sources)
         computed = [self._origins.computed_in(kernel) for kernel, _ in launches]
         anywhere = set[int]().union(*computed)
-        self.index["language"], self.index["launches"] = language, []
+        self.index["launches"] = []
         for (kernel, launch), here in zip(launches, computed, strict=True):
             # A launch that reads a convolution's result through its layout has its node too.
             own = [node for node in nodes_of(launch) if node in here or node not in anywhere]

@@ -27,14 +27,17 @@ async function loadIndex() {
   data.computing = new Set(data.origins.filter((x) => x.node !== null).map((x) => x.place));
   indexStages();
   indexNodes();
+  const remarks = data.lint ? [...data.lint.remarks, ...data.lint.notes] : [];
   data.launches = data.launches.map((launch, number) => ({
     ...launch,
     number,
     name: launch.kernel.replace(/^tsm_/, ""),
+    remarks: remarks.filter((remark) => remark.launches.includes(number)),
     total: data.call ? launch.seconds * launch.runs : null,
     ofRoofline:
       launch.seconds && launch.roofline_seconds ? launch.roofline_seconds / launch.seconds : null,
   }));
+  for (const x of data.launches) x.lint = [...new Set(x.remarks.map((y) => y.kind))].join(", ");
   data.seconds = data.launches.reduce((sum, launch) => sum + launch.total, 0);
   data.longest = data.launches.reduce((most, launch) => Math.max(most, launch.total), 0);
 }

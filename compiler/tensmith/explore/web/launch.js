@@ -79,7 +79,11 @@ const launches = {
     const settings = Object.entries(launch.schedule).map(([name, value]) =>
       make("code.chip", `${name} = ${JSON.stringify(value)}`),
     );
-    const sharing = data.launches.filter((x) => x.kernel === launch.kernel && x !== launch);
+    const codeOf = (x) => x.sharing ?? x.kernel;
+    const sharing = data.launches.filter((x) => codeOf(x) === codeOf(launch) && x !== launch);
+    const passed = Object.entries(launch.passed ?? {}).map(([name, size]) =>
+      make("code.chip", `${name} = ${size}`),
+    );
     const viewed = launch.nodes.filter((node) => !launch.own.includes(node));
     const expression = (count) => typeof count === "string" && make("code", count);
     const figures = this.figures(launch);
@@ -103,8 +107,21 @@ const launches = {
           settings.length > 0 && make("div.chips", settings),
         ],
         ["Rewrites", remarksOn(new Set(launch.own))],
+        ["Lint", data.lint && this.lint(launch)],
         ["Same code", chips(sharing, trail.launchChip)],
+        ["Sizes passed", passed.length > 0 && make("div.chips", passed)],
       ]),
+    ];
+  },
+
+  lint({ remarks }) {
+    const { assumed, sizes, unchecked } = data.lint;
+    const guesses = assumed.map((name) => `${name} = ${sizes[name]}`).join(", ");
+    return [
+      remarks.map(({ kind, message }) => make("p", make("b", kind), `: ${message}`)),
+      !remarks.length && make("p", "No remarks."),
+      guesses && make("p.quiet", `It has assumed ${guesses}. --dim gives other sizes.`),
+      unchecked.map((what) => make("p.quiet", `Not checked: ${what}`)),
     ];
   },
 

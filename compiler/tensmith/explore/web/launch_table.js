@@ -19,6 +19,7 @@ function launchColumns() {
     { title: "Kernel", key: "name", width: 122 },
     { title: "Operations", key: "computes" },
     { title: "Result", key: "result", cell: (x) => make("span.type", shortType(x.result)) },
+    some((x) => x.lint) && { title: "Lint", key: "lint", width: 110 },
     some((x) => x.runs > 1) && { title: "Runs", key: "runs", width: 60, isNumber: true },
     data.call && {
       ...{ title: "Time", key: "total", width: 78, isNumber: true },

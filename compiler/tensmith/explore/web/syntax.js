@@ -1,7 +1,8 @@
 // Colours a line. Each language is one pattern, whose named groups are classes in `code.css`.
 "use strict";
 
-const STRING = /(?<string>"(?:[^"\\]|\\.)*")/;
+const STRING = /(?<string>"(?:[^"\\]|\\.)*(?:"|…$))/; // its line may have been cut
+const LONG_STRING = 160; // as a count of tasks can be, which would fill the pane
 const NUMBER = /(?<number>(?<![\w.])\d[\w.]*(?:(?<=e)[-+]\d+)?)/;
 const COMMENT = /(?<comment>\/\/.*)/;
 const either = (...patterns) => new RegExp(patterns.map((x) => x.source).join("|"), "g");
@@ -51,7 +52,8 @@ function coloured(text, language, emphasis = []) {
   for (const found of language ? text.matchAll(SYNTAX[language]) : []) {
     const kind = Object.keys(found.groups).find((name) => found.groups[name] !== undefined);
     add(reached, found.index);
-    add(found.index, (reached = found.index + found[0].length), kind);
+    const isLong = kind === "string" && found[0].length > LONG_STRING;
+    add(found.index, (reached = found.index + found[0].length), isLong ? "string.long" : kind);
   }
   add(reached, text.length);
   return pieces;
