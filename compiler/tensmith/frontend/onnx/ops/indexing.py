@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from tensmith.analysis.index_formulas import formula_of, varies
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import IMPORTERS, Node, imports
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
+from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.site import normal_axis
+from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64
 
 IMPORTERS.update(
@@ -19,9 +22,38 @@ IMPORTERS.update(
 @imports("GatherND", "ScatterND")
 def _by_tuples(g: Graph, n: Node, x: Value, index: Value, *updates: Value) -> Value:
     g.number(index.tensor.shape[-1])  # the tuples' length decides a rank
-    if updates:
-        return g.scatter_nd(x, index, *updates, **n.pick("reduction"))
-    return g.gather_nd(x, index, **n.pick("batch_dims"))
+    if not updates:
+        return g.gather_nd(x, index, **n.pick("batch_dims"))
+    result = g.scatter_nd(x, index, *updates, **n.pick("reduction"))  # which checks the operands
+    replaces = n["reduction"] in (None, "none")
+    if not (replaces and (block := _block_at(g, index, x.tensor.shape))):
+        return result
+    starts, lengths = zip(*block, strict=True)
+    part = g.shaped(updates[0], (*lengths, *x.tensor.shape[len(block) :]))
+    return g.dynamic_update(x, part, *map(g.size, starts), axes=[*range(len(block))])
+
+
+def _block_at(g: Graph, index: Value, shape: Shape) -> list[tuple[Size, Size]] | None:
+    """The start and the length along each axis, if the tuples count through a block in row-major
+    order. That is how PyTorch exports an assignment to a slice."""
+    (*outer, count), ranges, block = index.tensor.shape, Ranges(), []
+    cell = [0 if size == 1 else sizes.symbol(f"$i{axis}") for axis, size in enumerate(outer)]
+    axes = [(at, size) for at, size in zip(cell, outer, strict=True) if size != 1]
+    for at, size in axes:
+        ranges = ranges.below(str(at), size)
+    for column, extent in enumerate(shape[: g.number(count)]):
+        if (place := formula_of(index, (*cell, column), ranges, g.constant_in)) is None:
+            return None
+        at, length = axes.pop(0) if axes and str(axes[0][0]) in sizes.names(place) else (0, 1)
+        if varies(start := place - at):
+            return None
+        start += extent if ranges.nonnegative(-1 - place) else 0
+        if not (ranges.within(start + at, extent) and Ranges().nonnegative(extent - length)):
+            return None
+        # An empty block may start anywhere.
+        start = sizes.maximum(sizes.minimum(start, extent - length), 0)
+        block.append((Ranges().simplify(start), length))
+    return None if axes else block
 
 
 @imports("ScatterElements", "Scatter")
