@@ -36,6 +36,11 @@ def reshaped(b: OpBuilder, x: Value, start: int, stop: int, *parts: Size) -> Val
     return with_shape(b, x, (*x.tensor.shape[:start], *parts, *x.tensor.shape[stop:]))
 
 
+def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes a transpose."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
 def moved(b: OpBuilder, x: Value, axis: int, to: int) -> Value:
     """NumPy's moveaxis."""
     order = [other for other in range(x.tensor.rank) if other != axis % x.tensor.rank]

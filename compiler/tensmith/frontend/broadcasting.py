@@ -16,7 +16,7 @@ from .contents import Contents
 
 
 def aligned(g: Contents, operands: Sequence[Value], trailing: int = 0) -> list[Value]:
-    """The operands, such that their axes before the `trailing` ones broadcast as ONNX's do. Sizes
+    """The operands, such that their axes before the `trailing` ones broadcast as NumPy's do. Sizes
     that differ in spelling alone are left to the op, which requires them to be equal."""
     values = list(operands)
     for axis in range(-max(x.tensor.rank for x in values), -trailing):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from tensmith_dialect.ir import Value
+from tensmith_dialect.types import I1, DType
 
 from .graph import Graph
 
@@ -14,6 +15,26 @@ def stopped(g: Graph, x: Value) -> Value:
     if x.tensor.element.is_complex:
         return g.complex(g.stop_gradient(g.real(x)), g.stop_gradient(g.imag(x)))
     return g.stop_gradient(x) if x.tensor.element.is_float else x
+
+
+def converted(g: Graph, x: Value, to: DType) -> Value:
+    """NumPy's cast. A complex number becomes its real part, or as a flag whether it is not 0."""
+    if x.tensor.element.is_complex and not to.is_complex:
+        x = g.compare(x, 0, kind="ne") if to is I1 else g.real(x)
+    return g.to(x, to)
+
+
+def conjugate(g: Graph, x: Value) -> Value:
+    """Of any type."""
+    return g.conj(x) if x.tensor.element.is_complex else x
+
+
+def angle(g: Graph, z: Value) -> Value:
+    return g.atan2(g.imag(z), g.real(z))
+
+
+def complex_log(g: Graph, z: Value) -> Value:
+    return g.complex(g.log(g.abs(z)), angle(g, z))
 
 
 def with_slope_of(g: Graph, x: Value, smooth: Value) -> Value:
@@ -44,6 +65,13 @@ def skipping_nan(g: Graph, a: Value, b: Value, kind: str) -> Value:
     if not a.tensor.element.is_float:
         return extreme
     return g.select(g.is_nan(a), b, g.select(g.is_nan(b), a, extreme))
+
+
+def rounded_away(g: Graph, x: Value) -> Value:
+    """To the nearest integer, with ties away from zero, as C's round."""
+    whole = g.trunc(x)
+    is_far = g.compare(g.abs(g.sub(x, whole)), 0.5, kind="ge")
+    return g.select(is_far, g.add(whole, g.sign(x)), whole)
 
 
 def floor_quotient(g: Graph, a: Value, b: Value) -> Value:

@@ -15,6 +15,7 @@ from tensmith_dialect.builder import Builder, conditions_of, rewrite
 from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import InputError, SizeConflict
 from tensmith_dialect.ir import Block, Function, Module, Op, Port, Value
+from tensmith_dialect.limits import MAX_RANK
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.site import normal_axis
 from tensmith_dialect.sizes import Size
@@ -241,6 +242,20 @@ class Graph(Contents):
 
     def part(self, x: Value, axis: int, start: Size, end: Size) -> Value:
         return self.graph("slice", x, axes=[axis], starts=[start], ends=[end])
+
+    def tiled(self, x: Value, counts: Sequence[Size]) -> Value:
+        """NumPy's tile, with a count for each of the result's axes."""
+        x = self.shaped(x, (*[1] * (len(counts) - x.tensor.rank), *x.tensor.shape))
+        for axis, count in enumerate(counts):
+            before, (size, *after) = x.tensor.shape[:axis], x.tensor.shape[axis:]
+            if count != 1:
+                left, right = before, after
+                if x.tensor.rank == MAX_RANK:  # there is no room for another axis
+                    left, right = (sizes.product(before),), [sizes.product(after)]
+                rows = self.shaped(x, (*left, 1, size, *right))
+                repeated = self.broadcast(rows, shape=(*left, count, size, *right))
+                x = self.shaped(repeated, (*before, count * size, *after))
+        return x
 
     def filled(self, number: float, type: TensorType) -> Value:
         return self.graph("broadcast", self.scalar(number, type.element), shape=type.shape)

@@ -21,7 +21,7 @@ def with_intermediates(module: Module, names: Sequence[str]) -> Module:
     entry, parents = whole.entry, whole.entry.parents()
     results = dict(zip(entry.outputs, entry.results, strict=True))
     for name, (function, value) in wanted.items():
-        copies = [*_copies(value, function, entry)] if in_callees else [value]
+        copies = [*_copies(value, entry)] if in_callees else [value]
         if not copies:
             raise CompileError(
                 f"%{value.name} is an argument of @{function.name}, or a call's result there: "
@@ -78,7 +78,7 @@ def _find(module: Module, spelled: str) -> tuple[Function, Value]:
     return having[0], values[having[0]][name]
 
 
-def _copies(value: Value, function: Function, inlined: Function) -> Iterator[Value]:
+def _copies(value: Value, inlined: Function) -> Iterator[Value]:
     """Inlining keeps each op's location, and its results' names."""
     if value.op is None:
         yield from [value] * (value in inlined.arguments)

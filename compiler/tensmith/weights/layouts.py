@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.movement.views import RESHAPES, pad_widths, permutation
+from tensmith_dialect.views import inverse
 
 from .blueprint import Packed, Parameter
 from .unpacking import Layout, Move
@@ -39,7 +38,7 @@ def _move_of(op: Op) -> Move | None:
     old, new = (x.concrete_shape() for x in tensors)
     if op.name == "graph.transpose":
         order = tuple(permutation(op.attributes, len(old)))
-        return Move("transpose", order, tuple(np.argsort(order).tolist()))
+        return Move("transpose", order, tuple(inverse(order)))
     if op.name in (*RESHAPES, "graph.materialize"):
         return Move("reshape", new, old)
     if op.name == "graph.pad" and op["mode"] == "constant":

@@ -61,7 +61,8 @@ def test_what_numpy_refuses_gives_no_result(line, cause):
 def test_rare_arguments():
     line = (
         "np.roll(x, (), ()), np.roll(x, 2, (0, 1)), np.nanmean(x, where=y > 0), "
-        "np.fft.fft2(x, axes=()) + 0, np.fft.fftn(x, (-1, 2), (0, 1))"
+        "np.fft.fft2(x, axes=()) + 0, np.fft.fftn(x, (-1, 2), (0, 1)), "
+        "np.tile(x.reshape(2, 2, 5, *[1] * 9), (1, 2, 1, 3, *[1] * 8))"
     )
     function, arrays = function_of(line), arguments(4, 5, 3)
     for got, expected in zip(interpreted(function, *arrays), function(*arrays), strict=True):

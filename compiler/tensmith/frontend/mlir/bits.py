@@ -73,13 +73,6 @@ def in_total_order(g: Broadcasting, x: Value) -> Value:
     return g.xor(bits, g.and_(g.right_shift(bits, integer.bits - 1), integer.limits[1]))
 
 
-def rounded_away(g: Broadcasting, x: Value) -> Value:
-    """To the nearest integer, with ties away from zero."""
-    whole = g.trunc(x)
-    is_far = g.compare(g.abs(g.sub(x, whole)), 0.5, kind="ge")
-    return g.select(is_far, g.add(whole, g.sign(x)), whole)
-
-
 def with_precision(g: Broadcasting, x: Value, exponent_bits: int, fraction_bits: int) -> Value:
     """Rounded to nearest even in a narrower format that has no subnormal numbers. Without a
     fraction it has no NaN either."""

@@ -16,7 +16,7 @@ from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.views import with_shape
+from tensmith_dialect.views import inverse, with_shape
 
 from .idioms import less_own_peak, mean
 
@@ -76,7 +76,7 @@ class Broadcasting(Graph):
 
     def arranged(self, x: Value, order: Sequence[int]) -> Value:
         """Undoes `permuted`."""
-        return self.permuted(x, sorted(range(len(order)), key=order.__getitem__))
+        return self.permuted(x, inverse(order))
 
     def fitted(self, x: Value, shape: Sequence[Size]) -> Value:
         """With a shape that has to be its own, however that is spelled."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tensmith.frontend.formulas import complex_log
 from tensmith_dialect.ir import Value
 
 from .broadcasts import Broadcasting
@@ -21,13 +22,9 @@ def _over(g: Broadcasting, z: Value, x: Value) -> Value:
     return g.complex(g.div(g.real(z), x), g.div(g.imag(z), x))
 
 
-def _log(g: Broadcasting, z: Value) -> Value:
-    return g.complex(g.log(g.abs(z)), g.atan2(g.imag(z), g.real(z)))
-
-
 def _log1p(g: Broadcasting, z: Value) -> Value:
     """Near 0, |1 + z|^2 - 1 is taken without the 1."""
-    x, y, far = g.real(z), g.imag(z), _log(g, g.add(z, 1))
+    x, y, far = g.real(z), g.imag(z), complex_log(g, g.add(z, 1))
     near = g.mul(g.log1p(g.fma(x, g.add(x, 2), g.mul(y, y))), 0.5)
     return g.complex(g.select(g.compare(g.abs(z), 0.5, kind="lt"), near, g.real(far)), g.imag(far))
 
@@ -59,13 +56,13 @@ def _tanh(g: Broadcasting, z: Value) -> Value:
 
 def _pow(g: Broadcasting, z: Value, w: Value) -> Value:
     is_zero = g.and_(g.compare(z, 0, kind="eq"), g.compare(g.real(w), 0, kind="gt"))
-    power = g.select(is_zero, 0, g.exp(g.mul(w, _log(g, z))))
+    power = g.select(is_zero, 0, g.exp(g.mul(w, complex_log(g, z))))
     return g.select(g.compare(w, 0, kind="eq"), 1, power)
 
 
 def _atan2(g: Broadcasting, y: Value, x: Value) -> Value:
     radius = g.sqrt(g.add(g.mul(x, x), g.mul(y, y)))
-    return _over_i(g, _log(g, g.div(g.add(x, _times_i(g, y)), radius)))
+    return _over_i(g, complex_log(g, g.div(g.add(x, _times_i(g, y)), radius)))
 
 
 def compared(g: Broadcasting, a: Value, b: Value, kind: str) -> Value:
@@ -76,7 +73,7 @@ def compared(g: Broadcasting, a: Value, b: Value, kind: str) -> Value:
 
 
 ON_COMPLEX: dict[str, Callable[..., Value]] = {
-    "log": _log,
+    "log": complex_log,
     "log1p": _log1p,
     "expm1": _expm1,
     "sin": _sin,

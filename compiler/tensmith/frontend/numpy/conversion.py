@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.frontend.broadcasting import aligned
+from tensmith.frontend.formulas import converted
 from tensmith_dialect import sizes
 from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Value
@@ -47,11 +48,9 @@ def astype(
     elif x.dtype == element.dtype and not copy:
         return asarray(x)
     value = x.value
-    if x.dtype.kind == "c" and not element.is_complex:
-        value = g.compare(value, 0, kind="ne") if element.kind == "bool" else g.real(value)
-    if value.tensor.element.is_float and element.is_integer and element.bits < 64:
-        value = g.to(value, I64)  # so that -1.0 wraps, where a direct cast would saturate
-    result = Traced(g.to(value, element), x.is_scalar)
+    if x.dtype.kind in "fc" and element.is_integer and element.bits < 64:
+        value = converted(g, value, I64)  # so that -1.0 wraps, where a direct cast would saturate
+    result = Traced(converted(g, value, element), x.is_scalar)
     result.buffer.is_ordered = order == "C" or (order != "F" and x.is_ordered)
     return result
 

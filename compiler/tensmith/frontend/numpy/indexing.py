@@ -17,7 +17,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape, Size
-from tensmith_dialect.views import flipped
+from tensmith_dialect.views import flipped, inverse
 
 from .arrays import Traced, asarray, rule
 from .conversion import as_index, assigned, broadcast, common_shape, spelled
@@ -273,10 +273,6 @@ class Selection:
         chosen = broadcast(g.shaped(mask.value, (*mask.extents, *[1] * after)), view.extents)
         view.store(g.select(chosen, broadcast(value.value, view.extents), view.value))
         return True
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def permuted(x: Value, order: Sequence[int]) -> Value:

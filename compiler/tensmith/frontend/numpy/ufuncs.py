@@ -86,10 +86,6 @@ def _logical(name: str) -> Callable[..., Any]:
     return lambda *operands: op(name, *(asarray(x, bool) for x in operands))
 
 
-def _complex_log(z: Any) -> Any:
-    return op("complex", np.log(abs(z)), np.arctan2(z.imag, z.real))
-
-
 _OPS = """subtract divide negative fmod sqrt exp expm1 log1p sin cos tan arcsin arccos arctan
 arctan2 sinh cosh tanh arcsinh arccosh arctanh rint bitwise_and bitwise_or bitwise_xor left_shift
 right_shift maximum minimum"""
@@ -118,7 +114,7 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     np.cbrt: _shared(formulas.cube_root),
     np.hypot: _shared(formulas.hypotenuse),
     np.exp2: lambda x: 2**x,
-    np.log: _by_kind("log", c=_complex_log),
+    np.log: _by_kind("log", c=_shared(formulas.complex_log)),
     np.log2: _by_kind(partial(_logarithm, base=2), c=lambda z: np.log(z) / math.log(2)),
     np.log10: _by_kind(partial(_logarithm, base=10), c=lambda z: np.log(z) / math.log(10)),
     np.logaddexp: _logaddexp,

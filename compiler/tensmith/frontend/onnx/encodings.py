@@ -125,14 +125,11 @@ def encoded(
     return Encoded(g.to(codes, UI8), encoding)
 
 
-def rounded_away(g: Graph, x: Value) -> Value:
-    """C's round, in which a tie goes away from 0."""
-    return g.add(g.trunc(x), g.trunc(g.mul(g.sub(x, g.trunc(x)), 2)))
-
-
 def _nearest_whole(g: Graph, x: Value, encoding: Encoding) -> Value:
     """A tie goes away from 0, as in ONNX Runtime. What is out of range is undefined, and becomes 0
     as in ONNX's reference."""
+    from tensmith.frontend.formulas import rounded_away  # late: most models need no formula
+
     whole = rounded_away(g, x)
     is_inside = g.compare(g.clamp(whole, *encoding.limits), whole, kind="eq")
     return g.to(g.select(is_inside, whole, 0), I32)

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
+from tensmith.frontend.formulas import converted
 from tensmith.frontend.graph import Graph
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape
@@ -85,11 +86,7 @@ class Node:
 
 
 def typed(g: Graph, x: Operand, element: DType) -> Value:
-    if not isinstance(x, Value):
-        return g.scalar(x, element)
-    if x.tensor.element.is_complex and not element.is_complex:
-        x = g.compare(x, 0, kind="ne") if element is I1 else g.real(x)
-    return g.to(x, element)
+    return converted(g, x, element) if isinstance(x, Value) else g.scalar(x, element)
 
 
 def ranked(g: Graph, x: Value) -> Value:

@@ -8,11 +8,12 @@ import torch
 
 from tensmith_dialect.dlpack import View
 from tensmith_dialect.errors import CompileError
+from tensmith_dialect.views import inverse
 from tensmith_runtime.cuda.libraries import PyTorch
 from tensmith_runtime.cuda.native import current_device
 from tensmith_runtime.gpu.array import DeviceArray
 
-from .tensors import HostMemory, Order, element_of, inverse, is_on_gpu
+from .tensors import HostMemory, Order, element_of, is_on_gpu
 
 DEVICE = "cuda"
 

@@ -11,7 +11,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from .tensors import Order, inverse, memory_order
+from tensmith_dialect.views import inverse
+
+from .tensors import Order, memory_order
 
 
 @contextlib.contextmanager

@@ -18,11 +18,12 @@ from tensmith.weights.named import Weights
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Module, Value, fresh_name
 from tensmith_dialect.types import F64, I1, I64, UI8, TensorType
+from tensmith_dialect.views import inverse
 
 from .decompositions import lacking
 from .saved import order_of
 from .symbols import SYMBOLIC, expression_of, size_from, symbol_of
-from .tensors import HostMemory, array_of, element_of, inverse, is_on_gpu
+from .tensors import HostMemory, array_of, element_of, is_on_gpu
 from .translate import Translation, refusal
 
 _NUMBERS = {torch.SymInt: I64, torch.SymFloat: F64, torch.SymBool: I1}

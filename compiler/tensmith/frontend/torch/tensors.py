@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tensmith.frontend.source import Unsupported
 from tensmith_dialect.types import BF16, ELEMENTS, Array, DType
+from tensmith_dialect.views import inverse
 
 Order: TypeAlias = tuple[int, ...] | None  # of a tensor's axes in memory, the slowest first
 
@@ -88,10 +89,6 @@ def is_dense(tensor: torch.Tensor) -> bool:
             return 0 in lengths
         filled *= length
     return True
-
-
-def inverse(order: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def _numbers(many: Sequence[Any]) -> list[int]:

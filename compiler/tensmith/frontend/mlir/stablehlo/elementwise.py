@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from tensmith.frontend.formulas import cube_root
+from tensmith.frontend.formulas import conjugate, cube_root, rounded_away
 from tensmith.frontend.mlir import bits
 from tensmith.frontend.mlir.broadcasts import Broadcasting
 from tensmith.frontend.mlir.complex_math import compared, on_any_type
@@ -102,7 +102,7 @@ formulas(
         "real": lambda g, x: g.real(x) if x.tensor.element.is_complex else x,
         "imag": _imag,
         "is_finite": lambda g, x: g.compare(g.abs(x), math.inf, kind="lt"),
-        "round_nearest_afz": bits.rounded_away,
+        "round_nearest_afz": rounded_away,
         "popcnt": bits.ones_in,
         "count_leading_zeros": bits.leading_zeros,
         "shift_right_arithmetic": bits.read_as(True, "right_shift"),
@@ -113,7 +113,7 @@ formulas(
     "chlo",
     {
         "square": lambda g, x: g.mul(x, x),
-        "conj": lambda g, x: g.conj(x) if x.tensor.element.is_complex else x,
+        "conj": conjugate,
         "mulhi": bits.high_product,
     },
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tensmith.frontend.formulas import conjugate
 from tensmith.frontend.loops import Outcome
 from tensmith.frontend.mlir.broadcasts import Broadcasting
 from tensmith.frontend.mlir.counters import looped
@@ -15,10 +16,6 @@ from tensmith_dialect.views import flipped, moved
 
 def _transposed(g: Broadcasting, x: Value) -> Value:
     return moved(g, x, -1, -2)
-
-
-def _conjugate(g: Broadcasting, x: Value) -> Value:
-    return g.conj(x) if x.tensor.element.is_complex else x
 
 
 def _line(g: Broadcasting, x: Value, axis: int, at: Value) -> Value:
@@ -42,7 +39,7 @@ def _substituted(t: Translator, a: Value, b: Value, is_unit: bool) -> Value:
 @importer("stablehlo.triangular_solve")
 def _triangular_solve(t: Translator, n: Node, a: Value, b: Value) -> Value:
     g, how, is_left, is_lower = t.g, n.word("transpose_a"), n["left_side"], n["lower"]
-    a = _conjugate(g, a) if how == "ADJOINT" else a
+    a = conjugate(g, a) if how == "ADJOINT" else a
     if (how != "NO_TRANSPOSE") == is_left:
         a, is_lower = _transposed(g, a), not is_lower
     b = b if is_left else _transposed(g, b)
@@ -60,7 +57,7 @@ def _cholesky(t: Translator, n: Node, given: Value) -> Value:
 
     def step(at: Value, carried: Sequence[Value]) -> Outcome:
         (factor,) = carried
-        taken = g.matmul(factor, _transposed(g, _conjugate(g, _line(g, factor, -2, at))))
+        taken = g.matmul(factor, _transposed(g, conjugate(g, _line(g, factor, -2, at))))
         rest = g.sub(_line(g, a, -1, at), taken)
         pivot = _line(g, rest, -2, at)
         root = g.sqrt(g.real(pivot) if a.tensor.element.is_complex else pivot)

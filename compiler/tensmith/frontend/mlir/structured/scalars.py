@@ -10,9 +10,11 @@ import math
 from collections.abc import Callable
 
 from tensmith.frontend.formulas import (
+    angle,
     cube_root,
     floor_quotient,
     logarithm,
+    rounded_away,
     skipping_nan,
     with_sign_of,
 )
@@ -93,7 +95,7 @@ formulas(
         "log2": functools.partial(logarithm, base=2),
         "log10": functools.partial(logarithm, base=10),
         "roundeven": "round",
-        "round": bits.rounded_away,
+        "round": rounded_away,
         "cbrt": cube_root,
         "copysign": with_sign_of,
         "ctpop": bits.ones_in,
@@ -111,7 +113,7 @@ formulas(
         "create": "complex",
         "re": "real",
         "im": "imag",
-        "angle": lambda g, z: g.atan2(g.imag(z), g.real(z)),
+        "angle": angle,
         "eq": lambda g, a, b: g.compare(a, b, kind="eq"),
         "neq": lambda g, a, b: g.compare(a, b, kind="ne"),
     },

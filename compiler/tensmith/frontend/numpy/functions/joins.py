@@ -96,12 +96,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
 @rule(np.tile)
 def tile(A: Any, reps: Any) -> Any:
     a, counts = asarray(A), shape_of(reps)
-    rank = max(a.ndim, len(counts))
-    own, counts = ((1,) * (rank - len(x)) + x for x in (a.extents, counts))
-    pairs = [*zip(counts, own, strict=True)]
-    spread = op("reshape", a, shape=[x for n in own for x in (1, n)], allowzero=True)
-    tiled = broadcast_to(spread, [x for pair in pairs for x in pair])
-    return op("reshape", tiled, shape=[k * n for k, n in pairs], allowzero=True)
+    return Traced(current().tiled(a.value, (1,) * (a.ndim - len(counts)) + counts))
 
 
 @rule(np.repeat)

@@ -12,12 +12,13 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tensmith.frontend.numpy.arrays import RULES, Traced, asarray, op, rule
 from tensmith.frontend.numpy.conversion import broadcast, common_shape, spelled
-from tensmith.frontend.numpy.indexing import inverse, permuted
+from tensmith.frontend.numpy.indexing import permuted
 from tensmith.frontend.numpy.memory import View
 from tensmith.frontend.numpy.numbers import is_weak, number, promoted, shape_of
 from tensmith.frontend.numpy.tracer import current, element_for, refusal
 from tensmith_dialect import sizes
 from tensmith_dialect.sizes import Size
+from tensmith_dialect.views import inverse
 
 
 def along(axis: int, key: Any) -> tuple[Any, ...]:

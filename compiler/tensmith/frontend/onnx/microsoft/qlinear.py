@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.encodings import Encoded
 from tensmith.frontend.onnx.node import IMPORTERS, Node, Required, Results, declares
 from tensmith.frontend.onnx.ops.encoded import takes_encoded
-from tensmith_dialect import sizes
+from tensmith.frontend.onnx.ops.reductions import along_rows
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
-from tensmith_dialect.site import normal_axis
 from tensmith_dialect.types import F32
 from tensmith_dialect.views import moved
 
@@ -77,19 +78,12 @@ def _unary(
     is_last = bool(attributes.pop("channels_last", 0))
     values = _values(n, channels_first(g, x, is_last), x_scale, x_zero)
     if op == "Softmax":
-        y = _softmax(g, values, normal_axis(n["axis"], x.tensor.rank), n["opset"])
+        y = along_rows(g, replace(n, op=op, version=n["opset"]), values)
     elif op == "ReduceMean":
         y = g.reduce(values, kind="mean", axes=n["axes"], keepdims=bool(n["keepdims"]))
     else:
         (y,) = n.standard(op, values, **attributes)
     return channels_last(g, _integers(g, n, y, scale, zero, x), is_last)
-
-
-def _softmax(g: Graph, x: Value, axis: int, opset: int) -> Value:
-    """Before opset 13 it ran over all the axes from `axis` on."""
-    shape = x.tensor.shape
-    rows = x if opset >= 13 else g.shaped(x, (*shape[:axis], sizes.product(shape[axis:])))
-    return g.shaped(g.softmax(rows, axis=axis), shape)
 
 
 @declares("QLinearConcat", axis=Required(int))

@@ -7,10 +7,11 @@ import numpy as np
 from tensmith.frontend.graph import Graph
 from tensmith.frontend.onnx.node import Node, imports
 from tensmith.frontend.onnx.types import element_coded
+from tensmith.frontend.search import count_below
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Shape
-from tensmith_dialect.types import F64, I1, I64, DType, TensorType, float_for
+from tensmith_dialect.types import F64, I1, DType, TensorType, float_for
 
 
 def _drawn(g: Graph, n: Node, distribution: str, shape: Shape, element: DType) -> Value:
@@ -50,15 +51,7 @@ def _multinomial(g: Graph, n: Node, logits: Value) -> Value:
     sums = g.scan(g.to(weights, F64), kind="sum", axis=1)
     shape, last = (batch, n["sample_size"]), g.size(classes - 1)
     wanted = g.mul(_drawn(g, n, "uniform", shape, F64), g.part(sums, 1, classes - 1, classes))
-    bits = (classes - 1).bit_length() if isinstance(classes, int) else 31
-
-    def step(number: Value, below: Value) -> list[Value]:
-        more = g.min(g.add(below, g.right_shift(g.size(1 << bits >> 1), number)), last)
-        total = g.gather_elements(sums, g.max(g.sub(more, 1), 0), axis=1)
-        return [g.select(g.compare(total, wanted, kind="le"), more, below)]
-
-    (found,) = g.repeat(bits, [g.filled(0, TensorType(shape, I64))], step)
-    return g.to(found, element_coded(n["dtype"]))
+    return g.to(g.min(count_below(g, sums, wanted, True), last), element_coded(n["dtype"]))
 
 
 @imports("Dropout")

@@ -70,7 +70,7 @@ def _hardmax(g: Graph, x: Value, axis: int) -> Value:
 
 
 @imports("Softmax", "LogSoftmax", "Hardmax")
-def _along_rows(g: Graph, n: Node, x: Value) -> Value:
+def along_rows(g: Graph, n: Node, x: Value) -> Value:
     """Before opset 13, a row is everything from the axis on."""
     shape, axis = x.tensor.shape, normal_axis(n["axis"], x.tensor.rank)
     rows = x if n.version >= 13 else g.shaped(x, (*shape[:axis], sizes.product(shape[axis:])))

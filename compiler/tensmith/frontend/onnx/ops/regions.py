@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from tensmith.frontend.formulas import rounded_away
 from tensmith.frontend.graph import Graph
-from tensmith.frontend.onnx.encodings import rounded_away
 from tensmith.frontend.onnx.node import Node, imports
 from tensmith_dialect import sizes
 from tensmith_dialect.errors import CompileError

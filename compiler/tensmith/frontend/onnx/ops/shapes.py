@@ -165,13 +165,7 @@ def _tile(g: Graph, n: Node, x: Value, repeats: Value) -> Value:
     counts = g.shape_in(repeats, signed=False)
     if len(counts) != x.tensor.rank:
         raise CompileError(f"it needs {x.tensor.rank} repeats")
-    for axis, count in enumerate(counts):
-        before, (size, *after) = x.tensor.shape[:axis], x.tensor.shape[axis:]
-        if count != 1:
-            rows = (sizes.product(before), 1, size, sizes.product(after))
-            repeated = g.broadcast(g.shaped(x, rows), shape=(1, count, 1, 1))
-            x = g.shaped(repeated, (*before, count * size, *after))
-    return x
+    return g.tiled(x, counts)
 
 
 @imports("Concat")

@@ -7,17 +7,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensmith.frontend.graph import Graph
+from tensmith.frontend.search import count_below
 from tensmith.frontend.source import Unsupported
 from tensmith.frontend.torch.node import Node, Operand, imports, ranked, typed
-from tensmith.frontend.torch.tensors import inverse
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I1, I64, UI8
-from tensmith_dialect.views import reshaped
-
-from .sorting import count_below
+from tensmith_dialect.views import inverse, reshaped
 
 _REDUCTIONS: dict[str | None, str] = {
     "add": "add",

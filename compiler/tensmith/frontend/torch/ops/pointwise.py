@@ -58,7 +58,7 @@ IMPORTERS.update(
 
 @imports("_conj", "_conj_physical", "conj_physical")
 def _conj(g: Graph, n: Node, x: Value) -> Value:
-    return g.conj(x) if x.tensor.element.is_complex else x
+    return formulas.conjugate(g, x)
 
 
 @imports("floor", "ceil", "trunc", "round.default")
@@ -82,9 +82,8 @@ def _sign(g: Graph, n: Node, x: Value) -> Value:
 
 @imports("isnan", "isinf")
 def _is_special(g: Graph, n: Node, x: Value) -> Value:
-    if x.tensor.element.is_complex:
-        return g.or_(g.graph(n.op, g.real(x)), g.graph(n.op, g.imag(x)))
-    return g.graph(n.op, x) if x.tensor.element.is_float else g.filled(False, n.type)
+    is_inexact = x.tensor.element.is_float or x.tensor.element.is_complex
+    return g.graph(n.op, x) if is_inexact else g.filled(False, n.type)
 
 
 @imports("add", "sub")
@@ -146,7 +145,7 @@ def _elu(g: Graph, x: Value, alpha: Value, scale: Value, steepness: Value) -> Va
 @imports("angle")
 def _angle(g: Graph, n: Node, x: Value) -> Value:
     if x.tensor.element.is_complex:
-        return g.atan2(g.imag(x), g.real(x))
+        return formulas.angle(g, x)
     x = g.to(x, n.computed)
     return g.select(g.is_nan(x), x, g.mul(g.to(g.compare(x, 0, kind="lt"), n.computed), math.pi))
 

@@ -15,13 +15,13 @@ from tensmith.frontend.source import Unsupported
 from tensmith.frontend.symbolic import is_likely_nonnegative
 from tensmith.frontend.torch.aliases import base_of
 from tensmith.frontend.torch.node import IMPORTERS, Node, Operand, imports, typed
-from tensmith.frontend.torch.tensors import inverse, is_dense, memory_order
+from tensmith.frontend.torch.tensors import is_dense, memory_order
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I64
-from tensmith_dialect.views import flipped, moved, reshaped
+from tensmith_dialect.views import flipped, inverse, moved
 
 # The result's type says all that these do.
 _RETYPING = """
@@ -88,13 +88,7 @@ def _cat(g: Graph, n: Node, parts: Sequence[Value], axis: int) -> Value:
 
 @imports("repeat")
 def _repeat(g: Graph, n: Node, x: Value, counts: Shape) -> Value:
-    x = g.shaped(x, (*[1] * (len(counts) - x.tensor.rank), *x.tensor.shape))
-    for axis, count in enumerate(counts):
-        if count != 1:
-            before, after = x.tensor.shape[:axis], x.tensor.shape[axis:]
-            x = g.broadcast(g.unsqueeze(x, axes=[axis]), shape=(*before, count, *after))
-            x = reshaped(g, x, axis, axis + 2, count * after[0])
-    return x
+    return g.tiled(x, counts)
 
 
 def _position(g: Graph, at: Size, length: Size) -> Size:

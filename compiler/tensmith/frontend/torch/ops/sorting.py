@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensmith.frontend.graph import Graph
+from tensmith.frontend.search import count_below
 from tensmith.frontend.source import Unsupported
 from tensmith.frontend.torch.node import Node, Operand, imports, ranked, typed
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Value
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I64, TensorType
-from tensmith_dialect.views import shown_below
 
 
 @imports("sort")
@@ -59,22 +59,6 @@ def _unique(g: Graph, n: Node, x: Value, *_: Any) -> list[Value | None]:
     zeros, ones = g.filled(0, TensorType(values.tensor.shape, I64)), g.filled(1, runs.tensor)
     results = g.scatter(runs, order, runs, kind="replace"), g.scatter(zeros, runs, ones, kind="add")
     return [values, *(y if n.wants(at) else None for at, y in enumerate(results, 1))]
-
-
-def count_below(g: Graph, rows: Value, x: Value, or_equal: bool) -> Value:
-    """By bisection, for each element of `x`, how many in its sorted row come before it."""
-    length = rows.tensor.shape[-1]
-    found = g.filled(0, TensorType(x.tensor.shape, I64))
-    if not g.at_least(length, 1, True):
-        return found
-    bits = length.bit_length() if isinstance(length, int) else 40
-
-    def step(number: Value, count: Value) -> list[Value]:
-        more = g.min(g.add(count, g.right_shift(g.size(1 << bits >> 1), number)), g.size(length))
-        last = g.gather_elements(rows, shown_below(g, g.sub(more, 1), length), axis=-1)
-        return [g.select(g.compare(last, x, kind="gt" if or_equal else "ge"), count, more)]
-
-    return g.repeat(bits, [found], step)[0]
 
 
 @imports("searchsorted")
