@@ -112,6 +112,21 @@ def test_edges_lead_through_loops_and_branches(tmp_path):
     assert reads["neg"] == reads["abs"] == ["mul"] and reads["output0"] == ["neg", "abs"]
 
 
+@pytest.mark.parametrize(("step", "reader"), [("neg %u", "neg"), ("matmul %u, %u", "for")])
+def test_an_edge_leads_from_a_loops_count(tmp_path, step, reader):
+    """The first loop runs inside one kernel, which is passed the count as a size."""
+    program = f"""func.func @main(%x: tensor<64x64xf32>, %n: tensor<i64>) -> tensor<64x64xf32> {{
+      %y = graph.for %i to %n iter_args(%u = %x) {{
+        %v = graph.{step}
+        graph.yield %v
+      }}
+      return %y }}"""
+    page = explore(tmp_path, program, "--no-run")
+    names = [x["computes"] for x in page.launches] + [x["name"] for x in page.ports]
+    count = names.index("n")
+    assert [x for x, read in zip(names, page.reads, strict=True) if count in read] == [reader]
+
+
 @pytest.mark.parametrize(
     ("program", "flags", "reason"),
     [

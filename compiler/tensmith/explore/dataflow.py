@@ -6,9 +6,23 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensmith.passes.discardable import is_launch
-from tensmith_dialect.ir import Block, Function, Op, Value
-from tensmith_dialect.ops.flow import CONDITION, IF, LOOPS, carried_by, initial_of
+from tensmith_dialect.ir import Block, Module, Op, Value
+from tensmith_dialect.ops.flow import (
+    CONDITION,
+    IF,
+    LOOPS,
+    REPEAT,
+    carried_by,
+    initial_of,
+    names_bound_by,
+)
+from tensmith_dialect.ops.loop import passed_to
 from tensmith_dialect.signature import Signature
+from tensmith_dialect.sizes import names_of
+from tensmith_dialect.types import size_names
+from tensmith_dialect.verifier import size_names_in
+
+_DECIDING = {IF: "if", CONDITION: "while", REPEAT: "for"}
 
 
 class Dataflow:
@@ -25,18 +39,26 @@ class Dataflow:
         return len(self.reads) - 1
 
 
-def dataflow_of(entry: Function) -> Dataflow:
-    """From the lowered function. A loop's edges back to its start are left out."""
+def dataflow_of(lowered: Module) -> Dataflow:
+    """A size that is read from a tensor is an edge too. Those back to a loop's start are not."""
+    entry = lowered.entry
     flow = Dataflow(sum(map(is_launch, entry.ops)))
-    makers, visited = dict[Value, set[int]](), list[Op]()
+    makers, visited = dict[Value | str, set[int]](), list[Op]()
 
-    def made(values: Iterable[Value]) -> set[int]:
+    def made(values: Iterable[Value | str]) -> set[int]:
         return {vertex for value in values for vertex in makers.get(value, ())}
+
+    def sizes_of(op: Op) -> frozenset[str]:
+        """Those that do not come with its operands."""
+        passed = passed_to(lowered.functions[op["kernel"]]) if op.name == "loop.launch" else ()
+        named = size_names_in(op) | names_of(passed)
+        return named.difference(*(size_names(x.type) for x in op.operands))
 
     def visit(block: Block) -> None:
         for op in block.ops:
-            if op.name in (IF, CONDITION) and (deciders := made(op.operands[:1])):
-                flow.port("condition", "if" if op.name == IF else "while", "", deciders)
+            asked = sizes_of(op) if op.name == REPEAT else op.operands[:1]
+            if op.name in _DECIDING and (deciders := made(asked)):
+                flow.port("condition", _DECIDING[op.name], "", deciders)
                 flow.ports[-1]["before"] = len(visited)
             if op.name in LOOPS:
                 for carried, first in zip(carried_by(op), initial_of(op), strict=True):
@@ -47,11 +69,11 @@ def dataflow_of(entry: Function) -> Dataflow:
                 yields = (region.ops[-1].operands for region in op.regions)
                 makers.update(zip(op.results, map(made, zip(*yields, strict=True)), strict=False))
             elif is_launch(op):
-                flow.reads[len(visited)] = sorted(made(op.operands))
+                flow.reads[len(visited)] = sorted(made([*op.operands, *sizes_of(op)]))
                 makers.update({result: {len(visited)} for result in op.results})
                 visited.append(op)
             else:
-                makers.update(dict.fromkeys(op.results, made(op.operands)))
+                makers.update(dict.fromkeys([*op.results, *names_bound_by(op)], made(op.operands)))
 
     for port, value in zip(entry.inputs, entry.arguments, strict=True):
         makers[value] = {flow.port("input", port.name, value.type)}

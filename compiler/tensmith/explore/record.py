@@ -59,7 +59,7 @@ class Record:
                 record._origins.lowered(launch["kernel"], requests[launch["kernel"]].op, kernel)
         record._add_stages(stages[at:], stages[at - 1])
         plan = plan_of(stages[-1 - len(BACK)].module, lowered, options)
-        record._finish(name, plan, dataflow_of(lowered.entry))
+        record._finish(name, plan, dataflow_of(lowered))
         texts = record._texts(lowered, requests, options)
         record._add_launches(launches, record._listings[fused], texts)
         return record
