@@ -22,6 +22,8 @@ LEAST_NORMAL = 2.0**-126  # of f32 and of bf16
 Order: TypeAlias = Literal[
     "none", "lanes", "blocks", "prefix", "stages", "tiles", "pairs", "groups", "unspecified"
 ]
+# In the order "lanes", term k goes to lane k mod LANES. A tree then joins lanes this far apart.
+LANES, HALVES = 32, (16, 8, 4, 2, 1)
 
 
 @dataclass(frozen=True)

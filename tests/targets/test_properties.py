@@ -6,9 +6,9 @@ import pytest
 
 import tensmith
 from tensmith.analysis import legality
-from tensmith.kernel.fixed_order import HALVES
 from tensmith.targets import TARGETS, Cpu
 from tensmith.targets.register_tiles import register_tile
+from tensmith_dialect.numerics import HALVES
 from tensmith_dialect.types import F32
 from tests.recipes.gpu_programs import attention, matmul
 from tests.support.programs import checked_program, module_of

@@ -15,6 +15,7 @@ from tensmith.analysis.kernel import Kernel
 from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
+from tensmith_dialect.numerics import HALVES, LANES
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import DType
@@ -22,8 +23,6 @@ from tensmith_dialect.types import DType
 from .point import Point
 from .scalar import pointwise
 
-LANES = 32
-HALVES = (16, 8, 4, 2, 1)
 _MAX_LEVELS = 64
 # No row is this long, and rounding a length up to it could overflow.
 _ENDLESS = 2**62

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
+from tensmith_dialect.numerics import HALVES, LANES
 from tensmith_dialect.ops.reductions.reduction import JOINS, identity
 from tensmith_dialect.types import I1, DType
 
 from .terms import Term, Terms
-
-_LANES = 32
 
 
 def reduced(t: Terms, kind: str, element: DType, block: int, terms: Sequence[Term]) -> Term:
@@ -25,8 +24,8 @@ def reduced(t: Terms, kind: str, element: DType, block: int, terms: Sequence[Ter
         return x if total is start and kind in ("max", "min") else t.graph(JOINS[kind], total, x)
 
     def in_block(terms: Sequence[Term]) -> Term:
-        lanes = [reduce(join, terms[lane::_LANES], start) for lane in range(len(terms))[:_LANES]]
-        for half in (16, 8, 4, 2, 1):
+        lanes = [reduce(join, terms[lane::LANES], start) for lane in range(len(terms))[:LANES]]
+        for half in HALVES:
             joined = [*map(join, lanes, lanes[half:])]
             lanes = joined + lanes[len(joined) : half]
         return lanes[0]

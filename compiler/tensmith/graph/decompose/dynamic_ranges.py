@@ -16,6 +16,7 @@ from tensmith.targets import Target
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.limits import MAX_RANK
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops import definition_of
 from tensmith_dialect.ops.products.linear_quantization import quantized_over
 from tensmith_dialect.types import F32, I32, UI32
@@ -23,7 +24,6 @@ from tensmith_dialect.views import reshaped
 
 # A bias, two scales and a GELU that is spelled out.
 _POINTWISE_STEPS = 10
-_ROW_UNIT = 32  # the lanes of a reduction
 # Whole register tiles, and few enough columns to leave several tasks. The first is a usual block.
 _RUNS = (192, 128, 64)
 # Rows of such lengths repay a join of their lanes, and are many where the tensor is large.
@@ -75,7 +75,7 @@ def _follows(value: Value, is_source: Callable[[Op], bool]) -> bool:
 def _ends_rows(op: Op) -> bool:
     """Whether it runs along its last axis, which holds whole vectors."""
     row_axes, shape = definition_of(op.name).row_axes, op.results[0].tensor.shape
-    return bool(row_axes and [*row_axes(op)] == [len(shape) - 1] and shape[-1] % _ROW_UNIT == 0)
+    return bool(row_axes and [*row_axes(op)] == [len(shape) - 1] and shape[-1] % LANES == 0)
 
 
 def _is_product(op: Op) -> bool:

@@ -15,12 +15,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from tensmith.kernel.fixed_order import HALVES, LANES, Reduction
+from tensmith.kernel.fixed_order import Reduction
 from tensmith.kernel.gpu.vector_access import unpacked
 from tensmith.kernel.recipe import Grid, require
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, packed
 from tensmith.targets import Gpu, Target
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import HALVES, LANES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I32, UI16, BufferType, DType, with_lanes

@@ -6,13 +6,13 @@ Without subgroups, one thread takes a block.
 
 from __future__ import annotations
 
-from tensmith.kernel.fixed_order import HALVES
 from tensmith.kernel.gpu.threads import BlockSchedule, exchange, in_lock_step
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.builder import Var
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import HALVES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I32, I64

@@ -16,13 +16,14 @@ from functools import reduce
 
 from tensmith.analysis.families import UNROLLED_POOL
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import LANES, Reduction
+from tensmith.kernel.fixed_order import Reduction
 from tensmith.kernel.keys import Keys
 from tensmith.kernel.point import Frame, Point
 from tensmith.loop.builder import Var
 from tensmith.recipes.points import within
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Shape, Size
 

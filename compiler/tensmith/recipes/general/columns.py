@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from tensmith.analysis.cost import op_cycles, steps_around
 from tensmith.kernel.cpu.axes import contiguous_run
-from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH
+from tensmith.kernel.fixed_order import UNROLLED_LENGTH
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.sizes import Size
 
 from .nest import Nest

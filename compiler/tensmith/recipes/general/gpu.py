@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH
+from tensmith.kernel.fixed_order import UNROLLED_LENGTH
 from tensmith.kernel.gpu.threads import BlockSchedule, gpu_of, in_lock_step
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import LANES
 from tensmith.kernel.gpu.own_rows import MOST_BYTES, OwnRows, rows_that_fit, staged_items
 from tensmith.kernel.gpu.threads import gpu_of, shared_room
 from tensmith.kernel.point import Frame
@@ -14,6 +13,7 @@ from tensmith.kernel.recipe import Grid
 from tensmith.targets import Gpu
 from tensmith.targets.matrix_instructions import scalar_instruction
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.sizes import Shape, Size
 

@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 
 from tensmith.kernel.cpu.sweep import vectors
 from tensmith.kernel.cpu.tasks import block_of
-from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH, Reduction, pairwise
+from tensmith.kernel.fixed_order import UNROLLED_LENGTH, Reduction, pairwise
 from tensmith.kernel.gpu.threads import across_cluster, shared_out
 from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.sizes import Size
 
 from .nest import Index

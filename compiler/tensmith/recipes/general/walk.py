@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from tensmith.kernel.cpu.sweep import vectors
-from tensmith.kernel.fixed_order import LANES
 from tensmith.kernel.gpu.threads import shared_out
 from tensmith.kernel.point import Frame, Point
 from tensmith.loop.builder import Buffer, LoopBuilder, Var, lane
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.kernels.dependences import Axes
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.kernel import STORE
 from tensmith_dialect.sizes import Shape, Size
 

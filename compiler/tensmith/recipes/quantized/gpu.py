@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from tensmith.kernel.fixed_order import HALVES
 from tensmith.kernel.gpu.threads import BlockSchedule
 from tensmith.kernel.gpu.vector_access import unpacked
 from tensmith.kernel.point import Frame
@@ -13,6 +12,7 @@ from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.builder import Var
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import HALVES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.ops.products.nbits import GROUPS
 from tensmith_dialect.ops.products.quantized import PANEL

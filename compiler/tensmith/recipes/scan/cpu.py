@@ -12,13 +12,14 @@ from dataclasses import replace
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import vectors
 from tensmith.kernel.cpu.tasks import block_of
-from tensmith.kernel.fixed_order import LANES, Reduction
+from tensmith.kernel.fixed_order import Reduction
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.loop.builder import Var, lane
 from tensmith.recipes.reduction.cpu.rows import RowSchedule, deal_strips, row_schedule, side_by_side
 from tensmith.recipes.reduction.cpu.strips import Strip
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import LANES
 from tensmith.kernel.gpu.threads import (
     across_cluster,
     barrier,
@@ -35,6 +34,7 @@ from tensmith.recipes.reduction.gpu.teams import (
 )
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Shape, Size
 

@@ -16,12 +16,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import HALVES, LANES, Reduction
+from tensmith.kernel.fixed_order import Reduction
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var
 from tensmith.recipes.points import AtPoint
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
+from tensmith_dialect.numerics import HALVES, LANES
 from tensmith_dialect.sizes import Size
 
 DISTANCES = HALVES[::-1]

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tensmith.kernel.fixed_order import HALVES
 from tensmith.kernel.gpu.threads import BlockSchedule, barrier, exchange, in_lock_step, shared_out
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.builder import Var
 from tensmith.recipes.sort.entries import Entries, Entry
+from tensmith_dialect.numerics import HALVES
 from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I1, I64

@@ -17,7 +17,6 @@ from tensmith.analysis.tiles import Inner, TiledProducts
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
-from tensmith.kernel.fixed_order import LANES
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var, lane
 from tensmith.recipes.contraction.cpu.block_product import BlockProduct
@@ -25,6 +24,7 @@ from tensmith.recipes.contraction.cpu.operands import factor, float_instruction
 from tensmith.recipes.contraction.cpu.panels import Panels, in_scratch
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I1, I64
 

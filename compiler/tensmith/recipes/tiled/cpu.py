@@ -16,7 +16,6 @@ from tensmith.analysis.tiles import Outer, TiledProducts
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, sweep, transposed_reads, vectors
 from tensmith.kernel.cpu.tasks import block_of
-from tensmith.kernel.fixed_order import LANES
 from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import LoopBuilder, Var, lane
@@ -27,6 +26,7 @@ from tensmith.recipes.points import AtPoint
 from tensmith.targets import Cpu
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.loop import TASK, WORKERS
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I1

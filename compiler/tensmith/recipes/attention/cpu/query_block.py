@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span
-from tensmith.kernel.fixed_order import LANES
 from tensmith.loop.builder import Var
 from tensmith.recipes.attention.online import Attention
 from tensmith.recipes.contraction.cpu.block_product import BlockProduct
@@ -17,6 +16,7 @@ from tensmith.recipes.contraction.cpu.panels import Panels, panels_of
 from tensmith.recipes.points import AtPoint
 from tensmith.targets.register_tiles import RegisterTile
 from tensmith_dialect.ir import Value
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.sizes import Size
 
 

@@ -13,7 +13,6 @@ from tensmith.analysis.kernel import Kernel
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, vectors
 from tensmith.kernel.cpu.tasks import Side, block_of, threads_for_each
-from tensmith.kernel.fixed_order import LANES
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.recipes.attention.online import Attention, with_grouped_heads
@@ -23,6 +22,7 @@ from tensmith.recipes.reduction.cpu.row_passes import RowPasses
 from tensmith.targets import Cpu
 from tensmith.targets.register_tiles import register_tile
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.loop import TASK
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import F32

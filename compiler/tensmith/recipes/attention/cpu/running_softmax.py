@@ -11,7 +11,7 @@ from tensmith.analysis.masks import Support, admitted_range, support_of
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
-from tensmith.kernel.fixed_order import LANES, Reduction
+from tensmith.kernel.fixed_order import Reduction
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var, lane
 from tensmith.loop.math.exponential import coarse_exp_of_nonpositive, exp_of_nonpositive
@@ -20,6 +20,7 @@ from tensmith.recipes.contraction.cpu.operands import as_run, runs_in
 from tensmith.recipes.contraction.cpu.register_tile import add_products
 from tensmith.targets.dot_instructions import in_one_row
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import BF16, I1, I32, I64, with_lanes
 

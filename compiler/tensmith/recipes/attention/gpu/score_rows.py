@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import LANES, Reduction
+from tensmith.kernel.fixed_order import Reduction
 from tensmith.kernel.gpu.threads import (
     across_cluster,
     barrier,
@@ -47,6 +47,7 @@ from tensmith.targets import Gpu
 from tensmith.targets.description import KIB
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.loop import THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import I1

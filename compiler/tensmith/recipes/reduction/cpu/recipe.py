@@ -15,7 +15,7 @@ from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.cpu.sweep import Span, vectors
 from tensmith.kernel.cpu.tasks import block_of, deal_blocks
-from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH, Reduction, compute_serially
+from tensmith.kernel.fixed_order import UNROLLED_LENGTH, Reduction, compute_serially
 from tensmith.kernel.point import Frame
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import Var, lane
@@ -23,6 +23,7 @@ from tensmith.recipes.general.short import longest_short_row, unless_short_rows
 from tensmith.targets import Cpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.loop import TASK, WORKERS
 from tensmith_dialect.sizes import Size
 

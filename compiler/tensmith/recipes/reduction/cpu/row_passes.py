@@ -11,13 +11,14 @@ from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
-from tensmith.kernel.fixed_order import LANES, Reduction, write_totals
+from tensmith.kernel.fixed_order import Reduction, write_totals
 from tensmith.kernel.keys import Keys
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var, lane
 from tensmith.recipes.points import AtPoint, prefetch, with_invariants, within
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.reductions.reduction import identity
 from tensmith_dialect.sizes import Shape, Size
 

@@ -13,7 +13,7 @@ from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import MAX_TILE, Span, vectors
 from tensmith.kernel.cpu.tasks import block_of
-from tensmith.kernel.fixed_order import HALVES, LANES, Reduction
+from tensmith.kernel.fixed_order import Reduction
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import Var, lane
 from tensmith.loop.transpose import transpose
@@ -21,6 +21,7 @@ from tensmith.recipes.points import AtPoint, prefetch
 from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.numerics import HALVES, LANES
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import DType
 

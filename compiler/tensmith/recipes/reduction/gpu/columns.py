@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import HALVES, LANES, Reduction, write_totals
+from tensmith.kernel.fixed_order import Reduction, write_totals
 from tensmith.kernel.gpu.threads import barrier, clamped, gpu_of, shared_out, shared_room
 from tensmith.kernel.gpu.vector_access import tail_of
 from tensmith.kernel.point import Frame
@@ -22,6 +22,7 @@ from tensmith.targets.description import KIB
 from tensmith.targets.gpus import SECTOR_BYTES
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op
+from tensmith_dialect.numerics import HALVES, LANES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Size
 from tensmith_dialect.types import DType

@@ -13,7 +13,6 @@ from functools import partial
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel, Values
 from tensmith.kernel.fixed_order import (
-    LANES,
     UNROLLED_LENGTH,
     Reduction,
     compute_serially,
@@ -32,6 +31,7 @@ from tensmith.recipes.map.gpu import for_each_element
 from tensmith.targets import Gpu
 from tensmith_dialect import sizes
 from tensmith_dialect.ir import Op, Value
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.sizes import Shape, Size
 
 from .columns import down_columns, tree_bytes

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tensmith.analysis.kernel import Kernel
-from tensmith.kernel.fixed_order import LANES, UNROLLED_LENGTH, Reduction, prefers_across_rows
+from tensmith.kernel.fixed_order import UNROLLED_LENGTH, Reduction, prefers_across_rows
 from tensmith.kernel.gpu.banks import padding_for
 from tensmith.kernel.gpu.threads import (
     BlockSchedule,
@@ -28,6 +28,7 @@ from tensmith.loop.builder import Buffer, LoopBuilder, Var, run_from
 from tensmith.targets import Gpu
 from tensmith.targets.gpus import SECTOR_BYTES
 from tensmith_dialect import sizes
+from tensmith_dialect.numerics import LANES
 from tensmith_dialect.ops.block import VECTOR_BYTES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.sizes import Shape, Size
