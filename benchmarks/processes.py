@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from tensmith_dialect.types import Array
 from tensmith_runtime.threads import thread_count
 
-from .race import NoTime
+from .race import CHILD_VARIABLES, PATIENCE, NoTime
 
 # The monotonic clock is the same for all processes. A child's `ru_maxrss` starts at its parent's.
 _PROCESS = """
@@ -71,17 +71,20 @@ def run_process(
         **os.environ,
         "TENSMITH_CACHE_DIR": cache,
         "TENSMITH_CACHE_SIZE": "",
-        "PYTHONDONTWRITEBYTECODE": "",  # an installed package has its bytecode
-        "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "JAX_PLATFORMS": "cpu",
-        "ORT_DISABLE_TELEMETRY": "1",
+        **CHILD_VARIABLES,
     }
     with tempfile.TemporaryFile() as given:
         pickle.dump((path, thread_count(None), calls, inputs), given)
         given.seek(0)
         line, start = [python, "-c", _PROCESS.format(engine)], time.monotonic()
-        done = subprocess.run(line, stdin=given, capture_output=True, env=environment)
+        try:
+            done = subprocess.run(
+                line, stdin=given, capture_output=True, env=environment, timeout=PATIENCE
+            )
+        except subprocess.TimeoutExpired:
+            raise NoTime("failed", f"no result in {PATIENCE} s") from None
     if done.returncode:
-        raise NoTime("failed", done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise NoTime("failed", last_words or f"exit status {done.returncode}")
     end, compiling, peak = json.loads(done.stdout.splitlines()[-1])
     return Outcome(end - start, compiling, peak)

@@ -35,16 +35,26 @@ _THREAD_VARIABLES = (
     "MKL_NUM_THREADS",
     "PJRT_NPROC",
 )
+CHILD_VARIABLES = {
+    "PYTHONDONTWRITEBYTECODE": "",  # an installed package has its bytecode
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "JAX_PLATFORMS": "cpu",
+}
 # A peer that takes so many times as long as another one, in each of so many rounds, has lost.
 HOPELESS, TRIAL_ROUNDS = 3, 2
+# A process that has not answered after so many seconds hangs.
+PATIENCE = 300
 
 
 class NoTime(Exception):
     """Why an engine was not timed."""
 
     def __init__(self, status: Literal["missing", "wrong", "failed"], reason: str) -> None:
-        super().__init__(reason)
-        self.status = status
+        super().__init__(status, reason)  # pickling needs both
+        self.status, self.reason = status, reason
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 @dataclass
@@ -92,10 +102,7 @@ class Worker:
             **os.environ,
             **dict.fromkeys(_THREAD_VARIABLES, str(thread_count(None))),
             **dict.fromkeys(caches, str(scratch)),
-            "PYTHONDONTWRITEBYTECODE": "",  # an installed package has its bytecode
-            "JAX_ENABLE_COMPILATION_CACHE": "false",
-            "JAX_PLATFORMS": "cpu",
-            "ORT_DISABLE_TELEMETRY": "1",
+            **CHILD_VARIABLES,
         }
         # These hold NumPy's OpenBLAS to an older kernel than it would choose.
         for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
@@ -127,6 +134,9 @@ class Worker:
             self.connection.send(request)
 
     def reply(self) -> Any:
+        if not self.connection.poll(PATIENCE):
+            self.close()
+            raise NoTime("failed", f"no answer in {PATIENCE} s")
         try:
             message = self.connection.recv()
         except (EOFError, ConnectionError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -25,7 +26,7 @@ from .graphs import GRAPHS
 from .memory import add_peaks
 from .options import chosen, folder_option
 from .page import BLOCKS
-from .race import NoTime, Workers, race
+from .race import PATIENCE, NoTime, Workers, race
 from .report import machine
 from .sweep import FAMILIES, SWEEP_ROUNDS
 
@@ -49,7 +50,10 @@ def _raced(name: str, rounds: int, with_peaks: bool = False) -> Suite:
         with nullcontext(shared) if shares else Workers(suite.processes == "cold") as workers:
             entries = race(workload, [ENGINES[x] for x in suite.engines], rounds, workers)
         if with_peaks:
-            add_peaks(workload, entries)
+            try:
+                add_peaks(workload, entries)
+            except NoTime as error:  # the times stand without them
+                click.echo(f"no peak memory ({error}), ", nl=False, err=True)
         return race_row(entries)
 
     return Suite(suite.workloads, rounds, measure)
@@ -59,7 +63,8 @@ def _apart(rows: Collection[str], rounds: int, function: Callable[[str, int], Ro
     """Each row has a process of its own, so that its threads and its faults end with it."""
 
     def measure(row: str, rounds: int, _: Workers) -> Row:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        spawn = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(1, spawn, signal.alarm, (PATIENCE,)) as process:
             return process.submit(function, row, rounds).result()
 
     return Suite(rows, rounds, measure)

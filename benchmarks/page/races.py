@@ -19,6 +19,7 @@ from .cells import engine_title, judged, mebibytes, title
 _PEER_COLUMNS = 3
 # Inductor's first call over ours.
 _FIRST_CALL_TARGET = 3
+_NO_FIGURE = "not measured"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,17 @@ class Series:
         """A row without a ratio has not met its target."""
         target = self.target(result)
         return target is not None and (result.ratio(self.engine) or 0) < target
+
+    def rows(self, figures: Figures) -> int:
+        """How many should have a ratio: all but those that the engine has no form of."""
+        formless = sum(self.engine not in x.entries for x in figures.results(self.suite))
+        return len(figures.suites[self.suite]) - formless
+
+    def judged_mean(self, figures: Figures) -> str:
+        """One that leaves out rows says so."""
+        ratios, rows = self.ratios(figures.results(self.suite)), self.rows(figures)
+        mean = judged(statistics.geometric_mean(ratios.values()), self.mean) if ratios else ""
+        return mean + f" ({len(ratios)} of {rows})" * (0 < len(ratios) < rows)
 
 
 SERIES = (
@@ -81,7 +93,7 @@ def _time(result: Result, engine: str | None) -> str:
 
 
 def _ratio_columns(
-    series: Series, results: Sequence[Result], with_mean: bool
+    series: Series, results: Sequence[Result], mean: str
 ) -> Iterator[tuple[str, list[str]]]:
     """A target that all rows share stands in the heading."""
     ratios, targets = series.ratios(results), [*map(series.target, results)]
@@ -92,14 +104,12 @@ def _ratio_columns(
     head = f"Ratio, {series.label}" if series.label else "Ratio"
     if len(set(targets)) == 1 and targets[0] is not None:
         head += f" (target {targets[0]:g})"
-    if with_mean and ratios:
-        cells.append(judged(statistics.geometric_mean(ratios.values()), series.mean))
-    yield head, cells
+    yield head, [*cells, mean] if mean else cells
     if len(set(targets)) > 1:
         yield "Target", [f"{target:g}" for target in targets]
 
 
-def _race_table(suite: str, results: Sequence[Result], with_mean: bool) -> str:
+def _race_table(suite: str, figures: Figures, results: Sequence[Result], with_mean: bool) -> str:
     peers = [name for name in RACES[suite].engines if ENGINES[name].is_peer]
     columns = [("", [title(x.workload.name) for x in results] + ["Geometric mean"] * with_mean)]
     for series in _series(suite):
@@ -110,7 +120,7 @@ def _race_table(suite: str, results: Sequence[Result], with_mean: bool) -> str:
         columns.append(("Fastest peer", [engine_title(x.fastest_peer or "") for x in results]))
         columns.append(("Its ms", [_time(x, x.fastest_peer) for x in results]))
     for series in _series(suite):
-        columns += _ratio_columns(series, results, with_mean)
+        columns += _ratio_columns(series, results, series.judged_mean(figures) * with_mean)
     heads, cells = zip(*columns, strict=True)
     length = len(cells[0])
     return table(heads, zip(*(x + [""] * (length - len(x)) for x in cells), strict=True))
@@ -129,8 +139,8 @@ def _absences(suite: str, results: Sequence[Result]) -> Iterator[str]:
 
 def every_row(suite: str, figures: Figures) -> str:
     results = figures.results(suite)
-    parts = _race_table(suite, results, len(results) > 1), " ".join(_absences(suite, results))
-    return "\n\n".join(filter(None, parts))
+    rows = _race_table(suite, figures, results, with_mean=len(results) > 1)
+    return "\n\n".join(filter(None, [rows, " ".join(_absences(suite, results))]))
 
 
 def short_rows(suite: str, figures: Figures) -> str:
@@ -139,28 +149,32 @@ def short_rows(suite: str, figures: Figures) -> str:
     short = [x for x in results if any(series.misses(x) for series in _series(suite))]
     parts = [f"{len(results) - len(short)} of {len(results)} meet their target."]
     if short:
-        parts = [f"{parts[0]} These are the others:", _race_table(suite, short, with_mean=False)]
+        rows = _race_table(suite, figures, short, with_mean=False)
+        parts = [f"{parts[0]} These are the others:", rows]
     return "\n\n".join(filter(None, [*parts, " ".join(_absences(suite, results))]))
 
 
 def _peak(size: int | None, most: float | None) -> str:
-    return mebibytes(size) + ", missed" * bool(size and most and size > most)
+    return mebibytes(size) + ", missed" * bool(most and size > most) if size else _NO_FIGURE
 
 
 def peaks(figures: Figures) -> str:
     rows = []
     for result in figures.results("zoo"):
         ours, theirs = (result.entries[x].peak for x in ("tensmith-default", "onnxruntime"))
-        if ours and theirs:
-            most = allowance(theirs)
-            cells = _peak(ours, most), mebibytes(theirs), mebibytes(most)
-            rows.append([title(result.workload.name), *cells])
+        most = allowance(theirs) if theirs else None
+        cells = _peak(ours, most), _peak(theirs, None), mebibytes(most)
+        rows.append([title(result.workload.name), *cells])
     return table(["", "Tensmith, MiB", "ONNX Runtime, MiB", "Target, MiB"], rows)
+
+
+def _seconds(seconds: float | None) -> str:
+    return f"{seconds:.1f}" if seconds else _NO_FIGURE
 
 
 def compile_times(figures: Figures) -> str:
     entries = {x.workload.name: x.entries["tensmith-default"] for x in figures.results("zoo")}
-    rows = ([title(name), f"{x.compiling:.1f}"] for name, x in entries.items() if x.compiling)
+    rows = ([title(name), _seconds(x.compiling)] for name, x in entries.items())
     return table(["", "Compiling, s"], rows)
 
 
@@ -168,9 +182,8 @@ def under_pytorch(figures: Figures) -> str:
     rows = []
     for result in figures.results("pytorch"):
         ours, theirs = (result.entries[x].startup for x in ("tensmith-torch", "inductor"))
-        if ours and theirs:
-            ratio = judged(theirs / ours, _FIRST_CALL_TARGET)
-            rows.append([title(result.workload.name), f"{ours:.1f}", f"{theirs:.1f}", ratio])
+        ratio = judged(theirs / ours, _FIRST_CALL_TARGET) if ours and theirs else ""
+        rows.append([title(result.workload.name), _seconds(ours), _seconds(theirs), ratio])
     header = ["First call", "Tensmith, s", "Inductor, s", f"Ratio (target {_FIRST_CALL_TARGET})"]
     return f"{every_row('pytorch', figures)}\n\n{table(header, rows)}"
 

@@ -31,7 +31,7 @@ _HEADLINES = {
     ("zoo", "tensmith-default"): "ONNX models as users bring them",
     ("pytorch", "tensmith-torch"): "models under `torch.compile`",
     ("training", "tensmith-step"): "training steps, each as one call",
-    ("science", "tensmith-default"): "numerical programs with loops",
+    ("science", "tensmith-default"): "numerical programs, written as IR",
 }
 _NOTHING = "No figures have been recorded. `make bench` records them."
 
@@ -48,9 +48,7 @@ def _recorded(figures: Figures) -> Iterator[tuple[Series, dict[str, float]]]:
 
 
 def _count(figures: Figures, series: Series, ratios: dict[str, float]) -> str:
-    """It shows the rows that have no ratio, apart from those that the engine has no form of."""
-    formless = sum(series.engine not in x.entries for x in figures.results(series.suite))
-    rows = len(figures.suites[series.suite]) - formless
+    rows = series.rows(figures)
     return str(rows) if len(ratios) == rows else f"{len(ratios)} of {rows}"
 
 
@@ -76,7 +74,8 @@ def summary(figures: Figures) -> str:
     rows = []
     for series, ratios in _recorded(figures):
         heading, peers = _SECTIONS[series.suite]
-        missed = sum(map(series.misses, figures.results(series.suite)))
+        failed = len(figures.tried(series.suite)) - len(figures.measured(series.suite))
+        missed = failed + sum(map(series.misses, figures.results(series.suite)))
         rows.append(
             [
                 ", ".join(filter(None, (_link(heading, series.suite), series.label))),

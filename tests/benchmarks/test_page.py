@@ -71,9 +71,10 @@ def test_no_row_is_hidden():
     table = words(BLOCKS["zoo"].text(zoo()))
     assert "MiniLM 250 1000 1000 4.00 1.15" in table
     assert "U-Net 2000 1000 1000 0.50, missed 1.2 DETR wrong" in table
-    assert "Geometric mean 1.59" in table
+    assert "Geometric mean 1.59 (3 of 6)" in table
     assert "It failed on piper. The record has only 5 of its 6 rows." in table
-    assert "3 of 6 1.59 1.25 0.50 U-Net 2" in words(BLOCKS["summary"].text(zoo()))
+    assert "3 of 6 1.59 1.25 0.50 U-Net 3" in words(BLOCKS["summary"].text(zoo()))
+    assert "DETR not measured" in words(BLOCKS["memory"].text(zoo()))
     assert "3 of 6 ONNX models" in BLOCKS["headlines"].text(zoo())
     assert BLOCKS["behind"].text(zoo()).endswith(": U-Net")
 

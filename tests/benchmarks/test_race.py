@@ -57,6 +57,14 @@ def test_a_peer_that_cannot_run_is_reported(tmp_path, monkeypatch, error, status
     assert note.startswith(f"- xla {status}: ") and note.endswith("no JAX here (tiny)")
 
 
+def test_an_engine_that_hangs_is_ended(tmp_path, monkeypatch):
+    (tmp_path / "jax.py").write_text("import time; time.sleep(1000)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr("benchmarks.race.PATIENCE", 0.1)
+    entry = race(TINY, engines("xla"), rounds=1)["xla"]
+    assert (entry.status, entry.reason) == ("failed", "no answer in 0.1 s")
+
+
 def test_the_ratio_is_the_median_round_of_the_fastest_timed_peer_over_ours():
     entries = {
         "tensmith": Entry(rounds=[0.002, 0.009, 0.001], startup=0.25),

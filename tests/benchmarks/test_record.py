@@ -1,10 +1,12 @@
 import json
+import pickle
 
 import pytest
 from click.testing import CliRunner
 
 from benchmarks import record
 from benchmarks.figures import Figures
+from benchmarks.race import Entry, NoTime
 
 
 @pytest.fixture
@@ -94,3 +96,19 @@ def test_a_race_is_recorded_and_a_missing_peer_leaves_it_unfinished(run, file, m
     assert result.exit_code == 1 and "xla missing: no JAX here" in result.stderr
     (cdist,) = Figures.read(file).results("science")
     assert [*cdist.seconds] == ["tensmith-default", "tensmith-jit"]
+
+
+def test_a_row_keeps_its_times_if_its_peak_cannot_be_measured(run, file, monkeypatch):
+    def add_peaks(workload, entries):
+        raise NoTime("failed", "it ran out of memory")
+
+    entries = {name: Entry(rounds=[1.0]) for name in ("tensmith-default", "onnxruntime")}
+    monkeypatch.setattr(record, "race", lambda *_: entries)
+    monkeypatch.setattr(record, "add_peaks", add_peaks)
+    assert "it ran out of memory" in run("zoo", "--only=unet").stderr
+    assert Figures.read(file).results("zoo")[0].ratio("tensmith-default") == 1
+
+
+def test_the_reason_for_no_time_survives_the_way_from_a_rows_process():
+    arrived = pickle.loads(pickle.dumps(NoTime("missing", "it needs gcc")))
+    assert (arrived.status, str(arrived)) == ("missing", "it needs gcc")
