@@ -45,7 +45,7 @@ def formula_of(
         index = tuple(map(ranges.simplify, index))
         match op.name:
             case "graph.iota":
-                return index[op["axis"]]
+                return index[int(op["axis"])]
             case "graph.size":
                 size: Size = op["of"]
                 return size

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tensmith.analysis.liveness import Lifetimes
-from tensmith.memory.workspace import bytes_in
+from tensmith.memory.workspace import bytes_in, longest_of
 from tensmith.passes.discardable import is_launch
 from tensmith_dialect import sizes
 from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops import flow
 from tensmith_dialect.ops.structure import stated_condition
+from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.signature import Guard, Signature
+from tensmith_dialect.sizes import Size
 from tensmith_runtime import instructions as host
 from tensmith_runtime.instructions import Buffer, Instruction
 
@@ -36,6 +39,24 @@ def counted_loops(lifetimes: Lifetimes, buffers: Mapping[Value, Buffer]) -> Iter
         yield host.Loop(count, span.start, span.stop, inner, _rotations(lifetimes, loop, buffers))
 
 
+def _with_room_ahead(program: Iterable[Instruction]) -> Iterator[Instruction]:
+    """While no size changes, a slot on the heap grows only once, to fit the longest of its tenants.
+    Growing with each, it would leave blocks of every length behind, and take fresh pages in every
+    call. The checks then come first, since a length that breaks one may be any number."""
+    keeps_sizes = host.Run, host.Allocate, host.Check
+    for _, group in itertools.groupby(program, lambda each: isinstance(each, keeps_sizes)):
+        stretch, lengths = [*group], dict[Buffer, dict[Size, None]]()
+        for each in stretch:
+            if isinstance(each, host.Allocate):
+                lengths.setdefault(each.buffer, {})[each.bytes] = None
+        if growing := {buffer: [*own] for buffer, own in lengths.items() if len(own) > 1}:
+            stretch.sort(key=lambda each: not isinstance(each, host.Check))
+        for each in stretch:
+            if isinstance(each, host.Allocate) and each.buffer in growing:
+                yield host.Allocate(each.buffer, longest_of(growing.pop(each.buffer), Ranges()))
+            yield each
+
+
 def host_program(
     lifetimes: Lifetimes, buffers: Mapping[Value, Buffer], signature: Signature
 ) -> tuple[Instruction, ...]:
@@ -54,7 +75,7 @@ def host_program(
         *ops, end = parent.regions[number].ops
         rotations = () if parent.name == flow.IF else _rotations(lifetimes, parent, buffers)
         moves = (*map(host.Rotate, rotations), *passing(parent, end.operands))
-        return (*(x for op in ops for x in of(op)), *moves)
+        return (*_with_room_ahead(x for op in ops for x in of(op)), *moves)
 
     def of(op: Op) -> Iterator[Instruction]:
         if is_launch(op):
@@ -81,5 +102,5 @@ def host_program(
         elif op.name == flow.FAIL:
             yield host.Check(Guard(Condition(0, "ge", 1, op["reason"]), op.location))
 
-    program = tuple(each for op in lifetimes.function.body.ops for each in of(op))
+    program = (*_with_room_ahead(x for op in lifetimes.function.body.ops for x in of(op)),)
     return () if all(isinstance(each, host.Run) for each in program) else program

@@ -42,7 +42,7 @@ def workspace_layout(function: Function) -> tuple[dict[Value, Size], Size]:
     planned = ([x for x in values if x not in heap] for _, values in sorted(tenants.items()))
     slots, lengths, bytes_of = [*filter(None, planned)], list[Size](), bytes_in(lifetimes)
     for values in slots:
-        longest = _longest([*dict.fromkeys(map(bytes_of, values))], Ranges())
+        longest = longest_of([*dict.fromkeys(map(bytes_of, values))], Ranges())
         is_pages = longest != 0 and sizes.divide(longest, _PAGE)[1] == 0
         lengths.append(sizes.round_up(longest, ALIGNMENT) + is_pages * _STAGGER)
     *starts, end = _running_totals(lengths)
@@ -62,16 +62,16 @@ def bytes_in(lifetimes: Lifetimes) -> Callable[[Value], Size]:
     for x, needed in needs.items():
         unknown = later - sizes.names(needed[0]) if x in lifetimes.on_heap else later
         if 1 not in needed and unknown.isdisjoint(sizes.names_of(needed)):
-            shares[x] = _longest([*dict.fromkeys(needed)], Ranges())
+            shares[x] = longest_of([*dict.fromkeys(needed)], Ranges())
     return lambda value: shares.get(value, 1) * value.tensor.bytes
 
 
-def _longest(lengths: Sequence[Size], ranges: Ranges) -> Size:
+def longest_of(lengths: Sequence[Size], ranges: Ranges) -> Size:
     """A balanced tree of maxima, since whatever reads a size recurses on its depth."""
     if len(lengths) == 1:
         return ranges.simplify(lengths[0])
     halves = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
-    return ranges.simplify(sizes.maximum(*(_longest(half, ranges) for half in halves)))
+    return ranges.simplify(sizes.maximum(*(longest_of(half, ranges) for half in halves)))
 
 
 def _running_totals(lengths: Sequence[Size]) -> Iterator[Size]:
