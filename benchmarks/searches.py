@@ -12,7 +12,7 @@ from tensmith_dialect.types import ELEMENTS, Array
 
 from .nearby.cases import TARGET, function, label, resized, tensor
 from .suite import nearest
-from .workload import Draw, Workload
+from .workload import Check, Draw, Workload
 
 _POINTS = 100_000, 3
 
@@ -75,13 +75,19 @@ def _outliers(random: np.random.Generator) -> Array:
     return np.where(_uniform(random)[:, :1] < 0.01, far, _uniform(random))
 
 
+def _relative_error(distances: Array, reference: Array) -> float:
+    """Each over its own reference value, or an outlier's would hide all the others."""
+    return float((np.abs(distances - reference) / np.maximum(reference, 1e-30)).max())
+
+
 def _knn(points: Draw, queries: Draw | None = None) -> Workload:
     def in_f32(draw: Draw) -> Draw:
         return lambda random: draw(random).astype(np.float32)
 
     inputs = {"points": in_f32(points), "queries": in_f32(queries or points)}
     in_scipy = partial(nearest, tight=points is not _uniform)
-    return resized("knn", points.__name__.lstrip("_"), inputs, scipy=in_scipy)
+    name = points.__name__.lstrip("_")
+    return resized("knn", name, inputs, scipy=in_scipy, check=Check(_relative_error))
 
 
 def _searches() -> Iterator[Workload]:

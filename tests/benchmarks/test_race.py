@@ -57,6 +57,13 @@ def test_a_peer_that_cannot_run_is_reported(tmp_path, monkeypatch, error, status
     assert note.startswith(f"- xla {status}: ") and note.endswith("no JAX here (tiny)")
 
 
+def test_an_outlier_does_not_hide_a_wrong_neighbour():
+    with pytest.raises(NoTime):
+        checked_error(
+            np.array([2, 1e12]), np.array([1, 1e12]), check=SEARCHES["knn_outliers"].check
+        )
+
+
 def test_an_engine_that_hangs_is_ended(tmp_path, monkeypatch):
     (tmp_path / "jax.py").write_text("import time; time.sleep(1000)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
