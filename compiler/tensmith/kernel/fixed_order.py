@@ -66,10 +66,7 @@ class Reduction:
 
     def across_lanes(self, x: Var) -> Var:
         """The tree over a vector of 32 lanes."""
-        for half in HALVES:
-            low, high = (self.b.shuffle(x, x, range(at, at + half)) for at in (0, half))
-            x = self.join(low, high)
-        return x
+        return x.folded(self.join)
 
     def in_registers(self, elements: Sequence[Var], step: int = 1) -> Var:
         """A short block, with each element in a register of its own. Given every `step`-th element

@@ -121,6 +121,13 @@ class Var:
     def reversed(self) -> Var:
         return self.b.shuffle(self, self, range(self.lanes)[::-1])
 
+    def folded(self, join: Callable[[Var, Var], Var], lanes: int = 1) -> Var:
+        """Joins its lower half with its upper one, until so many lanes are left."""
+        x = self
+        while (half := x.lanes // 2) >= lanes:
+            x = join(*(self.b.shuffle(x, x, range(at, at + half)) for at in (0, half)))
+        return x
+
     def widened(self, lanes: int) -> Var:
         if self.lanes == lanes:
             return self

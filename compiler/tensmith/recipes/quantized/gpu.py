@@ -12,7 +12,6 @@ from tensmith.kernel.recipe import Grid, Recipe
 from tensmith.kernel.routine import Tensors
 from tensmith.loop.builder import Var
 from tensmith_dialect import sizes
-from tensmith_dialect.numerics import HALVES
 from tensmith_dialect.ops.loop import TASK, THREAD
 from tensmith_dialect.ops.products.nbits import GROUPS
 from tensmith_dialect.ops.products.quantized import PANEL
@@ -26,10 +25,8 @@ _LANES = GROUPS[0]
 
 
 def _across(vectors: Sequence[Var], join: str) -> Var:
-    x = functools.reduce(functools.partial(vectors[0].b.apply, join), vectors)
-    for half in (half for half in HALVES if half < x.lanes):
-        x = x.b.apply(join, *(x.b.shuffle(x, x, range(at, at + half)) for at in (0, half)))
-    return x
+    joined = functools.partial(vectors[0].b.apply, join)
+    return functools.reduce(joined, vectors).folded(joined)
 
 
 def _quantized(product: Product, weights: Weights, row: Size, k: Size) -> list[Activations]:

@@ -21,16 +21,11 @@ def _product_of(kernel: Kernel) -> Kernel:
     return replace(kernel, over={op: kernel.over[op] for op in kernel.sums[:1]})
 
 
-def _greatest(x: Var) -> Var:
-    while (half := x.lanes // 2) > 0:
-        x = x.b.apply("max", *(x.b.shuffle(x, x, range(at, at + half)) for at in (0, half)))
-    return x
-
-
 def _write_extremes(run: int, origin: Point, rows: Span, columns: Span) -> None:
     frame, b, kernel = origin.frame, origin.frame.b, origin.frame.kernel
     lanes = b.target.vectors.lanes(kernel.root.tensor.element)
     result = frame.outputs[kernel.touched[kernel.write]]
+    greater = partial(b.apply, "max")
     reduces = {write: write.operands[0].op for write in kernel.row_writes}
 
     def terms(start: Point, column: sizes.Size) -> list[Var]:
@@ -43,9 +38,9 @@ def _write_extremes(run: int, origin: Point, rows: Span, columns: Span) -> None:
             start = origin.at(m=rows.start + row, n=columns.start + number * run)
             extremes = terms(start, 0)
             for vector in b.range(run // lanes, 1, carry=extremes, hint="v"):
-                extremes[:] = map(partial(b.apply, "max"), extremes, terms(start, vector * lanes))
+                extremes[:] = map(greater, extremes, terms(start, vector * lanes))
             for write, extreme in zip(reduces, extremes, strict=True):
-                start.store(write, _greatest(extreme))
+                start.store(write, extreme.folded(greater))
 
 
 def _default_schedule(kernel: Kernel, target: Cpu) -> ContractionSchedule:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import or_
 
 from tensmith.analysis.cost import op_cycles
 from tensmith.analysis.kernel import Kernel, Values
@@ -86,10 +87,7 @@ def _sought(kernel: Kernel, op: Op) -> Value | None:
 
 def _any(mask: Var, lanes: int) -> Var:
     """The registers are joined first, or LLVM would pack them into one."""
-    while (half := mask.lanes // 2) >= lanes:
-        low, high = (mask.b.shuffle(mask, mask, range(at, at + half)) for at in (0, half))
-        mask = low | high
-    return mask.b.any(mask)
+    return mask.b.any(mask.folded(or_, lanes))
 
 
 def _joined(parts: Sequence[Var]) -> Var:
