@@ -24,6 +24,7 @@ from .language import WGSL
 from .memory import Layout
 
 _LOADER = "tensmith.js"
+_LEGALITY = Legality(lambda op, target: False, has_vectors=False)
 
 
 def _checked(kernel: Function, target: WebGpu) -> Function:
@@ -31,11 +32,9 @@ def _checked(kernel: Function, target: WebGpu) -> Function:
     return kernel
 
 
-_LEGALITY = Legality(lambda op, target: False, has_vectors=False, finish=_checked)
-
-
 def _render(kernels: Iterable[tuple[str, Function]], target: WebGpu, module: Module) -> str:
-    return render(WGSL, kernels, module, WgslPrinter)
+    checked = ((symbol, _checked(kernel, target)) for symbol, kernel in kernels)
+    return render(WGSL, checked, module, WgslPrinter)
 
 
 def _generate(module: Module, target: Any, backlog: Backlog) -> Callable[[], dict[str, Any]]:
