@@ -80,10 +80,10 @@ def products(*sizes):
     return "matmul {}", lambda x, w: (x[0], w[1]), [((m, k), (k, n)) for m, k, n in sizes]
 
 
-def convolutions(window, stride, *sizes):
-    op = f"conv {{}} {{{{strides = [{stride}, {stride}], pads = {[window // 2] * 4}}}}}"
+def convolutions(window, stride, pad, *sizes):
+    op = f"conv {{}} {{{{strides = [{stride}, {stride}], pads = {[pad] * 4}}}}}"
     shapes = [(("N", c, side, side), (m, c, window, window)) for side, c, m in sizes]
-    return op, lambda x, w: ("N", w[0], x[2] // stride, x[3] // stride), shapes
+    return op, lambda x, w: ("N", w[0], *[(x[2] + 2 * pad - window) // stride + 1] * 2), shapes
 
 
 # The layers, and how many codes their products need.
@@ -96,8 +96,9 @@ LAYERS = {
     "rows without a divisor": (products((35, 256, 128), (36, 512, 192)), 2),
     "shallow": (products((35, 64, 128), (21, 64, 192), (35, 96, 128)), 2),
     "partial panels": (products((35, 256, 1000), (21, 512, 1064)), 2),
-    "windows": (convolutions(3, 1, (6, 48, 128), (9, 80, 192)), 1),
-    "strided": (convolutions(1, 2, (6, 144, 128), (12, 160, 192)), 1),
+    "windows": (convolutions(3, 1, 1, (6, 48, 128), (9, 80, 192)), 1),
+    "unpadded": (convolutions(3, 1, 0, (8, 48, 128), (11, 80, 192)), 1),
+    "strided": (convolutions(1, 2, 0, (6, 144, 128), (12, 160, 192)), 1),
 }
 
 

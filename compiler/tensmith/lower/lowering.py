@@ -24,6 +24,7 @@ from tensmith_dialect.conditions import Condition
 from tensmith_dialect.ir import Function, Module, Op, Value, fresh_name
 from tensmith_dialect.ops.kernel import overwritten
 from tensmith_dialect.ops.loop import at_launch
+from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size, substitute, symbol
 from tensmith_dialect.types import BufferType, TensorType
 
@@ -120,7 +121,9 @@ def _deriving(function: Function, derived: Mapping[str, Size]) -> Function:
         return function
     stated = function.attributes
     keys = ("loop.operations", "loop.bytes", "loop.recurrences")
-    costs = {key: substitute(stated[key], derived) for key in keys if key in stated}
+    costs = {
+        key: Ranges().simplify(substitute(stated[key], derived)) for key in keys if key in stated
+    }
     own = substitute_in(stated.get("loop.derived", {}), derived)
     return replace(function, attributes={**stated, **costs, "loop.derived": {**derived, **own}})
 
