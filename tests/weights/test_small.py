@@ -68,3 +68,17 @@ def test_small_and_large_and_computed_constants_keep_their_places():
     assert kernels == 2 and all(map(np.array_equal, program(np.float32(0)), (a.T, b.T, c.T, -d)))
     with pytest.raises(tensmith.Error, match="'c'"):
         compiled(text, **weights | {"c": a})
+
+
+@pytest.mark.parametrize(("shape", "needs_kernel"), [((4, 20000), True), ((20000, 4), False)])
+def test_many_short_rows_are_left_to_a_kernel(shape, needs_kernel):
+    w = np.random.default_rng(0).integers(-9, 9, shape, "b")
+    text = """func.func @main(%x: tensor<i8>) -> tensor<{1}x{0}xi8> {{
+      %w = graph.parameter {{name = "w"}} : tensor<{0}x{1}xi8>
+      %t = graph.transpose %w
+      %m = graph.materialize %t
+      %y = graph.add %m, %x
+      return %y
+    }}"""
+    program, kernels = compiled(text.format(*shape), w=w)
+    assert kernels == needs_kernel and np.array_equal(program(np.int8(0)), w.T)

@@ -13,6 +13,9 @@ from .unpacking import Layout, Move
 # A kernel packs on all cores, and turns whole tiles. Up to so many bytes, which stay in a core's
 # cache, that saves about as much time as it takes to link, and far less than it takes to compile.
 _SMALL = 1 << 20
+# NumPy starts a loop for each row, so a row costs at least as much as so many bytes. Weights that
+# are interleaved for a dot instruction have rows of four.
+_LEAST_ROW = 64
 
 
 def traced(value: Value) -> tuple[Layout | None, Packed | None]:
@@ -23,7 +26,8 @@ def traced(value: Value) -> tuple[Layout | None, Packed | None]:
         value, moves = op.operands[0], [move, *moves]
     if not (op and op.name == "graph.parameter" and value.tensor.element.block == 1):
         return None, None
-    packed = Packed(as_parameter(op), type) if sizes.at_most(type.bytes, _SMALL) else None
+    cost = sizes.maximum(type.bytes, _LEAST_ROW * sizes.product(type.shape[:-1]))
+    packed = Packed(as_parameter(op), type) if sizes.at_most(cost, _SMALL) else None
     return Layout(op["name"], tuple(moves)), packed
 
 
