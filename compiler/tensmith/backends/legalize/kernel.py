@@ -36,6 +36,7 @@ class Legality:
 
     # Whether a target has an instruction for an op that `expansions.py` could spell out.
     is_native: Callable[[Op, Any], bool]
+    index: DType = I64
     # Every buffer starts at a multiple of this, and only aligned vectors are accessed at once.
     aligned_bytes: int = 0
     # Where each `loop.alloc` lies in the task's scratch, if the runtime provides that.
@@ -47,22 +48,21 @@ class Legality:
 
 
 def legalized(kernel: Function, legality: Legality, target: Target) -> Function:
-    index = I32 if kernel.attributes.get("loop.narrow_indices") else I64
-    kernel = kernel.with_ops(Legalizer(kernel, legality, index, target).ops())
+    if kernel.attributes.get("loop.narrow_indices"):
+        legality = replace(legality, index=I32)
+    kernel = kernel.with_ops(Legalizer(kernel, legality, target).ops())
     kept = {key: x for key, x in kernel.attributes.items() if key not in _SPENT}
     kernel = replace(kernel, attributes=kept)
-    return kernel if legality.has_vectors else as_scalars(kernel, index, target)
+    return kernel if legality.has_vectors else as_scalars(kernel, legality.index, target)
 
 
 class Legalizer:
-    def __init__(
-        self, function: Function, legality: Legality, index: DType, target: Target
-    ) -> None:
+    def __init__(self, function: Function, legality: Legality, target: Target) -> None:
         self.function, self.is_native = function, legality.is_native
         self.offsets = legality.scratch(function)
         self.renamed = {argument: argument for argument in function.arguments}
         self.b = LoopBuilder(target)
-        self.indices = Indices(self.b, index)
+        self.indices = Indices(self.b, legality.index)
         self.masks = legality.masks(self.indices)
         self.accesses = legality.accesses(
             function, self.masks, self.renamed, legality.aligned_bytes
