@@ -14,7 +14,7 @@ import numpy as np
 
 import tensmith
 from tensmith.backends.registry import backend_for
-from tensmith.driver import compile_module, lower_module
+from tensmith.driver import compile_module, lower_again
 from tensmith.frontend.specialize import import_variant
 from tensmith.frontend.table import open_source
 from tensmith.options import Options
@@ -37,7 +37,7 @@ def emit_module(module: Module, options: Options, folder: Path) -> Executable:
     executable, target = compile_module(module, options), options.target
     write = backend_for(target).formats["c"].files
     assert write
-    write(executable, lambda: lower_module(module, options), target, folder, "program")
+    write(executable, lambda: lower_again(module, options, executable), target, folder, "program")
     return executable
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensmith_dialect.errors import CompileError, counted, did_you_mean
-from tensmith_dialect.ir import Function, Module, Op
+from tensmith_dialect.ir import Function, Module
 from tensmith_dialect.support.collector import rare_collections
 from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.types import Array
@@ -16,7 +16,7 @@ from tensmith_runtime.finalizers import interruptible
 from tensmith_runtime.program import make_program
 from tensmith_runtime.threads import thread_count
 
-from .backends.executable import build_executable
+from .backends.executable import build_executable, given_ops
 from .backends.llvm.backlog import Backlog
 from .backends.registry import backend_for
 from .cache.programs import remembered
@@ -35,12 +35,20 @@ from .weights.layouts import as_parameter, traced
 from .weights.unpacking import Layout
 
 _LISTED = 20
-_GIVEN = ("func.call", "graph.constant", "graph.parameter")
 
 
 def lower_module(module: Module, options: Options, timing: Timing | None = None) -> Module:
     """The module after the whole pipeline. Parameters need no values yet."""
     return run_pipeline(module, PIPELINE, options, timing)
+
+
+def lower_again(
+    module: Module, options: Options, compiled: Executable, timing: Timing | None = None
+) -> tuple[Module, Executable]:
+    """For whoever prints the kernels: they, and a program that launches them on the `compiled`
+    one's constants. Its launches would not do, since kernels that share code take other sizes."""
+    lowered = lower_module(module, options, timing)
+    return lowered, replace(build_executable(lowered, options), constants=compiled.constants)
 
 
 def outline_module(module: Module, options: Options) -> Executable:
@@ -105,8 +113,7 @@ def compile_lowered(
     timing = Timing()
     with Backlog(1, timing) as backlog:
         code = backend_for(options.target).generate(lowered, options.target, backlog)
-        given = [value for op in _given_ops(lowered) for value in op.results]
-        executable = build_executable(lowered, options, given)
+        executable = build_executable(lowered, options)
         plan = {"launches": launches_of(lowered)}
         return replace(executable, **code(), constants=constants, plan=plan)
 
@@ -147,23 +154,16 @@ def _check_complete(module: Module, constants: Mapping[str, Array]) -> None:
         )
 
 
-def _given_ops(lowered: Module) -> list[Op]:
-    ops = lowered.entry.ops
-    used = {operand for op in ops for operand in op.operands}
-    return [op for op in ops if op.name in _GIVEN and not used.isdisjoint(op.results)]
-
-
 def _draft(
     fused: Module, options: Options, generator: Generator, timing: Timing, runs_once: bool = False
 ) -> tuple[Module, Callable[[], Blueprint]]:
     """Does all that needs no machine code yet: the lowered module, and what waits for the rest."""
     lowered, code = generator.start(fused, options, runs_once)
-    given = _given_ops(lowered)
     with timing.stage("emit"):
-        executable = build_executable(lowered, options, [v for op in given for v in op.results])
+        executable = build_executable(lowered, options)
     sources, layouts = list[Source](), list[Layout | None]()
     setups: list[Callable[[], Blueprint]] = []
-    for op in given:
+    for op in given_ops(lowered):
         if op.name != "func.call":
             sources.append(as_parameter(op) if op.name == "graph.parameter" else op["value"])
             layouts.append(traced(op.result)[0])

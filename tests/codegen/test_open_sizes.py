@@ -7,6 +7,7 @@ import tensmith
 from tensmith.backends.llvm.code_cache import KERNELS
 from tensmith.codegen import generator
 from tensmith.weights import layouts
+from tests.backends.c.compilers import assert_as_the_jit, compiled
 
 SHAPES = (24, 40), (56, 8), (8, 72)
 WORK = {
@@ -113,3 +114,10 @@ def test_products_share_code_that_has_the_bits_and_the_plan_of_their_own(kind, c
     assert shared.executable.plan == apart.executable.plan
     for arguments in map(inputs, (0, 1, 7)):
         assert [y.tobytes() for y in shared(*arguments)] == [y.tobytes() for y in apart(*arguments)]
+
+
+def test_emitted_code_has_launches_of_its_own():
+    module, weights, inputs = layers(*products((35, 256, 128), (21, 768, 192)))
+    program = compiled(module, constants=weights)
+    assert len(codes_of(program, "contraction")) == 1
+    assert_as_the_jit(program, [dict(zip(("x0", "x1"), inputs(0), strict=True))])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensmith.kernel.recipe import Recipe
 from tensmith.targets import Target
@@ -17,6 +17,9 @@ from .artifacts.lint import Measure
 from .legalize.kernel import Legality, legalized
 from .llvm.backlog import Backlog
 
+# Gives a program's kernels as loop IR, and the program that launches those.
+Lowering: TypeAlias = Callable[[], tuple[Module, Executable]]
+
 
 @dataclass(frozen=True)
 class Format:
@@ -24,8 +27,8 @@ class Format:
 
     suffix: str = ""
     text: Callable[[Module, Any], str | bytes] | None = None
-    # (the program, what makes its lowered module, target, folder, name) -> the files written
-    files: Callable[[Executable, Callable[[], Module], Any, Path, str], list[Path]] | None = None
+    # (the program, what lowers it again, target, folder, name) -> the files written
+    files: Callable[[Executable, Lowering, Any, Path, str], list[Path]] | None = None
     # A table about the kernels in that folder, with its headings first.
     report: Callable[[Path], Sequence[Sequence[Any]]] | None = None
     # Whether a host that was written for an earlier version of the files cannot run a program.

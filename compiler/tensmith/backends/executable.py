@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,7 +13,7 @@ from tensmith.passes.discardable import CAPSULE, NEEDED, is_external, is_launch
 from tensmith.targets import Target
 from tensmith_dialect import sizes
 from tensmith_dialect.details import DETAILS, WORDS
-from tensmith_dialect.ir import Function, Module, Op, Value
+from tensmith_dialect.ir import Function, Module, Op
 from tensmith_dialect.ops.flow import late_requirements
 from tensmith_dialect.ops.loop import FAULT, at_launch, passed_to
 from tensmith_dialect.pins import pins_in
@@ -30,6 +29,7 @@ from .host_program import counted_loops, guard_of, host_program
 
 # Where nothing says what a launch costs, it is taken to be worth the threads and releasing the GIL.
 _UNKNOWN_CYCLES = 2**32
+_GIVEN = ("func.call", "graph.constant", "graph.parameter")
 
 
 def signature_of(entry: Function) -> Signature:
@@ -42,9 +42,17 @@ def signature_of(entry: Function) -> Signature:
     return Signature.of(entry, list(guards.values())[::-1], pins_in(entry).values())
 
 
-def build_executable(module: Module, options: Options, constants: Sequence[Value]) -> Executable:
-    """Without its code, or the values of the `constants` that the entry function takes as given."""
+def given_ops(module: Module) -> list[Op]:
+    """Those whose results are the program's constants, in order."""
+    ops = module.entry.ops
+    used = {operand for op in ops for operand in op.operands}
+    return [op for op in ops if op.name in _GIVEN and not used.isdisjoint(op.results)]
+
+
+def build_executable(module: Module, options: Options) -> Executable:
+    """Without its code, or the values of its constants."""
     entry, symbols, target = module.entry, symbols_of(module), options.target
+    constants = (value for op in given_ops(module) for value in op.results)
     lifetimes = Lifetimes(entry)
     offsets, workspace_bytes = workspace_layout(entry)
     buffers = {value: Buffer("input", at) for at, value in enumerate(entry.arguments)}

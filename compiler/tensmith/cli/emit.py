@@ -9,7 +9,7 @@ from tensmith.backends.artifacts.symbols import check_name
 from tensmith.backends.backend import Format
 from tensmith.backends.registry import backend_for, backend_named
 from tensmith.cache.tuning import with_tuning
-from tensmith.driver import blueprint_for, lower_module
+from tensmith.driver import blueprint_for, lower_again, lower_module
 from tensmith.mlir.export import export
 from tensmith.passes.discardable import CAPSULE, is_external
 from tensmith.targets import TARGETS, Target, host_cpu
@@ -61,8 +61,8 @@ def command(
         _write(export(job.module, job.options).text, output, f"{name}.mlir")
         return
 
-    def lower() -> Module:
-        return lower_module(job.module, with_tuning(job.options), job.timing)
+    def lower() -> tuple[Module, Executable]:
+        return lower_again(job.module, with_tuning(job.options), job.executable, job.timing)
 
     format = _format_of(target, kind, cubin)
     if format.files and output is not None:
@@ -78,7 +78,7 @@ def command(
     if format.text is None:
         what = "cubin" if cubin else kind
         raise click.UsageError(f"{what} is written as several files, so add -o DIR")
-    lowered = lower()
+    lowered = lower_module(job.module, with_tuning(job.options), job.timing)
     if keys := {op[CAPSULE] for op in lowered.entry.ops if is_external(op)}:
         click.echo(f"note: the code leaves out what these run: {', '.join(sorted(keys))}", err=True)
     _write(format.text(lowered, target), output, name + format.suffix)

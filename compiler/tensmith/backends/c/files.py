@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,15 +50,15 @@ def _digest(*texts: str) -> int:
 
 def write_files(
     legality: Legality,
+    lowered: Module,
     executable: Executable,
-    lower: Callable[[], Module],
     target: Cpu,
     folder: Path,
     name: str,
 ) -> list[Path]:
     check_prefix(name)
     check_savable(executable)
-    kernels, host = _kernels(lower(), executable, legality, target), HostProgram(executable, name)
+    kernels, host = _kernels(lowered, executable, legality, target), HostProgram(executable, name)
     program, length = host.text(), weights.layout(executable.constants)[1]
     digest = _digest(kernels, program, str(length))
     numbers = {"CODE_DIGEST": f"UINT64_C({digest:#x})", "WEIGHTS_VERSION": weights.VERSION}

@@ -9,13 +9,13 @@ from typing import Any
 
 from tensmith.backends.artifacts.folder import publish
 from tensmith.backends.artifacts.symbols import symbols_of
-from tensmith.backends.backend import Backend, Format
+from tensmith.backends.backend import Backend, Format, Lowering
 from tensmith.backends.declaration import is_declared
 from tensmith.backends.llvm.backlog import Backlog
 from tensmith.backends.llvm.codegen import generate
 from tensmith.backends.registry import source_of
 from tensmith.recipes.families import recipes_for
-from tensmith.targets import Target
+from tensmith.targets import Cpu, Target
 from tensmith_dialect.ir import Module
 from tensmith_runtime import Executable
 from tensmith_runtime.executable import ENTRY_POINT
@@ -36,19 +36,20 @@ def _generate(module: Module, target: Target, backlog: Backlog) -> Callable[[], 
 
 
 def _write_image(
-    executable: Executable, lower: Callable[[], Module], target: Target, folder: Path, name: str
+    _: Executable, lower: Lowering, target: Target, folder: Path, name: str
 ) -> list[Path]:
+    lowered, executable = lower()
     files = {
-        f"{name}.o": [memoryview(object_file(lower(), executable, target, name))],
+        f"{name}.o": [memoryview(object_file(lowered, executable, target, name))],
         f"{name}.h": [memoryview(header(executable, name).encode())],
     }
     return publish(files, folder)
 
 
-def _write_c(*arguments: Any) -> list[Path]:
+def _write_c(_: Executable, lower: Lowering, target: Cpu, folder: Path, name: str) -> list[Path]:
     from tensmith.backends.c.files import write_files  # late: no JIT needs it
 
-    return write_files(LEGALITY, *arguments)
+    return write_files(LEGALITY, *lower(), target, folder, name)
 
 
 BACKEND = Backend(

@@ -73,7 +73,7 @@ _CUDA = Format(
     ".cu",
     cuda_source,
     lambda program, lower, gpu, folder, name: write_source(
-        program, cuda_source(lower(), gpu), folder
+        program, cuda_source(lower()[0], gpu), folder
     ),
     target="sm_80",
 )
