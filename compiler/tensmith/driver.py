@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tensmith_dialect.attributes import Dense
 from tensmith_dialect.errors import CompileError, counted, did_you_mean
-from tensmith_dialect.ir import Function, Module
+from tensmith_dialect.ir import Module, Op
 from tensmith_dialect.support.collector import rare_collections
 from tensmith_dialect.support.ieee import ieee_arithmetic
 from tensmith_dialect.types import Array
@@ -23,16 +24,14 @@ from .cache.programs import remembered
 from .cache.tuning import with_tuning
 from .codegen.generator import Generator
 from .graph.simplify.inline import inline
-from .graph.simplify.redundancy import without_dead_ops
 from .options import Options
 from .passes.discardable import is_node, nodes_of
 from .passes.manager import run_pipeline
 from .pipeline import BACK, FUSING, PIPELINE, PLANNED
 from .plan.planner import with_instructions_of
 from .report.plan import launches_of, plan_of
-from .weights.blueprint import Blueprint, Computed, Source
-from .weights.layouts import as_parameter, traced
-from .weights.unpacking import Layout
+from .weights.blueprint import Blueprint, Parameter
+from .weights.layouts import layout_of
 
 _LISTED = 20
 
@@ -159,43 +158,34 @@ def _draft(
 ) -> tuple[Module, Callable[[], Blueprint]]:
     """Does all that needs no machine code yet: the lowered module, and what waits for the rest."""
     lowered, code = generator.start(fused, options, runs_once)
+    given = given_ops(lowered)
+    setups = {
+        op: _draft(*_fused_setup(lowered, op, options, timing), generator, timing, True)[1]
+        for op in given
+        if op.name == "func.call"
+    }
     with timing.stage("emit"):
         executable = build_executable(lowered, options)
-    sources, layouts = list[Source](), list[Layout | None]()
-    setups: list[Callable[[], Blueprint]] = []
-    for op in given_ops(lowered):
-        if op.name != "func.call":
-            sources.append(as_parameter(op) if op.name == "graph.parameter" else op["value"])
-            layouts.append(traced(op.result)[0])
-            continue
-        setup, computed = lowered.functions[op["callee"]], list[int]()
-        for at, (layout, packed) in enumerate(map(traced, setup.results)):
-            sources.append(packed or Computed(len(setups), op.results[at].tensor))
-            layouts.append(layout)
-            computed += [] if packed else [at]
-        setup = _giving(setup, computed)
-        if setup.results or len(setup.body.ops) > 1:  # it may still check something
-            fused, own = _fused_setup(lowered, setup, options, timing)
-            setups.append(_draft(fused, own, generator, timing, runs_once=True)[1])
+
+    def source(op: Op) -> Dense | Parameter | Blueprint:
+        if op.name == "graph.parameter":
+            return Parameter(op["name"], op.result.tensor, op.location)
+        return setups[op]() if op in setups else op["value"]
+
+    makers = (lowered.functions[op["callee"]] if op in setups else op for op in given)
+    layouts = tuple(layout_of(value) for maker in makers for value in maker.results)
     return lowered, lambda: Blueprint(
-        replace(executable, **code()), tuple(sources), tuple(layouts), tuple(x() for x in setups)
+        replace(executable, **code()), tuple(map(source, given)), layouts
     )
 
 
-def _giving(function: Function, kept: Sequence[int]) -> Function:
-    """With only these of its results, and the ops that those need."""
-    *ops, end = function.body.ops
-    function = function.with_ops([*ops, end.on(end.operands[at] for at in kept)])
-    return without_dead_ops(replace(function, outputs=tuple(function.outputs[at] for at in kept)))
-
-
 def _fused_setup(
-    module: Module, function: Function, options: Options, timing: Timing
+    module: Module, call: Op, options: Options, timing: Timing
 ) -> tuple[Module, Options]:
     """Every target gives the same bits, so this machine computes the constants for any of them."""
     options = replace(options, machine=None, dims={})
     with timing.stage("inline"):
-        setup = inline.run(module.with_functions(function).with_entry(function.name), options)
+        setup = inline.run(module.with_entry(call["callee"]), options)
     # Hoisted nodes were planned with the rest. A function that a user wrote still has to be.
     is_planned = all(nodes_of(op) for op in setup.entry.ops if is_node(op) or op.is_control_flow)
     if is_planned:  # where this machine lacks their instruction, it emulates it

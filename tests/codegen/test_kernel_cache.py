@@ -136,8 +136,7 @@ def test_another_process_finds_it_on_the_disk(cache, recipes):
     assert compiled(6) == 2
 
 
-def test_weights_of_many_shapes_are_packed_by_one_kernel(recipes, monkeypatch):
-    monkeypatch.setattr("tensmith.weights.layouts._SMALL", 0)
+def test_weights_of_many_shapes_are_packed_by_one_kernel(recipes):
     rng, widths = np.random.default_rng(0), (128, 256, 384, 128, 512)
     shapes = [*zip(widths[1:], widths, strict=False)]
     weights = {f"w{n}": rng.integers(-1, 2, x).astype("f") for n, x in enumerate(shapes)}

@@ -6,7 +6,6 @@ import pytest
 import tensmith
 from tensmith.backends.llvm.code_cache import KERNELS
 from tensmith.codegen import generator
-from tensmith.weights import layouts
 from tests.backends.c.compilers import assert_as_the_jit, compiled
 
 SHAPES = (24, 40), (56, 8), (8, 72)
@@ -19,8 +18,7 @@ WORK = {
 
 @pytest.mark.parametrize("element", ["f32", "i8"])
 @pytest.mark.parametrize(("op", "reference"), WORK.values(), ids=WORK)
-def test_one_kernel_serves_every_shape(op, reference, element, monkeypatch):
-    monkeypatch.setattr(layouts, "_SMALL", 0)
+def test_one_kernel_serves_every_shape(op, reference, element):
     rng, dtype = np.random.default_rng(0), {"f32": "f", "i8": "b"}[element]
     weights = {f"w{n}": rng.integers(-9, 9, shape).astype(dtype) for n, shape in enumerate(SHAPES)}
     expected = [*map(reference, weights.values())]

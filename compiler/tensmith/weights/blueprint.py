@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import starmap
-from typing import TypeAlias
 
 import numpy as np
 
@@ -32,35 +31,18 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Packed:
-    """A parameter in the constant's layout."""
-
-    weight: Parameter
-    type: TensorType
-
-
-@dataclass(frozen=True)
-class Computed:
-    """The next result of one of the setups."""
-
-    setup: int
-    type: TensorType
-
-
-Source: TypeAlias = Dense | Parameter | Packed | Computed
-
-
-@dataclass(frozen=True)
 class Blueprint:
+    """Each source gives the next constant, or a blueprint all its results: it runs once."""
+
     executable: Executable
-    sources: tuple[Source, ...]  # of each constant
+    sources: tuple[Dense | Parameter | Blueprint, ...]
     layouts: tuple[Layout | None, ...]  # of each constant
-    setups: tuple[Blueprint, ...]  # programs that run once
 
     def walk(self) -> Iterator[Blueprint]:
         yield self
-        for setup in self.setups:
-            yield from setup.walk()
+        for source in self.sources:
+            if isinstance(source, Blueprint):
+                yield from source.walk()
 
     @ieee_arithmetic()
     def filled(
@@ -87,22 +69,19 @@ class Blueprint:
         allocate: Callable[[int], Array] | None = None,
     ) -> Executable:
         """Every call streams the weights, so they lie together, for the sake of the TLB."""
-        types = (source.type.stored for source in self.sources)
+        types = (type.stored for source in self.sources for type in _types_of(source))
         outlines = [(type.concrete_shape(), type.element.dtype) for type in types]
         # What is borrowed leaves its pages untouched. The runtime would keep the others as spares.
         room = starmap(np.empty, outlines) if borrow else empty_together(outlines, allocate)
-        arrays, results = list(room), [list[Array]() for _ in self.setups]
-        for at, (source, layout) in enumerate(zip(self.sources, self.layouts, strict=True)):
-            if isinstance(source, Computed):
-                results[source.setup].append(arrays[at])
-            elif isinstance(source, Packed):
-                assert layout is not None
-                arrays[at][...] = layout.apply(weight := _array_of(source.weight, constants))
-                evict(weight)
+        unfilled = iter(room)
+        arrays: list[Array] = []
+        for source in self.sources:
+            if isinstance(source, Blueprint):
+                results = [next(unfilled) for _ in _types_of(source)]
+                _run_into(source._filled(constants, timing, borrow=True), results, timing)
+                arrays += results
             else:
-                arrays[at] = _kept(_array_of(source, constants), arrays[at], borrow)
-        for setup, own in zip(self.setups, results, strict=True):
-            _run_into(setup._filled(constants, timing, borrow=True), own, timing)
+                arrays.append(_array_of(source, constants, next(unfilled), borrow))
         return self._with(arrays)
 
     def _with(self, arrays: Sequence[Array]) -> Executable:
@@ -127,14 +106,20 @@ def _run_into(setup: Executable, results: list[Array], timing: Timing) -> None:
     program._run((), tuple(results), 0, evict_read)  # `run` would test each pair for an overlap
 
 
-def _array_of(source: Dense | Parameter, constants: Mapping[str, Array]) -> Array:
+def _types_of(source: Dense | Parameter | Blueprint) -> list[TensorType]:
+    if isinstance(source, Blueprint):
+        return [output.type for output in source.executable.signature.outputs]
+    return [source.type]
+
+
+def _array_of(
+    source: Dense | Parameter, constants: Mapping[str, Array], copy: Array, borrow: bool
+) -> Array:
     if isinstance(source, Dense):
-        return source.array()
-    check_parameter(source.name, array := constants[source.name], source.type, source.location)
-    return array
-
-
-def _kept(array: Array, copy: Array, borrow: bool) -> Array:
+        array = source.array()
+    else:
+        array = constants[source.name]
+        check_parameter(source.name, array, source.type, source.location)
     # A mapped file may align nothing. Neither x86-64 nor AArch64 minds that in a kernel's loads.
     if borrow and array.dtype == copy.dtype and array.flags.c_contiguous:
         return array.view()

@@ -55,7 +55,7 @@ class Weights(Mapping[str, Array]):
 
 def _unpacked(layout: Layout, constant: Array, dtype: np.dtype[Any]) -> Array:
     array = layout.undo(constant).astype(dtype, copy=False)  # a narrower float was widened
-    return snapshot({"": array})[""] if layout.moves else array
+    return snapshot({"": array})[""] if layout.steps else array
 
 
 def merged(mappings: Iterable[Mapping[str, Any]], without: Collection[str] = ()) -> Weights:
