@@ -47,6 +47,23 @@ DECODERS = {
         zero=0,
         first=[0],
     ),
+    "assigned to a slice of zeros": decoder(
+        f"""old = Shape<start = 2, end = 3>(pk)  new = Shape<start = 2, end = 3>(x)
+            pads = Concat<axis = 0>(none, new)  longer = Pad(pk, pads, "", rows)
+            s0 = Shape<end = 1>(x)  b = Squeeze(s0)  t = Squeeze(new)  steps = Range(zero, t, one)
+            bs = Range(zero, b, one)  grid = Concat<axis = 0>(s0, rows, new, unit)
+            b4 = Unsqueeze(bs, inner)  t1 = Add(steps, old)  t2 = Unsqueeze(t1, unit)
+            i0 = Expand(b4, grid)  i1 = Expand(heads, grid)  i2 = Expand(t2, grid)
+            at = Concat<axis = -1>(i0, i1, i2)  k = ScatterND(longer, at, x)
+            v = Concat<axis = 2>(pv, x)  {ATTEND}""",
+        zero=0,
+        one=1,
+        none=[0],
+        unit=[1],
+        rows=[2],
+        inner=[1, 2, 3],
+        heads=[[[0]], [[1]]],
+    ),
     "narrow inside": decoder(
         f"""h = Cast<to = 10>(x)  ph = Cast<to = 10>(pk)  kh = Concat<axis = 2>(ph, h)
             k = Cast<to = 1>(kh)  v = Concat<axis = 2>(pv, x)  {ATTEND}"""

@@ -12,6 +12,7 @@ from tensmith_dialect import sizes
 from tensmith_dialect.builder import Builder
 from tensmith_dialect.ir import Op, Value
 from tensmith_dialect.ops.flow import IF, yields_of
+from tensmith_dialect.ops.movement.dynamic import UPDATE, offsets_of
 from tensmith_dialect.ops.movement.views import BIJECTIONS, RESHAPES, VIEWS, pad_widths
 from tensmith_dialect.ranges import Ranges
 from tensmith_dialect.sizes import Shape, Size
@@ -52,7 +53,8 @@ class Past:
     def is_scattered_into(self, present: Value) -> bool:
         """Whether `present` is this with zeros appended, and then some cells replaced. So it is
         where each sequence of a batch has a length of its own."""
-        scatter, rank = made_by(present, "graph.scatter_nd"), self.value.tensor.rank
+        scatter = made_by(present, "graph.scatter_nd") or made_by(present, UPDATE)
+        rank = self.value.tensor.rank
         if not scatter or not (pad := made_by(scatter.operands[0], "graph.pad")):
             return False
         if len(pad.operands) > 1 or pad["mode"] != "constant" or pad.result.tensor.rank != rank:
@@ -60,7 +62,10 @@ class Past:
         widths = pad_widths(pad.attributes, rank)
         (before, after), others = widths.pop(self.axis), {*widths} - {(0, 0)}
         grows = before == 0 != after and Ranges().nonnegative(after) and not others
-        has_rows = sizes.evaluate(scatter.operands[1].tensor.shape[-1], {}) > self.axis
+        if scatter.name == UPDATE:
+            has_rows = any(offset.axis == self.axis for offset in offsets_of(scatter))
+        else:
+            has_rows = sizes.evaluate(scatter.operands[1].tensor.shape[-1], {}) > self.axis
         return grows and has_rows and self._has_cells_in(pad.operands[0])
 
     def _has_cells_in(self, value: Value) -> bool:

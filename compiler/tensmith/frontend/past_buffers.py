@@ -18,6 +18,7 @@ from tensmith_dialect.conditions import Condition
 from tensmith_dialect.errors import CompileError
 from tensmith_dialect.ir import Block, Function, Op, Port, Value
 from tensmith_dialect.ops.flow import IF, YIELD, run_time_names
+from tensmith_dialect.ops.movement.dynamic import UPDATE, offsets_of
 from tensmith_dialect.signature import PAST_CAPACITY, PAST_LENGTH
 from tensmith_dialect.sizes import Shape, Size
 from tensmith_dialect.types import I1, I64, TensorType
@@ -79,21 +80,20 @@ class _Cache:
         """The index is checked against the present, which ends before the buffer does."""
         type, axis, scatter = present.tensor, self.past.axis, present.op
         assert scatter is not None
-        _, index, updates = map(b.current, scatter.operands)
-        count, length = sizes.evaluate(index.tensor.shape[-1], {}), type.shape[axis]
-        columns = [
-            *b.create(
-                "graph.split", [cast(b, index, I64)], {"axis": -1, "split": [1] * count}
-            ).results
-        ]
-        columns[axis] = b.graph("check_index", columns[axis], size=length)
+        operands, length = [*map(b.current, scatter.operands)], type.shape[axis]
+        if scatter.name == UPDATE:
+            at, _, _, span = next(x for x in offsets_of(scatter) if x.axis == axis)
+            operands[at] = b.graph("check_index", operands[at], size=length, span=span)
+        else:
+            index = cast(b, operands[1], I64)
+            split = [1] * sizes.evaluate(index.tensor.shape[-1], {})
+            columns = [*b.create("graph.split", [index], {"axis": -1, "split": split}).results]
+            columns[axis] = b.graph("check_index", columns[axis], size=length)
+            operands[1] = b.graph("concat", *columns, axis=-1)
         added = with_length(type, axis, length - self.past.length)
         zeros = b.graph("broadcast", b.scalar(0, type.element), shape=added.shape)
-        longer, index = (
-            self._written(b, zeros, self.past.length),
-            b.graph("concat", *columns, axis=-1),
-        )
-        return b.create(scatter.name, [longer, index, updates], scatter.meaning).result
+        operands[0] = self._written(b, zeros, self.past.length)
+        return b.create(scatter.name, operands, scatter.meaning).result
 
 
 class _Rewriting:
