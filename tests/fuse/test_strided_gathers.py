@@ -1,5 +1,6 @@
 """A gather whose indices are sums of ranges is a view. Every program is checked for its bits."""
 
+import numpy as np
 import pytest
 
 import tensmith
@@ -26,3 +27,23 @@ def test_indices_are_computed_only_if_they_have_no_formula(name):
     fused = tensmith.run_passes(module, "decompose,fuse")
     assert ("kernel.let" in str(fused)) == is_computed
     checked_program(module, {"N": 3})
+
+
+LAST = '%last = graph.size {of = "N-1"}'
+REPEATED = {
+    "a size": f'{LAST}; %at = graph.broadcast %last {{shape = ["N"]}}',
+    "clamped": f"""{LAST}; %up = graph.max %k, 0; %one = graph.min %up, %last;
+        %at = graph.broadcast %one {{shape = ["N"]}}""",
+    "checked": '%at = graph.broadcast %k {shape = ["N"]}',
+}
+
+
+@pytest.mark.parametrize("total", ["reduce_sum %g {keepdims = false}", "matmul %g, %x"])
+@pytest.mark.parametrize("name", REPEATED)
+def test_an_index_that_is_repeated_zero_times_is_not_read(name, total, device):
+    body = f"{REPEATED[name]}; %g = graph.gather %x, %at; %y = graph.{total}; return %y"
+    module = module_of(body, "f32", x="[N]xf32", k="i64")
+    program = tensmith.compile(module, device=device)
+    for n, k in (0, 2**40), (5, 2):
+        inputs = {"x": np.arange(n, dtype="f"), "k": np.int64(k)}
+        assert program(**inputs) == tensmith.interpret(module, inputs)

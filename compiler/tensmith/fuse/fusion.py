@@ -351,5 +351,6 @@ def _in_whole(group: Group, op: Op, element: IndexedValue) -> tuple[list[Indexed
 
 def _position(group: Group, element: IndexedValue, most: Size) -> tuple[list[IndexedValue], Size]:
     """What has to be read for an index, and its expression. A size stands for itself."""
-    known = known_position(element.value)
+    # An index that is repeated may be so zero times, and then nothing has checked it.
+    known = known_position(element.value) if element.value.tensor.is_static else None
     return ([element], group.position(element, most)) if known is None else ([], known)

@@ -150,7 +150,7 @@ class Group:
 
     def build(self, outer: Builder, groups: Mapping[Value, Group]) -> dict[Value, Value]:
         """Appends the kernel, and gives the new value of each tensor that it stores."""
-        body = _Body(outer.inner(), self.gathered, groups)
+        body = _Body(outer.inner(), self, groups)
         for step in self.in_order():
             body.scalars[step.element] = body.compute(step)
         results = [self.result, *(sibling.value for sibling in self.siblings)]
@@ -193,11 +193,9 @@ def _why_copied(ops: Sequence[Op]) -> str | None:
 
 
 class _Body:
-    def __init__(
-        self, builder: Builder, gathered: Mapping[str, IndexedValue], groups: Mapping[Value, Group]
-    ) -> None:
-        self.builder, self.groups = builder, groups
-        self.unnamed = dict(gathered)
+    def __init__(self, builder: Builder, group: Group, groups: Mapping[Value, Group]) -> None:
+        self.builder, self.group, self.groups = builder, group, groups
+        self.unnamed = dict(group.gathered)
         self.inputs: dict[Value, Value] = {}
         self.scalars: dict[IndexedValue, Value] = {}
         self.routine: Op | None = None
@@ -219,8 +217,29 @@ class _Body:
             if (writer := self.groups.get(element.value)) and writer.channels_last:
                 type, at = writer.stored_type(element.value), writer.stored_at(at)
             input = self.inputs.setdefault(element.value, Value(type))
-            self.scalars[element] = self.create("kernel.read", input, at=at, where=element.where)
+            where = (*element.where, *self.guards(at))
+            self.scalars[element] = self.create("kernel.read", input, at=at, where=where)
         return self.scalars[element]
+
+    def guards(self, index: Shape) -> Iterator[Size]:
+        """Gathered positions are checked only if there are any. One that is the same all along a
+        summed axis is read outside that axis's loop, so the read has to ask whether it is empty."""
+        group = self.group
+        for name in sorted(sizes.names_of(index) & group.gathered.keys()):
+            for axis in sorted(group.axes_in(group.gathered[name].index)):
+                last = group.extents[axis] - 1
+                if not group.ranges.nonnegative(last) and not self.varies(name, axis):
+                    yield last
+
+    def varies(self, position: str, axis: str) -> bool:
+        pending, seen = [self.scalar(self.group.gathered[position])], set[Op]()
+        while pending:
+            if (op := pending.pop().op) and op not in seen:
+                if axis in self.group.axes_in(sizes_in(op.meaning)):
+                    return True
+                seen.add(op)
+                pending += op.operands
+        return False
 
     def compute(self, step: Computed) -> Value:
         op, index, b = step.element.value.op, step.element.index, self.builder
