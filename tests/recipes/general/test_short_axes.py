@@ -3,6 +3,9 @@
 import pytest
 
 import tensmith
+from tensmith.backends.registry import target_for
+from tensmith.driver import lower_module
+from tensmith.options import Options
 from tests.support.bits import assert_same_bits
 from tests.support.graphs import Graph
 from tests.support.oracle import expected_bits
@@ -80,3 +83,14 @@ def test_small_products_take_no_tiles():
     assert "%sums" not in lowered(PRODUCTS, N=100, M=3, D=3)
     assert "%sums" in lowered(PRODUCTS, N=100, M=3, D=30)
     assert "loop.barrier" not in lowered(PRODUCTS, "sm_80", N=999, M=3, D=3)
+
+
+def test_an_empty_row_with_a_long_axis_is_not_short(device):
+    """What is kept along the long axis would overrun its table."""
+    body = """%r = graph.sqrt %s; %u = graph.unsqueeze %r {axes = [2]}; %p = graph.mul %x, %u;
+        %y = graph.reduce_sum %p {axes = [1, 2], keepdims = false}; return %y"""
+    module = module_of(body, "[N]xf32", s="[N]x[B]xf32", x="[N]x[B]x[A]xf32")
+    lowered = lower_module(module, Options(machine=target_for(device, None)))
+    tensmith.run_passes(lowered, "verify-legality", target=target_for(device, None))
+    sizes = (70, 3000, 0), (70, 0, 3000), (300, 2, 3)
+    check(module, [dict(zip("NBA", each, strict=True)) for each in sizes], device=device)

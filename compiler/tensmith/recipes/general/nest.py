@@ -25,6 +25,12 @@ _FEWEST_LANES = 4
 _UNROLLED_OPS = 512
 
 
+def lengths_of_row(kernel: Kernel) -> list[Size]:
+    """What `Nest.longest` has to bound. An empty row may still have a long axis."""
+    extents = (kernel.extents[axis] for axis in kernel.summed)
+    return [*dict.fromkeys((kernel.count(kernel.summed), *filter(sizes.names, extents)))]
+
+
 @dataclass(frozen=True, eq=False)
 class Nest:
     """Tasks, lanes and threads share out the `parallel` axes. At each of their points, the

@@ -14,7 +14,7 @@ from tensmith_dialect.sizes import Size
 
 from .columns import best_columns, kept_in, shares_columns
 from .cpu import lower_nest, schedule_for
-from .nest import Nest
+from .nest import Nest, lengths_of_row
 from .versions import either
 
 # Rows up to this length are worth turning, and up to that if every row of a task meets them.
@@ -46,9 +46,7 @@ def unless_short_rows(frame: Frame, longest: int, lower: Callable[[], Grid]) -> 
     """`unless_short` for a reduction."""
     more = _gains(frame, longest) if longest else ()
     undecided = [x for x in more if not frame.b.ranges.nonnegative(x)]
-    return unless_short(
-        frame, [frame.kernel.count(frame.kernel.summed)], longest, lower, *undecided
-    )
+    return unless_short(frame, lengths_of_row(frame.kernel), longest, lower, *undecided)
 
 
 def _gains(frame: Frame, longest: int) -> Iterator[Size]:

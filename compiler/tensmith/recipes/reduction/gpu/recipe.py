@@ -24,7 +24,7 @@ from tensmith.kernel.point import Frame, Point
 from tensmith.kernel.recipe import Grid, Recipe, require
 from tensmith.loop.builder import Buffer, Var
 from tensmith.recipes.general.gpu import unless_short
-from tensmith.recipes.general.nest import Nest
+from tensmith.recipes.general.nest import Nest, lengths_of_row
 from tensmith.recipes.general.staged import where_rows_fit
 from tensmith.recipes.general.versions import either
 from tensmith.recipes.map.gpu import for_each_element
@@ -91,7 +91,7 @@ def _lower(frame: Frame, schedule: RowSchedule) -> Grid:
     if isinstance(length, int) or schedule.across_rows or kernel.writes_summed_axes:
         return in_rows()
     taken = _chunk(kernel, gpu_of(frame.b)) * sum(_kept_bytes(kernel))
-    return unless_short(frame, [length], rows, schedule.threads, in_rows, taken)
+    return unless_short(frame, lengths_of_row(kernel), rows, schedule.threads, in_rows, taken)
 
 
 def _in_rows(frame: Frame, schedule: RowSchedule) -> Grid:
