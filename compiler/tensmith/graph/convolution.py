@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from tensmith.capsules.policy import Policy
 from tensmith.plan.bf16_dots import has_whole_pairs
+from tensmith.plan.few_filters import FEW_FILTERS
 from tensmith.targets import Target
 from tensmith.targets.dot_instructions import WORD
 from tensmith_dialect import sizes
@@ -27,9 +28,7 @@ _TILES_PER_FILTER_LOAD = 12
 # With fewer channels or filters the transforms take most of the time, and those of the larger
 # tile are no cheaper for each output.
 _MIN_CHANNELS_OF_LARGE_TILE = 16
-# A group with fewer filters would leave most of a register tile empty, so it is summed directly.
-_FEW_FILTERS = 4
-# So is a group whose filters fill half a panel at most, where vectors hold whole groups.
+# A group whose filters fill half a panel at most is summed directly, if vectors hold whole groups.
 _GROUPS_IN_VECTORS = (4, 8)
 # Vectors along fewer pixels than these lose more to their tails and edges than converting costs.
 _WIDE_LINE, _WIDE_LINE_WITHOUT_MASKS, _LARGE_IMAGE = 24, 96, 512
@@ -79,7 +78,7 @@ def choose(conv: Op, target: Target, policy: Policy | None = None, stated: bool 
         has_dots = conv.result.tensor.element.is_integer and not sizes.at_most(filters[1], WORD - 1)
         fills_vectors = target.packs_panels and is_chain and count in _GROUPS_IN_VECTORS
         fills_vectors = fills_vectors and not has_dots  # even half a panel of those does more
-        matrices = 0 if count < _FEW_FILTERS or fills_vectors else groups
+        matrices = 0 if count < FEW_FILTERS or fills_vectors else groups
         is_direct = not matrices or (is_chain and sizes.product([batch, *pixels]) == 1)
         is_stored = filters[1] == 1 and _checks_many_taps(image, window, target)
     else:  # a lone filter's vectors run along the pixels, if those lie near enough

@@ -25,6 +25,7 @@ from tensmith_dialect.verifier import size_names_in
 from tensmith_runtime.devices import HOST
 
 from .bf16_dots import against_bf16
+from .few_filters import has_few_filters
 from .numbering import number_nodes
 
 
@@ -71,6 +72,8 @@ def capsule_for(op: Op, policy: Policy, registry: Registry) -> Capsule | list[st
         narrow = [x for x in offered if x.needs_bf16_dots]
         if narrow and (policy.against_bf16_dots or against_bf16(op)):
             offered = [x for x in offered if not x.needs_bf16_dots]
+        if has_few_filters(op):
+            offered = [x for x in offered if not x.numerics.instruction]
         candidates = sorted(offered, key=lambda capsule: policy.rank(capsule.provider))
     reasons = []
     for capsule in candidates:

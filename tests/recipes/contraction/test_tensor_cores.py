@@ -14,6 +14,7 @@ from tensmith.targets.matrix_instructions import BY_NAME, matrix_instruction
 from tensmith_dialect.types import BF16, ELEMENTS, F16, F32, F64, I8
 from tests.recipes.gpu_programs import attention, inputs_of, matmul, scheduled, simulated, workload
 from tests.support.bits import assert_same_bits
+from tests.support.programs import module_of
 
 CAPSULES = [capsule for capsule in PTX.capsules if capsule.numerics.instruction]
 GPUS = ["cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -156,3 +157,19 @@ def test_winograd_gives_way_to_tensor_cores():
     (remark,) = (each for each in plan["rewrites"] if each["name"] == "winograd")
     assert not remark["applied"] and "tensor cores" in remark["reason"]
     assert ["mma.m16n8k8.tf32"] in [launch["instructions"] for launch in plan["launches"]]
+
+
+@pytest.mark.parametrize(
+    ("filters", "group", "on_tensor_cores"), [(1, 1, False), (8, 8, False), (8, 2, True)]
+)
+def test_a_convolution_names_tensor_cores_only_if_it_uses_them(filters, group, on_tensor_cores):
+    module = module_of(
+        f"%y = graph.conv %x, %w {{group = {group}}}; return %y",
+        f"1x{filters}x32x32xf32",
+        x="1x8x32x32xf32",
+        w=f"{filters}x{8 // group}x1x1xf32",
+    )
+    plan = tensmith.compile(module, device="cuda-sim", target="sm_80", profile="approximate").plan
+    used = [name for launch in plan["launches"] for name in launch["instructions"]]
+    assert any("mma" in key for key in plan["capsules"]) == on_tensor_cores
+    assert any("tf32" in name for name in used) == on_tensor_cores
