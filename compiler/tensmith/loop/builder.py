@@ -108,6 +108,13 @@ class Var:
         return self.b.constant(number, self.element, self.lanes)
 
     def convert(self, element: DType) -> Var:
+        """A count becomes a float here. LLVM 22 would fold 0 / 0 only after it has made an x86 max
+        of the select that reads it, and that max then loses the NaN."""
+        op = self.value.op
+        if op and op.name == "loop.constant" and self.element is I64 and element.is_float:
+            count = int(op["value"].elements[0])
+            if abs(count) < 2**element.fraction_bits:  # it is exact
+                return self.b.constant(float(count), element, self.lanes)
         return self._as("convert", element)
 
     def bitcast(self, element: DType) -> Var:
