@@ -35,6 +35,16 @@ def block_of(
     return unit * b.let(hint, units, 0, size // unit)
 
 
+def block_of_sum(
+    b: LoopBuilder, hint: str, total: Size, size: int, number: Size, unit: int = 1
+) -> Size:
+    """As `block_of`, for a sum, which takes one block even if it is empty."""
+    count = block_of(b, hint, total, size, number, unit)
+    if count == size and not b.ranges.nonnegative(total - 1):  # whole blocks, or none
+        return size * b.let("any", sizes.minimum(total // size, 1), 0, 1)
+    return count
+
+
 def deal_blocks(
     b: LoopBuilder,
     batches: Size,

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.kernel.cpu.sweep import vectors
-from tensmith.kernel.cpu.tasks import block_of
+from tensmith.kernel.cpu.tasks import block_of_sum
 from tensmith.kernel.fixed_order import UNROLLED_LENGTH, Reduction, pairwise
 from tensmith.kernel.gpu.threads import across_cluster, shared_out
 from tensmith.loop.builder import LoopBuilder, Var, lane
@@ -68,7 +68,7 @@ class _Sums:
         totals = [b.constant(-0.0, element, self.width) for element in elements]
         blocks = sizes.maximum(sizes.ceildiv(self.length, self.block), 1)
         for number in b.range(blocks, carry=totals, hint="block"):
-            count = block_of(b, "count", self.length, self.block, number)
+            count = block_of_sum(b, "count", self.length, self.block, number)
             chains = self.chains(number * self.block, count)
             totals[:] = [total + chain for total, chain in zip(totals, chains, strict=True)]
         return totals

@@ -13,7 +13,7 @@ from functools import partial
 
 from tensmith.kernel.cpu.matrix import Matrix
 from tensmith.kernel.cpu.sweep import Span
-from tensmith.kernel.cpu.tasks import Side, block_of
+from tensmith.kernel.cpu.tasks import Side, block_of_sum
 from tensmith.kernel.point import Point
 from tensmith.loop.builder import LoopBuilder, Var, lane
 from tensmith.recipes.points import AtPoint
@@ -86,9 +86,7 @@ class BlockProduct(AtPoint):
         )
         for number in b.range(blocks, hint="k_block"):
             unit = math.gcd(count, block) if isinstance(count, int) else self.tile.lanes
-            steps = block_of(b, "depth", count, block, number, unit)
-            if steps == block and not b.ranges.nonnegative(count - 1):  # whole blocks, or none
-                steps = block * b.let("any", sizes.minimum(count // block, 1), 0, 1)
+            steps = block_of_sum(b, "depth", count, block, number, unit)
             yield number, Span(self.depth.axis, self.depth.start + number * block, steps, most)
 
     def _left(self, depth: Span, packed: bool | None) -> _Left:
