@@ -70,8 +70,11 @@ class _Rows:
         sums = [x for x in kernel.sums if not summed.isdisjoint(kernel.over[x])]
         axes = frozenset[str]().union(*(kernel.depends[x] for x in sums)) - summed
         extents = {axis: kernel.extents[axis] for axis in kernel.row_axes() if axis in axes}
+        # A sum that lacks an axis of the rows has none to lend to another that runs over it.
+        across = {axis for x in kernel.sums for axis in kernel.over[x]} & axes
         fits = sums and all(
             x.name in ("kernel.reduce", "kernel.scan")
+            and kernel.depends[x] >= across
             and not x.attributes.get("restart")
             and (kernel.over[x], x["block"]) == (kernel.summed, sums[0]["block"])
             and 1 < x["block"] <= MAX_PADDED_BLOCK
