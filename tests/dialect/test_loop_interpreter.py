@@ -20,7 +20,7 @@ def lowered(module, target, **options):
     return loops, tensmith.run_passes(loops, "legalize", target=target)
 
 
-@pytest.mark.sampled(2, 40, always=True)
+@pytest.mark.sampled(4, 40, always=True)
 @pytest.mark.parametrize(("device", "target"), [("cpu", None), ("cuda-sim", "sm_80")])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_it_gives_the_bits_of_compiled_code(case, device, target):

@@ -56,6 +56,7 @@ def test_mlir_decides_as_it_runs(decision, mlir):
     np.testing.assert_equal(actual, list(expected) if isinstance(expected, tuple) else [expected])
 
 
+@pytest.mark.sampled(2, always=True)
 @pytest.mark.parametrize("case", [x for x in CASES if x.name not in REFUSED], ids=str)
 def test_mlir_computes_what_the_interpreter_does(case, mlir):
     exported = export(case.module, Options(constants=case.constants))

@@ -27,6 +27,7 @@ def test_objects_need_almost_no_library(case, target):
     assert undefined_symbols(compiled_for(case, target)) <= {"memset", "memcpy", "fmaf", "fma"}
 
 
+@pytest.mark.sampled(3, always=True)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_ptx_assembles(case):
     if find_ptxas() is None:

@@ -135,8 +135,13 @@ def test_the_widest_vector_file_changes_no_bit(subject):
     assert_bits_of_the_host(tensmith_runtime.load(executable(subject, target)), subject)
 
 
-@pytest.mark.sampled(3)
-@pytest.mark.parametrize("gpu_device", ["cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "gpu_device",
+    [
+        pytest.param("cuda-sim", marks=pytest.mark.sampled(2, 4, always=True)),
+        pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.sampled(3)]),
+    ],
+)
 def test_ptx_has_the_bits_of_the_cpu(subject, gpu_device, request):
     if gpu_device == "cuda":
         request.getfixturevalue("gpu")
